@@ -1,0 +1,47 @@
+python = import('python').find_installation(pure: false)
+python_headers = python.dependency(required: false, include_type: 'system')
+if not python_headers.found() or not compiler.has_header('Python.h', dependencies: python_headers)
+  error('Roundel needs Python\'s headers. On Debian or Ubuntu:  sudo apt-get install python3-dev')
+endif
+
+# nanobind ships as source in a Python package, and is compiled into each extension.
+nanobind_root = run_command(
+  python,
+  '-c', 'import nanobind, os; print(os.path.dirname(nanobind.__file__), end="")',
+  check: true,
+).stdout()
+nanobind_headers = declare_dependency(
+  compile_args: [
+    '-isystem' + nanobind_root / 'include',
+    '-isystem' + nanobind_root / 'ext/robin_map/include',
+  ],
+  dependencies: python_headers,
+)
+nanobind_library = static_library(
+  'nanobind',
+  configure_file(
+    input: 'native/nanobind.cpp.in',
+    output: 'nanobind.cpp',
+    configuration: {'NANOBIND_ROOT': nanobind_root},
+  ),
+  cpp_args: ['-DNDEBUG', '-DNB_COMPACT_ASSERTIONS', '-fno-strict-aliasing'],
+  dependencies: nanobind_headers,
+  gnu_symbol_visibility: 'hidden',
+  override_options: ['warning_level=0'],
+)
+
+python.extension_module(
+  '_core',
+  'native/module.cpp',
+  'native/pending.cpp',
+  'native/tensor_import.cpp',
+  dependencies: [instance, nanobind_headers],
+  link_with: nanobind_library,
+  subdir: 'roundel',
+  install: true,
+)
+install_subdir(
+  'roundel',
+  install_dir: python.get_install_dir(),
+  exclude_directories: ['__pycache__', 'numpy/__pycache__', 'torch/__pycache__'],
+)

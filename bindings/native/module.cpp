@@ -1,0 +1,185 @@
+// roundel._core. Its types are declared in roundel/_core.pyi.
+#include <fmt/format.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/native/pending.hpp"
+#include "ops/cpu/reduce_simd.hpp"
+#include "runtime/instance.hpp"
+
+namespace roundel::python {
+namespace {
+
+using namespace nb::literals;  // NOLINT(google-build-using-namespace): only "name"_a
+
+using Name = std::optional<std::string>;
+using Labels = std::optional<std::vector<std::string>>;
+
+/// Collects a request and what keeps its tensors alive.
+class Call {
+ public:
+  Call(Kind kind, Name name, int process_set) : runtime_(instance::usable()) {
+    request_.kind = kind;
+    request_.name = std::move(name).value_or("");
+    request_.process_set = process_set;
+  }
+
+  Request& request() { return request_; }
+
+  void reduce_with(int op, double prescale, double postscale) {
+    if (op < 0 || op > UINT8_MAX) throw UsageError(fmt::format("op is {}, which is no op", op));
+    request_.op = static_cast<ReduceOp>(op);
+    request_.prescale = prescale;
+    request_.postscale = postscale;
+  }
+
+  void add_input(nb::handle tensor) {
+    request_.operands.push_back({import_tensor(tensor, Access::kRead, keepalive_), {}, {}});
+  }
+
+  /// With no outputs, the tensors are changed in place.
+  void add_elementwise(const nb::list& tensors, const std::optional<nb::list>& outputs,
+                       Labels labels) {
+    request_.operands.reserve(tensors.size());
+    for (std::size_t index = 0; index < tensors.size(); ++index) {
+      Operand& operand = request_.operands.emplace_back();
+      operand.input =
+          import_tensor(tensors[index], outputs ? Access::kRead : Access::kWrite, keepalive_);
+      if (outputs) operand.output = import_tensor((*outputs)[index], Access::kWrite, keepalive_);
+      if (labels) operand.label = std::move(labels->at(index));
+    }
+  }
+
+  Pending submit(bool wait_follows) {
+    Pending::release_dropped();
+    return {runtime_->submit(std::move(request_), wait_follows ? Then::kWait : Then::kCompute),
+            std::move(keepalive_)};
+  }
+
+ private:
+  std::shared_ptr<Runtime> runtime_;
+  Request request_;
+  Keepalive keepalive_;
+};
+
+Pending allreduce(const nb::list& tensors, const std::optional<nb::list>& outputs, int op,
+                  double prescale, double postscale, Name name, int process_set, bool wait_follows,
+                  Labels labels) {
+  Call call(Kind::kAllreduce, std::move(name), process_set);
+  call.reduce_with(op, prescale, postscale);
+  call.add_elementwise(tensors, outputs, std::move(labels));
+  return call.submit(wait_follows);
+}
+
+Pending broadcast(const nb::list& tensors, const std::optional<nb::list>& outputs, int root_rank,
+                  Name name, int process_set, bool wait_follows, Labels labels) {
+  Call call(Kind::kBroadcast, std::move(name), process_set);
+  call.request().root = root_rank;
+  call.add_elementwise(tensors, outputs, std::move(labels));
+  return call.submit(wait_follows);
+}
+
+Pending allgather(nb::handle tensor, Name name, int process_set, bool wait_follows) {
+  Call call(Kind::kAllgather, std::move(name), process_set);
+  call.add_input(tensor);
+  return call.submit(wait_follows);
+}
+
+Pending alltoall(nb::handle tensor, std::optional<std::vector<std::int64_t>> splits, Name name,
+                 int process_set, bool wait_follows) {
+  Call call(Kind::kAlltoall, std::move(name), process_set);
+  call.request().splits = std::move(splits);
+  call.add_input(tensor);
+  return call.submit(wait_follows);
+}
+
+Pending reducescatter(nb::handle tensor, int op, double prescale, double postscale, Name name,
+                      int process_set, bool wait_follows) {
+  Call call(Kind::kReducescatter, std::move(name), process_set);
+  call.reduce_with(op, prescale, postscale);
+  call.add_input(tensor);
+  return call.submit(wait_follows);
+}
+
+Pending barrier(int process_set) { return Call(Kind::kBarrier, {}, process_set).submit(true); }
+
+void define_errors(nb::module_& module) {
+  const nb::exception<CollectiveError> collective(module, "CollectiveError", PyExc_RuntimeError);
+  // Horovod raises ValueError from rank() before init(), and its own error from a collective.
+  const nb::exception<NotInitializedError> not_initialized(
+      module, "NotInitializedError", nb::make_tuple(collective, nb::handle(PyExc_ValueError)));
+}
+
+void define_lifecycle(nb::module_& module) {
+  const nb::call_guard<nb::gil_scoped_release> no_gil;
+  module.def("init", instance::start, no_gil);
+  module.def("shutdown", [] {
+    {
+      const nb::gil_scoped_release released;
+      instance::stop(interruptible());
+    }
+    Pending::release_dropped();
+  });
+  module.def("is_initialized", instance::is_running);
+  module.def(
+      "add_process_set",
+      [](std::vector<int> ranks) {
+        return instance::usable()->add_process_set(std::move(ranks), interruptible());
+      },
+      "ranks"_a, no_gil);
+  module.def(
+      "remove_process_set",
+      [](int id) { instance::usable()->remove_process_set(id, interruptible()); }, "id"_a, no_gil);
+}
+
+void define_facts(nb::module_& module) {
+  module.attr("__version__") = ROUNDEL_VERSION;
+  nb::class_<Placement>(module, "Placement")
+      .def_ro("rank", &Placement::rank)
+      .def_ro("size", &Placement::size)
+      .def_ro("local_rank", &Placement::local_rank)
+      .def_ro("local_size", &Placement::local_size)
+      .def_ro("cross_rank", &Placement::cross_rank)
+      .def_ro("cross_size", &Placement::cross_size);
+  module.def("placement", [] { return instance::get()->placement(); });
+  module.def("bucket_size", [] { return instance::get()->settings().bucket_size; });
+  module.def("simd_target", cpu::simd_target);
+}
+
+void define_operations(nb::module_& module) {
+  nb::enum_<GiveWay>(module, "GiveWay")
+      .value("NEVER", GiveWay::kNever)
+      .value("IN_STALEMATE", GiveWay::kInStalemate)
+      .value("IN_DEADLOCK", GiveWay::kInDeadlock);
+  nb::class_<Pending>(module, "Pending")
+      .def("done", &Pending::done)
+      .def("wait", [](Pending& pending) { pending.wait(GiveWay::kNever); })
+      .def("wait_or_give_way", &Pending::wait, "when"_a)
+      .def("result", &Pending::result);
+
+  module.def("allreduce", allreduce, "tensors"_a, "outputs"_a.none(), "op"_a, "prescale"_a,
+             "postscale"_a, "name"_a.none(), "process_set"_a, "wait_follows"_a,
+             "labels"_a = nb::none());
+  module.def("broadcast", broadcast, "tensors"_a, "outputs"_a.none(), "root_rank"_a,
+             "name"_a.none(), "process_set"_a, "wait_follows"_a, "labels"_a = nb::none());
+  module.def("allgather", allgather, "tensor"_a, "name"_a.none(), "process_set"_a,
+             "wait_follows"_a);
+  module.def("alltoall", alltoall, "tensor"_a, "splits"_a.none(), "name"_a.none(), "process_set"_a,
+             "wait_follows"_a);
+  module.def("reducescatter", reducescatter, "tensor"_a, "op"_a, "prescale"_a, "postscale"_a,
+             "name"_a.none(), "process_set"_a, "wait_follows"_a);
+  module.def("barrier", barrier, "process_set"_a);
+}
+
+}  // namespace
+}  // namespace roundel::python
+
+NB_MODULE(_core, module) {  // NOLINT: the macro's expansion is nanobind's
+  // Handles that a program keeps in globals outlive the module, which is no leak of ours.
+  nanobind::set_leak_warnings(false);
+  roundel::python::define_errors(module);
+  roundel::python::define_lifecycle(module);
+  roundel::python::define_facts(module);
+  roundel::python::define_operations(module);
+}

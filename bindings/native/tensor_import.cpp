@@ -1,0 +1,143 @@
+#include "bindings/native/tensor_import.hpp"
+
+#include <fmt/format.h>
+#include <nanobind/stl/string.h>
+
+#include <algorithm>
+
+namespace roundel::python {
+namespace {
+
+/// DLPack 1.3's C exchange table, which exports a tensor without making a capsule.
+struct ExchangeTable {
+  std::uint32_t major_version;
+  std::uint32_t minor_version;
+  void* older_table;
+  void* allocate;
+  void* export_owned;
+  void* import_owned;
+  int (*export_borrowed)(void* object, nb::dlpack::dltensor* out);
+  void* current_stream;
+};
+
+const ExchangeTable* exchange_table_of(nb::handle type) {
+  // The GIL guards this. Holding the types keeps their addresses from being reused.
+  static auto* const known = new std::vector<std::pair<nb::object, const ExchangeTable*>>;
+  for (const auto& [known_type, table] : *known) {
+    if (known_type.is(type)) return table;
+  }
+  const ExchangeTable* table = nullptr;
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
+    table = static_cast<ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+    if (table->major_version != 1 || table->export_borrowed == nullptr) table = nullptr;
+  }
+  known->emplace_back(nb::borrow(type), table);
+  return table;
+}
+
+std::string attribute_text(nb::handle object, const char* name) {
+  return nb::str(nb::getattr(object, name, nb::str("unknown"))).c_str();
+}
+
+[[noreturn]] void refuse_dtype(nb::handle object) {
+  throw UsageError(fmt::format(
+      "cannot send a tensor of dtype {}; the dtypes are bool, 8- to 64-bit integers, float16, "
+      "bfloat16, float32, float64, complex64 and complex128, in this machine's byte order",
+      attribute_text(object, "dtype")));
+}
+
+DType dtype_from(nb::dlpack::dtype dtype, nb::handle object) {
+  using Code = nb::dlpack::dtype_code;
+  Category category{};
+  switch (static_cast<Code>(dtype.code)) {
+    case Code::Bool: category = Category::kBool; break;
+    case Code::Int: category = Category::kSigned; break;
+    case Code::UInt: category = Category::kUnsigned; break;
+    case Code::Float: category = Category::kFloat; break;
+    case Code::Complex: category = Category::kComplex; break;
+    case Code::Bfloat: return DType::kBFloat16;
+    default: refuse_dtype(object);
+  }
+  const auto* match = std::find_if(kDTypes.begin(), kDTypes.end(), [&](const DTypeInfo& known) {
+    return known.category == category && known.size * 8 == dtype.bits;
+  });
+  if (match == kDTypes.end() || dtype.lanes != 1) refuse_dtype(object);
+  return static_cast<DType>(match - kDTypes.begin());
+}
+
+TensorView view_of(const nb::dlpack::dltensor& tensor, nb::handle object) {
+  const int device = tensor.device.device_type;
+  if (device != nb::device::cpu::value && device != nb::device::cuda_host::value) {
+    throw UsageError(fmt::format("the tensor is on device {}, but only CPU tensors can be sent",
+                                 attribute_text(object, "device")));
+  }
+  TensorView view{static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
+                  dtype_from(tensor.dtype, object),
+                  {tensor.shape, tensor.shape + tensor.ndim},
+                  {}};
+  if (tensor.strides == nullptr) {
+    view.strides = row_major_strides(view.shape);
+  } else {
+    view.strides.assign(tensor.strides, tensor.strides + tensor.ndim);
+  }
+  if (tensor.data == nullptr && count_of(view.shape) != 0) {
+    throw UsageError("the tensor has no memory of its own; unwrap it to a plain tensor first");
+  }
+  return view;
+}
+
+TensorView import_by_protocol(nb::handle object, Access access, Keepalive& keepalive) {
+  nb::ndarray<nb::ro> array;
+  nb::ndarray<> writable;
+  if (access == Access::kWrite && nb::try_cast(object, writable, false)) {
+    array = nb::ndarray<nb::ro>(writable);
+  } else if (!nb::try_cast(object, array, false)) {
+    refuse_dtype(object);
+  } else if (access == Access::kWrite) {
+    throw UsageError(
+        "the buffer is read-only, so it cannot be changed in place; copy it, or use the form "
+        "without the trailing underscore, which returns a new array");
+  }
+  keepalive.arrays.push_back(array);
+  return view_of({array.data_handle(),
+                  {array.device_type(), array.device_id()},
+                  static_cast<std::int32_t>(array.ndim()),
+                  array.dtype(),
+                  const_cast<std::int64_t*>(array.shape_ptr()),
+                  const_cast<std::int64_t*>(array.stride_ptr()),
+                  array.byte_offset()},
+                 object);
+}
+
+TensorView import_disguised(const nb::tuple& pair, Access access, Keepalive& keepalive) {
+  TensorView view = import_by_protocol(pair[0], access, keepalive);
+  const auto name = nb::cast<std::string>(pair[1]);
+  const auto* match = std::find_if(kDTypes.begin(), kDTypes.end(), [&](const DTypeInfo& known) {
+    return known.name == name && known.size == size_of(view.dtype);
+  });
+  if (match == kDTypes.end()) refuse_dtype(pair[0]);
+  view.dtype = static_cast<DType>(match - kDTypes.begin());
+  return view;
+}
+
+}  // namespace
+
+TensorView import_tensor(nb::handle object, Access access, Keepalive& keepalive) {
+  if (nb::isinstance<nb::tuple>(object)) {
+    return import_disguised(nb::borrow<nb::tuple>(object), access, keepalive);
+  }
+  const ExchangeTable* table = exchange_table_of(object.type());
+  if (table == nullptr) return import_by_protocol(object, access, keepalive);
+
+  nb::dlpack::dltensor tensor;
+  if (table->export_borrowed(object.ptr(), &tensor) != 0) {
+    const nb::python_error error;
+    const std::string reason = nb::str(error.value()).c_str();
+    throw UsageError("cannot send this tensor: " + reason.substr(0, reason.find('\n')));
+  }
+  keepalive.objects.push_back(nb::borrow(object));
+  return view_of(tensor, object);
+}
+
+}  // namespace roundel::python

@@ -1,0 +1,25 @@
+// Sees a framework's tensor through DLPack or the buffer protocol, with no framework header.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include "ops/layout.hpp"
+
+namespace roundel::python {
+
+namespace nb = nanobind;
+
+/// Keeps imported memory alive. Copy and destroy it only with the GIL: exporters' deleters need it.
+struct Keepalive {
+  std::vector<nb::object> objects;
+  std::vector<nb::ndarray<nb::ro>> arrays;
+};
+
+enum class Access : std::uint8_t { kRead, kWrite };
+
+/// `object` is a tensor, or a pair of a tensor and the name of the dtype that its bits really have.
+/// Throws UsageError for what cannot be used.
+TensorView import_tensor(nb::handle object, Access access, Keepalive& keepalive);
+
+}  // namespace roundel::python

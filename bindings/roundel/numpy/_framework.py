@@ -1,0 +1,43 @@
+"""NumPy arrays as the collectives see them."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from roundel._collectives import Framework
+
+Array = NDArray[Any]
+
+
+def _exported(array: Array) -> object:
+    # ml_dtypes' bfloat16 has neither a DLPack export nor a buffer format.
+    if array.dtype.kind == "V" and array.dtype.name == "bfloat16":
+        return array.view(np.uint16), "bfloat16"
+    return array
+
+
+class _NumPy:
+    def readable(self, tensor: Array, outlives_call: bool) -> object:
+        array = np.asarray(tensor)
+        # A field of a packed record can have strides that are no whole number of elements.
+        return _exported(array if array.flags.aligned else array.copy())
+
+    def writable(self, tensor: Array, outlives_call: bool) -> object:
+        if not isinstance(tensor, np.ndarray):
+            raise TypeError(f"only an array can be changed in place, not {type(tensor).__name__}")
+        if any(stride % tensor.itemsize for stride in tensor.strides):
+            raise ValueError("the array's strides are not whole elements; copy it first")
+        return _exported(tensor)
+
+    def empty_like(self, tensor: Array) -> Array:
+        return np.empty_like(tensor, subok=False)
+
+    def adopt(self, data: memoryview, shape: list[int], like: Array) -> Array:
+        return np.frombuffer(data, np.asarray(like).dtype).reshape(shape)
+
+    def int32_vector(self, values: list[int]) -> Array:
+        return np.array(values, np.int32)
+
+
+FRAMEWORK: Framework[Array] = _NumPy()

@@ -1,0 +1,60 @@
+"""PyTorch tensors as the collectives see them."""
+
+from roundel._collectives import Framework
+
+try:
+    import torch
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        "roundel.torch needs PyTorch 2.1 or newer: pip install torch", name="torch"
+    ) from None
+
+if not hasattr(torch.Tensor, "register_post_accumulate_grad_hook"):
+    raise ImportError(f"roundel.torch needs PyTorch 2.1 or newer, but this is {torch.__version__}")
+
+_Tensor = torch.Tensor
+_STRIDED = torch.strided
+
+
+def _refusal(tensor: object) -> Exception:
+    if not isinstance(tensor, _Tensor):
+        return TypeError(f"expected a torch.Tensor, but got {type(tensor).__name__}")
+    if tensor.layout is not _STRIDED:
+        return ValueError(f"cannot send a {tensor.layout} tensor; call to_dense() on it first")
+    return ValueError("cannot change a conjugate view in place; call resolve_conj() on it first")
+
+
+class _Torch:
+    def readable(self, tensor: torch.Tensor, outlives_call: bool) -> object:
+        if not isinstance(tensor, _Tensor):
+            raise _refusal(tensor)
+        return self.writable(tensor.resolve_conj().resolve_neg(), outlives_call)
+
+    def writable(self, tensor: torch.Tensor, outlives_call: bool) -> object:
+        if (
+            not isinstance(tensor, _Tensor)
+            or tensor.layout is not _STRIDED
+            or tensor.is_conj()
+            or tensor.is_neg()
+        ):
+            raise _refusal(tensor)
+        # An alias holds on to the memory even if the program points `tensor.data` elsewhere.
+        return tensor.detach() if outlives_call else tensor
+
+    def empty_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, _Tensor):
+            raise _refusal(tensor)
+        return torch.empty_like(tensor)
+
+    def adopt(self, data: memoryview, shape: list[int], like: torch.Tensor) -> torch.Tensor:
+        if not data.nbytes:
+            return torch.empty(shape, dtype=like.dtype, device="cpu")
+        return torch.frombuffer(data, dtype=like.dtype).view(shape)
+
+    def int32_vector(self, values: list[int]) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.int32, device="cpu")
+
+
+FRAMEWORK: Framework[torch.Tensor] = _Torch()

@@ -1,0 +1,147 @@
+"""Copies weights and optimizer state from one rank to the others."""
+
+import io
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import cloudpickle
+import torch
+
+from roundel import _core
+from roundel._process_sets import ProcessSet, global_process_set, id_of
+from roundel.torch._framework import FRAMEWORK
+
+NamedTensors = Sequence[tuple[str, torch.Tensor]]
+
+
+def broadcast_parameters(
+    params: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor] | torch.Tensor],
+    root_rank: int,
+    *,
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    """Overwrite every rank's tensors with those of `root_rank`.
+
+    `params` is a `state_dict()`, `named_parameters()`, or any iterable of tensors.
+    """
+    entries: Iterable[object]
+    if isinstance(params, Mapping):
+        entries = sorted(params.items(), key=lambda item: str(item[0]))
+    elif isinstance(params, Iterable) and not isinstance(params, torch.nn.Module | torch.Tensor):
+        entries = params
+    else:
+        raise ValueError(f"params is a {type(params).__name__}; pass model.state_dict()")
+    named = []
+    for index, entry in enumerate(entries):
+        name, tensor = entry if isinstance(entry, tuple) else (f"entry {index}", entry)
+        if not isinstance(tensor, torch.Tensor):
+            raise ValueError(
+                f"'{name}' is a {type(tensor).__name__}, and only tensors can be overwritten in "
+                "place; leave it out of params"
+            )
+        named.append((str(name), tensor))
+    broadcast_named(named, root_rank, "broadcast_parameters", id_of(process_set))
+
+
+def broadcast_optimizer_state(
+    optimizer: torch.optim.Optimizer,
+    root_rank: int,
+    model: torch.nn.Module | None = None,
+    *,
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    """Give every rank's optimizer the state and the options that `root_rank`'s has.
+
+    No step is taken, and any rank may be without state. `model` is accepted and not needed.
+    """
+    set_id = id_of(process_set)
+    groups = optimizer.param_groups
+    params = [param for group in groups for param in group["params"]]
+    # The labels make ranks whose optimizers differ fail together, before anything has changed.
+    outline = [
+        (f"group {number}, parameter {index}, shape {list(param.shape)}", torch.empty(0))
+        for number, group in enumerate(groups)
+        for index, param in enumerate(group["params"])
+    ]
+    broadcast_named(outline, root_rank, "broadcast_optimizer_state.outline", set_id)
+
+    options = [{key: value for key, value in group.items() if key != "params"} for group in groups]
+    place_of = {param: index for index, param in enumerate(params)}
+    # Some optimizers also keep entries that belong to no parameter.
+    state = [(place_of.get(key), key, value) for key, value in optimizer.state.items()]
+    state = [(place, key if place is None else None, value) for place, key, value in state]
+    options, state = _broadcast_structure((options, state), root_rank, set_id)
+    if _core.placement().rank == root_rank:
+        return
+    # load_state_dict() would cast the state to the parameters' dtype, and replace the group
+    # dictionaries that the program may hold.
+    for group, group_options in zip(groups, options, strict=True):
+        group.update(group_options)
+    optimizer.state.clear()
+    for place, key, value in state:
+        optimizer.state[key if place is None else params[place]] = value
+
+
+def broadcast_named(tensors: NamedTensors, root_rank: int, name: str, set_id: int) -> None:
+    exported = [FRAMEWORK.writable(tensor, False) for _, tensor in tensors]
+    labels = [label for label, _ in tensors]
+    _core.broadcast(exported, None, root_rank, name, set_id, True, labels).wait()
+
+
+class _TensorLifter(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a structure without its tensors' data, which travels better as it is."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: list[torch.Tensor] = []
+
+    def persistent_id(self, value: object) -> object:
+        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+            return None
+        self.tensors.append(value)
+        # "meta" allocates nothing, and gives the dense strides that a copy would have.
+        return tuple(value.shape), torch.empty_like(value, device="meta").stride(), value.dtype
+
+
+class _TensorAllocator(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: list[torch.Tensor] = []
+
+    def persistent_load(self, pid: Any) -> torch.Tensor:
+        shape, strides, dtype = pid
+        self.tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
+        return self.tensors[-1]
+
+
+def _broadcast_structure(value: Any, root_rank: int, set_id: int) -> Any:
+    """Return the root's `value`, which may hold tensors at any depth."""
+    name = "broadcast_optimizer_state"
+    is_root = _core.placement().rank == root_rank
+    pickled = io.BytesIO()
+    lifter = _TensorLifter(pickled)
+    failure = ""
+    if is_root:
+        try:
+            lifter.dump(value)
+        except Exception as error:  # the others are waiting, and must hear of it too
+            failure = f"{type(error).__name__}: {error}"
+    failure = _gather_bytes(failure.encode(), name, set_id).decode()
+    if failure:
+        raise _core.CollectiveError(f"rank {root_rank} cannot pickle its optimizer: {failure}")
+
+    skeleton = _gather_bytes(pickled.getvalue(), name, set_id)
+    tensors = lifter.tensors
+    if not is_root:
+        allocator = _TensorAllocator(io.BytesIO(skeleton))
+        value, tensors = allocator.load(), allocator.tensors
+    broadcast_named([("", tensor) for tensor in tensors], root_rank, name, set_id)
+    return value
+
+
+def _gather_bytes(data: bytes, name: str, set_id: int) -> bytes:
+    """Where only one rank has any, this is a broadcast that needs no length."""
+    pending = _core.allgather(data, name, set_id, True)
+    pending.wait()
+    return bytes(pending.result()[0])

@@ -1,0 +1,66 @@
+"""The autograd hooks on one parameter."""
+
+import weakref
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+
+class Listener(Protocol):
+    def before_accumulation(self, watch: "Watch", param: torch.Tensor) -> None: ...
+
+    def after_accumulation(self, watch: "Watch", param: torch.Tensor) -> None: ...
+
+
+class Watch:
+    """Passes a parameter's hooks on to the one reducer that owns it at present.
+
+    Two owners would reduce the same memory at once. A watch lives as long as its parameter and
+    holds the owner weakly, so a model whose optimizer is gone is local again.
+    """
+
+    def __init__(self, param: torch.Tensor) -> None:
+        self.owner: Callable[[], Listener | None] = lambda: None
+        # The names of the optimizers that start with this parameter, by all their parameters.
+        self.round_names: dict[tuple[int, ...], str] = {}
+        self._param = weakref.ref(param)
+        self._looks_ahead = False
+        _register(param, lambda: param.register_post_accumulate_grad_hook(self._after))
+
+    def look_ahead(self, param: torch.Tensor) -> None:
+        """Report before accumulation too, which costs time that most owners can save."""
+        if not self._looks_ahead:
+            self._looks_ahead = True
+            _register(param, lambda: param.register_hook(self._before))
+
+    def _before(self, _gradient: torch.Tensor) -> None:
+        owner, param = self.owner(), self._param()
+        if owner is not None and param is not None:
+            owner.before_accumulation(self, param)
+
+    def _after(self, param: torch.Tensor) -> None:
+        owner = self.owner()
+        if owner is not None:
+            owner.after_accumulation(self, param)
+
+
+_watches = WeakIdKeyDictionary()
+
+
+def watch_of(param: torch.Tensor) -> Watch:
+    watch: Watch | None = _watches.get(param)
+    if watch is None:
+        watch = _watches[param] = Watch(param)
+    return watch
+
+
+def _register(param: torch.Tensor, add_hook: Callable[[], object]) -> None:
+    """A frozen parameter refuses hooks but keeps them, ready for the day it is unfrozen."""
+    if not (param.is_floating_point() or param.is_complex()):
+        return
+    required = param.requires_grad
+    param.requires_grad_(True)
+    add_hook()
+    param.requires_grad_(required)

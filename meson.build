@@ -1,0 +1,80 @@
+project(
+  'roundel',
+  'cpp',
+  version: '0.1.0',
+  meson_version: '>=1.0',
+  default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2'],
+)
+
+compiler = meson.get_compiler('cpp')
+if host_machine.system() != 'linux'
+  error('Roundel runs on Linux only.')
+endif
+if not compiler.has_header_symbol('coroutine', 'std::suspend_always', args: '-std=c++20')
+  error('Roundel needs a C++20 compiler: g++ 12 or clang 14, or newer. Name one in CXX.')
+endif
+
+add_project_arguments(
+  '-DROUNDEL_VERSION="@0@"'.format(meson.project_version()),
+  # A fused multiply-add rounds differently, and results must not depend on the CPU.
+  '-ffp-contract=off',
+  language: 'cpp',
+)
+if compiler.get_id() == 'gcc' and compiler.version().version_compare('<13')
+  # g++ 12 reports these wrongly inside std::string and fmt.
+  add_project_arguments('-Wno-restrict', '-Wno-stringop-overflow', language: 'cpp')
+endif
+
+# Every missing library is named at once: [pkg-config name, version, Debian, conda-forge].
+wanted = {
+  'highway': ['libhwy', '>=1.0.3', 'libhwy-dev', 'libhwy'],
+  'spdlog': ['spdlog', '>=1.10', 'libspdlog-dev', 'spdlog'],
+  'fmt': ['fmt', '>=9', 'libfmt-dev', 'fmt'],
+}
+if get_option('mpi')
+  wanted += {'mpi': ['mpi', '', 'libopenmpi-dev', 'openmpi']}
+endif
+if get_option('library')
+  wanted += {'eigen': ['eigen3', '>=3.4', 'libeigen3-dev', 'eigen']}
+endif
+if get_option('tests')
+  wanted += {'doctest': ['doctest', '>=2.4.9', 'doctest-dev', 'doctest']}
+endif
+
+libraries = {}
+missing_debian = []
+missing_conda = []
+if not find_program('pkg-config', required: false).found()
+  missing_debian += 'pkg-config'
+  missing_conda += 'pkg-config'
+endif
+foreach key, spec : wanted
+  if key == 'mpi'
+    found = dependency('mpi', language: 'cpp', required: false, include_type: 'system')
+  else
+    found = dependency(spec[0], version: spec[1], required: false, include_type: 'system')
+  endif
+  libraries += {key: found}
+  if not found.found()
+    missing_debian += spec[2]
+    missing_conda += spec[3]
+  endif
+endforeach
+if missing_debian.length() > 0
+  error(
+    'Roundel needs system packages that are missing or too old.\n'
+    + '  On Debian or Ubuntu:  sudo apt-get install @0@\n'.format(' '.join(missing_debian))
+    + '  With conda:           conda install -c conda-forge @0@'.format(' '.join(missing_conda)),
+  )
+endif
+
+includes = include_directories('.', 'ops/include', 'runtime/include')
+
+subdir('ops')
+subdir('runtime')
+if get_option('python')
+  subdir('bindings')
+endif
+if get_option('tests')
+  subdir('tests')
+endif

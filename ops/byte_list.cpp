@@ -1,0 +1,65 @@
+#include "ops/byte_list.hpp"
+
+#include <cstring>
+
+namespace roundel {
+
+template <typename Visit>
+void ByteList::for_each_run(std::size_t offset, std::size_t length, Visit visit) const {
+  length = available(offset, length);
+  for (std::size_t done = 0; done < length;) {
+    const std::span<std::byte> run = run_at(offset + done);
+    const std::size_t size = std::min(run.size(), length - done);
+    visit(run.data(), size, done);
+    done += size;
+  }
+}
+
+void ByteList::append(const ByteList& other) {
+  other.for_each_run(0, other.size(),
+                     [&](std::byte* data, std::size_t size, std::size_t) { append(data, size); });
+}
+
+ByteList ByteList::slice(std::size_t offset, std::size_t length) const {
+  ByteList result;
+  for_each_run(offset, length,
+               [&](std::byte* data, std::size_t size, std::size_t) { result.append(data, size); });
+  return result;
+}
+
+void ByteList::read(std::size_t offset, std::size_t length, std::byte* destination) const {
+  for_each_run(offset, length, [&](const std::byte* data, std::size_t size, std::size_t done) {
+    if (data != destination + done) std::memcpy(destination + done, data, size);
+  });
+}
+
+void ByteList::write(std::size_t offset, std::size_t length, const std::byte* source) const {
+  for_each_run(offset, length, [&](std::byte* data, std::size_t size, std::size_t done) {
+    if (data != source + done) std::memcpy(data, source + done, size);
+  });
+}
+
+void ByteList::copy_to(const ByteList& other, std::size_t offset, std::size_t length) const {
+  for_each_run(offset, length, [&](const std::byte* data, std::size_t size, std::size_t done) {
+    other.write(offset + done, size, data);
+  });
+}
+
+std::vector<ByteList> ByteList::split(std::size_t parts, std::size_t unit) const {
+  std::vector<ByteList> result;
+  result.reserve(parts);
+  for (std::size_t part = 0, offset = 0; part < parts; ++part) {
+    const std::size_t length = share_of(size() / unit, parts, part) * unit;
+    result.push_back(slice(offset, length));
+    offset += length;
+  }
+  return result;
+}
+
+std::size_t longest(std::span<const ByteList> lists) {
+  std::size_t result = 0;
+  for (const ByteList& list : lists) result = std::max(result, list.size());
+  return result;
+}
+
+}  // namespace roundel

@@ -1,0 +1,68 @@
+// Many buffers addressed as one, which lets back ends fuse tensors without packing them first.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <span>
+#include <vector>
+
+namespace roundel {
+
+/// A view: it owns no bytes. Safe to read from several threads.
+class ByteList {
+ public:
+  ByteList() = default;
+  ByteList(void* data, std::size_t size) { append(data, size); }
+
+  void append(void* data, std::size_t size) {
+    if (size != 0) pieces_.push_back({static_cast<std::byte*>(data), this->size() + size});
+  }
+  void append(const ByteList& other);
+
+  [[nodiscard]] std::size_t size() const { return pieces_.empty() ? 0 : pieces_.back().end; }
+
+  /// The bytes from `offset` to the end of the buffer that holds it. Needs offset < size().
+  [[nodiscard]] std::span<std::byte> run_at(std::size_t offset) const {
+    const auto piece =
+        std::upper_bound(pieces_.begin(), pieces_.end(), offset,
+                         [](std::size_t value, const Piece& next) { return value < next.end; });
+    const std::size_t begin = piece == pieces_.begin() ? 0 : std::prev(piece)->end;
+    return {piece->data + (offset - begin), piece->end - offset};
+  }
+
+  /// How many of the `length` bytes at `offset` exist. The calls below touch only those.
+  [[nodiscard]] std::size_t available(std::size_t offset, std::size_t length) const {
+    return offset < size() ? std::min(length, size() - offset) : 0;
+  }
+
+  [[nodiscard]] ByteList slice(std::size_t offset, std::size_t length) const;
+  void read(std::size_t offset, std::size_t length, std::byte* destination) const;
+  void write(std::size_t offset, std::size_t length, const std::byte* source) const;
+
+  /// Copies to the same offsets of `other`, skipping bytes that the two share.
+  void copy_to(const ByteList& other, std::size_t offset, std::size_t length) const;
+
+  /// `parts` consecutive slices of whole `unit`s; the first ones take the remainder.
+  [[nodiscard]] std::vector<ByteList> split(std::size_t parts, std::size_t unit) const;
+
+ private:
+  struct Piece {
+    std::byte* data;
+    std::size_t end;
+  };
+
+  template <typename Visit>
+  void for_each_run(std::size_t offset, std::size_t length, Visit visit) const;
+
+  std::vector<Piece> pieces_;
+};
+
+/// The size of the longest list.
+std::size_t longest(std::span<const ByteList> lists);
+
+/// How many of `total` items part `index` of `parts` gets when the first ones take the remainder.
+constexpr std::size_t share_of(std::size_t total, std::size_t parts, std::size_t index) {
+  return total / parts + (index < total % parts ? 1 : 0);
+}
+
+}  // namespace roundel

@@ -1,0 +1,150 @@
+#include "ops/cpu/reduce_simd.hpp"
+
+#include <tuple>
+
+// Highway compiles the rest of this file once for each instruction set.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/cpu/reduce_simd.cpp"
+#include <hwy/foreach_target.h>  // must come before highway.h
+
+#include <hwy/highway.h>
+
+#include "ops/cpu/formats_inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace roundel::cpu {
+namespace HWY_NAMESPACE {  // NOLINT(modernize-concat-nested-namespaces): Highway's idiom
+
+struct Job {
+  const Reduction& reduction;
+  Sources sources;
+  std::byte* output;
+  std::byte* mirror;
+  std::size_t count;
+};
+
+template <Combine kCombine, class V>
+HWY_INLINE V combine(V total, V next) {
+  if constexpr (kCombine == Combine::kSum) {
+    return hn::Add(total, next);
+  } else if constexpr (kCombine == Combine::kProduct) {
+    return hn::Mul(total, next);
+  } else if constexpr (hwy::IsFloat<hn::TFromD<hn::DFromV<V>>>()) {
+    // A NaN on any rank must reach the result, and Min and Max differ on that between targets.
+    const auto better = kCombine == Combine::kMin ? hn::Lt(next, total) : hn::Lt(total, next);
+    return hn::IfThenElse(hn::Or(better, hn::IsNaN(next)), next, total);
+  } else {
+    return kCombine == Combine::kMin ? hn::Min(total, next) : hn::Max(total, next);
+  }
+}
+
+template <class In, class D>
+HWY_INLINE hn::Vec<D> load_term(D d, const std::byte* source, bool scaled, hn::Vec<D> prescale) {
+  const auto value = In::load(d, source);
+  if constexpr (hwy::IsFloat<hn::TFromD<D>>()) {
+    if (scaled) return In::round(d, hn::Mul(value, prescale));
+  }
+  return value;
+}
+
+/// Reduces whole vectors from element `first` on, and returns the element that it stopped at.
+template <class In, class Out, Combine kCombine, class D>
+std::size_t reduce_vectors(D d, const Job& job, std::size_t first) {
+  using Lane = hn::TFromD<D>;
+  const Reduction& reduction = job.reduction;
+  // Locals, because the compiler must assume that a store through std::byte* changes `job`.
+  const auto [sources, output, mirror, count] =
+      std::tuple(job.sources, job.output, job.mirror, job.count);
+  const std::byte* const head = sources.front();
+  const std::byte* const tail = sources.back();
+  const bool scales_terms = reduction.prescale != 1.0;
+  const bool scales_total = reduction.scales_total();
+  const auto prescale = hn::Set(d, static_cast<Lane>(reduction.prescale));
+  const auto postscale = hn::Set(d, static_cast<Lane>(reduction.postscale / reduction.divisor));
+
+  std::size_t i = first;
+  for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) {
+    const std::size_t at = i * In::kSize;
+    auto total = load_term<In>(d, head + at, scales_terms, prescale);
+    for (std::size_t s = 1; HWY_UNLIKELY(s + 1 < sources.size()); ++s) {
+      total = combine<kCombine>(total, load_term<In>(d, sources[s] + at, scales_terms, prescale));
+    }
+    if (HWY_LIKELY(sources.size() > 1)) {
+      total = combine<kCombine>(total, load_term<In>(d, tail + at, scales_terms, prescale));
+    }
+    if constexpr (hwy::IsFloat<Lane>()) {
+      if (scales_total) total = hn::Mul(total, postscale);
+    }
+    const auto packed = Out::pack(d, total);
+    store(packed, output + i * Out::kSize);
+    if (mirror != nullptr) store(packed, mirror + i * Out::kSize);
+  }
+  return i;
+}
+
+template <class In, class Out, Combine kCombine>
+void reduce_all(const Job& job) {
+  using Lane = typename In::Lane;
+  const std::size_t rest = reduce_vectors<In, Out, kCombine>(hn::ScalableTag<Lane>(), job, 0);
+  reduce_vectors<In, Out, kCombine>(hn::CappedTag<Lane, 1>(), job, rest);
+}
+
+template <class In, class Out = In>
+void reduce_as(const Job& job) {
+  switch (job.reduction.combine) {
+    case Combine::kSum: return reduce_all<In, Out, Combine::kSum>(job);
+    case Combine::kMin: return reduce_all<In, Out, Combine::kMin>(job);
+    case Combine::kMax: return reduce_all<In, Out, Combine::kMax>(job);
+    case Combine::kProduct:
+      if constexpr (hwy::IsFloat<typename In::Lane>()) reduce_all<In, Out, Combine::kProduct>(job);
+  }
+}
+
+template <class Half>
+void reduce_half(const Job& job) {
+  if (job.reduction.input == DType::kFloat32) return reduce_as<Native<float>, Half>(job);
+  if (job.reduction.output == DType::kFloat32) return reduce_as<Half, Native<float>>(job);
+  reduce_as<Half>(job);
+}
+
+void reduce_on_target(const Reduction& reduction, Sources sources, std::byte* output,
+                      std::byte* mirror, std::size_t count) {
+  const Job job{reduction, sources, output, mirror, count};
+  switch (reduction.input == DType::kFloat32 ? reduction.output : reduction.input) {
+    case DType::kInt8: return reduce_as<Native<std::int8_t>>(job);
+    case DType::kUInt8: return reduce_as<Native<std::uint8_t>>(job);
+    case DType::kInt16: return reduce_as<Native<std::int16_t>>(job);
+    case DType::kUInt16: return reduce_as<Native<std::uint16_t>>(job);
+    case DType::kInt32: return reduce_as<Native<std::int32_t>>(job);
+    case DType::kUInt32: return reduce_as<Native<std::uint32_t>>(job);
+    case DType::kInt64: return reduce_as<Native<std::int64_t>>(job);
+    case DType::kUInt64: return reduce_as<Native<std::uint64_t>>(job);
+    case DType::kFloat16: return reduce_half<Float16>(job);
+    case DType::kBFloat16: return reduce_half<BFloat16>(job);
+    case DType::kFloat32: return reduce_as<Native<float>>(job);
+    case DType::kFloat64: return reduce_as<Native<double>>(job);
+    default: throw std::logic_error("Reduction::of lowers bool and complex before any kernel");
+  }
+}
+
+const char* name_of_target() { return hwy::TargetName(HWY_TARGET); }
+
+}  // namespace HWY_NAMESPACE
+}  // namespace roundel::cpu
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace roundel::cpu {
+
+HWY_EXPORT(reduce_on_target);
+HWY_EXPORT(name_of_target);
+
+void reduce_simd(const Reduction& reduction, Sources sources, std::byte* output, std::byte* mirror,
+                 std::size_t count) {
+  HWY_DYNAMIC_DISPATCH(reduce_on_target)(reduction, sources, output, mirror, count);
+}
+
+const char* simd_target() { return HWY_DYNAMIC_DISPATCH(name_of_target)(); }
+
+}  // namespace roundel::cpu
+#endif

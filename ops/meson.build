@@ -1,0 +1,20 @@
+ops_sources = files(
+  'byte_list.cpp',
+  'cpu/reduce.cpp',
+  'cpu/reduce_simd.cpp',
+  'cpu/reduce_wide.cpp',
+  'cpu/strided_copy.cpp',
+  'layout.cpp',
+  'net/net_backend.cpp',
+  'net/tree_channel.cpp',
+  'reduction.cpp',
+  'shm/board.cpp',
+  'shm/doorbell.cpp',
+  'shm/lockstep.cpp',
+  'shm/segment.cpp',
+  'shm/shm_backend.cpp',
+  'shm/shm_channel.cpp',
+  'tiered/tiered_backend.cpp',
+)
+mpi_sources = files('mpi/mpi_transport.cpp')
+ops_headers = files('include/roundel/tensor_view.hpp', 'include/roundel/types.hpp')

@@ -1,0 +1,189 @@
+#include "ops/mpi/mpi_transport.hpp"
+
+#include <dlfcn.h>
+#include <fmt/format.h>
+#include <mpi.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <cstdlib>
+
+#include "roundel/types.hpp"
+
+namespace roundel::mpi {
+namespace {
+
+// MPI's life is the process's, so these outlast any one transport.
+std::atomic<pid_t> starting_process{0};
+std::atomic<int> unclosed_transports{0};
+
+void check(int code, std::string_view call, int peer = -1) {
+  if (code == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(code, text.data(), &length);
+  const std::string partner = peer < 0 ? "" : fmt::format(" with rank {}", peer);
+  throw CollectiveError(fmt::format("{}{} failed: {}", call, partner, text.data()));
+}
+
+bool is_finalised() {
+  int flag = 0;
+  MPI_Finalized(&flag);
+  return flag != 0;
+}
+
+// MPI_Finalize waits for every rank. After a failure that could be for ever, whereas leaving
+// without it makes the launcher end the job.
+void finalise_after_success(int status, void* /*unused*/) {
+  if (status == 0 && unclosed_transports == 0 && starting_process == getpid() && !is_finalised()) {
+    MPI_Finalize();
+  }
+}
+
+// Open MPI 4's plugins need libmpi's symbols to be global, and Python loads extensions locally.
+void make_symbols_global() {
+  Dl_info library{};
+  if (dladdr(reinterpret_cast<void*>(&MPI_Init_thread), &library) != 0) {
+    dlopen(library.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
+  }
+}
+
+void start_mpi() {
+  if (is_finalised()) {
+    throw CollectiveError(
+        "MPI has been finalised and cannot start again; call MPI_Finalize only after Roundel's "
+        "last shutdown()");
+  }
+  int level = MPI_THREAD_SINGLE;
+  if (is_started()) {
+    check(MPI_Query_thread(&level), "MPI_Query_thread");
+  } else {
+    make_symbols_global();
+    check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
+    starting_process = getpid();
+    on_exit(finalise_after_success, nullptr);
+  }
+  if (level < MPI_THREAD_SERIALIZED) {
+    throw CollectiveError(
+        "MPI was started for one thread only, but Roundel calls it from a background thread; "
+        "start it with MPI_Init_thread and MPI_THREAD_MULTIPLE, or let Roundel start it");
+  }
+}
+
+class MpiTransfer final : public Transfer {
+ public:
+  MpiTransfer(std::string_view call, int peer) : call_(call), peer_(peer) {}
+  MpiTransfer(const MpiTransfer&) = delete;
+  MpiTransfer& operator=(const MpiTransfer&) = delete;
+  ~MpiTransfer() override {
+    if (request_ == MPI_REQUEST_NULL || is_finalised()) return;
+    MPI_Cancel(&request_);
+    MPI_Request_free(&request_);
+  }
+
+  template <typename Start>
+  void start(Start start_request) {
+    check(start_request(&request_), call_, peer_);
+  }
+
+  bool finished() override {
+    int flag = 0;
+    check(MPI_Test(&request_, &flag, MPI_STATUS_IGNORE), call_, peer_);
+    return flag != 0;
+  }
+
+ private:
+  std::string_view call_;
+  int peer_;
+  MPI_Request request_ = MPI_REQUEST_NULL;
+};
+
+class MpiTransport final : public Transport {
+ public:
+  MpiTransport() {
+    ++unclosed_transports;
+    check(MPI_Comm_dup(MPI_COMM_WORLD, &world_), "MPI_Comm_dup");
+    check(MPI_Comm_set_errhandler(world_, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+    check(MPI_Comm_rank(world_, &rank_), "MPI_Comm_rank");
+    find_hosts();
+  }
+  MpiTransport(const MpiTransport&) = delete;
+  MpiTransport& operator=(const MpiTransport&) = delete;
+  ~MpiTransport() override {
+    // An abandoned communicator is kept: a later one could get its context, and its messages.
+    if (abandoned_) return;
+    if (!is_finalised()) MPI_Comm_free(&world_);
+    --unclosed_transports;
+  }
+
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] const std::vector<int>& hosts() const override { return hosts_; }
+
+  std::unique_ptr<Transfer> send(int to, int tag, std::span<const std::byte> data) override {
+    auto transfer = std::make_unique<MpiTransfer>("MPI_Isend", to);
+    transfer->start([&](MPI_Request* request) {
+      return MPI_Isend(data.data(), length_of(data), MPI_BYTE, to, tag, world_, request);
+    });
+    return transfer;
+  }
+
+  std::unique_ptr<Transfer> receive(int from, int tag, std::span<std::byte> data) override {
+    auto transfer = std::make_unique<MpiTransfer>("MPI_Irecv", from);
+    transfer->start([&](MPI_Request* request) {
+      return MPI_Irecv(data.data(), length_of(data), MPI_BYTE, from, tag, world_, request);
+    });
+    return transfer;
+  }
+
+  std::optional<std::size_t> probe(int from, int tag) override {
+    int arrived = 0;
+    MPI_Status status;
+    check(MPI_Iprobe(from, tag, world_, &arrived, &status), "MPI_Iprobe", from);
+    if (arrived == 0) return std::nullopt;
+    int length = 0;
+    check(MPI_Get_count(&status, MPI_BYTE, &length), "MPI_Get_count", from);
+    return static_cast<std::size_t>(length);
+  }
+
+  void abandon() override { abandoned_ = true; }
+
+ private:
+  static int length_of(std::span<const std::byte> data) {
+    if (data.size() > kMaxMessage) throw CollectiveError("an MPI message is limited to 1 GiB");
+    return static_cast<int>(data.size());
+  }
+
+  void find_hosts() {
+    MPI_Comm host = MPI_COMM_NULL;
+    check(MPI_Comm_split_type(world_, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &host),
+          "MPI_Comm_split_type");
+    int lowest = rank_;
+    check(MPI_Bcast(&lowest, 1, MPI_INT, 0, host), "MPI_Bcast");
+    check(MPI_Comm_free(&host), "MPI_Comm_free");
+    int size = 0;
+    check(MPI_Comm_size(world_, &size), "MPI_Comm_size");
+    hosts_.resize(static_cast<std::size_t>(size));
+    check(MPI_Allgather(&lowest, 1, MPI_INT, hosts_.data(), 1, MPI_INT, world_), "MPI_Allgather");
+  }
+
+  MPI_Comm world_ = MPI_COMM_NULL;
+  int rank_ = 0;
+  std::vector<int> hosts_;
+  bool abandoned_ = false;
+};
+
+}  // namespace
+
+bool is_started() {
+  int flag = 0;
+  MPI_Initialized(&flag);
+  return flag != 0;
+}
+
+std::unique_ptr<Transport> connect() {
+  start_mpi();
+  return std::make_unique<MpiTransport>();
+}
+
+}  // namespace roundel::mpi

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "ops/transport.hpp"
+
+namespace roundel::mpi {
+
+/// Whether the program has started MPI by itself, or we have in an earlier call.
+bool is_started();
+
+/// Joins MPI's world on a private communicator. Collective and blocking. If this starts MPI, it
+/// also finalises MPI at a successful exit, so that it can be called again in between.
+std::unique_ptr<Transport> connect();
+
+}  // namespace roundel::mpi

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "ops/backend.hpp"
+#include "ops/buffer.hpp"
+#include "ops/net/peers.hpp"
+
+namespace roundel::net {
+
+/// Collectives over point-to-point messages. MPI's own reductions are not used: they have no half
+/// types, count in `int` and choose their order of summation by size. Backend's threading rule
+/// applies. Both reductions may convert between types.
+class NetBackend final : public Backend {
+ public:
+  /// About `chunk` bytes are in flight in each direction at a time.
+  NetBackend(Peers peers, std::size_t chunk);
+
+  Task allreduce(Reduction reduction, const ByteList& input, const ByteList& output) override;
+  Task reducescatter(Reduction reduction, std::span<const ByteList> blocks,
+                     const ByteList& output) override;
+  Task broadcast(const ByteList& data, std::size_t root) override;
+  Task allgather(const ByteList& input, std::span<const ByteList> blocks) override;
+  Task alltoall(std::span<const ByteList> outgoing, std::span<const ByteList> incoming) override;
+
+ private:
+  /// Whether sending `bytes` to every member costs less than a second round of messages.
+  [[nodiscard]] bool is_small(std::size_t bytes) const;
+  /// Where the slice at `offset` of `list` can be addressed as one buffer: in place if it lies in
+  /// one, else in `member`'s part of `scratch`.
+  std::span<std::byte> place_of(const ByteList& list, std::size_t offset, Buffer& scratch,
+                                std::size_t member) const;
+  void send_slices(std::span<const ByteList> blocks, std::size_t offset);
+
+  Peers peers_;
+  std::size_t me_;
+  std::size_t members_;
+  std::size_t slice_;  // the longest message
+  Buffer outbox_;
+  Buffer inbox_;
+};
+
+}  // namespace roundel::net

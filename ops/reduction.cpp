@@ -1,0 +1,74 @@
+#include "ops/reduction.hpp"
+
+#include <fmt/format.h>
+
+#include <cmath>
+
+namespace roundel {
+namespace {
+
+Combine combine_of(ReduceOp op) {
+  switch (op) {
+    case ReduceOp::kAverage:
+    case ReduceOp::kSum: return Combine::kSum;
+    case ReduceOp::kMin: return Combine::kMin;
+    case ReduceOp::kMax: return Combine::kMax;
+    case ReduceOp::kProduct: return Combine::kProduct;
+  }
+  throw UsageError(fmt::format("op is {}, but must be Average, Sum, Min, Max or Product",
+                               static_cast<int>(op)));
+}
+
+}  // namespace
+
+Reduction Reduction::of(DType dtype, ReduceOp op, double prescale, double postscale, int ranks) {
+  if (!std::isfinite(prescale) || !std::isfinite(postscale)) {
+    throw UsageError(
+        fmt::format("scale factors must be finite, but are {} and {}", prescale, postscale));
+  }
+  Combine combine = combine_of(op);
+  const int divisor = op == ReduceOp::kAverage ? ranks : 1;
+  if (dtype == DType::kBool) {
+    if (op == ReduceOp::kAverage || prescale != 1.0 || postscale != 1.0) {
+      throw UsageError(
+          "a bool tensor cannot be averaged or scaled; use op=Max for 'any' or op=Min for 'all', "
+          "or convert it to a number first");
+    }
+    dtype = DType::kUInt8;
+    combine = op == ReduceOp::kSum || op == ReduceOp::kMax ? Combine::kMax : Combine::kMin;
+  } else if (info(dtype).category == Category::kComplex) {
+    if (combine != Combine::kSum) {
+      throw UsageError(fmt::format("a {} tensor can be reduced with Sum or Average, not with {}",
+                                   info(dtype).name, name_of(op)));
+    }
+    dtype = dtype == DType::kComplex64 ? DType::kFloat32 : DType::kFloat64;
+  }
+  return {dtype, dtype, combine, divisor, prescale, postscale};
+}
+
+DType Reduction::accumulator() const {
+  if (input == DType::kFloat16 || input == DType::kBFloat16) return DType::kFloat32;
+  if (!is_integer(input) || !scales_total()) return input;
+  return info(input).category == Category::kSigned ? DType::kInt64 : DType::kUInt64;
+}
+
+Reduction Reduction::first_stage() const {
+  return {input, accumulator(), combine, 1, prescale, 1.0};
+}
+
+Reduction Reduction::last_stage() const {
+  return {accumulator(), output, combine, divisor, 1.0, postscale};
+}
+
+std::string_view name_of(ReduceOp op) {
+  switch (op) {
+    case ReduceOp::kAverage: return "Average";
+    case ReduceOp::kSum: return "Sum";
+    case ReduceOp::kMin: return "Min";
+    case ReduceOp::kMax: return "Max";
+    case ReduceOp::kProduct: return "Product";
+  }
+  return "an unknown op";
+}
+
+}  // namespace roundel

@@ -1,0 +1,39 @@
+// The arithmetic of one reduction, as back ends and kernels see it.
+#pragma once
+
+#include "ops/dtype.hpp"
+
+namespace roundel {
+
+enum class Combine : std::uint8_t { kSum, kMin, kMax, kProduct };
+
+/// Each input is multiplied by `prescale` and rounded to `input`; the inputs are combined in rank
+/// order in accumulator(); the total is multiplied by `postscale / divisor` and rounded to `output`.
+/// Both types are integers or real floats, and they differ only in the stages below.
+struct Reduction {
+  DType input = DType::kFloat32;
+  DType output = DType::kFloat32;
+  Combine combine = Combine::kSum;
+  int divisor = 1;
+  double prescale = 1.0;
+  double postscale = 1.0;
+
+  /// Lowers a user's request: Average becomes a sum with a divisor, bool becomes bytes and a
+  /// complex number two reals. Throws UsageError for a request that has no meaning.
+  static Reduction of(DType dtype, ReduceOp op, double prescale, double postscale, int ranks);
+
+  [[nodiscard]] bool scales_total() const { return divisor != 1 || postscale != 1.0; }
+
+  /// float32 for half types, 64 bits for integers whose total is scaled, otherwise `input`.
+  [[nodiscard]] DType accumulator() const;
+
+  /// The same reduction in two stages, with partial totals kept in accumulator() between them.
+  [[nodiscard]] Reduction first_stage() const;
+  [[nodiscard]] Reduction last_stage() const;
+
+  bool operator==(const Reduction&) const = default;
+};
+
+std::string_view name_of(ReduceOp op);
+
+}  // namespace roundel

@@ -1,0 +1,39 @@
+// Shared memory that has no name, so that nothing outlives the processes that map it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace roundel::shm {
+
+/// Zeroed, reserved in full and mapped for as long as the object lives. Immutable; the bytes are
+/// shared with other processes. Both constructors throw std::system_error.
+class Segment {
+ public:
+  /// What another process needs to open a segment, through /proc, while its creator holds it.
+  struct Address {
+    std::int32_t process = 0;
+    std::int32_t descriptor = 0;
+    std::uint64_t token = 0;  // tells it from another file when process ids are not shared
+  };
+
+  explicit Segment(std::size_t size);
+  Segment(const Address& address, std::size_t size);
+  Segment(const Segment&) = delete;
+  Segment& operator=(const Segment&) = delete;
+  ~Segment();
+
+  [[nodiscard]] const Address& address() const { return address_; }
+  /// Aligned to a page.
+  [[nodiscard]] std::byte* data() const { return data_; }
+
+ private:
+  void map_or_close(int descriptor);
+
+  Address address_;
+  std::size_t size_;
+  int descriptor_ = -1;
+  std::byte* data_ = nullptr;
+};
+
+}  // namespace roundel::shm

@@ -1,0 +1,95 @@
+// Collectives are coroutines: they read as straight-line code, yet never block the thread that
+// runs them, so any thread can take a step and one thread can serve many process sets.
+#pragma once
+
+#include <coroutine>
+#include <exception>
+#include <utility>
+
+namespace roundel {
+
+/// A computation that advances only in poll(). It may `co_await` another Task, or until(...).
+/// Whatever it was given by reference must outlive it. One thread at a time.
+class [[nodiscard]] Task {
+ public:
+  struct promise_type;  // NOLINT(readability-identifier-naming): named by the language
+  using Frame = std::coroutine_handle<promise_type>;
+
+  struct promise_type {
+    promise_type* root = this;
+    Frame parent;
+    std::exception_ptr error;
+    // Used on the root alone: the innermost frame, and what it waits for.
+    Frame innermost = Frame::from_promise(*this);
+    bool (*is_met)(void*) = nullptr;
+    void* condition = nullptr;
+
+    Task get_return_object() { return Task(Frame::from_promise(*this)); }
+    static std::suspend_always initial_suspend() noexcept { return {}; }
+    static std::suspend_always final_suspend() noexcept { return {}; }
+    static void return_void() {}
+    void unhandled_exception() { error = std::current_exception(); }
+  };
+
+  Task(Task&& other) noexcept : frame_(std::exchange(other.frame_, nullptr)) {}
+  Task(const Task&) = delete;
+  Task& operator=(const Task&) = delete;
+  Task& operator=(Task&&) = delete;
+  ~Task() {
+    if (frame_) frame_.destroy();
+  }
+
+  [[nodiscard]] bool done() const { return frame_.done(); }
+
+  /// Runs to the next until(), if the last one is met, and says whether it did.
+  /// Rethrows the error that ended the task.
+  bool poll() {
+    promise_type& root = frame_.promise();
+    if (done() || (root.is_met != nullptr && !root.is_met(root.condition))) return false;
+    root.is_met = nullptr;
+    // A loop, not symmetric transfer: that overflows the stack in unoptimised builds.
+    while (root.is_met == nullptr && !done()) {
+      const Frame running = root.innermost;
+      running.resume();
+      if (running.done()) root.innermost = running.promise().parent;
+    }
+    await_resume();
+    return true;
+  }
+
+  static bool await_ready() noexcept { return false; }
+  void await_suspend(Frame parent) noexcept {
+    frame_.promise().parent = parent;
+    frame_.promise().root = parent.promise().root;
+    parent.promise().root->innermost = frame_;
+  }
+  void await_resume() const {
+    if (frame_.promise().error) std::rethrow_exception(frame_.promise().error);
+  }
+
+ private:
+  explicit Task(Frame frame) : frame_(frame) {}
+
+  Frame frame_;
+};
+
+template <typename Condition>
+struct [[nodiscard]] Until {
+  Condition condition;
+
+  static bool await_ready() noexcept { return false; }
+  void await_suspend(Task::Frame frame) noexcept {
+    Task::promise_type& root = *frame.promise().root;
+    root.is_met = [](void* erased) -> bool { return (*static_cast<Condition*>(erased))(); };
+    root.condition = &condition;
+  }
+  static void await_resume() noexcept {}
+};
+
+/// Ends the current poll() even if `condition` already holds, which keeps every step short.
+template <typename Condition>
+Until<Condition> until(Condition condition) {
+  return {condition};
+}
+
+}  // namespace roundel

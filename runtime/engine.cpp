@@ -1,0 +1,213 @@
+#include "runtime/engine.hpp"
+
+#include <fmt/format.h>
+#include <pthread.h>
+
+#include <csignal>
+
+namespace roundel {
+namespace {
+
+template <typename Action>
+class AtScopeEnd {
+ public:
+  explicit AtScopeEnd(Action action) : action_(action) {}
+  AtScopeEnd(const AtScopeEnd&) = delete;
+  AtScopeEnd& operator=(const AtScopeEnd&) = delete;
+  ~AtScopeEnd() { action_(); }
+
+ private:
+  Action action_;
+};
+
+/// Signals belong to the program's threads, where its handlers expect them.
+std::thread start_without_signals(std::function<void()> body) {
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  const AtScopeEnd restore([&] { pthread_sigmask(SIG_SETMASK, &before, nullptr); });
+  return std::thread(std::move(body));
+}
+
+}  // namespace
+
+Engine::Engine(Site& site)
+    : site_(&site),
+      bell_(site.board ? &site.board->bell(static_cast<std::size_t>(site.placement.local_rank))
+                       : &own_bell_),
+      coordinator_(start_without_signals([this] { coordinate(); })) {}
+
+Engine::~Engine() { stop(); }
+
+void Engine::add(std::shared_ptr<Lane> lane) {
+  const std::lock_guard lock(progress_);
+  if (failure_) {
+    lane->close(*failure_);
+  } else {
+    lanes_.push_back(std::move(lane));
+  }
+}
+
+void Engine::wake() {
+  woken_ = true;
+  bell_->ring();
+  if (callers_ == 0) parking_.ring();
+}
+
+bool Engine::wait(const Completion& completion, const Lane* lane, const WaitOptions& options) {
+  if (completion.done()) return true;
+  Waiter waiter{&completion, lane, options.give_way};
+  const bool counts = lane != nullptr && (options.give_way != GiveWay::kNever ||
+                                          std::this_thread::get_id() == main_thread_);
+  ++callers_;
+  const AtScopeEnd hand_back([&] {
+    if (waiter.id != 0) {
+      const std::lock_guard lock(progress_);
+      waiters_.remove(waiter);
+    }
+    if (--callers_ == 0 && has_work()) parking_.ring();
+  });
+  // A wait is listed only once it sleeps, which keeps stalemates off the fast path.
+  const auto enlist = [&] {
+    if (counts && waiter.id == 0) waiters_.add(waiter);
+  };
+  drive(
+      kCallerPatience, [&] { return waiter.is_over(); }, enlist, options.check_interrupt);
+  return completion.done();
+}
+
+void Engine::stop() {
+  if (!coordinator_.joinable()) return;
+  stopping_ = true;
+  parking_.ring();
+  bell_->ring();
+  coordinator_.join();
+  const std::lock_guard lock(progress_);
+  fail("Roundel has been shut down on this rank");
+  site_->transport.reset();
+}
+
+template <typename IsOver, typename BeforeSleep>
+void Engine::drive(const Patience& patience, IsOver is_over, BeforeSleep before_sleep,
+                   const std::function<void()>& check_interrupt) {
+  Clock::time_point now = Clock::now();
+  Clock::time_point last_progress = now;
+  Clock::time_point last_check = now;
+  while (!is_over()) {
+    const Clock::duration idle = now - last_progress;
+    bool progressed = false;
+    if (idle < patience.yield) {
+      if (const std::unique_lock lock(progress_, std::try_to_lock); lock) progressed = step();
+      if (!progressed) idle < patience.spin ? relax_cpu() : std::this_thread::yield();
+    } else {
+      const std::uint32_t ticket = bell_->arm();
+      std::unique_lock lock(progress_);
+      before_sleep();
+      progressed = step();
+      const Clock::duration limit = polling_ ? polling_interval(idle) : kInterruptPeriod;
+      lock.unlock();
+      if (!progressed && !is_over()) bell_->sleep(ticket, limit);
+    }
+    now = Clock::now();
+    if (progressed) last_progress = now;
+    if (check_interrupt && now - last_check >= kInterruptPeriod) {
+      last_check = now;
+      check_interrupt();
+    }
+  }
+}
+
+void Engine::coordinate() {
+  pthread_setname_np(pthread_self(), "roundel");
+  Clock::time_point next_tick = Clock::now() + kTick;
+  const auto tick_if_due = [&] {
+    if (Clock::now() < next_tick) return;
+    tick();
+    next_tick = Clock::now() + kTick;
+  };
+  const auto is_needed = [this] { return !stopping_ && callers_ == 0 && has_work(); };
+  while (!stopping_) {
+    drive(
+        kCoordinatorPatience, [&] { return !is_needed(); }, [] {}, tick_if_due);
+    tick_if_due();
+    const std::uint32_t ticket = parking_.arm();
+    if (!stopping_ && !is_needed()) parking_.sleep(ticket, next_tick - Clock::now());
+  }
+}
+
+void Engine::tick() {
+  const std::lock_guard lock(progress_);
+  // Looked up before the step, so that whatever a peer did before it went still counts.
+  const RankSet gone = progressed_since_tick_ ? RankSet() : gone_peers();
+  if (!step(true) && !gone.empty()) {
+    fail(fmt::format("{} died or failed; look for {} own error, or for an out-of-memory kill",
+                     gone.describe(), gone.size() == 1 ? "its" : "their"));
+  }
+  progressed_since_tick_ = false;
+}
+
+bool Engine::step(bool answer_when_idle) {
+  if (woken_) {
+    busy_ = true;  // first, so that has_work() never sees both false in between
+    woken_ = false;
+  }
+  bool progressed = false;
+  try {
+    for (const auto& lane : lanes_) {
+      Lane::Cue cue = waiters_.cue_for(*lane);
+      cue.answer_when_idle = answer_when_idle;
+      if (!lane->step(cue)) continue;
+      progressed = true;
+      waiters_.release(lane->stalemate());
+    }
+  } catch (const std::bad_alloc&) {
+    fail(fmt::format("rank {} ran out of memory", site_->placement.rank));
+    progressed = true;
+  } catch (const std::exception& error) {
+    fail(error.what());
+    progressed = true;
+  }
+  if (progressed) std::erase_if(lanes_, [](const auto& lane) { return lane->closed().done(); });
+
+  bool busy = false;
+  polling_ = false;
+  for (const auto& lane : lanes_) {
+    if (!lane->is_busy()) continue;
+    busy = true;
+    polling_ = polling_ || lane->needs_polling();
+  }
+  if (busy != busy_) busy_ = busy;
+  if (progressed) {
+    progressed_since_tick_ = true;
+    bell_->ring();  // another thread may be asleep, waiting for what this step finished
+  }
+  return progressed;
+}
+
+RankSet Engine::gone_peers() const {
+  RankSet gone;
+  for (std::size_t local = 0; site_->board && local < site_->local_ranks.size(); ++local) {
+    const int rank = site_->local_ranks[local];
+    const auto is_needed_by = [rank](const auto& lane) {
+      return lane->is_busy() &&
+             std::binary_search(lane->ranks().begin(), lane->ranks().end(), rank);
+    };
+    if (std::any_of(lanes_.begin(), lanes_.end(), is_needed_by) && site_->board->is_gone(local)) {
+      gone.merge(RankSet(rank));
+    }
+  }
+  return gone;
+}
+
+void Engine::fail(const std::string& reason) {
+  if (!failure_) failure_ = reason;
+  if (lanes_.empty()) return;
+  site_->transport->abandon();
+  if (site_->board) site_->board->resign();
+  for (const auto& lane : lanes_) lane->close(reason);
+  lanes_.clear();
+  bell_->ring();
+}
+
+}  // namespace roundel

@@ -1,0 +1,76 @@
+// Lends threads to the lanes. A caller that waits drives them itself, so a blocking call costs no
+// hand-over; the coordinator thread drives them while no caller does, and otherwise sleeps.
+#pragma once
+
+#include <functional>
+#include <thread>
+
+#include "runtime/backoff.hpp"
+#include "runtime/waiters.hpp"
+
+namespace roundel {
+
+struct WaitOptions {
+  /// Called now and then, with no lock held. It may throw, which ends the wait but not the
+  /// operation.
+  std::function<void()> check_interrupt;
+  GiveWay give_way = GiveWay::kNever;
+};
+
+/// Any thread may call anything, but stop() from one only.
+class Engine {
+ public:
+  /// The calling thread counts as the program's main one: see wait().
+  explicit Engine(Site& site);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  void add(std::shared_ptr<Lane> lane);
+
+  /// Call it after giving a lane something to do, unless a wait() follows at once.
+  void wake();
+
+  /// Drives the lanes until `completion` is done, or returns false if it gave way first.
+  /// `lane` is the one in which an operation is being waited for, if any. Such a wait makes this
+  /// rank count as blocked if it is on the main thread or may give way.
+  bool wait(const Completion& completion, const Lane* lane, const WaitOptions& options);
+
+  /// Ends the coordinator and drops the transport. Lanes that are still open fail, and their
+  /// peers are given up.
+  void stop();
+
+ private:
+  template <typename IsOver, typename BeforeSleep>
+  void drive(const Patience& patience, IsOver is_over, BeforeSleep before_sleep,
+             const std::function<void()>& check_interrupt);
+  void coordinate();
+  void tick();
+  [[nodiscard]] bool has_work() const { return woken_ || busy_; }
+
+  // These need the progress lock.
+  bool step(bool answer_when_idle = false);
+  [[nodiscard]] RankSet gone_peers() const;
+  void fail(const std::string& reason);
+
+  Site* site_;
+  std::thread::id main_thread_ = std::this_thread::get_id();
+  shm::Doorbell own_bell_;
+  shm::Doorbell* bell_;   // rung when a step may be possible, by peers too
+  shm::Doorbell parking_;  // rung when the coordinator is needed
+  std::atomic<int> callers_{0};
+  std::atomic<bool> woken_{false};
+  std::atomic<bool> busy_{false};
+  std::atomic<bool> stopping_{false};
+
+  std::mutex progress_;  // held for one step, never for a wait
+  std::vector<std::shared_ptr<Lane>> lanes_;
+  Waiters waiters_;
+  bool polling_ = false;
+  bool progressed_since_tick_ = false;
+  std::optional<std::string> failure_;
+
+  std::thread coordinator_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,202 @@
+// Roundel's C++ interface. See docs/cpp.md. Any thread may call anything.
+#pragma once
+
+#include <complex>
+#include <memory>
+#include <span>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "roundel/tensor_view.hpp"
+#include "roundel/types.hpp"
+
+namespace roundel {
+
+/// Collective. Starts MPI under a launcher, unless the program has; else the world is one rank.
+ROUNDEL_API void init();
+/// Runs by itself at exit. A program that finalises MPI itself must call it before that.
+ROUNDEL_API void shutdown();
+ROUNDEL_API bool is_initialized();
+
+ROUNDEL_API int rank();
+ROUNDEL_API int size();
+ROUNDEL_API int local_rank();
+ROUNDEL_API int local_size();
+ROUNDEL_API int cross_rank();
+ROUNDEL_API int cross_size();
+
+/// A group of ranks. The default is all of them.
+struct ProcessSet {
+  int id = 0;
+};
+
+/// Every rank calls these two, members or not, in the same order.
+ROUNDEL_API ProcessSet add_process_set(std::vector<int> ranks);
+ROUNDEL_API void remove_process_set(ProcessSet process_set);
+
+struct Options {
+  /// Named operations match across ranks in any order; unnamed ones in the order of the calls.
+  std::string name{};
+  /// These three are for allreduce and reducescatter.
+  ReduceOp op = ReduceOp::kAverage;
+  double prescale = 1.0;
+  double postscale = 1.0;
+  ProcessSet process_set{};
+};
+
+struct Ticket;
+
+/// An operation in flight. Its buffers are Roundel's until wait() returns or throws. Destroying it
+/// waits too, but drops any error. One thread at a time.
+class ROUNDEL_API Handle {
+ public:
+  explicit Handle(std::unique_ptr<Ticket> ticket);
+  Handle(Handle&& other) noexcept;
+  Handle& operator=(Handle&& other) noexcept;
+  ~Handle();
+
+  [[nodiscard]] bool done() const;
+  /// Throws CollectiveError if the operation failed.
+  void wait();
+
+ private:
+  std::unique_ptr<Ticket> ticket_;
+};
+
+/// What allgather and alltoall return: every rank's block in rank order, and the blocks' lengths.
+template <typename T>
+struct Gathered {
+  std::vector<T> values;
+  std::vector<std::int64_t> counts;
+};
+
+namespace detail {
+
+/// Specialised in eigen.hpp for the half types.
+template <typename T>
+constexpr DType dtype_of() {
+  if constexpr (std::is_same_v<T, bool>) {
+    return DType::kBool;
+  } else if constexpr (std::is_same_v<T, float>) {
+    return DType::kFloat32;
+  } else if constexpr (std::is_same_v<T, double>) {
+    return DType::kFloat64;
+  } else if constexpr (std::is_same_v<T, std::complex<float>>) {
+    return DType::kComplex64;
+  } else if constexpr (std::is_same_v<T, std::complex<double>>) {
+    return DType::kComplex128;
+  } else {
+    static_assert(std::is_integral_v<T> && sizeof(T) <= 8, "Roundel has no such element type");
+    constexpr bool kSigned = std::is_signed_v<T>;
+    if (sizeof(T) == 1) return kSigned ? DType::kInt8 : DType::kUInt8;
+    if (sizeof(T) == 2) return kSigned ? DType::kInt16 : DType::kUInt16;
+    if (sizeof(T) == 4) return kSigned ? DType::kInt32 : DType::kUInt32;
+    return kSigned ? DType::kInt64 : DType::kUInt64;
+  }
+}
+
+template <typename T, std::size_t kExtent>
+TensorView view_of(std::span<T, kExtent> values) {
+  using Element = std::remove_const_t<T>;
+  return {const_cast<Element*>(values.data()),
+          dtype_of<Element>(),
+          {static_cast<std::int64_t>(values.size())},
+          {1}};
+}
+
+/// The row-major result of an operation that allocates it.
+struct Rows {
+  std::shared_ptr<const void> data;
+  std::int64_t rows = 0;
+  std::vector<std::int64_t> counts;
+
+  template <typename T>
+  [[nodiscard]] std::vector<T> values() const {
+    return {static_cast<const T*>(data.get()), static_cast<const T*>(data.get()) + rows};
+  }
+};
+
+enum class Mode : std::uint8_t { kBlocking, kAsync };
+
+ROUNDEL_API Handle allreduce(std::vector<TensorView> inputs, std::vector<TensorView> outputs,
+                             const Options& options, Mode mode);
+ROUNDEL_API Handle broadcast(TensorView data, int root, const Options& options, Mode mode);
+ROUNDEL_API Rows allgather(TensorView input, const Options& options);
+ROUNDEL_API Rows alltoall(TensorView input, std::span<const std::int64_t> splits,
+                          const Options& options);
+ROUNDEL_API Rows reducescatter(TensorView input, const Options& options);
+
+template <typename T>
+concept Writable = !std::is_const_v<T>;
+
+}  // namespace detail
+
+/// In place.
+template <detail::Writable T, std::size_t kExtent>
+void allreduce(std::span<T, kExtent> values, const Options& options = {}) {
+  detail::allreduce({detail::view_of(values)}, {}, options, detail::Mode::kBlocking).wait();
+}
+
+template <detail::Writable T, std::size_t kExtent>
+void allreduce(std::span<const std::type_identity_t<T>> input, std::span<T, kExtent> output,
+               const Options& options = {}) {
+  detail::allreduce({detail::view_of(input)}, {detail::view_of(output)}, options,
+                    detail::Mode::kBlocking)
+      .wait();
+}
+
+template <detail::Writable T, std::size_t kExtent>
+[[nodiscard]] Handle allreduce_async(std::span<T, kExtent> values, const Options& options = {}) {
+  return detail::allreduce({detail::view_of(values)}, {}, options, detail::Mode::kAsync);
+}
+
+/// Reduces several buffers in place as one operation.
+template <detail::Writable T>
+void grouped_allreduce(const std::vector<std::span<T>>& group, const Options& options = {}) {
+  std::vector<detail::TensorView> views;
+  views.reserve(group.size());
+  for (const std::span<T> values : group) views.push_back(detail::view_of(values));
+  detail::allreduce(std::move(views), {}, options, detail::Mode::kBlocking).wait();
+}
+
+/// In place. `root` is a global rank, also within a process set.
+template <detail::Writable T, std::size_t kExtent>
+void broadcast(std::span<T, kExtent> values, int root, const Options& options = {}) {
+  detail::broadcast(detail::view_of(values), root, options, detail::Mode::kBlocking).wait();
+}
+
+template <detail::Writable T, std::size_t kExtent>
+[[nodiscard]] Handle broadcast_async(std::span<T, kExtent> values, int root,
+                                     const Options& options = {}) {
+  return detail::broadcast(detail::view_of(values), root, options, detail::Mode::kAsync);
+}
+
+/// The ranks' lengths may differ.
+template <typename T, std::size_t kExtent>
+Gathered<std::remove_const_t<T>> allgather(std::span<T, kExtent> values,
+                                           const Options& options = {}) {
+  const detail::Rows rows = detail::allgather(detail::view_of(values), options);
+  return {rows.values<std::remove_const_t<T>>(), rows.counts};
+}
+
+/// Member i gets the next splits[i] values; with no splits, an equal share.
+template <typename T, std::size_t kExtent>
+Gathered<std::remove_const_t<T>> alltoall(std::span<T, kExtent> values,
+                                          std::span<const std::int64_t> splits = {},
+                                          const Options& options = {}) {
+  const detail::Rows rows = detail::alltoall(detail::view_of(values), splits, options);
+  return {rows.values<std::remove_const_t<T>>(), rows.counts};
+}
+
+/// This rank's block of the reduction. The first ranks take the remainder, one value each.
+template <typename T, std::size_t kExtent>
+std::vector<std::remove_const_t<T>> reducescatter(std::span<T, kExtent> values,
+                                                  const Options& options = {}) {
+  const detail::Rows rows = detail::reducescatter(detail::view_of(values), options);
+  return rows.values<std::remove_const_t<T>>();
+}
+
+ROUNDEL_API void barrier(ProcessSet process_set = {});
+
+}  // namespace roundel

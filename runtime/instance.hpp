@@ -1,0 +1,27 @@
+// The process's one Runtime. Any thread may call anything.
+#pragma once
+
+#include "runtime/runtime.hpp"
+
+namespace roundel::instance {
+
+/// Collective and blocking. Does nothing if the runtime is up.
+void start();
+/// Does nothing if it is not.
+void stop(const WaitOptions& options = {});
+
+[[nodiscard]] bool is_running();
+/// Throws NotInitializedError if it is not running.
+std::shared_ptr<Runtime> get();
+
+/// A forked child has the runtime's memory but none of its threads.
+[[nodiscard]] bool is_forked_child();
+/// Throws CollectiveError in one.
+void refuse_forked_child();
+/// get(), for a caller that is going to communicate.
+inline std::shared_ptr<Runtime> usable() {
+  refuse_forked_child();
+  return get();
+}
+
+}  // namespace roundel::instance

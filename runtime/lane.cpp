@@ -1,0 +1,146 @@
+#include "runtime/lane.hpp"
+
+#include <fmt/format.h>
+
+#include "runtime/executor.hpp"
+#include "runtime/negotiation/signature.hpp"
+
+namespace roundel {
+
+Lane::Lane(const Site& site, int id, std::vector<int> ranks)
+    : site_(&site),
+      id_(id),
+      ranks_(std::move(ranks)),
+      negotiator_(site.placement.rank, ranks_.size(), site.settings.cache_capacity),
+      task_(serve()) {}
+
+void Lane::submit(std::shared_ptr<Operation> operation) {
+  const std::lock_guard lock(inbox_mutex_);
+  if (closed_because_) throw CollectiveError(failure(*operation, *closed_because_));
+  if (!operation->key.empty() && !names_in_flight_.insert(operation->key).second) {
+    throw UsageError(failure(*operation,
+                             "an operation of this name is already in flight on this rank; wait "
+                             "for it first, or give each its own name"));
+  }
+  Operation& submitted = *operation;
+  submitted.place_in_lane = inbox_.insert(inbox_.end(), std::move(operation));
+  has_mail_ = true;
+}
+
+bool Lane::step(const Cue& cue) {
+  cue_ = cue;
+  stalemate_ = {};
+  if (!task_ || !task_->poll()) return false;
+  if (task_->done()) {
+    const RankSet& gone = ballot_.leaving;
+    close(ballot_.departure == Departure::kRemoval ? "the process set was removed"
+                   : fmt::format("{} {} shut down or exited without submitting it. Every rank must "
+                                 "make the same collective calls; if a rank failed, see its error",
+                                 gone.describe(), gone.size() == 1 ? "has" : "have"));
+  }
+  return true;
+}
+
+void Lane::close(const std::string& reason) {
+  // The back end must let go of the callers' buffers before they hear that they have them back.
+  task_.reset();
+  link_ = {};
+  {
+    const std::lock_guard lock(inbox_mutex_);
+    if (!closed_because_) closed_because_ = reason;
+    accepted_.splice(accepted_.end(), inbox_);
+  }
+  while (!accepted_.empty()) finish(*accepted_.front(), failure(*accepted_.front(), reason));
+  opened_.end(reason);
+  closed_.end();
+}
+
+bool Lane::is_busy() const {
+  return task_ && (!between_rounds_ || negotiator_.has_pending() || is_called_on());
+}
+
+Task Lane::serve() {
+  co_await connect(*site_, id_, ranks_, link_);
+  site_->log.write(Log::Level::kInfo,
+                   fmt::format("process set {} (size {}) uses {}", id_, ranks_.size(), link_.path));
+  Executor executor(*link_.backend, ranks_, site_->placement.rank, site_->settings.fusion_threshold,
+                    [this](Operation& operation) { finish(operation); });
+  opened_.end();
+
+  while (ballot_.leaving.empty()) {
+    between_rounds_ = true;
+    co_await until([this] { return wants_to_vote(); });
+    between_rounds_ = false;
+    cast();
+    co_await link_.channel->exchange(ballot_);
+    tally();
+    if (!ready_.empty()) co_await executor.run(ready_);
+  }
+}
+
+bool Lane::wants_to_vote() {
+  if (is_called_on() || negotiator_.has_news() || detector_.has_news(cue_.wait)) return true;
+  return (negotiator_.has_pending() || cue_.answer_when_idle || cue_.wait != 0) &&
+         link_.channel->summoned();
+}
+
+void Lane::cast() {
+  // Read first, so that whatever was submitted before leave() is on the last ballot.
+  ballot_.departure = departure_;
+  if (ballot_.departure != Departure::kNone) ballot_.leaving = RankSet(site_->placement.rank);
+  std::list<std::shared_ptr<Operation>> mail;
+  {
+    const std::lock_guard lock(inbox_mutex_);
+    mail.splice(mail.end(), inbox_);
+    has_mail_ = false;
+  }
+  for (const auto& operation : mail) negotiator_.add(operation);
+  accepted_.splice(accepted_.end(), mail);
+
+  negotiator_.cast(ballot_);
+  ballot_.stance = detector_.cast(cue_.wait);
+  ballot_.can_give_way = cue_.can_give_way;
+}
+
+void Lane::tally() {
+  stalemate_ = {detector_.tally(ballot_), ballot_.can_give_way};
+  negotiator_.tally(ballot_, verdicts_);
+  ready_.clear();
+  for (const Verdict& verdict : verdicts_) {
+    auto& operation = static_cast<Operation&>(*verdict.proposal);
+    if (!verdict.disagreement.empty()) {
+      if (const auto difference = explain_disagreement(verdict.disagreement)) {
+        finish(operation, failure(operation, "ranks disagree on " + *difference));
+        continue;
+      }
+      operation.needs_row_major = true;
+    }
+    ready_.push_back(&operation);
+  }
+  verdicts_.clear();
+  if (site_->log.shows(Log::Level::kDebug) && !ballot_.is_quiet()) {
+    site_->log.write(Log::Level::kDebug,
+                     fmt::format("process set {}: {} ready, {} announced", id_, ready_.size(),
+                                 ballot_.announced.subjects.size()));
+  }
+}
+
+void Lane::finish(Operation& operation, std::string error) {
+  if (site_->log.shows(Log::Level::kTrace)) {
+    site_->log.write(Log::Level::kTrace, error.empty() ? operation.title() + " is done" : error);
+  }
+  if (!operation.request.name.empty()) {
+    const std::lock_guard lock(inbox_mutex_);
+    names_in_flight_.erase(operation.key);
+  }
+  const auto place = operation.place_in_lane;
+  operation.completion.end(std::move(error));
+  accepted_.erase(place);
+}
+
+std::string Lane::failure(const Operation& operation, std::string_view reason) const {
+  const std::string scope = id_ == 0 ? "" : fmt::format(" in process set {}", id_);
+  return fmt::format("{}{} failed: {}", operation.title(), scope, reason);
+}
+
+}  // namespace roundel

@@ -1,0 +1,92 @@
+// One process set's way from submission to completion: vote, tally, execute, and again.
+//
+// A member votes when it has news, or when another has begun a round and it has something pending.
+// With nothing pending it need not hurry, since nothing can be ready without it, and it answers on
+// the slow tick. So an idle set costs nothing, and a blocking call takes a single round.
+#pragma once
+
+#include <mutex>
+#include <unordered_set>
+
+#include "runtime/link.hpp"
+#include "runtime/negotiation/negotiator.hpp"
+#include "runtime/negotiation/stalemate.hpp"
+#include "runtime/operation.hpp"
+
+namespace roundel {
+
+/// The first group of calls is for any thread; the second needs the engine's progress lock.
+class Lane {
+ public:
+  /// What the engine knows at this step.
+  struct Cue {
+    bool answer_when_idle = false;
+    WaitId wait = 0;
+    bool can_give_way = false;
+  };
+  struct Stalemate {
+    WaitId wait = 0;
+    bool someone_gives_way = false;
+  };
+
+  /// `ranks` are sorted and include this rank.
+  Lane(const Site& site, int id, std::vector<int> ranks);
+
+  [[nodiscard]] int id() const { return id_; }
+  [[nodiscard]] const std::vector<int>& ranks() const { return ranks_; }
+  [[nodiscard]] const Completion& opened() const { return opened_; }
+  [[nodiscard]] const Completion& closed() const { return closed_; }
+
+  /// Throws UsageError if the name is in flight, and CollectiveError if the lane has closed.
+  void submit(std::shared_ptr<Operation> operation);
+  /// Asks the members to close the lane. What is not ready by then fails.
+  void leave(Departure why) { departure_ = why; }
+
+  /// Takes one short step, and says whether there was one to take. After a throw, call close().
+  bool step(const Cue& cue);
+  /// Fails every operation, now and later, with `reason`.
+  void close(const std::string& reason);
+  [[nodiscard]] bool is_busy() const;
+  [[nodiscard]] bool needs_polling() const { return link_.needs_polling; }
+  /// Whether a round has shown that nothing which `wait` could be waiting for is ready.
+  [[nodiscard]] bool has_reported(WaitId wait) const { return !detector_.has_news(wait); }
+  /// What the last step found, if anything.
+  [[nodiscard]] const Stalemate& stalemate() const { return stalemate_; }
+
+ private:
+  Task serve();
+  [[nodiscard]] bool is_called_on() const { return has_mail_ || departure_ != Departure::kNone; }
+  bool wants_to_vote();
+  void cast();
+  void tally();
+  void finish(Operation& operation, std::string error = {});
+  [[nodiscard]] std::string failure(const Operation& operation, std::string_view reason) const;
+
+  const Site* site_;
+  int id_;
+  std::vector<int> ranks_;
+  Completion opened_;
+  Completion closed_;
+  std::atomic<Departure> departure_{Departure::kNone};
+  std::atomic<bool> has_mail_{false};
+
+  // Submitters take this and not the progress lock, so they never wait for a step.
+  std::mutex inbox_mutex_;
+  std::list<std::shared_ptr<Operation>> inbox_;
+  std::unordered_set<std::string_view> names_in_flight_;
+  std::optional<std::string> closed_because_;
+
+  std::list<std::shared_ptr<Operation>> accepted_;
+  Negotiator negotiator_;
+  StalemateDetector detector_;
+  Ballot ballot_;
+  std::vector<Verdict> verdicts_;
+  std::vector<Operation*> ready_;
+  Cue cue_;
+  Stalemate stalemate_;
+  bool between_rounds_ = false;
+  Link link_;
+  std::optional<Task> task_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,21 @@
+#include "runtime/log.hpp"
+
+#include <spdlog/logger.h>
+#include <spdlog/sinks/stdout_sinks.h>
+
+namespace roundel {
+
+// The logger stays out of spdlog's registry, which belongs to the program.
+Log::Log(const Settings& settings, int rank)
+    : least_(static_cast<Level>(settings.log_level)),
+      logger_(std::make_shared<spdlog::logger>("roundel rank " + std::to_string(rank),
+                                               std::make_shared<spdlog::sinks::stderr_sink_mt>())) {
+  logger_->set_level(static_cast<spdlog::level::level_enum>(least_));
+  logger_->set_pattern(settings.log_hide_time != 0 ? "[%n] %l: %v" : "[%T.%e] [%n] %l: %v");
+}
+
+void Log::write(Level level, std::string_view message) const {
+  logger_->log(static_cast<spdlog::level::level_enum>(level), "{}", message);
+}
+
+}  // namespace roundel

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "runtime/settings.hpp"
+
+namespace spdlog {
+class logger;
+}
+
+namespace roundel {
+
+/// Lines on standard error, tagged with the rank. Any thread may call anything.
+class Log {
+ public:
+  /// In the order of kLogLevels.
+  enum class Level : std::uint8_t { kTrace, kDebug, kInfo, kWarning, kError };
+
+  Log(const Settings& settings, int rank);
+
+  /// Ask before building a message on a hot path.
+  [[nodiscard]] bool shows(Level level) const { return level >= least_; }
+  void write(Level level, std::string_view message) const;
+
+ private:
+  Level least_;
+  std::shared_ptr<spdlog::logger> logger_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,75 @@
+core_dependencies = [
+  libraries['highway'],
+  libraries['spdlog'],
+  libraries['fmt'],
+  dependency('threads'),
+]
+
+# All that needs no MPI.
+core_library = static_library(
+  'roundel_core',
+  ops_sources,
+  'engine.cpp',
+  'executor.cpp',
+  'fusion.cpp',
+  'lane.cpp',
+  'link.cpp',
+  'log.cpp',
+  'negotiation/ballot.cpp',
+  'negotiation/claims.cpp',
+  'negotiation/negotiator.cpp',
+  'negotiation/rank_set.cpp',
+  'negotiation/signature.cpp',
+  'negotiation/slot_cache.cpp',
+  'placement.cpp',
+  'request.cpp',
+  'runtime.cpp',
+  'settings.cpp',
+  'site.cpp',
+  'waiters.cpp',
+  include_directories: includes,
+  dependencies: core_dependencies,
+  gnu_symbol_visibility: 'inlineshidden',
+)
+core = declare_dependency(
+  link_with: core_library,
+  include_directories: includes,
+  dependencies: core_dependencies,
+)
+
+if not get_option('mpi')
+  subdir_done()
+endif
+
+instance_dependencies = [core, libraries['mpi'], dependency('dl')]
+instance_library = static_library(
+  'roundel_instance',
+  mpi_sources,
+  'instance.cpp',
+  cpp_args: ['-DOMPI_SKIP_MPICXX', '-DMPICH_SKIP_MPICXX'],
+  dependencies: instance_dependencies,
+  gnu_symbol_visibility: 'inlineshidden',
+)
+instance = declare_dependency(link_with: instance_library, dependencies: instance_dependencies)
+
+if get_option('library')
+  api_library = shared_library(
+    'roundel',
+    'api.cpp',
+    dependencies: instance,
+    gnu_symbol_visibility: 'inlineshidden',
+    version: meson.project_version(),
+    install: true,
+  )
+  install_headers(
+    ops_headers,
+    'include/roundel/eigen.hpp',
+    'include/roundel/roundel.hpp',
+    subdir: 'roundel',
+  )
+  import('pkgconfig').generate(
+    name: 'roundel',
+    description: 'Allreduce runtime for data-parallel training',
+    libraries: ['-L${libdir}', '-lroundel'],
+  )
+endif

@@ -1,0 +1,49 @@
+#include "runtime/negotiation/ballot.hpp"
+
+#include <algorithm>
+
+namespace roundel {
+
+void Ballot::encode(std::string& bytes) const {
+  wire::put_number(bytes, named.size());
+  for (const std::uint64_t word : named) wire::put_number(bytes, word);
+  for (const std::vector<Slot>& slots : unnamed) {
+    wire::put_number(bytes, slots.size());
+    for (const Slot slot : slots) wire::put_number(bytes, slot);
+  }
+  announced.encode(bytes);
+  leaving.encode(bytes);
+  wire::put_raw(bytes, departure);
+  wire::put_raw(bytes, stance);
+  wire::put_raw(bytes, can_give_way);
+}
+
+void Ballot::merge(std::string_view encoded) {
+  wire::Reader reader(encoded);
+  const auto merge_prefix = [&reader]<typename T>(std::vector<T>& ours, auto combine) {
+    const auto count = reader.number<std::size_t>();
+    ours.resize(std::min(ours.size(), count));
+    for (std::size_t i = 0; i < count; ++i) {
+      const auto theirs = reader.number<T>();
+      if (i < ours.size()) ours[i] = combine(ours[i], theirs);
+    }
+  };
+  merge_prefix(named, std::bit_and<>());
+  while (!named.empty() && named.back() == 0) named.pop_back();
+  for (std::vector<Slot>& slots : unnamed) {
+    merge_prefix(slots, [](Slot ours, Slot theirs) { return ours == theirs ? ours : kNoSlot; });
+  }
+  announced.merge(reader);
+  leaving.merge(RankSet::decode(reader));
+  departure = std::max(departure, reader.raw<Departure>());
+  stance = std::min(stance, reader.raw<Stance>());
+  can_give_way = reader.raw<bool>() || can_give_way;
+}
+
+bool Ballot::is_quiet() const {
+  return named.empty() && announced.subjects.empty() &&
+         std::all_of(unnamed.begin(), unnamed.end(),
+                     [](const std::vector<Slot>& slots) { return slots.empty(); });
+}
+
+}  // namespace roundel

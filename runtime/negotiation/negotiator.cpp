@@ -1,0 +1,141 @@
+#include "runtime/negotiation/negotiator.hpp"
+
+#include <bit>
+
+namespace roundel {
+namespace {
+
+// These bound a ballot, and the time that a round takes, however much is pending.
+constexpr std::size_t kMostUnnamed = 256;
+constexpr std::size_t kMostAnnounced = 1024;
+
+constexpr std::size_t kWordBits = 64;
+constexpr std::uint64_t bit_of(Slot slot) { return std::uint64_t{1} << (slot % kWordBits); }
+
+}  // namespace
+
+Negotiator::Negotiator(int rank, std::size_t members, std::size_t cache_capacity)
+    : self_(rank), members_(members), cache_(cache_capacity) {}
+
+void Negotiator::add(std::shared_ptr<Proposal> proposal) {
+  ++pending_;
+  news_ = true;
+  if (proposal->key.empty()) {
+    const auto kind = static_cast<std::size_t>(proposal->kind);
+    proposal->ordinal = ++unnamed_added_[kind];
+    unnamed_[kind].push_back(std::move(proposal));
+    return;
+  }
+  const Slot slot = cache_.find(proposal->key);
+  if (slot == kNoSlot || cache_.signature(slot) != proposal->signature) {
+    unannounced_.push_back(std::move(proposal));
+    return;
+  }
+  if (slot >= by_slot_.size()) {
+    by_slot_.resize(slot + 1);
+    bits_.resize(slot / kWordBits + 1);
+  }
+  by_slot_[slot] = std::move(proposal);
+  bits_[slot / kWordBits] |= bit_of(slot);
+}
+
+void Negotiator::cast(Ballot& ballot) {
+  news_ = false;
+  ballot.named = bits_;
+  while (!ballot.named.empty() && ballot.named.back() == 0) ballot.named.pop_back();
+
+  for (std::size_t kind = 0; kind < unnamed_.size(); ++kind) {
+    ballot.unnamed[kind].clear();
+    for (const Pending& proposal : unnamed_[kind]) {
+      if (ballot.unnamed[kind].size() == kMostUnnamed) break;
+      ballot.unnamed[kind].push_back(cache_.find(proposal->signature));
+    }
+  }
+
+  ballot.announced.subjects.clear();
+  while (!unannounced_.empty() && ballot.announced.subjects.size() < kMostAnnounced) {
+    const Pending proposal = std::move(unannounced_.front());
+    unannounced_.pop_front();
+    ballot.announced.add(proposal->key, proposal->signature, self_);
+    announced_.emplace(proposal->key, proposal);
+  }
+}
+
+void Negotiator::tally(const Ballot& total, std::vector<Verdict>& verdicts) {
+  const std::size_t before = verdicts.size();
+  // Announcements come last, because they change what the slots mean.
+  tally_named(total, verdicts);
+  tally_unnamed(total, verdicts);
+  tally_announced(total, verdicts);
+  pending_ -= verdicts.size() - before;
+}
+
+void Negotiator::tally_named(const Ballot& total, std::vector<Verdict>& verdicts) {
+  for (std::size_t index = 0; index < total.named.size(); ++index) {
+    for (std::uint64_t word = total.named[index]; word != 0; word &= word - 1) {
+      const auto slot =
+          static_cast<Slot>(index * kWordBits + static_cast<std::size_t>(std::countr_zero(word)));
+      cache_.touch(slot);
+      verdicts.push_back({stop_voting_for(slot), {}});
+    }
+  }
+}
+
+void Negotiator::tally_unnamed(const Ballot& total, std::vector<Verdict>& verdicts) {
+  for (std::size_t kind = 0; kind < unnamed_.size(); ++kind) {
+    std::deque<Pending>& queue = unnamed_[kind];
+    for (const Slot slot : total.unnamed[kind]) {
+      Pending proposal = std::move(queue.front());
+      queue.pop_front();
+      if (slot == kNoSlot) {
+        proposal->key = proposal->title();
+        unannounced_.push_back(std::move(proposal));
+      } else {
+        cache_.touch(slot);
+        verdicts.push_back({std::move(proposal), {}});
+      }
+    }
+    if (total.unnamed[kind].size() == kMostUnnamed && !queue.empty()) news_ = true;
+  }
+}
+
+void Negotiator::tally_announced(const Ballot& total, std::vector<Verdict>& verdicts) {
+  for (const auto& [key, variants] : total.announced.subjects) {
+    evict(cache_.find(key));
+    for (const auto& [signature, ranks] : variants) incomplete_.add(key, signature, ranks);
+    const auto claimed = incomplete_.subjects.find(key);
+    std::size_t announcers = 0;
+    for (const auto& [signature, ranks] : claimed->second) announcers += ranks.size();
+    if (announcers < members_) continue;
+
+    Verdict verdict{std::move(announced_.extract(key).mapped()), {}};
+    if (claimed->second.size() == 1) {
+      remember(*verdict.proposal);
+    } else {
+      verdict.disagreement = std::move(claimed->second);
+    }
+    incomplete_.subjects.erase(claimed);
+    verdicts.push_back(std::move(verdict));
+  }
+}
+
+void Negotiator::remember(const Proposal& proposal) {
+  // An unnamed operation's key never recurs, but its signature does.
+  const std::string& key = proposal.ordinal == 0 ? proposal.key : proposal.signature;
+  if (cache_.find(key) != kNoSlot) return;
+  evict(cache_.victim());
+  cache_.insert(key, proposal.signature);
+}
+
+void Negotiator::evict(Slot slot) {
+  if (slot == kNoSlot) return;
+  cache_.erase(slot);
+  if (slot < by_slot_.size() && by_slot_[slot]) unannounced_.push_back(stop_voting_for(slot));
+}
+
+Negotiator::Pending Negotiator::stop_voting_for(Slot slot) {
+  bits_[slot / kWordBits] &= ~bit_of(slot);
+  return std::move(by_slot_[slot]);
+}
+
+}  // namespace roundel

@@ -1,0 +1,72 @@
+// Finds the operations that every member of a process set has submitted.
+//
+// Negotiation runs in rounds. Each member casts a ballot, the ballots are merged, and each member
+// tallies the same total with the same state, so all reach the same verdicts in the same order
+// and none is the judge. An operation takes one of three routes:
+//   named, cached    a bit in every ballot, until the bit survives the merge;
+//   unnamed, cached  its slot in a list of the oldest ones, until every member's list reaches it;
+//   otherwise        announced once, by key and signature, and remembered by every member until
+//                    the last has announced it. If the signatures agree it is cached.
+// An announcement evicts its key from the cache, which makes the members that were voting for it
+// announce it too. That is how a changed shape, or a disagreement, comes to light.
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "runtime/negotiation/slot_cache.hpp"
+
+namespace roundel {
+
+struct Verdict {
+  std::shared_ptr<Proposal> proposal;
+  /// Empty if all members sent the same signature; otherwise what each sent.
+  Variants disagreement;
+};
+
+/// One member's state. It does no I/O. One thread at a time.
+class Negotiator {
+ public:
+  /// `rank` is the name that this member goes by in reports.
+  Negotiator(int rank, std::size_t members, std::size_t cache_capacity);
+
+  /// Call it between rounds only. A key must not be added again before its verdict.
+  void add(std::shared_ptr<Proposal> proposal);
+
+  [[nodiscard]] bool has_pending() const { return pending_ != 0; }
+  /// Whether the next ballot would tell the others something new.
+  [[nodiscard]] bool has_news() const { return news_ || !unannounced_.empty(); }
+
+  /// Fills in the parts of `ballot` that concern operations.
+  void cast(Ballot& ballot);
+  /// Appends to `verdicts` the operations that the merged ballot shows all members to have.
+  void tally(const Ballot& total, std::vector<Verdict>& verdicts);
+
+ private:
+  using Pending = std::shared_ptr<Proposal>;
+
+  void tally_named(const Ballot& total, std::vector<Verdict>& verdicts);
+  void tally_unnamed(const Ballot& total, std::vector<Verdict>& verdicts);
+  void tally_announced(const Ballot& total, std::vector<Verdict>& verdicts);
+  void remember(const Proposal& proposal);
+  void evict(Slot slot);
+  Pending stop_voting_for(Slot slot);
+
+  RankSet self_;
+  std::size_t members_;
+  SlotCache cache_;
+  Claims incomplete_;  // announced by some members only
+
+  // Each pending proposal is in exactly one of these.
+  std::vector<Pending> by_slot_;
+  std::array<std::deque<Pending>, kKindNames.size()> unnamed_;
+  std::deque<Pending> unannounced_;
+  std::unordered_map<std::string_view, Pending> announced_;
+
+  std::vector<std::uint64_t> bits_;  // which of by_slot_ are set
+  std::array<std::uint64_t, kKindNames.size()> unnamed_added_{};
+  std::size_t pending_ = 0;
+  bool news_ = false;
+};
+
+}  // namespace roundel

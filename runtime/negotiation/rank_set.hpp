@@ -1,0 +1,36 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runtime/negotiation/wire.hpp"
+
+namespace roundel {
+
+/// Ranks kept as runs, so that "all of them" is small at any scale. A plain value.
+class RankSet {
+ public:
+  RankSet() = default;
+  explicit RankSet(int rank) : runs_{{rank, rank + 1}} {}
+
+  void merge(const RankSet& other);
+  [[nodiscard]] bool empty() const { return runs_.empty(); }
+  [[nodiscard]] std::size_t size() const;
+  [[nodiscard]] int lowest() const { return runs_.front().begin; }
+
+  /// Such as "rank 3" or "ranks 0-2, 5".
+  [[nodiscard]] std::string describe() const;
+
+  void encode(std::string& bytes) const;
+  static RankSet decode(wire::Reader& reader);
+
+ private:
+  struct Run {
+    int begin;
+    int end;
+  };
+
+  std::vector<Run> runs_;  // sorted, with gaps between them
+};
+
+}  // namespace roundel

@@ -1,0 +1,17 @@
+// What the ranks must agree on about an operation, and the words for it when they do not.
+#pragma once
+
+#include <optional>
+
+#include "runtime/negotiation/claims.hpp"
+#include "runtime/request.hpp"
+
+namespace roundel {
+
+std::string signature_of(const Request& request);
+
+/// Says how the signatures differ and what each rank sent. Returns nothing if they differ only in
+/// how tensors are laid out in memory, which a copy can mend.
+std::optional<std::string> explain_disagreement(const Variants& signatures);
+
+}  // namespace roundel

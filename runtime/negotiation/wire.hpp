@@ -1,0 +1,67 @@
+// The encoding of control messages. Both ends run the same build, which init() checks.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <string_view>
+
+#include "roundel/types.hpp"
+
+namespace roundel::wire {
+
+/// Seven bits to a byte, low bits first.
+inline void put_number(std::string& bytes, std::uint64_t number) {
+  for (; number >= 0x80; number >>= 7) bytes.push_back(static_cast<char>(number | 0x80));
+  bytes.push_back(static_cast<char>(number));
+}
+
+inline void put_text(std::string& bytes, std::string_view text) {
+  put_number(bytes, text.size());
+  bytes.append(text);
+}
+
+template <typename T>
+void put_raw(std::string& bytes, T value) {
+  bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
+/// Reads what the functions above wrote. One thread at a time.
+class Reader {
+ public:
+  explicit Reader(std::string_view bytes) : rest_(bytes) {}
+
+  template <typename T = std::uint64_t>
+  T number() {
+    std::uint64_t number = 0;
+    for (int shift = 0; shift < 64; shift += 7) {
+      const auto byte = static_cast<std::uint8_t>(take(1)[0]);
+      number |= std::uint64_t{byte & 0x7FU} << shift;
+      if (byte < 0x80) break;
+    }
+    return static_cast<T>(number);
+  }
+
+  std::string_view text() { return take(number()); }
+
+  template <typename T>
+  T raw() {
+    T value;
+    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    return value;
+  }
+
+ private:
+  std::string_view take(std::size_t size) {
+    if (size > rest_.size()) {
+      throw CollectiveError("a control message is cut short; do all ranks run one Roundel build?");
+    }
+    const std::string_view taken = rest_.substr(0, size);
+    rest_.remove_prefix(size);
+    return taken;
+  }
+
+  std::string_view rest_;
+};
+
+}  // namespace roundel::wire

@@ -1,0 +1,51 @@
+// A request on its way through the runtime.
+#pragma once
+
+#include <atomic>
+#include <list>
+#include <memory>
+
+#include "ops/buffer.hpp"
+#include "runtime/request.hpp"
+
+namespace roundel {
+
+/// Ended once, under the progress lock. Any thread may ask done(), and then read the rest.
+class Completion {
+ public:
+  [[nodiscard]] bool done() const { return done_; }
+  /// Empty after a success.
+  [[nodiscard]] const std::string& error() const { return error_; }
+
+  void end(std::string error = {}) {
+    if (done()) return;
+    error_ = std::move(error);
+    done_ = true;
+  }
+
+ private:
+  std::string error_;
+  std::atomic<bool> done_{false};
+};
+
+/// The row-major output of an allgather, alltoall or reducescatter.
+struct Result {
+  Buffer data;
+  std::vector<std::int64_t> shape;
+  std::vector<std::int64_t> rows_from;  // by member; empty for reducescatter
+};
+
+/// Belongs to the engine, under its progress lock, from submission until `completion` is done;
+/// then to the caller.
+struct Operation : Proposal {
+  Request request;
+  Result result;
+  Completion completion;
+
+  /// The ranks' tensors differ in memory layout, so all must send theirs in row-major order.
+  bool needs_row_major = false;
+  std::size_t unfinished_parts = 0;
+  std::list<std::shared_ptr<Operation>>::iterator place_in_lane;
+};
+
+}  // namespace roundel

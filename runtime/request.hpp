@@ -1,0 +1,55 @@
+// What a caller asks for.
+#pragma once
+
+#include <optional>
+
+#include "ops/layout.hpp"
+#include "ops/reduction.hpp"
+#include "runtime/negotiation/proposal.hpp"
+
+namespace roundel {
+
+struct Operand {
+  TensorView input;
+  /// For allreduce and broadcast; absent means in place. The other kinds allocate their result.
+  std::optional<TensorView> output;
+  /// An optional name for a member of a group. Ranks must agree on it, and errors quote it.
+  std::string label;
+
+  [[nodiscard]] const TensorView& destination() const { return output ? *output : input; }
+};
+
+/// A plain value. The memory that it points to must stay until the operation is done.
+struct Request {
+  Kind kind = Kind::kBarrier;
+  int process_set = 0;
+  std::string name;  // empty for an unnamed operation
+  /// Any number for allreduce and broadcast, one for the other kinds that move data.
+  std::vector<Operand> operands;
+
+  ReduceOp op = ReduceOp::kSum;
+  double prescale = 1.0;
+  double postscale = 1.0;
+  int root = 0;                                     // a global rank
+  std::optional<std::vector<std::int64_t>> splits;  // alltoall's rows for each member
+  std::string change;                               // what kChangeSets is to do, in words
+};
+
+constexpr bool reduces(Kind kind) {
+  return kind == Kind::kAllreduce || kind == Kind::kReducescatter;
+}
+
+constexpr bool is_elementwise(Kind kind) {
+  return kind == Kind::kAllreduce || kind == Kind::kBroadcast;
+}
+
+/// Whether an elementwise operation can treat the operand as plain bytes, with no copy.
+inline bool travels_in_memory_order(const Operand& operand) {
+  return is_dense(operand.input) && same_layout(operand.input, operand.destination());
+}
+
+/// Throws UsageError if this rank can see that the request is wrong. `ranks` are the members of
+/// its process set, sorted.
+void validate(const Request& request, std::span<const int> ranks);
+
+}  // namespace roundel

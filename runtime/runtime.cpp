@@ -1,0 +1,158 @@
+#include "runtime/runtime.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "runtime/negotiation/signature.hpp"
+
+namespace roundel {
+namespace {
+
+void throw_if_failed(const Completion& completion) {
+  if (!completion.error().empty()) throw CollectiveError(completion.error());
+}
+
+std::string listed(const std::vector<int>& ranks) {
+  return fmt::format("[{}]", fmt::join(ranks, ", "));
+}
+
+void check_members(const std::vector<int>& ranks, int size) {
+  if (ranks.empty()) throw UsageError("a process set needs at least one rank");
+  if (ranks.front() < 0 || ranks.back() >= size) {
+    throw UsageError(fmt::format("the process set {} is out of range: ranks go from 0 to {}",
+                                 listed(ranks), size - 1));
+  }
+  if (std::adjacent_find(ranks.begin(), ranks.end()) != ranks.end()) {
+    throw UsageError(fmt::format("the process set {} repeats a rank", listed(ranks)));
+  }
+}
+
+}  // namespace
+
+bool Ticket::wait(const WaitOptions& options) const {
+  if (!runtime->engine_.wait(operation->completion, lane.get(), options)) return false;
+  throw_if_failed(operation->completion);
+  return true;
+}
+
+void Ticket::wait_for_end() const { runtime->engine_.wait(operation->completion, lane.get(), {}); }
+
+Runtime::Runtime(std::unique_ptr<Transport> transport, const Environment& environment)
+    : site_(std::move(transport), environment), engine_(site_) {
+  open(0, site_.all_ranks(), {});
+}
+
+Ticket Runtime::submit(Request request, Then then) {
+  auto operation = std::make_shared<Operation>();
+  operation->kind = request.kind;
+  if (!request.name.empty()) {
+    operation->key.append(name_of(request.kind)).append(" '").append(request.name).append("'");
+  }
+  std::shared_ptr<Lane> lane;
+  try {
+    {
+      const std::lock_guard lock(sets_mutex_);
+      const Entry& set = entry(request.process_set);
+      lane = set.lane;
+      if (!lane) {
+        throw UsageError(fmt::format("rank {} is not in process set {}, which has the ranks {}",
+                                     placement().rank, request.process_set, listed(set.ranks)));
+      }
+    }
+    validate(request, lane->ranks());
+  } catch (const UsageError& error) {
+    throw UsageError(fmt::format("{}: {}", operation->title(), error.what()));
+  }
+  operation->signature = signature_of(request);
+  operation->request = std::move(request);
+  lane->submit(operation);
+  if (then == Then::kCompute) engine_.wake();
+  return {shared_from_this(), std::move(lane), std::move(operation)};
+}
+
+int Runtime::add_process_set(std::vector<int> ranks, const WaitOptions& options) {
+  const std::lock_guard changing(change_mutex_);
+  std::sort(ranks.begin(), ranks.end());
+  // Agreement comes first, so that either every rank refuses the set or none does.
+  agree_on("add " + listed(ranks), options);
+  check_members(ranks, placement().size);
+  int id = 0;
+  {
+    const std::lock_guard lock(sets_mutex_);
+    for (const auto& [other_id, other] : sets_) {
+      if (other.ranks == ranks) {
+        throw UsageError(
+            fmt::format("process set {} already has the ranks {}", other_id, listed(ranks)));
+      }
+      if (other_id == id) ++id;
+    }
+  }
+  if (id == kMaxProcessSets) {
+    throw UsageError(fmt::format("there can be at most {} process sets", kMaxProcessSets));
+  }
+  open(id, std::move(ranks), options);
+  return id;
+}
+
+void Runtime::remove_process_set(int id, const WaitOptions& options) {
+  if (id == 0) throw UsageError("the global process set cannot be removed");
+  const std::lock_guard changing(change_mutex_);
+  std::unique_lock lock(sets_mutex_);
+  const Entry set = entry(id);
+  lock.unlock();
+  agree_on(fmt::format("remove {}", listed(set.ranks)), options);
+  if (set.lane) {
+    set.lane->leave(Departure::kRemoval);
+    engine_.wait(set.lane->closed(), nullptr, options);
+  }
+  lock.lock();
+  sets_.erase(id);
+}
+
+void Runtime::shutdown(const WaitOptions& options) {
+  std::vector<std::shared_ptr<Lane>> lanes;
+  {
+    const std::lock_guard lock(sets_mutex_);
+    for (const auto& [id, set] : sets_) {
+      if (set.lane) lanes.push_back(set.lane);
+    }
+  }
+  for (const auto& lane : lanes) lane->leave(Departure::kShutdown);
+  try {
+    for (const auto& lane : lanes) engine_.wait(lane->closed(), nullptr, options);
+  } catch (...) {
+    engine_.stop();
+    throw;
+  }
+  engine_.stop();
+}
+
+void Runtime::open(int id, std::vector<int> ranks, const WaitOptions& options) {
+  std::shared_ptr<Lane> lane;
+  if (std::binary_search(ranks.begin(), ranks.end(), placement().rank)) {
+    lane = std::make_shared<Lane>(site_, id, ranks);
+    engine_.add(lane);
+  }
+  {
+    const std::lock_guard lock(sets_mutex_);
+    sets_[id] = {std::move(ranks), lane};
+  }
+  if (!lane) return;
+  engine_.wait(lane->opened(), nullptr, options);
+  throw_if_failed(lane->opened());
+}
+
+void Runtime::agree_on(std::string change, const WaitOptions& options) {
+  Request request;
+  request.kind = Kind::kChangeSets;
+  request.change = std::move(change);
+  submit(std::move(request), Then::kWait).wait(options);
+}
+
+const Runtime::Entry& Runtime::entry(int id) const {
+  const auto found = sets_.find(id);
+  if (found == sets_.end()) throw UsageError(fmt::format("there is no process set {}", id));
+  return found->second;
+}
+
+}  // namespace roundel

@@ -1,0 +1,65 @@
+// One rank's runtime, from init() to shutdown(): what the C++ API and the bindings call.
+#pragma once
+
+#include "runtime/engine.hpp"
+
+namespace roundel {
+
+class Runtime;
+
+/// An operation in flight. Any thread may ask done() or wait().
+struct Ticket {
+  std::shared_ptr<Runtime> runtime;
+  std::shared_ptr<Lane> lane;
+  std::shared_ptr<Operation> operation;
+
+  [[nodiscard]] bool done() const { return operation->completion.done(); }
+  /// Throws CollectiveError if the operation failed. Returns false if the wait gave way.
+  bool wait(const WaitOptions& options = {}) const;  // NOLINT(modernize-use-nodiscard)
+  /// Waits whatever the outcome.
+  void wait_for_end() const;
+};
+
+/// Whether the submitter goes on to compute, which takes the coordinator, or waits at once.
+enum class Then : std::uint8_t { kCompute, kWait };
+
+/// Any thread may call anything. Own it through a shared_ptr.
+class Runtime : public std::enable_shared_from_this<Runtime> {
+ public:
+  /// Collective and blocking.
+  Runtime(std::unique_ptr<Transport> transport, const Environment& environment);
+
+  [[nodiscard]] const Placement& placement() const { return site_.placement; }
+  [[nodiscard]] const Settings& settings() const { return site_.settings; }
+
+  Ticket submit(Request request, Then then);
+
+  /// Every rank calls these two, members or not, in the same order.
+  int add_process_set(std::vector<int> ranks, const WaitOptions& options = {});
+  void remove_process_set(int id, const WaitOptions& options = {});
+
+  /// Closes this rank's process sets, for all their members. It waits for each of those to answer,
+  /// which takes an idle rank one tick.
+  void shutdown(const WaitOptions& options = {});
+
+ private:
+  friend struct Ticket;
+
+  struct Entry {
+    std::vector<int> ranks;
+    std::shared_ptr<Lane> lane;  // null unless this rank is a member
+  };
+
+  void open(int id, std::vector<int> ranks, const WaitOptions& options);
+  void agree_on(std::string change, const WaitOptions& options);
+  /// Needs sets_mutex_.
+  [[nodiscard]] const Entry& entry(int id) const;
+
+  Site site_;
+  Engine engine_;
+  std::mutex change_mutex_;  // held through a whole add or remove
+  std::mutex sets_mutex_;
+  std::map<int, Entry> sets_;
+};
+
+}  // namespace roundel

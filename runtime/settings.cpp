@@ -1,0 +1,163 @@
+#include "runtime/settings.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <optional>
+
+namespace roundel {
+namespace {
+
+using Type = SettingInfo::Type;
+
+constexpr std::size_t kGiB = std::size_t{1} << 30;
+constexpr std::string_view kPrefix = "ROUNDEL_";
+constexpr std::string_view kErrorSubject = "errors";
+
+constexpr std::array<SettingInfo, 8> kTable{{
+    {"FUSION_THRESHOLD", &Settings::fusion_threshold, Type::kSize, "128M", 0, 1024 * kGiB, true,
+     "Most bytes of ready tensors that travel as one batch. 0 turns fusion off."},
+    {"CACHE_CAPACITY", &Settings::cache_capacity, Type::kCount, "4096", 0, 1 << 20, true,
+     "Agreed operations that each process set remembers. 0 turns the cache off."},
+    {"BUCKET_SIZE", &Settings::bucket_size, Type::kSize, "16M", 1, 1024 * kGiB, true,
+     "Bytes of gradients that DistributedOptimizer collects before it starts to reduce them."},
+    {"SHARED_MEMORY", &Settings::shared_memory, Type::kSwitch, "1", 0, 1, true,
+     "Use shared memory among the ranks of a host. 0 sends everything through MPI."},
+    {"SHM_CHUNK_SIZE", &Settings::shm_chunk_size, Type::kSize, "256K", 64, kGiB, true,
+     "Bytes that a rank moves through shared memory in one step. It reserves three times this."},
+    {"MPI_CHUNK_SIZE", &Settings::mpi_chunk_size, Type::kSize, "4M", 64, kGiB, true,
+     "Bytes that a rank has in flight through MPI in each direction."},
+    {"LOG_LEVEL", &Settings::log_level, Type::kLevel, "warning", 0, kLogLevels.size() - 1, false,
+     "Least severe messages to print to standard error."},
+    {"LOG_HIDE_TIME", &Settings::log_hide_time, Type::kSwitch, "0", 0, 1, false,
+     "Leave the time out of log lines."},
+}};
+
+std::string trimmed_lower_case(std::string_view text) {
+  const std::size_t first = text.find_first_not_of(" \t\r\n");
+  if (first == std::string_view::npos) return {};
+  std::string result(text.substr(first, text.find_last_not_of(" \t\r\n") - first + 1));
+  for (char& letter : result) {
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  }
+  return result;
+}
+
+std::optional<std::size_t> parse_number(std::string_view text, bool allow_unit) {
+  std::size_t number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc()) return std::nullopt;
+  const std::string unit = trimmed_lower_case({end, text.data() + text.size()});
+  if (unit.empty()) return number;
+  const std::size_t power = std::string_view("kmg").find(unit[0]);
+  const std::string suffix = unit.substr(1);
+  if (!allow_unit || power == std::string_view::npos ||
+      !(suffix.empty() || suffix == "b" || suffix == "ib")) {
+    return std::nullopt;
+  }
+  const std::size_t shift = 10 * (power + 1);
+  if (number > (SIZE_MAX >> shift)) return std::nullopt;
+  return number << shift;
+}
+
+std::optional<std::size_t> parse(Type type, std::string_view text) {
+  if (type == Type::kSize || type == Type::kCount) return parse_number(text, type == Type::kSize);
+  if (type == Type::kLevel) {
+    return std::find(kLogLevels.begin(), kLogLevels.end(), text) - kLogLevels.begin();
+  }
+  if (text == "1" || text == "true" || text == "on" || text == "yes") return 1;
+  if (text == "0" || text == "false" || text == "off" || text == "no") return 0;
+  return std::nullopt;
+}
+
+std::string expectation(const SettingInfo& setting) {
+  switch (setting.type) {
+    case Type::kSize:
+      return fmt::format("a size from {} bytes to {}G, such as 65536 or 64K", setting.least,
+                         setting.most / kGiB);
+    case Type::kCount:
+      return fmt::format("a whole number from {} to {}", setting.least, setting.most);
+    case Type::kLevel: return fmt::format("one of {}", fmt::join(kLogLevels, ", "));
+    default: return "0 or 1";
+  }
+}
+
+void read_one(const SettingInfo& setting, const Environment& environment, Settings& settings) {
+  settings.*setting.field = parse(setting.type, trimmed_lower_case(setting.fallback)).value_or(0);
+  for (const std::string_view prefix : {kPrefix, std::string_view("HOROVOD_")}) {
+    const auto variable = environment.find(fmt::format("{}{}", prefix, setting.name));
+    if (variable == environment.end()) continue;
+    const std::string text = trimmed_lower_case(variable->second);
+    if (text.empty()) continue;
+    const std::optional<std::size_t> value = parse(setting.type, text);
+    if (value && *value >= setting.least && *value <= setting.most) {
+      settings.*setting.field = *value;
+    } else {
+      settings.errors.push_back(fmt::format("{}='{}', which must be {}", variable->first,
+                                            variable->second, expectation(setting)));
+    }
+    return;
+  }
+}
+
+}  // namespace
+
+Environment current_environment() {
+  Environment environment;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    const std::size_t equals = text.find('=');
+    if (equals != std::string_view::npos) {
+      environment.emplace(text.substr(0, equals), text.substr(equals + 1));
+    }
+  }
+  return environment;
+}
+
+std::span<const SettingInfo> setting_table() { return kTable; }
+
+Settings Settings::read(const Environment& environment) {
+  Settings settings;
+  for (const SettingInfo& setting : kTable) read_one(setting, environment, settings);
+  for (const auto& variable : environment) {
+    const std::string_view name = variable.first;
+    const auto is_this = [&](const SettingInfo& setting) {
+      return name.substr(kPrefix.size()) == setting.name;
+    };
+    if (name.starts_with(kPrefix) && std::none_of(kTable.begin(), kTable.end(), is_this)) {
+      settings.warnings.push_back(fmt::format("{} is not a setting, and is ignored", name));
+    }
+  }
+  return settings;
+}
+
+Claims Settings::claims(int rank) const {
+  const RankSet self(rank);
+  Claims claims;
+  claims.add("the version of Roundel", ROUNDEL_VERSION, self);
+  for (const std::string& error : errors) claims.add(kErrorSubject, error, self);
+  for (const SettingInfo& setting : kTable) {
+    if (!setting.must_agree) continue;
+    claims.add(fmt::format("{0}{1} (or HOROVOD_{1})", kPrefix, setting.name),
+               std::to_string(this->*setting.field), self);
+  }
+  return claims;
+}
+
+void Settings::check(const Claims& merged) {
+  if (const auto bad = merged.subjects.find(kErrorSubject); bad != merged.subjects.end()) {
+    throw UsageError("bad setting: " + describe(bad->second, "has", "have"));
+  }
+  for (const auto& [subject, variants] : merged.subjects) {
+    if (variants.size() == 1) continue;
+    throw UsageError(fmt::format(
+        "ranks disagree on {}: {}. Make it the same on every host (mpirun passes a variable on "
+        "with -x NAME)",
+        subject, describe(variants, "has", "have")));
+  }
+}
+
+}  // namespace roundel

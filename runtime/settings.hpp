@@ -1,0 +1,59 @@
+// The ROUNDEL_* environment variables. A test holds docs/settings.md to the table behind this.
+#pragma once
+
+#include <array>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/negotiation/claims.hpp"
+
+namespace roundel {
+
+using Environment = std::map<std::string, std::string, std::less<>>;
+
+Environment current_environment();
+
+/// Immutable once read. Switches are 0 or 1, and log_level indexes kLogLevels.
+struct Settings {
+  std::size_t fusion_threshold = 0;
+  std::size_t cache_capacity = 0;
+  std::size_t bucket_size = 0;
+  std::size_t shared_memory = 0;
+  std::size_t shm_chunk_size = 0;
+  std::size_t mpi_chunk_size = 0;
+  std::size_t log_level = 0;
+  std::size_t log_hide_time = 0;
+
+  /// What is wrong with the environment. A field with a bad value holds its default.
+  std::vector<std::string> errors;
+  std::vector<std::string> warnings;
+
+  static Settings read(const Environment& environment);
+
+  /// What this rank tells the others about its settings, good or bad.
+  [[nodiscard]] Claims claims(int rank) const;
+  /// Throws UsageError if the merged claims show a bad value or a disagreement.
+  static void check(const Claims& merged);
+};
+
+inline constexpr std::array<std::string_view, 6> kLogLevels{"trace",   "debug", "info",
+                                                            "warning", "error", "fatal"};
+
+struct SettingInfo {
+  enum class Type : std::uint8_t { kSize, kCount, kSwitch, kLevel };
+
+  std::string_view name;  // without ROUNDEL_ or HOROVOD_
+  std::size_t Settings::*field;
+  Type type;
+  std::string_view fallback;
+  std::size_t least;
+  std::size_t most;
+  bool must_agree;
+  std::string_view help;
+};
+
+std::span<const SettingInfo> setting_table();
+
+}  // namespace roundel

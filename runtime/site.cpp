@@ -1,0 +1,58 @@
+#include "runtime/site.hpp"
+
+#include <numeric>
+#include <thread>
+
+#include "ops/net/tree_channel.hpp"
+#include "runtime/link.hpp"
+
+namespace roundel {
+namespace {
+
+/// For start-up, when there is no engine yet to drive a task.
+void run_to_end(Task task) {
+  while (!task.done()) {
+    if (!task.poll()) std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+}
+
+}  // namespace
+
+Site::Site(std::unique_ptr<Transport> connection, const Environment& environment)
+    : transport(std::move(connection)),
+      settings(Settings::read(environment)),
+      placement(Placement::of(transport->rank(), transport->hosts())),
+      log(settings, placement.rank) {
+  const std::vector<int> ranks = all_ranks();
+  const std::vector<int>& hosts = transport->hosts();
+  std::copy_if(ranks.begin(), ranks.end(), std::back_inserter(local_ranks), [&](int rank) {
+    return hosts[static_cast<std::size_t>(rank)] == hosts[static_cast<std::size_t>(placement.rank)];
+  });
+  if (placement.rank == 0) {
+    for (const std::string& warning : settings.warnings) log.write(Log::Level::kWarning, warning);
+  }
+
+  Claims claims = settings.claims(placement.rank);
+  net::TreeChannel channel(net::Peers(*transport, ranks, tag_for(0, Purpose::kVotes)));
+  run_to_end(channel.exchange(claims));
+  Settings::check(claims);
+
+  if (settings.shared_memory == 0 || tiered::Hosts(hosts).members_on.size() == ranks.size()) return;
+  std::shared_ptr<shm::Segment> segment;
+  run_to_end(share_segment(*this, 0, ranks, shm::Board::bytes_for(local_ranks.size()), segment));
+  if (segment) board.emplace(std::move(segment), placement.local_rank);
+}
+
+std::vector<int> Site::all_ranks() const {
+  std::vector<int> ranks(static_cast<std::size_t>(placement.size));
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
+
+std::optional<std::size_t> Site::local_rank_of(int rank) const {
+  const auto place = std::lower_bound(local_ranks.begin(), local_ranks.end(), rank);
+  if (place == local_ranks.end() || *place != rank) return std::nullopt;
+  return place - local_ranks.begin();
+}
+
+}  // namespace roundel

@@ -1,0 +1,29 @@
+// What one rank has to work with, whichever process set it is serving.
+#pragma once
+
+#include "ops/shm/board.hpp"
+#include "ops/transport.hpp"
+#include "runtime/log.hpp"
+#include "runtime/placement.hpp"
+
+namespace roundel {
+
+/// `transport` is guarded by the engine's progress lock. The rest is fixed after construction.
+struct Site {
+  /// Collective and blocking: checks the settings with the other ranks, and meets those on this
+  /// host. Throws UsageError, on every rank, for a bad setting on any.
+  Site(std::unique_ptr<Transport> connection, const Environment& environment);
+
+  [[nodiscard]] std::vector<int> all_ranks() const;
+  /// Where a rank of this host is on the board; nothing for a rank of another host.
+  [[nodiscard]] std::optional<std::size_t> local_rank_of(int rank) const;
+
+  std::unique_ptr<Transport> transport;  // null after shutdown
+  Settings settings;
+  Placement placement;
+  Log log;
+  std::vector<int> local_ranks;
+  std::optional<shm::Board> board;  // absent where shared memory is off or cannot be had
+};
+
+}  // namespace roundel

@@ -1,0 +1,89 @@
+"""Measure Roundel and its peers in one run, check their sums, and print the ratios."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from benchmark import peers
+from benchmark.rows import ROWS, Training
+
+LIBRARIES = ["Roundel", "Horovod", "Gloo", "MPI"]
+
+Figures = dict[str, dict[str, float]]  # by library, then row
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=list(ROWS), default=list(ROWS))
+    parser.add_argument("--peers", nargs="*", choices=LIBRARIES[1:], default=LIBRARIES[1:])
+    parser.add_argument("-np", dest="ranks", type=int, default=2, help="ranks (2)")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each library (3)")
+    parser.add_argument("--seconds", type=float, default=1.0, help="for each row of a run (1)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    parser.add_argument(
+        "--horovod",
+        type=Path,
+        metavar="DIR",
+        default=peers.DEFAULT_HOROVOD,
+        help="a conda environment that has Horovod",
+    )
+    parser.add_argument("--install-horovod", action="store_true", help="create that environment")
+    args = parser.parse_args()
+    if args.ranks < 2 or args.repeats < 1 or not args.seconds > 0:
+        parser.error("-np must be 2 or more, and --repeats and --seconds above 0")
+    return args
+
+
+def measure(contenders: list[peers.Contender], args: argparse.Namespace) -> Figures:
+    """The best median of the repeats. The libraries take turns, so they share the noise."""
+    figures: Figures = {contender.library: {} for contender in contenders}
+    for repeat in range(args.repeats):
+        for contender in contenders:
+            print(f"run {repeat + 1} of {args.repeats}: {contender.library}", file=sys.stderr)
+            best = figures[contender.library]
+            for key, figure in contender.run(args.rows, args.ranks, args.seconds).items():
+                better = max if isinstance(ROWS[key], Training) else min
+                best[key] = better(figure, best.get(key, figure))
+    return figures
+
+
+def cell(figures: Figures, library: str, key: str) -> str:
+    if library not in figures:
+        return "absent"
+    figure = figures[library].get(key)
+    if figure is None:
+        return "n/a"
+    if isinstance(ROWS[key], Training):
+        return f"{figure:.2f}"
+    text = f"{figure * 1e3:.1f} ms" if figure >= 1e-3 else f"{figure * 1e6:.1f} us"
+    return text if library == "Roundel" else f"{text} ({figure / figures['Roundel'][key]:.1f}x)"
+
+
+def print_table(figures: Figures, libraries: list[str], keys: list[str]) -> None:
+    lines = [["Work", *libraries]]
+    lines += [[ROWS[key].title, *(cell(figures, one, key) for one in libraries)] for key in keys]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    for line in lines:
+        print("|", " | ".join(map(str.ljust, line, widths)), "|")
+
+
+def main() -> None:
+    args = parse_arguments()
+    if args.install_horovod and not args.horovod.exists():
+        peers.install_horovod(args.horovod)
+    libraries = [library for library in LIBRARIES if library in ("Roundel", *args.peers)]
+    found = {library: peers.find(library, args.horovod.resolve()) for library in libraries}
+    figures = measure([c for ways in found.values() if isinstance(ways, list) for c in ways], args)
+
+    print_table(figures, libraries, args.rows)
+    print(f"\n{args.ranks} ranks. (Nx) is the peer's time over Roundel's. Every sum was checked.")
+    for library, reason in found.items():
+        if isinstance(reason, str):
+            print(f"{library} is absent: {reason}.")
+    if args.json:
+        args.json.write_text(json.dumps(figures, indent=2) + "\n")
+
+
+main()

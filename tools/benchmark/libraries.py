@@ -1,0 +1,66 @@
+"""Roundel and its Python peers behind one interface, each used as its own manual shows."""
+
+import importlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import distributed, nn
+from torch.optim import Optimizer
+
+
+class Library(Protocol):
+    rank: int
+    size: int
+
+    def sum_one(self, tensor: torch.Tensor, name: str) -> None: ...
+
+    def sum_many(self, tensors: Sequence[torch.Tensor]) -> None: ...
+
+    def distribute(self, model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimizer]: ...
+
+
+class HorovodLike:
+    def __init__(self, package: str) -> None:
+        self._hvd = importlib.import_module(f"{package}.torch")
+        self._hvd.init()
+        self.rank: int = self._hvd.rank()
+        self.size: int = self._hvd.size()
+
+    def sum_one(self, tensor: torch.Tensor, name: str) -> None:
+        # Named, since Horovod caches no unnamed operation.
+        self._hvd.allreduce_(tensor, name=name, op=self._hvd.Sum)
+
+    def sum_many(self, tensors: Sequence[torch.Tensor]) -> None:
+        hvd = self._hvd
+        handles = [
+            hvd.allreduce_async_(tensor, name=f"many.{index}", op=hvd.Sum)
+            for index, tensor in enumerate(tensors)
+        ]
+        for handle in handles:
+            hvd.synchronize(handle)
+
+    def distribute(self, model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimizer]:
+        return model, self._hvd.DistributedOptimizer(optimizer, model.named_parameters())
+
+
+class Gloo:
+    def __init__(self, scratch: Path) -> None:
+        self.rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"])
+        self.size = int(os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ["PMI_SIZE"])
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        distributed.init_process_group(
+            "gloo", (scratch / "store").as_uri(), rank=self.rank, world_size=self.size
+        )
+
+    def sum_one(self, tensor: torch.Tensor, name: str) -> None:
+        distributed.all_reduce(tensor)
+
+    def sum_many(self, tensors: Sequence[torch.Tensor]) -> None:
+        for work in [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
+            work.wait()
+
+    def distribute(self, model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimizer]:
+        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True), optimizer

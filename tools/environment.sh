@@ -1,0 +1,73 @@
+# shellcheck shell=bash
+# Set-up shared by the scripts in tools/ and .ci/run. Source it; each step is quick when repeated.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+VENV=$ROOT/.venv
+
+say() { printf '\n== %s\n' "$*" >&2; }
+die() {
+  printf 'error: %s\n' "$*" >&2
+  exit 1
+}
+
+# Installs those of the given Debian packages that are missing, saying so first.
+need_system_packages() {
+  local package missing=() as_root=()
+  if ! command -v dpkg-query >/dev/null; then
+    say "This is not Debian or Ubuntu, so see to the equivalents of these yourself: $*"
+    return
+  fi
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f='${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null ||
+      die "system packages are missing. As root, run: apt-get install ${missing[*]}"
+    as_root=(sudo)
+  fi
+  say "Installing system packages with apt-get: ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Installs tools/requirements/NAME.txt, unless that very file has been installed already.
+need_python_packages() {
+  local wanted=$ROOT/tools/requirements/$1.txt installed=$VENV/$1.installed
+  cmp -s "$wanted" "$installed" && return
+  say "Installing Python packages from tools/requirements/$1.txt into .venv"
+  python -m pip install --quiet -r "$wanted"
+  cp "$wanted" "$installed"
+}
+
+# Builds the wheel and installs it, unless no source has changed since the last time.
+install_roundel() {
+  local stamp=$VENV/roundel.installed sources
+  sources=$(cd "$ROOT" && find meson.build meson_options.txt pyproject.toml ops runtime bindings \
+    -type f -not -path '*/__pycache__/*' -print0 | sort -z | xargs -0 sha256sum | sha256sum)
+  [[ -f $stamp && $(<"$stamp") == "$sources" ]] && return
+  say "Building Roundel (a few minutes the first time)"
+  python -m pip install --quiet --no-build-isolation --no-deps --force-reinstall \
+    --config-settings=build-dir="$ROOT/build/wheel" "$ROOT"
+  echo "$sources" >"$stamp"
+}
+
+# Leaves .venv active, with Roundel built from this checkout and what the example needs.
+set_up() {
+  need_system_packages g++ pkg-config python3-dev python3-venv libopenmpi-dev openmpi-bin \
+    libhwy-dev libspdlog-dev libfmt-dev "$@"
+  if [[ ! -x $VENV/bin/pip ]]; then
+    say "Creating the virtual environment .venv"
+    python3 -m venv "$VENV"
+  fi
+  export VIRTUAL_ENV=$VENV PATH=$VENV/bin:$PATH
+  need_python_packages quickstart
+  install_roundel
+
+  # Open MPI refuses root, more ranks than cores, and a machine without ssh, unless told otherwise.
+  export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+  export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+  command -v ssh >/dev/null || export OMPI_MCA_plm_rsh_agent=false
+}
