@@ -81,7 +81,7 @@ def make_model(classes: int) -> nn.Module:
 def train(model: nn.Module, data: Split, epochs: int, batch_size: int) -> float:
     """Train in place, and return the samples per second of all ranks together."""
     images, labels = data
-    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     optimizer = hvd.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
     hvd.broadcast_optimizer_state(optimizer, root_rank=0)

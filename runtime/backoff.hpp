@@ -17,7 +17,7 @@ struct Patience {
 /// A caller has nothing else to do, and waking it costs tens of microseconds. Yielding keeps that
 /// from starving other ranks when they outnumber the cores.
 inline constexpr Patience kCallerPatience{std::chrono::microseconds(5),
-                                          std::chrono::microseconds(1000)};
+                                          std::chrono::microseconds(2000)};
 
 /// The coordinator shares its core with the training thread, to which a yield would give a whole
 /// time slice.

@@ -36,7 +36,7 @@ class Framework(Protocol[T]):
 
 def _resolve_op(average: bool | None, op: int | None) -> int:
     if average is None:
-        return Average if op is None else op
+        return Average
     if op is not None:
         raise ValueError("pass either op or average, not both")
     warnings.warn("average is deprecated; pass op=Average or op=Sum", DeprecationWarning, 4)
@@ -340,7 +340,8 @@ class Collectives(Generic[T]):
     ) -> _core.Pending:
         sources, targets = self._export(tensors, outputs, is_async)
         prescale, postscale = factors
-        op = _resolve_op(average, op)
+        if op is None or average is not None:
+            op = _resolve_op(average, op)
         set_id = id_of(process_set)
         return _core.allreduce(sources, targets, op, prescale, postscale, name, set_id, not is_async)
 

@@ -88,6 +88,7 @@ def install_horovod(prefix: Path) -> None:
     tool = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
     if tool is None:
         sys.exit("Horovod comes from conda-forge, which needs micromamba, mamba or conda")
-    packages = ["horovod=0.28.1", "pytorch=2.1.*=cpu*", "numpy<2", "python=3.11"]
-    create = [tool, "create", "--quiet", "--yes", "--prefix", str(prefix), "-c", "conda-forge"]
-    subprocess.run([*create, *packages], check=True)
+    packages = ["horovod=0.28.1", "pytorch=2.1.*=cpu*", "numpy<2"]
+    create = [tool, "create", "--yes", "--prefix", str(prefix), "-c", "conda-forge"]
+    if subprocess.run([*create, *packages]).returncode != 0:
+        sys.exit(f"{tool} could not install {' '.join(packages)}")

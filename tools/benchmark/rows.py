@@ -1,5 +1,7 @@
 """The work that is measured. Imports no framework."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 

@@ -1,4 +1,7 @@
-"""One rank of one library's run. Writes each row's samples to a JSON file."""
+"""One rank of one library's run. Writes each row's samples to a JSON file.
+
+This and what it imports also run under Python 3.9, which Horovod's environment has.
+"""
 
 import argparse
 import json
@@ -35,7 +38,7 @@ def sample_for(library: Library, budget: float, sample: Callable[[], float]) -> 
 
 def time_allreduce(library: Library, row: Allreduce, budget: float) -> list[float]:
     tensors = [torch.empty(size, dtype=getattr(torch, row.dtype)) for size in row.sizes]
-    patterns = [(torch.arange(size) % 61).to(tensors[0].dtype) for size in row.sizes]
+    pairs = [(tensor, (torch.arange(len(tensor)) % 61).to(tensor.dtype)) for tensor in tensors]
     run = partial(library.sum_many, tensors)
     if len(tensors) == 1:
         run = partial(library.sum_one, tensors[0], "data")
@@ -43,7 +46,7 @@ def time_allreduce(library: Library, row: Allreduce, budget: float) -> list[floa
 
     def sample() -> float:
         # Buffers that are not rewritten stay in cache, which flatters shared memory.
-        for tensor, pattern in zip(tensors, patterns, strict=True):
+        for tensor, pattern in pairs:
             torch.add(pattern, library.rank, out=tensor)
         library.sum_one(gate, "gate")
         started = time.perf_counter()
@@ -51,7 +54,7 @@ def time_allreduce(library: Library, row: Allreduce, budget: float) -> list[floa
         return time.perf_counter() - started
 
     samples = sample_for(library, budget, sample)
-    for tensor, pattern in zip(tensors, patterns, strict=True):
+    for tensor, pattern in pairs:
         if not torch.equal(tensor, pattern * library.size + sum(range(library.size))):
             raise SystemExit(f"{row.title}: the sum is wrong on rank {library.rank}")
     return samples

@@ -11,6 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from roundel._basics import Sum
+from roundel._process_sets import ProcessSet
+
 
 @dataclass
 class _Total:
@@ -23,6 +26,10 @@ class _Total:
 
 # By parameter and not by optimizer, because optimizers may share one.
 _totals = WeakIdKeyDictionary()
+
+
+def applies(op: int, process_set: ProcessSet) -> bool:
+    return op == Sum and process_set.rank() != 0
 
 
 def note_total(param: torch.Tensor) -> None:

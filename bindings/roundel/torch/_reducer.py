@@ -1,7 +1,6 @@
 """Decides when an optimizer's rounds start and end."""
 
 import hashlib
-import operator
 import weakref
 from collections import Counter
 from collections.abc import Mapping
@@ -9,11 +8,9 @@ from collections.abc import Mapping
 import torch
 
 from roundel import _core
-from roundel._basics import Sum
 from roundel._core import GiveWay
 from roundel._process_sets import ProcessSet
 from roundel.torch import _carry, _give_way
-from roundel.torch._buckets import plan_buckets
 from roundel.torch._round import Plan, Round, take_gradients_of
 from roundel.torch._watch import Watch, watch_of
 
@@ -45,13 +42,13 @@ class Reducer:
         self._passes_per_step = passes_per_step
         self._op = op
         self._process_set = process_set
-        self._member = process_set.rank() or 0
-        self._takes_out_totals = op == Sum and self._member != 0
+        self._takes_out_totals = _carry.applies(op, process_set)
         self._as_owner = weakref.ref(self)
 
         self._params: list[torch.Tensor] = []
         self._watches: list[Watch] = []
-        self._trainable: list[bool] = []
+        self._outline: list[int] = []
+        self._has_lost = False
         self._name = ""
         self._plan: Plan | None = None
         self._bucket_of: dict[Watch, int] = {}
@@ -94,7 +91,7 @@ class Reducer:
         # has left. The round has to end first; another follows.
         in_flight = self._round is not None and self._round.has_sent(self._bucket_of.get(watch, -1))
         if in_flight and self._gave_way is None:
-            self._send_round()
+            self._open_round().send_after_backward()
             self._finish_after_backward()
         if self._takes_out_totals:
             _carry.before_accumulation(param)
@@ -122,7 +119,7 @@ class Reducer:
         if self._gave_way is not None:
             self._gave_way.check()
         if self._round is not None:  # backward gave way, or was cut short by an exception
-            self._send_round()
+            self._open_round().send_after_backward()
             self._finish_in_step()
         self._tasks.clear()
         if self._follow_optimizer(claim=True) or self._passes:
@@ -142,6 +139,10 @@ class Reducer:
             for param in self._params:
                 _carry.note_step(param)
 
+    def lose_parameter(self) -> None:
+        self._has_lost = True
+        self._plan = None
+
     def _follow_optimizer(self, claim: bool) -> bool:
         """Catch up with added and unfrozen parameters, and say whether anything changed.
 
@@ -149,51 +150,37 @@ class Reducer:
         """
         optimizer = self._optimizer()
         assert optimizer is not None
-        params = [param for group in optimizer.param_groups for param in group["params"]]
-        changed = len(params) != len(self._params) or not all(
-            map(operator.is_, params, self._params)
-        )
-        if changed:
-            for watch in self._watches:
-                if watch.owner is self._as_owner:
-                    watch.owner = lambda: None
-            self._params, self._watches = params, list(map(watch_of, params))
-        if claim or changed:
-            for watch in self._watches:
-                watch.owner = self._as_owner
-        trainable = [
-            param.requires_grad and watch.owner is self._as_owner
-            for param, watch in zip(params, self._watches, strict=True)
-        ]
-        if not changed and trainable == self._trainable:
+        groups = optimizer.param_groups
+        # An id is even, so this tells both which parameters there are and which are frozen.
+        outline = [id(param) + param.requires_grad for group in groups for param in group["params"]]
+        if outline == self._outline and not (claim and self._has_lost):
             return False
-        self._trainable = trainable
-        self._plan = None
+        for watch in self._watches:
+            if watch.owner is self._as_owner:
+                watch.hand_to()
+        self._params = list(dict.fromkeys(param for group in groups for param in group["params"]))
+        self._watches = list(map(watch_of, self._params))
+        for watch in self._watches:
+            watch.hand_to(self._as_owner)
+        self._outline, self._has_lost, self._plan = outline, False, None
         return True
 
     def _current_plan(self) -> Plan:
         if self._plan is None:
-            pairs = zip(self.named_params(), self._trainable, strict=True)
-            named = {param: label for (label, param), trainable in pairs if trainable}
-            buckets = plan_buckets([(n, p) for p, n in named.items()], _core.bucket_size())
+            trainable = [
+                (label, param)
+                for (label, param), watch in zip(self.named_params(), self._watches, strict=True)
+                if param.requires_grad and watch.owner is self._as_owner
+            ]
+            plan = self._plan = Plan(self.name(), trainable, self._op, self._process_set)
             self._bucket_of = {
                 watch_of(param): index
-                for index, bucket in enumerate(buckets)
+                for index, bucket in enumerate(plan.buckets)
                 for param in bucket.params
             }
-            params = [param for bucket in buckets for param in bucket.params]
-            if len(buckets) > 1 or self._takes_out_totals:
-                for param in params:
+            if len(plan.buckets) > 1 or plan.takes_out_totals:
+                for param in plan.params:
                     watch_of(param).look_ahead(param)
-            self._plan = Plan(
-                self.name(),
-                buckets,
-                params,
-                self._op,
-                self._process_set,
-                self._member,
-                self._takes_out_totals,
-            )
         return self._plan
 
     def _open_round(self) -> Round:
@@ -204,8 +191,10 @@ class Reducer:
     def _enter_pass(self) -> None:
         if self._gave_way is not None:
             self._gave_way.check()
-        if self._round is None and (self._follow_optimizer(claim=False) or not self._missing):
-            self._expect_gradients()
+        if self._round is None:
+            self._follow_optimizer(claim=False)
+            if self._plan is None or not self._missing:
+                self._expect_gradients()
         self._end_with_this_task()
 
     def _expect_gradients(self) -> None:
@@ -233,14 +222,9 @@ class Reducer:
         self._passes += 1
         if self._passes == self._passes_per_step:
             self._passes = 0
-            self._send_round()
+            self._open_round().send_after_backward()
             # Queued behind every other optimizer's _end_pass, so all send before any waits.
             _queue_callback(self._finish_after_backward)
-
-    def _send_round(self) -> None:
-        current = self._open_round()
-        if not current.has_status:
-            current.send_after_backward()
 
     def _finish_after_backward(self) -> None:
         if self._finish(GiveWay.IN_STALEMATE) is not None:

@@ -1,8 +1,6 @@
 """One reduction of all of an optimizer's gradients."""
 
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 
@@ -10,25 +8,31 @@ from roundel import _core
 from roundel._basics import Max
 from roundel._process_sets import ProcessSet, id_of
 from roundel.torch import _carry
-from roundel.torch._buckets import Bucket
-from roundel.torch._state import broadcast_named
+from roundel.torch._buckets import Bucket, plan_buckets
+from roundel.torch._state import NamedTensors, broadcast_named
 
 # The status is reduced with Max. These come first, then a flag for each parameter with a gradient.
 _BACKWARD, _STEPPING, _UNREDUCED, _HEADER = range(4)
 _STATUS_LABELS = [f"{_HEADER} numbers and a flag for each trainable parameter"]
 
 
-@dataclass(frozen=True)
 class Plan:
     """What stays the same from round to round."""
 
-    name: str
-    buckets: Sequence[Bucket]
-    params: list[torch.Tensor]  # the buckets', in their order
-    op: int
-    process_set: ProcessSet
-    member: int
-    takes_out_totals: bool  # see _carry
+    def __init__(
+        self, name: str, trainable: NamedTensors, op: int, process_set: ProcessSet
+    ) -> None:
+        self.name = name
+        self.op = op
+        self.process_set = process_set
+        self.buckets = plan_buckets(trainable, _core.bucket_size())
+        self.params = [param for bucket in self.buckets for param in bucket.params]
+        self.bucket_names = [f"{name}.bucket{index}" for index in range(len(self.buckets))]
+        self.status_name = f"{name}.status"
+        self.takes_out_totals = _carry.applies(op, process_set)
+        self.has_complex = any(param.is_complex() for param in self.params)
+        # Higher for a lower member, so that Max finds the lowest.
+        self.seniority = len(process_set.ranks) - (process_set.rank() or 0)
 
 
 class Round:
@@ -39,102 +43,108 @@ class Round:
     names, and with them their cache entries, stay the same.
     """
 
+    # Set by finish().
+    reduced = False  # whether gradients were exchanged
+    all_stepping = False  # whether every member came from step()
+    rank_to_follow: int | None = None  # if only some did: the lowest rank that ran backward
+
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._set_id = id_of(plan.process_set)
-        self._status = array("i")
-        self._status_sent: _core.Pending | None = None
-        self._buckets_sent: dict[int, _core.Pending] = {}
+        self._status: tuple[array[int], _core.Pending] | None = None
+        self._sent: dict[int, _core.Pending] = {}
         self._stand_ins: dict[torch.Tensor, torch.Tensor] = {}
 
-    @property
-    def has_status(self) -> bool:
-        return self._status_sent is not None
-
     def has_sent(self, index: int) -> bool:
-        return index in self._buckets_sent
+        return index in self._sent
 
     def send_bucket(self, index: int, wait_follows: bool) -> None:
         plan = self._plan
         bucket = plan.buckets[index]
-        if plan.takes_out_totals:
-            for param in bucket.params:
-                _carry.before_sending(param)
-        gradients = list(map(self._gradient_to_send, bucket.params, bucket.labels))
-        name = f"{plan.name}.bucket{index}"
-        self._buckets_sent[index] = _core.allreduce(
-            gradients, None, plan.op, 1.0, 1.0, name, self._set_id, wait_follows, bucket.labels
-        )
+        if plan.takes_out_totals or plan.has_complex:
+            self._prepare(bucket)
+        gradients: list[object] = [
+            self._stand_in_for(param) if (gradient := param.grad) is None else gradient
+            for param in bucket.params
+        ]
+        name = plan.bucket_names[index]
+        try:
+            self._sent[index] = _core.allreduce(
+                gradients, None, plan.op, 1.0, 1.0, name, self._set_id, wait_follows, bucket.labels
+            )
+        except ValueError:
+            _refuse_sparse_gradients(bucket)
+            raise
 
     def send_after_backward(self) -> None:
-        self._send_remaining_buckets()
-        # The lowest member sends the highest number.
-        self._send_status([len(self._plan.process_set.ranks) - self._plan.member, 0, 0])
+        """Does nothing if the status has been sent."""
+        if self._status is None:
+            self._send_remaining_buckets()
+            self._send_status([self._plan.seniority, False, False])
 
     def send_from_step(self, has_unreduced: bool) -> None:
-        self._send_status([0, 1, has_unreduced])
+        self._send_status([0, True, has_unreduced])
 
     def finish(self, give_way: _core.GiveWay) -> bool:
         """Wait for the round, or return False if the wait gave way. It can be called again."""
-        assert self._status_sent is not None
-        if not self._status_sent.wait_or_give_way(give_way):
+        assert self._status is not None
+        status, pending = self._status
+        if not pending.wait_or_give_way(give_way):
             return False
-        if not self.reduced:
+        self.all_stepping = not status[_BACKWARD]
+        if self.all_stepping and not status[_UNREDUCED]:
             return True
+        plan = self._plan
+        if status[_STEPPING]:
+            self._send_remaining_buckets()
+            if not self.all_stepping:
+                self.rank_to_follow = plan.process_set.ranks[-status[_BACKWARD]]
         # Every member is in the round by now, so these waits will end.
-        self._send_remaining_buckets()
-        for index in range(len(self._plan.buckets)):
-            self._buckets_sent[index].wait()
+        for index in range(len(plan.buckets)):
+            self._sent[index].wait()
+        self.reduced = True
         if self._stand_ins:
-            for param, used in zip(self._plan.params, self._status[_HEADER:], strict=True):
-                if used and param in self._stand_ins:
+            for param, is_used in zip(plan.params, status[_HEADER:], strict=True):
+                if is_used and param in self._stand_ins:
                     param.grad = self._stand_ins[param]
-        if self._plan.takes_out_totals:
-            for param in self._plan.params:
+        if plan.takes_out_totals:
+            for param in plan.params:
                 _carry.note_total(param)
         return True
 
-    @property
-    def reduced(self) -> bool:
-        """Of a finished round: whether gradients were exchanged."""
-        return bool(self._status[_BACKWARD] or self._status[_UNREDUCED])
-
-    @property
-    def all_stepping(self) -> bool:
-        """Of a finished round: whether every member came from step()."""
-        return not self._status[_BACKWARD]
-
-    @property
-    def rank_to_follow(self) -> int | None:
-        """Of a finished round that some joined only from step(): the lowest that ran backward."""
-        if self._status[_BACKWARD] and self._status[_STEPPING]:
-            return self._plan.process_set.ranks[-self._status[_BACKWARD]]
-        return None
-
     def _send_status(self, header: list[int]) -> None:
-        self._status.fromlist(header + [param.grad is not None for param in self._plan.params])
-        name = f"{self._plan.name}.status"
-        self._status_sent = _core.allreduce(
-            [self._status], None, Max, 1.0, 1.0, name, self._set_id, True, _STATUS_LABELS
+        plan = self._plan
+        status = array("i", header + [param.grad is not None for param in plan.params])
+        pending = _core.allreduce(
+            [status], None, Max, 1.0, 1.0, plan.status_name, self._set_id, True, _STATUS_LABELS
         )
+        self._status = status, pending
 
     def _send_remaining_buckets(self) -> None:
         for index in range(len(self._plan.buckets)):
-            if index not in self._buckets_sent:
+            if index not in self._sent:
                 self.send_bucket(index, True)
 
-    def _gradient_to_send(self, param: torch.Tensor, label: str) -> object:
-        gradient = param.grad
-        if gradient is None:
-            gradient = self._stand_ins[param] = torch.zeros_like(param)
-        elif gradient.is_sparse:
+    def _prepare(self, bucket: Bucket) -> None:
+        for param in bucket.params:
+            if self._plan.takes_out_totals:
+                _carry.before_sending(param)
+            if param.grad is not None and param.grad.is_conj():
+                param.grad = param.grad.resolve_conj()
+
+    def _stand_in_for(self, param: torch.Tensor) -> torch.Tensor:
+        """Zeros, which become the gradient only if another member has one."""
+        zeros = self._stand_ins[param] = torch.zeros_like(param)
+        return zeros
+
+
+def _refuse_sparse_gradients(bucket: Bucket) -> None:
+    for param, label in zip(bucket.params, bucket.labels, strict=True):
+        if param.grad is not None and param.grad.is_sparse:
             raise ValueError(
                 f"'{label}' has a sparse gradient, and only dense ones can be reduced; make its "
                 "embedding with sparse=False"
-            )
-        elif gradient.is_conj() or gradient.is_neg():
-            gradient = param.grad = gradient.resolve_conj().resolve_neg()
-        return gradient
+            ) from None
 
 
 def take_gradients_of(rank: int, plan: Plan) -> None:

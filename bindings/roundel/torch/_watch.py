@@ -13,6 +13,12 @@ class Listener(Protocol):
 
     def after_accumulation(self, watch: "Watch", param: torch.Tensor) -> None: ...
 
+    def lose_parameter(self) -> None: ...
+
+
+def _nobody() -> None:
+    return None
+
 
 class Watch:
     """Passes a parameter's hooks on to the one reducer that owns it at present.
@@ -22,12 +28,18 @@ class Watch:
     """
 
     def __init__(self, param: torch.Tensor) -> None:
-        self.owner: Callable[[], Listener | None] = lambda: None
+        self.owner: Callable[[], Listener | None] = _nobody
         # The names of the optimizers that start with this parameter, by all their parameters.
         self.round_names: dict[tuple[int, ...], str] = {}
         self._param = weakref.ref(param)
         self._looks_ahead = False
         _register(param, lambda: param.register_post_accumulate_grad_hook(self._after))
+
+    def hand_to(self, owner: Callable[[], Listener | None] = _nobody) -> None:
+        previous = self.owner()
+        if previous is not None and self.owner is not owner:
+            previous.lose_parameter()
+        self.owner = owner
 
     def look_ahead(self, param: torch.Tensor) -> None:
         """Report before accumulation too, which costs time that most owners can save."""
