@@ -3,7 +3,7 @@ project(
   'cpp',
   version: '0.1.0',
   meson_version: '>=1.0',
-  default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2'],
+  default_options: ['cpp_std=c++20', 'buildtype=release', 'b_ndebug=if-release', 'warning_level=2'],
 )
 
 compiler = meson.get_compiler('cpp')
@@ -34,7 +34,7 @@ wanted = {
 if get_option('mpi')
   wanted += {'mpi': ['mpi', '', 'libopenmpi-dev', 'openmpi']}
 endif
-if get_option('library')
+if get_option('library') or get_option('tests')
   wanted += {'eigen': ['eigen3', '>=3.4', 'libeigen3-dev', 'eigen']}
 endif
 if get_option('tests')

@@ -21,6 +21,8 @@ from tqdm import tqdm
 
 import roundel.torch as hvd
 
+LEARNING_RATE = 0.01
+
 Split = tuple[torch.Tensor, torch.Tensor]  # images and labels
 
 
@@ -81,7 +83,7 @@ def make_model(classes: int) -> nn.Module:
 def train(model: nn.Module, data: Split, epochs: int, batch_size: int) -> float:
     """Train in place, and return the samples per second of all ranks together."""
     images, labels = data
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+    optimizer = torch.optim.Adam(model.parameters(), lr=LEARNING_RATE)
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     optimizer = hvd.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
     hvd.broadcast_optimizer_state(optimizer, root_rank=0)

@@ -1,6 +1,7 @@
 #include "runtime/negotiation/ballot.hpp"
 
 #include <algorithm>
+#include <functional>
 
 namespace roundel {
 

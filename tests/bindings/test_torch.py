@@ -1,0 +1,177 @@
+"""What roundel.torch adds to the collectives that test_numpy.py covers."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import roundel.torch as hvd
+from support.ranks import Job, on
+
+JOBS = Job(1), Job(3)
+NAMES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
+DTYPES = [getattr(torch, name) for name in NAMES.split()]
+
+
+def block(rank, *shape):
+    return torch.randint(5, shape, generator=torch.Generator().manual_seed(rank)).float()
+
+
+def total(*shape):
+    return sum(block(rank, *shape) for rank in range(hvd.size()))
+
+
+def check(result, expected):
+    torch.testing.assert_close(result, expected, rtol=0, atol=0)
+
+
+@on(*JOBS)
+def test_every_collective_on_every_dtype():
+    rank, size = hvd.rank(), hvd.size()
+    for dtype in DTYPES:
+        blocks = [block(other, size, 9).to(dtype) for other in range(size)]
+        summed = total(size, 9).to(dtype)
+        check(hvd.allreduce(blocks[rank], op=hvd.Sum), summed)
+        check(hvd.reducescatter(blocks[rank], op=hvd.Sum), summed[rank : rank + 1])
+        check(hvd.broadcast(blocks[rank], size - 1), blocks[-1])
+        check(hvd.allgather(blocks[rank][:rank]), torch.cat([b[:r] for r, b in enumerate(blocks)]))
+        rows, counts = hvd.alltoall(blocks[rank], torch.ones(size, dtype=torch.int32))
+        check(rows, torch.stack([one[rank] for one in blocks]))
+        check(counts, torch.ones(size, dtype=torch.int32))
+
+
+@on(*JOBS)
+def test_unusual_shapes_and_layouts():
+    rank = hvd.rank()
+    for shape in (), (0,), (3, 0, 2):
+        check(hvd.allreduce(block(rank, *shape), op=hvd.Sum), total(*shape))
+    check(hvd.allreduce(block(rank, 3).expand(2, 3), op=hvd.Sum), total(3).expand(2, 3))
+    check(hvd.allreduce_(block(rank, 6, 4)[::2].t(), op=hvd.Sum), total(6, 4)[::2].t())
+
+    for ranks_with_channels_last in range(hvd.size()), [1]:
+        image = block(rank, 2, 3, 4, 5)
+        if rank in ranks_with_channels_last:
+            image = image.to(memory_format=torch.channels_last)
+        result = hvd.allreduce(image, op=hvd.Sum)
+        assert result.stride() == image.stride()
+        check(result, total(2, 3, 4, 5))
+        check(hvd.allgather(image)[:2], block(0, 2, 3, 4, 5))
+        check(hvd.broadcast_(image, 0), block(0, 2, 3, 4, 5))
+
+
+@on(*JOBS)
+def test_lazy_conjugates_and_parameters():
+    size = hvd.size()
+    number = torch.tensor([1 + 2j])
+    check(hvd.allreduce(number.conj(), op=hvd.Sum), torch.tensor([1 - 2j]) * size)
+    check(hvd.allreduce(number.conj().imag, op=hvd.Sum), torch.tensor([-2.0 * size]))
+    weight = nn.Parameter(torch.ones(2))
+    assert hvd.allreduce_(weight, op=hvd.Sum) is weight
+    assert weight.tolist() == [size, size]
+    assert hvd.allreduce(torch.tensor(40000.0).half()) == 40000
+
+
+@on(Job(3))
+def test_memory_in_flight_outlives_its_tensor():
+    tensor = torch.ones(1 << 20)
+    if hvd.rank() == 0:
+        handle = hvd.allreduce_async(tensor, name="moved", op=hvd.Sum)
+        tensor.data = torch.zeros(1)
+    hvd.barrier()
+    if hvd.rank() != 0:
+        handle = hvd.allreduce_async(tensor, name="moved", op=hvd.Sum)
+    check(hvd.synchronize(handle), torch.full((1 << 20,), 3.0))
+
+
+@on(Job(1))
+def test_tensors_that_cannot_be_sent():
+    with pytest.raises(TypeError, match=r"expected a torch\.Tensor, but got float"):
+        hvd.allreduce(1.0)
+    with pytest.raises(ValueError, match="to_dense"):
+        hvd.allreduce(torch.eye(2).to_sparse())
+    with pytest.raises(ValueError, match="resolve_conj"):
+        hvd.allreduce_(torch.tensor([1j]).conj())
+    with pytest.raises(ValueError, match="meta"):
+        hvd.allreduce(torch.ones(2, device="meta"))
+    with pytest.raises(ValueError, match="float8"):
+        hvd.allreduce(torch.ones(2).to(torch.float8_e5m2))
+    with pytest.raises(ValueError, match=r"pass model\.state_dict\(\)"):
+        hvd.broadcast_parameters(nn.Sequential(), 0)
+
+
+def make_model(seed, outputs=2):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.Linear(4, outputs))
+    model[2].weight = model[0].weight
+    for _ in range(seed):
+        model(torch.randn(3, 4))
+    return model
+
+
+@on(*JOBS)
+def test_broadcast_parameters_takes_every_usual_form():
+    root = hvd.size() - 1
+    model = make_model(hvd.rank())
+    hvd.broadcast_parameters(model.state_dict(), root_rank=root)
+    check(model.state_dict(), make_model(root).state_dict())
+    for form in nn.Module.named_parameters, nn.Module.parameters:
+        model = make_model(hvd.rank())
+        hvd.broadcast_parameters(form(model), root)
+        check(list(model.parameters()), list(make_model(root).parameters()))
+
+
+@on(Job(3))
+def test_broadcast_parameters_names_the_tensor_that_differs():
+    model = make_model(hvd.rank(), outputs=5 if hvd.rank() == 2 else 2)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(hvd.HorovodInternalError, match=r"rank 2 sent '3.bias' float32\[5\]"):
+        hvd.broadcast_parameters(model.state_dict(), 0)
+    check(model.state_dict(), before)
+
+
+def trained(make_optimizer, steps):
+    model = make_model(0)
+    optimizer = make_optimizer(model.parameters())
+    inputs = torch.randn(5, 4)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = model(inputs).square().sum()
+        loss.backward()
+        return loss
+
+    for _ in range(steps):
+        optimizer.step(closure)
+    return model, optimizer
+
+
+@on(*JOBS)
+def test_optimizer_state_comes_from_the_root_whoever_has_any():
+    root = hvd.size() - 1
+    for kind, options in (torch.optim.Adam, {"betas": (0.5, 0.6)}), (torch.optim.LBFGS, {}):
+        for root_steps, other_steps in (2, 0), (0, 2), (0, 0):
+
+            def on_root(params, kind=kind, options=options):
+                return kind(params, lr=0.125, **options)
+
+            expected = trained(on_root, root_steps)[1].state_dict()
+            arguments = (on_root, root_steps) if hvd.rank() == root else (kind, other_steps)
+            model, optimizer = trained(*arguments)
+            weights, group = copy.deepcopy(model.state_dict()), optimizer.param_groups[0]
+            hvd.broadcast_optimizer_state(optimizer, root)
+            check(optimizer.state_dict()["state"], expected["state"])
+            assert optimizer.state_dict()["param_groups"] == expected["param_groups"]
+            assert optimizer.param_groups[0] is group
+            check(model.state_dict(), weights)
+
+
+@on(Job(3))
+def test_optimizer_state_that_cannot_be_sent_fails_everywhere():
+    optimizer = torch.optim.SGD(make_model(0, outputs=2 + hvd.rank()).parameters(), lr=1)
+    with pytest.raises(hvd.HorovodInternalError, match=r"parameter 5, shape \[3, 4\]"):
+        hvd.broadcast_optimizer_state(optimizer, 0)
+    optimizer = torch.optim.SGD(make_model(0).parameters(), lr=1)
+    optimizer.param_groups[0]["source"] = (number for number in range(3))
+    with pytest.raises(hvd.HorovodInternalError, match=r"rank 0 cannot pickle.*generator"):
+        hvd.broadcast_optimizer_state(optimizer, 0)

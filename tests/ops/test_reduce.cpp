@@ -1,0 +1,139 @@
+#include <doctest/doctest.h>
+#include <hwy/targets.h>
+
+#include <Eigen/Core>
+#include <cstring>
+#include <numeric>
+
+#include "ops/cpu/reduce.hpp"
+#include "ops/cpu/reduce_simd.hpp"
+#include "tests/support/oracle.hpp"
+
+namespace roundel::test {
+namespace {
+
+/// Runs `body` on each instruction set that both this CPU and the build have.
+void on_each_target(const std::function<void()>& body) {
+  const std::vector<std::int64_t> targets = hwy::SupportedAndGeneratedTargets();
+  REQUIRE(!targets.empty());
+  for (const std::int64_t target : targets) {
+    hwy::SetSupportedTargetsForTest(target);
+    const std::string name = hwy::TargetName(target);
+    INFO("target ", name);
+    REQUIRE(cpu::simd_target() == name);
+    body();
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+/// Everything sits one byte off its alignment, between guard bytes.
+Bytes run_kernel(const Reduction& reduction, const std::vector<Bytes>& terms) {
+  constexpr std::byte kGuard{0xA5};
+  std::vector<Bytes> shifted = terms;
+  std::vector<const std::byte*> sources;
+  for (Bytes& term : shifted) {
+    term.insert(term.begin(), kGuard);
+    sources.push_back(term.data() + 1);
+  }
+  const std::size_t count = terms[0].size() / size_of(reduction.input);
+  Bytes output(count * size_of(reduction.output) + 2, kGuard);
+  Bytes mirror = output;
+  cpu::reduce(reduction, sources, &output[1], &mirror[1], count);
+  CHECK((output.front() == kGuard && output.back() == kGuard && output == mirror));
+  return {output.begin() + 1, output.end() - 1};
+}
+
+template <typename T>
+Bytes bytes_of(const std::vector<T>& values) {
+  const auto bytes = std::as_bytes(std::span(values));
+  return {bytes.begin(), bytes.end()};
+}
+
+template <typename T>
+void check_one(DType dtype, ReduceOp op, const std::vector<T>& values, T expected) {
+  std::vector<Bytes> terms;
+  terms.reserve(values.size());
+  for (const T value : values) terms.push_back(bytes_of<T>({value}));
+  const Reduction reduction = Reduction::of(dtype, op, 1, 1, static_cast<int>(values.size()));
+  CHECK(run_kernel(reduction, terms) == bytes_of<T>({expected}));
+}
+
+template <typename Half>
+void check_conversions(DType dtype) {
+  std::vector<Half> halves;
+  std::vector<float> wide;
+  std::vector<float> probes;
+  for (std::uint32_t bits = 0; bits <= UINT16_MAX; ++bits) {
+    halves.push_back(Eigen::numext::bit_cast<Half>(static_cast<std::uint16_t>(bits)));
+    wide.push_back(static_cast<float>(halves.back()));
+    if (bits == 0) continue;
+    // Rounding goes wrong at the ties between neighbours, and one float to either side.
+    const auto tie = static_cast<float>((double{wide[bits - 1]} + wide[bits]) / 2);
+    probes.insert(probes.end(),
+                  {wide[bits], tie, std::nextafter(tie, 0.0F), std::nextafter(tie, 2 * tie)});
+  }
+  probes.insert(probes.end(), {65519.99F, 65520.0F, -65520.0F, 1e30F, 3.4e38F, 1e-40F});
+  const std::vector<Half> rounded(probes.begin(), probes.end());
+  on_each_target([&] {
+    CHECK(same_elements(DType::kFloat32, run_kernel({dtype, DType::kFloat32}, {bytes_of(halves)}),
+                        bytes_of(wide)));
+    CHECK(same_elements(dtype, run_kernel({DType::kFloat32, dtype}, {bytes_of(probes)}),
+                        bytes_of(rounded)));
+  });
+}
+
+}  // namespace
+
+TEST_CASE("every SIMD target matches the scalar reference, for every dtype and op") {
+  on_each_target([] {
+    std::mt19937_64 random(1);
+    for (std::size_t index = 0; index < kDTypes.size(); ++index) {
+      const auto dtype = static_cast<DType>(index);
+      for (const ReduceOp op : {ReduceOp::kAverage, ReduceOp::kSum, ReduceOp::kMin, ReduceOp::kMax,
+                                ReduceOp::kProduct}) {
+        if (dtype == DType::kBool && op == ReduceOp::kAverage) continue;
+        if (info(dtype).category == Category::kComplex && op > ReduceOp::kSum) continue;
+        for (int variant = 0; variant < 20; ++variant) {
+          const bool scalable = dtype != DType::kBool;
+          const Arithmetic how{op, scalable && variant % 2 == 1 ? 0.3 : 1.0,
+                               scalable && variant % 4 >= 2 ? -1.7 : 1.0};
+          const int ranks = 1 + variant / 4;
+          const std::size_t count = random() % 1100;
+          std::vector<Bytes> terms(static_cast<std::size_t>(ranks));
+          for (Bytes& term : terms) term = arbitrary_elements(dtype, count, random);
+          const Reduction reduction = Reduction::of(dtype, op, how.prescale, how.postscale, ranks);
+          const Bytes expected = expected_reduction(dtype, how, terms);
+
+          INFO(info(dtype).name, " ", name_of(op), " variant ", variant);
+          CHECK(same_elements(dtype, run_kernel(reduction, terms), expected));
+          const Bytes partial = run_kernel(reduction.first_stage(), terms);
+          CHECK(same_elements(dtype, run_kernel(reduction.last_stage(), {partial}), expected));
+        }
+      }
+    }
+  });
+}
+
+TEST_CASE("every SIMD target converts every half value, and rounds every tie, as Eigen does") {
+  check_conversions<Eigen::half>(DType::kFloat16);
+  check_conversions<Eigen::bfloat16>(DType::kBFloat16);
+}
+
+TEST_CASE("averages do not overflow their type, and integer ones are exact") {
+  const Eigen::half large(40000.0F);
+  check_one<Eigen::half>(DType::kFloat16, ReduceOp::kAverage, {large, large}, large);
+  check_one<std::uint8_t>(DType::kUInt8, ReduceOp::kAverage, {200, 210}, 205);
+  check_one<std::int32_t>(DType::kInt32, ReduceOp::kAverage, {-1, -2}, -1);
+  check_one<std::int32_t>(DType::kInt32, ReduceOp::kAverage, std::vector(49, 1), 1);
+  const std::int64_t odd = (std::int64_t{1} << 60) + 1;
+  check_one<std::int64_t>(DType::kInt64, ReduceOp::kAverage, {odd, odd, odd}, odd);
+}
+
+TEST_CASE("half types accumulate in float32") {
+  // In bfloat16 itself, 256 + 1 is 256.
+  const std::vector<Eigen::bfloat16> terms{Eigen::bfloat16(256.0F), Eigen::bfloat16(1.0F),
+                                           Eigen::bfloat16(1.0F)};
+  check_one(DType::kBFloat16, ReduceOp::kSum, terms, Eigen::bfloat16(258.0F));
+}
+
+}  // namespace roundel::test

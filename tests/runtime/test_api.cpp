@@ -1,0 +1,135 @@
+// The public C++ interface, as a user has it. It runs alone and on any number of ranks.
+#include <doctest/doctest.h>
+
+#include <numeric>
+#include <roundel/eigen.hpp>
+
+namespace {
+
+using roundel::ReduceOp;
+
+/// Starting afresh for each case also shows that init() works after shutdown().
+struct Job {
+  Job() {
+    roundel::init();
+    rank = roundel::rank();
+    size = roundel::size();
+  }
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  ~Job() { roundel::shutdown(); }
+
+  [[nodiscard]] int rank_sum() const { return size * (size - 1) / 2; }
+
+  int rank;
+  int size;
+};
+
+}  // namespace
+
+TEST_CASE("calls outside init and shutdown say so") {
+  CHECK_FALSE(roundel::is_initialized());
+  CHECK_THROWS_WITH_AS(roundel::rank(), doctest::Contains("init()"), roundel::NotInitializedError);
+  CHECK_THROWS_AS(roundel::barrier(), roundel::NotInitializedError);
+}
+
+TEST_CASE_FIXTURE(Job, "spans are reduced and broadcast") {
+  CHECK(roundel::local_rank() == rank);
+  CHECK(roundel::local_size() == size);
+  CHECK(roundel::cross_rank() == 0);
+  CHECK(roundel::cross_size() == 1);
+
+  std::vector<double> values(3, 2.0 * rank);
+  std::array<double, 3> maxima{};
+  roundel::allreduce(values, std::span(maxima), {.op = ReduceOp::kMax});
+  CHECK(maxima[2] == 2 * (size - 1));
+  roundel::allreduce(std::span(values));
+  CHECK(values[0] == doctest::Approx(size - 1));
+
+  std::vector<int> left(2, rank);
+  std::vector<int> right(5, 1);
+  roundel::grouped_allreduce<int>({left, right}, {.op = ReduceOp::kSum, .postscale = 2});
+  CHECK(left == std::vector(2, 2 * rank_sum()));
+  CHECK(right == std::vector(5, 2 * size));
+
+  std::vector<Eigen::half> halves(4, Eigen::half(static_cast<float>(rank)));
+  roundel::broadcast(std::span(halves), size - 1);
+  CHECK(static_cast<float>(halves[3]) == static_cast<float>(size - 1));
+  CHECK_THROWS_AS(roundel::broadcast(std::span(halves), size), roundel::UsageError);
+}
+
+TEST_CASE_FIXTURE(Job, "a handle waits when it is asked, replaced or destroyed") {
+  std::array<std::vector<int>, 3> values{{{1}, {2}, {rank}}};
+  {
+    roundel::Handle handle = roundel::allreduce_async(std::span(values[0]), {.op = ReduceOp::kSum});
+    handle.wait();
+    CHECK(handle.done());
+    handle = roundel::allreduce_async(std::span(values[1]), {.op = ReduceOp::kSum});
+    handle = roundel::broadcast_async(std::span(values[2]), 0);
+    CHECK(values[1][0] == 2 * size);
+  }
+  CHECK(values[0][0] == size);
+  CHECK(values[2][0] == 0);
+}
+
+TEST_CASE_FIXTURE(Job, "spans of uneven length are gathered, exchanged and scattered") {
+  const std::vector<int> mine(static_cast<std::size_t>(rank), rank);
+  std::vector<int> expected;
+  for (int other = 0; other < size; ++other) {
+    expected.insert(expected.end(), static_cast<std::size_t>(other), other);
+  }
+  const auto gathered = roundel::allgather(std::span(mine));
+  CHECK(gathered.values == expected);
+  CHECK(gathered.counts.back() == size - 1);
+
+  std::vector<std::int64_t> all_to_first(static_cast<std::size_t>(size));
+  all_to_first[0] = rank;
+  CHECK(roundel::alltoall(std::span(mine), all_to_first).values ==
+        (rank == 0 ? expected : std::vector<int>()));
+
+  std::vector<int> counting(static_cast<std::size_t>(size));
+  std::iota(counting.begin(), counting.end(), 0);
+  CHECK(roundel::reducescatter(std::span(counting), {.op = ReduceOp::kSum}) ==
+        std::vector{rank * size});
+}
+
+TEST_CASE_FIXTURE(Job, "Eigen matrices match by position, whatever their storage order") {
+  const Eigen::Matrix<double, 2, 3> base{{1, 2, 3}, {4, 5, 6}};
+  Eigen::MatrixXd by_columns = base;
+  Eigen::Matrix<double, 2, 3, Eigen::RowMajor> by_rows = base;
+  if (rank == 0) {
+    roundel::allreduce(by_columns, {.op = ReduceOp::kSum});
+  } else {
+    roundel::allreduce(by_rows, {.op = ReduceOp::kSum});
+    by_columns = by_rows;
+  }
+  CHECK(by_columns == base * size);
+
+  Eigen::Matrix3i grid = Eigen::Matrix3i::Constant(rank + 1);
+  roundel::broadcast(grid.row(1), size - 1);
+  CHECK(grid.col(2) == Eigen::Vector3i(rank + 1, size, rank + 1));
+  roundel::allreduce_async(grid, {.op = ReduceOp::kMin}).wait();
+  CHECK(grid.col(0) == Eigen::Vector3i(1, size, 1));
+
+  const Eigen::MatrixXd stacked = roundel::allgather(base * rank);
+  CHECK(stacked.rows() == 2 * size);
+  CHECK(stacked.bottomRows(2) == base * (size - 1));
+  CHECK(roundel::reducescatter(stacked, {.op = ReduceOp::kMax}) == base * rank);
+  CHECK(roundel::alltoall(stacked).topRows(2) == base * rank);
+}
+
+TEST_CASE_FIXTURE(Job, "a process set holds only its members") {
+  if (size == 1) {
+    CHECK_THROWS_AS(roundel::add_process_set({0}), roundel::UsageError);
+    return;
+  }
+  const roundel::ProcessSet last = roundel::add_process_set({size - 1});
+  std::vector<int> values{rank};
+  if (rank == size - 1) {
+    roundel::allreduce(std::span(values), {.op = ReduceOp::kSum, .process_set = last});
+    CHECK(values[0] == rank);
+  } else {
+    CHECK_THROWS_AS(roundel::barrier(last), roundel::UsageError);
+  }
+  roundel::remove_process_set(last);
+}

@@ -1,0 +1,210 @@
+#include <doctest/doctest.h>
+
+#include <latch>
+
+#include "tests/support/thread_world.hpp"
+
+namespace roundel::test {
+namespace {
+
+using doctest::Contains;
+using Floats = std::vector<float>;
+
+/// Three ranks on each back end.
+void on_each_path(const std::function<void(Runtime&, int)>& body) {
+  for (const std::vector<int>& hosts : {std::vector{0, 0, 0}, {0, 1, 2}, {0, 0, 2}}) {
+    run_ranks(hosts, {}, [&](Runtime& runtime) { body(runtime, runtime.placement().rank); });
+  }
+}
+
+void run(Runtime& runtime, Request request) { runtime.submit(std::move(request), Then::kWait).wait(); }
+
+void check_usable(Runtime& runtime) {
+  Floats ones{1};
+  run(runtime, sum_of(ones, "x"));
+  CHECK(ones[0] == 3);
+}
+
+}  // namespace
+
+TEST_CASE("placement follows the hosts, even or not") {
+  const std::vector hosts{0, 1, 1, 0, 1};
+  const auto of = [&](int rank) {
+    const Placement place = Placement::of(rank, hosts);
+    return std::array{place.local_rank, place.local_size, place.cross_rank, place.cross_size};
+  };
+  CHECK(of(0) == std::array{0, 2, 0, 2});
+  CHECK(of(1) == std::array{0, 3, 1, 2});
+  CHECK(of(2) == std::array{1, 3, 0, 2});
+  CHECK(of(3) == std::array{1, 2, 1, 2});
+  CHECK(of(4) == std::array{2, 3, 0, 1});
+}
+
+TEST_CASE("a disagreement names what each rank sent, changes no buffer, and is survived") {
+  on_each_path([](Runtime& runtime, int rank) {
+    const auto expect = [&](const std::function<void(Request&)>& deviate, const std::string& text) {
+      Floats values{1, 2, 3, 4};
+      Request request = sum_of(values, "x");
+      deviate(request);
+      CHECK(message_of<CollectiveError>([&] { run(runtime, request); }) == text);
+      CHECK(values == Floats{1, 2, 3, 4});
+      check_usable(runtime);
+    };
+    const std::string prefix = "allreduce 'x' failed: ranks disagree on the ";
+    expect([&](Request& request) { request.operands[0].input.shape[0] = rank == 1 ? 3 : 4; },
+           prefix + "tensor: ranks 0, 2 sent float32[4]; rank 1 sent float32[3]");
+    expect(
+        [&](Request& request) {
+          if (rank == 0) request.operands[0].input.dtype = DType::kInt32;
+        },
+        prefix + "tensor: rank 0 sent int32[4]; ranks 1-2 sent float32[4]");
+    expect([&](Request& request) { request.op = rank == 2 ? ReduceOp::kMax : ReduceOp::kSum; },
+           prefix + "arguments: ranks 0-1 sent op=Sum; rank 2 sent op=Max");
+    expect([&](Request& request) { request.prescale = rank == 2 ? 0.5 : 1; },
+           prefix +
+               "arguments: ranks 0-1 sent op=Sum; rank 2 sent op=Sum, prescale_factor=0.5, "
+               "postscale_factor=1");
+    expect(
+        [&](Request& request) {
+          request.kind = Kind::kBroadcast;
+          request.root = rank / 2;
+        },
+        "broadcast 'x' failed: ranks disagree on the arguments: ranks 0-1 sent root_rank=0; rank 2 "
+        "sent root_rank=1");
+  });
+}
+
+TEST_CASE("a name in flight is refused, and the first operation stays good") {
+  on_each_path([](Runtime& runtime, int rank) {
+    Floats first{1};
+    Floats second{1};
+    std::optional<Ticket> ticket;
+    if (rank == 0) {
+      ticket = runtime.submit(sum_of(first, "twice"), Then::kCompute);
+      CHECK_THROWS_WITH_AS(run(runtime, sum_of(second, "twice")), Contains("already in flight"),
+                           UsageError);
+    }
+    check_usable(runtime);
+    if (rank != 0) ticket = runtime.submit(sum_of(first, "twice"), Then::kWait);
+    if (ticket) ticket->wait();
+    CHECK(first[0] == 3);
+  });
+}
+
+TEST_CASE("the coordinator finishes an operation that nobody waits for") {
+  on_each_path([](Runtime& runtime, int /*rank*/) {
+    Floats values(100'000, 1);
+    const Ticket ticket = runtime.submit(sum_of(values), Then::kCompute);
+    while (!ticket.done()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    CHECK(values == Floats(100'000, 3));
+  });
+}
+
+TEST_CASE("many threads on each rank submit and wait at once") {
+  on_each_path([](Runtime& runtime, int rank) {
+    run_threads(4, [&](std::size_t thread) {
+      for (std::size_t call = 0; call < 60; ++call) {
+        Floats values(1 + call * call * thread, static_cast<float>(rank) + static_cast<float>(call));
+        const Then then = (call + thread) % 2 == 0 ? Then::kWait : Then::kCompute;
+        runtime.submit(sum_of(values, std::to_string(thread)), then).wait();
+        CHECK(values == Floats(values.size(), static_cast<float>(3 + 3 * call)));
+      }
+    });
+  });
+}
+
+TEST_CASE("a rank's shutdown fails what needs it, and nothing else") {
+  on_each_path([](Runtime& runtime, int rank) {
+    const int pair = runtime.add_process_set({0, 1});
+    if (rank == 2) return;
+    Floats values{1};
+    for (int attempt = 0; attempt < 2; ++attempt) {
+      CHECK_THROWS_WITH_AS(run(runtime, sum_of(values, "x")), Contains("rank 2 has shut down"),
+                           CollectiveError);
+      run(runtime, sum_of(values, "x", pair));
+    }
+    CHECK(values[0] == 4);
+  });
+}
+
+TEST_CASE("shutdown does not wait for ranks that are busy elsewhere") {
+  for (const std::vector<int>& hosts : {std::vector{0, 0, 0}, {0, 1, 2}, {0, 0, 2}}) {
+    std::latch left(1);
+    run_ranks(hosts, {}, [&](Runtime& runtime) {
+      if (runtime.placement().rank != 1) return left.wait();
+      runtime.shutdown();
+      left.count_down();
+      Floats values{1};
+      CHECK_THROWS_AS(run(runtime, sum_of(values)), CollectiveError);
+    });
+  }
+}
+
+TEST_CASE("a rank that goes without a word is named") {
+  auto transports = thread_transports({0, 0, 0});
+  std::latch started(3);
+  run_threads(3, [&](std::size_t rank) {
+    const auto runtime = std::make_shared<Runtime>(std::move(transports[rank]), Environment{});
+    started.arrive_and_wait();
+    if (rank == 1) return;
+    Floats values{1};
+    CHECK_THROWS_WITH_AS(run(*runtime, sum_of(values, "x")),
+                         Contains("allreduce 'x' failed: rank 1 died"), CollectiveError);
+  });
+}
+
+TEST_CASE("process sets are checked, removed, and their numbers reused") {
+  on_each_path([](Runtime& runtime, int rank) {
+    CHECK_THROWS_WITH_AS(runtime.add_process_set({0, 3}), Contains("out of range"), UsageError);
+    CHECK_THROWS_WITH_AS(runtime.add_process_set({1, 1}), Contains("repeats"), UsageError);
+    CHECK_THROWS_WITH_AS(runtime.add_process_set({2, 1, 0}), Contains("already has"), UsageError);
+    CHECK_THROWS_WITH_AS(runtime.add_process_set({rank / 2}),
+                         Contains("ranks 0-1 sent add [0]; rank 2 sent add [1]"), CollectiveError);
+    for (int outsider = 0; outsider < 3; ++outsider) {
+      const int id = runtime.add_process_set({(outsider + 1) % 3, (outsider + 2) % 3});
+      CHECK(id == 1);
+      Floats values{static_cast<float>(rank)};
+      std::optional<Ticket> orphan;
+      if (rank == outsider) {
+        CHECK_THROWS_WITH_AS(run(runtime, sum_of(values, "", id)), Contains("is not in"), UsageError);
+      } else {
+        run(runtime, sum_of(values, "", id));
+        CHECK(values[0] == static_cast<float>(3 - outsider));
+        orphan = runtime.submit(sum_of(values, std::to_string(rank), id), Then::kCompute);
+      }
+      runtime.remove_process_set(id);
+      if (orphan) CHECK_THROWS_WITH_AS(orphan->wait(), Contains("was removed"), CollectiveError);
+    }
+  });
+}
+
+TEST_CASE("a wait gives way in a stalemate, also one that spans process sets") {
+  on_each_path([](Runtime& runtime, int rank) {
+    for (const int other_set : {0, runtime.add_process_set({0, 1})}) {
+      Floats gradients{1};
+      Floats loss{1};
+      const bool in_other = rank < 2 || other_set == 0;
+      if (rank == 1) run(runtime, sum_of(loss, "loss", other_set));
+      const Ticket ticket = runtime.submit(sum_of(gradients, "gradients"), Then::kWait);
+      if (rank != 1 && in_other) {
+        CHECK_FALSE(ticket.wait({{}, GiveWay::kInStalemate}));
+        run(runtime, sum_of(loss, "loss", other_set));
+      }
+      CHECK(ticket.wait({{}, GiveWay::kInDeadlock}));
+      CHECK(gradients[0] == 3);
+    }
+  });
+}
+
+TEST_CASE("a wait does not give way to a rank that is only late") {
+  on_each_path([](Runtime& runtime, int rank) {
+    const int pair = runtime.add_process_set({1, 2});
+    Floats values{1};
+    if (rank == 2) std::this_thread::sleep_for(4 * kTick);
+    if (rank != 0) run(runtime, sum_of(values, "", pair));
+    CHECK(runtime.submit(sum_of(values), Then::kWait).wait({{}, GiveWay::kInStalemate}));
+    CHECK(values[0] == 5);
+  });
+}
+
+}  // namespace roundel::test

@@ -1,0 +1,158 @@
+#include "tests/support/thread_world.hpp"
+
+#include <doctest/doctest.h>
+
+#include <deque>
+#include <random>
+
+namespace roundel::test {
+namespace {
+
+struct Message {
+  std::vector<std::byte> bytes;
+  bool received = false;
+};
+
+/// The mutex guards the queues and the messages in them.
+struct Network {
+  std::vector<int> hosts;
+  std::mutex mutex;
+  std::map<std::tuple<int, int, int>, std::deque<std::shared_ptr<Message>>> queues;
+};
+
+class PolledTransfer final : public Transfer {
+ public:
+  explicit PolledTransfer(std::function<bool()> poll) : poll_(std::move(poll)) {}
+  bool finished() override { return finished_ = finished_ || poll_(); }
+
+ private:
+  std::function<bool()> poll_;
+  bool finished_ = false;
+};
+
+class ThreadTransport final : public Transport {
+ public:
+  ThreadTransport(std::shared_ptr<Network> network, int rank)
+      : network_(std::move(network)), rank_(rank), random_(static_cast<unsigned>(rank) + 1) {}
+
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] const std::vector<int>& hosts() const override { return network_->hosts; }
+
+  std::unique_ptr<Transfer> send(int to, int tag, std::span<const std::byte> data) override {
+    const auto message = std::make_shared<Message>();
+    message->bytes.assign(data.begin(), data.end());
+    const std::lock_guard lock(network_->mutex);
+    network_->queues[{rank_, to, tag}].push_back(message);
+    progress();
+    return std::make_unique<PolledTransfer>([this, message, data] {
+      const std::lock_guard polling(network_->mutex);
+      progress();
+      if (!message->received) return false;
+      if (!std::equal(data.begin(), data.end(), message->bytes.begin())) {
+        throw CollectiveError("a buffer changed while it was being sent");
+      }
+      return true;
+    });
+  }
+
+  std::unique_ptr<Transfer> receive(int from, int tag, std::span<std::byte> data) override {
+    const auto posted = std::make_shared<Posted>(Posted{from, tag, data});
+    posted_.push_back(posted);
+    return std::make_unique<PolledTransfer>([this, posted] {
+      const std::lock_guard polling(network_->mutex);
+      progress();
+      return posted->done;
+    });
+  }
+
+  std::optional<std::size_t> probe(int from, int tag) override {
+    const std::lock_guard lock(network_->mutex);
+    progress();
+    const auto& queue = network_->queues[{from, rank_, tag}];
+    if (queue.empty() || dawdles()) return std::nullopt;
+    return queue.front()->bytes.size();
+  }
+
+  void abandon() override { posted_.clear(); }
+
+ private:
+  struct Posted {
+    int from;
+    int tag;
+    std::span<std::byte> data;
+    bool done = false;
+  };
+
+  bool dawdles() { return random_() % 8 == 0; }
+
+  // As in MPI, any call advances every posted receive.
+  void progress() {
+    if (dawdles()) return;
+    std::erase_if(posted_, [this](const std::shared_ptr<Posted>& posted) {
+      auto& queue = network_->queues[{posted->from, rank_, posted->tag}];
+      if (queue.empty()) return false;
+      Message& message = *queue.front();
+      if (message.bytes.size() != posted->data.size()) {
+        throw CollectiveError("a receive and its message differ in size");
+      }
+      std::copy(message.bytes.begin(), message.bytes.end(), posted->data.begin());
+      message.received = posted->done = true;
+      queue.pop_front();
+      return true;
+    });
+  }
+
+  std::shared_ptr<Network> network_;
+  int rank_;
+  std::minstd_rand random_;
+  std::vector<std::shared_ptr<Posted>> posted_;
+};
+
+}  // namespace
+
+std::vector<std::unique_ptr<Transport>> thread_transports(const std::vector<int>& hosts) {
+  const auto network = std::make_shared<Network>();
+  network->hosts = hosts;
+  std::vector<std::unique_ptr<Transport>> transports;
+  transports.reserve(hosts.size());
+  for (int rank = 0; rank < std::ssize(hosts); ++rank) {
+    transports.push_back(std::make_unique<ThreadTransport>(network, rank));
+  }
+  return transports;
+}
+
+void run_threads(std::size_t count, const std::function<void(std::size_t)>& body) {
+  std::vector<std::thread> threads;
+  threads.reserve(count);
+  for (std::size_t index = 0; index < count; ++index) {
+    threads.emplace_back([&body, index] {
+      try {
+        body(index);
+      } catch (const std::exception& error) {
+        FAIL_CHECK("thread ", index, " threw: ", std::string(error.what()));
+      }
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+}
+
+void run_ranks(const std::vector<int>& hosts, const Environment& environment,
+               const std::function<void(Runtime&)>& body) {
+  auto transports = thread_transports(hosts);
+  run_threads(hosts.size(), [&](std::size_t rank) {
+    const auto runtime = std::make_shared<Runtime>(std::move(transports[rank]), environment);
+    body(*runtime);
+    runtime->shutdown();
+  });
+}
+
+Request sum_of(std::vector<float>& values, std::string name, int process_set) {
+  Request request;
+  request.kind = Kind::kAllreduce;
+  request.name = std::move(name);
+  request.process_set = process_set;
+  request.operands.push_back({{values.data(), DType::kFloat32, {std::ssize(values)}, {1}}, {}, {}});
+  return request;
+}
+
+}  // namespace roundel::test
