@@ -15,8 +15,8 @@ Combine combine_of(ReduceOp op) {
     case ReduceOp::kMax: return Combine::kMax;
     case ReduceOp::kProduct: return Combine::kProduct;
   }
-  throw UsageError(fmt::format("op is {}, but must be Average, Sum, Min, Max or Product",
-                               static_cast<int>(op)));
+  throw UsageError(
+      fmt::format("op is {}, but must be Average, Sum, Min, Max or Product", static_cast<int>(op)));
 }
 
 }  // namespace

@@ -8,8 +8,8 @@ namespace roundel {
 enum class Combine : std::uint8_t { kSum, kMin, kMax, kProduct };
 
 /// Each input is multiplied by `prescale` and rounded to `input`; the inputs are combined in rank
-/// order in accumulator(); the total is multiplied by `postscale / divisor` and rounded to `output`.
-/// Both types are integers or real floats, and they differ only in the stages below.
+/// order in accumulator(); the total is multiplied by `postscale / divisor` and rounded to
+/// `output`. Both types are integers or real floats, and they differ only in the stages below.
 struct Reduction {
   DType input = DType::kFloat32;
   DType output = DType::kFloat32;

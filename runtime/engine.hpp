@@ -56,7 +56,7 @@ class Engine {
   Site* site_;
   std::thread::id main_thread_ = std::this_thread::get_id();
   shm::Doorbell own_bell_;
-  shm::Doorbell* bell_;   // rung when a step may be possible, by peers too
+  shm::Doorbell* bell_;    // rung when a step may be possible, by peers too
   shm::Doorbell parking_;  // rung when the coordinator is needed
   std::atomic<int> callers_{0};
   std::atomic<bool> woken_{false};

@@ -105,7 +105,8 @@ Task Executor::run_elementwise(const Batch& batch) {
     void* to = operand.destination().data;
     if (!travels_in_memory_order(operand) ||
         (origins_[index].operation->needs_row_major && !is_row_major(operand.input))) {
-      const TensorView& copy = staged.emplace_back(operand.input, &operand.destination()).first.view;
+      const TensorView& copy =
+          staged.emplace_back(operand.input, &operand.destination()).first.view;
       if (sends) cpu::strided_copy(operand.input, copy);
       from = to = copy.data;
     }

@@ -33,10 +33,11 @@ bool Lane::step(const Cue& cue) {
   if (!task_ || !task_->poll()) return false;
   if (task_->done()) {
     const RankSet& gone = ballot_.leaving;
-    close(ballot_.departure == Departure::kRemoval ? "the process set was removed"
-                   : fmt::format("{} {} shut down or exited without submitting it. Every rank must "
-                                 "make the same collective calls; if a rank failed, see its error",
-                                 gone.describe(), gone.size() == 1 ? "has" : "have"));
+    close(ballot_.departure == Departure::kRemoval
+              ? "the process set was removed"
+              : fmt::format("{} {} shut down or exited without submitting it. Every rank must "
+                            "make the same collective calls; if a rank failed, see its error",
+                            gone.describe(), gone.size() == 1 ? "has" : "have"));
   }
   return true;
 }

@@ -46,8 +46,8 @@ struct Builder {
     return tiered::Hosts(ids);
   }
 
-  [[nodiscard]] std::shared_ptr<shm::Lockstep> lockstep(const shm::Board& board,
-                                                        std::shared_ptr<shm::Segment> segment) const {
+  [[nodiscard]] std::shared_ptr<shm::Lockstep> lockstep(
+      const shm::Board& board, std::shared_ptr<shm::Segment> segment) const {
     std::vector<shm::Doorbell*> bells;
     std::size_t me = 0;
     for (const int rank : on_this_host(site, ranks)) {
@@ -137,11 +137,12 @@ Task share_segment(const Site& site, int process_set, const std::vector<int>& ra
   if (failures.subjects.empty()) co_return;
   segment.reset();
   if (site.placement.rank == ranks.front()) {
-    site.log.write(Log::Level::kWarning,
-                   fmt::format("shared memory cannot be had ({}), so process set {} uses MPI "
-                               "alone, which is slower",
-                               describe(failures.subjects.begin()->second, "failed at", "failed at"),
-                               process_set));
+    site.log.write(
+        Log::Level::kWarning,
+        fmt::format("shared memory cannot be had ({}), so process set {} uses MPI "
+                    "alone, which is slower",
+                    describe(failures.subjects.begin()->second, "failed at", "failed at"),
+                    process_set));
   }
 }
 

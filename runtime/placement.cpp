@@ -9,8 +9,8 @@ Placement Placement::of(int rank, std::span<const int> hosts) {
   const auto me = static_cast<std::size_t>(rank);
   const std::size_t local_rank = layout.local_index_of[me];
   const std::vector<std::size_t> across = layout.members_at(local_rank);
-  const auto lower = std::count_if(across.begin(), across.end(),
-                                   [me](std::size_t other) { return other < me; });
+  const auto lower =
+      std::count_if(across.begin(), across.end(), [me](std::size_t other) { return other < me; });
   return {.rank = rank,
           .size = static_cast<int>(hosts.size()),
           .local_rank = static_cast<int>(local_rank),

@@ -23,7 +23,8 @@ void validate_destination(const Operand& operand) {
   }
 }
 
-// Chunks are written back while later ones are still unread, so shared bytes would be reduced twice.
+// Chunks are written back while later ones are still unread, so shared bytes would be reduced
+// twice.
 void refuse_shared_destinations(const std::vector<Operand>& operands) {
   struct Extent {
     std::uintptr_t begin;
@@ -53,8 +54,8 @@ void validate_splits(const Request& request, std::int64_t members) {
   const std::int64_t rows = request.operands.front().input.shape.front();
   if (!request.splits) {
     if (rows % members == 0) return;
-    throw UsageError(fmt::format("{} rows cannot be split evenly among {} ranks; pass splits", rows,
-                                 members));
+    throw UsageError(
+        fmt::format("{} rows cannot be split evenly among {} ranks; pass splits", rows, members));
   }
   const std::vector<std::int64_t>& splits = *request.splits;
   if (std::ssize(splits) != members) {

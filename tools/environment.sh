@@ -57,7 +57,7 @@ install_roundel() {
 # Leaves .venv active, with Roundel built from this checkout and what the example needs.
 set_up() {
   need_system_packages g++ pkg-config python3-dev python3-venv libopenmpi-dev openmpi-bin \
-    libhwy-dev libspdlog-dev libfmt-dev "$@"
+    libhwy-dev libspdlog-dev libfmt-dev
   if [[ ! -x $VENV/bin/pip ]]; then
     say "Creating the virtual environment .venv"
     python3 -m venv "$VENV"
@@ -70,4 +70,13 @@ set_up() {
   export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
   export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
   command -v ssh >/dev/null || export OMPI_MCA_plm_rsh_agent=false
+}
+
+# Builds the C++ tests in build/NAME and runs them. Further arguments go to `meson setup`.
+run_cpp_tests() {
+  local build=$ROOT/build/$1
+  shift
+  [[ -f $build/build.ninja ]] || meson setup "$build" "$ROOT" "$@"
+  ninja -C "$build" --quiet
+  meson test -C "$build" --no-rebuild --print-errorlogs
 }

@@ -50,9 +50,9 @@ nb::tuple Pending::result() const {
   const Result& result = operation.result;
   const std::size_t size =
       count_of(result.shape) * size_of(operation.request.operands.front().input.dtype);
-  const nb::capsule owner(new std::shared_ptr<Operation>(ticket_.operation), [](void* held) noexcept {
-    delete static_cast<std::shared_ptr<Operation>*>(held);
-  });
+  const nb::capsule owner(
+      new std::shared_ptr<Operation>(ticket_.operation),
+      [](void* held) noexcept { delete static_cast<std::shared_ptr<Operation>*>(held); });
   const nb::ndarray<nb::memview, std::uint8_t> bytes(result.data.data(), {size}, owner);
   return nb::make_tuple(bytes, result.shape, result.rows_from);
 }

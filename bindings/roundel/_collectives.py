@@ -343,7 +343,9 @@ class Collectives(Generic[T]):
         if op is None or average is not None:
             op = _resolve_op(average, op)
         set_id = id_of(process_set)
-        return _core.allreduce(sources, targets, op, prescale, postscale, name, set_id, not is_async)
+        return _core.allreduce(
+            sources, targets, op, prescale, postscale, name, set_id, not is_async
+        )
 
     def _broadcast(
         self,

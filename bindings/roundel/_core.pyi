@@ -59,7 +59,9 @@ def broadcast(
     wait_follows: bool,
     labels: Sequence[str] | None = None,
 ) -> Pending: ...
-def allgather(tensor: object, name: str | None, process_set: int, wait_follows: bool) -> Pending: ...
+def allgather(
+    tensor: object, name: str | None, process_set: int, wait_follows: bool
+) -> Pending: ...
 def alltoall(
     tensor: object,
     splits: Sequence[int] | None,

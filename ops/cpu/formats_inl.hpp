@@ -17,8 +17,7 @@
 #include <cstdint>
 
 HWY_BEFORE_NAMESPACE();
-namespace roundel::cpu {
-namespace HWY_NAMESPACE {  // NOLINT(modernize-concat-nested-namespaces): Highway's idiom
+namespace roundel::cpu::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
@@ -154,8 +153,7 @@ struct Float16Codec {
 using Float16 = Half<Float16Codec>;
 using BFloat16 = Half<BFloat16Codec>;
 
-}  // namespace HWY_NAMESPACE
-}  // namespace roundel::cpu
+}  // namespace roundel::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #endif

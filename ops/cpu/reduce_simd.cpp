@@ -12,8 +12,7 @@
 #include "ops/cpu/formats_inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
-namespace roundel::cpu {
-namespace HWY_NAMESPACE {  // NOLINT(modernize-concat-nested-namespaces): Highway's idiom
+namespace roundel::cpu::HWY_NAMESPACE {
 
 struct Job {
   const Reduction& reduction;
@@ -129,8 +128,7 @@ void reduce_on_target(const Reduction& reduction, Sources sources, std::byte* ou
 
 const char* name_of_target() { return hwy::TargetName(HWY_TARGET); }
 
-}  // namespace HWY_NAMESPACE
-}  // namespace roundel::cpu
+}  // namespace roundel::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE

@@ -5,7 +5,8 @@
 namespace roundel::cpu {
 
 /// reduce() for floats, and for the unscaled sum, minimum and maximum of integers, on the best
-/// instruction set that this CPU has. Every instruction set gives the same bits, NaN payloads aside.
+/// instruction set that this CPU has. Every instruction set gives the same bits, NaN payloads
+/// aside.
 void reduce_simd(const Reduction& reduction, Sources sources, std::byte* output, std::byte* mirror,
                  std::size_t count);
 

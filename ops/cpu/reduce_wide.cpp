@@ -63,8 +63,8 @@ void store(const Reduction& reduction, std::span<Wide> totals, std::byte* output
   }
   with_type_of_size<Wide>(size_of(reduction.output), [&]<typename T>(T value) {
     for (std::size_t i = 0; i < totals.size(); ++i) {
-      value = scaled ? saturate<T>(static_cast<double>(totals[i]) * factor)
-                     : static_cast<T>(totals[i]);
+      value =
+          scaled ? saturate<T>(static_cast<double>(totals[i]) * factor) : static_cast<T>(totals[i]);
       std::memcpy(output + i * sizeof(T), &value, sizeof(T));
     }
   });

@@ -18,9 +18,13 @@ enum class Kind : std::uint8_t {
   kChangeSets,
 };
 
-inline constexpr std::array<std::string_view, 7> kKindNames{
-    "allreduce", "broadcast", "allgather",            "alltoall",
-    "reducescatter", "barrier",   "change of process sets"};
+inline constexpr std::array<std::string_view, 7> kKindNames{"allreduce",
+                                                            "broadcast",
+                                                            "allgather",
+                                                            "alltoall",
+                                                            "reducescatter",
+                                                            "barrier",
+                                                            "change of process sets"};
 
 constexpr std::string_view name_of(Kind kind) { return kKindNames[static_cast<std::size_t>(kind)]; }
 

@@ -38,8 +38,8 @@ Description describe_signature(std::string_view signature) {
     result.arguments = fmt::format("op={}", name_of(static_cast<ReduceOp>(op & ~kScaled)));
     if ((op & kScaled) != 0) {
       const auto prescale = reader.raw<double>();
-      result.arguments += fmt::format(", prescale_factor={}, postscale_factor={}", prescale,
-                                      reader.raw<double>());
+      result.arguments +=
+          fmt::format(", prescale_factor={}, postscale_factor={}", prescale, reader.raw<double>());
     }
   } else if (kind == Kind::kBroadcast) {
     result.arguments = fmt::format("root_rank={}", reader.number());

@@ -24,7 +24,11 @@ def script(ranks, source):
 
 
 def our_segments(process="self"):
-    return [line for line in Path(f"/proc/{process}/maps").read_text().splitlines() if "memfd:roundel" in line]
+    return [
+        line
+        for line in Path(f"/proc/{process}/maps").read_text().splitlines()
+        if "memfd:roundel" in line
+    ]
 
 
 def resident_bytes():
@@ -36,7 +40,9 @@ def test_placement_agrees_with_the_launcher():
     ours = hvd.rank(), hvd.size(), hvd.local_rank(), hvd.local_size()
     names = "RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"
     assert ours == tuple(int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in names)
-    across = [(0, 1), (0, 1)] if hvd.size() == 2 else [(0, 3), (0, 2), (1, 3), (2, 3), (1, 2), (0, 1)]
+    across = (
+        [(0, 1), (0, 1)] if hvd.size() == 2 else [(0, 3), (0, 2), (1, 3), (2, 3), (1, 2), (0, 1)]
+    )
     assert (hvd.cross_rank(), hvd.cross_size()) == across[hvd.rank()]
 
 

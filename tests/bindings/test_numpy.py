@@ -16,7 +16,12 @@ from support.ranks import Job, on
 
 TINY = "ROUNDEL_SHM_CHUNK_SIZE=256 ROUNDEL_MPI_CHUNK_SIZE=512"
 JOBS = Job(1), Job(2), Job(3, f"ROUNDEL_SHARED_MEMORY=0 {TINY}"), Job(8), Job((2, 1, 3), TINY)
-REAL = [*"int8 uint8 int16 uint16 int32 uint32 int64 uint64".split(), "f2", "f4", "f8"]
+REAL = [
+    *["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"],
+    "f2",
+    "f4",
+    "f8",
+]
 REAL.append(ml_dtypes.bfloat16)
 ALL = [*REAL, "bool", "complex64", "complex128"]
 
@@ -60,7 +65,9 @@ def test_bool_and_complex():
 
 @on(*JOBS)
 def test_scaling_truncates_integers_at_each_step():
-    result = hvd.allreduce(np.array([5, -5]), op=hvd.Sum, prescale_factor=0.5, postscale_factor=1.25)
+    result = hvd.allreduce(
+        np.array([5, -5]), op=hvd.Sum, prescale_factor=0.5, postscale_factor=1.25
+    )
     assert result.tolist() == [int(2.5 * hvd.size()), -int(2.5 * hvd.size())]
 
 
@@ -95,7 +102,9 @@ def test_any_view_in_place_touches_only_its_own_elements():
     slices = st.builds(slice, st.none() | st.integers(0, 3), st.none(), st.sampled_from([1, 2, -1]))
     shapes = st.lists(st.integers(0, 6), max_size=4)
 
-    @settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+    @settings(
+        derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
     @given(st.data())
     def run(data):
         shape = data.draw(shapes)

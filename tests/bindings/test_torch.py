@@ -102,7 +102,9 @@ def test_tensors_that_cannot_be_sent():
 
 def make_model(seed, outputs=2):
     torch.manual_seed(seed)
-    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.Linear(4, outputs))
+    model = nn.Sequential(
+        nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.Linear(4, outputs)
+    )
     model[2].weight = model[0].weight
     for _ in range(seed):
         model(torch.randn(3, 4))

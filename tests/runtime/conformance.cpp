@@ -66,16 +66,17 @@ class Case {
   Case(std::uint64_t seed, std::uint64_t data_seed, const std::vector<int>& ranks, std::size_t me,
        bool in_rank_order)
       : shapes_(seed), data_(data_seed), members_(ranks.size()), me_(me), in_order_(in_rank_order) {
-    request.kind = pick(shapes_, {Kind::kAllreduce, Kind::kAllreduce, Kind::kAllreduce,
-                                  Kind::kBroadcast, Kind::kAllgather, Kind::kAlltoall,
-                                  Kind::kReducescatter, Kind::kBarrier});
+    request.kind =
+        pick(shapes_, {Kind::kAllreduce, Kind::kAllreduce, Kind::kAllreduce, Kind::kBroadcast,
+                       Kind::kAllgather, Kind::kAlltoall, Kind::kReducescatter, Kind::kBarrier});
     request.op = pick(shapes_, {ReduceOp::kAverage, ReduceOp::kSum, ReduceOp::kSum, ReduceOp::kMin,
                                 ReduceOp::kMax, ReduceOp::kProduct});
     request.prescale = pick(shapes_, {1.0, 1.0, 1.0, 0.5});
     request.postscale = pick(shapes_, {1.0, 1.0, 1.0, 0.3});
     root_ = shapes_() % members_;
     request.root = ranks[root_];
-    const std::size_t group = is_elementwise(request.kind) ? pick(shapes_, {1U, 1U, 1U, 0U, 5U}) : 1;
+    const std::size_t group =
+        is_elementwise(request.kind) ? pick(shapes_, {1U, 1U, 1U, 0U, 5U}) : 1;
     for (std::size_t i = 0; request.kind != Kind::kBarrier && i < group; ++i) add_operand();
   }
 
@@ -114,7 +115,8 @@ class Case {
   }
 
   std::int64_t pick_rows(Random& random) const {
-    return static_cast<std::int64_t>(random() % pick(random, {2U, 12U, 12U, 100U, 1500U / static_cast<unsigned>(members_)}));
+    return static_cast<std::int64_t>(
+        random() % pick(random, {2U, 12U, 12U, 100U, 1500U / static_cast<unsigned>(members_)}));
   }
 
   void add_operand() {
@@ -139,7 +141,8 @@ class Case {
     expectations_.push_back({input, inputs[me_]});
 
     const Arithmetic how{request.op, request.prescale, request.postscale};
-    const Bytes total = reduces(request.kind) ? expected_reduction(dtype, how, inputs) : inputs[root_];
+    const Bytes total =
+        reduces(request.kind) ? expected_reduction(dtype, how, inputs) : inputs[root_];
     if (!is_elementwise(request.kind)) {
       return expect_rows(inputs, total, rows, columns, static_cast<std::int64_t>(size_of(dtype)));
     }
@@ -158,7 +161,8 @@ class Case {
       const auto me = static_cast<std::int64_t>(me_);
       const auto [each, extra] = std::div(rows[0], static_cast<std::int64_t>(members_));
       result_shape_ = {each + (me < extra ? 1 : 0), columns};
-      result_ = rows_of(total, me * each + std::min(me, extra), result_shape_[0], columns * element);
+      result_ =
+          rows_of(total, me * each + std::min(me, extra), result_shape_[0], columns * element);
       return;
     }
     for (std::size_t sender = 0; sender < members_; ++sender) {
@@ -167,7 +171,8 @@ class Case {
       if (request.kind == Kind::kAlltoall) {
         std::vector<std::int64_t> cuts{0};
         for (std::size_t i = 0; i < members_; ++i) {
-          cuts.push_back(static_cast<std::int64_t>(data_() % static_cast<std::uint64_t>(count + 1)));
+          cuts.push_back(
+              static_cast<std::int64_t>(data_() % static_cast<std::uint64_t>(count + 1)));
         }
         std::sort(cuts.begin(), cuts.end());
         first = cuts[me_];
@@ -224,7 +229,8 @@ void check_conformance(Runtime& runtime, const std::map<int, std::vector<int>>& 
     INFO("seed ", seed, ", wave ", wave);
     std::vector<Case> cases;
     for (const auto& [id, ranks] : process_sets) {
-      const auto me = static_cast<std::size_t>(std::find(ranks.begin(), ranks.end(), rank) - ranks.begin());
+      const auto me =
+          static_cast<std::size_t>(std::find(ranks.begin(), ranks.end(), rank) - ranks.begin());
       for (std::uint64_t index = shared() % 14; index-- > 0;) {
         // Half the signatures recur under their name, and so come from the cache.
         const std::uint64_t shape_seed = shared() % 2 == 0 ? seed + index : shared();

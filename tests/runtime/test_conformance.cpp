@@ -13,7 +13,7 @@ void conform(const std::vector<int>& hosts, bool sums_in_rank_order,
   std::vector<int> ranks(hosts.size());
   std::iota(ranks.begin(), ranks.end(), 0);
   run_ranks(hosts, environment, [&](Runtime& runtime) {
-    check_conformance(runtime, {{0, ranks}}, 100 * hosts.size(), 20, sums_in_rank_order);
+    check_conformance(runtime, {{0, ranks}}, 100 * hosts.size(), 50, sums_in_rank_order);
     check_same_bits_everywhere(runtime);
   });
 }
@@ -52,7 +52,7 @@ TEST_CASE("conformance: overlapping process sets at once") {
       for (const std::vector<int>& ranks : {std::vector{0, 1}, {1, 2}, {0, 2}}) {
         sets[runtime.add_process_set(ranks)] = ranks;
       }
-      check_conformance(runtime, sets, 7, 15, false);
+      check_conformance(runtime, sets, 7, 40, false);
     });
   }
 }

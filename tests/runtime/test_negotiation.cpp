@@ -160,7 +160,8 @@ TEST_CASE("in any order and with any cache, an operation is ready exactly when a
         const std::string key = std::to_string(random() % 8);
         const std::size_t rank = random() % kRanks;
         // The signature changes now and then, as a last batch's shape does.
-        if (holders[key].insert(rank).second) assembly.add(rank, key, std::to_string(uses[key] / 5));
+        if (holders[key].insert(rank).second)
+          assembly.add(rank, key, std::to_string(uses[key] / 5));
         if (holders[key].size() == kRanks) complete.insert(key);
       }
       const Titles ready = assembly.settle();

@@ -17,7 +17,9 @@ void on_each_path(const std::function<void(Runtime&, int)>& body) {
   }
 }
 
-void run(Runtime& runtime, Request request) { runtime.submit(std::move(request), Then::kWait).wait(); }
+void run(Runtime& runtime, Request request) {
+  runtime.submit(std::move(request), Then::kWait).wait();
+}
 
 void check_usable(Runtime& runtime) {
   Floats ones{1};
@@ -104,7 +106,8 @@ TEST_CASE("many threads on each rank submit and wait at once") {
   on_each_path([](Runtime& runtime, int rank) {
     run_threads(4, [&](std::size_t thread) {
       for (std::size_t call = 0; call < 60; ++call) {
-        Floats values(1 + call * call * thread, static_cast<float>(rank) + static_cast<float>(call));
+        Floats values(1 + call * call * thread,
+                      static_cast<float>(rank) + static_cast<float>(call));
         const Then then = (call + thread) % 2 == 0 ? Then::kWait : Then::kCompute;
         runtime.submit(sum_of(values, std::to_string(thread)), then).wait();
         CHECK(values == Floats(values.size(), static_cast<float>(3 + 3 * call)));
@@ -166,7 +169,8 @@ TEST_CASE("process sets are checked, removed, and their numbers reused") {
       Floats values{static_cast<float>(rank)};
       std::optional<Ticket> orphan;
       if (rank == outsider) {
-        CHECK_THROWS_WITH_AS(run(runtime, sum_of(values, "", id)), Contains("is not in"), UsageError);
+        CHECK_THROWS_WITH_AS(run(runtime, sum_of(values, "", id)), Contains("is not in"),
+                             UsageError);
       } else {
         run(runtime, sum_of(values, "", id));
         CHECK(values[0] == static_cast<float>(3 - outsider));

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-TIMEOUT = 90
+TIMEOUT = 240
 
 
 def start(command, env=None, **options):

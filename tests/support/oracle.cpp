@@ -56,6 +56,7 @@ T reduce_integers(const Arithmetic& how, const std::vector<T>& values) {
   Wide total = 0;
   for (std::size_t rank = 0; rank < values.size(); ++rank) {
     const T value = values[rank];
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): a number, not a character
     const auto term = static_cast<Wide>(
         how.prescale == 1 ? value : truncated<T>(static_cast<double>(value) * how.prescale));
     if (rank == 0 || (how.op == ReduceOp::kMin && term < total) ||
@@ -140,7 +141,8 @@ Bytes arbitrary_elements(DType dtype, std::size_t count, std::mt19937_64& random
 Bytes exact_elements(DType dtype, std::size_t count, std::mt19937_64& random) {
   Bytes bytes = arbitrary_elements(dtype, count, random);
   with_scalar(dtype, [&]<typename T>(T /*type*/) {
-    for (std::size_t index = 0; !std::is_integral_v<T> && index < bytes.size() / sizeof(T); ++index) {
+    for (std::size_t index = 0; !std::is_integral_v<T> && index < bytes.size() / sizeof(T);
+         ++index) {
       set_element(bytes, index, static_cast<T>(static_cast<float>(random() % 7) - 3));
     }
   });

@@ -19,7 +19,8 @@ struct Arithmetic {
 };
 
 /// `terms` has each rank's elements, in rank order.
-Bytes expected_reduction(DType dtype, const Arithmetic& arithmetic, const std::vector<Bytes>& terms);
+Bytes expected_reduction(DType dtype, const Arithmetic& arithmetic,
+                         const std::vector<Bytes>& terms);
 
 /// Whether the elements have the same bits, or are both NaN.
 bool same_elements(DType dtype, const Bytes& left, const Bytes& right);

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import sys
 
 import pytest
@@ -24,7 +25,9 @@ def test_the_manuals_cpp_program_builds_against_the_installed_library(tmp_path):
     query = ["pkg-config", "--cflags", "--libs"]
     flags = launch.succeed([*query, prefix, package]) + launch.succeed([*query, "eigen3"])
     (tmp_path / "mean.cpp").write_text(code_block("docs/cpp.md", "cpp"))
-    launch.succeed(["c++", "-std=c++20", "mean.cpp", "-o", "mean", *shlex.split(flags)], cwd=tmp_path)
+    launch.succeed(
+        ["c++", "-std=c++20", "mean.cpp", "-o", "mean", *shlex.split(flags)], cwd=tmp_path
+    )
     libraries = {"LD_LIBRARY_PATH": str(package.parents[1])}
     assert launch.succeed(["mpirun", "-np", 3, tmp_path / "mean"], libraries) == "1 3\n"
 
@@ -54,3 +57,18 @@ def test_pip_installs_it_where_there_is_no_pytorch_or_cuda(tmp_path):
     launch.succeed([tmp_path / "bin/pip", "install", launch.ROOT], bare, timeout=1200)
     source = "import roundel.numpy as r; r.init(); assert r.allreduce(1, op=r.Sum) == 2"
     launch.succeed(["mpirun", "-np", 2, tmp_path / "bin/python", "-c", source])
+
+
+@pytest.mark.full
+def test_the_pytorch_tests_pass_on_the_oldest_supported_release(tmp_path):
+    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+    assert conda, "PyTorch 2.1 comes from conda-forge, which needs micromamba, mamba or conda"
+    prefix = tmp_path / "env"
+    packages = "python=3.11", "pytorch=2.1.*=cpu*", "numpy<2", "pip"
+    launch.succeed(
+        [conda, "create", "-y", "-p", prefix, "-c", "conda-forge", *packages], None, 1200
+    )
+    python = prefix / "bin/python"
+    launch.succeed([python, "-m", "pip", "install", launch.ROOT, "pytest"], timeout=1200)
+    tests = "tests/bindings/test_torch.py", "tests/bindings/test_optimizer.py"
+    launch.succeed([python, "-m", "pytest", "-q", *tests], timeout=1200, cwd=launch.ROOT)

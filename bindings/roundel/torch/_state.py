@@ -69,8 +69,10 @@ def broadcast_optimizer_state(
     options = [{key: value for key, value in group.items() if key != "params"} for group in groups]
     place_of = {param: index for index, param in enumerate(params)}
     # Some optimizers also keep entries that belong to no parameter.
-    state = [(place_of.get(key), key, value) for key, value in optimizer.state.items()]
-    state = [(place, key if place is None else None, value) for place, key, value in state]
+    state = [
+        (place_of.get(key), None if key in place_of else key, value)
+        for key, value in optimizer.state.items()
+    ]
     options, state = _broadcast_structure((options, state), root_rank, set_id)
     if _core.placement().rank == root_rank:
         return

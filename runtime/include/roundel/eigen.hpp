@@ -44,7 +44,8 @@ template <typename Derived>
 AnyRows<Derived> matrix_of(const Rows& rows, Eigen::Index columns) {
   using Scalar = typename Derived::Scalar;
   using RowMajor = Eigen::Matrix<Scalar, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
-  return Eigen::Map<const RowMajor>(static_cast<const Scalar*>(rows.data.get()), rows.rows, columns);
+  return Eigen::Map<const RowMajor>(static_cast<const Scalar*>(rows.data.get()), rows.rows,
+                                    columns);
 }
 
 }  // namespace detail
