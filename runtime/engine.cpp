@@ -142,7 +142,8 @@ void Engine::tick() {
   const RankSet gone = progressed_since_tick_ ? RankSet() : gone_peers();
   if (!step(true) && !gone.empty()) {
     fail(fmt::format("{} died or failed; look for {} own error, or for an out-of-memory kill",
-                     gone.describe(), gone.size() == 1 ? "its" : "their"));
+                     gone.describe(), gone.size() == 1 ? "its" : "their"),
+         shm::Fate::kLostAPeer);
   }
   progressed_since_tick_ = false;
 }
@@ -186,25 +187,27 @@ bool Engine::step(bool answer_when_idle) {
 }
 
 RankSet Engine::gone_peers() const {
-  RankSet gone;
+  RankSet failed;
+  RankSet followed;
   for (std::size_t local = 0; site_->board && local < site_->local_ranks.size(); ++local) {
     const int rank = site_->local_ranks[local];
     const auto is_needed_by = [rank](const auto& lane) {
       return lane->is_busy() &&
              std::binary_search(lane->ranks().begin(), lane->ranks().end(), rank);
     };
-    if (std::any_of(lanes_.begin(), lanes_.end(), is_needed_by) && site_->board->is_gone(local)) {
-      gone.merge(RankSet(rank));
-    }
+    if (std::none_of(lanes_.begin(), lanes_.end(), is_needed_by)) continue;
+    const shm::Fate fate = site_->board->fate_of(local);
+    if (fate == shm::Fate::kFailed) failed.merge(RankSet(rank));
+    if (fate == shm::Fate::kLostAPeer) followed.merge(RankSet(rank));
   }
-  return gone;
+  return failed.empty() ? followed : failed;
 }
 
-void Engine::fail(const std::string& reason) {
+void Engine::fail(const std::string& reason, shm::Fate fate) {
   if (!failure_) failure_ = reason;
   if (lanes_.empty()) return;
   site_->transport->abandon();
-  if (site_->board) site_->board->resign();
+  if (site_->board) site_->board->resign(fate);
   for (const auto& lane : lanes_) lane->close(reason);
   lanes_.clear();
   bell_->ring();

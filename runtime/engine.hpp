@@ -51,7 +51,7 @@ class Engine {
   // These need the progress lock.
   bool step(bool answer_when_idle = false);
   [[nodiscard]] RankSet gone_peers() const;
-  void fail(const std::string& reason);
+  void fail(const std::string& reason, shm::Fate fate = shm::Fate::kFailed);
 
   Site* site_;
   std::thread::id main_thread_ = std::this_thread::get_id();

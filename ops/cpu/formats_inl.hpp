@@ -15,21 +15,34 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 HWY_BEFORE_NAMESPACE();
 namespace roundel::cpu::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+// Highway moves a single lane through a typed pointer, which would have to be aligned.
 template <class D>
 HWY_INLINE hn::Vec<D> load_lanes(D d, const std::byte* from) {
-  return hn::LoadU(d, reinterpret_cast<const hn::TFromD<D>*>(from));
+  if constexpr (hn::MaxLanes(D()) == 1) {
+    hn::TFromD<D> lane;
+    std::memcpy(&lane, from, sizeof lane);
+    return hn::Set(d, lane);
+  } else {
+    return hn::LoadU(d, reinterpret_cast<const hn::TFromD<D>*>(from));
+  }
 }
 
 template <class V>
 HWY_INLINE void store(V lanes, std::byte* to) {
   using D = hn::DFromV<V>;
-  hn::StoreU(lanes, D(), reinterpret_cast<hn::TFromD<D>*>(to));
+  if constexpr (hn::MaxLanes(D()) == 1) {
+    const hn::TFromD<D> lane = hn::GetLane(lanes);
+    std::memcpy(to, &lane, sizeof lane);
+  } else {
+    hn::StoreU(lanes, D(), reinterpret_cast<hn::TFromD<D>*>(to));
+  }
 }
 
 template <typename T>

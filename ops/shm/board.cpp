@@ -29,10 +29,13 @@ Board::Board(std::shared_ptr<Segment> segment, std::size_t local_rank)
   own_->process = getpid();
 }
 
-bool Board::is_gone(std::size_t local_rank) const {
+Fate Board::fate_of(std::size_t local_rank) const {
   const Entry& entry = entries_[local_rank];
   const int process = entry.process;
-  return entry.resigned || (process != 0 && has_ended(process));
+  // In this order, since a rank resigns before it ends.
+  const bool ended = process != 0 && has_ended(process);
+  const Fate declared = entry.fate;
+  return ended && declared == Fate::kAlive ? Fate::kFailed : declared;
 }
 
 }  // namespace roundel::shm

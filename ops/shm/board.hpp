@@ -9,6 +9,12 @@
 
 namespace roundel::shm {
 
+enum class Fate : std::uint8_t {
+  kAlive,
+  kFailed,
+  kLostAPeer,  // it has stopped too, but is not the one to blame
+};
+
 /// A doorbell and a sign of life for each local rank. Any thread may call anything.
 class Board {
  public:
@@ -19,16 +25,16 @@ class Board {
   [[nodiscard]] Doorbell& bell(std::size_t local_rank) const { return entries_[local_rank].bell; }
 
   /// Tells the others that this rank will answer no more, although its process may live on.
-  void resign() const { own_->resigned = true; }
+  void resign(Fate fate) const { own_->fate = fate; }
 
-  /// Whether a rank has resigned or its process has ended. Reads /proc: not for a hot loop.
-  [[nodiscard]] bool is_gone(std::size_t local_rank) const;
+  /// A process that has ended without resigning has failed. Reads /proc: not for a hot loop.
+  [[nodiscard]] Fate fate_of(std::size_t local_rank) const;
 
  private:
   struct alignas(kCacheLine) Entry {
     Doorbell bell;
     std::atomic<int> process;
-    std::atomic<bool> resigned;
+    std::atomic<Fate> fate;
   };
 
   std::shared_ptr<Segment> segment_;

@@ -150,6 +150,8 @@ TEST_CASE("a rank that goes without a word is named") {
     const auto runtime = std::make_shared<Runtime>(std::move(transports[rank]), Environment{});
     started.arrive_and_wait();
     if (rank == 1) return;
+    // By then rank 0 has given up too, and must not share the blame.
+    if (rank == 2) std::this_thread::sleep_for(4 * kTick);
     Floats values{1};
     CHECK_THROWS_WITH_AS(run(*runtime, sum_of(values, "x")),
                          Contains("allreduce 'x' failed: rank 1 died"), CollectiveError);
