@@ -59,7 +59,7 @@ bool Engine::wait(const Completion& completion, const Lane* lane, const WaitOpti
   if (completion.done()) return true;
   Waiter waiter{&completion, lane, options.give_way};
   const bool counts = lane != nullptr && (options.give_way != GiveWay::kNever ||
-                                          std::this_thread::get_id() == main_thread_);
+                                          std::this_thread::get_id() == leading_thread_.load());
   ++callers_;
   const AtScopeEnd hand_back([&] {
     if (waiter.id != 0) {

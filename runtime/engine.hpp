@@ -20,7 +20,6 @@ struct WaitOptions {
 /// Any thread may call anything, but stop() from one only.
 class Engine {
  public:
-  /// The calling thread counts as the program's main one: see wait().
   explicit Engine(Site& site);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
@@ -31,9 +30,12 @@ class Engine {
   /// Call it after giving a lane something to do, unless a wait() follows at once.
   void wake();
 
+  /// Names the thread whose waits block the program: at first, the one that made the engine.
+  void lead_from_this_thread() { leading_thread_ = std::this_thread::get_id(); }
+
   /// Drives the lanes until `completion` is done, or returns false if it gave way first.
   /// `lane` is the one in which an operation is being waited for, if any. Such a wait makes this
-  /// rank count as blocked if it is on the main thread or may give way.
+  /// rank count as blocked if it is on the leading thread or may give way.
   bool wait(const Completion& completion, const Lane* lane, const WaitOptions& options);
 
   /// Ends the coordinator and drops the transport. Lanes that are still open fail, and their
@@ -54,7 +56,7 @@ class Engine {
   void fail(const std::string& reason, shm::Fate fate = shm::Fate::kFailed);
 
   Site* site_;
-  std::thread::id main_thread_ = std::this_thread::get_id();
+  std::atomic<std::thread::id> leading_thread_{std::this_thread::get_id()};
   shm::Doorbell own_bell_;
   shm::Doorbell* bell_;    // rung when a step may be possible, by peers too
   shm::Doorbell parking_;  // rung when the coordinator is needed

@@ -1,8 +1,10 @@
 #include "runtime/instance.hpp"
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <cstdlib>
+#include <utility>
 
 #include "ops/mpi/mpi_transport.hpp"
 #include "ops/net/lone_transport.hpp"
@@ -34,6 +36,23 @@ bool was_launched(const Environment& environment) {
   return tasks != environment.end() && tasks->second != "1";
 }
 
+std::unique_ptr<Transport> join_world(const Environment& environment, const WaitOptions& options) {
+  if (!mpi::is_started() && !was_launched(environment)) {
+    return std::make_unique<net::LoneTransport>();
+  }
+  // A child inherits the launcher's variables, and MPI would abort the job over the second claim.
+  constexpr const char* kOwner = "_ROUNDEL_RANK_PROCESS";
+  const std::string self = std::to_string(getpid());
+  if (const auto owner = environment.find(kOwner); owner == environment.end()) {
+    setenv(kOwner, self.c_str(), 1);  // NOLINT(concurrency-mt-unsafe): as MPI_Init does
+  } else if (owner->second != self) {
+    throw CollectiveError(
+        "this process was started by a rank, as a DataLoader worker is, and cannot join the job; "
+        "move init() under `if __name__ == '__main__':`");
+  }
+  return mpi::connect(options.check_interrupt);
+}
+
 void stop_at_exit(int status, void* /*unused*/) {
   if (state().forked) return;
   if (status == 0) return stop();
@@ -44,15 +63,12 @@ void stop_at_exit(int status, void* /*unused*/) {
 
 }  // namespace
 
-void start() {
+void start(const WaitOptions& options) {
   refuse_forked_child();
   const std::lock_guard starting(state().lifecycle);
   if (is_running()) return;
   const Environment environment = current_environment();
-  auto runtime = std::make_shared<Runtime>(mpi::is_started() || was_launched(environment)
-                                               ? mpi::connect()
-                                               : std::make_unique<net::LoneTransport>(),
-                                           environment);
+  auto runtime = std::make_shared<Runtime>(join_world(environment, options), environment);
   const std::lock_guard lock(state().access);
   state().runtime = std::move(runtime);
   if (!std::exchange(state().has_run, true)) {

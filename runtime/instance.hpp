@@ -6,7 +6,7 @@
 namespace roundel::instance {
 
 /// Collective and blocking. Does nothing if the runtime is up.
-void start();
+void start(const WaitOptions& options = {});
 /// Does nothing if it is not.
 void stop(const WaitOptions& options = {});
 

@@ -33,6 +33,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   [[nodiscard]] const Settings& settings() const { return site_.settings; }
 
   Ticket submit(Request request, Then then);
+  void lead_from_this_thread() { engine_.lead_from_this_thread(); }
 
   /// Every rank calls these two, members or not, in the same order.
   int add_process_set(std::vector<int> ranks, const WaitOptions& options = {});

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <thread>
 
+#include "ops/cpu/reduce_simd.hpp"
 #include "ops/net/tree_channel.hpp"
 #include "runtime/link.hpp"
 
@@ -28,6 +29,7 @@ Site::Site(std::unique_ptr<Transport> connection, const Environment& environment
   std::copy_if(ranks.begin(), ranks.end(), std::back_inserter(local_ranks), [&](int rank) {
     return hosts[static_cast<std::size_t>(rank)] == hosts[static_cast<std::size_t>(placement.rank)];
   });
+  log.write(Log::Level::kInfo, std::string("reductions use ") + cpu::simd_target());
   if (placement.rank == 0) {
     for (const std::string& warning : settings.warnings) log.write(Log::Level::kWarning, warning);
   }

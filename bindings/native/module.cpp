@@ -5,7 +5,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/native/pending.hpp"
-#include "ops/cpu/reduce_simd.hpp"
 #include "runtime/instance.hpp"
 
 namespace roundel::python {
@@ -13,25 +12,35 @@ namespace {
 
 using namespace nb::literals;  // NOLINT(google-build-using-namespace): only "name"_a
 
-using Name = std::optional<std::string>;
 using Labels = std::optional<std::vector<std::string>>;
+
+/// For what users pass on: nanobind's own message would show them this module's signatures.
+template <typename T>
+T argument(nb::handle value, std::string_view name, std::string_view expected) {
+  T result{};
+  if (nb::try_cast(value, result)) return result;
+  throw nb::type_error(
+      fmt::format("{} must be {}, but is {}", name, expected, nb::repr(value).c_str()).c_str());
+}
 
 /// Collects a request and what keeps its tensors alive.
 class Call {
  public:
-  Call(Kind kind, Name name, int process_set) : runtime_(instance::usable()) {
+  Call(Kind kind, nb::handle name, int process_set) : runtime_(instance::usable()) {
     request_.kind = kind;
-    request_.name = std::move(name).value_or("");
+    if (!name.is_none()) request_.name = argument<std::string>(name, "name", "a string");
     request_.process_set = process_set;
   }
 
   Request& request() { return request_; }
 
-  void reduce_with(int op, double prescale, double postscale) {
-    if (op < 0 || op > UINT8_MAX) throw UsageError(fmt::format("op is {}, which is no op", op));
-    request_.op = static_cast<ReduceOp>(op);
-    request_.prescale = prescale;
-    request_.postscale = postscale;
+  void reduce_with(nb::handle op, nb::handle prescale, nb::handle postscale) {
+    const int code = argument<int>(op, "op", "Average, Sum, Min, Max or Product");
+    if (code < 0 || code > UINT8_MAX)
+      throw UsageError(fmt::format("op is {}, which is no op", code));
+    request_.op = static_cast<ReduceOp>(code);
+    request_.prescale = argument<double>(prescale, "prescale_factor", "a number");
+    request_.postscale = argument<double>(postscale, "postscale_factor", "a number");
   }
 
   void add_input(nb::handle tensor) {
@@ -63,46 +72,49 @@ class Call {
   Keepalive keepalive_;
 };
 
-Pending allreduce(const nb::list& tensors, const std::optional<nb::list>& outputs, int op,
-                  double prescale, double postscale, Name name, int process_set, bool wait_follows,
-                  Labels labels) {
-  Call call(Kind::kAllreduce, std::move(name), process_set);
+Pending allreduce(const nb::list& tensors, const std::optional<nb::list>& outputs, nb::handle op,
+                  nb::handle prescale, nb::handle postscale, nb::handle name, int process_set,
+                  bool wait_follows, Labels labels) {
+  Call call(Kind::kAllreduce, name, process_set);
   call.reduce_with(op, prescale, postscale);
   call.add_elementwise(tensors, outputs, std::move(labels));
   return call.submit(wait_follows);
 }
 
-Pending broadcast(const nb::list& tensors, const std::optional<nb::list>& outputs, int root_rank,
-                  Name name, int process_set, bool wait_follows, Labels labels) {
-  Call call(Kind::kBroadcast, std::move(name), process_set);
-  call.request().root = root_rank;
+Pending broadcast(const nb::list& tensors, const std::optional<nb::list>& outputs,
+                  nb::handle root_rank, nb::handle name, int process_set, bool wait_follows,
+                  Labels labels) {
+  Call call(Kind::kBroadcast, name, process_set);
+  call.request().root = argument<int>(root_rank, "root_rank", "a rank");
   call.add_elementwise(tensors, outputs, std::move(labels));
   return call.submit(wait_follows);
 }
 
-Pending allgather(nb::handle tensor, Name name, int process_set, bool wait_follows) {
-  Call call(Kind::kAllgather, std::move(name), process_set);
+Pending allgather(nb::handle tensor, nb::handle name, int process_set, bool wait_follows) {
+  Call call(Kind::kAllgather, name, process_set);
   call.add_input(tensor);
   return call.submit(wait_follows);
 }
 
-Pending alltoall(nb::handle tensor, std::optional<std::vector<std::int64_t>> splits, Name name,
-                 int process_set, bool wait_follows) {
-  Call call(Kind::kAlltoall, std::move(name), process_set);
+Pending alltoall(nb::handle tensor, std::optional<std::vector<std::int64_t>> splits,
+                 nb::handle name, int process_set, bool wait_follows) {
+  Call call(Kind::kAlltoall, name, process_set);
   call.request().splits = std::move(splits);
   call.add_input(tensor);
   return call.submit(wait_follows);
 }
 
-Pending reducescatter(nb::handle tensor, int op, double prescale, double postscale, Name name,
-                      int process_set, bool wait_follows) {
-  Call call(Kind::kReducescatter, std::move(name), process_set);
+Pending reducescatter(nb::handle tensor, nb::handle op, nb::handle prescale, nb::handle postscale,
+                      nb::handle name, int process_set, bool wait_follows) {
+  Call call(Kind::kReducescatter, name, process_set);
   call.reduce_with(op, prescale, postscale);
   call.add_input(tensor);
   return call.submit(wait_follows);
 }
 
-Pending barrier(int process_set) { return Call(Kind::kBarrier, {}, process_set).submit(true); }
+Pending barrier(int process_set) {
+  return Call(Kind::kBarrier, nb::none(), process_set).submit(true);
+}
 
 void define_errors(nb::module_& module) {
   const nb::exception<CollectiveError> collective(module, "CollectiveError", PyExc_RuntimeError);
@@ -113,7 +125,9 @@ void define_errors(nb::module_& module) {
 
 void define_lifecycle(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> no_gil;
-  module.def("init", instance::start, no_gil);
+  module.def(
+      "init", [] { instance::start(interruptible()); }, no_gil);
+  module.def("lead_from_this_thread", [] { instance::usable()->lead_from_this_thread(); });
   module.def("shutdown", [] {
     {
       const nb::gil_scoped_release released;
@@ -124,10 +138,12 @@ void define_lifecycle(nb::module_& module) {
   module.def("is_initialized", instance::is_running);
   module.def(
       "add_process_set",
-      [](std::vector<int> ranks) {
-        return instance::usable()->add_process_set(std::move(ranks), interruptible());
+      [](nb::handle ranks) {
+        auto members = argument<std::vector<int>>(ranks, "a process set", "a list of ranks");
+        const nb::gil_scoped_release released;
+        return instance::usable()->add_process_set(std::move(members), interruptible());
       },
-      "ranks"_a, no_gil);
+      "ranks"_a);
   module.def(
       "remove_process_set",
       [](int id) { instance::usable()->remove_process_set(id, interruptible()); }, "id"_a, no_gil);
@@ -144,7 +160,6 @@ void define_facts(nb::module_& module) {
       .def_ro("cross_size", &Placement::cross_size);
   module.def("placement", [] { return instance::get()->placement(); });
   module.def("bucket_size", [] { return instance::get()->settings().bucket_size; });
-  module.def("simd_target", cpu::simd_target);
 }
 
 void define_operations(nb::module_& module) {
@@ -158,17 +173,17 @@ void define_operations(nb::module_& module) {
       .def("wait_or_give_way", &Pending::wait, "when"_a)
       .def("result", &Pending::result);
 
-  module.def("allreduce", allreduce, "tensors"_a, "outputs"_a.none(), "op"_a, "prescale"_a,
-             "postscale"_a, "name"_a.none(), "process_set"_a, "wait_follows"_a,
-             "labels"_a = nb::none());
-  module.def("broadcast", broadcast, "tensors"_a, "outputs"_a.none(), "root_rank"_a,
+  module.def("allreduce", allreduce, "tensors"_a, "outputs"_a.none(), "op"_a.none(),
+             "prescale"_a.none(), "postscale"_a.none(), "name"_a.none(), "process_set"_a,
+             "wait_follows"_a, "labels"_a = nb::none());
+  module.def("broadcast", broadcast, "tensors"_a, "outputs"_a.none(), "root_rank"_a.none(),
              "name"_a.none(), "process_set"_a, "wait_follows"_a, "labels"_a = nb::none());
   module.def("allgather", allgather, "tensor"_a, "name"_a.none(), "process_set"_a,
              "wait_follows"_a);
   module.def("alltoall", alltoall, "tensor"_a, "splits"_a.none(), "name"_a.none(), "process_set"_a,
              "wait_follows"_a);
-  module.def("reducescatter", reducescatter, "tensor"_a, "op"_a, "prescale"_a, "postscale"_a,
-             "name"_a.none(), "process_set"_a, "wait_follows"_a);
+  module.def("reducescatter", reducescatter, "tensor"_a, "op"_a.none(), "prescale"_a.none(),
+             "postscale"_a.none(), "name"_a.none(), "process_set"_a, "wait_follows"_a);
   module.def("barrier", barrier, "process_set"_a);
 }
 

@@ -37,6 +37,8 @@ class Framework(Protocol[T]):
 def _resolve_op(average: bool | None, op: int | None) -> int:
     if average is None:
         return Average
+    if not isinstance(average, bool):
+        raise TypeError(f"the second argument is average, not op; write op={average!r}")
     if op is not None:
         raise ValueError("pass either op or average, not both")
     warnings.warn("average is deprecated; pass op=Average or op=Sum", DeprecationWarning, 4)

@@ -54,6 +54,8 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 
 def remove_process_set(process_set: ProcessSet) -> bool:
     """Drop a set; every rank calls this. Returns False for the global or an unregistered set."""
+    if not isinstance(process_set, ProcessSet):
+        raise TypeError(f"pass the ProcessSet that add_process_set() returned, not {process_set!r}")
     set_id = process_set.process_set_id
     if not set_id:
         return False

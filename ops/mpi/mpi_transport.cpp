@@ -8,6 +8,7 @@
 #include <array>
 #include <atomic>
 #include <cstdlib>
+#include <thread>
 
 #include "roundel/types.hpp"
 
@@ -33,10 +34,64 @@ bool is_finalised() {
   return flag != 0;
 }
 
+/// Between one transport and the next, ranks say here whether they are coming back or exiting.
+/// Otherwise one that starts again would wait for ever for one that has gone.
+class RollCall {
+ public:
+  /// Collective, the first time. After that it throws if a rank is exiting.
+  void answer_present(const std::function<void()>& check_interrupt) {
+    if (world_ == MPI_COMM_NULL) return open();
+    if (!over_ && call(1, check_interrupt)) return;
+    over_ = true;
+    throw CollectiveError(
+        "init() cannot start again, because another rank has exited or an earlier init() was "
+        "interrupted; after shutdown(), every rank must call it");
+  }
+
+  void answer_exiting() {
+    if (answers_at_exit_ != 0 && !over_) call(0, {});
+  }
+
+ private:
+  void open() {
+    check(MPI_Comm_dup(MPI_COMM_WORLD, &world_), "MPI_Comm_dup");
+    // A rank whose program started MPI has no handler of ours at its exit.
+    answers_at_exit_ = starting_process == getpid() ? 1 : 0;
+    check(MPI_Allreduce(MPI_IN_PLACE, &answers_at_exit_, 1, MPI_INT, MPI_MIN, world_),
+          "MPI_Allreduce");
+  }
+
+  bool call(int answer, const std::function<void()>& check_interrupt) {
+    answer_ = answer;
+    MPI_Request request = MPI_REQUEST_NULL;
+    check(MPI_Iallreduce(MPI_IN_PLACE, &answer_, 1, MPI_INT, MPI_MIN, world_, &request),
+          "MPI_Iallreduce");
+    // An interrupt leaves these as they are: the request stays pending for good.
+    over_ = true;
+    ++unclosed_transports;
+    for (int ended = 0; ended == 0;) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      if (check_interrupt) check_interrupt();
+      check(MPI_Test(&request, &ended, MPI_STATUS_IGNORE), "MPI_Test");
+    }
+    --unclosed_transports;
+    over_ = false;
+    return answer_ != 0;
+  }
+
+  MPI_Comm world_ = MPI_COMM_NULL;
+  int answers_at_exit_ = 0;
+  int answer_ = 0;
+  bool over_ = false;
+};
+
+RollCall roll_call;  // one thread at a time: whichever connects or exits
+
 // MPI_Finalize waits for every rank. After a failure that could be for ever, whereas leaving
 // without it makes the launcher end the job.
 void finalise_after_success(int status, void* /*unused*/) {
   if (status == 0 && unclosed_transports == 0 && starting_process == getpid() && !is_finalised()) {
+    roll_call.answer_exiting();
     MPI_Finalize();
   }
 }
@@ -181,8 +236,9 @@ bool is_started() {
   return flag != 0;
 }
 
-std::unique_ptr<Transport> connect() {
+std::unique_ptr<Transport> connect(const std::function<void()>& check_interrupt) {
   start_mpi();
+  roll_call.answer_present(check_interrupt);
   return std::make_unique<MpiTransport>();
 }
 

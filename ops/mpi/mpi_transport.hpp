@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "ops/transport.hpp"
 
 namespace roundel::mpi {
@@ -9,6 +11,7 @@ bool is_started();
 
 /// Joins MPI's world on a private communicator. Collective and blocking. If this starts MPI, it
 /// also finalises MPI at a successful exit, so that it can be called again in between.
-std::unique_ptr<Transport> connect();
+/// While a later call waits for the other ranks it calls `check_interrupt`, which may throw.
+std::unique_ptr<Transport> connect(const std::function<void()>& check_interrupt = {});
 
 }  // namespace roundel::mpi

@@ -189,6 +189,45 @@ def test_a_rank_that_exits_fails_the_operations_that_need_it():
     assert "allreduce 'loss' failed: rank 1 has shut down or exited" in finished.stdout
 
 
+def test_starting_again_does_not_wait_for_a_rank_that_has_exited():
+    source = """
+        hvd.init()
+        rank = hvd.rank()
+        hvd.shutdown()
+        if rank == 0:
+            try:
+                hvd.init()
+            except hvd.HorovodInternalError as error:
+                print(error)
+    """
+    assert "another rank has exited" in launch.succeed(script(2, source), timeout=60)
+
+
+def test_starting_again_answers_ctrl_c():
+    source = """
+        import threading
+        hvd.init()
+        rank = hvd.rank()
+        hvd.shutdown()
+        if rank == 1:
+            time.sleep(1000)
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        hvd.init()
+    """
+    assert "KeyboardInterrupt" in launch.run(script(2, source), timeout=60).stdout
+
+
+def test_a_spawned_child_that_calls_init_is_told_why_it_cannot():
+    source = """
+        import subprocess
+        hvd.init()
+        if hvd.rank() == 0:
+            subprocess.run([sys.executable, "-c", "import roundel.numpy as r; r.init()"])
+        hvd.barrier()
+    """
+    assert "was started by a rank" in launch.succeed(script(2, source), timeout=60)
+
+
 def test_an_uncaught_exception_ends_the_job():
     source = """
         hvd.init()

@@ -128,8 +128,8 @@ def test_inputs_that_are_not_plain_arrays():
     assert hvd.allreduce(2.5, op=hvd.Sum) == 2.5 * size
     assert hvd.allgather([hvd.rank()]).tolist() == list(range(size))
     check(hvd.allreduce(np.broadcast_to(1, (2, 3)), op=hvd.Sum), np.full((2, 3), size))
-    records = np.ones(4, [("flag", "u1"), ("value", "f4")])
-    check(hvd.allreduce(records["value"], op=hvd.Sum), np.full(4, size, "f4"))
+    records = np.ones(4, [("flag", "u4"), ("value", "c8")])
+    check(hvd.allreduce(records["value"], op=hvd.Sum), np.full(4, size, "c8"))
 
 
 @on(*JOBS)
@@ -242,8 +242,17 @@ def test_bad_arguments_say_what_is_wrong():
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
-    with pytest.raises(TypeError, match="only an array can be changed in place"):
-        hvd.allreduce_([1.0])
+    for message, call in {
+        "only an array can be changed in place": lambda: hvd.allreduce_([1.0]),
+        "second argument is average, not op": lambda: hvd.allreduce(ones, hvd.Sum),
+        "op must be Average, .* but is 'sum'": lambda: hvd.allreduce(ones, op="sum"),
+        "name must be a string, but is 1": lambda: hvd.reducescatter(ones, hvd.Sum),
+        "root_rank must be a rank, but is None": lambda: hvd.broadcast(ones, None),
+        "must be a list of ranks": lambda: hvd.add_process_set([2**40]),
+        "pass the ProcessSet": lambda: hvd.remove_process_set([0]),
+    }.items():
+        with pytest.raises(TypeError, match=message):
+            call()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert hvd.allreduce(frozen, average=False).tolist() == [2, 2, 2]

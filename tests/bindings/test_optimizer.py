@@ -1,9 +1,11 @@
 """DistributedOptimizer gives the result of one process, with the same bits on every rank."""
 
+import concurrent.futures
 import contextlib
 import copy
 import functools
 import gc
+import time
 
 import pytest
 import torch
@@ -465,6 +467,8 @@ def test_bad_arguments_say_what_is_wrong():
     }.items():
         with pytest.raises(ValueError, match=message):
             hvd.DistributedOptimizer(sgd(model), **options)
+    with pytest.raises(ValueError, match="run one forward pass"):
+        hvd.DistributedOptimizer(sgd(nn.LazyLinear(2)))
     with pytest.raises(TypeError, match="already"):
         hvd.DistributedOptimizer(hvd.DistributedOptimizer(sgd(model)))
 
@@ -473,3 +477,165 @@ def test_bad_arguments_say_what_is_wrong():
     with pytest.raises(ValueError, match="'weight' has a sparse gradient"):
         table(torch.tensor([1])).sum().backward()
     assert not optimizer.state
+
+
+@on(*JOBS)
+def test_gradients_that_autograd_makes_views_of_others():
+    def train(world):
+        model = nn.ModuleList([make_model()])
+        model.offsets = nn.ParameterList(torch.zeros(6, 8).double() for _ in range(2))
+        layers = model[0]
+        # Last in the optimizer, so that with several buckets the offsets leave first.
+        groups = [*layers.parameters(), *model.offsets]
+        optimizer = world.wrap(torch.optim.SGD(groups, lr=0.05))
+
+        def forward(inputs):
+            hidden = layers[:2](inputs)[None]
+            branch = layers[2](hidden)
+            branch.register_hook(lambda _: time.sleep(0.02))  # time for their reduction to land
+            return layers[3:](hidden + branch + model.offsets[0][None] + model.offsets[1][None])[0]
+
+        for step in range(2):
+            optimizer.zero_grad()
+            backward(world, forward, step)
+            optimizer.step()
+        return model
+
+    compare(train)
+
+
+def failing(model):
+    """The model, with a backward pass that raises when only its first layer is left."""
+
+    def fail(_gradient):
+        raise MemoryError
+
+    def forward(inputs):
+        hidden = model[0](inputs)
+        hidden.register_hook(fail)
+        return model[1:](hidden)
+
+    return forward
+
+
+@on(*JOBS)
+def test_a_backward_pass_that_raises_on_every_rank_can_be_skipped():
+    def train(world):
+        model = make_model()
+        optimizer = world.wrap(sgd(model))
+        for step in range(4):
+            with pytest.raises(MemoryError):
+                backward(world, failing(model), step)
+            optimizer.zero_grad(set_to_none=False)
+            if step % 2 == 0:
+                backward(world, model, step)
+            optimizer.step()
+        return model
+
+    compare(train)
+
+
+@on(*SEVERAL[1:])
+def test_a_backward_pass_that_raises_on_one_rank_after_sending_raises_on_all():
+    def train(world):
+        model = make_model()
+        optimizer = world.wrap(sgd(model))
+        if isinstance(world, Distributed):
+            told = pytest.raises(hvd.HorovodInternalError, match="raised on some ranks")
+            with pytest.raises(MemoryError) if hvd.rank() == 1 else told:
+                backward(world, failing(model) if hvd.rank() == 1 else model, 0)
+            hvd.barrier()
+            if hvd.rank() == 1:
+                with told:
+                    optimizer.step()
+        return run_steps(world, model, optimizer)
+
+    compare(train)
+
+
+@on(*SEVERAL)
+def test_clipping_across_optimizers_when_only_one_rank_uses_one():
+    def train(world):
+        both = nn.ModuleList([make_model(1), make_model(2)])
+        head, trunk = (world.wrap(sgd(model), root_rank=0) for model in both)
+
+        def loss(rank):
+            return loss_of(both[1], rank, 0) + (loss_of(both[0], rank, 0) if rank == 1 else 0)
+
+        for _ in range(3):
+            both.zero_grad()
+            world.loss(loss).backward()
+            nn.utils.clip_grad_norm_(both.parameters(), 0.1)
+            head.step()
+            trunk.step()
+        return both
+
+    compare(train)
+
+
+@on(*SEVERAL)
+def test_gradients_replaced_after_a_backward_pass():
+    def train(world, op=hvd.Average):
+        model = make_model()
+        optimizer = world.wrap(sgd(model), op=op)
+        backward(world, model, 0)
+        loss = world.loss(lambda rank: loss_of(model, rank, 1))
+        (model[2].weight.grad,) = torch.autograd.grad(loss, model[2].weight)
+        optimizer.step()
+        return model
+
+    compare(train)
+    with pytest.raises(hvd.HorovodInternalError, match="replaced between backward"):
+        train(Distributed(), hvd.Sum)
+
+
+@on(*SEVERAL)
+def test_a_group_added_later_is_made_equal_too():
+    model, head = make_model(), make_model(seed=hvd.rank())
+    optimizer = hvd.DistributedOptimizer(sgd(model), root_rank=0)
+    optimizer.step()
+    optimizer.add_param_group({"params": head.parameters()})
+    with pytest.warns(RuntimeWarning, match="different weights"):
+        optimizer.step()
+    torch.testing.assert_close(head.state_dict(), model.state_dict())
+
+
+@on(*SEVERAL)
+def test_twins_wrapped_with_root_rank_may_first_be_used_in_any_order():
+    def train(world):
+        pair = nn.ModuleList([make_model(1), make_model(2)])
+        optimizers = [world.wrap(sgd(model), root_rank=0) for model in pair]
+        world.loss(lambda r: sum(loss_of(pair[(r + i) % 2], r, 0) for i in range(2))).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        return pair
+
+    compare(train)
+
+
+@on(Job(2))
+def test_a_scaler_that_skips_a_partial_accumulation_on_one_rank_raises():
+    model, scaler = make_model().float(), make_scaler()
+    if scaler is None:
+        return
+    optimizer = hvd.DistributedOptimizer(sgd(model), backward_passes_per_step=2)
+    inputs = batch(0, 0).float()
+    scaler.scale(model(inputs).sum() * (1 if hvd.rank() else float("inf"))).backward()
+    if hvd.rank() == 1:
+        with pytest.raises(hvd.HorovodInternalError, match="has probably skipped the step"):
+            scaler.step(optimizer)
+    else:
+        scaler.step(optimizer)
+        model(inputs).sum().backward()
+
+
+@on(*SEVERAL)
+def test_backward_gives_way_when_training_runs_on_another_thread():
+    def train(world):
+        model = make_model()
+        skip_backward_then_log(world, model, world.wrap(sgd(model)), 0)
+        return model
+
+    gc.collect()
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        thread.submit(compare, train, lambda: gives_way(*range(1, hvd.size()))).result()

@@ -17,16 +17,20 @@ def _exported(array: Array) -> object:
     return array
 
 
+def _has_odd_strides(array: Array) -> bool:
+    """A field of a record can have strides that are no whole number of elements."""
+    return not array.flags.c_contiguous and any(step % array.itemsize for step in array.strides)
+
+
 class _NumPy:
     def readable(self, tensor: Array, outlives_call: bool) -> object:
         array = np.asarray(tensor)
-        # A field of a packed record can have strides that are no whole number of elements.
-        return _exported(array if array.flags.aligned else array.copy())
+        return _exported(array.copy() if _has_odd_strides(array) else array)
 
     def writable(self, tensor: Array, outlives_call: bool) -> object:
         if not isinstance(tensor, np.ndarray):
             raise TypeError(f"only an array can be changed in place, not {type(tensor).__name__}")
-        if any(stride % tensor.itemsize for stride in tensor.strides):
+        if _has_odd_strides(tensor):
             raise ValueError("the array's strides are not whole elements; copy it first")
         return _exported(tensor)
 

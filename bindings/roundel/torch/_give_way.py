@@ -1,4 +1,4 @@
-"""What may happen while a round that backward() could not finish is still in flight."""
+"""Guards for the time between a backward pass that left gradients unreduced and step()."""
 
 import gc
 import warnings
@@ -28,6 +28,17 @@ def announce() -> None:
         RuntimeWarning,
         stacklevel=2,
     )
+
+
+def refuse_scaler_out_of_step() -> None:
+    """Call it when this rank steps part-way through an accumulation while another goes on."""
+    if _scaler_in_use():
+        raise CollectiveError(
+            "this rank called step() before its accumulation was complete, while another went on "
+            "with backward(): its GradScaler has probably skipped the step for an overflow that "
+            "only it could see. With a GradScaler, run exactly backward_passes_per_step passes "
+            "before each step, or leave that at 1."
+        )
 
 
 class Snapshot:

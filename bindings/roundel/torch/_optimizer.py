@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from roundel import _core
 from roundel._basics import Average, Max, Sum
@@ -60,12 +61,16 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name
     set_id = id_of(process_set)
     if root_rank is not None and root_rank not in process_set.ranks:
         raise ValueError(f"root_rank is {root_rank!r}, which is not in {process_set}")
+    if any(is_lazy(param) for group in optimizer.param_groups for param in group["params"]):
+        raise ValueError("the model has lazy parameters; run one forward pass before wrapping")
     names = _names_of(optimizer, named_parameters)
 
     if process_set.included() and len(process_set.ranks) > 1:
         reducer = Reducer(optimizer, names, backward_passes_per_step, op, process_set)
         if root_rank is not None:
-            broadcast_named(reducer.named_params(), root_rank, "DistributedOptimizer", set_id)
+            # This call is collective, so it is the surest moment to fix the optimizer's name.
+            reducer.parameters.name()
+            broadcast_named(reducer.parameters.named(), root_rank, "DistributedOptimizer", set_id)
             broadcast_optimizer_state(optimizer, root_rank, process_set=process_set)
         hooks = _StepHooks(reducer, op, process_set, weights_agree=root_rank is not None)
         optimizer.register_step_pre_hook(hooks.before_step)
@@ -105,7 +110,7 @@ class _StepHooks:
         self._reducer = reducer
         self._op = op
         self._process_set = process_set
-        self._weights_agree = weights_agree
+        self._known_equal = reducer.parameters.all if weights_agree else None
 
     def before_step(
         self, _optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -117,9 +122,9 @@ class _StepHooks:
             kwargs = {**kwargs, "closure": self._reducing(kwargs["closure"])}
         else:
             self._reducer.finish_for_step()
-        if not self._weights_agree:
+        if self._known_equal is not self._reducer.parameters.all:
             self._equalise_weights()
-            self._weights_agree = True
+            self._known_equal = self._reducer.parameters.all
         return args, kwargs
 
     def after_step(self, *_call: object) -> None:
@@ -133,8 +138,8 @@ class _StepHooks:
 
     def _equalise_weights(self) -> None:
         set_id, root = id_of(self._process_set), self._process_set.ranks[0]
-        name = f"{self._reducer.name()}.weights"
-        named = self._reducer.named_params()
+        name = f"{self._reducer.parameters.name()}.weights"
+        named = self._reducer.parameters.named()
         differing = set()
         # A bucket at a time, so that the copies take little memory.
         for bucket in plan_buckets(named, _core.bucket_size()):
@@ -149,8 +154,8 @@ class _StepHooks:
         _core.allreduce([flags], None, Max, 1.0, 1.0, name, set_id, True).wait()
         if any(flags):
             warnings.warn(
-                f"the ranks started from different weights ('{named[flags.index(1)][0]}' is the "
-                f"first that differs), so all now take those of rank {root}. The first step's "
+                f"the ranks have different weights ('{named[flags.index(1)][0]}' is the "
+                f"first that differs), so all now take those of rank {root}. This step's "
                 "gradients came from the old ones. Pass root_rank= to DistributedOptimizer, or "
                 "call broadcast_parameters(model.state_dict(), root_rank=0) before training.",
                 RuntimeWarning,
@@ -173,6 +178,6 @@ class _ReducingClosure:
             return loss
         is_tensor = isinstance(loss, torch.Tensor)
         total = torch.as_tensor(loss, dtype=None if is_tensor else torch.float64).detach().clone()
-        name = f"{self._reducer.name()}.loss"
+        name = f"{self._reducer.parameters.name()}.loss"
         _core.allreduce([total], None, self._op, 1.0, 1.0, name, self._set_id, True).wait()
         return total if is_tensor else total.item()

@@ -1,26 +1,19 @@
 """Decides when an optimizer's rounds start and end."""
 
-import hashlib
 import weakref
-from collections import Counter
 from collections.abc import Mapping
+from typing import ClassVar
 
 import torch
 
 from roundel import _core
-from roundel._core import GiveWay
+from roundel._core import CollectiveError, GiveWay
 from roundel._process_sets import ProcessSet
 from roundel.torch import _carry, _give_way
-from roundel.torch._round import Plan, Round, take_gradients_of
-from roundel.torch._watch import Watch, watch_of
-
-# Private to PyTorch, but DistributedDataParallel and FSDP rest on the same three.
-_queue_callback = torch.autograd.Variable._execution_engine.queue_callback
-_current_task = torch._C._current_graph_task_id
-_current_node = torch._C._current_autograd_node
-
-# How many optimizers with the same members and parameter names have had a first round.
-_first_rounds: Counter[str] = Counter()
+from roundel.torch._overlap import Overlap
+from roundel.torch._parameters import Parameters
+from roundel.torch._passes import current_task, queue_callback, report_end_to
+from roundel.torch._round import Round, take_gradients_of
 
 
 class Reducer:
@@ -28,6 +21,9 @@ class Reducer:
 
     It is called by one thread at a time: the program's, or autograd's while the program waits.
     """
+
+    # The last pass that ran some optimizer's round here while other ranks joined it from step().
+    _uneven_task: ClassVar[int | None] = None
 
     def __init__(
         self,
@@ -37,212 +33,140 @@ class Reducer:
         op: int,
         process_set: ProcessSet,
     ) -> None:
-        self._optimizer = weakref.ref(optimizer)
-        self._names = names
+        self.parameters = Parameters(optimizer, names, op, process_set, self)
+        self.tasks: set[int] = set()
         self._passes_per_step = passes_per_step
-        self._op = op
-        self._process_set = process_set
         self._takes_out_totals = _carry.applies(op, process_set)
-        self._as_owner = weakref.ref(self)
 
-        self._params: list[torch.Tensor] = []
-        self._watches: list[Watch] = []
-        self._outline: list[int] = []
-        self._has_lost = False
-        self._name = ""
-        self._plan: Plan | None = None
-        self._bucket_of: dict[Watch, int] = {}
-
-        self._tasks: set[int] = set()  # the backward passes under way, nested ones included
         self._passes = 0
+        self._overlap: Overlap | None = None
+        self._new_gradient: torch.Tensor | None = None  # about to get one, having had none
         self._round: Round | None = None
-        self._missing: list[set[Watch]] = []  # by bucket, in the pass that reduces
-        self._complete_bucket: int | None = None
         self._gave_way: _give_way.Snapshot | None = None
         self._has_announced = False
-        self._has_met = False
-        self._is_reduced = False  # since the last step
+        self._has_stepped = False
+        # Of the last round since the last step: what it left in .grad, and the pass that ran it.
+        self._reduced: list[weakref.ref[torch.Tensor] | None] | None = None
+        self._reduced_in: int | None = None
         self._rank_to_follow: int | None = None
-        self._follow_optimizer(claim=True)
+        _core.lead_from_this_thread()
 
-    def named_params(self) -> list[tuple[str, torch.Tensor]]:
-        pairs = enumerate(self._params)
-        return [(self._names.get(param, f"parameter {index}"), param) for index, param in pairs]
-
-    def name(self) -> str:
-        """The same on every rank, whatever else each has wrapped, and in whatever order.
-
-        It is fixed at first use, which is what tells optimizers with equal parameter names apart.
-        Optimizers over the very same parameters share it.
-        """
-        if not self._name:
-            known, identity = self._watches[0].round_names, tuple(map(id, self._params))
-            if identity not in known:
-                labels = [label for label, _ in self.named_params()]
-                digest = hashlib.sha256(repr((self._process_set.ranks, labels)).encode())
-                stem = f"DistributedOptimizer.{digest.hexdigest()[:8]}"
-                _first_rounds[stem] += 1
-                known[identity] = f"{stem}.{_first_rounds[stem]}"
-            self._name = known[identity]
-        return self._name
-
-    def before_accumulation(self, watch: Watch, param: torch.Tensor) -> None:
-        # Reentrant checkpointing accumulates twice into a shared parameter, maybe after its bucket
-        # has left. The round has to end first; another follows.
-        in_flight = self._round is not None and self._round.has_sent(self._bucket_of.get(watch, -1))
-        if in_flight and self._gave_way is None:
-            self._open_round().send_after_backward()
-            self._finish_after_backward()
+    def before_accumulation(self, param: torch.Tensor) -> None:
+        if self._round is not None and self._gave_way is None:
+            if self._round.is_cut_short:
+                self._finish(GiveWay.NEVER)
+            elif self._round.has_sent(param):
+                # Reentrant checkpointing accumulates twice into a shared parameter, here after its
+                # bucket has left. The round has to end first; another follows.
+                self._round.send_after_backward()
+                self._finish_after_backward()
         if self._takes_out_totals:
             _carry.before_accumulation(param)
+        if param.grad is None:
+            self._new_gradient = param
 
-    def after_accumulation(self, watch: Watch, param: torch.Tensor) -> None:
-        if _current_task() not in self._tasks:
+    def after_accumulation(self, param: torch.Tensor) -> None:
+        if current_task() not in self.tasks:
             self._enter_pass()
         if self._takes_out_totals:
             _carry.after_accumulation(param)
-        if not self._missing:
-            return
-        # A bucket leaves one hook late, when the program's own hooks are done with its gradients.
-        index = self._bucket_of.get(watch)
-        if self._complete_bucket not in (None, index):
-            assert self._complete_bucket is not None
-            self._open_round().send_bucket(self._complete_bucket, False)
-            self._complete_bucket = None
-        if index is not None and watch in self._missing[index]:
-            self._missing[index].remove(watch)
-            if not self._missing[index]:
-                self._complete_bucket = index
+        if self._overlap is not None:
+            index = self._overlap.advance(param, param is self._new_gradient)
+            self._new_gradient = None
+            if index is not None:
+                self._open_round().send_bucket(index, False)
+
+    def end_pass(self) -> None:
+        if self._overlap is not None:
+            self._overlap.advance(None, False)
+            self._overlap = None
+        self._passes += 1
+        if self._passes == self._passes_per_step:
+            self._passes = 0
+            self._open_round().send_after_backward()
+            # Behind every other optimizer's end_pass(), so that all send before any waits.
+            queue_callback(self._finish_after_backward)
+
+    def cut_pass_short(self) -> None:
+        self._overlap = self._reduced = None
+        if self._round is not None:
+            self._round.cut_short()
+
+    def lose_parameter(self) -> None:
+        self.parameters.lose_one()
 
     def finish_for_step(self) -> None:
         """Take part in rounds until every member has reached step()."""
+        _core.lead_from_this_thread()
         if self._gave_way is not None:
             self._gave_way.check()
-        if self._round is not None:  # backward gave way, or was cut short by an exception
-            self._open_round().send_after_backward()
+        if self._round is not None:
+            self._round.cut_short()  # unless backward sent it whole, and gave way
             self._finish_in_step()
-        self._tasks.clear()
-        if self._follow_optimizer(claim=True) or self._passes:
-            self._is_reduced = False
-        self._passes = 0
+        self.tasks.clear()
+        self._overlap = None
+        passes, self._passes = self._passes, 0
+        if self.parameters.refresh(reclaim=True) or passes:
+            self._reduced = None
+        # Clipping over several optimizers spreads one uneven round to all the others' gradients.
+        leads = self._reduced_in is not None and self._reduced_in == Reducer._uneven_task
         while True:
-            self._open_round().send_from_step(not self._is_reduced)
-            if self._finish_in_step().all_stepping:
+            replaced = self._rank_to_follow is None and self._has_replaced_gradients()
+            self._open_round().send_from_step(self._reduced is None, replaced, leads)
+            finished = self._finish_in_step()
+            if finished.all_stepping:
                 break
+            if passes:
+                _give_way.refuse_scaler_out_of_step()
+                passes = 0
+        self._has_stepped = True
         if self._rank_to_follow is not None:
-            take_gradients_of(self._rank_to_follow, self._current_plan())
+            take_gradients_of(self._rank_to_follow, self.parameters.plan())
             self._rank_to_follow = None
+            self._note_reduced()
 
     def expect_new_gradients(self) -> None:
-        self._is_reduced = False
+        self._reduced = self._reduced_in = None
         if self._takes_out_totals:
-            for param in self._params:
+            for param in self.parameters.all:
                 _carry.note_step(param)
-
-    def lose_parameter(self) -> None:
-        self._has_lost = True
-        self._plan = None
-
-    def _follow_optimizer(self, claim: bool) -> bool:
-        """Catch up with added and unfrozen parameters, and say whether anything changed.
-
-        With `claim`, also take back those that another optimizer has had since.
-        """
-        optimizer = self._optimizer()
-        assert optimizer is not None
-        groups = optimizer.param_groups
-        # An id is even, so this tells both which parameters there are and which are frozen.
-        outline = [id(param) + param.requires_grad for group in groups for param in group["params"]]
-        if outline == self._outline and not (claim and self._has_lost):
-            return False
-        for watch in self._watches:
-            if watch.owner is self._as_owner:
-                watch.hand_to()
-        self._params = list(dict.fromkeys(param for group in groups for param in group["params"]))
-        self._watches = list(map(watch_of, self._params))
-        for watch in self._watches:
-            watch.hand_to(self._as_owner)
-        self._outline, self._has_lost, self._plan = outline, False, None
-        return True
-
-    def _current_plan(self) -> Plan:
-        if self._plan is None:
-            trainable = [
-                (label, param)
-                for (label, param), watch in zip(self.named_params(), self._watches, strict=True)
-                if param.requires_grad and watch.owner is self._as_owner
-            ]
-            plan = self._plan = Plan(self.name(), trainable, self._op, self._process_set)
-            self._bucket_of = {
-                watch_of(param): index
-                for index, bucket in enumerate(plan.buckets)
-                for param in bucket.params
-            }
-            if len(plan.buckets) > 1 or plan.takes_out_totals:
-                for param in plan.params:
-                    watch_of(param).look_ahead(param)
-        return self._plan
 
     def _open_round(self) -> Round:
         if self._round is None:
-            self._round = Round(self._current_plan())
+            self._round = Round(self.parameters.plan())
         return self._round
 
     def _enter_pass(self) -> None:
         if self._gave_way is not None:
             self._gave_way.check()
-        if self._round is None:
-            self._follow_optimizer(claim=False)
-            if self._plan is None or not self._missing:
-                self._expect_gradients()
-        self._end_with_this_task()
-
-    def _expect_gradients(self) -> None:
-        buckets = self._current_plan().buckets
-        self._missing, self._complete_bucket = [], None
-        # A lone bucket cannot leave before the end, so there is nothing to keep track of.
-        if len(buckets) > 1 and self._passes + 1 == self._passes_per_step:
-            self._missing = [set() for _ in buckets]
-            for watch, index in self._bucket_of.items():
-                self._missing[index].add(watch)
-
-    def _end_with_this_task(self, *_gradients: object) -> None:
-        task = _current_task()
-        if task not in self._tasks:
-            self._tasks.add(task)
-            _queue_callback(self._end_pass)
-
-    def _end_pass(self) -> None:
-        outer_node = _current_node()
-        if outer_node is not None:
-            # This was a pass within a node of another, as reentrant checkpointing runs them.
-            outer_node.register_hook(self._end_with_this_task)
-            return
-        self._tasks.clear()
-        self._passes += 1
-        if self._passes == self._passes_per_step:
-            self._passes = 0
-            self._open_round().send_after_backward()
-            # Queued behind every other optimizer's _end_pass, so all send before any waits.
-            _queue_callback(self._finish_after_backward)
+        if self._round is None and (self.parameters.refresh(reclaim=False) or not self._overlap):
+            plan = self.parameters.plan()
+            # A lone bucket cannot leave before the end, so there is nothing to keep track of.
+            sends = self._passes + 1 == self._passes_per_step
+            self._overlap = Overlap(plan, sends) if len(plan.buckets) > 1 else None
+        report_end_to(self)
 
     def _finish_after_backward(self) -> None:
-        if self._finish(GiveWay.IN_STALEMATE) is not None:
-            return
-        self._gave_way = _give_way.Snapshot(self._params)
-        if not self._has_announced:
-            _give_way.announce()
-            self._has_announced = True
+        self._reduced_in = current_task()
+        finished = self._finish(GiveWay.IN_STALEMATE)
+        if finished is None or finished.rank_to_follow is not None:
+            Reducer._uneven_task = self._reduced_in
+        if finished is None:
+            self._gave_way = _give_way.Snapshot(self.parameters.all)
+            if not self._has_announced:
+                _give_way.announce()
+                self._has_announced = True
 
     def _finish_in_step(self) -> Round:
-        finished = self._finish(GiveWay.NEVER if self._has_met else GiveWay.IN_DEADLOCK)
+        finished = self._finish(GiveWay.NEVER if self._has_stepped else GiveWay.IN_DEADLOCK)
         if finished is None:
-            labels = [label for label, _ in self.named_params()]
-            raise _core.CollectiveError(
-                f"{self.name()} cannot take its first step: every rank is waiting, and not all of "
-                f"them for this optimizer. On rank {_core.placement().rank} it has {len(labels)} "
-                f"parameters, from '{labels[0]}' to '{labels[-1]}'. Check that every rank builds "
-                "the same model, passes the same named_parameters and makes the same calls"
+            labels = [label for label, _ in self.parameters.named()]
+            raise CollectiveError(
+                f"{self.parameters.name()} cannot take its first step: every rank is waiting, and "
+                f"not all of them for this optimizer. On rank {_core.placement().rank} it has "
+                f"{len(labels)} parameters, from '{labels[0]}' to '{labels[-1]}'. Check that every "
+                "rank builds the same model and makes the same calls. If two optimizers have the "
+                "same parameter names, give them different ones, or wrap them with root_rank="
             )
         return finished
 
@@ -252,16 +176,26 @@ class Reducer:
         try:
             if not current.finish(give_way):
                 return None
-        except _core.CollectiveError:
-            self._close_round()
+        except CollectiveError:
+            self._round = self._gave_way = self._overlap = self._reduced = None
             raise
-        self._close_round()
-        self._has_met = True
+        self._round = self._gave_way = self._overlap = None
         if current.reduced:
-            self._is_reduced = True
+            self._rank_to_follow = current.rank_to_follow
+            self._note_reduced()
+        elif self._rank_to_follow is None:
             self._rank_to_follow = current.rank_to_follow
         return current
 
-    def _close_round(self) -> None:
-        self._round = self._gave_way = self._complete_bucket = None
-        self._missing = []
+    def _note_reduced(self) -> None:
+        self._reduced = [
+            None if (gradient := param.grad) is None else weakref.ref(gradient)
+            for param in self.parameters.all
+        ]
+
+    def _has_replaced_gradients(self) -> bool:
+        for param, reduced in zip(self.parameters.all, self._reduced or (), strict=False):
+            gradient = param.grad
+            if gradient is not None and (reduced is None or reduced() is not gradient):
+                return True
+        return False

@@ -9,9 +9,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 
 class Listener(Protocol):
-    def before_accumulation(self, watch: "Watch", param: torch.Tensor) -> None: ...
+    def before_accumulation(self, param: torch.Tensor) -> None: ...
 
-    def after_accumulation(self, watch: "Watch", param: torch.Tensor) -> None: ...
+    def after_accumulation(self, param: torch.Tensor) -> None: ...
 
     def lose_parameter(self) -> None: ...
 
@@ -50,12 +50,12 @@ class Watch:
     def _before(self, _gradient: torch.Tensor) -> None:
         owner, param = self.owner(), self._param()
         if owner is not None and param is not None:
-            owner.before_accumulation(self, param)
+            owner.before_accumulation(param)
 
     def _after(self, param: torch.Tensor) -> None:
         owner = self.owner()
         if owner is not None:
-            owner.after_accumulation(self, param)
+            owner.after_accumulation(param)
 
 
 _watches = WeakIdKeyDictionary()

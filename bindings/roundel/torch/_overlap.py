@@ -1,0 +1,50 @@
+"""Sends buckets while the backward pass goes on."""
+
+import torch
+
+from roundel.torch._round import Plan
+
+_storage_uses = getattr(torch._C, "_storage_Use_Count", None)
+
+
+class Overlap:
+    """Follows one backward pass of a plan that has several buckets.
+
+    A gradient is dealt with one hook late, when the program's own hooks are done with it and
+    autograd has let go of what it was made from.
+    """
+
+    def __init__(self, plan: Plan, sends: bool) -> None:
+        self._bucket_of = plan.bucket_of
+        self._missing = [set(bucket.params) for bucket in plan.buckets] if sends else []
+        self._last: torch.Tensor | None = None
+        self._last_is_new = False
+
+    def advance(self, param: torch.Tensor | None, is_new: bool) -> int | None:
+        """Note the next accumulation, or the end, and return a bucket that can leave now."""
+        last = self._last
+        if last is param:
+            return None
+        if last is not None and self._last_is_new:
+            _give_own_memory(last)
+        self._last, self._last_is_new = param, is_new
+        if last is None:
+            return None
+        index = self._bucket_of.get(last)
+        if index is None or not self._missing or last not in self._missing[index]:
+            return None
+        self._missing[index].remove(last)
+        return None if self._missing[index] else index
+
+
+def _give_own_memory(param: torch.Tensor) -> None:
+    """A new gradient can be a view of one that earlier layers are yet to read.
+
+    Adding `weight[None]` to an activation does that. Reducing it in place would corrupt them.
+    """
+    gradient = param.grad
+    if gradient is None or gradient.is_sparse:
+        return
+    # Two uses are the gradient's and that of the storage object made here. PyTorch 2.1 cannot tell.
+    if _storage_uses is None or _storage_uses(gradient.untyped_storage()._cdata) > 2:
+        param.grad = gradient.clone()
