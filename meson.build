@@ -51,6 +51,8 @@ endif
 foreach key, spec : wanted
   if key == 'mpi'
     found = dependency('mpi', language: 'cpp', required: false, include_type: 'system')
+  elif key == 'doctest' and compiler.has_header('doctest/doctest.h')
+    found = declare_dependency()  # Debian 13 ships no pkg-config file for it
   else
     found = dependency(spec[0], version: spec[1], required: false, include_type: 'system')
   endif

@@ -16,6 +16,8 @@ if not hasattr(torch.Tensor, "register_post_accumulate_grad_hook"):
 
 _Tensor = torch.Tensor
 _STRIDED = torch.strided
+# Old releases refuse to export bool through DLPack.
+_DISGUISES_BOOL = not hasattr(_Tensor, "__dlpack_c_exchange_api__")
 
 
 def _refusal(tensor: object) -> Exception:
@@ -40,6 +42,8 @@ class _Torch:
             or tensor.is_neg()
         ):
             raise _refusal(tensor)
+        if _DISGUISES_BOOL and tensor.dtype is torch.bool:
+            return tensor.view(torch.uint8), "bool"
         # An alias holds on to the memory even if the program points `tensor.data` elsewhere.
         return tensor.detach() if outlives_call else tensor
 
