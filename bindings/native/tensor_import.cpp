@@ -37,14 +37,15 @@ const ExchangeTable* exchange_table_of(nb::handle type) {
 }
 
 std::string attribute_text(nb::handle object, const char* name) {
-  return nb::str(nb::getattr(object, name, nb::str("unknown"))).c_str();
+  return nb::str(nb::getattr(object, name, nb::str("(unknown)"))).c_str();
 }
 
-[[noreturn]] void refuse_dtype(nb::handle object) {
+[[noreturn]] void refuse(nb::handle object) {
   throw UsageError(fmt::format(
-      "cannot send a tensor of dtype {}; the dtypes are bool, 8- to 64-bit integers, float16, "
-      "bfloat16, float32, float64, complex64 and complex128, in this machine's byte order",
-      attribute_text(object, "dtype")));
+      "cannot send a tensor of dtype {} on device {}; it must be in CPU memory and this machine's "
+      "byte order, and hold bool, 8- to 64-bit integers, float16, bfloat16, float32, float64, "
+      "complex64 or complex128",
+      attribute_text(object, "dtype"), attribute_text(object, "device")));
 }
 
 DType dtype_from(nb::dlpack::dtype dtype, nb::handle object) {
@@ -57,12 +58,12 @@ DType dtype_from(nb::dlpack::dtype dtype, nb::handle object) {
     case Code::Float: category = Category::kFloat; break;
     case Code::Complex: category = Category::kComplex; break;
     case Code::Bfloat: return DType::kBFloat16;
-    default: refuse_dtype(object);
+    default: refuse(object);
   }
   const auto* match = std::find_if(kDTypes.begin(), kDTypes.end(), [&](const DTypeInfo& known) {
     return known.category == category && known.size * 8 == dtype.bits;
   });
-  if (match == kDTypes.end() || dtype.lanes != 1) refuse_dtype(object);
+  if (match == kDTypes.end() || dtype.lanes != 1) refuse(object);
   return static_cast<DType>(match - kDTypes.begin());
 }
 
@@ -93,7 +94,7 @@ TensorView import_by_protocol(nb::handle object, Access access, Keepalive& keepa
   if (access == Access::kWrite && nb::try_cast(object, writable, false)) {
     array = nb::ndarray<nb::ro>(writable);
   } else if (!nb::try_cast(object, array, false)) {
-    refuse_dtype(object);
+    refuse(object);
   } else if (access == Access::kWrite) {
     throw UsageError(
         "the buffer is read-only, so it cannot be changed in place; copy it, or use the form "
@@ -116,7 +117,7 @@ TensorView import_disguised(const nb::tuple& pair, Access access, Keepalive& kee
   const auto* match = std::find_if(kDTypes.begin(), kDTypes.end(), [&](const DTypeInfo& known) {
     return known.name == name && known.size == size_of(view.dtype);
   });
-  if (match == kDTypes.end()) refuse_dtype(pair[0]);
+  if (match == kDTypes.end()) refuse(pair[0]);
   view.dtype = static_cast<DType>(match - kDTypes.begin());
   return view;
 }
