@@ -1,5 +1,6 @@
 """Starting jobs from tests, always under a timeout."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -10,7 +11,12 @@ TIMEOUT = 240
 
 
 def start(command, env=None, **options):
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests")}
+    environment = {
+        **os.environ,
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": str(ROOT / "tests"),
+        "OMPI_MCA_btl_tcp_if_include": "lo",  # whatever networks this machine is on
+    }
     return subprocess.Popen(
         [str(word) for word in command],
         env={**environment, **(env or {})},
@@ -53,6 +59,12 @@ def python_on(ranks, *arguments):
     return [*(["mpirun", "-np", ranks] if ranks > 1 else []), sys.executable, *arguments]
 
 
+@functools.cache
+def can_pretend_hosts():
+    """Open MPI 5's daemons refuse to talk over loopback."""
+    return "(Open MPI) 4." in succeed(["mpirun", "--version"])
+
+
 def python_on_hosts(slots, scratch, *arguments):
     """The same with `slots[i]` ranks on pretend host i: an Open MPI daemon each, on loopback."""
     hosts = ",".join(f"127.0.0.{2 + index}:{count}" for index, count in enumerate(slots))
@@ -60,7 +72,6 @@ def python_on_hosts(slots, scratch, *arguments):
         "plm_rsh_agent": ROOT / "tests/support/pretend_ssh",
         "plm_rsh_no_tree_spawn": 1,
         "btl": "self,tcp",
-        "btl_tcp_if_include": "lo",
         "oob_tcp_if_include": "lo",
     }
     options = [word for name, value in settings.items() for word in ("--mca", name, value)]
