@@ -1,6 +1,10 @@
 #include "ops/cpu/reduce_simd.hpp"
 
+#include <cstring>
 #include <tuple>
+
+#include "ops/buffer.hpp"
+#include "ops/cpu/streams.hpp"
 
 // Highway compiles the rest of this file once for each instruction set.
 #undef HWY_TARGET_INCLUDE
@@ -46,9 +50,10 @@ HWY_INLINE hn::Vec<D> load_term(D d, const std::byte* source, bool scaled, hn::V
   return value;
 }
 
-/// Reduces whole vectors from element `first` on, and returns the element that it stopped at.
+/// Reduces as many whole vectors from element `first` on as make equal `streams`, and returns the
+/// element that it stopped at.
 template <class In, class Out, Combine kCombine, class D>
-std::size_t reduce_vectors(D d, const Job& job, std::size_t first) {
+std::size_t reduce_vectors(D d, const Job& job, std::size_t first, std::size_t streams) {
   using Lane = hn::TFromD<D>;
   const Reduction& reduction = job.reduction;
   // Locals, because the compiler must assume that a store through std::byte* changes `job`.
@@ -61,31 +66,39 @@ std::size_t reduce_vectors(D d, const Job& job, std::size_t first) {
   const auto prescale = hn::Set(d, static_cast<Lane>(reduction.prescale));
   const auto postscale = hn::Set(d, static_cast<Lane>(reduction.postscale / reduction.divisor));
 
-  std::size_t i = first;
-  for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) {
-    const std::size_t at = i * In::kSize;
-    auto total = load_term<In>(d, head + at, scales_terms, prescale);
-    for (std::size_t s = 1; HWY_UNLIKELY(s + 1 < sources.size()); ++s) {
-      total = combine<kCombine>(total, load_term<In>(d, sources[s] + at, scales_terms, prescale));
+  const std::size_t stream = (count - first) / streams / hn::Lanes(d) * hn::Lanes(d);
+  const std::size_t end = first + streams * stream;
+  for (std::size_t start = first; start < first + stream; start += hn::Lanes(d)) {
+    for (std::size_t i = start; i < end; i += stream) {
+      const std::size_t at = i * In::kSize;
+      auto total = load_term<In>(d, head + at, scales_terms, prescale);
+      for (std::size_t s = 1; HWY_UNLIKELY(s + 1 < sources.size()); ++s) {
+        total = combine<kCombine>(total, load_term<In>(d, sources[s] + at, scales_terms, prescale));
+      }
+      if (HWY_LIKELY(sources.size() > 1)) {
+        total = combine<kCombine>(total, load_term<In>(d, tail + at, scales_terms, prescale));
+      }
+      if constexpr (hwy::IsFloat<Lane>()) {
+        if (scales_total) total = hn::Mul(total, postscale);
+      }
+      const auto packed = Out::pack(d, total);
+      store(packed, output + i * Out::kSize);
+      if (mirror != nullptr) store(packed, mirror + i * Out::kSize);
     }
-    if (HWY_LIKELY(sources.size() > 1)) {
-      total = combine<kCombine>(total, load_term<In>(d, tail + at, scales_terms, prescale));
-    }
-    if constexpr (hwy::IsFloat<Lane>()) {
-      if (scales_total) total = hn::Mul(total, postscale);
-    }
-    const auto packed = Out::pack(d, total);
-    store(packed, output + i * Out::kSize);
-    if (mirror != nullptr) store(packed, mirror + i * Out::kSize);
   }
-  return i;
+  return end;
 }
 
 template <class In, class Out, Combine kCombine>
 void reduce_all(const Job& job) {
   using Lane = typename In::Lane;
-  const std::size_t rest = reduce_vectors<In, Out, kCombine>(hn::ScalableTag<Lane>(), job, 0);
-  reduce_vectors<In, Out, kCombine>(hn::CappedTag<Lane, 1>(), job, rest);
+  const hn::ScalableTag<Lane> whole;
+  std::size_t done = 0;
+  if (job.count * In::kSize >= kLeastForStreams) {
+    done = reduce_vectors<In, Out, kCombine>(whole, job, done, kStreams);
+  }
+  done = reduce_vectors<In, Out, kCombine>(whole, job, done, 1);
+  reduce_vectors<In, Out, kCombine>(hn::CappedTag<Lane, 1>(), job, done, 1);
 }
 
 template <class In, class Out = In>
@@ -126,6 +139,22 @@ void reduce_on_target(const Reduction& reduction, Sources sources, std::byte* ou
   }
 }
 
+void copy_on_target(std::byte* to, const std::byte* from, std::size_t size) {
+  const hn::ScalableTag<std::uint8_t> d;
+  const std::size_t line = std::max(kCacheLine, hn::Lanes(d));
+  const std::size_t stream = size / kStreams / line * line;
+  for (std::size_t start = 0; start < stream; start += line) {
+    for (std::size_t index = 0; index < kStreams; ++index) {
+      for (std::size_t within = 0; within < line; within += hn::Lanes(d)) {
+        const std::size_t at = index * stream + start + within;
+        store(load_lanes(d, from + at), to + at);
+      }
+    }
+  }
+  const std::size_t done = kStreams * stream;
+  std::memcpy(to + done, from + done, size - done);
+}
+
 const char* name_of_target() { return hwy::TargetName(HWY_TARGET); }
 
 }  // namespace roundel::cpu::HWY_NAMESPACE
@@ -135,11 +164,20 @@ HWY_AFTER_NAMESPACE();
 namespace roundel::cpu {
 
 HWY_EXPORT(reduce_on_target);
+HWY_EXPORT(copy_on_target);
 HWY_EXPORT(name_of_target);
 
 void reduce_simd(const Reduction& reduction, Sources sources, std::byte* output, std::byte* mirror,
                  std::size_t count) {
   HWY_DYNAMIC_DISPATCH(reduce_on_target)(reduction, sources, output, mirror, count);
+}
+
+void copy(std::byte* to, const std::byte* from, std::size_t size) {
+  if (size < kLeastForStreams) {
+    std::memcpy(to, from, size);
+  } else {
+    HWY_DYNAMIC_DISPATCH(copy_on_target)(to, from, size);
+  }
 }
 
 const char* simd_target() { return HWY_DYNAMIC_DISPATCH(name_of_target)(); }
