@@ -18,7 +18,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rows", nargs="+", choices=list(ROWS), default=list(ROWS))
     parser.add_argument("--peers", nargs="*", choices=LIBRARIES[1:], default=LIBRARIES[1:])
     parser.add_argument("-np", dest="ranks", type=int, default=2, help="ranks (2)")
-    parser.add_argument("--repeats", type=int, default=5, help="runs of each library (5)")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each library (3)")
     parser.add_argument("--seconds", type=float, default=0.4, help="for each row of a run (0.4)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.add_argument(
