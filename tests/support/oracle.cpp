@@ -55,10 +55,9 @@ T reduce_integers(const Arithmetic& how, const std::vector<T>& values) {
   using Wide = std::conditional_t<std::is_signed_v<T>, std::int64_t, std::uint64_t>;
   Wide total = 0;
   for (std::size_t rank = 0; rank < values.size(); ++rank) {
-    const T value = values[rank];
-    // NOLINTNEXTLINE(bugprone-signed-char-misuse): a number, not a character
-    const auto term = static_cast<Wide>(
-        how.prescale == 1 ? value : truncated<T>(static_cast<double>(value) * how.prescale));
+    T value = values[rank];
+    if (how.prescale != 1) value = truncated<T>(static_cast<double>(value) * how.prescale);
+    const Wide term = value;  // NOLINT(bugprone-signed-char-misuse): a number, not a character
     if (rank == 0 || (how.op == ReduceOp::kMin && term < total) ||
         (how.op == ReduceOp::kMax && term > total)) {
       total = term;
