@@ -36,7 +36,7 @@ class Framework(Protocol[T]):
 
 def _resolve_op(average: bool | None, op: int | None) -> int:
     if average is None:
-        return Average
+        return Average if op is None else op
     if not isinstance(average, bool):
         raise TypeError(f"the second argument is average, not op; write op={average!r}")
     if op is not None:
@@ -342,8 +342,7 @@ class Collectives(Generic[T]):
     ) -> _core.Pending:
         sources, targets = self._export(tensors, outputs, is_async)
         prescale, postscale = factors
-        if op is None or average is not None:
-            op = _resolve_op(average, op)
+        op = _resolve_op(average, op)
         set_id = id_of(process_set)
         return _core.allreduce(
             sources, targets, op, prescale, postscale, name, set_id, not is_async
