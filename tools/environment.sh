@@ -72,6 +72,13 @@ set_up() {
   command -v ssh >/dev/null || export OMPI_MCA_plm_rsh_agent=false
 }
 
+# The same, with what it takes to build and run the tests.
+set_up_for_tests() {
+  need_system_packages doctest-dev libeigen3-dev
+  set_up
+  need_python_packages test
+}
+
 # Builds the C++ tests in build/NAME and runs them. Further arguments go to `meson setup`.
 run_cpp_tests() {
   local build=$ROOT/build/$1
