@@ -495,10 +495,7 @@ def test_gradients_that_autograd_makes_views_of_others():
             branch.register_hook(lambda _: time.sleep(0.02))  # time for their reduction to land
             return layers[3:](hidden + branch + model.offsets[0][None] + model.offsets[1][None])[0]
 
-        for step in range(2):
-            optimizer.zero_grad()
-            backward(world, forward, step)
-            optimizer.step()
+        run_steps(world, forward, optimizer, range(2))
         return model
 
     compare(train)
