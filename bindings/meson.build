@@ -34,6 +34,7 @@ python.extension_module(
   '_core',
   'native/module.cpp',
   'native/pending.cpp',
+  'native/streams.cpp',
   'native/tensor_import.cpp',
   dependencies: [instance, nanobind_headers],
   link_with: nanobind_library,

@@ -82,7 +82,8 @@ def make_model(classes: int) -> nn.Module:
 
 def train(model: nn.Module, data: Split, epochs: int, batch_size: int) -> float:
     """Train in place, and return the samples per second of all ranks together."""
-    images, labels = data
+    images, labels = (part.to(hvd.device()) for part in data)
+    model.to(hvd.device())
     optimizer = torch.optim.Adam(model.parameters(), lr=LEARNING_RATE)
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     optimizer = hvd.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
@@ -95,7 +96,7 @@ def train(model: nn.Module, data: Split, epochs: int, batch_size: int) -> float:
     started = time.perf_counter()
     with tqdm(total=epochs * steps, unit="step", disable=hvd.rank() != 0) as progress:
         for epoch in range(epochs):
-            order = torch.randperm(len(labels), generator=shuffler)
+            order = torch.randperm(len(labels), generator=shuffler).to(hvd.device())
             for batch in order[: steps * batch_size].view(steps, batch_size):
                 shard = batch[hvd.rank() :: hvd.size()]
                 optimizer.zero_grad()
@@ -114,8 +115,8 @@ def train(model: nn.Module, data: Split, epochs: int, batch_size: int) -> float:
 
 @torch.no_grad()
 def accuracy(model: nn.Module, data: Split) -> float:
-    images, labels = data
-    correct = torch.tensor(0)
+    images, labels = (part.to(hvd.device()) for part in data)
+    correct = torch.tensor(0, device=hvd.device())
     for batch in torch.arange(len(labels))[hvd.rank() :: hvd.size()].split(500):
         correct += (model(images[batch]).argmax(1) == labels[batch]).sum()
     return hvd.allreduce(correct, op=hvd.Sum).item() / len(labels)
@@ -144,7 +145,7 @@ def main() -> None:
     score = accuracy(model, test_data)
     if hvd.rank() == 0:
         print(f"test accuracy: {score:.2%}")
-        print(f"samples per second: {speed:,.0f} on {hvd.size()} rank(s)")
+        print(f"samples per second: {speed:,.0f} on {hvd.size()} rank(s), {hvd.device().type}")
 
 
 if __name__ == "__main__":

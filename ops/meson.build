@@ -18,3 +18,5 @@ ops_sources = files(
 )
 mpi_sources = files('mpi/mpi_transport.cpp')
 ops_headers = files('include/roundel/tensor_view.hpp', 'include/roundel/types.hpp')
+
+subdir('nccl')

@@ -1,42 +1,18 @@
 #include "runtime/engine.hpp"
 
 #include <fmt/format.h>
-#include <pthread.h>
 
-#include <csignal>
+#include "runtime/threads.hpp"
 
 namespace roundel {
-namespace {
-
-template <typename Action>
-class AtScopeEnd {
- public:
-  explicit AtScopeEnd(Action action) : action_(action) {}
-  AtScopeEnd(const AtScopeEnd&) = delete;
-  AtScopeEnd& operator=(const AtScopeEnd&) = delete;
-  ~AtScopeEnd() { action_(); }
-
- private:
-  Action action_;
-};
-
-/// Signals belong to the program's threads, where its handlers expect them.
-std::thread start_without_signals(std::function<void()> body) {
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  const AtScopeEnd restore([&] { pthread_sigmask(SIG_SETMASK, &before, nullptr); });
-  return std::thread(std::move(body));
-}
-
-}  // namespace
 
 Engine::Engine(Site& site)
     : site_(&site),
       bell_(site.board ? &site.board->bell(static_cast<std::size_t>(site.placement.local_rank))
                        : &own_bell_),
-      coordinator_(start_without_signals([this] { coordinate(); })) {}
+      coordinator_(start_thread("roundel", [this] { coordinate(); })) {
+  site.gpu->wake_engine = [this] { wake(); };
+}
 
 Engine::~Engine() { stop(); }
 
@@ -85,6 +61,7 @@ void Engine::stop() {
   coordinator_.join();
   const std::lock_guard lock(progress_);
   fail("Roundel has been shut down on this rank");
+  site_->gpu->stop();
   site_->transport.reset();
 }
 
@@ -119,7 +96,6 @@ void Engine::drive(const Patience& patience, IsOver is_over, BeforeSleep before_
 }
 
 void Engine::coordinate() {
-  pthread_setname_np(pthread_self(), "roundel");
   Clock::time_point next_tick = Clock::now() + kTick;
   const auto tick_if_due = [&] {
     if (Clock::now() < next_tick) return;
@@ -155,6 +131,7 @@ bool Engine::step(bool answer_when_idle) {
   }
   bool progressed = false;
   try {
+    if (site_->gpu->launches && !failure_) site_->gpu->launches->check();
     for (const auto& lane : lanes_) {
       Lane::Cue cue = waiters_.cue_for(*lane);
       cue.answer_when_idle = answer_when_idle;
@@ -192,7 +169,7 @@ RankSet Engine::gone_peers() const {
   for (std::size_t local = 0; site_->board && local < site_->local_ranks.size(); ++local) {
     const int rank = site_->local_ranks[local];
     const auto is_needed_by = [rank](const auto& lane) {
-      return lane->is_busy() &&
+      return (lane->is_busy() || lane->has_work_on_gpu()) &&
              std::binary_search(lane->ranks().begin(), lane->ranks().end(), rank);
     };
     if (std::none_of(lanes_.begin(), lanes_.end(), is_needed_by)) continue;
@@ -205,6 +182,7 @@ RankSet Engine::gone_peers() const {
 
 void Engine::fail(const std::string& reason, shm::Fate fate) {
   if (!failure_) failure_ = reason;
+  if (site_->gpu->launches) site_->gpu->launches->abort(reason);
   if (lanes_.empty()) return;
   site_->transport->abandon();
   if (site_->board) site_->board->resign(fate);

@@ -2,18 +2,16 @@
 
 #include <numeric>
 
-#include "ops/cpu/strided_copy.hpp"
-
 namespace roundel {
 namespace {
 
 /// A row-major stand-in for a tensor that a back end cannot address as plain bytes.
 struct Staged {
-  explicit Staged(const TensorView& model)
-      : buffer(bytes_of(model)),
-        view{buffer.data(), model.dtype, model.shape, row_major_strides(model.shape)} {}
+  Staged(Workspace& workspace, const TensorView& model)
+      : memory(workspace.allocate_scratch(bytes_of(model))),
+        view{memory.get(), model.dtype, model.shape, row_major_strides(model.shape)} {}
 
-  Buffer buffer;
+  std::shared_ptr<std::byte> memory;
   TensorView view;
 };
 
@@ -35,30 +33,57 @@ std::vector<ByteList> cells_of(std::vector<std::int64_t>& numbers) {
                    sizeof(std::int64_t));
 }
 
-std::vector<std::int64_t> even_shares(std::int64_t rows, std::size_t members) {
+/// The rows that an alltoall or reducescatter has for each member.
+std::vector<std::int64_t> rows_for_members(const Request& request, std::size_t members) {
+  if (request.splits) return *request.splits;
+  const auto rows = static_cast<std::size_t>(request.operands.front().input.shape.front());
   std::vector<std::int64_t> shares(members);
   for (std::size_t member = 0; member < members; ++member) {
-    shares[member] =
-        static_cast<std::int64_t>(share_of(static_cast<std::size_t>(rows), members, member));
+    shares[member] = static_cast<std::int64_t>(share_of(rows, members, member));
   }
   return shares;
 }
 
+/// A labelled tensor belongs to a group even if it is the only one, as in a bucket.
+bool is_group(const Request& request) {
+  return request.operands.size() > 1 || !request.operands.front().label.empty();
+}
+
 }  // namespace
 
-Executor::Executor(Backend& backend, std::span<const int> ranks, int rank,
-                   std::size_t fusion_threshold, OnDone on_done)
+std::size_t member_of(int rank, std::span<const int> ranks) {
+  return static_cast<std::size_t>(std::lower_bound(ranks.begin(), ranks.end(), rank) -
+                                  ranks.begin());
+}
+
+Task exchange_row_counts(Backend& host, Operation& operation, std::size_t member,
+                         std::size_t members) {
+  const Request& request = operation.request;
+  operation.result.rows_from.assign(members, request.operands.front().input.shape.front());
+  const std::vector<ByteList> counts_in = cells_of(operation.result.rows_from);
+  if (request.kind == Kind::kAllgather) {
+    co_await host.allgather(counts_in[member], counts_in);
+  } else {
+    std::vector<std::int64_t> rows_to = rows_for_members(request, members);
+    const std::vector<ByteList> counts_out = cells_of(rows_to);
+    co_await host.alltoall(counts_out, counts_in);
+  }
+}
+
+Executor::Executor(Backend& backend, Workspace& workspace, std::vector<int> ranks, int rank,
+                   FusionPolicy fusion)
     : backend_(&backend),
-      ranks_(ranks),
-      me_(member_of(rank)),
-      fusion_threshold_(fusion_threshold),
-      on_done_(std::move(on_done)) {}
+      workspace_(&workspace),
+      ranks_(std::move(ranks)),
+      me_(member_of(rank, ranks_)),
+      fusion_(fusion) {}
 
 Task Executor::run(std::span<Operation* const> operations) {
   list_parts(operations);
-  const std::vector<Batch> batches = fuse(parts_, fusion_threshold_);
+  const std::vector<Batch> batches = fuse(parts_, fusion_.threshold);
   for (const Batch& batch : batches) {
     const Part& first = parts_[batch.front()];
+    for (const std::size_t index : batch) workspace_->begin(*origins_[index].operation);
     if (is_elementwise(first.kind)) {
       co_await run_elementwise(batch);
     } else if (origins_[batch.front()].operand != nullptr) {
@@ -66,7 +91,7 @@ Task Executor::run(std::span<Operation* const> operations) {
     }
     for (const std::size_t index : batch) {
       Operation& operation = *origins_[index].operation;
-      if (--operation.unfinished_parts == 0) on_done_(operation);
+      if (--operation.unfinished_parts == 0) workspace_->end(operation);
     }
   }
 }
@@ -76,20 +101,23 @@ void Executor::list_parts(std::span<Operation* const> operations) {
   origins_.clear();
   for (Operation* operation : operations) {
     const Request& request = operation->request;
-    operation->unfinished_parts = std::max<std::size_t>(request.operands.size(), 1);
-    if (request.operands.empty()) {
-      parts_.emplace_back();
-      origins_.push_back({operation, nullptr});
-    }
+    const std::size_t first = parts_.size();
     for (const Operand& operand : request.operands) {
+      if (!workspace_->holds(operand)) continue;
       Part part{request.kind, {}, request.root, bytes_of(operand.input)};
       if (reduces(request.kind)) {
         part.reduction = Reduction::of(operand.input.dtype, request.op, request.prescale,
                                        request.postscale, static_cast<int>(ranks_.size()));
       }
+      if (fusion_.isolates_groups && is_group(request)) part.group = first + 1;
       parts_.push_back(part);
       origins_.push_back({operation, &operand});
     }
+    if (parts_.size() == first) {
+      parts_.emplace_back();
+      origins_.push_back({operation, nullptr});
+    }
+    operation->unfinished_parts = parts_.size() - first;
   }
 }
 
@@ -106,8 +134,9 @@ Task Executor::run_elementwise(const Batch& batch) {
     if (!travels_in_memory_order(operand) ||
         (origins_[index].operation->needs_row_major && !is_row_major(operand.input))) {
       const TensorView& copy =
-          staged.emplace_back(operand.input, &operand.destination()).first.view;
-      if (sends) cpu::strided_copy(operand.input, copy);
+          staged.emplace_back(Staged(*workspace_, operand.input), &operand.destination())
+              .first.view;
+      if (sends) workspace_->copy(operand.input, copy);
       from = to = copy.data;
     }
     input.append(from, parts_[index].bytes);
@@ -117,18 +146,16 @@ Task Executor::run_elementwise(const Batch& batch) {
   if (first.kind == Kind::kAllreduce) {
     co_await backend_->allreduce(first.reduction, input, output);
   } else {
-    co_await backend_->broadcast(sends ? input : output, member_of(first.root));
-    if (sends) input.copy_to(output, 0, input.size());
+    co_await backend_->broadcast(sends ? input : output, member_of(first.root, ranks_));
+    if (sends) workspace_->copy(input, output);
   }
-  for (const auto& copy : staged) cpu::strided_copy(copy.first.view, *copy.second);
+  for (const auto& copy : staged) workspace_->copy(copy.first.view, *copy.second);
 }
 
-// Row counts stay out of signatures, so that they can change without costing a cache entry.
-// The members exchange them here, ahead of the rows.
 Task Executor::run_by_rows(Operation& operation, const Part& part) {
   const TensorView& tensor = operation.request.operands.front().input;
   std::optional<Staged> staged;
-  if (!is_row_major(tensor)) cpu::strided_copy(tensor, staged.emplace(tensor).view);
+  if (!is_row_major(tensor)) workspace_->copy(tensor, staged.emplace(*workspace_, tensor).view);
   void* data = staged ? staged->view.data : tensor.data;
   const std::size_t row_bytes =
       count_of(std::span(tensor.shape).subspan(1)) * size_of(tensor.dtype);
@@ -136,11 +163,10 @@ Task Executor::run_by_rows(Operation& operation, const Part& part) {
   const auto allocate = [&](std::int64_t rows) {
     result.shape = tensor.shape;
     result.shape.front() = rows;
-    return result.data.reserve(static_cast<std::size_t>(rows) * row_bytes);
+    return workspace_->allocate_result(operation, static_cast<std::size_t>(rows) * row_bytes);
   };
 
-  std::vector<std::int64_t> rows_to =
-      operation.request.splits.value_or(even_shares(tensor.shape.front(), ranks_.size()));
+  const std::vector<std::int64_t> rows_to = rows_for_members(operation.request, ranks_.size());
   const std::vector<ByteList> outgoing = blocks_of(data, rows_to, row_bytes);
   if (part.kind == Kind::kReducescatter) {
     const ByteList output(allocate(rows_to[me_]), outgoing[me_].size());
@@ -148,14 +174,6 @@ Task Executor::run_by_rows(Operation& operation, const Part& part) {
     co_return;
   }
 
-  result.rows_from.assign(ranks_.size(), tensor.shape.front());
-  const std::vector<ByteList> counts_in = cells_of(result.rows_from);
-  if (part.kind == Kind::kAllgather) {
-    co_await backend_->allgather(counts_in[me_], counts_in);
-  } else {
-    const std::vector<ByteList> counts_out = cells_of(rows_to);
-    co_await backend_->alltoall(counts_out, counts_in);
-  }
   const std::vector<ByteList> incoming =
       blocks_of(allocate(std::reduce(result.rows_from.begin(), result.rows_from.end())),
                 result.rows_from, row_bytes);
@@ -165,11 +183,6 @@ Task Executor::run_by_rows(Operation& operation, const Part& part) {
   } else {
     co_await backend_->alltoall(outgoing, incoming);
   }
-}
-
-std::size_t Executor::member_of(int rank) const {
-  return static_cast<std::size_t>(std::lower_bound(ranks_.begin(), ranks_.end(), rank) -
-                                  ranks_.begin());
 }
 
 }  // namespace roundel

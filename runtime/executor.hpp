@@ -1,24 +1,36 @@
 // Turns agreed operations into calls of a back end.
 #pragma once
 
-#include <functional>
-
 #include "ops/backend.hpp"
 #include "runtime/fusion.hpp"
-#include "runtime/operation.hpp"
+#include "runtime/workspace.hpp"
 
 namespace roundel {
 
-/// Serves one process set. Backend's threading rule applies.
+struct FusionPolicy {
+  std::size_t threshold;
+  /// Whether the tensors of a group fuse only with each other.
+  bool isolates_groups = false;
+};
+
+/// The place of `rank` among `ranks`, which are sorted.
+std::size_t member_of(int rank, std::span<const int> ranks);
+
+/// Row counts stay out of signatures, so that they can change without costing a cache entry. This
+/// fills them in for an allgather or alltoall, and must come before Executor::run().
+Task exchange_row_counts(Backend& host, Operation& operation, std::size_t member,
+                         std::size_t members);
+
+/// Serves the tensors of one process set that are in one workspace. Backend's threading rule
+/// applies.
 class Executor {
  public:
-  using OnDone = std::function<void(Operation&)>;
+  /// `ranks` are the set's members, sorted.
+  Executor(Backend& backend, Workspace& workspace, std::vector<int> ranks, int rank,
+           FusionPolicy fusion);
 
-  /// `ranks` are the set's members, sorted, and must outlive this.
-  Executor(Backend& backend, std::span<const int> ranks, int rank, std::size_t fusion_threshold,
-           OnDone on_done);
-
-  /// Every member passes the same operations in the same order.
+  /// Every member passes the same operations in the same order. Each is ended in the workspace,
+  /// even if it has no tensor there.
   Task run(std::span<Operation* const> operations);
 
  private:
@@ -30,13 +42,12 @@ class Executor {
   void list_parts(std::span<Operation* const> operations);
   Task run_elementwise(const Batch& batch);
   Task run_by_rows(Operation& operation, const Part& part);
-  [[nodiscard]] std::size_t member_of(int rank) const;
 
   Backend* backend_;
-  std::span<const int> ranks_;
+  Workspace* workspace_;
+  std::vector<int> ranks_;
   std::size_t me_;
-  std::size_t fusion_threshold_;
-  OnDone on_done_;
+  FusionPolicy fusion_;
   std::vector<Part> parts_;
   std::vector<Origin> origins_;  // by part
 };

@@ -15,6 +15,8 @@ struct Part {
   Reduction reduction;  // the default unless it reduces
   int root = 0;
   std::size_t bytes = 0;
+  /// Parts fuse only if this is equal.
+  std::size_t group = 0;
 };
 
 /// The indices of the parts that travel together.

@@ -69,6 +69,10 @@ void start(const WaitOptions& options) {
   if (is_running()) return;
   const Environment environment = current_environment();
   auto runtime = std::make_shared<Runtime>(join_world(environment, options), environment);
+  // NCCL has no other way to be told, and reads this when a communicator is made.
+  if (runtime->settings().nccl_ring != 0) {
+    setenv("NCCL_ALGO", "Ring", 1);  // NOLINT(concurrency-mt-unsafe): as MPI_Init does
+  }
   const std::lock_guard lock(state().access);
   state().runtime = std::move(runtime);
   if (!std::exchange(state().has_run, true)) {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "runtime/executor.hpp"
+#include "runtime/host_workspace.hpp"
 #include "runtime/negotiation/signature.hpp"
 
 namespace roundel {
@@ -12,6 +13,7 @@ Lane::Lane(const Site& site, int id, std::vector<int> ranks)
       id_(id),
       ranks_(std::move(ranks)),
       negotiator_(site.placement.rank, ranks_.size(), site.settings.cache_capacity),
+      gpu_(site, id, ranks_, link_),
       task_(serve()) {}
 
 void Lane::submit(std::shared_ptr<Operation> operation) {
@@ -45,6 +47,7 @@ bool Lane::step(const Cue& cue) {
 void Lane::close(const std::string& reason) {
   // The back end must let go of the callers' buffers before they hear that they have them back.
   task_.reset();
+  gpu_.drop();
   link_ = {};
   {
     const std::lock_guard lock(inbox_mutex_);
@@ -60,12 +63,18 @@ bool Lane::is_busy() const {
   return task_ && (!between_rounds_ || negotiator_.has_pending() || is_called_on());
 }
 
+bool Lane::has_work_on_gpu() const {
+  return gpu_.uses_nccl() && site_->gpu->launches->has_work_in_flight();
+}
+
 Task Lane::serve() {
   co_await connect(*site_, id_, ranks_, link_);
   site_->log.write(Log::Level::kInfo,
                    fmt::format("process set {} (size {}) uses {}", id_, ranks_.size(), link_.path));
-  Executor executor(*link_.backend, ranks_, site_->placement.rank, site_->settings.fusion_threshold,
-                    [this](Operation& operation) { finish(operation); });
+  HostWorkspace host([this](Operation& operation) { finish(operation); });
+  Executor executor(*link_.backend, host, ranks_, site_->placement.rank,
+                    {site_->settings.fusion_threshold});
+  const std::size_t member = member_of(site_->placement.rank, ranks_);
   opened_.end();
 
   while (ballot_.leaving.empty()) {
@@ -75,8 +84,32 @@ Task Lane::serve() {
     cast();
     co_await link_.channel->exchange(ballot_);
     tally();
+    bool uses_gpu = false;
+    for (Operation* operation : ready_) {
+      uses_gpu = uses_gpu || operation->handover;
+      if (!rows_may_differ(operation->kind)) continue;
+      co_await exchange_row_counts(*link_.backend, *operation, member, ranks_.size());
+    }
+    // The host's executor comes last and finishes them all, since a group may have both kinds.
+    if (uses_gpu) co_await run_on_gpu();
     if (!ready_.empty()) co_await executor.run(ready_);
   }
+  co_await gpu_.close();
+}
+
+Task Lane::run_on_gpu() {
+  GpuRoute::Operations operations;
+  for (const Operation* operation : ready_) {
+    if (operation->handover) operations.push_back(*operation->place_in_lane);
+  }
+  std::string refusal;
+  co_await gpu_.connect(refusal);
+  if (refusal.empty()) {
+    co_await gpu_.run(std::move(operations));
+    co_return;
+  }
+  std::erase_if(ready_, [](const Operation* operation) { return operation->handover != nullptr; });
+  for (const auto& operation : operations) finish(*operation, failure(*operation, refusal));
 }
 
 bool Lane::wants_to_vote() {

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <unordered_set>
 
+#include "runtime/gpu/route.hpp"
 #include "runtime/link.hpp"
 #include "runtime/negotiation/negotiator.hpp"
 #include "runtime/negotiation/stalemate.hpp"
@@ -47,7 +48,9 @@ class Lane {
   /// Fails every operation, now and later, with `reason`.
   void close(const std::string& reason);
   [[nodiscard]] bool is_busy() const;
-  [[nodiscard]] bool needs_polling() const { return link_.needs_polling; }
+  /// Whether NCCL may be waiting for the members, although their operations are done.
+  [[nodiscard]] bool has_work_on_gpu() const;
+  [[nodiscard]] bool needs_polling() const { return link_.needs_polling || gpu_.needs_polling(); }
   /// Whether a round has shown that nothing which `wait` could be waiting for is ready.
   [[nodiscard]] bool has_reported(WaitId wait) const { return !detector_.has_news(wait); }
   /// What the last step found, if anything.
@@ -59,6 +62,7 @@ class Lane {
   bool wants_to_vote();
   void cast();
   void tally();
+  Task run_on_gpu();
   void finish(Operation& operation, std::string error = {});
   [[nodiscard]] std::string failure(const Operation& operation, std::string_view reason) const;
 
@@ -86,6 +90,7 @@ class Lane {
   Stalemate stalemate_;
   bool between_rounds_ = false;
   Link link_;
+  GpuRoute gpu_;
   std::optional<Task> task_;
 };
 

@@ -2,16 +2,24 @@ core_dependencies = [
   libraries['highway'],
   libraries['spdlog'],
   libraries['fmt'],
+  dependency('dl'),
   dependency('threads'),
+  cuda,
 ]
 
 # All that needs no MPI.
 core_library = static_library(
   'roundel_core',
   ops_sources,
+  gpu_sources,
   'engine.cpp',
   'executor.cpp',
   'fusion.cpp',
+  'gpu/binding.cpp',
+  'gpu/handover.cpp',
+  'gpu/launch_thread.cpp',
+  'gpu/route.cpp',
+  'gpu/survey.cpp',
   'lane.cpp',
   'link.cpp',
   'log.cpp',
@@ -41,7 +49,7 @@ if not get_option('mpi')
   subdir_done()
 endif
 
-instance_dependencies = [core, libraries['mpi'], dependency('dl')]
+instance_dependencies = [core, libraries['mpi']]
 instance_library = static_library(
   'roundel_instance',
   mpi_sources,

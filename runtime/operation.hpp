@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "ops/buffer.hpp"
+#include "runtime/gpu/handover.hpp"
 #include "runtime/request.hpp"
 
 namespace roundel {
@@ -30,17 +31,18 @@ class Completion {
 
 /// The row-major output of an allgather, alltoall or reducescatter.
 struct Result {
-  Buffer data;
+  Buffer data;  // unless it is on the GPU, where the handover has it
   std::vector<std::int64_t> shape;
   std::vector<std::int64_t> rows_from;  // by member; empty for reducescatter
 };
 
 /// Belongs to the engine, under its progress lock, from submission until `completion` is done;
-/// then to the caller.
+/// then to the caller. For GPU tensors, done means that the work is on a stream.
 struct Operation : Proposal {
   Request request;
   Result result;
   Completion completion;
+  std::unique_ptr<Handover> handover;  // null unless it has GPU tensors
 
   /// The ranks' tensors differ in memory layout, so all must send theirs in row-major order.
   bool needs_row_major = false;

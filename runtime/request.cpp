@@ -50,6 +50,17 @@ void refuse_shared_destinations(const std::vector<Operand>& operands) {
   }
 }
 
+// A GPU faults on a misaligned access, and that ends every other use of it in the process.
+void validate_alignment(const TensorView& tensor) {
+  const bool is_complex = info(tensor.dtype).category == Category::kComplex;
+  const std::size_t scalar = size_of(tensor.dtype) / (is_complex ? 2 : 1);
+  if (reinterpret_cast<std::uintptr_t>(tensor.data) % scalar == 0) return;
+  throw UsageError(
+      fmt::format("the GPU tensor's address is not a multiple of {}, as {} needs; "
+                  "copy it first",
+                  scalar, info(tensor.dtype).name));
+}
+
 void validate_splits(const Request& request, std::int64_t members) {
   const std::int64_t rows = request.operands.front().input.shape.front();
   if (!request.splits) {
@@ -80,6 +91,10 @@ void validate(const Request& request, std::span<const int> ranks) {
   for (const Operand& operand : request.operands) {
     if (reduces(request.kind)) {
       Reduction::of(operand.input.dtype, request.op, request.prescale, request.postscale, members);
+    }
+    if (operand.device != kHost) {
+      validate_alignment(operand.input);
+      validate_alignment(operand.destination());
     }
     if (is_elementwise(request.kind)) {
       validate_destination(operand);

@@ -1,13 +1,18 @@
 // What a caller asks for.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "ops/layout.hpp"
+#include "ops/nccl/nccl_abi.hpp"
 #include "ops/reduction.hpp"
 #include "runtime/negotiation/proposal.hpp"
 
 namespace roundel {
+
+/// In place of a GPU's ordinal.
+inline constexpr int kHost = -1;
 
 struct Operand {
   TensorView input;
@@ -15,6 +20,8 @@ struct Operand {
   std::optional<TensorView> output;
   /// An optional name for a member of a group. Ranks must agree on it, and errors quote it.
   std::string label;
+  /// The GPU that the input and the output are on.
+  int device = kHost;
 
   [[nodiscard]] const TensorView& destination() const { return output ? *output : input; }
 };
@@ -33,6 +40,8 @@ struct Request {
   int root = 0;                                     // a global rank
   std::optional<std::vector<std::int64_t>> splits;  // alltoall's rows for each member
   std::string change;                               // what kChangeSets is to do, in words
+  /// The stream whose work so far produces the tensors that are on a GPU.
+  gpu::StreamHandle stream = nullptr;
 };
 
 constexpr bool reduces(Kind kind) {
@@ -41,6 +50,15 @@ constexpr bool reduces(Kind kind) {
 
 constexpr bool is_elementwise(Kind kind) {
   return kind == Kind::kAllreduce || kind == Kind::kBroadcast;
+}
+
+constexpr bool rows_may_differ(Kind kind) {
+  return kind == Kind::kAllgather || kind == Kind::kAlltoall;
+}
+
+inline bool has_gpu_tensors(const Request& request) {
+  return std::any_of(request.operands.begin(), request.operands.end(),
+                     [](const Operand& operand) { return operand.device != kHost; });
 }
 
 /// Whether an elementwise operation can treat the operand as plain bytes, with no copy.

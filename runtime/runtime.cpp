@@ -37,8 +37,9 @@ bool Ticket::wait(const WaitOptions& options) const {
 
 void Ticket::wait_for_end() const { runtime->engine_.wait(operation->completion, lane.get(), {}); }
 
-Runtime::Runtime(std::unique_ptr<Transport> transport, const Environment& environment)
-    : site_(std::move(transport), environment), engine_(site_) {
+Runtime::Runtime(std::unique_ptr<Transport> transport, const Environment& environment,
+                 ApiLoader load_api)
+    : site_(std::move(transport), environment, std::move(load_api)), engine_(site_) {
   open(0, site_.all_ranks(), {});
 }
 
@@ -60,6 +61,7 @@ Ticket Runtime::submit(Request request, Then then) {
       }
     }
     validate(request, lane->ranks());
+    if (has_gpu_tensors(request)) operation->handover = binding().hand_over(request);
   } catch (const UsageError& error) {
     throw UsageError(fmt::format("{}: {}", operation->title(), error.what()));
   }

@@ -14,7 +14,8 @@ struct Ticket {
   std::shared_ptr<Operation> operation;
 
   [[nodiscard]] bool done() const { return operation->completion.done(); }
-  /// Throws CollectiveError if the operation failed. Returns false if the wait gave way.
+  /// Throws CollectiveError if the operation failed. Returns false if the wait gave way. GPU
+  /// tensors can be used only after Handover::hand_back().
   bool wait(const WaitOptions& options = {}) const;  // NOLINT(modernize-use-nodiscard)
   /// Waits whatever the outcome.
   void wait_for_end() const;
@@ -27,10 +28,13 @@ enum class Then : std::uint8_t { kCompute, kWait };
 class Runtime : public std::enable_shared_from_this<Runtime> {
  public:
   /// Collective and blocking.
-  Runtime(std::unique_ptr<Transport> transport, const Environment& environment);
+  Runtime(std::unique_ptr<Transport> transport, const Environment& environment,
+          ApiLoader load_api = gpu::load_api);
 
   [[nodiscard]] const Placement& placement() const { return site_.placement; }
   [[nodiscard]] const Settings& settings() const { return site_.settings; }
+  [[nodiscard]] Binding& binding() const { return site_.gpu->binding; }
+  [[nodiscard]] bool uses_nccl() const { return site_.gpu->uses_nccl; }
 
   Ticket submit(Request request, Then then);
   void lead_from_this_thread() { engine_.lead_from_this_thread(); }

@@ -17,7 +17,7 @@ constexpr std::size_t kGiB = std::size_t{1} << 30;
 constexpr std::string_view kPrefix = "ROUNDEL_";
 constexpr std::string_view kErrorSubject = "errors";
 
-constexpr std::array<SettingInfo, 8> kTable{{
+constexpr std::array<SettingInfo, 12> kTable{{
     {"FUSION_THRESHOLD", &Settings::fusion_threshold, Type::kSize, "128M", 0, 1024 * kGiB, true,
      "Most bytes of ready tensors that travel as one batch. 0 turns fusion off."},
     {"CACHE_CAPACITY", &Settings::cache_capacity, Type::kCount, "4096", 0, 1 << 20, true,
@@ -30,8 +30,18 @@ constexpr std::array<SettingInfo, 8> kTable{{
      "Bytes that a rank moves through shared memory in one step. It reserves three times this."},
     {"MPI_CHUNK_SIZE", &Settings::mpi_chunk_size, Type::kSize, "4M", 64, kGiB, true,
      "Bytes that a rank has in flight through MPI in each direction."},
-    {"LOG_LEVEL", &Settings::log_level, Type::kLevel, "warning", 0, kLogLevels.size() - 1, false,
-     "Least severe messages to print to standard error."},
+    {"GPU_PATH", &Settings::gpu_path, Type::kChoice, "auto", 0, kGpuPaths.size() - 1, true,
+     "How GPU tensors travel: nccl or fail, host to stage them, or auto for NCCL where it can.",
+     kGpuPaths},
+    {"GPU_BUFFER_SIZE", &Settings::gpu_buffer_size, Type::kSize, "64M", 64, 1024 * kGiB, true,
+     "Bytes of the fusion buffer on each GPU. A tensor of this size or more travels alone."},
+    {"NCCL_RING", &Settings::nccl_ring, Type::kSwitch, "0", 0, 1, true,
+     "Make NCCL use its ring algorithm, in the whole process. With 0, NCCL picks for each call."},
+    {"NCCL_HALF_SUMS", &Settings::nccl_half_sums, Type::kSwitch, "0", 0, 1, true,
+     "Let NCCL add float16 and bfloat16 as they are: half the bytes, and a rounding for each "
+     "rank."},
+    {"LOG_LEVEL", &Settings::log_level, Type::kChoice, "warning", 0, kLogLevels.size() - 1, false,
+     "Least severe messages to print to standard error.", kLogLevels},
     {"LOG_HIDE_TIME", &Settings::log_hide_time, Type::kSwitch, "0", 0, 1, false,
      "Leave the time out of log lines."},
 }};
@@ -63,10 +73,12 @@ std::optional<std::size_t> parse_number(std::string_view text, bool allow_unit) 
   return number << shift;
 }
 
-std::optional<std::size_t> parse(Type type, std::string_view text) {
+std::optional<std::size_t> parse(const SettingInfo& setting, std::string_view text) {
+  const Type type = setting.type;
   if (type == Type::kSize || type == Type::kCount) return parse_number(text, type == Type::kSize);
-  if (type == Type::kLevel) {
-    return std::find(kLogLevels.begin(), kLogLevels.end(), text) - kLogLevels.begin();
+  if (type == Type::kChoice) {
+    return std::find(setting.choices.begin(), setting.choices.end(), text) -
+           setting.choices.begin();
   }
   if (text == "1" || text == "true" || text == "on" || text == "yes") return 1;
   if (text == "0" || text == "false" || text == "off" || text == "no") return 0;
@@ -80,19 +92,19 @@ std::string expectation(const SettingInfo& setting) {
                          setting.most / kGiB);
     case Type::kCount:
       return fmt::format("a whole number from {} to {}", setting.least, setting.most);
-    case Type::kLevel: return fmt::format("one of {}", fmt::join(kLogLevels, ", "));
+    case Type::kChoice: return fmt::format("one of {}", fmt::join(setting.choices, ", "));
     default: return "0 or 1";
   }
 }
 
 void read_one(const SettingInfo& setting, const Environment& environment, Settings& settings) {
-  settings.*setting.field = parse(setting.type, trimmed_lower_case(setting.fallback)).value_or(0);
+  settings.*setting.field = parse(setting, trimmed_lower_case(setting.fallback)).value_or(0);
   for (const std::string_view prefix : {kPrefix, std::string_view("HOROVOD_")}) {
     const auto variable = environment.find(fmt::format("{}{}", prefix, setting.name));
     if (variable == environment.end()) continue;
     const std::string text = trimmed_lower_case(variable->second);
     if (text.empty()) continue;
-    const std::optional<std::size_t> value = parse(setting.type, text);
+    const std::optional<std::size_t> value = parse(setting, text);
     if (value && *value >= setting.least && *value <= setting.most) {
       settings.*setting.field = *value;
     } else {
@@ -141,8 +153,11 @@ Claims Settings::claims(int rank) const {
   for (const std::string& error : errors) claims.add(kErrorSubject, error, self);
   for (const SettingInfo& setting : kTable) {
     if (!setting.must_agree) continue;
-    claims.add(fmt::format("{0}{1} (or HOROVOD_{1})", kPrefix, setting.name),
-               std::to_string(this->*setting.field), self);
+    const std::size_t value = this->*setting.field;
+    claims.add(
+        fmt::format("{0}{1} (or HOROVOD_{1})", kPrefix, setting.name),
+        setting.choices.empty() ? std::to_string(value) : std::string(setting.choices[value]),
+        self);
   }
   return claims;
 }

@@ -15,7 +15,7 @@ using Environment = std::map<std::string, std::string, std::less<>>;
 
 Environment current_environment();
 
-/// Immutable once read. Switches are 0 or 1, and log_level indexes kLogLevels.
+/// Immutable once read. Switches are 0 or 1, and a choice is the index of its word.
 struct Settings {
   std::size_t fusion_threshold = 0;
   std::size_t cache_capacity = 0;
@@ -23,6 +23,10 @@ struct Settings {
   std::size_t shared_memory = 0;
   std::size_t shm_chunk_size = 0;
   std::size_t mpi_chunk_size = 0;
+  std::size_t gpu_path = 0;
+  std::size_t gpu_buffer_size = 0;
+  std::size_t nccl_ring = 0;
+  std::size_t nccl_half_sums = 0;
   std::size_t log_level = 0;
   std::size_t log_hide_time = 0;
 
@@ -41,8 +45,11 @@ struct Settings {
 inline constexpr std::array<std::string_view, 6> kLogLevels{"trace",   "debug", "info",
                                                             "warning", "error", "fatal"};
 
+enum class GpuPath : std::uint8_t { kAuto, kNccl, kHost };
+inline constexpr std::array<std::string_view, 3> kGpuPaths{"auto", "nccl", "host"};
+
 struct SettingInfo {
-  enum class Type : std::uint8_t { kSize, kCount, kSwitch, kLevel };
+  enum class Type : std::uint8_t { kSize, kCount, kSwitch, kChoice };
 
   std::string_view name;  // without ROUNDEL_ or HOROVOD_
   std::size_t Settings::*field;
@@ -52,6 +59,7 @@ struct SettingInfo {
   std::size_t most;
   bool must_agree;
   std::string_view help;
+  std::span<const std::string_view> choices{};
 };
 
 std::span<const SettingInfo> setting_table();

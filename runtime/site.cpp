@@ -19,11 +19,13 @@ void run_to_end(Task task) {
 
 }  // namespace
 
-Site::Site(std::unique_ptr<Transport> connection, const Environment& environment)
+Site::Site(std::unique_ptr<Transport> connection, const Environment& environment,
+           ApiLoader load_api)
     : transport(std::move(connection)),
       settings(Settings::read(environment)),
       placement(Placement::of(transport->rank(), transport->hosts())),
-      log(settings, placement.rank) {
+      log(settings, placement.rank),
+      gpu(std::make_unique<Gpu>(std::move(load_api), placement.local_rank)) {
   const std::vector<int> ranks = all_ranks();
   const std::vector<int>& hosts = transport->hosts();
   std::copy_if(ranks.begin(), ranks.end(), std::back_inserter(local_ranks), [&](int rank) {

@@ -3,16 +3,18 @@
 
 #include "ops/shm/board.hpp"
 #include "ops/transport.hpp"
+#include "runtime/gpu/gpu.hpp"
 #include "runtime/log.hpp"
 #include "runtime/placement.hpp"
 
 namespace roundel {
 
-/// `transport` is guarded by the engine's progress lock. The rest is fixed after construction.
+/// `transport` is guarded by the engine's progress lock, and `gpu` has its own rule. The rest is
+/// fixed after construction.
 struct Site {
   /// Collective and blocking: checks the settings with the other ranks, and meets those on this
   /// host. Throws UsageError, on every rank, for a bad setting on any.
-  Site(std::unique_ptr<Transport> connection, const Environment& environment);
+  Site(std::unique_ptr<Transport> connection, const Environment& environment, ApiLoader load_api);
 
   [[nodiscard]] std::vector<int> all_ranks() const;
   /// Where a rank of this host is on the board; nothing for a rank of another host.
@@ -22,6 +24,7 @@ struct Site {
   Settings settings;
   Placement placement;
   Log log;
+  std::unique_ptr<Gpu> gpu;
   std::vector<int> local_ranks;
   std::optional<shm::Board> board;  // absent where shared memory is off or cannot be had
 };

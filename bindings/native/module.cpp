@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/native/pending.hpp"
+#include "bindings/native/streams.hpp"
 #include "runtime/instance.hpp"
 
 namespace roundel::python {
@@ -43,8 +44,10 @@ class Call {
     request_.postscale = argument<double>(postscale, "postscale_factor", "a number");
   }
 
-  void add_input(nb::handle tensor) {
-    request_.operands.push_back({import_tensor(tensor, Access::kRead, keepalive_), {}, {}});
+  Operand& add_input(nb::handle tensor, Access access = Access::kRead) {
+    ImportedTensor input = import_tensor(tensor, access, keepalive_);
+    if (input.device != kHost) gpu_ = input.device;
+    return request_.operands.emplace_back(Operand{std::move(input.view), {}, {}, input.device});
   }
 
   /// With no outputs, the tensors are changed in place.
@@ -52,16 +55,15 @@ class Call {
                        Labels labels) {
     request_.operands.reserve(tensors.size());
     for (std::size_t index = 0; index < tensors.size(); ++index) {
-      Operand& operand = request_.operands.emplace_back();
-      operand.input =
-          import_tensor(tensors[index], outputs ? Access::kRead : Access::kWrite, keepalive_);
-      if (outputs) operand.output = import_tensor((*outputs)[index], Access::kWrite, keepalive_);
+      Operand& operand = add_input(tensors[index], outputs ? Access::kRead : Access::kWrite);
+      if (outputs) operand.output = import_on(operand.device, (*outputs)[index], keepalive_);
       if (labels) operand.label = std::move(labels->at(index));
     }
   }
 
   Pending submit(bool wait_follows) {
     Pending::release_dropped();
+    if (gpu_ != kHost) request_.stream = current_stream(gpu_);
     return {runtime_->submit(std::move(request_), wait_follows ? Then::kWait : Then::kCompute),
             std::move(keepalive_)};
   }
@@ -70,6 +72,7 @@ class Call {
   std::shared_ptr<Runtime> runtime_;
   Request request_;
   Keepalive keepalive_;
+  int gpu_ = kHost;
 };
 
 Pending allreduce(const nb::list& tensors, const std::optional<nb::list>& outputs, nb::handle op,
@@ -162,6 +165,18 @@ void define_facts(nb::module_& module) {
   module.def("bucket_size", [] { return instance::get()->settings().bucket_size; });
 }
 
+void define_gpu(nb::module_& module) {
+  module.def("choose_gpu", [] {
+    const std::shared_ptr<Runtime> runtime = instance::get();
+    Binding& binding = runtime->binding();
+    // CUDA is unusable in a forked child.
+    const int ordinal = instance::is_forked_child() ? binding.last_choice() : binding.choose();
+    return ordinal == kHost ? std::nullopt : std::optional(ordinal);
+  });
+  module.def("uses_nccl", [] { return instance::is_running() && instance::get()->uses_nccl(); });
+  module.def("set_stream_source", set_stream_source, "source"_a);
+}
+
 void define_operations(nb::module_& module) {
   nb::enum_<GiveWay>(module, "GiveWay")
       .value("NEVER", GiveWay::kNever)
@@ -171,7 +186,11 @@ void define_operations(nb::module_& module) {
       .def("done", &Pending::done)
       .def("wait", [](Pending& pending) { pending.wait(GiveWay::kNever); })
       .def("wait_or_give_way", &Pending::wait, "when"_a)
-      .def("result", &Pending::result);
+      .def("result_shape", [](const Pending& pending) { return pending.result().shape; })
+      .def("rows_from", [](const Pending& pending) { return pending.result().rows_from; })
+      .def("is_on_gpu", &Pending::is_on_gpu)
+      .def("host_result", &Pending::host_result)
+      .def("move_gpu_result_to", &Pending::move_gpu_result_to, "tensor"_a);
 
   module.def("allreduce", allreduce, "tensors"_a, "outputs"_a.none(), "op"_a.none(),
              "prescale"_a.none(), "postscale"_a.none(), "name"_a.none(), "process_set"_a,
@@ -196,5 +215,6 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's expansion is nanobind's
   roundel::python::define_errors(module);
   roundel::python::define_lifecycle(module);
   roundel::python::define_facts(module);
+  roundel::python::define_gpu(module);
   roundel::python::define_operations(module);
 }

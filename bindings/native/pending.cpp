@@ -1,15 +1,19 @@
 #include "bindings/native/pending.hpp"
 
-#include <nanobind/stl/vector.h>
-
 #include <list>
 
+#include "bindings/native/streams.hpp"
 #include "runtime/instance.hpp"
 
 namespace roundel::python {
 namespace {
 
 struct Dropped {
+  [[nodiscard]] bool is_in_use() const {
+    return !operation->completion.done() ||
+           (operation->handover && operation->handover->is_in_use());
+  }
+
   std::shared_ptr<Operation> operation;
   Keepalive keepalive;
 };
@@ -34,35 +38,62 @@ Pending::Pending(Ticket ticket, Keepalive keepalive)
     : ticket_(std::move(ticket)), keepalive_(std::move(keepalive)) {}
 
 Pending::~Pending() {
-  if (ticket_.operation && !done()) dropped().push_back({ticket_.operation, std::move(keepalive_)});
+  if (!ticket_.operation) return;
+  // A forked child keeps the operation too: destroying its events would call CUDA.
+  if (!done() || (is_on_gpu() && (!is_ordered_ || instance::is_forked_child()))) {
+    dropped().push_back({ticket_.operation, std::move(keepalive_)});
+  }
 }
 
 bool Pending::wait(GiveWay give_way) {
-  if (done()) return ticket_.wait();
-  instance::refuse_forked_child();
-  const nb::gil_scoped_release no_gil;
-  return ticket_.wait(interruptible(give_way));
+  if (!done() || is_on_gpu()) instance::refuse_forked_child();
+  if (!done()) {
+    const nb::gil_scoped_release no_gil;
+    if (!ticket_.wait(interruptible(give_way))) return false;
+  }
+  ticket_.wait();
+  if (const Handover* handover = ticket_.operation->handover.get()) {
+    const gpu::StreamHandle consumer = current_stream(handover->origin().device().ordinal());
+    handover->hand_back(consumer);
+    is_ordered_ = is_ordered_ || consumer == handover->origin().handle();
+  }
+  return true;
 }
 
-nb::tuple Pending::result() const {
-  const Operation& operation = *ticket_.operation;
-  if (!done() || operation.result.shape.empty()) throw UsageError("the operation has no result");
-  const Result& result = operation.result;
-  const std::size_t size =
-      count_of(result.shape) * size_of(operation.request.operands.front().input.dtype);
+const Result& Pending::result() const {
+  const Result& result = ticket_.operation->result;
+  if (!done() || result.shape.empty()) throw UsageError("the operation has no result");
+  return result;
+}
+
+nb::ndarray<nb::memview, std::uint8_t> Pending::host_result() const {
+  if (is_on_gpu()) throw UsageError("the result is on the GPU");
+  const DType dtype = ticket_.operation->request.operands.front().input.dtype;
+  const std::size_t size = count_of(result().shape) * size_of(dtype);
   const nb::capsule owner(
       new std::shared_ptr<Operation>(ticket_.operation),
       [](void* held) noexcept { delete static_cast<std::shared_ptr<Operation>*>(held); });
-  const nb::ndarray<nb::memview, std::uint8_t> bytes(result.data.data(), {size}, owner);
-  return nb::make_tuple(bytes, result.shape, result.rows_from);
+  return {result().data.data(), {size}, owner};
+}
+
+void Pending::move_gpu_result_to(nb::handle tensor) const {
+  const Operand& source = ticket_.operation->request.operands.front();
+  Keepalive keepalive;
+  const TensorView view = import_on(source.device, tensor, keepalive);
+  if (!is_on_gpu() || view.shape != result().shape || view.dtype != source.input.dtype ||
+      !is_row_major(view)) {
+    throw UsageError("the tensor cannot take this result");
+  }
+  ticket_.operation->handover->take_result(view.data, current_stream(source.device));
 }
 
 void Pending::release_dropped() {
+  if (dropped().empty() || instance::is_forked_child()) return;
   // Moved out first: releasing a tensor can run Python code that drops more.
   std::list<Dropped> ended;
   for (auto next = dropped().begin(); next != dropped().end();) {
     const auto entry = next++;
-    if (entry->operation->completion.done()) ended.splice(ended.end(), dropped(), entry);
+    if (!entry->is_in_use()) ended.splice(ended.end(), dropped(), entry);
   }
 }
 

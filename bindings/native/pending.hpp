@@ -9,8 +9,8 @@ namespace roundel::python {
 /// Options for a wait that runs without the GIL and still answers Ctrl-C.
 WaitOptions interruptible(GiveWay give_way = GiveWay::kNever);
 
-/// Needs the GIL. If it is dropped before the operation ends, as after Ctrl-C, the tensors stay
-/// alive until then.
+/// Needs the GIL. If it is dropped while its tensors may be in use, as after Ctrl-C, they stay
+/// alive until they are not.
 class Pending {
  public:
   Pending(Ticket ticket, Keepalive keepalive);
@@ -18,18 +18,25 @@ class Pending {
   ~Pending();
 
   [[nodiscard]] bool done() const { return ticket_.done(); }
-  /// See Ticket::wait().
+  /// See Ticket::wait(). It makes the current stream wait for the work on GPU tensors.
   bool wait(GiveWay give_way);
-  /// Of an allgather, alltoall or reducescatter that has succeeded: its bytes, its shape, and the
-  /// rows from each member.
-  [[nodiscard]] nb::tuple result() const;
+  [[nodiscard]] bool is_on_gpu() const { return ticket_.operation->handover != nullptr; }
 
-  /// Lets go of the tensors of dropped operations that have since ended.
+  /// These are for an allgather, alltoall or reducescatter that has succeeded.
+  [[nodiscard]] const Result& result() const;
+  [[nodiscard]] nb::ndarray<nb::memview, std::uint8_t> host_result() const;
+  /// A copy, since only memory of the framework's own follows its rules between streams.
+  void move_gpu_result_to(nb::handle tensor) const;
+
+  /// Lets go of the tensors of dropped operations that no longer use them.
   static void release_dropped();
 
  private:
   Ticket ticket_;
   Keepalive keepalive_;
+  /// The submitter's stream now waits for the work, which makes it just another of its kernels: a
+  /// caching allocator may reuse the tensors on that stream at once.
+  bool is_ordered_ = false;
 };
 
 }  // namespace roundel::python

@@ -42,7 +42,8 @@ std::string attribute_text(nb::handle object, const char* name) {
 
 [[noreturn]] void refuse(nb::handle object) {
   throw UsageError(fmt::format(
-      "cannot send a tensor of dtype {} on device {}; it must be in CPU memory and this machine's "
+      "cannot send a tensor of dtype {} on device {}; it must be in CPU or CUDA memory and this "
+      "machine's "
       "byte order, and hold bool, 8- to 64-bit integers, float16, bfloat16, float32, float64, "
       "complex64 or complex128",
       attribute_text(object, "dtype"), attribute_text(object, "device")));
@@ -67,11 +68,13 @@ DType dtype_from(nb::dlpack::dtype dtype, nb::handle object) {
   return static_cast<DType>(match - kDTypes.begin());
 }
 
-TensorView view_of(const nb::dlpack::dltensor& tensor, nb::handle object) {
+ImportedTensor describe(const nb::dlpack::dltensor& tensor, nb::handle object) {
   const int device = tensor.device.device_type;
-  if (device != nb::device::cpu::value && device != nb::device::cuda_host::value) {
-    throw UsageError(fmt::format("the tensor is on device {}, but only CPU tensors can be sent",
-                                 attribute_text(object, "device")));
+  const bool is_on_gpu = device == nb::device::cuda::value;
+  if (!is_on_gpu && device != nb::device::cpu::value && device != nb::device::cuda_host::value) {
+    throw UsageError(
+        fmt::format("the tensor is on device {}, but only CPU and CUDA tensors can be sent",
+                    attribute_text(object, "device")));
   }
   TensorView view{static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
                   dtype_from(tensor.dtype, object),
@@ -85,10 +88,10 @@ TensorView view_of(const nb::dlpack::dltensor& tensor, nb::handle object) {
   if (tensor.data == nullptr && count_of(view.shape) != 0) {
     throw UsageError("the tensor has no memory of its own; unwrap it to a plain tensor first");
   }
-  return view;
+  return {std::move(view), is_on_gpu ? tensor.device.device_id : kHost};
 }
 
-TensorView import_by_protocol(nb::handle object, Access access, Keepalive& keepalive) {
+ImportedTensor import_by_protocol(nb::handle object, Access access, Keepalive& keepalive) {
   nb::ndarray<nb::ro> array;
   nb::ndarray<> writable;
   if (access == Access::kWrite && nb::try_cast(object, writable, false)) {
@@ -101,30 +104,30 @@ TensorView import_by_protocol(nb::handle object, Access access, Keepalive& keepa
         "without the trailing underscore, which returns a new array");
   }
   keepalive.arrays.push_back(array);
-  return view_of({array.data_handle(),
-                  {array.device_type(), array.device_id()},
-                  static_cast<std::int32_t>(array.ndim()),
-                  array.dtype(),
-                  const_cast<std::int64_t*>(array.shape_ptr()),
-                  const_cast<std::int64_t*>(array.stride_ptr()),
-                  array.byte_offset()},
-                 object);
+  return describe({array.data_handle(),
+                   {array.device_type(), array.device_id()},
+                   static_cast<std::int32_t>(array.ndim()),
+                   array.dtype(),
+                   const_cast<std::int64_t*>(array.shape_ptr()),
+                   const_cast<std::int64_t*>(array.stride_ptr()),
+                   array.byte_offset()},
+                  object);
 }
 
-TensorView import_disguised(const nb::tuple& pair, Access access, Keepalive& keepalive) {
-  TensorView view = import_by_protocol(pair[0], access, keepalive);
+ImportedTensor import_disguised(const nb::tuple& pair, Access access, Keepalive& keepalive) {
+  ImportedTensor tensor = import_by_protocol(pair[0], access, keepalive);
   const auto name = nb::cast<std::string>(pair[1]);
   const auto* match = std::find_if(kDTypes.begin(), kDTypes.end(), [&](const DTypeInfo& known) {
-    return known.name == name && known.size == size_of(view.dtype);
+    return known.name == name && known.size == size_of(tensor.view.dtype);
   });
   if (match == kDTypes.end()) refuse(pair[0]);
-  view.dtype = static_cast<DType>(match - kDTypes.begin());
-  return view;
+  tensor.view.dtype = static_cast<DType>(match - kDTypes.begin());
+  return tensor;
 }
 
 }  // namespace
 
-TensorView import_tensor(nb::handle object, Access access, Keepalive& keepalive) {
+ImportedTensor import_tensor(nb::handle object, Access access, Keepalive& keepalive) {
   if (nb::isinstance<nb::tuple>(object)) {
     return import_disguised(nb::borrow<nb::tuple>(object), access, keepalive);
   }
@@ -138,7 +141,13 @@ TensorView import_tensor(nb::handle object, Access access, Keepalive& keepalive)
     throw UsageError("cannot send this tensor: " + reason.substr(0, reason.find('\n')));
   }
   keepalive.objects.push_back(nb::borrow(object));
-  return view_of(tensor, object);
+  return describe(tensor, object);
+}
+
+TensorView import_on(int device, nb::handle object, Keepalive& keepalive) {
+  ImportedTensor tensor = import_tensor(object, Access::kWrite, keepalive);
+  if (tensor.device != device) throw UsageError("the output is not on the device of the input");
+  return std::move(tensor.view);
 }
 
 }  // namespace roundel::python

@@ -4,7 +4,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
-#include "ops/layout.hpp"
+#include "runtime/request.hpp"
 
 namespace roundel::python {
 
@@ -18,8 +18,16 @@ struct Keepalive {
 
 enum class Access : std::uint8_t { kRead, kWrite };
 
+struct ImportedTensor {
+  TensorView view;
+  int device = kHost;
+};
+
 /// `object` is a tensor, or a pair of a tensor and the name of the dtype that its bits really have.
 /// Throws UsageError for what cannot be used.
-TensorView import_tensor(nb::handle object, Access access, Keepalive& keepalive);
+ImportedTensor import_tensor(nb::handle object, Access access, Keepalive& keepalive);
+
+/// For an output, which must be on the `device` of its input.
+TensorView import_on(int device, nb::handle object, Keepalive& keepalive);
 
 }  // namespace roundel::python

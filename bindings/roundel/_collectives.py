@@ -28,8 +28,8 @@ class Framework(Protocol[T]):
 
     def empty_like(self, tensor: T) -> T: ...
 
-    def adopt(self, data: memoryview, shape: list[int], like: T) -> T:
-        """A row-major tensor over `data`, with the dtype of `like`."""
+    def adopt(self, pending: _core.Pending, like: T) -> T:
+        """The result of a finished operation, with the dtype and device of `like`."""
 
     def int32_vector(self, values: list[int]) -> T: ...
 
@@ -243,7 +243,7 @@ class Collectives(Generic[T]):
     ) -> T:
         """Return every rank's rows, stacked in rank order. The row counts may differ."""
         source = self._framework.readable(tensor, False)
-        return self._rows(_core.allgather(source, name, id_of(process_set), True), tensor)[0]
+        return self._rows(_core.allgather(source, name, id_of(process_set), True), tensor)
 
     def allgather_async(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
@@ -251,7 +251,7 @@ class Collectives(Generic[T]):
         """Start `allgather` and return a handle."""
         source = self._framework.readable(tensor, True)
         pending = _core.allgather(source, name, id_of(process_set), False)
-        return track(pending, lambda: self._rows(pending, tensor)[0])
+        return track(pending, lambda: self._rows(pending, tensor))
 
     @overload
     def alltoall(
@@ -281,7 +281,7 @@ class Collectives(Generic[T]):
         source = self._framework.readable(tensor, False)
         pending = _core.alltoall(source, _whole_numbers(splits), name, id_of(process_set), True)
         if splits is None:
-            return self._rows(pending, tensor)[0]
+            return self._rows(pending, tensor)
         return self._rows_and_counts(pending, tensor)
 
     def alltoall_async(
@@ -311,7 +311,7 @@ class Collectives(Generic[T]):
         pending = _core.reducescatter(
             source, op, prescale_factor, postscale_factor, name, id_of(process_set), True
         )
-        return self._rows(pending, tensor)[0]
+        return self._rows(pending, tensor)
 
     def reducescatter_async(
         self,
@@ -327,7 +327,7 @@ class Collectives(Generic[T]):
         pending = _core.reducescatter(
             source, op, prescale_factor, postscale_factor, name, id_of(process_set), False
         )
-        return track(pending, lambda: self._rows(pending, tensor)[0])
+        return track(pending, lambda: self._rows(pending, tensor))
 
     def _allreduce(
         self,
@@ -369,11 +369,9 @@ class Collectives(Generic[T]):
         sources = [framework.readable(tensor, is_async) for tensor in tensors]
         return sources, [framework.writable(output, False) for output in outputs]
 
-    def _rows(self, pending: _core.Pending, like: T) -> tuple[T, list[int]]:
+    def _rows(self, pending: _core.Pending, like: T) -> T:
         pending.wait()
-        data, shape, counts = pending.result()
-        return self._framework.adopt(data, shape, like), counts
+        return self._framework.adopt(pending, like)
 
     def _rows_and_counts(self, pending: _core.Pending, like: T) -> tuple[T, T]:
-        rows, counts = self._rows(pending, like)
-        return rows, self._framework.int32_vector(counts)
+        return self._rows(pending, like), self._framework.int32_vector(pending.rows_from())

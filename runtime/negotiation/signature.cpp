@@ -9,24 +9,30 @@ namespace roundel {
 namespace {
 
 constexpr std::uint64_t kScaled = 0x80;
-
-bool rows_may_differ(Kind kind) { return kind == Kind::kAllgather || kind == Kind::kAlltoall; }
+constexpr std::uint64_t kOnGpu = 0x40;
 
 /// A signature in words, less the memory layouts.
 struct Description {
+  struct Tensor {
+    std::string text;
+    bool is_on_gpu = false;
+  };
+
   std::string arguments;
-  std::vector<std::string> tensors;
+  std::vector<Tensor> tensors;
 };
 
-std::string describe_tensor(wire::Reader& reader, Kind kind) {
+Description::Tensor describe_tensor(wire::Reader& reader, Kind kind) {
   const std::string_view label = reader.text();
-  const std::string_view dtype = info(reader.number<DType>()).name;
+  const auto type = reader.number();
+  const std::string_view dtype = info(static_cast<DType>(type & ~kOnGpu)).name;
   std::vector<std::string> extents(reader.number());
   for (std::size_t dim = 0; dim < extents.size(); ++dim) {
     extents[dim] = dim == 0 && rows_may_differ(kind) ? "*" : std::to_string(reader.number());
   }
-  return fmt::format("{}{}[{}]", label.empty() ? "" : fmt::format("'{}' ", label), dtype,
-                     fmt::join(extents, ", "));
+  return {fmt::format("{}{}[{}]", label.empty() ? "" : fmt::format("'{}' ", label), dtype,
+                      fmt::join(extents, ", ")),
+          (type & kOnGpu) != 0};
 }
 
 Description describe_signature(std::string_view signature) {
@@ -47,7 +53,7 @@ Description describe_signature(std::string_view signature) {
     result.arguments = reader.text();
   }
   result.tensors.resize(reader.number());
-  for (std::string& tensor : result.tensors) tensor = describe_tensor(reader, kind);
+  for (auto& tensor : result.tensors) tensor = describe_tensor(reader, kind);
   return result;
 }
 
@@ -73,7 +79,8 @@ std::string signature_of(const Request& request) {
   for (const Operand& operand : request.operands) {
     const std::vector<std::int64_t>& shape = operand.input.shape;
     wire::put_text(bytes, operand.label);
-    wire::put_number(bytes, static_cast<std::uint64_t>(operand.input.dtype));
+    wire::put_number(bytes, static_cast<std::uint64_t>(operand.input.dtype) |
+                                (operand.device == kHost ? 0 : kOnGpu));
     wire::put_number(bytes, shape.size());
     for (std::size_t dim = rows_may_differ(request.kind) ? 1 : 0; dim < shape.size(); ++dim) {
       wire::put_number(bytes, static_cast<std::uint64_t>(shape[dim]));
@@ -110,12 +117,21 @@ std::optional<std::string> explain_disagreement(const Variants& signatures) {
     return "the arguments: " + *difference;
   }
   for (std::size_t index = 0; index < most_tensors; ++index) {
-    const auto difference = compare([index](const Description& one) {
-      return index < one.tensors.size() ? one.tensors[index] : "no such tensor";
-    });
-    if (!difference) continue;
-    if (most_tensors == 1) return "the tensor: " + *difference;
-    return fmt::format("tensor {} of {}: {}", index + 1, most_tensors, *difference);
+    const auto which = [&] {
+      return most_tensors == 1 ? "the tensor"
+                               : fmt::format("tensor {} of {}", index + 1, most_tensors);
+    };
+    const auto text = [index](const Description& one) {
+      return index < one.tensors.size() ? one.tensors[index].text : "no such tensor";
+    };
+    if (const auto difference = compare(text)) return fmt::format("{}: {}", which(), *difference);
+    const auto place = [&](const Description& one) {
+      return text(one) + (one.tensors[index].is_on_gpu ? " on a GPU" : " on the CPU");
+    };
+    if (const auto difference = compare(place)) {
+      return fmt::format("where {} is: {}. Move it with .to(hvd.device()) on every rank", which(),
+                         *difference);
+    }
   }
   return std::nullopt;
 }

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from roundel import _core
 from roundel._collectives import Framework
 
 Array = NDArray[Any]
@@ -37,8 +38,9 @@ class _NumPy:
     def empty_like(self, tensor: Array) -> Array:
         return np.empty_like(tensor, subok=False)
 
-    def adopt(self, data: memoryview, shape: list[int], like: Array) -> Array:
-        return np.frombuffer(data, np.asarray(like).dtype).reshape(shape)
+    def adopt(self, pending: _core.Pending, like: Array) -> Array:
+        flat = np.frombuffer(pending.host_result(), np.asarray(like).dtype)
+        return flat.reshape(pending.result_shape())
 
     def int32_vector(self, values: list[int]) -> Array:
         return np.array(values, np.int32)

@@ -4,6 +4,7 @@ from roundel import _basics
 from roundel._basics import *  # noqa: F403
 from roundel._collectives import Collectives as _Collectives
 from roundel.torch._framework import FRAMEWORK as _FRAMEWORK
+from roundel.torch._gpu import device, init
 from roundel.torch._optimizer import DistributedOptimizer
 from roundel.torch._state import broadcast_optimizer_state, broadcast_parameters
 
@@ -23,6 +24,7 @@ __all__ = [
     "broadcast_async_",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "device",
     "grouped_allreduce",
     "grouped_allreduce_",
     "grouped_allreduce_async",

@@ -1,5 +1,6 @@
 """PyTorch tensors as the collectives see them."""
 
+from roundel import _core
 from roundel._collectives import Framework
 
 try:
@@ -52,10 +53,14 @@ class _Torch:
             raise _refusal(tensor)
         return torch.empty_like(tensor)
 
-    def adopt(self, data: memoryview, shape: list[int], like: torch.Tensor) -> torch.Tensor:
-        if not data.nbytes:
-            return torch.empty(shape, dtype=like.dtype, device="cpu")
-        return torch.frombuffer(data, dtype=like.dtype).view(shape)
+    def adopt(self, pending: _core.Pending, like: torch.Tensor) -> torch.Tensor:
+        shape = pending.result_shape()
+        if not pending.is_on_gpu() and 0 not in shape:
+            return torch.frombuffer(pending.host_result(), dtype=like.dtype).view(shape)
+        rows = torch.empty(shape, dtype=like.dtype, device=like.device)
+        if pending.is_on_gpu():
+            pending.move_gpu_result_to(self.writable(rows, False))
+        return rows
 
     def int32_vector(self, values: list[int]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32, device="cpu")

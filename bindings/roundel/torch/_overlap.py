@@ -2,6 +2,7 @@
 
 import torch
 
+from roundel.torch._gpu import stream_address
 from roundel.torch._round import Plan
 
 _storage_uses = getattr(torch._C, "_storage_Use_Count", None)
@@ -19,12 +20,15 @@ class Overlap:
         self._missing = [set(bucket.params) for bucket in plan.buckets] if sends else []
         self._last: torch.Tensor | None = None
         self._last_is_new = False
+        self._stream: torch.cuda.Stream | None = None  # of the last accumulation on a GPU
 
     def advance(self, param: torch.Tensor | None, is_new: bool) -> int | None:
         """Note the next accumulation, or the end, and return a bucket that can leave now."""
         last = self._last
         if last is param:
             return None
+        if param is not None and param.is_cuda:
+            self._follow_stream(param.get_device())
         if last is not None and self._last_is_new:
             _give_own_memory(last)
         self._last, self._last_is_new = param, is_new
@@ -35,6 +39,13 @@ class Overlap:
             return None
         self._missing[index].remove(last)
         return None if self._missing[index] else index
+
+    def _follow_stream(self, ordinal: int) -> None:
+        """A bucket waits for the stream that sends it, which must so wait for those before it."""
+        if self._stream is None or self._stream.cuda_stream != stream_address(ordinal):
+            previous, self._stream = self._stream, torch.cuda.current_stream(ordinal)
+            if previous is not None:
+                self._stream.wait_stream(previous)
 
 
 def _give_own_memory(param: torch.Tensor) -> None:
@@ -48,3 +59,5 @@ def _give_own_memory(param: torch.Tensor) -> None:
     # Two uses are the gradient's and that of the storage object made here. PyTorch 2.1 cannot tell.
     if _storage_uses is None or _storage_uses(gradient.untyped_storage()._cdata) > 2:
         param.grad = gradient.clone()
+        if gradient.is_cuda:  # which another stream may have allocated
+            gradient.record_stream(torch.cuda.current_stream(gradient.get_device()))

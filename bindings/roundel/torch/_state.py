@@ -11,6 +11,7 @@ import torch
 from roundel import _core
 from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel.torch._framework import FRAMEWORK
+from roundel.torch._gpu import device
 
 NamedTensors = Sequence[tuple[str, torch.Tensor]]
 
@@ -59,8 +60,9 @@ def broadcast_optimizer_state(
     groups = optimizer.param_groups
     params = [param for group in groups for param in group["params"]]
     # The labels make ranks whose optimizers differ fail together, before anything has changed.
+    nothing = torch.empty(0, device="cpu")
     outline = [
-        (f"group {number}, parameter {index}, shape {list(param.shape)}", torch.empty(0))
+        (f"group {number}, parameter {index}, shape {list(param.shape)}", nothing)
         for number, group in enumerate(groups)
         for index, param in enumerate(group["params"])
     ]
@@ -99,11 +101,15 @@ class _TensorLifter(cloudpickle.Pickler):  # type: ignore[misc]
         self.tensors: list[torch.Tensor] = []
 
     def persistent_id(self, value: object) -> object:
-        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+        if not isinstance(value, torch.Tensor):
             return None
+        if value.layout is not torch.strided:
+            # Pickled as it is, it would take the others to the root's GPU.
+            return value.cpu() if value.is_cuda else None
         self.tensors.append(value)
         # "meta" allocates nothing, and gives the dense strides that a copy would have.
-        return tuple(value.shape), torch.empty_like(value, device="meta").stride(), value.dtype
+        strides = torch.empty_like(value, device="meta").stride()
+        return tuple(value.shape), strides, value.dtype, value.is_cuda
 
 
 class _TensorAllocator(pickle.Unpickler):
@@ -112,8 +118,11 @@ class _TensorAllocator(pickle.Unpickler):
         self.tensors: list[torch.Tensor] = []
 
     def persistent_load(self, pid: Any) -> torch.Tensor:
-        shape, strides, dtype = pid
-        self.tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
+        if isinstance(pid, torch.Tensor):
+            return pid.to(device())
+        shape, strides, dtype, is_cuda = pid
+        place = device() if is_cuda else "cpu"
+        self.tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=place))
         return self.tensors[-1]
 
 
@@ -146,4 +155,4 @@ def _gather_bytes(data: bytes, name: str, set_id: int) -> bytes:
     """Where only one rank has any, this is a broadcast that needs no length."""
     pending = _core.allgather(data, name, set_id, True)
     pending.wait()
-    return bytes(pending.result()[0])
+    return bytes(pending.host_result())

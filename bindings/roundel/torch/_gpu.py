@@ -1,0 +1,69 @@
+"""This rank's GPU, and PyTorch's streams on it."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable
+
+import torch
+
+from roundel import _basics, _core
+from roundel._process_sets import ProcessSet
+
+_has_warned_of_torchs_nccl = False
+
+
+def init(*, process_sets: Iterable[ProcessSet] | None = None) -> None:
+    """Join the job; every rank calls this. With no launcher, the job is this one process.
+
+    Where there are GPUs, it makes `device()` the current one.
+    """
+    _basics.init(process_sets=process_sets)
+    # A job may have no use for a GPU that is full or unusable. One that has, hears of it then.
+    with contextlib.suppress(RuntimeError):
+        own = device()
+        if own.type == "cuda":
+            torch.cuda.set_device(own)
+
+
+def device() -> torch.device:
+    """This rank's GPU, or the CPU where there is none.
+
+    It is the GPU that the local rank points at, unless the program makes another one current
+    before it sends its first GPU tensor.
+    """
+    _core.placement()  # so that a call before init() fails with a GPU or without
+    has_cuda = torch.version.cuda is not None and torch.cuda.is_available()
+    ordinal = _core.choose_gpu() if has_cuda else None
+    return torch.device("cpu") if ordinal is None else torch.device("cuda", ordinal)
+
+
+def stream_address(ordinal: int) -> int:
+    # The private call is what compiled PyTorch code uses: the public one builds an object.
+    return torch._C._cuda_getCurrentRawStream(ordinal)
+
+
+def _stream_for_collective(ordinal: int) -> int:
+    # Asked at every collective, since either side may start to use NCCL at any time.
+    global _has_warned_of_torchs_nccl
+    if not _has_warned_of_torchs_nccl and _torch_has_nccl_group() and _core.uses_nccl():
+        _has_warned_of_torchs_nccl = True
+        warnings.warn(
+            "torch.distributed has an NCCL process group, and Roundel uses NCCL too. If both have "
+            "collectives under way at once, as with DistributedDataParallel, FSDP or "
+            "torch.nn.SyncBatchNorm, they can deadlock. Use one of the two, give torch.distributed "
+            "the gloo backend, or call torch.cuda.synchronize() whenever you change over.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return stream_address(ordinal)
+
+
+def _torch_has_nccl_group() -> bool:
+    distributed = torch.distributed
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return False
+    groups = list(distributed.distributed_c10d._world.pg_map)
+    return any("nccl" in distributed.get_backend_config(group) for group in groups)
+
+
+_core.set_stream_source(_stream_for_collective)

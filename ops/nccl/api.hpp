@@ -1,0 +1,100 @@
+// The one function table in front of CUDA, our kernels and NCCL: the seam at which tests put a
+// simulated GPU. It has no call that waits for a stream, since the host must never do so.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "ops/nccl/nccl_library.hpp"
+#include "roundel/types.hpp"
+
+struct CUevent_st;  // NOLINT(readability-identifier-naming): NVIDIA's name
+
+namespace roundel::gpu {
+
+struct ConvertBatch;
+struct StridedCopy;
+
+using EventHandle = CUevent_st*;
+
+/// cudaError_t. Only the values that we act on are named.
+enum class Status : int {
+  kSuccess = 0,
+  kOutOfMemory = 2,
+  kStubLibrary = 34,
+  kInsufficientDriver = 35,
+  kDeviceUnavailable = 46,
+  kInvalidDeviceFunction = 98,
+  kNoDevice = 100,
+  kNoKernelImage = 209,
+  kUnsupportedPtx = 222,
+  kNotReady = 600,
+};
+
+/// CUDA's versions are 1000 times the major number plus 10 times the minor one.
+struct Versions {
+  int toolkit = 0;
+  int driver = 0;             // the newest CUDA that it supports, or 0 if there is none
+  std::string architectures;  // that the kernels were compiled for, such as "80,90"
+};
+
+struct DeviceInfo {
+  std::string name;
+  std::string bus_id;
+  int architecture = 0;  // such as 90
+};
+
+/// Each function does what CUDA's of a like name does. Any thread may call anything.
+class Api {
+ public:
+  virtual ~Api() = default;
+
+  // These create no context.
+  virtual Versions versions() = 0;
+  virtual std::string describe(Status status) = 0;
+  virtual Status count_devices(int& count) = 0;
+  virtual Status describe_device(int ordinal, DeviceInfo& info) = 0;
+  /// Nothing if this thread has no context yet, where CUDA itself would answer 0.
+  virtual std::optional<int> current_device() = 0;
+  /// Loaded by the first call.
+  virtual const nccl::Library& nccl() = 0;
+
+  virtual Status set_device(int ordinal) = 0;
+
+  // The rest act on this thread's current device.
+
+  /// Loads the kernels now, since doing so on first launch can wait for the whole device.
+  virtual Status prepare_device() = 0;
+  /// Keeps this thread's calls from spoiling a graph that another thread is capturing.
+  virtual Status ignore_captures() = 0;
+
+  /// Non-blocking, and of the highest priority.
+  virtual Status create_stream(StreamHandle& stream) = 0;
+  virtual Status destroy_stream(StreamHandle stream) = 0;
+  virtual Status is_capturing(StreamHandle stream, bool& capturing) = 0;
+
+  virtual Status create_event(EventHandle& event) = 0;
+  virtual Status destroy_event(EventHandle event) = 0;
+  virtual Status record(EventHandle event, StreamHandle stream) = 0;
+  virtual Status wait(StreamHandle stream, EventHandle event) = 0;
+  virtual Status query(EventHandle event) = 0;
+
+  // Freeing these two can wait for the whole device.
+  virtual Status allocate(void*& data, std::size_t size) = 0;
+  virtual Status free(void* data) = 0;
+  virtual Status allocate_pinned(void*& data, std::size_t size) = 0;
+  virtual Status free_pinned(void* data) = 0;
+
+  // These take effect in stream order.
+  virtual Status allocate_async(void*& data, std::size_t size, StreamHandle stream) = 0;
+  virtual Status free_async(void* data, StreamHandle stream) = 0;
+  virtual Status copy(void* to, const void* from, std::size_t size, StreamHandle stream) = 0;
+  virtual Status convert(const ConvertBatch& batch, StreamHandle stream) = 0;
+  virtual Status copy_strided(const StridedCopy& copy, StreamHandle stream) = 0;
+};
+
+/// The real one, which loads the driver on first use. Throws CollectiveError in a build without
+/// CUDA. Exported, so that a preloaded library can stand in for it.
+ROUNDEL_API Api& load_api();
+
+}  // namespace roundel::gpu

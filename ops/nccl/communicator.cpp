@@ -1,0 +1,60 @@
+#include "ops/nccl/communicator.hpp"
+
+#include <fmt/format.h>
+
+namespace roundel::gpu {
+namespace {
+
+void check_result(const nccl::Table& table, nccl::Result result, nccl::Comm comm) {
+  if (result == nccl::Result::kSuccess || result == nccl::Result::kInProgress) return;
+  const char* last = table.get_last_error(comm);
+  const std::string_view detail = last == nullptr ? "" : last;
+  throw CollectiveError(fmt::format("NCCL says: {}{}{}. NCCL_DEBUG=WARN makes it say more",
+                                    table.get_error_string(result), detail.empty() ? "" : ": ",
+                                    detail.substr(0, detail.find_last_not_of(".\n") + 1)));
+}
+
+}  // namespace
+
+nccl::UniqueId make_unique_id(const nccl::Table& table) {
+  nccl::UniqueId id{};
+  check_result(table, table.get_unique_id(&id), nullptr);
+  return id;
+}
+
+Communicator::Communicator(Stream stream, const nccl::UniqueId& id, std::size_t members,
+                           std::size_t member)
+    : stream_(std::move(stream)),
+      table_(&stream_.device().api().nccl().table),
+      id_(id),
+      members_(members),
+      member_(member) {}
+
+Task Communicator::open() {
+  nccl::Config config;
+  config.blocking = 0;
+  check(table_->comm_init_rank_config(&comm_, static_cast<int>(members_), id_,
+                                      static_cast<int>(member_), &config));
+  co_await settle();
+}
+
+Task Communicator::close() {
+  check(table_->comm_finalize(comm_));
+  co_await settle();
+  check(table_->comm_destroy(std::exchange(comm_, nullptr)));
+}
+
+void Communicator::abort() {
+  if (is_open()) table_->comm_abort(std::exchange(comm_, nullptr));
+}
+
+bool Communicator::is_in_progress() {
+  nccl::Result state = nccl::Result::kSuccess;
+  check(table_->comm_get_async_error(comm_, &state));
+  check(state);
+  return state == nccl::Result::kInProgress;
+}
+
+void Communicator::check(nccl::Result result) const { check_result(*table_, result, comm_); }
+
+}  // namespace roundel::gpu

@@ -1,0 +1,68 @@
+// A non-blocking NCCL communicator.
+#pragma once
+
+#include "ops/nccl/stream.hpp"
+#include "ops/task.hpp"
+
+namespace roundel::gpu {
+
+/// Throws CollectiveError, with NCCL's text.
+nccl::UniqueId make_unique_id(const nccl::Table& table);
+
+/// All but the constructor and the destructor belong to the one thread that launches NCCL's work,
+/// which has the stream's device current. End it with close() or abort(). Failures throw
+/// CollectiveError, with NCCL's text.
+class Communicator {
+ public:
+  Communicator(Stream stream, const nccl::UniqueId& id, std::size_t members, std::size_t member);
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+
+  [[nodiscard]] const Stream& stream() const { return stream_; }
+  [[nodiscard]] std::size_t members() const { return members_; }
+  [[nodiscard]] std::size_t member() const { return member_; }
+  [[nodiscard]] bool is_open() const { return comm_ != nullptr; }
+
+  /// These two are collective.
+  Task open();
+  Task close();
+  /// Kills the work that is under way, whose buffers are then garbage. Never throws.
+  void abort();
+
+  /// Calls a function of the table, with the communicator and the stream after `arguments`.
+  template <typename Function, typename... Arguments>
+  void issue(Function nccl::Table::*function, Arguments... arguments) {
+    check((table_->*function)(arguments..., comm_, stream_.handle()));
+  }
+  /// What `issue_all` issues is launched as one.
+  template <typename IssueAll>
+  void group(IssueAll issue_all) {
+    check(table_->group_start());
+    try {
+      issue_all();
+    } catch (...) {
+      table_->group_end();
+      throw;
+    }
+    check(table_->group_end());
+  }
+
+  /// Await it after each call or group: until then, the work is not sure to be on the stream.
+  auto settle() {
+    return until([this] { return !is_in_progress(); });
+  }
+  /// Throws what has gone wrong in the background.
+  bool is_in_progress();
+
+ private:
+  void check(nccl::Result result) const;
+
+  Stream stream_;
+  const nccl::Table* table_;
+  nccl::UniqueId id_;
+  std::size_t members_;
+  std::size_t member_;
+  nccl::Comm comm_ = nullptr;
+};
+
+}  // namespace roundel::gpu

@@ -1,0 +1,168 @@
+// The function table over the real CUDA runtime, which is linked statically and loads the driver
+// on first use. It shares each device's primary context, and so its streams, with the framework.
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+#include <dlfcn.h>
+
+#include "ops/nccl/api.hpp"
+#include "ops/nccl/kernels/convert.hpp"
+#include "ops/nccl/kernels/entry_points.hpp"
+#include "ops/nccl/kernels/strided.hpp"
+
+namespace roundel::gpu {
+namespace {
+
+constexpr Status status_of(cudaError_t error) { return static_cast<Status>(error); }
+
+static_assert(status_of(cudaErrorMemoryAllocation) == Status::kOutOfMemory);
+static_assert(status_of(cudaErrorStubLibrary) == Status::kStubLibrary);
+static_assert(status_of(cudaErrorInsufficientDriver) == Status::kInsufficientDriver);
+static_assert(status_of(cudaErrorDevicesUnavailable) == Status::kDeviceUnavailable);
+static_assert(status_of(cudaErrorInvalidDeviceFunction) == Status::kInvalidDeviceFunction);
+static_assert(status_of(cudaErrorNoDevice) == Status::kNoDevice);
+static_assert(status_of(cudaErrorNoKernelImageForDevice) == Status::kNoKernelImage);
+static_assert(status_of(cudaErrorUnsupportedPtxVersion) == Status::kUnsupportedPtx);
+static_assert(status_of(cudaErrorNotReady) == Status::kNotReady);
+
+template <typename Parameters>
+Status launch(const void* kernel, Parameters parameters, StreamHandle stream) {
+  void* arguments = &parameters;
+  return status_of(cudaLaunchKernel(kernel, dim3(parameters.blocks()), dim3(kBlockThreads),
+                                    &arguments, 0, stream));
+}
+
+/// By default the pool behind allocate_async() returns all to the system whenever the program
+/// synchronises, and every small result would then pay for a new mapping.
+void keep_some_pool_memory() {
+  int device = 0;
+  cudaMemPool_t pool = nullptr;
+  std::uint64_t kept = 0;
+  std::uint64_t wanted = std::uint64_t{64} << 20;
+  if (cudaGetDevice(&device) == cudaSuccess && cudaDeviceGetMemPool(&pool, device) == cudaSuccess &&
+      cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept) == cudaSuccess &&
+      kept < wanted) {
+    cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &wanted);
+  }
+}
+
+class CudaApi final : public Api {
+ public:
+  Versions versions() override {
+    Versions versions{CUDART_VERSION, 0, ROUNDEL_CUDA_ARCHITECTURES};
+    cudaDriverGetVersion(&versions.driver);
+    return versions;
+  }
+  std::string describe(Status status) override {
+    return cudaGetErrorString(static_cast<cudaError_t>(status));
+  }
+  Status count_devices(int& count) override { return status_of(cudaGetDeviceCount(&count)); }
+
+  Status describe_device(int ordinal, DeviceInfo& info) override {
+    cudaDeviceProp properties{};
+    std::array<char, 32> bus_id{};
+    cudaError_t error = cudaGetDeviceProperties(&properties, ordinal);
+    if (error == cudaSuccess) error = cudaDeviceGetPCIBusId(bus_id.data(), bus_id.size(), ordinal);
+    info = {properties.name, bus_id.data(), 10 * properties.major + properties.minor};
+    return status_of(error);
+  }
+
+  std::optional<int> current_device() override {
+    // Only the driver can tell a thread that has chosen device 0 from one that has not chosen.
+    static const auto device_of_context = [] {
+      void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+      return reinterpret_cast<CUresult (*)(CUdevice*)>(
+          driver == nullptr ? nullptr : dlsym(driver, "cuCtxGetDevice"));
+    }();
+    CUdevice device = 0;
+    int ordinal = 0;
+    if (device_of_context == nullptr || device_of_context(&device) != CUDA_SUCCESS ||
+        cudaGetDevice(&ordinal) != cudaSuccess) {
+      return std::nullopt;
+    }
+    return ordinal;
+  }
+
+  const nccl::Library& nccl() override {
+    static const auto* const library = new nccl::Library(nccl::load_library());
+    return *library;
+  }
+
+  Status set_device(int ordinal) override { return status_of(cudaSetDevice(ordinal)); }
+
+  Status prepare_device() override {
+    for (const void* kernel : {convert_kernel(), strided_kernel()}) {
+      cudaFuncAttributes attributes{};
+      const Status status = status_of(cudaFuncGetAttributes(&attributes, kernel));
+      if (status != Status::kSuccess) return status;
+    }
+    keep_some_pool_memory();
+    return Status::kSuccess;
+  }
+  Status ignore_captures() override {
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    return status_of(cudaThreadExchangeStreamCaptureMode(&mode));
+  }
+
+  Status create_stream(StreamHandle& stream) override {
+    int lowest = 0;
+    int highest = 0;
+    cudaDeviceGetStreamPriorityRange(&lowest, &highest);
+    return status_of(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest));
+  }
+  Status destroy_stream(StreamHandle stream) override {
+    return status_of(cudaStreamDestroy(stream));
+  }
+  Status is_capturing(StreamHandle stream, bool& capturing) override {
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    const cudaError_t error = cudaStreamIsCapturing(stream, &capture);
+    capturing = capture != cudaStreamCaptureStatusNone;
+    return status_of(error);
+  }
+
+  Status create_event(EventHandle& event) override {
+    return status_of(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+  }
+  Status destroy_event(EventHandle event) override { return status_of(cudaEventDestroy(event)); }
+  Status record(EventHandle event, StreamHandle stream) override {
+    return status_of(cudaEventRecord(event, stream));
+  }
+  Status wait(StreamHandle stream, EventHandle event) override {
+    return status_of(cudaStreamWaitEvent(stream, event, 0));
+  }
+  Status query(EventHandle event) override { return status_of(cudaEventQuery(event)); }
+
+  Status allocate(void*& data, std::size_t size) override {
+    return status_of(cudaMalloc(&data, size));
+  }
+  Status free(void* data) override { return status_of(cudaFree(data)); }
+  Status allocate_pinned(void*& data, std::size_t size) override {
+    return status_of(cudaHostAlloc(&data, size, cudaHostAllocDefault));
+  }
+  Status free_pinned(void* data) override { return status_of(cudaFreeHost(data)); }
+
+  Status allocate_async(void*& data, std::size_t size, StreamHandle stream) override {
+    return status_of(cudaMallocAsync(&data, size, stream));
+  }
+  Status free_async(void* data, StreamHandle stream) override {
+    return status_of(cudaFreeAsync(data, stream));
+  }
+  Status copy(void* to, const void* from, std::size_t size, StreamHandle stream) override {
+    return status_of(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream));
+  }
+  Status convert(const ConvertBatch& batch, StreamHandle stream) override {
+    return launch(convert_kernel(), batch, stream);
+  }
+  Status copy_strided(const StridedCopy& copy, StreamHandle stream) override {
+    return launch(strided_kernel(), copy, stream);
+  }
+};
+
+}  // namespace
+
+Api& load_api() {
+  // Never destroyed: the runtime's last calls come from an exit handler.
+  static auto* const api = new CudaApi;
+  return *api;
+}
+
+}  // namespace roundel::gpu

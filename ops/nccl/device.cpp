@@ -1,0 +1,104 @@
+#include "ops/nccl/device.hpp"
+
+#include <fmt/format.h>
+
+namespace roundel::gpu {
+namespace {
+
+// CUDA 13 compiles for nothing older.
+constexpr int kOldestArchitectureOfCuda13 = 75;
+
+std::string version_text(int version) {
+  return fmt::format("{}.{}", version / 1000, version % 1000 / 10);
+}
+
+std::string explain_driver(const Versions& versions) {
+  if (versions.driver == 0) {
+    return "no NVIDIA driver is loaded; see whether nvidia-smi works here, and start a container "
+           "with its GPUs (--gpus all, or --nv)";
+  }
+  return fmt::format(
+      "the NVIDIA driver is too old: it supports CUDA {}, and Roundel was built with CUDA {}. "
+      "Update the driver (CUDA 12 needs 525, and CUDA 13 needs 580), or build Roundel with the "
+      "nvcc of CUDA {}",
+      version_text(versions.driver), version_text(versions.toolkit), versions.driver / 1000);
+}
+
+std::string explain_architecture(const Versions& versions, const DeviceInfo& info) {
+  return fmt::format(
+      "Roundel has no kernel for the {} (architecture {}); it was built for {}. Build it again "
+      "with: pip install --force-reinstall --no-deps . -Csetup-args=-Dgpu_architectures={}{}",
+      info.name, info.architecture, versions.architectures, info.architecture,
+      info.architecture < kOldestArchitectureOfCuda13 ? ", with the nvcc of CUDA 12" : "");
+}
+
+}  // namespace
+
+int count_devices(Api& api) {
+  int count = 0;
+  switch (const Status status = api.count_devices(count)) {
+    case Status::kSuccess: return count;
+    case Status::kNoDevice: return 0;
+    case Status::kStubLibrary:
+      throw CollectiveError(
+          "the libcuda.so.1 that was loaded is the toolkit's stub and not the NVIDIA driver; take "
+          "its stubs folder out of LD_LIBRARY_PATH");
+    case Status::kInsufficientDriver: throw CollectiveError(explain_driver(api.versions()));
+    default: throw CollectiveError("CUDA cannot start: " + api.describe(status));
+  }
+}
+
+DeviceInfo Device::info() const {
+  DeviceInfo info;
+  api_->describe_device(ordinal_, info);
+  return info;
+}
+
+void Device::check(Status status) const {
+  switch (status) {
+    case Status::kSuccess: return;
+    case Status::kInvalidDeviceFunction:
+    case Status::kNoKernelImage:
+    case Status::kUnsupportedPtx:
+      throw CollectiveError(explain_architecture(api_->versions(), info()));
+    case Status::kDeviceUnavailable:
+      throw CollectiveError(
+          fmt::format("cuda:{} is in exclusive mode and another process has it; start no more "
+                      "ranks on a host than it has free GPUs",
+                      ordinal_));
+    default:
+      throw CollectiveError(
+          fmt::format("CUDA failed on cuda:{}: {}", ordinal_, api_->describe(status)));
+  }
+}
+
+std::shared_ptr<std::byte> Device::allocate_fusion_buffer(std::size_t size) const {
+  void* data = nullptr;
+  const Status status = attempt(&Api::allocate, data, size);
+  if (status == Status::kOutOfMemory) {
+    throw CollectiveError(
+        fmt::format("cuda:{} has no room for the fusion buffer of {} bytes; set "
+                    "ROUNDEL_GPU_BUFFER_SIZE lower, or free memory on it, as "
+                    "torch.cuda.empty_cache() does",
+                    ordinal_, size));
+  }
+  check(status);
+  return {static_cast<std::byte*>(data),
+          [device = *this](std::byte* owned) { device.attempt(&Api::free, owned); }};
+}
+
+std::shared_ptr<std::byte> Device::allocate_pinned(std::size_t size) const {
+  void* data = nullptr;
+  const Status status = attempt(&Api::allocate_pinned, data, size);
+  if (status == Status::kOutOfMemory) {
+    throw CollectiveError(fmt::format(
+        "{} bytes of pinned host memory cannot be had to stage GPU tensors through; free host "
+        "memory, or give each rank a GPU of its own and NCCL",
+        size));
+  }
+  check(status);
+  return {static_cast<std::byte*>(data),
+          [device = *this](std::byte* owned) { device.attempt(&Api::free_pinned, owned); }};
+}
+
+}  // namespace roundel::gpu

@@ -1,0 +1,52 @@
+// One GPU, and the words for what goes wrong with it.
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include "ops/nccl/api.hpp"
+
+namespace roundel::gpu {
+
+/// How many GPUs this process can see. Throws CollectiveError if the driver cannot be used.
+int count_devices(Api& api);
+
+/// A plain value. Any thread may call anything, whichever device it has current.
+class Device {
+ public:
+  Device(Api& api, int ordinal) : api_(&api), ordinal_(ordinal) {}
+
+  [[nodiscard]] Api& api() const { return *api_; }
+  [[nodiscard]] int ordinal() const { return ordinal_; }
+  [[nodiscard]] DeviceInfo info() const;
+
+  /// Calls a function of the table with this device current, and puts back the thread's own.
+  template <typename Function, typename... Arguments>
+  Status attempt(Function function, Arguments&&... arguments) const {
+    const std::optional<int> before = api_->current_device();
+    Status status = before == ordinal_ ? Status::kSuccess : api_->set_device(ordinal_);
+    if (status == Status::kSuccess)
+      status = (api_->*function)(std::forward<Arguments>(arguments)...);
+    // A thread that had none keeps this one: going back to 0 would create a context there.
+    if (before && *before != ordinal_) api_->set_device(*before);
+    return status;
+  }
+
+  template <typename Function, typename... Arguments>
+  void call(Function function, Arguments&&... arguments) const {
+    check(attempt(function, std::forward<Arguments>(arguments)...));
+  }
+
+  /// Throws CollectiveError, with the cause and the fix, for any status but success.
+  void check(Status status) const;
+
+  /// Releasing the memory of either can wait for the whole device.
+  [[nodiscard]] std::shared_ptr<std::byte> allocate_fusion_buffer(std::size_t size) const;
+  [[nodiscard]] std::shared_ptr<std::byte> allocate_pinned(std::size_t size) const;
+
+ private:
+  Api* api_;
+  int ordinal_;
+};
+
+}  // namespace roundel::gpu

@@ -1,0 +1,174 @@
+// The batched kernel, which packs many tensors into the fusion buffer or unpacks them from it, and
+// scales and casts on the way. A batch is a table of runs; a run is cut into tiles; a block of
+// threads takes one tile.
+#pragma once
+
+#include "ops/nccl/kernels/numbers.hpp"
+#include "roundel/types.hpp"
+
+namespace roundel::gpu {
+
+/// What happens to each element. `wire` is the type that NCCL sees: that of `tensor`, a wider one,
+/// or for a float the integer type of its keys.
+struct Conversion {
+  enum class Mode : std::uint8_t { kCopy, kPack, kUnpack };
+
+  Mode mode = Mode::kCopy;
+  std::uint8_t word_size = 1;  // of a copy, whose elements are words of any meaning
+  DType tensor = DType::kUInt8;
+  DType wire = DType::kUInt8;
+  bool nan_is_least = false;
+  bool scales = false;
+  /// Divides an integer total that is not scaled, exactly.
+  std::int32_t divisor = 1;
+  double factor = 1.0;
+
+  template <typename Wire, typename T>
+  [[nodiscard]] ROUNDEL_HOST_DEVICE Wire pack(T value) const {
+    if constexpr (std::is_integral_v<T>) {
+      return scales ? saturate<T>(static_cast<double>(value) * factor) : value;
+    } else {
+      if (scales) value = narrow<T>(widen(value) * static_cast<Widened<T>>(factor));
+      if constexpr (std::is_integral_v<Wire>) {
+        return key_of(widen(value), nan_is_least);
+      } else {
+        return narrow<Wire>(widen(value));
+      }
+    }
+  }
+
+  template <typename T, typename Wire>
+  [[nodiscard]] ROUNDEL_HOST_DEVICE T unpack(Wire total) const {
+    if constexpr (std::is_integral_v<T>) {
+      if (scales) return saturate<T>(static_cast<double>(total) * factor);
+      return static_cast<T>(divisor == 1 ? total : total / static_cast<Wire>(divisor));
+    } else if constexpr (std::is_integral_v<Wire>) {
+      return unpack<T>(value_of<Widened<T>>(total));
+    } else {
+      return narrow<T>(widen(total) * static_cast<Widened<T>>(factor));
+    }
+  }
+};
+
+inline constexpr std::uint32_t kThreadElements = 8;
+inline constexpr std::uint32_t kTileElements = kBlockThreads * kThreadElements;
+
+/// One thread's share of a tile: every kBlockThreads-th element, so that a warp's are adjacent.
+struct TileShare {
+  const void* from;
+  void* to;  // may be `from`
+  std::uint32_t first;
+  std::uint32_t end;
+
+  /// All loads come before the first store, which keeps enough in flight to fill the memory bus.
+  template <typename From, typename To, typename Convert>
+  ROUNDEL_HOST_DEVICE void stream(Convert convert) const {
+    From values[kThreadElements] = {};  // NOLINT(modernize-avoid-c-arrays): device code
+    for (std::uint32_t step = 0; step < kThreadElements; ++step) {
+      const std::uint32_t index = first + step * kBlockThreads;
+      if (index < end) values[step] = static_cast<const From*>(from)[index];
+    }
+    for (std::uint32_t step = 0; step < kThreadElements; ++step) {
+      const std::uint32_t index = first + step * kBlockThreads;
+      if (index < end) static_cast<To*>(to)[index] = convert(values[step]);
+    }
+  }
+
+  template <typename T, typename Wire>
+  ROUNDEL_HOST_DEVICE void convert(const Conversion& how) const {
+    if (how.mode == Conversion::Mode::kPack) {
+      stream<T, Wire>([&how](T value) { return how.pack<Wire>(value); });
+    } else {
+      stream<Wire, T>([&how](Wire total) { return how.unpack<T>(total); });
+    }
+  }
+
+  template <typename T>
+  ROUNDEL_HOST_DEVICE void convert_integers(const Conversion& how) const {
+    constexpr bool kSigned = std::is_signed_v<T>;
+    if (how.wire == DType::kInt64 || how.wire == DType::kUInt64) {
+      convert<T, std::conditional_t<kSigned, std::int64_t, std::uint64_t>>(how);
+    } else if constexpr (sizeof(T) == 2) {
+      convert<T, std::conditional_t<kSigned, std::int32_t, std::uint32_t>>(how);
+    } else if constexpr (sizeof(T) < 8) {
+      convert<T, T>(how);
+    }
+  }
+
+  template <typename T>
+  ROUNDEL_HOST_DEVICE void convert_floats(const Conversion& how) const {
+    if (how.wire == DType::kInt32 || how.wire == DType::kInt64) {
+      convert<T, KeyOf<Widened<T>>>(how);
+    } else if (how.wire == how.tensor) {
+      convert<T, T>(how);
+    } else if constexpr (sizeof(T) == 2) {
+      convert<T, float>(how);
+    }
+  }
+
+  ROUNDEL_HOST_DEVICE void run(const Conversion& how) const {
+    if (how.mode == Conversion::Mode::kCopy) {
+      return with_word(how.word_size, [this](auto word) {
+        using Word = decltype(word);
+        stream<Word, Word>([](Word value) { return value; });
+      });
+    }
+    switch (how.tensor) {
+      case DType::kInt8: return convert_integers<std::int8_t>(how);
+      case DType::kUInt8: return convert_integers<std::uint8_t>(how);
+      case DType::kInt16: return convert_integers<std::int16_t>(how);
+      case DType::kUInt16: return convert_integers<std::uint16_t>(how);
+      case DType::kInt32: return convert_integers<std::int32_t>(how);
+      case DType::kUInt32: return convert_integers<std::uint32_t>(how);
+      case DType::kInt64: return convert_integers<std::int64_t>(how);
+      case DType::kUInt64: return convert_integers<std::uint64_t>(how);
+      case DType::kFloat16: return convert_floats<Float16>(how);
+      case DType::kBFloat16: return convert_floats<BFloat16>(how);
+      case DType::kFloat32: return convert_floats<float>(how);
+      default: return convert_floats<double>(how);
+    }
+  }
+};
+
+/// The kernel's one parameter. A plain value.
+struct ConvertBatch {
+  struct Run {
+    const void* from;
+    void* to;
+    std::uint32_t count;  // from 1 to kLongestRun
+    std::uint32_t first_tile;
+  };
+
+  static constexpr std::uint32_t kMostRuns = 168;
+  static constexpr std::uint32_t kLongestRun = 1U << 30;
+
+  Conversion conversion;
+  std::uint32_t size = 0;
+  std::uint32_t tiles = 0;
+  Run runs[kMostRuns] = {};  // NOLINT(modernize-avoid-c-arrays): device code
+
+  void add(const void* from, void* to, std::uint32_t count) {
+    runs[size++] = {from, to, count, tiles};
+    tiles += (count + kTileElements - 1) / kTileElements;
+  }
+
+  [[nodiscard]] std::uint32_t blocks() const { return tiles; }
+
+  ROUNDEL_HOST_DEVICE void run(std::uint32_t block, std::uint32_t thread) const {
+    std::uint32_t low = 0;
+    for (std::uint32_t high = size; high - low > 1;) {
+      const std::uint32_t middle = (low + high) / 2;
+      if (runs[middle].first_tile <= block) {
+        low = middle;
+      } else {
+        high = middle;
+      }
+    }
+    const std::uint32_t first = (block - runs[low].first_tile) * kTileElements + thread;
+    TileShare{runs[low].from, runs[low].to, first, runs[low].count}.run(conversion);
+  }
+};
+
+static_assert(sizeof(ConvertBatch) <= kMostParameterBytes);
+
+}  // namespace roundel::gpu

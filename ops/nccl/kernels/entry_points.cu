@@ -1,0 +1,19 @@
+// The only file that nvcc compiles. All that a thread does is in the headers, which tests run too.
+#include "ops/nccl/kernels/convert.hpp"
+#include "ops/nccl/kernels/entry_points.hpp"
+#include "ops/nccl/kernels/strided.hpp"
+
+namespace roundel::gpu {
+
+__global__ void __launch_bounds__(kBlockThreads) convert(const ConvertBatch batch) {
+  batch.run(blockIdx.x, threadIdx.x);
+}
+
+__global__ void __launch_bounds__(kBlockThreads) copy_strided(const StridedCopy copy) {
+  copy.run(blockIdx.x, threadIdx.x);
+}
+
+const void* convert_kernel() { return reinterpret_cast<const void*>(&convert); }
+const void* strided_kernel() { return reinterpret_cast<const void*>(&copy_strided); }
+
+}  // namespace roundel::gpu

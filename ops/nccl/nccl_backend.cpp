@@ -1,0 +1,170 @@
+#include "ops/nccl/nccl_backend.hpp"
+
+namespace roundel::gpu {
+namespace {
+
+using nccl::Table;
+
+constexpr nccl::Type kBytes = nccl::Type::kUInt8;
+
+std::byte* start_of(const ByteList& list) {
+  return list.size() == 0 ? nullptr : list.run_at(0).data();
+}
+
+bool is_one_run(const ByteList& list) { return list.run_at(0).size() == list.size(); }
+
+bool are_equal(std::span<const ByteList> blocks) {
+  return std::all_of(blocks.begin(), blocks.end(),
+                     [&](const ByteList& block) { return block.size() == blocks[0].size(); });
+}
+
+/// Elements of a list, as many of them as exist, and their place in the fusion buffer.
+struct Window {
+  std::size_t first;
+  std::size_t count;
+  std::byte* buffer;
+};
+
+void add_runs_to_pack(const Conversion& how, const ByteList& list, Window window,
+                      std::vector<Run>& runs) {
+  const std::size_t element = size_of(how.tensor);
+  std::size_t offset = window.first * element;
+  const std::size_t end = offset + list.available(offset, window.count * element);
+  while (offset < end) {
+    const std::span<std::byte> run = list.run_at(offset);
+    const std::size_t count = std::min(run.size(), end - offset) / element;
+    runs.push_back({run.data(), window.buffer, count});
+    window.buffer += count * size_of(how.wire);
+    offset += count * element;
+  }
+}
+
+void pack(const Stream& stream, const Conversion& how, const ByteList& list, Window window) {
+  std::vector<Run> runs;
+  add_runs_to_pack(how, list, window, runs);
+  stream.convert(how, std::move(runs));
+}
+
+void unpack(const Stream& stream, const Conversion& how, const ByteList& list, Window window) {
+  std::vector<Run> runs;
+  add_runs_to_pack(how, list, window, runs);
+  for (Run& run : runs) std::swap(run.from, run.to);
+  stream.convert(how, std::move(runs));
+}
+
+}  // namespace
+
+Task NcclBackend::allreduce(Reduction reduction, const ByteList& input, const ByteList& output) {
+  if (input.size() == 0) co_return;
+  const Wire wire = Wire::of(reduction, communicator_->members(), half_sums_);
+  if (wire.is_direct() && is_one_run(input)) {
+    co_await reduce_directly(&Table::all_reduce, wire, start_of(input), output);
+    co_return;
+  }
+  const std::size_t count = input.size() / size_of(reduction.input);
+  const std::size_t capacity = buffer_.size() / size_of(wire.pack.wire);
+  for (std::size_t first = 0; first < count; first += capacity) {
+    const Window window{first, std::min(capacity, count - first), buffer_.data()};
+    pack(stream(), wire.pack, input, window);
+    communicator_->issue(&Table::all_reduce, window.buffer, window.buffer, window.count, wire.type,
+                         wire.op);
+    co_await communicator_->settle();
+    unpack(stream(), wire.unpack, output, window);
+  }
+}
+
+Task NcclBackend::broadcast(const ByteList& data, std::size_t root) {
+  if (data.size() == 0) co_return;
+  const bool packs = !is_one_run(data);
+  const bool sends = root == communicator_->member();
+  const std::size_t capacity = packs ? buffer_.size() : data.size();
+  for (std::size_t first = 0; first < data.size(); first += capacity) {
+    const Window window{first, data.available(first, capacity),
+                        packs ? buffer_.data() : start_of(data)};
+    if (packs && sends) pack(stream(), {}, data, window);
+    communicator_->issue(&Table::broadcast, window.buffer, window.buffer, window.count, kBytes,
+                         static_cast<int>(root));
+    co_await communicator_->settle();
+    if (packs && !sends) unpack(stream(), {}, data, window);
+  }
+}
+
+// NCCL takes equal blocks only, so the buffer has a slot for each member. What a short block leaves
+// unwritten in its slot is reduced too, and never read.
+Task NcclBackend::reducescatter(Reduction reduction, std::span<const ByteList> blocks,
+                                const ByteList& output) {
+  const std::size_t count = longest(blocks) / size_of(reduction.input);
+  if (count == 0) co_return;
+  const Wire wire = Wire::of(reduction, blocks.size(), half_sums_);
+  if (wire.is_direct() && are_equal(blocks)) {
+    co_await reduce_directly(&Table::reduce_scatter, wire, start_of(blocks[0]), output);
+    co_return;
+  }
+  const std::size_t capacity = buffer_.size() / size_of(wire.pack.wire) / blocks.size();
+  for (std::size_t first = 0; first < count; first += capacity) {
+    const std::size_t length = std::min(capacity, count - first);
+    const auto slot = [&](std::size_t member) {
+      return Window{first, length, buffer_.data() + member * length * size_of(wire.pack.wire)};
+    };
+    std::vector<Run> runs;
+    for (std::size_t member = 0; member < blocks.size(); ++member) {
+      add_runs_to_pack(wire.pack, blocks[member], slot(member), runs);
+    }
+    stream().convert(wire.pack, std::move(runs));
+    const Window own = slot(communicator_->member());
+    communicator_->issue(&Table::reduce_scatter, buffer_.data(), own.buffer, length, wire.type,
+                         wire.op);
+    co_await communicator_->settle();
+    unpack(stream(), wire.unpack, output, own);
+  }
+}
+
+Task NcclBackend::allgather(const ByteList& input, std::span<const ByteList> blocks) {
+  if (longest(blocks) == 0) co_return;
+  if (are_equal(blocks)) {
+    communicator_->issue(&Table::all_gather, start_of(input), start_of(blocks[0]), input.size(),
+                         kBytes);
+  } else {
+    communicator_->group([&] {
+      for (std::size_t root = 0; root < blocks.size(); ++root) {
+        const ByteList& block = blocks[root];
+        if (block.size() == 0) continue;
+        communicator_->issue(&Table::broadcast,
+                             start_of(root == communicator_->member() ? input : block),
+                             start_of(block), block.size(), kBytes, static_cast<int>(root));
+      }
+    });
+  }
+  co_await communicator_->settle();
+}
+
+Task NcclBackend::alltoall(std::span<const ByteList> outgoing, std::span<const ByteList> incoming) {
+  const std::size_t me = communicator_->member();
+  stream().copy(outgoing[me], incoming[me]);
+  communicator_->group([&] {
+    const auto post = [this](auto function, const ByteList& block, std::size_t peer) {
+      if (block.size() == 0) return;
+      communicator_->issue(function, start_of(block), block.size(), kBytes, static_cast<int>(peer));
+    };
+    for (std::size_t peer = 0; peer < outgoing.size(); ++peer) {
+      if (peer == me) continue;
+      post(&Table::send, outgoing[peer], peer);
+      post(&Table::recv, incoming[peer], peer);
+    }
+  });
+  co_await communicator_->settle();
+}
+
+Task NcclBackend::reduce_directly(decltype(&Table::all_reduce) function, Wire wire,
+                                  const void* input, const ByteList& output) {
+  wire = wire.averaged_by_nccl(communicator_->members());
+  std::byte* const totals = start_of(output);
+  const std::size_t count = output.size() / size_of(wire.pack.wire);
+  communicator_->issue(function, input, totals, count, wire.type, wire.op);
+  co_await communicator_->settle();
+  if (wire.unpack.mode != Conversion::Mode::kCopy) {
+    stream().convert(wire.unpack, {{totals, totals, count}});
+  }
+}
+
+}  // namespace roundel::gpu

@@ -1,0 +1,105 @@
+#include "ops/nccl/staged_backend.hpp"
+
+namespace roundel::gpu {
+namespace {
+
+/// Host lists of the sizes of some device lists, which must outlive this.
+class Mirror {
+ public:
+  Mirror(Staging& staging, std::span<const ByteList> device)
+      : stream_(&staging.stream()), device_(device) {
+    std::size_t size = 0;
+    for (const ByteList& list : device) size += list.size();
+    block_ = staging.borrow(size);
+    std::byte* next = block_.get();
+    for (const ByteList& list : device) {
+      host.emplace_back(next, list.size());
+      next += list.size();
+    }
+  }
+  Mirror(Staging& staging, const ByteList& device) : Mirror(staging, {&device, 1}) {}
+
+  void download() const {
+    for (std::size_t i = 0; i < host.size(); ++i) stream_->copy(device_[i], host[i]);
+  }
+  void upload() const {
+    for (std::size_t i = 0; i < host.size(); ++i) stream_->copy(host[i], device_[i]);
+  }
+
+  std::vector<ByteList> host;
+
+ private:
+  const Stream* stream_;
+  std::span<const ByteList> device_;
+  std::shared_ptr<std::byte> block_;
+};
+
+}  // namespace
+
+StagedBackend::StagedBackend(Backend& host, Staging& staging, std::size_t member, std::size_t chunk)
+    : host_(&host),
+      staging_(&staging),
+      member_(member),
+      chunk_(chunk - chunk % sizeof(WidestWord)) {}
+
+Task StagedBackend::allreduce(Reduction reduction, const ByteList& input, const ByteList& output) {
+  for (std::size_t offset = 0; offset < input.size(); offset += chunk_) {
+    const ByteList terms = input.slice(offset, chunk_);
+    const Mirror mirror(*staging_, terms);
+    mirror.download();
+    co_await staging_->drain();
+    co_await host_->allreduce(reduction, mirror.host[0], mirror.host[0]);
+    stream().copy(mirror.host[0], output.slice(offset, chunk_));
+  }
+}
+
+Task StagedBackend::broadcast(const ByteList& data, std::size_t root) {
+  for (std::size_t offset = 0; offset < data.size(); offset += chunk_) {
+    const ByteList part = data.slice(offset, chunk_);
+    const Mirror mirror(*staging_, part);
+    if (root == member_) mirror.download();
+    co_await staging_->drain();
+    co_await host_->broadcast(mirror.host[0], root);
+    if (root != member_) mirror.upload();
+  }
+}
+
+Task StagedBackend::reducescatter(Reduction reduction, std::span<const ByteList> blocks,
+                                  const ByteList& output) {
+  const Mirror sent(*staging_, blocks);
+  const Mirror received(*staging_, output);
+  sent.download();
+  co_await staging_->drain();
+  co_await host_->reducescatter(reduction, sent.host, received.host[0]);
+  received.upload();
+}
+
+Task StagedBackend::allgather(const ByteList& input, std::span<const ByteList> blocks) {
+  const Mirror all(*staging_, blocks);
+  stream().copy(input, all.host[member_]);
+  co_await staging_->drain();
+  co_await host_->allgather(all.host[member_], all.host);
+  all.upload();
+}
+
+Task StagedBackend::alltoall(std::span<const ByteList> outgoing,
+                             std::span<const ByteList> incoming) {
+  const Mirror sent(*staging_, outgoing);
+  const Mirror received(*staging_, incoming);
+  sent.download();
+  co_await staging_->drain();
+  co_await host_->alltoall(sent.host, received.host);
+  received.upload();
+}
+
+Task LoneBackend::allreduce(Reduction reduction, const ByteList& input, const ByteList& output) {
+  if (reduction.prescale == 1.0 && !reduction.scales_total()) return copy(input, output);
+  return StagedBackend::allreduce(reduction, input, output);
+}
+
+Task LoneBackend::copy(const ByteList& from, const ByteList& to) const {
+  stream().copy(from, to);
+  co_return;
+}
+
+}  // namespace roundel::gpu

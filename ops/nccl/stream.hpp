@@ -1,0 +1,65 @@
+// Streams and events. Every call returns once the work is queued, and throws CollectiveError.
+#pragma once
+
+#include "ops/byte_list.hpp"
+#include "ops/layout.hpp"
+#include "ops/nccl/device.hpp"
+#include "ops/nccl/kernels/convert.hpp"
+
+namespace roundel::gpu {
+
+/// Copies share one event. Any thread may call anything.
+class Event {
+ public:
+  explicit Event(const Device& device);
+
+  /// Whether the device has got to where this was last recorded.
+  [[nodiscard]] bool has_passed() const;
+
+ private:
+  friend class Stream;
+
+  Device device_;
+  std::shared_ptr<CUevent_st> handle_;
+};
+
+/// Elements to convert. Both ends are aligned to their own element's size.
+struct Run {
+  std::byte* from;
+  std::byte* to;
+  std::size_t count;
+};
+
+/// Copies share one stream. Any thread may call anything.
+class Stream {
+ public:
+  /// A new one.
+  explicit Stream(const Device& device);
+  /// Somebody else's.
+  Stream(const Device& device, StreamHandle handle);
+
+  [[nodiscard]] const Device& device() const { return device_; }
+  [[nodiscard]] StreamHandle handle() const { return handle_.get(); }
+  [[nodiscard]] bool is_capturing() const;
+
+  void record(const Event& event) const;
+  /// `event` must have been recorded: CUDA takes one that has not as passed.
+  void wait(const Event& event) const;
+
+  [[nodiscard]] std::byte* allocate(std::size_t size) const;
+  /// Never throws.
+  void free(std::byte* data) const;
+
+  /// Either side may be in host memory. Bytes that the two lists share are skipped.
+  void copy(const ByteList& from, const ByteList& to) const;
+  /// Both are on the device, and have one shape and dtype.
+  void copy(const TensorView& from, const TensorView& to) const;
+  /// One launch for every ConvertBatch::kMostRuns runs.
+  void convert(Conversion conversion, std::vector<Run> runs) const;
+
+ private:
+  Device device_;
+  std::shared_ptr<CUstream_st> handle_;
+};
+
+}  // namespace roundel::gpu

@@ -1,0 +1,87 @@
+#include "ops/nccl/wire.hpp"
+
+#include <bit>
+
+namespace roundel::gpu {
+namespace {
+
+using Mode = Conversion::Mode;
+
+nccl::Type nccl_type(DType dtype) {
+  switch (dtype) {
+    case DType::kInt8: return nccl::Type::kInt8;
+    case DType::kUInt8: return nccl::Type::kUInt8;
+    case DType::kInt32: return nccl::Type::kInt32;
+    case DType::kUInt32: return nccl::Type::kUInt32;
+    case DType::kInt64: return nccl::Type::kInt64;
+    case DType::kUInt64: return nccl::Type::kUInt64;
+    case DType::kFloat16: return nccl::Type::kFloat16;
+    case DType::kBFloat16: return nccl::Type::kBFloat16;
+    case DType::kFloat32: return nccl::Type::kFloat32;
+    case DType::kFloat64: return nccl::Type::kFloat64;
+    default: throw std::logic_error("NCCL has no such type");
+  }
+}
+
+nccl::Op nccl_op(Combine combine) {
+  switch (combine) {
+    case Combine::kMin: return nccl::Op::kMin;
+    case Combine::kMax: return nccl::Op::kMax;
+    case Combine::kProduct: return nccl::Op::kProduct;
+    default: return nccl::Op::kSum;
+  }
+}
+
+/// Two terms are rounded once in any type. bfloat16 has float32's range, so it can be halved after.
+bool half_sum_is_exact(const Reduction& reduction, std::size_t members) {
+  return members <= 2 && reduction.postscale == 1.0 &&
+         (reduction.divisor == 1 || reduction.input == DType::kBFloat16);
+}
+
+DType wire_type(const Reduction& reduction, std::size_t members, bool half_sums) {
+  const DType accumulator = reduction.accumulator();
+  if (accumulator == DType::kInt16) return DType::kInt32;
+  if (accumulator == DType::kUInt16) return DType::kUInt32;
+  if (is_integer(accumulator)) return accumulator;
+  if (reduction.combine == Combine::kMin || reduction.combine == Combine::kMax) {
+    return accumulator == DType::kFloat64 ? DType::kInt64 : DType::kInt32;
+  }
+  const bool stays =
+      reduction.combine == Combine::kSum && (half_sums || half_sum_is_exact(reduction, members));
+  return stays ? reduction.input : accumulator;
+}
+
+}  // namespace
+
+Wire Wire::of(const Reduction& reduction, std::size_t members, bool half_sums) {
+  const DType type = wire_type(reduction, members, half_sums);
+  const Conversion copy{.word_size = static_cast<std::uint8_t>(size_of(type)),
+                        .tensor = reduction.input,
+                        .wire = type,
+                        .nan_is_least = reduction.combine == Combine::kMin};
+  Wire wire{nccl_type(type), nccl_op(reduction.combine), copy, copy};
+
+  wire.pack.scales = reduction.prescale != 1.0;
+  wire.pack.factor = reduction.prescale;
+  if (type != reduction.input || wire.pack.scales) wire.pack.mode = Mode::kPack;
+
+  wire.unpack.scales = reduction.postscale != 1.0;
+  wire.unpack.divisor = reduction.divisor;
+  wire.unpack.factor = reduction.postscale / reduction.divisor;
+  if (type != reduction.input || reduction.scales_total()) wire.unpack.mode = Mode::kUnpack;
+  return wire;
+}
+
+// NCCL multiplies each term by 1/N rounded to the type. That is exact for a power of two, short of
+// underflow, which only float16 is likely to meet.
+Wire Wire::averaged_by_nccl(std::size_t members) const {
+  Wire wire = *this;
+  if (unpack.divisor != 1 && !unpack.scales && std::has_single_bit(members) &&
+      !is_integer(unpack.wire) && unpack.wire != DType::kFloat16) {
+    wire.op = nccl::Op::kAverage;
+    wire.unpack = pack;
+  }
+  return wire;
+}
+
+}  // namespace roundel::gpu

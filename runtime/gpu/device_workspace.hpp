@@ -1,0 +1,33 @@
+#pragma once
+
+#include "runtime/workspace.hpp"
+
+namespace roundel {
+
+/// The GPU's memory, worked on in the order of one stream. Workspace's threading rule applies.
+class DeviceWorkspace final : public Workspace {
+ public:
+  explicit DeviceWorkspace(gpu::Stream stream) : stream_(std::move(stream)) {}
+
+  [[nodiscard]] bool holds(const Operand& operand) const override {
+    return operand.device != kHost;
+  }
+
+  void begin(Operation& operation) override { operation.handover->begin(stream_); }
+  void end(Operation& operation) override { operation.handover->end(stream_); }
+
+  std::shared_ptr<std::byte> allocate_scratch(std::size_t size) override {
+    return {stream_.allocate(size), [stream = stream_](std::byte* data) { stream.free(data); }};
+  }
+  std::byte* allocate_result(Operation& operation, std::size_t size) override {
+    return operation.handover->allocate_result(stream_, size);
+  }
+
+  void copy(const TensorView& from, const TensorView& to) override { stream_.copy(from, to); }
+  void copy(const ByteList& from, const ByteList& to) override { stream_.copy(from, to); }
+
+ private:
+  gpu::Stream stream_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,41 @@
+// What a rank's process sets share on its GPU. Each part is made when it is first needed.
+#pragma once
+
+#include "ops/nccl/staging.hpp"
+#include "runtime/gpu/binding.hpp"
+#include "runtime/gpu/launch_thread.hpp"
+
+namespace roundel {
+
+/// All of NCCL's work goes on one stream, in one order, and so can share one fusion buffer.
+/// The buffer's bytes belong to that stream; the rest is immutable.
+struct NcclBench {
+  gpu::Stream stream;
+  std::shared_ptr<std::byte> buffer;
+  std::size_t buffer_size;
+};
+
+/// `binding` and `uses_nccl` are for any thread. The rest is guarded by the engine's progress lock.
+struct Gpu {
+  Gpu(ApiLoader load_api, int local_rank) : binding(std::move(load_api), local_rank) {}
+
+  /// Needs every lane to have closed.
+  void stop() {
+    launches.reset();
+    bench.reset();
+    staging.reset();
+    uses_nccl = false;
+  }
+
+  Binding binding;
+  std::atomic<bool> uses_nccl{false};
+
+  /// Tells the engine that a step may be possible. It takes no lock.
+  std::function<void()> wake_engine;
+  bool has_fallen_back = false;
+  std::unique_ptr<gpu::Staging> staging;
+  std::shared_ptr<const NcclBench> bench;
+  std::unique_ptr<LaunchThread> launches;
+};
+
+}  // namespace roundel

@@ -1,0 +1,55 @@
+// Orders one operation between the framework's stream and ours, without blocking the host:
+//   1. submission records `ready` on the framework's stream;
+//   2. our stream waits for `ready`, does the work, and records `done`;
+//   3. the framework's stream waits for `done`.
+// Each step needs the one before to have happened on the host.
+#pragma once
+
+#include <atomic>
+
+#include "ops/nccl/stream.hpp"
+
+namespace roundel {
+
+/// The three groups of calls follow each other as the steps do, each from one thread at a time.
+/// Any thread may call the last two.
+class Handover {
+ public:
+  /// `origin` has the work that produces the tensors. `janitor` frees a result that nobody takes.
+  Handover(gpu::Stream origin, gpu::Stream janitor);
+  Handover(const Handover&) = delete;
+  Handover& operator=(const Handover&) = delete;
+  ~Handover();
+
+  [[nodiscard]] const gpu::Stream& origin() const { return origin_; }
+
+  /// Does nothing the second time.
+  void begin(const gpu::Stream& ours);
+  std::byte* allocate_result(const gpu::Stream& ours, std::size_t size);
+  void end(const gpu::Stream& ours);
+  /// The work has been aborted. Unlike the others of its group, it may come after step 3.
+  void lose(std::string reason);
+
+  /// Throws CollectiveError if the work is known to be lost.
+  void hand_back(gpu::StreamHandle consumer) const;
+  /// Moves the result to `destination`, in the order of `consumer`. It can be taken once.
+  void take_result(void* destination, gpu::StreamHandle consumer);
+
+  /// Whether the device has done the work. Throws CollectiveError if it has failed.
+  [[nodiscard]] bool has_passed() const;
+  /// Whether the device may yet touch the tensors. After a failure there is no telling, so always.
+  [[nodiscard]] bool is_in_use() const noexcept;
+
+ private:
+  enum class State : std::uint8_t { kSubmitted, kBegun, kEnded, kLost };
+
+  gpu::Stream origin_;
+  gpu::Stream janitor_;
+  gpu::Event ready_;
+  gpu::Event done_;
+  std::atomic<State> state_{State::kSubmitted};
+  std::string lost_because_;
+  std::span<std::byte> result_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,210 @@
+#include "runtime/gpu/route.hpp"
+
+#include <fmt/format.h>
+
+#include "ops/nccl/nccl_backend.hpp"
+#include "ops/nccl/staged_backend.hpp"
+#include "runtime/executor.hpp"
+#include "runtime/gpu/device_workspace.hpp"
+#include "runtime/gpu/survey.hpp"
+
+namespace roundel {
+namespace {
+
+constexpr std::string_view kUniqueId = "id";
+constexpr std::string_view kProblems = "problems";
+
+struct LatestTime final : Mergeable {
+  void encode(std::string& bytes) const override { wire::put_number(bytes, time); }
+  void merge(std::string_view encoded) override {
+    time = std::max(time, wire::Reader(encoded).number());
+  }
+
+  LaunchOrder::Time time = 0;
+};
+
+std::vector<Operation*> borrowed(const GpuRoute::Operations& operations) {
+  std::vector<Operation*> pointers;
+  pointers.reserve(operations.size());
+  for (const auto& operation : operations) pointers.push_back(operation.get());
+  return pointers;
+}
+
+/// NCCL's order of addition depends on where an element lies in its call, so a group's bits would
+/// depend on what happened to be ready with it.
+FusionPolicy nccl_fusion(const Settings& settings) {
+  return {std::min(settings.fusion_threshold, settings.gpu_buffer_size), true};
+}
+
+}  // namespace
+
+/// Used on the launch thread alone.
+struct GpuRoute::NcclPath {
+  NcclPath(const Site& site, const std::vector<int>& ranks, std::size_t member,
+           const gpu::nccl::UniqueId& id)
+      : thread(site.gpu->launches.get()),
+        bench(site.gpu->bench),
+        communicator(std::make_shared<gpu::Communicator>(bench->stream, id, ranks.size(), member)),
+        backend(*communicator, {bench->buffer.get(), bench->buffer_size},
+                site.settings.nccl_half_sums != 0),
+        workspace(bench->stream),
+        executor(backend, workspace, ranks, site.placement.rank, nccl_fusion(site.settings)) {}
+
+  static Task launch(std::shared_ptr<NcclPath> path, Operations operations) {
+    for (const auto& operation : operations) path->thread->watch(operation);
+    if (!path->communicator->is_open()) {
+      path->thread->watch(path->communicator);
+      co_await path->communicator->open();
+    }
+    const std::vector<Operation*> pointers = borrowed(operations);
+    co_await path->executor.run(pointers);
+  }
+
+  static Task close(std::shared_ptr<NcclPath> path) {
+    co_await until([&path] { return !path->thread->has_work_in_flight(); });
+    co_await path->communicator->close();
+  }
+
+  LaunchThread* thread;
+  std::shared_ptr<const NcclBench> bench;
+  std::shared_ptr<gpu::Communicator> communicator;
+  gpu::NcclBackend backend;
+  DeviceWorkspace workspace;
+  Executor executor;
+};
+
+struct GpuRoute::StagedPath {
+  StagedPath(const Site& site, const std::vector<int>& ranks, std::unique_ptr<Backend> staged)
+      : backend(std::move(staged)),
+        workspace(site.gpu->staging->stream()),
+        executor(*backend, workspace, ranks, site.placement.rank,
+                 {site.settings.fusion_threshold}) {}
+
+  std::unique_ptr<Backend> backend;
+  DeviceWorkspace workspace;
+  Executor executor;
+};
+
+GpuRoute::GpuRoute(const Site& site, int process_set, const std::vector<int>& ranks, Link& link)
+    : site_(&site), id_(process_set), ranks_(&ranks), link_(&link) {}
+
+GpuRoute::~GpuRoute() = default;
+
+Task GpuRoute::connect(std::string& refusal) {
+  if (nccl_ || staged_) co_return;
+  const auto wanted = static_cast<GpuPath>(site_->settings.gpu_path);
+  if (wanted == GpuPath::kHost || (wanted == GpuPath::kAuto && ranks_->size() == 1)) {
+    connect_staged({});
+    co_return;
+  }
+  const int rank = site_->placement.rank;
+  Claims survey = describe_gpu(site_->gpu->binding.device(), rank,
+                               site_->transport->hosts()[static_cast<std::size_t>(rank)]);
+  co_await link_->channel->exchange(survey);
+  std::string obstacle = why_nccl_is_missing(survey);
+  // Asked for by name, NCCL is left to judge this: its newest releases can be told to allow it.
+  if (obstacle.empty() && wanted == GpuPath::kAuto) obstacle = why_gpus_are_shared(survey);
+
+  if (obstacle.empty()) {
+    co_await connect_nccl(refusal);
+  } else if (wanted == GpuPath::kAuto) {
+    connect_staged(obstacle);
+  } else {
+    refusal = "ROUNDEL_GPU_PATH is nccl, but " + obstacle;
+  }
+}
+
+Task GpuRoute::connect_nccl(std::string& refusal) {
+  Gpu& shared = *site_->gpu;
+  const gpu::Device& device = shared.binding.device();
+  const RankSet self(site_->placement.rank);
+  Claims claims;
+  try {
+    if (!shared.bench) {
+      const std::size_t size =
+          std::max(site_->settings.gpu_buffer_size, site_->placement.size * sizeof(double));
+      shared.bench = std::make_shared<NcclBench>(
+          NcclBench{gpu::Stream(device), device.allocate_fusion_buffer(size), size});
+    }
+    if (member() == 0) {
+      const gpu::nccl::UniqueId id = gpu::make_unique_id(device.api().nccl().table);
+      claims.add(kUniqueId, {id.bytes.data(), id.bytes.size()}, self);
+    }
+  } catch (const CollectiveError& error) {
+    claims.add(kProblems, error.what(), self);
+  }
+  co_await link_->channel->exchange(claims);
+  if (const auto problems = claims.subjects.find(kProblems); problems != claims.subjects.end()) {
+    refusal = describe(problems->second, "found that", "found that");
+    co_return;
+  }
+
+  if (!shared.launches) {
+    shared.launches = std::make_unique<LaunchThread>(device, site_->placement.rank, site_->log,
+                                                     shared.wake_engine);
+  }
+  wire::Reader id(claims.subjects.find(kUniqueId)->second.begin()->first);
+  nccl_ = std::make_shared<NcclPath>(*site_, *ranks_, member(), id.raw<gpu::nccl::UniqueId>());
+  shared.uses_nccl = true;
+  site_->log.write(
+      Log::Level::kInfo,
+      fmt::format("process set {} uses NCCL {} on cuda:{}", id_,
+                  gpu::nccl::version_text(device.api().nccl().version), device.ordinal()));
+}
+
+void GpuRoute::connect_staged(std::string_view obstacle) {
+  Gpu& shared = *site_->gpu;
+  if (!shared.staging) shared.staging = std::make_unique<gpu::Staging>(shared.binding.device());
+  const std::size_t chunk = site_->settings.gpu_buffer_size;
+  staged_ = std::make_unique<StagedPath>(
+      *site_, *ranks_,
+      ranks_->size() == 1
+          ? std::make_unique<gpu::LoneBackend>(*link_->backend, *shared.staging, 0, chunk)
+          : std::make_unique<gpu::StagedBackend>(*link_->backend, *shared.staging, member(),
+                                                 chunk));
+  if (!obstacle.empty() && !std::exchange(shared.has_fallen_back, true) && member() == 0) {
+    site_->log.write(
+        Log::Level::kWarning,
+        fmt::format("GPU tensors go through host memory, which is slower, because {}", obstacle));
+  }
+}
+
+Task GpuRoute::run(Operations operations) {
+  if (nccl_) {
+    co_await launch_in_order(NcclPath::launch(nccl_, std::move(operations)));
+    co_return;
+  }
+  const std::vector<Operation*> pointers = borrowed(operations);
+  is_staging_ = true;
+  co_await staged_->executor.run(pointers);
+  is_staging_ = false;
+}
+
+Task GpuRoute::close() {
+  if (!nccl_) co_return;
+  co_await launch_in_order(NcclPath::close(nccl_));
+  // A member that exited while another was still closing would be taken for dead.
+  LatestTime nothing;
+  co_await link_->channel->exchange(nothing);
+}
+
+void GpuRoute::drop() {
+  nccl_.reset();
+  staged_.reset();
+}
+
+// The members have just ended a round together, so none can keep this exchange waiting for long,
+// and with it the other sets.
+Task GpuRoute::launch_in_order(Task task) {
+  LaunchThread& thread = *site_->gpu->launches;
+  LatestTime latest;
+  latest.time = thread.propose(id_);
+  co_await link_->channel->exchange(latest);
+  const auto launch = std::make_shared<LaunchThread::Launch>(std::move(task));
+  thread.settle(id_, latest.time, launch);
+  co_await until([&launch] { return launch->is_done.load(); });
+}
+
+std::size_t GpuRoute::member() const { return member_of(site_->placement.rank, *ranks_); }
+
+}  // namespace roundel

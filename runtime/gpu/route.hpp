@@ -1,0 +1,52 @@
+// One process set's way for GPU tensors: through NCCL, or staged through the set's CPU back end.
+#pragma once
+
+#include "runtime/link.hpp"
+#include "runtime/operation.hpp"
+
+namespace roundel {
+
+/// Every member makes the same calls, between rounds. It needs the engine's progress lock.
+class GpuRoute {
+ public:
+  using Operations = std::vector<std::shared_ptr<Operation>>;
+
+  /// `ranks` are sorted. They and `link` must outlive this.
+  GpuRoute(const Site& site, int process_set, const std::vector<int>& ranks, Link& link);
+  GpuRoute(const GpuRoute&) = delete;
+  GpuRoute& operator=(const GpuRoute&) = delete;
+  ~GpuRoute();
+
+  /// Chooses the way, unless it has been. If there is none, `refusal` says why, alike on every
+  /// member, and it can be tried again.
+  Task connect(std::string& refusal);
+  /// Ends once the work on the operations' GPU tensors is on a stream.
+  Task run(Operations operations);
+  /// Ends once NCCL's work is done, and every member has given its communicator up.
+  Task close();
+  /// Lets go of everything, on this rank alone.
+  void drop();
+
+  [[nodiscard]] bool uses_nccl() const { return nccl_ != nullptr; }
+  /// Whether it is waiting for the device, which rings no doorbell.
+  [[nodiscard]] bool needs_polling() const { return is_staging_; }
+
+ private:
+  struct NcclPath;
+  struct StagedPath;
+
+  Task connect_nccl(std::string& refusal);
+  void connect_staged(std::string_view obstacle);
+  Task launch_in_order(Task task);
+  [[nodiscard]] std::size_t member() const;
+
+  const Site* site_;
+  int id_;
+  const std::vector<int>* ranks_;
+  Link* link_;
+  std::shared_ptr<NcclPath> nccl_;
+  std::unique_ptr<StagedPath> staged_;
+  bool is_staging_ = false;
+};
+
+}  // namespace roundel

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <functional>
+
+#include "ops/cpu/strided_copy.hpp"
+#include "runtime/workspace.hpp"
+
+namespace roundel {
+
+/// The host's memory. Workspace's threading rule applies.
+class HostWorkspace final : public Workspace {
+ public:
+  using OnDone = std::function<void(Operation&)>;
+
+  explicit HostWorkspace(OnDone on_done) : on_done_(std::move(on_done)) {}
+
+  [[nodiscard]] bool holds(const Operand& operand) const override {
+    return operand.device == kHost;
+  }
+
+  void begin(Operation& /*operation*/) override {}
+  void end(Operation& operation) override { on_done_(operation); }
+
+  std::shared_ptr<std::byte> allocate_scratch(std::size_t size) override {
+    const auto buffer = std::make_shared<Buffer>(size);
+    return {buffer, buffer->data()};
+  }
+  std::byte* allocate_result(Operation& operation, std::size_t size) override {
+    return operation.result.data.reserve(size);
+  }
+
+  void copy(const TensorView& from, const TensorView& to) override { cpu::strided_copy(from, to); }
+  void copy(const ByteList& from, const ByteList& to) override { from.copy_to(to, 0, from.size()); }
+
+ private:
+  OnDone on_done_;
+};
+
+}  // namespace roundel
