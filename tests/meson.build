@@ -1,30 +1,81 @@
 test_dependencies = [libraries['doctest'], libraries['eigen']]
 doctest_main = static_library('doctest_main', 'support/main.cpp', dependencies: test_dependencies)
+
+simulated_gpu = static_library(
+  'simulated_gpu',
+  'support/simulated_gpu/memory.cpp',
+  'support/simulated_gpu/nccl_arithmetic.cpp',
+  'support/simulated_gpu/nccl_kernel.cpp',
+  'support/simulated_gpu/simulated_gpu.cpp',
+  'support/simulated_gpu/simulated_nccl.cpp',
+  include_directories: includes,
+  dependencies: [libraries['eigen'], libraries['fmt']],
+  gnu_symbol_visibility: 'inlineshidden',
+)
 test_support = static_library(
   'test_support',
   'runtime/conformance.cpp',
+  'runtime/stream_stress.cpp',
+  'support/gpu_program.cpp',
+  'support/gpu_world.cpp',
   'support/oracle.cpp',
   'support/thread_world.cpp',
   dependencies: [core, test_dependencies],
+  link_with: simulated_gpu,
 )
 
 # Ranks are threads here, and there is no MPI.
 unit_tests = executable(
   'unit_tests',
+  'ops/test_kernels.cpp',
   'ops/test_reduce.cpp',
   'ops/test_shm.cpp',
   'ops/test_task.cpp',
   'runtime/test_conformance.cpp',
+  'runtime/test_conformance_gpu.cpp',
   'runtime/test_fusion.cpp',
+  'runtime/test_gpu.cpp',
+  'runtime/test_gpu_failures.cpp',
+  'runtime/test_launch_order.cpp',
   'runtime/test_negotiation.cpp',
   'runtime/test_runtime.cpp',
   'runtime/test_settings.cpp',
+  'support/test_simulated_gpu.cpp',
   cpp_args: '-DROUNDEL_SOURCE_DIR="@0@"'.format(meson.project_source_root()),
   dependencies: [core, test_dependencies],
   link_with: [doctest_main, test_support],
 )
-test('unit', unit_tests, args: '--test-case-exclude=conformance*', timeout: 600)
+test('unit', unit_tests, args: '--test-case-exclude=conformance*,races*', timeout: 600)
 test('conformance', unit_tests, args: '--test-case=conformance*', timeout: 600)
+if not get_option('b_sanitize').contains('thread')
+  test('races on purpose', unit_tests, args: '--test-case=races*', timeout: 600)
+endif
+
+if has_cuda
+  # PyTorch's NCCL if it is installed, since that is the one which gets used, or else the system's.
+  torchs_nccl = run_command(
+    import('python').find_installation(),
+    '-c', 'import nvidia.nccl; print(*nvidia.nccl.__path__, end="")',
+    check: false,
+  ).stdout()
+  nccl_args = ['-DNCCL_LIBRARY="libnccl.so.2"']
+  if torchs_nccl != ''
+    nccl_args = [
+      '-I' + torchs_nccl / 'include',  # ahead of the toolkit's
+      '-DNCCL_LIBRARY="@0@/lib/libnccl.so.2"'.format(torchs_nccl),
+    ]
+  endif
+  nccl = declare_dependency(compile_args: nccl_args)
+  if compiler.has_header('nccl.h', dependencies: [nccl, cuda])
+    nccl_abi_tests = executable(
+      'nccl_abi_tests',
+      'ops/test_nccl_abi.cpp',
+      dependencies: [nccl, core, test_dependencies],
+      link_with: doctest_main,
+    )
+    test('NCCL interface', nccl_abi_tests)
+  endif
+endif
 
 if not get_option('mpi')
   subdir_done()
@@ -55,6 +106,31 @@ test(
   is_parallel: false,
   timeout: 600,
 )
+
+# tools/gpu-check runs these, and the Python tests preload the library.
+gpu_checks = static_library(
+  'gpu_checks',
+  'runtime/test_gpu_mpi.cpp',
+  '../tools/gpu_check/overhead.cpp',
+  dependencies: [instance, test_dependencies],
+)
+simulated_process = static_library(
+  'simulated_process',
+  'support/simulated_gpu/preload.cpp',
+  include_directories: includes,
+  dependencies: libraries['fmt'],
+  link_with: simulated_gpu,
+  gnu_symbol_visibility: 'inlineshidden',
+)
+shared_library('preloaded_gpu', link_whole: simulated_process)
+foreach name, stand_in : {'gpu_checks': [], 'simulated_gpu_checks': [simulated_process]}
+  executable(
+    name,
+    dependencies: instance,
+    link_whole: [gpu_checks, stand_in],
+    link_with: [doctest_main, test_support],
+  )
+endforeach
 
 if get_option('library')
   api_tests = executable(

@@ -42,11 +42,21 @@ need_python_packages() {
   cp "$wanted" "$installed"
 }
 
-# Builds the wheel and installs it, unless no source has changed since the last time.
+# Prints the CUDA toolkit that the build would use, or fails.
+find_cuda() { python "$ROOT/ops/nccl/find_cuda.py" 2>/dev/null; }
+
+need_nvcc() {
+  find_cuda >/dev/null && return
+  say "Installing nvcc from PyPI into .venv"
+  python -m pip install --quiet 'cuda-toolkit[nvcc,cudart,cccl]>=13'
+}
+
+# Builds the wheel and installs it, unless neither a source nor the toolkit has changed since the last time.
 install_roundel() {
   local stamp=$VENV/roundel.installed sources
   sources=$(cd "$ROOT" && find meson.build meson_options.txt pyproject.toml ops runtime bindings \
     -type f -not -path '*/__pycache__/*' -print0 | sort -z | xargs -0 sha256sum | sha256sum)
+  sources+=$(find_cuda || true)
   [[ -f $stamp && $(<"$stamp") == "$sources" ]] && return
   say "Building Roundel (a few minutes the first time)"
   python -m pip install --quiet --no-build-isolation --no-deps --force-reinstall \
@@ -54,8 +64,14 @@ install_roundel() {
   echo "$sources" >"$stamp"
 }
 
-# Leaves .venv active, with Roundel built from this checkout and what the example needs.
-set_up() {
+# Open MPI refuses root, more ranks than cores, and a machine without ssh, unless told otherwise.
+relax_open_mpi() {
+  export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+  export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+  command -v ssh >/dev/null || export OMPI_MCA_plm_rsh_agent=false
+}
+
+activate_venv() {
   need_system_packages g++ pkg-config python3-dev python3-venv libopenmpi-dev openmpi-bin \
     libhwy-dev libspdlog-dev libfmt-dev
   if [[ ! -x $VENV/bin/pip ]]; then
@@ -64,26 +80,35 @@ set_up() {
   fi
   export VIRTUAL_ENV=$VENV PATH=$VENV/bin:$PATH
   need_python_packages quickstart
-  install_roundel
-
-  # Open MPI refuses root, more ranks than cores, and a machine without ssh, unless told otherwise.
-  export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
-  export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
-  command -v ssh >/dev/null || export OMPI_MCA_plm_rsh_agent=false
+  relax_open_mpi
 }
 
-# The same, with what it takes to build and run the tests.
+# Leaves .venv active, with Roundel built from this checkout and what the example needs.
+set_up() {
+  activate_venv
+  if command -v nvidia-smi >/dev/null; then need_nvcc; fi
+  install_roundel
+}
+
+# The same, with what it takes to build and run the tests. They compile the kernels, GPU or not.
 set_up_for_tests() {
   need_system_packages doctest-dev libeigen3-dev
-  set_up
+  activate_venv
   need_python_packages test
+  need_nvcc
+  install_roundel
 }
 
-# Builds the C++ tests in build/NAME and runs them. Further arguments go to `meson setup`.
-run_cpp_tests() {
+# Builds the C++ library and tests in build/NAME. Further arguments go to `meson setup`.
+build_cpp() {
   local build=$ROOT/build/$1
   shift
-  [[ -f $build/build.ninja ]] || meson setup "$build" "$ROOT" "$@"
+  [[ -f $build/build.ninja ]] || meson setup "$build" "$ROOT" -Dcuda=enabled "$@"
   ninja -C "$build" --quiet
-  meson test -C "$build" --no-rebuild --print-errorlogs
+}
+
+# The same, and runs the tests.
+run_cpp_tests() {
+  build_cpp "$@"
+  meson test -C "$ROOT/build/$1" --no-rebuild --print-errorlogs
 }

@@ -177,3 +177,9 @@ def test_optimizer_state_that_cannot_be_sent_fails_everywhere():
     optimizer.param_groups[0]["source"] = (number for number in range(3))
     with pytest.raises(hvd.HorovodInternalError, match=r"rank 0 cannot pickle.*generator"):
         hvd.broadcast_optimizer_state(optimizer, 0)
+
+
+@on(Job(3))
+def test_device_is_where_a_new_tensor_can_be_sent_from():
+    assert hvd.device().type == ("cuda" if torch.cuda.is_available() else "cpu")
+    assert hvd.allreduce(torch.ones(1, device=hvd.device()), op=hvd.Sum).item() == 3

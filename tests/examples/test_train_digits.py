@@ -45,7 +45,7 @@ def test_its_weights_match_one_process_on_the_combined_batch():
         torch.nn.functional.cross_entropy(expected(images[batch]), labels[batch]).backward()
         optimizer.step()
         schedule.step()
-    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=1e-9)
+    torch.testing.assert_close(model.cpu().state_dict(), expected.state_dict(), rtol=0, atol=1e-9)
     assert_same_on_all_ranks(model.parameters())
 
 

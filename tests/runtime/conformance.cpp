@@ -17,11 +17,12 @@ T pick(Random& random, std::initializer_list<T> choices) {
   return *(choices.begin() + random() % choices.size());
 }
 
-/// A matrix in memory of its own, in one of several layouts.
+/// A matrix in memory of its own, in one of several layouts, on the GPU if there is a `gpu`.
 class Matrix {
  public:
-  Matrix(DType dtype, std::int64_t rows, std::int64_t columns, int layout)
-      : element_(static_cast<std::int64_t>(size_of(dtype))),
+  Matrix(DType dtype, std::int64_t rows, std::int64_t columns, int layout, const GpuProgram* gpu)
+      : gpu_(gpu),
+        element_(static_cast<std::int64_t>(size_of(dtype))),
         memory_(static_cast<std::size_t>((rows + 1) * (2 * columns + 1) * element_)),
         view_{memory_.data(), dtype, {rows, columns}, {columns, 1}} {
     if (layout == 1) view_.strides = {1, rows};
@@ -30,14 +31,24 @@ class Matrix {
       view_.strides = {-columns, 1};
       view_.data = &memory_[static_cast<std::size_t>(rows * columns * element_)];
     }
+    if (gpu != nullptr) on_gpu_ = gpu->allocate(memory_.size());
   }
 
-  [[nodiscard]] const TensorView& view() const { return view_; }
+  [[nodiscard]] TensorView view() const {
+    TensorView view = view_;
+    if (on_gpu_) view.data = on_gpu_.get() + (static_cast<std::byte*>(view_.data) - memory_.data());
+    return view;
+  }
 
   void write(const Bytes& row_major) const {
     for (std::size_t at = 0; at < row_major.size(); ++at) byte(at) = row_major[at];
+    if (on_gpu_) gpu_->upload(memory_.data(), memory_.size(), on_gpu_.get());
   }
-  [[nodiscard]] Bytes read() const {
+  [[nodiscard]] Bytes read() {
+    if (on_gpu_) {
+      const Bytes bytes = gpu_->download(on_gpu_.get(), memory_.size());
+      std::copy(bytes.begin(), bytes.end(), memory_.begin());
+    }
     Bytes row_major(bytes_of(view_));
     for (std::size_t at = 0; at < row_major.size(); ++at) row_major[at] = byte(at);
     return row_major;
@@ -51,9 +62,11 @@ class Matrix {
     return static_cast<std::byte*>(view_.data)[offset * element_ + within];
   }
 
+  const GpuProgram* gpu_;
   std::int64_t element_;
   Bytes memory_;
-  TensorView view_;
+  TensorView view_;  // of memory_
+  std::shared_ptr<std::byte> on_gpu_;
 };
 
 Bytes rows_of(const Bytes& bytes, std::int64_t first, std::int64_t count, std::int64_t row_bytes) {
@@ -64,8 +77,13 @@ Bytes rows_of(const Bytes& bytes, std::int64_t first, std::int64_t count, std::i
 class Case {
  public:
   Case(std::uint64_t seed, std::uint64_t data_seed, const std::vector<int>& ranks, std::size_t me,
-       bool in_rank_order)
-      : shapes_(seed), data_(data_seed), members_(ranks.size()), me_(me), in_order_(in_rank_order) {
+       bool in_rank_order, const GpuProgram* gpu)
+      : shapes_(seed),
+        data_(data_seed),
+        members_(ranks.size()),
+        me_(me),
+        in_order_(in_rank_order),
+        gpu_(gpu) {
     request.kind =
         pick(shapes_, {Kind::kAllreduce, Kind::kAllreduce, Kind::kAllreduce, Kind::kBroadcast,
                        Kind::kAllgather, Kind::kAlltoall, Kind::kReducescatter, Kind::kBarrier});
@@ -90,6 +108,10 @@ class Case {
     const DType dtype = request.operands[0].input.dtype;
     CHECK(result.shape == result_shape_);
     CHECK(result.rows_from == rows_from_);
+    if (operation.handover) {
+      CHECK(same_elements(dtype, gpu_->result_of(operation), result_));
+      return;
+    }
     const std::byte* data = result.data.data();
     CHECK(same_elements(dtype, {data, data + count_of(result.shape) * size_of(dtype)}, result_));
   }
@@ -135,9 +157,11 @@ class Case {
     // Usually the members share a layout, but each may have its own.
     const auto layout = static_cast<int>(
         (pick(shapes_, {0U, 0U, 1U, 1U, 2U, 3U}) + (shapes_() % 4 == 0 ? me_ : 0)) % 4);
-    const auto input = std::make_shared<Matrix>(dtype, rows[me_], columns, layout);
+    const GpuProgram* gpu = gpu_ != nullptr && shapes_() % 8 != 0 ? gpu_ : nullptr;
+    const auto input = std::make_shared<Matrix>(dtype, rows[me_], columns, layout, gpu);
     input->write(inputs[me_]);
     Operand& operand = request.operands.emplace_back(Operand{input->view(), {}, {}});
+    if (gpu != nullptr) operand.device = gpu->ordinal();
     expectations_.push_back({input, inputs[me_]});
 
     const Arithmetic how{request.op, request.prescale, request.postscale};
@@ -148,7 +172,8 @@ class Case {
     }
     if (shapes_() % 2 == 0) {
       const int other = pick(shapes_, {layout, layout, 0});
-      expectations_.push_back({std::make_shared<Matrix>(dtype, rows[me_], columns, other), {}});
+      expectations_.push_back(
+          {std::make_shared<Matrix>(dtype, rows[me_], columns, other, gpu), {}});
       operand.output = expectations_.back().matrix->view();
     }
     expectations_.back().bytes = total;
@@ -192,6 +217,7 @@ class Case {
   std::size_t members_;
   std::size_t me_;
   bool in_order_;
+  const GpuProgram* gpu_;
   std::size_t root_ = 0;
   std::vector<Expectation> expectations_;
   Bytes result_;
@@ -216,12 +242,14 @@ void shuffle_named(std::vector<Case>& cases, Random& random) {
 Environment tiny_chunks() {
   return {{"ROUNDEL_SHM_CHUNK_SIZE", "512"},
           {"ROUNDEL_MPI_CHUNK_SIZE", "1536"},
+          {"ROUNDEL_GPU_BUFFER_SIZE", "3000"},
           {"ROUNDEL_FUSION_THRESHOLD", "20K"},
           {"ROUNDEL_CACHE_CAPACITY", "12"}};
 }
 
 void check_conformance(Runtime& runtime, const std::map<int, std::vector<int>>& process_sets,
-                       std::uint64_t seed, int waves, bool sums_in_rank_order) {
+                       std::uint64_t seed, int waves, bool sums_in_rank_order,
+                       const GpuProgram* gpu) {
   const int rank = runtime.placement().rank;
   Random shared(seed);
   Random own(seed + 1 + static_cast<std::uint64_t>(rank));
@@ -237,7 +265,7 @@ void check_conformance(Runtime& runtime, const std::map<int, std::vector<int>>& 
         const std::uint64_t data_seed = shared();
         if (me == ranks.size()) continue;
         Request& request =
-            cases.emplace_back(shape_seed, data_seed, ranks, me, sums_in_rank_order).request;
+            cases.emplace_back(shape_seed, data_seed, ranks, me, sums_in_rank_order, gpu).request;
         request.process_set = id;
         if (index % 3 != 0) request.name = "tensor " + std::to_string(index);
       }
@@ -250,6 +278,7 @@ void check_conformance(Runtime& runtime, const std::map<int, std::vector<int>>& 
     }
     for (std::size_t index = 0; index < cases.size(); ++index) {
       tickets[index].wait();
+      if (gpu != nullptr) gpu->wait(tickets[index]);
       cases[index].check(*tickets[index].operation);
     }
   }

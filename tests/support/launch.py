@@ -8,6 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 240
+PRELOADED_GPU = ROOT / "build/cpp/tests/libpreloaded_gpu.so"
 
 
 def start(command, env=None, **options):
@@ -52,6 +53,12 @@ def succeed(command, env=None, timeout=TIMEOUT, **options):
     finished = run(command, env, timeout, **options)
     assert finished.returncode == 0, finished.stdout
     return finished.stdout
+
+
+def simulating_gpus(scratch):
+    """The variables that put a job's processes on simulated GPUs."""
+    assert PRELOADED_GPU.exists(), "tools/test builds this"
+    return {"LD_PRELOAD": str(PRELOADED_GPU), "JOB_SCRATCH": str(scratch)}
 
 
 def python_on(ranks, *arguments):

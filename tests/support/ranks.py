@@ -9,6 +9,7 @@ A module's tests for one Job share one launch, made when pytest first needs one 
 
 import functools
 import importlib
+import inspect
 import os
 import subprocess
 import sys
@@ -28,6 +29,7 @@ _bodies = {}  # by module and job, then by name
 class Job:
     slots: int | tuple[int, ...]  # ranks, or the ranks on each pretend host
     settings: str = ""  # NAME=value ...
+    simulates_gpus: bool = False
 
     def __str__(self):
         return f"{self.slots} {self.settings}".strip()
@@ -35,7 +37,7 @@ class Job:
 
 def on(*jobs):
     def decorate(body):
-        path = Path(body.__code__.co_filename)
+        path = Path(inspect.unwrap(body).__code__.co_filename)
         module = ".".join(path.relative_to(launch.ROOT / "tests").with_suffix("").parts)
         for job in jobs:
             _bodies.setdefault((module, str(job)), {})[body.__name__] = body
@@ -69,8 +71,11 @@ def _launch(module, job):
             command = launch.python_on(job.slots, *arguments)
         else:
             command = launch.python_on_hosts(job.slots, scratch, *arguments)
+        variables = dict(pair.split("=") for pair in job.settings.split())
+        if job.simulates_gpus:
+            variables |= launch.simulating_gpus(scratch)
         try:
-            finished = launch.run(command, dict(pair.split("=") for pair in job.settings.split()))
+            finished = launch.run(command, variables)
         except AssertionError as hang:
             finished = subprocess.CompletedProcess(command, 1, str(hang))
         return {path.name: path.read_text() for path in reports.iterdir()}, finished

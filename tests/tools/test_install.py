@@ -8,12 +8,24 @@ import sys
 
 import pytest
 
+import roundel._core
 from support import launch
 
 
 def code_block(page, language):
     text = (launch.ROOT / page).read_text()
     return re.search(rf"```{language}\n(.*?)```", text, re.DOTALL)[1]
+
+
+def create_conda_environment(prefix, *packages):
+    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+    assert conda, "packages from conda-forge need micromamba, mamba or conda"
+    command = [conda, "create", "-y", "-p", prefix, "-c", "conda-forge", *packages]
+    launch.succeed(command, timeout=1200)
+
+
+def configure(build, *options, **variables):
+    return launch.run(["meson", "setup", build, launch.ROOT, *options], variables)
 
 
 def test_the_manuals_cpp_program_builds_against_the_installed_library(tmp_path):
@@ -33,10 +45,36 @@ def test_the_manuals_cpp_program_builds_against_the_installed_library(tmp_path):
 
 
 def test_missing_system_libraries_are_named_together(tmp_path):
-    nothing_installed = {"PKG_CONFIG_LIBDIR": str(tmp_path), "CMAKE": "false"}
-    finished = launch.run(["meson", "setup", tmp_path / "build", launch.ROOT], nothing_installed)
+    finished = configure(tmp_path / "build", PKG_CONFIG_LIBDIR=str(tmp_path), CMAKE="false")
     assert finished.returncode != 0
     assert "apt-get install libhwy-dev libspdlog-dev libfmt-dev" in finished.stdout
+
+
+def test_an_unusable_nvcc_gives_a_cpu_build_unless_cuda_is_asked_for(tmp_path):
+    finished = configure(tmp_path / "auto", CUDACXX="false")
+    assert finished.returncode == 0
+    assert "Building for CPUs only: " in finished.stdout
+    finished = configure(tmp_path / "enabled", "-Dcuda=enabled", CUDACXX="false")
+    assert finished.returncode != 0
+    assert "false does not work here" in finished.stdout
+
+
+def test_an_architecture_that_nvcc_lacks_is_refused(tmp_path):
+    finished = configure(tmp_path, "-Dgpu_architectures=90,12")
+    assert finished.returncode != 0
+    assert "gpu_architectures has 12, but" in finished.stdout
+
+
+def test_the_wheel_has_the_kernels_and_keeps_cuda_to_itself():
+    module = roundel._core.__file__
+    assert ".nv_fatbin" in launch.succeed(["readelf", "--sections", module])
+    assert not re.search("cuda|nccl", launch.succeed(["readelf", "--dynamic", module]))
+    assert not re.search(r" _*(cuda|nccl)[A-Z]", launch.succeed(["nm", "--dynamic", module]))
+
+
+def test_the_check_against_the_real_nccl_was_built():
+    # Meson leaves it out where there is no nccl.h, and PyTorch's wheel brings one.
+    assert "Status: SUCCESS" in launch.succeed([launch.ROOT / "build/cpp/tests/nccl_abi_tests"])
 
 
 def test_the_installed_package_gives_a_type_checker_its_types(tmp_path):
@@ -53,21 +91,27 @@ def test_the_installed_package_gives_a_type_checker_its_types(tmp_path):
 @pytest.mark.full
 def test_pip_installs_it_where_there_is_no_pytorch_or_cuda(tmp_path):
     launch.succeed([sys.executable, "-m", "venv", tmp_path])
-    bare = {"PATH": os.defpath}
+    bare = {"PATH": os.defpath, "CUDACXX": "false"}
     launch.succeed([tmp_path / "bin/pip", "install", launch.ROOT], bare, timeout=1200)
     source = "import roundel.numpy as r; r.init(); assert r.allreduce(1, op=r.Sum) == 2"
     launch.succeed(["mpirun", "-np", 2, tmp_path / "bin/python", "-c", source])
+    source = "from roundel import _core; _core.init(); _core.choose_gpu()"
+    assert "built without CUDA" in launch.run([tmp_path / "bin/python", "-c", source]).stdout
+
+
+@pytest.mark.full
+def test_it_builds_with_cuda_12_for_the_v100(tmp_path):
+    prefix, build = tmp_path / "cuda", tmp_path / "build"
+    create_conda_environment(prefix, "cuda-version=12.4", "cuda-nvcc-impl", "cuda-cudart-static")
+    finished = configure(build, "-Dcuda=enabled", "-Dwerror=true", CUDACXX=f"{prefix}/bin/nvcc")
+    assert re.search("GPU architectures *: 60,70,75,80,90\n", finished.stdout), finished.stdout
+    launch.succeed(["meson", "test", "-C", build, "NCCL interface"], timeout=1200)
 
 
 @pytest.mark.full
 def test_the_pytorch_tests_pass_on_the_oldest_supported_release(tmp_path):
-    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-    assert conda, "PyTorch 2.1 comes from conda-forge, which needs micromamba, mamba or conda"
     prefix = tmp_path / "env"
-    packages = "python=3.11", "pytorch=2.1.*=cpu*", "numpy<2", "pip"
-    launch.succeed(
-        [conda, "create", "-y", "-p", prefix, "-c", "conda-forge", *packages], None, 1200
-    )
+    create_conda_environment(prefix, "python=3.11", "pytorch=2.1.*=cpu*", "numpy<2", "pip")
     python = prefix / "bin/python"
     launch.succeed([python, "-m", "pip", "install", launch.ROOT, "pytest"], timeout=1200)
     tests = "tests/bindings/test_torch.py", "tests/bindings/test_optimizer.py"

@@ -1,0 +1,278 @@
+"""roundel.torch with tensors on the simulated GPU."""
+
+import os
+import sys
+import warnings
+import weakref
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+import roundel.numpy
+import roundel.torch as hvd
+from support import launch
+from support.ranks import Job, on
+from support.simulated_torch import Stream, current_stream, gpu, on_gpu, with_cuda
+from support.training import assert_same_on_all_ranks, compare, loss_of, make_model
+
+SMALL = "ROUNDEL_BUCKET_SIZE=200 ROUNDEL_GPU_BUFFER_SIZE=1K"
+NCCL = Job(3, f"{SMALL} ROUNDEL_NCCL_RING=1", simulates_gpus=True)
+OLD_TORCH = Job(2, f"{SMALL} SIMULATED_EXPORT=capsule", simulates_gpus=True)
+ONE_GPU = Job(2, f"{SMALL} CUDA_VISIBLE_DEVICES=MIG-0f3c", simulates_gpus=True)
+ALL = NCCL, OLD_TORCH, ONE_GPU
+
+
+def own(count=300):
+    return torch.full((count,), hvd.rank() + 1.0)
+
+
+def total(count=300):
+    return torch.full((count,), hvd.size() * (hvd.size() + 1) / 2)
+
+
+@on(*ALL)
+def test_init_makes_the_gpu_of_the_local_rank_current():
+    expected = int(os.environ["OMPI_COMM_WORLD_LOCAL_RANK"]) if gpu.device_count() > 1 else 0
+    assert gpu.contexts() == b""
+    with with_cuda():
+        hvd.init()
+        assert hvd.device() == torch.device("cuda", expected)
+    assert gpu.current_device() == expected
+
+
+@on(*ALL)
+@on_gpu()
+def test_every_collective_gives_the_right_result():
+    rank, size = hvd.rank(), hvd.size()
+    ranks = torch.arange(size)
+    for dtype in (torch.float32, torch.bfloat16, torch.int16, torch.complex64):
+        assert torch.equal(hvd.allreduce(own().to(dtype), op=hvd.Sum), total().to(dtype))
+    grid = torch.arange(12.0).view(3, 4)
+    averages = hvd.grouped_allreduce_([(grid * rank).t(), (grid * rank)[:, ::2]])
+    torch.testing.assert_close(averages, (grid.t() * (size - 1) / 2, grid[:, ::2] * (size - 1) / 2))
+    assert torch.equal(hvd.broadcast(own(), 1), torch.full((300,), 2.0))
+    assert torch.equal(hvd.allgather(torch.full((rank,), rank)), ranks.repeat_interleave(ranks))
+    assert hvd.allgather(torch.empty(0, 2)).shape == (0, 2)
+    rows, counts = hvd.synchronize(hvd.alltoall_async(10 * ranks + rank))
+    assert torch.equal(rows, 10 * rank + ranks)
+    assert counts.tolist() == [1] * size
+    assert torch.equal(hvd.reducescatter(own(size + 1), op=hvd.Sum), total(2 if rank == 0 else 1))
+    assert (gpu.nccl_calls() > 0) == (gpu.device_count() > 1)
+
+
+@on(*ALL)
+@on_gpu()
+def test_work_follows_the_current_stream_and_the_waiting_stream_follows_it():
+    tensor, values = torch.zeros(300), own()
+    producer, consumer = Stream(), Stream()
+    with producer:
+        producer.write_late(tensor, values)
+        handle = hvd.allreduce_async_(tensor, op=hvd.Sum)
+    with consumer:
+        assert torch.equal(hvd.synchronize(handle), total())
+
+
+@on(NCCL, OLD_TORCH)
+@on_gpu()
+def test_no_call_waits_for_the_device():
+    tensor = own()
+    with current_stream().held():
+        summed = hvd.allreduce(tensor, op=hvd.Sum)
+        gathered = hvd.allgather(hvd.broadcast_(summed, 0))
+    assert torch.equal(gathered, total(300 * hvd.size()))
+
+
+@on(NCCL)
+@on_gpu()
+def test_tensors_live_until_the_device_is_done_with_them():
+    tensor = torch.from_numpy(np.ones(300, np.float32))
+    memory = weakref.ref(tensor.untyped_storage())
+    with current_stream().held():
+        handle = hvd.allreduce_async_(tensor)
+        with Stream():  # not the one on which an allocator would reuse the tensor
+            hvd.synchronize(handle)
+        del tensor
+        hvd.barrier()
+        assert memory() is not None
+    gpu.synchronize_device()
+    hvd.barrier()
+    assert memory() is None
+
+
+@on(NCCL)
+@on_gpu()
+def test_tensors_are_let_go_as_soon_as_their_own_stream_waits():
+    block = np.ones(300, np.float32)  # stays mapped, as an allocator's cache does
+    tensor = torch.from_numpy(block)
+    memory = weakref.ref(tensor.untyped_storage())
+    with current_stream().held():
+        hvd.allreduce_(tensor)
+        del tensor
+        assert memory() is None
+    gpu.synchronize_device()
+
+
+@on(NCCL)
+@on_gpu()
+def test_the_ring_setting_reaches_nccl():
+    hvd.allreduce(own()).sum()
+    assert gpu.nccl_algorithm() == b"Ring"
+
+
+@on(*ALL)
+@on_gpu()
+def test_training_matches_one_process():
+    def train(world):
+        model = make_model()
+        optimizer = world.wrap(
+            torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9), model.named_parameters()
+        )
+        for step in range(4):
+            optimizer.zero_grad()
+            world.loss(lambda rank, step=step: loss_of(model, rank, step)).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+        return model
+
+    compare(train)
+
+
+@on(NCCL)
+@on_gpu()
+def test_a_bucket_waits_for_gradients_made_on_other_streams():
+    early, late, last, rest = params = [torch.zeros(13, requires_grad=True) for _ in range(4)]
+    streams = [Stream(), Stream()]
+    values = own(13)
+
+    def finish_late(param):
+        streams[0].__enter__()
+        streams[0].write_late(param.grad, values)
+
+    # Hooks that come before Roundel's play autograd, which runs each node on its own stream.
+    early.register_post_accumulate_grad_hook(finish_late)
+    late.register_hook(lambda _: streams[1].__enter__())
+    with mock.patch("roundel._core.bucket_size", lambda: 2 * values.nbytes):
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params[::-1], lr=1), op=hvd.Sum)
+        with current_stream():
+            (rest * 1 + last * 1 + late * 1 + early * 1).sum().backward()
+    gpu.synchronize_device()
+    assert torch.equal(early.grad, total(13))
+    optimizer.step()
+
+
+@on(NCCL)
+@on_gpu()
+def test_optimizer_state_lands_on_the_receivers_device():
+    model = make_model(seed=hvd.rank())
+    optimizer = torch.optim.Adam(model.parameters())
+    if hvd.rank() == 1:
+        loss_of(model, 1, 0).backward()
+        optimizer.step()
+    with mock.patch("roundel.torch._state.device", return_value=torch.device("cpu")) as device:
+        hvd.broadcast_optimizer_state(optimizer, root_rank=1)
+    assert device.called == (hvd.rank() != 1)
+    assert_same_on_all_ranks(state["exp_avg"] for state in optimizer.state.values())
+    assert len(optimizer.state) == 6
+
+
+@on(NCCL)
+@on_gpu()
+def test_a_tensor_in_the_wrong_place_is_named():
+    stray = own()
+    stray.simulated_ordinal = 4
+    with pytest.raises(ValueError, match=f"cuda:4, but this rank's GPU is cuda:{hvd.rank()}"):
+        hvd.allreduce_(stray)
+    on_host = np.ones(300, np.float32)
+    with pytest.raises(hvd.CollectiveError, match=r"rank 0 sent float32\[300\] on the CPU; ranks"):
+        roundel.numpy.allreduce(on_host) if hvd.rank() == 0 else hvd.allreduce(own())
+    assert torch.equal(hvd.allreduce(own(), op=hvd.Sum), total())
+
+
+@on(NCCL, ONE_GPU)
+@on_gpu()
+def test_it_warns_once_of_an_nccl_group_of_torchs_own():
+    def warnings_with(backends):
+        # No NCCL group can be made without a GPU, so a group that needs none is described as one.
+        with (
+            mock.patch("torch.distributed.get_backend_config", return_value=backends),
+            warnings.catch_warnings(record=True) as caught,
+        ):
+            warnings.simplefilter("always")
+            for _ in range(2):
+                hvd.allreduce(own()).sum()
+        return [str(warning.message) for warning in caught]
+
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    assert warnings_with("cpu:gloo,cuda:gloo") == []
+    messages = warnings_with("cpu:gloo,cuda:nccl")
+    assert len(messages) == (gpu.device_count() > 1)
+    assert all("they can deadlock" in message for message in messages)
+    torch.distributed.destroy_process_group()
+
+
+@on(*ALL)
+def test_no_other_gpu_was_touched():
+    assert gpu.contexts() == str(gpu.current_device()).encode()
+
+
+def run_simulated(tmp_path, ranks, source, **variables):
+    prelude = (
+        "import torch, roundel.torch as hvd\n"
+        "from support.simulated_torch import gpu, on_gpu, with_cuda\n"
+    )
+    command = launch.python_on(ranks, "-c", prelude + source)
+    return launch.run(command, {**launch.simulating_gpus(tmp_path), **variables})
+
+
+def test_the_scripts_own_choice_of_gpu_stands(tmp_path):
+    source = """
+with with_cuda():
+    gpu.set_device(3)
+    hvd.init()
+    assert hvd.device().index == 3 and gpu.contexts() == b"3"
+    torch.cuda.set_device(torch.device("cuda", 1))
+    assert hvd.device().index == 1
+with on_gpu():
+    assert hvd.allreduce(torch.ones(1)).item() == 1
+with with_cuda():
+    gpu.set_device(2)
+    print("fixed at", hvd.device())
+"""
+    assert run_simulated(tmp_path, 1, source).stdout == "fixed at cuda:1\n"
+
+
+def test_without_a_usable_gpu_cpu_jobs_run_and_device_says_why(tmp_path):
+    source = """
+with with_cuda():
+    hvd.init()
+    print(hvd.allreduce(torch.ones(1)).item())
+    print(hvd.device())
+"""
+    assert run_simulated(tmp_path, 1, source, CUDA_VISIBLE_DEVICES="").stdout == "1.0\ncpu\n"
+    output = run_simulated(tmp_path, 1, source, SIMULATED_DRIVER="12020").stdout
+    assert output.startswith("1.0\n")
+    assert "CollectiveError: the NVIDIA driver is too old: it supports CUDA 12.2" in output
+
+
+def test_an_error_of_nccls_ends_the_job_even_after_the_last_call(tmp_path):
+    source = """
+with on_gpu():
+    hvd.allreduce(torch.ones(1)).item()
+    gpu.cut_off()
+    hvd.allreduce(torch.ones(1), name="last")
+"""
+    finished = run_simulated(tmp_path, 2, source)
+    assert finished.returncode != 0
+    assert "with allreduce 'last' under way, NCCL says: remote process exited" in finished.stdout
+
+
+def test_importing_and_cpu_work_load_no_cuda_library():
+    source = "import roundel.numpy as r; r.init(); r.allreduce(1.0); print(open('/proc/self/maps').read())"
+    maps = launch.succeed([sys.executable, "-c", source])
+    assert "roundel/_core" in maps
+    assert "libcuda" not in maps
+    assert "libnccl" not in maps

@@ -1,0 +1,69 @@
+#include "tests/support/simulated_gpu/nccl_arithmetic.hpp"
+
+#include <Eigen/Core>
+#include <cstring>
+
+namespace roundel::test {
+namespace {
+
+using gpu::nccl::Op;
+using gpu::nccl::Type;
+
+template <typename Visit>
+auto with_type(Type type, Visit visit) {
+  switch (type) {
+    case Type::kInt8: return visit(std::int8_t{});
+    case Type::kUInt8: return visit(std::uint8_t{});
+    case Type::kInt32: return visit(std::int32_t{});
+    case Type::kUInt32: return visit(std::uint32_t{});
+    case Type::kInt64: return visit(std::int64_t{});
+    case Type::kUInt64: return visit(std::uint64_t{});
+    case Type::kFloat16: return visit(Eigen::half{});
+    case Type::kBFloat16: return visit(Eigen::bfloat16{});
+    case Type::kFloat32: return visit(float{});
+    default: return visit(double{});
+  }
+}
+
+template <typename T>
+T combine(Op op, T total, T term) {
+  if (op == Op::kMin || op == Op::kMax) {
+    const bool wins = op == Op::kMin ? term < total : term > total;
+    return wins || std::isnan(static_cast<double>(total)) ? term : total;
+  }
+  using Wrapping = std::conditional_t<std::is_integral_v<T>, std::uint64_t, T>;
+  const auto left = static_cast<Wrapping>(total);
+  const auto right = static_cast<Wrapping>(term);
+  return static_cast<T>(op == Op::kProduct ? left * right : left + right);
+}
+
+}  // namespace
+
+std::size_t size_of(Type type) {
+  return with_type(type, [](auto value) { return sizeof value; });
+}
+
+std::string reduce_like_nccl(Type type, Op op, const std::vector<std::string>& terms) {
+  std::string totals = terms.front();
+  const std::size_t members = terms.size();
+  with_type(type, [&]<typename T>(T total) {
+    for (std::size_t at = 0; at < totals.size(); at += sizeof(T)) {
+      for (std::size_t step = 0; step < members; ++step) {
+        const std::size_t member = (at * members / totals.size() + step) % members;
+        T term;
+        std::memcpy(static_cast<void*>(&term), &terms[member][at], sizeof(T));
+        if constexpr (!std::is_integral_v<T>) {
+          if (op == Op::kAverage) term *= static_cast<T>(1.0 / static_cast<double>(members));
+        }
+        total = step == 0 ? term : combine(op, total, term);
+      }
+      if constexpr (std::is_integral_v<T>) {
+        if (op == Op::kAverage) total /= static_cast<T>(members);
+      }
+      std::memcpy(&totals[at], &total, sizeof(T));
+    }
+  });
+  return totals;
+}
+
+}  // namespace roundel::test

@@ -1,0 +1,93 @@
+#include "tests/support/simulated_gpu/nccl_kernel.hpp"
+
+#include <fmt/format.h>
+
+#include <cstring>
+
+#include "tests/support/simulated_gpu/mail.hpp"
+#include "tests/support/simulated_gpu/nccl_arithmetic.hpp"
+
+namespace roundel::test {
+namespace {
+
+using Kind = NcclCall::Kind;
+
+/// What both ends of a letter must agree on.
+std::string heading_of(const NcclCall& call) {
+  return fmt::format("communicator {}, kind {}, count {}, type {}, op {}, root {}\n",
+                     call.communicator, call.is_collective() ? static_cast<int>(call.kind) : -1,
+                     call.count, static_cast<int>(call.type), static_cast<int>(call.op),
+                     call.is_collective() ? call.peer : 0);
+}
+
+std::string result_of(const NcclCall& call, const std::vector<std::string>& received) {
+  std::string joined;
+  switch (call.kind) {
+    case Kind::kAllReduce: return reduce_like_nccl(call.type, call.op, received);
+    case Kind::kReduceScatter:
+      return reduce_like_nccl(call.type, call.op, received)
+          .substr(call.member * call.output_size(), call.output_size());
+    case Kind::kBroadcast: return received[static_cast<std::size_t>(call.peer)];
+    default:
+      for (const std::string& part : received) joined += part;
+      return joined;
+  }
+}
+
+}  // namespace
+
+std::size_t NcclCall::input_size() const {
+  if (kind == Kind::kRecv || (kind == Kind::kBroadcast && peer != static_cast<int>(member)))
+    return 0;
+  return count * size_of(type) * (kind == Kind::kReduceScatter ? members : 1);
+}
+
+std::size_t NcclCall::output_size() const {
+  return kind == Kind::kSend ? 0 : count * size_of(type) * (kind == Kind::kAllGather ? members : 1);
+}
+
+bool NcclCall::overlaps_wrongly() const {
+  const auto from = reinterpret_cast<std::uintptr_t>(input);
+  const auto to = reinterpret_cast<std::uintptr_t>(output);
+  if (std::max(from, to) >= std::min(from + input_size(), to + output_size())) return false;
+  if (kind == Kind::kAllGather) return from != to + member * input_size();
+  return to != from + (kind == Kind::kReduceScatter ? member * output_size() : 0);
+}
+
+bool run_nccl_kernel(SimulatedGpu& gpu, const Queue& queue, const std::vector<NcclCall>& calls,
+                     const std::atomic<bool>& is_aborted, const std::atomic<bool>& is_cut_off) {
+  for (const NcclCall& call : calls) {
+    if (is_aborted || is_cut_off) break;
+    std::string data(call.input_size(), '\0');
+    if (!data.empty() && gpu.allows(queue, call.input, data.size(), size_of(call.type))) {
+      std::memcpy(data.data(), call.input, data.size());
+    }
+    for (const auto& letter : call.letters_out) post(letter, heading_of(call) + data);
+  }
+
+  for (const NcclCall& call : calls) {
+    const std::string heading = heading_of(call);
+    std::vector<std::string> received;
+    for (const auto& letter : call.letters_in) {
+      std::optional<std::string> text;
+      while (!is_aborted && (is_cut_off || !(text = read_if_posted(letter)))) {
+        std::this_thread::sleep_for(std::chrono::microseconds(50));
+      }
+      if (!text) return true;
+      std::filesystem::remove(letter);
+      if (!text->starts_with(heading)) {
+        gpu.violate(fmt::format("the ranks' NCCL calls differ in order or arguments: {} against {}",
+                                heading, text->substr(0, text->find('\n'))));
+        return false;
+      }
+      received.push_back(text->substr(heading.size()));
+    }
+    if (call.output_size() != 0 &&
+        gpu.allows(queue, call.output, call.output_size(), size_of(call.type))) {
+      std::memcpy(call.output, result_of(call, received).data(), call.output_size());
+    }
+  }
+  return true;
+}
+
+}  // namespace roundel::test

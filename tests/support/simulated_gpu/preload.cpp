@@ -1,0 +1,100 @@
+// With LD_PRELOAD, puts the simulation behind an installed Roundel. The C functions are for
+// tests/support/simulated_torch.py, which plays PyTorch's CUDA with them.
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "tests/support/simulated_gpu/simulated_nccl.hpp"
+
+namespace roundel::test {
+namespace {
+
+std::optional<std::string> variable(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): read as CUDA does
+  return value == nullptr ? std::nullopt : std::optional<std::string>(value);
+}
+
+Simulation from_environment() {
+  Simulation setup;
+  setup.mail = variable("JOB_SCRATCH").value_or("");
+  setup.process = std::stoi(variable("OMPI_COMM_WORLD_RANK").value_or("0"));
+  setup.seed += static_cast<std::uint64_t>(setup.process);
+  setup.allows_foreign_memory = true;
+  setup.driver = std::stoi(variable("SIMULATED_DRIVER").value_or("13000"));
+  if (const auto visible = variable("CUDA_VISIBLE_DEVICES")) {
+    setup.visible_gpus.clear();
+    std::istringstream entries(*visible);
+    for (std::string entry; std::getline(entries, entry, ',');) setup.visible_gpus.push_back(entry);
+  }
+  return setup;
+}
+
+SimulatedGpu& simulation() {
+  static auto* const one = new SimulatedGpu(from_environment());
+  return *one;
+}
+
+Queue& queue_of(gpu::StreamHandle stream) { return *simulation().queue_of(stream); }
+
+const char* keep(std::string text) {
+  static std::string kept;
+  return (kept = std::move(text)).c_str();
+}
+
+}  // namespace
+
+extern "C" {
+
+ROUNDEL_API int simulated_set_device(int ordinal) {
+  return static_cast<int>(simulation().set_device(ordinal));
+}
+ROUNDEL_API int simulated_current_device() { return simulation().current_device().value_or(-1); }
+ROUNDEL_API int simulated_device_count() {
+  return static_cast<int>(simulation().setup.visible_gpus.size());
+}
+
+ROUNDEL_API gpu::StreamHandle simulated_new_stream() {
+  gpu::StreamHandle stream = nullptr;
+  simulation().create_stream(stream);
+  return stream;
+}
+ROUNDEL_API void simulated_synchronize(gpu::StreamHandle stream) { queue_of(stream).mark().wait(); }
+ROUNDEL_API void simulated_synchronize_device() { simulation().synchronize(); }
+ROUNDEL_API void simulated_wait_stream(gpu::StreamHandle stream, gpu::StreamHandle other) {
+  queue_of(stream).push([mark = queue_of(other).mark()] { mark.wait(); });
+}
+ROUNDEL_API void simulated_copy(gpu::StreamHandle stream, void* to, void* from, std::size_t size) {
+  simulation().copy(to, from, size, stream);
+}
+ROUNDEL_API void simulated_delay(gpu::StreamHandle stream, int milliseconds) {
+  queue_of(stream).push(
+      [milliseconds] { std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds)); });
+}
+/// Stops the stream until the result is passed to simulated_release().
+ROUNDEL_API std::promise<void>* simulated_hold(gpu::StreamHandle stream) {
+  auto* gate = new std::promise<void>;
+  queue_of(stream).push([opened = gate->get_future().share()] { opened.wait(); });
+  return gate;
+}
+ROUNDEL_API void simulated_release(std::promise<void>* gate) {
+  std::unique_ptr<std::promise<void>>(gate)->set_value();
+}
+
+ROUNDEL_API void simulated_cut_off() { simulation().network().cut_off(); }
+ROUNDEL_API int simulated_nccl_calls() {
+  return static_cast<int>(simulation().network().calls().size());
+}
+ROUNDEL_API const char* simulated_nccl_algorithm() {
+  return keep(simulation().network().algorithm());
+}
+ROUNDEL_API const char* simulated_violations() {
+  return keep(fmt::format("{}", fmt::join(simulation().violations(), "\n")));
+}
+ROUNDEL_API const char* simulated_contexts() {
+  return keep(fmt::format("{}", fmt::join(simulation().contexts(), ",")));
+}
+
+}  // extern "C"
+
+}  // namespace roundel::test
+
+roundel::gpu::Api& roundel::gpu::load_api() { return test::simulation(); }

@@ -1,0 +1,73 @@
+// What is behind a simulated stream: a thread that does its work in order, after seeded delays.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <future>
+#include <random>
+#include <thread>
+
+namespace roundel::test {
+
+/// Any thread may call anything.
+class Queue {
+ public:
+  using Mark = std::shared_future<void>;
+
+  Queue(int ordinal, std::uint64_t seed) : ordinal_(ordinal), random_(seed) {}
+  Queue(const Queue&) = delete;
+  Queue& operator=(const Queue&) = delete;
+  ~Queue() {
+    push(nullptr);
+    thread_.join();
+  }
+
+  [[nodiscard]] int ordinal() const { return ordinal_; }
+
+  void push(std::function<void()> work) {
+    const std::lock_guard lock(mutex_);
+    work_.push_back(std::move(work));
+    has_work_.notify_one();
+  }
+
+  /// Ready once all that has been pushed so far is done.
+  Mark mark() {
+    const auto reached = std::make_shared<std::promise<void>>();
+    Mark result = reached->get_future();
+    push([reached] { reached->set_value(); });
+    return result;
+  }
+
+  /// NCCL has accepted work for this stream, and has not put it there yet.
+  std::atomic<bool> awaits_nccl{false};
+  std::atomic<bool> is_capturing{false};
+  /// Whether the program made it, as opposed to the code under test.
+  std::atomic<bool> is_the_programs{false};
+
+ private:
+  void run() {
+    while (const std::function<void()> work = pop()) {
+      if (random_() % 4 == 0)
+        std::this_thread::sleep_for(std::chrono::microseconds(random_() % 300));
+      work();
+    }
+  }
+
+  std::function<void()> pop() {
+    std::unique_lock lock(mutex_);
+    has_work_.wait(lock, [this] { return !work_.empty(); });
+    std::function<void()> work = std::move(work_.front());
+    work_.pop_front();
+    return work;
+  }
+
+  int ordinal_;
+  std::mt19937_64 random_;
+  std::mutex mutex_;
+  std::condition_variable has_work_;
+  std::deque<std::function<void()>> work_;
+  std::thread thread_{[this] { run(); }};
+};
+
+}  // namespace roundel::test

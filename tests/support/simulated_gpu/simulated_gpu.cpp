@@ -1,0 +1,313 @@
+#include "tests/support/simulated_gpu/simulated_gpu.hpp"
+
+#include <cstring>
+#include <span>
+
+#include "ops/dtype.hpp"
+#include "ops/nccl/kernels/convert.hpp"
+#include "ops/nccl/kernels/strided.hpp"
+#include "tests/support/simulated_gpu/run_kernel.hpp"
+#include "tests/support/simulated_gpu/simulated_nccl.hpp"
+
+namespace roundel::test {
+namespace {
+
+using gpu::Status;
+
+constexpr auto kInvalidValue = static_cast<Status>(1);
+
+struct Context {
+  SimulatedGpu* process = nullptr;
+  std::uint64_t serial = 0;  // since a later process may have the same address
+  int ordinal = 0;
+};
+
+thread_local Context context;
+std::atomic<std::uint64_t> last_serial{0};
+
+}  // namespace
+
+SimulatedGpu::SimulatedGpu(Simulation simulation)
+    : setup(std::move(simulation)),
+      serial_(++last_serial),
+      network_(std::make_unique<SimulatedNccl>(*this)),
+      library_{SimulatedNccl::table(), setup.nccl_version,
+               setup.nccl_version == 0 ? "no NCCL (simulated)" : ""},
+      random_(setup.seed) {}
+
+SimulatedGpu::~SimulatedGpu() { network_->abort_all(); }
+
+std::string SimulatedGpu::describe(Status status) {
+  const std::lock_guard lock(mutex_);
+  if (status == kInvalidValue && !violations_.empty()) return violations_.back();
+  return "simulated error " + std::to_string(static_cast<int>(status));
+}
+
+Status SimulatedGpu::count_devices(int& count) {
+  if (setup.driver < versions().toolkit) return Status::kInsufficientDriver;
+  count = static_cast<int>(setup.visible_gpus.size());
+  return count == 0 ? Status::kNoDevice : Status::kSuccess;
+}
+
+Status SimulatedGpu::describe_device(int ordinal, gpu::DeviceInfo& info) {
+  info = {"Simulated GPU", setup.visible_gpus.at(static_cast<std::size_t>(ordinal)),
+          setup.architecture};
+  return Status::kSuccess;
+}
+
+std::optional<int> SimulatedGpu::current_device() {
+  return context.serial == serial_ ? std::optional(context.ordinal) : std::nullopt;
+}
+
+Status SimulatedGpu::set_device(int ordinal) {
+  if (ordinal < 0 || ordinal >= std::ssize(setup.visible_gpus)) return violate("no such device");
+  context = {this, serial_, ordinal};
+  const std::lock_guard lock(mutex_);
+  contexts_.insert(ordinal);
+  return Status::kSuccess;
+}
+
+Status SimulatedGpu::prepare_device() {
+  ordinal();
+  return setup.architecture < 80 ? Status::kNoKernelImage : Status::kSuccess;
+}
+
+Status SimulatedGpu::create_stream(StreamHandle& stream) {
+  const std::lock_guard lock(mutex_);
+  stream = reinterpret_cast<StreamHandle>(&queues_.emplace_back(ordinal(), random()));
+  streams_.insert(stream);
+  return Status::kSuccess;
+}
+
+Status SimulatedGpu::destroy_stream(StreamHandle stream) {
+  const std::lock_guard lock(mutex_);
+  ordinal();
+  return streams_.erase(stream) == 1 ? Status::kSuccess : violate("a stream was destroyed twice");
+}
+
+Status SimulatedGpu::is_capturing(StreamHandle stream, bool& capturing) {
+  const Queue* queue = queue_of(stream);
+  if (queue == nullptr) return kInvalidValue;
+  capturing = queue->is_capturing;
+  return Status::kSuccess;
+}
+
+Status SimulatedGpu::create_event(EventHandle& event) {
+  const std::lock_guard lock(mutex_);
+  auto state = std::make_unique<EventState>(EventState{ordinal(), {}});
+  event = reinterpret_cast<EventHandle>(state.get());
+  events_[event] = std::move(state);
+  return Status::kSuccess;
+}
+
+Status SimulatedGpu::destroy_event(EventHandle event) {
+  const std::lock_guard lock(mutex_);
+  ordinal();
+  return events_.erase(event) == 1 ? Status::kSuccess : violate("an event was destroyed twice");
+}
+
+Status SimulatedGpu::record(EventHandle event, StreamHandle stream) {
+  const std::lock_guard lock(mutex_);
+  Queue* queue = queue_of(stream);
+  if (queue == nullptr) return kInvalidValue;
+  const auto found = events_.find(event);
+  if (found == events_.end() || found->second->ordinal != queue->ordinal()) {
+    return violate("an event was recorded that is not of the stream's device");
+  }
+  found->second->last_record = queue->mark();
+  return Status::kSuccess;
+}
+
+Status SimulatedGpu::wait(StreamHandle stream, EventHandle event) {
+  const std::optional<Queue::Mark> mark = last_record_of(event);
+  if (!mark) return kInvalidValue;
+  return enqueue(stream, [this, mark = *mark](const Queue& queue) {
+    using Omit = Simulation::Omit;
+    const Omit kind =
+        queue.is_the_programs ? Omit::kWaitsOfTheProgramsStreams : Omit::kWaitsOfOurStreams;
+    if (setup.omit != kind) mark.wait();
+  });
+}
+
+Status SimulatedGpu::query(EventHandle event) {
+  const std::optional<Queue::Mark> mark = last_record_of(event);
+  if (!mark) return kInvalidValue;
+  const bool is_ready = mark->wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  return is_ready ? Status::kSuccess : Status::kNotReady;
+}
+
+Status SimulatedGpu::allocate(void*& data, std::size_t size) {
+  return allocate_now(ordinal(), data, size);
+}
+
+Status SimulatedGpu::allocate_pinned(void*& data, std::size_t size) {
+  ordinal();
+  return allocate_now(Memory::kPinned, data, size);
+}
+
+Status SimulatedGpu::free(void* data) {
+  ordinal();
+  synchronize();
+  return memory_.set_live(data, false) ? Status::kSuccess : violate("memory was freed twice");
+}
+
+Status SimulatedGpu::allocate_async(void*& data, std::size_t size, StreamHandle stream) {
+  data = memory_.allocate(ordinal(), size, setup.capacity);
+  if (data == nullptr) return Status::kOutOfMemory;
+  return enqueue(stream, [this, data](const Queue& /*queue*/) { memory_.set_live(data, true); });
+}
+
+Status SimulatedGpu::free_async(void* data, StreamHandle stream) {
+  return enqueue(stream, [this, data](const Queue& /*queue*/) {
+    if (!memory_.set_live(data, false)) violate("memory was freed twice, or before it was had");
+  });
+}
+
+Status SimulatedGpu::copy(void* to, const void* from, std::size_t size, StreamHandle stream) {
+  return enqueue(stream, [this, to, from, size](const Queue& queue) {
+    // Unlike a kernel, a copy may have ordinary host memory at either end.
+    const std::string fault = memory_.fault(to, size, queue.ordinal(), true) +
+                              memory_.fault(from, size, queue.ordinal(), true);
+    if (fault.empty()) {
+      std::memcpy(to, from, size);
+    } else {
+      violate(fault);
+    }
+  });
+}
+
+Status SimulatedGpu::convert(const gpu::ConvertBatch& batch, StreamHandle stream) {
+  if (batch.blocks() == 0) return violate("a kernel was launched with no blocks");
+  ++kernels_launched_;
+  return enqueue(stream, [this, batch](const Queue& queue) {
+    const gpu::Conversion& how = batch.conversion;
+    const bool copies = how.mode == gpu::Conversion::Mode::kCopy;
+    const bool packs = how.mode == gpu::Conversion::Mode::kPack;
+    const std::size_t from = copies ? how.word_size : size_of(packs ? how.tensor : how.wire);
+    const std::size_t to = copies ? how.word_size : size_of(packs ? how.wire : how.tensor);
+    for (const gpu::ConvertBatch::Run& run : std::span(batch.runs, batch.size)) {
+      if (!allows(queue, run.from, run.count * from, from)) return;
+      if (!allows(queue, run.to, run.count * to, to)) return;
+    }
+    run_kernel(batch);
+  });
+}
+
+Status SimulatedGpu::copy_strided(const gpu::StridedCopy& copy, StreamHandle stream) {
+  ++kernels_launched_;
+  return enqueue(stream, [this, copy](const Queue& queue) {
+    using Dimension = gpu::StridedCopy::Dimension;
+    const auto allows_all = [&](const void* origin, std::int64_t Dimension::*stride) {
+      std::int64_t lowest = 0;
+      std::int64_t highest = 0;
+      for (const Dimension& dimension : std::span(copy.dimensions, copy.size)) {
+        (dimension.*stride < 0 ? lowest : highest) += dimension.*stride * (dimension.extent - 1);
+      }
+      return allows(queue, static_cast<const std::byte*>(origin) + lowest * copy.word_size,
+                    static_cast<std::size_t>(highest - lowest + 1) * copy.word_size,
+                    copy.word_size);
+    };
+    if (allows_all(copy.from, &Dimension::from_stride) &&
+        allows_all(copy.to, &Dimension::to_stride)) {
+      run_kernel(copy);
+    }
+  });
+}
+
+SimulatedGpu* SimulatedGpu::of_this_thread() { return context.process; }
+
+Queue* SimulatedGpu::queue_of(StreamHandle stream) {
+  const std::lock_guard lock(mutex_);
+  auto* queue = reinterpret_cast<Queue*>(stream);
+  if (stream == nullptr) {
+    Queue*& fallback = default_queues_[ordinal()];
+    if (fallback == nullptr) fallback = &queues_.emplace_back(ordinal(), random());
+    fallback->is_the_programs = true;
+    queue = fallback;
+  }
+  if (stream != nullptr && !streams_.contains(stream)) {
+    violate("a stream was used that is not alive");
+  } else if (queue->ordinal() != ordinal()) {
+    violate("a stream was used with the wrong current device");
+  } else if (queue->awaits_nccl) {
+    violate("a stream was used while a launch of NCCL's on it was in progress");
+  } else {
+    return queue;
+  }
+  return nullptr;
+}
+
+bool SimulatedGpu::allows(const Queue& queue, const void* data, std::size_t size,
+                          std::size_t alignment) {
+  std::string fault = memory_.fault(data, size, queue.ordinal(), setup.allows_foreign_memory);
+  if (reinterpret_cast<std::uintptr_t>(data) % alignment != 0) fault = "a misaligned access";
+  if (!fault.empty()) violate(fault);
+  return fault.empty();
+}
+
+Status SimulatedGpu::violate(const std::string& rule) {
+  const std::lock_guard lock(mutex_);
+  violations_.push_back(rule);
+  return kInvalidValue;
+}
+
+std::uint64_t SimulatedGpu::random() {
+  const std::lock_guard lock(mutex_);
+  return random_();
+}
+
+void SimulatedGpu::synchronize() {
+  std::vector<Queue::Mark> marks;
+  {
+    const std::lock_guard lock(mutex_);
+    for (Queue& queue : queues_) marks.push_back(queue.mark());
+  }
+  for (const Queue::Mark& mark : marks) mark.wait();
+}
+
+std::vector<std::string> SimulatedGpu::violations() const {
+  const std::lock_guard lock(mutex_);
+  return violations_;
+}
+
+std::set<int> SimulatedGpu::contexts() const {
+  const std::lock_guard lock(mutex_);
+  return contexts_;
+}
+
+std::size_t SimulatedGpu::resources_held() const {
+  const std::size_t others = memory_.live_blocks() + network_->open_communicators();
+  const std::lock_guard lock(mutex_);
+  return others + streams_.size() + events_.size();
+}
+
+int SimulatedGpu::ordinal() {
+  if (!current_device()) set_device(0);
+  return context.ordinal;
+}
+
+Status SimulatedGpu::allocate_now(int ordinal, void*& data, std::size_t size) {
+  data = memory_.allocate(ordinal, size, setup.capacity);
+  return memory_.set_live(data, true) ? Status::kSuccess : Status::kOutOfMemory;
+}
+
+std::optional<Queue::Mark> SimulatedGpu::last_record_of(EventHandle event) {
+  const std::lock_guard lock(mutex_);
+  ordinal();
+  const auto found = events_.find(event);
+  if (found != events_.end() && found->second->last_record.valid()) {
+    return found->second->last_record;
+  }
+  violate("an event was waited for that has not been recorded");
+  return std::nullopt;
+}
+
+template <typename Work>
+Status SimulatedGpu::enqueue(StreamHandle stream, Work work) {
+  Queue* queue = queue_of(stream);
+  if (queue == nullptr) return kInvalidValue;
+  queue->push([queue, work] { work(*queue); });
+  return Status::kSuccess;
+}
+
+}  // namespace roundel::test

@@ -1,0 +1,127 @@
+// The GPUs of one simulated process, behind the function table. Streams run on threads, our kernels
+// run on the host, and NCCL really moves and reduces data. A call that breaks a rule of CUDA or
+// NCCL is noted as a violation, even where the real thing would silently hang or corrupt.
+#pragma once
+
+#include <filesystem>
+#include <set>
+
+#include "ops/nccl/api.hpp"
+#include "tests/support/simulated_gpu/memory.hpp"
+#include "tests/support/simulated_gpu/queue.hpp"
+
+namespace roundel::test {
+
+class SimulatedNccl;
+
+struct Simulation {
+  /// Which waits for an event to leave out, in order to show that tests notice.
+  enum class Omit : std::uint8_t { kNothing, kWaitsOfOurStreams, kWaitsOfTheProgramsStreams };
+
+  /// A folder that the job's processes share, and this one's number among them.
+  std::filesystem::path mail;
+  int process = 0;
+  std::uint64_t seed = 1;
+
+  std::vector<std::string> visible_gpus{"a", "b", "c", "d", "e"};  // bus ids
+  int architecture = 90;  // the kernels are built for 80 and 90
+  int driver = 13000;     // and with CUDA 13.0
+  std::size_t capacity = std::size_t{1} << 30;
+  int nccl_version = 22809;  // 0 for none
+  bool nccl_blocks = false;  // as NCCL_COMM_BLOCKING=1 makes it
+  /// Lets kernels touch memory that the simulation did not allocate, such as PyTorch's.
+  bool allows_foreign_memory = false;
+  Omit omit = Omit::kNothing;
+};
+
+/// Any thread may call anything. A thread serves one such process at a time.
+class SimulatedGpu final : public gpu::Api {
+ public:
+  using Status = gpu::Status;
+  using StreamHandle = gpu::StreamHandle;
+  using EventHandle = gpu::EventHandle;
+
+  explicit SimulatedGpu(Simulation setup);
+  SimulatedGpu(const SimulatedGpu&) = delete;
+  SimulatedGpu& operator=(const SimulatedGpu&) = delete;
+  ~SimulatedGpu() override;
+
+  gpu::Versions versions() override { return {13000, setup.driver, "80,90"}; }
+  std::string describe(Status status) override;
+  Status count_devices(int& count) override;
+  Status describe_device(int ordinal, gpu::DeviceInfo& info) override;
+  std::optional<int> current_device() override;
+  const gpu::nccl::Library& nccl() override { return library_; }
+  Status set_device(int ordinal) override;
+  Status prepare_device() override;
+  Status ignore_captures() override { return Status::kSuccess; }
+  Status create_stream(StreamHandle& stream) override;
+  Status destroy_stream(StreamHandle stream) override;
+  Status is_capturing(StreamHandle stream, bool& capturing) override;
+  Status create_event(EventHandle& event) override;
+  Status destroy_event(EventHandle event) override;
+  Status record(EventHandle event, StreamHandle stream) override;
+  Status wait(StreamHandle stream, EventHandle event) override;
+  Status query(EventHandle event) override;
+  Status allocate(void*& data, std::size_t size) override;
+  Status free(void* data) override;
+  Status allocate_pinned(void*& data, std::size_t size) override;
+  Status free_pinned(void* data) override { return free(data); }
+  Status allocate_async(void*& data, std::size_t size, StreamHandle stream) override;
+  Status free_async(void* data, StreamHandle stream) override;
+  Status copy(void* to, const void* from, std::size_t size, StreamHandle stream) override;
+  Status convert(const gpu::ConvertBatch& batch, StreamHandle stream) override;
+  Status copy_strided(const gpu::StridedCopy& copy, StreamHandle stream) override;
+
+  /// The process that this thread last set a device in, which is how NCCL finds it.
+  static SimulatedGpu* of_this_thread();
+  /// Null, and a violation, unless the stream is alive, on the current device and free for work.
+  Queue* queue_of(StreamHandle stream);
+  /// Whether work on `queue` may touch these bytes now. If not, that is a violation.
+  bool allows(const Queue& queue, const void* data, std::size_t size, std::size_t alignment = 1);
+  Status violate(const std::string& rule);
+  std::uint64_t random();
+
+  /// Waits for every stream.
+  void synchronize();
+  SimulatedNccl& network() { return *network_; }
+  [[nodiscard]] std::vector<std::string> violations() const;
+  /// The devices that have been given a context.
+  [[nodiscard]] std::set<int> contexts() const;
+  /// Streams, events, blocks of memory and communicators that have not been given back.
+  [[nodiscard]] std::size_t resources_held() const;
+  [[nodiscard]] int kernels_launched() const { return kernels_launched_; }
+
+  const Simulation setup;
+
+ private:
+  struct EventState {
+    int ordinal;
+    Queue::Mark last_record;
+  };
+
+  /// As in CUDA, a thread that has set no device gets device 0.
+  int ordinal();
+  Status allocate_now(int ordinal, void*& data, std::size_t size);
+  /// Nothing, and a violation, unless the event is alive and has been recorded.
+  std::optional<Queue::Mark> last_record_of(EventHandle event);
+  template <typename Work>
+  Status enqueue(StreamHandle stream, Work work);
+
+  std::uint64_t serial_;
+  Memory memory_;
+  std::unique_ptr<SimulatedNccl> network_;
+  gpu::nccl::Library library_;
+  std::atomic<int> kernels_launched_{0};
+
+  mutable std::recursive_mutex mutex_;
+  std::mt19937_64 random_;
+  std::vector<std::string> violations_;
+  std::set<int> contexts_;
+  std::map<EventHandle, std::unique_ptr<EventState>> events_;
+  std::set<StreamHandle> streams_;
+  std::map<int, Queue*> default_queues_;
+  std::deque<Queue> queues_;  // last, so that their threads end first
+};
+
+}  // namespace roundel::test

@@ -1,0 +1,285 @@
+#include "tests/support/simulated_gpu/simulated_nccl.hpp"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <utility>
+
+#include "tests/support/simulated_gpu/mail.hpp"
+
+namespace roundel::test {
+namespace {
+
+using gpu::StreamHandle;
+using gpu::nccl::Comm;
+using gpu::nccl::Op;
+using gpu::nccl::Result;
+using gpu::nccl::Type;
+using gpu::nccl::UniqueId;
+using Kind = NcclCall::Kind;
+
+const char* error_string(Result result) {
+  return result == Result::kRemoteError ? "remote process exited or there was a network error"
+                                        : "invalid usage";
+}
+
+Result make_unique_id(UniqueId* id) {
+  static std::atomic<int> last{0};
+  *id = {};
+  fmt::format_to(id->bytes.data(), "{}x{}", getpid(), ++last);
+  return Result::kSuccess;
+}
+
+}  // namespace
+
+gpu::nccl::Table SimulatedNccl::table() {
+  return {
+      .get_version = nullptr,
+      .get_error_string = error_string,
+      .get_last_error =
+          [](Comm comm) { return comm == nullptr ? "" : behind(comm).last_error.c_str(); },
+      .get_unique_id = make_unique_id,
+      .comm_init_rank_config =
+          [](Comm* comm, int members, UniqueId id, int member, gpu::nccl::Config* config) {
+            return SimulatedGpu::of_this_thread()->network().open(comm, members, id, member,
+                                                                  *config);
+          },
+      .comm_get_async_error =
+          [](Comm comm, Result* state) {
+            *state = behind(comm).owner->poll(behind(comm));
+            return Result::kSuccess;
+          },
+      .comm_finalize = [](Comm comm) { return behind(comm).owner->finalize(behind(comm)); },
+      .comm_destroy = [](Comm comm) { return behind(comm).owner->close(behind(comm), false); },
+      .comm_abort = [](Comm comm) { return behind(comm).owner->close(behind(comm), true); },
+      .group_start =
+          [] {
+            ++group().depth;
+            return Result::kSuccess;
+          },
+      .group_end = end_group,
+      .all_reduce =
+          [](const void* in, void* out, std::size_t count, Type type, Op op, Comm comm,
+             StreamHandle on) {
+            return add(comm, on, {Kind::kAllReduce, in, out, count, type, op});
+          },
+      .reduce_scatter =
+          [](const void* in, void* out, std::size_t count, Type type, Op op, Comm comm,
+             StreamHandle on) {
+            return add(comm, on, {Kind::kReduceScatter, in, out, count, type, op});
+          },
+      .broadcast =
+          [](const void* in, void* out, std::size_t count, Type type, int root, Comm comm,
+             StreamHandle on) {
+            return add(comm, on, {Kind::kBroadcast, in, out, count, type, {}, root});
+          },
+      .all_gather =
+          [](const void* in, void* out, std::size_t count, Type type, Comm comm, StreamHandle on) {
+            return add(comm, on, {Kind::kAllGather, in, out, count, type});
+          },
+      .send =
+          [](const void* in, std::size_t count, Type type, int peer, Comm comm, StreamHandle on) {
+            return add(comm, on, {Kind::kSend, in, nullptr, count, type, {}, peer});
+          },
+      .recv =
+          [](void* out, std::size_t count, Type type, int peer, Comm comm, StreamHandle on) {
+            return add(comm, on, {Kind::kRecv, nullptr, out, count, type, {}, peer});
+          },
+  };
+}
+
+void SimulatedNccl::abort_all() {
+  const std::lock_guard lock(mutex_);
+  for (Communicator& communicator : communicators_) communicator.is_aborted = true;
+}
+
+std::size_t SimulatedNccl::open_communicators() const {
+  const std::lock_guard lock(mutex_);
+  return static_cast<std::size_t>(
+      std::count_if(communicators_.begin(), communicators_.end(),
+                    [](const Communicator& one) { return one.is_open; }));
+}
+
+std::vector<NcclCall> SimulatedNccl::calls() const {
+  const std::lock_guard lock(mutex_);
+  return calls_;
+}
+
+std::string SimulatedNccl::algorithm() const {
+  const std::lock_guard lock(mutex_);
+  return algorithm_;
+}
+
+SimulatedNccl::Group& SimulatedNccl::group() {
+  thread_local Group own;
+  return own;
+}
+
+SimulatedNccl::Communicator& SimulatedNccl::behind(Comm comm) {
+  return *reinterpret_cast<Communicator*>(comm);
+}
+
+Result SimulatedNccl::add(Comm comm, StreamHandle stream, NcclCall call) {
+  Communicator& communicator = behind(comm);
+  if (group().depth == 0 && !call.is_collective()) {
+    communicator.owner->gpu_->violate("a send or receive was made outside a group");
+    return Result::kInvalidUsage;
+  }
+  ++group().depth;
+  group().communicator = &communicator;
+  group().stream = stream;
+  group().calls.push_back(std::move(call));
+  return end_group();
+}
+
+Result SimulatedNccl::end_group() {
+  if (--group().depth != 0 || group().calls.empty()) return Result::kSuccess;
+  Group ended = std::exchange(group(), {});
+  return ended.communicator->owner->launch(*ended.communicator, ended.stream,
+                                           std::move(ended.calls));
+}
+
+Result SimulatedNccl::open(Comm* comm, int members, const UniqueId& id, int member,
+                           const gpu::nccl::Config& config) {
+  std::unique_lock lock(mutex_);
+  const char* algorithm = std::getenv("NCCL_ALGO");  // NOLINT(concurrency-mt-unsafe): as NCCL does
+  algorithm_ = algorithm == nullptr ? "" : algorithm;
+  Communicator& communicator = communicators_.emplace_back();
+  communicator.owner = this;
+  communicator.id = id.bytes.data();
+  communicator.ordinal = gpu_->current_device().value_or(0);
+  communicator.member = static_cast<std::size_t>(member);
+  communicator.processes.resize(static_cast<std::size_t>(members));
+  communicator.blocks = config.blocking != 0 || gpu_->setup.nccl_blocks;
+  *comm = reinterpret_cast<Comm>(&communicator);
+  lock.unlock();
+  return begin(communicator, [&] { return has_met_the_others(communicator, "open"); });
+}
+
+bool SimulatedNccl::has_met_the_others(Communicator& communicator, const std::string& step) {
+  const Simulation& setup = gpu_->setup;
+  const auto card_of = [&](std::size_t member) {
+    return setup.mail / fmt::format("{}.{}.{}", communicator.id, step, member);
+  };
+  if (!std::filesystem::exists(card_of(communicator.member))) {
+    post(card_of(communicator.member),
+         fmt::format("{} {}", setup.process,
+                     setup.visible_gpus[static_cast<std::size_t>(communicator.ordinal)]));
+  }
+  std::set<std::string> gpus;
+  for (std::size_t member = 0; member < communicator.processes.size(); ++member) {
+    const std::optional<std::string> card = read_if_posted(card_of(member));
+    if (!card) return false;
+    communicator.processes[member] = std::stoi(*card);
+    gpus.insert(card->substr(card->find(' ')));
+  }
+  if (gpus.size() != communicator.processes.size()) {
+    communicator.last_error = "Duplicate GPU detected";
+    communicator.error = Result::kInvalidUsage;
+  }
+  return true;
+}
+
+Result SimulatedNccl::launch(Communicator& communicator, StreamHandle stream,
+                             std::vector<NcclCall> calls) {
+  std::unique_lock lock(mutex_);
+  if (!is_usable(communicator)) return Result::kInvalidUsage;
+  Queue* queue = gpu_->queue_of(stream);
+  if (queue == nullptr) return Result::kInvalidUsage;
+  if (std::exchange(is_launching_, true))
+    gpu_->violate("a launch began while another on this GPU was in progress");
+
+  const int self = gpu_->setup.process;
+  for (NcclCall& call : calls) {
+    call.communicator = communicator.id;
+    call.members = communicator.processes.size();
+    call.member = communicator.member;
+    if (call.overlaps_wrongly()) gpu_->violate("NCCL's buffers overlap, and are not in place");
+    calls_.push_back(call);
+    for (std::size_t member = 0; member < call.members; ++member) {
+      if (!call.is_collective() && static_cast<int>(member) != call.peer) continue;
+      const int other = communicator.processes[member];
+      if (call.kind != Kind::kRecv) call.letters_out.push_back(next_letter(self, other, true));
+      if (call.kind != Kind::kSend) call.letters_in.push_back(next_letter(other, self, false));
+    }
+  }
+  queue->awaits_nccl = true;
+  lock.unlock();
+  return begin(communicator, [this, &communicator, queue, calls = std::move(calls)] {
+    queue->push([this, &communicator, queue, calls] {
+      if (is_cut_off_) communicator.error = Result::kRemoteError;
+      if (!run_nccl_kernel(*gpu_, *queue, calls, communicator.is_aborted, is_cut_off_)) {
+        communicator.error = Result::kInvalidUsage;
+      }
+    });
+    queue->awaits_nccl = false;
+    is_launching_ = false;
+    return true;
+  });
+}
+
+Result SimulatedNccl::finalize(Communicator& communicator) {
+  if (!is_usable(communicator)) return Result::kInvalidUsage;
+  return begin(communicator, [this, &communicator] {
+    return communicator.is_finalized = has_met_the_others(communicator, "finalize");
+  });
+}
+
+Result SimulatedNccl::close(Communicator& communicator, bool aborts) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!communicator.is_open) gpu_->violate("a communicator was closed twice");
+    if (!aborts && !communicator.is_finalized) {
+      gpu_->violate("a communicator was destroyed before it had been finalized");
+    }
+    communicator.is_open = false;
+    communicator.is_aborted = aborts;
+    // A launch that was in progress is let through, to find that it has been aborted.
+    if (communicator.pending) std::exchange(communicator.pending, nullptr)();
+  }
+  if (!aborts) gpu_->synchronize();  // since it frees device memory
+  return Result::kSuccess;
+}
+
+Result SimulatedNccl::poll(Communicator& communicator) {
+  const std::lock_guard lock(mutex_);
+  if (!communicator.is_open) gpu_->violate("a communicator was used after it had been closed");
+  if (communicator.pending) {
+    if (gpu_->random() % 2 == 0 || !communicator.pending()) return Result::kInProgress;
+    communicator.pending = nullptr;
+  }
+  if (communicator.error == Result::kRemoteError) communicator.last_error = "connection closed";
+  return communicator.error;
+}
+
+Result SimulatedNccl::begin(Communicator& communicator, std::function<bool()> condition) {
+  {
+    const std::lock_guard lock(mutex_);
+    communicator.pending = std::move(condition);
+  }
+  Result state = poll(communicator);
+  for (; communicator.blocks && state == Result::kInProgress; state = poll(communicator)) {
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
+  }
+  return state;
+}
+
+bool SimulatedNccl::is_usable(const Communicator& communicator) {
+  const std::lock_guard lock(mutex_);
+  if (!communicator.is_open || communicator.is_finalized) {
+    gpu_->violate("a communicator was used after it had been closed");
+  } else if (communicator.pending) {
+    gpu_->violate("an NCCL call was made while the last was in progress");
+  } else if (gpu_->current_device() != communicator.ordinal) {
+    gpu_->violate("a communicator was used with the wrong current device");
+  } else {
+    return true;
+  }
+  return false;
+}
+
+std::filesystem::path SimulatedNccl::next_letter(int from, int to, bool outgoing) {
+  return gpu_->setup.mail / fmt::format("{}-{}-{}", from, to, ++letters_[{from, to, outgoing}]);
+}
+
+}  // namespace roundel::test

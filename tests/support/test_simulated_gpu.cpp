@@ -1,0 +1,130 @@
+// Tests that pass on the simulation mean something only if it notices each broken rule.
+#include <doctest/doctest.h>
+
+#include "tests/support/gpu_world.hpp"
+
+namespace roundel::test {
+namespace {
+
+using gpu::nccl::Op;
+using gpu::nccl::Table;
+using gpu::nccl::Type;
+
+void run_to_end(Task task) {
+  while (!task.done()) task.poll();
+}
+
+Task settle(gpu::Communicator& communicator) { co_await communicator.settle(); }
+
+/// One of two processes, with two communicators between them.
+struct Process {
+  Process(const ScratchFolder& mail, int number)
+      : rank(number), gpu({.mail = mail.path, .process = number}) {
+    gpu.set_device(rank);
+    for (const char name : {'a', 'b'}) {
+      run_to_end(communicators.emplace_back(stream, gpu::nccl::UniqueId{{name}}, 2, rank).open());
+    }
+  }
+
+  void allreduce(std::size_t communicator, std::size_t count = 1, std::size_t offset = 0) {
+    communicators[communicator].issue(&Table::all_reduce, data, data + offset, count,
+                                      Type::kFloat32, Op::kSum);
+    run_to_end(settle(communicators[communicator]));
+  }
+
+  /// Returns with a launch in progress.
+  void begin_allreduce() {
+    do {
+      communicators[0].issue(&Table::all_reduce, data, data, 1, Type::kFloat32, Op::kSum);
+    } while (!communicators[0].is_in_progress());
+  }
+
+  int rank;
+  SimulatedGpu gpu;
+  gpu::Device device{gpu, rank};
+  gpu::Stream stream{device};
+  std::byte* data = stream.allocate(64);
+  std::deque<gpu::Communicator> communicators;
+};
+
+/// The first violation on rank 0. A stream may take a while to come upon it.
+doctest::String violation_of(const std::function<void(Process&)>& misuse) {
+  const ScratchFolder mail;
+  std::vector<std::string> violations;
+  run_threads(2, [&](std::size_t rank) {
+    Process process(mail, static_cast<int>(rank));
+    message_of<CollectiveError>([&] { misuse(process); });
+    const Clock::time_point deadline = Clock::now() + std::chrono::seconds(10);
+    while (process.gpu.violations().empty() && Clock::now() < deadline) std::this_thread::yield();
+    process.gpu.network().abort_all();
+    process.gpu.synchronize();
+    if (rank == 0) violations = process.gpu.violations();
+    process.gpu.set_device(process.rank);
+  });
+  return violations.empty() ? "none" : violations.front().c_str();
+}
+
+}  // namespace
+
+TEST_CASE("the simulation notices each broken rule") {
+  const std::vector<std::pair<const char*, std::function<void(Process&)>>> rules{
+      {"differ in order or arguments",
+       [](Process& one) {
+         one.allreduce(one.rank);
+         one.allreduce(1 - one.rank);
+       }},
+      {"differ in order or arguments", [](Process& one) { one.allreduce(0, 1 + one.rank); }},
+      {"has not been recorded", [](Process& one) { one.stream.wait(gpu::Event(one.device)); }},
+      {"not of the stream's device",
+       [](Process& one) { one.stream.record(gpu::Event(gpu::Device(one.gpu, 3))); }},
+      {"a communicator was used with the wrong current device",
+       [](Process& one) {
+         one.gpu.set_device(3);
+         one.allreduce(0);
+       }},
+      {"a stream was used with the wrong current device",
+       [](Process& one) {
+         one.gpu.set_device(3);
+         one.gpu.copy(one.data, one.data + 1, 1, one.stream.handle());
+       }},
+      {"a launch of NCCL's on it was in progress",
+       [](Process& one) {
+         one.begin_allreduce();
+         one.stream.record(gpu::Event(one.device));
+       }},
+      {"while the last was in progress",
+       [](Process& one) {
+         one.begin_allreduce();
+         one.allreduce(0);
+       }},
+      {"not in place", [](Process& one) { one.allreduce(0, 2, 4); }},
+      {"outside a group",
+       [](Process& one) {
+         one.communicators[0].issue(&Table::send, one.data, 1, Type::kInt8, 1 - one.rank);
+       }},
+      {"freed",
+       [](Process& one) {
+         one.stream.free(one.data);
+         one.allreduce(0);
+       }},
+      {"out of bounds", [](Process& one) { one.allreduce(0, 17); }},
+      {"not the device's", [](Process& one) {
+         static std::byte host{};
+         one.stream.convert({}, {{&host, one.data, 1}});
+       }}};
+  for (const auto& [expected, misuse] : rules) {
+    const doctest::String violation = violation_of(misuse);
+    CHECK(violation == doctest::Contains(expected));
+  }
+}
+
+TEST_CASE("simulated memory is poisoned when it is freed") {
+  SimulatedGpu gpu({});
+  void* data = nullptr;
+  gpu.allocate(data, sizeof(float));
+  *static_cast<float*>(data) = 1;
+  gpu.free(data);
+  CHECK(std::isnan(*static_cast<float*>(data)));
+}
+
+}  // namespace roundel::test

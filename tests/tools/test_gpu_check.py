@@ -1,0 +1,28 @@
+import pytest
+
+from support import launch
+
+REHEARSAL = [launch.ROOT / "tools/gpu-check", "--no-build", "--rehearse"]
+
+
+@pytest.mark.parametrize(
+    ("visible", "ranks"),
+    [("GPU-5e,GPU-07,GPU-c1", 3), pytest.param("0", 1, marks=pytest.mark.full)],
+)
+def test_every_part_runs_on_simulated_gpus_and_prints_no_time(visible, ranks):
+    output = launch.succeed(REHEARSAL, {"CUDA_VISIBLE_DEVICES": visible})
+    assert f"passed: Conformance and stream ordering through NCCL, on {ranks} rank(s)" in output
+    assert output.count("\npassed: ") == 4
+    assert "the weights are within" in output
+    assert " us," not in output
+    assert " ms," not in output
+
+
+def test_it_says_why_it_cannot_run():
+    for variables, reason in (
+        ({"CUDA_VISIBLE_DEVICES": ""}, "no GPU is visible"),
+        ({"SIMULATED_DRIVER": "12020"}, "the NVIDIA driver is too old"),
+    ):
+        finished = launch.run(REHEARSAL, variables)
+        assert finished.returncode == 1
+        assert reason in finished.stdout
