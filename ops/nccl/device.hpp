@@ -22,6 +22,7 @@ class Device {
 
   /// Calls a function of the table with this device current, and puts back the thread's own.
   template <typename Function, typename... Arguments>
+  // NOLINTNEXTLINE(modernize-use-nodiscard): a destructor can do nothing about a failure
   Status attempt(Function function, Arguments&&... arguments) const {
     const std::optional<int> before = api_->current_device();
     Status status = before == ordinal_ ? Status::kSuccess : api_->set_device(ordinal_);

@@ -153,7 +153,7 @@ def test_a_bucket_waits_for_gradients_made_on_other_streams():
     # Hooks that come before Roundel's play autograd, which runs each node on its own stream.
     early.register_post_accumulate_grad_hook(finish_late)
     late.register_hook(lambda _: streams[1].__enter__())
-    with mock.patch("roundel._core.bucket_size", lambda: 2 * values.nbytes):
+    with mock.patch("roundel._core.bucket_size", return_value=2 * values.nbytes):
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params[::-1], lr=1), op=hvd.Sum)
         with current_stream():
             (rest * 1 + last * 1 + late * 1 + early * 1).sum().backward()
@@ -271,8 +271,8 @@ with on_gpu():
 
 
 def test_importing_and_cpu_work_load_no_cuda_library():
-    source = "import roundel.numpy as r; r.init(); r.allreduce(1.0); print(open('/proc/self/maps').read())"
-    maps = launch.succeed([sys.executable, "-c", source])
+    work = "import roundel.numpy as r; r.init(); r.allreduce(1.0)"
+    maps = launch.succeed([sys.executable, "-c", f"{work}; print(open('/proc/self/maps').read())"])
     assert "roundel/_core" in maps
     assert "libcuda" not in maps
     assert "libnccl" not in maps

@@ -144,7 +144,7 @@ def with_cuda():
     """Only the calls that choose a GPU."""
     with (
         mock.patch.object(torch.version, "cuda", "13.0"),
-        mock.patch.object(torch.cuda, "is_available", lambda: gpu.device_count() > 0),
+        mock.patch.object(torch.cuda, "is_available", return_value=gpu.device_count() > 0),
         mock.patch.object(torch.cuda, "set_device", lambda device: gpu.set_device(device.index)),
     ):
         yield

@@ -117,8 +117,8 @@ def main() -> None:
     if hvd.device().type != "cuda" and not IS_REHEARSAL:
         sys.exit(f"PyTorch {torch.__version__} sees no GPU")
     backend = "nccl" if hvd.size() <= torch.cuda.device_count() else "gloo"
-    store = distributed.FileStore(f"{os.environ['JOB_SCRATCH']}/store", hvd.size())
-    distributed.init_process_group(backend, store=store, rank=hvd.rank(), world_size=hvd.size())
+    meeting_place = f"file://{os.environ['JOB_SCRATCH']}/store"
+    distributed.init_process_group(backend, meeting_place, rank=hvd.rank(), world_size=hvd.size())
     compare_weights()
     compare_speed(backend)
     distributed.destroy_process_group()

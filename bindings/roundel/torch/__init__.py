@@ -4,7 +4,8 @@ from roundel import _basics
 from roundel._basics import *  # noqa: F403
 from roundel._collectives import Collectives as _Collectives
 from roundel.torch._framework import FRAMEWORK as _FRAMEWORK
-from roundel.torch._gpu import device, init
+from roundel.torch._gpu import device
+from roundel.torch._gpu import init as init  # in place of the one above
 from roundel.torch._optimizer import DistributedOptimizer
 from roundel.torch._state import broadcast_optimizer_state, broadcast_parameters
 

@@ -86,13 +86,13 @@ struct TileShare {
   template <typename T>
   ROUNDEL_HOST_DEVICE void convert_integers(const Conversion& how) const {
     constexpr bool kSigned = std::is_signed_v<T>;
-    if (how.wire == DType::kInt64 || how.wire == DType::kUInt64) {
-      convert<T, std::conditional_t<kSigned, std::int64_t, std::uint64_t>>(how);
-    } else if constexpr (sizeof(T) == 2) {
-      convert<T, std::conditional_t<kSigned, std::int32_t, std::uint32_t>>(how);
-    } else if constexpr (sizeof(T) < 8) {
-      convert<T, T>(how);
+    using Int32 = std::conditional_t<kSigned, std::int32_t, std::uint32_t>;
+    if constexpr (sizeof(T) < 8) {
+      if (how.wire != DType::kInt64 && how.wire != DType::kUInt64) {
+        return convert<T, std::conditional_t<sizeof(T) == 2, Int32, T>>(how);
+      }
     }
+    convert<T, std::conditional_t<kSigned, std::int64_t, std::uint64_t>>(how);
   }
 
   template <typename T>

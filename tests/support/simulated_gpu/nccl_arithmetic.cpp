@@ -31,10 +31,13 @@ T combine(Op op, T total, T term) {
     const bool wins = op == Op::kMin ? term < total : term > total;
     return wins || std::isnan(static_cast<double>(total)) ? term : total;
   }
-  using Wrapping = std::conditional_t<std::is_integral_v<T>, std::uint64_t, T>;
-  const auto left = static_cast<Wrapping>(total);
-  const auto right = static_cast<Wrapping>(term);
-  return static_cast<T>(op == Op::kProduct ? left * right : left + right);
+  if constexpr (std::is_integral_v<T>) {
+    op == Op::kProduct ? __builtin_mul_overflow(total, term, &total)
+                       : __builtin_add_overflow(total, term, &total);
+    return total;
+  } else {
+    return op == Op::kProduct ? total * term : total + term;
+  }
 }
 
 }  // namespace

@@ -41,7 +41,7 @@ class SimulatedGpu final : public gpu::Api {
   using StreamHandle = gpu::StreamHandle;
   using EventHandle = gpu::EventHandle;
 
-  explicit SimulatedGpu(Simulation setup);
+  explicit SimulatedGpu(Simulation simulation);
   SimulatedGpu(const SimulatedGpu&) = delete;
   SimulatedGpu& operator=(const SimulatedGpu&) = delete;
   ~SimulatedGpu() override;
