@@ -1,6 +1,6 @@
 #include "runtime/executor.hpp"
 
-#include <numeric>
+#include "runtime/results.hpp"
 
 namespace roundel {
 namespace {
@@ -15,35 +15,6 @@ struct Staged {
   TensorView view;
 };
 
-/// Consecutive blocks of so many rows each.
-std::vector<ByteList> blocks_of(void* data, std::span<const std::int64_t> rows,
-                                std::size_t row_bytes) {
-  std::vector<ByteList> blocks;
-  auto* next = static_cast<std::byte*>(data);
-  for (const std::int64_t count : rows) {
-    blocks.emplace_back(next, static_cast<std::size_t>(count) * row_bytes);
-    next += blocks.back().size();
-  }
-  return blocks;
-}
-
-/// One block for each number, to exchange the numbers themselves.
-std::vector<ByteList> cells_of(std::vector<std::int64_t>& numbers) {
-  return blocks_of(numbers.data(), std::vector<std::int64_t>(numbers.size(), 1),
-                   sizeof(std::int64_t));
-}
-
-/// The rows that an alltoall or reducescatter has for each member.
-std::vector<std::int64_t> rows_for_members(const Request& request, std::size_t members) {
-  if (request.splits) return *request.splits;
-  const auto rows = static_cast<std::size_t>(request.operands.front().input.shape.front());
-  std::vector<std::int64_t> shares(members);
-  for (std::size_t member = 0; member < members; ++member) {
-    shares[member] = static_cast<std::int64_t>(share_of(rows, members, member));
-  }
-  return shares;
-}
-
 /// A labelled tensor belongs to a group even if it is the only one, as in a bucket.
 bool is_group(const Request& request) {
   return request.operands.size() > 1 || !request.operands.front().label.empty();
@@ -54,20 +25,6 @@ bool is_group(const Request& request) {
 std::size_t member_of(int rank, std::span<const int> ranks) {
   return static_cast<std::size_t>(std::lower_bound(ranks.begin(), ranks.end(), rank) -
                                   ranks.begin());
-}
-
-Task exchange_row_counts(Backend& host, Operation& operation, std::size_t member,
-                         std::size_t members) {
-  const Request& request = operation.request;
-  operation.result.rows_from.assign(members, request.operands.front().input.shape.front());
-  const std::vector<ByteList> counts_in = cells_of(operation.result.rows_from);
-  if (request.kind == Kind::kAllgather) {
-    co_await host.allgather(counts_in[member], counts_in);
-  } else {
-    std::vector<std::int64_t> rows_to = rows_for_members(request, members);
-    const std::vector<ByteList> counts_out = cells_of(rows_to);
-    co_await host.alltoall(counts_out, counts_in);
-  }
 }
 
 Executor::Executor(Backend& backend, Workspace& workspace, std::vector<int> ranks, int rank,
@@ -159,25 +116,16 @@ Task Executor::run_by_rows(Operation& operation, const Part& part) {
   void* data = staged ? staged->view.data : tensor.data;
   const std::size_t row_bytes =
       count_of(std::span(tensor.shape).subspan(1)) * size_of(tensor.dtype);
-  Result& result = operation.result;
-  const auto allocate = [&](std::int64_t rows) {
-    result.shape = tensor.shape;
-    result.shape.front() = rows;
-    return workspace_->allocate_result(operation, static_cast<std::size_t>(rows) * row_bytes);
-  };
+  const Result& result = operation.result;
+  std::byte* const output = workspace_->memory_for_result(operation);
 
-  const std::vector<std::int64_t> rows_to = rows_for_members(operation.request, ranks_.size());
-  const std::vector<ByteList> outgoing = blocks_of(data, rows_to, row_bytes);
+  const std::vector<ByteList> outgoing =
+      blocks_of(data, rows_for_members(operation.request, ranks_.size()), row_bytes);
+  const std::vector<ByteList> incoming = blocks_of(output, result.rows_from, row_bytes);
   if (part.kind == Kind::kReducescatter) {
-    const ByteList output(allocate(rows_to[me_]), outgoing[me_].size());
-    co_await backend_->reducescatter(part.reduction, outgoing, output);
-    co_return;
-  }
-
-  const std::vector<ByteList> incoming =
-      blocks_of(allocate(std::reduce(result.rows_from.begin(), result.rows_from.end())),
-                result.rows_from, row_bytes);
-  if (part.kind == Kind::kAllgather) {
+    const ByteList totals(output, result.size);
+    co_await backend_->reducescatter(part.reduction, outgoing, totals);
+  } else if (part.kind == Kind::kAllgather) {
     const ByteList input(data, part.bytes);
     co_await backend_->allgather(input, incoming);
   } else {

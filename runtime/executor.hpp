@@ -16,11 +16,6 @@ struct FusionPolicy {
 /// The place of `rank` among `ranks`, which are sorted.
 std::size_t member_of(int rank, std::span<const int> ranks);
 
-/// Row counts stay out of signatures, so that they can change without costing a cache entry. This
-/// fills them in for an allgather or alltoall, and must come before Executor::run().
-Task exchange_row_counts(Backend& host, Operation& operation, std::size_t member,
-                         std::size_t members);
-
 /// Serves the tensors of one process set that are in one workspace. Backend's threading rule
 /// applies.
 class Executor {
@@ -29,8 +24,8 @@ class Executor {
   Executor(Backend& backend, Workspace& workspace, std::vector<int> ranks, int rank,
            FusionPolicy fusion);
 
-  /// Every member passes the same operations in the same order. Each is ended in the workspace,
-  /// even if it has no tensor there.
+  /// Every member passes the same operations in the same order, after shape_result(). Each is
+  /// ended in the workspace, even if it has no tensor there.
   Task run(std::span<Operation* const> operations);
 
  private:

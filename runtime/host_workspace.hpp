@@ -25,8 +25,8 @@ class HostWorkspace final : public Workspace {
     const auto buffer = std::make_shared<Buffer>(size);
     return {buffer, buffer->data()};
   }
-  std::byte* allocate_result(Operation& operation, std::size_t size) override {
-    return operation.result.data.reserve(size);
+  std::byte* memory_for_result(Operation& operation) override {
+    return operation.result.data.reserve(operation.result.size);
   }
 
   void copy(const TensorView& from, const TensorView& to) override { cpu::strided_copy(from, to); }

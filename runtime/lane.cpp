@@ -5,6 +5,7 @@
 #include "runtime/executor.hpp"
 #include "runtime/host_workspace.hpp"
 #include "runtime/negotiation/signature.hpp"
+#include "runtime/results.hpp"
 
 namespace roundel {
 
@@ -87,8 +88,8 @@ Task Lane::serve() {
     bool uses_gpu = false;
     for (Operation* operation : ready_) {
       uses_gpu = uses_gpu || operation->handover;
-      if (!rows_may_differ(operation->kind)) continue;
-      co_await exchange_row_counts(*link_.backend, *operation, member, ranks_.size());
+      if (!has_result(operation->kind)) continue;
+      co_await shape_result(*link_.backend, *operation, member, ranks_.size());
     }
     // The host's executor comes last and finishes them all, since a group may have both kinds.
     if (uses_gpu) co_await run_on_gpu();
@@ -98,18 +99,24 @@ Task Lane::serve() {
 }
 
 Task Lane::run_on_gpu() {
+  std::string no_route;
+  co_await gpu_.connect(no_route);
   GpuRoute::Operations operations;
-  for (const Operation* operation : ready_) {
-    if (operation->handover) operations.push_back(*operation->place_in_lane);
+  for (Operation*& operation : ready_) {
+    if (!operation->handover) continue;
+    std::string refusal = no_route;
+    if (refusal.empty() && has_result(operation->kind)) {
+      co_await gpu_.allocate_result(*operation, refusal);
+    }
+    if (refusal.empty()) {
+      operations.push_back(*operation->place_in_lane);
+    } else {
+      finish(*operation, failure(*operation, refusal));
+      operation = nullptr;
+    }
   }
-  std::string refusal;
-  co_await gpu_.connect(refusal);
-  if (refusal.empty()) {
-    co_await gpu_.run(std::move(operations));
-    co_return;
-  }
-  std::erase_if(ready_, [](const Operation* operation) { return operation->handover != nullptr; });
-  for (const auto& operation : operations) finish(*operation, failure(*operation, refusal));
+  std::erase(ready_, nullptr);
+  if (!operations.empty()) co_await gpu_.run(std::move(operations));
 }
 
 bool Lane::wants_to_vote() {

@@ -31,6 +31,7 @@ core_library = static_library(
   'negotiation/slot_cache.cpp',
   'placement.cpp',
   'request.cpp',
+  'results.cpp',
   'runtime.cpp',
   'settings.cpp',
   'site.cpp',
@@ -49,12 +50,13 @@ if not get_option('mpi')
   subdir_done()
 endif
 
+no_mpi_cxx = ['-DOMPI_SKIP_MPICXX', '-DMPICH_SKIP_MPICXX']
 instance_dependencies = [core, libraries['mpi']]
 instance_library = static_library(
   'roundel_instance',
   mpi_sources,
   'instance.cpp',
-  cpp_args: ['-DOMPI_SKIP_MPICXX', '-DMPICH_SKIP_MPICXX'],
+  cpp_args: no_mpi_cxx,
   dependencies: instance_dependencies,
   gnu_symbol_visibility: 'inlineshidden',
 )

@@ -52,8 +52,8 @@ constexpr bool is_elementwise(Kind kind) {
   return kind == Kind::kAllreduce || kind == Kind::kBroadcast;
 }
 
-constexpr bool rows_may_differ(Kind kind) {
-  return kind == Kind::kAllgather || kind == Kind::kAlltoall;
+constexpr bool has_result(Kind kind) {
+  return kind == Kind::kAllgather || kind == Kind::kAlltoall || kind == Kind::kReducescatter;
 }
 
 inline bool has_gpu_tensors(const Request& request) {

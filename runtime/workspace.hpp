@@ -19,7 +19,7 @@ class Workspace {
   virtual void end(Operation& operation) = 0;
 
   virtual std::shared_ptr<std::byte> allocate_scratch(std::size_t size) = 0;
-  virtual std::byte* allocate_result(Operation& operation, std::size_t size) = 0;
+  virtual std::byte* memory_for_result(Operation& operation) = 0;
 
   virtual void copy(const TensorView& from, const TensorView& to) = 0;
   virtual void copy(const ByteList& from, const ByteList& to) = 0;

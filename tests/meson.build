@@ -112,6 +112,7 @@ gpu_checks = static_library(
   'gpu_checks',
   'runtime/test_gpu_mpi.cpp',
   '../tools/gpu_check/overhead.cpp',
+  cpp_args: no_mpi_cxx,
   dependencies: [instance, test_dependencies],
 )
 simulated_process = static_library(

@@ -62,18 +62,17 @@ bool Pending::wait(GiveWay give_way) {
 
 const Result& Pending::result() const {
   const Result& result = ticket_.operation->result;
-  if (!done() || result.shape.empty()) throw UsageError("the operation has no result");
+  if (!done() || !ticket_.operation->completion.error().empty() || result.shape.empty())
+    throw UsageError("the operation has no result");
   return result;
 }
 
 nb::ndarray<nb::memview, std::uint8_t> Pending::host_result() const {
   if (is_on_gpu()) throw UsageError("the result is on the GPU");
-  const DType dtype = ticket_.operation->request.operands.front().input.dtype;
-  const std::size_t size = count_of(result().shape) * size_of(dtype);
   const nb::capsule owner(
       new std::shared_ptr<Operation>(ticket_.operation),
       [](void* held) noexcept { delete static_cast<std::shared_ptr<Operation>*>(held); });
-  return {result().data.data(), {size}, owner};
+  return {result().data.data(), {result().size}, owner};
 }
 
 void Pending::move_gpu_result_to(nb::handle tensor) const {

@@ -43,9 +43,8 @@ std::string attribute_text(nb::handle object, const char* name) {
 [[noreturn]] void refuse(nb::handle object) {
   throw UsageError(fmt::format(
       "cannot send a tensor of dtype {} on device {}; it must be in CPU or CUDA memory and this "
-      "machine's "
-      "byte order, and hold bool, 8- to 64-bit integers, float16, bfloat16, float32, float64, "
-      "complex64 or complex128",
+      "machine's byte order, and hold bool, 8- to 64-bit integers, float16, bfloat16, float32, "
+      "float64, complex64 or complex128",
       attribute_text(object, "dtype"), attribute_text(object, "device")));
 }
 

@@ -65,8 +65,6 @@ class Api {
 
   /// Loads the kernels now, since doing so on first launch can wait for the whole device.
   virtual Status prepare_device() = 0;
-  /// Keeps this thread's calls from spoiling a graph that another thread is capturing.
-  virtual Status ignore_captures() = 0;
 
   /// Non-blocking, and of the highest priority.
   virtual Status create_stream(StreamHandle& stream) = 0;

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <thread>
+
 namespace roundel::gpu {
 namespace {
 
@@ -35,17 +37,27 @@ Task Communicator::open() {
   config.blocking = 0;
   check(table_->comm_init_rank_config(&comm_, static_cast<int>(members_), id_,
                                       static_cast<int>(member_), &config));
-  co_await settle();
+  co_await finish_call();
 }
 
 Task Communicator::close() {
   check(table_->comm_finalize(comm_));
-  co_await settle();
+  co_await finish_call();
   check(table_->comm_destroy(std::exchange(comm_, nullptr)));
 }
 
-void Communicator::abort() {
-  if (is_open()) table_->comm_abort(std::exchange(comm_, nullptr));
+// All at once: an abort waits for the device, where another communicator's kernel may be stuck.
+// A group would do the same, but only on newer releases.
+void Communicator::abort(std::span<const std::shared_ptr<Communicator>> all) {
+  std::vector<std::jthread> threads;
+  for (const auto& one : all) {
+    if (!one->is_open()) continue;
+    threads.emplace_back([&one] {
+      const Device& device = one->stream_.device();
+      device.api().set_device(device.ordinal());
+      one->table_->comm_abort(std::exchange(one->comm_, nullptr));
+    });
+  }
 }
 
 bool Communicator::is_in_progress() {

@@ -27,7 +27,7 @@ class Communicator {
   Task open();
   Task close();
   /// Kills the work that is under way, whose buffers are then garbage. Never throws.
-  void abort();
+  static void abort(std::span<const std::shared_ptr<Communicator>> all);
 
   /// Calls a function of the table, with the communicator and the stream after `arguments`.
   template <typename Function, typename... Arguments>
@@ -48,11 +48,12 @@ class Communicator {
   }
 
   /// Await it after each call or group: until then, the work is not sure to be on the stream.
-  auto settle() {
+  auto finish_call() {
     return until([this] { return !is_in_progress(); });
   }
-  /// Throws what has gone wrong in the background.
+  /// These two throw what has gone wrong in the background.
   bool is_in_progress();
+  void check_health() { is_in_progress(); }
 
  private:
   void check(nccl::Result result) const;

@@ -31,6 +31,16 @@ Status launch(const void* kernel, Parameters parameters, StreamHandle stream) {
                                     &arguments, 0, stream));
 }
 
+/// For the calls that would otherwise spoil a graph which another thread is capturing.
+template <typename Function, typename... Arguments>
+Status outside_captures(Function function, Arguments... arguments) {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  const cudaError_t error = function(arguments...);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  return status_of(error);
+}
+
 /// By default the pool behind allocate_async() returns all to the system whenever the program
 /// synchronises, and every small result would then pay for a new mapping.
 void keep_some_pool_memory() {
@@ -98,10 +108,6 @@ class CudaApi final : public Api {
     keep_some_pool_memory();
     return Status::kSuccess;
   }
-  Status ignore_captures() override {
-    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    return status_of(cudaThreadExchangeStreamCaptureMode(&mode));
-  }
 
   Status create_stream(StreamHandle& stream) override {
     int lowest = 0;
@@ -129,22 +135,22 @@ class CudaApi final : public Api {
   Status wait(StreamHandle stream, EventHandle event) override {
     return status_of(cudaStreamWaitEvent(stream, event, 0));
   }
-  Status query(EventHandle event) override { return status_of(cudaEventQuery(event)); }
+  Status query(EventHandle event) override { return outside_captures(cudaEventQuery, event); }
 
   Status allocate(void*& data, std::size_t size) override {
-    return status_of(cudaMalloc(&data, size));
+    return outside_captures(cudaMalloc, &data, size);
   }
-  Status free(void* data) override { return status_of(cudaFree(data)); }
+  Status free(void* data) override { return outside_captures(cudaFree, data); }
   Status allocate_pinned(void*& data, std::size_t size) override {
-    return status_of(cudaHostAlloc(&data, size, cudaHostAllocDefault));
+    return outside_captures(cudaHostAlloc, &data, size, cudaHostAllocDefault);
   }
-  Status free_pinned(void* data) override { return status_of(cudaFreeHost(data)); }
+  Status free_pinned(void* data) override { return outside_captures(cudaFreeHost, data); }
 
   Status allocate_async(void*& data, std::size_t size, StreamHandle stream) override {
-    return status_of(cudaMallocAsync(&data, size, stream));
+    return outside_captures(cudaMallocAsync, &data, size, stream);
   }
   Status free_async(void* data, StreamHandle stream) override {
-    return status_of(cudaFreeAsync(data, stream));
+    return outside_captures(cudaFreeAsync, data, stream);
   }
   Status copy(void* to, const void* from, std::size_t size, StreamHandle stream) override {
     return status_of(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream));

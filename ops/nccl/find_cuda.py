@@ -54,7 +54,7 @@ def main() -> None:
     release = re.search(r"release (\d+)", output_of(nvcc, "--version"))
     if release is None or int(release[1]) < 12:
         sys.exit(f"{nvcc} is older than CUDA 12; name a newer nvcc in CUDACXX")
-    architectures = choose_architectures(nvcc, sys.argv[1:])
+    architectures = choose_architectures(nvcc, [re.sub(r"sm_|\.", "", one) for one in sys.argv[1:]])
 
     with tempfile.TemporaryDirectory() as scratch:
         source, needs = Path(scratch, "trial.cu"), Path(scratch, "trial.d")

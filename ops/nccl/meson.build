@@ -1,8 +1,10 @@
 gpu_sources = files(
   'communicator.cpp',
   'device.cpp',
+  'lone_backend.cpp',
   'nccl_backend.cpp',
   'nccl_library.cpp',
+  'packing.cpp',
   'staged_backend.cpp',
   'staging.cpp',
   'stream.cpp',

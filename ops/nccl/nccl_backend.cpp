@@ -1,5 +1,7 @@
 #include "ops/nccl/nccl_backend.hpp"
 
+#include "ops/nccl/packing.hpp"
+
 namespace roundel::gpu {
 namespace {
 
@@ -18,40 +20,6 @@ bool are_equal(std::span<const ByteList> blocks) {
                      [&](const ByteList& block) { return block.size() == blocks[0].size(); });
 }
 
-/// Elements of a list, as many of them as exist, and their place in the fusion buffer.
-struct Window {
-  std::size_t first;
-  std::size_t count;
-  std::byte* buffer;
-};
-
-void add_runs_to_pack(const Conversion& how, const ByteList& list, Window window,
-                      std::vector<Run>& runs) {
-  const std::size_t element = size_of(how.tensor);
-  std::size_t offset = window.first * element;
-  const std::size_t end = offset + list.available(offset, window.count * element);
-  while (offset < end) {
-    const std::span<std::byte> run = list.run_at(offset);
-    const std::size_t count = std::min(run.size(), end - offset) / element;
-    runs.push_back({run.data(), window.buffer, count});
-    window.buffer += count * size_of(how.wire);
-    offset += count * element;
-  }
-}
-
-void pack(const Stream& stream, const Conversion& how, const ByteList& list, Window window) {
-  std::vector<Run> runs;
-  add_runs_to_pack(how, list, window, runs);
-  stream.convert(how, std::move(runs));
-}
-
-void unpack(const Stream& stream, const Conversion& how, const ByteList& list, Window window) {
-  std::vector<Run> runs;
-  add_runs_to_pack(how, list, window, runs);
-  for (Run& run : runs) std::swap(run.from, run.to);
-  stream.convert(how, std::move(runs));
-}
-
 }  // namespace
 
 Task NcclBackend::allreduce(Reduction reduction, const ByteList& input, const ByteList& output) {
@@ -68,7 +36,7 @@ Task NcclBackend::allreduce(Reduction reduction, const ByteList& input, const By
     pack(stream(), wire.pack, input, window);
     communicator_->issue(&Table::all_reduce, window.buffer, window.buffer, window.count, wire.type,
                          wire.op);
-    co_await communicator_->settle();
+    co_await communicator_->finish_call();
     unpack(stream(), wire.unpack, output, window);
   }
 }
@@ -84,7 +52,7 @@ Task NcclBackend::broadcast(const ByteList& data, std::size_t root) {
     if (packs && sends) pack(stream(), {}, data, window);
     communicator_->issue(&Table::broadcast, window.buffer, window.buffer, window.count, kBytes,
                          static_cast<int>(root));
-    co_await communicator_->settle();
+    co_await communicator_->finish_call();
     if (packs && !sends) unpack(stream(), {}, data, window);
   }
 }
@@ -114,7 +82,7 @@ Task NcclBackend::reducescatter(Reduction reduction, std::span<const ByteList> b
     const Window own = slot(communicator_->member());
     communicator_->issue(&Table::reduce_scatter, buffer_.data(), own.buffer, length, wire.type,
                          wire.op);
-    co_await communicator_->settle();
+    co_await communicator_->finish_call();
     unpack(stream(), wire.unpack, output, own);
   }
 }
@@ -135,7 +103,7 @@ Task NcclBackend::allgather(const ByteList& input, std::span<const ByteList> blo
       }
     });
   }
-  co_await communicator_->settle();
+  co_await communicator_->finish_call();
 }
 
 Task NcclBackend::alltoall(std::span<const ByteList> outgoing, std::span<const ByteList> incoming) {
@@ -152,7 +120,7 @@ Task NcclBackend::alltoall(std::span<const ByteList> outgoing, std::span<const B
       post(&Table::recv, incoming[peer], peer);
     }
   });
-  co_await communicator_->settle();
+  co_await communicator_->finish_call();
 }
 
 Task NcclBackend::reduce_directly(decltype(&Table::all_reduce) function, Wire wire,
@@ -161,7 +129,7 @@ Task NcclBackend::reduce_directly(decltype(&Table::all_reduce) function, Wire wi
   std::byte* const totals = start_of(output);
   const std::size_t count = output.size() / size_of(wire.pack.wire);
   communicator_->issue(function, input, totals, count, wire.type, wire.op);
-  co_await communicator_->settle();
+  co_await communicator_->finish_call();
   if (wire.unpack.mode != Conversion::Mode::kCopy) {
     stream().convert(wire.unpack, {{totals, totals, count}});
   }

@@ -92,14 +92,4 @@ Task StagedBackend::alltoall(std::span<const ByteList> outgoing,
   received.upload();
 }
 
-Task LoneBackend::allreduce(Reduction reduction, const ByteList& input, const ByteList& output) {
-  if (reduction.prescale == 1.0 && !reduction.scales_total()) return copy(input, output);
-  return StagedBackend::allreduce(reduction, input, output);
-}
-
-Task LoneBackend::copy(const ByteList& from, const ByteList& to) const {
-  stream().copy(from, to);
-  co_return;
-}
-
 }  // namespace roundel::gpu

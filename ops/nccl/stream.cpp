@@ -80,8 +80,20 @@ std::byte* Stream::allocate(std::size_t size) const {
   return static_cast<std::byte*>(data);
 }
 
+void Stream::prime_pool() const {
+  constexpr std::size_t kSize = std::size_t{16} << 20;
+  void* data = nullptr;
+  if (device_.attempt(&Api::allocate_async, data, kSize, handle()) == Status::kSuccess) {
+    free(static_cast<std::byte*>(data));
+  }
+}
+
 void Stream::free(std::byte* data) const {
   if (data != nullptr) device_.attempt(&Api::free_async, data, handle());
+}
+
+std::shared_ptr<std::byte> Stream::borrow(std::size_t size) const {
+  return {allocate(size), [stream = *this](std::byte* data) { stream.free(data); }};
 }
 
 void Stream::copy(const ByteList& from, const ByteList& to) const {

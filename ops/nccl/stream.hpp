@@ -47,8 +47,13 @@ class Stream {
   void wait(const Event& event) const;
 
   [[nodiscard]] std::byte* allocate(std::size_t size) const;
+  /// Has the pool behind allocate() take its first memory now, if it can, so that small results
+  /// still find room once the framework's cache has filled the GPU.
+  void prime_pool() const;
   /// Never throws.
   void free(std::byte* data) const;
+  /// allocate(), with free() on this stream when the last copy goes.
+  [[nodiscard]] std::shared_ptr<std::byte> borrow(std::size_t size) const;
 
   /// Either side may be in host memory. Bytes that the two lists share are skipped.
   void copy(const ByteList& from, const ByteList& to) const;

@@ -27,14 +27,15 @@ std::unique_ptr<Handover> Binding::hand_over(const Request& request) {
   for (const Operand& operand : request.operands) {
     if (operand.device == kHost || operand.device == own) continue;
     throw UsageError(fmt::format(
-        "{0} is on cuda:{1}, but this rank's GPU is cuda:{2}. Move it with .to(hvd.device()), or "
-        "call torch.cuda.set_device({1}) before the first GPU tensor is sent",
+        "{0} is on cuda:{1}, but this rank's GPU is cuda:{2}. Move it with .to(hvd.device()). If "
+        "cuda:{1} is meant for this rank alone, call torch.cuda.set_device({1}) before init()",
         operand.label.empty() ? "the tensor" : "'" + operand.label + "'", operand.device, own));
   }
   if (!janitor_) {
     const gpu::Device device(load_api_(), own);
     device.call(&gpu::Api::prepare_device);
     janitor_ = std::make_unique<gpu::Stream>(device);
+    janitor_->prime_pool();
   }
   lock.unlock();
 

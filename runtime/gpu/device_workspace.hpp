@@ -17,10 +17,10 @@ class DeviceWorkspace final : public Workspace {
   void end(Operation& operation) override { operation.handover->end(stream_); }
 
   std::shared_ptr<std::byte> allocate_scratch(std::size_t size) override {
-    return {stream_.allocate(size), [stream = stream_](std::byte* data) { stream.free(data); }};
+    return stream_.borrow(size);
   }
-  std::byte* allocate_result(Operation& operation, std::size_t size) override {
-    return operation.handover->allocate_result(stream_, size);
+  std::byte* memory_for_result(Operation& operation) override {
+    return operation.handover->result();
   }
 
   void copy(const TensorView& from, const TensorView& to) override { stream_.copy(from, to); }

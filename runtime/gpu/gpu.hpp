@@ -9,7 +9,7 @@ namespace roundel {
 
 /// All of NCCL's work goes on one stream, in one order, and so can share one fusion buffer.
 /// The buffer's bytes belong to that stream; the rest is immutable.
-struct NcclBench {
+struct NcclResources {
   gpu::Stream stream;
   std::shared_ptr<std::byte> buffer;
   std::size_t buffer_size;
@@ -22,7 +22,7 @@ struct Gpu {
   /// Needs every lane to have closed.
   void stop() {
     launches.reset();
-    bench.reset();
+    nccl_resources.reset();
     staging.reset();
     uses_nccl = false;
   }
@@ -34,7 +34,7 @@ struct Gpu {
   std::function<void()> wake_engine;
   bool has_fallen_back = false;
   std::unique_ptr<gpu::Staging> staging;
-  std::shared_ptr<const NcclBench> bench;
+  std::shared_ptr<const NcclResources> nccl_resources;
   std::unique_ptr<LaunchThread> launches;
 };
 

@@ -11,24 +11,24 @@ Handover::Handover(gpu::Stream origin, gpu::Stream janitor)
 }
 
 Handover::~Handover() {
-  if (result_.empty() || state_ != State::kEnded) return;
+  if (result_.empty() || (state_ != State::kSubmitted && state_ != State::kEnded)) return;
   try {
-    janitor_.wait(done_);
+    if (state_ == State::kEnded) janitor_.wait(done_);
     janitor_.free(result_.data());
   } catch (const CollectiveError&) {
     // The device has failed, and its memory is of no more use to anyone.
   }
 }
 
-void Handover::begin(const gpu::Stream& ours) {
-  if (state_ == State::kBegun) return;
-  state_ = State::kBegun;
-  ours.wait(ready_);
+void Handover::allocate_result(std::size_t size) {
+  result_ = {janitor_.allocate(size), size};
+  // From now on `ready` stands for the allocation too.
+  janitor_.wait(ready_);
+  janitor_.record(ready_);
 }
 
-std::byte* Handover::allocate_result(const gpu::Stream& ours, std::size_t size) {
-  result_ = {ours.allocate(size), size};
-  return result_.data();
+void Handover::begin(const gpu::Stream& ours) {
+  if (!std::exchange(has_begun_, true)) ours.wait(ready_);
 }
 
 void Handover::end(const gpu::Stream& ours) {

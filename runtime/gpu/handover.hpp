@@ -15,7 +15,8 @@ namespace roundel {
 /// Any thread may call the last two.
 class Handover {
  public:
-  /// `origin` has the work that produces the tensors. `janitor` frees a result that nobody takes.
+  /// `origin` has the work that produces the tensors. `janitor` allocates the result, and frees
+  /// it if nobody takes it.
   Handover(gpu::Stream origin, gpu::Stream janitor);
   Handover(const Handover&) = delete;
   Handover& operator=(const Handover&) = delete;
@@ -23,9 +24,13 @@ class Handover {
 
   [[nodiscard]] const gpu::Stream& origin() const { return origin_; }
 
+  /// Throws CollectiveError if there is no room.
+  void allocate_result(std::size_t size);
+  /// From here on the device may touch the tensors, even if the operation fails.
+  void commit() { state_ = State::kCommitted; }
   /// Does nothing the second time.
   void begin(const gpu::Stream& ours);
-  std::byte* allocate_result(const gpu::Stream& ours, std::size_t size);
+  [[nodiscard]] std::byte* result() const { return result_.data(); }
   void end(const gpu::Stream& ours);
   /// The work has been aborted. Unlike the others of its group, it may come after step 3.
   void lose(std::string reason);
@@ -41,13 +46,14 @@ class Handover {
   [[nodiscard]] bool is_in_use() const noexcept;
 
  private:
-  enum class State : std::uint8_t { kSubmitted, kBegun, kEnded, kLost };
+  enum class State : std::uint8_t { kSubmitted, kCommitted, kEnded, kLost };
 
   gpu::Stream origin_;
   gpu::Stream janitor_;
   gpu::Event ready_;
   gpu::Event done_;
   std::atomic<State> state_{State::kSubmitted};
+  bool has_begun_ = false;
   std::string lost_because_;
   std::span<std::byte> result_;
 };

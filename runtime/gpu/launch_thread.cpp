@@ -79,7 +79,6 @@ void LaunchThread::run() {
   std::shared_ptr<Launch> launch;
   try {
     device_.check(device_.api().set_device(device_.ordinal()));
-    device_.call(&gpu::Api::ignore_captures);
     while (!has_failed_) {
       launch = wait_for_work();
       if (launch) finish(*launch);
@@ -128,7 +127,7 @@ void LaunchThread::check_work_in_flight() {
   const auto unfinished = std::find_if(in_flight_.begin(), in_flight_.end(), [](const auto& one) {
     return !one->handover->has_passed();
   });
-  for (const auto& communicator : communicators_) communicator->is_in_progress();
+  for (const auto& communicator : communicators_) communicator->check_health();
   in_flight_.erase(in_flight_.begin(), unfinished);
   has_work_in_flight_ = !in_flight_.empty();
 }
@@ -140,7 +139,7 @@ void LaunchThread::give_up(const std::string& reason) {
     log_->write(Log::Level::kError, reason + ". GPU results that were under way are not valid");
   }
   notify_();
-  for (const auto& communicator : communicators_) communicator->abort();
+  gpu::Communicator::abort(communicators_);
   communicators_.clear();
   in_flight_.clear();
   has_work_in_flight_ = false;

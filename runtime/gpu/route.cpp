@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "ops/nccl/lone_backend.hpp"
 #include "ops/nccl/nccl_backend.hpp"
 #include "ops/nccl/staged_backend.hpp"
 #include "runtime/executor.hpp"
@@ -43,11 +44,12 @@ struct GpuRoute::NcclPath {
   NcclPath(const Site& site, const std::vector<int>& ranks, std::size_t member,
            const gpu::nccl::UniqueId& id)
       : thread(site.gpu->launches.get()),
-        bench(site.gpu->bench),
-        communicator(std::make_shared<gpu::Communicator>(bench->stream, id, ranks.size(), member)),
-        backend(*communicator, {bench->buffer.get(), bench->buffer_size},
+        resources(site.gpu->nccl_resources),
+        communicator(
+            std::make_shared<gpu::Communicator>(resources->stream, id, ranks.size(), member)),
+        backend(*communicator, {resources->buffer.get(), resources->buffer_size},
                 site.settings.nccl_half_sums != 0),
-        workspace(bench->stream),
+        workspace(resources->stream),
         executor(backend, workspace, ranks, site.placement.rank, nccl_fusion(site.settings)) {}
 
   static Task launch(std::shared_ptr<NcclPath> path, Operations operations) {
@@ -62,11 +64,11 @@ struct GpuRoute::NcclPath {
 
   static Task close(std::shared_ptr<NcclPath> path) {
     co_await until([&path] { return !path->thread->has_work_in_flight(); });
-    co_await path->communicator->close();
+    if (path->communicator->is_open()) co_await path->communicator->close();
   }
 
   LaunchThread* thread;
-  std::shared_ptr<const NcclBench> bench;
+  std::shared_ptr<const NcclResources> resources;
   std::shared_ptr<gpu::Communicator> communicator;
   gpu::NcclBackend backend;
   DeviceWorkspace workspace;
@@ -120,11 +122,11 @@ Task GpuRoute::connect_nccl(std::string& refusal) {
   const RankSet self(site_->placement.rank);
   Claims claims;
   try {
-    if (!shared.bench) {
+    if (!shared.nccl_resources) {
       const std::size_t size =
           std::max(site_->settings.gpu_buffer_size, site_->placement.size * sizeof(double));
-      shared.bench = std::make_shared<NcclBench>(
-          NcclBench{gpu::Stream(device), device.allocate_fusion_buffer(size), size});
+      shared.nccl_resources = std::make_shared<NcclResources>(
+          NcclResources{gpu::Stream(device), device.allocate_fusion_buffer(size), size});
     }
     if (member() == 0) {
       const gpu::nccl::UniqueId id = gpu::make_unique_id(device.api().nccl().table);
@@ -133,11 +135,8 @@ Task GpuRoute::connect_nccl(std::string& refusal) {
   } catch (const CollectiveError& error) {
     claims.add(kProblems, error.what(), self);
   }
-  co_await link_->channel->exchange(claims);
-  if (const auto problems = claims.subjects.find(kProblems); problems != claims.subjects.end()) {
-    refusal = describe(problems->second, "found that", "found that");
-    co_return;
-  }
+  co_await compare_notes(claims, refusal);
+  if (!refusal.empty()) co_return;
 
   if (!shared.launches) {
     shared.launches = std::make_unique<LaunchThread>(device, site_->placement.rank, site_->log,
@@ -155,13 +154,14 @@ Task GpuRoute::connect_nccl(std::string& refusal) {
 void GpuRoute::connect_staged(std::string_view obstacle) {
   Gpu& shared = *site_->gpu;
   if (!shared.staging) shared.staging = std::make_unique<gpu::Staging>(shared.binding.device());
-  const std::size_t chunk = site_->settings.gpu_buffer_size;
-  staged_ = std::make_unique<StagedPath>(
-      *site_, *ranks_,
-      ranks_->size() == 1
-          ? std::make_unique<gpu::LoneBackend>(*link_->backend, *shared.staging, 0, chunk)
-          : std::make_unique<gpu::StagedBackend>(*link_->backend, *shared.staging, member(),
-                                                 chunk));
+  std::unique_ptr<Backend> backend;
+  if (ranks_->size() == 1) {
+    backend = std::make_unique<gpu::LoneBackend>(shared.staging->stream());
+  } else {
+    backend = std::make_unique<gpu::StagedBackend>(*link_->backend, *shared.staging, member(),
+                                                   site_->settings.gpu_buffer_size);
+  }
+  staged_ = std::make_unique<StagedPath>(*site_, *ranks_, std::move(backend));
   if (!obstacle.empty() && !std::exchange(shared.has_fallen_back, true) && member() == 0) {
     site_->log.write(
         Log::Level::kWarning,
@@ -169,7 +169,25 @@ void GpuRoute::connect_staged(std::string_view obstacle) {
   }
 }
 
+Task GpuRoute::allocate_result(Operation& operation, std::string& refusal) {
+  Claims claims;
+  try {
+    operation.handover->allocate_result(operation.result.size);
+  } catch (const CollectiveError& error) {
+    claims.add(kProblems, error.what(), RankSet(site_->placement.rank));
+  }
+  co_await compare_notes(claims, refusal);
+}
+
+Task GpuRoute::compare_notes(Claims& claims, std::string& refusal) {
+  co_await link_->channel->exchange(claims);
+  if (const auto problems = claims.subjects.find(kProblems); problems != claims.subjects.end()) {
+    refusal = describe(problems->second, "found that", "found that");
+  }
+}
+
 Task GpuRoute::run(Operations operations) {
+  for (const auto& operation : operations) operation->handover->commit();
   if (nccl_) {
     co_await launch_in_order(NcclPath::launch(nccl_, std::move(operations)));
     co_return;

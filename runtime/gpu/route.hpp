@@ -20,6 +20,8 @@ class GpuRoute {
   /// Chooses the way, unless it has been. If there is none, `refusal` says why, alike on every
   /// member, and it can be tried again.
   Task connect(std::string& refusal);
+  /// After shape_result(). If any member has no room, `refusal` says so, alike on all.
+  Task allocate_result(Operation& operation, std::string& refusal);
   /// Ends once the work on the operations' GPU tensors is on a stream.
   Task run(Operations operations);
   /// Ends once NCCL's work is done, and every member has given its communicator up.
@@ -37,6 +39,8 @@ class GpuRoute {
 
   Task connect_nccl(std::string& refusal);
   void connect_staged(std::string_view obstacle);
+  /// Merges the members' claims, and puts their problems, if any, in words.
+  Task compare_notes(Claims& claims, std::string& refusal);
   Task launch_in_order(Task task);
   [[nodiscard]] std::size_t member() const;
 

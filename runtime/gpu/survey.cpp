@@ -43,9 +43,8 @@ std::string why_gpus_are_shared(const Claims& survey) {
   for (const auto& [gpu, ranks] : survey.subjects.find(kGpus)->second) {
     if (ranks.size() == 1) continue;
     return fmt::format(
-        "{} share one GPU ({}), which NCCL does not allow. Start one rank for each GPU, call "
-        "init() "
-        "before using CUDA, and put tensors on hvd.device()",
+        "{} share one GPU ({}), which NCCL does not allow. Start one rank for each GPU, "
+        "call init() before using CUDA, and put tensors on hvd.device()",
         ranks.describe(), gpu.substr(gpu.find('\n') + 1));
   }
   return {};

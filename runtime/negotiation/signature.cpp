@@ -11,6 +11,8 @@ namespace {
 constexpr std::uint64_t kScaled = 0x80;
 constexpr std::uint64_t kOnGpu = 0x40;
 
+bool rows_may_differ(Kind kind) { return kind == Kind::kAllgather || kind == Kind::kAlltoall; }
+
 /// A signature in words, less the memory layouts.
 struct Description {
   struct Tensor {

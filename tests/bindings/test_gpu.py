@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import warnings
 import weakref
 from unittest import mock
@@ -9,12 +10,14 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import roundel.numpy
 import roundel.torch as hvd
+from roundel.torch._passes import queue_callback
 from support import launch
 from support.ranks import Job, on
-from support.simulated_torch import Stream, current_stream, gpu, on_gpu, with_cuda
+from support.simulated_torch import InStreamOrder, Stream, current_stream, gpu, on_gpu, with_cuda
 from support.training import assert_same_on_all_ranks, compare, loss_of, make_model
 
 SMALL = "ROUNDEL_BUCKET_SIZE=200 ROUNDEL_GPU_BUFFER_SIZE=1K"
@@ -30,6 +33,20 @@ def own(count=300):
 
 def total(count=300):
     return torch.full((count,), hvd.size() * (hvd.size() + 1) / 2)
+
+
+def backward_on_another_thread(loss):
+    """As autograd does for a GPU."""
+
+    def run():
+        gpu.set_device(ordinal)
+        with InStreamOrder():
+            loss.backward()
+
+    ordinal = gpu.current_device()
+    thread = threading.Thread(target=run)
+    thread.start()
+    thread.join()
 
 
 @on(*ALL)
@@ -131,7 +148,8 @@ def test_training_matches_one_process():
         )
         for step in range(4):
             optimizer.zero_grad()
-            world.loss(lambda rank, step=step: loss_of(model, rank, step)).backward()
+            loss = world.loss(lambda rank, step=step: loss_of(model, rank, step))
+            backward_on_another_thread(loss)
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
             optimizer.step()
         return model
@@ -141,8 +159,31 @@ def test_training_matches_one_process():
 
 @on(NCCL)
 @on_gpu()
-def test_a_bucket_waits_for_gradients_made_on_other_streams():
+def test_no_step_after_the_first_reads_a_value_back_from_the_device():
+    class ReadBacks(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            self.count += isinstance(result, bool | int | float)
+            return result
+
+    model = make_model()
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=0.1))
+    read_backs = []
+    for step in range(3):
+        with ReadBacks() as watch:
+            optimizer.zero_grad()
+            loss_of(model, hvd.rank(), step).backward()
+            optimizer.step()
+        read_backs.append(watch.count)
+    assert read_backs[0] > 0  # the weights are compared
+    assert read_backs[1:] == [0, 0]
+
+
+def check_gradient_made_late_on_another_stream(rest_is_on_gpu):
     early, late, last, rest = params = [torch.zeros(13, requires_grad=True) for _ in range(4)]
+    last.is_cuda = rest.is_cuda = late.is_cuda = rest_is_on_gpu
     streams = [Stream(), Stream()]
     values = own(13)
 
@@ -150,16 +191,44 @@ def test_a_bucket_waits_for_gradients_made_on_other_streams():
         streams[0].__enter__()
         streams[0].write_late(param.grad, values)
 
-    # Hooks that come before Roundel's play autograd, which runs each node on its own stream.
+    def join_streams():
+        for stream in streams:
+            current_stream().wait_stream(stream)
+
+    # These hooks play autograd, which runs each node on its own stream, and joins them at the end.
+    early.register_hook(lambda _: queue_callback(join_streams))
     early.register_post_accumulate_grad_hook(finish_late)
     late.register_hook(lambda _: streams[1].__enter__())
     with mock.patch("roundel._core.bucket_size", return_value=2 * values.nbytes):
-        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params[::-1], lr=1), op=hvd.Sum)
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params, lr=1), op=hvd.Sum)
         with current_stream():
             (rest * 1 + last * 1 + late * 1 + early * 1).sum().backward()
     gpu.synchronize_device()
     assert torch.equal(early.grad, total(13))
     optimizer.step()
+
+
+@on(NCCL)
+@on_gpu()
+def test_a_bucket_waits_for_gradients_made_on_other_streams():
+    check_gradient_made_late_on_another_stream(rest_is_on_gpu=True)
+
+
+@on(NCCL)
+@on_gpu()
+def test_so_it_does_when_the_later_hooks_are_those_of_cpu_parameters():
+    check_gradient_made_late_on_another_stream(rest_is_on_gpu=False)
+
+
+@on(NCCL)
+@on_gpu()
+def test_a_gradient_that_is_replaced_by_a_copy_is_kept_for_the_copying_stream():
+    first, second = (torch.zeros(100, requires_grad=True) for _ in range(2))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([first, second], lr=1))
+    (first[None] + second[None]).mul(own(100)).sum().backward()  # two views of one gradient
+    optimizer.step()
+    torch.Tensor.record_stream.assert_called()
+    assert torch.equal(first.grad, total(100) / hvd.size())
 
 
 @on(NCCL)
@@ -170,11 +239,13 @@ def test_optimizer_state_lands_on_the_receivers_device():
     if hvd.rank() == 1:
         loss_of(model, 1, 0).backward()
         optimizer.step()
+        optimizer.state[model[0].bias]["sparse"] = torch.tensor([0.0, 2, 0, 4]).to_sparse()
     with mock.patch("roundel.torch._state.device", return_value=torch.device("cpu")) as device:
         hvd.broadcast_optimizer_state(optimizer, root_rank=1)
     assert device.called == (hvd.rank() != 1)
     assert_same_on_all_ranks(state["exp_avg"] for state in optimizer.state.values())
     assert len(optimizer.state) == 6
+    assert optimizer.state[model[0].bias]["sparse"].to_dense().tolist() == [0, 2, 0, 4]
 
 
 @on(NCCL)
@@ -268,6 +339,19 @@ with on_gpu():
     finished = run_simulated(tmp_path, 2, source)
     assert finished.returncode != 0
     assert "with allreduce 'last' under way, NCCL says: remote process exited" in finished.stdout
+
+
+def test_a_model_on_the_wrong_gpu_is_reported_once(tmp_path):
+    source = """
+with on_gpu():
+    model = torch.nn.Sequential(torch.nn.Linear(9, 9), torch.nn.Linear(9, 9))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    hvd.DistributedOptimizer(optimizer, model.named_parameters())
+    torch.Tensor.simulated_ordinal = 0
+    model(torch.ones(9)).sum().backward()
+"""
+    output = run_simulated(tmp_path, 2, source, ROUNDEL_BUCKET_SIZE="100").stdout
+    assert output.count("'1.bias' is on cuda:0, but this rank's GPU is cuda:1") == 1, output
 
 
 def test_importing_and_cpu_work_load_no_cuda_library():

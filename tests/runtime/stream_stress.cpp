@@ -3,15 +3,15 @@
 namespace roundel::test {
 
 int count_misordered_sums(Runtime& runtime, const GpuProgram& program, int steps,
-                          std::size_t largest) {
+                          std::size_t largest, std::size_t backlog_count) {
   const Placement& place = runtime.placement();
   const auto term = [](int rank, int step) { return static_cast<float>((rank + 1) * (step + 1)); };
   const auto filled = [&](std::size_t count, float value) {
     return GpuVector(program, std::vector(count, value));
   };
   const std::vector<std::size_t> counts{1, 77, largest / 3, largest};
-  const GpuVector backlog = filled(4 * largest, 0);
-  const GpuVector backlog_copy = filled(4 * largest, 0);
+  const GpuVector backlog = filled(backlog_count, 0);
+  const GpuVector backlog_copy = filled(backlog_count, 0);
   std::vector<GpuVector> tensors;
   std::vector<GpuVector> terms;
   std::vector<GpuVector> sums;

@@ -33,7 +33,7 @@ int misordered_sums(const std::string& path, Simulation::Omit omit) {
            .configure = [omit](int /*rank*/, Simulation& setup) { setup.omit = omit; },
            .fails = omit != Simulation::Omit::kNothing}
       .run([&](GpuRank me) {
-        wrong += count_misordered_sums(me.runtime, GpuProgram(me.runtime, me.gpu), 25, 2000);
+        wrong += count_misordered_sums(me.runtime, GpuProgram(me.runtime, me.gpu), 25, 2000, 8000);
       });
   return wrong;
 }

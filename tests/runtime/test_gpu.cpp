@@ -184,13 +184,18 @@ TEST_CASE("NCCL's own arithmetic does not show through") {
 }
 
 TEST_CASE("the host goes on while the device is busy") {
-  GpuWorld{}.run([](GpuRank me) {
+  GpuWorld world;
+  SUBCASE("through NCCL") {}
+  SUBCASE("alone") { world.hosts = {0}; }
+  world.run([](GpuRank me) {
     const GpuProgram program(me.runtime, me.gpu);
     const GpuVector values(program, {1});
     std::promise<void> gate;
     me.gpu.queue_of(nullptr)->push([opened = gate.get_future().share()] { opened.wait(); });
     for (int step = 0; step < 10; ++step) {
-      const Ticket ticket = me.runtime.submit(values.sum(), Then::kCompute);
+      Request request = values.sum();
+      request.postscale = 2.0 / me.runtime.placement().size;
+      const Ticket ticket = me.runtime.submit(request, Then::kCompute);
       program.wait(ticket);
       CHECK(ticket.operation->handover->is_in_use());
     }

@@ -1,6 +1,7 @@
 // Bad input and failures with GPU tensors, on simulated GPUs.
 #include <doctest/doctest.h>
 
+#include "tests/runtime/abort_check.hpp"
 #include "tests/support/gpu_world.hpp"
 
 namespace roundel::test {
@@ -157,27 +158,46 @@ TEST_CASE("an error of NCCL's after the launch frees the stream, and fails every
   CHECK_MESSAGE(log.find(expected) != std::string::npos, log);
 }
 
-TEST_CASE("a result that the GPU has no room for fails on every rank") {
+TEST_CASE("an abort ends although several communicators have work that is stuck") {
+  GpuWorld{{0, 1, 2}, {{"ROUNDEL_LOG_LEVEL", "fatal"}}, {}, true}.run([](GpuRank me) {
+    const int pair = me.runtime.add_process_set({0, 1});
+    const GpuProgram program(me.runtime, me.gpu);
+    const GpuVector values(program, {1});
+    std::promise<void> gate;
+    me.gpu.queue_of(nullptr)->push([opened = gate.get_future().share()] { opened.wait(); });
+    program.wait(me.runtime.submit(values.sum(), Then::kWait));
+    if (me.rank < 2) program.wait(me.runtime.submit(values.sum({}, pair), Then::kWait));
+    me.runtime.submit({}, Then::kWait).wait();
+    me.gpu.network().cut_off();
+    gate.set_value();
+    program.synchronize();
+    CHECK(error_of<CollectiveError>(me, {}) == Contains("NCCL says: remote process exited"));
+  });
+}
+
+TEST_CASE("a result that one GPU has no room for fails on all, and spares what is with it") {
   const auto configure = [](int rank, Simulation& setup) {
     if (rank == 1) setup.capacity = 10'000;
   };
-  const Environment environment{{"ROUNDEL_GPU_BUFFER_SIZE", "1K"}, {"ROUNDEL_LOG_LEVEL", "fatal"}};
-  GpuWorld{{0, 0}, environment, configure, true}.run([](GpuRank me) {
+  GpuWorld{{0, 0}, {{"ROUNDEL_GPU_BUFFER_SIZE", "1K"}}, configure}.run([](GpuRank me) {
     const GpuProgram program(me.runtime, me.gpu);
     const GpuVector rows(program, Floats(1000));
+    const GpuVector ones(program, {1});
     Request request = rows.sum("rows");
     request.kind = Kind::kAllgather;
-    const auto gather = [&] {
-      const Ticket ticket = me.runtime.submit(request, Then::kWait);
-      program.wait(ticket);
-      program.synchronize();
-      program.wait(ticket);
-    };
-    CHECK_THROWS_WITH_AS(gather(),
-                         Contains(me.rank == 1 ? "cuda:1 has no room for 8000 bytes of a result"
-                                               : "rank 1 died or failed"),
-                         CollectiveError);
+    for (int time = 0; time < 2; ++time) {
+      const Ticket bystander = me.runtime.submit(ones.sum(), Then::kWait);
+      CHECK(error_of<CollectiveError>(me, request) ==
+            Contains("rank 1 found that cuda:1 has no room for 8000 bytes"));
+      program.wait(bystander);
+    }
+    CHECK(ones.read() == Floats{4});
   });
+}
+
+TEST_CASE("a rank that fails in mid-launch releases the others") {
+  GpuWorld{{0, 0, 0}, {{"ROUNDEL_LOG_LEVEL", "fatal"}}, {}, true}.run(
+      [](GpuRank me) { check_abort(me.runtime, GpuProgram(me.runtime, me.gpu)); });
 }
 
 }  // namespace roundel::test

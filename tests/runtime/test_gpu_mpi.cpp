@@ -1,8 +1,10 @@
 // What tools/gpu-check runs under mpirun, on real GPUs or linked to the simulation.
 #include <doctest/doctest.h>
 #include <fmt/format.h>
+#include <mpi.h>
 
 #include "ops/mpi/mpi_transport.hpp"
+#include "tests/runtime/abort_check.hpp"
 #include "tests/runtime/conformance.hpp"
 #include "tests/runtime/stream_stress.hpp"
 
@@ -22,7 +24,13 @@ void with_each_chunk_size(const std::function<void(Runtime&, const GpuProgram&)>
 }  // namespace
 
 // Not a test: it tells the script how many ranks to start.
-TEST_CASE("count") { fmt::print("{}\n", gpu::count_devices(gpu::load_api())); }
+TEST_CASE("count") {
+  try {
+    fmt::print("{}\n", gpu::count_devices(gpu::load_api()));
+  } catch (const CollectiveError& error) {
+    fmt::print("{}\n", error.what());
+  }
+}
 
 TEST_CASE("conformance") {
   with_each_chunk_size([](Runtime& runtime, const GpuProgram& program) {
@@ -40,8 +48,16 @@ TEST_CASE("conformance") {
 TEST_CASE("stream ordering") {
   with_each_chunk_size([](Runtime& runtime, const GpuProgram& program) {
     const std::size_t largest = std::min<std::size_t>(runtime.settings().gpu_buffer_size, 1 << 20);
-    CHECK(count_misordered_sums(runtime, program, 40, largest) == 0);
+    const std::size_t backlog = current_environment().contains("GPU_CHECK_REHEARSAL") ? 1 : 1 << 26;
+    CHECK(count_misordered_sums(runtime, program, 40, largest, backlog) == 0);
   });
+}
+
+TEST_CASE("abort") {
+  const auto runtime = std::make_shared<Runtime>(mpi::connect(), current_environment());
+  check_abort(*runtime, GpuProgram(*runtime, gpu::load_api()));
+  runtime->shutdown();
+  MPI_Finalize();  // which a failed rank leaves out, so that mpirun reports it
 }
 
 }  // namespace roundel::test

@@ -10,10 +10,6 @@ GpuProgram::GpuProgram(Runtime& runtime, gpu::Api& api)
   stream_.device().check(api.set_device(ordinal()));
 }
 
-std::shared_ptr<std::byte> GpuProgram::allocate(std::size_t size) const {
-  return {stream_.allocate(size), [stream = stream_](std::byte* data) { stream.free(data); }};
-}
-
 void GpuProgram::upload(const void* from, std::size_t size, std::byte* to) const {
   stream_.copy(ByteList(const_cast<void*>(from), size), ByteList(to, size));
 }
@@ -37,8 +33,7 @@ void GpuProgram::wait(const Ticket& ticket) const {
 }
 
 Bytes GpuProgram::result_of(const Operation& operation) const {
-  const std::size_t size =
-      count_of(operation.result.shape) * size_of(operation.request.operands.front().input.dtype);
+  const std::size_t size = operation.result.size;
   const std::shared_ptr<std::byte> own = allocate(size);
   operation.handover->take_result(own.get(), stream_.handle());
   return download(own.get(), size);

@@ -16,7 +16,9 @@ class GpuProgram {
   [[nodiscard]] int ordinal() const { return stream_.device().ordinal(); }
 
   /// Allocated and freed in the stream's order, as by a caching allocator.
-  [[nodiscard]] std::shared_ptr<std::byte> allocate(std::size_t size) const;
+  [[nodiscard]] std::shared_ptr<std::byte> allocate(std::size_t size) const {
+    return stream_.borrow(size);
+  }
   /// Queues the copy, so `from` must stay until the stream has done it.
   void upload(const void* from, std::size_t size, std::byte* to) const;
   /// These two block until the stream has got there.

@@ -131,7 +131,9 @@ def _export_capsule(tensor, **_options):
     return capsule
 
 
-class _InStreamOrder(TorchDispatchMode):
+class InStreamOrder(TorchDispatchMode):
+    """It holds for one thread."""
+
     def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
         launches_nothing = function.is_view or "empty" in function.__name__
         if not launches_nothing:
@@ -163,13 +165,13 @@ def on_gpu():
         (torch.Tensor, "__dlpack__", _export_capsule),
         (torch.Tensor, "is_cuda", True),
         (torch.Tensor, "get_device", _ordinal_of),
-        (torch.Tensor, "record_stream", lambda *_arguments: None),
+        (torch.Tensor, "record_stream", mock.Mock()),
         (torch.cuda, "current_stream", current_stream),
         (torch._C, "_cuda_getCurrentRawStream", lambda _: current_stream().cuda_stream),
     ]
     with contextlib.ExitStack() as stack:
         for owner, name, value in replacements:
             stack.enter_context(mock.patch.object(owner, name, value, create=True))
-        stack.enter_context(_InStreamOrder())
+        stack.enter_context(InStreamOrder())
         yield
     assert gpu.violations() == b""

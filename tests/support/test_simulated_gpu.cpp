@@ -14,7 +14,7 @@ void run_to_end(Task task) {
   while (!task.done()) task.poll();
 }
 
-Task settle(gpu::Communicator& communicator) { co_await communicator.settle(); }
+Task finish_call(gpu::Communicator& communicator) { co_await communicator.finish_call(); }
 
 /// One of two processes, with two communicators between them.
 struct Process {
@@ -29,7 +29,7 @@ struct Process {
   void allreduce(std::size_t communicator, std::size_t count = 1, std::size_t offset = 0) {
     communicators[communicator].issue(&Table::all_reduce, data, data + offset, count,
                                       Type::kFloat32, Op::kSum);
-    run_to_end(settle(communicators[communicator]));
+    run_to_end(finish_call(communicators[communicator]));
   }
 
   /// Returns with a launch in progress.

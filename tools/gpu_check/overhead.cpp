@@ -30,19 +30,56 @@ gpu::nccl::Comm open_bare_communicator(Runtime& runtime, const gpu::nccl::Table&
   return comm;
 }
 
-/// Seconds for each call, until the device is done. The two communicators never work at once.
-double time_of(Runtime& runtime, const GpuProgram& program, int calls,
-               const std::function<void()>& call) {
-  runtime.submit({}, Then::kWait).wait();
-  const Clock::time_point start = Clock::now();
-  for (int done = 0; done < calls; ++done) call();
-  program.synchronize();
-  return std::chrono::duration<double>(Clock::now() - start).count() / calls;
-}
-
 double median(std::vector<double> samples) {
   std::sort(samples.begin(), samples.end());
   return samples[samples.size() / 2];
+}
+
+/// Seconds for each call, until the device is done.
+struct Times {
+  double bare;
+  double sum;
+  double average;
+};
+
+/// The contenders take turns, and never have work on the device at once.
+Times measure(Runtime& runtime, const GpuProgram& program, gpu::nccl::Comm bare, std::size_t count,
+              int calls) {
+  const auto size = static_cast<float>(runtime.placement().size);
+  const GpuVector input(program, std::vector(count, static_cast<float>(runtime.placement().rank)));
+  const GpuVector output(program, std::vector(count, 0.0F));
+  const auto time_of = [&](float expected, const std::function<void()>& call) {
+    program.stream().copy(input.bytes(), output.bytes());
+    program.synchronize();
+    runtime.submit({}, Then::kWait).wait();
+    const Clock::time_point start = Clock::now();
+    for (int done = 0; done < calls; ++done) call();
+    program.synchronize();
+    const std::chrono::duration<double> elapsed = Clock::now() - start;
+    const std::vector<float> results = output.read();
+    CHECK(std::all_of(results.begin(), results.end(),
+                      [expected](float result) { return result == doctest::Approx(expected); }));
+    return elapsed.count() / calls;
+  };
+
+  Request sum = input.sum();
+  sum.operands[0].output = output.operand().input;
+  Request average = output.sum();
+  average.op = ReduceOp::kAverage;
+  const auto call_bare = [&, from = input.operand().input.data, to = output.operand().input.data] {
+    gpu::load_api().nccl().table.all_reduce(from, to, count, gpu::nccl::Type::kFloat32,
+                                            gpu::nccl::Op::kSum, bare, program.stream().handle());
+  };
+  const float mean = (size - 1) / 2;
+  std::array<std::vector<double>, 3> samples;
+  for (int repeat = 0; repeat < kRepeats; ++repeat) {
+    samples[0].push_back(time_of(size * mean, call_bare));
+    samples[1].push_back(
+        time_of(size * mean, [&] { program.wait(runtime.submit(sum, Then::kWait)); }));
+    samples[2].push_back(
+        time_of(mean, [&] { program.wait(runtime.submit(average, Then::kWait)); }));
+  }
+  return {median(samples[0]), median(samples[1]), median(samples[2])};
 }
 
 }  // namespace
@@ -55,38 +92,21 @@ TEST_CASE("overhead") {
   const gpu::nccl::Library& nccl = gpu::load_api().nccl();
   REQUIRE(nccl.problem == "");
   const gpu::nccl::Comm bare = open_bare_communicator(*runtime, nccl.table);
+  const bool reports = runtime->placement().rank == 0;
+  if (reports) {
+    fmt::print("result: {} with NCCL {}\n", program.stream().device().info().name,
+               gpu::nccl::version_text(nccl.version));
+  }
 
   for (const std::size_t bytes : {std::size_t{4}, std::size_t{1} << 20, std::size_t{64} << 20}) {
-    if (is_rehearsal && bytes > 4) break;
-    const std::size_t count = bytes / sizeof(float);
-    const GpuVector input(program, std::vector(count, 1.0F));
-    const GpuVector output(program, std::vector(count, 0.0F));
-    Request request = input.sum();
-    request.operands[0].output = output.operand().input;
-    const auto ours = [&] { program.wait(runtime->submit(request, Then::kWait)); };
-    const auto theirs = [&] {
-      nccl.table.all_reduce(input.operand().input.data, request.operands[0].output->data, count,
-                            gpu::nccl::Type::kFloat32, gpu::nccl::Op::kSum, bare, nullptr);
-    };
-    const auto checked_time_of = [&](const std::function<void()>& call) {
-      program.stream().copy(input.bytes(), output.bytes());
-      program.synchronize();
-      const double seconds = time_of(*runtime, program, is_rehearsal ? 2 : 200, call);
-      CHECK(output.read() == std::vector(count, static_cast<float>(runtime->placement().size)));
-      return seconds;
-    };
-
-    std::vector<double> our_times;
-    std::vector<double> their_times;
-    for (int repeat = 0; repeat < kRepeats; ++repeat) {
-      our_times.push_back(checked_time_of(ours));
-      their_times.push_back(checked_time_of(theirs));
-    }
-    if (runtime->placement().rank != 0 || is_rehearsal) continue;
-    const double roundel = median(our_times);
-    const double alone = median(their_times);
-    fmt::print("{:>9} bytes: Roundel {:.1f} us, ncclAllReduce {:.1f} us, overhead {:+.1f}%\n",
-               bytes, roundel * 1e6, alone * 1e6, (roundel / alone - 1) * 100);
+    const Times times =
+        measure(*runtime, program, bare, bytes / sizeof(float), is_rehearsal ? 2 : 200);
+    if (is_rehearsal) break;
+    if (!reports) continue;
+    fmt::print(
+        "result: {} bytes: ncclAllReduce {:.1f} us, our Sum {:+.1f}%, our Average {:+.1f}%\n",
+        bytes, times.bare * 1e6, (times.sum / times.bare - 1) * 100,
+        (times.average / times.bare - 1) * 100);
   }
   runtime->shutdown();
   CHECK(nccl.table.comm_finalize(bare) == Result::kSuccess);

@@ -7,6 +7,7 @@ import os
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -97,8 +98,8 @@ def compare_weights() -> None:
     torch.testing.assert_close(weights[0], weights[1], rtol=0, atol=1e-7)
     assert torch.equal(hvd.broadcast(weights[0], 0), weights[0]), "the ranks' weights differ"
     if hvd.rank() == 0:
-        difference = (weights[0] - weights[1]).abs().max()
-        print(f"after {COMPARED_STEPS} steps the weights are within {difference:.1e} of DDP's")
+        gap = (weights[0] - weights[1]).abs().max()
+        print(f"result: after {COMPARED_STEPS} steps, the weights are within {gap:.1e} of DDP's")
 
 
 def compare_speed(backend: str) -> None:
@@ -107,7 +108,7 @@ def compare_speed(backend: str) -> None:
     ours, theirs = map(statistics.median, zip(*samples[1:], strict=True))
     if hvd.rank() == 0 and not IS_REHEARSAL:
         print(
-            f"a step of {BATCH} images on each of {hvd.size()} ranks: Roundel {ours * 1e3:.1f} ms, "
+            f"result: a step of {BATCH} images on each rank: Roundel {ours * 1e3:.1f} ms, "
             f"DDP on {backend} {theirs * 1e3:.1f} ms, ratio {ours / theirs:.3f}"
         )
 
@@ -117,6 +118,7 @@ def main() -> None:
     if hvd.device().type != "cuda" and not IS_REHEARSAL:
         sys.exit(f"PyTorch {torch.__version__} sees no GPU")
     backend = "nccl" if hvd.size() <= torch.cuda.device_count() else "gloo"
+    warnings.filterwarnings("ignore", "torch.distributed has an NCCL")  # see seconds_for()
     meeting_place = f"file://{os.environ['JOB_SCRATCH']}/store"
     distributed.init_process_group(backend, meeting_place, rank=hvd.rank(), world_size=hvd.size())
     compare_weights()

@@ -1,5 +1,6 @@
 """Decides when an optimizer's rounds start and end."""
 
+import threading
 import weakref
 from collections.abc import Mapping
 from typing import ClassVar
@@ -19,7 +20,8 @@ from roundel.torch._round import Round, take_gradients_of
 class Reducer:
     """Makes one optimizer's gradients final by the end of backward, or else in step().
 
-    It is called by one thread at a time: the program's, or autograd's while the program waits.
+    It is called by one thread at a time: the program's, or autograd's while the program waits. Only
+    with parameters on both the CPU and a GPU do two threads call the accumulation hooks at once.
     """
 
     # The last pass that ran some optimizer's round here while other ranks joined it from step().
@@ -37,6 +39,7 @@ class Reducer:
         self.tasks: set[int] = set()
         self._passes_per_step = passes_per_step
         self._takes_out_totals = _carry.applies(op, process_set)
+        self._hook_lock = threading.Lock()  # held for all that a hook does beyond its parameter
 
         self._passes = 0
         self._overlap: Overlap | None = None
@@ -53,13 +56,8 @@ class Reducer:
 
     def before_accumulation(self, param: torch.Tensor) -> None:
         if self._round is not None and self._gave_way is None:
-            if self._round.is_cut_short:
-                self._finish(GiveWay.NEVER)
-            elif self._round.has_sent(param):
-                # Reentrant checkpointing accumulates twice into a shared parameter, here after its
-                # bucket has left. The round has to end first; another follows.
-                self._round.send_after_backward()
-                self._finish_after_backward()
+            with self._hook_lock:
+                self._make_way_for(param)
         if self._takes_out_totals:
             _carry.before_accumulation(param)
         if param.grad is None:
@@ -67,7 +65,8 @@ class Reducer:
 
     def after_accumulation(self, param: torch.Tensor) -> None:
         if current_task() not in self.tasks:
-            self._enter_pass()
+            with self._hook_lock:
+                self._enter_pass()
         if self._takes_out_totals:
             _carry.after_accumulation(param)
         if self._overlap is not None:
@@ -135,6 +134,17 @@ class Reducer:
         if self._round is None:
             self._round = Round(self.parameters.plan())
         return self._round
+
+    def _make_way_for(self, param: torch.Tensor) -> None:
+        if self._round is None:  # the other thread has seen to it
+            return
+        if self._round.is_cut_short:
+            self._finish(GiveWay.NEVER)
+        elif self._round.has_sent(param):
+            # Reentrant checkpointing accumulates twice into a shared parameter, here after its
+            # bucket has left. The round has to end first; another follows.
+            self._round.send_after_backward()
+            self._finish_after_backward()
 
     def _enter_pass(self) -> None:
         if self._gave_way is not None:

@@ -1,5 +1,7 @@
 """One reduction of all of an optimizer's gradients."""
 
+import contextlib
+import sys
 from array import array
 
 import torch
@@ -26,7 +28,10 @@ class Plan:
         self.name = name
         self.op = op
         self.process_set = process_set
-        self.buckets = plan_buckets(trainable, _core.bucket_size())
+        # Autograd runs the hooks of CPU and GPU parameters on two threads at once, so a mixture
+        # gets one bucket, which leaves when both are done.
+        is_mixed = len({param.is_cuda for _, param in trainable}) > 1
+        self.buckets = plan_buckets(trainable, sys.maxsize if is_mixed else _core.bucket_size())
         self.params = [param for bucket in self.buckets for param in bucket.params]
         self.bucket_of = {
             param: index for index, bucket in enumerate(self.buckets) for param in bucket.params
@@ -74,8 +79,10 @@ class Round:
         ]
         try:
             self._send(index, gradients, wait_follows)
+            return
         except ValueError:
-            self._send(index, _separated(bucket, gradients), wait_follows)
+            gradients = _separated(bucket, gradients)
+        self._send(index, gradients, wait_follows)
 
     def send_after_backward(self) -> None:
         for index in self._unsent():
@@ -97,7 +104,9 @@ class Round:
                     param.grad = param.grad.clone()
         self._send_status([0, 0, False, False, False, True])
         # At once, since the program may next call a collective that the others cannot yet reach.
-        self._send_fillers()
+        # A refusal here is the one that has just ended the pass, and finish() would repeat it.
+        with contextlib.suppress(ValueError):
+            self._send_fillers()
 
     def finish(self, give_way: _core.GiveWay) -> bool:
         """Wait for the round, or return False if the wait gave way. It can be called again."""

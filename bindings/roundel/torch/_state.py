@@ -101,11 +101,8 @@ class _TensorLifter(cloudpickle.Pickler):  # type: ignore[misc]
         self.tensors: list[torch.Tensor] = []
 
     def persistent_id(self, value: object) -> object:
-        if not isinstance(value, torch.Tensor):
+        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
             return None
-        if value.layout is not torch.strided:
-            # Pickled as it is, it would take the others to the root's GPU.
-            return value.cpu() if value.is_cuda else None
         self.tensors.append(value)
         # "meta" allocates nothing, and gives the dense strides that a copy would have.
         strides = torch.empty_like(value, device="meta").stride()
@@ -118,8 +115,6 @@ class _TensorAllocator(pickle.Unpickler):
         self.tensors: list[torch.Tensor] = []
 
     def persistent_load(self, pid: Any) -> torch.Tensor:
-        if isinstance(pid, torch.Tensor):
-            return pid.to(device())
         shape, strides, dtype, is_cuda = pid
         place = device() if is_cuda else "cpu"
         self.tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=place))

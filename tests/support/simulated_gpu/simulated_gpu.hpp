@@ -54,7 +54,6 @@ class SimulatedGpu final : public gpu::Api {
   const gpu::nccl::Library& nccl() override { return library_; }
   Status set_device(int ordinal) override;
   Status prepare_device() override;
-  Status ignore_captures() override { return Status::kSuccess; }
   Status create_stream(StreamHandle& stream) override;
   Status destroy_stream(StreamHandle stream) override;
   Status is_capturing(StreamHandle stream, bool& capturing) override;

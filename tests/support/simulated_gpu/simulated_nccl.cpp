@@ -237,7 +237,7 @@ Result SimulatedNccl::close(Communicator& communicator, bool aborts) {
     // A launch that was in progress is let through, to find that it has been aborted.
     if (communicator.pending) std::exchange(communicator.pending, nullptr)();
   }
-  if (!aborts) gpu_->synchronize();  // since it frees device memory
+  gpu_->synchronize();  // since it frees device memory
   return Result::kSuccess;
 }
 
