@@ -198,9 +198,9 @@ def check_gradient_made_late_on_another_stream(rest_is_on_gpu):
     # These hooks play autograd, which runs each node on its own stream, and joins them at the end.
     early.register_hook(lambda _: queue_callback(join_streams))
     early.register_post_accumulate_grad_hook(finish_late)
-    late.register_hook(lambda _: streams[1].__enter__())
     with mock.patch("roundel._core.bucket_size", return_value=2 * values.nbytes):
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params, lr=1), op=hvd.Sum)
+        early.register_post_accumulate_grad_hook(lambda _: streams[1].__enter__())
         with current_stream():
             (rest * 1 + last * 1 + late * 1 + early * 1).sum().backward()
     gpu.synchronize_device()
