@@ -147,12 +147,12 @@ void LaunchThread::give_up(const std::string& reason) {
 
 std::string LaunchThread::describe_failure(std::string_view cause) const {
   if (in_flight_.empty()) return fmt::format("on rank {}, {}", rank_, cause);
+  // Those that have ended since the last look are not the cause, unless there is no other.
+  auto next = std::find_if(in_flight_.begin(), std::prev(in_flight_.end()),
+                           [](const auto& one) { return one->handover->is_in_use(); });
   std::vector<std::string> names;
-  for (const auto& operation : in_flight_) {
-    if (names.size() == kMostNamed) break;
-    names.push_back(describe(*operation));
-  }
-  const std::size_t more = in_flight_.size() - names.size();
+  while (next != in_flight_.end() && names.size() < kMostNamed) names.push_back(describe(**next++));
+  const auto more = in_flight_.end() - next;
   return fmt::format("on rank {}, with {}{} under way, {}", rank_, fmt::join(names, ", "),
                      more == 0 ? "" : fmt::format(" and {} more", more), cause);
 }
