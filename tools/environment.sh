@@ -51,7 +51,7 @@ need_nvcc() {
   python -m pip install --quiet 'cuda-toolkit[nvcc,cudart,cccl]>=13'
 }
 
-# Builds the wheel and installs it, unless neither a source nor the toolkit has changed since the last time.
+# Builds the wheel and installs it, if a source or the toolkit has changed since the last time.
 install_roundel() {
   local stamp=$VENV/roundel.installed sources
   sources=$(cd "$ROOT" && find meson.build meson_options.txt pyproject.toml ops runtime bindings \

@@ -190,8 +190,7 @@ TEST_CASE("the host goes on while the device is busy") {
   world.run([](GpuRank me) {
     const GpuProgram program(me.runtime, me.gpu);
     const GpuVector values(program, {1});
-    std::promise<void> gate;
-    me.gpu.queue_of(nullptr)->push([opened = gate.get_future().share()] { opened.wait(); });
+    std::promise<void> gate = me.gpu.queue_of(nullptr)->hold();
     for (int step = 0; step < 10; ++step) {
       Request request = values.sum();
       request.postscale = 2.0 / me.runtime.placement().size;

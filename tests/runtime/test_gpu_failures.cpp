@@ -134,8 +134,7 @@ TEST_CASE("an error of NCCL's after the launch frees the stream, and fails every
       const GpuProgram program(me.runtime, me.gpu);
       check_still_usable(me, program);
       const GpuVector values(program, {1});
-      std::promise<void> gate;
-      me.gpu.queue_of(nullptr)->push([opened = gate.get_future().share()] { opened.wait(); });
+      std::promise<void> gate = me.gpu.queue_of(nullptr)->hold();
       Request request = values.sum("bucket");
       request.operands[0].label = "fc.weight";
       const Ticket ticket = me.runtime.submit(request, Then::kWait);
@@ -163,8 +162,7 @@ TEST_CASE("an abort ends although several communicators have work that is stuck"
     const int pair = me.runtime.add_process_set({0, 1});
     const GpuProgram program(me.runtime, me.gpu);
     const GpuVector values(program, {1});
-    std::promise<void> gate;
-    me.gpu.queue_of(nullptr)->push([opened = gate.get_future().share()] { opened.wait(); });
+    std::promise<void> gate = me.gpu.queue_of(nullptr)->hold();
     program.wait(me.runtime.submit(values.sum(), Then::kWait));
     if (me.rank < 2) program.wait(me.runtime.submit(values.sum({}, pair), Then::kWait));
     me.runtime.submit({}, Then::kWait).wait();

@@ -71,9 +71,7 @@ ROUNDEL_API void simulated_delay(gpu::StreamHandle stream, int milliseconds) {
 }
 /// Stops the stream until the result is passed to simulated_release().
 ROUNDEL_API std::promise<void>* simulated_hold(gpu::StreamHandle stream) {
-  auto* gate = new std::promise<void>;
-  queue_of(stream).push([opened = gate->get_future().share()] { opened.wait(); });
-  return gate;
+  return new std::promise<void>(queue_of(stream).hold());
 }
 ROUNDEL_API void simulated_release(std::promise<void>* gate) {
   std::unique_ptr<std::promise<void>>(gate)->set_value();

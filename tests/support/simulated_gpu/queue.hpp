@@ -39,6 +39,13 @@ class Queue {
     return result;
   }
 
+  /// Stops the stream here until the result is given its value.
+  std::promise<void> hold() {
+    std::promise<void> gate;
+    push([opened = gate.get_future().share()] { opened.wait(); });
+    return gate;
+  }
+
   /// NCCL has accepted work for this stream, and has not put it there yet.
   std::atomic<bool> awaits_nccl{false};
   std::atomic<bool> is_capturing{false};
