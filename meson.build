@@ -3,7 +3,16 @@ project(
   'cpp',
   version: '0.1.0',
   meson_version: '>=1.0',
-  default_options: ['cpp_std=c++20', 'buildtype=release', 'b_ndebug=if-release', 'warning_level=2'],
+  default_options: [
+    'cpp_std=c++20',
+    'buildtype=release',
+    'b_ndebug=if-release',
+    'warning_level=2',
+    # Most of a file's time, in the compiler and in clang-tidy, goes on the headers that all share.
+    # So names that are private to a file must differ within a target.
+    'unity=on',
+    'unity_size=32',
+  ],
 )
 
 compiler = meson.get_compiler('cpp')
@@ -20,6 +29,10 @@ add_project_arguments(
   '-ffp-contract=off',
   language: 'cpp',
 )
+if compiler.get_id() == 'gcc'
+  # It takes the files of a unity build for headers.
+  add_project_arguments('-Wno-subobject-linkage', language: 'cpp')
+endif
 if compiler.get_id() == 'gcc' and compiler.version().version_compare('<13')
   # g++ 12 reports these wrongly inside std::string and fmt.
   add_project_arguments('-Wno-restrict', '-Wno-stringop-overflow', language: 'cpp')

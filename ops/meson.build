@@ -1,7 +1,6 @@
 ops_sources = files(
   'byte_list.cpp',
   'cpu/reduce.cpp',
-  'cpu/reduce_simd.cpp',
   'cpu/reduce_wide.cpp',
   'cpu/strided_copy.cpp',
   'layout.cpp',
@@ -15,6 +14,15 @@ ops_sources = files(
   'shm/shm_backend.cpp',
   'shm/shm_channel.cpp',
   'tiered/tiered_backend.cpp',
+)
+# Highway includes this file again for each instruction set, so it is compiled alone.
+simd_library = static_library(
+  'roundel_simd',
+  'cpu/reduce_simd.cpp',
+  include_directories: includes,
+  dependencies: libraries['highway'],
+  gnu_symbol_visibility: 'inlineshidden',
+  override_options: ['unity=off'],
 )
 mpi_sources = files('mpi/mpi_transport.cpp')
 ops_headers = files('include/roundel/tensor_view.hpp', 'include/roundel/types.hpp')

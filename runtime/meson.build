@@ -4,8 +4,16 @@ core_dependencies = [
   libraries['fmt'],
   dependency('dl'),
   dependency('threads'),
-  cuda,
 ]
+
+# Apart from the rest, which is then the same with CUDA and without.
+cuda_library = static_library(
+  'roundel_cuda',
+  cuda_sources,
+  include_directories: includes,
+  dependencies: cuda,
+  gnu_symbol_visibility: 'inlineshidden',
+)
 
 # All that needs no MPI.
 core_library = static_library(
@@ -41,9 +49,9 @@ core_library = static_library(
   gnu_symbol_visibility: 'inlineshidden',
 )
 core = declare_dependency(
-  link_with: core_library,
+  link_with: [core_library, simd_library, cuda_library],
   include_directories: includes,
-  dependencies: core_dependencies,
+  dependencies: [core_dependencies, cuda.partial_dependency(link_args: true)],
 )
 
 if not get_option('mpi')

@@ -70,7 +70,7 @@ if has_cuda
     nccl_abi_tests = executable(
       'nccl_abi_tests',
       'ops/test_nccl_abi.cpp',
-      dependencies: [nccl, core, test_dependencies],
+      dependencies: [nccl, cuda, core, test_dependencies],
       link_with: doctest_main,
     )
     test('NCCL interface', nccl_abi_tests)

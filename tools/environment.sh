@@ -3,6 +3,8 @@
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 VENV=$ROOT/.venv
+# Meson uses ccache where there is one, and the wheel and the tests then compile the core once.
+export CCACHE_DIR=$ROOT/build/ccache CCACHE_BASEDIR=$ROOT
 
 say() { printf '\n== %s\n' "$*" >&2; }
 die() {
@@ -92,7 +94,7 @@ set_up() {
 
 # The same, with what it takes to build and run the tests. They compile the kernels, GPU or not.
 set_up_for_tests() {
-  need_system_packages doctest-dev libeigen3-dev
+  need_system_packages ccache doctest-dev libeigen3-dev
   activate_venv
   need_python_packages test
   need_nvcc

@@ -29,7 +29,7 @@ if not get_option('cuda').disabled()
 endif
 
 if not has_cuda
-  gpu_sources += files('no_cuda.cpp')
+  cuda_sources = files('no_cuda.cpp')
   cuda = declare_dependency()
   summary('CUDA', false)
   subdir_done()
@@ -60,7 +60,7 @@ kernels = custom_target(
   ],
 )
 
-gpu_sources += [files('cuda_api.cpp'), kernels]
+cuda_sources = [files('cuda_api.cpp'), kernels]
 cuda = declare_dependency(
   compile_args: [
     toolkit[1] == '/usr/include' ? [] : ['-isystem' + toolkit[1]],

@@ -16,7 +16,7 @@ Environment tiny_chunks_and(const std::string& name, const std::string& value) {
   return environment;
 }
 
-void conform(const GpuWorld& world, bool through_nccl) {
+void conform_on_gpus(const GpuWorld& world, bool through_nccl) {
   std::vector<int> ranks(world.hosts.size());
   std::iota(ranks.begin(), ranks.end(), 0);
   world.run([&](GpuRank me) {
@@ -41,21 +41,22 @@ int misordered_sums(const std::string& path, Simulation::Omit omit) {
 }  // namespace
 
 TEST_CASE("conformance: NCCL") {
-  conform({.hosts = {0}, .environment = tiny_chunks_and("ROUNDEL_GPU_PATH", "nccl")}, true);
-  conform({.hosts = {0, 0}, .environment = tiny_chunks()}, true);
-  conform({.hosts = {0, 0, 0}}, true);
-  conform({.hosts = {0, 0, 2, 2}, .environment = tiny_chunks()}, true);
+  conform_on_gpus({.hosts = {0}, .environment = tiny_chunks_and("ROUNDEL_GPU_PATH", "nccl")}, true);
+  conform_on_gpus({.hosts = {0, 0}, .environment = tiny_chunks()}, true);
+  conform_on_gpus({.hosts = {0, 0, 0}}, true);
+  conform_on_gpus({.hosts = {0, 0, 2, 2}, .environment = tiny_chunks()}, true);
 }
 
 TEST_CASE("conformance: NCCL adding half types as they are") {
-  conform({.hosts = {0, 0, 0, 0}, .environment = tiny_chunks_and("ROUNDEL_NCCL_HALF_SUMS", "1")},
-          true);
+  conform_on_gpus(
+      {.hosts = {0, 0, 0, 0}, .environment = tiny_chunks_and("ROUNDEL_NCCL_HALF_SUMS", "1")}, true);
 }
 
 TEST_CASE("conformance: GPU tensors staged through the host") {
-  conform({.hosts = {0}, .environment = tiny_chunks()}, false);
-  conform({.hosts = {0, 0, 0}, .environment = tiny_chunks_and("ROUNDEL_GPU_PATH", "host")}, false);
-  conform({.hosts = {0, 1}, .environment = {{"ROUNDEL_GPU_PATH", "host"}}}, false);
+  conform_on_gpus({.hosts = {0}, .environment = tiny_chunks()}, false);
+  conform_on_gpus({.hosts = {0, 0, 0}, .environment = tiny_chunks_and("ROUNDEL_GPU_PATH", "host")},
+                  false);
+  conform_on_gpus({.hosts = {0, 1}, .environment = {{"ROUNDEL_GPU_PATH", "host"}}}, false);
 }
 
 TEST_CASE("conformance: NCCL in overlapping process sets at once") {
