@@ -45,7 +45,12 @@ wanted = {
   'fmt': ['fmt', '>=9', 'libfmt-dev', 'fmt'],
 }
 if get_option('mpi')
-  wanted += {'mpi': ['mpi', '', 'libopenmpi-dev', 'openmpi']}
+  wanted += {
+    'mpi': [get_option('mpi_package'), '', 'libopenmpi-dev', 'openmpi'],
+    'cli11': ['CLI11', '>=2.1', 'libcli11-dev', 'cli11'],
+    'json': ['nlohmann_json', '>=3.10', 'nlohmann-json3-dev', 'nlohmann_json'],
+    'yaml': ['yaml-cpp', '>=0.7', 'libyaml-cpp-dev', 'yaml-cpp'],
+  }
 endif
 if get_option('library') or get_option('tests')
   wanted += {'eigen': ['eigen3', '>=3.4', 'libeigen3-dev', 'eigen']}
@@ -62,7 +67,7 @@ if not find_program('pkg-config', required: false).found()
   missing_conda += 'pkg-config'
 endif
 foreach key, spec : wanted
-  if key == 'mpi'
+  if spec[0] == 'mpi'
     found = dependency('mpi', language: 'cpp', required: false, include_type: 'system')
   elif key == 'doctest' and compiler.has_header('doctest/doctest.h')
     found = declare_dependency()  # Debian 13 ships no pkg-config file for it
@@ -87,6 +92,9 @@ includes = include_directories('.', 'ops/include', 'runtime/include')
 
 subdir('ops')
 subdir('runtime')
+if get_option('mpi')
+  subdir('launcher')
+endif
 if get_option('python')
   subdir('bindings')
 endif

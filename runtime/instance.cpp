@@ -1,13 +1,12 @@
 #include "runtime/instance.hpp"
 
 #include <pthread.h>
-#include <unistd.h>
 
 #include <cstdlib>
 #include <utility>
 
-#include "ops/mpi/mpi_transport.hpp"
-#include "ops/net/lone_transport.hpp"
+#include "runtime/host/milestone.hpp"
+#include "runtime/startup/join.hpp"
 
 namespace roundel::instance {
 namespace {
@@ -26,49 +25,25 @@ State& state() {
   return *state;
 }
 
-// MPI_Init takes a good part of a second and may fork a daemon, so a lone process is spared it.
-bool was_launched(const Environment& environment) {
-  for (const char* variable : {"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK", "PMI_ID",
-                               "JSM_NAMESPACE_RANK", "PALS_RANKID", "FLUX_TASK_RANK"}) {
-    if (environment.contains(variable)) return true;
-  }
-  const auto tasks = environment.find("SLURM_STEP_NUM_TASKS");
-  return tasks != environment.end() && tasks->second != "1";
-}
-
-std::unique_ptr<Transport> join_world(const Environment& environment, const WaitOptions& options) {
-  if (!mpi::is_started() && !was_launched(environment)) {
-    return std::make_unique<net::LoneTransport>();
-  }
-  // A child inherits the launcher's variables, and MPI would abort the job over the second claim.
-  constexpr const char* kOwner = "_ROUNDEL_RANK_PROCESS";
-  const std::string self = std::to_string(getpid());
-  if (const auto owner = environment.find(kOwner); owner == environment.end()) {
-    setenv(kOwner, self.c_str(), 1);  // NOLINT(concurrency-mt-unsafe): as MPI_Init does
-  } else if (owner->second != self) {
-    throw CollectiveError(
-        "this process was started by a rank, as a DataLoader worker is, and cannot join the job; "
-        "move init() under `if __name__ == '__main__':`");
-  }
-  return mpi::connect(options.check_interrupt);
-}
+// The other ranks' operations are about to fail, and `roundel run` must not blame them.
+void announce_departure() { tell_supervisor(current_environment(), Milestone::kLeaving); }
 
 void stop_at_exit(int status, void* /*unused*/) {
   if (state().forked) return;
   if (status == 0) return stop();
   // A failing rank does not wait to be answered.
   const std::lock_guard lock(state().access);
+  if (state().runtime) announce_departure();
   state().runtime.reset();
 }
 
 }  // namespace
 
-void start(const WaitOptions& options) {
+void start(const WaitOptions& options, int threads) {
   refuse_forked_child();
   const std::lock_guard starting(state().lifecycle);
   if (is_running()) return;
-  const Environment environment = current_environment();
-  auto runtime = std::make_shared<Runtime>(join_world(environment, options), environment);
+  auto runtime = join_job(current_environment(), options, threads, !state().has_run);
   // NCCL has no other way to be told, and reads this when a communicator is made.
   if (runtime->settings().nccl_ring != 0) {
     setenv("NCCL_ALGO", "Ring", 1);  // NOLINT(concurrency-mt-unsafe): as MPI_Init does
@@ -90,7 +65,9 @@ void stop(const WaitOptions& options) {
     const std::lock_guard lock(state().access);
     runtime.swap(state().runtime);
   }
-  if (runtime) runtime->shutdown(options);
+  if (!runtime) return;
+  announce_departure();
+  runtime->shutdown(options);
 }
 
 bool is_running() {

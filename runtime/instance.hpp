@@ -5,8 +5,9 @@
 
 namespace roundel::instance {
 
-/// Collective and blocking. Does nothing if the runtime is up.
-void start(const WaitOptions& options = {});
+/// Collective and blocking. Does nothing if the runtime is up. `threads` is how many the framework
+/// computes with, if it can tell.
+void start(const WaitOptions& options = {}, int threads = 0);
 /// Does nothing if it is not.
 void stop(const WaitOptions& options = {});
 

@@ -37,6 +37,8 @@ class Lane {
   [[nodiscard]] const std::vector<int>& ranks() const { return ranks_; }
   [[nodiscard]] const Completion& opened() const { return opened_; }
   [[nodiscard]] const Completion& closed() const { return closed_; }
+  /// How host tensors travel, in words. Any thread may ask once it has opened.
+  [[nodiscard]] std::string_view path() const { return link_.path; }
 
   /// Throws UsageError if the name is in flight, and CollectiveError if the lane has closed.
   void submit(std::shared_ptr<Operation> operation);

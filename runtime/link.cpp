@@ -140,7 +140,7 @@ Task share_segment(const Site& site, int process_set, const std::vector<int>& ra
     site.log.write(
         Log::Level::kWarning,
         fmt::format("shared memory cannot be had ({}), so process set {} uses MPI "
-                    "alone, which is slower",
+                    "alone, which is slower. Run the ranks of a host as one user, in one container",
                     describe(failures.subjects.begin()->second, "failed at", "failed at"),
                     process_set));
   }

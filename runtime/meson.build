@@ -1,9 +1,10 @@
+subdir('host')
+
 core_dependencies = [
+  host,
   libraries['highway'],
   libraries['spdlog'],
-  libraries['fmt'],
   dependency('dl'),
-  dependency('threads'),
 ]
 
 # Apart from the rest, which is then the same with CUDA and without.
@@ -43,6 +44,8 @@ core_library = static_library(
   'runtime.cpp',
   'settings.cpp',
   'site.cpp',
+  'startup/findings.cpp',
+  'startup/watch.cpp',
   'waiters.cpp',
   include_directories: includes,
   dependencies: core_dependencies,
@@ -64,11 +67,21 @@ instance_library = static_library(
   'roundel_instance',
   mpi_sources,
   'instance.cpp',
+  'startup/join.cpp',
   cpp_args: no_mpi_cxx,
   dependencies: instance_dependencies,
   gnu_symbol_visibility: 'inlineshidden',
 )
 instance = declare_dependency(link_with: instance_library, dependencies: instance_dependencies)
+
+doctor_library = static_library(
+  'roundel_doctor',
+  'doctor/checkup.cpp',
+  'doctor/facts.cpp',
+  'doctor/main.cpp',
+  'doctor/trial.cpp',
+  dependencies: core.partial_dependency(compile_args: true, includes: true),
+)
 
 if get_option('library')
   api_library = shared_library(

@@ -38,8 +38,8 @@ bool Ticket::wait(const WaitOptions& options) const {
 void Ticket::wait_for_end() const { runtime->engine_.wait(operation->completion, lane.get(), {}); }
 
 Runtime::Runtime(std::unique_ptr<Transport> transport, const Environment& environment,
-                 ApiLoader load_api)
-    : site_(std::move(transport), environment, std::move(load_api)), engine_(site_) {
+                 ApiLoader load_api, const Findings& findings)
+    : site_(std::move(transport), environment, std::move(load_api), findings), engine_(site_) {
   open(0, site_.all_ranks(), {});
 }
 

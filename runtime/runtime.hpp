@@ -29,10 +29,11 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
  public:
   /// Collective and blocking.
   Runtime(std::unique_ptr<Transport> transport, const Environment& environment,
-          ApiLoader load_api = gpu::load_api);
+          ApiLoader load_api = gpu::load_api, const Findings& findings = {});
 
   [[nodiscard]] const Placement& placement() const { return site_.placement; }
   [[nodiscard]] const Settings& settings() const { return site_.settings; }
+  [[nodiscard]] const Log& log() const { return site_.log; }
   [[nodiscard]] Binding& binding() const { return site_.gpu->binding; }
   [[nodiscard]] bool uses_nccl() const { return site_.gpu->uses_nccl; }
 

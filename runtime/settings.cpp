@@ -2,11 +2,12 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <charconv>
 #include <optional>
+
+#include "runtime/host/text.hpp"
 
 namespace roundel {
 namespace {
@@ -17,7 +18,7 @@ constexpr std::size_t kGiB = std::size_t{1} << 30;
 constexpr std::string_view kPrefix = "ROUNDEL_";
 constexpr std::string_view kErrorSubject = "errors";
 
-constexpr std::array<SettingInfo, 12> kTable{{
+constexpr std::array<SettingInfo, 13> kTable{{
     {"FUSION_THRESHOLD", &Settings::fusion_threshold, Type::kSize, "128M", 0, 1024 * kGiB, true,
      "Most bytes of ready tensors that travel as one batch. 0 turns fusion off."},
     {"CACHE_CAPACITY", &Settings::cache_capacity, Type::kCount, "4096", 0, 1 << 20, true,
@@ -40,21 +41,15 @@ constexpr std::array<SettingInfo, 12> kTable{{
     {"NCCL_HALF_SUMS", &Settings::nccl_half_sums, Type::kSwitch, "0", 0, 1, true,
      "Let NCCL add float16 and bfloat16 as they are: half the bytes, and a rounding for each "
      "rank."},
+    {"START_TIMEOUT", &Settings::start_timeout, Type::kCount, "0", 0, 1000000, false,
+     "Seconds after which an unfinished start-up ends the job. With 0 it is only reported."},
     {"LOG_LEVEL", &Settings::log_level, Type::kChoice, "warning", 0, kLogLevels.size() - 1, false,
      "Least severe messages to print to standard error.", kLogLevels},
     {"LOG_HIDE_TIME", &Settings::log_hide_time, Type::kSwitch, "0", 0, 1, false,
      "Leave the time out of log lines."},
 }};
 
-std::string trimmed_lower_case(std::string_view text) {
-  const std::size_t first = text.find_first_not_of(" \t\r\n");
-  if (first == std::string_view::npos) return {};
-  std::string result(text.substr(first, text.find_last_not_of(" \t\r\n") - first + 1));
-  for (char& letter : result) {
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  }
-  return result;
-}
+std::string trimmed_lower_case(std::string_view text) { return lower_case(trimmed(text)); }
 
 std::optional<std::size_t> parse_number(std::string_view text, bool allow_unit) {
   std::size_t number = 0;
@@ -117,18 +112,6 @@ void read_one(const SettingInfo& setting, const Environment& environment, Settin
 
 }  // namespace
 
-Environment current_environment() {
-  Environment environment;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string_view text = *entry;
-    const std::size_t equals = text.find('=');
-    if (equals != std::string_view::npos) {
-      environment.emplace(text.substr(0, equals), text.substr(equals + 1));
-    }
-  }
-  return environment;
-}
-
 std::span<const SettingInfo> setting_table() { return kTable; }
 
 Settings Settings::read(const Environment& environment) {
@@ -140,7 +123,8 @@ Settings Settings::read(const Environment& environment) {
       return name.substr(kPrefix.size()) == setting.name;
     };
     if (name.starts_with(kPrefix) && std::none_of(kTable.begin(), kTable.end(), is_this)) {
-      settings.warnings.push_back(fmt::format("{} is not a setting, and is ignored", name));
+      settings.warnings.push_back(fmt::format(
+          "{} is not a setting, and is ignored. Check its spelling, or unset it", name));
     }
   }
   return settings;

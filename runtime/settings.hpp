@@ -2,18 +2,14 @@
 #pragma once
 
 #include <array>
-#include <map>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "runtime/host/environment.hpp"
 #include "runtime/negotiation/claims.hpp"
 
 namespace roundel {
-
-using Environment = std::map<std::string, std::string, std::less<>>;
-
-Environment current_environment();
 
 /// Immutable once read. Switches are 0 or 1, and a choice is the index of its word.
 struct Settings {
@@ -27,6 +23,7 @@ struct Settings {
   std::size_t gpu_buffer_size = 0;
   std::size_t nccl_ring = 0;
   std::size_t nccl_half_sums = 0;
+  std::size_t start_timeout = 0;
   std::size_t log_level = 0;
   std::size_t log_hide_time = 0;
 

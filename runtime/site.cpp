@@ -17,10 +17,17 @@ void run_to_end(Task task) {
   }
 }
 
+void warn_once_of_each(const Claims& findings, std::size_t size, const Log& log) {
+  for (const auto& [kind, variants] : findings.subjects) {
+    const auto& [text, ranks] = *variants.begin();
+    log.write(Log::Level::kWarning, ranks.size() == size ? text : ranks.describe() + ": " + text);
+  }
+}
+
 }  // namespace
 
 Site::Site(std::unique_ptr<Transport> connection, const Environment& environment,
-           ApiLoader load_api)
+           ApiLoader load_api, const Findings& findings)
     : transport(std::move(connection)),
       settings(Settings::read(environment)),
       placement(Placement::of(transport->rank(), transport->hosts())),
@@ -40,6 +47,11 @@ Site::Site(std::unique_ptr<Transport> connection, const Environment& environment
   net::TreeChannel channel(net::Peers(*transport, ranks, tag_for(0, Purpose::kVotes)));
   run_to_end(channel.exchange(claims));
   Settings::check(claims);
+
+  Claims found;
+  for (const auto& [kind, text] : findings) found.add(kind, text, RankSet(placement.rank));
+  run_to_end(channel.exchange(found));
+  if (placement.rank == 0) warn_once_of_each(found, ranks.size(), log);
 
   if (settings.shared_memory == 0 || tiered::Hosts(hosts).members_on.size() == ranks.size()) return;
   std::shared_ptr<shm::Segment> segment;

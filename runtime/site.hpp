@@ -6,6 +6,7 @@
 #include "runtime/gpu/gpu.hpp"
 #include "runtime/log.hpp"
 #include "runtime/placement.hpp"
+#include "runtime/startup/findings.hpp"
 
 namespace roundel {
 
@@ -13,8 +14,10 @@ namespace roundel {
 /// fixed after construction.
 struct Site {
   /// Collective and blocking: checks the settings with the other ranks, and meets those on this
-  /// host. Throws UsageError, on every rank, for a bad setting on any.
-  Site(std::unique_ptr<Transport> connection, const Environment& environment, ApiLoader load_api);
+  /// host. Throws UsageError, on every rank, for a bad setting on any. Rank 0 warns of
+  /// each kind of finding that any rank has.
+  Site(std::unique_ptr<Transport> connection, const Environment& environment, ApiLoader load_api,
+       const Findings& findings);
 
   [[nodiscard]] std::vector<int> all_ranks() const;
   /// Where a rank of this host is on the board; nothing for a rank of another host.

@@ -57,7 +57,7 @@ need_nvcc() {
 install_roundel() {
   local stamp=$VENV/roundel.installed sources
   sources=$(cd "$ROOT" && find meson.build meson_options.txt pyproject.toml ops runtime bindings \
-    -type f -not -path '*/__pycache__/*' -print0 | sort -z | xargs -0 sha256sum | sha256sum)
+    launcher -type f -not -path '*/__pycache__/*' -print0 | sort -z | xargs -0 sha256sum | sha256sum)
   sources+=$(find_cuda || true)
   [[ -f $stamp && $(<"$stamp") == "$sources" ]] && return
   say "Building Roundel (a few minutes the first time)"
@@ -75,7 +75,7 @@ relax_open_mpi() {
 
 activate_venv() {
   need_system_packages g++ pkg-config python3-dev python3-venv libopenmpi-dev openmpi-bin \
-    libhwy-dev libspdlog-dev libfmt-dev
+    libhwy-dev libspdlog-dev libfmt-dev libcli11-dev libyaml-cpp-dev nlohmann-json3-dev
   if [[ ! -x $VENV/bin/pip ]]; then
     say "Creating the virtual environment .venv"
     python3 -m venv "$VENV"

@@ -129,7 +129,8 @@ void define_errors(nb::module_& module) {
 void define_lifecycle(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> no_gil;
   module.def(
-      "init", [] { instance::start(interruptible()); }, no_gil);
+      "init", [](int threads) { instance::start(interruptible(), threads); }, "threads"_a = 0,
+      no_gil);
   module.def("lead_from_this_thread", [] { instance::usable()->lead_from_this_thread(); });
   module.def("shutdown", [] {
     {

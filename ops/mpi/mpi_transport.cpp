@@ -8,6 +8,8 @@
 #include <array>
 #include <atomic>
 #include <cstdlib>
+#include <cstring>
+#include <sstream>
 #include <thread>
 
 #include "roundel/types.hpp"
@@ -101,28 +103,6 @@ void make_symbols_global() {
   Dl_info library{};
   if (dladdr(reinterpret_cast<void*>(&MPI_Init_thread), &library) != 0) {
     dlopen(library.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
-  }
-}
-
-void start_mpi() {
-  if (is_finalised()) {
-    throw CollectiveError(
-        "MPI has been finalised and cannot start again; call MPI_Finalize only after Roundel's "
-        "last shutdown()");
-  }
-  int level = MPI_THREAD_SINGLE;
-  if (is_started()) {
-    check(MPI_Query_thread(&level), "MPI_Query_thread");
-  } else {
-    make_symbols_global();
-    check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
-    starting_process = getpid();
-    on_exit(finalise_after_success, nullptr);
-  }
-  if (level < MPI_THREAD_SERIALIZED) {
-    throw CollectiveError(
-        "MPI was started for one thread only, but Roundel calls it from a background thread; "
-        "start it with MPI_Init_thread and MPI_THREAD_MULTIPLE, or let Roundel start it");
   }
 }
 
@@ -236,8 +216,43 @@ bool is_started() {
   return flag != 0;
 }
 
+std::string library_name() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  // Pages of build details follow.
+  std::istringstream line(std::string(text.data(), std::strcspn(text.data(), ",\n")));
+  std::string name;
+  for (std::string word; line >> word;) {
+    if (word != "Version:") name += (name.empty() ? "" : " ") + word;
+  }
+  return name;
+}
+
+void start() {
+  if (is_finalised()) {
+    throw CollectiveError(
+        "MPI has been finalised and cannot start again; call MPI_Finalize only after Roundel's "
+        "last shutdown()");
+  }
+  int level = MPI_THREAD_SINGLE;
+  if (is_started()) {
+    check(MPI_Query_thread(&level), "MPI_Query_thread");
+  } else {
+    make_symbols_global();
+    check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
+    starting_process = getpid();
+    on_exit(finalise_after_success, nullptr);
+  }
+  if (level < MPI_THREAD_SERIALIZED) {
+    throw CollectiveError(
+        "MPI was started for one thread only, but Roundel calls it from a background thread; "
+        "start it with MPI_Init_thread and MPI_THREAD_MULTIPLE, or let Roundel start it");
+  }
+}
+
 std::unique_ptr<Transport> connect(const std::function<void()>& check_interrupt) {
-  start_mpi();
+  start();
   roll_call.answer_present(check_interrupt);
   return std::make_unique<MpiTransport>();
 }

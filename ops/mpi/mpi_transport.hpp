@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 
 #include "ops/transport.hpp"
 
@@ -8,6 +9,12 @@ namespace roundel::mpi {
 
 /// Whether the program has started MPI by itself, or we have in an earlier call.
 bool is_started();
+
+/// Such as "Open MPI v4.1.4". It starts nothing.
+std::string library_name();
+
+/// The first part of connect(), for a caller that wants to tell the two apart.
+void start();
 
 /// Joins MPI's world on a private communicator. Collective and blocking. If this starts MPI, it
 /// also finalises MPI at a successful exit, so that it can be called again in between.

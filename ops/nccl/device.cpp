@@ -8,10 +8,6 @@ namespace {
 // CUDA 13 compiles for nothing older.
 constexpr int kOldestArchitectureOfCuda13 = 75;
 
-std::string version_text(int version) {
-  return fmt::format("{}.{}", version / 1000, version % 1000 / 10);
-}
-
 std::string explain_driver(const Versions& versions) {
   if (versions.driver == 0) {
     return "no NVIDIA driver is loaded; see whether nvidia-smi works here, and start a container "
@@ -33,6 +29,10 @@ std::string explain_architecture(const Versions& versions, const DeviceInfo& inf
 }
 
 }  // namespace
+
+std::string version_text(int version) {
+  return fmt::format("{}.{}", version / 1000, version % 1000 / 10);
+}
 
 int count_devices(Api& api) {
   int count = 0;

@@ -8,6 +8,9 @@
 
 namespace roundel::gpu {
 
+/// Such as "12.4".
+std::string version_text(int version);
+
 /// How many GPUs this process can see. Throws CollectiveError if the driver cannot be used.
 int count_devices(Api& api);
 

@@ -17,6 +17,8 @@ def init(*, process_sets: Iterable[ProcessSet] | None = None) -> None:
 
     Where there are GPUs, it makes `device()` the current one.
     """
+    # PyTorch's count of threads is not always OpenMP's. The second call finds the runtime up.
+    _core.init(torch.get_num_threads())
     _basics.init(process_sets=process_sets)
     # A job may have no use for a GPU that is full or unusable. One that has, hears of it then.
     with contextlib.suppress(RuntimeError):

@@ -1,0 +1,150 @@
+"""`roundel.run`: a function call on every rank of a new job."""
+
+import codecs
+import collections
+import contextlib
+import importlib.metadata
+import io
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TextIO, TypeVar
+
+import cloudpickle
+
+Result = TypeVar("Result")
+
+_USAGE_ERROR = 2
+
+
+def run(
+    fn: Callable[..., Result],
+    args: Iterable[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    num_proc: int | None = None,
+    *,
+    flags: Sequence[str] = (),
+    folder: str | os.PathLike[str] | None = None,
+) -> list[Result]:
+    """Call `fn(*args, **kwargs)` on every rank of a new job, and return the results by rank.
+
+    `fn` calls `init()` itself. `num_proc` is `roundel run`'s -np, and `flags` are its others. The
+    call and the results travel as files under `folder`, which every host must see: by default the
+    temporary folder, or the current one if the job may have other hosts.
+
+    Raises RuntimeError, with the traceback of the first rank to fail, and ValueError for bad flags.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, but is {fn!r}")
+    if isinstance(flags, str):
+        raise TypeError(f"flags must be a list of words, such as {flags.split()}")
+    if num_proc is not None:
+        flags = [*flags, "-np", str(num_proc)]
+    if folder is None and _may_have_other_hosts(flags):
+        folder = Path.cwd()
+    with tempfile.TemporaryDirectory(prefix=".roundel-", dir=folder) as name:
+        scratch = Path(name).resolve()
+        with (scratch / "call").open("wb") as file:
+            pickle.dump(sys.path, file)
+            cloudpickle.dump((fn, tuple(args), dict(kwargs or {})), file)
+        worker = [sys.executable, "-m", "roundel._worker", str(scratch)]
+        status, last_errors = _launch([*flags, "--", *worker], scratch / "verdict")
+        if status != 0:
+            _raise_failure(scratch, status, last_errors)
+        return _read_results(scratch)
+
+
+def _may_have_other_hosts(flags: Sequence[str]) -> bool:
+    in_batch_job = {"SLURM_JOB_NODELIST", "LSB_JOBID", "PBS_NODEFILE"} & os.environ.keys()
+    return bool(in_batch_job) or any(flag.startswith(("-H", "-host", "--host")) for flag in flags)
+
+
+def _find_launcher() -> str:
+    """The one that was installed with this package: a notebook's PATH often lacks it."""
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        for file in importlib.metadata.files("roundel") or ():
+            if file.parts[-2:] == ("bin", "roundel") and os.path.exists(str(file.locate())):
+                return str(file.locate())
+    return shutil.which("roundel") or "roundel"
+
+
+def _launch(arguments: list[str], verdict: Path) -> tuple[int, str]:
+    """Return the launcher's status and the end of its standard error."""
+    last_errors: collections.deque[str] = collections.deque(maxlen=4096)
+    with subprocess.Popen(
+        [_find_launcher(), "run", *arguments],
+        env={**os.environ, "_ROUNDEL_VERDICT": str(verdict)},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,  # so that Ctrl-C reaches it once, from us
+    ) as launcher:
+        # A notebook shows what goes through sys.stdout, and not what goes to the descriptor.
+        echoes = [
+            threading.Thread(target=_echo, args=(launcher.stdout, sys.stdout, None)),
+            threading.Thread(target=_echo, args=(launcher.stderr, sys.stderr, last_errors)),
+        ]
+        for echo in echoes:
+            echo.start()
+        try:
+            launcher.wait()
+        except BaseException:
+            _interrupt(launcher)
+            raise
+        finally:
+            for echo in echoes:
+                echo.join()
+    return launcher.returncode, "".join(last_errors)
+
+
+def _interrupt(launcher: "subprocess.Popen[bytes]") -> None:
+    while launcher.poll() is None:
+        launcher.send_signal(signal.SIGINT)  # the second one kills the ranks
+        with contextlib.suppress(KeyboardInterrupt):
+            launcher.wait()
+
+
+def _echo(source: io.BufferedReader, target: TextIO, kept: "collections.deque[str] | None") -> None:
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    while chunk := source.read1():
+        text = decoder.decode(chunk)
+        if kept is not None:
+            kept.extend(text)
+        # The job must not stall behind a stream that is closed, or cannot show a character.
+        with contextlib.suppress(OSError, ValueError):
+            target.write(text)
+            target.flush()
+
+
+def _raise_failure(scratch: Path, status: int, last_errors: str) -> None:
+    if not (scratch / "verdict").exists():
+        kind = ValueError if status == _USAGE_ERROR else RuntimeError
+        raise kind(last_errors.strip() or f"the launcher ended with status {status}")
+    rank, message = (scratch / "verdict").read_text().split(" ", 1)
+    if not (scratch / f"traceback.{rank}").exists():
+        raise RuntimeError(f"{message}. The job's last errors:\n{last_errors.strip()}")
+    cause = None
+    with contextlib.suppress(Exception):  # not every exception survives pickling
+        cause = pickle.loads((scratch / f"exception.{rank}").read_bytes())
+    details = (scratch / f"traceback.{rank}").read_text("utf-8").rstrip()
+    raise RuntimeError(f"{message}:\n{details}") from cause
+
+
+def _read_results(scratch: Path) -> list[Any]:
+    sizes = [int(path.suffix[1:]) for path in scratch.glob("size.*")]
+    if not sizes:
+        raise RuntimeError("no rank was started; flags such as --dry-run have no results to return")
+    results = []
+    for rank in range(sizes[0]):
+        if not (scratch / f"result.{rank}").exists():
+            raise RuntimeError(f"rank {rank} exited with status 0 before the function had returned")
+        with (scratch / f"result.{rank}").open("rb") as file:
+            results.append(pickle.load(file))
+    return results

@@ -1,0 +1,34 @@
+"""One rank of `roundel.run`. Its argument is the folder that has the call, and gets the result."""
+
+import contextlib
+import os
+import pickle
+import platform
+import sys
+import traceback
+from pathlib import Path
+
+import cloudpickle
+
+
+def main() -> None:
+    scratch, rank = Path(sys.argv.pop()), os.environ["RANK"]
+    if not scratch.is_dir():
+        sys.exit(f"{platform.node()} cannot see {scratch}; give run() a folder that all hosts share")
+    (scratch / f"size.{os.environ['WORLD_SIZE']}").touch()
+    try:
+        with (scratch / "call").open("rb") as file:
+            sys.path[:] = pickle.load(file)
+            function, args, kwargs = pickle.load(file)
+        result = function(*args, **kwargs)
+        with (scratch / f"result.{rank}").open("wb") as file:
+            cloudpickle.dump(result, file)
+    except Exception as error:
+        (scratch / f"traceback.{rank}").write_text(traceback.format_exc(), "utf-8", "replace")
+        with contextlib.suppress(Exception):
+            (scratch / f"exception.{rank}").write_bytes(cloudpickle.dumps(error))
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

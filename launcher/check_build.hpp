@@ -1,0 +1,10 @@
+#pragma once
+
+#include <string>
+
+namespace roundel::launcher {
+
+/// Horovod's three checklists, then versions, then the reason for each empty box.
+std::string check_build(bool as_json);
+
+}  // namespace roundel::launcher

@@ -1,0 +1,134 @@
+#include "launcher/input/allocation.hpp"
+
+#include <fmt/format.h>
+
+#include <unordered_map>
+
+#include "launcher/errors.hpp"
+#include "launcher/input/text_file.hpp"
+#include "runtime/host/origin.hpp"
+#include "runtime/host/text.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+using Nodes = std::vector<Node>;
+
+/// Calls `parse` on the variable's value, if it has one.
+template <typename Parse>
+auto parse_variable(const Environment& environment, std::string_view name, Parse parse) {
+  const std::string_view value = trimmed(value_of(environment, name));
+  try {
+    return value.empty() ? decltype(parse(value))() : parse(value);
+  } catch (const BadInput& error) {
+    throw BadInput(fmt::format("the scheduler's {}: {}", name, error.what()));
+  }
+}
+
+Nodes parse_slurm_nodes(std::string_view list) {
+  Nodes nodes;
+  for (const std::string_view pattern : split_host_list(list)) {
+    for (std::string& name : expand_host_range(pattern, kMostHosts - nodes.size())) {
+      nodes.push_back({std::move(name), 1, {}});
+    }
+  }
+  return nodes;
+}
+
+/// "4", "a100:4" or "a100:2,v100:2".
+int parse_gpu_count(std::string_view text) {
+  int total = 0;
+  for (const std::string_view kind : split(text, ',')) {
+    const std::optional<int> count = whole_number(kind.substr(kind.find_last_of(":=") + 1));
+    if (!count || *count > kMostRanksOnHost) throw BadInput(cited(text) + " is no count of GPUs");
+    total += *count;
+  }
+  return total;
+}
+
+Nodes read_slurm(const Environment& environment) {
+  Nodes nodes = parse_variable(environment, "SLURM_JOB_NODELIST", parse_slurm_nodes);
+  if (nodes.empty()) nodes = parse_variable(environment, "SLURM_NODELIST", parse_slurm_nodes);
+  const auto parse_counts = [&nodes](std::string_view text) {
+    const auto counts = parse_slurm_counts(text, kMostHosts);
+    if (!counts) throw BadInput(cited(text) + " is no list of counts, such as 4(x2),1");
+    // Inside a step, some of them describe the step and not the job.
+    return counts->size() == nodes.size() ? *counts : std::vector<int>();
+  };
+  const auto cpus = parse_variable(environment, "SLURM_JOB_CPUS_PER_NODE", parse_counts);
+  const auto tasks = parse_variable(environment, "SLURM_TASKS_PER_NODE", parse_counts);
+  const int on_node = parse_variable(environment, "SLURM_GPUS_PER_NODE", parse_gpu_count);
+  const int on_task = parse_variable(environment, "SLURM_GPUS_PER_TASK", parse_gpu_count);
+  for (std::size_t index = 0; index < nodes.size(); ++index) {
+    if (!cpus.empty()) nodes[index].slots = std::max(cpus[index], 1);
+    if (on_node > 0) {
+      nodes[index].gpus = on_node;
+    } else if (on_task > 0 && !tasks.empty()) {
+      nodes[index].gpus = on_task * std::min(tasks[index], kMostRanksOnHost);
+    }
+  }
+  return nodes;
+}
+
+Nodes nodes_from(const Hosts& hosts) {
+  Nodes nodes;
+  nodes.reserve(hosts.size());
+  for (const Host& host : hosts) nodes.push_back({host.name, host.slots.value_or(1), {}});
+  return nodes;
+}
+
+/// A line for each slot.
+Nodes read_node_file(std::string_view path) {
+  return nodes_from(parse_host_file(read_text_file(std::string(path), "node file"), path));
+}
+
+/// Names, each followed by its slots if `has_counts`.
+Nodes parse_lsf_words(std::string_view text, bool has_counts) {
+  const std::vector<std::string_view> words = words_of(text);
+  const std::size_t stride = has_counts ? 2 : 1;
+  Nodes nodes;
+  std::unordered_map<std::string_view, std::size_t> places;
+  for (std::size_t at = 0; at < words.size(); at += stride) {
+    check_host_name(words[at]);
+    const std::optional<int> slots =
+        has_counts ? whole_number(at + 1 < words.size() ? words[at + 1] : "") : 1;
+    if (!slots || *slots < 1 || *slots > kMostRanksOnHost) {
+      throw BadInput(fmt::format("{} is not followed by its count of slots", cited(words[at])));
+    }
+    const auto [place, is_new] = places.try_emplace(words[at], nodes.size());
+    if (is_new) nodes.push_back({std::string(words[at]), 0, {}});
+    nodes[place->second].slots += *slots;
+  }
+  return nodes;
+}
+
+Nodes read_lsf(const Environment& environment, bool has_jsrun) {
+  Nodes nodes = parse_variable(environment, "LSB_MCPU_HOSTS",
+                               [](std::string_view text) { return parse_lsf_words(text, true); });
+  for (const char* file : {"LSB_DJOB_HOSTFILE", "LSB_DJOB_RANKFILE"}) {
+    if (nodes.empty()) nodes = parse_variable(environment, file, read_node_file);
+  }
+  if (nodes.empty()) {
+    nodes = parse_variable(environment, "LSB_HOSTS",
+                           [](std::string_view text) { return parse_lsf_words(text, false); });
+  }
+  if (has_jsrun && nodes.size() > 1 && nodes.front().slots == 1) nodes.erase(nodes.begin());
+  return nodes;
+}
+
+}  // namespace
+
+Allocation Allocation::read(const Environment& environment, bool has_jsrun) {
+  if (Nodes nodes = read_slurm(environment); !nodes.empty()) {
+    return {Scheduler::kSlurm, std::move(nodes)};
+  }
+  if (Nodes nodes = read_lsf(environment, has_jsrun); !nodes.empty()) {
+    return {Scheduler::kLsf, std::move(nodes)};
+  }
+  if (Nodes nodes = parse_variable(environment, "PBS_NODEFILE", read_node_file); !nodes.empty()) {
+    return {Scheduler::kPbs, std::move(nodes)};
+  }
+  return {};
+}
+
+}  // namespace roundel::launcher

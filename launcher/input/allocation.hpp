@@ -1,0 +1,30 @@
+// The hosts that a scheduler has given this batch job.
+#pragma once
+
+#include "launcher/input/hosts.hpp"
+#include "runtime/host/environment.hpp"
+
+namespace roundel::launcher {
+
+enum class Scheduler : std::uint8_t { kNone, kSlurm, kLsf, kPbs };
+
+/// A plain value.
+struct Node {
+  std::string name;
+  int slots = 1;            // CPUs under Slurm and LSF, and lines of the node file under PBS
+  std::optional<int> gpus;  // if the scheduler says
+
+  bool operator==(const Node&) const = default;
+};
+
+/// A plain value.
+struct Allocation {
+  Scheduler scheduler = Scheduler::kNone;
+  std::vector<Node> nodes;
+
+  /// Reads the files that the variables name. Where there is a jsrun, LSF's launch node is left
+  /// out. Throws BadInput, naming the variable.
+  static Allocation read(const Environment& environment, bool has_jsrun);
+};
+
+}  // namespace roundel::launcher

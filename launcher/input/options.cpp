@@ -1,0 +1,244 @@
+#include "launcher/input/options.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+
+#include "launcher/errors.hpp"
+#include "launcher/input/config_file.hpp"
+#include "launcher/input/spelling.hpp"
+#include "launcher/input/text_file.hpp"
+#include "runtime/host/text.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+int parse_count(std::string_view text, int least, int most) {
+  const std::optional<int> count = whole_number(trimmed(text));
+  if (!count || *count < least || *count > most) {
+    throw BadInput(fmt::format("{} is not a whole number from {} to {}", cited(text), least, most));
+  }
+  return *count;
+}
+
+std::vector<int> parse_gpus(std::string_view text) {
+  const std::optional<std::vector<int>> gpus = parse_ranges(text, 255);
+  if (!gpus) throw BadInput(cited(text) + " is no list of GPUs, such as 0,2 or 0-3");
+  if (std::set(gpus->begin(), gpus->end()).size() < gpus->size()) {
+    throw BadInput(cited(text) + " repeats a GPU; to share one, raise -np");
+  }
+  return *gpus;
+}
+
+/// Launchers pass these on to ssh and to their daemons as shell text.
+std::string plain_word(std::string_view text) {
+  const std::string path(text.substr(text.starts_with("~/") ? 1 : 0));
+  if (join_shell_words({&path, 1}) != path || text.starts_with('-')) {
+    throw BadInput(cited(text) + " has a character that MPI's launchers cannot pass on");
+  }
+  return std::string(text);
+}
+
+/// Leaves out which flags exclude which.
+class BriefHelp final : public CLI::Formatter {
+ public:
+  std::string make_option_opts(const CLI::Option* option) const override {
+    return option->get_items_expected_min() == 0 ? "" : " " + option->get_type_name();
+  }
+};
+
+/// Declares the flags to CLI11, and fills in Options as it finds them.
+class FlagParser {
+ public:
+  explicit FlagParser(std::string_view name)
+      : app_(name == "doctor"
+                 ? "Show where ranks land, test their allreduce, and list problems."
+                 : "Start a command on every GPU of this host, the hosts named, or the batch job.",
+             fmt::format("roundel {}", name)) {
+    app_.formatter(std::make_shared<BriefHelp>());
+    app_.get_formatter()->label("OPTIONS", name == "doctor" ? "FLAGS" : "FLAGS] [COMMAND...");
+    app_.get_formatter()->column_width(34);
+    app_.set_version_flag("-v,--version", ROUNDEL_VERSION, "Print the version");
+    declare_placement();
+    declare_launch();
+    declare_output();
+    for (const Tuning& tuning : tuning_table()) declare(tuning);
+    app_.footer("Every other flag of horovodrun is accepted, and says that it has no effect.");
+  }
+
+  Options parse(const Words& arguments) && {
+    CommandLine line = respell(arguments, spellings());
+    options_.command = std::move(line.command);
+    std::reverse(line.flags.begin(), line.flags.end());  // as CLI11 wants them
+    try {
+      app_.parse(line.flags);
+    } catch (const CLI::CallForHelp&) {
+      options_.reply = app_.help();
+    } catch (const CLI::CallForVersion&) {
+      options_.reply = ROUNDEL_VERSION "\n";
+    } catch (const CLI::Error& error) {
+      throw BadInput(error.what());
+    }
+    finish();
+    return std::move(options_);
+  }
+
+ private:
+  /// The last of several wins, as in horovodrun, unless the caller says otherwise.
+  CLI::Option* value(const std::string& names, const std::string& type, const std::string& help,
+                     std::function<void(const std::string&)> take) {
+    const auto take_all = [take = std::move(take), names](const CLI::results_t& texts) {
+      try {
+        for (const std::string& text : texts) take(text);
+      } catch (const BadInput& error) {
+        throw BadInput(fmt::format("{}: {}", split(names, ',').back(), error.what()));
+      }
+      return true;
+    };
+    return app_.add_option(names, take_all, help)->type_name(type)->group(group_)->take_last();
+  }
+
+  CLI::Option* flag(const std::string& names, const std::string& help, bool& target) {
+    return app_.add_flag(names, target, help)->group(group_);
+  }
+
+  void declare_placement() {
+    group_ = "Ranks and hosts";
+    value("-n,--num-proc", "N", "Or -np. By default one for each GPU, or NUMA node",
+          [this](auto& text) { options_.ranks = parse_count(text, 1, kMostRanks); });
+    auto* hosts = value("-H,--hosts", "LIST", "Such as a:4,b:4 or n[01-08]",
+                        [this](auto& text) { host_list_ = text; });
+    auto* file = value("--hostfile", "FILE", "A line for each: host, host:4 or host slots=4",
+                       [this](auto& text) { host_file_ = text; });
+    value("--host-discovery-script", "COMMAND", "Prints the hosts. It is run once",
+          [this](auto& text) { options_.discovery_script = text; })
+        ->excludes(hosts, file->excludes(hosts));
+    value("--slots-per-host", "N", "For hosts that come without a count",
+          [this](auto& text) { options_.slots_per_host = parse_count(text, 1, kMostRanksOnHost); });
+    value("--gpus", "LIST", "Which of each host's visible GPUs to use, such as 0,2",
+          [this](auto& text) { options_.gpus = parse_gpus(text); });
+  }
+
+  void declare_launch() {
+    group_ = "Launching";
+    flag("--dry-run", "Print the placement and the command, and start nothing", options_.dry_run);
+    flag("--verbose", "Print those too, and all that the launcher says", options_.verbose);
+    flag("--mpi", "Use mpirun, even where there is srun or jsrun", wants_mpirun_)
+        ->excludes(flag("--jsrun", "Use jsrun", wants_jsrun_));
+    value("--mpi-args", "TEXT", "More arguments for mpirun",
+          [this](auto& text) { options_.mpi_arguments = split_shell_words(text); });
+    value("--binding-args", "TEXT", "Arguments that take over the binding of ranks to cores",
+          [this](auto& text) { options_.binding_arguments = split_shell_words(text); });
+    value("-p,--ssh-port", "N", "Passed to ssh as -p", [this](auto& text) {
+      options_.ssh_arguments.insert(options_.ssh_arguments.end(),
+                                    {"-p", std::to_string(parse_count(text, 1, 65535))});
+    });
+    value("-i,--ssh-identity-file", "FILE", "Passed to ssh as -i", [this](auto& text) {
+      options_.ssh_arguments.insert(options_.ssh_arguments.end(), {"-i", plain_word(text)});
+    });
+    value("--network-interface,--network-interfaces", "LIST", "Such as ib0,eth0",
+          [this](auto& text) {
+            for (const auto name : split(text, ',')) {
+              options_.interfaces.push_back(plain_word(trimmed(name)));
+            }
+          })
+        ->take_all();
+    flag("--tcp", "Keep NCCL and Spectrum MPI off InfiniBand", options_.tcp);
+    value("--control-port", "N", "Where ranks on other hosts reach this command",
+          [this](auto& text) { options_.control_port = parse_count(text, 1, 65535); });
+    value("--grace-period", "SECONDS", "Between passing on SIGINT or SIGTERM and killing (10)",
+          [this](auto& text) { options_.grace_seconds = parse_count(text, 0, 86400); });
+  }
+
+  void declare_output() {
+    group_ = "Output and settings";
+    value("--output-filename", "DIR", "Also write DIR/rank.N/stdout and stderr",
+          [this](auto& text) { options_.output_folder = text; });
+    flag("--prefix-output-with-timestamp", "Or -prefix-timestamp", options_.timestamps);
+    auto* check =
+        flag("--check-build", "Or -cb. List what this installation supports", options_.check_build);
+    flag("--json", "The same as JSON", options_.json)->needs(check);
+    value("--config-file", "FILE", "horovodrun's YAML file. Flags win over it",
+          [this](auto& text) { config_file_ = text; });
+  }
+
+  void declare(const Tuning& tuning) {
+    const std::string group = tuning.why_ignored.empty() ? group_ : "";  // which hides it
+    const auto add = [&](std::string_view names, std::string_view state) {
+      const auto take = [=, this, &tuning](const CLI::results_t& texts) {
+        given_.push_back(
+            {&tuning,
+             tuning.is_switch() ? std::string(state) : fmt::format("{}", fmt::join(texts, " ")),
+             std::string(split(names, ',').front())});
+        return true;
+      };
+      const int values = tuning.is_switch() ? 0 : tuning.type == Tuning::Type::kTwoCounts ? 2 : 1;
+      CLI::Option* option = app_.add_option(std::string(names), take, std::string(tuning.help));
+      return option->expected(values)->type_name("VALUE")->group(group)->take_last();
+    };
+    CLI::Option* on = add(tuning.flags, "true");
+    if (!tuning.off_flags.empty()) add(tuning.off_flags, "false")->excludes(on)->description("");
+  }
+
+  [[nodiscard]] std::vector<FlagSpelling> spellings() const {
+    std::vector<FlagSpelling> flags;
+    for (const CLI::Option* option : app_.get_options()) {
+      FlagSpelling& flag = flags.emplace_back(FlagSpelling{{}, option->get_items_expected_min()});
+      for (const std::string& name : option->get_snames()) flag.names.push_back("-" + name);
+      for (const std::string& name : option->get_lnames()) flag.names.push_back("--" + name);
+    }
+    return flags;
+  }
+
+  void finish() {
+    if (host_list_) options_.hosts = parse_host_flag(*host_list_);
+    if (host_file_) {
+      options_.hosts = parse_host_file(read_text_file(*host_file_, "host file"), *host_file_);
+    }
+    Config config;
+    if (config_file_) {
+      config = parse_config(read_text_file(*config_file_, "config file"), *config_file_);
+    }
+    for (Given& one : given_) config.tunings.set(*one.tuning, one.value, std::move(one.name));
+    options_.variables = config.tunings.variables();
+    options_.notes = config.tunings.notes();
+    if (config.controller == Controller::kGloo) {
+      options_.notes.emplace_back("controller: gloo has no effect: Roundel always uses MPI");
+    }
+    if (wants_mpirun_ || config.controller == Controller::kMpi) {
+      options_.wish = Options::Wish::kMpirun;
+    }
+    if (wants_jsrun_) options_.wish = Options::Wish::kJsrun;
+    if (options_.tcp) options_.variables["NCCL_IB_DISABLE"] = "1";
+    if (options_.interfaces.empty()) return;
+    for (const char* name : {"NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"}) {
+      options_.variables[name] = fmt::format("{}", fmt::join(options_.interfaces, ","));
+    }
+  }
+
+  struct Given {
+    const Tuning* tuning;
+    std::string value;
+    std::string name;
+  };
+
+  CLI::App app_;
+  std::string group_;
+  Options options_;
+  std::optional<std::string> host_list_;
+  std::optional<std::string> host_file_;
+  std::optional<std::string> config_file_;
+  bool wants_mpirun_ = false;
+  bool wants_jsrun_ = false;
+  std::vector<Given> given_;  // kept until the config file has been read, since they win over it
+};
+
+}  // namespace
+
+Options parse_options(std::string_view name, const Words& arguments) {
+  return FlagParser(name).parse(arguments);
+}
+
+}  // namespace roundel::launcher

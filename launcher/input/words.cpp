@@ -1,0 +1,98 @@
+#include "launcher/input/words.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "launcher/errors.hpp"
+#include "runtime/host/text.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+std::string shell_quoted(std::string_view word) {
+  const auto is_plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 ||
+           std::string_view("_-+=.,:/@%").find(static_cast<char>(letter)) != std::string_view::npos;
+  };
+  if (!word.empty() && std::all_of(word.begin(), word.end(), is_plain)) return std::string(word);
+  return fmt::format("'{}'", fmt::join(split(word, '\''), R"('\'')"));
+}
+
+std::size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<std::size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t column = 1; column < row.size(); ++column) {
+      const std::size_t replaced = diagonal + (letter == to[column - 1] ? 0 : 1);
+      diagonal = row[column];
+      row[column] = std::min({replaced, row[column] + 1, row[column - 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+Words split_shell_words(std::string_view text) {
+  Words words;
+  bool is_in_word = false;
+  char quote = 0;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    const char letter = text[at];
+    if (quote == 0 && kBlanks.find(letter) != std::string_view::npos) {
+      is_in_word = false;
+      continue;
+    }
+    if (!std::exchange(is_in_word, true)) words.emplace_back();
+    const bool escapes =
+        letter == '\\' && at + 1 < text.size() &&
+        (quote == 0 ||
+         (quote == '"' && std::string_view("\"\\$`").find(text[at + 1]) != std::string_view::npos));
+    if (escapes) {
+      words.back() += text[++at];
+    } else if (quote == 0 && (letter == '\'' || letter == '"')) {
+      quote = letter;
+    } else if (letter == quote) {
+      quote = 0;
+    } else {
+      words.back() += letter;
+    }
+  }
+  if (quote != 0) throw BadInput(fmt::format("{} has a quote that is not closed", cited(text)));
+  return words;
+}
+
+std::string join_shell_words(std::span<const std::string> words) {
+  Words quoted(words.size());
+  std::transform(words.begin(), words.end(), quoted.begin(), shell_quoted);
+  return fmt::format("{}", fmt::join(quoted, " "));
+}
+
+std::string cited(std::string_view text) {
+  constexpr std::size_t kMostShown = 80;
+  std::string shown;
+  for (const unsigned char letter : text.substr(0, kMostShown)) {
+    shown += std::isprint(letter) != 0 ? std::string(1, static_cast<char>(letter))
+                                       : fmt::format("\\x{:02x}", letter);
+  }
+  return fmt::format("'{}{}'", shown, text.size() > kMostShown ? "..." : "");
+}
+
+std::string suggestion(std::string_view word, std::span<const std::string> known) {
+  std::size_t least = std::min<std::size_t>(word.size() / 3, 4) + 1;
+  std::string_view closest;
+  for (const std::string& candidate : known) {
+    if (const std::size_t distance = edit_distance(word, candidate); distance < least) {
+      least = distance;
+      closest = candidate;
+    }
+  }
+  return closest.empty() ? "" : fmt::format("; did you mean {}?", closest);
+}
+
+}  // namespace roundel::launcher

@@ -1,0 +1,22 @@
+// Users' text: splitting it as a shell would, and showing it back to them.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+namespace roundel::launcher {
+
+using Words = std::vector<std::string>;
+
+/// Honours quotes and backslashes, and expands nothing. Throws BadInput for an open quote.
+Words split_shell_words(std::string_view text);
+/// Text that a shell would split into the same words.
+std::string join_shell_words(std::span<const std::string> words);
+
+/// In quotes, cut short, and with nothing that a terminal would act on.
+std::string cited(std::string_view text);
+/// "; did you mean X?" if one of `known` is close to `word`, and otherwise nothing.
+std::string suggestion(std::string_view word, std::span<const std::string> known);
+
+}  // namespace roundel::launcher

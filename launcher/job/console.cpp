@@ -1,0 +1,113 @@
+#include "launcher/job/console.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+
+#include <array>
+#include <ctime>
+#include <filesystem>
+
+#include "launcher/errors.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+constexpr std::string_view kOwnTag = "roundel: ";
+
+bool do_streams_share_a_file() {
+  struct stat output {};
+  struct stat errors {};
+  return fstat(STDOUT_FILENO, &output) == 0 && fstat(STDERR_FILENO, &errors) == 0 &&
+         output.st_dev == errors.st_dev && output.st_ino == errors.st_ino;
+}
+
+std::string timestamp() {
+  const std::time_t seconds = std::time(nullptr);
+  std::tm local{};
+  std::array<char, 32> text{};
+  std::strftime(text.data(), text.size(), "%F %T ", localtime_r(&seconds, &local));
+  return text.data();
+}
+
+}  // namespace
+
+void say(std::string_view message) {
+  write_all(STDERR_FILENO, fmt::format("{}{}\n", kOwnTag, message));
+}
+
+Console::Console(const Options& options, int ranks)
+    : has_tags_(options.tags_output),
+      has_timestamps_(options.timestamps),
+      rank_width_(std::to_string(ranks - 1).size()) {
+  for (const int descriptor : {STDOUT_FILENO, STDERR_FILENO}) {
+    screens_.emplace_back(
+        isatty(descriptor) != 0, [this](int rank) { return tag(rank); },
+        [this](int target, std::string_view text) { emit(target, text); });
+    if (do_streams_share_a_file()) break;
+  }
+  if (!options.output_folder.empty()) open_files(options.output_folder, ranks);
+}
+
+void Console::open_files(const std::string& folder, int ranks) {
+  for (int rank = 0; rank < ranks; ++rank) {
+    const auto own = std::filesystem::path(folder) / fmt::format("rank.{:0{}}", rank, rank_width_);
+    std::error_code failure;
+    create_directories(own, failure);
+    for (const char* name : {"stdout", "stderr"}) {
+      files_.emplace_back(
+          open((own / name).c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+      if (files_.back().is_open()) continue;
+      throw BadInput(fmt::format("--output-filename: cannot write {}: {}", (own / name).native(),
+                                 failure ? failure.message() : error_text(errno)));
+    }
+  }
+}
+
+std::string Console::tag(int rank) const {
+  const std::string time = has_timestamps_ ? timestamp() : "";
+  if (rank == kLauncher) return time + std::string(kOwnTag);
+  return rank == kDriver || !has_tags_ ? time : fmt::format("{}[{:{}}] ", time, rank, rank_width_);
+}
+
+void Console::write(int rank, int descriptor, std::string_view text) {
+  const bool is_output = descriptor == STDOUT_FILENO;
+  (is_output ? screens_.front() : screens_.back()).write({rank, descriptor}, text, now());
+  if (rank >= 0 && !files_.empty()) {
+    emit(files_[2 * static_cast<std::size_t>(rank) + (is_output ? 0 : 1)].get(), text);
+  }
+}
+
+void Console::emit(int descriptor, std::string_view text) {
+  if (write_all(descriptor, text)) return;
+  if (errno == EPIPE) {
+    has_lost_reader_ = true;
+  } else if (!std::exchange(has_reported_loss_, true)) {
+    say("some output is being lost, and the job goes on: " + error_text(errno));
+  }
+}
+
+void Console::note(std::string_view message) {
+  write(kLauncher, STDERR_FILENO, fmt::format("{}\n", message));
+}
+
+Time Console::flush() {
+  Time next = kNever;
+  for (Screen& screen : screens_) next = std::min(next, screen.flush(now()));
+  return next;
+}
+
+void Console::finish() {
+  for (Screen& screen : screens_) screen.finish();
+}
+
+std::pair<int, int> Console::room() const {
+  winsize size{};
+  if (ioctl(STDERR_FILENO, TIOCGWINSZ, &size) != 0) ioctl(STDOUT_FILENO, TIOCGWINSZ, &size);
+  const int columns = size.ws_col == 0 ? 80 : size.ws_col;
+  return {std::max(columns - static_cast<int>(tag(0).size()), 1),
+          size.ws_row == 0 ? 24 : size.ws_row};
+}
+
+}  // namespace roundel::launcher

@@ -1,0 +1,334 @@
+#include "launcher/job/job.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "launcher/job/driver_process.hpp"
+#include "launcher/system/network.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+using std::chrono::milliseconds;
+using std::chrono::seconds;
+
+constexpr seconds kStartPatience{30};
+// These two bound the time from a rank's failure to the end of the others.
+constexpr milliseconds kWaitForCulprit{1500};
+constexpr seconds kGraceAfterFailure{3};
+constexpr seconds kWaitAfterSignal{5};  // for a process that has no reason to linger
+
+std::vector<int> signals_to_handle() {
+  std::vector<int> numbers{SIGCHLD, SIGINT,  SIGTERM, SIGQUIT, SIGUSR1,
+                           SIGUSR2, SIGTSTP, SIGCONT, SIGPIPE};
+  struct sigaction hangup {};
+  sigaction(SIGHUP, nullptr, &hangup);
+  if (hangup.sa_handler != SIG_IGN) numbers.push_back(SIGHUP);  // as it is under nohup
+  return numbers;
+}
+
+class Job {
+ public:
+  Job(Launch launch, Lobby lobby)
+      : launch_(std::move(launch)),
+        size_(count_ranks(launch_.shares)),
+        lobby_(std::move(lobby)),
+        console_(launch_.options, size_),
+        roster_(launch_.shares),
+        connections_(size_),
+        driver_(launch_.driver_arguments, launch_.driver_environment,
+                !launch_.start.command.empty(), console_) {
+    outcome_.hellos.resize(size_);
+  }
+
+  Outcome run() && {
+    gather();
+    if (arrived_ == size_ && !is_ending_) {
+      start_ranks();
+      supervise();
+    }
+    see_driver_out();
+    return conclude();
+  }
+
+ private:
+  void wait(Poll& poll, Time deadline) {
+    poll.on(signals_.descriptor(), [this] {
+      while (const auto received = signals_.take()) on_signal(received->number);
+    });
+    driver_.watch(poll);
+    poll.wait_until(std::min(deadline, console_.flush()));
+  }
+
+  /// No rank starts unless all can.
+  void gather() {
+    const Lobby::Admit admit = [this](Connection connection, const Hello& hello) {
+      on_hello(std::move(connection), hello);
+    };
+    const Time begun = now();
+    const Time limit = launch_.start_timeout > 0 ? begun + seconds(launch_.start_timeout) : kNever;
+    seconds patience = kStartPatience;
+    while (arrived_ < size_ && !is_ending_) {
+      Poll poll;
+      lobby_->watch(poll, admit);
+      wait(poll, std::min(limit, begun + patience));
+      if (is_ending_) break;
+      if (const std::optional<Exit>& exit = driver_.exit()) {
+        give_up(fmt::format("{} ended with status {} before it had started {}{}",
+                            launch_.driver_name, exit->status(), roster_.absentees(), advice()));
+      } else if (now() >= limit) {
+        give_up(waiting_for_driver(launch_.start_timeout) + ". That is the start timeout");
+      } else if (now() >= begun + patience) {
+        console_.note(waiting_for_driver(patience.count()));
+        patience *= 2;
+      }
+    }
+    lobby_.reset();
+  }
+
+  [[nodiscard]] std::string waiting_for_driver(std::int64_t waited) const {
+    return fmt::format("after {} s, {} has not started {}{}", waited, launch_.driver_name,
+                       roster_.absentees(), advice());
+  }
+
+  [[nodiscard]] std::string advice() const {
+    if (launch_.driver_name != "mpirun")
+      return ". Another step of this job may hold what they need";
+    if (launch_.shares.size() == 1 && launch_.shares[0].host == "localhost") return {};
+    return ". Each host needs ssh without a password, and MPI and Roundel at the same paths";
+  }
+
+  void on_hello(Connection connection, const Hello& hello) {
+    if (hello.version != ROUNDEL_VERSION) {
+      return give_up(fmt::format("{} has Roundel {}, but this host has {}", hello.host,
+                                 hello.version, ROUNDEL_VERSION));
+    }
+    if (hello.size != size_ || hello.rank >= size_ || connections_[hello.rank].is_open()) {
+      return give_up(
+          fmt::format("{} started a rank {} of {}, but the plan has ranks 0 to {}, once "
+                      "each; see --mpi-args and --binding-args",
+                      launch_.driver_name, hello.rank, hello.size, size_ - 1));
+    }
+    connections_[hello.rank] = std::move(connection);
+    outcome_.hellos[hello.rank] = hello;
+    roster_.arrive(hello.rank, hello.host);
+    ++arrived_;
+  }
+
+  /// Rank 0's host, by an address that has just been seen to work.
+  [[nodiscard]] std::string master_address() const {
+    for (const Connection& connection : connections_) {
+      const std::string near = near_address(connection.socket());
+      std::string far = far_address(connection.socket());
+      if (near != far) return &connection == connections_.data() ? far : near;
+    }
+    return kLoopback;
+  }
+
+  void start_ranks() {
+    Start& start = launch_.start;
+    start.variables.try_emplace("MASTER_ADDR", master_address());
+    start.variables.try_emplace("MASTER_PORT", std::to_string(outcome_.hellos[0].free_port));
+    std::tie(start.columns, start.rows) = console_.room();
+    auto connection = connections_.begin();
+    for (const Share& share : launch_.shares) {
+      start.allotted_cpus = share.allotted_cpus;
+      const std::string body = start.encode();
+      for (int rank = 0; rank < share.ranks; ++rank)
+        (connection++)->send(MessageKind::kStart, body);
+    }
+    has_started_ = true;
+  }
+
+  void supervise() {
+    while (finished_ < size_ && now() < abandon_at_) {
+      Poll poll;
+      for (int rank = 0; rank < size_; ++rank) {
+        if (connections_[rank].has_ended()) continue;
+        poll.on(connections_[rank].socket().get(), [this, rank] { hear(rank); });
+      }
+      wait(poll, std::min({dismiss_at_, kill_at_, abandon_at_, warn_at_}));
+      if (!is_ending_) look_for_trouble();
+      if (now() >= kill_at_) kill_ranks();
+    }
+  }
+
+  void hear(int rank) {
+    Connection& connection = connections_[rank];
+    connection.read();
+    while (const std::optional<Message> message = connection.next()) {
+      switch (message->kind) {
+        case MessageKind::kOutput: console_.write(rank, STDOUT_FILENO, message->body); break;
+        case MessageKind::kErrors: console_.write(rank, STDERR_FILENO, message->body); break;
+        case MessageKind::kMilestone:
+          roster_.reach(rank, static_cast<Milestone>(message->body[0]));
+          break;
+        case MessageKind::kExit: roster_.exit(rank, RankExit::decode(message->body)); break;
+        default: break;
+      }
+    }
+    if (!connection.has_ended()) return;
+    roster_.lose(rank);
+    ++finished_;
+  }
+
+  void look_for_trouble() {
+    if (console_.has_lost_reader()) {
+      outcome_.stopped_by = SIGPIPE;
+      return end_ranks(SIGTERM, kGraceAfterFailure);
+    }
+    if (const std::optional<Failure> failure = roster_.first_failure()) {
+      if (failure->is_ranks_own) mute_driver();
+      dismiss_at_ = std::min(dismiss_at_, now() + kWaitForCulprit);
+      if (roster_.is_blame_open() && now() < dismiss_at_) return;
+      latecomers_ = roster_.latecomers();
+      roster_.dismiss();
+      return end_ranks(SIGTERM, failure->is_ranks_own ? kGraceAfterFailure : grace());
+    }
+    if (!roster_.has_rank_in_init()) {
+      warn_at_ = kNever;
+    } else if (warn_at_ == kNever && !has_warned_) {
+      warn_at_ = now() + kStartPatience;
+    } else if (now() >= warn_at_) {
+      if (const std::string late = roster_.latecomers(); !late.empty()) console_.note(late);
+      warn_at_ = kNever;
+      has_warned_ = true;
+    }
+  }
+
+  void on_signal(int number) {
+    switch (number) {
+      case SIGCHLD: return driver_.check();
+      case SIGPIPE: return;
+      case SIGTSTP:
+        signal_ranks(SIGSTOP);
+        raise(SIGSTOP);
+        return;
+      case SIGCONT:
+      case SIGUSR1:
+      case SIGUSR2: return signal_ranks(number);
+      default: break;
+    }
+    if (!is_ending_) {
+      outcome_.stopped_by = number;
+      interrupted_at_ = now();
+      mute_driver();
+      end_ranks(number, grace());
+    } else if (number == SIGINT && now() > interrupted_at_ + milliseconds(200)) {
+      kill_ranks();  // but `timeout` sends each signal twice in a row
+    }
+  }
+
+  [[nodiscard]] seconds grace() const { return seconds(launch_.options.grace_seconds); }
+
+  void signal_ranks(int number) const {
+    if (!has_started_) return;
+    for (const Connection& connection : connections_) {
+      if (connection.has_ended()) continue;
+      connection.send(MessageKind::kSignal, std::string(1, static_cast<char>(number)));
+    }
+  }
+
+  void end_ranks(int signal, seconds wait) {
+    is_ending_ = true;
+    dismiss_at_ = warn_at_ = kNever;
+    kill_at_ = now() + std::min(wait, grace());
+    signal_ranks(signal);
+    signal_ranks(SIGCONT);
+  }
+
+  void kill_ranks() {
+    was_killing_needed_ = true;
+    signal_ranks(SIGKILL);
+    kill_at_ = kNever;
+    abandon_at_ = std::min(abandon_at_, now() + kWaitAfterSignal);
+  }
+
+  /// Its account of a failure that we can explain ourselves is pages long.
+  void mute_driver() {
+    driver_.drain();
+    if (!launch_.options.verbose) driver_.mute();
+  }
+
+  void give_up(std::string reason) {
+    if (!std::exchange(is_ending_, true)) problem_ = std::move(reason);
+    if (!driver_.exit()) mute_driver();
+  }
+
+  void see_driver_out() {
+    connections_.clear();
+    // After a success it may have an epilogue to run, for as long as that takes.
+    Time deadline = !is_ending_ ? kNever : has_started_ ? now() + kWaitAfterSignal : now();
+    for (int signal = SIGTERM; !driver_.exit();) {
+      if (is_ending_) deadline = std::min(deadline, now() + kWaitAfterSignal);
+      if (now() >= deadline) {
+        driver_.send(std::exchange(signal, SIGKILL));
+        deadline = now() + kWaitAfterSignal;
+      }
+      Poll poll;
+      wait(poll, deadline);
+    }
+    driver_.drain();
+  }
+
+  Outcome conclude() {
+    console_.finish();
+    const int drivers = driver_.exit().value_or(Exit()).status();
+    outcome_.failure = roster_.first_failure();
+    const std::optional<Failure>& failure = outcome_.failure;
+    if (const int signal = outcome_.stopped_by; signal != 0) {
+      // Ranks that have handled the signal decide the status.
+      const bool was_handled = has_started_ && !was_killing_needed_ && signal != SIGPIPE;
+      outcome_.status = !was_handled ? 128 + signal : failure ? failure->status : 0;
+      if (signal == SIGPIPE || outcome_.status == 0) return std::move(outcome_);
+      console_.note(fmt::format("the job was ended by {}{}", signal_name(signal),
+                                was_killing_needed_ ? ", and ranks that went on were killed" : ""));
+    } else if (failure) {
+      if (!latecomers_.empty()) console_.note(latecomers_);
+      console_.note(failure->message);
+      outcome_.status = failure->is_ranks_own || drivers == 0 ? failure->status : drivers;
+    } else if (!problem_.empty()) {
+      console_.note(problem_);
+      outcome_.status = 1;
+    } else if (drivers != 0) {
+      console_.note(fmt::format("{} ended with status {}", launch_.driver_name, drivers));
+      outcome_.status = drivers;
+    }
+    return std::move(outcome_);
+  }
+
+  Launch launch_;
+  int size_;
+  Signals signals_{signals_to_handle()};
+  std::optional<Lobby> lobby_;
+  Console console_;
+  Roster roster_;
+  std::vector<Connection> connections_;  // by rank
+  DriverProcess driver_;
+  Outcome outcome_;
+
+  int arrived_ = 0;
+  int finished_ = 0;
+  bool has_started_ = false;
+  bool is_ending_ = false;
+  bool was_killing_needed_ = false;
+  bool has_warned_ = false;
+  std::string problem_;  // that kept the ranks from starting
+  std::string latecomers_;
+
+  Time interrupted_at_{};
+  Time warn_at_ = kNever;
+  Time dismiss_at_ = kNever;
+  Time kill_at_ = kNever;
+  Time abandon_at_ = kNever;
+};
+
+}  // namespace
+
+Outcome run_job(Launch launch, Lobby lobby) {
+  return Job(std::move(launch), std::move(lobby)).run();
+}
+
+}  // namespace roundel::launcher

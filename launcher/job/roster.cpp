@@ -1,0 +1,123 @@
+#include "launcher/job/roster.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "runtime/host/text.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+std::string describe_exit(const RankExit& report) {
+  const Exit& exit = report.exit;
+  std::string text = exit.signal == 0 ? fmt::format("exited with status {}", exit.code)
+                                      : "was ended by " + signal_name(exit.signal);
+  if (report.was_interrupted) return text + ", after the scheduler or MPI had told it to end";
+  if (exit.signal == SIGKILL) text += ", as happens when a host or a job runs out of memory";
+  return text;
+}
+
+}  // namespace
+
+Roster::Roster(const Shares& shares) {
+  for (const Share& share : shares) entries_.insert(entries_.end(), share.ranks, {share.host});
+}
+
+void Roster::arrive(int rank, std::string host) {
+  entries_[rank].host = std::move(host);
+  entries_[rank].has_arrived = true;
+}
+
+void Roster::reach(int rank, Milestone milestone) {
+  Entry& entry = entries_[rank];
+  in_init_ +=
+      (milestone == Milestone::kInInit ? 1 : 0) - (entry.milestone == Milestone::kInInit ? 1 : 0);
+  entry.milestone = milestone;
+  if (milestone == Milestone::kLeaving) return depart(entry);
+  entry.departure = 0;
+}
+
+void Roster::exit(int rank, const RankExit& report) {
+  Entry& entry = entries_[rank];
+  entry.report = report;
+  depart(entry);
+  const int status = report.exit.status();
+  if (status == 0 && !entry.milestone && !deserter_ && !is_dismissed_) deserter_ = rank;
+  const bool has_obeyed = is_dismissed_ && (status == 128 + SIGTERM || status == 128 + SIGKILL);
+  if (status != 0 && !has_obeyed) blame(rank);
+}
+
+void Roster::lose(int rank) {
+  Entry& entry = entries_[rank];
+  if (entry.report) return;
+  entry.is_lost = true;
+  depart(entry);
+  if (!is_dismissed_) blame(rank);
+}
+
+void Roster::depart(Entry& entry) {
+  if (entry.departure == 0) entry.departure = ++departures_;
+}
+
+void Roster::blame(int rank) {
+  if (!culprit_ || entries_[rank].departure < entries_[*culprit_].departure) culprit_ = rank;
+}
+
+std::optional<Failure> Roster::first_failure() const {
+  const auto named = [this](int rank, std::string_view what) {
+    return fmt::format("rank {} on {} {}", rank, entries_[rank].host, what);
+  };
+  if (deserter_ && has_rank_in_init()) {
+    return Failure{*deserter_, 1,
+                   named(*deserter_, "ended without calling init(), where others wait for it")};
+  }
+  if (!culprit_) return {};
+  const std::optional<RankExit>& report = entries_[*culprit_].report;
+  if (!report) {
+    return Failure{*culprit_, 1,
+                   named(*culprit_, "is lost: its supervisor was killed, or its host is down"),
+                   false};
+  }
+  return Failure{*culprit_, report->exit.status(), named(*culprit_, describe_exit(*report)),
+                 !report->was_interrupted};
+}
+
+bool Roster::is_blame_open() const {
+  return culprit_ && std::any_of(entries_.begin(), entries_.end(), [this](const Entry& entry) {
+           return !entry.report && !entry.is_lost && entry.departure != 0 &&
+                  entry.departure < entries_[*culprit_].departure;
+         });
+}
+
+std::string Roster::absentees() const {
+  return list([](const Entry& entry) { return !entry.has_arrived; });
+}
+
+std::string Roster::latecomers() const {
+  const std::string late = list([](const Entry& entry) { return !entry.milestone; });
+  if (!has_rank_in_init() || late.empty()) return {};
+  return fmt::format("init() is waiting for {}, where it has not been called", late);
+}
+
+std::string Roster::list(const std::function<bool(const Entry&)>& includes) const {
+  constexpr std::size_t kMostHostsNamed = 4;
+  std::vector<int> ranks;
+  Words hosts;
+  for (std::size_t rank = 0; rank < entries_.size(); ++rank) {
+    if (!includes(entries_[rank])) continue;
+    ranks.push_back(static_cast<int>(rank));
+    if (hosts.empty() || hosts.back() != entries_[rank].host) hosts.push_back(entries_[rank].host);
+  }
+  if (ranks.empty()) return {};
+  if (hosts.size() > kMostHostsNamed) {
+    hosts[kMostHostsNamed - 1] = fmt::format("and {} more", hosts.size() - kMostHostsNamed + 1);
+    hosts.resize(kMostHostsNamed);
+  }
+  return fmt::format("rank{} {} on {}", ranks.size() == 1 ? "" : "s", ranges_text(ranks),
+                     fmt::join(hosts, ", "));
+}
+
+}  // namespace roundel::launcher

@@ -1,0 +1,63 @@
+// How far each rank has got, and whose fault it is when a job fails.
+#pragma once
+
+#include "launcher/job/protocol.hpp"
+#include "runtime/host/milestone.hpp"
+
+namespace roundel::launcher {
+
+/// A plain value.
+struct Failure {
+  int rank;
+  int status;
+  std::string message;
+  bool is_ranks_own = true;  // and not the doing of the driver or the scheduler
+};
+
+/// One rank's failure makes the others' collectives fail, and they may be quicker to exit. So ranks
+/// are ordered by when they began to leave. A plain value.
+class Roster {
+ public:
+  explicit Roster(const Shares& shares);
+
+  void arrive(int rank, std::string host);
+  void reach(int rank, Milestone milestone);
+  void exit(int rank, const RankExit& report);
+  /// Its supervisor has gone. That is nothing new if it has exited.
+  void lose(int rank);
+  /// From now on, a rank that dies of a signal has only done as it was told.
+  void dismiss() { is_dismissed_ = true; }
+
+  [[nodiscard]] std::optional<Failure> first_failure() const;
+  /// Whether a rank that has begun to leave could yet prove to have failed first.
+  [[nodiscard]] bool is_blame_open() const;
+
+  /// Such as "ranks 2-3 on b", of those that have not arrived.
+  [[nodiscard]] std::string absentees() const;
+  [[nodiscard]] bool has_rank_in_init() const { return in_init_ > 0; }
+  /// A sentence on the ranks that others are waiting for in init(), or nothing.
+  [[nodiscard]] std::string latecomers() const;
+
+ private:
+  struct Entry {
+    std::string host;
+    bool has_arrived = false;
+    std::optional<Milestone> milestone{};
+    std::optional<RankExit> report{};
+    bool is_lost = false;
+    int departure = 0;  // its place in the order of leaving, from 1
+  };
+
+  void depart(Entry& entry);
+  void blame(int rank);
+  [[nodiscard]] std::string list(const std::function<bool(const Entry&)>& includes) const;
+
+  std::vector<Entry> entries_;
+  int departures_ = 0;
+  int in_init_ = 0;
+  std::optional<int> culprit_;
+  std::optional<int> deserter_;  // the first to succeed without calling init()
+  bool is_dismissed_ = false;
+};
+
+}  // namespace roundel::launcher

@@ -1,0 +1,89 @@
+// The `roundel` command.
+#include <fcntl.h>
+#include <fmt/format.h>
+
+#include <csignal>
+
+#include "launcher/check_build.hpp"
+#include "launcher/errors.hpp"
+#include "launcher/installation.hpp"
+#include "launcher/job/console.hpp"
+#include "launcher/rank/supervisor.hpp"
+#include "launcher/run.hpp"
+#include "launcher/system/hardware.hpp"
+#include "launcher/system/process.hpp"
+#include "runtime/host/origin.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+constexpr std::string_view kUsage =
+    R"(Usage:
+  roundel run [FLAGS] COMMAND...   Start a job: by default, a rank for each GPU
+  roundel doctor [FLAGS]           Show where ranks land, test their allreduce, and list problems
+  roundel --check-build [--json]   List what this installation supports
+  roundel --version
+
+`roundel run --help` lists the flags.
+)";
+
+int reply(std::string_view text) { return write_all(STDOUT_FILENO, text) ? 0 : 1; }
+
+int doctor(Options options) {
+  if (!options.command.empty()) throw BadInput("doctor takes flags only, and no command");
+  const Environment environment = current_environment();
+  const Starter starter = Origin::of(environment).starter;
+  if (starter != Starter::kNone && starter != Starter::kByHand) {
+    const Facts python = find_gpus(environment).empty() ? Facts() : ask_python(environment);
+    become(doctor_command(python), environment);
+  }
+  options.command = {own_path(), "doctor"};
+  options.tags_output = false;
+  return run(std::move(options));
+}
+
+int dispatch(Words arguments) {
+  if (arguments.empty())
+    throw BadInput(fmt::format("what shall it do?\n{}", kUsage.substr(0, kUsage.size() - 1)));
+  const std::string name = arguments.front();
+  if (name == "-h" || name == "--help" || name == "help") return reply(kUsage);
+  if (name == kRankCommand || name == kSurveyCommand) return supervise_rank(name == kSurveyCommand);
+  const bool is_flag = name.starts_with('-');
+  if (!is_flag && name != "run" && name != "doctor") {
+    const std::string hint = suggestion(name, Words{"run", "doctor"});
+    throw BadInput(fmt::format("there is no subcommand {}{}", cited(name),
+                               hint.empty() ? "; to start a job, put `run` before it" : hint));
+  }
+  if (!is_flag) arguments.erase(arguments.begin());
+  Options options = parse_options(is_flag ? "run" : name, arguments);
+  if (!options.reply.empty()) return reply(options.reply);
+  if (options.check_build) return reply(check_build(options.json));
+  if (is_flag) throw BadInput("to start a job, put `run` before the flags");
+  if (name == "doctor") return doctor(std::move(options));
+  if (options.command.empty()) {
+    throw BadInput("there is no command to run, as in: roundel run python train.py");
+  }
+  return run(std::move(options));
+}
+
+void undo_odd_inheritance() {
+  std::signal(SIGCHLD, SIG_DFL);
+  // A socket of ours would otherwise take the place of a closed standard stream.
+  for (int stream = 0; stream <= STDERR_FILENO; ++stream) {
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDWR);
+  }
+}
+
+}  // namespace
+}  // namespace roundel::launcher
+
+int main(int count, char** arguments) {
+  namespace launcher = roundel::launcher;
+  try {
+    launcher::undo_odd_inheritance();
+    return launcher::dispatch({arguments + 1, arguments + count});
+  } catch (const std::exception& error) {
+    launcher::say(std::string("error: ") + error.what());
+    return dynamic_cast<const launcher::BadInput*>(&error) != nullptr ? 2 : 1;
+  }
+}

@@ -1,0 +1,59 @@
+launcher_dependencies = [host, libraries['cli11'], libraries['json'], libraries['yaml']]
+
+# It links neither MPI nor CUDA, so that it can explain why those do not load.
+launcher_library = static_library(
+  'roundel_launcher',
+  'check_build.cpp',
+  'input/allocation.cpp',
+  'input/config_file.cpp',
+  'input/host_names.cpp',
+  'input/hosts.cpp',
+  'input/options.cpp',
+  'input/spelling.cpp',
+  'input/text_file.cpp',
+  'input/tuning.cpp',
+  'input/words.cpp',
+  'installation.cpp',
+  'job/console.cpp',
+  'job/driver_process.cpp',
+  'job/job.cpp',
+  'job/lobby.cpp',
+  'job/protocol.cpp',
+  'job/roster.cpp',
+  'job/screen.cpp',
+  'plan/command.cpp',
+  'plan/description.cpp',
+  'plan/driver.cpp',
+  'plan/job_environment.cpp',
+  'plan/layout.cpp',
+  'rank/setting.cpp',
+  'rank/supervisor.cpp',
+  'run.cpp',
+  'system/descriptor.cpp',
+  'system/hardware.cpp',
+  'system/network.cpp',
+  'system/process.cpp',
+  dependencies: launcher_dependencies,
+  # Nothing here is hot, and CLI11 and nlohmann-json are slow to optimise.
+  override_options: ['optimization=' + (get_option('optimization') == '0' ? '0' : '1')],
+)
+is_mpich = compiler.has_header_symbol(
+  'mpi.h',
+  'MPICH_VERSION',
+  args: no_mpi_cxx,
+  dependencies: libraries['mpi'],
+)
+mpi_family = static_library(
+  'roundel_mpi_family',
+  'plan/mpi_family.cpp',
+  cpp_args: '-DROUNDEL_BUILT_WITH_MPICH=@0@'.format(is_mpich.to_int()),
+  include_directories: includes,
+)
+launcher = declare_dependency(
+  link_with: [launcher_library, mpi_family],
+  dependencies: launcher_dependencies,
+)
+
+executable('roundel', 'main.cpp', dependencies: launcher, install: true)
+# The launcher looks for this in its own folder.
+executable('roundel-doctor', link_whole: doctor_library, dependencies: instance, install: true)

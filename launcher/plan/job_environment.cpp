@@ -1,0 +1,64 @@
+#include "launcher/plan/job_environment.hpp"
+
+#include <fmt/format.h>
+
+#include "launcher/errors.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+void refuse_nesting(const Origin& origin) {
+  // One task of srun's is how people get a shell on a compute node.
+  const bool is_rank = origin.starter == Starter::kSrun || origin.starter == Starter::kTorchrun
+                           ? origin.size > 1 || origin.is_roundel_run
+                           : origin.offers_mpi() && origin.starter != Starter::kOtherPmi;
+  if (!is_rank) return;
+  throw BadInput(
+      fmt::format("this process is already a task of {}, and each task would start a whole job. "
+                  "Use only one of "
+                  "the two",
+                  origin.is_roundel_run ? "`roundel run`" : name_of(origin.starter)));
+}
+
+}  // namespace
+
+Environment job_environment(Environment own, const Options& options) {
+  const Origin origin = Origin::of(own);
+  refuse_nesting(origin);
+  const bool is_in_step = origin.offers_mpi() || origin.starter == Starter::kSrun;
+  std::erase_if(own, [is_in_step](const auto& variable) {
+    const std::string& name = variable.first;
+    const bool is_pmi =
+        name.starts_with("PMI_") || (name.starts_with("PMIX_") && !name.starts_with("PMIX_MCA_"));
+    return name.starts_with("_ROUNDEL_") || name == "TORCHELASTIC_RUN_ID" || (is_pmi && is_in_step);
+  });
+  // PBS sets this by itself, to all the CPUs of the host.
+  if (own.contains("PBS_NODEFILE") && value_of(own, "OMP_NUM_THREADS") == value_of(own, "NCPUS")) {
+    own.erase("OMP_NUM_THREADS");
+  }
+  for (const auto& [name, value] : options.variables) own[name] = value;
+  return own;
+}
+
+Start start_for(const Options& options, const Driver& driver, const Environment& job,
+                Terminals terminals) {
+  Start start;
+  start.command = options.command;
+  start.gpus = options.gpus;
+  start.shares_cores = !options.binding_arguments;
+  start.grace_seconds = options.grace_seconds;
+  start.errors_go_to_terminal = terminals.errors;
+  // mpirun may put its own folder, and so another Python, first on the PATH. The next two are the
+  // user's choice over ours, and srun is not shown the last.
+  for (const char* name : {"PATH", "MASTER_ADDR", "MASTER_PORT", "SLURM_CPUS_PER_TASK"}) {
+    if (!value_of(job, name).empty()) start.variables[name] = value_of(job, name);
+  }
+  // A rank's standard output is always a terminal, but this one leads to a file.
+  if (!terminals.output && !terminals.errors) start.variables["TERM"] = "dumb";
+  for (const char* name : {"OMP_NUM_THREADS", "OMP_PLACES"}) {
+    if (driver.starter() == Starter::kJsrun && !job.contains(name)) start.unset.emplace_back(name);
+  }
+  return start;
+}
+
+}  // namespace roundel::launcher

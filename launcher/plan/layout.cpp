@@ -1,0 +1,144 @@
+#include "launcher/plan/layout.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+#include <unordered_map>
+
+#include "launcher/errors.hpp"
+#include "runtime/host/text.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+struct Candidate {
+  Share share;
+  std::optional<int> slots;  // that the user gave
+  std::optional<int> gpus;   // that the scheduler gave
+  int weight = 1;
+};
+
+using Candidates = std::vector<Candidate>;
+
+Candidates candidates_of(const Options& options, const Allocation& allocation) {
+  const auto from_node = [&](const Node& node) {
+    const int cpus = allocation.scheduler == Scheduler::kPbs ? 0 : node.slots;
+    return Candidate{{node.name, 0, cpus}, options.slots_per_host, node.gpus, node.slots};
+  };
+  Candidates candidates;
+  if (options.hosts.empty()) {
+    for (const Node& node : allocation.nodes) candidates.push_back(from_node(node));
+    if (candidates.empty()) candidates.push_back({{"localhost"}, options.slots_per_host, {}});
+    return candidates;
+  }
+  std::unordered_map<std::string_view, const Node*> allocated;
+  for (const Node& node : allocation.nodes) allocated.emplace(node.name, &node);
+  for (const Host& host : options.hosts) {
+    const auto node = allocated.find(host.name);
+    candidates.push_back(node == allocated.end()
+                             ? Candidate{{host.name}, options.slots_per_host, {}}
+                             : from_node(*node->second));
+    if (host.slots) candidates.back().slots = host.slots;
+  }
+  return candidates;
+}
+
+/// In proportion to the weights. What is left over goes to the largest remainders, first host
+/// first.
+void spread(std::int64_t ranks, std::vector<Candidate*> open) {
+  std::int64_t total = 0;
+  for (const Candidate* one : open) total += one->weight;
+  std::int64_t left = ranks;
+  for (Candidate* one : open) {
+    one->share.ranks = static_cast<int>(ranks * one->weight / total);
+    left -= one->share.ranks;
+  }
+  std::stable_sort(open.begin(), open.end(), [&](const Candidate* one, const Candidate* other) {
+    return ranks * one->weight % total > ranks * other->weight % total;
+  });
+  for (std::size_t index = 0; left > 0; --left) ++open[index++]->share.ranks;
+}
+
+void place_given_count(int ranks, Candidates& candidates) {
+  int left = ranks;
+  std::vector<Candidate*> open;
+  for (Candidate& one : candidates) {
+    if (!one.slots) open.push_back(&one);
+    one.share.ranks = std::min(left, one.slots.value_or(0));
+    left -= one.share.ranks;
+  }
+  if (left == 0) return;
+  if (open.empty()) {
+    throw BadInput(fmt::format("-np is {}, but the hosts have {} in all", ranks,
+                               counted(ranks - left, "slot")));
+  }
+  spread(left, std::move(open));
+}
+
+/// Returns what the counts that we chose were based on, if there were any.
+std::string_view place_by_hardware(const Options& options, Candidates& candidates,
+                                   const Survey& survey) {
+  std::vector<std::pair<Candidate*, Shape>> open;
+  Shares unknown;
+  for (Candidate& one : candidates) {
+    if (!options.gpus.empty()) one.gpus = static_cast<int>(options.gpus.size());
+    one.share.ranks = one.slots.value_or(0);
+    if (one.slots) continue;
+    open.emplace_back(&one, Shape{one.gpus.value_or(0)});
+    if (!one.gpus) unknown.push_back({one.share.host, 1, one.share.allotted_cpus});
+  }
+  if (open.empty()) return {};
+  const std::vector<Shape> found = unknown.empty() ? std::vector<Shape>() : survey(unknown);
+  auto next = found.begin();
+  std::size_t with_gpus = 0;
+  for (auto& [one, shape] : open) {
+    if (!one->gpus) shape = *next++;
+    with_gpus += shape.gpus > 0 ? 1 : 0;
+  }
+  for (auto& [one, shape] : open) one->share.ranks = with_gpus > 0 ? shape.gpus : shape.numa_nodes;
+  if (with_gpus == 0) return "one for each NUMA node, since no GPU is visible; -np sets the count";
+  return with_gpus == open.size() ? "one for each GPU"
+                                  : "one for each GPU, and none on the hosts that have no GPU";
+}
+
+}  // namespace
+
+int count_ranks(const Shares& shares) {
+  return std::accumulate(shares.begin(), shares.end(), 0,
+                         [](int sum, const Share& share) { return sum + share.ranks; });
+}
+
+bool is_even(const Shares& shares) {
+  return std::all_of(shares.begin(), shares.end(),
+                     [&](const Share& share) { return share.ranks == shares.front().ranks; });
+}
+
+Layout lay_out(const Options& options, const Allocation& allocation, const Survey& survey) {
+  Candidates candidates = candidates_of(options, allocation);
+  std::string_view basis;
+  if (options.ranks) {
+    place_given_count(*options.ranks, candidates);
+  } else {
+    basis = place_by_hardware(options, candidates, survey);
+  }
+  Layout layout;
+  int ranks = 0;
+  for (Candidate& one : candidates) {
+    if (one.share.ranks > kMostRanksOnHost) {
+      throw BadInput(fmt::format("{} would have {} ranks, and the limit is {}", one.share.host,
+                                 one.share.ranks, kMostRanksOnHost));
+    }
+    ranks += one.share.ranks;
+    if (ranks > kMostRanks) throw BadInput(fmt::format("the limit is {} ranks", kMostRanks));
+    if (one.share.ranks > 0) layout.shares.push_back(std::move(one.share));
+  }
+  if (!basis.empty()) {
+    const std::size_t hosts = layout.shares.size();
+    layout.note = fmt::format("{}{}, {}", counted(ranks, "rank"),
+                              hosts > 1 ? " on " + counted(hosts, "host") : "", basis);
+  }
+  return layout;
+}
+
+}  // namespace roundel::launcher

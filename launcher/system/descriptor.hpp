@@ -1,0 +1,93 @@
+// File descriptors, and waiting on several. Failures of the system throw std::system_error.
+#pragma once
+
+#include <poll.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <functional>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace roundel::launcher {
+
+// The launcher has one thread, so none of its types has a lock.
+
+using Time = std::chrono::steady_clock::time_point;
+inline constexpr Time kNever = Time::max();
+inline Time now() { return std::chrono::steady_clock::now(); }
+
+/// Returns `result`, unless it is negative.
+int checked(int result, const char* call);
+std::string error_text(int code);
+
+class Descriptor {
+ public:
+  Descriptor() = default;
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Descriptor() {
+    if (is_open()) close(number_);
+  }
+
+  [[nodiscard]] bool is_open() const { return number_ >= 0; }
+  [[nodiscard]] int get() const { return number_; }
+
+  /// What has arrived. At the end of the data, or after an error, it closes this.
+  std::string read_some();
+
+ private:
+  int number_ = -1;
+};
+
+/// Blocks until all is written. If that fails it returns false, and errno says why.
+bool write_all(int descriptor, std::string_view bytes);
+
+/// Neither end survives exec.
+struct Pipe {
+  static Pipe open();
+  /// A raw terminal, at which programs do not hold their output back; or else a pipe.
+  static Pipe open_terminal(int columns, int rows);
+
+  Descriptor reader;
+  Descriptor writer;
+};
+
+/// One round of an event loop.
+class Poll {
+ public:
+  /// A descriptor that is closed is skipped.
+  void on(int descriptor, std::function<void()> handler, short events = POLLIN);
+  /// Calls the handlers of those that are ready, in order, and says whether there were any.
+  bool wait_until(Time deadline);
+
+ private:
+  std::vector<pollfd> watched_;
+  std::vector<std::function<void()>> handlers_;
+};
+
+/// Blocks the signals, for good, and makes them readable instead.
+class Signals {
+ public:
+  struct Received {
+    int number;
+    pid_t sender;
+  };
+
+  explicit Signals(const std::vector<int>& numbers);
+
+  [[nodiscard]] int descriptor() const { return descriptor_.get(); }
+  std::optional<Received> take();
+
+ private:
+  Descriptor descriptor_;
+};
+
+}  // namespace roundel::launcher

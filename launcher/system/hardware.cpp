@@ -1,0 +1,34 @@
+#include "launcher/system/hardware.hpp"
+
+#include <algorithm>
+
+#include "launcher/system/network.hpp"
+#include "launcher/system/process.hpp"
+#include "runtime/host/cores.hpp"
+#include "runtime/host/gpus.hpp"
+#include "runtime/host/text.hpp"
+
+namespace roundel::launcher {
+
+Words find_gpus(const Environment& environment) {
+  int devices = count_gpu_devices();
+  // WSL has none, and elsewhere the driver may not have made them yet.
+  if (devices == 0 && !environment.contains("CUDA_VISIBLE_DEVICES")) {
+    const std::string program = find_program("nvidia-smi", value_of(environment, "PATH"));
+    const std::string list = program.empty() ? "" : capture({program, "-L"}, environment).output;
+    for (const std::string_view line : split(list, '\n'))
+      devices += line.starts_with("GPU ") ? 1 : 0;
+  }
+  return visible_gpus(environment, devices);
+}
+
+Shape shape_of_this_host(const Environment& environment) {
+  return {static_cast<int>(find_gpus(environment).size()), count_numa_nodes(cores_of(own_cpus()))};
+}
+
+bool is_this_host(std::string_view name, const Environment& environment) {
+  return name == kLoopback || is_same_host(name, "localhost") ||
+         is_same_host(name, own_host_name()) || name == value_of(environment, "SLURMD_NODENAME");
+}
+
+}  // namespace roundel::launcher

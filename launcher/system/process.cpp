@@ -1,0 +1,164 @@
+#include "launcher/system/process.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <csignal>
+#include <fstream>
+#include <thread>
+
+#include "launcher/errors.hpp"
+#include "runtime/host/text.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+using namespace std::chrono_literals;
+
+std::vector<char*> pointers_to(Words& words) {
+  std::vector<char*> pointers;
+  pointers.reserve(words.size() + 1);
+  for (std::string& word : words) pointers.push_back(word.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+std::vector<pid_t> list_children() {
+  std::vector<pid_t> children;
+  std::error_code gone;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc", gone)) {
+    const std::optional<int> id = whole_number(entry.path().filename().native());
+    if (!id) continue;
+    std::string line;
+    std::getline(std::ifstream(entry.path() / "stat"), line, '\0');
+    // The state and the parent follow the name, which may hold anything.
+    const auto fields = words_of(std::string_view(line).substr(line.rfind(')') + 1));
+    if (fields.size() > 1 && whole_number(fields[1]) == getpid()) children.push_back(*id);
+  }
+  return children;
+}
+
+}  // namespace
+
+std::filesystem::path own_path() { return std::filesystem::read_symlink("/proc/self/exe"); }
+
+std::string own_host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+std::string find_program(std::string_view name, std::string_view folders) {
+  for (const std::string_view folder : split(folders, ':')) {
+    const std::filesystem::path path = std::filesystem::path(folder) / name;
+    std::error_code absent;
+    if (!folder.empty() && is_regular_file(path, absent) && access(path.c_str(), X_OK) == 0) {
+      return path;
+    }
+  }
+  return {};
+}
+
+void become(const Words& arguments, const Environment& environment) {
+  Words words = arguments;
+  Words entries;
+  for (const auto& [name, value] : environment)
+    entries.push_back(fmt::format("{}={}", name, value));
+  std::vector<char*> variables = pointers_to(entries);
+  environ = variables.data();  // so that its PATH is the one searched
+  sigset_t none;
+  sigemptyset(&none);
+  pthread_sigmask(SIG_SETMASK, &none, nullptr);
+  // execvp would give a Python file that lacks a #! line to the shell.
+  const bool is_script = words[0].ends_with(".py");
+  const bool has_path = words[0].find('/') != std::string::npos;
+  (is_script && has_path ? execv : execvp)(words[0].c_str(), pointers_to(words).data());
+  const int code = errno;
+  write_all(STDERR_FILENO,
+            fmt::format("roundel: cannot run {}: {}{}\n", cited(words[0]), error_text(code),
+                        is_script ? "; put python before it" : ""));
+  _exit(code == ENOENT ? 127 : 126);
+}
+
+pid_t spawn(const Spawn& request) {
+  const pid_t parent = getpid();
+  const pid_t child = checked(fork(), "fork");
+  if (child != 0) {
+    if (!request.leads_session) setpgid(child, child);  // before anyone signals the group
+    return child;
+  }
+  request.leads_session ? setsid() : setpgid(0, 0);
+  prctl(PR_SET_PDEATHSIG, request.signal_when_orphaned);
+  if (getppid() != parent) _exit(1);
+  dup2(request.input, STDIN_FILENO);
+  dup2(request.output, STDOUT_FILENO);
+  dup2(request.errors, STDERR_FILENO);
+  // A shell ignores these in what it starts with &, and Python then would too.
+  for (const int number : {SIGINT, SIGQUIT}) std::signal(number, SIG_DFL);
+  become(request.arguments, request.environment);
+}
+
+Exit Exit::from_wait_status(int status) {
+  return WIFSIGNALED(status) ? Exit{0, WTERMSIG(status)} : Exit{WEXITSTATUS(status), 0};
+}
+
+std::string signal_name(int number) {
+  static const std::map<int, std::string> names{
+      {SIGABRT, "SIGABRT"}, {SIGBUS, "SIGBUS"},   {SIGFPE, "SIGFPE"},   {SIGHUP, "SIGHUP"},
+      {SIGILL, "SIGILL"},   {SIGINT, "SIGINT"},   {SIGKILL, "SIGKILL"}, {SIGPIPE, "SIGPIPE"},
+      {SIGQUIT, "SIGQUIT"}, {SIGSEGV, "SIGSEGV"}, {SIGTERM, "SIGTERM"}, {SIGUSR1, "SIGUSR1"},
+      {SIGUSR2, "SIGUSR2"}, {SIGXCPU, "SIGXCPU"}};
+  const auto name = names.find(number);
+  return name == names.end() ? fmt::format("signal {}", number) : name->second;
+}
+
+std::optional<Exit> reap(pid_t child) {
+  std::optional<Exit> exit;
+  int status = 0;
+  for (pid_t ended = 0; (ended = waitpid(-1, &status, WNOHANG)) > 0;) {
+    if (ended == child) exit = Exit::from_wait_status(status);
+  }
+  return exit;
+}
+
+void adopt_orphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
+
+void kill_descendants() {
+  // Each generation becomes our children as the one before it dies.
+  for (const Time deadline = now() + 2s; now() < deadline; std::this_thread::sleep_for(2ms)) {
+    reap(0);
+    if (waitpid(-1, nullptr, WNOHANG) < 0) return;
+    for (const pid_t child : list_children()) kill(child, SIGKILL);
+  }
+}
+
+Captured capture(const Words& arguments, const Environment& environment) {
+  Pipe output = Pipe::open();
+  Pipe errors = Pipe::open();
+  const Descriptor nothing(open("/dev/null", O_RDONLY | O_CLOEXEC));
+  const pid_t child = spawn({arguments, environment, nothing.get(), output.writer.get(),
+                             errors.writer.get(), SIGKILL, true});
+  output.writer = {};
+  errors.writer = {};
+  Captured captured;
+  const Time deadline = now() + 60s;
+  while (output.reader.is_open() || errors.reader.is_open()) {
+    Poll poll;
+    poll.on(output.reader.get(), [&] { captured.output += output.reader.read_some(); });
+    poll.on(errors.reader.get(), [&] { captured.errors += errors.reader.read_some(); });
+    poll.wait_until(deadline);
+    if (now() < deadline && captured.output.size() + captured.errors.size() < 64 << 20) continue;
+    killpg(child, SIGKILL);
+    throw LaunchError(fmt::format("`{}` did not end within a minute, or within 64 MiB of output",
+                                  join_shell_words(arguments)));
+  }
+  int status = 0;
+  checked(waitpid(child, &status, 0), "waitpid");
+  captured.status = Exit::from_wait_status(status).status();
+  return captured;
+}
+
+}  // namespace roundel::launcher

@@ -1,0 +1,66 @@
+// Starting and ending processes. No shell is involved.
+#pragma once
+
+#include <filesystem>
+
+#include "launcher/input/words.hpp"
+#include "launcher/system/descriptor.hpp"
+#include "runtime/host/environment.hpp"
+
+namespace roundel::launcher {
+
+std::filesystem::path own_path();
+std::string own_host_name();
+
+/// In `folders`, which are separated by colons. Empty if it is in none.
+std::string find_program(std::string_view name, std::string_view folders);
+
+/// A plain value.
+struct Spawn {
+  Words arguments;
+  Environment environment;
+  int input = STDIN_FILENO;
+  int output = STDOUT_FILENO;
+  int errors = STDERR_FILENO;
+  int signal_when_orphaned = 0;
+  /// Either way it leads a process group. A session also cuts it off from the terminal.
+  bool leads_session = false;
+};
+
+/// The child has no signal blocked. If it cannot run the program, it says why on `errors` and
+/// exits as a shell would.
+pid_t spawn(const Spawn& request);
+/// The same, in place of this process.
+[[noreturn]] void become(const Words& arguments, const Environment& environment);
+
+/// How a process ended. A plain value.
+struct Exit {
+  int code = 0;
+  int signal = 0;
+
+  static Exit from_wait_status(int status);
+  /// As a shell gives it.
+  [[nodiscard]] int status() const { return signal == 0 ? code : 128 + signal; }
+};
+
+/// Such as "SIGKILL".
+std::string signal_name(int number);
+
+/// Collects every child that has ended, and gives the end of `child` if it is among them.
+std::optional<Exit> reap(pid_t child);
+
+/// From now on, the orphans among this process's descendants become its children.
+void adopt_orphans();
+/// Needs adopt_orphans(). It gives up on those that will not die within two seconds.
+void kill_descendants();
+
+struct Captured {
+  int status = 0;
+  std::string output;
+  std::string errors;
+};
+
+/// Runs a program to its end. Throws LaunchError if that takes over a minute.
+Captured capture(const Words& arguments, const Environment& environment);
+
+}  // namespace roundel::launcher

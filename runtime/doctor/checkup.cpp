@@ -1,0 +1,164 @@
+#include "runtime/doctor/checkup.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdio>
+
+#include "runtime/doctor/facts.hpp"
+#include "runtime/doctor/trial.hpp"
+#include "runtime/host/cores.hpp"
+#include "runtime/host/text.hpp"
+
+namespace roundel::doctor {
+namespace {
+
+using Texts = std::vector<std::string>;
+
+constexpr std::size_t kTrialMiB = 16;
+
+/// `rows` have their cells separated by tabs.
+std::string tabulate(const Texts& rows) {
+  std::vector<std::size_t> widths;
+  for (const std::string& row : rows) {
+    const std::vector<std::string_view> cells = split(row, '\t');
+    widths.resize(std::max(widths.size(), cells.size()));
+    for (std::size_t at = 0; at < cells.size(); ++at)
+      widths[at] = std::max(widths[at], cells[at].size());
+  }
+  std::string table;
+  for (const std::string& row : rows) {
+    std::string line;
+    auto width = widths.begin();
+    for (const std::string_view cell : split(row, '\t'))
+      line += fmt::format("{:{}}  ", cell, *width++);
+    table += fmt::format("{}\n", trimmed(line));
+  }
+  return table;
+}
+
+class Checkup {
+ public:
+  explicit Checkup(Runtime& runtime) : runtime_(runtime), place_(runtime.placement()) {}
+
+  bool run(const Environment& environment) {
+    const int device = choose_gpu(environment);
+    const Texts has_gpu = gather(device == kHost ? "no" : "yes");
+    const bool tries_gpus = std::count(has_gpu.begin(), has_gpu.end(), "no") == 0;
+    if (tries_gpus) {
+      try_allreduce(runtime_, device, sizeof(float), 1);  // which settles the path
+    } else if (device == kHost && std::count(has_gpu.begin(), has_gpu.end(), "yes") > 0) {
+      findings_.emplace_back(
+          "no GPU can be used here, though other ranks have one. Leave this host out, or see "
+          "whether nvidia-smi works on it");
+    }
+    Texts rows = gather(own_row(device, tries_gpus));
+    rows.insert(rows.begin(), "rank\thost\tlocal rank\tcores\tGPU\tdata path");
+    print(tabulate(rows) + "\n");
+
+    bool is_right = report_trials("CPU", kHost);
+    if (tries_gpus) is_right = report_trials("GPU", device) && is_right;
+    report_findings();
+    return is_right;
+  }
+
+ private:
+  void print(const std::string& text) const {
+    if (place_.rank != 0) return;
+    std::fputs(text.c_str(), stdout);
+    std::fflush(stdout);
+  }
+
+  /// Each rank's text, by rank.
+  Texts gather(std::string text) {
+    Request request;
+    request.kind = Kind::kAllgather;
+    request.operands.push_back(
+        {{text.data(), DType::kUInt8, {static_cast<std::int64_t>(text.size())}, {1}}, {}, {}});
+    const Ticket ticket = runtime_.submit(std::move(request), Then::kWait);
+    ticket.wait();
+    path_ = ticket.lane->path();
+    Texts texts;
+    const auto* next = reinterpret_cast<const char*>(ticket.operation->result.data.data());
+    for (const std::int64_t size : ticket.operation->result.rows_from) {
+      texts.emplace_back(next, next + size);
+      next += size;
+    }
+    return texts;
+  }
+
+  int choose_gpu(const Environment& environment) {
+    try {
+      return runtime_.binding().choose();
+    } catch (const CollectiveError& error) {
+      if (expects_gpu(environment)) findings_.emplace_back(error.what());
+      return kHost;
+    }
+  }
+
+  [[nodiscard]] std::string own_row(int device, bool tries_gpus) const {
+    std::array<char, 256> host{};
+    gethostname(host.data(), host.size() - 1);
+    const Cpus cpus = own_cpus();
+    std::string gpu = "none";
+    if (device != kHost) {
+      const gpu::DeviceInfo info = gpu::Device(gpu::load_api(), device).info();
+      gpu = fmt::format("cuda:{} {} at {}", device, info.name, info.bus_id);
+    }
+    std::string path(path_);
+    if (tries_gpus && place_.size > 1) {
+      path = runtime_.uses_nccl() ? "NCCL; for the CPU, " + path : "staged through " + path;
+    }
+    return fmt::format("{}\t{}\t{}\t{} (CPU {})\t{}\t{}", place_.rank, host.data(),
+                       place_.local_rank, cores_of(cpus).size(), ranges_text(cpus), gpu, path);
+  }
+
+  bool report_trials(std::string_view memory, int device) {
+    const Trial small = try_allreduce(runtime_, device, sizeof(float), 101);
+    const Trial large = try_allreduce(runtime_, device, kTrialMiB << 20, 5);
+    if (!small.is_right || !large.is_right) {
+      findings_.push_back(fmt::format(
+          "the sums on the {} are wrong, so do not train here. Test the host's memory and network, "
+          "and try {}",
+          memory, device == kHost ? "ROUNDEL_SHARED_MEMORY=0" : "NCCL_P2P_DISABLE=1"));
+    }
+    const Texts results = gather(small.is_right && large.is_right ? "right" : "wrong");
+    const bool is_right = std::count(results.begin(), results.end(), "wrong") == 0;
+    print(
+        fmt::format("Allreduce on the {}: sums {}; latency {:.1f} us for 4 B; bandwidth {:.2f} "
+                    "GB/s for {} MiB\n",
+                    memory, is_right ? "correct" : "WRONG", small.seconds * 1e6,
+                    static_cast<double>(kTrialMiB << 20) / large.seconds / 1e9, kTrialMiB));
+    return is_right;
+  }
+
+  void report_findings() {
+    const Texts own = gather(fmt::format("{}", fmt::join(findings_, "\n")));
+    Variants merged;
+    for (std::size_t rank = 0; rank < own.size(); ++rank) {
+      for (const std::string_view finding : split(own[rank], '\n')) {
+        if (!finding.empty()) merged[std::string(finding)].merge(RankSet(static_cast<int>(rank)));
+      }
+    }
+    // Rank 0's warnings speak for the whole job.
+    Texts lines = runtime_.log().warnings();
+    for (const auto& [finding, ranks] : merged) lines.push_back(ranks.describe() + ": " + finding);
+    print(lines.empty() ? "\nNo findings.\n"
+                        : fmt::format("\nFindings:\n- {}\n", fmt::join(lines, "\n- ")));
+  }
+
+  Runtime& runtime_;
+  Placement place_;
+  std::string_view path_;  // as of the last gather()
+  Texts findings_;
+};
+
+}  // namespace
+
+bool check_up(Runtime& runtime, const Environment& environment) {
+  return Checkup(runtime).run(environment);
+}
+
+}  // namespace roundel::doctor

@@ -1,0 +1,16 @@
+// What `roundel --check-build` can learn only from a program that links the runtime.
+#pragma once
+
+#include <string>
+
+#include "runtime/host/environment.hpp"
+
+namespace roundel::doctor {
+
+/// A line of the form name=value for each. It starts neither MPI nor a CUDA context.
+std::string list_facts(const Environment& environment);
+
+/// Whether the host seems to have a GPU, whatever CUDA makes of it.
+bool expects_gpu(const Environment& environment);
+
+}  // namespace roundel::doctor

@@ -1,0 +1,19 @@
+// The environment as a value, so that whatever depends on it can be tested.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+namespace roundel {
+
+using Environment = std::map<std::string, std::string, std::less<>>;
+
+Environment current_environment();
+
+/// Empty if it is not set.
+std::string_view value_of(const Environment& environment, std::string_view name);
+/// Nothing unless it is a whole number.
+std::optional<int> number_in(const Environment& environment, std::string_view name);
+
+}  // namespace roundel

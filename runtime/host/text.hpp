@@ -1,0 +1,30 @@
+// Small operations on the text of variables, flags and system files.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace roundel {
+
+inline constexpr std::string_view kBlanks = " \t\r\n";
+
+std::string_view trimmed(std::string_view text);
+std::string lower_case(std::string_view text);
+/// Keeps empty pieces, and gives one for empty text.
+std::vector<std::string_view> split(std::string_view text, char separator);
+std::vector<std::string_view> words_of(std::string_view text);
+
+/// Digits and nothing else, if they fit.
+std::optional<int> whole_number(std::string_view text);
+
+/// "0-2,5" for 0, 1, 2 and 5. Nothing for other text, or for a number above `most`.
+std::optional<std::vector<int>> parse_ranges(std::string_view text, int most);
+std::string ranges_text(std::span<const int> numbers);
+
+/// Such as "1 rank" or "3 ranks".
+std::string counted(std::size_t count, std::string_view noun);
+
+}  // namespace roundel

@@ -1,0 +1,138 @@
+#include "runtime/startup/findings.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "runtime/host/cores.hpp"
+#include "runtime/host/gpus.hpp"
+#include "runtime/host/text.hpp"
+
+namespace roundel {
+namespace {
+
+/// One resource set for the whole host, so that every rank sees every GPU.
+std::string jsrun_line(const Situation& at, int ranks) {
+  const std::string sets = fmt::format("jsrun -r1 -a{} -g{}", ranks, at.gpus);
+  if (at.lsf_cores < ranks) return sets + " -cALL_CPUS -brs";
+  return fmt::format("{} -c{} -bpacked:{}", sets, at.lsf_cores, at.lsf_cores / ranks);
+}
+
+std::string fix_for_idle_gpus(const Situation& at) {
+  if (at.origin.is_roundel_run) {
+    return "Leave out -np and the slot counts to use them all, or choose some with --gpus";
+  }
+  switch (at.origin.starter) {
+    case Starter::kJsrun:
+      return fmt::format("jsrun's -a is the ranks in a resource set, so use `{}`, or `roundel run`",
+                         jsrun_line(at, at.gpus));
+    case Starter::kSrun:
+      return fmt::format(
+          "Use `srun --ntasks-per-node={0} --gpus-per-node={0} --gpu-bind=none`, or `roundel run`",
+          at.gpus);
+    default:
+      return "Start the job with `roundel run`, which makes one rank for each GPU, or name the "
+             "ones that it is to have in CUDA_VISIBLE_DEVICES";
+  }
+}
+
+std::string find_idle_gpus(const Situation& at) {
+  if (at.gpus <= at.local_size) return {};
+  return fmt::format("the host has {} GPUs but only {}{}. {}", at.gpus,
+                     counted(at.local_size, "rank"),
+                     at.local_size == 1 ? ", so local_rank() is always 0 and one GPU is used" : "",
+                     fix_for_idle_gpus(at));
+}
+
+std::string find_pinning(const Situation& at) {
+  // Slurm's default of one CPU for each task confines the whole job, and not only the rank.
+  const bool is_slurm = at.origin.starter == Starter::kSrun;
+  const int cores = is_slurm ? at.installed_cores : at.host_cores;
+  const int share = cores / at.local_size;
+  if (at.own_cores > 1 || share < 2 || !(is_slurm || at.origin.offers_mpi())) return {};
+  std::string fix;
+  if (is_slurm) {
+    fix =
+        fmt::format("Ask for more with --cpus-per-task (up to {}), of both sbatch and srun", share);
+  } else if (at.origin.is_roundel_run) {
+    return {};  // it has shared out all that the user gave it
+  } else if (at.origin.starter == Starter::kJsrun) {
+    fix =
+        fmt::format("Use `{}`, or `roundel run`", jsrun_line(at, std::max(at.local_size, at.gpus)));
+  } else {
+    fix = fmt::format(
+        "Start the job with `roundel run`, or with `mpirun --bind-to none` and OMP_NUM_THREADS={}",
+        share);
+  }
+  return fmt::format(
+      "each rank is pinned to one core of the host's {}, which its compute threads and data "
+      "loaders must share. {}",
+      cores, fix);
+}
+
+std::string find_crowded_threads(const Situation& at) {
+  const int cpus = std::min(at.own_cpus * at.local_size, at.host_cpus);
+  const std::int64_t threads = std::int64_t{at.threads} * at.local_size;
+  if (at.threads == 1 || threads < std::max(2 * cpus, cpus + 3)) return {};
+  const int share = std::max(
+      1, std::min({at.own_cores, at.host_cores / at.local_size, at.host_cpus / at.local_size}));
+  return fmt::format(
+      "{} compute threads ({} with {}) share {}, and will wait for each other. Set "
+      "OMP_NUM_THREADS={}, which `roundel run` does if it is unset",
+      threads, counted(at.local_size, "rank"), at.threads, counted(cpus, "CPU"), share);
+}
+
+}  // namespace
+
+Situation Situation::here(const Environment& environment, int local_size, int threads) {
+  const auto size = [](const auto& things) { return static_cast<int>(things.size()); };
+  const Cpus own = roundel::own_cpus();
+  const Cpus permitted = permitted_cpus();
+  if (threads == 0) {
+    // It may list a count for each level of nesting.
+    const std::string_view outer = split(value_of(environment, "OMP_NUM_THREADS"), ',').front();
+    threads = whole_number(trimmed(outer)).value_or(size(own));
+  }
+  const std::vector<std::string_view> lsf = words_of(value_of(environment, "LSB_MCPU_HOSTS"));
+  return {.origin = Origin::of(environment),
+          .local_size = local_size,
+          .gpus = size(visible_gpus(environment, count_gpu_devices())),
+          .threads = threads,
+          .own_cpus = size(own),
+          .own_cores = size(cores_of(own)),
+          .host_cpus = std::min(size(permitted), cpu_quota().value_or(size(permitted))),
+          .host_cores = size(cores_of(permitted)),
+          .installed_cores = size(cores_of(online_cpus())),
+          .lsf_cores = lsf.empty() ? 0 : whole_number(lsf.back()).value_or(0)};
+}
+
+Findings examine(const Situation& situation) {
+  Findings findings{{"gpus", find_idle_gpus(situation)},
+                    {"pinning", find_pinning(situation)},
+                    {"threads", find_crowded_threads(situation)}};
+  std::erase_if(findings, [](const auto& finding) { return finding.second.empty(); });
+  return findings;
+}
+
+std::string explain_lone_tasks(const Origin& origin, std::string_view library) {
+  if (!origin.offers_mpi()) {
+    return fmt::format(
+        "{} says that there are {} processes, but no MPI launcher started them, so each would "
+        "train alone. Start the job with `roundel run`, which sets RANK and WORLD_SIZE too; for "
+        "one process, unset those",
+        name_of(origin.starter), origin.size);
+  }
+  std::string fix = "Put that MPI's own mpirun first on the PATH, or build Roundel with this one";
+  if (origin.starter == Starter::kSrun) {
+    fix = fmt::format("Use `srun --mpi={}` (see `srun --mpi=list`), or `roundel run --mpi`",
+                      library.starts_with("Open MPI") ? "pmix" : "pmi2");
+  } else if (origin.starter == Starter::kJsrun) {
+    fix = "Load the module of Spectrum MPI, and build Roundel with it";
+  }
+  return fmt::format(
+      "{} started {} tasks, but MPI gives a world of 1, so each would train alone: Roundel's MPI, "
+      "{}, cannot talk to it. {}",
+      name_of(origin.starter), origin.size, library, fix);
+}
+
+}  // namespace roundel

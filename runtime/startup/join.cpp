@@ -1,0 +1,75 @@
+#include "runtime/startup/join.hpp"
+
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "ops/mpi/mpi_transport.hpp"
+#include "ops/net/lone_transport.hpp"
+#include "runtime/host/milestone.hpp"
+#include "runtime/startup/watch.hpp"
+
+namespace roundel {
+namespace {
+
+using Step = StartupWatch::Step;
+
+constexpr StartupWatch::Seconds kPatience{30};
+
+// A child inherits the launcher's variables, and MPI would abort the job over the second claim.
+void claim_rank(const Environment& environment) {
+  constexpr const char* kOwner = "_ROUNDEL_RANK_PROCESS";
+  const std::string self = std::to_string(getpid());
+  if (const auto owner = environment.find(kOwner); owner == environment.end()) {
+    setenv(kOwner, self.c_str(), 1);  // NOLINT(concurrency-mt-unsafe): as MPI_Init does
+  } else if (owner->second != self) {
+    throw CollectiveError(
+        "this process was started by a rank, as a DataLoader worker is, and cannot join the job; "
+        "move init() under `if __name__ == '__main__':`");
+  }
+}
+
+StartupWatch::Report report_slow_start(Settings settings, int rank) {
+  settings.log_level = static_cast<std::size_t>(Log::Level::kWarning);  // a hang is never silent
+  return [log = Log(settings, rank)](const std::string& message, bool is_past_limit) {
+    if (!is_past_limit) return log.write(Log::Level::kWarning, message);
+    log.write(Log::Level::kFatal, message + ". That is the limit set by ROUNDEL_START_TIMEOUT");
+    std::_Exit(1);
+  };
+}
+
+}  // namespace
+
+std::shared_ptr<Runtime> join_job(const Environment& environment, const WaitOptions& options,
+                                  int threads, bool is_first) {
+  const Origin origin = Origin::of(environment);
+  const bool was_started = mpi::is_started();
+  std::optional<StartupWatch> watch;
+  std::unique_ptr<Transport> transport;
+  if (was_started || origin.offers_mpi()) {
+    claim_rank(environment);
+    tell_supervisor(environment, Milestone::kInInit);
+    const Settings settings = Settings::read(environment);
+    watch.emplace(kPatience, StartupWatch::Seconds(settings.start_timeout),
+                  report_slow_start(settings, origin.rank));
+    mpi::start();
+    watch->enter(was_started ? Step::kOtherRanks : Step::kFirstMessages);
+    transport = mpi::connect(options.check_interrupt);
+    watch->enter(Step::kSetUp);
+  } else {
+    // MPI_Init takes a good part of a second and may fork a daemon.
+    transport = std::make_unique<net::LoneTransport>();
+  }
+  const Placement placement = Placement::of(transport->rank(), transport->hosts());
+  if (origin.size > 1 && placement.size == 1) {
+    throw CollectiveError(explain_lone_tasks(origin, mpi::library_name()));
+  }
+  const Findings findings =
+      is_first ? examine(Situation::here(environment, placement.local_size, threads)) : Findings();
+  auto runtime =
+      std::make_shared<Runtime>(std::move(transport), environment, gpu::load_api, findings);
+  tell_supervisor(environment, Milestone::kJoined);
+  return runtime;
+}
+
+}  // namespace roundel
