@@ -1,8 +1,8 @@
 """Train a small CNN on handwritten digits, each rank on its own shard.
 
-python examples/train_digits.py                  # one process
-mpirun -np 2 python examples/train_digits.py     # two ranks
-mpirun -np 2 python examples/train_digits.py --data /usr/share/datasets/fashion-mnist --epochs 2
+python examples/train_digits.py                     # one process
+roundel run python examples/train_digits.py         # a rank for each GPU
+roundel run -np 2 python examples/train_digits.py --data /usr/share/datasets/fashion-mnist
 """
 
 import argparse

@@ -40,6 +40,7 @@ unit_tests = executable(
   'runtime/test_negotiation.cpp',
   'runtime/test_runtime.cpp',
   'runtime/test_settings.cpp',
+  'runtime/test_startup.cpp',
   'support/test_simulated_gpu.cpp',
   cpp_args: '-DROUNDEL_SOURCE_DIR="@0@"'.format(meson.project_source_root()),
   dependencies: [core, test_dependencies],
@@ -80,6 +81,20 @@ endif
 if not get_option('mpi')
   subdir_done()
 endif
+
+launcher_tests = executable(
+  'launcher_tests',
+  'launcher/test_allocation.cpp',
+  'launcher/test_hosts.cpp',
+  'launcher/test_job_parts.cpp',
+  'launcher/test_options.cpp',
+  'launcher/test_plans.cpp',
+  'launcher/test_screen.cpp',
+  dependencies: [launcher, libraries['doctest']],
+  link_with: doctest_main,
+  override_options: ['optimization=0'],
+)
+test('launcher', launcher_tests, timeout: 300)
 
 mpirun = find_program('mpirun')
 mpi_environment = {
@@ -132,6 +147,8 @@ foreach name, stand_in : {'gpu_checks': [], 'simulated_gpu_checks': [simulated_p
     link_with: [doctest_main, test_support],
   )
 endforeach
+
+executable('simulated_doctor', dependencies: instance, link_whole: [doctor_library, simulated_process])
 
 if get_option('library')
   api_tests = executable(

@@ -2,16 +2,16 @@ import gzip
 import re
 import runpy
 import struct
+import sys
 
 import pytest
 import torch
 
 import roundel.torch as hvd
 from support import launch
+from support.launch import EXAMPLE
 from support.ranks import Job, on
 from support.training import assert_same_on_all_ranks
-
-EXAMPLE = launch.ROOT / "examples/train_digits.py"
 
 
 def accuracy_in(output):
@@ -19,9 +19,10 @@ def accuracy_in(output):
     return float(re.search(r"test accuracy: ([\d.]+)%", output)[1])
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_it_reaches_97_percent(ranks):
-    output = launch.succeed(launch.python_on(ranks, EXAMPLE))
+@pytest.mark.parametrize("launcher", [[], [launch.ROUNDEL, "run", "-np", 2]], ids=["1", "2"])
+def test_it_reaches_97_percent(launcher):
+    output = launch.succeed([*launcher, sys.executable, EXAMPLE], launch.unaided())
+    assert "warning" not in output
     assert accuracy_in(output) >= 97
     assert output.count("  0%|          | 0/") == 1
 

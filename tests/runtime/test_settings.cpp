@@ -46,7 +46,8 @@ TEST_CASE("a malformed value is named, with what would be right") {
 
 TEST_CASE("a misspelt variable gets a warning") {
   CHECK(Settings::read({{"ROUNDEL_FUSION", "1"}, {"ROUNDEL_LOG_LEVEL", "info"}}).warnings ==
-        std::vector<std::string>{"ROUNDEL_FUSION is not a setting, and is ignored"});
+        std::vector<std::string>{
+            "ROUNDEL_FUSION is not a setting, and is ignored. Check its spelling, or unset it"});
 }
 
 TEST_CASE("a bad or differing setting on one rank fails init on all") {

@@ -2,30 +2,43 @@
 
 import functools
 import os
+import re
+import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 240
+ROUNDEL = Path(sys.executable).with_name("roundel")
+EXAMPLE = ROOT / "examples/train_digits.py"
+TRAIN_BRIEFLY = sys.executable, EXAMPLE, "--epochs", 5
 PRELOADED_GPU = ROOT / "build/cpp/tests/libpreloaded_gpu.so"
 
 
+def need(condition, what):
+    """Skip a test for want of something, except in CI."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
 def start(command, env=None, **options):
+    """`env` adds to the environment, and takes out what it sets to None."""
     environment = {
         **os.environ,
         "OMP_NUM_THREADS": "1",
         "PYTHONPATH": str(ROOT / "tests"),
         "OMPI_MCA_btl_tcp_if_include": "lo",  # whatever networks this machine is on
+        **(env or {}),
     }
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     return subprocess.Popen(
         [str(word) for word in command],
-        env={**environment, **(env or {})},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        **options,
+        env={name: str(value) for name, value in environment.items() if value is not None},
+        **{**streams, "text": True, **options},
     )
 
 
@@ -55,6 +68,48 @@ def succeed(command, env=None, timeout=TIMEOUT, **options):
     return finished.stdout
 
 
+def unaided(**variables):
+    """An `env` without the variables by which the other tests make mpirun work."""
+    aids = [name for name in os.environ if name.startswith(("OMPI_", "PRTE_"))]
+    return {**dict.fromkeys([*aids, "OMP_NUM_THREADS", "PYTHONUNBUFFERED"]), **variables}
+
+
+def by_rank(output):
+    """The lines that `roundel run` has tagged."""
+    lines = {}
+    for rank, line in re.findall(r"^\[ *(\d+)\] (.*)$", output, re.MULTILINE):
+        lines.setdefault(int(rank), []).append(line)
+    return [lines.get(rank, []) for rank in range(max(lines, default=-1) + 1)]
+
+
+def assert_trained(output, ranks):
+    """For the output of the example."""
+    assert f"on {ranks} rank(s)" in output, output
+    assert float(re.search(r"test accuracy: ([\d.]+)%", output)[1]) >= 95, output
+
+
+def wait_until(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, f"still false after {timeout} s"
+        time.sleep(0.02)
+
+
+def write_program(path, shell_text):
+    path.write_text(f"#!/bin/sh\n{shell_text}\n")
+    path.chmod(0o755)
+
+
+def with_first_on_path(folder):
+    return f"{folder}:{os.environ['PATH']}"
+
+
+def create_conda_environment(prefix, *packages):
+    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+    need(conda, "micromamba, mamba or conda, for packages from conda-forge")
+    succeed([conda, "create", "-y", "-p", prefix, "-c", "conda-forge", *packages], timeout=1200)
+
+
 def simulating_gpus(scratch):
     """The variables that put a job's processes on simulated GPUs."""
     assert PRELOADED_GPU.exists(), "tools/test builds this"
@@ -73,7 +128,11 @@ def can_pretend_hosts():
 
 
 def python_on_hosts(slots, scratch, *arguments):
-    """The same with `slots[i]` ranks on pretend host i: an Open MPI daemon each, on loopback."""
+    return [*mpirun_on_hosts(slots, scratch), sys.executable, *arguments]
+
+
+def mpirun_on_hosts(slots, scratch):
+    """For `slots[i]` ranks on pretend host i: an Open MPI daemon each, on loopback."""
     hosts = ",".join(f"127.0.0.{2 + index}:{count}" for index, count in enumerate(slots))
     settings = {
         "plm_rsh_agent": ROOT / "tests/support/pretend_ssh",
@@ -83,4 +142,4 @@ def python_on_hosts(slots, scratch, *arguments):
     }
     options = [word for name, value in settings.items() for word in ("--mca", name, value)]
     launcher = ["mpirun", "-np", sum(slots), "-H", hosts, "--bind-to", "none", *options]
-    return ["env", f"PRETEND_HOSTS={scratch}", *launcher, sys.executable, *arguments]
+    return ["env", f"PRETEND_HOSTS={scratch}", *launcher]

@@ -44,8 +44,7 @@ def on(*jobs):
 
         @pytest.mark.parametrize("job", jobs, ids=str)
         def test(job):
-            if isinstance(job.slots, tuple) and not launch.can_pretend_hosts():
-                (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Open MPI 4")
+            launch.need(isinstance(job.slots, int) or launch.can_pretend_hosts(), "Open MPI 4")
             reports, finished = _launch(module, job)
             ranks = job.slots if isinstance(job.slots, int) else sum(job.slots)
             mine = [reports.get(f"{body.__name__}.{rank}") for rank in range(ranks)]

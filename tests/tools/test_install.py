@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import shutil
 import sys
 
 import pytest
@@ -15,13 +14,6 @@ from support import launch
 def code_block(page, language):
     text = (launch.ROOT / page).read_text()
     return re.search(rf"```{language}\n(.*?)```", text, re.DOTALL)[1]
-
-
-def create_conda_environment(prefix, *packages):
-    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-    assert conda, "packages from conda-forge need micromamba, mamba or conda"
-    command = [conda, "create", "-y", "-p", prefix, "-c", "conda-forge", *packages]
-    launch.succeed(command, timeout=1200)
 
 
 def configure(build, *options, **variables):
@@ -94,7 +86,10 @@ def test_pip_installs_it_where_there_is_no_pytorch_or_cuda(tmp_path):
     bare = {"PATH": os.defpath, "CUDACXX": "false"}
     launch.succeed([tmp_path / "bin/pip", "install", launch.ROOT], bare, timeout=1200)
     source = "import roundel.numpy as r; r.init(); assert r.allreduce(1, op=r.Sum) == 2"
-    launch.succeed(["mpirun", "-np", 2, tmp_path / "bin/python", "-c", source])
+    launch.succeed([tmp_path / "bin/roundel", "run", "-np", 2, tmp_path / "bin/python", "-c", source])
+    report = launch.succeed([tmp_path / "bin/roundel", "--check-build"])
+    assert "PyTorch: it is not installed for" in report
+    assert "NCCL: this Roundel was built without CUDA" in report
     source = "from roundel import _core; _core.init(); _core.choose_gpu()"
     assert "built without CUDA" in launch.run([tmp_path / "bin/python", "-c", source]).stdout
 
@@ -102,16 +97,17 @@ def test_pip_installs_it_where_there_is_no_pytorch_or_cuda(tmp_path):
 @pytest.mark.full
 def test_it_builds_with_cuda_12_for_the_v100(tmp_path):
     prefix, build = tmp_path / "cuda", tmp_path / "build"
-    create_conda_environment(prefix, "cuda-version=12.4", "cuda-nvcc-impl", "cuda-cudart-static")
-    finished = configure(build, "-Dcuda=enabled", "-Dwerror=true", CUDACXX=f"{prefix}/bin/nvcc")
+    launch.create_conda_environment(prefix, "cuda-version=12.4", "cuda-nvcc-impl", "cuda-cudart-static")
+    finished = configure(build, "-Dcuda=enabled", "-Dwerror=true", "-Dunity=off", CUDACXX=f"{prefix}/bin/nvcc")
     assert re.search("GPU architectures *: 60,70,75,80,90\n", finished.stdout), finished.stdout
+    launch.succeed(["ninja", "-C", build], timeout=2400)  # each file by itself, for once
     launch.succeed(["meson", "test", "-C", build, "NCCL interface"], timeout=1200)
 
 
 @pytest.mark.full
 def test_the_pytorch_tests_pass_on_the_oldest_supported_release(tmp_path):
     prefix = tmp_path / "env"
-    create_conda_environment(prefix, "python=3.11", "pytorch=2.1.*=cpu*", "numpy<2", "pip")
+    launch.create_conda_environment(prefix, "python=3.11", "pytorch=2.1.*=cpu*", "numpy<2", "pip")
     python = prefix / "bin/python"
     launch.succeed([python, "-m", "pip", "install", launch.ROOT, "pytest"], timeout=1200)
     tests = "tests/bindings/test_torch.py", "tests/bindings/test_optimizer.py"

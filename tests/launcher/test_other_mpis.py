@@ -1,0 +1,72 @@
+"""Open MPI 5 from conda-forge, and MPICH with a build of its own."""
+
+import shutil
+import sys
+
+import pytest
+
+from support import launch
+from support.guarantees import assert_guarantees
+from support.network import network
+
+
+@pytest.fixture(scope="module")
+def open_mpi_5():
+    """Programs built with Open MPI 4 run on it, given its library."""
+    prefix = launch.ROOT / "build/openmpi5"
+    if not (prefix / "bin/mpirun").exists():
+        launch.create_conda_environment(prefix, "openmpi=5")
+    return launch.ROUNDEL, prefix / "bin", {"LD_LIBRARY_PATH": prefix / "lib"}, "Open MPI v5."
+
+
+@pytest.fixture(scope="module")
+def mpich(tmp_path_factory):
+    launch.need(shutil.which("mpirun.mpich"), "Debian's mpich and libmpich-dev")
+    site = tmp_path_factory.mktemp("mpich")
+    install = sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-deps"
+    settings = "setup-args=-Dmpi_package=mpich", "setup-args=-Dcuda=disabled", "build-dir=build/mpich"
+    options = [f"--config-settings={setting}" for setting in settings]
+    launch.succeed([*install, "--target", site, *options, launch.ROOT], timeout=1200)
+    return site / "bin/roundel", site / "bin", {"PYTHONPATH": site}, "MPICH "
+
+
+@pytest.fixture(scope="module", params=["open_mpi_5", "mpich"])
+def installation(request):
+    """The launcher, a folder for the PATH, other variables, and the start of the library's name."""
+    return request.getfixturevalue(request.param)
+
+
+def test_the_example_trains_and_the_guarantees_hold(installation):
+    roundel, folder, variables, library = installation
+    variables = launch.unaided(PATH=launch.with_first_on_path(folder), **variables)
+
+    def run(*arguments, **more):
+        return launch.run([roundel, "run", *arguments], variables | more, cwd=launch.ROOT)
+
+    report = run("--check-build").stdout
+    assert f"    MPI: {library}" in report
+    assert f"    mpirun: {library.replace('v', '')}" in report
+    launch.assert_trained(run("-np", 2, *launch.TRAIN_BRIEFLY).stdout, 2)
+    assert_guarantees(lambda *words, **more: run("-np", 3, *words, **more), [3])
+
+
+def test_they_hold_across_hosts(installation, tmp_path):
+    roundel, folder, variables, _ = installation
+    with network(tmp_path, 2) as hosts:
+        variables = hosts.environment(**variables)
+        variables["PATH"] = f"{folder}:{variables['PATH']}"
+        flags = "-H", "host1:2,host0:1", "-p", 2222, "--network-interfaces", "net0"
+
+        def run(*arguments, **more):
+            return launch.run(hosts.on("host0", roundel, "run", *flags, *arguments), variables | more)
+
+        assert_guarantees(run, [2, 1])
+        assert "-p 2222" in hosts.ssh_calls()
+
+
+def test_the_other_familys_mpirun_is_an_error_in_init(mpich):
+    source = "import roundel.numpy as hvd; hvd.init()"
+    finished = launch.run(["mpirun.mpich", "-np", 2, sys.executable, "-c", source])
+    assert finished.returncode != 0
+    assert "Hydra's mpirun started 2 tasks, but MPI gives a world of 1" in finished.stdout
+    assert "Roundel's MPI, Open MPI v" in finished.stdout

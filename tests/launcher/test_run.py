@@ -1,0 +1,249 @@
+"""`roundel run` on this host, with the real mpirun."""
+
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import launch
+from support.guarantees import assert_guarantees
+from support.launch import ROUNDEL
+
+
+def run(*arguments, **variables):
+    return launch.run([ROUNDEL, "run", *arguments], launch.unaided(**variables), cwd=launch.ROOT)
+
+
+def shell_lines(script, *flags, **variables):
+    finished = run(*flags, "sh", "-c", script, **variables)
+    assert finished.returncode == 0, finished.stdout
+    return [line for lines in launch.by_rank(finished.stdout) for line in lines]
+
+
+def start_two_ranks(script, *flags, **options):
+    """Each prints one line when it is ready. Returns the launcher and those lines."""
+    command = [ROUNDEL, "run", "-np", 2, *flags, "sh", "-c", script]
+    launcher = launch.start(command, launch.unaided(), **options)
+    lines = launcher.stdout.readline() + launcher.stdout.readline()
+    return launcher, [line for (line,) in launch.by_rank(lines)]
+
+
+def state_of(process):
+    try:
+        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0]
+    except (FileNotFoundError, ProcessLookupError):
+        return "Z"
+
+
+def parent_of(process):
+    return int(Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+def test_the_guarantees_hold_with_more_ranks_than_cores():
+    ranks = len(os.sched_getaffinity(0)) + 1
+    assert_guarantees(lambda *words, **more: run("-np", ranks, *words, **more), [ranks])
+
+
+def test_with_no_flags_each_gpu_gets_a_rank(tmp_path):
+    show = "echo $WORLD_SIZE $CUDA_VISIBLE_DEVICES"
+    assert shell_lines(show, CUDA_VISIBLE_DEVICES="GPU-a,GPU-b,GPU-c") == ["3 GPU-a,GPU-b,GPU-c"] * 3
+    chosen = shell_lines(show, "--gpus", "0,2", CUDA_VISIBLE_DEVICES="GPU-a,GPU-b,GPU-c")
+    assert chosen == ["2 GPU-a,GPU-c"] * 2
+    nodes = Path("/sys/devices/system/node/has_cpu").read_text()
+    output = run("true", CUDA_VISIBLE_DEVICES="").stdout
+    assert "one for each NUMA node, since no GPU is visible" in output
+    assert nodes != "0\n" or output.startswith("roundel: 1 rank,")
+    if not Path("/dev/nvidiactl").exists():
+        launch.write_program(tmp_path / "nvidia-smi", "echo 'GPU 0: A\n  MIG 1g\nGPU 1: B'")
+        assert shell_lines(show, PATH=launch.with_first_on_path(tmp_path)) == ["2"] * 2
+
+
+def test_ranks_share_the_cores_and_the_users_choices_stand():
+    cpus = os.sched_getaffinity(0)
+    source = "import os; print(os.environ['OMP_NUM_THREADS'], *os.sched_getaffinity(0))"
+    show = f'{sys.executable} -Sc "{source}"'
+    cores = len(set(re.findall(r"^\d.*", launch.succeed(["lscpu", "-p=CORE"]), re.MULTILINE)))
+    (alone,), pair = shell_lines(show, "-np", 1), shell_lines(show, "-np", 2)
+    assert [int(word) for word in alone.split()] == [cores, *cpus]
+    assert sorted(int(cpu) for line in pair for cpu in line.split()[1:]) == sorted(cpus)
+    assert {int(line.split()[0]) for line in pair} == {cores // 2}
+    theirs = {"OMP_NUM_THREADS": 5, "MASTER_ADDR": "x", "MASTER_PORT": 99}
+    show = "echo $OMP_NUM_THREADS $MASTER_ADDR $MASTER_PORT"
+    assert shell_lines(show, "-np", 1, **theirs) == ["5 x 99"]
+
+
+def test_an_unmodified_torch_distributed_script_runs():
+    source = (
+        "import torch, torch.distributed as d; d.init_process_group('gloo');"
+        "x = torch.tensor(d.get_rank() + 1); d.all_reduce(x); print('sum', x.item());"
+        "d.destroy_process_group()"
+    )
+    assert run("-np", 2, sys.executable, "-c", source).stdout.count("] sum 3\n") == 2
+
+
+def test_much_output_stays_in_whole_lines_and_in_its_stream(tmp_path):
+    source = (
+        "import os, sys\n"
+        "for i in range(3000): print(i, os.environ['RANK'] * (i % 7 * 1000))\n"
+        "print('half a line', end='', file=sys.stderr)"
+    )
+    command = [ROUNDEL, "run", "-np", 3, "--output-filename", tmp_path, sys.executable, "-Sc", source]
+    with (tmp_path / "errors").open("w") as errors:
+        output = launch.succeed(command, launch.unaided(), stderr=errors)
+    expected = [[f"{i} {str(rank) * (i % 7 * 1000)}" for i in range(3000)] for rank in range(3)]
+    assert launch.by_rank(output) == expected
+    assert launch.by_rank((tmp_path / "errors").read_text()) == [["half a line"]] * 3
+    assert (tmp_path / "rank.2/stdout").read_text().splitlines() == expected[2]
+    assert (tmp_path / "rank.1/stderr").read_text() == "half a line"
+
+
+def test_c_programs_are_heard_at_once_and_rank_0_gets_the_input():
+    # sed holds its output back at a pipe, so the answer would never come.
+    command = [ROUNDEL, "run", "-np", 2, "-prefix-timestamp", "timeout", 60, "sed", "s/a/b/"]
+    launcher = launch.start(command, launch.unaided(), stdin=subprocess.PIPE)
+    print("a", file=launcher.stdin, flush=True)
+    assert re.fullmatch(r"\d{4}-\d\d-\d\d [\d:]{8} \[0\] b\n", launcher.stdout.readline())
+    assert launch.finish(launcher).returncode == 0
+
+
+def test_at_a_terminal_a_bar_fits_its_line_and_typing_and_ctrl_c_arrive():
+    source = """if 1:
+        import time, tqdm
+        for _ in tqdm.trange(3, mininterval=0): pass
+        try:
+            print("got", input("name? ")); time.sleep(60)
+        except KeyboardInterrupt:
+            time.sleep(0.5); print("saved")
+    """
+    ours, theirs = pty.openpty()
+    command = ["setsid", "--ctty", "--wait", ROUNDEL, "run", "-np", 1, sys.executable, "-c", source]
+    launcher = launch.start(command, launch.unaided(), stdin=theirs, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    seen = b""
+    for awaited, typed in (b"name? ", b"Ada\n"), (b"got Ada", b"\x03"), (b"saved", b""):
+        while awaited not in seen:
+            seen += os.read(ours, 4096)
+        os.write(ours, typed)
+    assert launch.finish(launcher).returncode == 0
+    os.close(ours)
+    frames = seen.decode().split("\r\n")[0].split("\r")
+    assert [frame[:9] for frame in frames[:4]] == [f"[0] {n:3}%|" for n in (0, 33, 67, 100)]
+    assert {len(frame) for frame in frames} == {79}  # tqdm leaves the last column free
+
+
+@pytest.mark.parametrize("name", ["USR1", "USR2", "TERM", "HUP", "INT"])
+def test_a_signal_reaches_every_rank_once(name):
+    script = f"trap 'echo caught; n=5' {name}; n=600; echo ready"
+    launcher, _ = start_two_ranks(f"{script}; while [ $((n -= 1)) != 0 ]; do sleep 0.1; done 2>&-")
+    launcher.send_signal(signal.Signals[f"SIG{name}"])
+    finished = launch.finish(launcher)
+    assert (finished.returncode, launch.by_rank(finished.stdout)) == (0, [["caught"]] * 2)
+
+
+def test_ctrl_z_stops_the_ranks_and_ctrl_c_ends_the_launcher_as_a_shell_expects():
+    launcher, ranks = start_two_ranks("echo $$; exec sleep 60")
+    for sent, state in (signal.SIGTSTP, "T"), (signal.SIGCONT, "S"):
+        launcher.send_signal(sent)
+        everyone = [launcher.pid, *ranks]
+        launch.wait_until(lambda: {*map(state_of, everyone)} == {state})  # noqa: B023
+    launcher.send_signal(signal.SIGINT)
+    assert launch.finish(launcher).returncode == -signal.SIGINT
+
+
+@pytest.mark.parametrize(
+    ("victim", "sent", "status", "last_line"),
+    [
+        ("launcher", signal.SIGTERM, 143, "ended by SIGTERM, and ranks that went on were killed"),
+        ("launcher", signal.SIGKILL, -9, ""),
+        ("rank", signal.SIGUSR1, 138, "rank 1 on .* was ended by SIGUSR1"),
+        ("rank", signal.SIGKILL, 137, "rank 1 on .* runs out of memory"),
+        ("supervisor", signal.SIGKILL, None, "rank 1 on .* is lost"),
+        ("mpirun", signal.SIGKILL, None, "mpirun"),
+        ("mpirun", signal.SIGTERM, None, "after the scheduler or MPI had told it to end"),
+    ],
+)
+def test_no_process_is_left_behind(victim, sent, status, last_line):
+    script = "trap '' TERM; setsid sleep 600 >&- 2>&- & echo $$ $!; exec sleep 600"
+    launcher, lines = start_two_ranks(script, "--grace-period", 0)
+    processes = [int(word) for line in lines for word in line.split()]
+    line = [processes[2]]
+    while line[-1] != launcher.pid:
+        line.append(parent_of(line[-1]))
+    names = "rank", "supervisor", "task", "mpirun", "launcher"
+    os.kill(dict(zip(names, line, strict=True))[victim], sent)
+    finished = launch.finish(launcher, timeout=60)
+    assert finished.returncode == status or (status is None and finished.returncode != 0)
+    assert re.search(last_line, finished.stdout.strip().rpartition("\n")[2]), finished.stdout
+    launch.wait_until(lambda: {*map(state_of, processes + line)} == {"Z"})
+
+
+def test_a_success_leaves_no_daemon_and_keeps_a_helpers_last_words():
+    script = "setsid sleep 600 >&- 2>&- & echo $!; (sleep 0.2; echo late) &"
+    daemon, late = shell_lines(script, "-np", 1)
+    assert (state_of(daemon), late) == ("Z", "late")
+
+
+def test_it_ends_with_the_reader_of_its_output():
+    command = f"{ROUNDEL} run -np 2 yes | head -n 1; exit ${{PIPESTATUS[0]}}"
+    finished = launch.run(["bash", "-c", command])
+    assert (finished.returncode, finished.stdout[3:]) == (141, " y\n")
+
+
+def test_a_dry_run_prints_the_command_that_a_run_uses(tmp_path):
+    mpirun = launch.succeed(["sh", "-c", "command -v mpirun"]).strip()
+    record = tmp_path / "record"
+    launch.write_program(tmp_path / "mpirun", f'echo "$0 $*" > {record}; exec {mpirun} "$@"')
+    arguments = "-np", 2, "--gloo", "--cache-capacity", 7, "touch", tmp_path / "a b"
+    variables = {"PATH": launch.with_first_on_path(tmp_path), "TOKEN": "s3cret"}
+    plan = run("--dry-run", *arguments, **variables).stdout
+    assert not (tmp_path / "a b").exists()
+    assert run(*arguments, **variables).stdout.count("--gloo has no effect") == 1
+    assert "  localhost: ranks 0-1\n" in plan
+    assert f" {record.read_text()}" in plan
+    assert plan.endswith(f"ROUNDEL_CACHE_CAPACITY=7 touch '{tmp_path}/a b'\n")
+    assert "-x TOKEN" in plan
+    assert "s3cret" not in plan
+
+
+def test_a_discovery_script_gives_the_hosts():
+    script = "echo localhost; echo localhost"
+    assert shell_lines("echo $RANK", "--host-discovery-script", script, "--slots-per-host", 2) == [
+        "0",
+        "1",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("-np 1", 2, "there is no command to run"),
+        ("-np 1 no-such-program", 127, "cannot run 'no-such-program': No such file"),
+        ("-np 1 examples/train_digits.py", 126, "put python before it"),
+        ("--hostfile README.md true", 2, "README.md:3: "),
+        ("--config-file pyproject.toml true", 2, "pyproject.toml:"),
+        ("--jsrun true", 2, "only inside an LSF job"),
+        ("-np 1 --output-filename README.md true", 2, "cannot write README.md/rank.0/stdout"),
+        ("-np 1 --mpi-args=--nonsense true", 1, "mpirun ended with status 1 before it had started"),
+        (f"-np 1 {ROUNDEL} run true", 2, "already a task of `roundel run`"),
+        ("--host-discovery-script false true", 1, "script ended with status 1"),
+    ],
+)
+def test_a_job_that_cannot_start_says_why(arguments, status, message):
+    finished = run(*arguments.split())
+    assert finished.returncode == status
+    assert message in finished.stdout
+
+
+def test_a_driver_that_hangs_is_named_and_ended(tmp_path):
+    script = f"[ $1 = --version ] && exec echo '(Open MPI) 4.1'; echo $$ > {tmp_path}/id; exec sleep 600"
+    launch.write_program(tmp_path / "mpirun", script)
+    finished = run("--start-timeout", 1, "-np", 2, "true", PATH=launch.with_first_on_path(tmp_path))
+    assert finished.returncode == 1
+    assert "after 1 s, mpirun has not started ranks 0-1 on localhost" in finished.stdout
+    assert state_of((tmp_path / "id").read_text().strip()) == "Z"
+    assert "there is no mpirun on the PATH" in run("true", PATH=tmp_path / "none").stdout

@@ -1,0 +1,90 @@
+"""Under a real Slurm."""
+
+import re
+import shlex
+import sys
+
+import pytest
+
+from support import launch
+from support.guarantees import assert_guarantees
+from support.launch import ROUNDEL
+from support.network import network
+from support.slurm import slurm
+
+INIT = sys.executable, "-c", "import roundel.numpy as hvd; hvd.init()"
+
+
+def cluster(tmp_path_factory, nodes):
+    with network(tmp_path_factory.mktemp("slurm"), nodes) as hosts, slurm(hosts) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def one_node(tmp_path_factory):
+    yield from cluster(tmp_path_factory, 1)
+
+
+@pytest.fixture(scope="module")
+def two_nodes(tmp_path_factory):
+    yield from cluster(tmp_path_factory, 2)
+
+
+def test_the_example_trains_under_sbatch_and_srun(one_node):
+    train = shlex.join(map(str, launch.TRAIN_BRIEFLY))
+    script = f"OMP_NUM_THREADS=1 srun --mpi=pmix {train} && srun --mpi=pmix {ROUNDEL} doctor"
+    finished = one_node.batch("--ntasks=2", f"--wrap={script}")
+    assert finished.returncode == 0, finished.stdout
+    launch.assert_trained(finished.stdout, 2)
+    assert re.search(r"^1 +host0 +1 .* shared memory$", finished.stdout, re.MULTILINE)
+
+
+def test_the_slurm_script_trains_with_a_rank_for_each_gpu(one_node):
+    smaller = "--nodes=1", "--gpus-per-node=2", "--cpus-per-task=2"
+    finished = one_node.batch(*smaller, "examples/batch/slurm.sh", "--epochs", 5)
+    assert finished.returncode == 0, finished.stdout
+    launch.assert_trained(finished.stdout, 2)
+    assert "roundel: 2 ranks, one for each GPU" in finished.stdout
+
+
+def test_init_explains_a_bad_srun_line(one_node):
+    finished = one_node.run("srun", "--ntasks=1", "--gpus-per-node=2", *INIT)
+    assert finished.returncode == 0
+    assert finished.stdout.count("`srun --ntasks-per-node=2 --gpus-per-node=2 --gpu-bind=none`") == 1
+    finished = one_node.run("srun", "--ntasks=2", "--mpi=none", *INIT)
+    assert finished.returncode != 0
+    assert "`srun --mpi=pmix`" in finished.stdout
+    finished = one_node.run("srun", "--ntasks=2", ROUNDEL, "run", "true")
+    assert "already a task of srun" in finished.stdout
+
+
+def test_ranges_of_hosts_are_read_as_slurm_reads_them(one_node):
+    names = "n[08-10,12],r[0-1]b[9-10],x,gpu-[001-003,099-101]"
+    plan = one_node.run(ROUNDEL, "run", "--dry-run", "--slots-per-host=1", "-H", names, "true").stdout
+    ours = re.findall(r"^  (\S+): rank", plan, re.MULTILINE)
+    assert ours == one_node.run("scontrol", "show", "hostnames", names).stdout.split()
+
+
+@pytest.mark.parametrize(
+    ("job", "flags", "slots"),
+    [
+        ("salloc --nodes=2 --gpus=3", "", [2, 1]),  # found by asking the nodes
+        ("salloc --nodes=2 --ntasks-per-node=2 --gpus-per-task=1", "", [2, 2]),
+        ("srun --nodes=1 --ntasks=1", "-np 3", [3]),  # from inside a step, with one CPU
+        ("salloc --nodes=2", "--mpi -np 3", [2, 1]),
+    ],
+)
+def test_the_guarantees_hold_in_each_kind_of_job(two_nodes, job, flags, slots):
+    def run(*arguments, **variables):
+        # Slurm's own commands take a colon for the start of another job.
+        script, words = two_nodes.folder / "job", [ROUNDEL, "run", *flags.split(), *arguments]
+        launch.write_program(script, shlex.join(map(str, words)))
+        return two_nodes.run(*job.split(), "--quiet", script, **variables)
+
+    assert_guarantees(run, slots)
+
+
+def test_each_rank_sees_all_the_gpus_of_its_node(two_nodes):
+    job = "salloc", "--nodes=2", "--ntasks-per-node=2", "--gpus-per-task=1"
+    output = two_nodes.run(*job, ROUNDEL, "run", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES").stdout
+    assert launch.by_rank(output) == [["0,1"]] * 4

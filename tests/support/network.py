@@ -1,0 +1,81 @@
+"""Hosts made of network, UTS and mount namespaces, joined by veth. They go with their processes."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from support import launch
+
+
+class Network:
+    """host0, host1 and so on, at 10.77.0.1, 10.77.0.2 and so on. They share the file system."""
+
+    def __init__(self, folder, holders):
+        self.folder = folder
+        self.names = [f"host{index}" for index in range(len(holders))]
+        self._holders = dict(zip(self.names, holders, strict=True))
+
+    def on(self, host, *command):
+        entry = "nsenter", "--target", self._holders[host].pid, "--net", "--uts", "--mount"
+        return [*entry, f"--wd={launch.ROOT}", *command]
+
+    def environment(self, **variables):
+        """For a launcher that is to reach the hosts with what it takes for ssh."""
+        path = launch.with_first_on_path(self.folder)
+        return launch.unaided(**{"PATH": path, "OMPI_MCA_btl_tcp_if_include": None, **variables})
+
+    def set_login_variables(self, host, **variables):
+        (self.folder / host).write_text(" ".join(f"{k}={v}" for k, v in variables.items()))
+
+    def ssh_calls(self):
+        return (self.folder / "calls").read_text()
+
+    def _connect(self):
+        addresses = {name: f"10.77.0.{index + 1}" for index, name in enumerate(self.names)}
+        lines = [f"{address} {name}\n" for name, address in addresses.items()]
+        (self.folder / "hosts").write_text("".join(["127.0.0.1 localhost\n", *lines]))
+        self._shell("host0", "ip link add net0 type bridge")
+        for name in self.names[1:]:
+            far_end = f"peer name net0 netns {self._holders[name].pid}"
+            self._shell("host0", f"ip link add to-{name} up master net0 type veth {far_end}")
+        for name, address in addresses.items():
+            self._shell(
+                name,
+                f"hostname {name}; mount --bind {self.folder}/hosts /etc/hosts; "
+                "mount -t tmpfs none /dev/shm; ip link set lo up; "
+                f"ip address add {address}/24 dev net0; ip link set net0 up",
+            )
+            self.set_login_variables(name)
+        cases = "".join(f"{name}) holder={self._holders[name].pid};; " for name in self.names)
+        # Like the real one, it skips options, and passes on neither variables nor the folder.
+        launch.write_program(
+            self.folder / "ssh",
+            f"""echo "$*" >> {self.folder}/calls
+            while :; do case $1 in -[pio]) shift 2;; -*) shift;; *) break;; esac; done
+            host=$1; shift
+            case $host in {cases} *) echo "ssh: Could not resolve hostname $host" >&2; exit 255;; esac
+            exec nsenter --target $holder --net --uts --mount env -i HOME=/ \\
+              PATH={self.folder}:/usr/bin:/bin $(cat {self.folder}/$host) sh -c "$*" """,
+        )
+
+    def _shell(self, host, text):
+        launch.succeed(self.on(host, "sh", "-ec", text))
+
+
+@contextlib.contextmanager
+def network(folder, hosts):
+    launch.need(os.geteuid() == 0, "root, to make network namespaces")
+    launch.need(shutil.which("ip"), "iproute2")
+    with contextlib.ExitStack() as stack:
+        holders = []
+        for _ in range(hosts):
+            # Each ends when its input does, also if the tests are killed.
+            command = ["unshare", "--net", "--uts", "--mount", "sh", "-c", "echo made; cat"]
+            holders.append(stack.enter_context(launch.start(command, stdin=subprocess.PIPE)))
+            answer = holders[-1].stdout.readline()
+            launch.need(answer == "made\n", f"the right to make namespaces ({answer.strip()})")
+        made = Network(Path(folder), holders)
+        made._connect()
+        yield made
