@@ -46,7 +46,7 @@ wanted = {
 }
 if get_option('mpi')
   wanted += {
-    'mpi': [get_option('mpi_package'), '', 'libopenmpi-dev', 'openmpi'],
+    'mpi': ['', '', 'libopenmpi-dev', 'openmpi'],
     'cli11': ['CLI11', '>=2.1', 'libcli11-dev', 'cli11'],
     'json': ['nlohmann_json', '>=3.10', 'nlohmann-json3-dev', 'nlohmann_json'],
     'yaml': ['yaml-cpp', '>=0.7', 'libyaml-cpp-dev', 'yaml-cpp'],
@@ -67,8 +67,9 @@ if not find_program('pkg-config', required: false).found()
   missing_conda += 'pkg-config'
 endif
 foreach key, spec : wanted
-  if spec[0] == 'mpi'
-    found = dependency('mpi', language: 'cpp', required: false, include_type: 'system')
+  if key == 'mpi'
+    subdir('ops/mpi')
+    found = mpi
   elif key == 'doctest' and compiler.has_header('doctest/doctest.h')
     found = declare_dependency()  # Debian 13 ships no pkg-config file for it
   else

@@ -14,7 +14,9 @@ import cloudpickle
 def main() -> None:
     scratch, rank = Path(sys.argv.pop()), os.environ["RANK"]
     if not scratch.is_dir():
-        sys.exit(f"{platform.node()} cannot see {scratch}; give run() a folder that all hosts share")
+        sys.exit(
+            f"{platform.node()} cannot see {scratch}; give run() a folder that all hosts share"
+        )
     (scratch / f"size.{os.environ['WORLD_SIZE']}").touch()
     try:
         with (scratch / "call").open("rb") as file:

@@ -19,6 +19,7 @@ constexpr seconds kStartPatience{30};
 constexpr milliseconds kWaitForCulprit{1500};
 constexpr seconds kGraceAfterFailure{3};
 constexpr seconds kWaitAfterSignal{5};  // for a process that has no reason to linger
+constexpr seconds kWaitForEpilogue{120};  // of the driver's, after a success
 
 std::vector<int> signals_to_handle() {
   std::vector<int> numbers{SIGCHLD, SIGINT,  SIGTERM, SIGQUIT, SIGUSR1,
@@ -94,8 +95,9 @@ class Job {
   }
 
   [[nodiscard]] std::string advice() const {
-    if (launch_.driver_name != "mpirun")
-      return ". Another step of this job may hold what they need";
+    if (launch_.driver_name != "mpirun") {
+      return driver_.exit() ? "" : ". Another step of this job may hold what they need";
+    }
     if (launch_.shares.size() == 1 && launch_.shares[0].host == "localhost") return {};
     return ". Each host needs ssh without a password, and MPI and Roundel at the same paths";
   }
@@ -177,6 +179,7 @@ class Job {
   void look_for_trouble() {
     if (console_.has_lost_reader()) {
       outcome_.stopped_by = SIGPIPE;
+      mute_driver();
       return end_ranks(SIGTERM, kGraceAfterFailure);
     }
     if (const std::optional<Failure> failure = roster_.first_failure()) {
@@ -187,6 +190,14 @@ class Job {
       roster_.dismiss();
       return end_ranks(SIGTERM, failure->is_ranks_own ? kGraceAfterFailure : grace());
     }
+    if (driver_.exit().value_or(Exit()).status() != 0) {
+      roster_.dismiss();
+      return end_ranks(SIGTERM, grace());
+    }
+    warn_of_latecomers();
+  }
+
+  void warn_of_latecomers() {
     if (!roster_.has_rank_in_init()) {
       warn_at_ = kNever;
     } else if (warn_at_ == kNever && !has_warned_) {
@@ -259,13 +270,15 @@ class Job {
 
   void see_driver_out() {
     connections_.clear();
-    // After a success it may have an epilogue to run, for as long as that takes.
-    Time deadline = !is_ending_ ? kNever : has_started_ ? now() + kWaitAfterSignal : now();
+    Time deadline = has_started_ ? now() + kWaitForEpilogue : now();
     for (int signal = SIGTERM; !driver_.exit();) {
       if (is_ending_) deadline = std::min(deadline, now() + kWaitAfterSignal);
       if (now() >= deadline) {
         driver_.send(std::exchange(signal, SIGKILL));
         deadline = now() + kWaitAfterSignal;
+        if (!is_ending_) {
+          give_up(fmt::format("every rank has succeeded, but {} did not end", launch_.driver_name));
+        }
       }
       Poll poll;
       wait(poll, deadline);
@@ -315,7 +328,7 @@ class Job {
   bool is_ending_ = false;
   bool was_killing_needed_ = false;
   bool has_warned_ = false;
-  std::string problem_;  // that kept the ranks from starting
+  std::string problem_;  // of the launch itself, and of no rank
   std::string latecomers_;
 
   Time interrupted_at_{};

@@ -28,6 +28,14 @@ std::string list_hosts(const Shares& shares, std::string_view pattern, std::stri
   return fmt::format("{}", fmt::join(entries, separator));
 }
 
+std::string line_for_each_rank(const Shares& shares) {
+  std::string text;
+  for (const Share& share : shares) {
+    for (int rank = 0; rank < share.ranks; ++rank) text += share.host + "\n";
+  }
+  return text;
+}
+
 bool is_whole_allocation(const Plan& plan) {
   return std::equal(plan.shares.begin(), plan.shares.end(), plan.allocation.nodes.begin(),
                     plan.allocation.nodes.end(),
@@ -88,7 +96,13 @@ void add_open_mpi_network(const Plan& plan, Words& line) {
 void plan_open_mpi(const Plan& plan, Command& command) {
   Words& line = command.arguments;
   append(line, {"--allow-run-as-root", "-np", std::to_string(count_ranks(plan.shares))});
-  if (plan.shares.size() <= kMostHostsInArgument) {
+  // Before version 5 it gives the first ranks to its own host, wherever that is in the list.
+  const bool needs_sequence = plan.is_own_host_late && plan.driver.kind != Kind::kOpenMpi5 &&
+                              !plan.options.binding_arguments;
+  if (needs_sequence) {
+    append(line, {"--hostfile", plan.file_path});
+    command.file = line_for_each_rank(plan.shares);
+  } else if (plan.shares.size() <= kMostHostsInArgument) {
     append(line, {"-H", list_hosts(plan.shares, "{0}:{1}", ",")});
   } else {
     append(line, {"--hostfile", plan.file_path});
@@ -97,7 +111,7 @@ void plan_open_mpi(const Plan& plan, Command& command) {
   // -H gives the slots, unless a scheduler has given fewer.
   if (plan.allocation.scheduler != Scheduler::kNone) line.emplace_back("--oversubscribe");
   append(line,
-         plan.options.binding_arguments.value_or(Words{"--bind-to", "none", "--map-by", "slot"}));
+         plan.options.binding_arguments.value_or(Words{"--bind-to", "none", "--map-by", needs_sequence ? "seq" : "slot"}));
   add_open_mpi_network(plan, line);
   for (const std::string& name : portable_names(plan.environment)) append(line, {"-x", name});
   append(line, plan.options.mpi_arguments);
@@ -148,29 +162,23 @@ void plan_srun(const Plan& plan, Command& command) {
            {fmt::format("--ntasks-per-node={}", plan.shares[0].ranks), "--distribution=block"});
   } else {
     append(line, {"--distribution=arbitrary", "--nodelist=" + plan.file_path});
-    for (const Share& share : plan.shares) {
-      for (int rank = 0; rank < share.ranks; ++rank) command.file += share.host + "\n";
-    }
+    command.file = line_for_each_rank(plan.shares);
   }
   if (std::any_of(plan.shares.begin(), plan.shares.end(),
                   [](const Share& share) { return share.ranks > share.allotted_cpus; })) {
     line.emplace_back("--overcommit");
-  }
-  // Ranks that are shown only their own GPU cannot reach each other's through NCCL.
-  if (plan.environment.contains("SLURM_JOB_GPUS") || plan.environment.contains("SLURM_STEP_GPUS") ||
-      plan.environment.contains("SLURM_GPUS_PER_TASK")) {
-    line.emplace_back("--gpu-bind=none");
   }
   // The defaults of these are the site's, or sbatch's.
   append(line,
          {"--cpu-bind=none", "--kill-on-bad-exit=1", "--wait=0", "--export=ALL", "--input=0"});
   // A step that we are in already would otherwise hold what this one needs.
   if (plan.environment.contains("SLURM_STEP_ID")) command.set["SLURM_OVERLAP"] = "1";
-  // The job's division into tasks is not ours.
+  // The job's division into tasks is not ours, and would show each rank only its own GPU. Undoing
+  // that with --gpu-bind=none makes Slurm 22.05 leave CUDA_VISIBLE_DEVICES unset.
   for (const auto& variable : plan.environment) {
     for (const char* stem :
          {"SLURM_NTASKS_PER_", "SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK",
-          "SLURM_GPUS_PER_TASK", "SLURM_CPU_BIND", "SLURM_HOSTFILE", "SLURM_EXACT"}) {
+          "SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_CPU_BIND", "SLURM_HOSTFILE", "SLURM_EXACT"}) {
       if (variable.first.starts_with(stem)) command.unset.push_back(variable.first);
     }
   }

@@ -16,6 +16,7 @@ struct Plan {
   Words task;                      // what the driver starts for each rank
   std::string file_path;           // where Command::file will be, if there is one
   bool has_ssh = true;
+  bool is_own_host_late = false;  // it has a share, but not the first
 };
 
 /// A plain value.

@@ -77,7 +77,7 @@ void place_given_count(int ranks, Candidates& candidates) {
 }
 
 /// Returns what the counts that we chose were based on, if there were any.
-std::string_view place_by_hardware(const Options& options, Candidates& candidates,
+std::string place_by_hardware(const Options& options, Candidates& candidates,
                                    const Survey& survey) {
   std::vector<std::pair<Candidate*, Shape>> open;
   Shares unknown;
@@ -97,9 +97,11 @@ std::string_view place_by_hardware(const Options& options, Candidates& candidate
     with_gpus += shape.gpus > 0 ? 1 : 0;
   }
   for (auto& [one, shape] : open) one->share.ranks = with_gpus > 0 ? shape.gpus : shape.numa_nodes;
-  if (with_gpus == 0) return "one for each NUMA node, since no GPU is visible; -np sets the count";
-  return with_gpus == open.size() ? "one for each GPU"
-                                  : "one for each GPU, and none on the hosts that have no GPU";
+  const std::string scope = open.size() < candidates.size() ? "where no count is given, " : "";
+  if (with_gpus == 0) {
+    return scope + "one for each NUMA node, since no GPU is visible; -np sets the count";
+  }
+  return scope + "one for each GPU" + (with_gpus < open.size() ? ", and none on hosts with no GPU" : "");
 }
 
 }  // namespace
@@ -116,7 +118,7 @@ bool is_even(const Shares& shares) {
 
 Layout lay_out(const Options& options, const Allocation& allocation, const Survey& survey) {
   Candidates candidates = candidates_of(options, allocation);
-  std::string_view basis;
+  std::string basis;
   if (options.ranks) {
     place_given_count(*options.ranks, candidates);
   } else {
@@ -135,7 +137,7 @@ Layout lay_out(const Options& options, const Allocation& allocation, const Surve
   }
   if (!basis.empty()) {
     const std::size_t hosts = layout.shares.size();
-    layout.note = fmt::format("{}{}, {}", counted(ranks, "rank"),
+    layout.note = fmt::format("{}{}: {}", counted(ranks, "rank"),
                               hosts > 1 ? " on " + counted(hosts, "host") : "", basis);
   }
   return layout;

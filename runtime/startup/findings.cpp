@@ -28,7 +28,7 @@ std::string fix_for_idle_gpus(const Situation& at) {
                          jsrun_line(at, at.gpus));
     case Starter::kSrun:
       return fmt::format(
-          "Use `srun --ntasks-per-node={0} --gpus-per-node={0} --gpu-bind=none`, or `roundel run`",
+          "Use `srun --ntasks-per-node={0} --gpus-per-node={0}`, or `roundel run`",
           at.gpus);
     default:
       return "Start the job with `roundel run`, which makes one rank for each GPU, or name the "

@@ -29,6 +29,17 @@ void claim_rank(const Environment& environment) {
   }
 }
 
+// Open MPI 4 aborts in MPI_Init, with advice to rebuild it, unless it has Slurm's old libpmi.
+void warn_of_missing_pmi(const Environment& environment, const Origin& origin, const Log& log) {
+  if (origin.starter == Starter::kSrun && origin.local_rank == 0 &&
+      !environment.contains("PMIX_RANK") && !environment.contains("PMI_RANK") &&
+      mpi::library_name().starts_with("Open MPI v4")) {
+    log.write(Log::Level::kWarning,
+              "srun has given MPI no way to find the other tasks, and Open MPI may now abort. Use "
+              "`srun --mpi=pmix`, or `roundel run`");
+  }
+}
+
 StartupWatch::Report report_slow_start(Settings settings, int rank) {
   settings.log_level = static_cast<std::size_t>(Log::Level::kWarning);  // a hang is never silent
   return [log = Log(settings, rank)](const std::string& message, bool is_past_limit) {
@@ -52,6 +63,7 @@ std::shared_ptr<Runtime> join_job(const Environment& environment, const WaitOpti
     const Settings settings = Settings::read(environment);
     watch.emplace(kPatience, StartupWatch::Seconds(settings.start_timeout),
                   report_slow_start(settings, origin.rank));
+    if (!was_started) warn_of_missing_pmi(environment, origin, Log(settings, origin.rank));
     mpi::start();
     watch->enter(was_started ? Step::kOtherRanks : Step::kFirstMessages);
     transport = mpi::connect(options.check_interrupt);

@@ -42,7 +42,9 @@ def test_it_raises_with_the_traceback_of_the_rank_that_failed_first():
             return {}["missing"]
         return hvd.barrier()
 
-    with pytest.raises(RuntimeError, match=r"(?s)^rank 2 on .*in work.*KeyError: 'missing'$") as caught:
+    with pytest.raises(
+        RuntimeError, match=r"(?s)^rank 2 on .*in work.*KeyError: 'missing'$"
+    ) as caught:
         roundel.run(work, num_proc=3)
     assert isinstance(caught.value.__cause__, KeyError)
 

@@ -15,7 +15,9 @@ RANK_1 = "import os, sys, time\nif os.environ['RANK'] == '1': "
 
 def warnings_of(flags, source=INIT, **variables):
     command = [*flags.split(), sys.executable, "-c", source]
-    return re.findall("warning: (.*)", launch.succeed(command, {"CUDA_VISIBLE_DEVICES": "", **variables}))
+    return re.findall(
+        "warning: (.*)", launch.succeed(command, {"CUDA_VISIBLE_DEVICES": "", **variables})
+    )
 
 
 def test_each_kind_of_waste_gets_one_warning_and_a_good_launch_none():
@@ -39,7 +41,10 @@ def test_pytorchs_own_count_of_threads_is_the_one_that_counts():
     ("variables", "message"),
     [
         ({"RANK": 0, "WORLD_SIZE": 3}, "WORLD_SIZE says that there are 3 processes"),
-        ({"RANK": 0, "WORLD_SIZE": 2, "TORCHELASTIC_RUN_ID": "x"}, "torchrun says that there are 2"),
+        (
+            {"RANK": 0, "WORLD_SIZE": 2, "TORCHELASTIC_RUN_ID": "x"},
+            "torchrun says that there are 2",
+        ),
         (
             {"SLURM_STEP_NUM_TASKS": 4, "SLURM_PROCID": 0},
             "srun started 4 tasks, but MPI gives a world of 1",
@@ -54,14 +59,18 @@ def test_tasks_that_would_each_train_alone_raise(variables, message):
 
 def test_a_start_up_past_its_limit_names_the_step_and_the_late_rank():
     source = f"{RANK_1}time.sleep(600)\n{INIT}"
-    finished = launch.run([ROUNDEL, "run", "-np", 2, "--start-timeout", 2, sys.executable, "-c", source])
+    finished = launch.run(
+        [ROUNDEL, "run", "-np", 2, "--start-timeout", 2, sys.executable, "-c", source]
+    )
     assert finished.returncode == 1
     assert "init() has run for 2 s, and is waiting in MPI_Init" in finished.stdout
     assert "init() is waiting for rank 1 on " in finished.stdout
 
 
 def test_a_rank_that_ends_without_init_ends_the_others_wait():
-    finished = launch.run([ROUNDEL, "run", "-np", 2, sys.executable, "-c", f"{RANK_1}sys.exit()\n{INIT}"])
+    finished = launch.run(
+        [ROUNDEL, "run", "-np", 2, sys.executable, "-c", f"{RANK_1}sys.exit()\n{INIT}"]
+    )
     assert finished.returncode == 1
     assert finished.stdout.endswith("ended without calling init(), where others wait for it\n")
 

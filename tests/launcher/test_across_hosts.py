@@ -23,7 +23,9 @@ def run_on_host0(hosts, *arguments, **variables):
 
 
 def test_the_example_trains_on_three_uneven_hosts(hosts, tmp_path):
-    (tmp_path / "hosts").write_bytes(b"\xef\xbb\xbf# ours\r\nhost0\r\nhost1\tslots=2\r\n\r\nhost2:1")
+    (tmp_path / "hosts").write_bytes(
+        b"\xef\xbb\xbf# ours\r\nhost0\r\nhost1\tslots=2\r\n\r\nhost2:1"
+    )
     flags = "--hostfile", tmp_path / "hosts", "--log-level", "info"
     output = run_on_host0(hosts, "run", *flags, *launch.TRAIN_BRIEFLY, OMP_NUM_THREADS=1).stdout
     launch.assert_trained(output, 4)
@@ -34,7 +36,7 @@ def test_the_pbs_script_trains_on_two_hosts_with_a_rank_for_each_gpu(hosts, tmp_
     (tmp_path / "nodes").write_text("host0\nhost2\n")
     hosts.set_login_variables("host2", CUDA_VISIBLE_DEVICES="0,1")
     job = {"PBS_NODEFILE": tmp_path / "nodes", "PBS_O_WORKDIR": launch.ROOT, "OMP_NUM_THREADS": 1}
-    script = hosts.on("host0", "examples/batch/pbs.sh", "--epochs", 5)
+    script = hosts.on("host0", "examples/batch/pbs.sh", "--epochs", 10)
     output = launch.succeed(script, hosts.environment(CUDA_VISIBLE_DEVICES="0", **job))
     hosts.set_login_variables("host2")
     launch.assert_trained(output, 3)
@@ -42,7 +44,7 @@ def test_the_pbs_script_trains_on_two_hosts_with_a_rank_for_each_gpu(hosts, tmp_
     assert rows == [("0", "host0", "0"), ("1", "host2", "0"), ("2", "host2", "1")]
 
 
-@pytest.mark.parametrize("names", ["host[1-2]", "localhost,host1"])
+@pytest.mark.parametrize("names", ["host[1-2]", "localhost,host1", "host1,host0"])
 def test_the_guarantees_hold_wherever_rank_0_is(hosts, names):
     flags = "run", "-np", 3, "-H", names, "-i", "/my/key", "--control-port", 7070
     assert_guarantees(lambda *words, **more: run_on_host0(hosts, *flags, *words, **more), [2, 1])

@@ -14,7 +14,9 @@ SUMMIT = "batch3 1 h41n01 42 h41n02 42 "
 
 def test_each_gpu_of_each_compute_node_gets_a_rank_that_sees_them_all(tmp_path):
     show = "echo $JSRUN_HOST $LOCAL_RANK $CUDA_VISIBLE_DEVICES $OMP_NUM_THREADS"
-    output = launch.succeed([ROUNDEL, "run", "sh", "-c", show], jsrun.environment(tmp_path, SUMMIT, 6))
+    output = launch.succeed(
+        [ROUNDEL, "run", "sh", "-c", show], jsrun.environment(tmp_path, SUMMIT, 6)
+    )
     lines = [line.split() for (line,) in launch.by_rank(output)]
     assert [line[:3] for line in lines] == [
         [host, str(place), "0,1,2,3,4,5"] for host in ("h41n01", "h41n02") for place in range(6)
@@ -35,7 +37,7 @@ def test_the_guarantees_hold(tmp_path, slots):
 
 def test_the_lsf_script_trains(tmp_path):
     job = jsrun.environment(tmp_path, SUMMIT, 1) | {"OMP_NUM_THREADS": 1}
-    output = launch.succeed(["examples/batch/lsf.sh", "--epochs", 5], job, cwd=launch.ROOT)
+    output = launch.succeed(["examples/batch/lsf.sh", "--epochs", 10], job, cwd=launch.ROOT)
     launch.assert_trained(output, 2)
 
 

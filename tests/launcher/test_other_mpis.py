@@ -24,7 +24,11 @@ def mpich(tmp_path_factory):
     launch.need(shutil.which("mpirun.mpich"), "Debian's mpich and libmpich-dev")
     site = tmp_path_factory.mktemp("mpich")
     install = sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-deps"
-    settings = "setup-args=-Dmpi_package=mpich", "setup-args=-Dcuda=disabled", "build-dir=build/mpich"
+    settings = (
+        "setup-args=-Dmpicxx=mpicxx.mpich",
+        "setup-args=-Dcuda=disabled",
+        "build-dir=build/mpich",
+    )
     options = [f"--config-settings={setting}" for setting in settings]
     launch.succeed([*install, "--target", site, *options, launch.ROOT], timeout=1200)
     return site / "bin/roundel", site / "bin", {"PYTHONPATH": site}, "MPICH "
@@ -58,7 +62,9 @@ def test_they_hold_across_hosts(installation, tmp_path):
         flags = "-H", "host1:2,host0:1", "-p", 2222, "--network-interfaces", "net0"
 
         def run(*arguments, **more):
-            return launch.run(hosts.on("host0", roundel, "run", *flags, *arguments), variables | more)
+            return launch.run(
+                hosts.on("host0", roundel, "run", *flags, *arguments), variables | more
+            )
 
         assert_guarantees(run, [2, 1])
         assert "-p 2222" in hosts.ssh_calls()

@@ -51,7 +51,7 @@ TEST_CASE("with no count, each GPU gets a rank, or else each NUMA node") {
   CHECK(placed(layout_for("--gpus 0,2", kTwoSlurmNodes, {{"a", 4}})) == "a:2 b:2 ");
   CHECK(placed(layout_for("-H a,b:1 --slots-per-host 3")) == "a:3 b:1 ");
   CHECK(layout_for("", kTwoSlurmNodes).note ==
-        "4 ranks on 2 hosts, one for each NUMA node, since no GPU is visible; -np sets the count");
+        "4 ranks on 2 hosts: one for each NUMA node, since no GPU is visible; -np sets the count");
   CHECK(layout_for("-np 2").note.empty());
 }
 
@@ -141,12 +141,12 @@ TEST_CASE("the commands for srun") {
   const std::string end =
       "--cpu-bind=none --kill-on-bad-exit=1 --wait=0 --export=ALL --input=0 task";
   const Command even = planned(DriverKind::kSrun, "-np 4", kTwoSlurmNodes,
-                               {{"SLURM_JOB_GPUS", "0,1"}, {"SLURM_CPUS_PER_TASK", "8"}});
+                               {{"SLURM_GPUS_PER_TASK", "1"}, {"SLURM_CPUS_PER_TASK", "8"}});
   CHECK(line_of(even) ==
         "go --mpi=pmix --nodes=2 --ntasks=4 --ntasks-per-node=2 "
-        "--distribution=block --gpu-bind=none " +
+        "--distribution=block " +
             end);
-  CHECK(even.unset == Words{"SLURM_CPUS_PER_TASK"});
+  CHECK(even.unset == Words{"SLURM_CPUS_PER_TASK", "SLURM_GPUS_PER_TASK"});
   const Command uneven = planned(DriverKind::kSrun, "-H b:9,a:1", kTwoSlurmNodes);
   CHECK(
       line_of(uneven) ==

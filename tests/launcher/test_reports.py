@@ -92,7 +92,11 @@ def test_the_doctor_alone_examines_a_job_of_its_own():
 
 
 def test_the_doctor_lists_findings_once_with_their_fixes():
-    mistakes = {"CUDA_VISIBLE_DEVICES": "GPU-a,GPU-b,GPU-c", "OMP_NUM_THREADS": 9999, "ROUNDEL_X": 1}
+    mistakes = {
+        "CUDA_VISIBLE_DEVICES": "GPU-a,GPU-b,GPU-c",
+        "OMP_NUM_THREADS": 9999,
+        "ROUNDEL_X": 1,
+    }
     command = "mpirun", "-np", 2, "--bind-to", "none", ROUNDEL, "doctor"
     output = launch.succeed(command, {**mistakes, "ROUNDEL_SHARED_MEMORY": 0})
     assert [row[5] for row in table_in(output)] == ["MPI"] * 2

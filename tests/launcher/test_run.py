@@ -51,13 +51,15 @@ def test_the_guarantees_hold_with_more_ranks_than_cores():
 
 def test_with_no_flags_each_gpu_gets_a_rank(tmp_path):
     show = "echo $WORLD_SIZE $CUDA_VISIBLE_DEVICES"
-    assert shell_lines(show, CUDA_VISIBLE_DEVICES="GPU-a,GPU-b,GPU-c") == ["3 GPU-a,GPU-b,GPU-c"] * 3
+    assert (
+        shell_lines(show, CUDA_VISIBLE_DEVICES="GPU-a,GPU-b,GPU-c") == ["3 GPU-a,GPU-b,GPU-c"] * 3
+    )
     chosen = shell_lines(show, "--gpus", "0,2", CUDA_VISIBLE_DEVICES="GPU-a,GPU-b,GPU-c")
     assert chosen == ["2 GPU-a,GPU-c"] * 2
     nodes = Path("/sys/devices/system/node/has_cpu").read_text()
     output = run("true", CUDA_VISIBLE_DEVICES="").stdout
     assert "one for each NUMA node, since no GPU is visible" in output
-    assert nodes != "0\n" or output.startswith("roundel: 1 rank,")
+    assert nodes != "0\n" or output.startswith("roundel: 1 rank:")
     if not Path("/dev/nvidiactl").exists():
         launch.write_program(tmp_path / "nvidia-smi", "echo 'GPU 0: A\n  MIG 1g\nGPU 1: B'")
         assert shell_lines(show, PATH=launch.with_first_on_path(tmp_path)) == ["2"] * 2
@@ -92,7 +94,17 @@ def test_much_output_stays_in_whole_lines_and_in_its_stream(tmp_path):
         "for i in range(3000): print(i, os.environ['RANK'] * (i % 7 * 1000))\n"
         "print('half a line', end='', file=sys.stderr)"
     )
-    command = [ROUNDEL, "run", "-np", 3, "--output-filename", tmp_path, sys.executable, "-Sc", source]
+    command = [
+        ROUNDEL,
+        "run",
+        "-np",
+        3,
+        "--output-filename",
+        tmp_path,
+        sys.executable,
+        "-Sc",
+        source,
+    ]
     with (tmp_path / "errors").open("w") as errors:
         output = launch.succeed(command, launch.unaided(), stderr=errors)
     expected = [[f"{i} {str(rank) * (i % 7 * 1000)}" for i in range(3000)] for rank in range(3)]
@@ -240,7 +252,9 @@ def test_a_job_that_cannot_start_says_why(arguments, status, message):
 
 
 def test_a_driver_that_hangs_is_named_and_ended(tmp_path):
-    script = f"[ $1 = --version ] && exec echo '(Open MPI) 4.1'; echo $$ > {tmp_path}/id; exec sleep 600"
+    script = (
+        f"[ $1 = --version ] && exec echo '(Open MPI) 4.1'; echo $$ > {tmp_path}/id; exec sleep 600"
+    )
     launch.write_program(tmp_path / "mpirun", script)
     finished = run("--start-timeout", 1, "-np", 2, "true", PATH=launch.with_first_on_path(tmp_path))
     assert finished.returncode == 1

@@ -41,16 +41,16 @@ def test_the_example_trains_under_sbatch_and_srun(one_node):
 
 def test_the_slurm_script_trains_with_a_rank_for_each_gpu(one_node):
     smaller = "--nodes=1", "--gpus-per-node=2", "--cpus-per-task=2"
-    finished = one_node.batch(*smaller, "examples/batch/slurm.sh", "--epochs", 5)
+    finished = one_node.batch(*smaller, "examples/batch/slurm.sh", "--epochs", 10)
     assert finished.returncode == 0, finished.stdout
     launch.assert_trained(finished.stdout, 2)
-    assert "roundel: 2 ranks, one for each GPU" in finished.stdout
+    assert "roundel: 2 ranks: one for each GPU" in finished.stdout
 
 
 def test_init_explains_a_bad_srun_line(one_node):
     finished = one_node.run("srun", "--ntasks=1", "--gpus-per-node=2", *INIT)
     assert finished.returncode == 0
-    assert finished.stdout.count("`srun --ntasks-per-node=2 --gpus-per-node=2 --gpu-bind=none`") == 1
+    assert finished.stdout.count("`srun --ntasks-per-node=2 --gpus-per-node=2`") == 1
     finished = one_node.run("srun", "--ntasks=2", "--mpi=none", *INIT)
     assert finished.returncode != 0
     assert "`srun --mpi=pmix`" in finished.stdout
@@ -60,7 +60,9 @@ def test_init_explains_a_bad_srun_line(one_node):
 
 def test_ranges_of_hosts_are_read_as_slurm_reads_them(one_node):
     names = "n[08-10,12],r[0-1]b[9-10],x,gpu-[001-003,099-101]"
-    plan = one_node.run(ROUNDEL, "run", "--dry-run", "--slots-per-host=1", "-H", names, "true").stdout
+    plan = one_node.run(
+        ROUNDEL, "run", "--dry-run", "--slots-per-host=1", "-H", names, "true"
+    ).stdout
     ours = re.findall(r"^  (\S+): rank", plan, re.MULTILINE)
     assert ours == one_node.run("scontrol", "show", "hostnames", names).stdout.split()
 
@@ -72,6 +74,8 @@ def test_ranges_of_hosts_are_read_as_slurm_reads_them(one_node):
         ("salloc --nodes=2 --ntasks-per-node=2 --gpus-per-task=1", "", [2, 2]),
         ("srun --nodes=1 --ntasks=1", "-np 3", [3]),  # from inside a step, with one CPU
         ("salloc --nodes=2", "--mpi -np 3", [2, 1]),
+        ("salloc --nodes=2", "--mpi -H host1:2,host0:1", [2, 1]),
+        ("salloc --nodes=2", "-H host1:2,host0:1", [2, 1]),
     ],
 )
 def test_the_guarantees_hold_in_each_kind_of_job(two_nodes, job, flags, slots):
@@ -79,7 +83,12 @@ def test_the_guarantees_hold_in_each_kind_of_job(two_nodes, job, flags, slots):
         # Slurm's own commands take a colon for the start of another job.
         script, words = two_nodes.folder / "job", [ROUNDEL, "run", *flags.split(), *arguments]
         launch.write_program(script, shlex.join(map(str, words)))
-        return two_nodes.run(*job.split(), "--quiet", script, **variables)
+        finished = two_nodes.run(*job.split(), "--quiet", script, **variables)
+        if job.startswith("srun"):  # which has the last word itself
+            finished.stdout = finished.stdout.removesuffix(
+                "srun: error: host0: task 0: Exited with exit code 7\n"
+            )
+        return finished
 
     assert_guarantees(run, slots)
 

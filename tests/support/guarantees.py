@@ -5,7 +5,21 @@ import sys
 
 from support import launch
 
-ODD_ARGUMENTS = ["a b", "", ":", "$HOME", "`id`", "it's", '"q"', "*", "a\nb", "-mca", "--", "\\", "é;"]
+ODD_ARGUMENTS = [
+    "a b",
+    "",
+    ":",
+    "$HOME",
+    "`id`",
+    "it's",
+    '"q"',
+    "*",
+    "a\nb",
+    "-mca",
+    "--",
+    "\\",
+    "é;",
+]
 ODD_VALUE = "s3cret 'a' \"b\" $c, d=e;f\ng"
 
 # The address and the port are shown to work by using them.
@@ -55,7 +69,7 @@ def assert_guarantees(run, slots):
     assert [ast.literal_eval(line) for (line,) in launch.by_rank(finished.stdout)] == [
         [[rank, sum(slots), place] * 2, ODD_ARGUMENTS, ODD_VALUE, [], str(launch.ROOT)]
         for rank, place in enumerate(local_ranks)
-    ]
+    ], finished.stdout
 
     finished = run(sys.executable, "-c", SLOW_FAILURE)
     assert finished.returncode == 7, finished.stdout

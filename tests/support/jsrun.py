@@ -40,7 +40,9 @@ def from_flags(flags, cores_on, gpus):
 def from_file(path, cores_on, gpus):
     header, tasks = [], []
     for line in Path(path).read_text().splitlines():
-        entry = re.fullmatch(r"rank: (\d+): \{ hostname: (\S+); cpu: \* ; gpu: \* ; mem: \* \}", line)
+        entry = re.fullmatch(
+            r"rank: (\d+): \{ hostname: (\S+); cpu: \* ; gpu: \* ; mem: \* \}", line
+        )
         if entry and int(entry[1]) == len(tasks) and entry[2] in cores_on:
             tasks.append((entry[2], list(range(gpus)), cores_on[entry[2]]))
         else:
@@ -70,7 +72,14 @@ def become_task(tasks, command):
 
 def main():
     parser = argparse.ArgumentParser(allow_abbrev=False)
-    for flag, default in ("-n", 0), ("-r", 1), ("-a", 1), ("-c", "1"), ("-g", "0"), ("-b", "packed:1"):
+    for flag, default in (
+        ("-n", 0),
+        ("-r", 1),
+        ("-a", 1),
+        ("-c", "1"),
+        ("-g", "0"),
+        ("-b", "packed:1"),
+    ):
         parser.add_argument(flag, type=type(default), default=default)
     parser.add_argument("--erf_input")
     parser.add_argument("--task", type=json.loads)
@@ -79,7 +88,10 @@ def main():
     if flags.task:
         become_task(flags.task, flags.command)
     words = os.environ["LSB_MCPU_HOSTS"].split()[2:]
-    cluster = dict(zip(words[::2], map(int, words[1::2]), strict=True)), int(os.environ["JSRUN_GPUS"])
+    cluster = (
+        dict(zip(words[::2], map(int, words[1::2]), strict=True)),
+        int(os.environ["JSRUN_GPUS"]),
+    )
     tasks = from_file(flags.erf_input, *cluster) if flags.erf_input else from_flags(flags, *cluster)
     slots = list(collections.Counter(task[0] for task in tasks).values())
     task = sys.executable, "-m", "support.jsrun", f"--task={json.dumps(tasks)}", *flags.command

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 TIMEOUT = 240
 ROUNDEL = Path(sys.executable).with_name("roundel")
 EXAMPLE = ROOT / "examples/train_digits.py"
-TRAIN_BRIEFLY = sys.executable, EXAMPLE, "--epochs", 5
+TRAIN_BRIEFLY = sys.executable, EXAMPLE, "--epochs", 10
 PRELOADED_GPU = ROOT / "build/cpp/tests/libpreloaded_gpu.so"
 
 
@@ -104,10 +104,16 @@ def with_first_on_path(folder):
     return f"{folder}:{os.environ['PATH']}"
 
 
-def create_conda_environment(prefix, *packages):
+def find_conda():
     conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
     need(conda, "micromamba, mamba or conda, for packages from conda-forge")
-    succeed([conda, "create", "-y", "-p", prefix, "-c", "conda-forge", *packages], timeout=1200)
+    return conda
+
+
+def create_conda_environment(prefix, *packages):
+    succeed(
+        [find_conda(), "create", "-y", "-p", prefix, "-c", "conda-forge", *packages], timeout=1200
+    )
 
 
 def simulating_gpus(scratch):

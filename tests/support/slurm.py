@@ -21,7 +21,8 @@ SlurmdPidFile={folder}/slurmd-%n.pid
 SlurmctldLogFile={folder}/slurmctld.log
 SlurmdLogFile={folder}/slurmd-%n.log
 ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
+TaskPlugin=task/affinity
+TmpFS={folder}/tmp-%n
 MpiDefault=none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
@@ -78,10 +79,15 @@ def slurm(network):
     addresses = names if len(names) > 1 else ["127.0.0.1"]
     (folder / "slurm.conf").write_text(
         CONFIGURATION.format(
-            folder=folder, controller=addresses[0], names=",".join(names), addresses=",".join(addresses)
+            folder=folder,
+            controller=addresses[0],
+            names=",".join(names),
+            addresses=",".join(addresses),
         )
     )
-    (folder / "gres.conf").write_text("Name=gpu File=/dev/full\nName=gpu File=/dev/zero\n")
+    for gpu in "gpu0", "gpu1":
+        (folder / gpu).symlink_to("/dev/null")
+    (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1] Flags=nvidia_gpu_env\n")
     (folder / "munge.key").write_bytes(os.urandom(64))
     (folder / "munge.key").chmod(0o600)
     munge_files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed")]
@@ -91,6 +97,7 @@ def slurm(network):
         launch.wait_until((folder / "munge.socket").exists)
         stack.enter_context(cluster._daemon("host0", "slurmctld", "-D"))
         for name in names:
+            (folder / f"tmp-{name}").mkdir()
             stack.enter_context(cluster._daemon(name, "slurmd", "-D"))
         stack.callback(cluster.run, "scancel", "--user=root")
         states = "sinfo", "--Node", "--noheader", "--format=%t"

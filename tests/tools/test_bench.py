@@ -30,6 +30,13 @@ def test_it_prints_ratios_and_names_an_absent_peer(tmp_path):
     assert set(figures["Gloo"]) == set(figures["Roundel"]) == {"4KiB", "fp16", "mlp"}
 
 
+def test_it_compares_the_launcher_with_mpirun(tmp_path):
+    report = tmp_path / "figures.json"
+    output = launch.succeed([BENCH, *QUICK, "--rows", "launch", "--json", report])
+    figures = json.loads(report.read_text())
+    assert f"({figures['Roundel']['launch'] / figures['MPI']['launch']:.2f}x, " in output
+
+
 def test_the_workloads_have_their_stated_sizes(worker):
     resnet = worker.ROWS["resnet"].sizes
     assert (len(resnet), sum(resnet)) == (161, 25_557_032)  # as torchvision documents

@@ -33,7 +33,13 @@ def test_the_manuals_cpp_program_builds_against_the_installed_library(tmp_path):
         ["c++", "-std=c++20", "mean.cpp", "-o", "mean", *shlex.split(flags)], cwd=tmp_path
     )
     libraries = {"LD_LIBRARY_PATH": str(package.parents[1])}
-    assert launch.succeed(["mpirun", "-np", 3, tmp_path / "mean"], libraries) == "1 3\n"
+    command = tmp_path / "usr/local/bin/roundel", "run", "-np", 3, tmp_path / "mean"
+    assert launch.succeed(command, libraries) == "[0] 1 3\n"
+
+
+def test_the_manuals_function_runs_on_two_ranks():
+    source = code_block("docs/launcher.md", "python")
+    assert re.findall(r"\d\.\d*", launch.succeed([sys.executable, "-c", source])) == ["1.0"] * 2
 
 
 def test_missing_system_libraries_are_named_together(tmp_path):
@@ -86,7 +92,9 @@ def test_pip_installs_it_where_there_is_no_pytorch_or_cuda(tmp_path):
     bare = {"PATH": os.defpath, "CUDACXX": "false"}
     launch.succeed([tmp_path / "bin/pip", "install", launch.ROOT], bare, timeout=1200)
     source = "import roundel.numpy as r; r.init(); assert r.allreduce(1, op=r.Sum) == 2"
-    launch.succeed([tmp_path / "bin/roundel", "run", "-np", 2, tmp_path / "bin/python", "-c", source])
+    launch.succeed(
+        [tmp_path / "bin/roundel", "run", "-np", 2, tmp_path / "bin/python", "-c", source]
+    )
     report = launch.succeed([tmp_path / "bin/roundel", "--check-build"])
     assert "PyTorch: it is not installed for" in report
     assert "NCCL: this Roundel was built without CUDA" in report
@@ -95,10 +103,28 @@ def test_pip_installs_it_where_there_is_no_pytorch_or_cuda(tmp_path):
 
 
 @pytest.mark.full
+def test_it_installs_without_root_as_the_manual_says(tmp_path):
+    page = (launch.ROOT / "docs/clusters.md").read_text().replace("\\\n", "")
+    packages = re.search("conda create .* conda-forge (.*)", page)[1].split()
+    prefix = tmp_path / "env"
+    launch.create_conda_environment(prefix, *packages)
+    inside = launch.find_conda(), "run", "-p", prefix
+    bare = launch.unaided(PATH=os.defpath, VIRTUAL_ENV=None, CUDACXX="false")
+    launch.succeed([*inside, "pip", "install", launch.ROOT], bare, timeout=1200)
+    assert "sums correct" in launch.succeed([*inside, "roundel", "doctor", "-np", 2], bare)
+    libraries = launch.succeed(["ldd", prefix / "bin/roundel-doctor"])
+    assert len(re.findall(rf"lib(mpi|hwy|spdlog|fmt)\.so\S* => {prefix}", libraries)) == 4
+
+
+@pytest.mark.full
 def test_it_builds_with_cuda_12_for_the_v100(tmp_path):
     prefix, build = tmp_path / "cuda", tmp_path / "build"
-    launch.create_conda_environment(prefix, "cuda-version=12.4", "cuda-nvcc-impl", "cuda-cudart-static")
-    finished = configure(build, "-Dcuda=enabled", "-Dwerror=true", "-Dunity=off", CUDACXX=f"{prefix}/bin/nvcc")
+    launch.create_conda_environment(
+        prefix, "cuda-version=12.4", "cuda-nvcc-impl", "cuda-cudart-static"
+    )
+    finished = configure(
+        build, "-Dcuda=enabled", "-Dwerror=true", "-Dunity=off", CUDACXX=f"{prefix}/bin/nvcc"
+    )
     assert re.search("GPU architectures *: 60,70,75,80,90\n", finished.stdout), finished.stdout
     launch.succeed(["ninja", "-C", build], timeout=2400)  # each file by itself, for once
     launch.succeed(["meson", "test", "-C", build, "NCCL interface"], timeout=1200)

@@ -6,16 +6,18 @@ import sys
 from pathlib import Path
 
 from benchmark import peers
+from benchmark.launcher import compare_with_mpirun
 from benchmark.rows import ROWS, Training
 
 LIBRARIES = ["Roundel", "Horovod", "Gloo", "MPI"]
+LAUNCH = "launch"
 
 Figures = dict[str, dict[str, float]]  # by library, then row
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=list(ROWS), default=list(ROWS))
+    parser.add_argument("--rows", nargs="+", choices=[*ROWS, LAUNCH], default=[*ROWS, LAUNCH])
     parser.add_argument("--peers", nargs="*", choices=LIBRARIES[1:], default=LIBRARIES[1:])
     parser.add_argument("-np", dest="ranks", type=int, default=2, help="ranks (2)")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each library (3)")
@@ -69,8 +71,7 @@ def print_table(figures: Figures, libraries: list[str], keys: list[str]) -> None
         print("|", " | ".join(map(str.ljust, line, widths)), "|")
 
 
-def main() -> None:
-    args = parse_arguments()
+def report_libraries(args: argparse.Namespace) -> Figures:
     if args.install_horovod and not args.horovod.exists():
         peers.install_horovod(args.horovod)
     libraries = [library for library in LIBRARIES if library in ("Roundel", *args.peers)]
@@ -82,6 +83,23 @@ def main() -> None:
     for library, reason in found.items():
         if isinstance(reason, str):
             print(f"{library} is absent: {reason}.")
+    return figures
+
+
+def main() -> None:
+    args = parse_arguments()
+    times_launch = LAUNCH in args.rows
+    args.rows = [key for key in args.rows if key != LAUNCH]
+    figures = report_libraries(args) if args.rows else {}
+    if times_launch:
+        times = compare_with_mpirun(args.ranks, launches=15 * args.repeats)
+        ours, theirs = times["Roundel"], times["MPI"]
+        print(
+            f"An empty job of {args.ranks} ranks: mpirun {theirs * 1e3:.0f} ms, roundel run "
+            f"{ours * 1e3:.0f} ms ({ours / theirs:.2f}x, {(ours - theirs) * 1e3:+.0f} ms)."
+        )
+        for library, seconds in times.items():
+            figures.setdefault(library, {})[LAUNCH] = seconds
     if args.json:
         args.json.write_text(json.dumps(figures, indent=2) + "\n")
 
