@@ -138,7 +138,8 @@ class Runner {
         std::any_of(shares.begin() + 1, shares.end(),
                     [this](const Share& share) { return is_this_host(share.host, environment_); });
     return command_for({driver_, options, allocation_, shares, environment_,
-                        Words{own_path(), subcommand}, file, has_program("ssh"), is_own_host_late && !is_local(shares)});
+                        Words{own_path(), subcommand}, file, has_program("ssh"),
+                        is_own_host_late && !is_local(shares)});
   }
 
   [[nodiscard]] Outcome launch(const Options& options, const Shares& shares,

@@ -18,7 +18,7 @@ constexpr seconds kStartPatience{30};
 // These two bound the time from a rank's failure to the end of the others.
 constexpr milliseconds kWaitForCulprit{1500};
 constexpr seconds kGraceAfterFailure{3};
-constexpr seconds kWaitAfterSignal{5};  // for a process that has no reason to linger
+constexpr seconds kWaitAfterSignal{5};    // for a process that has no reason to linger
 constexpr seconds kWaitForEpilogue{120};  // of the driver's, after a success
 
 std::vector<int> signals_to_handle() {

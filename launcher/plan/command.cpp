@@ -110,8 +110,8 @@ void plan_open_mpi(const Plan& plan, Command& command) {
   }
   // -H gives the slots, unless a scheduler has given fewer.
   if (plan.allocation.scheduler != Scheduler::kNone) line.emplace_back("--oversubscribe");
-  append(line,
-         plan.options.binding_arguments.value_or(Words{"--bind-to", "none", "--map-by", needs_sequence ? "seq" : "slot"}));
+  append(line, plan.options.binding_arguments.value_or(
+                   Words{"--bind-to", "none", "--map-by", needs_sequence ? "seq" : "slot"}));
   add_open_mpi_network(plan, line);
   for (const std::string& name : portable_names(plan.environment)) append(line, {"-x", name});
   append(line, plan.options.mpi_arguments);
@@ -178,7 +178,8 @@ void plan_srun(const Plan& plan, Command& command) {
   for (const auto& variable : plan.environment) {
     for (const char* stem :
          {"SLURM_NTASKS_PER_", "SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK",
-          "SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_CPU_BIND", "SLURM_HOSTFILE", "SLURM_EXACT"}) {
+          "SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_CPU_BIND",
+          "SLURM_HOSTFILE", "SLURM_EXACT"}) {
       if (variable.first.starts_with(stem)) command.unset.push_back(variable.first);
     }
   }

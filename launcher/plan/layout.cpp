@@ -78,7 +78,7 @@ void place_given_count(int ranks, Candidates& candidates) {
 
 /// Returns what the counts that we chose were based on, if there were any.
 std::string place_by_hardware(const Options& options, Candidates& candidates,
-                                   const Survey& survey) {
+                              const Survey& survey) {
   std::vector<std::pair<Candidate*, Shape>> open;
   Shares unknown;
   for (Candidate& one : candidates) {
@@ -101,7 +101,8 @@ std::string place_by_hardware(const Options& options, Candidates& candidates,
   if (with_gpus == 0) {
     return scope + "one for each NUMA node, since no GPU is visible; -np sets the count";
   }
-  return scope + "one for each GPU" + (with_gpus < open.size() ? ", and none on hosts with no GPU" : "");
+  return scope + "one for each GPU" +
+         (with_gpus < open.size() ? ", and none on hosts with no GPU" : "");
 }
 
 }  // namespace

@@ -27,9 +27,8 @@ std::string fix_for_idle_gpus(const Situation& at) {
       return fmt::format("jsrun's -a is the ranks in a resource set, so use `{}`, or `roundel run`",
                          jsrun_line(at, at.gpus));
     case Starter::kSrun:
-      return fmt::format(
-          "Use `srun --ntasks-per-node={0} --gpus-per-node={0}`, or `roundel run`",
-          at.gpus);
+      return fmt::format("Use `srun --ntasks-per-node={0} --gpus-per-node={0}`, or `roundel run`",
+                         at.gpus);
     default:
       return "Start the job with `roundel run`, which makes one rank for each GPU, or name the "
              "ones that it is to have in CUDA_VISIBLE_DEVICES";

@@ -1,4 +1,4 @@
-"""What `roundel run` promises under every driver. `run` takes its arguments, and returns the result."""
+"""What `roundel run` promises under every driver."""
 
 import ast
 import sys
@@ -62,7 +62,7 @@ hvd.barrier() if hvd.rank() == 0 else time.sleep(600)
 
 
 def assert_guarantees(run, slots):
-    """`slots` are the ranks that `run` puts on each host."""
+    """`run` takes a command and variables, and puts `slots[i]` ranks on host i."""
     finished = run(sys.executable, "-Sc", PROBE, *ODD_ARGUMENTS, ODD_VALUE=ODD_VALUE)
     assert finished.returncode == 0, finished.stdout
     local_ranks = [place for count in slots for place in range(count)]

@@ -55,7 +55,7 @@ class Network:
             f"""echo "$*" >> {self.folder}/calls
             while :; do case $1 in -[pio]) shift 2;; -*) shift;; *) break;; esac; done
             host=$1; shift
-            case $host in {cases} *) echo "ssh: Could not resolve hostname $host" >&2; exit 255;; esac
+            case $host in {cases} *) echo "Could not resolve hostname $host" >&2; exit 255;; esac
             exec nsenter --target $holder --net --uts --mount env -i HOME=/ \\
               PATH={self.folder}:/usr/bin:/bin $(cat {self.folder}/$host) sh -c "$*" """,
         )

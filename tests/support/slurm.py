@@ -1,4 +1,4 @@
-"""A real Slurm of the tests' own, inside a Network, with two CPUs and two made-up GPUs on each node."""
+"""A real Slurm inside a Network, with two CPUs and two made-up GPUs on each node."""
 
 import contextlib
 import os
