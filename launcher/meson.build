@@ -54,6 +54,6 @@ launcher = declare_dependency(
   dependencies: launcher_dependencies,
 )
 
-executable('roundel', 'main.cpp', dependencies: launcher, install: true)
+roundel_command = executable('roundel', 'main.cpp', dependencies: launcher, install: true)
 # The launcher looks for this in its own folder.
 executable('roundel-doctor', link_whole: doctor_library, dependencies: instance, install: true)

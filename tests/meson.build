@@ -33,6 +33,7 @@ unit_tests = executable(
   'ops/test_task.cpp',
   'runtime/test_conformance.cpp',
   'runtime/test_conformance_gpu.cpp',
+  'runtime/test_doctor.cpp',
   'runtime/test_fusion.cpp',
   'runtime/test_gpu.cpp',
   'runtime/test_gpu_failures.cpp',
@@ -42,6 +43,7 @@ unit_tests = executable(
   'runtime/test_settings.cpp',
   'runtime/test_startup.cpp',
   'support/test_simulated_gpu.cpp',
+  '../runtime/doctor/trial.cpp',
   cpp_args: '-DROUNDEL_SOURCE_DIR="@0@"'.format(meson.project_source_root()),
   dependencies: [core, test_dependencies],
   link_with: [doctest_main, test_support],
@@ -96,16 +98,8 @@ launcher_tests = executable(
 )
 test('launcher', launcher_tests, timeout: 300)
 
-mpirun = find_program('mpirun')
-mpi_environment = {
-  'OMPI_ALLOW_RUN_AS_ROOT': '1',
-  'OMPI_ALLOW_RUN_AS_ROOT_CONFIRM': '1',
-  'OMPI_MCA_rmaps_base_oversubscribe': '1',
-  'OMPI_MCA_plm_rsh_agent': 'false',
-  'PRTE_MCA_rmaps_default_mapping_policy': ':oversubscribe',
-  # Open MPI leaks. The tests above cover our own allocations.
-  'LSAN_OPTIONS': 'detect_leaks=0',
-}
+# Open MPI leaks. The tests above cover our own allocations.
+mpi_environment = {'LSAN_OPTIONS': 'detect_leaks=0'}
 
 conformance_mpi = executable(
   'conformance_mpi',
@@ -115,8 +109,8 @@ conformance_mpi = executable(
 )
 test(
   'conformance over MPI',
-  mpirun,
-  args: ['-np', '5', conformance_mpi],
+  roundel_command,
+  args: ['run', '-np', '5', conformance_mpi],
   env: mpi_environment,
   is_parallel: false,
   timeout: 600,
@@ -161,8 +155,8 @@ if get_option('library')
   test('C++ interface alone', api_tests, timeout: 120)
   test(
     'C++ interface on 3 ranks',
-    mpirun,
-    args: ['-np', '3', api_tests],
+    roundel_command,
+    args: ['run', '-np', '3', api_tests],
     env: mpi_environment,
     timeout: 120,
   )

@@ -24,7 +24,8 @@ class ConfigReader {
     try {
       for (const YAML::Node& document : YAML::LoadAll(text)) read_section(document, "");
     } catch (const YAML::Exception& error) {
-      fail(error.mark, "this is not YAML: " + error.msg);
+      const bool has_tabs = text.find("\n\t") != std::string::npos;
+      fail(error.mark, "this is not YAML: " + error.msg + (has_tabs ? "; indent with spaces" : ""));
     }
     return std::move(config_);
   }

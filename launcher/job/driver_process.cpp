@@ -7,6 +7,15 @@
 #include <csignal>
 
 namespace roundel::launcher {
+namespace {
+
+/// From there, a read of the terminal would stop us.
+bool is_in_background() {
+  const pid_t foreground = tcgetpgrp(STDIN_FILENO);
+  return foreground >= 0 && foreground != getpgrp();
+}
+
+}  // namespace
 
 DriverProcess::DriverProcess(Words arguments, Environment environment, bool reads_input,
                              Console& console)
@@ -35,13 +44,13 @@ void DriverProcess::watch(Poll& poll) {
           if (!write_all(typing_.get(), std::exchange(typed_, {}))) typing_ = {};
         },
         POLLOUT);
-  } else if (tcgetpgrp(STDIN_FILENO) == getpgrp()) {
+  } else if (!is_in_background()) {
     poll.on(STDIN_FILENO, [this] { pass_on_typing(); });
   }
 }
 
 void DriverProcess::pass_on_typing() {
-  if (tcgetpgrp(STDIN_FILENO) != getpgrp()) return;  // a read from the background would stop us
+  if (is_in_background()) return;
   std::array<char, PIPE_BUF> line{};
   const ssize_t size = read(STDIN_FILENO, line.data(), line.size());
   if (size > 0) typed_.assign(line.data(), static_cast<std::size_t>(size));

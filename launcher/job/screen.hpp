@@ -16,7 +16,8 @@ class Screen {
     int id;
     int descriptor;
 
-    auto operator<=>(const Writer&) const = default;
+    auto operator<=>(const Writer&) const =
+        default;  // NOLINT(modernize-use-nullptr): there is none
   };
   using Tag = std::function<std::string(int id)>;
   using Emit = std::function<void(int descriptor, std::string_view text)>;

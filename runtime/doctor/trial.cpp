@@ -13,8 +13,8 @@ float pattern_at(std::size_t index) { return static_cast<float>(index % 13 + 1);
 /// The values, or a copy of them on a GPU. One thread at a time.
 class Tensor {
  public:
-  Tensor(std::vector<float> values, const std::optional<gpu::Stream>& stream)
-      : values_(std::move(values)), stream_(stream) {
+  Tensor(std::vector<float> values, std::optional<gpu::Stream> stream)
+      : values_(std::move(values)), stream_(std::move(stream)) {
     if (!stream_) return;
     memory_ = stream_->borrow(bytes());
     stream_->copy(ByteList(values_.data(), bytes()), ByteList(memory_.get(), bytes()));

@@ -32,8 +32,9 @@ TEST_CASE("any range expands to the names that it was made from") {
       const int width = dice.from(1, 4);
       for (int runs = dice.from(1, 3), number = dice.from(0, 9); runs > 0; --runs, number += 95) {
         const auto padded = [width](int value) {
-          return std::to_string(value).insert(
-              0, std::max<int>(0, width - std::to_string(value).size()), '0');
+          std::string digits = std::to_string(value);
+          while (std::ssize(digits) < width) digits.insert(0, "0");
+          return digits;
         };
         pattern += (numbers.empty() ? "[" : ",") + padded(number);
         numbers.push_back(padded(number));
@@ -81,7 +82,8 @@ TEST_CASE("any mix of the spellings gives the same hosts") {
     const auto blanks = [&dice] { return dice.jumble({" ", "\t"}, 2); };
     const auto add_line = [&](const std::string& line) {
       text += dice.jumble({end, " \t" + end, "# b:2, caf\xC3\xA9" + end}, 2);
-      text += blanks() + line + blanks() + dice.one_of({"", "# slots=9"}) + end;
+      text.append(blanks()).append(line).append(blanks());
+      text += dice.one_of({"", "# slots=9"}) + end;
     };
     Hosts expected;
     for (int left = dice.from(1, 5); left > 0; --left) {

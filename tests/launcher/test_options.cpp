@@ -132,6 +132,7 @@ TEST_CASE("a bad config file cites the line") {
           {"[a]: 1", "there is no key"},
           {"autotune:\n  enabled: maybe", "c.yaml:2: autotune.enabled must be true or false"},
           {"controller: nccl", "mpi or gloo"},
+          {"params:\n\tcache_capacity: 1", "indent with spaces"},
           {"params: {", "not YAML"}}) {
     const std::string file = text;
     const std::string expected = message;

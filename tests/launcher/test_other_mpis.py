@@ -12,10 +12,7 @@ from support.network import network
 
 @pytest.fixture(scope="module")
 def open_mpi_5():
-    """Programs built with Open MPI 4 run on it, given its library."""
-    prefix = launch.ROOT / "build/openmpi5"
-    if not (prefix / "bin/mpirun").exists():
-        launch.create_conda_environment(prefix, "openmpi=5")
+    prefix = launch.open_mpi_5()
     return launch.ROUNDEL, prefix / "bin", {"LD_LIBRARY_PATH": prefix / "lib"}, "Open MPI v5."
 
 
@@ -76,3 +73,11 @@ def test_the_other_familys_mpirun_is_an_error_in_init(mpich):
     assert finished.returncode != 0
     assert "Hydra's mpirun started 2 tasks, but MPI gives a world of 1" in finished.stdout
     assert "Roundel's MPI, Open MPI v" in finished.stdout
+
+
+@pytest.mark.full
+def test_the_cpp_tests_pass_on_mpich(mpich, tmp_path):
+    launch.succeed(
+        ["meson", "setup", tmp_path, launch.ROOT, "-Dmpicxx=mpicxx.mpich", "-Dcuda=disabled"]
+    )
+    launch.succeed(["meson", "test", "-C", tmp_path], timeout=1200)

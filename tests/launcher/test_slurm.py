@@ -58,6 +58,16 @@ def test_init_explains_a_bad_srun_line(one_node):
     assert "already a task of srun" in finished.stdout
 
 
+def test_open_mpi_5_needs_pmix_and_init_says_so(one_node):
+    library = {"LD_LIBRARY_PATH": launch.open_mpi_5() / "lib"}
+    finished = one_node.run("srun", "--ntasks=2", "--mpi=none", *INIT, **library)
+    assert finished.returncode != 0
+    assert "srun started 2 tasks, but MPI gives a world of 1" in finished.stdout
+    assert "Open MPI v5" in finished.stdout
+    output = one_node.run("salloc", "--ntasks=2", ROUNDEL, "doctor", "-np", 2, **library).stdout
+    assert "sums correct" in output
+
+
 def test_ranges_of_hosts_are_read_as_slurm_reads_them(one_node):
     names = "n[08-10,12],r[0-1]b[9-10],x,gpu-[001-003,099-101]"
     plan = one_node.run(

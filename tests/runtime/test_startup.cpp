@@ -15,7 +15,7 @@ namespace {
 
 /// A folder with the given files, in place of /sys or /dev.
 struct FileTree {
-  explicit FileTree(std::initializer_list<std::pair<std::string, std::string>> files) {
+  FileTree(std::initializer_list<std::pair<std::string, std::string>> files) {
     for (const auto& [name, text] : files) {
       create_directories((root / name).parent_path());
       std::ofstream(root / name) << text << '\n';

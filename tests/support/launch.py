@@ -116,6 +116,14 @@ def create_conda_environment(prefix, *packages):
     )
 
 
+def open_mpi_5():
+    """Its prefix. Programs built with Open MPI 4 run on it, given its library."""
+    prefix = ROOT / "build/openmpi5"
+    if not (prefix / "bin/mpirun").exists():
+        create_conda_environment(prefix, "openmpi=5")
+    return prefix
+
+
 def simulating_gpus(scratch):
     """The variables that put a job's processes on simulated GPUs."""
     assert PRELOADED_GPU.exists(), "tools/test builds this"
