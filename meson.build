@@ -41,7 +41,7 @@ endif
 # Every missing library is named at once: [pkg-config name, version, Debian, conda-forge].
 wanted = {
   'highway': ['libhwy', '>=1.0.3', 'libhwy-dev', 'libhwy'],
-  'spdlog': ['spdlog', '>=1.10', 'libspdlog-dev', 'spdlog'],
+  'spdlog': ['spdlog', '>=1.10', 'libspdlog-dev', '"spdlog>=1.12"'],
   'fmt': ['fmt', '>=9', 'libfmt-dev', 'fmt'],
 }
 if get_option('mpi')
@@ -87,6 +87,14 @@ if missing_debian.length() > 0
     + '  On Debian or Ubuntu:  sudo apt-get install @0@\n'.format(' '.join(missing_debian))
     + '  With conda:           conda install -c conda-forge @0@'.format(' '.join(missing_conda)),
   )
+endif
+
+if not compiler.compiles(
+  '#include <spdlog/tweakme.h>\n#ifndef SPDLOG_FMT_EXTERNAL\n#error\n#endif',
+  dependencies: libraries['spdlog'],
+  name: 'spdlog uses the installed fmt',
+)
+  error('This spdlog has its own copy of fmt. With conda:  conda install -c conda-forge "spdlog>=1.12"')
 endif
 
 includes = include_directories('.', 'ops/include', 'runtime/include')

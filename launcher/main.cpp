@@ -29,11 +29,13 @@ constexpr std::string_view kUsage =
 
 int reply(std::string_view text) { return write_all(STDOUT_FILENO, text) ? 0 : 1; }
 
-int doctor(Options options) {
+int doctor(Options options, bool has_flags) {
   if (!options.command.empty()) throw BadInput("doctor takes flags only, and no command");
   const Environment environment = current_environment();
   const Starter starter = Origin::of(environment).starter;
   if (starter != Starter::kNone && starter != Starter::kByHand) {
+    if (has_flags)
+      throw BadInput("under a launcher, doctor takes no flags: those are for running it alone");
     const Facts python = find_gpus(environment).empty() ? Facts() : ask_python(environment);
     become(doctor_command(python), environment);
   }
@@ -59,7 +61,7 @@ int dispatch(Words arguments) {
   if (!options.reply.empty()) return reply(options.reply);
   if (options.check_build) return reply(check_build(options.json));
   if (is_flag) throw BadInput("to start a job, put `run` before the flags");
-  if (name == "doctor") return doctor(std::move(options));
+  if (name == "doctor") return doctor(std::move(options), !arguments.empty());
   if (options.command.empty()) {
     throw BadInput("there is no command to run, as in: roundel run python train.py");
   }

@@ -59,10 +59,12 @@ class Runner {
   explicit Runner(Options options)
       : options_(std::move(options)),
         environment_(job_environment(current_environment(), options_)),
+        this_host_(environment_),
         allocation_(Allocation::read(environment_, has_program("jsrun"))) {
     if (!options_.discovery_script.empty()) {
       options_.hosts = discover_hosts(options_.discovery_script, environment_);
     }
+    unify_own_names();
     driver_ = choose_driver(options_, allocation_, environment_);
     environment_[kStarterVariable] = std::to_string(static_cast<int>(driver_.starter()));
     environment_[Invitation::kVariable] = "";  // each launch has its own
@@ -74,6 +76,7 @@ class Runner {
     if (!options_.ssh_arguments.empty() && driver_.name() != "mpirun") {
       say(fmt::format("the ssh flags have no effect: {} does not use ssh", driver_.name()));
     }
+    if (needs_gpus_counted(options_, allocation_) && !options_.dry_run) count_gpus();
     const Layout layout =
         lay_out(options_, allocation_, [this](const Shares& hosts) { return survey(hosts); });
     if (!layout.note.empty()) say(layout.note);
@@ -86,14 +89,23 @@ class Runner {
   }
 
  private:
+  /// Among other hosts, Open MPI 4 knows this one only by its real name.
+  void unify_own_names() {
+    Hosts& hosts = options_.hosts;
+    hosts = merge_aliases(std::move(hosts), [this](auto name) { return this_host_.is(name); });
+    if (hosts.size() == 1 || allocation_.scheduler != Scheduler::kNone) return;
+    for (Host& host : hosts) {
+      if (this_host_.is(host.name)) host.name = own_host_name();
+    }
+  }
+
   [[nodiscard]] bool has_program(std::string_view name) const {
     return !find_program(name, value_of(environment_, "PATH")).empty();
   }
 
   [[nodiscard]] bool is_local(const Shares& shares) const {
-    return std::all_of(shares.begin(), shares.end(), [this](const Share& share) {
-      return is_this_host(share.host, environment_);
-    });
+    return std::all_of(shares.begin(), shares.end(),
+                       [this](const Share& share) { return this_host_.is(share.host); });
   }
 
   [[nodiscard]] std::string scratch_path() const {
@@ -106,6 +118,15 @@ class Runner {
     const Words visible = find_gpus(environment_);
     if (visible.empty()) say("--gpus names some, but no GPU is visible on this host");
     select_gpus(options_.gpus, visible);
+  }
+
+  void count_gpus() {
+    Shares all;
+    for (const Node& node : allocation_.nodes) all.push_back({node.name, 1, node.slots});
+    const std::vector<Shape> shapes = survey(all);
+    if (std::all_of(shapes.begin(), shapes.end(), [](Shape shape) { return shape.gpus == 0; }))
+      return;
+    for (std::size_t at = 0; at < shapes.size(); ++at) allocation_.nodes[at].gpus = shapes[at].gpus;
   }
 
   /// A login or launch node says nothing of the hosts that compute.
@@ -136,10 +157,9 @@ class Runner {
                              const std::string& file) const {
     const bool is_own_host_late =
         std::any_of(shares.begin() + 1, shares.end(),
-                    [this](const Share& share) { return is_this_host(share.host, environment_); });
+                    [this](const Share& share) { return this_host_.is(share.host); });
     return command_for({driver_, options, allocation_, shares, environment_,
-                        Words{own_path(), subcommand}, file, has_program("ssh"),
-                        is_own_host_late && !is_local(shares)});
+                        Words{own_path(), subcommand}, file, has_program("ssh"), is_own_host_late});
   }
 
   [[nodiscard]] Outcome launch(const Options& options, const Shares& shares,
@@ -171,6 +191,7 @@ class Runner {
 
   Options options_;
   Environment environment_;
+  ThisHost this_host_;
   Allocation allocation_;
   Driver driver_;
 };

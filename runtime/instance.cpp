@@ -26,7 +26,7 @@ State& state() {
 }
 
 // The other ranks' operations are about to fail, and `roundel run` must not blame them.
-void announce_departure() { tell_supervisor(current_environment(), Milestone::kLeaving); }
+void announce_departure() { SupervisorLine(current_environment()).tell(Milestone::kLeaving); }
 
 void stop_at_exit(int status, void* /*unused*/) {
   if (state().forked) return;

@@ -46,6 +46,9 @@ bool Lane::step(const Cue& cue) {
 }
 
 void Lane::close(const std::string& reason) {
+  if (task_ && departure_ == Departure::kNone && ballot_.departure != Departure::kRemoval) {
+    site_->supervisor.tell(Milestone::kLetDown);
+  }
   // The back end must let go of the callers' buffers before they hear that they have them back.
   task_.reset();
   gpu_.drop();

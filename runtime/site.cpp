@@ -32,6 +32,7 @@ Site::Site(std::unique_ptr<Transport> connection, const Environment& environment
       settings(Settings::read(environment)),
       placement(Placement::of(transport->rank(), transport->hosts())),
       log(settings, placement.rank),
+      supervisor(environment),
       gpu(std::make_unique<Gpu>(std::move(load_api), placement.local_rank)) {
   const std::vector<int> ranks = all_ranks();
   const std::vector<int>& hosts = transport->hosts();

@@ -4,6 +4,7 @@
 #include "ops/shm/board.hpp"
 #include "ops/transport.hpp"
 #include "runtime/gpu/gpu.hpp"
+#include "runtime/host/milestone.hpp"
 #include "runtime/log.hpp"
 #include "runtime/placement.hpp"
 #include "runtime/startup/findings.hpp"
@@ -27,6 +28,7 @@ struct Site {
   Settings settings;
   Placement placement;
   Log log;
+  SupervisorLine supervisor;
   std::unique_ptr<Gpu> gpu;
   std::vector<int> local_ranks;
   std::optional<shm::Board> board;  // absent where shared memory is off or cannot be had

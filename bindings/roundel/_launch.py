@@ -30,7 +30,7 @@ def run(
     kwargs: Mapping[str, Any] | None = None,
     num_proc: int | None = None,
     *,
-    flags: Sequence[str] = (),
+    flags: Sequence[object] = (),
     folder: str | os.PathLike[str] | None = None,
 ) -> list[Result]:
     """Call `fn(*args, **kwargs)` on every rank of a new job, and return the results by rank.
@@ -45,9 +45,10 @@ def run(
         raise TypeError(f"fn must be a function, but is {fn!r}")
     if isinstance(flags, str):
         raise TypeError(f"flags must be a list of words, such as {flags.split()}")
+    words = [str(flag) for flag in flags]
     if num_proc is not None:
-        flags = [*flags, "-np", str(num_proc)]
-    if folder is None and _may_have_other_hosts(flags):
+        words += "-np", str(num_proc)
+    if folder is None and _may_have_other_hosts(words):
         folder = Path.cwd()
     with tempfile.TemporaryDirectory(prefix=".roundel-", dir=folder) as name:
         scratch = Path(name).resolve()
@@ -55,7 +56,7 @@ def run(
             pickle.dump(sys.path, file)
             cloudpickle.dump((fn, tuple(args), dict(kwargs or {})), file)
         worker = [sys.executable, "-m", "roundel._worker", str(scratch)]
-        status, last_errors = _launch([*flags, "--", *worker], scratch / "verdict")
+        status, last_errors = _launch([*words, "--", *worker], scratch / "verdict")
         if status != 0:
             _raise_failure(scratch, status, last_errors)
         return _read_results(scratch)

@@ -29,7 +29,7 @@ def main() -> None:
         (scratch / f"traceback.{rank}").write_text(traceback.format_exc(), "utf-8", "replace")
         with contextlib.suppress(Exception):
             (scratch / f"exception.{rank}").write_bytes(cloudpickle.dumps(error))
-        sys.exit(1)
+        os._exit(1)  # a thread that the function has left running must not hold up the report
 
 
 if __name__ == "__main__":

@@ -120,7 +120,7 @@ Nodes read_lsf(const Environment& environment, bool has_jsrun) {
 
 Allocation Allocation::read(const Environment& environment, bool has_jsrun) {
   if (Nodes nodes = read_slurm(environment); !nodes.empty()) {
-    return {Scheduler::kSlurm, std::move(nodes)};
+    return {Scheduler::kSlurm, std::move(nodes), environment.contains("SLURM_GPUS")};
   }
   if (Nodes nodes = read_lsf(environment, has_jsrun); !nodes.empty()) {
     return {Scheduler::kLsf, std::move(nodes)};

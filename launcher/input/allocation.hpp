@@ -21,6 +21,7 @@ struct Node {
 struct Allocation {
   Scheduler scheduler = Scheduler::kNone;
   std::vector<Node> nodes;
+  bool has_gpu_total = false;  // Slurm's --gpus, which it spreads as it likes
 
   /// Reads the files that the variables name. Where there is a jsrun, LSF's launch node is left
   /// out. Throws BadInput, naming the variable.

@@ -127,6 +127,22 @@ Hosts parse_host_file(std::string_view text, std::string_view source, Repeats re
   return hosts;
 }
 
+Hosts merge_aliases(Hosts hosts, const std::function<bool(std::string_view)>& is_alias) {
+  Hosts merged;
+  std::optional<std::size_t> first;
+  for (Host& host : hosts) {
+    if (!is_alias(host.name)) {
+      merged.push_back(std::move(host));
+    } else if (first) {
+      merged[*first].slots = merged[*first].slots.value_or(1) + host.slots.value_or(1);
+    } else {
+      first = merged.size();
+      merged.push_back(std::move(host));
+    }
+  }
+  return merged;
+}
+
 Hosts parse_host_flag(std::string_view text) {
   HostTally tally(Repeats::kAddSlots);
   try {

@@ -1,6 +1,7 @@
 // The hosts that a user names, with -H or in a file. All of these throw BadInput.
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "launcher/input/host_names.hpp"
@@ -29,5 +30,8 @@ Hosts parse_host_file(std::string_view text, std::string_view source,
 
 /// The same for the one line of -H.
 Hosts parse_host_flag(std::string_view text);
+
+/// Makes one host, under the first of its names, of those that `is_alias` picks.
+Hosts merge_aliases(Hosts hosts, const std::function<bool(std::string_view)>& is_alias);
 
 }  // namespace roundel::launcher

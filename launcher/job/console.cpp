@@ -6,6 +6,8 @@
 #include <sys/stat.h>
 
 #include <array>
+#include <climits>
+#include <csignal>
 #include <ctime>
 #include <filesystem>
 
@@ -21,6 +23,15 @@ bool do_streams_share_a_file() {
   struct stat errors {};
   return fstat(STDOUT_FILENO, &output) == 0 && fstat(STDERR_FILENO, &errors) == 0 &&
          output.st_dev == errors.st_dev && output.st_ino == errors.st_ino;
+}
+
+bool is_told_to_end() {
+  sigset_t pending;
+  sigpending(&pending);
+  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGQUIT}) {
+    if (sigismember(&pending, number) == 1) return true;
+  }
+  return false;
 }
 
 std::string timestamp() {
@@ -79,8 +90,28 @@ void Console::write(int rank, int descriptor, std::string_view text) {
   }
 }
 
+bool Console::wait_for_room(int descriptor) {
+  constexpr int kMillisecondsBetweenLooks = 500;
+  for (pollfd room{descriptor, POLLOUT, 0};;) {
+    if (poll(&room, 1, stalled_.contains(descriptor) ? 0 : kMillisecondsBetweenLooks) > 0)
+      return true;
+    if (is_in_hurry_ || is_told_to_end()) break;
+  }
+  stalled_.insert(descriptor);
+  return false;
+}
+
 void Console::emit(int descriptor, std::string_view text) {
-  if (write_all(descriptor, text)) return;
+  // A pipe that has any room has this much, so no write blocks.
+  while (!text.empty()) {
+    if (!wait_for_room(descriptor)) return;
+    const std::string_view piece = text.substr(0, PIPE_BUF);
+    if (!write_all(descriptor, piece)) return note_failed_write();
+    text.remove_prefix(piece.size());
+  }
+}
+
+void Console::note_failed_write() {
   if (errno == EPIPE) {
     has_lost_reader_ = true;
   } else if (!std::exchange(has_reported_loss_, true)) {

@@ -23,6 +23,8 @@ class Console {
   Time flush();
   void finish();
 
+  /// A write waits for a slow reader, unless this has been called or a signal to end is pending.
+  void stop_waiting_for_readers() { is_in_hurry_ = true; }
   /// Whether what reads standard output has gone, as `head` does.
   [[nodiscard]] bool has_lost_reader() const { return has_lost_reader_; }
   /// What a tag leaves of the terminal: columns, then rows.
@@ -33,13 +35,17 @@ class Console {
 
   [[nodiscard]] std::string tag(int rank) const;
   void open_files(const std::string& folder, int ranks);
+  bool wait_for_room(int descriptor);
   void emit(int descriptor, std::string_view text);
+  void note_failed_write();
 
   bool has_tags_;
   bool has_timestamps_;
   std::size_t rank_width_;
   std::vector<Screen> screens_;    // one, or that of standard output and then that of errors
   std::vector<Descriptor> files_;  // two for each rank
+  std::set<int> stalled_;
+  bool is_in_hurry_ = false;
   bool has_lost_reader_ = false;
   bool has_reported_loss_ = false;
 };

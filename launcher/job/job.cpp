@@ -5,8 +5,9 @@
 #include <algorithm>
 #include <csignal>
 
+#include "launcher/job/conclusion.hpp"
 #include "launcher/job/driver_process.hpp"
-#include "launcher/system/network.hpp"
+#include "launcher/job/muster.hpp"
 
 namespace roundel::launcher {
 namespace {
@@ -38,26 +39,29 @@ class Job {
         lobby_(std::move(lobby)),
         console_(launch_.options, size_),
         roster_(launch_.shares),
-        connections_(size_),
+        muster_(size_),
         driver_(launch_.driver_arguments, launch_.driver_environment,
                 !launch_.start.command.empty(), console_) {
-    outcome_.hellos.resize(size_);
+    ending_.driver = launch_.driver_name;
   }
 
   Outcome run() && {
     gather();
-    if (arrived_ == size_ && !is_ending_) {
-      start_ranks();
-      supervise();
-    }
+    if (!is_ending_) supervise();
     see_driver_out();
-    return conclude();
+    console_.finish();
+    ending_.failure = roster_.first_failure();
+    ending_.driver_status = driver_.exit().value_or(Exit()).status();
+    if (ending_.signal == 0) ending_.clues.push_back(roster_.quitters());
+    const Conclusion conclusion = conclude(ending_);
+    for (const std::string& line : conclusion.lines) console_.note(line);
+    return {conclusion.status, ending_.failure, std::move(muster_.hellos), ending_.signal};
   }
 
  private:
   void wait(Poll& poll, Time deadline) {
     poll.on(signals_.descriptor(), [this] {
-      while (const auto received = signals_.take()) on_signal(received->number);
+      while (const std::optional<int> number = signals_.take()) on_signal(*number);
     });
     driver_.watch(poll);
     poll.wait_until(std::min(deadline, console_.flush()));
@@ -66,16 +70,17 @@ class Job {
   /// No rank starts unless all can.
   void gather() {
     const Lobby::Admit admit = [this](Connection connection, const Hello& hello) {
-      on_hello(std::move(connection), hello);
+      std::string objection = muster_.admit(std::move(connection), hello);
+      objection.empty() ? roster_.arrive(hello.rank, hello.host) : give_up(std::move(objection));
     };
     const Time begun = now();
     const Time limit = launch_.start_timeout > 0 ? begun + seconds(launch_.start_timeout) : kNever;
     seconds patience = kStartPatience;
-    while (arrived_ < size_ && !is_ending_) {
+    while (!muster_.is_complete() && !is_ending_) {
       Poll poll;
       lobby_->watch(poll, admit);
       wait(poll, std::min(limit, begun + patience));
-      if (is_ending_) break;
+      if (muster_.is_complete() || is_ending_) break;
       if (const std::optional<Exit>& exit = driver_.exit()) {
         give_up(fmt::format("{} ended with status {} before it had started {}{}",
                             launch_.driver_name, exit->status(), roster_.absentees(), advice()));
@@ -102,63 +107,25 @@ class Job {
     return ". Each host needs ssh without a password, and MPI and Roundel at the same paths";
   }
 
-  void on_hello(Connection connection, const Hello& hello) {
-    if (hello.version != ROUNDEL_VERSION) {
-      return give_up(fmt::format("{} has Roundel {}, but this host has {}", hello.host,
-                                 hello.version, ROUNDEL_VERSION));
-    }
-    if (hello.size != size_ || hello.rank >= size_ || connections_[hello.rank].is_open()) {
-      return give_up(
-          fmt::format("{} started a rank {} of {}, but the plan has ranks 0 to {}, once "
-                      "each; see --mpi-args and --binding-args",
-                      launch_.driver_name, hello.rank, hello.size, size_ - 1));
-    }
-    connections_[hello.rank] = std::move(connection);
-    outcome_.hellos[hello.rank] = hello;
-    roster_.arrive(hello.rank, hello.host);
-    ++arrived_;
-  }
-
-  /// Rank 0's host, by an address that has just been seen to work.
-  [[nodiscard]] std::string master_address() const {
-    for (const Connection& connection : connections_) {
-      const std::string near = near_address(connection.socket());
-      std::string far = far_address(connection.socket());
-      if (near != far) return &connection == connections_.data() ? far : near;
-    }
-    return kLoopback;
-  }
-
-  void start_ranks() {
-    Start& start = launch_.start;
-    start.variables.try_emplace("MASTER_ADDR", master_address());
-    start.variables.try_emplace("MASTER_PORT", std::to_string(outcome_.hellos[0].free_port));
-    std::tie(start.columns, start.rows) = console_.room();
-    auto connection = connections_.begin();
-    for (const Share& share : launch_.shares) {
-      start.allotted_cpus = share.allotted_cpus;
-      const std::string body = start.encode();
-      for (int rank = 0; rank < share.ranks; ++rank)
-        (connection++)->send(MessageKind::kStart, body);
-    }
-    has_started_ = true;
-  }
-
   void supervise() {
+    std::tie(launch_.start.columns, launch_.start.rows) = console_.room();
+    muster_.start_ranks(launch_.start, launch_.shares);
+    ending_.has_started = true;
     while (finished_ < size_ && now() < abandon_at_) {
       Poll poll;
       for (int rank = 0; rank < size_; ++rank) {
-        if (connections_[rank].has_ended()) continue;
-        poll.on(connections_[rank].socket().get(), [this, rank] { hear(rank); });
+        if (muster_.connections[rank].has_ended()) continue;
+        poll.on(muster_.connections[rank].socket().get(), [this, rank] { hear(rank); });
       }
       wait(poll, std::min({dismiss_at_, kill_at_, abandon_at_, warn_at_}));
       if (!is_ending_) look_for_trouble();
       if (now() >= kill_at_) kill_ranks();
     }
+    if (finished_ < size_) ending_.clues.push_back(roster_.unheard());
   }
 
   void hear(int rank) {
-    Connection& connection = connections_[rank];
+    Connection& connection = muster_.connections[rank];
     connection.read();
     while (const std::optional<Message> message = connection.next()) {
       switch (message->kind) {
@@ -178,7 +145,7 @@ class Job {
 
   void look_for_trouble() {
     if (console_.has_lost_reader()) {
-      outcome_.stopped_by = SIGPIPE;
+      ending_.signal = SIGPIPE;
       mute_driver();
       return end_ranks(SIGTERM, kGraceAfterFailure);
     }
@@ -186,7 +153,7 @@ class Job {
       if (failure->is_ranks_own) mute_driver();
       dismiss_at_ = std::min(dismiss_at_, now() + kWaitForCulprit);
       if (roster_.is_blame_open() && now() < dismiss_at_) return;
-      latecomers_ = roster_.latecomers();
+      ending_.clues.push_back(roster_.latecomers());
       roster_.dismiss();
       return end_ranks(SIGTERM, failure->is_ranks_own ? kGraceAfterFailure : grace());
     }
@@ -222,8 +189,9 @@ class Job {
       case SIGUSR2: return signal_ranks(number);
       default: break;
     }
+    console_.stop_waiting_for_readers();
     if (!is_ending_) {
-      outcome_.stopped_by = number;
+      ending_.signal = number;
       interrupted_at_ = now();
       mute_driver();
       end_ranks(number, grace());
@@ -235,11 +203,7 @@ class Job {
   [[nodiscard]] seconds grace() const { return seconds(launch_.options.grace_seconds); }
 
   void signal_ranks(int number) const {
-    if (!has_started_) return;
-    for (const Connection& connection : connections_) {
-      if (connection.has_ended()) continue;
-      connection.send(MessageKind::kSignal, std::string(1, static_cast<char>(number)));
-    }
+    if (ending_.has_started) muster_.signal_ranks(number);
   }
 
   void end_ranks(int signal, seconds wait) {
@@ -251,7 +215,7 @@ class Job {
   }
 
   void kill_ranks() {
-    was_killing_needed_ = true;
+    ending_.was_killing_needed = true;
     signal_ranks(SIGKILL);
     kill_at_ = kNever;
     abandon_at_ = std::min(abandon_at_, now() + kWaitAfterSignal);
@@ -264,13 +228,13 @@ class Job {
   }
 
   void give_up(std::string reason) {
-    if (!std::exchange(is_ending_, true)) problem_ = std::move(reason);
+    if (!std::exchange(is_ending_, true)) ending_.problem = std::move(reason);
     if (!driver_.exit()) mute_driver();
   }
 
   void see_driver_out() {
-    connections_.clear();
-    Time deadline = has_started_ ? now() + kWaitForEpilogue : now();
+    muster_.connections.clear();
+    Time deadline = ending_.has_started ? now() + kWaitForEpilogue : now();
     for (int signal = SIGTERM; !driver_.exit();) {
       if (is_ending_) deadline = std::min(deadline, now() + kWaitAfterSignal);
       if (now() >= deadline) {
@@ -286,50 +250,19 @@ class Job {
     driver_.drain();
   }
 
-  Outcome conclude() {
-    console_.finish();
-    const int drivers = driver_.exit().value_or(Exit()).status();
-    outcome_.failure = roster_.first_failure();
-    const std::optional<Failure>& failure = outcome_.failure;
-    if (const int signal = outcome_.stopped_by; signal != 0) {
-      // Ranks that have handled the signal decide the status.
-      const bool was_handled = has_started_ && !was_killing_needed_ && signal != SIGPIPE;
-      outcome_.status = !was_handled ? 128 + signal : failure ? failure->status : 0;
-      if (signal == SIGPIPE || outcome_.status == 0) return std::move(outcome_);
-      console_.note(fmt::format("the job was ended by {}{}", signal_name(signal),
-                                was_killing_needed_ ? ", and ranks that went on were killed" : ""));
-    } else if (failure) {
-      if (!latecomers_.empty()) console_.note(latecomers_);
-      console_.note(failure->message);
-      outcome_.status = failure->is_ranks_own || drivers == 0 ? failure->status : drivers;
-    } else if (!problem_.empty()) {
-      console_.note(problem_);
-      outcome_.status = 1;
-    } else if (drivers != 0) {
-      console_.note(fmt::format("{} ended with status {}", launch_.driver_name, drivers));
-      outcome_.status = drivers;
-    }
-    return std::move(outcome_);
-  }
-
   Launch launch_;
   int size_;
   Signals signals_{signals_to_handle()};
   std::optional<Lobby> lobby_;
   Console console_;
   Roster roster_;
-  std::vector<Connection> connections_;  // by rank
+  Muster muster_;
   DriverProcess driver_;
-  Outcome outcome_;
 
-  int arrived_ = 0;
+  Ending ending_;
   int finished_ = 0;
-  bool has_started_ = false;
   bool is_ending_ = false;
-  bool was_killing_needed_ = false;
   bool has_warned_ = false;
-  std::string problem_;  // of the launch itself, and of no rank
-  std::string latecomers_;
 
   Time interrupted_at_{};
   Time warn_at_ = kNever;

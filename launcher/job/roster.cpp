@@ -33,11 +33,16 @@ void Roster::arrive(int rank, std::string host) {
 
 void Roster::reach(int rank, Milestone milestone) {
   Entry& entry = entries_[rank];
+  if (milestone == Milestone::kLetDown) {
+    entry.was_let_down = entry.was_let_down || entry.departure == kHasNotLeft;
+    return;
+  }
   in_init_ +=
       (milestone == Milestone::kInInit ? 1 : 0) - (entry.milestone == Milestone::kInInit ? 1 : 0);
   entry.milestone = milestone;
   if (milestone == Milestone::kLeaving) return depart(entry);
-  entry.departure = 0;
+  entry.departure = kHasNotLeft;
+  if (milestone == Milestone::kInInit) entry.was_let_down = false;
 }
 
 void Roster::exit(int rank, const RankExit& report) {
@@ -52,18 +57,18 @@ void Roster::exit(int rank, const RankExit& report) {
 
 void Roster::lose(int rank) {
   Entry& entry = entries_[rank];
+  entry.is_gone = true;
   if (entry.report) return;
-  entry.is_lost = true;
   depart(entry);
   if (!is_dismissed_) blame(rank);
 }
 
 void Roster::depart(Entry& entry) {
-  if (entry.departure == 0) entry.departure = ++departures_;
+  if (entry.departure == kHasNotLeft) entry.departure = ++departures_;
 }
 
 void Roster::blame(int rank) {
-  if (!culprit_ || entries_[rank].departure < entries_[*culprit_].departure) culprit_ = rank;
+  if (!culprit_ || entries_[rank].precedes(entries_[*culprit_])) culprit_ = rank;
 }
 
 std::optional<Failure> Roster::first_failure() const {
@@ -87,8 +92,7 @@ std::optional<Failure> Roster::first_failure() const {
 
 bool Roster::is_blame_open() const {
   return culprit_ && std::any_of(entries_.begin(), entries_.end(), [this](const Entry& entry) {
-           return !entry.report && !entry.is_lost && entry.departure != 0 &&
-                  entry.departure < entries_[*culprit_].departure;
+           return !entry.report && !entry.is_gone && entry.precedes(entries_[*culprit_]);
          });
 }
 
@@ -100,6 +104,19 @@ std::string Roster::latecomers() const {
   const std::string late = list([](const Entry& entry) { return !entry.milestone; });
   if (!has_rank_in_init() || late.empty()) return {};
   return fmt::format("init() is waiting for {}, where it has not been called", late);
+}
+
+std::string Roster::quitters() const {
+  const std::string ranks = list([](const Entry& entry) {
+    return entry.milestone == Milestone::kJoined && entry.report &&
+           entry.report->exit.status() == 0;
+  });
+  return ranks.empty() ? "" : ranks + " exited without leaving the job, as os._exit(0) does";
+}
+
+std::string Roster::unheard() const {
+  return fmt::format("there was no answer for {}, which may still be running",
+                     list([](const Entry& entry) { return !entry.is_gone; }));
 }
 
 std::string Roster::list(const std::function<bool(const Entry&)>& includes) const {

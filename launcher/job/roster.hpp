@@ -1,6 +1,9 @@
 // How far each rank has got, and whose fault it is when a job fails.
 #pragma once
 
+#include <climits>
+#include <tuple>
+
 #include "launcher/job/protocol.hpp"
 #include "runtime/host/milestone.hpp"
 
@@ -15,7 +18,8 @@ struct Failure {
 };
 
 /// One rank's failure makes the others' collectives fail, and they may be quicker to exit. So ranks
-/// are ordered by when they began to leave. A plain value.
+/// that were let down come last, and the rest are ordered by when they began to leave. A plain
+/// value.
 class Roster {
  public:
   explicit Roster(const Shares& shares);
@@ -29,7 +33,7 @@ class Roster {
   void dismiss() { is_dismissed_ = true; }
 
   [[nodiscard]] std::optional<Failure> first_failure() const;
-  /// Whether a rank that has begun to leave could yet prove to have failed first.
+  /// Whether a rank that has not exited could yet prove to have failed first.
   [[nodiscard]] bool is_blame_open() const;
 
   /// Such as "ranks 2-3 on b", of those that have not arrived.
@@ -37,15 +41,26 @@ class Roster {
   [[nodiscard]] bool has_rank_in_init() const { return in_init_ > 0; }
   /// A sentence on the ranks that others are waiting for in init(), or nothing.
   [[nodiscard]] std::string latecomers() const;
+  /// The same on those that have exited with 0 while they were still in the job.
+  [[nodiscard]] std::string quitters() const;
+  /// The same on those whose supervisors are still there.
+  [[nodiscard]] std::string unheard() const;
 
  private:
+  static constexpr int kHasNotLeft = INT_MAX;
+
   struct Entry {
     std::string host;
     bool has_arrived = false;
     std::optional<Milestone> milestone{};
     std::optional<RankExit> report{};
-    bool is_lost = false;
-    int departure = 0;  // its place in the order of leaving, from 1
+    bool is_gone = false;  // its supervisor is
+    bool was_let_down = false;
+    int departure = kHasNotLeft;  // its place in the order of leaving
+
+    [[nodiscard]] bool precedes(const Entry& other) const {
+      return std::tie(was_let_down, departure) < std::tie(other.was_let_down, other.departure);
+    }
   };
 
   void depart(Entry& entry);

@@ -152,21 +152,34 @@ void plan_hydra(const Plan& plan, Command& command) {
   append(line, {"-np", std::to_string(count_ranks(plan.shares))});
 }
 
+int count_gpus_used(const Plan& plan) {
+  std::map<std::string_view, int> gpus;
+  for (const Node& node : plan.allocation.nodes) gpus[node.name] = node.gpus.value_or(0);
+  int total = 0;
+  for (const Share& share : plan.shares) total += gpus[share.host];
+  return total;
+}
+
 void plan_srun(const Plan& plan, Command& command) {
   Words& line = command.arguments;
   if (!plan.driver.plugin.empty()) line.push_back("--mpi=" + plan.driver.plugin);
   append(line, {fmt::format("--nodes={}", plan.shares.size()),
                 fmt::format("--ntasks={}", count_ranks(plan.shares))});
-  if (is_even(plan.shares) && is_whole_allocation(plan)) {
+  const bool overcommits =
+      std::any_of(plan.shares.begin(), plan.shares.end(),
+                  [](const Share& share) { return share.ranks > share.allotted_cpus; });
+  // When it overcommits, it goes by the nodes' CPUs and not by --ntasks-per-node.
+  if (is_even(plan.shares) && is_whole_allocation(plan) &&
+      !(overcommits && plan.shares.size() > 1)) {
     append(line,
            {fmt::format("--ntasks-per-node={}", plan.shares[0].ranks), "--distribution=block"});
   } else {
     append(line, {"--distribution=arbitrary", "--nodelist=" + plan.file_path});
     command.file = line_for_each_rank(plan.shares);
   }
-  if (std::any_of(plan.shares.begin(), plan.shares.end(),
-                  [](const Share& share) { return share.ranks > share.allotted_cpus; })) {
-    line.emplace_back("--overcommit");
+  if (overcommits) line.emplace_back("--overcommit");
+  if (const int gpus = count_gpus_used(plan); plan.allocation.has_gpu_total && gpus > 0) {
+    line.push_back(fmt::format("--gpus={}", gpus));  // a step on some nodes would ask for them all
   }
   // The defaults of these are the site's, or sbatch's.
   append(line,

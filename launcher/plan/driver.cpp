@@ -91,9 +91,8 @@ Driver find_mpirun(const Environment& environment) {
   if (program.empty()) program = find_program("mpiexec", folders);
   if (program.empty()) {
     throw LaunchError(
-        fmt::format("there is no mpirun on the PATH. Load the module of the MPI that Roundel was "
-                    "built with, or "
-                    "install it (Debian: {}; conda-forge: {})",
+        fmt::format("there is no mpirun on the PATH. Load the module of the MPI that Roundel "
+                    "was built with, or install it (Debian: {}; conda-forge: {})",
                     is_built_with_mpich() ? "mpich" : "openmpi-bin",
                     is_built_with_mpich() ? "mpich" : "openmpi"));
   }

@@ -15,8 +15,7 @@ void refuse_nesting(const Origin& origin) {
   if (!is_rank) return;
   throw BadInput(
       fmt::format("this process is already a task of {}, and each task would start a whole job. "
-                  "Use only one of "
-                  "the two",
+                  "Use only one of the two",
                   origin.is_roundel_run ? "`roundel run`" : name_of(origin.starter)));
 }
 
@@ -48,13 +47,17 @@ Start start_for(const Options& options, const Driver& driver, const Environment&
   start.shares_cores = !options.binding_arguments;
   start.grace_seconds = options.grace_seconds;
   start.errors_go_to_terminal = terminals.errors;
-  // mpirun may put its own folder, and so another Python, first on the PATH. The next two are the
-  // user's choice over ours, and srun is not shown the last.
-  for (const char* name : {"PATH", "MASTER_ADDR", "MASTER_PORT", "SLURM_CPUS_PER_TASK"}) {
+  for (const char* name : {
+           "PATH",         // mpirun may put its own folder, and so another Python, first
+           "MASTER_ADDR",  // the user's, over ours
+           "MASTER_PORT",
+           "SLURM_CPUS_PER_TASK",  // scripts read it, but it is kept from srun
+       }) {
     if (!value_of(job, name).empty()) start.variables[name] = value_of(job, name);
   }
-  // A rank's standard output is always a terminal, but this one leads to a file.
-  if (!terminals.output && !terminals.errors) start.variables["TERM"] = "dumb";
+  // A rank's standard output is always a terminal, but nobody could turn its pages.
+  start.variables["PAGER"] = start.variables["GIT_PAGER"] = "cat";
+  if (!terminals.output) start.variables["TERM"] = "dumb";
   for (const char* name : {"OMP_NUM_THREADS", "OMP_PLACES"}) {
     if (driver.starter() == Starter::kJsrun && !job.contains(name)) start.unset.emplace_back(name);
   }

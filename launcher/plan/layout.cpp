@@ -73,6 +73,10 @@ void place_given_count(int ranks, Candidates& candidates) {
     throw BadInput(fmt::format("-np is {}, but the hosts have {} in all", ranks,
                                counted(ranks - left, "slot")));
   }
+  const auto has_gpus = [](const Candidate* one) { return one->gpus.value_or(0) > 0; };
+  if (std::any_of(open.begin(), open.end(), has_gpus)) {
+    for (Candidate* one : open) one->weight = one->gpus.value_or(0);
+  }
   spread(left, std::move(open));
 }
 
@@ -115,6 +119,14 @@ int count_ranks(const Shares& shares) {
 bool is_even(const Shares& shares) {
   return std::all_of(shares.begin(), shares.end(),
                      [&](const Share& share) { return share.ranks == shares.front().ranks; });
+}
+
+bool needs_gpus_counted(const Options& options, const Allocation& allocation) {
+  const std::vector<Node>& nodes = allocation.nodes;
+  if (allocation.scheduler != Scheduler::kSlurm || nodes.size() == 1 || nodes[0].gpus) return false;
+  const bool has_uneven_cpus = std::any_of(
+      nodes.begin(), nodes.end(), [&](const Node& node) { return node.slots != nodes[0].slots; });
+  return allocation.has_gpu_total || (options.ranks && options.hosts.empty() && has_uneven_cpus);
 }
 
 Layout lay_out(const Options& options, const Allocation& allocation, const Survey& survey) {

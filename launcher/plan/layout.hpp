@@ -38,6 +38,9 @@ struct Layout {
 /// The shape of each host, in order. It is called only for hosts whose count depends on that.
 using Survey = std::function<std::vector<Shape>(const Shares&)>;
 
+/// Whether the plan may go wrong unless every node's `gpus` is filled in first.
+bool needs_gpus_counted(const Options& options, const Allocation& allocation);
+
 /// The user's hosts come before the allocation's, and those before this host.
 Layout lay_out(const Options& options, const Allocation& allocation, const Survey& survey);
 

@@ -6,11 +6,14 @@
 #include <fmt/format.h>
 #include <sys/prctl.h>
 
+#include <algorithm>
+#include <array>
 #include <csignal>
 
 #include "launcher/errors.hpp"
 #include "launcher/job/lobby.hpp"
 #include "launcher/rank/setting.hpp"
+#include "launcher/rank/signal_relay.hpp"
 #include "launcher/system/hardware.hpp"
 #include "launcher/system/network.hpp"
 #include "runtime/host/milestone.hpp"
@@ -23,6 +26,14 @@ constexpr std::chrono::seconds kGraceWithoutLauncher{2};
 // For helpers, such as a `tee`, that end by themselves once the rank has.
 constexpr std::chrono::seconds kWaitForLastOutput{1};
 
+constexpr std::array<int, 6> kPassedOn{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+
+/// The task passes a signal on as another, which cannot merge with one that came directly.
+int relayed(int number) { return SIGRTMIN + number; }
+
+/// These two warn the program, where the others end it.
+bool is_warning(int number) { return number == SIGUSR1 || number == SIGUSR2; }
+
 Resources find_resources(const Start& start, const Environment& environment) {
   return {cores_of(own_cpus()), static_cast<int>(cores_of(permitted_cpus()).size()),
           static_cast<int>(online_cpus().size()), cpu_quota(),
@@ -31,7 +42,7 @@ Resources find_resources(const Start& start, const Environment& environment) {
 
 class Supervisor {
  public:
-  Supervisor(Signals signals, pid_t task) : signals_(std::move(signals)), task_(task) {}
+  explicit Supervisor(Signals signals) : signals_(std::move(signals)) {}
 
   int run(bool is_survey) {
     const std::optional<Start> start = call_in(is_survey);
@@ -46,20 +57,8 @@ class Supervisor {
         report({1, 0});
       }
     }
-    while (!exit_) {
-      wait(kill_at_);
-      if (now() < kill_at_) continue;
-      signal_rank(SIGKILL);
-      kill_at_ = kNever;
-    }
-    for (const Time deadline = now() + kWaitForLastOutput;
-         has_open_streams() && now() < deadline;) {
-      wait(deadline);
-    }
-    kill_descendants();
-    for (const Time deadline = now() + kWaitForLastOutput;
-         has_open_streams() && now() < deadline && wait(now());) {
-    }
+    while (!exit_) wait_for_rank();
+    clear_up();
     launcher_.end_sending();
     // The driver answers a failure by killing the other ranks, which is the launcher's to do.
     while (status_ != 0 && !launcher_.has_ended() && !is_orphaned_) wait(kNever);
@@ -113,6 +112,26 @@ class Supervisor {
     obey_launcher();
   }
 
+  void wait_for_rank() {
+    wait(std::min(kill_at_, relay_.next_due()));
+    for (const int number : relay_.take_due(now())) signal_rank(number);
+    if (now() >= kill_at_) kill_rank();
+  }
+
+  void clear_up() {
+    // A wrapper script dies of a signal at once, while the program in it is still saving.
+    if (is_ending_) kill_at_ = std::min(kill_at_, now() + grace_);
+    while (is_ending_ && !was_killed_ && rank_ != 0 && kill(-rank_, 0) == 0) wait_for_rank();
+    Time deadline = now() + kWaitForLastOutput;
+    while (has_open_streams() && now() < deadline) wait(deadline);
+    kill_descendants();
+    rank_ = 0;  // the number may now be given to another process
+    deadline = now() + kWaitForLastOutput;
+    for (bool has_more = true; has_more && has_open_streams() && now() < deadline;) {
+      has_more = wait(now());
+    }
+  }
+
   std::string listen_for_milestones() {
     std::string name = "roundel-" + random_token();
     const SupervisorAddress address(name);
@@ -144,37 +163,55 @@ class Supervisor {
 
   void obey_launcher() {
     while (const std::optional<Message> message = launcher_.next()) {
-      if (message->kind == MessageKind::kSignal) signal_rank(message->body[0]);
+      if (message->kind == MessageKind::kSignal) pass_on(message->body[0]);
     }
     if (launcher_.has_ended()) end_rank(kGraceWithoutLauncher);
   }
 
   void take_signals() {
-    while (const auto received = signals_.take()) {
-      const int number = received->number;
+    while (const std::optional<int> received = signals_.take()) {
+      const int number = *received;
       if (number == SIGCHLD) {
         if (const std::optional<Exit> ended = reap(rank_)) report(*ended);
       } else if (number == kTaskHasGone) {
         is_orphaned_ = true;
         end_rank(grace_);
+      } else if (number >= SIGRTMIN) {
+        was_interrupted_ = was_interrupted_ || !is_warning(number - SIGRTMIN);
+        pass_on(number - SIGRTMIN);
       } else if (number != SIGPIPE) {
-        was_interrupted_ = was_interrupted_ || (number != SIGUSR1 && number != SIGUSR2);
         // Whoever signals this process directly signals them all.
-        if (received->sender == task_) signal_rank(number);
+        relay_.note_delivery(number, now());
+        if (!is_warning(number)) was_interrupted_ = is_ending_ = true;
       }
     }
   }
 
+  void pass_on(int number) {
+    if (number == SIGKILL) return kill_rank();
+    if (number == SIGSTOP || number == SIGCONT) return signal_rank(number);
+    is_ending_ = is_ending_ || !is_warning(number);
+    relay_.request(number, now());
+  }
+
   void end_rank(std::chrono::seconds wait) {
-    if (!std::exchange(was_interrupted_, true)) signal_rank(SIGTERM);
+    was_interrupted_ = true;
+    if (!is_ending_) pass_on(SIGTERM);
     signal_rank(SIGCONT);
     kill_at_ = std::min(kill_at_, now() + wait);
   }
 
+  void kill_rank() {
+    signal_rank(SIGKILL);
+    was_killed_ = true;
+    kill_at_ = kNever;
+  }
+
   void signal_rank(int number) const {
-    if (rank_ == 0 || exit_) return;
-    // These two warn the program, and would end its data loaders.
-    kill(number == SIGUSR1 || number == SIGUSR2 ? rank_ : -rank_, number);
+    if (rank_ == 0) return;
+    // A warning would end the program's data loaders.
+    if (!is_warning(number)) kill(-rank_, number);
+    if (is_warning(number) && !exit_) kill(rank_, number);
   }
 
   void report(Exit ended) {
@@ -185,7 +222,7 @@ class Supervisor {
   }
 
   Signals signals_;
-  pid_t task_;
+  SignalRelay relay_;
   Environment environment_ = current_environment();
   Origin origin_ = Origin::of(environment_);
   Connection launcher_;
@@ -197,7 +234,9 @@ class Supervisor {
   int status_ = 0;
   std::chrono::seconds grace_{0};
   Time kill_at_ = kNever;
-  bool was_interrupted_ = false;
+  bool is_ending_ = false;
+  bool was_interrupted_ = false;  // by somebody other than the launcher
+  bool was_killed_ = false;
   bool is_orphaned_ = false;
 };
 
@@ -206,8 +245,9 @@ int stand_in_for(pid_t supervisor, Signals& signals) {
   while (!exit) {
     Poll poll;
     poll.on(signals.descriptor(), [&] {
-      const int number = signals.take().value_or(Signals::Received{SIGCHLD, 0}).number;
-      if (number != SIGCHLD) kill(supervisor, number);
+      const int number = signals.take().value_or(SIGCHLD);
+      if (std::count(kPassedOn.begin(), kPassedOn.end(), number) > 0)
+        kill(supervisor, relayed(number));
       exit = reap(supervisor);
     });
     poll.wait_until(kNever);
@@ -219,15 +259,16 @@ int stand_in_for(pid_t supervisor, Signals& signals) {
 }  // namespace
 
 int supervise_rank(bool is_survey) {
-  Signals signals(
-      {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGPIPE, kTaskHasGone});
+  std::vector<int> numbers{SIGCHLD, SIGPIPE, kTaskHasGone};
+  for (const int number : kPassedOn) numbers.insert(numbers.end(), {number, relayed(number)});
+  Signals signals(numbers);
   const pid_t task = getpid();
   adopt_orphans();
   if (const pid_t child = checked(fork(), "fork"); child != 0) return stand_in_for(child, signals);
   setsid();
   adopt_orphans();
   prctl(PR_SET_PDEATHSIG, kTaskHasGone);
-  return getppid() == task ? Supervisor(std::move(signals), task).run(is_survey) : 1;
+  return getppid() == task ? Supervisor(std::move(signals)).run(is_survey) : 1;
 }
 
 }  // namespace roundel::launcher

@@ -93,10 +93,10 @@ Signals::Signals(const std::vector<int>& numbers) {
   descriptor_ = Descriptor(checked(signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK), "signalfd"));
 }
 
-std::optional<Signals::Received> Signals::take() {
+std::optional<int> Signals::take() {
   signalfd_siginfo info{};
   if (read(descriptor_.get(), &info, sizeof info) != sizeof info) return {};
-  return Received{static_cast<int>(info.ssi_signo), static_cast<pid_t>(info.ssi_pid)};
+  return static_cast<int>(info.ssi_signo);
 }
 
 }  // namespace roundel::launcher

@@ -76,15 +76,10 @@ class Poll {
 /// Blocks the signals, for good, and makes them readable instead.
 class Signals {
  public:
-  struct Received {
-    int number;
-    pid_t sender;
-  };
-
   explicit Signals(const std::vector<int>& numbers);
 
   [[nodiscard]] int descriptor() const { return descriptor_.get(); }
-  std::optional<Received> take();
+  std::optional<int> take();
 
  private:
   Descriptor descriptor_;

@@ -26,9 +26,14 @@ Shape shape_of_this_host(const Environment& environment) {
   return {static_cast<int>(find_gpus(environment).size()), count_numa_nodes(cores_of(own_cpus()))};
 }
 
-bool is_this_host(std::string_view name, const Environment& environment) {
-  return name == kLoopback || is_same_host(name, "localhost") ||
-         is_same_host(name, own_host_name()) || name == value_of(environment, "SLURMD_NODENAME");
+ThisHost::ThisHost(const Environment& environment) : names_(own_addresses({})) {
+  names_.insert(names_.end(), {"localhost", own_host_name()});
+  if (environment.contains("SLURMD_NODENAME")) names_.push_back(environment.at("SLURMD_NODENAME"));
+}
+
+bool ThisHost::is(std::string_view name) const {
+  return std::any_of(names_.begin(), names_.end(),
+                     [name](const std::string& own) { return is_same_host(name, own); });
 }
 
 }  // namespace roundel::launcher

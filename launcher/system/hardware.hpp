@@ -10,6 +10,15 @@ Words find_gpus(const Environment& environment);
 
 Shape shape_of_this_host(const Environment& environment);
 
-bool is_this_host(std::string_view name, const Environment& environment);
+/// The names and addresses by which users refer to it. Immutable.
+class ThisHost {
+ public:
+  explicit ThisHost(const Environment& environment);
+
+  [[nodiscard]] bool is(std::string_view name) const;
+
+ private:
+  Words names_;
+};
 
 }  // namespace roundel::launcher

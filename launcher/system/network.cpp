@@ -41,16 +41,19 @@ std::string address_text(const sockaddr_in& endpoint) {
   return inet_ntop(AF_INET, &endpoint.sin_addr, text.data(), text.size());
 }
 
-void switch_on(const Descriptor& socket, int level, int option) {
-  const int on = 1;
-  setsockopt(socket.get(), level, option, &on, sizeof on);
+void set_option(const Descriptor& socket, int level, int option, int value = 1) {
+  setsockopt(socket.get(), level, option, &value, sizeof value);
 }
 
 /// Accepted sockets inherit the listener's options.
 Descriptor open_socket() {
   Descriptor opened(checked(socket(AF_INET, SOCK_STREAM | kSocketFlags, 0), "socket"));
-  switch_on(opened, IPPROTO_TCP, TCP_NODELAY);
-  switch_on(opened, SOL_SOCKET, SO_KEEPALIVE);
+  set_option(opened, IPPROTO_TCP, TCP_NODELAY);
+  // A host that has been silent for two minutes is lost.
+  set_option(opened, SOL_SOCKET, SO_KEEPALIVE);
+  set_option(opened, IPPROTO_TCP, TCP_KEEPIDLE, 60);
+  set_option(opened, IPPROTO_TCP, TCP_KEEPINTVL, 10);
+  set_option(opened, IPPROTO_TCP, TCP_KEEPCNT, 6);
   return opened;
 }
 
@@ -83,7 +86,7 @@ Words own_addresses(const Words& interfaces) {
 
 Descriptor listen_on(bool is_loopback_only, int port) {
   Descriptor listener = open_socket();
-  if (port != 0) switch_on(listener, SOL_SOCKET, SO_REUSEADDR);
+  if (port != 0) set_option(listener, SOL_SOCKET, SO_REUSEADDR);
   sockaddr_in endpoint = endpoint_at(is_loopback_only ? kLoopback : "0.0.0.0", port);
   if (bind(listener.get(), generic(endpoint), sizeof endpoint) != 0 ||
       listen(listener.get(), SOMAXCONN) != 0) {

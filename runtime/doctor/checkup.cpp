@@ -60,6 +60,7 @@ class Checkup {
 
     bool is_right = report_trials("CPU", kHost);
     if (tries_gpus) is_right = report_trials("GPU", device) && is_right;
+    if (place_.size == 1) print("With one rank that is only a copy in memory; try -np 2.\n");
     report_findings();
     return is_right;
   }

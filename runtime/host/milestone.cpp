@@ -12,11 +12,10 @@ SupervisorAddress::SupervisorAddress(std::string_view name) {
   size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
 }
 
-void tell_supervisor(const Environment& environment, Milestone milestone) {
-  const std::string_view name = value_of(environment, kSupervisorVariable);
-  const int sender = name.empty() ? -1 : socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+void SupervisorLine::tell(Milestone milestone) const {
+  const int sender = name_.empty() ? -1 : socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
   if (sender < 0) return;
-  const SupervisorAddress supervisor(name);
+  const SupervisorAddress supervisor(name_);
   sendto(sender, &milestone, 1, MSG_DONTWAIT | MSG_NOSIGNAL, supervisor.get(), supervisor.size);
   close(sender);
 }

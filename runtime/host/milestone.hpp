@@ -8,7 +8,12 @@
 
 namespace roundel {
 
-enum class Milestone : char { kInInit = 'i', kJoined = 'j', kLeaving = 'l' };
+enum class Milestone : char {
+  kInInit = 'i',
+  kJoined = 'j',
+  kLetDown = 'd',  // another rank has gone, and this one's operations are about to fail
+  kLeaving = 'l',
+};
 
 /// Holds the name of an abstract datagram socket. A descriptor would not survive wrapper scripts.
 inline constexpr const char* kSupervisorVariable = "_ROUNDEL_SUPERVISOR";
@@ -23,7 +28,17 @@ struct SupervisorAddress {
   socklen_t size = 0;
 };
 
-/// Never blocks or fails, and does nothing under other launchers.
-void tell_supervisor(const Environment& environment, Milestone milestone);
+/// Any thread may call anything.
+class SupervisorLine {
+ public:
+  explicit SupervisorLine(const Environment& environment)
+      : name_(value_of(environment, kSupervisorVariable)) {}
+
+  /// Never blocks or fails, and does nothing under other launchers.
+  void tell(Milestone milestone) const;
+
+ private:
+  std::string name_;
+};
 
 }  // namespace roundel

@@ -54,12 +54,13 @@ StartupWatch::Report report_slow_start(Settings settings, int rank) {
 std::shared_ptr<Runtime> join_job(const Environment& environment, const WaitOptions& options,
                                   int threads, bool is_first) {
   const Origin origin = Origin::of(environment);
+  const SupervisorLine supervisor(environment);
   const bool was_started = mpi::is_started();
   std::optional<StartupWatch> watch;
   std::unique_ptr<Transport> transport;
   if (was_started || origin.offers_mpi()) {
     claim_rank(environment);
-    tell_supervisor(environment, Milestone::kInInit);
+    supervisor.tell(Milestone::kInInit);
     const Settings settings = Settings::read(environment);
     watch.emplace(kPatience, StartupWatch::Seconds(settings.start_timeout),
                   report_slow_start(settings, origin.rank));
@@ -80,7 +81,7 @@ std::shared_ptr<Runtime> join_job(const Environment& environment, const WaitOpti
       is_first ? examine(Situation::here(environment, placement.local_size, threads)) : Findings();
   auto runtime =
       std::make_shared<Runtime>(std::move(transport), environment, gpu::load_api, findings);
-  tell_supervisor(environment, Milestone::kJoined);
+  supervisor.tell(Milestone::kJoined);
   return runtime;
 }
 

@@ -39,6 +39,7 @@ def test_it_raises_with_the_traceback_of_the_rank_that_failed_first():
     def work():
         hvd.init()
         if hvd.rank() == 2:
+            threading.Thread(target=time.sleep, args=[600]).start()
             return {}["missing"]
         return hvd.barrier()
 

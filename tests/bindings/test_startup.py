@@ -75,6 +75,13 @@ def test_a_rank_that_ends_without_init_ends_the_others_wait():
     assert finished.stdout.endswith("ended without calling init(), where others wait for it\n")
 
 
+def test_a_rank_that_quits_without_leaving_is_named():
+    source = f"{INIT}\n{RANK_1}os._exit(0)\nhvd.barrier()"
+    finished = launch.run([ROUNDEL, "run", "-np", 2, sys.executable, "-c", source])
+    assert finished.returncode != 0
+    assert re.search("roundel: rank 1 on .* exited without leaving the job", finished.stdout)
+
+
 @pytest.mark.full
 def test_a_late_rank_is_reported_and_waited_for():
     source = f"{RANK_1}time.sleep(35)\n{INIT}"

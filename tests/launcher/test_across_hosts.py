@@ -44,7 +44,9 @@ def test_the_pbs_script_trains_on_two_hosts_with_a_rank_for_each_gpu(hosts, tmp_
     assert rows == [("0", "host0", "0"), ("1", "host2", "0"), ("2", "host2", "1")]
 
 
-@pytest.mark.parametrize("names", ["host[1-2]", "localhost,host1", "host1,host0"])
+@pytest.mark.parametrize(
+    "names", ["host[1-2]", "localhost,host1", "host1,10.77.0.1", "host0:1,host1:1,localhost:1"]
+)
 def test_the_guarantees_hold_wherever_rank_0_is(hosts, names):
     flags = "run", "-np", 3, "-H", names, "-i", "/my/key", "--control-port", 7070
     assert_guarantees(lambda *words, **more: run_on_host0(hosts, *flags, *words, **more), [2, 1])

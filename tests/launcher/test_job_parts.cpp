@@ -1,9 +1,11 @@
 #include <csignal>
 #include <set>
 
+#include "launcher/job/conclusion.hpp"
 #include "launcher/job/lobby.hpp"
 #include "launcher/job/roster.hpp"
 #include "launcher/rank/setting.hpp"
+#include "launcher/rank/signal_relay.hpp"
 #include "launcher/system/network.hpp"
 #include "tests/launcher/support.hpp"
 
@@ -54,6 +56,53 @@ TEST_CASE("the rank that left first is blamed, though it is the last to exit") {
     CHECK(blamed(roster) == "rank 0 on a exited with status 1");
   }
   CHECK(!roster.is_blame_open());
+}
+
+TEST_CASE("a rank that was let down is not blamed, though all its news comes first") {
+  Roster roster = three_joined_ranks();
+  for (const int rank : {0, 1}) {
+    roster.reach(rank, Milestone::kLetDown);
+    roster.reach(rank, Milestone::kLeaving);
+    roster.exit(rank, {{1, 0}});
+  }
+  CHECK(roster.is_blame_open());
+  roster.reach(2, Milestone::kLeaving);
+  roster.reach(2, Milestone::kLetDown);  // by those who have followed it
+  roster.exit(2, {{7, 0}});
+  CHECK(blamed(roster) == "rank 2 on b exited with status 7");
+}
+
+TEST_CASE("the exit status is the first failure's, or the ranks' answer to a signal") {
+  Ending ending;
+  ending.has_started = true;
+  ending.clues = {"", "clue"};
+  CHECK(conclude(ending).lines.empty());
+  ending.driver_status = 5;
+  CHECK(conclude(ending).status == 5);
+  ending.failure = Failure{0, 7, "failure", true};
+  CHECK(conclude(ending).status == 7);
+  CHECK(conclude(ending).lines == Words{"clue", "failure"});
+  ending.failure->is_ranks_own = false;
+  CHECK(conclude(ending).status == 5);
+  ending.signal = SIGTERM;
+  CHECK(conclude(ending).status == 7);
+  ending.failure.reset();
+  CHECK(conclude(ending).status == 0);
+  ending.was_killing_needed = true;
+  CHECK(conclude(ending).status == 143);
+}
+
+TEST_CASE("copies of a signal become one, and none if the rank has had it directly") {
+  SignalRelay relay;
+  Time time{};
+  for (const int number : {SIGUSR1, SIGUSR1, SIGTERM}) relay.request(number, time);
+  CHECK(relay.take_due(time).empty());
+  relay.note_delivery(SIGTERM, time);
+  CHECK(relay.take_due(time = relay.next_due()) == std::vector{SIGUSR1});
+  relay.request(SIGUSR1, time);
+  CHECK(relay.next_due() == kNever);
+  for (const int number : {SIGUSR1, SIGTERM}) relay.request(number, time += SignalRelay::kEcho);
+  CHECK(relay.take_due(kNever) == std::vector{SIGUSR1});
 }
 
 TEST_CASE("a rank that has shut down and started again has not left") {

@@ -68,8 +68,8 @@ TEST_CASE("every flag of horovodrun is accepted, and each that does nothing says
   const std::string idle =
       "--gloo --disable-cache --cycle-time-ms 3.5 --hierarchical-allreduce "
       "--no-hierarchical-allgather --torus-allreduce --autotune --autotune-log-file a.csv "
-      "--autotune-warmup-samples 1 --autotune-steps-per-sample 2 --autotune-bayes-opt-max-samples "
-      "3 "
+      "--autotune-warmup-samples 1 --autotune-steps-per-sample 2 "
+      "--autotune-bayes-opt-max-samples 3 "
       "--autotune-gaussian-process-noise 0.5 --timeline-filename t.json --timeline-mark-cycles "
       "--no-stall-check --stall-check-warning-time-seconds 4 --stall-check-shutdown-time-seconds 5 "
       "--mpi-threads-disable --num-nccl-streams 6 --thread-affinity 7 --gloo-timeout-seconds 8 "

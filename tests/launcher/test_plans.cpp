@@ -60,6 +60,8 @@ TEST_CASE("a count fills the slots in order, and is spread over hosts that have 
   CHECK(placed(layout_for("-np 5 -H a,b,c")) == "a:2 b:2 c:1 ");
   CHECK(placed(layout_for("-np 1", kTwoSlurmNodes)) == "a:1 ");
   CHECK(placed(layout_for("-np 4", {Scheduler::kLsf, {{"a", 1, {}}, {"b", 3, {}}}})) == "a:1 b:3 ");
+  const Allocation lopsided{Scheduler::kSlurm, {{"a", 24, 4}, {"b", 8, 4}, {"c", 64, 0}}};
+  CHECK(placed(layout_for("-np 8", lopsided)) == "a:4 b:4 ");
   CHECK_REFUSED(layout_for("-np 5 -H a:2,b:2"), "-np is 5, but the hosts have 4 slots in all");
   CHECK_REFUSED(layout_for("-np 5000"), "the limit is 4096");
   CHECK_REFUSED(layout_for("-H n[1-300]:4000"), "the limit is 1000000 ranks");

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -170,7 +171,7 @@ def test_ctrl_z_stops_the_ranks_and_ctrl_c_ends_the_launcher_as_a_shell_expects(
 @pytest.mark.parametrize(
     ("victim", "sent", "status", "last_line"),
     [
-        ("launcher", signal.SIGTERM, 143, "ended by SIGTERM, and ranks that went on were killed"),
+        ("launcher", signal.SIGTERM, 143, "ended by SIGTERM, and ranks that went on got SIGKILL"),
         ("launcher", signal.SIGKILL, -9, ""),
         ("rank", signal.SIGUSR1, 138, "rank 1 on .* was ended by SIGUSR1"),
         ("rank", signal.SIGKILL, 137, "rank 1 on .* runs out of memory"),
@@ -198,6 +199,32 @@ def test_a_success_leaves_no_daemon_and_keeps_a_helpers_last_words():
     script = "setsid sleep 600 >&- 2>&- & echo $!; (sleep 0.2; echo late) &"
     daemon, late = shell_lines(script, "-np", 1)
     assert (state_of(daemon), late) == ("Z", "late")
+
+
+def test_a_program_in_a_wrapper_script_has_time_to_save():
+    program = "trap 'sleep 2; echo saved; exit' TERM; echo ready; sleep 60 & wait"
+    launcher, _ = start_two_ranks(f'sh -c "{program}"; echo after')
+    launcher.terminate()
+    assert launch.by_rank(launch.finish(launcher).stdout) == [["saved"]] * 2
+
+
+def test_a_signal_is_obeyed_while_nobody_reads_the_output():
+    launcher, ranks = start_two_ranks("echo $$; sleep 0.5; exec yes")
+    counters = [Path(f"/proc/{process}/io") for process in ranks]
+
+    def is_stalled():
+        before = [path.read_text() for path in counters]
+        time.sleep(1)
+        return before == [path.read_text() for path in counters]
+
+    launch.wait_until(is_stalled)
+    launcher.terminate()
+    assert launcher.wait(60) == 143
+    launcher.stdout.close()
+
+
+def test_a_log_gets_neither_colours_nor_a_pager():
+    assert shell_lines("echo $TERM $PAGER", "-np", 1, TERM="xterm", PAGER="less") == ["dumb cat"]
 
 
 def test_it_ends_with_the_reader_of_its_output():

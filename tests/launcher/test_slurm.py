@@ -13,6 +13,16 @@ from support.network import network
 from support.slurm import slurm
 
 INIT = sys.executable, "-c", "import roundel.numpy as hvd; hvd.init()"
+SAVE = """
+import os, signal, time
+caught = []
+signal.signal(signal.SIGTERM, lambda *_: caught.append(1))
+open(f"ready {os.environ['RANK']}", "w")
+while not caught:
+    time.sleep(0.001)
+time.sleep(1)
+open(f"caught {os.environ['RANK']} {len(caught)}", "w")
+"""
 
 
 def cluster(tmp_path_factory, nodes):
@@ -83,6 +93,8 @@ def test_ranges_of_hosts_are_read_as_slurm_reads_them(one_node):
         ("salloc --nodes=2 --gpus=3", "", [2, 1]),  # found by asking the nodes
         ("salloc --nodes=2 --ntasks-per-node=2 --gpus-per-task=1", "", [2, 2]),
         ("srun --nodes=1 --ntasks=1", "-np 3", [3]),  # from inside a step, with one CPU
+        ("salloc --nodes=2 --gpus=4", "-H host1", [2]),
+        ("salloc --nodes=2 --ntasks=3 --gres=gpu:2", "-np 4", [2, 2]),  # by GPUs, and not by CPUs
         ("salloc --nodes=2", "--mpi -np 3", [2, 1]),
         ("salloc --nodes=2", "--mpi -H host1:2,host0:1", [2, 1]),
         ("salloc --nodes=2", "-H host1:2,host0:1", [2, 1]),
@@ -101,6 +113,19 @@ def test_the_guarantees_hold_in_each_kind_of_job(two_nodes, job, flags, slots):
         return finished
 
     assert_guarantees(run, slots)
+
+
+@pytest.mark.parametrize("flags", ["", "--mpi"])
+def test_scancel_gives_each_rank_one_sigterm(one_node, tmp_path, flags):
+    (tmp_path / "save.py").write_text(SAVE)
+    job = f"exec {ROUNDEL} run {flags} -np 2 {sys.executable} -S save.py"
+    submitted = one_node.run(
+        "sbatch", "--parsable", "--ntasks=2", f"--chdir={tmp_path}", f"--wrap={job}"
+    )
+    launch.wait_until(lambda: len(list(tmp_path.glob("ready*"))) == 2)
+    one_node.run("scancel", submitted.stdout.strip())
+    launch.wait_until(lambda: len(list(tmp_path.glob("caught*"))) == 2)
+    assert sorted(path.name for path in tmp_path.glob("caught*")) == ["caught 0 1", "caught 1 1"]
 
 
 def test_each_rank_sees_all_the_gpus_of_its_node(two_nodes):

@@ -105,7 +105,7 @@ def test_pip_installs_it_where_there_is_no_pytorch_or_cuda(tmp_path):
 @pytest.mark.full
 def test_it_installs_without_root_as_the_manual_says(tmp_path):
     page = (launch.ROOT / "docs/clusters.md").read_text().replace("\\\n", "")
-    packages = re.search("conda create .* conda-forge (.*)", page)[1].split()
+    packages = shlex.split(re.search("conda create .* conda-forge (.*)", page)[1])
     prefix = tmp_path / "env"
     launch.create_conda_environment(prefix, *packages)
     inside = launch.find_conda(), "run", "-p", prefix

@@ -1,0 +1,57 @@
+#include "launcher/job/muster.hpp"
+
+#include <fmt/format.h>
+
+#include "launcher/system/network.hpp"
+
+namespace roundel::launcher {
+
+std::string Muster::admit(Connection connection, const Hello& hello) {
+  if (hello.version != ROUNDEL_VERSION) {
+    return fmt::format("{} has Roundel {}, but this host has " ROUNDEL_VERSION, hello.host,
+                       hello.version);
+  }
+  const auto size = std::ssize(connections);
+  if (hello.size != size || hello.rank >= size || connections[hello.rank].is_open()) {
+    return fmt::format(
+        "a rank {} of {} has started, but the plan has ranks 0 to {}, once each; see --mpi-args "
+        "and --binding-args",
+        hello.rank, hello.size, size - 1);
+  }
+  connections[hello.rank] = std::move(connection);
+  hellos[hello.rank] = hello;
+  ++arrived_;
+  return {};
+}
+
+// Rank 0's host, by an address that has just been seen to work.
+std::string Muster::master_address() const {
+  for (const Connection& connection : connections) {
+    const std::string near = near_address(connection.socket());
+    const std::string far = far_address(connection.socket());
+    if (near != far) return &connection == connections.data() ? far : near;
+  }
+  return kLoopback;
+}
+
+void Muster::start_ranks(Start start, const Shares& shares) const {
+  start.variables.try_emplace("MASTER_ADDR", master_address());
+  start.variables.try_emplace("MASTER_PORT", std::to_string(hellos[0].free_port));
+  auto connection = connections.begin();
+  for (const Share& share : shares) {
+    start.allotted_cpus = share.allotted_cpus;
+    const std::string body = start.encode();
+    for (const auto end = connection + share.ranks; connection != end; ++connection) {
+      connection->send(MessageKind::kStart, body);
+    }
+  }
+}
+
+void Muster::signal_ranks(int number) const {
+  for (const Connection& connection : connections) {
+    if (connection.has_ended()) continue;
+    connection.send(MessageKind::kSignal, std::string(1, static_cast<char>(number)));
+  }
+}
+
+}  // namespace roundel::launcher
