@@ -138,6 +138,8 @@ class Job {
         default: break;
       }
     }
+    // Only silence counts, and not the time that a slow reader takes over the last output.
+    if (abandon_at_ != kNever) abandon_at_ = now() + kWaitAfterSignal;
     if (!connection.has_ended()) return;
     roster_.lose(rank);
     ++finished_;

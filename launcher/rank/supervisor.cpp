@@ -25,6 +25,7 @@ constexpr int kTaskHasGone = SIGPWR;
 constexpr std::chrono::seconds kGraceWithoutLauncher{2};
 // For helpers, such as a `tee`, that end by themselves once the rank has.
 constexpr std::chrono::seconds kWaitForLastOutput{1};
+constexpr int kMostLastReads = 1000;
 
 constexpr std::array<int, 6> kPassedOn{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 
@@ -122,13 +123,14 @@ class Supervisor {
     // A wrapper script dies of a signal at once, while the program in it is still saving.
     if (is_ending_) kill_at_ = std::min(kill_at_, now() + grace_);
     while (is_ending_ && !was_killed_ && rank_ != 0 && kill(-rank_, 0) == 0) wait_for_rank();
-    Time deadline = now() + kWaitForLastOutput;
+    const Time deadline = now() + kWaitForLastOutput;
     while (has_open_streams() && now() < deadline) wait(deadline);
     kill_descendants();
     rank_ = 0;  // the number may now be given to another process
-    deadline = now() + kWaitForLastOutput;
-    for (bool has_more = true; has_more && has_open_streams() && now() < deadline;) {
-      has_more = wait(now());
+    // Not by the clock, since the launcher's reader may be slow. Only a writer that could not be
+    // killed would outlast the count.
+    for (int reads = 0; reads < kMostLastReads && has_open_streams(); ++reads) {
+      if (!wait(now())) break;
     }
   }
 

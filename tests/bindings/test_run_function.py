@@ -16,6 +16,21 @@ import roundel.numpy as hvd
 from support import launch
 
 
+@pytest.fixture(autouse=True)
+def interruptible():
+    """Puts each launch under a timeout, and has SIGINT work where a shell's & has turned it off."""
+    handlers = {
+        signal.SIGINT: signal.default_int_handler,
+        signal.SIGALRM: lambda *_: pytest.fail("the job hung"),
+    }
+    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    signal.alarm(launch.TIMEOUT)
+    yield
+    signal.alarm(0)
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
 def test_it_returns_each_ranks_result_and_shows_their_output(tmp_path, monkeypatch):
     (tmp_path / "beside_the_notebook.py").write_text("OFFSET = 100")
     monkeypatch.syspath_prepend(tmp_path)

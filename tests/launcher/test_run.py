@@ -223,6 +223,19 @@ def test_a_signal_is_obeyed_while_nobody_reads_the_output():
     launcher.stdout.close()
 
 
+@pytest.mark.full
+def test_a_slow_reader_gets_all_that_a_failed_job_has_written():
+    # The rank ends at once, with its output waiting in the launcher's socket.
+    command = ROUNDEL, "run", "-np", 1, "--grace-period", 0, "sh", "-c", "seq 50000; exit 3"
+    launcher = launch.start(command, launch.unaided())
+    output = ""
+    while piece := launcher.stdout.read(65536):
+        output += piece
+        time.sleep(2)
+    assert launch.finish(launcher).returncode == 3
+    assert launch.by_rank(output)[0][-1] == "50000"
+
+
 def test_a_log_gets_neither_colours_nor_a_pager():
     assert shell_lines("echo $TERM $PAGER", "-np", 1, TERM="xterm", PAGER="less") == ["dumb cat"]
 

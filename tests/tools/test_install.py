@@ -39,7 +39,7 @@ def test_the_manuals_cpp_program_builds_against_the_installed_library(tmp_path):
 
 def test_the_manuals_function_runs_on_two_ranks():
     source = code_block("docs/launcher.md", "python")
-    assert re.findall(r"\d\.\d*", launch.succeed([sys.executable, "-c", source])) == ["1.0"] * 2
+    assert launch.succeed([sys.executable, "-c", source]) == "[1.0, 1.0]\n"
 
 
 def test_missing_system_libraries_are_named_together(tmp_path):
