@@ -1,6 +1,8 @@
 // The hosts that a scheduler has given this batch job.
 #pragma once
 
+#include <cstdint>
+
 #include "launcher/input/hosts.hpp"
 #include "runtime/host/environment.hpp"
 

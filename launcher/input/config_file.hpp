@@ -1,6 +1,8 @@
 // horovodrun's YAML file.
 #pragma once
 
+#include <cstdint>
+
 #include "launcher/input/tuning.hpp"
 
 namespace roundel::launcher {

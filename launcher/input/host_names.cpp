@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstdint>
 
 #include "launcher/errors.hpp"
 #include "runtime/host/text.hpp"

@@ -1,6 +1,7 @@
 // The hosts that a user names, with -H or in a file. All of these throw BadInput.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <optional>
 

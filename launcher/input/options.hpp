@@ -1,6 +1,8 @@
 // What the user has asked `roundel run` for.
 #pragma once
 
+#include <cstdint>
+
 #include "launcher/input/hosts.hpp"
 #include "runtime/host/environment.hpp"
 

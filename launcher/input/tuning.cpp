@@ -7,6 +7,7 @@
 #include <array>
 #include <charconv>
 #include <cmath>
+#include <cstdint>
 
 #include "launcher/errors.hpp"
 #include "runtime/host/text.hpp"

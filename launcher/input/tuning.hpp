@@ -1,6 +1,7 @@
 // horovodrun's flags and config keys that only set a variable, or that mean nothing here.
 #pragma once
 
+#include <cstdint>
 #include <map>
 
 #include "launcher/input/words.hpp"

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <cstdint>
 
 #include "launcher/job/conclusion.hpp"
 #include "launcher/job/driver_process.hpp"

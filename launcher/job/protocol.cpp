@@ -6,6 +6,7 @@
 #include <sys/random.h>
 
 #include <array>
+#include <cstdint>
 
 #include "runtime/host/text.hpp"
 #include "runtime/negotiation/wire.hpp"

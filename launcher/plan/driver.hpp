@@ -1,6 +1,8 @@
 // The program that starts the ranks: some mpirun, srun or jsrun.
 #pragma once
 
+#include <cstdint>
+
 #include "launcher/input/allocation.hpp"
 #include "launcher/input/options.hpp"
 #include "runtime/host/origin.hpp"

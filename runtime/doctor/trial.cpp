@@ -1,6 +1,7 @@
 #include "runtime/doctor/trial.hpp"
 
 #include <algorithm>
+#include <cstdint>
 #include <thread>
 
 namespace roundel::doctor {

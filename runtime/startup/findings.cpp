@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstdint>
 
 #include "runtime/host/cores.hpp"
 #include "runtime/host/gpus.hpp"
