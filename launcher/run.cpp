@@ -49,9 +49,7 @@ void make_room_for_descriptors(rlim_t wanted) {
 void die_of_interrupt() {
   std::signal(SIGINT, SIG_DFL);
   raise(SIGINT);
-  sigset_t none;
-  sigemptyset(&none);
-  pthread_sigmask(SIG_SETMASK, &none, nullptr);
+  Signals::unblock_all();
 }
 
 class Runner {

@@ -3,7 +3,6 @@
 import codecs
 import collections
 import contextlib
-import importlib.metadata
 import io
 import os
 import pickle
@@ -69,6 +68,8 @@ def _may_have_other_hosts(flags: Sequence[str]) -> bool:
 
 def _find_launcher() -> str:
     """The one that was installed with this package: a notebook's PATH often lacks it."""
+    import importlib.metadata  # slow to import, and every rank imports this module
+
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         for file in importlib.metadata.files("roundel") or ():
             if file.parts[-2:] == ("bin", "roundel") and os.path.exists(str(file.locate())):

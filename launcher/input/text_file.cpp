@@ -4,9 +4,9 @@
 
 #include <array>
 #include <fstream>
-#include <system_error>
 
 #include "launcher/errors.hpp"
+#include "launcher/system/descriptor.hpp"
 
 namespace roundel::launcher {
 
@@ -22,8 +22,7 @@ std::string read_text_file(const std::string& path, std::string_view kind) {
     }
   }
   if (!file.eof()) {
-    throw BadInput(fmt::format("cannot read the {} {}: {}", kind, path,
-                               std::generic_category().message(errno)));
+    throw BadInput(fmt::format("cannot read the {} {}: {}", kind, path, error_text(errno)));
   }
   return text;
 }

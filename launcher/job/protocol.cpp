@@ -50,19 +50,36 @@ struct Decoder {
   wire::Reader reader;
 };
 
-void hello_fields(auto& hello, auto&& coder) {
+template <typename Body, typename Of>
+concept Is = std::is_same_v<std::remove_const_t<Body>, Of>;
+
+void list_fields(Is<Hello> auto& hello, auto& coder) {
   coder(hello.version, hello.rank, hello.size, hello.host, hello.free_port, hello.shape.gpus,
         hello.shape.numa_nodes);
 }
 
-void start_fields(auto& start, auto&& coder) {
+void list_fields(Is<Start> auto& start, auto& coder) {
   coder(start.command, start.folder, start.variables, start.unset, start.gpus, start.shares_cores,
         start.allotted_cpus, start.grace_seconds, start.columns, start.rows,
         start.errors_go_to_terminal);
 }
 
-void exit_fields(auto& report, auto&& coder) {
+void list_fields(Is<RankExit> auto& report, auto& coder) {
   coder(report.exit.code, report.exit.signal, report.was_interrupted);
+}
+
+std::string encoded(const auto& body) {
+  Encoder encoder;
+  list_fields(body, encoder);
+  return encoder.bytes;
+}
+
+template <typename Body>
+Body decoded(std::string_view bytes) {
+  Body body;
+  Decoder decoder{wire::Reader(bytes)};
+  list_fields(body, decoder);
+  return body;
 }
 
 }  // namespace
@@ -84,41 +101,14 @@ std::optional<Invitation> Invitation::parse(std::string_view text) {
                     whole_number(parts[2]).value_or(0), Words(parts.begin() + 3, parts.end())};
 }
 
-std::string Hello::encode() const {
-  Encoder encoder;
-  hello_fields(*this, encoder);
-  return encoder.bytes;
-}
+std::string Hello::encode() const { return encoded(*this); }
+Hello Hello::decode(std::string_view body) { return decoded<Hello>(body); }
 
-Hello Hello::decode(std::string_view body) {
-  Hello hello;
-  hello_fields(hello, Decoder{wire::Reader(body)});
-  return hello;
-}
+std::string Start::encode() const { return encoded(*this); }
+Start Start::decode(std::string_view body) { return decoded<Start>(body); }
 
-std::string Start::encode() const {
-  Encoder encoder;
-  start_fields(*this, encoder);
-  return encoder.bytes;
-}
-
-Start Start::decode(std::string_view body) {
-  Start start;
-  start_fields(start, Decoder{wire::Reader(body)});
-  return start;
-}
-
-std::string RankExit::encode() const {
-  Encoder encoder;
-  exit_fields(*this, encoder);
-  return encoder.bytes;
-}
-
-RankExit RankExit::decode(std::string_view body) {
-  RankExit report;
-  exit_fields(report, Decoder{wire::Reader(body)});
-  return report;
-}
+std::string RankExit::encode() const { return encoded(*this); }
+RankExit RankExit::decode(std::string_view body) { return decoded<RankExit>(body); }
 
 void Connection::send(MessageKind kind, std::string_view body) const {
   if (!is_open()) return;

@@ -62,8 +62,8 @@ class Supervisor {
     clear_up();
     launcher_.end_sending();
     // The driver answers a failure by killing the other ranks, which is the launcher's to do.
-    while (status_ != 0 && !launcher_.has_ended() && !is_orphaned_) wait(kNever);
-    return status_;
+    while (exit_->status() != 0 && !launcher_.has_ended() && !is_orphaned_) wait(kNever);
+    return exit_->status();
   }
 
  private:
@@ -218,7 +218,6 @@ class Supervisor {
 
   void report(Exit ended) {
     exit_ = ended;
-    status_ = ended.status();
     pass_on_milestones();
     launcher_.send(MessageKind::kExit, RankExit{ended, was_interrupted_}.encode());
   }
@@ -233,7 +232,6 @@ class Supervisor {
   Descriptor milestones_;
   pid_t rank_ = 0;
   std::optional<Exit> exit_;
-  int status_ = 0;
   std::chrono::seconds grace_{0};
   Time kill_at_ = kNever;
   bool is_ending_ = false;

@@ -73,10 +73,11 @@ class Poll {
   std::vector<std::function<void()>> handlers_;
 };
 
-/// Blocks the signals, for good, and makes them readable instead.
+/// Blocks the signals, beyond its own life, and makes them readable instead.
 class Signals {
  public:
   explicit Signals(const std::vector<int>& numbers);
+  static void unblock_all();
 
   [[nodiscard]] int descriptor() const { return descriptor_.get(); }
   std::optional<int> take();

@@ -69,9 +69,7 @@ void become(const Words& arguments, const Environment& environment) {
     entries.push_back(fmt::format("{}={}", name, value));
   std::vector<char*> variables = pointers_to(entries);
   environ = variables.data();  // so that its PATH is the one searched
-  sigset_t none;
-  sigemptyset(&none);
-  pthread_sigmask(SIG_SETMASK, &none, nullptr);
+  Signals::unblock_all();
   // execvp would give a Python file that lacks a #! line to the shell.
   const bool is_script = words[0].ends_with(".py");
   const bool has_path = words[0].find('/') != std::string::npos;
