@@ -43,6 +43,7 @@ wanted = {
   'highway': ['libhwy', '>=1.0.3', 'libhwy-dev', 'libhwy'],
   'spdlog': ['spdlog', '>=1.10', 'libspdlog-dev', '"spdlog>=1.12"'],
   'fmt': ['fmt', '>=9', 'libfmt-dev', 'fmt'],
+  'eigen': ['eigen3', '>=3.4', 'libeigen3-dev', 'eigen'],
 }
 if get_option('mpi')
   wanted += {
@@ -51,9 +52,6 @@ if get_option('mpi')
     'json': ['nlohmann_json', '>=3.10', 'nlohmann-json3-dev', 'nlohmann_json'],
     'yaml': ['yaml-cpp', '>=0.7', 'libyaml-cpp-dev', 'yaml-cpp'],
   }
-endif
-if get_option('library') or get_option('tests')
-  wanted += {'eigen': ['eigen3', '>=3.4', 'libeigen3-dev', 'eigen']}
 endif
 if get_option('tests')
   wanted += {'doctest': ['doctest', '>=2.4.9', 'doctest-dev', 'doctest']}

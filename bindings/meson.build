@@ -44,5 +44,11 @@ python.extension_module(
 install_subdir(
   'roundel',
   install_dir: python.get_install_dir(),
-  exclude_directories: ['__pycache__', 'numpy/__pycache__', 'torch/__pycache__'],
+  exclude_directories: [
+    '__pycache__',
+    '_horovod/__pycache__',
+    'numpy/__pycache__',
+    'torch/__pycache__',
+    'torch/_training/__pycache__',
+  ],
 )

@@ -1,4 +1,6 @@
 ops_sources = files(
+  'adasum/adasum_backend.cpp',
+  'adasum/combine.cpp',
   'byte_list.cpp',
   'cpu/reduce.cpp',
   'cpu/reduce_wide.cpp',

@@ -11,12 +11,13 @@ Combine combine_of(ReduceOp op) {
   switch (op) {
     case ReduceOp::kAverage:
     case ReduceOp::kSum: return Combine::kSum;
+    case ReduceOp::kAdasum: return Combine::kAdasum;
     case ReduceOp::kMin: return Combine::kMin;
     case ReduceOp::kMax: return Combine::kMax;
     case ReduceOp::kProduct: return Combine::kProduct;
   }
-  throw UsageError(
-      fmt::format("op is {}, but must be Average, Sum, Min, Max or Product", static_cast<int>(op)));
+  throw UsageError(fmt::format("op is {}, but must be Average, Sum, Adasum, Min, Max or Product",
+                               static_cast<int>(op)));
 }
 
 }  // namespace
@@ -28,7 +29,13 @@ Reduction Reduction::of(DType dtype, ReduceOp op, double prescale, double postsc
   }
   Combine combine = combine_of(op);
   const int divisor = op == ReduceOp::kAverage ? ranks : 1;
-  if (dtype == DType::kBool) {
+  if (op == ReduceOp::kAdasum) {
+    if (info(dtype).category != Category::kFloat) {
+      throw UsageError(fmt::format("Adasum is for real floating-point tensors, and this one is {}",
+                                   info(dtype).name));
+    }
+    if (ranks == 1) combine = Combine::kSum;
+  } else if (dtype == DType::kBool) {
     if (op == ReduceOp::kAverage || prescale != 1.0 || postscale != 1.0) {
       throw UsageError(
           "a bool tensor cannot be averaged or scaled; use op=Max for 'any' or op=Min for 'all', "
@@ -64,6 +71,7 @@ std::string_view name_of(ReduceOp op) {
   switch (op) {
     case ReduceOp::kAverage: return "Average";
     case ReduceOp::kSum: return "Sum";
+    case ReduceOp::kAdasum: return "Adasum";
     case ReduceOp::kMin: return "Min";
     case ReduceOp::kMax: return "Max";
     case ReduceOp::kProduct: return "Product";

@@ -5,7 +5,8 @@
 
 namespace roundel {
 
-enum class Combine : std::uint8_t { kSum, kMin, kMax, kProduct };
+/// kAdasum is not elementwise, and only AdasumBackend takes it.
+enum class Combine : std::uint8_t { kSum, kMin, kMax, kProduct, kAdasum };
 
 /// Each input is multiplied by `prescale` and rounded to `input`; the inputs are combined in rank
 /// order in accumulator(); the total is multiplied by `postscale / divisor` and rounded to
@@ -17,6 +18,8 @@ struct Reduction {
   int divisor = 1;
   double prescale = 1.0;
   double postscale = 1.0;
+  /// A back end may add half types as they are, if float32 would cost it more bytes.
+  bool allows_half_sums = false;
 
   /// Lowers a user's request: Average becomes a sum with a divisor, bool becomes bytes and a
   /// complex number two reals. Throws UsageError for a request that has no meaning.

@@ -65,13 +65,14 @@ void Executor::list_parts(std::span<Operation* const> operations) {
       if (reduces(request.kind)) {
         part.reduction = Reduction::of(operand.input.dtype, request.op, request.prescale,
                                        request.postscale, static_cast<int>(ranks_.size()));
+        part.reduction.allows_half_sums = request.allows_half_sums;
       }
       if (fusion_.isolates_groups && is_group(request)) part.group = first + 1;
       parts_.push_back(part);
       origins_.push_back({operation, &operand});
     }
     if (parts_.size() == first) {
-      parts_.emplace_back();
+      parts_.emplace_back();  // it goes alone, and so ends after those before it, as a join must
       origins_.push_back({operation, nullptr});
     }
     operation->unfinished_parts = parts_.size() - first;

@@ -22,7 +22,8 @@ std::vector<Batch> fuse(std::span<const Part> parts, std::size_t threshold) {
   std::vector<OpenBatch> open;
   for (std::size_t index = 0; index < parts.size(); ++index) {
     const Part& part = parts[index];
-    if (is_elementwise(part.kind) && part.bytes < threshold && parts.size() > 1) {
+    const bool can_share = is_elementwise(part.kind) && part.reduction.combine != Combine::kAdasum;
+    if (can_share && part.bytes < threshold && parts.size() > 1) {
       const auto match = std::find_if(open.begin(), open.end(), [&](const OpenBatch& batch) {
         return batch.sum.kind == part.kind && batch.sum.reduction == part.reduction &&
                batch.sum.root == part.root && batch.sum.group == part.group;

@@ -23,8 +23,9 @@ struct Part {
 using Batch = std::vector<std::size_t>;
 
 /// Allreduces with the same arithmetic, and broadcasts from the same root, share a batch of at
-/// most `threshold` bytes. Anything else, and anything larger, goes alone. Batches are in the order
-/// of their first parts. A pure function, so ranks that agree on the parts agree on the batches.
+/// most `threshold` bytes. Anything else, anything larger, and each tensor of an Adasum goes alone.
+/// Batches are in the order of their first parts. A pure function, so ranks that agree on the parts
+/// agree on the batches.
 std::vector<Batch> fuse(std::span<const Part> parts, std::size_t threshold);
 
 }  // namespace roundel

@@ -39,11 +39,11 @@ void stop_at_exit(int status, void* /*unused*/) {
 
 }  // namespace
 
-void start(const WaitOptions& options, int threads) {
+void start(const WaitOptions& options, int threads, const mpi::Membership& membership) {
   refuse_forked_child();
   const std::lock_guard starting(state().lifecycle);
   if (is_running()) return;
-  auto runtime = join_job(current_environment(), options, threads, !state().has_run);
+  auto runtime = join_job(current_environment(), options, threads, membership, !state().has_run);
   // NCCL has no other way to be told, and reads this when a communicator is made.
   if (runtime->settings().nccl_ring != 0) {
     setenv("NCCL_ALGO", "Ring", 1);  // NOLINT(concurrency-mt-unsafe): as MPI_Init does

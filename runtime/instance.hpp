@@ -1,13 +1,15 @@
 // The process's one Runtime. Any thread may call anything.
 #pragma once
 
+#include "ops/mpi/mpi_transport.hpp"
 #include "runtime/runtime.hpp"
 
 namespace roundel::instance {
 
 /// Collective and blocking. Does nothing if the runtime is up. `threads` is how many the framework
 /// computes with, if it can tell.
-void start(const WaitOptions& options = {}, int threads = 0);
+void start(const WaitOptions& options = {}, int threads = 0,
+           const mpi::Membership& membership = {});
 /// Does nothing if it is not.
 void stop(const WaitOptions& options = {});
 

@@ -2,12 +2,19 @@
 
 #include <fmt/format.h>
 
+#include "ops/adasum/adasum_backend.hpp"
 #include "runtime/executor.hpp"
 #include "runtime/host_workspace.hpp"
 #include "runtime/negotiation/signature.hpp"
 #include "runtime/results.hpp"
+#include "runtime/stand_in.hpp"
 
 namespace roundel {
+namespace {
+
+bool has_absent_members(const Operation* operation) { return !operation->absent.empty(); }
+
+}  // namespace
 
 Lane::Lane(const Site& site, int id, std::vector<int> ranks)
     : site_(&site),
@@ -20,6 +27,12 @@ Lane::Lane(const Site& site, int id, std::vector<int> ranks)
 void Lane::submit(std::shared_ptr<Operation> operation) {
   const std::lock_guard lock(inbox_mutex_);
   if (closed_because_) throw CollectiveError(failure(*operation, *closed_because_));
+  if (has_joined_) {
+    throw UsageError(failure(*operation,
+                             "this rank is in join(), in another thread or one that was "
+                             "interrupted, and can submit nothing until every rank has joined"));
+  }
+  has_joined_ = operation->kind == Kind::kJoin;
   if (!operation->key.empty() && !names_in_flight_.insert(operation->key).second) {
     throw UsageError(failure(*operation,
                              "an operation of this name is already in flight on this rank; wait "
@@ -76,9 +89,10 @@ Task Lane::serve() {
   site_->log.write(Log::Level::kInfo,
                    fmt::format("process set {} (size {}) uses {}", id_, ranks_.size(), link_.path));
   HostWorkspace host([this](Operation& operation) { finish(operation); });
-  Executor executor(*link_.backend, host, ranks_, site_->placement.rank,
-                    {site_->settings.fusion_threshold});
   const std::size_t member = member_of(site_->placement.rank, ranks_);
+  adasum::AdasumBackend backend(*link_.backend, member, ranks_);
+  Executor executor(backend, host, ranks_, site_->placement.rank,
+                    {site_->settings.fusion_threshold});
   opened_.end();
 
   while (ballot_.leaving.empty()) {
@@ -88,6 +102,8 @@ Task Lane::serve() {
     cast();
     co_await link_.channel->exchange(ballot_);
     tally();
+    if (std::any_of(ready_.begin(), ready_.end(), has_absent_members))
+      co_await refuse_what_needs_the_absent();
     bool uses_gpu = false;
     for (Operation* operation : ready_) {
       uses_gpu = uses_gpu || operation->handover;
@@ -99,6 +115,18 @@ Task Lane::serve() {
     if (!ready_.empty()) co_await executor.run(ready_);
   }
   co_await gpu_.close();
+}
+
+Task Lane::refuse_what_needs_the_absent() {
+  for (Operation*& operation : ready_) {
+    if (!has_absent_members(operation)) continue;
+    std::string refusal;
+    co_await check_absences(*operation, ranks_, site_->placement.rank, *link_.channel, refusal);
+    if (refusal.empty()) continue;
+    finish(*operation, failure(*operation, refusal));
+    operation = nullptr;
+  }
+  std::erase(ready_, nullptr);
 }
 
 Task Lane::run_on_gpu() {
@@ -151,7 +179,7 @@ void Lane::tally() {
   negotiator_.tally(ballot_, verdicts_);
   ready_.clear();
   for (const Verdict& verdict : verdicts_) {
-    auto& operation = static_cast<Operation&>(*verdict.proposal);
+    Operation& operation = operation_for(verdict);
     if (!verdict.disagreement.empty()) {
       if (const auto difference = explain_disagreement(verdict.disagreement)) {
         finish(operation, failure(operation, "ranks disagree on " + *difference));
@@ -159,6 +187,8 @@ void Lane::tally() {
       }
       operation.needs_row_major = true;
     }
+    operation.absent = verdict.absent;
+    if (operation.kind == Kind::kJoin) operation.last_to_join = negotiator_.last_to_join();
     ready_.push_back(&operation);
   }
   verdicts_.clear();
@@ -169,6 +199,16 @@ void Lane::tally() {
   }
 }
 
+Operation& Lane::operation_for(const Verdict& verdict) {
+  if (!verdict.absent.contains(site_->placement.rank)) {
+    return static_cast<Operation&>(*verdict.proposal);
+  }
+  Operation& stand_in =
+      *accepted_.emplace_back(stand_in_for(*verdict.proposal, site_->gpu->binding));
+  stand_in.place_in_lane = std::prev(accepted_.end());
+  return stand_in;
+}
+
 void Lane::finish(Operation& operation, std::string error) {
   if (site_->log.shows(Log::Level::kTrace)) {
     site_->log.write(Log::Level::kTrace, error.empty() ? operation.title() + " is done" : error);
@@ -176,6 +216,9 @@ void Lane::finish(Operation& operation, std::string error) {
   if (!operation.request.name.empty()) {
     const std::lock_guard lock(inbox_mutex_);
     names_in_flight_.erase(operation.key);
+  } else if (operation.kind == Kind::kJoin) {
+    const std::lock_guard lock(inbox_mutex_);
+    has_joined_ = false;
   }
   const auto place = operation.place_in_lane;
   operation.completion.end(std::move(error));

@@ -40,7 +40,8 @@ class Lane {
   /// How host tensors travel, in words. Any thread may ask once it has opened.
   [[nodiscard]] std::string_view path() const { return link_.path; }
 
-  /// Throws UsageError if the name is in flight, and CollectiveError if the lane has closed.
+  /// Throws UsageError if the name or a join is in flight, and CollectiveError if the lane has
+  /// closed.
   void submit(std::shared_ptr<Operation> operation);
   /// Asks the members to close the lane. What is not ready by then fails.
   void leave(Departure why) { departure_ = why; }
@@ -64,6 +65,8 @@ class Lane {
   bool wants_to_vote();
   void cast();
   void tally();
+  Operation& operation_for(const Verdict& verdict);
+  Task refuse_what_needs_the_absent();
   Task run_on_gpu();
   void finish(Operation& operation, std::string error = {});
   [[nodiscard]] std::string failure(const Operation& operation, std::string_view reason) const;
@@ -80,6 +83,7 @@ class Lane {
   std::mutex inbox_mutex_;
   std::list<std::shared_ptr<Operation>> inbox_;
   std::unordered_set<std::string_view> names_in_flight_;
+  bool has_joined_ = false;
   std::optional<std::string> closed_because_;
 
   std::list<std::shared_ptr<Operation>> accepted_;

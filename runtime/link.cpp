@@ -37,15 +37,6 @@ struct Builder {
                                              site.settings.mpi_chunk_size);
   }
 
-  [[nodiscard]] tiered::Hosts hosts() const {
-    std::vector<int> ids;
-    ids.reserve(ranks.size());
-    for (const int rank : ranks) {
-      ids.push_back(site.transport->hosts()[static_cast<std::size_t>(rank)]);
-    }
-    return tiered::Hosts(ids);
-  }
-
   [[nodiscard]] std::shared_ptr<shm::Lockstep> lockstep(
       const shm::Board& board, std::shared_ptr<shm::Segment> segment) const {
     std::vector<shm::Doorbell*> bells;
@@ -91,7 +82,7 @@ struct Builder {
 
 Task connect(const Site& site, int process_set, const std::vector<int>& ranks, Link& link) {
   const Builder build{site, process_set, ranks};
-  const tiered::Hosts hosts = build.hosts();
+  const tiered::Hosts hosts(site.hosts_of(ranks));
   std::shared_ptr<shm::Segment> segment;
   if (site.board && hosts.members_on.size() < ranks.size()) {
     const std::size_t size =

@@ -2,6 +2,7 @@ subdir('host')
 
 core_dependencies = [
   host,
+  libraries['eigen'],
   libraries['highway'],
   libraries['spdlog'],
   dependency('dl'),
@@ -44,6 +45,7 @@ core_library = static_library(
   'runtime.cpp',
   'settings.cpp',
   'site.cpp',
+  'stand_in.cpp',
   'startup/findings.cpp',
   'startup/watch.cpp',
   'waiters.cpp',

@@ -7,6 +7,7 @@
 
 #include "ops/buffer.hpp"
 #include "runtime/gpu/handover.hpp"
+#include "runtime/negotiation/rank_set.hpp"
 #include "runtime/request.hpp"
 
 namespace roundel {
@@ -44,6 +45,10 @@ struct Operation : Proposal {
   Result result;
   Completion completion;
   std::unique_ptr<Handover> handover;  // null unless it has GPU tensors
+
+  RankSet absent;         // the members that had joined, and stood in
+  int last_to_join = -1;  // the result of a join
+  Buffer zeros;           // the host tensors of a stand-in
 
   /// The ranks' tensors differ in memory layout, so all must send theirs in row-major order.
   bool needs_row_major = false;

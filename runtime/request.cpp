@@ -102,6 +102,9 @@ void validate(const Request& request, std::span<const int> ranks) {
       throw UsageError("the tensor is 0-d and has no rows to work on; reshape it to 1-d first");
     }
   }
+  if (request.kind == Kind::kReducescatter && request.op == ReduceOp::kAdasum) {
+    throw UsageError("Adasum combines whole tensors, so it is for allreduce only");
+  }
   if (request.kind == Kind::kAllreduce && request.operands.size() > 1) {
     refuse_shared_destinations(request.operands);
   }

@@ -37,6 +37,7 @@ struct Request {
   ReduceOp op = ReduceOp::kSum;
   double prescale = 1.0;
   double postscale = 1.0;
+  bool allows_half_sums = false;                    // see Reduction
   int root = 0;                                     // a global rank
   std::optional<std::vector<std::int64_t>> splits;  // alltoall's rows for each member
   std::string change;                               // what kChangeSets is to do, in words

@@ -86,8 +86,9 @@ int Runtime::add_process_set(std::vector<int> ranks, const WaitOptions& options)
         throw UsageError(
             fmt::format("process set {} already has the ranks {}", other_id, listed(ranks)));
       }
-      if (other_id == id) ++id;
     }
+    id = freed_ids_.empty() ? static_cast<int>(sets_.size()) : freed_ids_.front();
+    if (!freed_ids_.empty()) freed_ids_.pop_front();
   }
   if (id == kMaxProcessSets) {
     throw UsageError(fmt::format("there can be at most {} process sets", kMaxProcessSets));
@@ -109,6 +110,7 @@ void Runtime::remove_process_set(int id, const WaitOptions& options) {
   }
   lock.lock();
   sets_.erase(id);
+  freed_ids_.push_back(id);
 }
 
 void Runtime::shutdown(const WaitOptions& options) {

@@ -66,6 +66,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   std::mutex change_mutex_;  // held through a whole add or remove
   std::mutex sets_mutex_;
   std::map<int, Entry> sets_;
+  std::deque<int> freed_ids_;  // reused oldest first
 };
 
 }  // namespace roundel

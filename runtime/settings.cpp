@@ -18,13 +18,15 @@ constexpr std::size_t kGiB = std::size_t{1} << 30;
 constexpr std::string_view kPrefix = "ROUNDEL_";
 constexpr std::string_view kErrorSubject = "errors";
 
-constexpr std::array<SettingInfo, 13> kTable{{
+constexpr std::array<SettingInfo, 14> kTable{{
     {"FUSION_THRESHOLD", &Settings::fusion_threshold, Type::kSize, "128M", 0, 1024 * kGiB, true,
      "Most bytes of ready tensors that travel as one batch. 0 turns fusion off."},
     {"CACHE_CAPACITY", &Settings::cache_capacity, Type::kCount, "4096", 0, 1 << 20, true,
      "Agreed operations that each process set remembers. 0 turns the cache off."},
     {"BUCKET_SIZE", &Settings::bucket_size, Type::kSize, "16M", 1, 1024 * kGiB, true,
      "Bytes of gradients that DistributedOptimizer collects before it starts to reduce them."},
+    {"REPLICA_CHECK_STEPS", &Settings::replica_check_steps, Type::kCount, "256", 0, 1 << 30, true,
+     "Most steps between DistributedOptimizer's comparisons of the weights. 0 turns them off."},
     {"SHARED_MEMORY", &Settings::shared_memory, Type::kSwitch, "1", 0, 1, true,
      "Use shared memory among the ranks of a host. 0 sends everything through MPI."},
     {"SHM_CHUNK_SIZE", &Settings::shm_chunk_size, Type::kSize, "128K", 64, kGiB, true,

@@ -16,6 +16,7 @@ struct Settings {
   std::size_t fusion_threshold = 0;
   std::size_t cache_capacity = 0;
   std::size_t bucket_size = 0;
+  std::size_t replica_check_steps = 0;
   std::size_t shared_memory = 0;
   std::size_t shm_chunk_size = 0;
   std::size_t mpi_chunk_size = 0;

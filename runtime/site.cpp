@@ -66,6 +66,13 @@ std::vector<int> Site::all_ranks() const {
   return ranks;
 }
 
+std::vector<int> Site::hosts_of(const std::vector<int>& ranks) const {
+  std::vector<int> ids;
+  ids.reserve(ranks.size());
+  for (const int rank : ranks) ids.push_back(transport->hosts()[static_cast<std::size_t>(rank)]);
+  return ids;
+}
+
 std::optional<std::size_t> Site::local_rank_of(int rank) const {
   const auto place = std::lower_bound(local_ranks.begin(), local_ranks.end(), rank);
   if (place == local_ranks.end() || *place != rank) return std::nullopt;

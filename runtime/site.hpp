@@ -21,6 +21,8 @@ struct Site {
        const Findings& findings);
 
   [[nodiscard]] std::vector<int> all_ranks() const;
+  /// For each, a number that is equal for ranks on one host.
+  [[nodiscard]] std::vector<int> hosts_of(const std::vector<int>& ranks) const;
   /// Where a rank of this host is on the board; nothing for a rank of another host.
   [[nodiscard]] std::optional<std::size_t> local_rank_of(int rank) const;
 

@@ -53,7 +53,7 @@ need_nvcc() {
   python -m pip install --quiet 'cuda-toolkit[nvcc,cudart,cccl]>=13'
 }
 
-# Builds the wheel and installs it, if a source or the toolkit has changed since the last time.
+# Builds the two wheels and installs them, if a source or the toolkit has changed since the last time.
 install_roundel() {
   local stamp=$VENV/roundel.installed sources
   sources=$(cd "$ROOT" && find meson.build meson_options.txt pyproject.toml ops runtime bindings \
@@ -62,7 +62,7 @@ install_roundel() {
   [[ -f $stamp && $(<"$stamp") == "$sources" ]] && return
   say "Building Roundel (a few minutes the first time)"
   python -m pip install --quiet --no-build-isolation --no-deps --force-reinstall \
-    --config-settings=build-dir="$ROOT/build/wheel" "$ROOT"
+    --config-settings=build-dir="$ROOT/build/wheel" "$ROOT" "$ROOT/bindings/horovod"
   echo "$sources" >"$stamp"
 }
 
@@ -75,7 +75,7 @@ relax_open_mpi() {
 
 activate_venv() {
   need_system_packages g++ pkg-config python3-dev python3-venv libopenmpi-dev openmpi-bin \
-    libhwy-dev libspdlog-dev libfmt-dev libcli11-dev libyaml-cpp-dev nlohmann-json3-dev
+    libhwy-dev libspdlog-dev libfmt-dev libeigen3-dev libcli11-dev libyaml-cpp-dev nlohmann-json3-dev
   if [[ ! -x $VENV/bin/pip ]]; then
     say "Creating the virtual environment .venv"
     python3 -m venv "$VENV"
@@ -94,7 +94,7 @@ set_up() {
 
 # The same, with what it takes to build and run the tests. They compile the kernels, GPU or not.
 set_up_for_tests() {
-  need_system_packages ccache doctest-dev libeigen3-dev
+  need_system_packages ccache doctest-dev
   activate_venv
   need_python_packages test
   need_nvcc

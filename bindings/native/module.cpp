@@ -36,7 +36,7 @@ class Call {
   Request& request() { return request_; }
 
   void reduce_with(nb::handle op, nb::handle prescale, nb::handle postscale) {
-    const int code = argument<int>(op, "op", "Average, Sum, Min, Max or Product");
+    const int code = argument<int>(op, "op", "Average, Sum, Adasum, Min, Max or Product");
     if (code < 0 || code > UINT8_MAX)
       throw UsageError(fmt::format("op is {}, which is no op", code));
     request_.op = static_cast<ReduceOp>(code);
@@ -77,8 +77,9 @@ class Call {
 
 Pending allreduce(const nb::list& tensors, const std::optional<nb::list>& outputs, nb::handle op,
                   nb::handle prescale, nb::handle postscale, nb::handle name, int process_set,
-                  bool wait_follows, Labels labels) {
+                  bool wait_follows, Labels labels, bool is_compressed) {
   Call call(Kind::kAllreduce, name, process_set);
+  call.request().allows_half_sums = is_compressed;
   call.reduce_with(op, prescale, postscale);
   call.add_elementwise(tensors, outputs, std::move(labels));
   return call.submit(wait_follows);
@@ -108,8 +109,9 @@ Pending alltoall(nb::handle tensor, std::optional<std::vector<std::int64_t>> spl
 }
 
 Pending reducescatter(nb::handle tensor, nb::handle op, nb::handle prescale, nb::handle postscale,
-                      nb::handle name, int process_set, bool wait_follows) {
+                      nb::handle name, int process_set, bool wait_follows, bool is_compressed) {
   Call call(Kind::kReducescatter, name, process_set);
+  call.request().allows_half_sums = is_compressed;
   call.reduce_with(op, prescale, postscale);
   call.add_input(tensor);
   return call.submit(wait_follows);
@@ -119,8 +121,28 @@ Pending barrier(int process_set) {
   return Call(Kind::kBarrier, nb::none(), process_set).submit(true);
 }
 
+Pending join(int process_set) { return Call(Kind::kJoin, nb::none(), process_set).submit(true); }
+
+bool has_cuda() {
+  try {
+    gpu::load_api();
+    return true;
+  } catch (const CollectiveError&) {
+    return false;
+  }
+}
+
+int nccl_version() {
+  if (!has_cuda()) return 0;
+  const gpu::nccl::Library& nccl = gpu::load_api().nccl();
+  return nccl.problem.empty() ? nccl.version : 0;
+}
+
 void define_errors(nb::module_& module) {
-  const nb::exception<CollectiveError> collective(module, "CollectiveError", PyExc_RuntimeError);
+  // Under Horovod's name, which programs look for in tracebacks and logs too.
+  const nb::exception<CollectiveError> collective(module, "HorovodInternalError",
+                                                  PyExc_RuntimeError);
+  module.attr("CollectiveError") = collective;
   // Horovod raises ValueError from rank() before init(), and its own error from a collective.
   const nb::exception<NotInitializedError> not_initialized(
       module, "NotInitializedError", nb::make_tuple(collective, nb::handle(PyExc_ValueError)));
@@ -129,8 +151,16 @@ void define_errors(nb::module_& module) {
 void define_lifecycle(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> no_gil;
   module.def(
-      "init", [](int threads) { instance::start(interruptible(), threads); }, "threads"_a = 0,
-      no_gil);
+      "init",
+      [](int threads, std::vector<int> world_ranks, std::optional<int> communicator) {
+        instance::start(interruptible(), threads, {std::move(world_ranks), communicator});
+      },
+      "threads"_a = 0, "world_ranks"_a = std::vector<int>(), "communicator"_a = nb::none(), no_gil);
+  module.def("mpi_allows_all_threads", [] {
+    instance::usable();
+    mpi::start();  // a lone process has not, and the caller is about to use it
+    return mpi::allows_all_threads();
+  });
   module.def("lead_from_this_thread", [] { instance::usable()->lead_from_this_thread(); });
   module.def("shutdown", [] {
     {
@@ -161,9 +191,13 @@ void define_facts(nb::module_& module) {
       .def_ro("local_rank", &Placement::local_rank)
       .def_ro("local_size", &Placement::local_size)
       .def_ro("cross_rank", &Placement::cross_rank)
-      .def_ro("cross_size", &Placement::cross_size);
+      .def_ro("cross_size", &Placement::cross_size)
+      .def_ro("is_homogeneous", &Placement::is_homogeneous);
   module.def("placement", [] { return instance::get()->placement(); });
   module.def("bucket_size", [] { return instance::get()->settings().bucket_size; });
+  module.def("replica_check_steps", [] { return instance::get()->settings().replica_check_steps; });
+  module.def("has_cuda", has_cuda);
+  module.def("nccl_version", nccl_version);
 }
 
 void define_gpu(nb::module_& module) {
@@ -189,13 +223,15 @@ void define_operations(nb::module_& module) {
       .def("wait_or_give_way", &Pending::wait, "when"_a)
       .def("result_shape", [](const Pending& pending) { return pending.result().shape; })
       .def("rows_from", [](const Pending& pending) { return pending.result().rows_from; })
+      .def("absent_ranks", &Pending::absent_ranks)
+      .def("last_to_join", &Pending::last_to_join)
       .def("is_on_gpu", &Pending::is_on_gpu)
       .def("host_result", &Pending::host_result)
       .def("move_gpu_result_to", &Pending::move_gpu_result_to, "tensor"_a);
 
   module.def("allreduce", allreduce, "tensors"_a, "outputs"_a.none(), "op"_a.none(),
              "prescale"_a.none(), "postscale"_a.none(), "name"_a.none(), "process_set"_a,
-             "wait_follows"_a, "labels"_a = nb::none());
+             "wait_follows"_a, "labels"_a = nb::none(), "is_compressed"_a = false);
   module.def("broadcast", broadcast, "tensors"_a, "outputs"_a.none(), "root_rank"_a.none(),
              "name"_a.none(), "process_set"_a, "wait_follows"_a, "labels"_a = nb::none());
   module.def("allgather", allgather, "tensor"_a, "name"_a.none(), "process_set"_a,
@@ -203,8 +239,10 @@ void define_operations(nb::module_& module) {
   module.def("alltoall", alltoall, "tensor"_a, "splits"_a.none(), "name"_a.none(), "process_set"_a,
              "wait_follows"_a);
   module.def("reducescatter", reducescatter, "tensor"_a, "op"_a.none(), "prescale"_a.none(),
-             "postscale"_a.none(), "name"_a.none(), "process_set"_a, "wait_follows"_a);
+             "postscale"_a.none(), "name"_a.none(), "process_set"_a, "wait_follows"_a,
+             "is_compressed"_a);
   module.def("barrier", barrier, "process_set"_a);
+  module.def("join", join, "process_set"_a);
 }
 
 }  // namespace

@@ -60,6 +60,16 @@ bool Pending::wait(GiveWay give_way) {
   return true;
 }
 
+std::vector<int> Pending::absent_ranks() const {
+  std::vector<int> ranks;
+  const RankSet& absent = ticket_.operation->absent;
+  if (absent.empty()) return ranks;
+  for (int rank = absent.lowest(); rank <= absent.highest(); ++rank) {
+    if (absent.contains(rank)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
 const Result& Pending::result() const {
   const Result& result = ticket_.operation->result;
   if (!done() || !ticket_.operation->completion.error().empty() || result.shape.empty())

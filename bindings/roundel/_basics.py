@@ -1,20 +1,19 @@
 """What every framework's module exports besides its collectives."""
 
 import atexit
-from collections.abc import Iterable
 from typing import Final
 
-from roundel import _core, _handles, _process_sets
-from roundel._core import CollectiveError
+from roundel import _build, _core, _handles, _process_sets, _start
+from roundel._build import *  # noqa: F403
+from roundel._core import CollectiveError, HorovodInternalError
 from roundel._handles import poll, synchronize
-from roundel._process_sets import (
-    ProcessSet,
-    add_process_set,
-    global_process_set,
-    remove_process_set,
-)
+from roundel._join import join
+from roundel._objects import allgather_object, broadcast_object
+from roundel._process_sets import ProcessSet, global_process_set, remove_process_set
+from roundel._start import add_process_set
 
 __all__ = [
+    "Adasum",
     "Average",
     "CollectiveError",
     "HorovodInternalError",
@@ -24,12 +23,16 @@ __all__ = [
     "Product",
     "Sum",
     "add_process_set",
+    "allgather_object",
     "barrier",
+    "broadcast_object",
     "cross_rank",
     "cross_size",
     "global_process_set",
     "init",
+    "is_homogeneous",
     "is_initialized",
+    "join",
     "local_rank",
     "local_size",
     "poll",
@@ -39,24 +42,25 @@ __all__ = [
     "size",
     "synchronize",
 ]
+__all__ += _build.__all__
 
 Average: Final = 0
 Sum: Final = 1
+Adasum: Final = 2
 Min: Final = 3
 Max: Final = 4
 Product: Final = 5
 
-HorovodInternalError = CollectiveError
 
+def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> None:
+    """Join the job; every rank calls this. With no launcher, the job is this one process.
 
-def init(*, process_sets: Iterable[ProcessSet] | None = None) -> None:
-    """Join the job; every rank calls this. With no launcher, the job is this one process."""
-    _core.init()
-    _process_sets.register_world()
-    for process_set in process_sets or ():
-        if not isinstance(process_set, ProcessSet):
-            raise ValueError(f"process_sets must hold ProcessSet objects, not {process_set!r}")
-        _process_sets.ensure_registered(process_set)
+    Args:
+        comm: Which of the launched processes form the job, if not all: a list of their ranks, in
+            the new order, or an mpi4py communicator.
+        process_sets: Sets to register, the same on every rank.
+    """
+    _start.start(comm, process_sets)
 
 
 @atexit.register
@@ -102,6 +106,11 @@ def cross_rank() -> int:
 def cross_size() -> int:
     """The number of ranks that have this local rank."""
     return _core.placement().cross_size
+
+
+def is_homogeneous() -> bool:
+    """Whether every host has the same number of ranks."""
+    return _core.placement().is_homogeneous
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:

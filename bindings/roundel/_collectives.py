@@ -1,37 +1,17 @@
-"""The collectives, once for all frameworks.
-
-Arguments are in Horovod's order. Those that Horovod puts after one that is absent here are
-keyword-only, so that adding it will move none of them.
-"""
+"""The collectives' public forms, once for all frameworks. Arguments are in Horovod's order."""
 
 import operator
 import warnings
-from collections.abc import Iterable, Sequence
-from typing import Generic, Protocol, SupportsIndex, TypeVar, overload
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, SupportsIndex, TypeVar, overload
 
-from roundel import _core
 from roundel._basics import Average, Sum
+from roundel._calls import Address, Arithmetic, Calls
+from roundel._compression import Compresses, NoneCompressor, check_compression
 from roundel._handles import track
-from roundel._process_sets import ProcessSet, global_process_set, id_of
+from roundel._process_sets import ProcessSet, global_process_set
 
 T = TypeVar("T")
-
-
-class Framework(Protocol[T]):
-    """What the collectives need to know of a tensor type."""
-
-    def readable(self, tensor: T, outlives_call: bool) -> object:
-        """The tensor's values, in a form that `_core` imports."""
-
-    def writable(self, tensor: T, outlives_call: bool) -> object:
-        """The tensor's own memory, in a form that `_core` imports."""
-
-    def empty_like(self, tensor: T) -> T: ...
-
-    def adopt(self, pending: _core.Pending, like: T) -> T:
-        """The result of a finished operation, with the dtype and device of `like`."""
-
-    def int32_vector(self, values: list[int]) -> T: ...
 
 
 def _resolve_op(average: bool | None, op: int | None) -> int:
@@ -41,7 +21,7 @@ def _resolve_op(average: bool | None, op: int | None) -> int:
         raise TypeError(f"the second argument is average, not op; write op={average!r}")
     if op is not None:
         raise ValueError("pass either op or average, not both")
-    warnings.warn("average is deprecated; pass op=Average or op=Sum", DeprecationWarning, 4)
+    warnings.warn("average is deprecated; pass op=Average or op=Sum", DeprecationWarning, 3)
     return Average if average else Sum
 
 
@@ -52,6 +32,22 @@ def _whole_numbers(splits: Iterable[SupportsIndex] | None) -> list[int] | None:
         raise ValueError(f"splits must be a flat list of whole numbers, not {splits!r}") from None
 
 
+def _with_compression(
+    reduce: Callable[[Sequence[T], Arithmetic, Address, bool], list[T]],
+    compression: Compresses,
+    tensors: list[T],
+    arithmetic: Arithmetic,
+    address: Address,
+) -> list[T]:
+    if compression is NoneCompressor:
+        return reduce(tensors, arithmetic, address, False)
+    check_compression(compression)
+    compressed = [compression.compress(tensor) for tensor in tensors]
+    totals = reduce([tensor for tensor, _ in compressed], arithmetic, address, True)
+    pairs = zip(totals, compressed, strict=True)
+    return [compression.decompress(total, context) for total, (_, context) in pairs]
+
+
 class Collectives(Generic[T]):
     """A framework's module exports these methods as functions.
 
@@ -59,25 +55,27 @@ class Collectives(Generic[T]):
     `poll`; until then its tensors must be left alone.
     """
 
-    def __init__(self, framework: Framework[T]) -> None:
-        self._framework = framework
+    def __init__(self, calls: Calls[T]) -> None:
+        self._calls = calls
+        self._framework = calls.framework
 
     def allreduce(
         self,
         tensor: T,
         average: bool | None = None,
         name: str | None = None,
-        *,
+        compression: Compresses = NoneCompressor,
         op: int | None = None,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """Return the reduction of every rank's tensor: the average, unless `op` says otherwise."""
-        output = self._framework.empty_like(tensor)
-        factors = prescale_factor, postscale_factor
-        self._allreduce([tensor], [output], average, op, factors, name, process_set, False).wait()
-        return output
+        arithmetic = _resolve_op(average, op), prescale_factor, postscale_factor
+        address = Address(name, process_set)
+        return _with_compression(self._calls.allreduce, compression, [tensor], arithmetic, address)[
+            0
+        ]
 
     def allreduce_(
         self,
@@ -90,8 +88,8 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """`allreduce` in place."""
-        factors = prescale_factor, postscale_factor
-        self._allreduce([tensor], None, average, op, factors, name, process_set, False).wait()
+        arithmetic = _resolve_op(average, op), prescale_factor, postscale_factor
+        self._calls.start_allreduce([tensor], None, arithmetic, name, process_set, False).wait()
         return tensor
 
     def allreduce_async(
@@ -106,9 +104,11 @@ class Collectives(Generic[T]):
     ) -> int:
         """Start `allreduce` and return a handle."""
         output = self._framework.empty_like(tensor)
-        factors = prescale_factor, postscale_factor
-        pending = self._allreduce([tensor], [output], average, op, factors, name, process_set, True)
-        return track(pending, lambda: output)
+        arithmetic = _resolve_op(average, op), prescale_factor, postscale_factor
+        pending = self._calls.start_allreduce(
+            [tensor], [output], arithmetic, name, process_set, True
+        )
+        return track([pending], lambda: output)
 
     def allreduce_async_(
         self,
@@ -121,27 +121,27 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `allreduce_` and return a handle."""
-        factors = prescale_factor, postscale_factor
-        pending = self._allreduce([tensor], None, average, op, factors, name, process_set, True)
-        return track(pending, lambda: tensor)
+        arithmetic = _resolve_op(average, op), prescale_factor, postscale_factor
+        pending = self._calls.start_allreduce([tensor], None, arithmetic, name, process_set, True)
+        return track([pending], lambda: tensor)
 
     def grouped_allreduce(
         self,
         tensors: Iterable[T],
         average: bool | None = None,
         name: str | None = None,
-        *,
+        compression: Compresses = NoneCompressor,
         op: int | None = None,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> list[T]:
         """`allreduce` of several tensors, of any shapes and dtypes, as one operation."""
-        group = tuple(tensors)
-        outputs = [self._framework.empty_like(tensor) for tensor in group]
-        factors = prescale_factor, postscale_factor
-        self._allreduce(group, outputs, average, op, factors, name, process_set, False).wait()
-        return outputs
+        arithmetic = _resolve_op(average, op), prescale_factor, postscale_factor
+        address = Address(name, process_set)
+        return _with_compression(
+            self._calls.allreduce, compression, [*tensors], arithmetic, address
+        )
 
     def grouped_allreduce_(
         self,
@@ -155,8 +155,8 @@ class Collectives(Generic[T]):
     ) -> tuple[T, ...]:
         """`grouped_allreduce` in place."""
         group = tuple(tensors)
-        factors = prescale_factor, postscale_factor
-        self._allreduce(group, None, average, op, factors, name, process_set, False).wait()
+        arithmetic = _resolve_op(average, op), prescale_factor, postscale_factor
+        self._calls.start_allreduce(group, None, arithmetic, name, process_set, False).wait()
         return group
 
     def grouped_allreduce_async(
@@ -172,9 +172,9 @@ class Collectives(Generic[T]):
         """Start `grouped_allreduce` and return one handle."""
         group = tuple(tensors)
         outputs = tuple(self._framework.empty_like(tensor) for tensor in group)
-        factors = prescale_factor, postscale_factor
-        pending = self._allreduce(group, outputs, average, op, factors, name, process_set, True)
-        return track(pending, lambda: outputs)
+        arithmetic = _resolve_op(average, op), prescale_factor, postscale_factor
+        pending = self._calls.start_allreduce(group, outputs, arithmetic, name, process_set, True)
+        return track([pending], lambda: outputs)
 
     def grouped_allreduce_async_(
         self,
@@ -188,9 +188,9 @@ class Collectives(Generic[T]):
     ) -> int:
         """Start `grouped_allreduce_` and return one handle."""
         group = tuple(tensors)
-        factors = prescale_factor, postscale_factor
-        pending = self._allreduce(group, None, average, op, factors, name, process_set, True)
-        return track(pending, lambda: group)
+        arithmetic = _resolve_op(average, op), prescale_factor, postscale_factor
+        pending = self._calls.start_allreduce(group, None, arithmetic, name, process_set, True)
+        return track([pending], lambda: group)
 
     def broadcast(
         self,
@@ -200,9 +200,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """Return a copy of the tensor of `root_rank`, which is a global rank."""
-        output = self._framework.empty_like(tensor)
-        self._broadcast(tensor, [output], root_rank, name, process_set, False).wait()
-        return output
+        return self._calls.broadcast(tensor, root_rank, Address(name, process_set))
 
     def broadcast_(
         self,
@@ -212,7 +210,9 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """`broadcast` in place."""
-        self._broadcast(tensor, None, root_rank, name, process_set, False).wait()
+        self._calls.start_broadcast(
+            tensor, None, root_rank, Address(name, process_set), False
+        ).wait()
         return tensor
 
     def broadcast_async(
@@ -224,8 +224,10 @@ class Collectives(Generic[T]):
     ) -> int:
         """Start `broadcast` and return a handle."""
         output = self._framework.empty_like(tensor)
-        pending = self._broadcast(tensor, [output], root_rank, name, process_set, True)
-        return track(pending, lambda: output)
+        pending = self._calls.start_broadcast(
+            tensor, output, root_rank, Address(name, process_set), True
+        )
+        return track([pending], lambda: output)
 
     def broadcast_async_(
         self,
@@ -235,23 +237,43 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `broadcast_` and return a handle."""
-        pending = self._broadcast(tensor, None, root_rank, name, process_set, True)
-        return track(pending, lambda: tensor)
+        pending = self._calls.start_broadcast(
+            tensor, None, root_rank, Address(name, process_set), True
+        )
+        return track([pending], lambda: tensor)
 
     def allgather(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> T:
         """Return every rank's rows, stacked in rank order. The row counts may differ."""
-        source = self._framework.readable(tensor, False)
-        return self._rows(_core.allgather(source, name, id_of(process_set), True), tensor)
+        return self._calls.allgather([tensor], Address(name, process_set))[0][0]
 
     def allgather_async(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> int:
         """Start `allgather` and return a handle."""
-        source = self._framework.readable(tensor, True)
-        pending = _core.allgather(source, name, id_of(process_set), False)
-        return track(pending, lambda: self._rows(pending, tensor))
+        pendings = self._calls.start_allgather([tensor], Address(name, process_set), True)
+        return track(pendings, lambda: self._calls.results(pendings, [tensor])[0])
+
+    def grouped_allgather(
+        self,
+        tensors: Iterable[T],
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> tuple[T, ...]:
+        """`allgather` of several tensors, of any shapes and dtypes."""
+        return tuple(self._calls.allgather([*tensors], Address(name, process_set))[0])
+
+    def grouped_allgather_async(
+        self,
+        tensors: Iterable[T],
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """Start `grouped_allgather` and return one handle."""
+        group = [*tensors]
+        pendings = self._calls.start_allgather(group, Address(name, process_set), True)
+        return track(pendings, lambda: tuple(self._calls.results(pendings, group)))
 
     @overload
     def alltoall(
@@ -278,11 +300,9 @@ class Collectives(Generic[T]):
 
         With `splits`, the result is a pair: the rows, and how many came from each member.
         """
-        source = self._framework.readable(tensor, False)
-        pending = _core.alltoall(source, _whole_numbers(splits), name, id_of(process_set), True)
-        if splits is None:
-            return self._rows(pending, tensor)
-        return self._rows_and_counts(pending, tensor)
+        address = Address(name, process_set)
+        rows, counts = self._calls.alltoall(tensor, _whole_numbers(splits), address)
+        return rows if splits is None else (rows, self._framework.int32_vector(counts, splits))
 
     def alltoall_async(
         self,
@@ -292,26 +312,29 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `alltoall` and return a handle, whose result is always the pair."""
-        source = self._framework.readable(tensor, True)
-        pending = _core.alltoall(source, _whole_numbers(splits), name, id_of(process_set), False)
-        return track(pending, lambda: self._rows_and_counts(pending, tensor))
+        address = Address(name, process_set)
+        pending = self._calls.start_alltoall(tensor, _whole_numbers(splits), address, True)
+
+        def result() -> tuple[T, T]:
+            counts = self._framework.int32_vector(pending.rows_from(), splits)
+            return self._framework.adopt(pending, tensor), counts
+
+        return track([pending], result)
 
     def reducescatter(
         self,
         tensor: T,
         name: str | None = None,
-        *,
+        compression: Compresses = NoneCompressor,
         op: int = Average,
         process_set: ProcessSet = global_process_set,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> T:
         """Return this rank's rows of the reduction. The first ranks get any remainder."""
-        source = self._framework.readable(tensor, False)
-        pending = _core.reducescatter(
-            source, op, prescale_factor, postscale_factor, name, id_of(process_set), True
-        )
-        return self._rows(pending, tensor)
+        return self.grouped_reducescatter(
+            [tensor], name, compression, op, process_set, prescale_factor, postscale_factor
+        )[0]
 
     def reducescatter_async(
         self,
@@ -323,55 +346,36 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
     ) -> int:
         """Start `reducescatter` and return a handle."""
-        source = self._framework.readable(tensor, True)
-        pending = _core.reducescatter(
-            source, op, prescale_factor, postscale_factor, name, id_of(process_set), False
-        )
-        return track(pending, lambda: self._rows(pending, tensor))
+        arithmetic, address = (op, prescale_factor, postscale_factor), Address(name, process_set)
+        pendings = self._calls.start_reducescatter([tensor], arithmetic, address, True)
+        return track(pendings, lambda: self._calls.results(pendings, [tensor])[0])
 
-    def _allreduce(
+    def grouped_reducescatter(
         self,
-        tensors: Sequence[T],
-        outputs: Sequence[T] | None,
-        average: bool | None,
-        op: int | None,
-        factors: tuple[float, float],
-        name: str | None,
-        process_set: ProcessSet,
-        is_async: bool,
-    ) -> _core.Pending:
-        sources, targets = self._export(tensors, outputs, is_async)
-        prescale, postscale = factors
-        op = _resolve_op(average, op)
-        set_id = id_of(process_set)
-        return _core.allreduce(
-            sources, targets, op, prescale, postscale, name, set_id, not is_async
-        )
+        tensors: Iterable[T],
+        name: str | None = None,
+        compression: Compresses = NoneCompressor,
+        op: int = Average,
+        process_set: ProcessSet = global_process_set,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> list[T]:
+        """`reducescatter` of several tensors, of any shapes and dtypes."""
+        arithmetic, address = (op, prescale_factor, postscale_factor), Address(name, process_set)
+        reduce = self._calls.reducescatter
+        return _with_compression(reduce, compression, [*tensors], arithmetic, address)
 
-    def _broadcast(
+    def grouped_reducescatter_async(
         self,
-        tensor: T,
-        outputs: Sequence[T] | None,
-        root_rank: int,
-        name: str | None,
-        process_set: ProcessSet,
-        is_async: bool,
-    ) -> _core.Pending:
-        sources, targets = self._export([tensor], outputs, is_async)
-        return _core.broadcast(sources, targets, root_rank, name, id_of(process_set), not is_async)
-
-    def _export(
-        self, tensors: Sequence[T], outputs: Sequence[T] | None, is_async: bool
-    ) -> tuple[list[object], list[object] | None]:
-        framework = self._framework
-        if outputs is None:
-            return [framework.writable(tensor, is_async) for tensor in tensors], None
-        sources = [framework.readable(tensor, is_async) for tensor in tensors]
-        return sources, [framework.writable(output, False) for output in outputs]
-
-    def _rows(self, pending: _core.Pending, like: T) -> T:
-        pending.wait()
-        return self._framework.adopt(pending, like)
-
-    def _rows_and_counts(self, pending: _core.Pending, like: T) -> tuple[T, T]:
-        return self._rows(pending, like), self._framework.int32_vector(pending.rows_from())
+        tensors: Iterable[T],
+        name: str | None = None,
+        op: int = Average,
+        process_set: ProcessSet = global_process_set,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> int:
+        """Start `grouped_reducescatter` and return one handle."""
+        group = [*tensors]
+        arithmetic, address = (op, prescale_factor, postscale_factor), Address(name, process_set)
+        pendings = self._calls.start_reducescatter(group, arithmetic, address, True)
+        return track(pendings, lambda: tuple(self._calls.results(pendings, group)))

@@ -31,12 +31,14 @@ def run(
     *,
     flags: Sequence[object] = (),
     folder: str | os.PathLike[str] | None = None,
+    executable: str | os.PathLike[str] | None = None,
 ) -> list[Result]:
     """Call `fn(*args, **kwargs)` on every rank of a new job, and return the results by rank.
 
     `fn` calls `init()` itself. `num_proc` is `roundel run`'s -np, and `flags` are its others. The
     call and the results travel as files under `folder`, which every host must see: by default the
-    temporary folder, or the current one if the job may have other hosts.
+    temporary folder, or the current one if the job may have other hosts. `executable` is the
+    ranks' Python, if not this one.
 
     Raises RuntimeError, with the traceback of the first rank to fail, and ValueError for bad flags.
     """
@@ -47,14 +49,15 @@ def run(
     words = [str(flag) for flag in flags]
     if num_proc is not None:
         words += "-np", str(num_proc)
+    python = sys.executable if executable is None else os.fspath(executable)
     if folder is None and _may_have_other_hosts(words):
         folder = Path.cwd()
     with tempfile.TemporaryDirectory(prefix=".roundel-", dir=folder) as name:
         scratch = Path(name).resolve()
         with (scratch / "call").open("wb") as file:
-            pickle.dump(sys.path, file)
+            pickle.dump(sys.path if python == sys.executable else sys.path[:1], file)
             cloudpickle.dump((fn, tuple(args), dict(kwargs or {})), file)
-        worker = [sys.executable, "-m", "roundel._worker", str(scratch)]
+        worker = [python, "-m", "roundel._worker", str(scratch)]
         status, last_errors = _launch([*words, "--", *worker], scratch / "verdict")
         if status != 0:
             _raise_failure(scratch, status, last_errors)
@@ -66,7 +69,7 @@ def _may_have_other_hosts(flags: Sequence[str]) -> bool:
     return bool(in_batch_job) or any(flag.startswith(("-H", "-host", "--host")) for flag in flags)
 
 
-def _find_launcher() -> str:
+def find_launcher() -> str:
     """The one that was installed with this package: a notebook's PATH often lacks it."""
     import importlib.metadata  # slow to import, and every rank imports this module
 
@@ -81,7 +84,7 @@ def _launch(arguments: list[str], verdict: Path) -> tuple[int, str]:
     """Return the launcher's status and the end of its standard error."""
     last_errors: collections.deque[str] = collections.deque(maxlen=4096)
     with subprocess.Popen(
-        [_find_launcher(), "run", *arguments],
+        [find_launcher(), "run", *arguments],
         env={**os.environ, "_ROUNDEL_VERDICT": str(verdict)},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -2,54 +2,58 @@
 
 import operator
 from collections.abc import Iterable
+from typing import Any
 
 from roundel import _core
+from roundel._communicators import is_communicator
 
 
 class ProcessSet:
-    """A group of global ranks. Register it with `init` or `add_process_set` before use."""
+    """A group of global ranks. Register it with `init` or `add_process_set` before use.
 
-    def __init__(self, ranks_or_comm: Iterable[int]) -> None:
+    It is made from the ranks, or from an mpi4py communicator, which gives it its ranks when it is
+    registered.
+    """
+
+    def __init__(self, ranks_or_comm: Iterable[int] | Any) -> None:
+        self.process_set_id: int | None = None
+        self.ranks: list[int] | None = None
+        self.mpi_comm: Any = None
+        if is_communicator(ranks_or_comm):
+            self.mpi_comm = ranks_or_comm
+            return
         try:
             self.ranks = sorted(operator.index(rank) for rank in ranks_or_comm)
         except TypeError:
             raise ValueError(
-                f"a process set is made from whole numbers, not from {ranks_or_comm!r}"
+                "a process set is made from whole numbers or an mpi4py communicator, not from "
+                f"{ranks_or_comm!r}"
             ) from None
-        self.process_set_id: int | None = None
 
     def size(self) -> int | None:
         """The number of members, or None while the set is not registered."""
-        return None if self.process_set_id is None else len(self.ranks)
+        return None if self.process_set_id is None else len(members_of(self))
 
     def rank(self) -> int | None:
         """This rank's place among the members, or None while the set is not registered."""
-        if self.process_set_id is None:
-            return None
-        rank = _core.placement().rank
-        if rank not in self.ranks:
-            raise ValueError(f"rank {rank} is not in {self}")
-        return self.ranks.index(rank)
+        return None if self.process_set_id is None else place_in(self)
 
-    def included(self) -> bool:
-        """Whether this rank is a member."""
-        return _core.placement().rank in self.ranks
+    def included(self) -> bool | None:
+        """Whether this rank is a member, or None while the ranks are not known."""
+        return None if self.ranks is None else _core.placement().rank in self.ranks
 
     def __repr__(self) -> str:
-        return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks})"
+        return (
+            f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks}, "
+            f"mpi_comm={self.mpi_comm})"
+        )
 
 
 global_process_set = ProcessSet([])
+global_process_set.process_set_id = 0
 
-_registered: dict[int, ProcessSet] = {}
-
-
-def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
-    """Register a set. Every rank calls this, members or not, in the same order."""
-    if not isinstance(process_set, ProcessSet):
-        process_set = ProcessSet(process_set)
-    _register(process_set, _core.add_process_set(process_set.ranks))
-    return process_set
+# A program may have several objects for one set.
+_registered: dict[int, list[ProcessSet]] = {}
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
@@ -60,7 +64,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     if not set_id:
         return False
     _core.remove_process_set(set_id)
-    _registered.pop(set_id).process_set_id = None
+    _forget(set_id)
     return True
 
 
@@ -75,21 +79,37 @@ def id_of(process_set: ProcessSet) -> int:
     return set_id
 
 
-def register_world() -> None:
-    global_process_set.ranks = list(range(_core.placement().size))
-    _register(global_process_set, 0)
+def members_of(process_set: ProcessSet) -> list[int]:
+    _core.placement()
+    id_of(process_set)
+    assert process_set.ranks is not None
+    return process_set.ranks
 
 
-def ensure_registered(process_set: ProcessSet) -> None:
-    if all(known is not process_set for known in _registered.values()):
-        add_process_set(process_set)
+def place_in(process_set: ProcessSet) -> int:
+    rank, members = _core.placement().rank, members_of(process_set)
+    if rank not in members:
+        raise ValueError(f"rank {rank} is not in {process_set}")
+    return members.index(rank)
+
+
+def registered() -> list[ProcessSet]:
+    """One object for each set, by id."""
+    return [global_process_set, *(_registered[set_id][0] for set_id in sorted(_registered))]
+
+
+def register(process_set: ProcessSet, set_id: int, ranks: list[int]) -> None:
+    process_set.process_set_id, process_set.ranks = set_id, ranks
+    objects = _registered.setdefault(set_id, [])
+    if process_set not in objects:
+        objects.append(process_set)
 
 
 def forget_all() -> None:
-    while _registered:
-        _registered.popitem()[1].process_set_id = None
+    for set_id in list(_registered):
+        _forget(set_id)
 
 
-def _register(process_set: ProcessSet, set_id: int) -> None:
-    process_set.process_set_id = set_id
-    _registered[set_id] = process_set
+def _forget(set_id: int) -> None:
+    for process_set in _registered.pop(set_id, ()):
+        process_set.process_set_id = None

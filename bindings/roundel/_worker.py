@@ -20,7 +20,7 @@ def main() -> None:
     (scratch / f"size.{os.environ['WORLD_SIZE']}").touch()
     try:
         with (scratch / "call").open("rb") as file:
-            sys.path[:] = pickle.load(file)
+            sys.path[:] = dict.fromkeys([*pickle.load(file), *sys.path])
             function, args, kwargs = pickle.load(file)
         result = function(*args, **kwargs)
         with (scratch / f"result.{rank}").open("wb") as file:

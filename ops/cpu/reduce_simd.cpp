@@ -107,6 +107,7 @@ void reduce_as(const Job& job) {
     case Combine::kSum: return reduce_all<In, Out, Combine::kSum>(job);
     case Combine::kMin: return reduce_all<In, Out, Combine::kMin>(job);
     case Combine::kMax: return reduce_all<In, Out, Combine::kMax>(job);
+    case Combine::kAdasum: throw std::logic_error("Adasum is not elementwise");
     case Combine::kProduct:
       if constexpr (hwy::IsFloat<typename In::Lane>()) reduce_all<In, Out, Combine::kProduct>(job);
   }

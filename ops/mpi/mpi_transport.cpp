@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <mpi.h>
 #include <unistd.h>
 
@@ -9,6 +10,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <set>
 #include <sstream>
 #include <thread>
 
@@ -106,6 +108,43 @@ void make_symbols_global() {
   }
 }
 
+void check_world_ranks(const std::vector<int>& ranks) {
+  const std::set<int> distinct(ranks.begin(), ranks.end());
+  const std::string comm = fmt::format("comm is [{}]", fmt::join(ranks, ", "));
+  if (*distinct.begin() < 0 || *distinct.rbegin() >= world_size()) {
+    throw UsageError(fmt::format("{}, but the ranks go from 0 to {}", comm, world_size() - 1));
+  }
+  if (distinct.size() < ranks.size()) throw UsageError(comm + ", which repeats a rank");
+  int own = 0;
+  check(MPI_Comm_rank(MPI_COMM_WORLD, &own), "MPI_Comm_rank");
+  if (!distinct.contains(own)) {
+    throw UsageError(fmt::format(
+        "{}, but this is rank {}; give each rank a list that has it, or call init() on those "
+        "listed only",
+        comm, own));
+  }
+}
+
+MPI_Comm private_communicator(const Membership& membership) {
+  MPI_Comm result = MPI_COMM_NULL;
+  const std::vector<int>& ranks = membership.world_ranks;
+  if (ranks.empty()) {
+    const auto& handle = membership.communicator;
+    check(MPI_Comm_dup(handle ? MPI_Comm_f2c(*handle) : MPI_COMM_WORLD, &result), "MPI_Comm_dup");
+    return result;
+  }
+  check_world_ranks(ranks);
+  MPI_Group world = MPI_GROUP_NULL;
+  MPI_Group group = MPI_GROUP_NULL;
+  check(MPI_Comm_group(MPI_COMM_WORLD, &world), "MPI_Comm_group");
+  check(MPI_Group_incl(world, static_cast<int>(ranks.size()), ranks.data(), &group),
+        "MPI_Group_incl");
+  check(MPI_Comm_create_group(MPI_COMM_WORLD, group, 0, &result), "MPI_Comm_create_group");
+  MPI_Group_free(&group);
+  MPI_Group_free(&world);
+  return result;
+}
+
 class MpiTransfer final : public Transfer {
  public:
   MpiTransfer(std::string_view call, int peer) : call_(call), peer_(peer) {}
@@ -136,9 +175,8 @@ class MpiTransfer final : public Transfer {
 
 class MpiTransport final : public Transport {
  public:
-  MpiTransport() {
+  explicit MpiTransport(const Membership& membership) : world_(private_communicator(membership)) {
     ++unclosed_transports;
-    check(MPI_Comm_dup(MPI_COMM_WORLD, &world_), "MPI_Comm_dup");
     check(MPI_Comm_set_errhandler(world_, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
     check(MPI_Comm_rank(world_, &rank_), "MPI_Comm_rank");
     find_hosts();
@@ -202,7 +240,7 @@ class MpiTransport final : public Transport {
     check(MPI_Allgather(&lowest, 1, MPI_INT, hosts_.data(), 1, MPI_INT, world_), "MPI_Allgather");
   }
 
-  MPI_Comm world_ = MPI_COMM_NULL;
+  MPI_Comm world_;
   int rank_ = 0;
   std::vector<int> hosts_;
   bool abandoned_ = false;
@@ -251,10 +289,23 @@ void start() {
   }
 }
 
-std::unique_ptr<Transport> connect(const std::function<void()>& check_interrupt) {
+int world_size() {
+  int size = 0;
+  check(MPI_Comm_size(MPI_COMM_WORLD, &size), "MPI_Comm_size");
+  return size;
+}
+
+bool allows_all_threads() {
+  int level = MPI_THREAD_SINGLE;
+  check(MPI_Query_thread(&level), "MPI_Query_thread");
+  return level == MPI_THREAD_MULTIPLE;
+}
+
+std::unique_ptr<Transport> connect(const std::function<void()>& check_interrupt,
+                                   const Membership& membership) {
   start();
-  roll_call.answer_present(check_interrupt);
-  return std::make_unique<MpiTransport>();
+  if (membership.is_default()) roll_call.answer_present(check_interrupt);
+  return std::make_unique<MpiTransport>(membership);
 }
 
 }  // namespace roundel::mpi

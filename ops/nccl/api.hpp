@@ -86,6 +86,7 @@ class Api {
   // These take effect in stream order.
   virtual Status allocate_async(void*& data, std::size_t size, StreamHandle stream) = 0;
   virtual Status free_async(void* data, StreamHandle stream) = 0;
+  virtual Status clear(void* data, std::size_t size, StreamHandle stream) = 0;
   virtual Status copy(void* to, const void* from, std::size_t size, StreamHandle stream) = 0;
   virtual Status convert(const ConvertBatch& batch, StreamHandle stream) = 0;
   virtual Status copy_strided(const StridedCopy& copy, StreamHandle stream) = 0;

@@ -152,6 +152,9 @@ class CudaApi final : public Api {
   Status free_async(void* data, StreamHandle stream) override {
     return outside_captures(cudaFreeAsync, data, stream);
   }
+  Status clear(void* data, std::size_t size, StreamHandle stream) override {
+    return status_of(cudaMemsetAsync(data, 0, size, stream));
+  }
   Status copy(void* to, const void* from, std::size_t size, StreamHandle stream) override {
     return status_of(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream));
   }

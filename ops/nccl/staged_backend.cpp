@@ -43,13 +43,14 @@ StagedBackend::StagedBackend(Backend& host, Staging& staging, std::size_t member
       chunk_(chunk - chunk % sizeof(WidestWord)) {}
 
 Task StagedBackend::allreduce(Reduction reduction, const ByteList& input, const ByteList& output) {
-  for (std::size_t offset = 0; offset < input.size(); offset += chunk_) {
-    const ByteList terms = input.slice(offset, chunk_);
+  const std::size_t chunk = reduction.combine == Combine::kAdasum ? input.size() : chunk_;
+  for (std::size_t offset = 0; offset < input.size(); offset += chunk) {
+    const ByteList terms = input.slice(offset, chunk);
     const Mirror mirror(*staging_, terms);
     mirror.download();
     co_await staging_->drain();
     co_await host_->allreduce(reduction, mirror.host[0], mirror.host[0]);
-    stream().copy(mirror.host[0], output.slice(offset, chunk_));
+    stream().copy(mirror.host[0], output.slice(offset, chunk));
   }
 }
 

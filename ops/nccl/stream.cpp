@@ -96,6 +96,10 @@ std::shared_ptr<std::byte> Stream::borrow(std::size_t size) const {
   return {allocate(size), [stream = *this](std::byte* data) { stream.free(data); }};
 }
 
+void Stream::clear(std::span<std::byte> bytes) const {
+  if (!bytes.empty()) device_.call(&Api::clear, bytes.data(), bytes.size(), handle());
+}
+
 void Stream::copy(const ByteList& from, const ByteList& to) const {
   for (std::size_t done = 0; done < from.size();) {
     const std::span<std::byte> source = from.run_at(done);

@@ -55,6 +55,7 @@ class Stream {
   /// allocate(), with free() on this stream when the last copy goes.
   [[nodiscard]] std::shared_ptr<std::byte> borrow(std::size_t size) const;
 
+  void clear(std::span<std::byte> bytes) const;
   /// Either side may be in host memory. Bytes that the two lists share are skipped.
   void copy(const ByteList& from, const ByteList& to) const;
   /// Both are on the device, and have one shape and dtype.

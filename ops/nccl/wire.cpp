@@ -54,30 +54,34 @@ DType wire_type(const Reduction& reduction, std::size_t members, bool half_sums)
 }  // namespace
 
 Wire Wire::of(const Reduction& reduction, std::size_t members, bool half_sums) {
-  const DType type = wire_type(reduction, members, half_sums);
+  const DType type = wire_type(reduction, members, half_sums || reduction.allows_half_sums);
   const Conversion copy{.word_size = static_cast<std::uint8_t>(size_of(type)),
                         .tensor = reduction.input,
                         .wire = type,
                         .nan_is_least = reduction.combine == Combine::kMin};
   Wire wire{nccl_type(type), nccl_op(reduction.combine), copy, copy};
 
-  wire.pack.scales = reduction.prescale != 1.0;
-  wire.pack.factor = reduction.prescale;
+  // A float16 sum can overflow where the average does not. Dividing the terms by a power of two
+  // prevents that, and is exact short of underflow.
+  const double headroom =
+      type == DType::kFloat16 ? std::bit_ceil(static_cast<unsigned>(reduction.divisor)) : 1;
+  wire.pack.factor = reduction.prescale / headroom;
+  wire.pack.scales = wire.pack.factor != 1.0;
   if (type != reduction.input || wire.pack.scales) wire.pack.mode = Mode::kPack;
 
   wire.unpack.scales = reduction.postscale != 1.0;
   wire.unpack.divisor = reduction.divisor;
-  wire.unpack.factor = reduction.postscale / reduction.divisor;
+  wire.unpack.factor = reduction.postscale * headroom / reduction.divisor;
   if (type != reduction.input || reduction.scales_total()) wire.unpack.mode = Mode::kUnpack;
   return wire;
 }
 
 // NCCL multiplies each term by 1/N rounded to the type. That is exact for a power of two, short of
-// underflow, which only float16 is likely to meet.
+// underflow. A float16 average is never direct.
 Wire Wire::averaged_by_nccl(std::size_t members) const {
   Wire wire = *this;
   if (unpack.divisor != 1 && !unpack.scales && std::has_single_bit(members) &&
-      !is_integer(unpack.wire) && unpack.wire != DType::kFloat16) {
+      !is_integer(unpack.wire)) {
     wire.op = nccl::Op::kAverage;
     wire.unpack = pack;
   }

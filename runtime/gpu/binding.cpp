@@ -20,10 +20,29 @@ int Binding::follow_the_program() {
   return choice_;
 }
 
-std::unique_ptr<Handover> Binding::hand_over(const Request& request) {
-  std::unique_lock lock(mutex_);
+int Binding::need_gpu() {
   const int own = follow_the_program();
   if (own == kHost) throw CollectiveError("a tensor is on a GPU, but CUDA shows Roundel none");
+  return own;
+}
+
+void Binding::fix_choice(int ordinal) {
+  if (janitor_) return;
+  const gpu::Device device(load_api_(), ordinal);
+  device.call(&gpu::Api::prepare_device);
+  janitor_ = std::make_unique<gpu::Stream>(device);
+  janitor_->prime_pool();
+}
+
+std::unique_ptr<Handover> Binding::hand_over_own_work() {
+  const std::lock_guard lock(mutex_);
+  fix_choice(need_gpu());
+  return std::make_unique<Handover>(*janitor_, *janitor_);
+}
+
+std::unique_ptr<Handover> Binding::hand_over(const Request& request) {
+  std::unique_lock lock(mutex_);
+  const int own = need_gpu();
   for (const Operand& operand : request.operands) {
     if (operand.device == kHost || operand.device == own) continue;
     throw UsageError(fmt::format(
@@ -31,12 +50,7 @@ std::unique_ptr<Handover> Binding::hand_over(const Request& request) {
         "cuda:{1} is meant for this rank alone, call torch.cuda.set_device({1}) before init()",
         operand.label.empty() ? "the tensor" : "'" + operand.label + "'", operand.device, own));
   }
-  if (!janitor_) {
-    const gpu::Device device(load_api_(), own);
-    device.call(&gpu::Api::prepare_device);
-    janitor_ = std::make_unique<gpu::Stream>(device);
-    janitor_->prime_pool();
-  }
+  fix_choice(own);
   lock.unlock();
 
   gpu::Stream origin(device(), request.stream);

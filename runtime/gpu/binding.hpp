@@ -28,13 +28,17 @@ class Binding {
   /// Starts the handover of a request that has GPU tensors. Throws UsageError if they are on
   /// another GPU, and CollectiveError if this one cannot be used.
   std::unique_ptr<Handover> hand_over(const Request& request);
+  /// The same for an operation that the runtime makes up, which waits for no stream.
+  std::unique_ptr<Handover> hand_over_own_work();
 
   /// Needs a handover to have been made.
   [[nodiscard]] const gpu::Device& device() const { return janitor_->device(); }
 
  private:
-  /// Needs the mutex.
+  // These need the mutex.
   int follow_the_program();
+  int need_gpu();
+  void fix_choice(int ordinal);
 
   ApiLoader load_api_;
   int local_rank_;

@@ -11,10 +11,12 @@ Handover::Handover(gpu::Stream origin, gpu::Stream janitor)
 }
 
 Handover::~Handover() {
-  if (result_.empty() || (state_ != State::kSubmitted && state_ != State::kEnded)) return;
+  if (result_.empty() && zeros_.empty()) return;
+  if (state_ != State::kSubmitted && state_ != State::kEnded) return;
   try {
     if (state_ == State::kEnded) janitor_.wait(done_);
     janitor_.free(result_.data());
+    janitor_.free(zeros_.data());
   } catch (const CollectiveError&) {
     // The device has failed, and its memory is of no more use to anyone.
   }
@@ -22,7 +24,17 @@ Handover::~Handover() {
 
 void Handover::allocate_result(std::size_t size) {
   result_ = {janitor_.allocate(size), size};
-  // From now on `ready` stands for the allocation too.
+  mark_ready_after_janitor();
+}
+
+std::byte* Handover::allocate_zeros(std::size_t size) {
+  zeros_ = {janitor_.allocate(size), size};
+  janitor_.clear(zeros_);
+  mark_ready_after_janitor();
+  return zeros_.data();
+}
+
+void Handover::mark_ready_after_janitor() {
   janitor_.wait(ready_);
   janitor_.record(ready_);
 }

@@ -24,8 +24,10 @@ class Handover {
 
   [[nodiscard]] const gpu::Stream& origin() const { return origin_; }
 
-  /// Throws CollectiveError if there is no room.
+  /// These two throw CollectiveError if there is no room.
   void allocate_result(std::size_t size);
+  /// For an operation with no tensors of the framework's. The memory lasts as long as this.
+  std::byte* allocate_zeros(std::size_t size);
   /// From here on the device may touch the tensors, even if the operation fails.
   void commit() { state_ = State::kCommitted; }
   /// Does nothing the second time.
@@ -48,6 +50,8 @@ class Handover {
  private:
   enum class State : std::uint8_t { kSubmitted, kCommitted, kEnded, kLost };
 
+  void mark_ready_after_janitor();
+
   gpu::Stream origin_;
   gpu::Stream janitor_;
   gpu::Event ready_;
@@ -56,6 +60,7 @@ class Handover {
   bool has_begun_ = false;
   std::string lost_because_;
   std::span<std::byte> result_;
+  std::span<std::byte> zeros_;
 };
 
 }  // namespace roundel

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "ops/adasum/adasum_backend.hpp"
 #include "ops/nccl/lone_backend.hpp"
 #include "ops/nccl/nccl_backend.hpp"
 #include "ops/nccl/staged_backend.hpp"
@@ -76,12 +77,24 @@ struct GpuRoute::NcclPath {
 };
 
 struct GpuRoute::StagedPath {
-  StagedPath(const Site& site, const std::vector<int>& ranks, std::unique_ptr<Backend> staged)
-      : backend(std::move(staged)),
+  // Adasum averages the GPUs of a host first, as Horovod's does with NCCL. Programs scale their
+  // learning rate for that.
+  StagedPath(const Site& site, const std::vector<int>& ranks, std::size_t member, Backend& inner)
+      : host(inner, member, site.hosts_of(ranks)),
+        backend(backend_for(site, ranks.size(), member, host)),
         workspace(site.gpu->staging->stream()),
         executor(*backend, workspace, ranks, site.placement.rank,
                  {site.settings.fusion_threshold}) {}
 
+  static std::unique_ptr<Backend> backend_for(const Site& site, std::size_t members,
+                                              std::size_t member, Backend& host) {
+    gpu::Staging& staging = *site.gpu->staging;
+    if (members == 1) return std::make_unique<gpu::LoneBackend>(staging.stream());
+    return std::make_unique<gpu::StagedBackend>(host, staging, member,
+                                                site.settings.gpu_buffer_size);
+  }
+
+  adasum::AdasumBackend host;
   std::unique_ptr<Backend> backend;
   DeviceWorkspace workspace;
   Executor executor;
@@ -154,14 +167,7 @@ Task GpuRoute::connect_nccl(std::string& refusal) {
 void GpuRoute::connect_staged(std::string_view obstacle) {
   Gpu& shared = *site_->gpu;
   if (!shared.staging) shared.staging = std::make_unique<gpu::Staging>(shared.binding.device());
-  std::unique_ptr<Backend> backend;
-  if (ranks_->size() == 1) {
-    backend = std::make_unique<gpu::LoneBackend>(shared.staging->stream());
-  } else {
-    backend = std::make_unique<gpu::StagedBackend>(*link_->backend, *shared.staging, member(),
-                                                   site_->settings.gpu_buffer_size);
-  }
-  staged_ = std::make_unique<StagedPath>(*site_, *ranks_, std::move(backend));
+  staged_ = std::make_unique<StagedPath>(*site_, *ranks_, member(), *link_->backend);
   if (!obstacle.empty() && !std::exchange(shared.has_fallen_back, true) && member() == 0) {
     site_->log.write(
         Log::Level::kWarning,
@@ -189,8 +195,15 @@ Task GpuRoute::compare_notes(Claims& claims, std::string& refusal) {
 Task GpuRoute::run(Operations operations) {
   for (const auto& operation : operations) operation->handover->commit();
   if (nccl_) {
-    co_await launch_in_order(NcclPath::launch(nccl_, std::move(operations)));
-    co_return;
+    // NCCL has no Adasum.
+    const auto others = std::stable_partition(
+        operations.begin(), operations.end(),
+        [](const auto& operation) { return operation->request.op == ReduceOp::kAdasum; });
+    Operations launched(others, operations.end());
+    operations.erase(others, operations.end());
+    if (!launched.empty()) co_await launch_in_order(NcclPath::launch(nccl_, std::move(launched)));
+    if (operations.empty()) co_return;
+    if (!staged_) connect_staged({});
   }
   const std::vector<Operation*> pointers = borrowed(operations);
   is_staging_ = true;

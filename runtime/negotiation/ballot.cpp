@@ -13,6 +13,7 @@ void Ballot::encode(std::string& bytes) const {
     for (const Slot slot : slots) wire::put_number(bytes, slot);
   }
   announced.encode(bytes);
+  joining.encode(bytes);
   leaving.encode(bytes);
   wire::put_raw(bytes, departure);
   wire::put_raw(bytes, stance);
@@ -35,6 +36,7 @@ void Ballot::merge(std::string_view encoded) {
     merge_prefix(slots, [](Slot ours, Slot theirs) { return ours == theirs ? ours : kNoSlot; });
   }
   announced.merge(reader);
+  joining.merge(RankSet::decode(reader));
   leaving.merge(RankSet::decode(reader));
   departure = std::max(departure, reader.raw<Departure>());
   stance = std::min(stance, reader.raw<Stance>());
@@ -42,7 +44,7 @@ void Ballot::merge(std::string_view encoded) {
 }
 
 bool Ballot::is_quiet() const {
-  return named.empty() && announced.subjects.empty() &&
+  return named.empty() && announced.subjects.empty() && joining.empty() &&
          std::all_of(unnamed.begin(), unnamed.end(),
                      [](const std::vector<Slot>& slots) { return slots.empty(); });
 }

@@ -30,9 +30,11 @@ class Ballot final : public Mergeable {
   std::vector<std::uint64_t> named;
   /// By kind, the slots of the oldest unnamed operations: cut to the shortest, and kNoSlot where
   /// they differ.
-  std::array<std::vector<Slot>, kKindNames.size()> unnamed;
+  std::array<std::vector<Slot>, kMatchedKinds> unnamed;
   /// Union. Operations that are not in the cache: their keys, with each rank's signature.
   Claims announced;
+  /// Union. Ranks that have joined since their last ballot.
+  RankSet joining;
   /// Union. Ranks that are closing this process set.
   RankSet leaving;
   /// Maximum. Why they are.

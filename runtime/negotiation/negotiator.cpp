@@ -20,13 +20,19 @@ Negotiator::Negotiator(int rank, std::size_t members, std::size_t cache_capacity
 void Negotiator::add(std::shared_ptr<Proposal> proposal) {
   ++pending_;
   news_ = true;
+  if (proposal->kind == Kind::kJoin) {
+    join_ = std::move(proposal);
+    announce_everything();
+    return;
+  }
   if (proposal->key.empty()) {
     const auto kind = static_cast<std::size_t>(proposal->kind);
     proposal->ordinal = ++unnamed_added_[kind];
+    if (bypasses_cache()) return announce_unnamed(std::move(proposal));
     unnamed_[kind].push_back(std::move(proposal));
     return;
   }
-  const Slot slot = cache_.find(proposal->key);
+  const Slot slot = bypasses_cache() ? kNoSlot : cache_.find(proposal->key);
   if (slot == kNoSlot || cache_.signature(slot) != proposal->signature) {
     unannounced_.push_back(std::move(proposal));
     return;
@@ -59,6 +65,8 @@ void Negotiator::cast(Ballot& ballot) {
     ballot.announced.add(proposal->key, proposal->signature, self_);
     announced_.emplace(proposal->key, proposal);
   }
+  const bool joins_now = join_ && unannounced_.empty() && !joined_.contains(self_.lowest());
+  ballot.joining = joins_now ? self_ : RankSet();
 }
 
 void Negotiator::tally(const Ballot& total, std::vector<Verdict>& verdicts) {
@@ -66,8 +74,12 @@ void Negotiator::tally(const Ballot& total, std::vector<Verdict>& verdicts) {
   // Announcements come last, because they change what the slots mean.
   tally_named(total, verdicts);
   tally_unnamed(total, verdicts);
-  tally_announced(total, verdicts);
   pending_ -= verdicts.size() - before;
+  if (joined_.empty() && total.joining.empty()) {
+    tally_announced(total, verdicts);
+  } else {
+    tally_with_joined(total, verdicts);
+  }
 }
 
 void Negotiator::tally_named(const Ballot& total, std::vector<Verdict>& verdicts) {
@@ -88,8 +100,7 @@ void Negotiator::tally_unnamed(const Ballot& total, std::vector<Verdict>& verdic
       Pending proposal = std::move(queue.front());
       queue.pop_front();
       if (slot == kNoSlot) {
-        proposal->key = proposal->title();
-        unannounced_.push_back(std::move(proposal));
+        announce_unnamed(std::move(proposal));
       } else {
         cache_.touch(slot);
         verdicts.push_back({std::move(proposal), {}});
@@ -103,20 +114,68 @@ void Negotiator::tally_announced(const Ballot& total, std::vector<Verdict>& verd
   for (const auto& [key, variants] : total.announced.subjects) {
     evict(cache_.find(key));
     for (const auto& [signature, ranks] : variants) incomplete_.add(key, signature, ranks);
-    const auto claimed = incomplete_.subjects.find(key);
-    std::size_t announcers = 0;
-    for (const auto& [signature, ranks] : claimed->second) announcers += ranks.size();
-    if (announcers < members_) continue;
-
-    Verdict verdict{std::move(announced_.extract(key).mapped()), {}};
-    if (claimed->second.size() == 1) {
-      remember(*verdict.proposal);
-    } else {
-      verdict.disagreement = std::move(claimed->second);
-    }
-    incomplete_.subjects.erase(claimed);
-    verdicts.push_back(std::move(verdict));
+    settle(incomplete_.subjects.find(key), verdicts);
   }
+}
+
+void Negotiator::tally_with_joined(const Ballot& total, std::vector<Verdict>& verdicts) {
+  if (joined_.empty()) announce_everything();
+  joined_.merge(total.joining);
+  tally_announced(total, verdicts);
+  if (total.joining.empty()) return;
+  auto& subjects = incomplete_.subjects;
+  for (auto next = subjects.begin(); next != subjects.end();) next = settle(next, verdicts);
+  if (joined_.size() < members_) return;
+
+  // Nothing is pending on any member now, and they have made different numbers of calls.
+  unnamed_added_ = {};
+  joined_ = {};
+  last_to_join_ = total.joining.highest();
+  verdicts.push_back({std::move(join_), {}});
+  --pending_;
+}
+
+Negotiator::Subject Negotiator::settle(Subject claimed, std::vector<Verdict>& verdicts) {
+  auto& [key, variants] = *claimed;
+  RankSet absent = joined_;
+  std::size_t announcers = 0;
+  for (const auto& [signature, ranks] : variants) {
+    announcers += ranks.size();
+    absent = absent.without(ranks);
+  }
+  if (announcers + absent.size() < members_) return std::next(claimed);
+
+  Verdict verdict{nullptr, {}, std::move(absent)};
+  if (auto own = announced_.extract(key)) {
+    verdict.proposal = std::move(own.mapped());
+    --pending_;
+  } else {
+    const std::string& signature = variants.begin()->first;
+    verdict.proposal =
+        std::make_shared<Proposal>(Proposal{static_cast<Kind>(signature.front()), key, signature});
+  }
+  if (variants.size() > 1) {
+    verdict.disagreement = std::move(variants);
+  } else if (joined_.empty()) {
+    remember(*verdict.proposal);
+  }
+  verdicts.push_back(std::move(verdict));
+  return incomplete_.subjects.erase(claimed);
+}
+
+void Negotiator::announce_everything() {
+  for (Slot slot = 0; slot < by_slot_.size(); ++slot) {
+    if (by_slot_[slot]) unannounced_.push_back(stop_voting_for(slot));
+  }
+  for (std::deque<Pending>& queue : unnamed_) {
+    for (Pending& proposal : queue) announce_unnamed(std::move(proposal));
+    queue.clear();
+  }
+}
+
+void Negotiator::announce_unnamed(Pending proposal) {
+  proposal->key = proposal->title();
+  unannounced_.push_back(std::move(proposal));
 }
 
 void Negotiator::remember(const Proposal& proposal) {

@@ -9,6 +9,10 @@
 //                    the last has announced it. If the signatures agree it is cached.
 // An announcement evicts its key from the cache, which makes the members that were voting for it
 // announce it too. That is how a changed shape, or a disagreement, comes to light.
+//
+// A member that joins stands in for whatever the others submit, until all have joined. It first
+// announces all that it has pending. Meanwhile nobody uses the cache, and an operation is ready
+// once every member has either announced it or joined.
 #pragma once
 
 #include <deque>
@@ -22,6 +26,9 @@ struct Verdict {
   std::shared_ptr<Proposal> proposal;
   /// Empty if all members sent the same signature; otherwise what each sent.
   Variants disagreement;
+  /// The members that have joined without submitting it. For them `proposal` is a new one, with
+  /// the key and signature of the others'.
+  RankSet absent{};
 };
 
 /// One member's state. It does no I/O. One thread at a time.
@@ -30,7 +37,8 @@ class Negotiator {
   /// `rank` is the name that this member goes by in reports.
   Negotiator(int rank, std::size_t members, std::size_t cache_capacity);
 
-  /// Call it between rounds only. A key must not be added again before its verdict.
+  /// Call it between rounds only. A key must not be added again before its verdict, nor anything
+  /// after a join before that one's.
   void add(std::shared_ptr<Proposal> proposal);
 
   [[nodiscard]] bool has_pending() const { return pending_ != 0; }
@@ -41,13 +49,22 @@ class Negotiator {
   void cast(Ballot& ballot);
   /// Appends to `verdicts` the operations that the merged ballot shows all members to have.
   void tally(const Ballot& total, std::vector<Verdict>& verdicts);
+  /// Of the last join to end: the highest of the ranks that came in its last round.
+  [[nodiscard]] int last_to_join() const { return last_to_join_; }
 
  private:
   using Pending = std::shared_ptr<Proposal>;
+  using Subject = decltype(Claims::subjects)::iterator;
 
   void tally_named(const Ballot& total, std::vector<Verdict>& verdicts);
   void tally_unnamed(const Ballot& total, std::vector<Verdict>& verdicts);
   void tally_announced(const Ballot& total, std::vector<Verdict>& verdicts);
+  void tally_with_joined(const Ballot& total, std::vector<Verdict>& verdicts);
+  /// Returns the entry after `claimed`, which it removes if the operation is ready.
+  Subject settle(Subject claimed, std::vector<Verdict>& verdicts);
+  [[nodiscard]] bool bypasses_cache() const { return join_ || !joined_.empty(); }
+  void announce_everything();
+  void announce_unnamed(Pending proposal);
   void remember(const Proposal& proposal);
   void evict(Slot slot);
   Pending stop_voting_for(Slot slot);
@@ -59,12 +76,16 @@ class Negotiator {
 
   // Each pending proposal is in exactly one of these.
   std::vector<Pending> by_slot_;
-  std::array<std::deque<Pending>, kKindNames.size()> unnamed_;
+  std::array<std::deque<Pending>, kMatchedKinds> unnamed_;
   std::deque<Pending> unannounced_;
   std::unordered_map<std::string_view, Pending> announced_;
+  Pending join_;
+
+  RankSet joined_;
+  int last_to_join_ = -1;
 
   std::vector<std::uint64_t> bits_;  // which of by_slot_ are set
-  std::array<std::uint64_t, kKindNames.size()> unnamed_added_{};
+  std::array<std::uint64_t, kMatchedKinds> unnamed_added_{};
   std::size_t pending_ = 0;
   bool news_ = false;
 };

@@ -16,15 +16,20 @@ enum class Kind : std::uint8_t {
   kReducescatter,
   kBarrier,
   kChangeSets,
+  kJoin,
 };
 
-inline constexpr std::array<std::string_view, 7> kKindNames{"allreduce",
+inline constexpr std::array<std::string_view, 8> kKindNames{"allreduce",
                                                             "broadcast",
                                                             "allgather",
                                                             "alltoall",
                                                             "reducescatter",
                                                             "barrier",
-                                                            "change of process sets"};
+                                                            "change of process sets",
+                                                            "join"};
+
+/// All but kJoin, which negotiation does not match but counts.
+inline constexpr std::size_t kMatchedKinds = kKindNames.size() - 1;
 
 constexpr std::string_view name_of(Kind kind) { return kKindNames[static_cast<std::size_t>(kind)]; }
 
@@ -42,6 +47,7 @@ struct Proposal {
   /// The key, or what it would be.
   [[nodiscard]] std::string title() const {
     if (!key.empty()) return key;
+    if (kind == Kind::kJoin) return "join";
     const std::string unnamed = "unnamed " + std::string(name_of(kind));
     return ordinal == 0 ? unnamed : unnamed + " #" + std::to_string(ordinal);
   }

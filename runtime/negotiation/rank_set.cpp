@@ -25,6 +25,24 @@ std::size_t RankSet::size() const {
   return size;
 }
 
+bool RankSet::contains(int rank) const {
+  return std::any_of(runs_.begin(), runs_.end(),
+                     [rank](const Run& run) { return run.begin <= rank && rank < run.end; });
+}
+
+RankSet RankSet::without(const RankSet& other) const {
+  RankSet rest;
+  for (Run run : runs_) {
+    for (const Run& gap : other.runs_) {
+      if (gap.end <= run.begin || gap.begin >= run.end) continue;
+      if (gap.begin > run.begin) rest.runs_.push_back({run.begin, gap.begin});
+      run.begin = gap.end;
+    }
+    if (run.begin < run.end) rest.runs_.push_back(run);
+  }
+  return rest;
+}
+
 std::string RankSet::describe() const {
   std::string text = size() == 1 ? "rank " : "ranks ";
   for (const Run& run : runs_) {

@@ -17,6 +17,9 @@ class RankSet {
   [[nodiscard]] bool empty() const { return runs_.empty(); }
   [[nodiscard]] std::size_t size() const;
   [[nodiscard]] int lowest() const { return runs_.front().begin; }
+  [[nodiscard]] int highest() const { return runs_.back().end - 1; }
+  [[nodiscard]] bool contains(int rank) const;
+  [[nodiscard]] RankSet without(const RankSet& other) const;
 
   /// Such as "rank 3" or "ranks 0-2, 5".
   [[nodiscard]] std::string describe() const;

@@ -9,6 +9,7 @@ namespace roundel {
 namespace {
 
 constexpr std::uint64_t kScaled = 0x80;
+constexpr std::uint64_t kHalfSums = 0x40;
 constexpr std::uint64_t kOnGpu = 0x40;
 
 bool rows_may_differ(Kind kind) { return kind == Kind::kAllgather || kind == Kind::kAlltoall; }
@@ -24,38 +25,47 @@ struct Description {
   std::vector<Tensor> tensors;
 };
 
-Description::Tensor describe_tensor(wire::Reader& reader, Kind kind) {
-  const std::string_view label = reader.text();
+Operand read_operand(wire::Reader& reader, Kind kind) {
+  Operand operand;
+  operand.label = reader.text();
   const auto type = reader.number();
-  const std::string_view dtype = info(static_cast<DType>(type & ~kOnGpu)).name;
-  std::vector<std::string> extents(reader.number());
-  for (std::size_t dim = 0; dim < extents.size(); ++dim) {
-    extents[dim] = dim == 0 && rows_may_differ(kind) ? "*" : std::to_string(reader.number());
+  operand.device = (type & kOnGpu) != 0 ? 0 : kHost;
+  TensorView& tensor = operand.input;
+  tensor.dtype = static_cast<DType>(type & ~kOnGpu);
+  tensor.shape.resize(reader.number());
+  for (std::size_t dim = rows_may_differ(kind) ? 1 : 0; dim < tensor.shape.size(); ++dim) {
+    tensor.shape[dim] = reader.number<std::int64_t>();
   }
-  return {fmt::format("{}{}[{}]", label.empty() ? "" : fmt::format("'{}' ", label), dtype,
-                      fmt::join(extents, ", ")),
-          (type & kOnGpu) != 0};
+  tensor.strides = row_major_strides(tensor.shape);
+  return operand;
+}
+
+Description::Tensor describe_tensor(const Operand& operand, Kind kind) {
+  std::string extents = fmt::format("{}", fmt::join(operand.input.shape, ", "));
+  if (rows_may_differ(kind)) extents.front() = '*';
+  return {fmt::format("{}{}[{}]", operand.label.empty() ? "" : fmt::format("'{}' ", operand.label),
+                      info(operand.input.dtype).name, extents),
+          operand.device != kHost};
 }
 
 Description describe_signature(std::string_view signature) {
-  wire::Reader reader(signature);
+  const Request request = request_of(signature);
   Description result;
-  const auto kind = reader.number<Kind>();
-  if (reduces(kind)) {
-    const auto op = reader.number();
-    result.arguments = fmt::format("op={}", name_of(static_cast<ReduceOp>(op & ~kScaled)));
-    if ((op & kScaled) != 0) {
-      const auto prescale = reader.raw<double>();
-      result.arguments +=
-          fmt::format(", prescale_factor={}, postscale_factor={}", prescale, reader.raw<double>());
+  if (reduces(request.kind)) {
+    result.arguments = fmt::format("op={}", name_of(request.op));
+    if (request.prescale != 1.0 || request.postscale != 1.0) {
+      result.arguments += fmt::format(", prescale_factor={}, postscale_factor={}", request.prescale,
+                                      request.postscale);
     }
-  } else if (kind == Kind::kBroadcast) {
-    result.arguments = fmt::format("root_rank={}", reader.number());
-  } else if (kind == Kind::kChangeSets) {
-    result.arguments = reader.text();
+    if (request.allows_half_sums) result.arguments += ", with compression";
+  } else if (request.kind == Kind::kBroadcast) {
+    result.arguments = fmt::format("root_rank={}", request.root);
+  } else if (request.kind == Kind::kChangeSets) {
+    result.arguments = request.change;
   }
-  result.tensors.resize(reader.number());
-  for (auto& tensor : result.tensors) tensor = describe_tensor(reader, kind);
+  for (const Operand& operand : request.operands) {
+    result.tensors.push_back(describe_tensor(operand, request.kind));
+  }
   return result;
 }
 
@@ -66,7 +76,8 @@ std::string signature_of(const Request& request) {
   wire::put_number(bytes, static_cast<std::uint64_t>(request.kind));
   if (reduces(request.kind)) {
     const bool scaled = request.prescale != 1.0 || request.postscale != 1.0;
-    wire::put_number(bytes, static_cast<std::uint64_t>(request.op) | (scaled ? kScaled : 0));
+    wire::put_number(bytes, static_cast<std::uint64_t>(request.op) | (scaled ? kScaled : 0) |
+                                (request.allows_half_sums ? kHalfSums : 0));
     if (scaled) {
       wire::put_raw(bytes, request.prescale);
       wire::put_raw(bytes, request.postscale);
@@ -89,7 +100,7 @@ std::string signature_of(const Request& request) {
     }
   }
 
-  // The layouts come last, where describe_signature() does not read.
+  // The layouts come last, where request_of() does not read.
   for (std::size_t index = 0; index < request.operands.size(); ++index) {
     const Operand& operand = request.operands[index];
     if (is_row_major(operand.input) || !travels_in_memory_order(operand)) continue;
@@ -100,6 +111,28 @@ std::string signature_of(const Request& request) {
     }
   }
   return bytes;
+}
+
+Request request_of(std::string_view signature) {
+  wire::Reader reader(signature);
+  Request request;
+  request.kind = reader.number<Kind>();
+  if (reduces(request.kind)) {
+    const auto op = reader.number();
+    request.op = static_cast<ReduceOp>(op & ~(kScaled | kHalfSums));
+    request.allows_half_sums = (op & kHalfSums) != 0;
+    if ((op & kScaled) != 0) {
+      request.prescale = reader.raw<double>();
+      request.postscale = reader.raw<double>();
+    }
+  } else if (request.kind == Kind::kBroadcast) {
+    request.root = reader.number<int>();
+  } else if (request.kind == Kind::kChangeSets) {
+    request.change = reader.text();
+  }
+  request.operands.resize(reader.number());
+  for (Operand& operand : request.operands) operand = read_operand(reader, request.kind);
+  return request;
 }
 
 std::optional<std::string> explain_disagreement(const Variants& signatures) {

@@ -10,6 +10,10 @@ namespace roundel {
 
 std::string signature_of(const Request& request);
 
+/// The way back. Its tensors are row-major and have no data, and no rows where ranks may differ in
+/// that. Those on a GPU have device 0.
+Request request_of(std::string_view signature);
+
 /// Says how the signatures differ and what each rank sent. Returns nothing if they differ only in
 /// how tensors are laid out in memory, which a copy can mend.
 std::optional<std::string> explain_disagreement(const Variants& signatures);

@@ -4,7 +4,6 @@
 
 #include <cstdlib>
 
-#include "ops/mpi/mpi_transport.hpp"
 #include "ops/net/lone_transport.hpp"
 #include "runtime/host/milestone.hpp"
 #include "runtime/startup/watch.hpp"
@@ -52,13 +51,19 @@ StartupWatch::Report report_slow_start(Settings settings, int rank) {
 }  // namespace
 
 std::shared_ptr<Runtime> join_job(const Environment& environment, const WaitOptions& options,
-                                  int threads, bool is_first) {
+                                  int threads, const mpi::Membership& membership, bool is_first) {
   const Origin origin = Origin::of(environment);
   const SupervisorLine supervisor(environment);
   const bool was_started = mpi::is_started();
+  if (membership.communicator && !was_started) {
+    throw UsageError("comm is a communicator of another MPI library than Roundel's, which is " +
+                     mpi::library_name() +
+                     "; build mpi4py for that one: pip install --no-binary mpi4py mpi4py");
+  }
+  const bool uses_mpi = was_started || origin.offers_mpi() || !membership.is_default();
   std::optional<StartupWatch> watch;
   std::unique_ptr<Transport> transport;
-  if (was_started || origin.offers_mpi()) {
+  if (uses_mpi) {
     claim_rank(environment);
     supervisor.tell(Milestone::kInInit);
     const Settings settings = Settings::read(environment);
@@ -67,18 +72,22 @@ std::shared_ptr<Runtime> join_job(const Environment& environment, const WaitOpti
     if (!was_started) warn_of_missing_pmi(environment, origin, Log(settings, origin.rank));
     mpi::start();
     watch->enter(was_started ? Step::kOtherRanks : Step::kFirstMessages);
-    transport = mpi::connect(options.check_interrupt);
+    transport = mpi::connect(options.check_interrupt, membership);
     watch->enter(Step::kSetUp);
   } else {
     // MPI_Init takes a good part of a second and may fork a daemon.
     transport = std::make_unique<net::LoneTransport>();
   }
   const Placement placement = Placement::of(transport->rank(), transport->hosts());
-  if (origin.size > 1 && placement.size == 1) {
+  const int world_size = uses_mpi ? mpi::world_size() : 1;
+  if (origin.size > 1 && world_size == 1) {
     throw CollectiveError(explain_lone_tasks(origin, mpi::library_name()));
   }
+  // A part of the world cannot tell what else runs on its hosts.
   const Findings findings =
-      is_first ? examine(Situation::here(environment, placement.local_size, threads)) : Findings();
+      is_first && placement.size == world_size
+          ? examine(Situation::here(environment, placement.local_size, threads))
+          : Findings();
   auto runtime =
       std::make_shared<Runtime>(std::move(transport), environment, gpu::load_api, findings);
   supervisor.tell(Milestone::kJoined);

@@ -1,6 +1,7 @@
 // From a bare process to a running Runtime, with the checks that explain a bad launch.
 #pragma once
 
+#include "ops/mpi/mpi_transport.hpp"
 #include "runtime/runtime.hpp"
 
 namespace roundel {
@@ -8,6 +9,6 @@ namespace roundel {
 /// Collective and blocking. `threads` is as for Situation::here(). The placement is examined only
 /// if `is_first`. Past ROUNDEL_START_TIMEOUT it ends the process, as MPI cannot be called off.
 std::shared_ptr<Runtime> join_job(const Environment& environment, const WaitOptions& options,
-                                  int threads, bool is_first);
+                                  int threads, const mpi::Membership& membership, bool is_first);
 
 }  // namespace roundel

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import roundel.numpy
 import roundel.torch as hvd
-from roundel.torch._passes import queue_callback
+from roundel.torch._training.passes import queue_callback
 from support import launch
 from support.ranks import Job, on
 from support.simulated_torch import InStreamOrder, Stream, current_stream, gpu, on_gpu, with_cuda
@@ -159,7 +159,7 @@ def test_training_matches_one_process():
 
 @on(NCCL)
 @on_gpu()
-def test_no_step_after_the_first_reads_a_value_back_from_the_device():
+def test_only_steps_that_compare_the_weights_read_a_value_back_from_the_device():
     class ReadBacks(TorchDispatchMode):
         count = 0
 
@@ -171,14 +171,16 @@ def test_no_step_after_the_first_reads_a_value_back_from_the_device():
     model = make_model()
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=0.1))
     read_backs = []
-    for step in range(3):
+    for step in range(1, 10):
         with ReadBacks() as watch:
             optimizer.zero_grad()
+            with optimizer.no_sync():
+                loss_of(model, hvd.rank(), step).backward()
             loss_of(model, hvd.rank(), step).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
-        read_backs.append(watch.count)
-    assert read_backs[0] > 0  # the weights are compared
-    assert read_backs[1:] == [0, 0]
+        read_backs += [step] if watch.count else []
+    assert read_backs == ([1, 2, 4, 8] if hvd.rank() else [])
 
 
 def check_gradient_made_late_on_another_stream(rest_is_on_gpu):
@@ -326,7 +328,7 @@ with with_cuda():
     assert run_simulated(tmp_path, 1, source, CUDA_VISIBLE_DEVICES="").stdout == "1.0\ncpu\n"
     output = run_simulated(tmp_path, 1, source, SIMULATED_DRIVER="12020").stdout
     assert output.startswith("1.0\n")
-    assert "CollectiveError: the NVIDIA driver is too old: it supports CUDA 12.2" in output
+    assert "HorovodInternalError: the NVIDIA driver is too old: it supports CUDA 12.2" in output
 
 
 def test_an_error_of_nccls_ends_the_job_even_after_the_last_call(tmp_path):

@@ -18,33 +18,21 @@ from support.training import (
     Alone,
     Distributed,
     assert_same_on_all_ranks,
+    backward,
     batch,
     compare,
     loss_of,
     make_model,
+    make_scaler,
     no_warnings,
+    run_steps,
+    sgd,
 )
 
 # Buckets of 64 bytes make several, which then leave during backward.
 SEVERAL = Job(2), Job(3, "ROUNDEL_BUCKET_SIZE=64"), Job((2, 2), "ROUNDEL_BUCKET_SIZE=64")
 JOBS = Job(1), *SEVERAL
 OPS = hvd.Average, hvd.Sum
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9, weight_decay=0.01)
-
-
-def backward(world, model, step):
-    world.loss(lambda rank: loss_of(model, rank, step)).backward()
-
-
-def run_steps(world, model, optimizer, steps=range(4)):
-    for step in steps:
-        optimizer.zero_grad()
-        backward(world, model, step)
-        optimizer.step()
-    return model
 
 
 def gives_way(*ranks):
@@ -292,12 +280,6 @@ def test_channels_last_mixed_dtypes_and_complex():
     compare(train)
 
 
-def make_scaler():
-    if hasattr(torch.amp, "GradScaler"):
-        return torch.amp.GradScaler("cpu")
-    return None  # before PyTorch 2.3 it works on GPUs only
-
-
 @on(*JOBS)
 def test_an_overflow_on_one_rank_skips_the_step_on_all():
     def train(world):
@@ -462,7 +444,12 @@ def test_bad_arguments_say_what_is_wrong():
         r"repeats the names \['0.weight'\]": {"named_parameters": named + named[:1]},
         "lacks parameter 5": {"named_parameters": named[:-1]},
         "backward_passes_per_step is 0": {"backward_passes_per_step": 0},
-        "Average or Sum": {"op": hvd.Max},
+        "op is 5, but must be": {"op": hvd.Product},
+        "for op=Average only": {"op": hvd.Sum, "gradient_predivide_factor": 2},
+        "must be above 0": {"gradient_predivide_factor": 0},
+        "groups must be a number of 1 or more": {"groups": 0},
+        "lists of parameters": {"groups": list(model.parameters())},
+        "a parameter twice": {"groups": [[model[0].bias], [model[0].bias]]},
         "root_rank is 2": {"root_rank": 2},
     }.items():
         with pytest.raises(ValueError, match=message):
@@ -471,12 +458,8 @@ def test_bad_arguments_say_what_is_wrong():
         hvd.DistributedOptimizer(sgd(nn.LazyLinear(2)))
     with pytest.raises(TypeError, match="already"):
         hvd.DistributedOptimizer(hvd.DistributedOptimizer(sgd(model)))
-
-    table = nn.Embedding(3, 2, sparse=True)
-    optimizer = hvd.DistributedOptimizer(sgd(table), table.named_parameters())
-    with pytest.raises(ValueError, match="'weight' has a sparse gradient"):
-        table(torch.tensor([1])).sum().backward()
-    assert not optimizer.state
+    with pytest.raises(TypeError, match="compression must be"):
+        hvd.DistributedOptimizer(sgd(model), compression="fp16")
 
 
 @on(*JOBS)

@@ -8,6 +8,7 @@ from torch import nn
 
 import roundel.torch as hvd
 from support.ranks import Job, on
+from support.training import adasum, assert_same_on_all_ranks
 
 JOBS = Job(1), Job(3)
 NAMES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
@@ -98,6 +99,120 @@ def test_tensors_that_cannot_be_sent():
         hvd.allreduce(torch.ones(2).to(torch.float8_e5m2))
     with pytest.raises(ValueError, match=r"pass model\.state_dict\(\)"):
         hvd.broadcast_parameters(nn.Sequential(), 0)
+
+
+@on(*JOBS)
+def test_grouped_allgather_and_reducescatter():
+    rank, size = hvd.rank(), hvd.size()
+    group = [block(rank, 4, 2), block(rank, 5).long()]
+    gathered = tuple(
+        torch.cat([block(other, *one.shape) for other in range(size)]).to(one.dtype)
+        for one in group
+    )
+    shares = [total(*one.shape).to(one.dtype).tensor_split(size)[rank] for one in group]
+    for name in None, "named":
+        check(hvd.grouped_allgather(group, name), gathered)
+        check(hvd.grouped_reducescatter(group, name, op=hvd.Sum), shares)
+        check(hvd.synchronize(hvd.grouped_allgather_async(iter(group), name)), gathered)
+        check(hvd.synchronize(hvd.grouped_reducescatter_async(group, name, hvd.Sum)), shares)
+    assert hvd.grouped_allgather([]) == ()
+    if size > 1:
+        with pytest.raises(hvd.HorovodInternalError, match="'named_1of2' failed: ranks disagree"):
+            hvd.grouped_allgather([block(0, 1, 1 + rank), block(0, 1 << 20)], "named")
+        check(hvd.grouped_allgather(group, "named"), gathered)
+
+
+@on(*JOBS)
+def test_adasum_of_any_number_of_ranks():
+    def vectors(dtype, *shape):
+        return [(block(other, *shape) - 1.25).to(dtype) for other in range(hvd.size())]
+
+    groups = [vectors(dtype, 7, 9) for dtype in DTYPES if dtype.is_floating_point]
+    groups += [vectors(torch.float32, *shape) for shape in ((), (0,), (2,), (100_000,))]
+    groups.append(
+        [one.t() * (other != 1) for other, one in enumerate(vectors(torch.float32, 3, 4))]
+    )
+    results = hvd.grouped_allreduce([group[hvd.rank()] for group in groups], op=hvd.Adasum)
+    torch.testing.assert_close(results, list(map(adasum, groups)))
+    assert_same_on_all_ranks(result for result in results if result.numel())
+
+    one_hot = torch.eye(hvd.size())[hvd.rank()]
+    scaled = hvd.allreduce(one_hot, op=hvd.Adasum, prescale_factor=2, postscale_factor=3)
+    check(scaled, torch.full([hvd.size()], 6.0))
+    check(hvd.allreduce(block(0, 9), op=hvd.Adasum), block(0, 9))
+    with pytest.raises(ValueError, match="floating-point tensors, and this one is int64"):
+        hvd.allreduce(one_hot.long(), op=hvd.Adasum)
+    with pytest.raises(ValueError, match="for allreduce only"):
+        hvd.reducescatter(one_hot, op=hvd.Adasum)
+
+
+@on(*JOBS)
+def test_gradients_that_horovod_refuses():
+    rank, size = hvd.rank(), hvd.size()
+    weight = torch.full([size + 1], rank + 1.0, requires_grad=True)
+
+    def gradient(output):
+        return torch.autograd.grad(output.sum(), weight, create_graph=True)[0]
+
+    check(gradient(hvd.allreduce(weight, op=hvd.Sum)), torch.full([size + 1], float(size)))
+    check(gradient(hvd.allgather(weight).relu_()), torch.ones(size + 1))
+    check(gradient(hvd.alltoall(weight, [1] * size)[0]), torch.tensor([1.0] * size + [0]))
+    mixed = hvd.grouped_allreduce([torch.tensor(True), weight, weight * 2], op=hvd.Sum)
+    check(gradient(mixed[2]), torch.full([size + 1], 2.0 * size))
+    square = hvd.allreduce(weight, op=hvd.Sum) ** 2 / 2
+    check(gradient(gradient(square)), torch.full([size + 1], float(size**2)))
+    with pytest.raises(NotImplementedError, match="Average and Sum only"):
+        gradient(hvd.reducescatter(weight, op=hvd.Max))
+    with torch.no_grad():
+        assert not hvd.broadcast(weight, 0).requires_grad
+
+
+@on(*JOBS)
+def test_compression_to_bfloat16_and_by_the_programs_own_class():
+    class Halving:
+        def compress(self, tensor):
+            return tensor[::2], len(tensor)
+
+        def decompress(self, tensor, length):
+            return tensor.repeat_interleave(2)[:length]
+
+    third = torch.full([hvd.size()], 1 / 3)
+    check(hvd.allreduce(third, compression=hvd.Compression.bf16), third.bfloat16().float())
+    check(hvd.reducescatter(third, None, hvd.Compression.bf16), third[:1].bfloat16().float())
+    check(hvd.allreduce(torch.arange(3), compression=Halving()), torch.tensor([0, 0, 2]))
+    assert hvd.allreduce(torch.tensor(40000.0), compression=hvd.Compression.fp16) == 40000
+
+
+@on(*JOBS)
+def test_sparse_allreduce():
+    for sparse_dim, dtype in (1, torch.float32), (2, torch.int64):
+        tensor = (block(hvd.rank(), 4, 3) * (hvd.rank() != 1)).to(dtype).to_sparse(sparse_dim)
+        result = hvd.sparse_allreduce_async(tensor, None, hvd.Sum)()
+        assert result.sparse_dim() == sparse_dim
+        check(result.to_dense(), hvd.allreduce(tensor.to_dense(), op=hvd.Sum))
+    with pytest.raises(ValueError, match="expected a sparse COO tensor"):
+        hvd.sparse_allreduce_async(torch.ones(2), "dense", hvd.Sum)
+    if hvd.size() > 1:
+        finish = hvd.sparse_allreduce_async(torch.ones(1 + hvd.rank()).to_sparse(), "x", hvd.Sum)
+        with pytest.raises(hvd.HorovodInternalError, match="ranks disagree"):
+            finish()
+
+
+@on(Job(3))
+def test_objects_and_those_that_cannot_be_sent():
+    rank, unpicklable = hvd.rank(), (number for number in range(3))
+    assert hvd.broadcast_object((lambda: rank) if rank == 2 else None, 2)() == 2
+    assert hvd.allgather_object([None] * rank) == [[], [None], [None, None]]
+    kind, message = (
+        (TypeError, "generator") if rank == 1 else (RuntimeError, "rank 1 cannot pickle")
+    )
+    for call in hvd.allgather_object, lambda obj: hvd.broadcast_object(obj, 1):
+        with pytest.raises(kind, match=message):
+            call(unpicklable if rank == 1 else 0)
+    with pytest.raises(hvd.HorovodInternalError, match=r"sent one are \[0, 1, 2\]"):
+        hvd.broadcast_object(0, rank)
+    with pytest.raises(ValueError, match="root_rank is 3"):
+        hvd.broadcast_object(0, 3)
 
 
 def make_model(seed, outputs=2):

@@ -124,6 +124,16 @@ def open_mpi_5():
     return prefix
 
 
+def real_horovod():
+    """Its prefix, which tools/bench shares. It has an MPI and a Python of its own."""
+    prefix = ROOT / "build/bench/horovod"
+    if not (prefix / "bin/horovodrun").exists():
+        create_conda_environment(
+            prefix, "horovod=0.28.1", "pytorch=2.1.*=cpu*", "numpy<2", "mpi4py"
+        )
+    return prefix
+
+
 def simulating_gpus(scratch):
     """The variables that put a job's processes on simulated GPUs."""
     assert PRELOADED_GPU.exists(), "tools/test builds this"

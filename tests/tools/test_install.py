@@ -45,7 +45,7 @@ def test_the_manuals_function_runs_on_two_ranks():
 def test_missing_system_libraries_are_named_together(tmp_path):
     finished = configure(tmp_path / "build", PKG_CONFIG_LIBDIR=str(tmp_path), CMAKE="false")
     assert finished.returncode != 0
-    assert "apt-get install libhwy-dev libspdlog-dev libfmt-dev" in finished.stdout
+    assert "apt-get install libhwy-dev libspdlog-dev libfmt-dev libeigen3-dev" in finished.stdout
 
 
 def test_an_unusable_nvcc_gives_a_cpu_build_unless_cuda_is_asked_for(tmp_path):

@@ -2,6 +2,7 @@
 
 from roundel import _basics
 from roundel._basics import *  # noqa: F403
+from roundel._calls import Calls as _Calls
 from roundel._collectives import Collectives as _Collectives
 from roundel.numpy._framework import FRAMEWORK as _FRAMEWORK
 
@@ -18,16 +19,20 @@ __all__ = [
     "broadcast_",
     "broadcast_async",
     "broadcast_async_",
+    "grouped_allgather",
+    "grouped_allgather_async",
     "grouped_allreduce",
     "grouped_allreduce_",
     "grouped_allreduce_async",
     "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
     "reducescatter",
     "reducescatter_async",
 ]
 __all__ += _basics.__all__
 
-_collectives = _Collectives(_FRAMEWORK)
+_collectives = _Collectives(_Calls(_FRAMEWORK))
 allreduce = _collectives.allreduce
 allreduce_ = _collectives.allreduce_
 allreduce_async = _collectives.allreduce_async
@@ -46,3 +51,7 @@ alltoall = _collectives.alltoall
 alltoall_async = _collectives.alltoall_async
 reducescatter = _collectives.reducescatter
 reducescatter_async = _collectives.reducescatter_async
+grouped_allgather = _collectives.grouped_allgather
+grouped_allgather_async = _collectives.grouped_allgather_async
+grouped_reducescatter = _collectives.grouped_reducescatter
+grouped_reducescatter_async = _collectives.grouped_reducescatter_async

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roundel import _core
-from roundel._collectives import Framework
+from roundel._calls import Framework
 
 Array = NDArray[Any]
 
@@ -42,7 +42,7 @@ class _NumPy:
         flat = np.frombuffer(pending.host_result(), np.asarray(like).dtype)
         return flat.reshape(pending.result_shape())
 
-    def int32_vector(self, values: list[int]) -> Array:
+    def int32_vector(self, values: list[int], beside: object) -> Array:
         return np.array(values, np.int32)
 
 

@@ -3,14 +3,24 @@
 from roundel import _basics
 from roundel._basics import *  # noqa: F403
 from roundel._collectives import Collectives as _Collectives
-from roundel.torch._framework import FRAMEWORK as _FRAMEWORK
+from roundel.torch._framework import FRAMEWORK as _FRAMEWORK  # first: it checks for PyTorch
+
+# isort: split
+from roundel.torch._compression import Compression
 from roundel.torch._gpu import device
 from roundel.torch._gpu import init as init  # in place of the one above
-from roundel.torch._optimizer import DistributedOptimizer
+from roundel.torch._gradients import DifferentiableCalls as _DifferentiableCalls
+from roundel.torch._sparse import sparse_allreduce_async
 from roundel.torch._state import broadcast_optimizer_state, broadcast_parameters
+from roundel.torch._sync_batch_norm import SyncBatchNorm
+from roundel.torch._training.join import join as join  # likewise
+from roundel.torch._training.optimizer import DistributedOptimizer
+from roundel.torch._training.replica import check_replicas
 
 __all__ = [
+    "Compression",
     "DistributedOptimizer",
+    "SyncBatchNorm",
     "allgather",
     "allgather_async",
     "allreduce",
@@ -25,17 +35,23 @@ __all__ = [
     "broadcast_async_",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "check_replicas",
     "device",
+    "grouped_allgather",
+    "grouped_allgather_async",
     "grouped_allreduce",
     "grouped_allreduce_",
     "grouped_allreduce_async",
     "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
     "reducescatter",
     "reducescatter_async",
+    "sparse_allreduce_async",
 ]
 __all__ += _basics.__all__
 
-_collectives = _Collectives(_FRAMEWORK)
+_collectives = _Collectives(_DifferentiableCalls(_FRAMEWORK))
 allreduce = _collectives.allreduce
 allreduce_ = _collectives.allreduce_
 allreduce_async = _collectives.allreduce_async
@@ -54,3 +70,7 @@ alltoall = _collectives.alltoall
 alltoall_async = _collectives.alltoall_async
 reducescatter = _collectives.reducescatter
 reducescatter_async = _collectives.reducescatter_async
+grouped_allgather = _collectives.grouped_allgather
+grouped_allgather_async = _collectives.grouped_allgather_async
+grouped_reducescatter = _collectives.grouped_reducescatter
+grouped_reducescatter_async = _collectives.grouped_reducescatter_async

@@ -1,7 +1,7 @@
 """PyTorch tensors as the collectives see them."""
 
 from roundel import _core
-from roundel._collectives import Framework
+from roundel._calls import Framework
 
 try:
     import torch
@@ -25,7 +25,10 @@ def _refusal(tensor: object) -> Exception:
     if not isinstance(tensor, _Tensor):
         return TypeError(f"expected a torch.Tensor, but got {type(tensor).__name__}")
     if tensor.layout is not _STRIDED:
-        return ValueError(f"cannot send a {tensor.layout} tensor; call to_dense() on it first")
+        return ValueError(
+            f"cannot send a {tensor.layout} tensor; call to_dense() on it first, "
+            "or use sparse_allreduce_async()"
+        )
     return ValueError("cannot change a conjugate view in place; call resolve_conj() on it first")
 
 
@@ -62,8 +65,9 @@ class _Torch:
             pending.move_gpu_result_to(self.writable(rows, False))
         return rows
 
-    def int32_vector(self, values: list[int]) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.int32, device="cpu")
+    def int32_vector(self, values: list[int], beside: object) -> torch.Tensor:
+        device = beside.device if isinstance(beside, _Tensor) else "cpu"
+        return torch.tensor(values, dtype=torch.int32, device=device)
 
 
 FRAMEWORK: Framework[torch.Tensor] = _Torch()

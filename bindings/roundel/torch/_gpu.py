@@ -2,24 +2,26 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable
 
 import torch
 
-from roundel import _basics, _core
-from roundel._process_sets import ProcessSet
+from roundel import _core, _start
 
 _has_warned_of_torchs_nccl = False
 
 
-def init(*, process_sets: Iterable[ProcessSet] | None = None) -> None:
+def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> None:
     """Join the job; every rank calls this. With no launcher, the job is this one process.
 
     Where there are GPUs, it makes `device()` the current one.
+
+    Args:
+        comm: Which of the launched processes form the job, if not all: a list of their ranks, in
+            the new order, or an mpi4py communicator.
+        process_sets: Sets to register, the same on every rank.
     """
-    # PyTorch's count of threads is not always OpenMP's. The second call finds the runtime up.
-    _core.init(torch.get_num_threads())
-    _basics.init(process_sets=process_sets)
+    # PyTorch's count of threads is not always OpenMP's.
+    _start.start(comm, process_sets, torch.get_num_threads())
     # A job may have no use for a GPU that is full or unusable. One that has, hears of it then.
     with contextlib.suppress(RuntimeError):
         own = device()

@@ -9,6 +9,7 @@ import cloudpickle
 import torch
 
 from roundel import _core
+from roundel._objects import gather_bytes
 from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel.torch._framework import FRAMEWORK
 from roundel.torch._gpu import device
@@ -75,7 +76,9 @@ def broadcast_optimizer_state(
         (place_of.get(key), None if key in place_of else key, value)
         for key, value in optimizer.state.items()
     ]
-    options, state = _broadcast_structure((options, state), root_rank, set_id)
+    options, state = broadcast_structure(
+        (options, state), root_rank, "broadcast_optimizer_state", process_set
+    )
     if _core.placement().rank == root_rank:
         return
     # load_state_dict() would cast the state to the parameters' dtype, and replace the group
@@ -121,9 +124,8 @@ class _TensorAllocator(pickle.Unpickler):
         return self.tensors[-1]
 
 
-def _broadcast_structure(value: Any, root_rank: int, set_id: int) -> Any:
+def broadcast_structure(value: Any, root_rank: int, name: str, process_set: ProcessSet) -> Any:
     """Return the root's `value`, which may hold tensors at any depth."""
-    name = "broadcast_optimizer_state"
     is_root = _core.placement().rank == root_rank
     pickled = io.BytesIO()
     lifter = _TensorLifter(pickled)
@@ -133,21 +135,14 @@ def _broadcast_structure(value: Any, root_rank: int, set_id: int) -> Any:
             lifter.dump(value)
         except Exception as error:  # the others are waiting, and must hear of it too
             failure = f"{type(error).__name__}: {error}"
-    failure = _gather_bytes(failure.encode(), name, set_id).decode()
+    failure = b"".join(gather_bytes(failure.encode(), name, process_set)).decode()
     if failure:
         raise _core.CollectiveError(f"rank {root_rank} cannot pickle its optimizer: {failure}")
 
-    skeleton = _gather_bytes(pickled.getvalue(), name, set_id)
+    skeleton = b"".join(gather_bytes(pickled.getvalue(), name, process_set))
     tensors = lifter.tensors
     if not is_root:
         allocator = _TensorAllocator(io.BytesIO(skeleton))
         value, tensors = allocator.load(), allocator.tensors
-    broadcast_named([("", tensor) for tensor in tensors], root_rank, name, set_id)
+    broadcast_named([("", tensor) for tensor in tensors], root_rank, name, id_of(process_set))
     return value
-
-
-def _gather_bytes(data: bytes, name: str, set_id: int) -> bytes:
-    """Where only one rank has any, this is a broadcast that needs no length."""
-    pending = _core.allgather(data, name, set_id, True)
-    pending.wait()
-    return bytes(pending.host_result())

@@ -27,7 +27,7 @@ enum class DType : std::uint8_t {
 };
 
 /// The numbers are Horovod's, which Python programs see as plain integers.
-enum class ReduceOp : std::uint8_t { kAverage = 0, kSum = 1, kMin = 3, kMax = 4, kProduct = 5 };
+enum class ReduceOp : std::uint8_t { kAverage, kSum, kAdasum, kMin, kMax, kProduct };
 
 /// An argument or a setting is wrong. Nothing was sent, and the call can be corrected and repeated.
 class ROUNDEL_API UsageError : public std::invalid_argument {

@@ -163,6 +163,12 @@ Status SimulatedGpu::free_async(void* data, StreamHandle stream) {
   });
 }
 
+Status SimulatedGpu::clear(void* data, std::size_t size, StreamHandle stream) {
+  return enqueue(stream, [this, data, size](const Queue& queue) {
+    if (allows(queue, data, size)) std::memset(data, 0, size);
+  });
+}
+
 Status SimulatedGpu::copy(void* to, const void* from, std::size_t size, StreamHandle stream) {
   return enqueue(stream, [this, to, from, size](const Queue& queue) {
     // Unlike a kernel, a copy may have ordinary host memory at either end.

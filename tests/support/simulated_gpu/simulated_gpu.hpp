@@ -68,6 +68,7 @@ class SimulatedGpu final : public gpu::Api {
   Status free_pinned(void* data) override { return free(data); }
   Status allocate_async(void*& data, std::size_t size, StreamHandle stream) override;
   Status free_async(void* data, StreamHandle stream) override;
+  Status clear(void* data, std::size_t size, StreamHandle stream) override;
   Status copy(void* to, const void* from, std::size_t size, StreamHandle stream) override;
   Status convert(const gpu::ConvertBatch& batch, StreamHandle stream) override;
   Status copy_strided(const gpu::StridedCopy& copy, StreamHandle stream) override;

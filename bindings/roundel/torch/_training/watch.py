@@ -31,9 +31,11 @@ class Watch:
         self.owner: Callable[[], Listener | None] = _nobody
         # The names of the optimizers that start with this parameter, by all their parameters.
         self.round_names: dict[tuple[int, ...], str] = {}
+        self.is_sparse = False  # whether its last reduced gradient was
         self._param = weakref.ref(param)
         self._looks_ahead = False
-        _register(param, lambda: param.register_post_accumulate_grad_hook(self._after))
+        after = torch.compiler.disable(self._after)
+        _register(param, lambda: param.register_post_accumulate_grad_hook(after))
 
     def hand_to(self, owner: Callable[[], Listener | None] = _nobody) -> None:
         previous = self.owner()
@@ -45,7 +47,7 @@ class Watch:
         """Report before accumulation too, which costs time that most owners can save."""
         if not self._looks_ahead:
             self._looks_ahead = True
-            _register(param, lambda: param.register_hook(self._before))
+            _register(param, lambda: param.register_hook(torch.compiler.disable(self._before)))
 
     def _before(self, _gradient: torch.Tensor) -> None:
         owner, param = self.owner(), self._param()

@@ -2,10 +2,12 @@
 
 import gc
 import warnings
+from typing import Any
 
 import torch
 
 from roundel._core import CollectiveError
+from roundel.torch._training.snapshots import Change, Snapshot
 
 _CAUSE = (
     "backward() could not wait for the reduced gradients, because another rank is waiting for this "
@@ -37,34 +39,26 @@ def refuse_scaler_out_of_step() -> None:
             "this rank called step() before its accumulation was complete, while another went on "
             "with backward(): its GradScaler has probably skipped the step for an overflow that "
             "only it could see. With a GradScaler, run exactly backward_passes_per_step passes "
-            "before each step, or leave that at 1."
+            "before each step, or call optimizer.synchronize() before the scaler's step()."
         )
 
 
-class Snapshot:
-    """Tells whether the program has written to gradients that the runtime is still reducing."""
+def check_untouched(snapshot: Snapshot) -> None:
+    """For gradients that the runtime has been reducing since the snapshot."""
+    if snapshot.change() is not Change.NONE:
+        raise CollectiveError(
+            f"{_CAUSE}. The gradients were then changed (clipped, cleared or added to) while "
+            f"they were still being reduced. {_FIX}."
+        )
 
-    def __init__(self, params: list[torch.Tensor]) -> None:
-        self._params = params
-        self._gradients = [param.grad for param in params]
-        self._versions = self._current_versions()
 
-    def check(self) -> None:
-        pairs = zip(self._params, self._gradients, strict=True)
-        replaced = any(param.grad is not gradient for param, gradient in pairs)
-        if replaced or self._current_versions() != self._versions:
-            raise CollectiveError(
-                f"{_CAUSE}. The gradients were then changed (clipped, cleared or added to) while "
-                f"they were still being reduced. {_FIX}."
-            )
-
-    def _current_versions(self) -> list[int]:
-        return [gradient._version for gradient in self._gradients if gradient is not None]
+def scaler_class() -> type[Any]:
+    return getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
 
 
 def _scaler_in_use() -> bool:
     # A scaler never tells the optimizer of itself, and skips step() when it finds an overflow.
-    scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+    scaler = scaler_class()
     return any(
         issubclass(type(candidate), scaler) and candidate._scale is not None
         for candidate in gc.get_objects()

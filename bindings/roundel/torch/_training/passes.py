@@ -5,6 +5,8 @@ from typing import Protocol
 
 import torch
 
+from roundel.torch._compile import never_compiled
+
 current_task = torch._C._current_graph_task_id
 _current_node = torch._C._current_autograd_node
 # A callback queued by a callback runs after all those queued during the pass.
@@ -33,6 +35,7 @@ class _EndOfTask:
         self._listener = listener
         self._if_dropped: Callable[[], None] | None = listener.cut_pass_short
 
+    @never_compiled
     def __call__(self) -> None:
         self._if_dropped = None
         listener = self._listener

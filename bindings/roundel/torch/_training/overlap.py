@@ -3,7 +3,7 @@
 import torch
 
 from roundel.torch._gpu import stream_address
-from roundel.torch._round import Plan
+from roundel.torch._training.plan import Plan
 
 _storage_uses = getattr(torch._C, "_storage_Use_Count", None)
 

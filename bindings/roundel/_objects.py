@@ -1,0 +1,75 @@
+"""Collectives on anything that cloudpickle can take."""
+
+import itertools
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+from roundel import _core
+from roundel._process_sets import ProcessSet, global_process_set, id_of, members_of
+
+
+@dataclass
+class _Unpicklable:
+    """Sent in an object's place, since the others are waiting and must hear of it too."""
+
+    rank: int
+    reason: str
+
+
+def broadcast_object(
+    obj: Any,
+    root_rank: int = 0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Return the object of `root_rank`, which gets its own back. The others may pass None."""
+    members = members_of(process_set)
+    if root_rank not in members:
+        raise ValueError(f"root_rank is {root_rank!r}, but the ranks are {members}")
+    is_root = _core.placement().rank == root_rank
+    name = name or "broadcast_object"
+    blocks = _exchange(obj, name, process_set) if is_root else gather_bytes(b"", name, process_set)
+    senders = [rank for rank, block in zip(members, blocks, strict=True) if block]
+    if senders != [root_rank]:
+        raise _core.CollectiveError(
+            f"broadcast_object() expected the object of rank {root_rank}, but the ranks that sent "
+            f"one are {senders}. All must pass the same root_rank, which must not have joined"
+        )
+    return obj if is_root else _load(blocks[members.index(root_rank)])
+
+
+def allgather_object(
+    obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> list[Any]:
+    """Return a copy of every rank's object, in rank order; None for a rank that has joined."""
+    blocks = _exchange(obj, name or "allgather_object", process_set)
+    return [_load(block) if block else None for block in blocks]
+
+
+def gather_bytes(data: bytes, name: str, process_set: ProcessSet) -> list[memoryview]:
+    """Each member's. Where only one has any, this is a broadcast that needs no length."""
+    pending = _core.allgather(data, name, id_of(process_set), True)
+    pending.wait()
+    joined = pending.host_result()
+    ends = itertools.accumulate(pending.rows_from(), initial=0)
+    return [joined[begin:end] for begin, end in itertools.pairwise(ends)]
+
+
+def _exchange(obj: Any, name: str, process_set: ProcessSet) -> list[memoryview]:
+    try:
+        data = cloudpickle.dumps(obj)
+    except Exception as error:
+        failure = _Unpicklable(_core.placement().rank, f"{type(error).__name__}: {error}")
+        gather_bytes(pickle.dumps(failure), name, process_set)
+        raise
+    return gather_bytes(data, name, process_set)
+
+
+def _load(block: memoryview) -> Any:
+    obj = pickle.loads(block)
+    if isinstance(obj, _Unpicklable):
+        raise _core.CollectiveError(f"rank {obj.rank} cannot pickle its object: {obj.reason}")
+    return obj

@@ -1,0 +1,46 @@
+"""The allreduce of sparse tensors: an allgather of their indices and one of their values."""
+
+from collections.abc import Callable
+
+import torch
+
+from roundel._basics import Average
+from roundel._calls import Address, Calls
+from roundel._process_sets import ProcessSet, global_process_set, members_of
+from roundel.torch._framework import FRAMEWORK
+
+_calls = Calls(FRAMEWORK)
+
+
+def sparse_allreduce_async(
+    tensor: torch.Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
+) -> Callable[[], torch.Tensor]:
+    """Start to reduce a sparse COO tensor. Call the result to wait for it; it is not coalesced.
+
+    Any op other than `Average` acts as `Sum`.
+    """
+    return SparseAllreduce(tensor, op, Address(name, process_set))
+
+
+class SparseAllreduce:
+    def __init__(self, tensor: torch.Tensor, op: int, address: Address) -> None:
+        if not isinstance(tensor, torch.Tensor) or not tensor.is_sparse:
+            raise ValueError("expected a sparse COO tensor; use allreduce(), or to_sparse_coo()")
+        self._shape = tensor.shape
+        self._divisor = len(members_of(address.process_set)) if op == Average else 1
+        # The third has no rows, and makes ranks whose shapes differ fail together.
+        shape = torch.empty(0, *tensor.shape, dtype=torch.uint8, device="cpu")
+        self._parts = [tensor._indices().t(), tensor.detach()._values(), shape]
+        self.pendings = _calls.start_allgather(self._parts, address, True)
+        self._result: torch.Tensor | None = None
+
+    def __call__(self) -> torch.Tensor:
+        if self._result is None:
+            indices, values, _ = _calls.results(self.pendings, self._parts)
+            if self._divisor != 1:
+                is_whole = not (values.is_floating_point() or values.is_complex())
+                values = values.div(self._divisor, rounding_mode="trunc" if is_whole else None)
+            self._result = torch.sparse_coo_tensor(
+                indices.t().contiguous(), values, self._shape, check_invariants=False
+            )
+        return self._result

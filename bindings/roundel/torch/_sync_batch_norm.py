@@ -1,0 +1,132 @@
+"""Batch normalisation with the statistics of all ranks' batches together."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parameter import is_lazy
+
+from roundel._basics import Sum
+from roundel._calls import Address
+from roundel._process_sets import ProcessSet, global_process_set, members_of
+from roundel.torch._framework import FRAMEWORK
+from roundel.torch._gradients import DifferentiableCalls
+
+_calls = DifferentiableCalls(FRAMEWORK)
+_STOCK_KINDS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+
+
+class SyncBatchNorm(_BatchNorm):
+    """`torch.nn.BatchNorm1d`, `2d` or `3d` on the batches of all ranks, whose sizes may differ.
+
+    In training, every member must run each such layer, forward and backward, in the same order.
+    """
+
+    # None for all ranks, so that a pickled model holds no set of a job that has ended.
+    process_set: ProcessSet | None = None
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        *,
+        process_set: ProcessSet = global_process_set,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats)
+        self.process_set = None if process_set is global_process_set else process_set
+
+    @classmethod
+    def convert_sync_batchnorm(
+        cls, module: nn.Module, process_set: ProcessSet = global_process_set
+    ) -> nn.Module:
+        """Replace PyTorch's batch norm layers, in place, and return the module.
+
+        The new layers have the very same parameters and buffers, so an optimizer stays valid.
+        """
+        return cls._convert(module, process_set, {})
+
+    @classmethod
+    def _convert(
+        cls, module: nn.Module, process_set: ProcessSet, done: dict[nn.Module, nn.Module]
+    ) -> nn.Module:
+        if module in done:
+            return done[module]
+        done[module] = module
+        if isinstance(module, _BatchNorm) and not isinstance(module, SyncBatchNorm):
+            _check_convertible(module)
+            layer = done[module] = cls(module.num_features, process_set=process_set)
+            vars(layer).update(vars(module))  # options, mode, tensors and hooks
+        for name, child in list(module._modules.items()):
+            if child is not None:
+                module._modules[name] = cls._convert(child, process_set, done)
+        return done[module]
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.dim() < 2 or input.shape[1] != self.num_features:
+            raise ValueError(
+                f"expected an input of shape [batch, {self.num_features}, ...], but it is "
+                f"{list(input.shape)}"
+            )
+
+    def forward(self, input: Tensor) -> Tensor:
+        process_set = self.process_set or global_process_set
+        uses_batch = self.training or self.running_mean is None
+        if not uses_batch or len(members_of(process_set)) == 1:
+            return super().forward(input)
+        self._check_input_dim(input)
+        wide = input.to(torch.promote_types(input.dtype, torch.float32))
+        count, mean, variance = _statistics(wide, process_set)
+        if self.training and self.track_running_stats:
+            self._track(mean.detach(), variance.detach() * count / (count - 1))
+
+        # Folded into one multiply-add, for which autograd keeps nothing but the input.
+        scale = (variance + self.eps).rsqrt()
+        if self.weight is not None:
+            scale = scale * self.weight
+        shift = -mean * scale if self.bias is None else self.bias - mean * scale
+        along_channels = [-1] + [1] * (input.dim() - 2)
+        scale, shift = (one.to(wide.dtype).view(along_channels) for one in (scale, shift))
+        return torch.addcmul(shift, wide, scale).to(input.dtype)
+
+    def _track(self, mean: Tensor, variance: Tensor) -> None:
+        if self.num_batches_tracked is None:
+            return
+        self.num_batches_tracked.add_(1)
+        weight = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
+        for running, current in (self.running_mean, mean), (self.running_var, variance):
+            if running is not None:
+                running.lerp_(current.to(running.dtype), weight)
+
+
+def _check_convertible(layer: _BatchNorm) -> None:
+    if any(map(is_lazy, [*layer.parameters(), *layer.buffers()])):
+        raise ValueError("the model has lazy layers; run one forward pass before converting it")
+    if all(type(layer).forward is not kind.forward for kind in _STOCK_KINDS):
+        raise TypeError(
+            f"{type(layer).__name__} is a batch norm with a forward() of its own, which converting "
+            "would drop; derive it from hvd.SyncBatchNorm instead"
+        )
+
+
+def _statistics(batch: Tensor, process_set: ProcessSet) -> tuple[Tensor, Tensor, Tensor]:
+    """The count, and each channel's mean and biased variance, in float64.
+
+    The backward pass of the allreduce gives each input the gradient of the sum of all ranks'
+    losses, which the optimizer's average then makes that of their mean.
+    """
+    dimensions = [0, *range(2, batch.dim())]
+    own_count = batch.numel() // batch.shape[1]
+    if own_count == 0:
+        variance = mean = batch.sum(dimensions)
+    else:
+        variance, mean = torch.var_mean(batch, dimensions, correction=0)
+    mean = mean.double()
+    moments = torch.stack([torch.ones_like(mean), mean, variance + mean.square()]) * own_count
+    (totals,) = _calls.allreduce([moments], (Sum, 1.0, 1.0), Address(None, process_set), False)
+    count = totals[0, 0].detach()
+    if own_count < 2 and count < 2:  # in this order, since the second waits for a GPU
+        raise ValueError("batch norm needs more than 1 value per channel, over all ranks together")
+    mean = totals[1] / count
+    return count, mean, (totals[2] / count - mean.square()).clamp_min(0)

@@ -1,0 +1,44 @@
+"""The hooks around step() for op=Adasum: each rank steps alone, and the updates are combined."""
+
+from typing import Any
+
+import torch
+
+from roundel import _core
+from roundel._basics import Adasum
+from roundel._process_sets import id_of
+from roundel.torch._training.buckets import plan_buckets
+from roundel.torch._training.hooking import Call
+from roundel.torch._training.replica import Replica
+
+
+class AdasumStep:
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        # The weights from before each step under way: a subclass's step() may call its base's.
+        self._starts: list[dict[torch.Tensor, torch.Tensor]] = []
+
+    def before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        parameters = self._replica.parameters
+        parameters.refresh()
+        self._replica.before_step()
+        trainable = (param for param in parameters.all if param.requires_grad)
+        self._starts.append({param: param.detach().clone() for param in trainable})
+        return args, kwargs
+
+    def after(self, *_call: object) -> None:
+        parameters, starts = self._replica.parameters, self._starts.pop()
+        compression = parameters.options.compression
+        name, set_id = f"{parameters.name()}.updates", id_of(parameters.options.process_set)
+        named = [(label, param) for label, param in parameters.named() if param in starts]
+        # A bucket at a time, so that the updates take little memory.
+        for bucket in plan_buckets(named, _core.bucket_size()):
+            sent = [compression.compress(p.detach() - starts[p]) for p in bucket.params]
+            updates: list[object] = [update for update, _ in sent]
+            _core.allreduce(updates, None, Adasum, 1, 1, name, set_id, True, bucket.labels).wait()
+            for param, (update, context) in zip(bucket.params, sent, strict=True):
+                param.detach().copy_(
+                    starts.pop(param).add_(compression.decompress(update, context))
+                )
+        parameters.count_round()
+        self._replica.after_step()

@@ -1,0 +1,43 @@
+"""Puts hooks around an optimizer's step()."""
+
+import functools
+import types
+from typing import Any, Protocol
+
+import torch
+from torch.torch_version import TorchVersion
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+# In older releases, the first use of torch.compile strips the hooks from every optimizer class.
+_HOOKS_LAST = TorchVersion(torch.__version__) >= "2.4"
+
+
+class StepHooks(Protocol):
+    def before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        """Return the arguments to go on with. args[0] is the optimizer."""
+
+    def after(self, *call: object) -> None: ...
+
+
+def hook_step(optimizer: torch.optim.Optimizer, hooks: StepHooks) -> None:
+    before, after = torch.compiler.disable(hooks.before), torch.compiler.disable(hooks.after)
+    if _HOOKS_LAST and takes_hooks(optimizer):
+        optimizer.register_step_pre_hook(before)
+        optimizer.register_step_post_hook(after)
+        return
+    inner = optimizer.step
+
+    @functools.wraps(inner)  # which keeps the mark of a scheduler's own wrapper
+    def step(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = before(self, (self, *args), kwargs)
+        result = inner(*args[1:], **kwargs)
+        after()
+        return result
+
+    vars(optimizer)["step"] = types.MethodType(step, optimizer)  # schedulers want a method
+
+
+def takes_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Not if it has skipped Optimizer.__init__(), as wrappers such as Lookahead do."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)

@@ -1,0 +1,96 @@
+"""DistributedOptimizer: hooks an optimizer so that its ranks take the same steps."""
+
+import weakref
+from collections.abc import Iterable
+from typing import TypeVar
+
+import torch
+
+from roundel._basics import Adasum, Average
+from roundel._compression import Compresses, NoneCompressor
+from roundel._process_sets import ProcessSet, global_process_set, members_of
+from roundel.torch._training.adasum import AdasumStep
+from roundel.torch._training.controls import Controls
+from roundel.torch._training.hooking import hook_step
+from roundel.torch._training.options import (
+    Groups,
+    Options,
+    check_optimizer,
+    checked_groups,
+    checked_passes,
+    names_of,
+)
+from roundel.torch._training.parameters import Parameters
+from roundel.torch._training.reducer import Reducer
+from roundel.torch._training.replica import Replica
+from roundel.torch._training.step import ReducingStep
+
+OptimizerT = TypeVar("OptimizerT", bound=torch.optim.Optimizer)
+
+_wrapped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+
+
+def DistributedOptimizer(  # noqa: N802 - Horovod's name
+    optimizer: OptimizerT,
+    named_parameters: Iterable[tuple[str, torch.Tensor]] | None = None,
+    compression: Compresses = NoneCompressor,
+    backward_passes_per_step: int = 1,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Groups = None,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
+    *,
+    root_rank: int | None = None,
+) -> OptimizerT:
+    """Make `optimizer` step with the average of all ranks' gradients, and return it.
+
+    Gradients are final when `backward()` returns, so clipping and `GradScaler` work as they do in
+    one process. The optimizer gains the methods `no_sync`, `synchronize`, `skip_synchronize` and
+    `set_backward_passes_per_step`.
+
+    Args:
+        optimizer: Any PyTorch optimizer. It is hooked, not rebuilt, and keeps its state.
+        named_parameters: Usually `model.named_parameters()`. Errors then quote these names.
+        compression: Such as `Compression.bf16`, for dense gradients on their way.
+        backward_passes_per_step: Reduce only on every k-th backward pass. The sum is not divided
+            by k.
+        op: `Average`, `Sum`, `Min` or `Max` of the gradients, or `Adasum` of the ranks' updates.
+        gradient_predivide_factor: Divide by this before the sum, and multiply by it after.
+        num_groups: The old spelling of `groups`.
+        groups: Which gradients travel together: a number of groups, or lists of parameters.
+        sparse_as_dense: Send sparse gradients as dense ones. They are sparse again afterwards.
+        process_set: The ranks that train together. On other ranks nothing is hooked.
+        root_rank: Broadcast this rank's weights and optimizer state now. Without it the call is
+            local; if the weights differ at the first step, the first rank's are taken, with a
+            warning.
+    """
+    check_optimizer(optimizer)
+    if optimizer in _wrapped:
+        raise TypeError("this optimizer has been through DistributedOptimizer already")
+    passes = checked_passes(backward_passes_per_step)
+    options = Options(
+        names_of(optimizer, named_parameters),
+        compression,
+        op,
+        gradient_predivide_factor,
+        checked_groups(groups, num_groups),
+        sparse_as_dense,
+        process_set,
+    )
+    if root_rank is not None and root_rank not in members_of(process_set):
+        raise ValueError(f"root_rank is {root_rank!r}, which is not in {process_set}")
+
+    is_shared = process_set.included() and len(members_of(process_set)) > 1
+    reducer = Reducer(optimizer, options, passes) if is_shared and op != Adasum else None
+    controls = Controls(optimizer, reducer)
+    if is_shared:
+        replica = Replica(reducer.parameters if reducer else Parameters(optimizer, options))
+        if root_rank is not None:
+            replica.copy_from(root_rank)
+        step = ReducingStep(replica, reducer, controls) if reducer else AdasumStep(replica)
+        hook_step(optimizer, step)
+    controls.install(options, passes)
+    _wrapped.add(optimizer)
+    return optimizer

@@ -1,0 +1,263 @@
+"""Decides when an optimizer's rounds start and end."""
+
+import threading
+from typing import ClassVar
+
+import torch
+
+from roundel import _core
+from roundel._core import CollectiveError, GiveWay
+from roundel.torch._compile import never_compiled
+from roundel.torch._training import agreement, give_way
+from roundel.torch._training.options import Options
+from roundel.torch._training.overlap import Overlap
+from roundel.torch._training.parameters import WatchedParameters
+from roundel.torch._training.passes import current_task, queue_callback, report_end_to
+from roundel.torch._training.round import Round, StepReport, take_gradients_of
+from roundel.torch._training.snapshots import Change, MeasuredSnapshot, Snapshot
+
+
+class Reducer:
+    """Makes one optimizer's gradients final by the end of backward, or else in step().
+
+    It is called by one thread at a time: the program's, or autograd's while the program waits. Only
+    with parameters on both the CPU and a GPU do two threads call the accumulation hooks at once.
+    """
+
+    # The last pass that ran some optimizer's round here while other ranks joined it from step().
+    _uneven_task: ClassVar[int | None] = None
+
+    def __init__(self, optimizer: torch.optim.Optimizer, options: Options, passes: int) -> None:
+        self.parameters = WatchedParameters(optimizer, options, self)
+        self.passes_per_step = passes
+        self.is_suspended = False  # by no_sync()
+        self.tasks: set[int] = set()
+        self._carry = self.parameters.carry
+        self._hook_lock = threading.Lock()  # held for all that a hook does beyond its parameter
+
+        self._passes = 0
+        self._overlap: Overlap | None = None
+        self._new_gradient: torch.Tensor | None = None  # about to get one, having had none
+        self._round: Round | None = None
+        self._gave_way: Snapshot | None = None
+        self._has_announced = False
+        self._has_stepped = False
+        self._unreduced: MeasuredSnapshot | None = None  # from the last pass, if it ran no round
+        # Of the last round since the last step: what it left in .grad, and the pass that ran it.
+        self._reduced: Snapshot | None = None
+        self._reduced_in: int | None = None
+        self._rank_to_follow: int | None = None
+        self._has_missed_totals = False  # they were added to before the carry was active
+        _core.lead_from_this_thread()
+
+    def before_accumulation(self, param: torch.Tensor) -> None:
+        if self._round is not None and self._gave_way is None:
+            with self._hook_lock:
+                self._make_way_for(param)
+        if self._carry.is_active:
+            self._carry.before_accumulation(param)
+        if param.grad is None:
+            self._new_gradient = param
+
+    def after_accumulation(self, param: torch.Tensor) -> None:
+        if current_task() not in self.tasks:
+            with self._hook_lock:
+                self._enter_pass()
+        if self._carry.is_active:
+            self._carry.after_accumulation(param)
+        if self._overlap is not None:
+            index = self._overlap.advance(param, param is self._new_gradient)
+            self._new_gradient = None
+            if index is not None:
+                self._open_round().send_bucket(index, False)
+
+    def end_pass(self) -> None:
+        if self._overlap is not None:
+            self._overlap.advance(None, False)
+            self._overlap = None
+        if self._pass_reduces():
+            self._passes, self._unreduced = 0, None
+            self._open_round().send_after_backward()
+            # Behind every other optimizer's end_pass(), so that all send before any waits.
+            queue_callback(self._finish_after_backward)
+        else:
+            self._passes += 1
+            self._reduced, self._unreduced = None, MeasuredSnapshot(self.parameters.all)
+
+    def cut_pass_short(self) -> None:
+        self._overlap = self._reduced = self._unreduced = None
+        if self._round is not None:
+            self._round.cut_short()
+
+    def lose_parameter(self) -> None:
+        self.parameters.lose_one()
+
+    def restart_count(self, *_optimizer: object) -> None:
+        self._passes = 0
+
+    def catch_up_with_optimizer(self) -> None:
+        if self._round is None and self.parameters.refresh():
+            self._reduced = None
+
+    @never_compiled
+    def synchronize(self) -> None:
+        """Unless the gradients are final, run a round as the end of a backward pass would."""
+        self._settle()
+        self._unreduced = None
+        change = Change.REPLACED if self._reduced is None else self._reduced.change()
+        if change is not Change.NONE:
+            self._open_round().send_after_backward()
+            self._finish_in_step()
+
+    def finish_for_step(self, trusts_replaced: bool) -> None:
+        """Take part in rounds until every member has reached step()."""
+        self._settle()
+        parameters, unreduced, self._unreduced = self.parameters, self._unreduced, None
+        plan, rates = parameters.plan(), agreement.rates_of(parameters.optimizer())
+        growth = 1.0 if unreduced is None else agreement.growth_of_unreduced(unreduced, plan)
+        # Clipping over several optimizers spreads one uneven round to all the others' gradients.
+        leads = self._reduced_in is not None and self._reduced_in == Reducer._uneven_task
+        while True:
+            report = self._report(trusts_replaced, growth != 1)
+            self._open_round().send_from_step(report, rates, leads)
+            last = self._finish_in_step()
+            if last.all_stepping:
+                break
+            if unreduced is not None:
+                give_way.refuse_scaler_out_of_step()
+                unreduced = None
+        self._has_stepped = True
+        if self._rank_to_follow is not None:
+            take_gradients_of(self._rank_to_follow, plan)
+            self._rank_to_follow = None
+            self._note_reduced(plan.params, 0)
+        elif last.any_changed and not last.reduced:
+            agreement.check_reduced_gradients(plan)
+        if last.any_grown:
+            agreement.check_unreduced_gradients(growth, plan)
+        if last.rates_differ:
+            agreement.check_rates(rates, plan)
+
+    def expect_new_gradients(self) -> None:
+        self._reduced = self._reduced_in = None
+        if self._carry.is_active:
+            for param in self.parameters.all:
+                self._carry.note_step(param)
+
+    def _settle(self) -> None:
+        """End what backward passes have left open."""
+        _core.lead_from_this_thread()
+        if self._gave_way is not None:
+            give_way.check_untouched(self._gave_way)
+        if self._round is not None:
+            self._round.cut_short()  # unless backward sent it whole, and gave way
+            self._finish_in_step()
+        self.tasks.clear()
+        self._overlap, self._passes = None, 0
+        if self.parameters.reclaim():
+            self._reduced = None
+
+    def _report(self, trusts_replaced: bool, grown: bool) -> StepReport:
+        if self._reduced is None or self._rank_to_follow is not None:
+            return StepReport(self._reduced is None, False, False, grown)
+        change = self._reduced.change()
+        if change is Change.NONE:
+            return StepReport(False, False, False, grown)
+        replaced = change is Change.REPLACED and not trusts_replaced
+        # A closer look at gradients on a GPU would wait for it in every step that clips.
+        return StepReport(False, replaced, self.parameters.plan().is_on_cpu, grown)
+
+    def _pass_reduces(self) -> bool:
+        return self._passes + 1 >= self.passes_per_step and not self.is_suspended
+
+    def _open_round(self) -> Round:
+        if self._round is None:
+            self._round = Round(self.parameters.plan())
+        return self._round
+
+    def _make_way_for(self, param: torch.Tensor) -> None:
+        if self._round is None:  # the other thread has seen to it
+            return
+        if self._round.is_cut_short:
+            self._finish(GiveWay.NEVER)
+        elif self._round.has_sent(param):
+            # Reentrant checkpointing accumulates twice into a shared parameter, here after its
+            # bucket has left. The round has to end first; another follows.
+            self.parameters.follow_totals()
+            self._round.send_after_backward()
+            self._finish_after_backward()
+
+    def _enter_pass(self) -> None:
+        if self._gave_way is not None:
+            give_way.check_untouched(self._gave_way)
+        if self._unreduced is not None and not self.tasks and not self._unreduced.has_survivors():
+            self._passes = 0  # the program has dropped an accumulation, and starts another
+        if (
+            self._reduced is not None
+            and not self._carry.is_active
+            and self._reduced.has_survivors()
+        ):
+            self.parameters.follow_totals()
+            self._has_missed_totals = True
+        if self._round is None and (self.parameters.refresh() or not self._overlap):
+            plan = self.parameters.plan()
+            # A lone bucket cannot leave before the end, so there is nothing to keep track of.
+            self._overlap = Overlap(plan, self._pass_reduces()) if len(plan.buckets) > 1 else None
+        report_end_to(self)
+
+    @never_compiled
+    def _finish_after_backward(self) -> None:
+        self._reduced_in = current_task()
+        finished = self._finish(GiveWay.IN_STALEMATE)
+        if finished is None or finished.rank_to_follow is not None:
+            Reducer._uneven_task = self._reduced_in
+        if finished is None:
+            self._gave_way = Snapshot(self.parameters.all)
+            if not self._has_announced:
+                give_way.announce()
+                self._has_announced = True
+
+    def _finish_in_step(self) -> Round:
+        finished = self._finish(GiveWay.NEVER if self._has_stepped else GiveWay.IN_DEADLOCK)
+        if finished is None:
+            labels = [label for label, _ in self.parameters.named()]
+            raise CollectiveError(
+                f"{self.parameters.name()} cannot take its first step: every rank is waiting, and "
+                f"not all of them for this optimizer. On rank {_core.placement().rank} it has "
+                f"{len(labels)} parameters, from '{labels[0]}' to '{labels[-1]}'. Check that every "
+                "rank builds the same model and makes the same calls. If two optimizers have the "
+                "same parameter names, give them different ones, or wrap them with root_rank="
+            )
+        return finished
+
+    def _finish(self, when: GiveWay) -> Round | None:
+        """Return the round once it has ended, or None if the wait gave way."""
+        current = self._open_round()
+        try:
+            if not current.finish(when):
+                return None
+        except CollectiveError:
+            self._round = self._gave_way = self._overlap = self._reduced = None
+            raise
+        self._round = self._gave_way = self._overlap = None
+        self.parameters.count_round()
+        if current.reduced:
+            self._rank_to_follow = current.rank_to_follow
+            self._note_reduced(current.plan.params, current.lost_share)
+        elif self._rank_to_follow is None:
+            self._rank_to_follow = current.rank_to_follow
+        return current
+
+    def _note_reduced(self, params: list[torch.Tensor], lost_share: float) -> None:
+        has_missed_totals, self._has_missed_totals = self._has_missed_totals, False
+        if lost_share:
+            if has_missed_totals:
+                raise CollectiveError(
+                    "a rank called join() after the very first backward() of an accumulation, "
+                    "without a step, and its share of that pass is lost; have it call step() "
+                    "first, or accumulate with backward_passes_per_step or no_sync()"
+                )
+            self.parameters.follow_totals()
+        if self._carry.is_active:
+            self._carry.after_round(params, lost_share)
+        self._reduced = Snapshot(self.parameters.all)

@@ -1,0 +1,79 @@
+"""Tells what the program has done to gradients since Roundel last saw them."""
+
+import enum
+import math
+import weakref
+
+import torch
+
+
+class Change(enum.Enum):
+    NONE = enum.auto()
+    IN_PLACE = enum.auto()  # or set to None
+    REPLACED = enum.auto()
+
+
+class Snapshot:
+    """It cannot see writes through `.data`, which PyTorch does not count."""
+
+    def __init__(self, params: list[torch.Tensor]) -> None:
+        self._marks = [
+            (param, None, 0)
+            if (gradient := param.grad) is None
+            else (param, weakref.ref(gradient), gradient._version)
+            for param in params
+        ]
+
+    def change(self) -> Change:
+        change = Change.NONE
+        for param, marked, version in self._marks:
+            gradient = param.grad
+            if gradient is None:
+                if marked is not None:
+                    change = Change.IN_PLACE
+            elif marked is None or marked() is not gradient:
+                return Change.REPLACED
+            elif gradient._version != version:
+                change = Change.IN_PLACE
+        return change
+
+    def has_survivors(self) -> bool:
+        """Whether any of the gradients is still its parameter's."""
+        return any(
+            marked is not None and param.grad is not None and marked() is param.grad
+            for param, marked, _ in self._marks
+        )
+
+
+class MeasuredSnapshot(Snapshot):
+    """Taking it does not wait for a GPU."""
+
+    def __init__(self, params: list[torch.Tensor]) -> None:
+        super().__init__(params)
+        self._params = params
+        self._norms = _norms_of(params)
+
+    def growth(self) -> float:
+        """The gradients' norm over what it was, or 1 if that cannot be told."""
+        before, now = _total_of(self._norms), norm_of(self._params)
+        can_tell = before != 0 and math.isfinite(before + now)
+        return now / before if can_tell and self.change() is not Change.REPLACED else 1.0
+
+
+def norm_of(params: list[torch.Tensor]) -> float:
+    """Of all their gradients together."""
+    return _total_of(_norms_of(params))
+
+
+def _norms_of(params: list[torch.Tensor]) -> list[torch.Tensor]:
+    with torch.no_grad():
+        values = [
+            gradient.coalesce()._values() if gradient.is_sparse else gradient
+            for param in params
+            if (gradient := param.grad) is not None
+        ]
+        return list(torch._foreach_norm(values)) if values else []
+
+
+def _total_of(norms: list[torch.Tensor]) -> float:
+    return math.hypot(*map(float, norms))

@@ -1,0 +1,79 @@
+"""The hooks around step(), for an optimizer whose gradients are reduced."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from roundel import _core
+from roundel._process_sets import id_of
+from roundel.torch._compile import never_compiled
+from roundel.torch._training.controls import Controls
+from roundel.torch._training.hooking import Call
+from roundel.torch._training.reducer import Reducer
+from roundel.torch._training.replica import Replica
+
+
+class ReducingStep:
+    def __init__(self, replica: Replica, reducer: Reducer, controls: Controls) -> None:
+        self._replica = replica
+        self._reducer = reducer
+        self._controls = controls
+        self._has_warned = False
+
+    def before(
+        self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Call:
+        controls = self._controls
+        if len(args) > 1 and callable(args[1]):
+            args = (args[0], self._reducing(args[1]), *args[2:])
+        elif kwargs.get("closure") is not None:
+            kwargs = {**kwargs, "closure": self._reducing(kwargs["closure"])}
+        else:
+            self._reducer.finish_for_step(controls.skips_synchronize)
+        self._replica.before_step()
+        if controls.has_synchronized and not (controls.skips_synchronize or self._has_warned):
+            self._has_warned = True
+            warnings.warn(
+                "optimizer.step() called without optimizer.skip_synchronize() after "
+                "optimizer.synchronize(). Horovod would reduce the gradients a second time, and "
+                "Roundel does not; step in that context to get the same result from both.",
+                stacklevel=4,
+            )
+        return args, kwargs
+
+    def after(self, *_call: object) -> None:
+        self._controls.has_synchronized = False
+        self._reducer.expect_new_gradients()
+        self._replica.after_step()
+
+    def _reducing(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        if isinstance(closure, _ReducingClosure):  # a subclass's step() is calling its base's
+            return closure
+        self._reducer.catch_up_with_optimizer()
+        return _ReducingClosure(closure, self._reducer)
+
+
+class _ReducingClosure:
+    """The closure, with gradients and loss reduced: a line search must see one loss."""
+
+    def __init__(self, closure: Callable[[], Any], reducer: Reducer) -> None:
+        self._closure = closure
+        self._reducer = reducer
+
+    @never_compiled
+    def __call__(self) -> Any:
+        parameters = self._reducer.parameters
+        self._reducer.expect_new_gradients()
+        loss = self._closure()
+        self._reducer.finish_for_step(False)
+        if not isinstance(loss, torch.Tensor | float):
+            return loss
+        is_tensor = isinstance(loss, torch.Tensor)
+        total = torch.as_tensor(loss, dtype=None if is_tensor else torch.float64).detach().clone()
+        op, set_id = parameters.options.op, id_of(parameters.options.process_set)
+        _core.allreduce(
+            [total], None, op, 1.0, 1.0, f"{parameters.name()}.loss", set_id, True
+        ).wait()
+        return total if is_tensor else total.item()

@@ -1,0 +1,72 @@
+// Each member gets one slice of every member's tensor, and combines its slices up a binary tree:
+// (0, 1), (2, 3) and so on, with an odd one passing to the next level. A level costs one small
+// allreduce, of the slices' products. The results are then gathered, so a member sends as many
+// bytes as for a sum.
+#include "ops/adasum/adasum_backend.hpp"
+
+#include "ops/adasum/combine.hpp"
+#include "ops/buffer.hpp"
+#include "ops/cpu/reduce.hpp"
+
+namespace roundel::adasum {
+
+Task AdasumBackend::adasum(Reduction reduction, const ByteList& input, const ByteList& output) {
+  const DType dtype = reduction.input;
+  const std::size_t members = teams_.host_of.size();
+  const std::vector<ByteList> outgoing = input.split(members, size_of(dtype));
+  const std::size_t size = outgoing[member_].size();
+  const Buffer inbox(members * size);
+  Slices slices;
+  std::vector<ByteList> incoming;
+  for (std::size_t member = 0; member < members; ++member) {
+    slices.emplace_back(inbox.data() + member * size, size);
+    incoming.emplace_back(slices.back().data(), size);
+  }
+  co_await inner_->alltoall(outgoing, incoming);
+
+  slices = average_teams(reduction, slices);
+  while (slices.size() > 1) co_await combine_neighbours(dtype, slices);
+  const std::byte* const result = slices.front().data();
+  cpu::reduce({.input = dtype, .output = dtype, .postscale = reduction.postscale}, {&result, 1},
+              slices.front().data(), nullptr, size / size_of(dtype));
+
+  const ByteList own(slices.front().data(), size);
+  const std::vector<ByteList> results = output.split(members, size_of(dtype));
+  co_await inner_->allgather(own, results);
+}
+
+AdasumBackend::Slices AdasumBackend::average_teams(const Reduction& reduction,
+                                                   const Slices& slices) const {
+  Slices averages;
+  for (const std::vector<std::size_t>& team : teams_.members_on) {
+    std::vector<const std::byte*> terms;
+    terms.reserve(team.size());
+    for (const std::size_t member : team) terms.push_back(slices[member].data());
+    const std::span<std::byte> average = averages.emplace_back(slices[team.front()]);
+    cpu::reduce(Reduction::of(reduction.input, ReduceOp::kAverage, reduction.prescale, 1.0,
+                              static_cast<int>(team.size())),
+                terms, average.data(), nullptr, average.size() / size_of(reduction.input));
+  }
+  return averages;
+}
+
+Task AdasumBackend::combine_neighbours(DType dtype, Slices& slices) {
+  const auto pair = [&](std::size_t index) {
+    return Pair{dtype, slices[2 * index], slices[2 * index + 1]};
+  };
+  std::vector<Products> products(slices.size() / 2);
+  for (std::size_t index = 0; index < products.size(); ++index) {
+    products[index] = products_of(pair(index));
+  }
+  const ByteList numbers(products.data(), products.size() * sizeof(Products));
+  const Reduction sum{.input = DType::kFloat64, .output = DType::kFloat64};
+  co_await inner_->allreduce(sum, numbers, numbers);
+  for (std::size_t index = 0; index < products.size(); ++index) {
+    combine(pair(index), products[index]);
+  }
+  const std::size_t left = slices.size() - products.size();
+  for (std::size_t index = 0; index < left; ++index) slices[index] = slices[2 * index];
+  slices.resize(left);
+}
+
+}  // namespace roundel::adasum

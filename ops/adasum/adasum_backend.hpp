@@ -1,0 +1,48 @@
+// Adds Adasum to any back end for host memory.
+#pragma once
+
+#include "ops/backend.hpp"
+#include "ops/tiered/hosts.hpp"
+
+namespace roundel::adasum {
+
+/// Everything but an allreduce with Combine::kAdasum passes straight through. That one takes its
+/// list for one tensor. Backend's threading rule applies.
+class AdasumBackend final : public Backend {
+ public:
+  /// `teams` has a number for each member. Those with equal numbers are averaged first.
+  AdasumBackend(Backend& inner, std::size_t member, std::span<const int> teams)
+      : inner_(&inner), member_(member), teams_(teams) {}
+
+  Task allreduce(Reduction reduction, const ByteList& input, const ByteList& output) override {
+    return reduction.combine == Combine::kAdasum ? adasum(reduction, input, output)
+                                                 : inner_->allreduce(reduction, input, output);
+  }
+  Task reducescatter(Reduction reduction, std::span<const ByteList> blocks,
+                     const ByteList& output) override {
+    return inner_->reducescatter(reduction, blocks, output);
+  }
+  Task broadcast(const ByteList& data, std::size_t root) override {
+    return inner_->broadcast(data, root);
+  }
+  Task allgather(const ByteList& input, std::span<const ByteList> blocks) override {
+    return inner_->allgather(input, blocks);
+  }
+  Task alltoall(std::span<const ByteList> outgoing, std::span<const ByteList> incoming) override {
+    return inner_->alltoall(outgoing, incoming);
+  }
+
+ private:
+  using Slices = std::vector<std::span<std::byte>>;
+
+  Task adasum(Reduction reduction, const ByteList& input, const ByteList& output);
+  [[nodiscard]] Slices average_teams(const Reduction& reduction, const Slices& slices) const;
+  /// Halves the number of slices.
+  Task combine_neighbours(DType dtype, Slices& slices);
+
+  Backend* inner_;
+  std::size_t member_;
+  tiered::Hosts teams_;
+};
+
+}  // namespace roundel::adasum

@@ -1,0 +1,263 @@
+"""join(): ranks with less data stand in for the others, and catch up with them afterwards."""
+
+import functools
+import gc
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
+
+import roundel.torch as hvd
+from support.ranks import Job, on
+from support.training import (
+    Distributed,
+    assert_same_on_all_ranks,
+    backward,
+    batch,
+    compare,
+    loss_of,
+    make_model,
+    make_scaler,
+    run_steps,
+    sgd,
+    tokens,
+)
+
+THREE = Job((2, 1), "ROUNDEL_BUCKET_SIZE=64")
+JOBS = Job(2), THREE
+OPS = hvd.Average, hvd.Sum
+UNEVEN = (2, 5, 3), (4, 1, 6), (0, 3, 2)  # batches by rank
+
+
+def raises(message):
+    return pytest.raises(hvd.HorovodInternalError, match=message)
+
+
+def uneven_loss(world, counts, index, of_rank):
+    return world.loss(lambda rank: of_rank(rank) if index < counts[rank] else None)
+
+
+@on(*JOBS)
+def test_every_collective_goes_on_without_the_first_rank():
+    rank, size = hvd.rank(), hvd.size()
+    ones = torch.ones(2 * size, 3)
+    for _ in range(2):
+        if rank != 0:
+            assert hvd.allreduce(ones).eq((size - 1) / size).all()
+            assert hvd.allreduce(ones, op=hvd.Min).eq(0).all()
+            assert hvd.allreduce(ones, op=hvd.Adasum).eq(1).all()
+            image = torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
+            totals = hvd.grouped_allreduce([image, ones.long()], op=hvd.Sum)
+            torch.testing.assert_close(totals[0], hvd.allgather(image[None]).sum(0))
+            assert totals[1].eq(size - 1).all()
+            assert hvd.allgather(torch.tensor([rank] * rank)).tolist() == [1, 2, 2][: 2 * size - 3]
+            assert hvd.broadcast(torch.tensor(rank), 1) == 1
+            assert hvd.reducescatter(ones, op=hvd.Sum).tolist() == [[size - 1] * 3] * 2
+            splits = [0] + [2] * (size - 1)
+            assert hvd.alltoall(ones, splits)[1].tolist() == splits
+            assert hvd.allgather_object(rank) == [None, *range(1, size)]
+            hvd.barrier()
+
+            weight = torch.ones(2 * size, requires_grad=True)
+            hvd.reducescatter(weight).sum().backward()
+            assert weight.grad.tolist() == [0, 0] + [1] * (2 * size - 2)
+        assert hvd.join() == size - 1 or size == 3
+        assert hvd.allreduce(ones, op=hvd.Sum).eq(size).all()
+
+
+@on(*JOBS)
+def test_what_needs_a_joined_rank_raises_and_the_job_goes_on():
+    if hvd.rank() != 0:
+        with raises("its root, rank 0, has called join"):
+            hvd.broadcast(torch.ones(1), 0)
+        with raises("must not have joined"):
+            hvd.broadcast_object(None, 0)
+        with raises("rank 0 has called join.*, so rows from rank.* would be lost"):
+            hvd.alltoall(torch.ones(hvd.size()))
+        with raises("it takes every rank"):
+            hvd.add_process_set([1])
+        assert hvd.allreduce(torch.ones(1), op=hvd.Sum) == hvd.size() - 1
+    hvd.join()
+
+
+@on(*JOBS)
+def test_it_returns_the_last_rank_and_serves_what_was_submitted_before():
+    for last in range(hvd.size()):
+        handle = hvd.allreduce_async(torch.ones(1), op=hvd.Sum) if hvd.rank() != last else None
+        if hvd.rank() == last:
+            hvd.allreduce(torch.ones(1), name="needs the others to have joined")
+            time.sleep(0.01)
+            handle = hvd.allreduce_async(torch.ones(1), op=hvd.Sum)
+        assert hvd.join(-1) == last
+        assert hvd.synchronize(handle) == hvd.size()
+
+
+@on(*JOBS)
+def test_uneven_batches_with_a_scheduler_that_counts_steps():
+    def train(world, op, epochs):
+        model = make_model()
+        optimizer = world.wrap(torch.optim.AdamW(model.parameters(), lr=0.05), op=op)
+        phases = lr_scheduler.LinearLR(optimizer), lr_scheduler.ExponentialLR(optimizer, 0.9)
+        schedule = lr_scheduler.SequentialLR(optimizer, phases, [3])
+        for counts in epochs:
+            for index in world.batches(counts):
+                optimizer.zero_grad()
+                loss = functools.partial(loss_of, model, step=index)
+                uneven_loss(world, counts, index, loss).backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+                optimizer.step()
+                schedule.step()
+            world.join()
+        assert_same_on_all_ranks(
+            value for param in model.parameters() for value in optimizer.state[param].values()
+        )
+        return model
+
+    for op, epochs in zip(OPS, (UNEVEN, UNEVEN[::-1]), strict=True):
+        compare(functools.partial(train, op=op, epochs=epochs))
+
+
+@on(*JOBS)
+def test_a_scaler_catches_up_too():
+    def train(world):
+        model, scaler = make_model().float(), make_scaler()
+        scaler.set_growth_interval(2)
+        optimizer = world.wrap(sgd(model))
+        for counts in UNEVEN:
+            for index in world.batches(counts):
+                optimizer.zero_grad()
+                loss = uneven_loss(world, counts, index, lambda r: model(batch(r, 0).float()).std())
+                scaler.scale(loss).backward()
+                scaler.step(optimizer)
+                scaler.update()
+            world.join()
+        return model
+
+    if make_scaler() is not None:
+        gc.collect()
+        compare(train)
+
+
+@on(*JOBS)
+def test_accumulation_loses_nothing_to_ranks_that_have_joined():
+    def train(world, op, passes_per_step, epochs):
+        model = make_model()
+        optimizer = world.wrap(sgd(model), op=op, backward_passes_per_step=passes_per_step)
+        for counts in epochs:
+            optimizer.zero_grad()
+            for index in world.batches(counts):
+                loss = functools.partial(loss_of, model, step=index)
+                uneven_loss(world, counts, index, loss).backward()
+                if index % 3 == 2:
+                    optimizer.step()
+                    optimizer.zero_grad(set_to_none=index == 2)
+            world.join()
+        return model
+
+    whole_windows = (3, 9, 6), (6, 3, 0), (0, 6, 3)
+    for op in OPS:
+        for passes_per_step, epochs in (
+            (3, whole_windows),
+            (1, whole_windows[::-1]),
+            (1, [(4, 9, 5), (6, 2, 1)]),
+        ):
+            compare(functools.partial(train, op=op, passes_per_step=passes_per_step, epochs=epochs))
+
+    model = make_model()
+    optimizer = hvd.DistributedOptimizer(sgd(model))
+    backward(Distributed(), model, 0)
+    if hvd.rank() != 0:
+        with raises("its share of that pass is lost"):
+            backward(Distributed(), model, 1)
+    hvd.join()
+    assert not optimizer.state
+
+
+@on(*JOBS)
+def test_gradients_that_are_reduced_twice_lose_nothing_either():
+    def train(world, op):
+        model = make_model()
+        optimizers = [world.wrap(sgd(part), op=op) for part in (model[:3], model[2:])]
+
+        def forward(inputs):
+            hidden = model[0](inputs)
+            for _ in range(2):
+                hidden = checkpoint(model[1:3], hidden, use_reentrant=True)
+            return model[3:](hidden)
+
+        for counts in UNEVEN:
+            for index in world.batches(counts):
+                model.zero_grad()
+                loss = functools.partial(loss_of, forward, step=index)
+                uneven_loss(world, counts, index, loss).backward()
+                for optimizer in optimizers:
+                    optimizer.step()
+            world.join()
+        return model
+
+    for op in OPS:
+        compare(functools.partial(train, op=op))
+
+
+@on(*JOBS)
+def test_sparse_embeddings():
+    def train(world, epochs):
+        torch.manual_seed(0)
+        table = nn.Embedding(20, 5, sparse=True).double()
+        model = nn.Sequential(table, make_model())
+        sparse_adam = torch.optim.SparseAdam(list(table.parameters()), lr=0.01)
+        optimizers = [world.wrap(one) for one in (sparse_adam, sgd(model[1]))]
+        for counts in epochs:
+            for index in world.batches(counts):
+                model.zero_grad()
+                loss = uneven_loss(
+                    world, counts, index, lambda r, i=index: model(tokens(r, i)).std()
+                )
+                loss.backward()
+                for optimizer in optimizers:
+                    optimizer.step()
+            world.join()
+        return model
+
+    for epochs in UNEVEN, UNEVEN[::-1]:
+        compare(functools.partial(train, epochs=epochs))
+
+
+@on(*JOBS)
+def test_a_rank_with_no_optimizer_or_two_that_cannot_be_told_apart():
+    gc.collect()
+    models = [make_model(1), make_model(2)]
+    if hvd.rank() != 0:
+        optimizers = [hvd.DistributedOptimizer(sgd(model)) for model in models]
+        run_steps(Distributed(), models[0], optimizers[0])
+        run_steps(Distributed(), models[1], optimizers[1], range(hvd.rank()))
+    hvd.join()
+    weights = hvd.allgather(models[1][0].weight.detach()[None])
+    assert torch.equal(weights[0], make_model(2)[0].weight)
+    assert torch.equal(weights[1], weights[-1])
+
+    if hvd.rank() == 0:
+        optimizers = [hvd.DistributedOptimizer(sgd(model)) for model in models]
+    with raises("rank 0 called join.* before it used 2 optimizers"):
+        hvd.join()
+    del optimizers
+    compare(lambda world: run_steps(world, model := make_model(), world.wrap(sgd(model))))
+
+
+@on(THREE)
+def test_it_serves_the_process_sets_within_its_own():
+    gc.collect()
+    pair = hvd.add_process_set([0, 2])
+    for process_set in pair, hvd.global_process_set:
+        model = make_model()
+        optimizer = hvd.DistributedOptimizer(sgd(model), process_set=pair)
+        if pair.included():
+            run_steps(Distributed(), model, optimizer, range(3 - hvd.rank()))
+        if process_set.included():
+            assert hvd.join(process_set=process_set) == 0 or process_set is not pair
+        if pair.included():
+            hvd.check_replicas(model, process_set=pair)
+    hvd.remove_process_set(pair)
