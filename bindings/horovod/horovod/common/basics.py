@@ -1,0 +1,1 @@
+from roundel._basics import *  # noqa: F403

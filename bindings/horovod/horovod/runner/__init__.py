@@ -1,0 +1,3 @@
+from roundel._horovod.launch import run
+
+__all__ = ["run"]

@@ -1,0 +1,1 @@
+from roundel.torch import *  # noqa: F403

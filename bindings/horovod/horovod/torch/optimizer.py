@@ -1,0 +1,3 @@
+from roundel.torch import DistributedOptimizer
+
+__all__ = ["DistributedOptimizer"]
