@@ -183,6 +183,37 @@ def test_only_steps_that_compare_the_weights_read_a_value_back_from_the_device()
     assert read_backs == ([1, 2, 4, 8] if hvd.rank() else [])
 
 
+@on(NCCL)
+@on_gpu()
+def test_compressed_gradients_travel_as_half_types_and_do_not_overflow():
+    weight = torch.zeros(3, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=1)
+    hvd.DistributedOptimizer(optimizer, compression=hvd.Compression.fp16)
+    (weight.sum() * 40000).backward()
+    assert torch.allclose(weight.grad, torch.tensor(40000.0), rtol=1e-3)
+
+    # Two of these are lost one at a time, which shows that the additions are NCCL's, in bfloat16.
+    terms = torch.where(torch.arange(3) == hvd.rank(), 256.0, 1.0)
+    assert hvd.allreduce(terms.bfloat16(), op=hvd.Sum).eq(258).all()
+    assert hvd.allreduce(terms, compression=hvd.Compression.bf16, op=hvd.Sum).eq(256).any()
+
+
+@on(NCCL)
+@on_gpu()
+def test_uneven_batches():
+    def train(world):
+        model, counts = make_model(), (1, 3, 2)
+        optimizer = world.wrap(torch.optim.Adam(model.parameters()))
+        for step in world.batches(counts):
+            optimizer.zero_grad()
+            world.loss(lambda r, s=step: loss_of(model, r, s) if s < counts[r] else None).backward()
+            optimizer.step()
+        world.join()
+        return model
+
+    compare(train)
+
+
 def check_gradient_made_late_on_another_stream(rest_is_on_gpu):
     early, late, last, rest = params = [torch.zeros(13, requires_grad=True) for _ in range(4)]
     last.is_cuda = rest.is_cuda = late.is_cuda = rest_is_on_gpu

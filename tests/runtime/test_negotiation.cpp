@@ -23,6 +23,13 @@ class Assembly {
     members_[rank].add(std::make_shared<Proposal>(
         Proposal{Kind::kAllreduce, std::move(key), std::string(1, '\0') + signature}));
   }
+  void join(std::size_t rank) {
+    members_[rank].add(std::make_shared<Proposal>(Proposal{Kind::kJoin, {}, {}}));
+  }
+  [[nodiscard]] int last_to_join() const { return members_[0].last_to_join(); }
+  [[nodiscard]] bool has_pending() const {
+    return std::any_of(members_.begin(), members_.end(), std::mem_fn(&Negotiator::has_pending));
+  }
   void add_everywhere(const std::string& key, const std::string& signature = "same") {
     for (std::size_t rank = 0; rank < members_.size(); ++rank) add(rank, key, signature);
   }
@@ -172,6 +179,78 @@ TEST_CASE("in any order and with any cache, an operation is ready exactly when a
         ++uses[key];
       }
     }
+  }
+}
+
+TEST_CASE("with joins at any moment, an operation is ready once each rank has it or has joined") {
+  for (const std::size_t capacity : {0U, 3U, 64U}) {
+    constexpr std::size_t kRanks = 4;
+    using Ranks = std::set<std::size_t>;
+    std::mt19937 random(static_cast<unsigned>(capacity));
+    Assembly assembly(kRanks, capacity);
+    std::map<std::string, Ranks> holders;
+    std::array<int, kRanks> unnamed{};
+    Ranks joined;
+    for (int step = 0; step < 3000; ++step) {
+      Ranks joining;
+      for (int moves = 0; moves < 3; ++moves) {
+        const std::size_t rank = random() % kRanks;
+        const std::size_t move = random() % 24;
+        if (joined.contains(rank)) continue;
+        if (move == 0) {
+          assembly.join(rank);
+          joined.insert(rank);
+          joining.insert(rank);
+        } else if (move < 8) {
+          assembly.add(rank, "");
+          holders["unnamed allreduce #" + std::to_string(++unnamed[rank])].insert(rank);
+        } else if (holders[std::to_string(move % 5)].insert(rank).second) {
+          assembly.add(rank, std::to_string(move % 5));
+        }
+      }
+      std::set<std::string> complete;
+      std::erase_if(holders, [&](auto entry) {
+        entry.second.insert(joined.begin(), joined.end());
+        return entry.second.size() == kRanks && complete.insert(entry.first).second;
+      });
+      const Titles ready = assembly.settle();
+      if (joined.size() == kRanks) {
+        REQUIRE(ready.back() == "join");
+        REQUIRE(assembly.last_to_join() == *joining.rbegin());
+        REQUIRE(!assembly.has_pending());
+        complete.insert("join");
+        joined = {};
+        unnamed = {};
+      }
+      REQUIRE(std::multiset(ready.begin(), ready.end()) ==
+              std::multiset(complete.begin(), complete.end()));
+    }
+  }
+}
+
+TEST_CASE("a join waits behind more operations than a ballot holds") {
+  Assembly assembly(2, 16);
+  for (int index = 0; index < 3000; ++index) assembly.add(0, "");
+  assembly.join(0);
+  assembly.join(1);
+  const Titles ready = assembly.settle();
+  CHECK(ready.size() == 3001);
+  CHECK(ready.back() == "join");
+}
+
+TEST_CASE("a set of ranks without another") {
+  std::mt19937 random(0);
+  for (int trial = 0; trial < 200; ++trial) {
+    std::array<RankSet, 3> sets;  // two, and their difference
+    for (int rank = 0; rank < 12; ++rank) {
+      const bool in_first = random() % 3 != 0;
+      const bool in_second = random() % 2 != 0;
+      if (in_first) sets[0].merge(RankSet(rank));
+      if (in_second) sets[1].merge(RankSet(rank));
+      if (in_first && !in_second) sets[2].merge(RankSet(rank));
+      REQUIRE(sets[0].contains(rank) == in_first);
+    }
+    REQUIRE(sets[0].without(sets[1]).describe() == sets[2].describe());
   }
 }
 

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -131,10 +132,18 @@ def test_it_builds_with_cuda_12_for_the_v100(tmp_path):
 
 
 @pytest.mark.full
-def test_the_pytorch_tests_pass_on_the_oldest_supported_release(tmp_path):
-    prefix = tmp_path / "env"
-    launch.create_conda_environment(prefix, "python=3.11", "pytorch=2.1.*=cpu*", "numpy<2", "pip")
+def test_the_same_wheel_passes_the_pytorch_tests_on_the_oldest_supported_release(tmp_path):
+    sources = launch.ROOT, launch.ROOT / "bindings/horovod"
+    options = "--no-deps", "--no-build-isolation", f"-Cbuild-dir={launch.ROOT}/build/wheel"
+    launch.succeed([sys.executable, "-m", "pip", "wheel", *options, *sources], cwd=tmp_path)
+    prefix, version = tmp_path / "env", "python={}.{}".format(*sys.version_info)
+    launch.create_conda_environment(prefix, version, "pytorch=2.1.*=cpu*", "numpy<2", "pip")
     python = prefix / "bin/python"
-    launch.succeed([python, "-m", "pip", "install", launch.ROOT, "pytest"], timeout=1200)
-    tests = "tests/bindings/test_torch.py", "tests/bindings/test_optimizer.py"
-    launch.succeed([python, "-m", "pytest", "-q", *tests], timeout=1200, cwd=launch.ROOT)
+    launch.succeed([python, "-m", "pip", "install", *tmp_path.glob("*.whl"), "pytest", "mpi4py"])
+    module = Path(roundel._core.__file__)
+    assert next(prefix.rglob(module.name)).read_bytes() == module.read_bytes()
+
+    names = "join", "optimizer", "stock_loops", "sync_batch_norm", "torch"
+    tests = [f"tests/bindings/test_{name}.py" for name in names]
+    command = python, "-m", "pytest", "-q", "-m", "not full", *tests, "tests/bindings/horovod"
+    launch.succeed(command, timeout=1800, cwd=launch.ROOT)
