@@ -13,7 +13,9 @@ PROGRAM = Path(__file__).with_name("program.py")
 NOT_YET = {"start_timeline", "stop_timeline"}
 
 
-@pytest.fixture(scope="module", params=[2, 3, pytest.param(4, marks=pytest.mark.full)])
+@pytest.fixture(
+    scope="module", params=[2, *(pytest.param(n, marks=pytest.mark.full) for n in (3, 4))]
+)
 def observations(request):
     """Horovod's and Roundel's, by rank."""
     ranks, real = request.param, launch.real_horovod() / "bin"
