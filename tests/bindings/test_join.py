@@ -4,7 +4,6 @@ import functools
 import gc
 import time
 
-import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
@@ -21,6 +20,7 @@ from support.training import (
     loss_of,
     make_model,
     make_scaler,
+    raises,
     run_steps,
     sgd,
     tokens,
@@ -30,10 +30,6 @@ THREE = Job((2, 1), "ROUNDEL_BUCKET_SIZE=64")
 JOBS = Job(2), THREE
 OPS = hvd.Average, hvd.Sum
 UNEVEN = (2, 5, 3), (4, 1, 6), (0, 3, 2)  # batches by rank
-
-
-def raises(message):
-    return pytest.raises(hvd.HorovodInternalError, match=message)
 
 
 def uneven_loss(world, counts, index, of_rank):

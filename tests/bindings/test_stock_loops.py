@@ -28,6 +28,7 @@ from support.training import (
     loss_of,
     make_model,
     make_scaler,
+    raises,
     run_steps,
     sgd,
     tokens,
@@ -39,10 +40,6 @@ OPS = hvd.Average, hvd.Sum
 
 def clip(model):
     nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-
-
-def raises(message):
-    return pytest.raises(hvd.HorovodInternalError, match=message)
 
 
 @contextlib.contextmanager
@@ -245,6 +242,25 @@ def test_an_epoch_that_ends_part_way_through_an_accumulation():
     ):
         with raises("part-way through an accumulation"):
             train(Distributed(), **options)
+
+
+@on(*JOBS)
+def test_changes_between_the_passes_of_an_accumulation():
+    def train(world, between):
+        model = make_model()
+        optimizer = world.wrap(sgd(model), backward_passes_per_step=2)
+        backward(world, model, 99)
+        optimizer.zero_grad(set_to_none=False)
+        backward(world, model, 0)
+        between(model)
+        backward(world, model, 1)
+        clip(model)
+        optimizer.step()
+        return model
+
+    compare(functools.partial(train, between=lambda m: [p.grad.mul_(0.3) for p in m.parameters()]))
+    with raises("part-way through an accumulation"):
+        train(Distributed(), clip)
 
 
 @on(*JOBS)

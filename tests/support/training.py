@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 
+import pytest
 import torch
 from torch import nn
 
@@ -67,6 +68,10 @@ def assert_same_on_all_ranks(tensors):
     for tensor in tensors:
         bits = tensor.detach().contiguous().view(1, -1).view(torch.uint8)
         assert (hvd.allgather(bits) == bits).all(), "the ranks' weights differ"
+
+
+def raises(message):
+    return pytest.raises(hvd.HorovodInternalError, match=message)
 
 
 @contextlib.contextmanager

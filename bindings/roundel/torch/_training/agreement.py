@@ -55,10 +55,8 @@ def check_reduced_gradients(plan: Plan) -> None:
         )
 
 
-def growth_of_unreduced(snapshot: MeasuredSnapshot | None, plan: Plan) -> float:
+def growth_of_unreduced(snapshot: MeasuredSnapshot, plan: Plan) -> float:
     """By how much the program has scaled gradients that it may have taken for final."""
-    if snapshot is None:
-        return 1.0
     growth = snapshot.growth()
     # Clipping that leaves every term alone would leave their mean alone too, but not their sum.
     if plan.options.op == Sum and growth != 0 and snapshot.change() is Change.IN_PLACE:
@@ -69,13 +67,15 @@ def growth_of_unreduced(snapshot: MeasuredSnapshot | None, plan: Plan) -> float:
 def check_unreduced_gradients(growth: float, plan: Plan) -> None:
     """A factor that all share can come before the reduction. Anything else cannot."""
     growths = dict.fromkeys(plan.ranks, 1.0) | _gather(growth, plan)
-    if math.inf in growths.values() or _disagreement(growths, _closeness(plan), ""):
+    if not all(map(math.isfinite, growths.values())) or _disagreement(
+        growths, _closeness(plan), ""
+    ):
         raise CollectiveError(
             "the gradients were clipped or changed part-way through an accumulation, when each "
             "rank had only its own, so the step would not be that of one process. Call "
             "optimizer.synchronize() before changing them and step() in "
-            "optimizer.skip_synchronize(), or run the last backward() outside no_sync() and with "
-            "backward_passes_per_step at 1."
+            "optimizer.skip_synchronize(), or accumulate with neither no_sync() nor "
+            "backward_passes_per_step."
         )
 
 

@@ -43,6 +43,7 @@ class Reducer:
         self._has_announced = False
         self._has_stepped = False
         self._unreduced: MeasuredSnapshot | None = None  # from the last pass, if it ran no round
+        self._growth = 1.0  # by which the program has scaled unreduced gradients between passes
         # Of the last round since the last step: what it left in .grad, and the pass that ran it.
         self._reduced: Snapshot | None = None
         self._reduced_in: int | None = None
@@ -62,7 +63,7 @@ class Reducer:
     def after_accumulation(self, param: torch.Tensor) -> None:
         if current_task() not in self.tasks:
             with self._hook_lock:
-                self._enter_pass()
+                self._enter_pass(param)
         if self._carry.is_active:
             self._carry.after_accumulation(param)
         if self._overlap is not None:
@@ -103,7 +104,7 @@ class Reducer:
     def synchronize(self) -> None:
         """Unless the gradients are final, run a round as the end of a backward pass would."""
         self._settle()
-        self._unreduced = None
+        self._unreduced, self._growth = None, 1.0
         change = Change.REPLACED if self._reduced is None else self._reduced.change()
         if change is not Change.NONE:
             self._open_round().send_after_backward()
@@ -114,7 +115,9 @@ class Reducer:
         self._settle()
         parameters, unreduced, self._unreduced = self.parameters, self._unreduced, None
         plan, rates = parameters.plan(), agreement.rates_of(parameters.optimizer())
-        growth = 1.0 if unreduced is None else agreement.growth_of_unreduced(unreduced, plan)
+        growth, self._growth = self._growth, 1.0
+        if unreduced is not None:
+            growth *= agreement.growth_of_unreduced(unreduced, plan)
         # Clipping over several optimizers spreads one uneven round to all the others' gradients.
         leads = self._reduced_in is not None and self._reduced_in == Reducer._uneven_task
         while True:
@@ -187,11 +190,11 @@ class Reducer:
             self._round.send_after_backward()
             self._finish_after_backward()
 
-    def _enter_pass(self) -> None:
+    def _enter_pass(self, first: torch.Tensor) -> None:
         if self._gave_way is not None:
             give_way.check_untouched(self._gave_way)
-        if self._unreduced is not None and not self.tasks and not self._unreduced.has_survivors():
-            self._passes = 0  # the program has dropped an accumulation, and starts another
+        if self._unreduced is not None and not self.tasks:
+            self._resume_accumulation(self._unreduced, first)
         if (
             self._reduced is not None
             and not self._carry.is_active
@@ -204,6 +207,18 @@ class Reducer:
             # A lone bucket cannot leave before the end, so there is nothing to keep track of.
             self._overlap = Overlap(plan, self._pass_reduces()) if len(plan.buckets) > 1 else None
         report_end_to(self)
+
+    def _resume_accumulation(self, unreduced: MeasuredSnapshot, first: torch.Tensor) -> None:
+        """Note what the program has done since the last pass. This one has changed only `first`."""
+        is_dropped = not unreduced.has_survivors()
+        unreduced.forget(first)
+        if not is_dropped and unreduced.change() is Change.IN_PLACE:
+            growth = agreement.growth_of_unreduced(unreduced, self.parameters.plan())
+            self._growth *= growth
+            is_dropped = growth == 0
+        if is_dropped:
+            self.restart_count()
+            self._growth = 1.0
 
     @never_compiled
     def _finish_after_backward(self) -> None:

@@ -50,12 +50,16 @@ class MeasuredSnapshot(Snapshot):
 
     def __init__(self, params: list[torch.Tensor]) -> None:
         super().__init__(params)
-        self._params = params
         self._norms = _norms_of(params)
+
+    def forget(self, param: torch.Tensor) -> None:
+        """For a gradient that autograd has changed, and not the program."""
+        self._marks = [mark for mark in self._marks if mark[0] is not param]
+        self._norms.pop(param, None)
 
     def growth(self) -> float:
         """The gradients' norm over what it was, or 1 if that cannot be told."""
-        before, now = _total_of(self._norms), norm_of(self._params)
+        before, now = _total_of(self._norms), norm_of(list(self._norms))
         can_tell = before != 0 and math.isfinite(before + now)
         return now / before if can_tell and self.change() is not Change.REPLACED else 1.0
 
@@ -65,15 +69,16 @@ def norm_of(params: list[torch.Tensor]) -> float:
     return _total_of(_norms_of(params))
 
 
-def _norms_of(params: list[torch.Tensor]) -> list[torch.Tensor]:
+def _norms_of(params: list[torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
     with torch.no_grad():
-        values = [
-            gradient.coalesce()._values() if gradient.is_sparse else gradient
+        values = {
+            param: gradient.coalesce()._values() if gradient.is_sparse else gradient
             for param in params
             if (gradient := param.grad) is not None
-        ]
-        return list(torch._foreach_norm(values)) if values else []
+        }
+        norms = torch._foreach_norm(list(values.values())) if values else ()
+    return dict(zip(values, norms, strict=True))
 
 
-def _total_of(norms: list[torch.Tensor]) -> float:
-    return math.hypot(*map(float, norms))
+def _total_of(norms: dict[torch.Tensor, torch.Tensor]) -> float:
+    return math.hypot(*map(float, norms.values()))
