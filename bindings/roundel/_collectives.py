@@ -18,7 +18,7 @@ def _resolve_op(average: bool | None, op: int | None) -> int:
     if average is None:
         return Average if op is None else op
     if not isinstance(average, bool):
-        raise TypeError(f"the second argument is average, not op; write op={average!r}")
+        raise TypeError(f"average must be True or False, not {average!r}; pass an op as op=")
     if op is not None:
         raise ValueError("pass either op or average, not both")
     warnings.warn("average is deprecated; pass op=Average or op=Sum", DeprecationWarning, 3)

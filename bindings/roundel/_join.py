@@ -12,15 +12,17 @@ def join(device: int = -1, process_set: ProcessSet = global_process_set) -> int:
     return join_within(process_set)[0][1]
 
 
-def join_within(process_set: ProcessSet) -> list[tuple[ProcessSet, int]]:
-    """Join the set, and then by id this rank's other sets that lie within it.
-
-    Returns each with the rank that was last in it.
-    """
+def sets_within(process_set: ProcessSet) -> list[ProcessSet]:
+    """The set, and then by id this rank's other sets that lie within it."""
     members, rank = set(members_of(process_set)), _core.placement().rank
-    sets = [process_set] + [
+    return [process_set] + [
         one for one in registered() if rank in members_of(one) and set(members_of(one)) < members
     ]
+
+
+def join_within(process_set: ProcessSet) -> list[tuple[ProcessSet, int]]:
+    """Join them all, and return each with the rank that was last in it."""
+    sets = sets_within(process_set)
     pendings = [_core.join(id_of(one)) for one in sets]
     for pending in pendings:
         pending.wait()

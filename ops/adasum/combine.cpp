@@ -33,8 +33,8 @@ double coefficient(double dot, double squared_norm) {
 
 Products products_of(const Pair& pair) {
   return with_vectors(pair, [](auto a, auto b) {
-    const auto wide_a = a.template cast<double>();
-    const auto wide_b = b.template cast<double>();
+    const auto& wide_a = a.template cast<double>();
+    const auto& wide_b = b.template cast<double>();
     return Products{wide_a.squaredNorm(), wide_a.dot(wide_b), wide_b.squaredNorm()};
   });
 }

@@ -2,6 +2,8 @@
 
 import functools
 import gc
+import itertools
+import sys
 import time
 
 import torch
@@ -14,7 +16,6 @@ from support.ranks import Job, on
 from support.training import (
     Distributed,
     assert_same_on_all_ranks,
-    backward,
     batch,
     compare,
     loss_of,
@@ -162,14 +163,59 @@ def test_accumulation_loses_nothing_to_ranks_that_have_joined():
         ):
             compare(functools.partial(train, op=op, passes_per_step=passes_per_step, epochs=epochs))
 
-    model = make_model()
-    optimizer = hvd.DistributedOptimizer(sgd(model))
-    backward(Distributed(), model, 0)
-    if hvd.rank() != 0:
-        with raises("its share of that pass is lost"):
-            backward(Distributed(), model, 1)
-    hvd.join()
-    assert not optimizer.state
+
+@on(*JOBS)
+def test_an_accumulation_that_goes_on_after_join():
+    def train(world, op, passes_per_step, logs):
+        model = make_model()
+        optimizer = world.wrap(sgd(model), op=op, backward_passes_per_step=passes_per_step)
+        for counts in (1, 4, 2), (5, 2, 0):
+            optimizer.zero_grad()
+            for index in world.batches(counts):
+                if logs and isinstance(world, Distributed):
+                    hvd.allreduce(torch.ones(1))
+                loss = functools.partial(loss_of, model, step=index)
+                uneven_loss(world, counts, index, loss).backward()
+                if index == 2:
+                    optimizer.step()
+                    optimizer.zero_grad()
+            world.join()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+        return model
+
+    for op, passes_per_step, logs in itertools.product(OPS, (1, 3), (False, True)):
+        compare(functools.partial(train, op=op, passes_per_step=passes_per_step, logs=logs))
+
+
+@on(*JOBS)
+def test_a_new_optimizer_with_a_scheduler_that_holds_another_and_a_file():
+    class WarmUp(lr_scheduler.LRScheduler):
+        def __init__(self, optimizer):
+            self.log, self.then = sys.stdout, lr_scheduler.ExponentialLR(optimizer, 0.5)
+            super().__init__(optimizer)
+
+        def get_lr(self):
+            if self.last_epoch > 1:
+                self.then.step()
+            return [group["lr"] for group in self.optimizer.param_groups]
+
+    def train(world):
+        model = make_model()
+        old = world.wrap(sgd(model))
+        run_steps(world, model, old)
+        optimizer = world.wrap(sgd(model))
+        schedule = WarmUp(optimizer)
+        for counts in UNEVEN[::-1]:
+            for index in world.batches(counts):
+                optimizer.zero_grad()
+                uneven_loss(world, counts, index, lambda rank: loss_of(model, rank, 0)).backward()
+                optimizer.step()
+                schedule.step()
+            world.join()
+        return model
+
+    compare(train)
 
 
 @on(*JOBS)

@@ -264,6 +264,94 @@ def test_changes_between_the_passes_of_an_accumulation():
 
 
 @on(*JOBS)
+def test_clipping_and_a_scaler_after_different_numbers_of_passes():
+    def train(world, op):
+        model, scaler = make_model().float(), make_scaler()
+        optimizer = world.wrap(sgd(model), op=op)
+
+        def loss(rank, step, index):
+            has_batch = index <= (rank + step) % hvd.size()
+            return model(batch(rank, index).float()).square().mean() if has_batch else None
+
+        for step in range(3):
+            optimizer.zero_grad()
+            for index in range(hvd.size()):
+                own = world.loss(functools.partial(loss, step=step, index=index))
+                if own is not None:
+                    (scaler.scale(own) if scaler else own).backward()
+            if scaler:
+                scaler.unscale_(optimizer)
+            clip(model)
+            scaler.step(optimizer) if scaler else optimizer.step()
+            if scaler:
+                scaler.update()
+        return model
+
+    for op in OPS:
+        compare(functools.partial(train, op=op))
+
+
+@on(*JOBS)
+def test_an_overflow_on_one_rank_part_way_through_an_accumulation_raises():
+    for is_fused in (True, False) if make_scaler() else ():
+        model, scaler = make_model().float(), make_scaler()
+        optimizer = torch.optim.AdamW(model.parameters(), fused=is_fused)
+        hvd.DistributedOptimizer(optimizer, backward_passes_per_step=2, root_rank=0)
+        blow_up = 1 if hvd.rank() else float("inf")
+        scaler.scale(model(batch(0, 0).float()).sum() * blow_up).backward()
+        with raises("GradScaler") if is_fused or hvd.rank() else contextlib.nullcontext():
+            scaler.step(optimizer)
+        hvd.barrier()  # where the rank that skipped its step goes next
+        assert all(param.isfinite().all() for param in model.parameters())
+    hvd.shutdown()  # a round is still in flight
+    hvd.init()
+
+
+@on(*JOBS)
+def test_a_layer_frozen_part_way_and_each_ranks_own_divisor():
+    def train(world, op):
+        model = make_model()
+        optimizer = world.wrap(sgd(model), op=op, backward_passes_per_step=3)
+        is_alone = isinstance(world, Alone)
+        for step in range(2):
+            world.loss(
+                lambda r, s=step: loss_of(model, r, s) / (r + 2 if is_alone else 1)
+            ).backward()
+            model[0].requires_grad_(False)
+        for param in () if is_alone else model.parameters():
+            param.grad = param.grad / (hvd.rank() + 2)
+        optimizer.step()
+        return model
+
+    for op in OPS:
+        compare(functools.partial(train, op=op))
+
+
+@on(*JOBS)
+def test_a_closure_with_no_loss_on_one_rank_and_groups_in_any_order():
+    def train(world):
+        model = make_model()
+        params = list(model.parameters())[:: 1 if hvd.rank() == 0 else -1]
+        optimizer = torch.optim.Adam(params)
+        run_steps(Alone(), model, optimizer)
+        world.wrap(optimizer, model.named_parameters(), root_rank=0)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = world.loss(lambda rank: loss_of(model, rank, 0) if rank else None)
+            if loss is not None:
+                loss.backward()
+            return loss
+
+        losses.append(optimizer.step(closure))
+        return model
+
+    losses = []
+    compare(train)
+    torch.testing.assert_close(*losses)
+
+
+@on(*JOBS)
 def test_the_count_of_passes_can_change_and_starts_again_after_a_load():
     def train(world):
         model = make_model()
@@ -580,7 +668,7 @@ def test_whatever_else_makes_the_weights_drift_raises():
 
 
 @on(*JOBS)
-def test_a_difference_of_rounding_is_mended_without_a_word():
+def test_a_difference_of_rounding_is_mended_with_a_warning():
     def train(world):
         model = make_model()
         optimizer = world.wrap(sgd(model))
@@ -588,7 +676,14 @@ def test_a_difference_of_rounding_is_mended_without_a_word():
         model[2].weight.data *= 1 + 1e-15 * hvd.rank()
         return run_steps(world, model, optimizer, range(2))
 
-    compare(train)
+    compare(train, lambda: pytest.warns(RuntimeWarning, match="after step 4.*all take rank 0's"))
+
+    weight = nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1))
+    optimizer.step()
+    weight.data[0] += hvd.rank() / 128
+    with raises("drifted apart"):
+        optimizer.step()
 
 
 @on(*JOBS)

@@ -57,15 +57,24 @@ def broadcast_optimizer_state(
 
     No step is taken, and any rank may be without state. `model` is accepted and not needed.
     """
-    set_id = id_of(process_set)
-    groups = optimizer.param_groups
-    params = [param for group in groups for param in group["params"]]
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    broadcast_state_of(optimizer, params, root_rank, process_set)
+
+
+def broadcast_state_of(
+    optimizer: torch.optim.Optimizer,
+    params: list[torch.Tensor],
+    root_rank: int,
+    process_set: ProcessSet,
+) -> None:
+    """`params` are the optimizer's, in an order that all members share."""
+    set_id, groups = id_of(process_set), optimizer.param_groups
+    group_of = {param: number for number, group in enumerate(groups) for param in group["params"]}
     # The labels make ranks whose optimizers differ fail together, before anything has changed.
     nothing = torch.empty(0, device="cpu")
     outline = [
-        (f"group {number}, parameter {index}, shape {list(param.shape)}", nothing)
-        for number, group in enumerate(groups)
-        for index, param in enumerate(group["params"])
+        (f"group {group_of[param]}, parameter {index}, shape {list(param.shape)}", nothing)
+        for index, param in enumerate(params)
     ]
     broadcast_named(outline, root_rank, "broadcast_optimizer_state.outline", set_id)
 
@@ -88,6 +97,27 @@ def broadcast_optimizer_state(
     optimizer.state.clear()
     for place, key, value in state:
         optimizer.state[key if place is None else params[place]] = value
+
+
+def broadcast_gradients(
+    params: list[torch.Tensor], root_rank: int, name: str, process_set: ProcessSet
+) -> None:
+    """Make every member's gradients those of the root, which may have clipped or dropped some."""
+    # The dense ones go in place, and are only marked here.
+    outline = [
+        gradient if (gradient := param.grad) is None or gradient.is_sparse else "dense"
+        for param in params
+    ]
+    outline = broadcast_structure(outline, root_rank, name, process_set)
+    dense = []
+    for param, entry in zip(params, outline, strict=True):
+        if not isinstance(entry, str):
+            param.grad = entry
+            continue
+        if param.grad is None or param.grad.is_sparse:
+            param.grad = torch.empty_like(param)
+        dense.append(("", param.grad))
+    broadcast_named(dense, root_rank, name, id_of(process_set))
 
 
 def broadcast_named(tensors: NamedTensors, root_rank: int, name: str, set_id: int) -> None:

@@ -12,8 +12,11 @@ import torch
 from roundel._basics import Sum
 from roundel._core import CollectiveError
 from roundel._objects import allgather_object
+from roundel.torch._training.give_way import SCALER_FIX
 from roundel.torch._training.plan import Plan
 from roundel.torch._training.snapshots import Change, MeasuredSnapshot, norm_of
+
+_MOST_COUNTED = 256  # beyond that, too many numbers are nearly whole
 
 
 def rates_of(optimizer: torch.optim.Optimizer) -> tuple[float, ...]:
@@ -56,12 +59,26 @@ def check_reduced_gradients(plan: Plan) -> None:
 
 
 def growth_of_unreduced(snapshot: MeasuredSnapshot, plan: Plan) -> float:
-    """By how much the program has scaled gradients that it may have taken for final."""
+    """By how much the program has scaled gradients that it may have taken for final.
+
+    A division by a count or by a loss scale is no clipping, and is right on each rank by itself.
+    """
     growth = snapshot.growth()
+    if growth == 0:
+        return growth
+    count, power_of_two = round(1 / growth), 2.0 ** round(math.log2(growth))
+    plain = [1 / count] * (1 < count <= _MOST_COUNTED) + [power_of_two] * (power_of_two != 1)
+    if any(math.isclose(growth, factor, rel_tol=1e-5) for factor in plain):
+        return 1.0
     # Clipping that leaves every term alone would leave their mean alone too, but not their sum.
-    if plan.options.op == Sum and growth != 0 and snapshot.change() is Change.IN_PLACE:
-        return math.inf
-    return growth
+    return math.inf if plan.options.op == Sum and snapshot.change() is not Change.NONE else growth
+
+
+def check_overflow(optimizer: torch.optim.Optimizer, plan: Plan) -> None:
+    """A fused optimizer gets a GradScaler's verdict, here on gradients that were not yet final."""
+    verdict = vars(optimizer).get("found_inf")
+    if verdict is not None and len(set(_gather(bool(verdict), plan).values())) > 1:
+        raise CollectiveError(f"a GradScaler found an overflow on some ranks only. {SCALER_FIX}.")
 
 
 def check_unreduced_gradients(growth: float, plan: Plan) -> None:

@@ -2,18 +2,20 @@
 
 A program may call backward again, or step again, without clearing gradients. Every member then
 starts from the same total. An average leaves that as it is, except for the share of members that
-have joined and send zeros, which is put back afterwards. A sum would multiply it, so all members
-but the first take it out before they send, and put it back if the first has joined.
+send zeros, which is put back afterwards: those that have joined, and those that wait in step() and
+may have clipped theirs. A sum would multiply it, so all members but the first take it out before
+they send, and put it back if the first has sent zeros.
 """
 
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from roundel._basics import Average, Sum
-from roundel._process_sets import ProcessSet, members_of, place_in
+from roundel._process_sets import ProcessSet, place_in
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Carry:
 
     def __init__(self, op: int, process_set: ProcessSet) -> None:
         self._op = op
-        self._ranks = members_of(process_set)
+        self.can_yield = op in (Average, Sum)
         self._takes_out = op == Sum and place_in(process_set) != 0
         self.is_active = self._takes_out
 
@@ -78,11 +80,11 @@ class Carry:
                 with torch.no_grad():
                     gradient.zero_()
 
-    def lost_share(self, absent: list[int]) -> float:
-        """How much of an earlier total is missing from a reduction without these members."""
+    def lost_share(self, sent_zeros: Sequence[int]) -> float:
+        """How much of an earlier total a reduction lacks, given a flag for each member."""
         if self._op == Sum:
-            return float(self._ranks[0] in absent)
-        return len(absent) / len(self._ranks) if self._op == Average else 0.0
+            return sent_zeros[0]
+        return sum(sent_zeros) / len(sent_zeros) if self._op == Average else 0.0
 
     def after_round(self, params: list[torch.Tensor], lost_share: float) -> None:
         for param in params:

@@ -11,10 +11,14 @@ from roundel.torch._training.snapshots import Change, Snapshot
 
 _CAUSE = (
     "backward() could not wait for the reduced gradients, because another rank is waiting for this "
-    "one elsewhere: it skipped backward() and called a collective, or makes its calls in another "
-    "order"
+    "one elsewhere: it skipped backward() and called a collective, ran fewer passes, or makes its "
+    "calls in another order"
 )
 _FIX = "Run backward() on every rank, before any collective that follows it"
+SCALER_FIX = (
+    "With a GradScaler, run the same number of passes on every rank, and call "
+    "optimizer.synchronize() before the scaler's step() where an accumulation may be incomplete"
+)
 
 
 def announce() -> None:
@@ -37,9 +41,8 @@ def refuse_scaler_out_of_step() -> None:
     if _scaler_in_use():
         raise CollectiveError(
             "this rank called step() before its accumulation was complete, while another went on "
-            "with backward(): its GradScaler has probably skipped the step for an overflow that "
-            "only it could see. With a GradScaler, run exactly backward_passes_per_step passes "
-            "before each step, or call optimizer.synchronize() before the scaler's step()."
+            "to other work: its GradScaler has probably skipped the step for an overflow that "
+            f"only it could see. {SCALER_FIX}."
         )
 
 

@@ -86,7 +86,9 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name
     reducer = Reducer(optimizer, options, passes) if is_shared and op != Adasum else None
     controls = Controls(optimizer, reducer)
     if is_shared:
-        replica = Replica(reducer.parameters if reducer else Parameters(optimizer, options))
+        replica = Replica(
+            reducer.parameters if reducer else Parameters(optimizer, options), reducer
+        )
         if root_rank is not None:
             replica.copy_from(root_rank)
         step = ReducingStep(replica, reducer, controls) if reducer else AdasumStep(replica)

@@ -21,6 +21,7 @@ class Parameters:
         self._optimizer = weakref.ref(optimizer)
         self._outline: list[int] = []
         self._name = ""
+        self.first_round = 0  # which tells apart the optimizers that share a name
         self.refresh()
         self.first_looks = naming.digest([(label, param.shape) for label, param in self.named()])
 
@@ -43,6 +44,7 @@ class Parameters:
         """Fixed by the first call."""
         if not self._name:
             self._name = naming.name_for(self.named(), self.options.process_set)
+            self.first_round = naming.rounds[self._name]
         return self._name
 
     def rounds(self) -> int:
@@ -51,16 +53,10 @@ class Parameters:
     def count_round(self) -> None:
         naming.rounds[self.name()] += 1
 
-    def adopt_name(self, name: str, rounds: int) -> None:
+    def adopt_name(self, name: str, first_round: int, rounds: int) -> None:
         """For a rank that has missed rounds, perhaps all of them."""
         self._name = self._name or naming.name_for(self.named(), self.options.process_set, name)
-        naming.rounds[name] = rounds
-
-    def known_sparse(self) -> list[bool]:
-        return []
-
-    def adopt_sparse(self, known_sparse: list[bool]) -> None:
-        """For a rank that has missed rounds, and what they showed."""
+        self.first_round, naming.rounds[name] = first_round, rounds
 
     def refresh(self) -> bool:
         """Catch up with the optimizer, and say whether anything changed."""
@@ -70,6 +66,9 @@ class Parameters:
         if outline == self._outline:
             return False
         params = list(dict.fromkeys(param for group in groups for param in group["params"]))
+        # In the order of the names, since programs make groups from sets.
+        places = {param: place for place, param in enumerate(self.options.names)}
+        params.sort(key=lambda param: places.get(param, len(places)))
         if list(map(id, params)) != list(map(id, self.all)):
             self.all = params
         self._outline = outline
@@ -90,6 +89,7 @@ class WatchedParameters(Parameters):
         self._listener = weakref.ref(listener)
         self._watches: list[Watch] = []
         self._has_lost = False
+        self.owed: set[torch.Tensor] = set()  # frozen, but with a gradient still to be reduced
         self._plan: Plan | None = None
         super().__init__(optimizer, options)
 
@@ -98,7 +98,7 @@ class WatchedParameters(Parameters):
             trainable = [
                 (label, param)
                 for (label, param), watch in zip(self.named(), self._watches, strict=True)
-                if param.requires_grad and watch.owner is self._listener
+                if (param.requires_grad or param in self.owed) and watch.owner is self._listener
             ]
             self._plan = Plan(self.name(), trainable, self.options, self.carry)
         return self._plan
@@ -125,6 +125,12 @@ class WatchedParameters(Parameters):
             return False
         self._on_change()
         return True
+
+    def look_ahead_of(self, param: torch.Tensor) -> None:
+        watch_of(param).look_ahead(param)
+
+    def set_owed(self, owed: set[torch.Tensor]) -> None:
+        self.owed, self._plan = owed, None
 
     def follow_totals(self) -> None:
         if not self.carry.is_active:

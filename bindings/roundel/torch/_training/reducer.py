@@ -1,19 +1,22 @@
 """Decides when an optimizer's rounds start and end."""
 
 import threading
+from collections.abc import Callable
 from typing import ClassVar
 
 import torch
 
 from roundel import _core
 from roundel._core import CollectiveError, GiveWay
+from roundel._objects import broadcast_object
 from roundel.torch._compile import never_compiled
+from roundel.torch._state import broadcast_gradients
 from roundel.torch._training import agreement, give_way
 from roundel.torch._training.options import Options
 from roundel.torch._training.overlap import Overlap
 from roundel.torch._training.parameters import WatchedParameters
 from roundel.torch._training.passes import current_task, queue_callback, report_end_to
-from roundel.torch._training.round import Round, StepReport, take_gradients_of
+from roundel.torch._training.round import Round, StepReport
 from roundel.torch._training.snapshots import Change, MeasuredSnapshot, Snapshot
 
 
@@ -43,18 +46,24 @@ class Reducer:
         self._has_announced = False
         self._has_stepped = False
         self._unreduced: MeasuredSnapshot | None = None  # from the last pass, if it ran no round
+        self._accumulating: list[torch.Tensor] = []  # the parameters that were trainable then
         self._growth = 1.0  # by which the program has scaled unreduced gradients between passes
         # Of the last round since the last step: what it left in .grad, and the pass that ran it.
         self._reduced: Snapshot | None = None
         self._reduced_in: int | None = None
         self._rank_to_follow: int | None = None
         self._has_missed_totals = False  # they were added to before the carry was active
+        self._has_dropped = False  # the program has cleared gradients since the last round
+        self._first: torch.Tensor | None = None  # the first to accumulate in the last pass
         _core.lead_from_this_thread()
 
     def before_accumulation(self, param: torch.Tensor) -> None:
         if self._round is not None and self._gave_way is None:
             with self._hook_lock:
                 self._make_way_for(param)
+        if self._reduced is not None and not self._carry.is_active:
+            with self._hook_lock:
+                self._follow_totals(self._reduced.survivors())
         if self._carry.is_active:
             self._carry.before_accumulation(param)
         if param.grad is None:
@@ -83,6 +92,7 @@ class Reducer:
             queue_callback(self._finish_after_backward)
         else:
             self._passes += 1
+            self._accumulating = self.parameters.plan().params
             self._reduced, self._unreduced = None, MeasuredSnapshot(self.parameters.all)
 
     def cut_pass_short(self) -> None:
@@ -97,8 +107,43 @@ class Reducer:
         self._passes = 0
 
     def catch_up_with_optimizer(self) -> None:
-        if self._round is None and self.parameters.refresh():
+        if self._round is None and self._refresh(self.parameters.refresh):
             self._reduced = None
+
+    def send_before_join(self) -> None:
+        """Passes that ran no round belong to the step that the others are yet to take."""
+        if self._round is None and self._unreduced and not self._unreduced.is_dropped():
+            self._unreduced = None
+            self._open_round().send_before_join()
+
+    def finish_before_join(self) -> None:
+        """If the others need this member for something else first, the round waits in flight."""
+        if self._round is None or self._finish(GiveWay.IN_STALEMATE) is not None:
+            return
+        if any(param.grad is not None and param.grad.is_sparse for param in self.parameters.all):
+            raise CollectiveError(
+                "join() cannot hand over this rank's unreduced sparse gradients, since the others "
+                "wait for it elsewhere; call step() or zero_grad() first"
+            )
+
+    def finish_after_join(self) -> None:
+        """A round still in flight has been followed by others, whose results take its place."""
+        if self._round is not None:
+            self._round = self._gave_way = self._overlap = None
+            self.parameters.count_round()
+
+    def copy_from(self, root: int) -> None:
+        """Collective: take that rank's gradients, and its place in an accumulation."""
+        parameters, name = self.parameters, f"{self.parameters.name()}.gradients"
+        process_set = parameters.options.process_set
+        own = self._passes, self._reduced is None, parameters.known_sparse()
+        self._passes, has_stepped, sparse = broadcast_object(own, root, name, process_set)
+        parameters.adopt_sparse(sparse)
+        broadcast_gradients(parameters.all, root, name, process_set)
+        self._unreduced = self._rank_to_follow = None
+        self._note_reduced(parameters.all, 0)
+        if has_stepped:
+            self.expect_new_gradients()
 
     @never_compiled
     def synchronize(self) -> None:
@@ -121,28 +166,33 @@ class Reducer:
         # Clipping over several optimizers spreads one uneven round to all the others' gradients.
         leads = self._reduced_in is not None and self._reduced_in == Reducer._uneven_task
         while True:
-            report = self._report(trusts_replaced, growth != 1)
+            report = self._report(trusts_replaced, growth not in (0, 1))
             self._open_round().send_from_step(report, rates, leads)
-            last = self._finish_in_step()
+            last = self._finish_in_step(is_part_way=unreduced is not None)
             if last.all_stepping:
                 break
             if unreduced is not None:
                 give_way.refuse_scaler_out_of_step()
                 unreduced = None
         self._has_stepped = True
+        if last.reduced or self._rank_to_follow is not None:
+            agreement.check_overflow(parameters.optimizer(), plan)
         if self._rank_to_follow is not None:
-            take_gradients_of(self._rank_to_follow, plan)
+            name, process_set = f"{plan.name}.gradients", plan.options.process_set
+            broadcast_gradients(plan.params, self._rank_to_follow, name, process_set)
             self._rank_to_follow = None
             self._note_reduced(plan.params, 0)
         elif last.any_changed and not last.reduced:
             agreement.check_reduced_gradients(plan)
         if last.any_grown:
-            agreement.check_unreduced_gradients(growth, plan)
+            agreement.check_unreduced_gradients(growth or 1.0, plan)
         if last.rates_differ:
             agreement.check_rates(rates, plan)
 
     def expect_new_gradients(self) -> None:
         self._reduced = self._reduced_in = None
+        if self.parameters.owed:
+            self.parameters.set_owed(set())
         if self._carry.is_active:
             for param in self.parameters.all:
                 self._carry.note_step(param)
@@ -157,18 +207,32 @@ class Reducer:
             self._finish_in_step()
         self.tasks.clear()
         self._overlap, self._passes = None, 0
-        if self.parameters.reclaim():
+        if self._refresh(self.parameters.reclaim):
             self._reduced = None
 
+    def _refresh(self, refresh: Callable[[], bool]) -> bool:
+        has_changed = refresh()
+        if has_changed and self._unreduced is not None:
+            self.parameters.set_owed(set(self._accumulating))
+        return has_changed
+
+    def _follow_totals(self, params: list[torch.Tensor]) -> None:
+        """Call it when gradients that are totals are about to be added to."""
+        if params:
+            self.parameters.follow_totals()
+            self._carry.after_round(params, 0)
+
     def _report(self, trusts_replaced: bool, grown: bool) -> StepReport:
-        if self._reduced is None or self._rank_to_follow is not None:
-            return StepReport(self._reduced is None, False, False, grown)
-        change = self._reduced.change()
+        if self._reduced is None:
+            return StepReport(True, False, False, grown, False)
+        can_yield = self._carry.can_yield
+        change = Change.NONE if self._rank_to_follow is not None else self._reduced.change()
         if change is Change.NONE:
-            return StepReport(False, False, False, grown)
+            return StepReport(False, False, False, grown, can_yield)
         replaced = change is Change.REPLACED and not trusts_replaced
+        yields = can_yield and not replaced and bool(self._reduced.survivors())
         # A closer look at gradients on a GPU would wait for it in every step that clips.
-        return StepReport(False, replaced, self.parameters.plan().is_on_cpu, grown)
+        return StepReport(False, replaced, self.parameters.plan().is_on_cpu, grown, yields)
 
     def _pass_reduces(self) -> bool:
         return self._passes + 1 >= self.passes_per_step and not self.is_suspended
@@ -195,14 +259,16 @@ class Reducer:
             give_way.check_untouched(self._gave_way)
         if self._unreduced is not None and not self.tasks:
             self._resume_accumulation(self._unreduced, first)
-        if (
-            self._reduced is not None
-            and not self._carry.is_active
-            and self._reduced.has_survivors()
-        ):
-            self.parameters.follow_totals()
-            self._has_missed_totals = True
-        if self._round is None and (self.parameters.refresh() or not self._overlap):
+        if self._reduced is not None and not self.tasks:
+            self._has_dropped = self._reduced.is_dropped()
+            if not self._carry.is_active and (totals := self._reduced.survivors()):
+                self._follow_totals([param for param in totals if param is not first])
+                self._has_missed_totals = first in set(totals)
+        if first is not self._first:
+            # Passes mostly start alike, so this one hook gives notice of an accumulation in time.
+            self._first = first
+            self.parameters.look_ahead_of(first)
+        if self._round is None and (self._refresh(self.parameters.refresh) or not self._overlap):
             plan = self.parameters.plan()
             # A lone bucket cannot leave before the end, so there is nothing to keep track of.
             self._overlap = Overlap(plan, self._pass_reduces()) if len(plan.buckets) > 1 else None
@@ -210,15 +276,15 @@ class Reducer:
 
     def _resume_accumulation(self, unreduced: MeasuredSnapshot, first: torch.Tensor) -> None:
         """Note what the program has done since the last pass. This one has changed only `first`."""
-        is_dropped = not unreduced.has_survivors()
+        is_dropped = unreduced.is_dropped()
         unreduced.forget(first)
-        if not is_dropped and unreduced.change() is Change.IN_PLACE:
+        if not is_dropped and unreduced.change() is not Change.NONE:
             growth = agreement.growth_of_unreduced(unreduced, self.parameters.plan())
             self._growth *= growth
             is_dropped = growth == 0
         if is_dropped:
             self.restart_count()
-            self._growth = 1.0
+            self._growth, self._has_dropped = 1.0, True
 
     @never_compiled
     def _finish_after_backward(self) -> None:
@@ -232,14 +298,23 @@ class Reducer:
                 give_way.announce()
                 self._has_announced = True
 
-    def _finish_in_step(self) -> Round:
-        finished = self._finish(GiveWay.NEVER if self._has_stepped else GiveWay.IN_DEADLOCK)
+    def _finish_in_step(self, is_part_way: bool = False) -> Round:
+        is_routine = self._has_stepped and not is_part_way
+        finished = self._finish(GiveWay.NEVER if is_routine else GiveWay.IN_DEADLOCK)
+        if finished is None and is_part_way:
+            give_way.refuse_scaler_out_of_step()
+        if finished is None and self._has_stepped:
+            raise CollectiveError(
+                "this rank called step() part-way through an accumulation, while another went on "
+                "to a collective, as of SyncBatchNorm or logging, and each waits for the other. "
+                "With uneven batches, call join() first and step() after it"
+            )
         if finished is None:
             labels = [label for label, _ in self.parameters.named()]
             raise CollectiveError(
                 f"{self.parameters.name()} cannot take its first step: every rank is waiting, and "
                 f"not all of them for this optimizer. On rank {_core.placement().rank} it has "
-                f"{len(labels)} parameters, from '{labels[0]}' to '{labels[-1]}'. Check that every "
+                f"{len(labels)} parameter(s), of which '{labels[0]}' is first. Check that every "
                 "rank builds the same model and makes the same calls. If two optimizers have the "
                 "same parameter names, give them different ones, or wrap them with root_rank="
             )
@@ -256,6 +331,13 @@ class Reducer:
             raise
         self._round = self._gave_way = self._overlap = None
         self.parameters.count_round()
+        has_dropped, self._has_dropped = self._has_dropped, False
+        if has_dropped and current.counts_on_totals:
+            raise CollectiveError(
+                "this rank cleared its gradients and ran backward() again, while another kept its "
+                "own and went on to step() or join(), so they are not in the same step. Make the "
+                "same calls on every rank; before join(), clear gradients that no step will use"
+            )
         if current.reduced:
             self._rank_to_follow = current.rank_to_follow
             self._note_reduced(current.plan.params, current.lost_share)
@@ -268,9 +350,9 @@ class Reducer:
         if lost_share:
             if has_missed_totals:
                 raise CollectiveError(
-                    "a rank called join() after the very first backward() of an accumulation, "
-                    "without a step, and its share of that pass is lost; have it call step() "
-                    "first, or accumulate with backward_passes_per_step or no_sync()"
+                    "another rank ran fewer backward passes than this one, in the first "
+                    "accumulation that this optimizer has seen, and its share of them is lost; "
+                    "accumulate with backward_passes_per_step or no_sync()"
                 )
             self.parameters.follow_totals()
         if self._carry.is_active:

@@ -13,15 +13,19 @@ from roundel._basics import Max
 from roundel._objects import allgather_object
 from roundel._process_sets import ProcessSet, global_process_set, id_of, members_of
 from roundel.torch._framework import FRAMEWORK
-from roundel.torch._state import NamedTensors, broadcast_named, broadcast_optimizer_state
+from roundel.torch._state import NamedTensors, broadcast_named, broadcast_state_of
 from roundel.torch._training.buckets import plan_buckets
 from roundel.torch._training.parameters import Parameters
+from roundel.torch._training.reducer import Reducer
+
+_ROUNDINGS = 64  # about four times what 256 steps gather at random
 
 _replicas: list["weakref.ref[Replica]"] = []  # oldest first
 
 
 @dataclass(frozen=True, order=True)
 class _Difference:
+    is_mended: bool  # first, so that the others sort ahead
     place: int
     rank: int
     label: str
@@ -53,7 +57,9 @@ def check_replicas(
 class Replica:
     """This rank's copy of what one optimizer trains."""
 
-    def __init__(self, parameters: Parameters) -> None:
+    def __init__(self, parameters: Parameters, reducer: Reducer | None) -> None:
+        self.reducer = reducer  # None with Adasum
+        self._has_warned = False
         self.parameters = parameters
         self.steps = 0
         self._known_equal: list[torch.Tensor] | None = None
@@ -76,13 +82,13 @@ class Replica:
         parameters, process_set = self.parameters, self.parameters.options.process_set
         parameters.name()  # this is the surest moment to fix it
         broadcast_named(parameters.named(), root, "DistributedOptimizer", id_of(process_set))
-        broadcast_optimizer_state(parameters.optimizer(), root, process_set=process_set)
+        broadcast_state_of(parameters.optimizer(), parameters.all, root, process_set)
         self._known_equal = parameters.all
 
     def before_step(self) -> None:
         if self._known_equal is self.parameters.all:
             return
-        difference = self._compare(lambda *_: True, reports_mended=True)
+        difference = self._compare(lambda *_: True)
         self._known_equal = self.parameters.all
         if difference is not None:
             warnings.warn(
@@ -100,8 +106,16 @@ class Replica:
         period = self._check_steps
         if period == 0 or (steps & (steps - 1) if steps < period else steps % period):
             return
-        difference = self._compare(_is_rounding, reports_mended=False)
-        if difference is not None:
+        difference = self._compare(_is_rounding)
+        if difference is not None and difference.is_mended and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"after step {steps}, {difference}. That is as little as hosts with other CPUs or "
+                f"thread counts cause, so all take rank {difference.root}'s, now and from now on.",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+        if difference is not None and not difference.is_mended:
             raise _core.CollectiveError(
                 f"the ranks' weights have drifted apart: after step {steps}, {difference}. "
                 "Something acts on the weights, the gradients or the optimizer differently on each "
@@ -111,19 +125,19 @@ class Replica:
                 "meant, set ROUNDEL_REPLICA_CHECK_STEPS=0."
             )
 
-    def _compare(
-        self, mends: Callable[[torch.Tensor, float], bool], reports_mended: bool
-    ) -> _Difference | None:
+    def _compare(self, mends: Callable[[torch.Tensor, float], bool]) -> _Difference | None:
         parameters = self.parameters
         name, process_set = f"{parameters.name()}.weights", parameters.options.process_set
-        return _compare(parameters.named(), name, process_set, mends, reports_mended)
+        return _compare(parameters.named(), name, process_set, mends)
 
 
 def _is_rounding(weight: torch.Tensor, gap: float) -> bool:
     """Hosts with other CPUs or thread counts round a gradient's norm, say, in other ways."""
     if not (weight.is_floating_point() or weight.is_complex()):
         return False
-    return gap <= math.sqrt(torch.finfo(weight.dtype).eps) * float(weight.abs().max())
+    # In a half type, a whole update can be as small as a rounding.
+    eps = min(torch.finfo(weight.dtype).eps, torch.finfo(torch.float32).eps)
+    return gap <= _ROUNDINGS * eps * float(weight.abs().max())
 
 
 def _compare(
@@ -131,7 +145,6 @@ def _compare(
     name: str,
     process_set: ProcessSet,
     mends: Callable[[torch.Tensor, float], bool],
-    reports_mended: bool = False,
 ) -> _Difference | None:
     """Return the first difference from the lowest member at work, alike on all.
 
@@ -154,8 +167,8 @@ def _compare(
             is_mended = gap != 0 and mends(roots, gap)
             if is_mended:
                 tensor.detach().copy_(roots)
-            if gap != 0 and (reports_mended or not is_mended):
-                found.append(_Difference(place_of[tensor], rank, label, root, gap))
+            if gap != 0:
+                found.append(_Difference(is_mended, place_of[tensor], rank, label, root, gap))
     firsts = allgather_object(min(found, default=None), name, process_set)
     return min(filter(None, firsts), default=None)
 

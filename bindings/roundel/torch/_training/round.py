@@ -10,7 +10,6 @@ import torch
 from roundel import _core
 from roundel._basics import Max, Sum
 from roundel._process_sets import id_of
-from roundel.torch._state import broadcast_named, broadcast_structure
 from roundel.torch._training.plan import Plan
 from roundel.torch._training.sparse import reduce_sparse
 
@@ -20,15 +19,17 @@ from roundel.torch._training.sparse import reduce_sparse
     _BACKWARD,  # this and the next hold a member's seniority, and so give the lowest that sets them
     _LEADS,
     _CUT_SHORT,
+    _JOINING,
     _STEPPING,
     _UNREDUCED,
     _REPLACED,
     _CHANGED,
     _GROWN,
+    _YIELDS,
     _RATES,  # a hash, and its complement, which gives the least
     _NOT_RATES,
     _HEADER,
-) = range(11)
+) = range(13)
 _ABSENT, _DENSE, _SPARSE = range(3)
 _ALL_BITS = 2**31 - 1
 _STATUS_LABELS = [f"{_HEADER} numbers and one for each trainable parameter"]
@@ -41,6 +42,8 @@ class StepReport(NamedTuple):
     replaced: bool  # it has put others in place of reduced ones
     changed: bool  # it has changed reduced ones
     grown: bool  # it has changed unreduced ones
+    # It holds a total, perhaps clipped by now. If others add to theirs, it sends zeros: see Carry.
+    yields: bool
 
 
 class Round:
@@ -57,6 +60,7 @@ class Round:
     all_stepping = False  # whether every member came from step()
     rank_to_follow: int | None = None  # whose gradients all must take before they step
     lost_share = 0.0  # see Carry
+    counts_on_totals = False  # whether a member took the others to have kept their gradients
     any_changed = any_grown = rates_differ = False
 
     def __init__(self, plan: Plan) -> None:
@@ -67,7 +71,8 @@ class Round:
         # Dense tensors that went in place of gradients which are absent or sparse.
         self._stand_ins: dict[torch.Tensor, torch.Tensor] = {}
         self._compressed: list[tuple[torch.Tensor, tuple[torch.Tensor, Any]]] = []
-        self._sparse: Iterator[_core.Pending] | None = None
+        self._yields = False
+        self._sequel: Iterator[_core.Pending] | None = None
         self._awaited: _core.Pending | None = None
 
     def has_sent(self, param: torch.Tensor) -> bool:
@@ -101,10 +106,17 @@ class Round:
             self.send_bucket(index, True)
         self._send_status([self.plan.seniority] + [0] * (_HEADER - 1))
 
+    def send_before_join(self) -> None:
+        """Adds what this member has accumulated to the others' next round."""
+        for index in self._unsent():
+            self.send_bucket(index, True)
+        self._send_status([place == _JOINING for place in range(_HEADER)])
+
     def send_from_step(self, report: StepReport, rates: tuple[float, ...], leads: bool) -> None:
         bits = hash(rates) & _ALL_BITS
         seniority = leads * self.plan.seniority
-        self._send_status([0, seniority, False, True, *report, bits, _ALL_BITS - bits])
+        self._yields = report.yields
+        self._send_status([0, seniority, False, False, True, *report, bits, _ALL_BITS - bits])
 
     def cut_short(self) -> None:
         """Give up a round whose backward pass raised. Does nothing once the status is sent."""
@@ -132,10 +144,8 @@ class Round:
             self._discard(status)
             return True
         ranks = self.plan.ranks
-        if absent := pending.absent_ranks():
-            self.lost_share = self.plan.carry.lost_share(absent)
-        if status[_BACKWARD] or status[_UNREDUCED] or status[_REPLACED]:
-            if not self._reduce(status, give_way):
+        if status[_BACKWARD] or status[_UNREDUCED] or status[_REPLACED] or status[_JOINING]:
+            if not self._reduce(status, pending.absent_ranks(), give_way):
                 return False
             if status[_BACKWARD] and status[_STEPPING]:
                 self.rank_to_follow = ranks[-status[_BACKWARD]]
@@ -147,7 +157,7 @@ class Round:
             self.rates_differ = status[_RATES] + status[_NOT_RATES] != _ALL_BITS
         return True
 
-    def _reduce(self, status: "array[int]", give_way: _core.GiveWay) -> bool:
+    def _reduce(self, status: "array[int]", absent: list[int], give_way: _core.GiveWay) -> bool:
         plan = self.plan
         if status[_REPLACED] and plan.options.op == Sum:
             raise _core.CollectiveError(
@@ -155,13 +165,22 @@ class Round:
                 "telling whether the new one is a total already; change gradients in place, step "
                 "in optimizer.skip_synchronize() if it is, or use op=Average"
             )
+        some_yield = bool(status[_BACKWARD] and status[_YIELDS])
         if status[_STEPPING]:
             for index in self._unsent():
+                if some_yield and self._yields:
+                    _clear(plan.buckets[index].params)
                 self.send_bucket(index, True)
         self._wait_for_buckets()
         kinds = status[_HEADER:]
-        if (plan.sparse or _SPARSE in kinds) and not self._finish_sparse(kinds, give_way):
-            return False
+        if self._sequel is None and (absent or some_yield or plan.sparse or _SPARSE in kinds):
+            self._sequel = self._exchange_the_rest(kinds, absent, some_yield)
+            self._awaited = next(self._sequel, None)
+        while self._sequel is not None and self._awaited is not None:
+            if not self._awaited.wait_or_give_way(give_way):
+                return False
+            self._awaited = next(self._sequel, None)
+        self.counts_on_totals = some_yield or status[_JOINING] != 0
         if self._stand_ins:
             for param, kind in zip(plan.params, kinds, strict=True):
                 if kind == _DENSE and param.grad is None:
@@ -169,22 +188,24 @@ class Round:
         self.reduced = True
         return True
 
-    def _finish_sparse(self, kinds: "array[int]", give_way: _core.GiveWay) -> bool:
+    def _exchange_the_rest(
+        self, kinds: "array[int]", absent: list[int], some_yield: bool
+    ) -> Iterator[_core.Pending]:
         """Unlike buckets, these are sent late, by members that may have given way meanwhile."""
         plan = self.plan
-        if self._sparse is None:
-            params = [
-                param
-                for param, kind in zip(plan.params, kinds, strict=True)
-                if kind == _SPARSE or (kind == _DENSE and param in plan.sparse)
-            ]
-            self._sparse = reduce_sparse(plan, params, self._stand_ins) if params else iter(())
-            self._awaited = next(self._sparse, None)
-        while self._awaited is not None:
-            if not self._awaited.wait_or_give_way(give_way):
-                return False
-            self._awaited = next(self._sparse, None)
-        return True
+        sent_zeros = array("b", [rank in absent for rank in plan.ranks])
+        if some_yield:
+            sent_zeros[-plan.seniority] = self._yields
+            name = f"{plan.name}.yields"
+            yield _core.allreduce([sent_zeros], None, Max, 1.0, 1.0, name, self._set_id, True)
+        self.lost_share = plan.carry.lost_share(sent_zeros)
+        sparse = [
+            param
+            for param, kind in zip(plan.params, kinds, strict=True)
+            if kind == _SPARSE or (kind == _DENSE and param in plan.sparse)
+        ]
+        if sparse:
+            yield from reduce_sparse(plan, sparse, self._stand_ins)
 
     def _discard(self, status: "array[int]") -> None:
         """See off the buckets of a failed pass, which cannot be called back."""
@@ -268,21 +289,8 @@ class Round:
         return param.detach().new_empty(0) if param in self.plan.sparse else torch.zeros_like(param)
 
 
-def take_gradients_of(rank: int, plan: Plan) -> None:
-    """Make every member's gradients those of `rank`, which may have clipped or dropped some."""
-    process_set, name = plan.options.process_set, f"{plan.name}.gradients"
-    # The dense ones go in place, and are only marked here.
-    outline = [
-        gradient if (gradient := param.grad) is None or gradient.is_sparse else _DENSE
-        for param in plan.params
-    ]
-    outline = broadcast_structure(outline, rank, name, process_set)
-    dense = []
-    for param, entry in zip(plan.params, outline, strict=True):
-        if not isinstance(entry, int):
-            param.grad = entry
-            continue
-        if param.grad is None or param.grad.is_sparse:
-            param.grad = torch.empty_like(param)
-        dense.append(("", param.grad))
-    broadcast_named(dense, rank, name, id_of(process_set))
+def _clear(params: list[torch.Tensor]) -> None:
+    with torch.no_grad():
+        for param in params:
+            if param.grad is not None:
+                param.grad.zero_()

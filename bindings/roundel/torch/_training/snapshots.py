@@ -37,12 +37,17 @@ class Snapshot:
                 change = Change.IN_PLACE
         return change
 
-    def has_survivors(self) -> bool:
-        """Whether any of the gradients is still its parameter's."""
-        return any(
-            marked is not None and param.grad is not None and marked() is param.grad
+    def survivors(self) -> list[torch.Tensor]:
+        """The parameters that still have the same gradient, changed or not."""
+        return [
+            param
             for param, marked, _ in self._marks
-        )
+            if marked is not None and param.grad is not None and marked() is param.grad
+        ]
+
+    def is_dropped(self) -> bool:
+        """Whether there were gradients, and none is left."""
+        return any(marked for _, marked, _ in self._marks) and not self.survivors()
 
 
 class MeasuredSnapshot(Snapshot):
@@ -60,8 +65,7 @@ class MeasuredSnapshot(Snapshot):
     def growth(self) -> float:
         """The gradients' norm over what it was, or 1 if that cannot be told."""
         before, now = _total_of(self._norms), norm_of(list(self._norms))
-        can_tell = before != 0 and math.isfinite(before + now)
-        return now / before if can_tell and self.change() is not Change.REPLACED else 1.0
+        return now / before if before != 0 and math.isfinite(before + now) else 1.0
 
 
 def norm_of(params: list[torch.Tensor]) -> float:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from roundel import _core
-from roundel._basics import Max
+from roundel._basics import Max, Min
 from roundel._calls import Address
 from roundel._process_sets import id_of
 from roundel.torch._sparse import SparseAllreduce
@@ -27,6 +27,8 @@ def reduce_sparse(
     `stand_ins` have the buckets' totals for the gradients that did not go as they are.
     """
     options = plan.options
+    if options.op in (Min, Max) and not options.sparse_as_dense:
+        raise _core.CollectiveError("with op=Min or op=Max, sparse gradients need sparse_as_dense")
     name, set_id = f"{plan.name}.sparse", id_of(options.process_set)
     layouts = array("i", [number for param in params for number in _layout_of(param.grad)])
     yield _core.allreduce([layouts], None, Max, 1.0, 1.0, name, set_id, True)

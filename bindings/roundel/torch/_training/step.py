@@ -7,10 +7,13 @@ from typing import Any
 import torch
 
 from roundel import _core
+from roundel._objects import allgather_object
 from roundel._process_sets import id_of
 from roundel.torch._compile import never_compiled
+from roundel.torch._gpu import device
 from roundel.torch._training.controls import Controls
 from roundel.torch._training.hooking import Call
+from roundel.torch._training.options import Options
 from roundel.torch._training.reducer import Reducer
 from roundel.torch._training.replica import Replica
 
@@ -68,12 +71,21 @@ class _ReducingClosure:
         self._reducer.expect_new_gradients()
         loss = self._closure()
         self._reducer.finish_for_step(False)
-        if not isinstance(loss, torch.Tensor | float):
-            return loss
-        is_tensor = isinstance(loss, torch.Tensor)
+        return _reduce_loss(loss, f"{parameters.name()}.loss", parameters.options)
+
+
+def _reduce_loss(loss: Any, name: str, options: Options) -> Any:
+    """A rank that has skipped its batch and has no loss counts as zero, and gets the result too."""
+    is_tensor, total = isinstance(loss, torch.Tensor), None
+    if isinstance(loss, torch.Tensor | float):
         total = torch.as_tensor(loss, dtype=None if is_tensor else torch.float64).detach().clone()
-        op, set_id = parameters.options.op, id_of(parameters.options.process_set)
-        _core.allreduce(
-            [total], None, op, 1.0, 1.0, f"{parameters.name()}.loss", set_id, True
-        ).wait()
-        return total if is_tensor else total.item()
+    own = None if total is None else (is_tensor, total.shape, total.dtype, total.is_cuda)
+    form = next(filter(None, allgather_object(own, name, options.process_set)), None)
+    if form is None:
+        return loss
+    is_tensor, shape, dtype, is_cuda = form
+    if total is None:
+        total = torch.zeros(shape, dtype=dtype, device=device() if is_cuda else "cpu")
+    set_id = id_of(options.process_set)
+    _core.allreduce([total], None, options.op, 1.0, 1.0, name, set_id, True).wait()
+    return total if is_tensor else total.item()
