@@ -201,6 +201,12 @@ def test_a_new_optimizer_with_a_scheduler_that_holds_another_and_a_file():
             return [group["lr"] for group in self.optimizer.param_groups]
 
     def train(world):
+        dropped = make_model(1)
+        uncollected = world.wrap(sgd(dropped))
+        run_steps(world, dropped, uncollected)
+        if hvd.rank() == 0:
+            del uncollected
+            gc.collect()
         model = make_model()
         old = world.wrap(sgd(model))
         run_steps(world, model, old)

@@ -352,6 +352,22 @@ def test_a_closure_with_no_loss_on_one_rank_and_groups_in_any_order():
 
 
 @on(*JOBS)
+def test_a_rank_that_starts_its_step_again_by_itself_raises():
+    model = make_model()
+    optimizer = hvd.DistributedOptimizer(sgd(model), root_rank=0)
+    backward(Distributed(), model, 0)
+    if hvd.rank() == 0:
+        optimizer.zero_grad()
+        with raises("not in the same step"):
+            backward(Distributed(), model, 1)
+    else:
+        with raises("shut down"):
+            optimizer.step()
+    hvd.shutdown()
+    hvd.init()
+
+
+@on(*JOBS)
 def test_the_count_of_passes_can_change_and_starts_again_after_a_load():
     def train(world):
         model = make_model()

@@ -1,5 +1,6 @@
 """join() for PyTorch, after which the ranks that stopped early catch up with the last."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -56,12 +57,14 @@ class _Card(NamedTuple):
 
 def _catch_up(process_set: ProcessSet, last: int) -> None:
     members, own = members_of(process_set), Replica.all_in(process_set)
-    decks = allgather_object([_Card.of(replica) for replica in own], "join", process_set)
+    report = [_Card.of(replica) for replica in own], naming.rounds
+    decks, seen = zip(*allgather_object(report, "join", process_set), strict=True)
+    unclaimed = [dict(enumerate(deck)) for deck in decks]
     for card in decks[members.index(last)]:
         if not card.name:
             continue
         naming.reserve(card.name)
-        places = [_find(card, *pair) for pair in zip(decks, members, strict=True)]
+        places = [_claim(card, *each) for each in zip(unclaimed, seen, members, strict=True)]
         rounds = {
             rank: deck[place].rounds
             for rank, deck, place in zip(members, decks, places, strict=True)
@@ -79,13 +82,22 @@ def _catch_up(process_set: ProcessSet, last: int) -> None:
             _core.join(id_of(process_set)).wait()
 
 
-def _find(source: _Card, deck: list[_Card], rank: int) -> int | None:
-    def places_named(name: str) -> list[int]:
-        return [at for at, card in enumerate(deck) if card[:2] == (name, source.looks)]
+def _claim(source: _Card, cards: dict[int, _Card], seen: Counter[str], rank: int) -> int | None:
+    """Take a member's counterpart of `source` out of its cards, and return its place."""
+    place = _find(source, cards, seen[source.name] > source.first_round, rank)
+    if place is not None:
+        del cards[place]
+    return place
 
-    named, unused = places_named(source.name), places_named("")
+
+def _find(source: _Card, cards: dict[int, _Card], has_used_it: bool, rank: int) -> int | None:
+    def places_named(name: str) -> list[int]:
+        return [at for at, card in cards.items() if card[:2] == (name, source.looks)]
+
+    # One that a member has used and no longer has is garbage, which the others are yet to collect.
+    named, unused = places_named(source.name), [] if has_used_it else places_named("")
     for place in named:
-        if deck[place].first_round == source.first_round:
+        if cards[place].first_round == source.first_round:
             return place
     if len(unused) > 1:
         raise _core.CollectiveError(

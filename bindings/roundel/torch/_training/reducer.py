@@ -53,7 +53,8 @@ class Reducer:
         self._reduced_in: int | None = None
         self._rank_to_follow: int | None = None
         self._has_missed_totals = False  # they were added to before the carry was active
-        self._has_dropped = False  # the program has cleared gradients since the last round
+        # What the program has cleared since the last round, without a step.
+        self._dropped_totals = self._dropped_passes = False
         self._first: torch.Tensor | None = None  # the first to accumulate in the last pass
         _core.lead_from_this_thread()
 
@@ -260,7 +261,7 @@ class Reducer:
         if self._unreduced is not None and not self.tasks:
             self._resume_accumulation(self._unreduced, first)
         if self._reduced is not None and not self.tasks:
-            self._has_dropped = self._reduced.is_dropped()
+            self._dropped_totals = self._reduced.is_dropped()
             if not self._carry.is_active and (totals := self._reduced.survivors()):
                 self._follow_totals([param for param in totals if param is not first])
                 self._has_missed_totals = first in set(totals)
@@ -284,7 +285,7 @@ class Reducer:
             is_dropped = growth == 0
         if is_dropped:
             self.restart_count()
-            self._growth, self._has_dropped = 1.0, True
+            self._growth, self._dropped_passes = 1.0, True
 
     @never_compiled
     def _finish_after_backward(self) -> None:
@@ -331,8 +332,11 @@ class Reducer:
             raise
         self._round = self._gave_way = self._overlap = None
         self.parameters.count_round()
-        has_dropped, self._has_dropped = self._has_dropped, False
-        if has_dropped and current.counts_on_totals:
+        is_out_of_step = (self._dropped_totals and current.any_yielded) or (
+            self._dropped_passes and current.any_joining
+        )
+        self._dropped_totals = self._dropped_passes = False
+        if is_out_of_step:
             raise CollectiveError(
                 "this rank cleared its gradients and ran backward() again, while another kept its "
                 "own and went on to step() or join(), so they are not in the same step. Make the "

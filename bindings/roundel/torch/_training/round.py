@@ -60,7 +60,7 @@ class Round:
     all_stepping = False  # whether every member came from step()
     rank_to_follow: int | None = None  # whose gradients all must take before they step
     lost_share = 0.0  # see Carry
-    counts_on_totals = False  # whether a member took the others to have kept their gradients
+    any_yielded = any_joining = False
     any_changed = any_grown = rates_differ = False
 
     def __init__(self, plan: Plan) -> None:
@@ -180,7 +180,7 @@ class Round:
             if not self._awaited.wait_or_give_way(give_way):
                 return False
             self._awaited = next(self._sequel, None)
-        self.counts_on_totals = some_yield or status[_JOINING] != 0
+        self.any_yielded, self.any_joining = some_yield, status[_JOINING] != 0
         if self._stand_ins:
             for param, kind in zip(plan.params, kinds, strict=True):
                 if kind == _DENSE and param.grad is None:
