@@ -229,7 +229,7 @@ def test_bad_arguments_say_what_is_wrong():
         "bool tensor cannot be averaged": lambda: hvd.allreduce(ones > 0),
         "Sum or Average, not with Max": lambda: hvd.allreduce(ones * 1j, op=hvd.Max),
         "op is 6": lambda: hvd.allreduce(ones, op=6),
-        "op is 656": lambda: hvd.allreduce(ones, op=256),
+        "op is 256": lambda: hvd.allreduce(ones, op=256),
         "either op or average": lambda: hvd.allreduce(ones, True, op=hvd.Sum),
         "must be finite": lambda: hvd.allreduce(ones, prescale_factor=float("nan")),
         "root_rank is 2, but ranks go from 0 to 1": lambda: hvd.broadcast(ones, 2),
@@ -244,7 +244,7 @@ def test_bad_arguments_say_what_is_wrong():
             call()
     for message, call in {
         "only an array can be changed in place": lambda: hvd.allreduce_([1.0]),
-        "second argument is average, not op": lambda: hvd.allreduce(ones, hvd.Sum),
+        "average must be True or False, not 1": lambda: hvd.allreduce(ones, hvd.Sum),
         "op must be Average, .* but is 'sum'": lambda: hvd.allreduce(ones, op="sum"),
         "name must be a string, but is 1": lambda: hvd.reducescatter(ones, hvd.Sum),
         "root_rank must be a rank, but is None": lambda: hvd.broadcast(ones, None),
