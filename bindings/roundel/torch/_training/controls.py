@@ -37,7 +37,7 @@ class Controls:
             if not hasattr(optimizer, name):
                 setattr(optimizer, name, value)
         if self._reducer is not None and takes_hooks(optimizer):
-            optimizer.register_load_state_dict_post_hook(self._reducer.restart_count)
+            optimizer.register_load_state_dict_post_hook(self._reducer.accumulation.restart_count)
 
     def synchronize(self) -> None:
         """Make the gradients final now, as part-way through an accumulation they are not."""
@@ -57,20 +57,20 @@ class Controls:
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes in this context only accumulate. The next one outside reduces all."""
-        reducer = self._reducer
-        if reducer is None:
+        if self._reducer is None:
             yield
             return
-        before, reducer.is_suspended = reducer.is_suspended, True
+        accumulation = self._reducer.accumulation
+        before, accumulation.is_suspended = accumulation.is_suspended, True
         try:
             yield
         finally:
-            reducer.is_suspended = before
+            accumulation.is_suspended = before
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Reduce on every `passes`-th backward pass, counting from now."""
         passes = checked_passes(passes)
         vars(self._optimizer())["backward_passes_per_step"] = passes
         if self._reducer is not None:
-            self._reducer.passes_per_step = passes
-            self._reducer.restart_count()
+            self._reducer.accumulation.passes_per_step = passes
+            self._reducer.accumulation.restart_count()

@@ -12,12 +12,14 @@ from roundel._objects import broadcast_object
 from roundel.torch._compile import never_compiled
 from roundel.torch._state import broadcast_gradients
 from roundel.torch._training import agreement, give_way
+from roundel.torch._training.accumulation import Accumulation
 from roundel.torch._training.options import Options
 from roundel.torch._training.overlap import Overlap
 from roundel.torch._training.parameters import WatchedParameters
 from roundel.torch._training.passes import current_task, queue_callback, report_end_to
-from roundel.torch._training.round import Round, StepReport
-from roundel.torch._training.snapshots import Change, MeasuredSnapshot, Snapshot
+from roundel.torch._training.round import Round
+from roundel.torch._training.snapshots import Snapshot
+from roundel.torch._training.totals import Totals
 
 
 class Reducer:
@@ -32,29 +34,20 @@ class Reducer:
 
     def __init__(self, optimizer: torch.optim.Optimizer, options: Options, passes: int) -> None:
         self.parameters = WatchedParameters(optimizer, options, self)
-        self.passes_per_step = passes
-        self.is_suspended = False  # by no_sync()
+        self.accumulation = Accumulation(self.parameters, passes)
         self.tasks: set[int] = set()
+        self._totals = Totals(self.parameters)
         self._carry = self.parameters.carry
         self._hook_lock = threading.Lock()  # held for all that a hook does beyond its parameter
 
-        self._passes = 0
         self._overlap: Overlap | None = None
         self._new_gradient: torch.Tensor | None = None  # about to get one, having had none
         self._round: Round | None = None
         self._gave_way: Snapshot | None = None
         self._has_announced = False
         self._has_stepped = False
-        self._unreduced: MeasuredSnapshot | None = None  # from the last pass, if it ran no round
-        self._accumulating: list[torch.Tensor] = []  # the parameters that were trainable then
-        self._growth = 1.0  # by which the program has scaled unreduced gradients between passes
-        # Of the last round since the last step: what it left in .grad, and the pass that ran it.
-        self._reduced: Snapshot | None = None
-        self._reduced_in: int | None = None
+        self._reduced_in: int | None = None  # the pass that ran the last round since the last step
         self._rank_to_follow: int | None = None
-        self._has_missed_totals = False  # they were added to before the carry was active
-        # What the program has cleared since the last round, without a step.
-        self._dropped_totals = self._dropped_passes = False
         self._first: torch.Tensor | None = None  # the first to accumulate in the last pass
         _core.lead_from_this_thread()
 
@@ -62,9 +55,9 @@ class Reducer:
         if self._round is not None and self._gave_way is None:
             with self._hook_lock:
                 self._make_way_for(param)
-        if self._reduced is not None and not self._carry.is_active:
+        if self._totals.snapshot is not None and not self._carry.is_active:
             with self._hook_lock:
-                self._follow_totals(self._reduced.survivors())
+                self._totals.before_accumulation()
         if self._carry.is_active:
             self._carry.before_accumulation(param)
         if param.grad is None:
@@ -86,35 +79,34 @@ class Reducer:
         if self._overlap is not None:
             self._overlap.advance(None, False)
             self._overlap = None
-        if self._pass_reduces():
-            self._passes, self._unreduced = 0, None
+        if self.accumulation.pass_reduces():
+            self.accumulation.restart_count()
+            self.accumulation.release()
             self._open_round().send_after_backward()
             # Behind every other optimizer's end_pass(), so that all send before any waits.
             queue_callback(self._finish_after_backward)
         else:
-            self._passes += 1
-            self._accumulating = self.parameters.plan().params
-            self._reduced, self._unreduced = None, MeasuredSnapshot(self.parameters.all)
+            self.accumulation.add_pass()
+            self._totals.forget()
 
     def cut_pass_short(self) -> None:
-        self._overlap = self._reduced = self._unreduced = None
+        self._overlap = None
+        self.accumulation.release()
+        self._totals.forget()
         if self._round is not None:
             self._round.cut_short()
 
     def lose_parameter(self) -> None:
         self.parameters.lose_one()
 
-    def restart_count(self, *_optimizer: object) -> None:
-        self._passes = 0
-
     def catch_up_with_optimizer(self) -> None:
         if self._round is None and self._refresh(self.parameters.refresh):
-            self._reduced = None
+            self._totals.forget()
 
     def send_before_join(self) -> None:
         """Passes that ran no round belong to the step that the others are yet to take."""
-        if self._round is None and self._unreduced and not self._unreduced.is_dropped():
-            self._unreduced = None
+        if self._round is None and self.accumulation.has_gradients():
+            self.accumulation.release()
             self._open_round().send_before_join()
 
     def finish_before_join(self) -> None:
@@ -137,12 +129,13 @@ class Reducer:
         """Collective: take that rank's gradients, and its place in an accumulation."""
         parameters, name = self.parameters, f"{self.parameters.name()}.gradients"
         process_set = parameters.options.process_set
-        own = self._passes, self._reduced is None, parameters.known_sparse()
-        self._passes, has_stepped, sparse = broadcast_object(own, root, name, process_set)
+        own = self.accumulation.passes, self._totals.snapshot is None, parameters.known_sparse()
+        passes, has_stepped, sparse = broadcast_object(own, root, name, process_set)
         parameters.adopt_sparse(sparse)
         broadcast_gradients(parameters.all, root, name, process_set)
-        self._unreduced = self._rank_to_follow = None
-        self._note_reduced(parameters.all, 0)
+        self.accumulation.passes, self._rank_to_follow = passes, None
+        self.accumulation.release()
+        self._totals.note(parameters.all, 0)
         if has_stepped:
             self.expect_new_gradients()
 
@@ -150,31 +143,29 @@ class Reducer:
     def synchronize(self) -> None:
         """Unless the gradients are final, run a round as the end of a backward pass would."""
         self._settle()
-        self._unreduced, self._growth = None, 1.0
-        change = Change.REPLACED if self._reduced is None else self._reduced.change()
-        if change is not Change.NONE:
+        self.accumulation.accept_changes()
+        if not self._totals.are_final():
             self._open_round().send_after_backward()
             self._finish_in_step()
 
     def finish_for_step(self, trusts_replaced: bool) -> None:
         """Take part in rounds until every member has reached step()."""
         self._settle()
-        parameters, unreduced, self._unreduced = self.parameters, self._unreduced, None
+        parameters, is_part_way = self.parameters, self.accumulation.is_part_way()
         plan, rates = parameters.plan(), agreement.rates_of(parameters.optimizer())
-        growth, self._growth = self._growth, 1.0
-        if unreduced is not None:
-            growth *= agreement.growth_of_unreduced(unreduced, plan)
+        growth = self.accumulation.close()
         # Clipping over several optimizers spreads one uneven round to all the others' gradients.
         leads = self._reduced_in is not None and self._reduced_in == Reducer._uneven_task
         while True:
-            report = self._report(trusts_replaced, growth not in (0, 1))
+            follows = self._rank_to_follow is not None
+            report = self._totals.report(follows, trusts_replaced, growth not in (0, 1))
             self._open_round().send_from_step(report, rates, leads)
-            last = self._finish_in_step(is_part_way=unreduced is not None)
+            last = self._finish_in_step(is_part_way)
             if last.all_stepping:
                 break
-            if unreduced is not None:
+            if is_part_way:
                 give_way.refuse_scaler_out_of_step()
-                unreduced = None
+                is_part_way = False
         self._has_stepped = True
         if last.reduced or self._rank_to_follow is not None:
             agreement.check_overflow(parameters.optimizer(), plan)
@@ -182,7 +173,7 @@ class Reducer:
             name, process_set = f"{plan.name}.gradients", plan.options.process_set
             broadcast_gradients(plan.params, self._rank_to_follow, name, process_set)
             self._rank_to_follow = None
-            self._note_reduced(plan.params, 0)
+            self._totals.note(plan.params, 0)
         elif last.any_changed and not last.reduced:
             agreement.check_reduced_gradients(plan)
         if last.any_grown:
@@ -191,7 +182,8 @@ class Reducer:
             agreement.check_rates(rates, plan)
 
     def expect_new_gradients(self) -> None:
-        self._reduced = self._reduced_in = None
+        self._totals.forget()
+        self._reduced_in = None
         if self.parameters.owed:
             self.parameters.set_owed(set())
         if self._carry.is_active:
@@ -207,36 +199,16 @@ class Reducer:
             self._round.cut_short()  # unless backward sent it whole, and gave way
             self._finish_in_step()
         self.tasks.clear()
-        self._overlap, self._passes = None, 0
+        self._overlap = None
+        self.accumulation.restart_count()
         if self._refresh(self.parameters.reclaim):
-            self._reduced = None
+            self._totals.forget()
 
     def _refresh(self, refresh: Callable[[], bool]) -> bool:
         has_changed = refresh()
-        if has_changed and self._unreduced is not None:
-            self.parameters.set_owed(set(self._accumulating))
+        if has_changed:
+            self.accumulation.keep_frozen()
         return has_changed
-
-    def _follow_totals(self, params: list[torch.Tensor]) -> None:
-        """Call it when gradients that are totals are about to be added to."""
-        if params:
-            self.parameters.follow_totals()
-            self._carry.after_round(params, 0)
-
-    def _report(self, trusts_replaced: bool, grown: bool) -> StepReport:
-        if self._reduced is None:
-            return StepReport(True, False, False, grown, False)
-        can_yield = self._carry.can_yield
-        change = Change.NONE if self._rank_to_follow is not None else self._reduced.change()
-        if change is Change.NONE:
-            return StepReport(False, False, False, grown, can_yield)
-        replaced = change is Change.REPLACED and not trusts_replaced
-        yields = can_yield and not replaced and bool(self._reduced.survivors())
-        # A closer look at gradients on a GPU would wait for it in every step that clips.
-        return StepReport(False, replaced, self.parameters.plan().is_on_cpu, grown, yields)
-
-    def _pass_reduces(self) -> bool:
-        return self._passes + 1 >= self.passes_per_step and not self.is_suspended
 
     def _open_round(self) -> Round:
         if self._round is None:
@@ -258,34 +230,18 @@ class Reducer:
     def _enter_pass(self, first: torch.Tensor) -> None:
         if self._gave_way is not None:
             give_way.check_untouched(self._gave_way)
-        if self._unreduced is not None and not self.tasks:
-            self._resume_accumulation(self._unreduced, first)
-        if self._reduced is not None and not self.tasks:
-            self._dropped_totals = self._reduced.is_dropped()
-            if not self._carry.is_active and (totals := self._reduced.survivors()):
-                self._follow_totals([param for param in totals if param is not first])
-                self._has_missed_totals = first in set(totals)
+        if not self.tasks:
+            self.accumulation.resume(first)
+            self._totals.enter_pass(first)
         if first is not self._first:
             # Passes mostly start alike, so this one hook gives notice of an accumulation in time.
             self._first = first
             self.parameters.look_ahead_of(first)
         if self._round is None and (self._refresh(self.parameters.refresh) or not self._overlap):
-            plan = self.parameters.plan()
+            plan, sends = self.parameters.plan(), self.accumulation.pass_reduces()
             # A lone bucket cannot leave before the end, so there is nothing to keep track of.
-            self._overlap = Overlap(plan, self._pass_reduces()) if len(plan.buckets) > 1 else None
+            self._overlap = Overlap(plan, sends) if len(plan.buckets) > 1 else None
         report_end_to(self)
-
-    def _resume_accumulation(self, unreduced: MeasuredSnapshot, first: torch.Tensor) -> None:
-        """Note what the program has done since the last pass. This one has changed only `first`."""
-        is_dropped = unreduced.is_dropped()
-        unreduced.forget(first)
-        if not is_dropped and unreduced.change() is not Change.NONE:
-            growth = agreement.growth_of_unreduced(unreduced, self.parameters.plan())
-            self._growth *= growth
-            is_dropped = growth == 0
-        if is_dropped:
-            self.restart_count()
-            self._growth, self._dropped_passes = 1.0, True
 
     @never_compiled
     def _finish_after_backward(self) -> None:
@@ -328,14 +284,15 @@ class Reducer:
             if not current.finish(when):
                 return None
         except CollectiveError:
-            self._round = self._gave_way = self._overlap = self._reduced = None
+            self._round = self._gave_way = self._overlap = None
+            self._totals.forget()
             raise
         self._round = self._gave_way = self._overlap = None
         self.parameters.count_round()
-        is_out_of_step = (self._dropped_totals and current.any_yielded) or (
-            self._dropped_passes and current.any_joining
+        is_out_of_step = (self._totals.were_dropped and current.any_yielded) or (
+            self.accumulation.was_dropped and current.any_joining
         )
-        self._dropped_totals = self._dropped_passes = False
+        self._totals.were_dropped = self.accumulation.was_dropped = False
         if is_out_of_step:
             raise CollectiveError(
                 "this rank cleared its gradients and ran backward() again, while another kept its "
@@ -344,21 +301,7 @@ class Reducer:
             )
         if current.reduced:
             self._rank_to_follow = current.rank_to_follow
-            self._note_reduced(current.plan.params, current.lost_share)
+            self._totals.note(current.plan.params, current.lost_share)
         elif self._rank_to_follow is None:
             self._rank_to_follow = current.rank_to_follow
         return current
-
-    def _note_reduced(self, params: list[torch.Tensor], lost_share: float) -> None:
-        has_missed_totals, self._has_missed_totals = self._has_missed_totals, False
-        if lost_share:
-            if has_missed_totals:
-                raise CollectiveError(
-                    "another rank ran fewer backward passes than this one, in the first "
-                    "accumulation that this optimizer has seen, and its share of them is lost; "
-                    "accumulate with backward_passes_per_step or no_sync()"
-                )
-            self.parameters.follow_totals()
-        if self._carry.is_active:
-            self._carry.after_round(params, lost_share)
-        self._reduced = Snapshot(self.parameters.all)

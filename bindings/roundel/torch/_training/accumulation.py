@@ -1,0 +1,73 @@
+"""The backward passes that have run no round, and what the program does to their gradients."""
+
+import torch
+
+from roundel.torch._training import agreement
+from roundel.torch._training.parameters import WatchedParameters
+from roundel.torch._training.snapshots import Change, MeasuredSnapshot
+
+
+class Accumulation:
+    """It belongs to a Reducer, and shares its threading rule."""
+
+    def __init__(self, parameters: WatchedParameters, passes_per_step: int) -> None:
+        self.passes_per_step = passes_per_step
+        self.passes = 0
+        self.is_suspended = False  # by no_sync()
+        self.was_dropped = False  # whether the program has cleared one since the last round
+        self._parameters = parameters
+        self._snapshot: MeasuredSnapshot | None = None  # from the last pass, if it ran no round
+        self._trainable: list[torch.Tensor] = []  # in that pass
+        self._growth = 1.0  # by which the program has scaled the gradients between passes
+
+    def pass_reduces(self) -> bool:
+        return self.passes + 1 >= self.passes_per_step and not self.is_suspended
+
+    def restart_count(self, *_optimizer: object) -> None:
+        self.passes = 0
+
+    def add_pass(self) -> None:
+        self.passes += 1
+        self._trainable = self._parameters.plan().params
+        self._snapshot = MeasuredSnapshot(self._parameters.all)
+
+    def is_part_way(self) -> bool:
+        return self._snapshot is not None
+
+    def has_gradients(self) -> bool:
+        return self._snapshot is not None and not self._snapshot.is_dropped()
+
+    def keep_frozen(self) -> None:
+        """A parameter that was frozen part-way still has its gradient reduced."""
+        if self._snapshot is not None:
+            self._parameters.set_owed(set(self._trainable))
+
+    def resume(self, first: torch.Tensor) -> None:
+        """Note what the program has done since the last pass. This one has changed only `first`."""
+        snapshot = self._snapshot
+        if snapshot is None:
+            return
+        is_dropped = snapshot.is_dropped()
+        snapshot.forget(first)
+        if not is_dropped and snapshot.change() is not Change.NONE:
+            growth = agreement.growth_of_unreduced(snapshot, self._parameters.plan())
+            self._growth *= growth
+            is_dropped = growth == 0
+        if is_dropped:
+            self.passes, self._growth, self.was_dropped = 0, 1.0, True
+
+    def release(self) -> None:
+        """Stop watching the gradients, which a round is about to change."""
+        self._snapshot = None
+
+    def accept_changes(self) -> None:
+        """For a program that asks for the reduction, and so knows that they were its own."""
+        self._snapshot, self._growth = None, 1.0
+
+    def close(self) -> float:
+        """Return by how much the program has scaled unreduced gradients since the last step."""
+        snapshot, growth = self._snapshot, self._growth
+        self._snapshot, self._growth = None, 1.0
+        if snapshot is None:
+            return growth
+        return growth * agreement.growth_of_unreduced(snapshot, self._parameters.plan())
