@@ -609,6 +609,23 @@ def test_a_scaler_that_skips_a_partial_accumulation_on_one_rank_raises():
         model(inputs).sum().backward()
 
 
+@on(Job(2))
+def test_a_scaler_that_skips_an_adasum_step_on_one_rank_raises():
+    model, scaler = make_model().float(), make_scaler()
+    if scaler is None:
+        return
+    optimizer = hvd.DistributedOptimizer(sgd(model), op=hvd.Adasum, root_rank=0)
+    loss = model(batch(0, 0).float()).sum()
+    scaler.scale(loss * (1 if hvd.rank() else float("inf"))).backward()
+    if hvd.rank() == 1:
+        with pytest.raises(hvd.HorovodInternalError, match="op=Adasum does not reduce gradients"):
+            scaler.step(optimizer)
+    else:
+        scaler.step(optimizer)
+    hvd.allreduce(loss.detach())
+    hvd.join()  # which ends the operation that rank 1 has left pending
+
+
 @on(*SEVERAL)
 def test_backward_gives_way_when_training_runs_on_another_thread():
     def train(world):

@@ -1,4 +1,4 @@
-"""Guards for the time between a backward pass that left gradients unreduced and step()."""
+"""Guards for a rank whose wait has given way, because the others wait for it elsewhere."""
 
 import gc
 import warnings
@@ -43,6 +43,16 @@ def refuse_scaler_out_of_step() -> None:
             "this rank called step() before its accumulation was complete, while another went on "
             "to other work: its GradScaler has probably skipped the step for an overflow that "
             f"only it could see. {SCALER_FIX}."
+        )
+
+
+def refuse_scaler_with_adasum() -> None:
+    """Call it when this rank waits for the others' updates while they wait for something else."""
+    if _scaler_in_use():
+        raise CollectiveError(
+            "this rank called step(), while another went on to a collective: its GradScaler has "
+            "probably skipped the step for an overflow that only it could see, since op=Adasum "
+            "does not reduce gradients. Use bfloat16, which needs no scaler, or op=Average."
         )
 
 
