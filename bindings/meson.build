@@ -36,6 +36,7 @@ python.extension_module(
   'native/pending.cpp',
   'native/streams.cpp',
   'native/tensor_import.cpp',
+  'native/threads.cpp',
   dependencies: [instance, nanobind_headers],
   link_with: nanobind_library,
   subdir: 'roundel',
@@ -47,8 +48,10 @@ install_subdir(
   exclude_directories: [
     '__pycache__',
     '_horovod/__pycache__',
+    '_recovery/__pycache__',
     'numpy/__pycache__',
     'torch/__pycache__',
+    'torch/_recovery/__pycache__',
     'torch/_training/__pycache__',
   ],
 )

@@ -1,4 +1,4 @@
-// `roundel run`: from the options to a plan, and from that to a job.
+// `roundel run`.
 #pragma once
 
 #include "launcher/input/options.hpp"

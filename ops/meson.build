@@ -26,7 +26,7 @@ simd_library = static_library(
   gnu_symbol_visibility: 'inlineshidden',
   override_options: ['unity=off'],
 )
-mpi_sources = files('mpi/mpi_transport.cpp')
+mpi_sources = files('mpi/mailbox.cpp', 'mpi/mpi_transport.cpp')
 ops_headers = files('include/roundel/tensor_view.hpp', 'include/roundel/types.hpp')
 
 subdir('nccl')

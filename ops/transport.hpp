@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 namespace roundel {
@@ -14,6 +15,12 @@ class Transfer {
  public:
   virtual ~Transfer() = default;
   virtual bool finished() = 0;
+};
+
+/// A plain value.
+struct Letter {
+  int peer = 0;
+  std::string text;
 };
 
 /// Messages from one rank with one tag arrive in order. No call blocks; a failure throws
@@ -34,6 +41,10 @@ class Transport {
   virtual std::unique_ptr<Transfer> receive(int from, int tag, std::span<std::byte> data) = 0;
   /// The size of the next message, if one has arrived.
   virtual std::optional<std::size_t> probe(int from, int tag) = 0;
+
+  /// Letters come from any rank at any time, and may never be read. A failure loses the letter.
+  virtual void post(int to, std::string text) = 0;
+  virtual std::optional<Letter> collect() = 0;
 
   /// Marks the job as failed: peers may be mid-message, so no orderly close is to be tried.
   virtual void abandon() = 0;

@@ -2,14 +2,24 @@
 
 #include <fmt/format.h>
 
+#include "runtime/host/text.hpp"
 #include "runtime/threads.hpp"
 
 namespace roundel {
+namespace {
+
+/// Well within the shortest grace, and long enough that few waits pay for it.
+constexpr int kInterruptsBeforeLocating = 5;
+
+}  // namespace
 
 Engine::Engine(Site& site)
     : site_(&site),
       bell_(site.board ? &site.board->bell(static_cast<std::size_t>(site.placement.local_rank))
                        : &own_bell_),
+      observer_(lanes_, waiters_, submitters_, *site.gpu),
+      watchdog_(*site.transport, watchdog::Limits::from(site.settings), site.log,
+                [this] { return observer_.status(); }),
       coordinator_(start_thread("roundel", [this] { coordinate(); })) {
   site.gpu->wake_engine = [this] { wake(); };
 }
@@ -31,11 +41,14 @@ void Engine::wake() {
   if (callers_ == 0) parking_.ring();
 }
 
+void Engine::fail_everywhere(const std::string& reason) {
+  const std::lock_guard lock(progress_);
+  leave_all(reason);
+}
+
 bool Engine::wait(const Completion& completion, const Lane* lane, const WaitOptions& options) {
   if (completion.done()) return true;
   Waiter waiter{&completion, lane, options.give_way};
-  const bool counts = lane != nullptr && (options.give_way != GiveWay::kNever ||
-                                          std::this_thread::get_id() == leading_thread_.load());
   ++callers_;
   const AtScopeEnd hand_back([&] {
     if (waiter.id != 0) {
@@ -46,10 +59,22 @@ bool Engine::wait(const Completion& completion, const Lane* lane, const WaitOpti
   });
   // A wait is listed only once it sleeps, which keeps stalemates off the fast path.
   const auto enlist = [&] {
-    if (counts && waiter.id == 0) waiters_.add(waiter);
+    if (lane == nullptr || waiter.id != 0) return;
+    const std::thread::id self = std::this_thread::get_id();
+    waiter.thread = watchdog::is_helper_thread() ? leading_thread_.load() : self;
+    waiter.counts_in_stalemate = options.give_way != GiveWay::kNever || self == leading_thread_;
+    waiters_.add(waiter);
+  };
+  int interrupts = 0;
+  const auto now_and_then = [&] {
+    if (options.check_interrupt) options.check_interrupt();
+    if (++interrupts != kInterruptsBeforeLocating || options.locate == nullptr) return;
+    watchdog::CallSite site = options.locate();
+    const std::lock_guard lock(progress_);
+    waiter.site = std::move(site);
   };
   drive(
-      kCallerPatience, [&] { return waiter.is_over(); }, enlist, options.check_interrupt);
+      kCallerPatience, [&] { return waiter.is_over(); }, enlist, now_and_then);
   return completion.done();
 }
 
@@ -65,9 +90,9 @@ void Engine::stop() {
   site_->transport.reset();
 }
 
-template <typename IsOver, typename BeforeSleep>
+template <typename IsOver, typename BeforeSleep, typename NowAndThen>
 void Engine::drive(const Patience& patience, IsOver is_over, BeforeSleep before_sleep,
-                   const std::function<void()>& check_interrupt) {
+                   NowAndThen now_and_then) {
   Clock::time_point now = Clock::now();
   Clock::time_point last_progress = now;
   Clock::time_point last_check = now;
@@ -88,9 +113,9 @@ void Engine::drive(const Patience& patience, IsOver is_over, BeforeSleep before_
     }
     now = Clock::now();
     if (progressed) last_progress = now;
-    if (check_interrupt && now - last_check >= kInterruptPeriod) {
+    if (now - last_check >= kInterruptPeriod) {
       last_check = now;
-      check_interrupt();
+      now_and_then();
     }
   }
 }
@@ -114,14 +139,47 @@ void Engine::coordinate() {
 
 void Engine::tick() {
   const std::lock_guard lock(progress_);
+  // After a failure MPI must not be called: it may still know of buffers that have been let go.
+  if (!failure_) consult_watchdog();
   // Looked up before the step, so that whatever a peer did before it went still counts.
-  const RankSet gone = progressed_since_tick_ ? RankSet() : gone_peers();
+  const RankSet gone = progressed_since_tick_ || watchdog_.has_finding() ? RankSet() : gone_peers();
   if (!step(true) && !gone.empty()) {
     fail(fmt::format("{} died or failed; look for {} own error, or for an out-of-memory kill",
                      gone.describe(), gone.size() == 1 ? "its" : "their"),
          shm::Fate::kLostAPeer);
   }
   progressed_since_tick_ = false;
+}
+
+void Engine::consult_watchdog() {
+  using Cause = watchdog::Finding::Cause;
+  observer_.tick();
+  const auto finding = watchdog_.tick(observer_.now(), observer_.stuck_for());
+  if (!finding) return;
+  if (!finding->accused.empty()) {
+    site_->supervisor.tell(
+        finding->cause == Cause::kLateness ? Milestone::kFoundLate : Milestone::kFoundSilent,
+        ranges_text(finding->accused.list()));
+  }
+  if (finding->cause != Cause::kBreakdown) return leave_all(finding->text);
+  // The program may be in no call, or its error may be caught.
+  if (!observer_.has_waiter()) site_->log.write(Log::Level::kError, finding->text);
+  fail(finding->text, shm::Fate::kLostAPeer);
+}
+
+void Engine::leave_all(const std::string& failure) {
+  for (const auto& lane : lanes_) lane->leave(Departure::kFailure, failure);
+  wake();
+}
+
+void Engine::drop_closed_lanes() {
+  std::string failure;
+  std::erase_if(lanes_, [&](const auto& lane) {
+    if (!lane->closed().done()) return false;
+    failure = std::max(failure, lane->failure_heard());
+    return true;
+  });
+  if (!failure.empty()) leave_all(failure);
 }
 
 bool Engine::step(bool answer_when_idle) {
@@ -146,7 +204,7 @@ bool Engine::step(bool answer_when_idle) {
     fail(error.what());
     progressed = true;
   }
-  if (progressed) std::erase_if(lanes_, [](const auto& lane) { return lane->closed().done(); });
+  if (progressed) drop_closed_lanes();
 
   bool busy = false;
   polling_ = false;

@@ -7,6 +7,8 @@
 
 #include "runtime/backoff.hpp"
 #include "runtime/waiters.hpp"
+#include "runtime/watchdog/observer.hpp"
+#include "runtime/watchdog/watchdog.hpp"
 
 namespace roundel {
 
@@ -15,6 +17,8 @@ struct WaitOptions {
   /// operation.
   std::function<void()> check_interrupt;
   GiveWay give_way = GiveWay::kNever;
+  /// Called once in a long wait, on its thread and with no lock held.
+  watchdog::CallSite (*locate)() = nullptr;
 };
 
 /// Any thread may call anything, but stop() from one only.
@@ -33,6 +37,11 @@ class Engine {
   /// Names the thread whose waits block the program: at first, the one that made the engine.
   void lead_from_this_thread() { leading_thread_ = std::this_thread::get_id(); }
 
+  [[nodiscard]] watchdog::Submitters& submitters() { return submitters_; }
+
+  /// Makes every rank that shares a process set with this one fail with `reason`, and so on.
+  void fail_everywhere(const std::string& reason);
+
   /// Drives the lanes until `completion` is done, or returns false if it gave way first.
   /// `lane` is the one in which an operation is being waited for, if any. Such a wait makes this
   /// rank count as blocked if it is on the leading thread or may give way.
@@ -43,15 +52,18 @@ class Engine {
   void stop();
 
  private:
-  template <typename IsOver, typename BeforeSleep>
+  template <typename IsOver, typename BeforeSleep, typename NowAndThen>
   void drive(const Patience& patience, IsOver is_over, BeforeSleep before_sleep,
-             const std::function<void()>& check_interrupt);
+             NowAndThen now_and_then);
   void coordinate();
   void tick();
   [[nodiscard]] bool has_work() const { return woken_ || busy_; }
 
   // These need the progress lock.
   bool step(bool answer_when_idle = false);
+  void drop_closed_lanes();
+  void leave_all(const std::string& failure);
+  void consult_watchdog();
   [[nodiscard]] RankSet gone_peers() const;
   void fail(const std::string& reason, shm::Fate fate = shm::Fate::kFailed);
 
@@ -64,10 +76,13 @@ class Engine {
   std::atomic<bool> woken_{false};
   std::atomic<bool> busy_{false};
   std::atomic<bool> stopping_{false};
+  watchdog::Submitters submitters_;
 
   std::mutex progress_;  // held for one step, never for a wait
   std::vector<std::shared_ptr<Lane>> lanes_;
   Waiters waiters_;
+  watchdog::Observer observer_;
+  watchdog::Watchdog watchdog_;
   bool polling_ = false;
   bool progressed_since_tick_ = false;
   std::optional<std::string> failure_;

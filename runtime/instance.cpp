@@ -1,21 +1,28 @@
 #include "runtime/instance.hpp"
 
+#include <fmt/format.h>
 #include <pthread.h>
 
 #include <cstdlib>
 #include <utility>
 
 #include "runtime/host/milestone.hpp"
+#include "runtime/host/origin.hpp"
 #include "runtime/startup/join.hpp"
+#include "runtime/threads.hpp"
 
 namespace roundel::instance {
 namespace {
+
+/// What a failing rank has for its exit handlers and for threads that it still has running.
+constexpr std::chrono::seconds kTimeToExit{2};
 
 struct State {
   std::mutex lifecycle;  // held through a whole start or stop
   std::mutex access;
   std::shared_ptr<Runtime> runtime;
   bool has_run = false;
+  bool has_had_peers = false;
   std::atomic<bool> forked{false};
 };
 
@@ -49,6 +56,7 @@ void start(const WaitOptions& options, int threads, const mpi::Membership& membe
     setenv("NCCL_ALGO", "Ring", 1);  // NOLINT(concurrency-mt-unsafe): as MPI_Init does
   }
   const std::lock_guard lock(state().access);
+  state().has_had_peers = state().has_had_peers || runtime->placement().size > 1;
   state().runtime = std::move(runtime);
   if (!std::exchange(state().has_run, true)) {
     // Registered after MPI's own handler, so that it runs before it.
@@ -68,6 +76,25 @@ void stop(const WaitOptions& options) {
   if (!runtime) return;
   announce_departure();
   runtime->shutdown(options);
+}
+
+void report_fatal_error(const std::string& error) {
+  if (state().forked) return;
+  const std::lock_guard lock(state().access);
+  if (!state().has_had_peers) return;
+  const Environment environment = current_environment();
+  SupervisorLine(environment).tell(Milestone::kFailing, error);
+  start_thread("roundel exit", [] {
+    std::this_thread::sleep_for(kTimeToExit);
+    std::_Exit(1);
+  }).detach();
+  if (!state().runtime) return;
+  Runtime& runtime = *state().runtime;
+  const std::string reason = fmt::format("rank {} has failed with {}", runtime.placement().rank,
+                                         error.substr(0, error.find('\n')));
+  // `roundel run` has the last word itself, and other launchers give only the status.
+  if (!Origin::of(environment).is_roundel_run) runtime.log().write(Log::Level::kError, reason);
+  runtime.fail_everywhere(reason);
 }
 
 bool is_running() {

@@ -43,24 +43,35 @@ void Lane::submit(std::shared_ptr<Operation> operation) {
   has_mail_ = true;
 }
 
+void Lane::leave(Departure why, const std::string& failure) {
+  const std::lock_guard lock(inbox_mutex_);
+  if (why <= departure_) return;
+  failure_to_tell_ = failure;
+  departure_ = why;
+}
+
 bool Lane::step(const Cue& cue) {
   cue_ = cue;
   stalemate_ = {};
   if (!task_ || !task_->poll()) return false;
-  if (task_->done()) {
-    const RankSet& gone = ballot_.leaving;
-    close(ballot_.departure == Departure::kRemoval
-              ? "the process set was removed"
-              : fmt::format("{} {} shut down or exited without submitting it. Every rank must "
-                            "make the same collective calls; if a rank failed, see its error",
-                            gone.describe(), gone.size() == 1 ? "has" : "have"));
-  }
+  ++steps_;
+  if (task_->done()) close(reason_for_closing());
   return true;
+}
+
+std::string Lane::reason_for_closing() const {
+  if (ballot_.departure == Departure::kFailure) return ballot_.failure;
+  if (ballot_.departure == Departure::kRemoval) return "the process set was removed";
+  const RankSet& gone = ballot_.leaving;
+  return fmt::format(
+      "{} {} shut down or exited without submitting it. Every rank must make the same collective "
+      "calls, or with uneven batches end with join(); if a rank failed, see its error",
+      gone.describe(), gone.size() == 1 ? "has" : "have");
 }
 
 void Lane::close(const std::string& reason) {
   if (task_ && departure_ == Departure::kNone && ballot_.departure != Departure::kRemoval) {
-    site_->supervisor.tell(Milestone::kLetDown);
+    site_->supervisor.tell(accepted_.empty() ? Milestone::kLetDown : Milestone::kCutShort);
   }
   // The back end must let go of the callers' buffers before they hear that they have them back.
   task_.reset();
@@ -165,6 +176,7 @@ void Lane::cast() {
     const std::lock_guard lock(inbox_mutex_);
     mail.splice(mail.end(), inbox_);
     has_mail_ = false;
+    if (ballot_.departure == Departure::kFailure) ballot_.failure = failure_to_tell_;
   }
   for (const auto& operation : mail) negotiator_.add(operation);
   accepted_.splice(accepted_.end(), mail);

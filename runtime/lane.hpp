@@ -44,7 +44,7 @@ class Lane {
   /// closed.
   void submit(std::shared_ptr<Operation> operation);
   /// Asks the members to close the lane. What is not ready by then fails.
-  void leave(Departure why) { departure_ = why; }
+  void leave(Departure why, const std::string& failure = {});
 
   /// Takes one short step, and says whether there was one to take. After a throw, call close().
   bool step(const Cue& cue);
@@ -58,9 +58,22 @@ class Lane {
   [[nodiscard]] bool has_reported(WaitId wait) const { return !detector_.has_news(wait); }
   /// What the last step found, if anything.
   [[nodiscard]] const Stalemate& stalemate() const { return stalemate_; }
+  /// Once it has closed: the failure for which some member left, if that is why.
+  [[nodiscard]] const std::string& failure_heard() const { return ballot_.failure; }
+
+  /// These are for the watchdog. The operations are in the order of their submission.
+  [[nodiscard]] const std::list<std::shared_ptr<Operation>>& pending() const { return accepted_; }
+  [[nodiscard]] bool has_run_before(const Operation& one) const { return negotiator_.knows(one); }
+  [[nodiscard]] bool is_in_round() const { return !between_rounds_; }
+  /// Whether it will stay as it is until a member submits or leaves.
+  [[nodiscard]] bool is_settled() const {
+    return between_rounds_ && !is_called_on() && !negotiator_.has_news();
+  }
+  [[nodiscard]] std::uint64_t steps() const { return steps_; }
 
  private:
   Task serve();
+  [[nodiscard]] std::string reason_for_closing() const;
   [[nodiscard]] bool is_called_on() const { return has_mail_ || departure_ != Departure::kNone; }
   bool wants_to_vote();
   void cast();
@@ -84,6 +97,7 @@ class Lane {
   std::list<std::shared_ptr<Operation>> inbox_;
   std::unordered_set<std::string_view> names_in_flight_;
   bool has_joined_ = false;
+  std::string failure_to_tell_;
   std::optional<std::string> closed_because_;
 
   std::list<std::shared_ptr<Operation>> accepted_;
@@ -95,6 +109,7 @@ class Lane {
   Cue cue_;
   Stalemate stalemate_;
   bool between_rounds_ = false;
+  std::uint64_t steps_ = 0;
   Link link_;
   GpuRoute gpu_;
   std::optional<Task> task_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <list>
 #include <memory>
 
@@ -53,6 +54,8 @@ struct Operation : Proposal {
   /// The ranks' tensors differ in memory layout, so all must send theirs in row-major order.
   bool needs_row_major = false;
   std::size_t unfinished_parts = 0;
+  /// When the watchdog first saw it, which keeps the clock off the fast path.
+  std::optional<std::chrono::milliseconds> noticed_at;
   std::list<std::shared_ptr<Operation>>::iterator place_in_lane;
 };
 

@@ -67,6 +67,7 @@ Ticket Runtime::submit(Request request, Then then) {
   }
   operation->signature = signature_of(request);
   operation->request = std::move(request);
+  engine_.submitters().enrol();
   lane->submit(operation);
   if (then == Then::kCompute) engine_.wake();
   return {shared_from_this(), std::move(lane), std::move(operation)};

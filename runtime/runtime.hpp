@@ -39,6 +39,10 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
 
   Ticket submit(Request request, Then then);
   void lead_from_this_thread() { engine_.lead_from_this_thread(); }
+  /// The calling thread no longer keeps this rank from being deadlocked, until it submits again.
+  void retire_this_thread() { engine_.submitters().retire(); }
+  /// Fails the operations of every rank with `reason`, now and later. It does not wait.
+  void fail_everywhere(const std::string& reason) { engine_.fail_everywhere(reason); }
 
   /// Every rank calls these two, members or not, in the same order.
   int add_process_set(std::vector<int> ranks, const WaitOptions& options = {});

@@ -18,7 +18,12 @@ constexpr std::size_t kGiB = std::size_t{1} << 30;
 constexpr std::string_view kPrefix = "ROUNDEL_";
 constexpr std::string_view kErrorSubject = "errors";
 
-constexpr std::array<SettingInfo, 14> kTable{{
+constexpr std::size_t kMostSeconds = 2'000'000'000;
+
+/// These are between the launcher and the elastic state, and mean nothing to the runtime.
+constexpr std::array<std::string_view, 2> kOtherVariables{"STATE_DIR", "RESTART_COUNT"};
+
+constexpr std::array<SettingInfo, 19> kTable{{
     {"FUSION_THRESHOLD", &Settings::fusion_threshold, Type::kSize, "128M", 0, 1024 * kGiB, true,
      "Most bytes of ready tensors that travel as one batch. 0 turns fusion off."},
     {"CACHE_CAPACITY", &Settings::cache_capacity, Type::kCount, "4096", 0, 1 << 20, true,
@@ -43,6 +48,16 @@ constexpr std::array<SettingInfo, 14> kTable{{
     {"NCCL_HALF_SUMS", &Settings::nccl_half_sums, Type::kSwitch, "0", 0, 1, true,
      "Let NCCL add float16 and bfloat16 as they are: half the bytes, and a rounding for each "
      "rank."},
+    {"DEADLOCK_SECONDS", &Settings::deadlock_seconds, Type::kCount, "10", 0, kMostSeconds, true,
+     "Time for which ranks may wait for each other before all raise. 0 lets them wait for ever."},
+    {"UNRESPONSIVE_SECONDS", &Settings::unresponsive_seconds, Type::kCount, "60", 0, kMostSeconds,
+     true, "Silence of a frozen or cut-off rank after which the others raise. 0 only reports it."},
+    {"STALL_CHECK_TIME_SECONDS", &Settings::stall_check_seconds, Type::kCount, "60", 0,
+     kMostSeconds, true, "Time after which a late rank is named in a warning, and between those."},
+    {"STALL_SHUTDOWN_TIME_SECONDS", &Settings::stall_shutdown_seconds, Type::kCount, "0", 0,
+     kMostSeconds, true, "Time after which a late rank makes every rank raise. 0 is no limit."},
+    {"STALL_CHECK_DISABLE", &Settings::stall_check_disable, Type::kSwitch, "0", 0, 1, true,
+     "Turn off the warning and the limit for late ranks."},
     {"START_TIMEOUT", &Settings::start_timeout, Type::kCount, "0", 0, 1000000, false,
      "Seconds after which an unfinished start-up ends the job. With 0 it is only reported."},
     {"LOG_LEVEL", &Settings::log_level, Type::kChoice, "warning", 0, kLogLevels.size() - 1, false,
@@ -124,7 +139,8 @@ Settings Settings::read(const Environment& environment) {
     const auto is_this = [&](const SettingInfo& setting) {
       return name.substr(kPrefix.size()) == setting.name;
     };
-    if (name.starts_with(kPrefix) && std::none_of(kTable.begin(), kTable.end(), is_this)) {
+    if (name.starts_with(kPrefix) && std::none_of(kTable.begin(), kTable.end(), is_this) &&
+        std::ranges::count(kOtherVariables, name.substr(kPrefix.size())) == 0) {
       settings.warnings.push_back(fmt::format(
           "{} is not a setting, and is ignored. Check its spelling, or unset it", name));
     }

@@ -24,6 +24,11 @@ struct Settings {
   std::size_t gpu_buffer_size = 0;
   std::size_t nccl_ring = 0;
   std::size_t nccl_half_sums = 0;
+  std::size_t deadlock_seconds = 0;
+  std::size_t unresponsive_seconds = 0;
+  std::size_t stall_check_seconds = 0;
+  std::size_t stall_shutdown_seconds = 0;
+  std::size_t stall_check_disable = 0;
   std::size_t start_timeout = 0;
   std::size_t log_level = 0;
   std::size_t log_hide_time = 0;

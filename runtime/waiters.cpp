@@ -21,7 +21,8 @@ void Waiters::add(Waiter& waiter) {
 Lane::Cue Waiters::cue_for(const Lane& lane) const {
   Lane::Cue cue;
   for (const Waiter* waiter : waiters_) {
-    if (cue.can_give_way || waiter->is_over() || !depends_only_on(*waiter, lane)) continue;
+    if (cue.can_give_way || !waiter->counts_in_stalemate || waiter->is_over()) continue;
+    if (!depends_only_on(*waiter, lane)) continue;
     cue.wait = waiter->id;
     cue.can_give_way = waiter->give_way == GiveWay::kInStalemate;
   }

@@ -1,7 +1,10 @@
-// The program's blocked waits, as far as they bear on stalemates.
+// The program's blocked waits, for stalemates and for the watchdog.
 #pragma once
 
+#include <thread>
+
 #include "runtime/lane.hpp"
+#include "runtime/watchdog/status.hpp"
 
 namespace roundel {
 
@@ -17,7 +20,10 @@ struct Waiter {
   const Completion* completion;
   const Lane* lane;
   GiveWay give_way;
+  std::thread::id thread{};  // that it holds up
+  bool counts_in_stalemate = false;
   WaitId id = 0;
+  watchdog::CallSite site{};
   std::atomic<bool> gave_way{false};
 
   [[nodiscard]] bool is_over() const { return completion->done() || gave_way; }
@@ -33,6 +39,10 @@ class Waiters {
   /// of `lane` moves.
   [[nodiscard]] Lane::Cue cue_for(const Lane& lane) const;
   void release(const Lane::Stalemate& stalemate);
+
+  [[nodiscard]] const std::vector<Waiter*>& all() const { return waiters_; }
+  /// How many there have ever been.
+  [[nodiscard]] std::uint64_t count() const { return last_id_; }
 
  private:
   std::vector<Waiter*> waiters_;

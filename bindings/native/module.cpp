@@ -6,6 +6,7 @@
 
 #include "bindings/native/pending.hpp"
 #include "bindings/native/streams.hpp"
+#include "bindings/native/threads.hpp"
 #include "runtime/instance.hpp"
 
 namespace roundel::python {
@@ -63,6 +64,7 @@ class Call {
 
   Pending submit(bool wait_follows) {
     Pending::release_dropped();
+    classify_this_thread();
     if (gpu_ != kHost) request_.stream = current_stream(gpu_);
     return {runtime_->submit(std::move(request_), wait_follows ? Then::kWait : Then::kCompute),
             std::move(keepalive_)};
@@ -183,6 +185,19 @@ void define_lifecycle(nb::module_& module) {
       [](int id) { instance::usable()->remove_process_set(id, interruptible()); }, "id"_a, no_gil);
 }
 
+void define_recovery(nb::module_& module) {
+  module.def("retire_this_thread", [] {
+    if (!instance::is_forked_child() && instance::is_running()) {
+      instance::get()->retire_this_thread();
+    }
+  });
+  module.def("report_fatal_error", instance::report_fatal_error, "error"_a);
+  module.def("have_hosts_changed",
+             [] { return SupervisorLine(current_environment()).have_hosts_changed(); });
+  module.def("ask_for_restart",
+             [] { SupervisorLine(current_environment()).tell(Milestone::kRestarting); });
+}
+
 void define_facts(nb::module_& module) {
   module.attr("__version__") = ROUNDEL_VERSION;
   nb::class_<Placement>(module, "Placement")
@@ -253,6 +268,7 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's expansion is nanobind's
   nanobind::set_leak_warnings(false);
   roundel::python::define_errors(module);
   roundel::python::define_lifecycle(module);
+  roundel::python::define_recovery(module);
   roundel::python::define_facts(module);
   roundel::python::define_gpu(module);
   roundel::python::define_operations(module);

@@ -3,6 +3,7 @@
 #include <list>
 
 #include "bindings/native/streams.hpp"
+#include "bindings/native/threads.hpp"
 #include "runtime/instance.hpp"
 
 namespace roundel::python {
@@ -31,7 +32,7 @@ WaitOptions interruptible(GiveWay give_way) {
     const nb::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
   };
-  return {run_signal_handlers, give_way};
+  return {run_signal_handlers, give_way, locate_caller};
 }
 
 Pending::Pending(Ticket ticket, Keepalive keepalive)
@@ -48,6 +49,7 @@ Pending::~Pending() {
 bool Pending::wait(GiveWay give_way) {
   if (!done() || is_on_gpu()) instance::refuse_forked_child();
   if (!done()) {
+    classify_this_thread();
     const nb::gil_scoped_release no_gil;
     if (!ticket_.wait(interruptible(give_way))) return false;
   }
@@ -61,13 +63,7 @@ bool Pending::wait(GiveWay give_way) {
 }
 
 std::vector<int> Pending::absent_ranks() const {
-  std::vector<int> ranks;
-  const RankSet& absent = ticket_.operation->absent;
-  if (absent.empty()) return ranks;
-  for (int rank = absent.lowest(); rank <= absent.highest(); ++rank) {
-    if (absent.contains(rank)) ranks.push_back(rank);
-  }
-  return ranks;
+  return ticket_.operation->absent.list();
 }
 
 const Result& Pending::result() const {

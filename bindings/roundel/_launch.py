@@ -143,11 +143,10 @@ def _raise_failure(scratch: Path, status: int, last_errors: str) -> None:
 
 
 def _read_results(scratch: Path) -> list[Any]:
-    sizes = [int(path.suffix[1:]) for path in scratch.glob("size.*")]
-    if not sizes:
+    if not (scratch / "size").exists():
         raise RuntimeError("no rank was started; flags such as --dry-run have no results to return")
     results = []
-    for rank in range(sizes[0]):
+    for rank in range(int((scratch / "size").read_text())):
         if not (scratch / f"result.{rank}").exists():
             raise RuntimeError(f"rank {rank} exited with status 0 before the function had returned")
         with (scratch / f"result.{rank}").open("rb") as file:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from roundel import _communicators, _core
+from roundel import _callers, _communicators, _core, _exit  # noqa: F401 - _core calls the first
 from roundel._objects import allgather_object
 from roundel._process_sets import ProcessSet, global_process_set, register, registered
 
@@ -31,11 +31,14 @@ def start(comm: Comm, process_sets: ProcessSets, threads: int = 0) -> None:
             _job, global_process_set.mpi_comm = world_ranks, None
         global_process_set.ranks = list(range(_core.placement().size))
         has_started = True
+        _exit.watch()
     # A later call may come from one rank alone, so it involves the others only if it has to.
     is_local = not is_new and all(
         one.mpi_comm is None and _id_for(one.ranks) is not None for one in wanted
     )
     _register_all(wanted, is_local, may_exist=True)
+    if is_new:
+        _core.retire_this_thread()  # the program itself has submitted nothing yet
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int] | Any) -> ProcessSet:

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import cloudpickle
 
+from roundel import _exit
+
 
 def main() -> None:
     scratch, rank = Path(sys.argv.pop()), os.environ["RANK"]
@@ -17,7 +19,10 @@ def main() -> None:
         sys.exit(
             f"{platform.node()} cannot see {scratch}; give run() a folder that all hosts share"
         )
-    (scratch / f"size.{os.environ['WORLD_SIZE']}").touch()
+    if rank == "0":
+        (scratch / "size").write_text(os.environ["WORLD_SIZE"])
+    for stem in "result", "traceback", "exception":  # from before a restart
+        (scratch / f"{stem}.{rank}").unlink(missing_ok=True)
     try:
         with (scratch / "call").open("rb") as file:
             sys.path[:] = dict.fromkeys([*pickle.load(file), *sys.path])
@@ -29,6 +34,7 @@ def main() -> None:
         (scratch / f"traceback.{rank}").write_text(traceback.format_exc(), "utf-8", "replace")
         with contextlib.suppress(Exception):
             (scratch / f"exception.{rank}").write_bytes(cloudpickle.dumps(error))
+        _exit.report(error)
         os._exit(1)  # a thread that the function has left running must not hold up the report
 
 

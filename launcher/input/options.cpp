@@ -5,6 +5,7 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <climits>
 
 #include "launcher/errors.hpp"
 #include "launcher/input/config_file.hpp"
@@ -63,6 +64,7 @@ class FlagParser {
     app_.set_version_flag("-v,--version", ROUNDEL_VERSION, "Print the version");
     declare_placement();
     declare_launch();
+    declare_recovery();
     declare_output();
     for (const Tuning& tuning : tuning_table()) declare(tuning);
     app_.footer("Every other flag of horovodrun is accepted, and says that it has no effect.");
@@ -112,7 +114,7 @@ class FlagParser {
                         [this](auto& text) { host_list_ = text; });
     auto* file = value("--hostfile", "FILE", "A line for each: host, host:4 or host slots=4",
                        [this](auto& text) { host_file_ = text; });
-    value("--host-discovery-script", "COMMAND", "Prints the hosts. It is run once",
+    value("--host-discovery-script", "COMMAND", "Prints the hosts. It is run every second",
           [this](auto& text) { options_.discovery_script = text; })
         ->excludes(hosts, file->excludes(hosts));
     value("--slots-per-host", "N", "For hosts that come without a count",
@@ -152,6 +154,32 @@ class FlagParser {
           [this](auto& text) { options_.grace_seconds = parse_count(text, 0, 86400); });
   }
 
+  void declare_recovery() {
+    group_ = "Restarts";
+    Recovery& recovery = options_.recovery;
+    const auto count = [this](const char* names, const char* type, const char* help, int least,
+                              int most, std::optional<int>& target) {
+      value(names, type, help, [=, &target](auto& text) { target = parse_count(text, least, most); });
+    };
+    count("--max-restarts", "N", "Start the job again after a failure, up to N times", 0, INT_MAX,
+          recovery.max_restarts);
+    value("--state-dir", "DIR", "Where commit() writes, and a job resumes from", [&](auto& text) {
+      if (text.empty()) throw BadInput("the name is empty");
+      recovery.state_folder = text;
+    });
+    count("--min-num-proc,--min-np", "N", "Go on without lost hosts, with N ranks or more", 1,
+          kMostRanks, recovery.min_ranks);
+    count("--max-num-proc,--max-np", "N", "Use new hosts, up to N ranks", 1, kMostRanks,
+          recovery.max_ranks);
+    count("--reset-limit", "N", "Most restarts, for failures and changes of hosts together", 0,
+          INT_MAX, recovery.reset_limit);
+    count("--elastic-timeout", "SECONDS", "How long to wait for enough hosts (600)", 0, INT_MAX,
+          recovery.timeout_seconds);
+    value("--blacklist-cooldown-range", "SECONDS", "Least and most time to leave a failed host out",
+          [this](auto& text) { cooldown_.push_back(parse_count(text, 1, 3600)); })
+        ->expected(2);
+  }
+
   void declare_output() {
     group_ = "Output and settings";
     value("--output-filename", "DIR", "Also write DIR/rank.N/stdout and stderr",
@@ -168,15 +196,12 @@ class FlagParser {
     const std::string group = tuning.why_ignored.empty() ? group_ : "";  // which hides it
     const auto add = [&](std::string_view names, std::string_view state) {
       const auto take = [=, this, &tuning](const CLI::results_t& texts) {
-        given_.push_back(
-            {&tuning,
-             tuning.is_switch() ? std::string(state) : fmt::format("{}", fmt::join(texts, " ")),
-             std::string(split(names, ',').front())});
+        given_.push_back({&tuning, tuning.is_switch() ? std::string(state) : texts.back(),
+                          std::string(split(names, ',').front())});
         return true;
       };
-      const int values = tuning.is_switch() ? 0 : tuning.type == Tuning::Type::kTwoCounts ? 2 : 1;
       CLI::Option* option = app_.add_option(std::string(names), take, std::string(tuning.help));
-      return option->expected(values)->type_name("VALUE")->group(group)->take_last();
+      return option->expected(tuning.is_switch() ? 0 : 1)->type_name("VALUE")->group(group)->take_last();
     };
     CLI::Option* on = add(tuning.flags, "true");
     if (!tuning.off_flags.empty()) add(tuning.off_flags, "false")->excludes(on)->description("");
@@ -204,6 +229,7 @@ class FlagParser {
     for (Given& one : given_) config.tunings.set(*one.tuning, one.value, std::move(one.name));
     options_.variables = config.tunings.variables();
     options_.notes = config.tunings.notes();
+    finish_recovery();
     if (config.controller == Controller::kGloo) {
       options_.notes.emplace_back("controller: gloo has no effect: Roundel always uses MPI");
     }
@@ -215,6 +241,29 @@ class FlagParser {
     if (options_.interfaces.empty()) return;
     for (const char* name : {"NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"}) {
       options_.variables[name] = fmt::format("{}", fmt::join(options_.interfaces, ","));
+    }
+  }
+
+  void finish_recovery() {
+    Recovery& recovery = options_.recovery;
+    const auto require_order = [](const char* lower_name, std::optional<int> lower,
+                                  const char* upper_name, std::optional<int> upper) {
+      if (!lower || !upper || *lower <= *upper) return;
+      throw BadInput(
+          fmt::format("{} is {}, which is more than {}, {}", lower_name, *lower, upper_name, *upper));
+    };
+    require_order("--min-np", recovery.min_ranks, "--max-np", recovery.max_ranks);
+    require_order("--min-np", recovery.min_ranks, "-np", options_.ranks);
+    require_order("-np", options_.ranks, "--max-np", recovery.max_ranks);
+    if (!cooldown_.empty()) {
+      require_order("the least cooldown", cooldown_[0], "the most", cooldown_[1]);
+      recovery.cooldown = {cooldown_[0], cooldown_[1]};
+    }
+    if (options_.is_elastic()) return;
+    if (recovery.cooldown || recovery.timeout_seconds ||
+        (recovery.reset_limit && !recovery.max_restarts)) {
+      options_.notes.emplace_back(
+          "the elastic flags have no effect without --min-np or --host-discovery-script");
     }
   }
 
@@ -230,6 +279,7 @@ class FlagParser {
   std::optional<std::string> host_list_;
   std::optional<std::string> host_file_;
   std::optional<std::string> config_file_;
+  std::vector<int> cooldown_;
   bool wants_mpirun_ = false;
   bool wants_jsrun_ = false;
   std::vector<Given> given_;  // kept until the config file has been read, since they win over it

@@ -8,6 +8,22 @@
 
 namespace roundel::launcher {
 
+/// When a job is started again, and on how many ranks. A plain value.
+struct Recovery {
+  struct Cooldown {
+    int least_seconds;
+    int most_seconds;
+  };
+
+  std::optional<int> max_restarts;  // after failures
+  std::optional<int> reset_limit;   // after those and changes of hosts
+  std::optional<int> min_ranks;
+  std::optional<int> max_ranks;
+  std::optional<int> timeout_seconds;  // of a wait for hosts
+  std::optional<Cooldown> cooldown;    // without one, a host is left out for good
+  std::string state_folder;
+};
+
 /// A plain value.
 struct Options {
   enum class Wish : std::uint8_t { kAny, kMpirun, kJsrun };
@@ -38,6 +54,13 @@ struct Options {
   bool timestamps = false;
   bool tags_output = true;
   int grace_seconds = 10;
+
+  Recovery recovery;
+  bool is_restart = false;
+
+  [[nodiscard]] bool is_elastic() const {
+    return !discovery_script.empty() || recovery.min_ranks || recovery.max_ranks;
+  }
 
   Environment variables;  // for every rank
   Words notes;            // on flags that have no effect

@@ -21,8 +21,6 @@ using enum Tuning::Type;
 constexpr std::string_view kTwoLevels = "Roundel always reduces within hosts first, then across";
 constexpr std::string_view kNoAutotune = "Roundel has no autotuner, and its defaults need none";
 constexpr std::string_view kNoTimeline = "this version writes no timeline";
-constexpr std::string_view kNoStallCheck = "this version has no stall check";
-constexpr std::string_view kNotElastic = "this version keeps the ranks that a job starts with";
 constexpr std::string_view kNoGloo = "Roundel always uses MPI, and never Gloo";
 
 constexpr auto kTunings = std::to_array<Tuning>({
@@ -32,6 +30,12 @@ constexpr auto kTunings = std::to_array<Tuning>({
      "Agreed operations that each process set remembers"},
     {"--start-timeout", "", "", "START_TIMEOUT", kCount,
      "Seconds after which an unfinished start-up ends the job"},
+    {"--stall-check", "--no-stall-check", "stall_check.enabled", "STALL_CHECK_DISABLE",
+     kInvertedSwitch, "Whether to look for late ranks"},
+    {"--stall-check-warning-time-seconds", "", "stall_check.warning_time_seconds",
+     "STALL_CHECK_TIME_SECONDS", kCount, "When a late rank is named in a warning (60)"},
+    {"--stall-check-shutdown-time-seconds", "", "stall_check.shutdown_time_seconds",
+     "STALL_SHUTDOWN_TIME_SECONDS", kCount, "When a late rank ends the job (never)"},
     {"--log-level", "", "logging.level", "LOG_LEVEL", kLogLevel,
      "trace, debug, info, warning, error or fatal"},
     {"--log-with-timestamp,--no-log-hide-timestamp", "--log-without-timestamp,--log-hide-timestamp",
@@ -61,12 +65,6 @@ constexpr auto kTunings = std::to_array<Tuning>({
     {"--timeline-filename", "", "timeline.filename", "TIMELINE", kText, "", kNoTimeline},
     {"--timeline-mark-cycles", "--no-timeline-mark-cycles", "timeline.mark_cycles",
      "TIMELINE_MARK_CYCLES", kSwitch, "", kNoTimeline, "TIMELINE"},
-    {"--stall-check", "--no-stall-check", "stall_check.enabled", "STALL_CHECK_DISABLE",
-     kInvertedSwitch, "", kNoStallCheck},
-    {"--stall-check-warning-time-seconds", "", "stall_check.warning_time_seconds",
-     "STALL_CHECK_TIME_SECONDS", kCount, "", kNoStallCheck},
-    {"--stall-check-shutdown-time-seconds", "", "stall_check.shutdown_time_seconds",
-     "STALL_SHUTDOWN_TIME_SECONDS", kCount, "", kNoStallCheck},
     {"--mpi-threads-disable", "--no-mpi-threads-disable", "library_options.mpi_threads_disable",
      "MPI_THREADS_DISABLE", kSwitch, "", "Roundel calls MPI from more than one thread"},
     {"--num-nccl-streams", "", "library_options.num_nccl_streams", "NUM_NCCL_STREAMS", kCount, "",
@@ -77,11 +75,6 @@ constexpr auto kTunings = std::to_array<Tuning>({
     {"--gloo-timeout-seconds", "", "library_options.gloo_timeout_seconds", "GLOO_TIMEOUT_SECONDS",
      kCount, "", kNoGloo},
     {"--disable-cache", "", "", "", kSwitch, "", "the launcher keeps no cache"},
-    {"--min-np,--min-num-proc", "", "", "", kCount, "", kNotElastic},
-    {"--max-np,--max-num-proc", "", "", "", kCount, "", kNotElastic},
-    {"--elastic-timeout", "", "", "", kCount, "", kNotElastic},
-    {"--reset-limit", "", "", "", kCount, "", kNotElastic},
-    {"--blacklist-cooldown-range", "", "", "", kTwoCounts, "", kNotElastic},
 });
 
 std::optional<double> real_number(std::string_view text) {
@@ -111,11 +104,6 @@ std::string variable_value(const Tuning& tuning, std::string_view text, std::str
     }
     case kNumber: require(number >= 0, "a number, 0 or more"); break;
     case kFraction: require(number >= 0 && number <= 1, "a number from 0 to 1"); break;
-    case kTwoCounts:
-      for (const std::string_view count : split(text, ' ')) {
-        require(whole_number(count).has_value(), "two whole numbers");
-      }
-      break;
     case kLogLevel:
       require(std::find(kLogLevels.begin(), kLogLevels.end(), word) != kLogLevels.end(),
               fmt::format("one of {}", fmt::join(kLogLevels, ", ")));

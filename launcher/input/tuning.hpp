@@ -18,7 +18,6 @@ struct Tuning {
     kMebibytes,
     kNumber,
     kFraction,
-    kTwoCounts,
     kLogLevel,
     kText,
   };

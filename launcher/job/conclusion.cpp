@@ -20,9 +20,13 @@ Conclusion conclude_after_signal(const Ending& ending) {
 Conclusion find_cause(const Ending& ending) {
   if (ending.signal != 0) return conclude_after_signal(ending);
   if (const std::optional<Failure>& failure = ending.failure) {
+    if (ending.is_restarting) return {failure->status, {}};
     // The driver knows the code of an MPI_Abort.
     const bool is_drivers = !failure->is_ranks_own && ending.driver_status != 0;
-    return {is_drivers ? ending.driver_status : failure->status, {failure->message}};
+    // The message has only the first line, and the ranks' own copies are mixed with each other.
+    const bool has_long_error = failure->error.find('\n') != std::string::npos;
+    return {is_drivers ? ending.driver_status : failure->status,
+            {has_long_error ? failure->error : "", failure->message}};
   }
   if (!ending.problem.empty()) return {1, {ending.problem}};
   if (ending.driver_status == 0) return {};

@@ -10,6 +10,7 @@ struct Ending {
   bool has_started = false;
   int signal = 0;  // by which the user or the scheduler ended it; SIGPIPE for a lost reader
   bool was_killing_needed = false;
+  bool is_restarting = false;  // the ranks have left for other hosts
   std::optional<Failure> failure;
   std::string problem;  // of the launch itself, and of no rank
   Words clues;          // worth saying only if the job has failed

@@ -58,17 +58,18 @@ Console::Console(const Options& options, int ranks)
         [this](int target, std::string_view text) { emit(target, text); });
     if (do_streams_share_a_file()) break;
   }
-  if (!options.output_folder.empty()) open_files(options.output_folder, ranks);
+  if (options.output_folder.empty()) return;
+  open_files(options.output_folder, ranks, options.is_restart ? O_APPEND : O_TRUNC);
 }
 
-void Console::open_files(const std::string& folder, int ranks) {
+void Console::open_files(const std::string& folder, int ranks, int mode) {
   for (int rank = 0; rank < ranks; ++rank) {
     const auto own = std::filesystem::path(folder) / fmt::format("rank.{:0{}}", rank, rank_width_);
     std::error_code failure;
     create_directories(own, failure);
     for (const char* name : {"stdout", "stderr"}) {
       files_.emplace_back(
-          open((own / name).c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+          open((own / name).c_str(), O_WRONLY | O_CREAT | mode | O_CLOEXEC, 0666));
       if (files_.back().is_open()) continue;
       throw BadInput(fmt::format("--output-filename: cannot write {}: {}", (own / name).native(),
                                  failure ? failure.message() : error_text(errno)));

@@ -34,7 +34,7 @@ class Console {
   static constexpr int kLauncher = -2;
 
   [[nodiscard]] std::string tag(int rank) const;
-  void open_files(const std::string& folder, int ranks);
+  void open_files(const std::string& folder, int ranks, int mode);
   bool wait_for_room(int descriptor);
   void emit(int descriptor, std::string_view text);
   void note_failed_write();

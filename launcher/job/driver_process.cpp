@@ -77,7 +77,7 @@ void DriverProcess::drain() {
 }
 
 void DriverProcess::check() {
-  if (const std::optional<Exit> ended = reap(id_)) exit_ = ended;
+  if (!exit_) exit_ = reap_only(id_);
 }
 
 void DriverProcess::send(int signal) const {

@@ -8,6 +8,7 @@
 
 #include "launcher/job/conclusion.hpp"
 #include "launcher/job/driver_process.hpp"
+#include "launcher/job/last_words.hpp"
 #include "launcher/job/muster.hpp"
 
 namespace roundel::launcher {
@@ -17,18 +18,15 @@ using std::chrono::milliseconds;
 using std::chrono::seconds;
 
 constexpr seconds kStartPatience{30};
-// These two bound the time from a rank's failure to the end of the others.
+// Both count from a rank's failure: to SIGTERM for the others at the latest, and to SIGKILL.
 constexpr milliseconds kWaitForCulprit{1500};
-constexpr seconds kGraceAfterFailure{3};
+constexpr milliseconds kTimeAfterFailure{3500};
 constexpr seconds kWaitAfterSignal{5};    // for a process that has no reason to linger
 constexpr seconds kWaitForEpilogue{120};  // of the driver's, after a success
 
 std::vector<int> signals_to_handle() {
-  std::vector<int> numbers{SIGCHLD, SIGINT,  SIGTERM, SIGQUIT, SIGUSR1,
-                           SIGUSR2, SIGTSTP, SIGCONT, SIGPIPE};
-  struct sigaction hangup {};
-  sigaction(SIGHUP, nullptr, &hangup);
-  if (hangup.sa_handler != SIG_IGN) numbers.push_back(SIGHUP);  // as it is under nohup
+  std::vector<int> numbers = signals_to_end();
+  numbers.insert(numbers.end(), {SIGCHLD, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGPIPE});
   return numbers;
 }
 
@@ -41,6 +39,7 @@ class Job {
         console_(launch_.options, size_),
         roster_(launch_.shares),
         muster_(size_),
+        last_words_(size_),
         driver_(launch_.driver_arguments, launch_.driver_environment,
                 !launch_.start.command.empty(), console_) {
     ending_.driver = launch_.driver_name;
@@ -53,10 +52,24 @@ class Job {
     console_.finish();
     ending_.failure = roster_.first_failure();
     ending_.driver_status = driver_.exit().value_or(Exit()).status();
+    ending_.is_restarting = roster_.is_restarting();
     if (ending_.signal == 0) ending_.clues.push_back(roster_.quitters());
+    if (ending_.signal == 0 && ending_.failure && ending_.failure->error.empty() && size_ > 1) {
+      ending_.clues.push_back(last_words_.of(ending_.failure->rank));
+    }
     const Conclusion conclusion = conclude(ending_);
     for (const std::string& line : conclusion.lines) console_.note(line);
-    return {conclusion.status, ending_.failure, std::move(muster_.hellos), ending_.signal};
+    return {.status = conclusion.status,
+            .failure = ending_.failure,
+            .hellos = std::move(muster_.hellos),
+            .stopped_by = ending_.signal,
+            .shares = launch_.shares,
+            .has_started = ending_.has_started,
+            .has_had_signal = has_had_warning_ || is_cancelled_,
+            .is_cancelled = is_cancelled_ || ending_.signal != 0,
+            .is_for_new_hosts = ending_.is_restarting,
+            .lacks_shared_folder = lacks_shared_folder_,
+            .lost_ranks = roster_.lost_ranks()};
   }
 
  private:
@@ -71,6 +84,7 @@ class Job {
   /// No rank starts unless all can.
   void gather() {
     const Lobby::Admit admit = [this](Connection connection, const Hello& hello) {
+      lacks_shared_folder_ = lacks_shared_folder_ || hello.lacks_shared_folder;
       std::string objection = muster_.admit(std::move(connection), hello);
       objection.empty() ? roster_.arrive(hello.rank, hello.host) : give_up(std::move(objection));
     };
@@ -118,7 +132,9 @@ class Job {
         if (muster_.connections[rank].has_ended()) continue;
         poll.on(muster_.connections[rank].socket().get(), [this, rank] { hear(rank); });
       }
-      wait(poll, std::min({dismiss_at_, kill_at_, abandon_at_, warn_at_}));
+      const Time look_at = launch_.lookout != nullptr ? launch_.lookout->watch(poll) : kNever;
+      wait(poll, std::min({dismiss_at_, kill_at_, abandon_at_, warn_at_, look_at}));
+      if (launch_.lookout != nullptr) look_at_hosts(*launch_.lookout);
       if (!is_ending_) look_for_trouble();
       if (now() >= kill_at_) kill_ranks();
     }
@@ -131,11 +147,19 @@ class Job {
     while (const std::optional<Message> message = connection.next()) {
       switch (message->kind) {
         case MessageKind::kOutput: console_.write(rank, STDOUT_FILENO, message->body); break;
-        case MessageKind::kErrors: console_.write(rank, STDERR_FILENO, message->body); break;
-        case MessageKind::kMilestone:
-          roster_.reach(rank, static_cast<Milestone>(message->body[0]));
+        case MessageKind::kErrors:
+          console_.write(rank, STDERR_FILENO, message->body);
+          last_words_.hear(rank, message->body, now());
           break;
-        case MessageKind::kExit: roster_.exit(rank, RankExit::decode(message->body)); break;
+        case MessageKind::kMilestone:
+          roster_.reach(rank, static_cast<Milestone>(message->body[0]), message->body.substr(1));
+          break;
+        case MessageKind::kExit: {
+          const RankExit report = RankExit::decode(message->body);
+          roster_.exit(rank, report);
+          last_words_.end(rank, report.exit, now());
+          break;
+        }
         default: break;
       }
     }
@@ -146,11 +170,18 @@ class Job {
     ++finished_;
   }
 
+  void look_at_hosts(Lookout& lookout) {
+    for (const std::string& line : lookout.look()) console_.note(line);
+    if (is_ending_ || !lookout.has_news() || std::exchange(has_told_of_hosts_, true)) return;
+    console_.note("the hosts have changed; the job moves at its next commit()");
+    muster_.tell_all(MessageKind::kNewHosts);
+  }
+
   void look_for_trouble() {
     if (console_.has_lost_reader()) {
       ending_.signal = SIGPIPE;
       mute_driver();
-      return end_ranks(SIGTERM, kGraceAfterFailure);
+      return end_ranks(SIGTERM, kTimeAfterFailure);
     }
     if (const std::optional<Failure> failure = roster_.first_failure()) {
       if (failure->is_ranks_own) mute_driver();
@@ -158,7 +189,9 @@ class Job {
       if (roster_.is_blame_open() && now() < dismiss_at_) return;
       ending_.clues.push_back(roster_.latecomers());
       roster_.dismiss();
-      return end_ranks(SIGTERM, failure->is_ranks_own ? kGraceAfterFailure : grace());
+      const Time failed_at = dismiss_at_ - kWaitForCulprit;
+      const auto left = std::chrono::ceil<milliseconds>(failed_at + kTimeAfterFailure - now());
+      return end_ranks(SIGTERM, failure->is_ranks_own ? left : grace());
     }
     if (driver_.exit().value_or(Exit()).status() != 0) {
       roster_.dismiss();
@@ -170,12 +203,12 @@ class Job {
   void warn_of_latecomers() {
     if (!roster_.has_rank_in_init()) {
       warn_at_ = kNever;
-    } else if (warn_at_ == kNever && !has_warned_) {
+    } else if (warn_at_ == kNever && !has_warned_of_latecomers_) {
       warn_at_ = now() + kStartPatience;
     } else if (now() >= warn_at_) {
       if (const std::string late = roster_.latecomers(); !late.empty()) console_.note(late);
       warn_at_ = kNever;
-      has_warned_ = true;
+      has_warned_of_latecomers_ = true;
     }
   }
 
@@ -187,11 +220,15 @@ class Job {
         signal_ranks(SIGSTOP);
         raise(SIGSTOP);
         return;
-      case SIGCONT:
       case SIGUSR1:
-      case SIGUSR2: return signal_ranks(number);
+      case SIGUSR2:
+        has_had_warning_ = true;
+        is_cancelled_ = is_cancelled_ || is_ending_;
+        [[fallthrough]];
+      case SIGCONT: return signal_ranks(number);
       default: break;
     }
+    is_cancelled_ = true;
     console_.stop_waiting_for_readers();
     if (!is_ending_) {
       ending_.signal = number;
@@ -203,13 +240,13 @@ class Job {
     }
   }
 
-  [[nodiscard]] seconds grace() const { return seconds(launch_.options.grace_seconds); }
+  [[nodiscard]] milliseconds grace() const { return seconds(launch_.options.grace_seconds); }
 
   void signal_ranks(int number) const {
     if (ending_.has_started) muster_.signal_ranks(number);
   }
 
-  void end_ranks(int signal, seconds wait) {
+  void end_ranks(int signal, milliseconds wait) {
     is_ending_ = true;
     dismiss_at_ = warn_at_ = kNever;
     kill_at_ = now() + std::min(wait, grace());
@@ -260,12 +297,17 @@ class Job {
   Console console_;
   Roster roster_;
   Muster muster_;
+  LastWords last_words_;
   DriverProcess driver_;
 
   Ending ending_;
   int finished_ = 0;
   bool is_ending_ = false;
-  bool has_warned_ = false;
+  bool is_cancelled_ = false;
+  bool has_had_warning_ = false;
+  bool has_warned_of_latecomers_ = false;
+  bool has_told_of_hosts_ = false;
+  bool lacks_shared_folder_ = false;
 
   Time interrupted_at_{};
   Time warn_at_ = kNever;
@@ -275,6 +317,14 @@ class Job {
 };
 
 }  // namespace
+
+std::vector<int> signals_to_end() {
+  std::vector<int> numbers{SIGINT, SIGTERM, SIGQUIT};
+  struct sigaction hangup {};
+  sigaction(SIGHUP, nullptr, &hangup);
+  if (hangup.sa_handler != SIG_IGN) numbers.push_back(SIGHUP);  // as it is under nohup
+  return numbers;
+}
 
 Outcome run_job(Launch launch, Lobby lobby) {
   return Job(std::move(launch), std::move(lobby)).run();

@@ -11,6 +11,12 @@ std::string Muster::admit(Connection connection, const Hello& hello) {
     return fmt::format("{} has Roundel {}, but this host has " ROUNDEL_VERSION, hello.host,
                        hello.version);
   }
+  if (hello.lacks_shared_folder) {
+    return fmt::format(
+        "{} cannot see or write the state folder. Any host may be lost, so --state-dir must name "
+        "a folder that they all share",
+        hello.host);
+  }
   const auto size = std::ssize(connections);
   if (hello.size != size || hello.rank >= size || connections[hello.rank].is_open()) {
     return fmt::format(
@@ -47,11 +53,14 @@ void Muster::start_ranks(Start start, const Shares& shares) const {
   }
 }
 
-void Muster::signal_ranks(int number) const {
+void Muster::tell_all(MessageKind kind, std::string_view body) const {
   for (const Connection& connection : connections) {
-    if (connection.has_ended()) continue;
-    connection.send(MessageKind::kSignal, std::string(1, static_cast<char>(number)));
+    if (!connection.has_ended()) connection.send(kind, body);
   }
+}
+
+void Muster::signal_ranks(int number) const {
+  tell_all(MessageKind::kSignal, std::string(1, static_cast<char>(number)));
 }
 
 }  // namespace roundel::launcher

@@ -15,7 +15,8 @@ class Muster {
 
   /// Needs all of them. It adds what `start` lacks of MASTER_ADDR and MASTER_PORT.
   void start_ranks(Start start, const Shares& shares) const;
-  /// Does nothing for those that have ended.
+  /// These do nothing for those that have ended.
+  void tell_all(MessageKind kind, std::string_view body = {}) const;
   void signal_ranks(int number) const;
 
   std::vector<Connection> connections;  // by rank

@@ -5,6 +5,7 @@
 //                    <-     kSecret, kHello
 //   kStart           ->                        once every rank has said hello
 //   kSignal          ->
+//   kNewHosts        ->
 //                    <-     kOutput, kErrors, kMilestone, kExit
 //                    <-     end of data        once nothing of the rank is left
 //   end of data      ->                        once that holds for all
@@ -24,6 +25,7 @@ enum class MessageKind : char {
   kHello = 'H',
   kStart = 'S',
   kSignal = 'K',
+  kNewHosts = 'N',
   kOutput = 'O',
   kErrors = 'E',
   kMilestone = 'M',
@@ -54,12 +56,16 @@ struct Invitation {
 std::string random_token();
 
 struct Hello {
+  /// Names a file that the launcher has put in a folder which all hosts must share.
+  static constexpr const char* kProbeVariable = "_ROUNDEL_PROBE";
+
   std::string version;
   int rank = 0;
   int size = 0;
   std::string host;
   int free_port = 0;  // from rank 0
   Shape shape;        // in a survey
+  bool lacks_shared_folder = false;
 
   [[nodiscard]] std::string encode() const;
   static Hello decode(std::string_view body);

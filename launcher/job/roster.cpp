@@ -31,18 +31,28 @@ void Roster::arrive(int rank, std::string host) {
   entries_[rank].has_arrived = true;
 }
 
-void Roster::reach(int rank, Milestone milestone) {
+void Roster::reach(int rank, Milestone milestone, std::string_view text) {
   Entry& entry = entries_[rank];
-  if (milestone == Milestone::kLetDown) {
-    entry.was_let_down = entry.was_let_down || entry.departure == kHasNotLeft;
-    return;
+  switch (milestone) {
+    case Milestone::kCutShort: entry.was_cut_short = true; [[fallthrough]];
+    case Milestone::kLetDown:
+      entry.was_let_down = entry.was_let_down || entry.departure == kHasNotLeft;
+      return;
+    case Milestone::kFailing:
+      entry.error = text;
+      depart(entry);
+      return blame(rank);
+    case Milestone::kFoundSilent:
+    case Milestone::kFoundLate: return accuse(text, milestone == Milestone::kFoundSilent);
+    case Milestone::kRestarting: is_restarting_ = true; return;
+    default: break;
   }
   in_init_ +=
       (milestone == Milestone::kInInit ? 1 : 0) - (entry.milestone == Milestone::kInInit ? 1 : 0);
   entry.milestone = milestone;
   if (milestone == Milestone::kLeaving) return depart(entry);
   entry.departure = kHasNotLeft;
-  if (milestone == Milestone::kInInit) entry.was_let_down = false;
+  if (milestone == Milestone::kInInit) entry.was_let_down = entry.was_cut_short = false;
 }
 
 void Roster::exit(int rank, const RankExit& report) {
@@ -71,29 +81,71 @@ void Roster::blame(int rank) {
   if (!culprit_ || entries_[rank].precedes(entries_[*culprit_])) culprit_ = rank;
 }
 
+void Roster::accuse(std::string_view ranks, bool is_of_silence) {
+  const auto accused = parse_ranges(ranks, static_cast<int>(entries_.size()) - 1);
+  if (accused && !accusation_ && !culprit_) accusation_ = {*accused, is_of_silence};
+}
+
+std::string Roster::named(int rank, std::string_view what) const {
+  return fmt::format("rank {} on {} {}", rank, entries_[rank].host, what);
+}
+
 std::optional<Failure> Roster::first_failure() const {
-  const auto named = [this](int rank, std::string_view what) {
-    return fmt::format("rank {} on {} {}", rank, entries_[rank].host, what);
-  };
   if (deserter_ && has_rank_in_init()) {
     return Failure{*deserter_, 1,
                    named(*deserter_, "ended without calling init(), where others wait for it")};
   }
+  return accusation_ ? failure_of_accused() : failure_of_culprit();
+}
+
+std::optional<Failure> Roster::failure_of_culprit() const {
   if (!culprit_) return {};
-  const std::optional<RankExit>& report = entries_[*culprit_].report;
-  if (!report) {
+  const Entry& entry = entries_[*culprit_];
+  if (!entry.error.empty()) {
+    // It may not have exited yet, or have been killed on its way.
+    const int code = entry.report && entry.report->exit.code != 0 ? entry.report->exit.code : 1;
+    const std::string what = fmt::format("exited with status {}: {}", code,
+                                         entry.error.substr(0, entry.error.find('\n')));
+    return Failure{*culprit_, code, named(*culprit_, what), true, entry.error};
+  }
+  if (!entry.report) {
     return Failure{*culprit_, 1,
                    named(*culprit_, "is lost: its supervisor was killed, or its host is down"),
                    false};
   }
-  return Failure{*culprit_, report->exit.status(), named(*culprit_, describe_exit(*report)),
-                 !report->was_interrupted};
+  return Failure{*culprit_, entry.report->exit.status(),
+                 named(*culprit_, describe_exit(*entry.report)), !entry.report->was_interrupted};
+}
+
+std::optional<Failure> Roster::failure_of_accused() const {
+  const auto& [ranks, is_of_silence] = *accusation_;
+  const auto is_accused = [this](const Entry& entry) {
+    return std::ranges::count(accusation_->ranks, &entry - entries_.data()) != 0;
+  };
+  // The others may catch their errors and save, but a silent rank will never end by itself.
+  const bool is_last = is_of_silence && std::ranges::all_of(entries_, [&](const Entry& entry) {
+                         return entry.report || is_accused(entry);
+                       });
+  const std::optional<Failure> witness = failure_of_culprit();
+  if (!witness && !is_last) return {};
+  return Failure{ranks.front(), witness ? witness->status : 1,
+                 fmt::format("{} {} {}", list(is_accused), ranks.size() == 1 ? "was" : "were",
+                             is_of_silence ? "not responding" : "later than the stall limit")};
 }
 
 bool Roster::is_blame_open() const {
   return culprit_ && std::any_of(entries_.begin(), entries_.end(), [this](const Entry& entry) {
-           return !entry.report && !entry.is_gone && entry.precedes(entries_[*culprit_]);
+           const bool may_be_first = !accusation_ && entry.precedes(entries_[*culprit_]);
+           return !entry.has_spoken() && (may_be_first || entry.was_cut_short);
          });
+}
+
+std::vector<int> Roster::lost_ranks() const {
+  std::vector<int> ranks;
+  for (std::size_t rank = 0; rank < entries_.size(); ++rank) {
+    if (!entries_[rank].report) ranks.push_back(static_cast<int>(rank));
+  }
+  return ranks;
 }
 
 std::string Roster::absentees() const {

@@ -15,6 +15,7 @@ struct Failure {
   int status;
   std::string message;
   bool is_ranks_own = true;  // and not the doing of the driver or the scheduler
+  std::string error{};       // the uncaught exception that made it known, if one did
 };
 
 /// One rank's failure makes the others' collectives fail, and they may be quicker to exit. So ranks
@@ -25,7 +26,7 @@ class Roster {
   explicit Roster(const Shares& shares);
 
   void arrive(int rank, std::string host);
-  void reach(int rank, Milestone milestone);
+  void reach(int rank, Milestone milestone, std::string_view text = {});
   void exit(int rank, const RankExit& report);
   /// Its supervisor has gone. That is nothing new if it has exited.
   void lose(int rank);
@@ -33,8 +34,12 @@ class Roster {
   void dismiss() { is_dismissed_ = true; }
 
   [[nodiscard]] std::optional<Failure> first_failure() const;
-  /// Whether a rank that has not exited could yet prove to have failed first.
+  /// Whether a rank could yet prove to have failed first, or is about to print an error of its own.
   [[nodiscard]] bool is_blame_open() const;
+  /// Whether the ranks are leaving because the hosts have changed.
+  [[nodiscard]] bool is_restarting() const { return is_restarting_; }
+  /// Those whose end was never reported.
+  [[nodiscard]] std::vector<int> lost_ranks() const;
 
   /// Such as "ranks 2-3 on b", of those that have not arrived.
   [[nodiscard]] std::string absentees() const;
@@ -56,13 +61,26 @@ class Roster {
     std::optional<RankExit> report{};
     bool is_gone = false;  // its supervisor is
     bool was_let_down = false;
+    bool was_cut_short = false;
+    std::string error{};
     int departure = kHasNotLeft;  // its place in the order of leaving
 
+    [[nodiscard]] bool has_spoken() const { return report || is_gone || !error.empty(); }
     [[nodiscard]] bool precedes(const Entry& other) const {
       return std::tie(was_let_down, departure) < std::tie(other.was_let_down, other.departure);
     }
   };
 
+  /// What the watchdog of one rank has found of others.
+  struct Accusation {
+    std::vector<int> ranks;
+    bool is_of_silence;
+  };
+
+  void accuse(std::string_view ranks, bool is_of_silence);
+  [[nodiscard]] std::optional<Failure> failure_of_accused() const;
+  [[nodiscard]] std::optional<Failure> failure_of_culprit() const;
+  [[nodiscard]] std::string named(int rank, std::string_view what) const;
   void depart(Entry& entry);
   void blame(int rank);
   [[nodiscard]] std::string list(const std::function<bool(const Entry&)>& includes) const;
@@ -72,7 +90,9 @@ class Roster {
   int in_init_ = 0;
   std::optional<int> culprit_;
   std::optional<int> deserter_;  // the first to succeed without calling init()
+  std::optional<Accusation> accusation_;
   bool is_dismissed_ = false;
+  bool is_restarting_ = false;
 };
 
 }  // namespace roundel::launcher

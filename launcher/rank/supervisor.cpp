@@ -41,6 +41,19 @@ Resources find_resources(const Start& start, const Environment& environment) {
           start.gpus.empty() ? Words() : find_gpus(environment)};
 }
 
+bool lacks_shared_folder(const Environment& environment) {
+  const std::filesystem::path probe = value_of(environment, Hello::kProbeVariable);
+  return !probe.empty() &&
+         (access(probe.c_str(), F_OK) != 0 || access(probe.parent_path().c_str(), W_OK) != 0);
+}
+
+Descriptor bind_to(const std::string& name) {
+  const SupervisorAddress address(name);
+  Descriptor bound(socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  checked(bind(bound.get(), address.get(), address.size), "bind");
+  return bound;
+}
+
 class Supervisor {
  public:
   explicit Supervisor(Signals signals) : signals_(std::move(signals)) {}
@@ -76,7 +89,8 @@ class Supervisor {
                       origin_.size,
                       own_host_name(),
                       origin_.rank == 0 && !is_survey ? free_port() : 0,
-                      is_survey ? shape_of_this_host(environment_) : Shape()};
+                      is_survey ? shape_of_this_host(environment_) : Shape(),
+                      lacks_shared_folder(environment_)};
     launcher_.send(MessageKind::kHello, hello.encode());
     while (!launcher_.has_ended() && !was_interrupted_) {
       Poll poll;
@@ -95,7 +109,8 @@ class Supervisor {
     RankSetting setting =
         settle_rank(start, origin_, find_resources(start, environment_), environment_);
     if (!setting.cpus.empty()) pin_to(setting.cpus);
-    setting.environment[kSupervisorVariable] = listen_for_milestones();
+    milestones_ = bind_to(name_);
+    setting.environment[kSupervisorVariable] = name_;
     if (origin_.local_rank == 0 && !start.folder.empty() &&
         access(start.folder.c_str(), X_OK) != 0) {
       launcher_.send(MessageKind::kErrors,
@@ -134,14 +149,6 @@ class Supervisor {
     }
   }
 
-  std::string listen_for_milestones() {
-    std::string name = "roundel-" + random_token();
-    const SupervisorAddress address(name);
-    milestones_ = Descriptor(socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-    checked(bind(milestones_.get(), address.get(), address.size), "bind");
-    return name;
-  }
-
   [[nodiscard]] bool has_open_streams() const { return output_.is_open() || errors_.is_open(); }
 
   bool wait(Time deadline) {
@@ -158,14 +165,19 @@ class Supervisor {
   }
 
   void pass_on_milestones() {
-    for (char milestone = 0; recv(milestones_.get(), &milestone, 1, 0) == 1;) {
-      launcher_.send(MessageKind::kMilestone, {&milestone, 1});
+    std::array<char, kLongestMilestone> text;
+    for (ssize_t size = 0; (size = recv(milestones_.get(), text.data(), text.size(), 0)) > 0;) {
+      is_failing_ = is_failing_ || static_cast<Milestone>(text[0]) == Milestone::kFailing;
+      launcher_.send(MessageKind::kMilestone, {text.data(), static_cast<std::size_t>(size)});
     }
   }
 
   void obey_launcher() {
     while (const std::optional<Message> message = launcher_.next()) {
       if (message->kind == MessageKind::kSignal) pass_on(message->body[0]);
+      if (message->kind == MessageKind::kNewHosts && !new_hosts_flag_.is_open()) {
+        new_hosts_flag_ = bind_to(name_ + std::string(kNewHostsSuffix));
+      }
     }
     if (launcher_.has_ended()) end_rank(kGraceWithoutLauncher);
   }
@@ -192,6 +204,7 @@ class Supervisor {
   void pass_on(int number) {
     if (number == SIGKILL) return kill_rank();
     if (number == SIGSTOP || number == SIGCONT) return signal_rank(number);
+    if (number == SIGTERM && is_failing_ && !exit_) return;  // it ends by itself, and in order
     is_ending_ = is_ending_ || !is_warning(number);
     relay_.request(number, now());
   }
@@ -229,11 +242,14 @@ class Supervisor {
   Connection launcher_;
   Descriptor output_;
   Descriptor errors_;
+  std::string name_ = "roundel-" + random_token();
   Descriptor milestones_;
+  Descriptor new_hosts_flag_;
   pid_t rank_ = 0;
   std::optional<Exit> exit_;
   std::chrono::seconds grace_{0};
   Time kill_at_ = kNever;
+  bool is_failing_ = false;
   bool is_ending_ = false;
   bool was_interrupted_ = false;  // by somebody other than the launcher
   bool was_killed_ = false;

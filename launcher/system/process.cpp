@@ -122,6 +122,12 @@ std::optional<Exit> reap(pid_t child) {
   return exit;
 }
 
+std::optional<Exit> reap_only(pid_t child) {
+  int status = 0;
+  if (waitpid(child, &status, WNOHANG) != child) return {};
+  return Exit::from_wait_status(status);
+}
+
 void adopt_orphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
 
 void kill_descendants() {
@@ -133,30 +139,49 @@ void kill_descendants() {
   }
 }
 
-Captured capture(const Words& arguments, const Environment& environment) {
+Capture::Capture(const Words& arguments, const Environment& environment)
+    : command_(join_shell_words(arguments)), deadline_(now() + 60s) {
   Pipe output = Pipe::open();
   Pipe errors = Pipe::open();
   const Descriptor nothing(open("/dev/null", O_RDONLY | O_CLOEXEC));
-  const pid_t child = spawn({arguments, environment, nothing.get(), output.writer.get(),
-                             errors.writer.get(), SIGKILL, true});
-  output.writer = {};
-  errors.writer = {};
-  Captured captured;
-  const Time deadline = now() + 60s;
-  while (output.reader.is_open() || errors.reader.is_open()) {
-    Poll poll;
-    poll.on(output.reader.get(), [&] { captured.output += output.reader.read_some(); });
-    poll.on(errors.reader.get(), [&] { captured.errors += errors.reader.read_some(); });
-    poll.wait_until(deadline);
-    if (now() < deadline && captured.output.size() + captured.errors.size() < 64 << 20) continue;
-    killpg(child, SIGKILL);
-    throw LaunchError(fmt::format("`{}` did not end within a minute, or within 64 MiB of output",
-                                  join_shell_words(arguments)));
+  id_ = spawn({arguments, environment, nothing.get(), output.writer.get(), errors.writer.get(),
+               SIGKILL, true});
+  output_ = std::move(output.reader);
+  errors_ = std::move(errors.reader);
+}
+
+Capture::~Capture() {
+  if (id_ == 0) return;
+  kill(id_, SIGKILL);  // it may not lead its group yet
+  killpg(id_, SIGKILL);
+  waitpid(id_, nullptr, 0);
+}
+
+Time Capture::watch(Poll& poll) {
+  poll.on(output_.get(), [this] { captured_.output += output_.read_some(); });
+  poll.on(errors_.get(), [this] { captured_.errors += errors_.read_some(); });
+  return output_.is_open() || errors_.is_open() ? deadline_ : now() + 1ms;
+}
+
+std::optional<Captured> Capture::result() {
+  if (now() >= deadline_ || captured_.output.size() + captured_.errors.size() >= 64 << 20) {
+    throw LaunchError(
+        fmt::format("`{}` did not end within a minute, or within 64 MiB of output", command_));
   }
-  int status = 0;
-  checked(waitpid(child, &status, 0), "waitpid");
-  captured.status = Exit::from_wait_status(status).status();
-  return captured;
+  if (output_.is_open() || errors_.is_open()) return {};
+  const std::optional<Exit> exit = reap_only(id_);
+  if (!exit) return {};
+  id_ = 0;
+  captured_.status = exit->status();
+  return std::move(captured_);
+}
+
+Captured capture(const Words& arguments, const Environment& environment) {
+  for (Capture running(arguments, environment);;) {
+    Poll poll;
+    poll.wait_until(running.watch(poll));
+    if (std::optional<Captured> captured = running.result()) return std::move(*captured);
+  }
 }
 
 }  // namespace roundel::launcher

@@ -49,6 +49,9 @@ std::string signal_name(int number);
 /// Collects every child that has ended, and gives the end of `child` if it is among them.
 std::optional<Exit> reap(pid_t child);
 
+/// The same, but it leaves other children to those who wait for them.
+std::optional<Exit> reap_only(pid_t child);
+
 /// From now on, the orphans among this process's descendants become its children.
 void adopt_orphans();
 /// Needs adopt_orphans(). It gives up on those that will not die within two seconds.
@@ -58,6 +61,28 @@ struct Captured {
   int status = 0;
   std::string output;
   std::string errors;
+};
+
+/// A program that runs beside an event loop, with its output kept. It is killed with this.
+class Capture {
+ public:
+  Capture(const Words& arguments, const Environment& environment);
+  Capture(const Capture&) = delete;
+  Capture& operator=(const Capture&) = delete;
+  ~Capture();
+
+  /// Returns when to ask for the result at the latest.
+  Time watch(Poll& poll);
+  /// Once it has ended. Throws LaunchError if it has run for a minute.
+  std::optional<Captured> result();
+
+ private:
+  std::string command_;
+  Descriptor output_;
+  Descriptor errors_;
+  pid_t id_ = 0;
+  Time deadline_;
+  Captured captured_;
 };
 
 /// Runs a program to its end. Throws LaunchError if that takes over a minute.

@@ -14,6 +14,7 @@
 #include <sstream>
 #include <thread>
 
+#include "ops/mpi/mailbox.hpp"
 #include "roundel/types.hpp"
 
 namespace roundel::mpi {
@@ -184,9 +185,9 @@ class MpiTransport final : public Transport {
   MpiTransport(const MpiTransport&) = delete;
   MpiTransport& operator=(const MpiTransport&) = delete;
   ~MpiTransport() override {
-    // An abandoned communicator is kept: a later one could get its context, and its messages.
+    // One with messages on their way is kept: a later one could get its context, and them.
     if (abandoned_) return;
-    if (!is_finalised()) MPI_Comm_free(&world_);
+    if (!is_finalised() && !mailbox_.has_posted()) MPI_Comm_free(&world_);
     --unclosed_transports;
   }
 
@@ -219,6 +220,9 @@ class MpiTransport final : public Transport {
     return static_cast<std::size_t>(length);
   }
 
+  void post(int to, std::string text) override { mailbox_.post(to, std::move(text)); }
+  std::optional<Letter> collect() override { return mailbox_.collect(); }
+
   void abandon() override { abandoned_ = true; }
 
  private:
@@ -241,6 +245,7 @@ class MpiTransport final : public Transport {
   }
 
   MPI_Comm world_;
+  Mailbox mailbox_{world_};
   int rank_ = 0;
   std::vector<int> hosts_;
   bool abandoned_ = false;

@@ -128,6 +128,7 @@ void LaunchThread::check_work_in_flight() {
     return !one->handover->has_passed();
   });
   for (const auto& communicator : communicators_) communicator->check_health();
+  finished_count_ += static_cast<std::uint64_t>(unfinished - in_flight_.begin());
   in_flight_.erase(in_flight_.begin(), unfinished);
   has_work_in_flight_ = !in_flight_.empty();
 }

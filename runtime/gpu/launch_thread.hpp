@@ -37,6 +37,8 @@ class LaunchThread {
   void settle(int set, LaunchOrder::Time time, std::shared_ptr<Launch> launch);
   /// Whether the device has operations that it is not known to have finished.
   [[nodiscard]] bool has_work_in_flight() const { return has_work_in_flight_; }
+  /// How many it is known to have finished.
+  [[nodiscard]] std::uint64_t finished_count() const { return finished_count_; }
   /// Throws CollectiveError if NCCL or the device has failed. Nothing is launched after that.
   void check() const;
   /// Starts to kill all work and every communicator.
@@ -60,6 +62,7 @@ class LaunchThread {
   const Log* log_;
   std::function<void()> notify_;
   std::atomic<bool> has_work_in_flight_{false};
+  std::atomic<std::uint64_t> finished_count_{0};
   std::atomic<bool> has_failed_{false};
 
   mutable std::mutex mutex_;

@@ -12,11 +12,22 @@ enum class Milestone : char {
   kInInit = 'i',
   kJoined = 'j',
   kLetDown = 'd',  // another rank has gone, and this one's operations are about to fail
+  kCutShort = 'c',  // the same, and some are pending
   kLeaving = 'l',
+  kFailing = 'f',      // with the error that is ending it
+  kFoundSilent = 's',  // with the ranks that are not responding, as ranges
+  kFoundLate = 't',    // with the ranks that are past the stall limit
+  kRestarting = 'r',   // its state is saved, and it leaves for a job on the new hosts
 };
+
+/// Longer text is cut short.
+inline constexpr std::size_t kLongestMilestone = 4096;
 
 /// Holds the name of an abstract datagram socket. A descriptor would not survive wrapper scripts.
 inline constexpr const char* kSupervisorVariable = "_ROUNDEL_SUPERVISOR";
+
+/// Once the hosts have changed, the supervisor binds its name with this after it.
+inline constexpr std::string_view kNewHostsSuffix = "-hosts";
 
 /// A plain value.
 struct SupervisorAddress {
@@ -34,8 +45,9 @@ class SupervisorLine {
   explicit SupervisorLine(const Environment& environment)
       : name_(value_of(environment, kSupervisorVariable)) {}
 
-  /// Never blocks or fails, and does nothing under other launchers.
-  void tell(Milestone milestone) const;
+  /// These never block or fail, and do nothing under other launchers.
+  void tell(Milestone milestone, std::string_view text = {}) const;
+  [[nodiscard]] bool have_hosts_changed() const;
 
  private:
   std::string name_;

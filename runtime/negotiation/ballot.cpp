@@ -16,6 +16,7 @@ void Ballot::encode(std::string& bytes) const {
   joining.encode(bytes);
   leaving.encode(bytes);
   wire::put_raw(bytes, departure);
+  if (departure == Departure::kFailure) wire::put_text(bytes, failure);
   wire::put_raw(bytes, stance);
   wire::put_raw(bytes, can_give_way);
 }
@@ -38,7 +39,11 @@ void Ballot::merge(std::string_view encoded) {
   announced.merge(reader);
   joining.merge(RankSet::decode(reader));
   leaving.merge(RankSet::decode(reader));
-  departure = std::max(departure, reader.raw<Departure>());
+  const auto their_departure = reader.raw<Departure>();
+  departure = std::max(departure, their_departure);
+  if (their_departure == Departure::kFailure) {
+    failure = std::max(failure, std::string(reader.text()));
+  }
   stance = std::min(stance, reader.raw<Stance>());
   can_give_way = reader.raw<bool>() || can_give_way;
 }

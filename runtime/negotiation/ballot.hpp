@@ -15,7 +15,7 @@ inline constexpr Slot kNoSlot = 0;
 /// Whether a rank's program is blocked in a wait; see stalemate.hpp.
 enum class Stance : std::uint8_t { kRunning, kWaiting, kStillWaiting };
 
-enum class Departure : std::uint8_t { kNone, kShutdown, kRemoval };
+enum class Departure : std::uint8_t { kNone, kShutdown, kRemoval, kFailure };
 
 /// A plain value. The comments say how each part merges.
 class Ballot final : public Mergeable {
@@ -39,6 +39,8 @@ class Ballot final : public Mergeable {
   RankSet leaving;
   /// Maximum. Why they are.
   Departure departure = Departure::kNone;
+  /// Maximum. With kFailure, the words for it.
+  std::string failure;
   /// Minimum.
   Stance stance = Stance::kRunning;
   /// OR. Whether a waiting rank would give way in a stalemate.

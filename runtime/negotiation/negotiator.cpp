@@ -179,11 +179,9 @@ void Negotiator::announce_unnamed(Pending proposal) {
 }
 
 void Negotiator::remember(const Proposal& proposal) {
-  // An unnamed operation's key never recurs, but its signature does.
-  const std::string& key = proposal.ordinal == 0 ? proposal.key : proposal.signature;
-  if (cache_.find(key) != kNoSlot) return;
+  if (knows(proposal)) return;
   evict(cache_.victim());
-  cache_.insert(key, proposal.signature);
+  cache_.insert(proposal.cache_key(), proposal.signature);
 }
 
 void Negotiator::evict(Slot slot) {

@@ -45,6 +45,11 @@ class Negotiator {
   /// Whether the next ballot would tell the others something new.
   [[nodiscard]] bool has_news() const { return news_ || !unannounced_.empty(); }
 
+  /// Whether the members have agreed on its like before, and still remember it.
+  [[nodiscard]] bool knows(const Proposal& proposal) const {
+    return cache_.find(proposal.cache_key()) != kNoSlot;
+  }
+
   /// Fills in the parts of `ballot` that concern operations.
   void cast(Ballot& ballot);
   /// Appends to `verdicts` the operations that the merged ballot shows all members to have.

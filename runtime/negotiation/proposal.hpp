@@ -44,6 +44,9 @@ struct Proposal {
   /// Set by the Negotiator: an unnamed operation's place, from 1.
   std::uint64_t ordinal = 0;
 
+  /// An unnamed operation's key never recurs, but its signature does.
+  [[nodiscard]] const std::string& cache_key() const { return ordinal == 0 ? key : signature; }
+
   /// The key, or what it would be.
   [[nodiscard]] std::string title() const {
     if (!key.empty()) return key;

@@ -4,6 +4,15 @@
 
 namespace roundel {
 
+RankSet RankSet::of(const std::vector<int>& ranks) {
+  RankSet set;
+  for (const int rank : ranks) {
+    if (set.empty() || set.runs_.back().end != rank) set.runs_.push_back({rank, rank});
+    ++set.runs_.back().end;
+  }
+  return set;
+}
+
 void RankSet::merge(const RankSet& other) {
   if (other.empty()) return;
   std::vector<Run> all(runs_.size() + other.runs_.size());
@@ -41,6 +50,14 @@ RankSet RankSet::without(const RankSet& other) const {
     if (run.begin < run.end) rest.runs_.push_back(run);
   }
   return rest;
+}
+
+std::vector<int> RankSet::list() const {
+  std::vector<int> ranks;
+  for (const Run& run : runs_) {
+    for (int rank = run.begin; rank < run.end; ++rank) ranks.push_back(rank);
+  }
+  return ranks;
 }
 
 std::string RankSet::describe() const {

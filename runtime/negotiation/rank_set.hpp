@@ -12,6 +12,8 @@ class RankSet {
  public:
   RankSet() = default;
   explicit RankSet(int rank) : runs_{{rank, rank + 1}} {}
+  /// `ranks` are sorted.
+  static RankSet of(const std::vector<int>& ranks);
 
   void merge(const RankSet& other);
   [[nodiscard]] bool empty() const { return runs_.empty(); }
@@ -20,6 +22,7 @@ class RankSet {
   [[nodiscard]] int highest() const { return runs_.back().end - 1; }
   [[nodiscard]] bool contains(int rank) const;
   [[nodiscard]] RankSet without(const RankSet& other) const;
+  [[nodiscard]] std::vector<int> list() const;
 
   /// Such as "rank 3" or "ranks 0-2, 5".
   [[nodiscard]] std::string describe() const;

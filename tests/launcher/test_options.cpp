@@ -71,13 +71,13 @@ TEST_CASE("every flag of horovodrun is accepted, and each that does nothing says
       "--autotune-warmup-samples 1 --autotune-steps-per-sample 2 "
       "--autotune-bayes-opt-max-samples 3 "
       "--autotune-gaussian-process-noise 0.5 --timeline-filename t.json --timeline-mark-cycles "
-      "--no-stall-check --stall-check-warning-time-seconds 4 --stall-check-shutdown-time-seconds 5 "
-      "--mpi-threads-disable --num-nccl-streams 6 --thread-affinity 7 --gloo-timeout-seconds 8 "
-      "--min-np 1 --max-np 2 --elastic-timeout 9 --reset-limit 1 --blacklist-cooldown-range 1 10 ";
+      "--mpi-threads-disable --num-nccl-streams 6 --thread-affinity 7 --gloo-timeout-seconds 8 ";
   const Options options = options_from(
       idle + idle +
       "--fusion-threshold-mb 3000 --cache-capacity 0 --start-timeout 40 --log-level INFO --tcp "
       "--log-hide-timestamp -prefix-timestamp --slots-per-host 2 --output-filename out "
+      "--no-stall-check --stall-check-warning-time-seconds 4 --stall-check-shutdown-time-seconds 5 "
+      "--min-np 1 --max-np 2 --elastic-timeout 9 --reset-limit 1 --blacklist-cooldown-range 1 10 "
       "--binding-args= --host-discovery-script ./hosts -i ~/key train");
   CHECK(options.command == Words{"train"});
   std::string notes;

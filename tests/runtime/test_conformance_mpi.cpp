@@ -23,6 +23,8 @@ class Rehosted final : public Transport {
     return real_->receive(from, tag, data);
   }
   std::optional<std::size_t> probe(int from, int tag) override { return real_->probe(from, tag); }
+  void post(int to, std::string text) override { real_->post(to, std::move(text)); }
+  std::optional<Letter> collect() override { return real_->collect(); }
   void abandon() override { real_->abandon(); }
 
  private:

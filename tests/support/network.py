@@ -29,6 +29,25 @@ class Network:
     def set_login_variables(self, host, **variables):
         (self.folder / host).write_text(" ".join(f"{k}={v}" for k, v in variables.items()))
 
+    @contextlib.contextmanager
+    def cut_off(self, host):
+        """Its packets vanish, as when a cable is pulled at the switch."""
+        self._shell("host0", f"ip link set to-{host} nomaster")
+        try:
+            yield
+        finally:
+            self._shell("host0", f"ip link set to-{host} master net0")
+
+    @contextlib.contextmanager
+    def cut_between(self, one, other):
+        """Both still reach the other hosts."""
+        isolate = "bridge link set dev to-{} isolated {}".format
+        self._shell("host0", f"{isolate(one, 'on')}; {isolate(other, 'on')}")
+        try:
+            yield
+        finally:
+            self._shell("host0", f"{isolate(one, 'off')}; {isolate(other, 'off')}")
+
     def ssh_calls(self):
         return (self.folder / "calls").read_text()
 

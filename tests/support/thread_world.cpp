@@ -18,6 +18,7 @@ struct Network {
   std::vector<int> hosts;
   std::mutex mutex;
   std::map<std::tuple<int, int, int>, std::deque<std::shared_ptr<Message>>> queues;
+  std::map<int, std::deque<Letter>> letters;  // by receiver
 };
 
 class PolledTransfer final : public Transfer {
@@ -71,6 +72,20 @@ class ThreadTransport final : public Transport {
     const auto& queue = network_->queues[{from, rank_, tag}];
     if (queue.empty() || dawdles()) return std::nullopt;
     return queue.front()->bytes.size();
+  }
+
+  void post(int to, std::string text) override {
+    const std::lock_guard lock(network_->mutex);
+    network_->letters[to].push_back({rank_, std::move(text)});
+  }
+
+  std::optional<Letter> collect() override {
+    const std::lock_guard lock(network_->mutex);
+    std::deque<Letter>& letters = network_->letters[rank_];
+    if (letters.empty() || dawdles()) return std::nullopt;
+    Letter letter = std::move(letters.front());
+    letters.pop_front();
+    return letter;
   }
 
   void abandon() override { posted_.clear(); }

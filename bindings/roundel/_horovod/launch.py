@@ -79,7 +79,9 @@ def run(
     if cooldown_range is not None:
         flags += "--blacklist-cooldown-range", *map(str, cooldown_range)
     num_proc = _renamed("np", np, num_proc)
-    return _launch.run(func, args, kwargs, num_proc, flags=flags, executable=executable)
+    results = _launch.run(func, args, kwargs, num_proc, flags=flags, executable=executable)
+    is_elastic = host_discovery_script is not None or values["--min-np"] is not None
+    return results[: values["--min-np"] or num_proc] if is_elastic else results
 
 
 def _renamed(old_name: str, old: Any, new: Any) -> Any:

@@ -4,9 +4,12 @@ from roundel import _basics
 from roundel._basics import *  # noqa: F403
 from roundel._calls import Calls as _Calls
 from roundel._collectives import Collectives as _Collectives
+from roundel._recovery.preemption import Preemption
+from roundel.numpy import elastic
 from roundel.numpy._framework import FRAMEWORK as _FRAMEWORK
 
 __all__ = [
+    "Preemption",
     "allgather",
     "allgather_async",
     "allreduce",
@@ -19,6 +22,7 @@ __all__ = [
     "broadcast_",
     "broadcast_async",
     "broadcast_async_",
+    "elastic",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",

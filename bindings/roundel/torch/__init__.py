@@ -6,10 +6,13 @@ from roundel._collectives import Collectives as _Collectives
 from roundel.torch._framework import FRAMEWORK as _FRAMEWORK  # first: it checks for PyTorch
 
 # isort: split
+from roundel._recovery.preemption import Preemption
+from roundel.torch import elastic
 from roundel.torch._compression import Compression
 from roundel.torch._gpu import device
 from roundel.torch._gpu import init as init  # in place of the one above
 from roundel.torch._gradients import DifferentiableCalls as _DifferentiableCalls
+from roundel.torch._recovery.checkpoint import Checkpoint
 from roundel.torch._sparse import sparse_allreduce_async
 from roundel.torch._state import broadcast_optimizer_state, broadcast_parameters
 from roundel.torch._sync_batch_norm import SyncBatchNorm
@@ -18,8 +21,10 @@ from roundel.torch._training.optimizer import DistributedOptimizer
 from roundel.torch._training.replica import check_replicas
 
 __all__ = [
+    "Checkpoint",
     "Compression",
     "DistributedOptimizer",
+    "Preemption",
     "SyncBatchNorm",
     "allgather",
     "allgather_async",
@@ -37,6 +42,7 @@ __all__ = [
     "broadcast_parameters",
     "check_replicas",
     "device",
+    "elastic",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",

@@ -1,0 +1,3 @@
+from roundel.torch.elastic import ElasticSampler
+
+__all__ = ["ElasticSampler"]

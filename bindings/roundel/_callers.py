@@ -1,0 +1,71 @@
+"""Where in the user's program a thread waits. The runtime asks once a wait has become long."""
+
+import ast
+import functools
+import linecache
+import os
+import re
+import sys
+import sysconfig
+import threading
+import traceback
+import warnings
+from types import FrameType
+
+_OURS = os.path.dirname(__file__) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep, "<frozen "
+_ABOUT_RANK = re.compile(r"rank|master|chief|is_main|is_root|global_zero", re.IGNORECASE)
+_LONGEST_CONDITION = 80
+
+
+def is_helper() -> bool:
+    """Whether a framework has started this thread, as PyTorch does for backward() on a GPU."""
+    return isinstance(threading.current_thread(), threading._DummyThread)
+
+
+def locate() -> tuple[str, str]:
+    """The line, and the condition on the rank that it or one of its callers is under, if any."""
+    places = _places_from(sys._getframe())
+    if is_helper():
+        places += _places_from(sys._current_frames().get(threading.main_thread().ident or 0))
+    # A program that has been installed as a package looks like a library.
+    own = [place for place in places if "-packages" + os.sep not in place[0]] or [
+        place for place in places if f"{os.sep}torch{os.sep}" not in place[0]
+    ]
+    if not own:
+        return "", ""
+    return _shown(*own[0]), next(filter(None, (_guard_of(*place) for place in own)), "")
+
+
+def _places_from(frame: FrameType | None) -> list[tuple[str, int]]:
+    """Innermost first."""
+    stack = traceback.walk_stack(frame) if frame else ()
+    places = [(caller.f_code.co_filename, line or 0) for caller, line in stack]
+    return [
+        (path, line)
+        for path, line in places
+        if not path.startswith(_OURS) and ("-packages" in path or not path.startswith(_STANDARD))
+    ]
+
+
+def _shown(path: str, line: int) -> str:
+    return f"{os.path.basename(path)}:{line}".encode(errors="replace").decode()
+
+
+@functools.lru_cache(256)
+def _guard_of(path: str, line: int) -> str:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse("".join(linecache.getlines(path)))
+    except (SyntaxError, ValueError, RecursionError):  # it has been edited since
+        return ""
+    guard = ""
+    for node in ast.walk(tree):  # outer ones first
+        if not isinstance(node, ast.If) or not node.lineno <= line <= (node.end_lineno or 0):
+            continue
+        condition = ast.unparse(node.test)
+        if _ABOUT_RANK.search(condition) and line >= node.body[0].lineno:
+            branch = "the else of " if line > (node.body[-1].end_lineno or 0) else ""
+            guard = f"{branch}`if {condition[:_LONGEST_CONDITION]}` ({_shown(path, node.lineno)})"
+    return guard

@@ -1,0 +1,1 @@
+"""Saving a job's state and resuming from it, whatever the framework."""

@@ -1,0 +1,78 @@
+"""Preemption: the ranks agree on the step at which a scheduler's warning has come."""
+
+import os
+import signal
+import threading
+from array import array
+from collections.abc import Iterable
+from typing import Any
+
+from roundel import _basics, _core
+from roundel._process_sets import global_process_set, id_of
+
+_WARNINGS = signal.SIGUSR1, signal.SIGUSR2
+
+_open: list["Preemption"] = []
+
+
+class Preemption:
+    """Catches the signals by which a scheduler warns a job, from now until `close()`.
+
+    Make it on the main thread, before data loaders start their workers. It is a context manager.
+    """
+
+    def __init__(self, signals: Iterable[int] = (*_WARNINGS, signal.SIGTERM)) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            raise ValueError("only the main thread can catch signals, so make Preemption there")
+        self._has_heard = False
+        self._previous = {number: signal.signal(number, self._hear) for number in set(signals)}
+        _open.append(self)
+        # Schedulers signal every process of a job, which would kill a loader's workers. A handler
+        # does not survive exec, but this thread's mask does; another thread takes the signals.
+        self._closed = threading.Event()
+        threading.Thread(target=self._take_signals, name="roundel signals", daemon=True).start()
+        warnings = self._previous.keys() & _WARNINGS
+        self._blocked = warnings - signal.pthread_sigmask(signal.SIG_BLOCK, warnings)
+
+    def requested(self) -> bool:
+        """Whether any rank has had one. Every rank calls this, and all get the same answer."""
+        heard = array("b", [self._has_heard])
+        set_id = id_of(global_process_set)
+        _core.allreduce([heard], None, _basics.Max, 1.0, 1.0, "Preemption", set_id, True).wait()
+        return bool(heard[0])
+
+    def close(self) -> None:
+        """Give the signals back to their earlier handlers."""
+        if self not in _open:
+            return
+        _open.remove(self)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, self._blocked)
+        self._closed.set()
+        self._hand_back(self._previous)
+
+    def __enter__(self) -> "Preemption":
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.close()
+
+    def _hear(self, _number: int, _frame: Any) -> None:
+        self._has_heard = True
+
+    def _take_signals(self) -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _WARNINGS)
+        self._closed.wait()
+
+    def _hand_back(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            previous = self._previous[number]  # None if it was not set from Python
+            signal.signal(number, signal.SIG_DFL if previous is None else previous)
+
+
+def _let_child_be_terminated() -> None:
+    for preemption in reversed(_open):
+        preemption._hand_back(preemption._previous.keys() - _WARNINGS)
+    _open.clear()
+
+
+os.register_at_fork(after_in_child=_let_child_be_terminated)

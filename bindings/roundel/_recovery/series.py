@@ -1,0 +1,79 @@
+"""A folder's numbered files, each of which is there whole or not at all. It is one process's."""
+
+import contextlib
+import io
+import os
+import re
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+
+class _Output(io.BufferedWriter):
+    """Holds back the first error: torch.save() would turn it into another, or abort."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            if self.error is None:
+                super().write(data)
+        except OSError as error:
+            self.error = error
+        return memoryview(data).nbytes
+
+    def flush(self) -> None:
+        try:
+            super().flush()
+        except OSError as error:
+            self.error = self.error or error
+
+
+class Series:
+    def __init__(self, folder: Path, stem: str, suffix: str) -> None:
+        self._folder, self._stem, self._suffix = folder, stem, suffix
+
+    def path(self, number: int) -> Path:
+        return self._folder / f"{self._stem}-{number:06}{self._suffix}"
+
+    def numbers(self) -> list[int]:
+        """Newest first."""
+        try:
+            names = os.listdir(self._folder)
+        except FileNotFoundError:
+            return []
+        pattern = re.compile(rf"{self._stem}-([0-9]{{6}}|[1-9][0-9]{{6,}}){re.escape(self._suffix)}")
+        matches = filter(None, map(pattern.fullmatch, names))
+        return sorted((int(match[1]) for match in matches), reverse=True)
+
+    def write(self, number: int, fill: Callable[[BinaryIO], None]) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for abandoned in self._folder.glob(f".{self._stem}-*.partial"):
+            abandoned.unlink(missing_ok=True)
+        partial = self._folder / f".{self._stem}-{secrets.token_hex(4)}.partial"
+        try:
+            with _Output(io.FileIO(partial, "x")) as file:
+                try:
+                    fill(file)
+                    file.flush()
+                finally:
+                    if file.error is not None:
+                        raise file.error
+                os.fsync(file.fileno())
+            partial.rename(self.path(number))
+        finally:
+            partial.unlink(missing_ok=True)
+        self._sync_folder()
+
+    def remove(self, number: int) -> None:
+        self.path(number).unlink(missing_ok=True)
+
+    def _sync_folder(self) -> None:
+        """The new name must be on the disk before an older file goes."""
+        with contextlib.suppress(OSError):  # not every file system can
+            folder = os.open(self._folder, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)

@@ -1,0 +1,1 @@
+"""Checkpoints and elastic state for PyTorch."""

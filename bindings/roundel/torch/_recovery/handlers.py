@@ -1,0 +1,107 @@
+"""How TorchState saves, restores and shares each kind of object."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from roundel._process_sets import global_process_set
+from roundel.torch._recovery.own import is_stateful
+from roundel.torch._recovery.sampler import ElasticSampler
+from roundel.torch._state import (
+    broadcast_optimizer_state,
+    broadcast_parameters,
+    broadcast_structure,
+)
+
+
+class StateHandler:
+    """A restart brings back all of a handler's attributes but `value`, and calls `restore()`."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def save(self) -> None:
+        """Keep a copy of the value's state."""
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        """Go back to that copy."""
+        raise NotImplementedError
+
+    def sync(self) -> None:
+        """Give every rank's value the state that rank 0's has now."""
+        raise NotImplementedError
+
+    def set_value(self, value: Any) -> None:
+        """Look after another value from now on, and save it."""
+        self.value = value
+        self.save()
+
+
+class _StateDictHandler(StateHandler):
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._saved = copy.deepcopy(value.state_dict())  # this name is in the files of commits
+
+    def save(self) -> None:
+        self._saved = None  # so that there are never two copies
+        self._saved = copy.deepcopy(self.value.state_dict())
+
+    def restore(self) -> None:
+        # An optimizer may keep the tensors that it is given, and would then change the copy.
+        is_model = isinstance(self.value, torch.nn.Module)
+        self.value.load_state_dict(self._saved if is_model else copy.deepcopy(self._saved))
+
+    def sync(self) -> None:
+        state = broadcast_structure(self.value.state_dict(), 0, "TorchState", global_process_set)
+        self.value.load_state_dict(state)
+
+
+class ModelStateHandler(_StateDictHandler):
+    """For a `torch.nn.Module`."""
+
+    def sync(self) -> None:
+        entries = self.value.state_dict().items()
+        broadcast_parameters([entry for entry in entries if torch.is_tensor(entry[1])], 0)
+
+
+class OptimizerStateHandler(_StateDictHandler):
+    """For a `torch.optim.Optimizer`."""
+
+    def sync(self) -> None:
+        broadcast_optimizer_state(self.value, 0)
+
+
+class SamplerStateHandler(_StateDictHandler):
+    """For an `ElasticSampler`."""
+
+
+Registry = list[tuple[type, type[StateHandler]]]
+
+_registry: Registry = [
+    (torch.nn.Module, ModelStateHandler),
+    (torch.optim.Optimizer, OptimizerStateHandler),
+    (ElasticSampler, SamplerStateHandler),
+]
+
+
+def get_handler_registry() -> Registry:
+    """Pairs of a type and its handler. The first that matches is used."""
+    return _registry
+
+
+def set_handler_registry(registry: Iterable[tuple[type, type[StateHandler]]]) -> None:
+    """For the states that are made from now on."""
+    global _registry
+    _registry = list(registry)
+
+
+def handler_for(value: object) -> StateHandler | None:
+    for kind, handler in _registry:
+        if isinstance(value, kind):
+            return handler(value)
+    # A copy of a scheduler would drive a copy of its optimizer.
+    is_shared = is_stateful(value) and not isinstance(value, torch.utils.data.DataLoader)
+    return _StateDictHandler(value) if is_shared else None

@@ -1,0 +1,102 @@
+"""The part of a job's state that differs between ranks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Sampler
+
+from roundel import _core
+from roundel._process_sets import global_process_set
+from roundel.torch._recovery import randomness
+from roundel.torch._recovery.position import Position, loaders_of, position_of
+from roundel.torch._state import broadcast_structure
+
+
+def is_stateful(value: object) -> bool:
+    methods = getattr(value, "state_dict", None), getattr(value, "load_state_dict", None)
+    return all(map(callable, methods)) and not isinstance(value, type)
+
+
+def is_only_own(value: object) -> bool:
+    """Whether it has nothing that the ranks share."""
+    is_plain_sampler = isinstance(value, Sampler) and not is_stateful(value)
+    return is_plain_sampler or isinstance(value, (DataLoader, *randomness.KINDS))
+
+
+class OwnState:
+    """Random generators, places in the data, and buffers such as batch norm's statistics."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, Any] = {}
+        self._positions: dict[str, Position] = {}
+
+    def track(self, name: str, value: object) -> None:
+        self._entries[name] = value
+        self._positions.pop(name, None)
+        if isinstance(value, DataLoader) and not is_stateful(value):
+            self._positions[name] = position_of(value)
+        elif isinstance(value, Sampler):
+            loaders = [one for one in loaders_of(value) if not is_stateful(one)]
+            if len(loaders) == 1:
+                self._positions[name] = position_of(loaders[0])
+            elif not is_stateful(value):
+                raise TypeError(
+                    f"{name} is a sampler that {len(loaders)} DataLoaders use, and only a loader "
+                    f"knows how far the loop has got. Make it first, and pass it in {name}'s place"
+                )
+
+    def describe(self) -> dict[str, Any]:
+        """Collective."""
+        entries = {name: one.state() for name, one in self._positions.items()}
+        for name, value in self._entries.items():
+            if isinstance(value, randomness.KINDS):
+                entries[name] = randomness.state_of(value)
+            elif isinstance(value, DataLoader) and is_stateful(value):
+                entries[name] = value.state_dict()  # type: ignore[attr-defined]
+        buffers = self._buffers()
+        firsts = {name: buffer.cpu() for name, buffer in buffers.items()} if _is_first() else None
+        if _core.placement().size > 1:
+            firsts = broadcast_structure(firsts, 0, "saved buffers", global_process_set)
+        differing = {
+            name: buffer.cpu().clone()
+            for name, buffer in buffers.items()
+            if not _is_first() and not _are_equal(buffer, (firsts or {}).get(name))
+        }
+        return {"random": randomness.global_state(), "entries": entries, "buffers": differing}
+
+    def adopt(self, own: Mapping[str, Any], saved_size: int) -> None:
+        """Call it last. A rank that the job did not have then is given rank 0's."""
+        is_new_rank = _core.placement().rank >= saved_size
+        for name, state in own["entries"].items():
+            value = self._entries.get(name)
+            if name in self._positions:
+                self._positions[name].load(state)
+            elif isinstance(value, randomness.KINDS) and not is_new_rank:
+                randomness.set_state(value, state)
+            elif isinstance(value, DataLoader):
+                value.load_state_dict(state)  # type: ignore[attr-defined]
+        for name, buffer in self._buffers().items():
+            saved = own["buffers"].get(name)
+            if saved is not None and saved.shape == buffer.shape:
+                buffer.copy_(saved)
+        if not is_new_rank:
+            randomness.set_global_state(own["random"])
+
+    def _buffers(self) -> dict[str, torch.Tensor]:
+        found = {}
+        for name, module in self._entries.items():
+            if isinstance(module, torch.nn.Module):
+                buffers = set(map(id, module.buffers()))
+                for key, tensor in module.state_dict(keep_vars=True).items():
+                    if id(tensor) in buffers and tensor.layout is torch.strided:
+                        found[f"{name}.{key}"] = tensor.detach()
+        return found
+
+
+def _is_first() -> bool:
+    return _core.placement().rank == 0
+
+
+def _are_equal(buffer: torch.Tensor, other: torch.Tensor | None) -> bool:
+    return other is not None and torch.equal(buffer.cpu(), other)

@@ -1,0 +1,71 @@
+"""Makes state into what `torch.load(weights_only=True)` opens, and back."""
+
+import io
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def plain(name: str, value: Any) -> Any:
+    """Raises TypeError for what has no such form."""
+    result = _convert(value, lambda tensor: tensor.detach())
+    outline = io.BytesIO()
+    try:
+        torch.save(_convert(result, lambda _: None), outline)
+        torch.load(io.BytesIO(outline.getvalue()), weights_only=True)
+    except Exception:
+        raise TypeError(
+            f"{name} holds {_first_stranger(result)}, which torch.load(weights_only=True) would "
+            "refuse. A checkpoint takes tensors, numbers, text, lists, tuples and dicts, and "
+            "objects with state_dict() and load_state_dict(), each under a name of its own"
+        ) from None
+    return result
+
+
+def like(live: Any, loaded: Any) -> Any:
+    """`loaded`, with the Counters that `live` has, as MultiStepLR's state does."""
+    if isinstance(live, Counter) and isinstance(loaded, dict):
+        return Counter(loaded)
+    if type(live) is type(loaded) is dict:
+        return {key: like(live.get(key), item) for key, item in loaded.items()}
+    if type(live) is type(loaded) is list and len(live) == len(loaded):
+        return list(map(like, live, loaded))
+    return loaded
+
+
+def _convert(value: Any, convert_tensor: Callable[[torch.Tensor], Any]) -> Any:
+    def convert(item: Any) -> Any:
+        return _convert(item, convert_tensor)
+
+    if isinstance(value, torch.Tensor):
+        return convert_tensor(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if type(value) in (list, tuple):
+        return type(value)(map(convert, value))
+    if not isinstance(value, dict):
+        return value
+    # A bound method, as some schedulers keep, is set up again by its object.
+    items = [(convert(key), convert(one)) for key, one in value.items() if not _is_method(one)]
+    if not isinstance(value, OrderedDict):
+        return dict(items)
+    ordered = OrderedDict(items)
+    vars(ordered).update(vars(value))  # a model's has the versions of its modules
+    return ordered
+
+
+def _is_method(value: object) -> bool:
+    return isinstance(getattr(value, "__self__", None), torch.optim.lr_scheduler.LRScheduler)
+
+
+def _first_stranger(value: Any) -> str:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if type(value) in (list, tuple):
+        return next(filter(None, map(_first_stranger, value)), "")
+    if value is None or type(value) in (bool, int, float, str) or isinstance(value, torch.Tensor):
+        return ""
+    return f"an object of type {type(value).__name__}"

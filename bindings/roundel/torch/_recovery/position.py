@@ -1,0 +1,207 @@
+"""How far the program has got through a DataLoader, and the way back there.
+
+Only the loader knows, since its workers take indices from the sampler ahead of the loop. Starting
+a pass draws random numbers twice, for the workers' seeds and for the order. A resumed pass makes
+both draws from the states that they had then, and leaves the generators as they are now.
+"""
+
+import contextlib
+import functools
+import gc
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from roundel import _core
+from roundel.torch._recovery import randomness
+
+_KEY = "_roundel_position"
+
+
+def position_of(loader: DataLoader[Any]) -> "Position":
+    """From the first call on, the loader is of a subclass that counts its batches."""
+    if _KEY not in vars(loader):
+        vars(loader)[_KEY] = Position(loader)
+        loader.__class__ = _counting_class(type(loader))  # type: ignore[arg-type]
+    position: Position = vars(loader)[_KEY]
+    return position
+
+
+def loaders_of(sampler: object) -> list[DataLoader[Any]]:
+    """A sampler has no link to them, so they are searched for."""
+    return [
+        candidate
+        for candidate in gc.get_objects()
+        if issubclass(type(candidate), DataLoader)
+        and any(one is sampler for one in _samplers_of(candidate))
+    ]
+
+
+class Position:
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._loader = loader
+        self._pass: object | None = None  # that is under way
+        self._batches = 0
+        self._at_seeding: dict[str, Any] | None = None
+        self._at_ordering: dict[str, Any] | None = None
+        self._saved: dict[str, Any] | None = None  # for the next pass to resume
+        self._replay: dict[str, Any] | None = None  # for its first index
+        self._undo_seeding = contextlib.ExitStack()
+
+    def state(self) -> dict[str, Any]:
+        if self._saved is not None:
+            return self._saved
+        is_under_way = self._pass is not None
+        return {
+            "batches": self._batches if is_under_way else None,
+            "global_batch": self._global_batch(),
+            "epoch": self._epoch(),
+            "samplers": [one.state_dict() for one in self._stateful_samplers()],
+            "generators": list(map(randomness.state_of, self._generators())),
+            "at_seeding": self._at_seeding if is_under_way or self._keeps_workers() else None,
+            "at_ordering": self._at_ordering if is_under_way else None,
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        for sampler in _samplers_of(self._loader):
+            if state["epoch"] is not None and hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(state["epoch"])
+        for sampler, saved in zip(self._stateful_samplers(), state["samplers"], strict=False):
+            sampler.load_state_dict(saved)
+        self._set_generators(state["generators"])
+        self._saved, self._pass = state, None
+        if self._keeps_workers():
+            self._loader._iterator = None  # its workers have other seeds
+
+    def begin_pass(self, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        saved, self._saved = self._saved, None
+        is_resumed = bool(saved and saved["batches"] is not None and saved["epoch"] == self._epoch())
+        self._replay = saved if is_resumed else None
+        self._at_ordering = None
+        self._batches = 0
+        if saved is not None and is_resumed:
+            self._batches = saved["batches"] * saved["global_batch"] // self._global_batch()
+        with self._undo_seeding:
+            if saved and saved["at_seeding"] and (is_resumed or self._keeps_workers()):
+                self._undo_seeding.enter_context(self._as_at(saved["at_seeding"], is_resumed))
+            if not self._keeps_workers() or self._loader._iterator is None:
+                self._at_seeding = self._snapshot()
+            batches = start()
+            if isinstance(self._loader.dataset, IterableDataset):  # which has no indices to skip
+                self._replay = None
+                _drain(itertools.islice(batches, self._batches))
+        self._pass = object()
+        return self._count(batches, self._pass)
+
+    def order(self, index_sampler: Any) -> Iterator[Any]:
+        if isinstance(self._loader.dataset, IterableDataset):
+            yield from index_sampler
+            return
+        self._undo_seeding.close()
+        replay, self._replay = self._replay, None
+        skipped = 0 if self._stateful_samplers() else self._batches
+        if replay is None or replay["at_ordering"] is None:
+            self._at_ordering = self._snapshot()
+            yield from index_sampler
+            return
+        self._at_ordering = replay["at_ordering"]
+        with self._as_at(replay["at_ordering"], True):
+            indices = iter(index_sampler)
+            _drain(itertools.islice(indices, skipped))
+            first = list(itertools.islice(indices, 0 if skipped else 1))  # which draws the order
+        yield from first
+        yield from indices
+
+    def _count(self, batches: Iterator[Any], this_pass: object) -> Iterator[Any]:
+        try:
+            for batch in batches:
+                self._batches += self._pass is this_pass
+                yield batch
+        finally:
+            if self._pass is this_pass:
+                self._pass = None
+
+    @contextlib.contextmanager
+    def _as_at(self, then: dict[str, Any], rewinds_generators: bool) -> Iterator[None]:
+        """The loader's own generators may have run ahead of the loop, so a pass replays them."""
+        now = self._snapshot()
+        randomness.set_global_state(then["global"])
+        self._set_generators(then["generators"])
+        try:
+            yield
+        finally:
+            randomness.set_global_state(now["global"])
+            if not rewinds_generators:
+                self._set_generators(now["generators"])
+
+    def _snapshot(self) -> dict[str, Any]:
+        generators = list(map(randomness.state_of, self._generators()))
+        return {"global": randomness.global_state(), "generators": generators}
+
+    def _set_generators(self, states: list[Any]) -> None:
+        for generator, state in zip(self._generators(), states, strict=False):
+            randomness.set_state(generator, state)
+
+    def _generators(self) -> list[Any]:
+        owners = self._loader, *_samplers_of(self._loader)
+        found = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
+        return [value for value in found if isinstance(value, randomness.KINDS)]
+
+    def _stateful_samplers(self) -> list[Any]:
+        """These keep their own place."""
+        return [one for one in _samplers_of(self._loader) if hasattr(one, "load_state_dict")]
+
+    def _epoch(self) -> int | None:
+        epochs = (getattr(one, "epoch", None) for one in _samplers_of(self._loader))
+        return next((int(epoch) for epoch in epochs if hasattr(epoch, "__index__")), None)  # type: ignore[arg-type]
+
+    def _global_batch(self) -> int:
+        batch_size = getattr(self._loader.batch_sampler, "batch_size", None) or 1
+        return _core.placement().size * int(batch_size)
+
+    def _keeps_workers(self) -> bool:
+        return self._loader.persistent_workers and self._loader.num_workers > 0
+
+
+class _Order:
+    """In the place of a loader's source of indices."""
+
+    def __init__(self, position: Position, index_sampler: Any) -> None:
+        self._position, self._index_sampler = position, index_sampler
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._position.order(self._index_sampler)
+
+    def __len__(self) -> int:
+        return len(self._index_sampler)
+
+
+@functools.cache
+def _counting_class(base: Any) -> Any:
+    class Counting(base):  # type: ignore[misc]
+        def __iter__(self) -> Iterator[Any]:
+            return position_of(self).begin_pass(super().__iter__)
+
+        @property
+        def _index_sampler(self) -> _Order:
+            return _Order(position_of(self), super()._index_sampler)
+
+        def __reduce_ex__(self, _protocol: object) -> Any:
+            state = {name: value for name, value in vars(self).items() if name != _KEY}
+            return object.__new__, (base,), state
+
+    Counting.__name__ = Counting.__qualname__ = base.__name__
+    return Counting
+
+
+def _samplers_of(loader: DataLoader[Any]) -> list[Any]:
+    outer = getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)
+    every = *outer, *(getattr(one, "sampler", None) for one in outer)
+    return list({id(one): one for one in every if one is not None}.values())
+
+
+def _drain(items: Iterator[Any]) -> None:
+    for _ in items:
+        pass

@@ -1,0 +1,144 @@
+#include "launcher/recovery/fleet.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "launcher/errors.hpp"
+#include "launcher/job/console.hpp"
+#include "launcher/plan/job_environment.hpp"
+#include "launcher/runner.hpp"
+#include "runtime/host/text.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+constexpr int kUsualElasticTimeout = 600;
+constexpr std::chrono::milliseconds kLookPeriod{250};
+
+/// As for a job that is not elastic, but with --min-np ranks if the hardware suggests fewer.
+Shares counted_layout(Options options) {
+  Shares shares = Runner(options).layout().shares;
+  if (count_ranks(shares) >= options.recovery.min_ranks.value_or(0)) return shares;
+  options.ranks = options.recovery.min_ranks;
+  return Runner(options).layout().shares;
+}
+
+}  // namespace
+
+Options pinned_to(Options options, const Shares& shares) {
+  options.hosts.clear();
+  for (const Share& share : shares) options.hosts.push_back({share.host, share.ranks});
+  options.ranks = count_ranks(shares);
+  return options;
+}
+
+Fleet::Fleet(Options options)
+    : options_(std::move(options)), this_host_(current_environment()), pool_(options_.recovery) {
+  if (!options_.discovery_script.empty()) {
+    discovery_.emplace(options_.discovery_script, job_environment(current_environment(), options_));
+  } else if (options_.hosts.empty()) {
+    options_.hosts = pinned_to(options_, counted_layout(options_)).hosts;
+  }
+}
+
+int Fleet::gather() {
+  const int timeout = options_.recovery.timeout_seconds.value_or(
+      number_in(current_environment(), "HOROVOD_ELASTIC_TIMEOUT").value_or(kUsualElasticTimeout));
+  const Time deadline = now() + std::chrono::seconds(options_.dry_run ? 0 : timeout);
+  const bool is_first = min_ranks_ == 0;
+  const int needed =
+      is_first ? options_.ranks.value_or(options_.recovery.min_ranks.value_or(1)) : min_ranks_;
+  std::vector<int> numbers = signals_to_end();
+  numbers.insert(numbers.end(), {SIGUSR1, SIGUSR2});
+  Signals signals(numbers);
+  for (bool has_said_so = false;; has_said_so = true) {
+    if (const std::optional<int> signal = signals.take()) return *signal;
+    if (usual_slots_ == 0) count_slots();
+    stock_pool();
+    in_use_ = pool_.plan(now());
+    const int ranks = count_ranks(in_use_);
+    if (ranks >= needed) break;
+    const std::string shortage =
+        fmt::format("the job needs {}, and its hosts have {}", counted(needed, "slot"), ranks);
+    if (!discovery_ && pool_.next_return(now()) == kNever) {
+      if (is_first) throw BadInput(shortage);
+      throw LaunchError(shortage);
+    }
+    if (now() >= deadline) throw LaunchError(shortage + " at the end of --elastic-timeout");
+    if (!has_said_so) say(fmt::format("{}; waiting up to {} s for more", shortage, timeout));
+    Poll poll;
+    poll.on(signals.descriptor(), [] {});
+    poll.wait_until(std::min(deadline, watch(poll)));
+    for (const std::string& line : look()) say(line);
+  }
+  if (is_first) {
+    min_ranks_ = options_.recovery.min_ranks.value_or(options_.ranks.value_or(count_ranks(in_use_)));
+  }
+  has_news_ = false;
+  return 0;
+}
+
+bool Fleet::drop_unreachable_hosts(const Options& job) {
+  bool has_dropped = false;
+  for (const Share& share : in_use_) {
+    const Outcome trial = Runner(pinned_to(job, {{share.host, 1}})).try_hosts();
+    if (trial.is_cancelled) return false;
+    if (trial.status == 0) continue;
+    say(pool_.ban(share.host, now()));
+    has_dropped = true;
+  }
+  return has_dropped;
+}
+
+Time Fleet::watch(Poll& poll) {
+  return std::min(next_look_, discovery_ ? discovery_->watch(poll) : kNever);
+}
+
+Words Fleet::look() {
+  const std::string problem = discovery_ ? discovery_->advance() : "";
+  if (now() >= next_look_) {
+    next_look_ = now() + kLookPeriod;
+    stock_pool();
+    has_news_ = pool_.plan(now()) != in_use_;
+  }
+  return problem.empty() ? Words() : Words{problem};
+}
+
+Hosts Fleet::listed_hosts() const {
+  return merge_aliases(discovery_ ? discovery_->hosts() : options_.hosts,
+                       [this](std::string_view name) { return this_host_.is(name); });
+}
+
+void Fleet::count_slots() {
+  Options plain = options_;
+  plain.hosts = listed_hosts();
+  for (Host& host : plain.hosts) {
+    if (!host.slots) host.slots = options_.slots_per_host;
+    usual_slots_ = std::max(usual_slots_, host.slots.value_or(0));
+  }
+  if (std::ranges::all_of(plain.hosts, [](const Host& host) { return host.slots.has_value(); })) {
+    return;
+  }
+  const Shares shares = counted_layout(plain);
+  for (const Host& host : plain.hosts) {
+    const auto share = std::ranges::find_if(shares, [&](const Share& one) {
+      return one.host == host.name || (this_host_.is(one.host) && this_host_.is(host.name));
+    });
+    counted_slots_[host.name] = share == shares.end() ? 0 : share->ranks;
+    usual_slots_ = std::max(usual_slots_, counted_slots_[host.name]);
+  }
+}
+
+void Fleet::stock_pool() {
+  Shares hosts;
+  for (const Host& host : listed_hosts()) {
+    const auto counted = counted_slots_.find(host.name);
+    const int guess = counted == counted_slots_.end() ? usual_slots_ : counted->second;
+    hosts.push_back({host.name, host.slots.value_or(options_.slots_per_host.value_or(guess))});
+  }
+  pool_.offer(hosts);
+}
+
+}  // namespace roundel::launcher

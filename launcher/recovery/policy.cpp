@@ -1,0 +1,86 @@
+#include "launcher/recovery/policy.hpp"
+
+#include <fmt/format.h>
+
+#include <csignal>
+#include <set>
+
+#include "runtime/host/text.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+Decision give_up_because(std::string_view reason) {
+  return {false, {fmt::format("the job is not started again: {}", reason)}};
+}
+
+const std::string& host_of(int rank, const Shares& shares) {
+  auto share = shares.begin();
+  while (rank >= share->ranks) rank -= share++->ranks;
+  return share->host;
+}
+
+}  // namespace
+
+Decision RestartPolicy::decide(const Outcome& outcome, const Reserves* reserves, Time time) {
+  const bool may_restart = reserves != nullptr || recovery_.max_restarts.value_or(0) > 0;
+  if (outcome.status == 0 || outcome.is_cancelled || !may_restart) return {};
+  if (restarts_ == recovery_.reset_limit) {
+    return give_up_because(
+        fmt::format("it has had the {} of --reset-limit", counted(restarts_, "restart")));
+  }
+  Decision decision =
+      outcome.is_for_new_hosts ? Decision{true} : after_failure(outcome, reserves, time);
+  if (decision.restarts) ++restarts_;
+  return decision;
+}
+
+Decision RestartPolicy::after_failure(const Outcome& outcome, const Reserves* reserves, Time time) {
+  if (outcome.status == 128 + SIGUSR1 || outcome.status == 128 + SIGUSR2) {
+    return give_up_because("that signal is a scheduler's warning, which hvd.Preemption catches");
+  }
+  if (outcome.status == 126 || outcome.status == 127) {
+    return give_up_because("its command cannot be run");
+  }
+  if (failures_++ == recovery_.max_restarts) {
+    return give_up_because(
+        fmt::format("it has had the {} of --max-restarts", counted(failures_ - 1, "restart")));
+  }
+  return reserves == nullptr ? Decision{true} : leave_out_hosts(outcome, *reserves, time);
+}
+
+// Without --max-restarts this is Horovod's rule, and each failure costs a host. With it, a host is
+// spared unless it was lost or has failed twice in a row.
+Decision RestartPolicy::leave_out_hosts(const Outcome& outcome, const Reserves& reserves,
+                                        Time time) {
+  const bool has_budget = recovery_.max_restarts.has_value();
+  const std::string error = outcome.failure ? outcome.failure->error : "";
+  if (std::exchange(last_error_, error) == error && !error.empty() && !has_budget) {
+    return give_up_because("the same error has come twice, so no host is to blame");
+  }
+  std::set<std::string> suspects;
+  for (const int rank : outcome.lost_ranks) suspects.insert(host_of(rank, reserves.in_use));
+  const bool are_lost = !suspects.empty();
+  if (!are_lost && outcome.failure) suspects.insert(host_of(outcome.failure->rank, reserves.in_use));
+  const std::string culprit = suspects.empty() ? "" : *suspects.begin();
+  const bool is_repeated = std::exchange(last_culprit_, culprit) == culprit;
+  if (has_budget && !are_lost && !is_repeated) return {true};
+
+  HostPool rest = reserves.pool;
+  Decision decision{true};
+  for (const std::string& host : suspects) decision.notes.push_back(rest.ban(host, time));
+  const int ranks_left = count_ranks(rest.plan(time));
+  // An exception is no reason to keep the other hosts idle until more come.
+  const bool is_worth_a_wait =
+      (are_lost || !has_budget) &&
+      (recovery_.cooldown || (reserves.has_discovery && ranks_left > 0 && error.empty()));
+  if (!suspects.empty() && (ranks_left >= reserves.min_ranks || is_worth_a_wait)) {
+    reserves.pool = std::move(rest);
+    return decision;
+  }
+  if (has_budget) return {true};
+  return give_up_because(
+      "there are too few hosts to leave one out. --max-restarts would try the same ones again");
+}
+
+}  // namespace roundel::launcher

@@ -1,0 +1,184 @@
+#include "launcher/runner.hpp"
+
+#include <fmt/format.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+
+#include "launcher/job/console.hpp"
+#include "launcher/plan/description.hpp"
+#include "launcher/plan/job_environment.hpp"
+#include "launcher/rank/setting.hpp"
+#include "launcher/rank/supervisor.hpp"
+#include "launcher/system/scratch_file.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+/// In an elastic job a host may be down, and its driver may then wait for ever.
+constexpr int kElasticStartSeconds = 120;
+
+void make_room_for_descriptors(rlim_t wanted) {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  if (wanted > limit.rlim_max) {
+    throw LaunchError(fmt::format("this job needs {} open files, and `ulimit -Hn` is {}", wanted,
+                                  limit.rlim_max));
+  }
+  limit.rlim_cur = std::max(limit.rlim_cur, wanted);
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+}  // namespace
+
+Runner::Runner(Options options)
+    : options_(std::move(options)),
+      environment_(job_environment(current_environment(), options_)),
+      this_host_(environment_),
+      allocation_(Allocation::read(environment_, has_program("jsrun"))) {
+  unify_own_names();
+  driver_ = choose_driver(options_, allocation_, environment_);
+  environment_[kStarterVariable] = std::to_string(static_cast<int>(driver_.starter()));
+  environment_[Invitation::kVariable] = "";  // each launch has its own
+}
+
+Layout Runner::layout() {
+  if (needs_gpus_counted(options_, allocation_) && !options_.dry_run) count_gpus();
+  return lay_out(options_, allocation_, [this](const Shares& hosts) { return survey(hosts); });
+}
+
+Outcome Runner::run(Lookout* lookout) {
+  if (!options_.is_restart) say_notes();
+  const auto [shares, note] = layout();
+  if (!note.empty()) say(note);
+  if (!options_.gpus.empty() && is_local(shares)) check_gpus();
+  if (!options_.dry_run) return launch(options_, shares, kRankCommand, lookout);
+  const std::string file = scratch_path();
+  const Command command = plan(options_, shares, kRankCommand, file);
+  write_all(STDOUT_FILENO, describe_plan(driver_, options_, shares, command, file));
+  return {};
+}
+
+Outcome Runner::try_hosts() { return call_on(layout().shares); }
+
+bool Runner::stays_on_this_host() const {
+  const auto is_here = [this](const auto& host) { return this_host_.is(host.name); };
+  if (!options_.discovery_script.empty()) return false;
+  return options_.hosts.empty() ? std::ranges::all_of(allocation_.nodes, is_here)
+                                : std::ranges::all_of(options_.hosts, is_here);
+}
+
+void Runner::say_notes() const {
+  for (const std::string& note : options_.notes) say(note);
+  if (!driver_.note.empty()) say(driver_.note);
+  if (!options_.ssh_arguments.empty() && driver_.name() != "mpirun") {
+    say(fmt::format("the ssh flags have no effect: {} does not use ssh", driver_.name()));
+  }
+}
+
+Outcome Runner::call_on(const Shares& hosts) const {
+  Options plain = options_;
+  plain.command.clear();
+  plain.binding_arguments.reset();
+  plain.output_folder.clear();
+  return launch(plain, hosts, kSurveyCommand, nullptr);
+}
+
+/// Among other hosts, Open MPI 4 knows this one only by its real name.
+void Runner::unify_own_names() {
+  Hosts& hosts = options_.hosts;
+  hosts = merge_aliases(std::move(hosts), [this](auto name) { return this_host_.is(name); });
+  if (hosts.size() == 1 || allocation_.scheduler != Scheduler::kNone) return;
+  for (Host& host : hosts) {
+    if (this_host_.is(host.name)) host.name = own_host_name();
+  }
+}
+
+bool Runner::has_program(std::string_view name) const {
+  return !find_program(name, value_of(environment_, "PATH")).empty();
+}
+
+bool Runner::is_local(const Shares& shares) const {
+  return std::all_of(shares.begin(), shares.end(),
+                     [this](const Share& share) { return this_host_.is(share.host); });
+}
+
+std::string Runner::scratch_path() const {
+  const std::string_view folder = value_of(environment_, "TMPDIR");
+  return fmt::format("{}/roundel-{}", folder.empty() ? "/tmp" : folder,
+                     random_token().substr(0, 12));
+}
+
+void Runner::check_gpus() const {
+  const Words visible = find_gpus(environment_);
+  if (visible.empty()) say("--gpus names some, but no GPU is visible on this host");
+  select_gpus(options_.gpus, visible);
+}
+
+void Runner::count_gpus() {
+  Shares all;
+  for (const Node& node : allocation_.nodes) all.push_back({node.name, 1, node.slots});
+  const std::vector<Shape> shapes = survey(all);
+  if (std::all_of(shapes.begin(), shapes.end(), [](Shape shape) { return shape.gpus == 0; }))
+    return;
+  for (std::size_t at = 0; at < shapes.size(); ++at) allocation_.nodes[at].gpus = shapes[at].gpus;
+}
+
+/// A login or launch node says nothing of the hosts that compute.
+std::vector<Shape> Runner::survey(const Shares& hosts) const {
+  if (is_local(hosts) || options_.dry_run) {
+    Shape shape = shape_of_this_host(environment_);
+    if (!is_local(hosts)) {
+      say("a real run asks each host for its GPUs; this takes them to be like this one");
+      if (shape.gpus == 0) shape.gpus = number_in(environment_, "SLURM_GPUS_ON_NODE").value_or(0);
+    }
+    return {hosts.size(), shape};
+  }
+  const Outcome outcome = call_on(hosts);
+  if (outcome.status != 0 || outcome.stopped_by != 0) {
+    throw LaunchError("could not ask the hosts how many GPUs they have");
+  }
+  std::vector<Shape> shapes;
+  shapes.reserve(hosts.size());
+  for (const Hello& hello : outcome.hellos) shapes.push_back(hello.shape);
+  return shapes;
+}
+
+Command Runner::plan(const Options& options, const Shares& shares, const char* subcommand,
+                           const std::string& file) const {
+  const bool is_own_host_late =
+      std::any_of(shares.begin() + 1, shares.end(),
+                  [this](const Share& share) { return this_host_.is(share.host); });
+  return command_for({driver_, options, allocation_, shares, environment_,
+                      Words{own_path(), subcommand}, file, has_program("ssh"), is_own_host_late});
+}
+
+Outcome Runner::launch(const Options& options, const Shares& shares,
+                             const char* subcommand, Lookout* lookout) const {
+  const std::string path = scratch_path();
+  const Command command = plan(options, shares, subcommand, path);
+  if (options.verbose)
+    write_all(STDERR_FILENO, describe_plan(driver_, options, shares, command, path));
+  make_room_for_descriptors(count_ranks(shares) * (options.output_folder.empty() ? 1 : 3) + 64);
+  std::optional<ScratchFile> file;
+  if (!command.file.empty()) file.emplace(path, command.file);
+
+  Lobby lobby(options, is_local(shares));
+  Environment environment = environment_;
+  environment[Invitation::kVariable] = lobby.invitation().text();
+  for (const std::string& name : command.unset) environment.erase(name);
+  for (const auto& [name, value] : command.set) environment[name] = value;
+
+  std::error_code deleted;
+  const Terminals terminals{isatty(STDOUT_FILENO) != 0, isatty(STDERR_FILENO) != 0};
+  Start start = start_for(options, driver_, environment_, terminals);
+  start.folder = std::filesystem::current_path(deleted);
+  int timeout = number_in(environment_, "ROUNDEL_START_TIMEOUT")
+                          .value_or(number_in(environment_, "HOROVOD_START_TIMEOUT").value_or(0));
+  if (timeout == 0 && options.is_elastic()) timeout = kElasticStartSeconds;
+  return run_job({options, shares, driver_.name(), command.arguments, std::move(environment),
+                  std::move(start), timeout, lookout},
+                 std::move(lobby));
+}
+
+}  // namespace roundel::launcher

@@ -1,0 +1,56 @@
+#include "ops/mpi/mailbox.hpp"
+
+#include <algorithm>
+
+namespace roundel::mpi {
+namespace {
+
+constexpr int kLetterTag = 32767;  // the highest that MPI guarantees
+
+/// An error counts as an end: the letter is lost, which shows as silence.
+bool has_ended(MPI_Request& request) {
+  int flag = 0;
+  return MPI_Test(&request, &flag, MPI_STATUS_IGNORE) != MPI_SUCCESS || flag != 0;
+}
+
+}  // namespace
+
+Mailbox::~Mailbox() {
+  // MPI may yet touch their text, so it is never freed.
+  static auto* const unfinished = new std::list<Envelope>;
+  unfinished->splice(unfinished->end(), outgoing_);
+  unfinished->splice(unfinished->end(), incoming_);
+}
+
+void Mailbox::post(int to, std::string text) {
+  has_posted_ = true;
+  auto& [letter, request] = outgoing_.emplace_back(Envelope{{to, std::move(text)}});
+  MPI_Isend(letter.text.data(), static_cast<int>(letter.text.size()), MPI_BYTE, to, kLetterTag,
+            world_, &request);
+}
+
+std::optional<Letter> Mailbox::collect() {
+  outgoing_.remove_if([](Envelope& envelope) { return has_ended(envelope.request); });
+  int arrived = 0;
+  MPI_Status status;
+  while (MPI_Iprobe(MPI_ANY_SOURCE, kLetterTag, world_, &arrived, &status) == MPI_SUCCESS &&
+         arrived != 0) {
+    int length = 0;
+    MPI_Get_count(&status, MPI_BYTE, &length);
+    auto& [letter, request] = incoming_.emplace_back(
+        Envelope{{status.MPI_SOURCE, std::string(static_cast<std::size_t>(length), '\0')}});
+    if (MPI_Irecv(letter.text.data(), length, MPI_BYTE, letter.peer, kLetterTag, world_,
+                  &request) != MPI_SUCCESS) {
+      incoming_.pop_back();
+      break;
+    }
+  }
+  const auto whole = std::find_if(incoming_.begin(), incoming_.end(),
+                                  [](Envelope& envelope) { return has_ended(envelope.request); });
+  if (whole == incoming_.end()) return std::nullopt;
+  Letter letter = std::move(whole->letter);
+  incoming_.erase(whole);
+  return letter;
+}
+
+}  // namespace roundel::mpi

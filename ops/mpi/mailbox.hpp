@@ -1,0 +1,37 @@
+// Transport's letters over MPI.
+#pragma once
+
+#include <mpi.h>
+
+#include <list>
+
+#include "ops/transport.hpp"
+
+namespace roundel::mpi {
+
+/// Transport's threading rule applies.
+class Mailbox {
+ public:
+  explicit Mailbox(MPI_Comm world) : world_(world) {}
+  Mailbox(const Mailbox&) = delete;
+  Mailbox& operator=(const Mailbox&) = delete;
+  ~Mailbox();
+
+  void post(int to, std::string text);
+  std::optional<Letter> collect();
+  /// If so, a letter may still be on its way to a rank that no longer looks.
+  [[nodiscard]] bool has_posted() const { return has_posted_; }
+
+ private:
+  struct Envelope {
+    Letter letter;
+    MPI_Request request = MPI_REQUEST_NULL;
+  };
+
+  MPI_Comm world_;
+  std::list<Envelope> outgoing_;
+  std::list<Envelope> incoming_;
+  bool has_posted_ = false;
+};
+
+}  // namespace roundel::mpi

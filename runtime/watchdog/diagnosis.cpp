@@ -1,0 +1,204 @@
+#include "runtime/watchdog/diagnosis.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+
+namespace roundel::watchdog {
+namespace {
+
+constexpr std::size_t kMostRows = 12;
+constexpr std::size_t kMostTitlesInRow = 6;
+
+/// An operation as all ranks know it: its process set and title.
+using Subject = std::pair<int, std::string>;
+
+std::string words_for(const Subject& subject) {
+  const auto& [set, title] = subject;
+  return set == 0 ? title : fmt::format("{} in process set {}", title, set);
+}
+
+/// For each pending operation, the members that are known not to have submitted it.
+std::map<Subject, RankSet> find_absentees(const Statuses& statuses) {
+  std::map<Subject, RankSet> submitters;
+  std::map<int, RankSet> members;
+  std::map<int, RankSet> joined;
+  RankSet listed_all;
+  for (const auto& [rank, status] : statuses) {
+    members.insert(status.members.begin(), status.members.end());
+    if (status.unlisted == 0 || status.is_blocked) listed_all.merge(RankSet(rank));
+    for (const Status::Pending& one : status.pending) {
+      submitters[{one.set, one.title}].merge(RankSet(rank));
+      if (one.kind == Kind::kJoin) joined[one.set].merge(RankSet(rank));
+    }
+  }
+  for (auto& [subject, ranks] : submitters) {
+    const RankSet absent = members[subject.first].without(ranks).without(joined[subject.first]);
+    ranks = absent.without(absent.without(listed_all));
+  }
+  return submitters;
+}
+
+/// One wait, and the ranks that have the very same.
+struct Row {
+  const Status::Pending* wait;
+  RankSet ranks;
+
+  [[nodiscard]] bool is(const Status::Pending& other) const {
+    return wait->set == other.set && wait->title == other.title &&
+           wait->site.line == other.site.line;
+  }
+};
+
+std::vector<Row> rows_of(const Statuses& statuses, const RankSet& ranks) {
+  std::vector<Row> rows;
+  for (const int rank : ranks.list()) {
+    for (const Status::Pending& one : statuses.at(rank).pending) {
+      if (!one.is_awaited) continue;
+      auto row = std::find_if(rows.begin(), rows.end(), [&](const Row& r) { return r.is(one); });
+      if (row == rows.end()) row = rows.insert(row, {&one, {}});
+      row->ranks.merge(RankSet(rank));
+    }
+  }
+  return rows;
+}
+
+std::string table_of(const std::vector<Row>& rows, const std::map<Subject, RankSet>& absentees) {
+  using Cells = std::array<std::string, 4>;
+  std::vector<Cells> lines{{"Who", "Waits for", "At", "Not submitted by"}};
+  for (std::size_t index = 0; index < std::min(rows.size(), kMostRows); ++index) {
+    const Status::Pending& wait = *rows[index].wait;
+    const RankSet& absent = absentees.at({wait.set, wait.title});
+    lines.push_back({rows[index].ranks.describe(), words_for({wait.set, wait.title}),
+                     wait.site.line.empty() ? "-" : wait.site.line,
+                     absent.empty() ? "-" : absent.describe()});
+  }
+  std::array<std::size_t, 3> widths{};
+  for (const Cells& cells : lines) {
+    for (std::size_t column = 0; column < widths.size(); ++column) {
+      widths[column] = std::max(widths[column], cells[column].size());
+    }
+  }
+  std::string table;
+  for (const Cells& cells : lines) {
+    table += fmt::format("  {:{}}  {:{}}  {:{}}  {}\n", cells[0], widths[0], cells[1], widths[1],
+                         cells[2], widths[2], cells[3]);
+  }
+  if (rows.size() > kMostRows) table += fmt::format("  and {} more\n", rows.size() - kMostRows);
+  return table;
+}
+
+std::string likely_cause(const std::vector<Row>& rows) {
+  const auto all = [&](auto holds) {
+    return std::all_of(rows.begin(), rows.end(), [&](const Row& row) { return holds(*row.wait); });
+  };
+  const Status::Pending& first = *rows.front().wait;
+  // A condition that all of them are under is not what has parted them.
+  const bool guards_differ = !all([&](auto& wait) { return wait.site.guard == first.site.guard; });
+  const bool is_one_unguarded = !all([](auto& wait) { return !wait.site.guard.empty(); });
+  const bool are_alike = all([&](auto& wait) {
+    return wait.is_named && wait.kind == first.kind && wait.set == first.set;
+  });
+  const bool are_new = all([](auto& wait) { return !wait.is_repeat; });
+  const bool share_a_line =
+      !first.site.line.empty() && all([&](auto& wait) { return wait.site.line == first.site.line; });
+
+  if (are_alike && (are_new || share_a_line) && !(guards_differ && is_one_unguarded)) {
+    return "the names differ between ranks, or blocking calls are made in different orders. "
+           "Operations match by name, so give every rank's call the same one";
+  }
+  if (guards_differ) {
+    const Row& row = *std::find_if(rows.begin(), rows.end(),
+                                   [](const Row& one) { return !one.wait->site.guard.empty(); });
+    return fmt::format(
+        "on {}, the collective is under {}. Every rank must make the call: move it out of the "
+        "condition, and keep only the printing or saving inside",
+        row.ranks.describe(), row.wait->site.guard);
+  }
+  if (!all([&](auto& wait) { return wait.set == first.set; })) {
+    return "the ranks make blocking calls on their process sets in different orders. Use one "
+           "order on every rank, or asynchronous calls";
+  }
+  if (!are_new) {
+    return "uneven batches, so that some ranks have left a loop which others are still in. Call "
+           "join() after the loop, or give every rank the same number of batches. Otherwise look "
+           "for a collective under `if rank == 0`";
+  }
+  return "a collective that only some ranks call, as under `if rank == 0`. Every rank must make "
+         "the same calls";
+}
+
+}  // namespace
+
+RankSet find_deadlock(const Statuses& before, const Statuses& now, Time grace) {
+  RankSet blocked;
+  for (const auto& [rank, status] : now) {
+    const auto earlier = before.find(rank);
+    if (earlier != before.end() && earlier->second.is_blocked && status.is_blocked &&
+        earlier->second.activity == status.activity && status.quiet_for >= grace) {
+      blocked.merge(RankSet(rank));
+    }
+  }
+  // Whoever has work in a set with a rank that may move, may be released by it.
+  for (std::size_t size = 0; std::exchange(size, blocked.size()) != blocked.size();) {
+    for (const int rank : blocked.list()) {
+      for (const auto& [set, members] : now.at(rank).members) {
+        if (!members.without(blocked).empty()) blocked = blocked.without(RankSet(rank));
+      }
+    }
+  }
+  return blocked;
+}
+
+std::string explain_deadlock(const Statuses& statuses, const RankSet& deadlocked) {
+  const std::vector<Row> rows = rows_of(statuses, deadlocked);
+  return fmt::format("deadlock: {} wait for each other, and nothing can become ready.\n{}"
+                     "Likely cause: {}.",
+                     deadlocked.describe(), table_of(rows, find_absentees(statuses)),
+                     likely_cause(rows));
+}
+
+Lateness find_lateness(const Statuses& statuses, Time age) {
+  std::map<Subject, Time> ages;
+  RankSet waiting;
+  for (const auto& [rank, status] : statuses) {
+    if (status.is_blocked) waiting.merge(RankSet(rank));
+    for (const Status::Pending& one : status.pending) {
+      Time& oldest = ages[{one.set, one.title}];
+      oldest = std::max(oldest, one.age);
+    }
+  }
+  RankSet absent;
+  Time longest{};
+  std::map<int, std::vector<std::string>> lacking;
+  for (const auto& [subject, ranks] : find_absentees(statuses)) {
+    if (ages[subject] < age || ranks.empty()) continue;
+    longest = std::max(longest, ages[subject]);
+    absent.merge(ranks);
+    for (const int rank : ranks.list()) lacking[rank].push_back(words_for(subject));
+  }
+  Lateness lateness{absent.without(waiting), "Missing ranks:", longest};
+  if (lateness.ranks.empty()) lateness.ranks = absent;
+  std::size_t rows = 0;
+  for (auto& [rank, titles] : lacking) {
+    if (++rows > kMostRows) break;
+    const bool has_more = titles.size() > kMostTitlesInRow;
+    titles.resize(std::min(titles.size(), kMostTitlesInRow));
+    lateness.listing +=
+        fmt::format("\n{}: [{}{}]", rank, fmt::join(titles, ", "), has_more ? " ..." : "");
+  }
+  if (rows > kMostRows) lateness.listing += fmt::format("\nand {} more", lacking.size() - kMostRows);
+  return lateness;
+}
+
+RankSet find_jam(const Statuses& statuses, Time age) {
+  RankSet jammed;
+  for (const auto& [rank, status] : statuses) {
+    if (status.jammed_for >= age) jammed.merge(RankSet(rank));
+  }
+  return jammed;
+}
+
+}  // namespace roundel::watchdog

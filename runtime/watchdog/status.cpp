@@ -1,0 +1,42 @@
+#include "runtime/watchdog/status.hpp"
+
+namespace roundel::watchdog {
+
+void Status::encode(std::string& bytes) const {
+  const auto put = [&](auto... numbers) {
+    (wire::put_number(bytes, static_cast<std::uint64_t>(numbers)), ...);
+  };
+  put(pending.size());
+  for (const Pending& one : pending) {
+    put(one.set, one.kind, one.is_named, one.is_repeat, one.is_awaited, one.age.count());
+    for (const std::string* text : {&one.title, &one.site.line, &one.site.guard}) {
+      wire::put_text(bytes, *text);
+    }
+  }
+  put(members.size());
+  for (const auto& [set, ranks] : members) {
+    put(set);
+    ranks.encode(bytes);
+  }
+  put(unlisted, is_blocked, activity, quiet_for.count(), jammed_for.count());
+}
+
+Status Status::decode(wire::Reader& reader) {
+  const auto take = [&]<typename... Number>(Number&... numbers) {
+    ((numbers = reader.number<Number>()), ...);
+  };
+  Status status;
+  for (auto left = reader.number(); left > 0; --left) {
+    Pending& one = status.pending.emplace_back();
+    take(one.set, one.kind, one.is_named, one.is_repeat, one.is_awaited, one.age);
+    for (std::string* text : {&one.title, &one.site.line, &one.site.guard}) *text = reader.text();
+  }
+  for (auto left = reader.number(); left > 0; --left) {
+    const int set = reader.number<int>();
+    status.members[set] = RankSet::decode(reader);
+  }
+  take(status.unlisted, status.is_blocked, status.activity, status.quiet_for, status.jammed_for);
+  return status;
+}
+
+}  // namespace roundel::watchdog

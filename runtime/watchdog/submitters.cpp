@@ -1,0 +1,54 @@
+#include "runtime/watchdog/submitters.hpp"
+
+#include <atomic>
+
+namespace roundel::watchdog {
+namespace {
+
+// Plain values, so that the fast path runs no constructor.
+thread_local bool is_helper = false;
+thread_local std::uint64_t last_enrolled_with = 0;
+
+std::shared_ptr<const std::thread::id>& own_pass() {
+  thread_local std::shared_ptr<const std::thread::id> pass;
+  return pass;
+}
+
+std::uint64_t new_id() {
+  static std::atomic<std::uint64_t> last{0};
+  return ++last;
+}
+
+}  // namespace
+
+void become_helper_thread() { is_helper = true; }
+bool is_helper_thread() { return is_helper; }
+
+Submitters::Submitters() : id_(new_id()) {}
+
+void Submitters::enrol() {
+  if (last_enrolled_with == id_) return;
+  last_enrolled_with = id_;
+  if (is_helper) return;
+  own_pass() = std::make_shared<const std::thread::id>(std::this_thread::get_id());
+  const std::lock_guard lock(mutex_);
+  std::erase_if(passes_, [](const Pass& pass) { return pass.expired(); });
+  passes_.emplace_back(own_pass());
+}
+
+void Submitters::retire() {
+  if (last_enrolled_with != id_) return;
+  last_enrolled_with = 0;
+  own_pass().reset();
+}
+
+std::vector<std::thread::id> Submitters::alive() const {
+  std::vector<std::thread::id> threads;
+  const std::lock_guard lock(mutex_);
+  for (const Pass& pass : passes_) {
+    if (const auto thread = pass.lock()) threads.push_back(*thread);
+  }
+  return threads;
+}
+
+}  // namespace roundel::watchdog

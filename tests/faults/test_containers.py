@@ -1,0 +1,26 @@
+"""The limits that containers put on shared memory."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import launch
+
+SCENARIOS = Path(__file__).with_name("scenarios.py")
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "path"),
+    [((), "shared memory"), (("unshare", "--pid", "--fork", "--mount-proc"), "MPI")],
+    ids=["one container", "one for each rank"],
+)
+def test_a_gigabyte_is_summed_with_dockers_64_megabytes(hosts, wrapper, path):
+    launch.succeed(hosts.on("host0", "mount", "-o", "remount,size=64m", "/dev/shm"))
+    job = "run", "-np", 2, "--log-level", "info", *wrapper, sys.executable
+    # Open MPI's own shortcut between processes needs their ids too.
+    variables = hosts.environment(OMPI_MCA_btl_vader_single_copy_mechanism="none")
+    command = hosts.on("host0", launch.ROUNDEL, *job, SCENARIOS, "sums_a_gigabyte")
+    output = launch.succeed(command, variables)
+    assert output.count("] right: True\n") == output.count(f"(size 2) uses {path}\n") == 2
+    assert ("warning: shared memory cannot be had" in output) == (path == "MPI")

@@ -1,0 +1,67 @@
+"""An elastic PyTorch job in which everything is random: python training.py STEPS [STEPS_A_LIFE].
+
+It prints a digest of each rank's model. With STEPS_A_LIFE it waits to be killed after as many
+steps for each life so far, so that it cannot outrun a campaign.
+"""
+
+import os
+import sys
+
+print("process", os.getpid(), flush=True)  # before the slow imports
+
+import hashlib  # noqa: E402
+import random  # noqa: E402
+import time  # noqa: E402
+
+import numpy as np  # noqa: E402
+import torch  # noqa: E402
+from torch import nn  # noqa: E402
+from torch.utils.data import DataLoader, TensorDataset  # noqa: E402
+
+import roundel.torch as hvd  # noqa: E402
+
+BATCH = 8
+
+
+@hvd.elastic.run
+def train(state, loader, steps, last_step_of_life):
+    while state.step < steps:
+        for index, (inputs, targets) in enumerate(loader):
+            noise = random.random() * np.random.rand() / 10
+            state.optimizer.zero_grad()
+            nn.functional.mse_loss(state.model(inputs + noise), targets).backward()
+            state.optimizer.step()
+            state.scheduler.step()
+            state.sampler.record_batch(index, BATCH)
+            state.step += 1
+            print("step", state.step, flush=True)
+            if state.step % 3 == 0:
+                state.commit()
+            if state.step >= last_step_of_life:
+                print("waiting", flush=True)
+                time.sleep(600)
+        state.sampler.set_epoch(state.sampler.epoch + 1)
+
+
+def main(steps, steps_a_life=10**9):
+    hvd.init()
+    torch.manual_seed(0)
+    data = TensorDataset(torch.randn(230, 16), torch.randn(230, 1))
+    for seed in torch.manual_seed, random.seed, np.random.seed:
+        seed(hvd.rank())
+    layers = nn.Linear(16, 256), nn.BatchNorm1d(256), nn.Dropout(), nn.Linear(256, 512), nn.Tanh()
+    model = nn.Sequential(*layers, nn.Linear(512, 1))
+    optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters()))
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9995)
+    sampler = hvd.elastic.ElasticSampler(data)
+    loader = DataLoader(data, BATCH, sampler=sampler)
+    state = hvd.elastic.TorchState(model, optimizer, scheduler=scheduler, sampler=sampler, step=0)
+
+    life_ends = (int(os.environ.get("ROUNDEL_RESTART_COUNT", 0)) + 1) * steps_a_life
+    train(state, loader, steps, life_ends if life_ends < steps else float("inf"))
+    tensors = model.state_dict().values()
+    assert all(tensor.isfinite().all() for tensor in tensors)
+    print("digest", hashlib.sha256(b"".join(one.numpy().tobytes() for one in tensors)).hexdigest())
+
+
+main(*map(int, sys.argv[1:]))

@@ -1,0 +1,132 @@
+#include <csignal>
+
+#include "launcher/job/last_words.hpp"
+#include "launcher/recovery/policy.hpp"
+#include "tests/launcher/support.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+using std::chrono::seconds;
+
+/// An elastic job on the hosts a, b and c, which have two slots each.
+struct Drill {
+  explicit Drill(std::string_view flags)
+      : options(options_from(flags)), pool(options.recovery), policy(options.recovery) {
+    pool.offer({{"a", 2}, {"b", 2}, {"c", 2}});
+  }
+
+  /// The hosts of the next launch, or why there is none.
+  std::string after(Outcome outcome) {
+    const Shares in_use = pool.plan({});
+    const Reserves reserves{pool, in_use, options.recovery.min_ranks.value_or(1),
+                            !options.discovery_script.empty()};
+    const Decision decision = policy.decide(outcome, &reserves, {});
+    if (!decision.restarts) return decision.notes.empty() ? "the end" : decision.notes.back();
+    std::string hosts;
+    for (const Share& share : pool.plan({})) hosts += share.host;
+    return hosts;
+  }
+
+  std::string after_failure_of(int rank, std::string error = {}, std::vector<int> lost = {}) {
+    return after({.status = 1,
+                  .failure = Failure{rank, 1, "", true, std::move(error)},
+                  .hellos = {},
+                  .lost_ranks = std::move(lost)});
+  }
+
+  Options options;
+  HostPool pool;
+  RestartPolicy policy;
+};
+
+}  // namespace
+
+TEST_CASE("older hosts come first, and the last is cut to --max-np") {
+  HostPool pool(options_from("--max-np 5").recovery);
+  pool.offer({{"b", 2}, {"c", 2}});
+  pool.offer({{"a", 2}, {"c", 2}, {"b", 2}});
+  CHECK(pool.plan({}) == Shares{{"b", 2}, {"c", 2}, {"a", 1}});
+  pool.offer({{"b", 1}, {"a", 2}});
+  CHECK(pool.plan({}) == Shares{{"b", 1}, {"a", 2}});
+}
+
+TEST_CASE("a cooldown doubles up to its limit") {
+  HostPool pool(options_from("--min-np 1 --blacklist-cooldown-range 10 50").recovery);
+  pool.offer({{"a", 1}, {"b", 1}});
+  for (const int length : {20, 40, 50}) {
+    pool.ban("a", {});
+    CHECK(pool.next_return({}) == Time(seconds(length)));
+    CHECK(pool.plan(Time(seconds(length - 1))) == Shares{{"b", 1}});
+    CHECK(pool.plan(Time(seconds(length))) == Shares{{"b", 1}, {"a", 1}});
+  }
+}
+
+TEST_CASE("without --max-restarts each failure costs a host, as in Horovod") {
+  Drill drill("--min-np 2");
+  CHECK(drill.after_failure_of(3) == "ac");
+  CHECK(drill.after_failure_of(0) == "c");
+  CHECK(drill.after_failure_of(1).find("too few hosts") != std::string::npos);
+}
+
+TEST_CASE("a bug does not use up the hosts, or make them wait for more") {
+  Drill drill("--min-np 1");
+  CHECK(drill.after_failure_of(0, "KeyError") == "bc");
+  CHECK(drill.after_failure_of(0, "KeyError").find("same error") != std::string::npos);
+  const std::string flags = "--min-np 6 --host-discovery-script ./hosts";
+  CHECK(Drill(flags).after_failure_of(0, "KeyError").find("too few") != std::string::npos);
+  CHECK(Drill(flags).after_failure_of(0) == "bc");
+}
+
+TEST_CASE("with --max-restarts a host goes if it is lost or fails twice, and can be spared") {
+  Drill drill("--min-np 2 --max-restarts 5");
+  CHECK(drill.after_failure_of(2) == "abc");
+  CHECK(drill.after_failure_of(3) == "ac");
+  CHECK(drill.after_failure_of(0, {}, {2, 3}) == "a");
+  CHECK(drill.after_failure_of(0) == "a");
+  CHECK(drill.after_failure_of(0) == "a");
+  CHECK(drill.after_failure_of(0).ends_with("the 5 restarts of --max-restarts"));
+}
+
+TEST_CASE("changes of hosts count towards --reset-limit alone, and signals end it all") {
+  Drill drill("--min-np 2 --max-restarts 0 --reset-limit 2");
+  const Outcome moved{.status = 75, .failure = {}, .hellos = {}, .is_for_new_hosts = true};
+  CHECK(drill.after(moved) == "abc");
+  CHECK(drill.after({.status = 1, .failure = {}, .hellos = {}, .is_cancelled = true}) == "the end");
+  CHECK(drill.after({128 + SIGUSR1, {}, {}}).find("scheduler's warning") != std::string::npos);
+  CHECK(drill.after(moved) == "abc");
+  CHECK(drill.after(moved).ends_with("the 2 restarts of --reset-limit"));
+}
+
+TEST_CASE("elastic flags that contradict each other are refused") {
+  CHECK_REFUSED(options_from("--min-np 3 --max-np 2"), "--min-np is 3, which is more than --max-np");
+  CHECK_REFUSED(options_from("-np 3 --max-np 2"), "-np is 3, which is more than --max-np, 2");
+  CHECK_REFUSED(options_from("--blacklist-cooldown-range 0 5"), "from 1 to 3600");
+  CHECK_REFUSED(options_from("--blacklist-cooldown-range 9 5"), "least cooldown is 9");
+  CHECK_REFUSED(options_from("--max-restarts=-1"), "--max-restarts: '-1' is not a whole number");
+  CHECK(options_from("--reset-limit 1").notes.size() == 1);
+}
+
+TEST_CASE("a silent rank is blamed, and not the one that found it so") {
+  Roster roster({{"a", 1}, {"b", 2}});
+  roster.reach(0, Milestone::kFoundSilent, "1-2");
+  roster.reach(0, Milestone::kCutShort);
+  CHECK(!roster.first_failure());
+  SUBCASE("it raises") { roster.reach(0, Milestone::kFailing, "error"); }
+  SUBCASE("it catches the error") { roster.exit(0, {}); }
+  CHECK(roster.first_failure().value_or(Failure()).message == "ranks 1-2 on b were not responding");
+  CHECK(!roster.is_blame_open());
+}
+
+TEST_CASE("last words are quoted only if they came near an end that the rank could see") {
+  LastWords words(3);
+  for (const int rank : {0, 1, 2}) words.hear(rank, "first\n 50%\rno such file\n", {});
+  words.end(0, {2, 0}, Time(seconds(1)));
+  words.end(1, {2, 0}, Time(seconds(60)));
+  words.end(2, {0, SIGKILL}, Time(seconds(1)));
+  CHECK(words.of(0) == "the last line of rank 0's standard error: no such file");
+  CHECK(words.of(1).empty());
+  CHECK(words.of(2).empty());
+}
+
+}  // namespace roundel::launcher
