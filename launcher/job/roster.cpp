@@ -86,6 +86,10 @@ void Roster::accuse(std::string_view ranks, bool is_of_silence) {
   if (accused && !accusation_ && !culprit_) accusation_ = {*accused, is_of_silence};
 }
 
+bool Roster::is_accused(const Entry& entry) const {
+  return accusation_ && std::ranges::binary_search(accusation_->ranks, &entry - entries_.data());
+}
+
 std::string Roster::named(int rank, std::string_view what) const {
   return fmt::format("rank {} on {} {}", rank, entries_[rank].host, what);
 }
@@ -119,9 +123,6 @@ std::optional<Failure> Roster::failure_of_culprit() const {
 
 std::optional<Failure> Roster::failure_of_accused() const {
   const auto& [ranks, is_of_silence] = *accusation_;
-  const auto is_accused = [this](const Entry& entry) {
-    return std::ranges::count(accusation_->ranks, &entry - entries_.data()) != 0;
-  };
   // The others may catch their errors and save, but a silent rank will never end by itself.
   const bool is_last = is_of_silence && std::ranges::all_of(entries_, [&](const Entry& entry) {
                          return entry.report || is_accused(entry);
@@ -129,14 +130,16 @@ std::optional<Failure> Roster::failure_of_accused() const {
   const std::optional<Failure> witness = failure_of_culprit();
   if (!witness && !is_last) return {};
   return Failure{ranks.front(), witness ? witness->status : 1,
-                 fmt::format("{} {} {}", list(is_accused), ranks.size() == 1 ? "was" : "were",
+                 fmt::format("{} {} {}", list([this](const Entry& entry) { return is_accused(entry); }), ranks.size() == 1 ? "was" : "were",
                              is_of_silence ? "not responding" : "later than the stall limit")};
 }
 
 bool Roster::is_blame_open() const {
   return culprit_ && std::any_of(entries_.begin(), entries_.end(), [this](const Entry& entry) {
-           const bool may_be_first = !accusation_ && entry.precedes(entries_[*culprit_]);
-           return !entry.has_spoken() && (may_be_first || entry.was_cut_short);
+           if (entry.has_spoken()) return false;
+           // The ranks hear of an accusation at slightly different times.
+           if (accusation_) return !is_accused(entry);
+           return entry.was_cut_short || entry.precedes(entries_[*culprit_]);
          });
 }
 

@@ -78,6 +78,7 @@ class Roster {
   };
 
   void accuse(std::string_view ranks, bool is_of_silence);
+  [[nodiscard]] bool is_accused(const Entry& entry) const;
   [[nodiscard]] std::optional<Failure> failure_of_accused() const;
   [[nodiscard]] std::optional<Failure> failure_of_culprit() const;
   [[nodiscard]] std::string named(int rank, std::string_view what) const;

@@ -28,7 +28,7 @@ from support.training import (
 )
 
 THREE = Job((2, 1), "ROUNDEL_BUCKET_SIZE=64")
-JOBS = Job(2), THREE
+JOBS = Job(2, is_full=True), THREE
 OPS = hvd.Average, hvd.Sum
 UNEVEN = (2, 5, 3), (4, 1, 6), (0, 3, 2)  # batches by rank
 

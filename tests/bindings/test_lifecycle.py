@@ -74,7 +74,7 @@ def test_an_idle_runtime_uses_under_one_percent_of_a_core():
     assert time.process_time() - before < 0.03
 
 
-@on(Job(2))
+@on(Job(2, is_full=True))
 def test_memory_stays_flat_over_a_million_new_names():
     buffers = [np.ones(1) for _ in range(100)]
 

@@ -15,7 +15,7 @@ import roundel.numpy as hvd
 from support.ranks import Job, on
 
 TINY = "ROUNDEL_SHM_CHUNK_SIZE=256 ROUNDEL_MPI_CHUNK_SIZE=512"
-JOBS = Job(1), Job(2), Job(3, f"ROUNDEL_SHARED_MEMORY=0 {TINY}"), Job(8), Job((2, 1, 3), TINY)
+JOBS = Job(1), Job(2), Job(3, f"ROUNDEL_SHARED_MEMORY=0 {TINY}"), Job(8, is_full=True), Job((2, 1, 3), TINY)
 REAL = [
     *["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"],
     "f2",
@@ -271,7 +271,7 @@ def test_a_name_in_flight_is_refused():
     assert hvd.synchronize(handle) == 2
 
 
-@on(Job(2), Job(2, "ROUNDEL_SHARED_MEMORY=0"))
+@on(Job(2), Job(2, "ROUNDEL_SHARED_MEMORY=0", is_full=True))
 def test_more_than_two_to_the_31_elements():
     count = 2**31 + 77
     marks = [0, 2**30, 2**31 - 1, 2**31, count - 1]

@@ -34,7 +34,7 @@ from support.training import (
     tokens,
 )
 
-JOBS = Job(2), Job(3, "ROUNDEL_BUCKET_SIZE=64")
+JOBS = Job(2, is_full=True), Job(3, "ROUNDEL_BUCKET_SIZE=64")
 OPS = hvd.Average, hvd.Sum
 
 

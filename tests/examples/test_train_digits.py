@@ -19,7 +19,11 @@ def accuracy_in(output):
     return float(re.search(r"test accuracy: ([\d.]+)%", output)[1])
 
 
-@pytest.mark.parametrize("launcher", [[], [launch.ROUNDEL, "run", "-np", 2]], ids=["1", "2"])
+@pytest.mark.parametrize(
+    "launcher",
+    [pytest.param([], marks=pytest.mark.full), [launch.ROUNDEL, "run", "-np", 2]],
+    ids=["1", "2"],
+)
 def test_it_reaches_97_percent(launcher):
     output = launch.succeed([*launcher, sys.executable, EXAMPLE], launch.unaided())
     assert "warning" not in output
@@ -27,7 +31,7 @@ def test_it_reaches_97_percent(launcher):
     assert output.count("  0%|          | 0/") == 1
 
 
-@on(Job(1), Job(2), Job(3), Job(4), Job(8))
+@on(Job(3), *(Job(ranks, is_full=True) for ranks in (1, 2, 4, 8)))
 def test_its_weights_match_one_process_on_the_combined_batch():
     example = runpy.run_path(str(EXAMPLE))
     images, labels = example["bundled_digits"]()[0]

@@ -18,8 +18,8 @@ SCENARIOS = Path(__file__).with_name("scenarios.py")
 def test_a_gigabyte_is_summed_with_dockers_64_megabytes(hosts, wrapper, path):
     launch.succeed(hosts.on("host0", "mount", "-o", "remount,size=64m", "/dev/shm"))
     job = "run", "-np", 2, "--log-level", "info", *wrapper, sys.executable
-    # Open MPI's own shortcut between processes needs their ids too.
-    variables = hosts.environment(OMPI_MCA_btl_vader_single_copy_mechanism="none")
+    # Open MPI's own shared memory crashes where ranks cannot see each other's processes.
+    variables = hosts.environment(OMPI_MCA_btl="self,tcp" if wrapper else None)
     command = hosts.on("host0", launch.ROUNDEL, *job, SCENARIOS, "sums_a_gigabyte")
     output = launch.succeed(command, variables)
     assert output.count("] right: True\n") == output.count(f"(size 2) uses {path}\n") == 2

@@ -22,6 +22,7 @@ def run_on_host0(hosts, *arguments, **variables):
     return launch.run(hosts.on("host0", ROUNDEL, *arguments), hosts.environment(**variables))
 
 
+@pytest.mark.full
 def test_the_example_trains_on_three_uneven_hosts(hosts, tmp_path):
     (tmp_path / "hosts").write_bytes(
         b"\xef\xbb\xbf# ours\r\nhost0\r\nhost1\tslots=2\r\n\r\nhost2:1"

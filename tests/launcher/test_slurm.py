@@ -49,6 +49,7 @@ def test_the_example_trains_under_sbatch_and_srun(one_node):
     assert re.search(r"^1 +host0 +1 .* shared memory$", finished.stdout, re.MULTILINE)
 
 
+@pytest.mark.full
 def test_the_slurm_script_trains_with_a_rank_for_each_gpu(one_node):
     smaller = "--nodes=1", "--gpus-per-node=2", "--cpus-per-task=2"
     finished = one_node.batch(*smaller, "examples/batch/slurm.sh", "--epochs", 10)

@@ -30,9 +30,10 @@ class Job:
     slots: int | tuple[int, ...]  # ranks, or the ranks on each pretend host
     settings: str = ""  # NAME=value ...
     simulates_gpus: bool = False
+    is_full: bool = False  # only for tools/test --full
 
     def __str__(self):
-        return f"{self.slots} {self.settings}".strip()
+        return f"{self.slots} {self.settings}".strip() + " full" * self.is_full
 
 
 def on(*jobs):
@@ -42,7 +43,9 @@ def on(*jobs):
         for job in jobs:
             _bodies.setdefault((module, str(job)), {})[body.__name__] = body
 
-        @pytest.mark.parametrize("job", jobs, ids=str)
+        cases = [pytest.param(job, marks=[pytest.mark.full] * job.is_full) for job in jobs]
+
+        @pytest.mark.parametrize("job", cases, ids=str)
         def test(job):
             launch.need(isinstance(job.slots, int) or launch.can_pretend_hosts(), "Open MPI 4")
             reports, finished = _launch(module, job)

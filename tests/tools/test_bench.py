@@ -18,6 +18,7 @@ def worker(monkeypatch):
     return worker
 
 
+@pytest.mark.full
 def test_it_prints_ratios_and_names_an_absent_peer(tmp_path):
     report = tmp_path / "figures.json"
     rows = "--rows", "4KiB", "fp16", "mlp"

@@ -5,10 +5,8 @@ from support import launch
 REHEARSAL = [launch.ROOT / "tools/gpu-check", "--no-build", "--rehearse"]
 
 
-@pytest.mark.parametrize(
-    ("visible", "ranks"),
-    [("GPU-5e,GPU-07,GPU-c1", 3), pytest.param("0", 1, marks=pytest.mark.full)],
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("visible", "ranks"), [("GPU-5e,GPU-07,GPU-c1", 3), ("0", 1)])
 def test_every_part_runs_on_simulated_gpus_and_prints_no_time(visible, ranks):
     output = launch.succeed(REHEARSAL, {"CUDA_VISIBLE_DEVICES": visible})
     assert f"passed: Conformance and stream ordering through NCCL, on {ranks} rank(s)" in output

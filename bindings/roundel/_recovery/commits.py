@@ -76,8 +76,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, _PROTOCOL)
 
     def persistent_id(self, value: Any) -> Any:
-        is_tensor = hasattr(type(value), "is_cuda") and not isinstance(value, type)
-        return value.detach().cpu() if is_tensor and value.is_cuda is True else None
+        is_tensor = "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+        return value.detach().cpu() if is_tensor and value.is_cuda else None
 
 
 class _Unpickler(pickle.Unpickler):

@@ -41,7 +41,7 @@ class Series:
         """Newest first."""
         try:
             names = os.listdir(self._folder)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
         pattern = re.compile(rf"{self._stem}-([0-9]{{6}}|[1-9][0-9]{{6,}}){re.escape(self._suffix)}")
         matches = filter(None, map(pattern.fullmatch, names))

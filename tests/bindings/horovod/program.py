@@ -40,6 +40,11 @@ MODULES = {
     "torch.functions": "broadcast_parameters broadcast_optimizer_state allgather_object",
     "torch.compression": "Compression Compressor NoneCompressor FP16Compressor",
     "torch.sync_batch_norm": "SyncBatchNorm",
+    "torch.elastic": "run TorchState ElasticSampler",
+    "torch.elastic.state": "StateHandler ModelStateHandler OptimizerStateHandler TorchState "
+    "SamplerStateHandler get_handler_registry set_handler_registry",
+    "torch.elastic.sampler": "ElasticSampler",
+    "common.elastic": "State ObjectState run_fn",
     "common.basics": "",
     "common.process_sets": "ProcessSet global_process_set add_process_set remove_process_set",
     "common.exceptions": "HorovodInternalError HostsUpdatedInterrupt HorovodVersionMismatchError",
@@ -413,6 +418,42 @@ def training():
     note("state", [optimizer.state_dict()["state"], group["lr"], group["betas"]], "close")
 
 
+def elastic_states():
+    for shuffle in True, False:
+        sampler, shares = hvd.elastic.ElasticSampler(range(23), shuffle, seed=5), []
+        for epoch in 0, 3:
+            sampler.set_epoch(epoch)
+            shares.append(list(sampler))
+            sampler.record_batch(0, 2)
+            sampler.load_state_dict(sampler.state_dict())
+            shares += list(sampler), len(sampler), sampler.total_size, sampler.remaining_indices
+        note(f"sampler {shuffle}", [shares, sampler.state_dict()])
+
+    model = nn.Linear(2, 1)
+    nn.init.constant_(model.weight, RANK + 1)
+    state = hvd.elastic.TorchState(model, sgd(model), sampler=sampler, epoch=RANK, batch=0)
+
+    def look(name):
+        note(f"state {name}", [state.model.weight, state.epoch, state.batch, sampler.processed_num])
+
+    def advance():
+        state.model.weight.data += 1
+        state.batch += 1
+        sampler.record_batch(0, 1)
+
+    for name in "sync", "commit", "restore", "save", "sync":
+        advance()
+        getattr(state, name)()
+        look(f"{name} {len(seen['exact'])}")
+    other = nn.Linear(2, 1)
+    nn.init.constant_(other.weight, 7)
+    state.model = other
+    advance()
+    state.restore()
+    look("swapped")
+    note("state run", hvd.elastic.run(lambda state, extra: state.epoch + extra)(state, extra=5))
+
+
 def main():
     before_init()
     with util.env(HOROVOD_DYNAMIC_PROCESS_SETS="1"):
@@ -421,6 +462,7 @@ def main():
         dynamic_sets()
     reductions(hvd.global_process_set, "all")
     training()
+    elastic_states()
     misuse()
     what_roundel_lifts()
     the_rest()

@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader, Sampler
 from roundel import _core
 from roundel._process_sets import global_process_set
 from roundel.torch._recovery import randomness
-from roundel.torch._recovery.position import Position, loaders_of, position_of
+from roundel.torch._recovery.position import loaders_of, position_of, samplers_of
+from roundel.torch._recovery.sampler import ElasticSampler
 from roundel.torch._state import broadcast_structure
 
 
@@ -29,26 +30,27 @@ class OwnState:
 
     def __init__(self) -> None:
         self._entries: dict[str, Any] = {}
-        self._positions: dict[str, Position] = {}
+        self._loaders: dict[str, DataLoader[Any]] = {}  # whose positions are kept
 
     def track(self, name: str, value: object) -> None:
+        found = loaders_of(value) if isinstance(value, Sampler) else [value]
+        loaders = [one for one in found if isinstance(one, DataLoader) and not is_stateful(one)]
+        if isinstance(value, Sampler) and len(loaders) != 1 and not is_stateful(value):
+            raise TypeError(
+                f"{name} is a sampler that {len(loaders)} DataLoaders use, and only a loader "
+                f"knows how far the loop has got. Make it first, and pass it in {name}'s place"
+            )
         self._entries[name] = value
-        self._positions.pop(name, None)
-        if isinstance(value, DataLoader) and not is_stateful(value):
-            self._positions[name] = position_of(value)
-        elif isinstance(value, Sampler):
-            loaders = [one for one in loaders_of(value) if not is_stateful(one)]
-            if len(loaders) == 1:
-                self._positions[name] = position_of(loaders[0])
-            elif not is_stateful(value):
-                raise TypeError(
-                    f"{name} is a sampler that {len(loaders)} DataLoaders use, and only a loader "
-                    f"knows how far the loop has got. Make it first, and pass it in {name}'s place"
-                )
+        previous = self._loaders.pop(name, None)
+        if len(loaders) == 1:
+            self._loaders[name] = loaders[0]
+            position = position_of(loaders[0])
+            if previous is not None:
+                position_of(previous).hand_over_to(position)
 
     def describe(self) -> dict[str, Any]:
         """Collective."""
-        entries = {name: one.state() for name, one in self._positions.items()}
+        entries = {name: position_of(one).state() for name, one in self._loaders.items()}
         for name, value in self._entries.items():
             if isinstance(value, randomness.KINDS):
                 entries[name] = randomness.state_of(value)
@@ -63,25 +65,41 @@ class OwnState:
             for name, buffer in buffers.items()
             if not _is_first() and not _are_equal(buffer, (firsts or {}).get(name))
         }
-        return {"random": randomness.global_state(), "entries": entries, "buffers": differing}
+        return {
+            "random": randomness.global_state(),
+            "entries": entries,
+            "buffers": differing,
+            "paddings": {name: one._padding for name, one in self._elastic_samplers().items()},
+        }
 
     def adopt(self, own: Mapping[str, Any], saved_size: int) -> None:
         """Call it last. A rank that the job did not have then is given rank 0's."""
         is_new_rank = _core.placement().rank >= saved_size
         for name, state in own["entries"].items():
             value = self._entries.get(name)
-            if name in self._positions:
-                self._positions[name].load(state)
+            if name in self._loaders:
+                position_of(self._loaders[name]).load(state)
             elif isinstance(value, randomness.KINDS) and not is_new_rank:
                 randomness.set_state(value, state)
             elif isinstance(value, DataLoader):
                 value.load_state_dict(state)  # type: ignore[attr-defined]
+        for name, sampler in self._elastic_samplers().items():
+            if name in own["paddings"] and saved_size == _core.placement().size:
+                sampler._pad_with(own["paddings"][name])
         for name, buffer in self._buffers().items():
             saved = own["buffers"].get(name)
             if saved is not None and saved.shape == buffer.shape:
                 buffer.copy_(saved)
         if not is_new_rank:
             randomness.set_global_state(own["random"])
+
+    def _elastic_samplers(self) -> dict[str, ElasticSampler]:
+        return {
+            name: one
+            for name, value in self._entries.items()
+            for one in (samplers_of(value) if isinstance(value, DataLoader) else [value])
+            if isinstance(one, ElasticSampler)
+        }
 
     def _buffers(self) -> dict[str, torch.Tensor]:
         found = {}

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import gc
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,13 +36,13 @@ def loaders_of(sampler: object) -> list[DataLoader[Any]]:
         candidate
         for candidate in gc.get_objects()
         if issubclass(type(candidate), DataLoader)
-        and any(one is sampler for one in _samplers_of(candidate))
+        and any(one is sampler for one in samplers_of(candidate))
     ]
 
 
 class Position:
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._loader = loader
+        self._loader = weakref.proxy(loader)  # or its workers would last until a collection
         self._pass: object | None = None  # that is under way
         self._batches = 0
         self._at_seeding: dict[str, Any] | None = None
@@ -65,7 +66,7 @@ class Position:
         }
 
     def load(self, state: dict[str, Any]) -> None:
-        for sampler in _samplers_of(self._loader):
+        for sampler in samplers_of(self._loader):
             if state["epoch"] is not None and hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(state["epoch"])
         for sampler, saved in zip(self._stateful_samplers(), state["samplers"], strict=False):
@@ -74,6 +75,11 @@ class Position:
         self._saved, self._pass = state, None
         if self._keeps_workers():
             self._loader._iterator = None  # its workers have other seeds
+
+    def hand_over_to(self, other: "Position") -> None:
+        """For a program that makes a new loader for each epoch."""
+        if self._saved is not None and other is not self:
+            other.load(self._saved)
 
     def begin_pass(self, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         saved, self._saved = self._saved, None
@@ -93,7 +99,7 @@ class Position:
                 self._replay = None
                 _drain(itertools.islice(batches, self._batches))
         self._pass = object()
-        return self._count(batches, self._pass)
+        return self._count(batches, self._pass, start)
 
     def order(self, index_sampler: Any) -> Iterator[Any]:
         if isinstance(self._loader.dataset, IterableDataset):
@@ -114,7 +120,7 @@ class Position:
         yield from first
         yield from indices
 
-    def _count(self, batches: Iterator[Any], this_pass: object) -> Iterator[Any]:
+    def _count(self, batches: Iterator[Any], this_pass: object, _holds_loader: object) -> Iterator[Any]:
         try:
             for batch in batches:
                 self._batches += self._pass is this_pass
@@ -145,16 +151,16 @@ class Position:
             randomness.set_state(generator, state)
 
     def _generators(self) -> list[Any]:
-        owners = self._loader, *_samplers_of(self._loader)
+        owners = self._loader, *samplers_of(self._loader)
         found = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
         return [value for value in found if isinstance(value, randomness.KINDS)]
 
     def _stateful_samplers(self) -> list[Any]:
         """These keep their own place."""
-        return [one for one in _samplers_of(self._loader) if hasattr(one, "load_state_dict")]
+        return [one for one in samplers_of(self._loader) if hasattr(one, "load_state_dict")]
 
     def _epoch(self) -> int | None:
-        epochs = (getattr(one, "epoch", None) for one in _samplers_of(self._loader))
+        epochs = (getattr(one, "epoch", None) for one in samplers_of(self._loader))
         return next((int(epoch) for epoch in epochs if hasattr(epoch, "__index__")), None)  # type: ignore[arg-type]
 
     def _global_batch(self) -> int:
@@ -162,7 +168,7 @@ class Position:
         return _core.placement().size * int(batch_size)
 
     def _keeps_workers(self) -> bool:
-        return self._loader.persistent_workers and self._loader.num_workers > 0
+        return bool(self._loader.persistent_workers and self._loader.num_workers > 0)
 
 
 class _Order:
@@ -196,7 +202,7 @@ def _counting_class(base: Any) -> Any:
     return Counting
 
 
-def _samplers_of(loader: DataLoader[Any]) -> list[Any]:
+def samplers_of(loader: DataLoader[Any]) -> list[Any]:
     outer = getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)
     every = *outer, *(getattr(one, "sampler", None) for one in outer)
     return list({id(one): one for one in every if one is not None}.values())

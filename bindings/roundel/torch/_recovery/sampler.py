@@ -47,8 +47,14 @@ class ElasticSampler(Sampler[int]):
         self.remaining_indices = order[self.processed_num :]
         self.num_samples = -(-len(self.remaining_indices) // self.num_replicas)
         self.total_size = self.num_samples * self.num_replicas
-        padded = itertools.cycle(self.remaining_indices)
-        self.indices = list(itertools.islice(padded, self.rank, self.total_size, self.num_replicas))
+        lacking = self.total_size - len(self.remaining_indices)
+        self._pad_with(list(itertools.islice(itertools.cycle(self.remaining_indices), lacking)))
+
+    def _pad_with(self, padding: list[int]) -> None:
+        """A resumed epoch would pad with other samples, and so is given those that it had."""
+        if len(self.remaining_indices) + len(padding) == self.total_size:
+            self._padding = padding
+            self.indices = (self.remaining_indices + padding)[self.rank :: self.num_replicas]
 
     def __iter__(self) -> Iterator[int]:
         return iter(self.indices)

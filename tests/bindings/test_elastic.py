@@ -1,0 +1,142 @@
+"""Elastic states within one job. tests/faults has the restarts, and horovod/ the comparison."""
+
+import contextlib
+import itertools
+import os
+import random
+import shutil
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from horovod.torch.elastic import state as handlers
+from torch import nn
+
+import roundel.torch as hvd
+from roundel._recovery import commits
+from support.ranks import Job, on
+
+THREE = Job(3, "ROUNDEL_DEADLOCK_SECONDS=1")
+STORED = Path(__file__).with_name("stored")
+
+
+@contextlib.contextmanager
+def state_folder(*files):
+    """It gives a function that makes the next state the first of its process, as after a restart."""
+    with tempfile.TemporaryDirectory() as name, mock.patch.dict(os.environ, ROUNDEL_STATE_DIR=name):
+        for file in files:
+            shutil.copy(file, name)
+        yield lambda: setattr(commits, "_states", itertools.count(1))
+
+
+def make_state(seed):
+    torch.manual_seed(seed)
+    model = nn.Linear(2, 1)
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1, momentum=0.5))
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    sampler = hvd.elastic.ElasticSampler(range(20), seed=7)
+    return hvd.elastic.TorchState(model, optimizer, scheduler=scheduler, sampler=sampler, log=[])
+
+
+def take_step(state):
+    state.optimizer.zero_grad()
+    state.model(torch.ones(2)).sum().backward()
+    state.optimizer.step()
+    state.scheduler.step()
+    state.sampler.record_batch(0, 3)
+    state.log = [*state.log, "step"]
+
+
+@on(THREE)
+def test_a_stored_commit_of_two_ranks_goes_on_with_three():
+    # It was made after one step from the weights of seed 0.
+    with state_folder(STORED / "state1-000001.zip") as restart:
+        restart()
+        state, sizes = make_state(100), []
+        state.register_reset_callbacks([lambda: sizes.append(hvd.size())])
+        left = hvd.elastic.run(lambda state: hvd.allgather_object(list(state.sampler)))(state)
+    take_step(state)
+    torch.manual_seed(0)
+    assert torch.allclose(state.model.weight, nn.Linear(2, 1).weight - 1 - 0.5 * 1.5)
+    assert (state.log, sizes, state.scheduler.get_last_lr()) == (["step"] * 2, [3], [0.25])
+    order = list(range(20))
+    random.Random(7).shuffle(order)
+    assert list(itertools.chain(*zip(*left, strict=True))) == [*order[6:], order[6]]
+
+
+class Tally:
+    count = 0
+
+
+class TallyHandler(handlers.StateHandler):
+    def save(self):
+        self.count = self.value.count
+
+    def restore(self):
+        self.value.count = self.count
+
+    def sync(self):
+        self.value.count = hvd.broadcast_object(self.value.count)
+
+
+class TallyState(hvd.elastic.State):
+    def __init__(self, tally):
+        super().__init__(hvd.broadcast_object, hvd.rank)
+        self.tally = self.value = tally
+
+    save, restore, sync = TallyHandler.save, TallyHandler.restore, TallyHandler.sync
+
+
+@on(THREE)
+def test_a_programs_own_states_and_handlers_survive_a_restart():
+    @hvd.elastic.run
+    def add_one(state):
+        state.tally.count += 1
+        state.commit()
+
+    handlers.set_handler_registry([(Tally, TallyHandler), *handlers.get_handler_registry()])
+    with state_folder() as restart:
+        for life in 1, 2, 3:
+            restart()
+            tallies = Tally(), Tally()
+            tallies[1].count = 10
+            add_one(TallyState(tallies[0]))
+            add_one(hvd.elastic.TorchState(tally=tallies[1]))
+            assert [tally.count for tally in tallies] == [life, 10 + life]
+
+
+@on(THREE)
+def test_with_no_launcher_to_restart_it_an_error_is_retried_once_for_each_commit():
+    tries = []
+
+    @hvd.elastic.run
+    def train(state):
+        tries.append(state.model.bias.item())
+        take_step(state)
+        if len(tries) == 2:
+            state.commit()
+        hvd.allreduce(torch.ones(hvd.rank()), name="uneven")
+
+    with pytest.warns(RuntimeWarning), pytest.raises(hvd.CollectiveError, match="disagree"):
+        train(make_state(0))
+    assert tries == pytest.approx([tries[0], tries[0], tries[0] - 1])
+
+
+@on(THREE)
+def test_uneven_batches_end_in_advice_to_join_and_init_works_again():
+    state = make_state(0)
+    with pytest.warns(RuntimeWarning) if hvd.rank() else contextlib.nullcontext():
+        with pytest.raises(hvd.CollectiveError) as caught:  # noqa: PT012
+            for _ in range(3 if hvd.rank() else 2):
+                take_step(state)
+            hvd.allreduce(torch.ones(1), name="accuracy")
+    lines = str(caught.value).splitlines()
+    step_line = take_step.__code__.co_firstlineno + 3
+    assert lines[2].split()[:4] == ["rank", "0", "allreduce", "'accuracy'"]
+    assert lines[3].split()[-3:] == [f"test_elastic.py:{step_line}", "rank", "0"]
+    assert lines[4].startswith("Likely cause: uneven batches")
+    assert "Call join()" in lines[4]
+    hvd.shutdown()
+    hvd.init()
