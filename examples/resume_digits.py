@@ -39,7 +39,12 @@ def main() -> None:
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs * len(loader))
 
     checkpoint = hvd.Checkpoint(
-        args.checkpoints, model=model, optimizer=optimizer, scheduler=scheduler, loader=loader, epoch=0
+        args.checkpoints,
+        model=model,
+        optimizer=optimizer,
+        scheduler=scheduler,
+        loader=loader,
+        epoch=0,
     )
     if path := checkpoint.restore():
         say(f"resuming in epoch {checkpoint.epoch + 1} from {path}")

@@ -145,7 +145,7 @@ std::vector<Shape> Runner::survey(const Shares& hosts) const {
 }
 
 Command Runner::plan(const Options& options, const Shares& shares, const char* subcommand,
-                           const std::string& file) const {
+                     const std::string& file) const {
   const bool is_own_host_late =
       std::any_of(shares.begin() + 1, shares.end(),
                   [this](const Share& share) { return this_host_.is(share.host); });
@@ -153,8 +153,8 @@ Command Runner::plan(const Options& options, const Shares& shares, const char* s
                       Words{own_path(), subcommand}, file, has_program("ssh"), is_own_host_late});
 }
 
-Outcome Runner::launch(const Options& options, const Shares& shares,
-                             const char* subcommand, Lookout* lookout) const {
+Outcome Runner::launch(const Options& options, const Shares& shares, const char* subcommand,
+                       Lookout* lookout) const {
   const std::string path = scratch_path();
   const Command command = plan(options, shares, subcommand, path);
   if (options.verbose)
@@ -174,7 +174,7 @@ Outcome Runner::launch(const Options& options, const Shares& shares,
   Start start = start_for(options, driver_, environment_, terminals);
   start.folder = std::filesystem::current_path(deleted);
   int timeout = number_in(environment_, "ROUNDEL_START_TIMEOUT")
-                          .value_or(number_in(environment_, "HOROVOD_START_TIMEOUT").value_or(0));
+                    .value_or(number_in(environment_, "HOROVOD_START_TIMEOUT").value_or(0));
   if (timeout == 0 && options.is_elastic()) timeout = kElasticStartSeconds;
   return run_job({options, shares, driver_.name(), command.arguments, std::move(environment),
                   std::move(start), timeout, lookout},

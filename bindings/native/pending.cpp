@@ -62,9 +62,7 @@ bool Pending::wait(GiveWay give_way) {
   return true;
 }
 
-std::vector<int> Pending::absent_ranks() const {
-  return ticket_.operation->absent.list();
-}
+std::vector<int> Pending::absent_ranks() const { return ticket_.operation->absent.list(); }
 
 const Result& Pending::result() const {
   const Result& result = ticket_.operation->result;

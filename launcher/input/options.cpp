@@ -159,7 +159,8 @@ class FlagParser {
     Recovery& recovery = options_.recovery;
     const auto count = [this](const char* names, const char* type, const char* help, int least,
                               int most, std::optional<int>& target) {
-      value(names, type, help, [=, &target](auto& text) { target = parse_count(text, least, most); });
+      value(names, type, help,
+            [=, &target](auto& text) { target = parse_count(text, least, most); });
     };
     count("--max-restarts", "N", "Start the job again after a failure, up to N times", 0, INT_MAX,
           recovery.max_restarts);
@@ -201,7 +202,10 @@ class FlagParser {
         return true;
       };
       CLI::Option* option = app_.add_option(std::string(names), take, std::string(tuning.help));
-      return option->expected(tuning.is_switch() ? 0 : 1)->type_name("VALUE")->group(group)->take_last();
+      return option->expected(tuning.is_switch() ? 0 : 1)
+          ->type_name("VALUE")
+          ->group(group)
+          ->take_last();
     };
     CLI::Option* on = add(tuning.flags, "true");
     if (!tuning.off_flags.empty()) add(tuning.off_flags, "false")->excludes(on)->description("");
@@ -249,8 +253,8 @@ class FlagParser {
     const auto require_order = [](const char* lower_name, std::optional<int> lower,
                                   const char* upper_name, std::optional<int> upper) {
       if (!lower || !upper || *lower <= *upper) return;
-      throw BadInput(
-          fmt::format("{} is {}, which is more than {}, {}", lower_name, *lower, upper_name, *upper));
+      throw BadInput(fmt::format("{} is {}, which is more than {}, {}", lower_name, *lower,
+                                 upper_name, *upper));
     };
     require_order("--min-np", recovery.min_ranks, "--max-np", recovery.max_ranks);
     require_order("--min-np", recovery.min_ranks, "-np", options_.ranks);

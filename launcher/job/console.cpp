@@ -68,8 +68,7 @@ void Console::open_files(const std::string& folder, int ranks, int mode) {
     std::error_code failure;
     create_directories(own, failure);
     for (const char* name : {"stdout", "stderr"}) {
-      files_.emplace_back(
-          open((own / name).c_str(), O_WRONLY | O_CREAT | mode | O_CLOEXEC, 0666));
+      files_.emplace_back(open((own / name).c_str(), O_WRONLY | O_CREAT | mode | O_CLOEXEC, 0666));
       if (files_.back().is_open()) continue;
       throw BadInput(fmt::format("--output-filename: cannot write {}: {}", (own / name).native(),
                                  failure ? failure.message() : error_text(errno)));

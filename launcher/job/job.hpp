@@ -41,7 +41,7 @@ struct Outcome {
   Shares shares{};
   bool has_started = false;
   bool has_had_signal = false;  // to end, or a warning
-  bool is_cancelled = false;  // a signal to end came, if only after a failure
+  bool is_cancelled = false;    // a signal to end came, if only after a failure
   bool is_for_new_hosts = false;
   bool lacks_shared_folder = false;
   std::vector<int> lost_ranks{};

@@ -74,7 +74,8 @@ int Fleet::gather() {
     for (const std::string& line : look()) say(line);
   }
   if (is_first) {
-    min_ranks_ = options_.recovery.min_ranks.value_or(options_.ranks.value_or(count_ranks(in_use_)));
+    min_ranks_ =
+        options_.recovery.min_ranks.value_or(options_.ranks.value_or(count_ranks(in_use_)));
   }
   has_news_ = false;
   return 0;

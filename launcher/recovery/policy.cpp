@@ -61,7 +61,8 @@ Decision RestartPolicy::leave_out_hosts(const Outcome& outcome, const Reserves& 
   std::set<std::string> suspects;
   for (const int rank : outcome.lost_ranks) suspects.insert(host_of(rank, reserves.in_use));
   const bool are_lost = !suspects.empty();
-  if (!are_lost && outcome.failure) suspects.insert(host_of(outcome.failure->rank, reserves.in_use));
+  if (!are_lost && outcome.failure)
+    suspects.insert(host_of(outcome.failure->rank, reserves.in_use));
   const std::string culprit = suspects.empty() ? "" : *suspects.begin();
   const bool is_repeated = std::exchange(last_culprit_, culprit) == culprit;
   if (has_budget && !are_lost && !is_repeated) return {true};

@@ -38,7 +38,8 @@ class Restarts {
         return {.status = 128 + signal, .failure = {}, .hellos = {}, .stopped_by = signal};
       }
       if (fleet_) options_ = pinned_to(options_, fleet_->in_use());
-      if (may_restart) options_.variables["ROUNDEL_RESTART_COUNT"] = std::to_string(policy_.restarts());
+      if (may_restart)
+        options_.variables["ROUNDEL_RESTART_COUNT"] = std::to_string(policy_.restarts());
       if (options_.is_restart) announce();
       Outcome outcome = Runner(options_).run(fleet_ ? &*fleet_ : nullptr);
       // After a warning, ranks that exit with 0 may only have saved.

@@ -11,7 +11,7 @@ namespace roundel {
 enum class Milestone : char {
   kInInit = 'i',
   kJoined = 'j',
-  kLetDown = 'd',  // another rank has gone, and this one's operations are about to fail
+  kLetDown = 'd',   // another rank has gone, and this one's operations are about to fail
   kCutShort = 'c',  // the same, and some are pending
   kLeaving = 'l',
   kFailing = 'f',      // with the error that is ending it

@@ -102,8 +102,8 @@ std::string likely_cause(const std::vector<Row>& rows) {
     return wait.is_named && wait.kind == first.kind && wait.set == first.set;
   });
   const bool are_new = all([](auto& wait) { return !wait.is_repeat; });
-  const bool share_a_line =
-      !first.site.line.empty() && all([&](auto& wait) { return wait.site.line == first.site.line; });
+  const bool share_a_line = !first.site.line.empty() &&
+                            all([&](auto& wait) { return wait.site.line == first.site.line; });
 
   if (are_alike && (are_new || share_a_line) && !(guards_differ && is_one_unguarded)) {
     return "the names differ between ranks, or blocking calls are made in different orders. "
@@ -154,10 +154,10 @@ RankSet find_deadlock(const Statuses& before, const Statuses& now, Time grace) {
 
 std::string explain_deadlock(const Statuses& statuses, const RankSet& deadlocked) {
   const std::vector<Row> rows = rows_of(statuses, deadlocked);
-  return fmt::format("deadlock: {} wait for each other, and nothing can become ready.\n{}"
-                     "Likely cause: {}.",
-                     deadlocked.describe(), table_of(rows, find_absentees(statuses)),
-                     likely_cause(rows));
+  return fmt::format(
+      "deadlock: {} wait for each other, and nothing can become ready.\n{}"
+      "Likely cause: {}.",
+      deadlocked.describe(), table_of(rows, find_absentees(statuses)), likely_cause(rows));
 }
 
 Lateness find_lateness(const Statuses& statuses, Time age) {
@@ -189,7 +189,8 @@ Lateness find_lateness(const Statuses& statuses, Time age) {
     lateness.listing +=
         fmt::format("\n{}: [{}{}]", rank, fmt::join(titles, ", "), has_more ? " ..." : "");
   }
-  if (rows > kMostRows) lateness.listing += fmt::format("\nand {} more", lacking.size() - kMostRows);
+  if (rows > kMostRows)
+    lateness.listing += fmt::format("\nand {} more", lacking.size() - kMostRows);
   return lateness;
 }
 

@@ -174,8 +174,8 @@ std::optional<Finding> Watchdog::judge_lateness(const Statuses& answers) {
   const RankSet jammed = find_jam(answers, age);
   const Lateness late = find_lateness(answers, age);
   if (jammed.empty() && late.ranks.empty()) return std::nullopt;
-  log_->write(Log::Level::kWarning, jammed.empty() ? explain_lateness(late, outcome)
-                                                   : explain_jam(jammed, age, outcome));
+  log_->write(Log::Level::kWarning,
+              jammed.empty() ? explain_lateness(late, outcome) : explain_jam(jammed, age, outcome));
   next_late_warning_ = now_ + age;
   return std::nullopt;
 }
@@ -191,11 +191,12 @@ void Watchdog::judge_silence() {
   const RankSet silent = silent_for(kLongestUnreportedSilence);
   if (silent.without(warned_of_silence_).empty()) return;
   warned_of_silence_ = silent;
-  log_->write(Log::Level::kWarning,
-              explain_silence(silent, self, kLongestUnreportedSilence) +
-                  (limit == 0s ? ""
-                               : fmt::format(". The job ends at {} s (ROUNDEL_UNRESPONSIVE_SECONDS)",
-                                             in_seconds(limit))));
+  log_->write(
+      Log::Level::kWarning,
+      explain_silence(silent, self, kLongestUnreportedSilence) +
+          (limit == 0s ? ""
+                       : fmt::format(". The job ends at {} s (ROUNDEL_UNRESPONSIVE_SECONDS)",
+                                     in_seconds(limit))));
 }
 
 void Watchdog::announce(Finding finding) {

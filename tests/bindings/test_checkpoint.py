@@ -59,7 +59,9 @@ class Run:
     def __init__(self, kind, seed):
         for seed_with in torch.manual_seed, random.seed, np.random.seed:
             seed_with(seed + hvd.rank())
-        self.model = nn.Sequential(nn.Linear(1, 6), nn.BatchNorm1d(6), nn.Dropout(), nn.Linear(6, 1))
+        self.model = nn.Sequential(
+            nn.Linear(1, 6), nn.BatchNorm1d(6), nn.Dropout(), nn.Linear(6, 1)
+        )
         self.optimizer = torch.optim.AdamW(self.model.parameters(), np.float64(0.1))
         hvd.DistributedOptimizer(self.optimizer, root_rank=0)
         self.scheduler = torch.optim.lr_scheduler.MultiStepLR(self.optimizer, [3, 6, 6])
@@ -139,7 +141,9 @@ def test_a_sampler_stands_for_its_loader_which_stays_what_it_was():
         loader = LOADERS["sharded"]()
         hvd.Checkpoint(folder, sampler=loader.sampler).restore()
         assert torch.equal(torch.cat([first, *loader]), expected)
-        assert len(loader) == len(list(pickle.loads(pickle.dumps(loader)))) == -(-len(expected) // 4)
+        assert (
+            len(loader) == len(list(pickle.loads(pickle.dumps(loader)))) == -(-len(expected) // 4)
+        )
         with pytest.raises(TypeError, match="a sampler that 0 DataLoaders use"):
             hvd.Checkpoint(folder, sampler=sharded())
 

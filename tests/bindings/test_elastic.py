@@ -11,10 +11,10 @@ from unittest import mock
 
 import pytest
 import torch
-from horovod.torch.elastic import state as handlers
 from torch import nn
 
 import roundel.torch as hvd
+from horovod.torch.elastic import state as handlers
 from roundel._recovery import commits
 from support.ranks import Job, on
 
@@ -24,7 +24,7 @@ STORED = Path(__file__).with_name("stored")
 
 @contextlib.contextmanager
 def state_folder(*files):
-    """It gives a function that makes the next state the first of its process, as after a restart."""
+    """Gives a function that makes the next state the first, as after a restart."""
     with tempfile.TemporaryDirectory() as name, mock.patch.dict(os.environ, ROUNDEL_STATE_DIR=name):
         for file in files:
             shutil.copy(file, name)
@@ -127,11 +127,10 @@ def test_with_no_launcher_to_restart_it_an_error_is_retried_once_for_each_commit
 @on(THREE)
 def test_uneven_batches_end_in_advice_to_join_and_init_works_again():
     state = make_state(0)
-    with pytest.warns(RuntimeWarning) if hvd.rank() else contextlib.nullcontext():
-        with pytest.raises(hvd.CollectiveError) as caught:  # noqa: PT012
-            for _ in range(3 if hvd.rank() else 2):
-                take_step(state)
-            hvd.allreduce(torch.ones(1), name="accuracy")
+    take_step(state)
+    gives_way = pytest.warns(RuntimeWarning) if hvd.rank() else contextlib.nullcontext()
+    with gives_way, pytest.raises(hvd.CollectiveError) as caught:
+        take_step(state) if hvd.rank() else hvd.allreduce(torch.ones(1), name="accuracy")
     lines = str(caught.value).splitlines()
     step_line = take_step.__code__.co_firstlineno + 3
     assert lines[2].split()[:4] == ["rank", "0", "allreduce", "'accuracy'"]

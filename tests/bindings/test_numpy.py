@@ -15,7 +15,13 @@ import roundel.numpy as hvd
 from support.ranks import Job, on
 
 TINY = "ROUNDEL_SHM_CHUNK_SIZE=256 ROUNDEL_MPI_CHUNK_SIZE=512"
-JOBS = Job(1), Job(2), Job(3, f"ROUNDEL_SHARED_MEMORY=0 {TINY}"), Job(8, is_full=True), Job((2, 1, 3), TINY)
+JOBS = (
+    Job(1),
+    Job(2),
+    Job(3, f"ROUNDEL_SHARED_MEMORY=0 {TINY}"),
+    Job(8, is_full=True),
+    Job((2, 1, 3), TINY),
+)
 REAL = [
     *["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"],
     "f2",

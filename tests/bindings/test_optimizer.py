@@ -30,7 +30,11 @@ from support.training import (
 )
 
 # Buckets of 64 bytes make several, which then leave during backward.
-SEVERAL = Job(2), Job(3, "ROUNDEL_BUCKET_SIZE=64"), Job((2, 2), "ROUNDEL_BUCKET_SIZE=64", is_full=True)
+SEVERAL = (
+    Job(2),
+    Job(3, "ROUNDEL_BUCKET_SIZE=64"),
+    Job((2, 2), "ROUNDEL_BUCKET_SIZE=64", is_full=True),
+)
 JOBS = Job(1), *SEVERAL
 OPS = hvd.Average, hvd.Sum
 

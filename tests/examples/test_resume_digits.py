@@ -18,6 +18,7 @@ def assert_stopped_and_resumed(log):
     epoch, path = re.search(r"stopping in epoch (\d+); saved (\S+)", log).groups()
     assert f"resuming in epoch {epoch} from {path}\n" in log
     assert float(re.search(r"test accuracy: ([\d.]+)% on 2 rank", log)[1]) >= 95
+    log = re.sub(".*DUE TO JOB REQUEUE.*", "", log)  # which Slurm calls an error
     assert not re.search("error|warning|status", log, re.IGNORECASE), log
 
 
@@ -41,7 +42,10 @@ def test_a_slurm_job_saves_requeues_itself_and_goes_on(tmp_path):
 
 def family_of(process):
     with open(f"/proc/{process}/task/{process}/children") as children:
-        return [process, *(one for child in children.read().split() for one in family_of(int(child)))]
+        return [
+            process,
+            *(one for child in children.read().split() for one in family_of(int(child))),
+        ]
 
 
 @pytest.mark.parametrize("is_compared", [False, pytest.param(True, marks=pytest.mark.full)])

@@ -1,4 +1,4 @@
-"""Jobs of three ranks that go wrong: python scenarios.py NAME. Tests find lines by their comments."""
+"""Jobs of three ranks that go wrong: python scenarios.py NAME. Tests find lines by comment."""
 
 import multiprocessing
 import os

@@ -55,7 +55,9 @@ def test_a_late_rank_ends_the_job_if_there_is_a_limit(place):
     finished = place.run(SCENARIOS, "is_late", 600, flags=flags)
     assert finished.returncode == 1
     assert finished.stdout.count("allreduce 'loss' failed: rank 1 is late") == 2
-    assert re.search(f"rank 1 on {place.host_of(1)} was later than the stall limit$", finished.stdout)
+    assert re.search(
+        f"rank 1 on {place.host_of(1)} was later than the stall limit$", finished.stdout
+    )
 
 
 def test_the_stall_check_can_be_turned_off(one_host):

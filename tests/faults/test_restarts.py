@@ -25,7 +25,9 @@ class ElasticJob:
         (folder / "hold").touch()
         flags += "--host-discovery-script", f"cat {folder}/hosts", "--state-dir", folder / "state"
         command = hosts.on("host0", ROUNDEL, "run", *flags, sys.executable, COUNTING, folder, 4)
-        self.launcher = launch.start(["timeout", launch.TIMEOUT, *command], hosts.environment(**variables))
+        self.launcher = launch.start(
+            ["timeout", launch.TIMEOUT, *command], hosts.environment(**variables)
+        )
 
     def list_hosts(self, text):
         (self._folder / "new").write_text(text.replace(" ", "\n"))
@@ -49,7 +51,10 @@ def test_a_failed_job_resumes_from_its_last_commit(place, tmp_path):
     finished = place.run(COUNTING, tmp_path, 10, DIES_ONCE, flags=flags, TMPDIR=tmp_path)
     assert finished.returncode == 0, finished.stdout
     assert "was ended by SIGKILL" in finished.stdout
-    assert f"roundel: restart 1: 3 ranks on {'3 hosts' if place.hosts else '1 host'}" in finished.stdout
+    assert (
+        f"roundel: restart 1: 3 ranks on {'3 hosts' if place.hosts else '1 host'}"
+        in finished.stdout
+    )
     log = re.sub(", process.*", "", (tmp_path / "logs/rank.2/stdout").read_text())
     assert log == "from step 0 on 3 ranks\nreset\nfrom step 4 on 3 ranks\ndone at step 10\n"
     assert not [*tmp_path.glob("roundel-*"), *launch.ROOT.glob(".roundel-*")]
@@ -57,7 +62,9 @@ def test_a_failed_job_resumes_from_its_last_commit(place, tmp_path):
 
 def test_the_work_of_a_job_that_keeps_failing_is_kept(one_host, tmp_path):
     fault = "if (rank, step) == (2, 5): raise KeyError('again')"
-    finished = one_host.run(COUNTING, tmp_path, 9, fault, flags=["--max-restarts", 1], TMPDIR=tmp_path)
+    finished = one_host.run(
+        COUNTING, tmp_path, 9, fault, flags=["--max-restarts", 1], TMPDIR=tmp_path
+    )
     assert finished.returncode == 1
     *_, failure, refusal, advice = finished.stdout.splitlines()
     assert failure.endswith("exited with status 1: KeyError: 'again'")
@@ -121,7 +128,10 @@ def test_a_job_goes_on_without_hosts_that_fail_in_each_way(hosts, tmp_path):
 def test_the_reset_limit_and_the_elastic_timeout_end_a_job(hosts, tmp_path):
     for flag, message in [
         ("--reset-limit", "it has had the 0 restarts of --reset-limit"),
-        ("--elastic-timeout", "needs 2 slots, and its hosts have 0 at the end of --elastic-timeout"),
+        (
+            "--elastic-timeout",
+            "needs 2 slots, and its hosts have 0 at the end of --elastic-timeout",
+        ),
     ]:
         job = ElasticJob(hosts, tmp_path, "host0:2", flag, 0)
         job.wait_for("from step")

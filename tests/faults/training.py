@@ -4,10 +4,12 @@ It prints a digest of each rank's model. With STEPS_A_LIFE it waits to be killed
 steps for each life so far, so that it cannot outrun a campaign.
 """
 
+import gc
 import os
 import sys
 
 print("process", os.getpid(), flush=True)  # before the slow imports
+gc.disable()  # which makes them a third quicker
 
 import hashlib  # noqa: E402
 import random  # noqa: E402
@@ -64,4 +66,6 @@ def main(steps, steps_a_life=10**9):
     print("digest", hashlib.sha256(b"".join(one.numpy().tobytes() for one in tensors)).hexdigest())
 
 
+gc.freeze()
+gc.enable()
 main(*map(int, sys.argv[1:]))

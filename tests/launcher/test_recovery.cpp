@@ -99,7 +99,8 @@ TEST_CASE("changes of hosts count towards --reset-limit alone, and signals end i
 }
 
 TEST_CASE("elastic flags that contradict each other are refused") {
-  CHECK_REFUSED(options_from("--min-np 3 --max-np 2"), "--min-np is 3, which is more than --max-np");
+  CHECK_REFUSED(options_from("--min-np 3 --max-np 2"),
+                "--min-np is 3, which is more than --max-np");
   CHECK_REFUSED(options_from("-np 3 --max-np 2"), "-np is 3, which is more than --max-np, 2");
   CHECK_REFUSED(options_from("--blacklist-cooldown-range 0 5"), "from 1 to 3600");
   CHECK_REFUSED(options_from("--blacklist-cooldown-range 9 5"), "least cooldown is 9");

@@ -23,7 +23,8 @@ Status waiting_for(Status::Pending operation, const std::vector<int>& members) {
 }
 
 Status::Pending named(const std::string& name, CallSite site = {}, bool is_repeat = false) {
-  return {0, "allreduce '" + name + "'", Kind::kAllreduce, true, is_repeat, true, 10s, std::move(site)};
+  return {
+      0, "allreduce '" + name + "'", Kind::kAllreduce, true, is_repeat, true, 10s, std::move(site)};
 }
 
 doctest::String cause_of(Status::Pending first, Status::Pending second) {
@@ -147,7 +148,8 @@ TEST_CASE("the table has a row for each wait, and the cause fits it") {
                  "  ranks 1-2  allreduce 'grads'  a.py:12  rank 0\n"
                  "Likely cause: on rank 0, the collective is under `if rank == 0`"));
   CHECK(cause_of(named("a"), named("b")) == Contains("names differ"));
-  CHECK(cause_of(named("a", {"f:2", "if"}), named("b", {"f:4", "else"})) == Contains("names differ"));
+  CHECK(cause_of(named("a", {"f:2", "if"}), named("b", {"f:4", "else"})) ==
+        Contains("names differ"));
   CHECK(cause_of(named("a", {"f:2", "if"}, true), named("b", {"f:4", "if"})) == Contains("join()"));
   CHECK(cause_of(named("a"), {0, "unnamed barrier #1"}) == Contains("only some ranks call"));
 }

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar, cast
 
 from roundel import _core
 from roundel._objects import allgather_object, broadcast_object
@@ -38,9 +38,7 @@ class Archive:
         self._newest = 0  # that any host is known to have
         self._damaged: set[int] = set()
 
-    def write(
-        self, own: bytes, fill: Callable[[BinaryIO, list[bytes]], None]
-    ) -> Path:
+    def write(self, own: bytes, fill: Callable[[BinaryIO, list[bytes]], None]) -> Path:
         """Rank 0 calls `fill` with each rank's `own`."""
         blocks = self._gather(own)
 
@@ -108,7 +106,7 @@ class Archive:
         result, copy = broadcast_object((result, _portable(error)), rank, self._name)
         if copy is not None:
             raise error or copy
-        return result  # type: ignore[return-value]
+        return cast(Result, result)
 
     def _find_holders(self) -> dict[int, int]:
         """For each number, the lowest rank that sees its file."""

@@ -43,7 +43,9 @@ class Series:
             names = os.listdir(self._folder)
         except (FileNotFoundError, NotADirectoryError):
             return []
-        pattern = re.compile(rf"{self._stem}-([0-9]{{6}}|[1-9][0-9]{{6,}}){re.escape(self._suffix)}")
+        pattern = re.compile(
+            rf"{self._stem}-([0-9]{{6}}|[1-9][0-9]{{6,}}){re.escape(self._suffix)}"
+        )
         matches = filter(None, map(pattern.fullmatch, names))
         return sorted((int(match[1]) for match in matches), reverse=True)
 

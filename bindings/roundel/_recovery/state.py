@@ -88,7 +88,7 @@ class State:
         self._commits.write(self._describe_shared, self._describe_own())
 
     def _read_commit(self) -> Commit | None:
-        """Only the first call looks. The commit's state is in place afterwards, as rank 0 had it."""
+        """Only the first call looks. It puts what the ranks share in place."""
         if self._has_run:
             return None
         self._has_run, self._commits = True, Commits.open()

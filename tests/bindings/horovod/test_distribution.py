@@ -17,8 +17,12 @@ SOURCES = launch.ROOT / "bindings/horovod/horovod"
 
 
 def test_it_has_every_name_of_roundel_torch_and_nothing_but_aliases():
-    for name in roundel.torch.__all__:
-        assert getattr(horovod.torch, name) is getattr(roundel.torch, name)
+    for alias, ours in (
+        (horovod.torch, roundel.torch),
+        (horovod.torch.elastic, roundel.torch.elastic),
+    ):
+        for name in {*ours.__all__} - {"elastic"}:
+            assert getattr(alias, name) is getattr(ours, name)
     nodes = [
         node for path in SOURCES.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))
     ]

@@ -1,7 +1,8 @@
 from roundel.torch import *  # noqa: F403
 
 # isort: split
-import horovod.torch.elastic as elastic  # in place of the one above, since it has submodules
+# In place of the one above, which lacks the submodules.
+import horovod.torch.elastic as elastic  # type: ignore[no-redef]  # noqa: F401
 from horovod.torch import compression as compression
 from horovod.torch import functions as functions
 from horovod.torch import mpi_ops as mpi_ops

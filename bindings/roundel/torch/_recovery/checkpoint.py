@@ -75,7 +75,9 @@ class Checkpoint:
             contents = {name: plain(name, state) for name, state in shared.items()}
             per_rank = list(map(_load_block, blocks))
             with _checksums():
-                torch.save({"format_version": FORMAT_VERSION, **contents, "per_rank": per_rank}, file)
+                torch.save(
+                    {"format_version": FORMAT_VERSION, **contents, "per_rank": per_rank}, file
+                )
 
         return self._archive.write(own, fill)
 

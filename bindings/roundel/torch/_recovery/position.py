@@ -83,7 +83,9 @@ class Position:
 
     def begin_pass(self, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         saved, self._saved = self._saved, None
-        is_resumed = bool(saved and saved["batches"] is not None and saved["epoch"] == self._epoch())
+        is_resumed = bool(
+            saved and saved["batches"] is not None and saved["epoch"] == self._epoch()
+        )
         self._replay = saved if is_resumed else None
         self._at_ordering = None
         self._batches = 0
@@ -120,7 +122,9 @@ class Position:
         yield from first
         yield from indices
 
-    def _count(self, batches: Iterator[Any], this_pass: object, _holds_loader: object) -> Iterator[Any]:
+    def _count(
+        self, batches: Iterator[Any], this_pass: object, _holds_loader: object
+    ) -> Iterator[Any]:
         try:
             for batch in batches:
                 self._batches += self._pass is this_pass
