@@ -140,7 +140,7 @@ void Engine::coordinate() {
 void Engine::tick() {
   const std::lock_guard lock(progress_);
   // After a failure MPI must not be called: it may still know of buffers that have been let go.
-  if (!failure_) consult_watchdog();
+  if (!failure_ && watchdog_.is_on()) consult_watchdog();
   // Looked up before the step, so that whatever a peer did before it went still counts.
   const RankSet gone = progressed_since_tick_ || watchdog_.has_finding() ? RankSet() : gone_peers();
   if (!step(true) && !gone.empty()) {

@@ -112,8 +112,7 @@ build_cpp() {
   ninja -C "$build" --quiet
 }
 
-# The same, and runs the tests.
+# Runs the tests that build_cpp has built in build/NAME.
 run_cpp_tests() {
-  build_cpp "$@"
   meson test -C "$ROOT/build/$1" --no-rebuild --print-errorlogs
 }

@@ -21,6 +21,10 @@ namespace roundel::watchdog {
 struct Limits {
   static Limits from(const Settings& settings);
 
+  [[nodiscard]] bool are_all_off() const {
+    return deadlock_grace + late_warning + late_limit + silence_limit == Time();
+  }
+
   Time deadlock_grace{};
   Time late_warning{};
   Time late_limit{};
@@ -46,6 +50,7 @@ class Watchdog {
   /// `look` gives this rank's status.
   Watchdog(Transport& transport, Limits limits, const Log& log, std::function<Status()> look);
 
+  [[nodiscard]] bool is_on() const { return !limits_.are_all_off(); }
   /// Call it on every tick. `stuck_for` is the age of the oldest thing that this rank waits for.
   std::optional<Finding> tick(Time now, Time stuck_for);
   /// Whether a finding is known, and is being held back until the others have heard of it.

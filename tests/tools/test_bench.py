@@ -31,11 +31,12 @@ def test_it_prints_ratios_and_names_an_absent_peer(tmp_path):
     assert set(figures["Gloo"]) == set(figures["Roundel"]) == {"4KiB", "fp16", "mlp"}
 
 
-def test_it_compares_the_launcher_with_mpirun(tmp_path):
+def test_it_measures_the_launcher_and_the_watchdog(tmp_path):
     report = tmp_path / "figures.json"
-    output = launch.succeed([BENCH, *QUICK, "--rows", "launch", "--json", report])
+    output = launch.succeed([BENCH, *QUICK, "--rows", "launch", "watchdog", "--json", report])
     figures = json.loads(report.read_text())
     assert f"({figures['Roundel']['launch'] / figures['MPI']['launch']:.2f}x, " in output
+    assert f"The watchdog adds {figures['Roundel']['watchdog 4 B'] - 1:+.1%}" in output
 
 
 def test_the_workloads_have_their_stated_sizes(worker):

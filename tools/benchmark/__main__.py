@@ -8,16 +8,18 @@ from pathlib import Path
 from benchmark import peers
 from benchmark.launcher import compare_with_mpirun
 from benchmark.rows import ROWS, Training
+from benchmark.watchdog import compare_with_none
 
 LIBRARIES = ["Roundel", "Horovod", "Gloo", "MPI"]
-LAUNCH = "launch"
+LAUNCH, WATCHDOG = "launch", "watchdog"
 
 Figures = dict[str, dict[str, float]]  # by library, then row
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=[*ROWS, LAUNCH], default=[*ROWS, LAUNCH])
+    rows = [*ROWS, LAUNCH, WATCHDOG]
+    parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
     parser.add_argument("--peers", nargs="*", choices=LIBRARIES[1:], default=LIBRARIES[1:])
     parser.add_argument("-np", dest="ranks", type=int, default=2, help="ranks (2)")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each library (3)")
@@ -88,8 +90,8 @@ def report_libraries(args: argparse.Namespace) -> Figures:
 
 def main() -> None:
     args = parse_arguments()
-    times_launch = LAUNCH in args.rows
-    args.rows = [key for key in args.rows if key != LAUNCH]
+    times_launch, times_watchdog = LAUNCH in args.rows, WATCHDOG in args.rows
+    args.rows = [key for key in args.rows if key in ROWS]
     figures = report_libraries(args) if args.rows else {}
     if times_launch:
         times = compare_with_mpirun(args.ranks, launches=15 * args.repeats)
@@ -100,6 +102,11 @@ def main() -> None:
         )
         for library, seconds in times.items():
             figures.setdefault(library, {})[LAUNCH] = seconds
+    if times_watchdog:
+        pairs = max(int(30 * args.repeats * args.seconds), 2)
+        for title, (ratio, error) in compare_with_none(args.ranks, pairs).items():
+            print(f"The watchdog adds {ratio - 1:+.1%} (± {error:.1%}) to allreduces of {title}.")
+            figures.setdefault("Roundel", {})[f"{WATCHDOG} {title}"] = ratio
     if args.json:
         args.json.write_text(json.dumps(figures, indent=2) + "\n")
 

@@ -1,0 +1,68 @@
+"""What the watchdog costs. Run as a module, it is one rank of that measurement."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+import numpy as np
+
+import roundel.numpy as hvd
+
+OFF = {
+    "ROUNDEL_DEADLOCK_SECONDS": "0",
+    "ROUNDEL_UNRESPONSIVE_SECONDS": "0",
+    "ROUNDEL_STALL_CHECK_DISABLE": "1",
+}
+SIZES = {"4 B": 1, "4 MiB": 1 << 20}
+BLOCK_SECONDS = 0.2  # two of its ticks
+
+
+def compare_with_none(ranks: int, pairs: int) -> dict[str, tuple[float, float]]:
+    """By size, the time with it over the time without: the median, and its standard error."""
+    rank = [sys.executable, "-m", "benchmark.watchdog", str(pairs)]
+    output = subprocess.check_output(["mpirun", "-np", str(ranks), *rank], stdin=subprocess.DEVNULL)
+    return {
+        title: (statistics.median(ratios), _error_of_median(ratios))
+        for title, ratios in json.loads(output).items()
+    }
+
+
+def _error_of_median(samples: list[float]) -> float:
+    resampled = np.random.default_rng(0).choice(samples, (1000, len(samples)))
+    return float(np.median(resampled, axis=1).std())
+
+
+def _time_block(is_watched: bool, size: int, calls: int) -> float:
+    """A block's whole time, since a median over calls would hide the ticks."""
+    for name, value in OFF.items():
+        os.environ[name] = "" if is_watched else value
+    hvd.init()
+    values = np.zeros(size, np.float32)
+    for _ in range(10):
+        hvd.allreduce_(values, name="data")
+    started = time.perf_counter()
+    for _ in range(calls):
+        hvd.allreduce_(values, name="data")
+    seconds = float(hvd.allreduce(time.perf_counter() - started, op=hvd.Max))
+    hvd.shutdown()
+    return seconds
+
+
+def main(pairs: int) -> None:
+    ratios: dict[str, list[float]] = {}
+    for title, size in SIZES.items():
+        calls = int(200 * BLOCK_SECONDS / _time_block(False, size, 200))
+        for pair in range(pairs):
+            order = (True, False) if pair % 2 else (False, True)
+            times = {is_watched: _time_block(is_watched, size, calls) for is_watched in order}
+            ratios.setdefault(title, []).append(times[True] / times[False])
+    hvd.init()
+    if hvd.rank() == 0:
+        print(json.dumps(ratios))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
