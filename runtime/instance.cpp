@@ -78,15 +78,15 @@ void stop(const WaitOptions& options) {
   runtime->shutdown(options);
 }
 
-void report_fatal_error(const std::string& error) {
+void report_fatal_error(const std::string& error, int status) {
   if (state().forked) return;
   const std::lock_guard lock(state().access);
   if (!state().has_had_peers) return;
   const Environment environment = current_environment();
   SupervisorLine(environment).tell(Milestone::kFailing, error);
-  start_thread("roundel exit", [] {
+  start_thread("roundel exit", [status] {
     std::this_thread::sleep_for(kTimeToExit);
-    std::_Exit(1);
+    std::_Exit(status);
   }).detach();
   if (!state().runtime) return;
   Runtime& runtime = *state().runtime;

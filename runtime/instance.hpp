@@ -13,9 +13,9 @@ void start(const WaitOptions& options = {}, int threads = 0,
 /// Does nothing if it is not.
 void stop(const WaitOptions& options = {});
 
-/// For a program that `error` is ending. It tells the launcher and the other ranks, and ends the
-/// process if that has not happened within two seconds. It does nothing in a job of one rank.
-void report_fatal_error(const std::string& error);
+/// For a program that `error` is ending. It tells the launcher and the other ranks, and exits
+/// with `status` unless the process ends within two seconds. It does nothing in a job of one rank.
+void report_fatal_error(const std::string& error, int status);
 
 [[nodiscard]] bool is_running();
 /// Throws NotInitializedError if it is not running.

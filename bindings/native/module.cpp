@@ -191,7 +191,9 @@ void define_recovery(nb::module_& module) {
       instance::get()->retire_this_thread();
     }
   });
-  module.def("report_fatal_error", instance::report_fatal_error, "error"_a);
+  module.def("report_fatal_error", instance::report_fatal_error, "error"_a, "status"_a);
+  module.def("report_preemption",
+             [] { SupervisorLine(current_environment()).tell(Milestone::kPreempted); });
   module.def("have_hosts_changed",
              [] { return SupervisorLine(current_environment()).have_hosts_changed(); });
   module.def("ask_for_restart",

@@ -19,8 +19,10 @@ _LONGEST_CONDITION = 80
 
 
 def is_helper() -> bool:
-    """Whether a framework has started this thread, as PyTorch does for backward() on a GPU."""
-    return isinstance(threading.current_thread(), threading._DummyThread)
+    """Whether this is one of the threads on which PyTorch runs backward() for a GPU."""
+    torch = sys.modules.get("torch")
+    is_in_backward = hasattr(torch, "_C") and torch._C._current_graph_task_id() != -1  # type: ignore[union-attr]
+    return is_in_backward and isinstance(threading.current_thread(), threading._DummyThread)
 
 
 def locate() -> tuple[str, str]:

@@ -1,6 +1,7 @@
 #include "launcher/job/conclusion.hpp"
 
 #include <fmt/format.h>
+#include <sysexits.h>
 
 #include <csignal>
 
@@ -19,8 +20,8 @@ Conclusion conclude_after_signal(const Ending& ending) {
 
 Conclusion find_cause(const Ending& ending) {
   if (ending.signal != 0) return conclude_after_signal(ending);
+  if (ending.is_restarting) return {EX_TEMPFAIL, {}};
   if (const std::optional<Failure>& failure = ending.failure) {
-    if (ending.is_restarting) return {failure->status, {}};
     // The driver knows the code of an MPI_Abort.
     const bool is_drivers = !failure->is_ranks_own && ending.driver_status != 0;
     // The message has only the first line, and the ranks' own copies are mixed with each other.

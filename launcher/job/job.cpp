@@ -65,7 +65,7 @@ class Job {
             .stopped_by = ending_.signal,
             .shares = launch_.shares,
             .has_started = ending_.has_started,
-            .has_had_signal = has_had_warning_ || is_cancelled_,
+            .has_had_signal = has_had_warning_ || is_cancelled_ || roster_.is_preempted(),
             .is_cancelled = is_cancelled_ || ending_.signal != 0,
             .is_for_new_hosts = ending_.is_restarting,
             .lacks_shared_folder = lacks_shared_folder_,
@@ -183,15 +183,21 @@ class Job {
       mute_driver();
       return end_ranks(SIGTERM, kTimeAfterFailure);
     }
-    if (const std::optional<Failure> failure = roster_.first_failure()) {
-      if (failure->is_ranks_own) mute_driver();
+    // Ranks that are to move are ended like any others, since a program may catch its exit.
+    const std::optional<Failure> failure = roster_.first_failure();
+    if (failure || roster_.is_restarting()) {
+      const bool is_ranks_own = !failure || failure->is_ranks_own;
+      if (is_ranks_own) mute_driver();
       dismiss_at_ = std::min(dismiss_at_, now() + kWaitForCulprit);
-      if (roster_.is_blame_open() && now() < dismiss_at_) return;
+      if ((roster_.is_restarting() || roster_.is_blame_open()) && now() < dismiss_at_ &&
+          !roster_.have_all_exited()) {
+        return;
+      }
       ending_.clues.push_back(roster_.latecomers());
       roster_.dismiss();
       const Time failed_at = dismiss_at_ - kWaitForCulprit;
       const auto left = std::chrono::ceil<milliseconds>(failed_at + kTimeAfterFailure - now());
-      return end_ranks(SIGTERM, failure->is_ranks_own ? left : grace());
+      return end_ranks(SIGTERM, is_ranks_own ? left : grace());
     }
     if (driver_.exit().value_or(Exit()).status() != 0) {
       roster_.dismiss();

@@ -44,6 +44,7 @@ void Roster::reach(int rank, Milestone milestone, std::string_view text) {
       return blame(rank);
     case Milestone::kFoundSilent:
     case Milestone::kFoundLate: return accuse(text, milestone == Milestone::kFoundSilent);
+    case Milestone::kPreempted: is_preempted_ = true; return;
     case Milestone::kRestarting: is_restarting_ = true; return;
     default: break;
   }
@@ -107,18 +108,23 @@ std::optional<Failure> Roster::failure_of_culprit() const {
   const Entry& entry = entries_[*culprit_];
   if (!entry.error.empty()) {
     // It may not have exited yet, or have been killed on its way.
-    const int code = entry.report && entry.report->exit.code != 0 ? entry.report->exit.code : 1;
-    const std::string what = fmt::format("exited with status {}: {}", code,
+    const Exit exit = entry.report.value_or(RankExit()).exit;
+    const int status = exit.code != 0 || exit.signal == SIGINT ? exit.status() : 1;
+    const std::string what = fmt::format("exited with status {}: {}", status,
                                          entry.error.substr(0, entry.error.find('\n')));
-    return Failure{*culprit_, code, named(*culprit_, what), true, entry.error};
+    return Failure{*culprit_, status, named(*culprit_, what), true, entry.error, true};
   }
   if (!entry.report) {
     return Failure{*culprit_, 1,
                    named(*culprit_, "is lost: its supervisor was killed, or its host is down"),
                    false};
   }
-  return Failure{*culprit_, entry.report->exit.status(),
-                 named(*culprit_, describe_exit(*entry.report)), !entry.report->was_interrupted};
+  return Failure{*culprit_,
+                 entry.report->exit.status(),
+                 named(*culprit_, describe_exit(*entry.report)),
+                 !entry.report->was_interrupted,
+                 {},
+                 entry.report->exit.signal == 0};
 }
 
 std::optional<Failure> Roster::failure_of_accused() const {
@@ -143,6 +149,10 @@ bool Roster::is_blame_open() const {
            if (accusation_) return !is_accused(entry);
            return entry.was_cut_short || entry.precedes(entries_[*culprit_]);
          });
+}
+
+bool Roster::have_all_exited() const {
+  return std::ranges::all_of(entries_, [](const Entry& entry) { return entry.report.has_value(); });
 }
 
 std::vector<int> Roster::lost_ranks() const {

@@ -16,6 +16,7 @@ struct Failure {
   std::string message;
   bool is_ranks_own = true;  // and not the doing of the driver or the scheduler
   std::string error{};       // the uncaught exception that made it known, if one did
+  bool has_exited = false;   // with a status, and was not killed, silent or lost
 };
 
 /// One rank's failure makes the others' collectives fail, and they may be quicker to exit. So ranks
@@ -38,6 +39,8 @@ class Roster {
   [[nodiscard]] bool is_blame_open() const;
   /// Whether the ranks are leaving because the hosts have changed.
   [[nodiscard]] bool is_restarting() const { return is_restarting_; }
+  [[nodiscard]] bool is_preempted() const { return is_preempted_; }
+  [[nodiscard]] bool have_all_exited() const;
   /// Those whose end was never reported.
   [[nodiscard]] std::vector<int> lost_ranks() const;
 
@@ -94,6 +97,7 @@ class Roster {
   std::optional<Accusation> accusation_;
   bool is_dismissed_ = false;
   bool is_restarting_ = false;
+  bool is_preempted_ = false;
 };
 
 }  // namespace roundel::launcher

@@ -187,6 +187,10 @@ class Supervisor {
       const int number = *received;
       if (number == SIGCHLD) {
         if (const std::optional<Exit> ended = reap(rank_)) report(*ended);
+        // The other ranks can tell only while they wait for it in a collective.
+        if (rank_ != 0 && !exit_ && has_been_stopped(rank_) && !is_suspended_) {
+          launcher_.send(MessageKind::kErrors, "roundel: a signal has stopped this rank\n");
+        }
       } else if (number == kTaskHasGone) {
         is_orphaned_ = true;
         end_rank(grace_);
@@ -203,7 +207,10 @@ class Supervisor {
 
   void pass_on(int number) {
     if (number == SIGKILL) return kill_rank();
-    if (number == SIGSTOP || number == SIGCONT) return signal_rank(number);
+    if (number == SIGSTOP || number == SIGCONT) {
+      is_suspended_ = number == SIGSTOP;
+      return signal_rank(number);
+    }
     if (number == SIGTERM && is_failing_ && !exit_) return;  // it ends by itself, and in order
     is_ending_ = is_ending_ || !is_warning(number);
     relay_.request(number, now());
@@ -249,6 +256,7 @@ class Supervisor {
   std::optional<Exit> exit_;
   std::chrono::seconds grace_{0};
   Time kill_at_ = kNever;
+  bool is_suspended_ = false;  // by the launcher
   bool is_failing_ = false;
   bool is_ending_ = false;
   bool was_interrupted_ = false;  // by somebody other than the launcher

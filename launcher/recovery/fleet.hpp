@@ -20,7 +20,9 @@ class Fleet final : public Lookout {
   bool drop_unreachable_hosts(const Options& job);
 
   [[nodiscard]] const Shares& in_use() const { return in_use_; }
-  [[nodiscard]] Reserves reserves() { return {pool_, in_use_, min_ranks_, discovery_.has_value()}; }
+  [[nodiscard]] Reserves reserves(bool has_got_further) {
+    return {pool_, in_use_, min_ranks_, discovery_.has_value(), has_got_further};
+  }
 
   Time watch(Poll& poll) override;
   Words look() override;

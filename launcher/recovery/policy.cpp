@@ -25,6 +25,10 @@ const std::string& host_of(int rank, const Shares& shares) {
 Decision RestartPolicy::decide(const Outcome& outcome, const Reserves* reserves, Time time) {
   const bool may_restart = reserves != nullptr || recovery_.max_restarts.value_or(0) > 0;
   if (outcome.status == 0 || outcome.is_cancelled || !may_restart) return {};
+  if (outcome.has_had_signal || outcome.status == 128 + SIGUSR1 ||
+      outcome.status == 128 + SIGUSR2) {
+    return give_up_because("it has had a scheduler's warning signal");
+  }
   if (restarts_ == recovery_.reset_limit) {
     return give_up_because(
         fmt::format("it has had the {} of --reset-limit", counted(restarts_, "restart")));
@@ -36,9 +40,6 @@ Decision RestartPolicy::decide(const Outcome& outcome, const Reserves* reserves,
 }
 
 Decision RestartPolicy::after_failure(const Outcome& outcome, const Reserves* reserves, Time time) {
-  if (outcome.status == 128 + SIGUSR1 || outcome.status == 128 + SIGUSR2) {
-    return give_up_because("that signal is a scheduler's warning, which hvd.Preemption catches");
-  }
   if (outcome.status == 126 || outcome.status == 127) {
     return give_up_because("its command cannot be run");
   }
@@ -54,13 +55,15 @@ Decision RestartPolicy::after_failure(const Outcome& outcome, const Reserves* re
 Decision RestartPolicy::leave_out_hosts(const Outcome& outcome, const Reserves& reserves,
                                         Time time) {
   const bool has_budget = recovery_.max_restarts.has_value();
-  const std::string error = outcome.failure ? outcome.failure->error : "";
-  if (std::exchange(last_error_, error) == error && !error.empty() && !has_budget) {
-    return give_up_because("the same error has come twice, so no host is to blame");
-  }
   std::set<std::string> suspects;
   for (const int rank : outcome.lost_ranks) suspects.insert(host_of(rank, reserves.in_use));
   const bool are_lost = !suspects.empty();
+  if (std::exchange(was_last_a_failure_, !are_lost) && !are_lost && !reserves.has_got_further &&
+      !has_budget) {
+    return give_up_because(
+        "it has failed twice with no commit in between, so no host seems to blame. "
+        "--max-restarts would go on trying");
+  }
   if (!are_lost && outcome.failure)
     suspects.insert(host_of(outcome.failure->rank, reserves.in_use));
   const std::string culprit = suspects.empty() ? "" : *suspects.begin();
@@ -71,10 +74,11 @@ Decision RestartPolicy::leave_out_hosts(const Outcome& outcome, const Reserves& 
   Decision decision{true};
   for (const std::string& host : suspects) decision.notes.push_back(rest.ban(host, time));
   const int ranks_left = count_ranks(rest.plan(time));
-  // An exception is no reason to keep the other hosts idle until more come.
+  const bool has_exited = outcome.failure && outcome.failure->has_exited;
+  // A program's own error is no reason to keep the other hosts idle until more come.
   const bool is_worth_a_wait =
       (are_lost || !has_budget) &&
-      (recovery_.cooldown || (reserves.has_discovery && ranks_left > 0 && error.empty()));
+      (recovery_.cooldown || (reserves.has_discovery && ranks_left > 0 && !has_exited));
   if (!suspects.empty() && (ranks_left >= reserves.min_ranks || is_worth_a_wait)) {
     reserves.pool = std::move(rest);
     return decision;

@@ -18,6 +18,7 @@ struct Reserves {
   const Shares& in_use;  // under the pool's names
   int min_ranks;
   bool has_discovery;
+  bool has_got_further;  // than the launch before
 };
 
 /// A plain value.
@@ -37,7 +38,7 @@ class RestartPolicy {
   int restarts_ = 0;
   int failures_ = 0;
   std::string last_culprit_;  // a host
-  std::string last_error_;
+  bool was_last_a_failure_ = false;
 };
 
 }  // namespace roundel::launcher

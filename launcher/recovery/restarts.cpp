@@ -11,6 +11,9 @@
 namespace roundel::launcher {
 namespace {
 
+/// A job that has run this long has got somewhere, even if it makes no commits.
+constexpr std::chrono::minutes kLongLife{5};
+
 std::string fallback_folder(const Options& options) {
   const Runner runner(options);
   const std::filesystem::path scratch = runner.scratch_path();
@@ -21,6 +24,8 @@ std::string fallback_folder(const Options& options) {
 class Restarts {
  public:
   explicit Restarts(Options options) : options_(std::move(options)), policy_(options_.recovery) {
+    std::string& folder = options_.recovery.state_folder;
+    if (folder.empty()) folder = value_of(current_environment(), StateFolder::kVariable);
     if (!options_.is_elastic()) return;
     options_.variables["HOROVOD_ELASTIC"] = "1";
     fleet_.emplace(options_);
@@ -41,24 +46,26 @@ class Restarts {
       if (may_restart)
         options_.variables["ROUNDEL_RESTART_COUNT"] = std::to_string(policy_.restarts());
       if (options_.is_restart) announce();
+      const Time begun = now();
       Outcome outcome = Runner(options_).run(fleet_ ? &*fleet_ : nullptr);
       // After a warning, ranks that exit with 0 may only have saved.
       if (state_ && outcome.status == 0 && !outcome.has_had_signal) state_->note_finished();
-      if (options_.dry_run || !is_worth_another(outcome)) return outcome;
+      if (options_.dry_run || !is_worth_another(outcome, now() - begun)) return outcome;
       if (!fleet_) options_ = pinned_to(options_, outcome.shares);
     }
   }
 
  private:
-  bool is_worth_another(const Outcome& outcome) {
+  bool is_worth_another(const Outcome& outcome, Time::duration life) {
     if (!outcome.has_started) {
       const bool is_users_mistake = outcome.lacks_shared_folder && !has_ever_started_;
       return fleet_ && !outcome.is_cancelled && !is_users_mistake &&
              fleet_->drop_unreachable_hosts(options_);
     }
     has_ever_started_ = true;
+    const bool has_got_further = (state_ && state_->has_new_commit()) || life > kLongLife;
     const std::optional<Reserves> reserves =
-        fleet_ ? std::optional(fleet_->reserves()) : std::nullopt;
+        fleet_ ? std::optional(fleet_->reserves(has_got_further)) : std::nullopt;
     const Decision decision = policy_.decide(outcome, reserves ? &*reserves : nullptr, now());
     for (const std::string& note : decision.notes) say(note);
     return decision.restarts;

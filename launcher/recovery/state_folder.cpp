@@ -20,10 +20,20 @@ StateFolder::StateFolder(const Options& options, const std::string& fallback)
     throw BadInput(fmt::format("cannot keep the job's state in {}: {}. --state-dir names a folder",
                                path_.native(), failure.message()));
   }
-  variables_["ROUNDEL_STATE_DIR"] = path_;
+  has_new_commit();
+  variables_[kVariable] = path_;
   if (!options.is_elastic()) return;
   variables_[Hello::kProbeVariable] = path_ / (".probe-" + random_token().substr(0, 12));
   probe_.emplace(variables_[Hello::kProbeVariable], "");
+}
+
+bool StateFolder::has_new_commit() {
+  const std::size_t known = commits_.size();
+  std::error_code unreadable;
+  for (const auto& entry : std::filesystem::directory_iterator(path_, unreadable)) {
+    if (entry.path().extension() == ".zip") commits_.insert(entry.path().filename());
+  }
+  return commits_.size() > known;
 }
 
 StateFolder::~StateFolder() {

@@ -128,6 +128,11 @@ std::optional<Exit> reap_only(pid_t child) {
   return Exit::from_wait_status(status);
 }
 
+bool has_been_stopped(pid_t child) {
+  siginfo_t change{};
+  return waitid(P_PID, child, &change, WSTOPPED | WNOHANG) == 0 && change.si_pid == child;
+}
+
 void adopt_orphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
 
 void kill_descendants() {

@@ -52,6 +52,9 @@ std::optional<Exit> reap(pid_t child);
 /// The same, but it leaves other children to those who wait for them.
 std::optional<Exit> reap_only(pid_t child);
 
+/// Whether a signal has stopped `child` since the last call.
+bool has_been_stopped(pid_t child);
+
 /// From now on, the orphans among this process's descendants become its children.
 void adopt_orphans();
 /// Needs adopt_orphans(). It gives up on those that will not die within two seconds.

@@ -17,6 +17,7 @@ enum class Milestone : char {
   kFailing = 'f',      // with the error that is ending it
   kFoundSilent = 's',  // with the ranks that are not responding, as ranges
   kFoundLate = 't',    // with the ranks that are past the stall limit
+  kPreempted = 'p',    // the ranks have agreed that a scheduler has warned them
   kRestarting = 'r',   // its state is saved, and it leaves for a job on the new hosts
 };
 

@@ -105,7 +105,9 @@ std::string likely_cause(const std::vector<Row>& rows) {
   const bool share_a_line = !first.site.line.empty() &&
                             all([&](auto& wait) { return wait.site.line == first.site.line; });
 
-  if (are_alike && (are_new || share_a_line) && !(guards_differ && is_one_unguarded)) {
+  const bool are_branches = guards_differ && !is_one_unguarded;
+
+  if (are_alike && (share_a_line || (are_new && (are_branches || first.site.line.empty())))) {
     return "the names differ between ranks, or blocking calls are made in different orders. "
            "Operations match by name, so give every rank's call the same one";
   }
@@ -127,7 +129,7 @@ std::string likely_cause(const std::vector<Row>& rows) {
            "for a collective under `if rank == 0`";
   }
   return "a collective that only some ranks call, as under `if rank == 0`. Every rank must make "
-         "the same calls";
+         "the same calls, under the same names";
 }
 
 }  // namespace

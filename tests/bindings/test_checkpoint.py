@@ -1,5 +1,6 @@
 """The oracle is the same loop with no Checkpoint, which nothing stops."""
 
+import collections
 import contextlib
 import errno
 import os
@@ -137,6 +138,8 @@ def test_a_sampler_stands_for_its_loader_which_stays_what_it_was():
         checkpoint = hvd.Checkpoint(folder, sampler=loader.sampler)
         batches = iter(loader)
         first = next(batches)
+        assert len(iter(loader)) == len(loader)
+        next(iter(loader))  # a peek, which must not count
         checkpoint.save()
         loader = LOADERS["sharded"]()
         hvd.Checkpoint(folder, sampler=loader.sampler).restore()
@@ -174,14 +177,29 @@ def test_a_stored_file_of_two_ranks_goes_on_at_another_count():
     )
 
 
+@on(JOBS[1])
+def test_a_new_rank_takes_only_the_random_state_that_all_are_meant_to_share():
+    with private_folder() as folder:
+        if hvd.rank() == 0:
+            shutil.copytree(STORED, folder)
+        run = Run("sharded", 100)
+        random.seed(0)
+        before = run.noise.bit_generator.state, torch.get_rng_state()
+        run.checkpoint(folder).restore()
+    has_kept = run.noise.bit_generator.state == before[0], torch.get_rng_state().equal(before[1])
+    assert has_kept == (hvd.rank() == 2,) * 2
+    draws = hvd.allgather_object(random.random())
+    assert draws[2] == draws[0] != random.Random(0).random()
+
+
 @on(*JOBS)
 def test_it_keeps_the_last_few_and_passes_over_damage():
     def flip_a_weight(content):
         return content.replace(b"\x00\x00\xa0\x40" * 50, b"\x00\x00\xa0\x41" * 50)
 
     with private_folder() as folder:
-        weights = torch.zeros(50)
-        checkpoint = hvd.Checkpoint(folder, weights=weights, step=0)
+        weights, log = torch.zeros(50), {"losses": collections.defaultdict(list)}
+        checkpoint = hvd.Checkpoint(folder, weights=weights, step=0, log=log)
         for checkpoint.step in range(1, 6):
             weights.fill_(checkpoint.step)
             checkpoint.save()
@@ -196,6 +214,7 @@ def test_it_keeps_the_last_few_and_passes_over_damage():
             with warns if hvd.rank() == 0 else contextlib.nullcontext():
                 checkpoint.restore()
             assert checkpoint.step == weights[0] == number - 1
+            assert log["losses"]["new"] == []
         with pytest.raises(OSError, match=r"000003\.pt is damaged.*No other is left"):
             checkpoint.restore()
 

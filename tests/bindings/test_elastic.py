@@ -12,9 +12,11 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.utils import data
 
 import roundel.torch as hvd
 from horovod.torch.elastic import state as handlers
+from roundel import _core
 from roundel._recovery import commits
 from support.ranks import Job, on
 
@@ -105,6 +107,63 @@ def test_a_programs_own_states_and_handlers_survive_a_restart():
             add_one(TallyState(tallies[0]))
             add_one(hvd.elastic.TorchState(tally=tallies[1]))
             assert [tally.count for tally in tallies] == [life, 10 + life]
+
+
+@on(THREE)
+def test_each_function_resumes_from_its_own_commit():
+    def count_to_two(state, phase):
+        while state.epoch < 2:
+            state.epoch, state.log = state.epoch + 1, [*state.log, phase]
+            state.commit()
+            if state.log == ["pre", "pre", "fine"]:
+                raise KeyError
+
+    def program():
+        def fine_tune(state):
+            count_to_two(state, "fine")
+
+        state = hvd.elastic.ObjectState(epoch=0, log=[])
+        hvd.elastic.run(lambda state: count_to_two(state, "pre"))(state)
+        assert state.log == ["pre", "pre"]
+        state.epoch = 0
+        state.save()
+        hvd.elastic.run(fine_tune)(state)
+        return state.log
+
+    with state_folder() as restart:
+        restart()
+        with pytest.raises(KeyError):
+            program()
+        restart()
+        assert program() == ["pre", "pre", "fine", "fine"]
+
+
+@on(THREE)
+def test_a_move_to_other_hosts_keeps_the_loaders_place():
+    def program(moves_at):
+        sampler = data.DistributedSampler(range(18), hvd.size(), hvd.rank(), shuffle=False)
+        state = hvd.elastic.TorchState(loader=data.DataLoader(range(18), sampler=sampler), seen=[])
+
+        @hvd.elastic.run
+        def read(state):
+            for (sample,) in state.loader:
+                state.seen = [*state.seen, int(sample)]
+                with mock.patch.object(
+                    _core, "have_hosts_changed", return_value=sample == moves_at
+                ):
+                    state.commit() if sample < 6 else state.check_host_updates()
+            return state.seen
+
+        return read(state)
+
+    with state_folder() as restart:
+        for moves_at in 3, 9:
+            restart()
+            with pytest.raises(SystemExit):
+                program(moves_at)
+        restart()
+        seen = program(None)
+    assert seen == [0, 3, 6, 9, 12 + hvd.rank(), 15 + hvd.rank()]
 
 
 @on(THREE)

@@ -3,6 +3,7 @@
 It runs for STEPS steps, and on until FOLDER has no file `hold`. FAULT is Python, run at each step.
 """
 
+import contextlib
 import os
 import sys
 import time
@@ -18,7 +19,7 @@ def count(state, folder, steps, fault="pass"):
     while hvd.allreduce(int(state.step < int(steps) or Path(folder, "hold").exists()), op=hvd.Max):
         state.step += 1
         state.total += state.step
-        exec(fault, {"os": os, "rank": hvd.rank(), "step": state.step, "restarts": restarts})
+        exec(fault, globals(), {**locals(), "rank": hvd.rank(), "step": state.step})
         state.commit() if state.step % 2 == 0 else state.check_host_updates()
         time.sleep(0.01)
     assert state.total == state.step * (state.step + 1) // 2
@@ -29,4 +30,5 @@ if __name__ == "__main__":
     hvd.init()
     state = hvd.elastic.ObjectState(step=0, total=0)
     state.register_reset_callbacks([lambda: print("reset")])
-    count(state, *sys.argv[1:])
+    with contextlib.suppress(*[SystemExit] * ("CATCHES_EXIT" in os.environ)):
+        count(state, *sys.argv[1:])

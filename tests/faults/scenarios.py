@@ -1,5 +1,7 @@
 """Jobs of three ranks that go wrong: python scenarios.py NAME. Tests find lines by comment."""
 
+import _thread
+import contextlib
 import multiprocessing
 import os
 import random
@@ -52,6 +54,25 @@ def exits():
     keep_others_busy()
     print("no such data set", file=sys.stderr)
     sys.exit(3)
+
+
+def exits_with_a_thread():
+    threading.Thread(target=time.sleep, args=[600]).start()
+    exits()
+
+
+def goes_on_in_threads():
+    """Neither an exit that is caught nor a thread that Python has not started is a fault."""
+    with contextlib.suppress(SystemExit):
+        sys.exit(3)
+    hvd.barrier()
+    if hvd.rank() == 0:
+        _thread.start_new_thread(hvd.allreduce, (1,), {"name": "second"})
+        time.sleep(3)
+    hvd.allreduce(1, name="first")
+    if hvd.rank() != 0:
+        hvd.allreduce(1, name="second")
+    threading.Timer(2.5, print, ["done"]).start()
 
 
 def is_killed():

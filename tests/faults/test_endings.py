@@ -30,6 +30,18 @@ def test_a_rank_that_fails_ends_the_job_within_five_seconds(place, scenario, sta
     assert re.search(last_lines.format(place.host_of(1)) + "$", finished.stdout), finished.stdout
 
 
+def test_so_it_does_if_a_thread_would_outlive_its_exit(one_host):
+    finished = one_host.run(SCENARIOS, "exits_with_a_thread")
+    assert_ended_in_time(finished)
+    assert finished.returncode == 3
+    assert finished.stdout.endswith("exited with status 3: SystemExit: 3\n")
+
+
+def test_threads_that_go_on_are_left_to_finish(one_host):
+    finished = one_host.run(SCENARIOS, "goes_on_in_threads", ROUNDEL_DEADLOCK_SECONDS=1)
+    assert (finished.returncode, launch.by_rank(finished.stdout)) == (0, [["done"]] * 3)
+
+
 def test_so_it_does_under_plain_mpirun():
     finished = launch.run(launch.python_on(3, SCENARIOS, "raises"))
     assert_ended_in_time(finished)

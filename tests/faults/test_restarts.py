@@ -91,9 +91,30 @@ def test_a_job_that_is_cancelled_is_not_started_again(one_host, tmp_path):
         assert "restart 1" not in finished.stdout
 
 
+def test_a_warning_to_the_ranks_alone_keeps_the_commits_and_the_status(one_host, tmp_path):
+    fault = (
+        "with hvd.Preemption() as p: step == 3 and os.kill(os.getpid(), 10); stop = p.requested()"
+    )
+    for status in 0, 99:
+        arguments = COUNTING, tmp_path, 9, f"{fault}\nif stop: sys.exit({status})"
+        finished = one_host.run(*arguments, flags=["--max-restarts", 1], TMPDIR=tmp_path)
+        assert (finished.returncode, finished.stdout.count("from step")) == (status, 3)
+        assert "to resume from the last commit" in finished.stdout
+
+
+def test_a_program_that_can_never_work_is_not_tried_for_ever(tmp_path):
+    flags = "--min-np", 1, "-H", "localhost:2", "--blacklist-cooldown-range", 1, 1
+    finished = launch.run(
+        [ROUNDEL, "run", *flags, "false"], {"ROUNDEL_STATE_DIR": tmp_path / "new"}
+    )
+    assert (finished.returncode, finished.stdout.count("exited with status 1")) == (1, 2)
+    assert "failed twice with no commit in between" in finished.stdout
+    assert (tmp_path / "new").is_dir()
+
+
 def test_a_job_follows_its_hosts_and_repeats_no_step(hosts, tmp_path):
     flags = "-np", 2, "--min-np", 2, "--max-np", 4, "--slots-per-host", 2
-    job = ElasticJob(hosts, tmp_path, "host1", *flags)
+    job = ElasticJob(hosts, tmp_path, "host1", *flags, CATCHES_EXIT=1)
     job.wait_for("from step 0 on 2 ranks")
     job.list_hosts("host0:1 host1 host2")
     job.wait_for("restart 1: 4 ranks on 3 hosts")

@@ -20,7 +20,7 @@ struct Drill {
   std::string after(Outcome outcome) {
     const Shares in_use = pool.plan({});
     const Reserves reserves{pool, in_use, options.recovery.min_ranks.value_or(1),
-                            !options.discovery_script.empty()};
+                            !options.discovery_script.empty(), commits};
     const Decision decision = policy.decide(outcome, &reserves, {});
     if (!decision.restarts) return decision.notes.empty() ? "the end" : decision.notes.back();
     std::string hosts;
@@ -28,9 +28,10 @@ struct Drill {
     return hosts;
   }
 
-  std::string after_failure_of(int rank, std::string error = {}, std::vector<int> lost = {}) {
+  std::string after_failure_of(int rank, const std::string& error = {},
+                               std::vector<int> lost = {}) {
     return after({.status = 1,
-                  .failure = Failure{rank, 1, "", true, std::move(error)},
+                  .failure = Failure{rank, 1, "", true, error, !error.empty()},
                   .hellos = {},
                   .lost_ranks = std::move(lost)});
   }
@@ -38,6 +39,7 @@ struct Drill {
   Options options;
   HostPool pool;
   RestartPolicy policy;
+  bool commits = true;
 };
 
 }  // namespace
@@ -71,8 +73,9 @@ TEST_CASE("without --max-restarts each failure costs a host, as in Horovod") {
 
 TEST_CASE("a bug does not use up the hosts, or make them wait for more") {
   Drill drill("--min-np 1");
+  drill.commits = false;
   CHECK(drill.after_failure_of(0, "KeyError") == "bc");
-  CHECK(drill.after_failure_of(0, "KeyError").find("same error") != std::string::npos);
+  CHECK(drill.after_failure_of(0).find("failed twice with no commit") != std::string::npos);
   const std::string flags = "--min-np 6 --host-discovery-script ./hosts";
   CHECK(Drill(flags).after_failure_of(0, "KeyError").find("too few") != std::string::npos);
   CHECK(Drill(flags).after_failure_of(0) == "bc");
@@ -94,6 +97,8 @@ TEST_CASE("changes of hosts count towards --reset-limit alone, and signals end i
   CHECK(drill.after(moved) == "abc");
   CHECK(drill.after({.status = 1, .failure = {}, .hellos = {}, .is_cancelled = true}) == "the end");
   CHECK(drill.after({128 + SIGUSR1, {}, {}}).find("scheduler's warning") != std::string::npos);
+  CHECK(drill.after({.status = 99, .failure = {}, .hellos = {}, .has_had_signal = true})
+            .ends_with("warning signal"));
   CHECK(drill.after(moved) == "abc");
   CHECK(drill.after(moved).ends_with("the 2 restarts of --reset-limit"));
 }

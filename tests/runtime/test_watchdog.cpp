@@ -147,7 +147,8 @@ TEST_CASE("the table has a row for each wait, and the cause fits it") {
                  "  rank 0     allreduce 'loss'   a.py:7   ranks 1-2\n"
                  "  ranks 1-2  allreduce 'grads'  a.py:12  rank 0\n"
                  "Likely cause: on rank 0, the collective is under `if rank == 0`"));
-  CHECK(cause_of(named("a"), named("b")) == Contains("names differ"));
+  CHECK(cause_of(named("a", {"f:2", ""}), named("b", {"f:2", ""})) == Contains("names differ"));
+  CHECK(cause_of(named("a", {"f:2", ""}), named("b", {"f:9", ""})) == Contains("only some ranks"));
   CHECK(cause_of(named("a", {"f:2", "if"}), named("b", {"f:4", "else"})) ==
         Contains("names differ"));
   CHECK(cause_of(named("a", {"f:2", "if"}, true), named("b", {"f:4", "if"})) == Contains("join()"));

@@ -46,7 +46,7 @@ def _time_block(is_watched: bool, size: int, calls: int) -> float:
     started = time.perf_counter()
     for _ in range(calls):
         hvd.allreduce_(values, name="data")
-    seconds = float(hvd.allreduce(time.perf_counter() - started, op=hvd.Max))
+    seconds = float(hvd.allreduce(np.array(time.perf_counter() - started), op=hvd.Max))
     hvd.shutdown()
     return seconds
 

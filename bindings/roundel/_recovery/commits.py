@@ -34,7 +34,7 @@ class Commit:
 
 
 class Commits:
-    """One state's. Every rank makes every call."""
+    """Those of one state in one function. Every rank makes every call."""
 
     def __init__(self, folder: str) -> None:
         series = Series(Path(folder).absolute(), f"state{next(_states)}", ".zip")

@@ -39,6 +39,8 @@ class Preemption:
         heard = array("b", [self._has_heard])
         set_id = id_of(global_process_set)
         _core.allreduce([heard], None, _basics.Max, 1.0, 1.0, "Preemption", set_id, True).wait()
+        if heard[0]:
+            _core.report_preemption()  # the launcher may have had no signal itself
         return bool(heard[0])
 
     def close(self) -> None:

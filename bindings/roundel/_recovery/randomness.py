@@ -2,9 +2,13 @@
 
 import json
 import random
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+from roundel import _core
+from roundel._objects import broadcast_object
 
 KINDS = random.Random, np.random.Generator, np.random.RandomState
 
@@ -28,6 +32,28 @@ def set_state(generator: Any, text: str) -> None:
         generator.bit_generator.state = state
     else:
         generator.set_state(state)
+
+
+def for_this_rank(saved: Any, saved_size: int, describe_now: Callable[[], Any]) -> Any:
+    """Collective. A rank that the job did not have has been given rank 0's `saved` state.
+
+    It keeps that for the generators which the program has seeded alike on both, as for a shuffle
+    that all must agree on, and otherwise its own. `describe_now` gives those parts of such a state.
+    """
+    if _core.placement().size <= saved_size:
+        return saved
+    own = describe_now()
+    first = broadcast_object(own, 0, "random state")
+    return saved if _core.placement().rank < saved_size else _inherit(saved, own, first)
+
+
+def _inherit(saved: Any, own: Any, first: Any) -> Any:
+    if isinstance(saved, dict) and isinstance(own, dict):
+        keys = saved.keys() & own.keys() & first.keys()
+        return saved | {key: _inherit(saved[key], own[key], first[key]) for key in keys}
+    if isinstance(saved, list) and isinstance(own, list):
+        return list(map(_inherit, saved, own, first))
+    return saved if saved is None or np.array_equal(own, first) else own
 
 
 def global_state() -> dict[str, Any]:

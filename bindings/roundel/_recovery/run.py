@@ -26,7 +26,7 @@ def run_fn(func: Callable[..., Result], reset: Callable[[], object]) -> Callable
     def resume(state: State, *args: Any, **kwargs: Any) -> Result:
         if not isinstance(state, State):
             raise TypeError(f"the first argument must be an elastic state, but is {state!r}")
-        commit = state._read_commit()
+        commit = state._resume_in(getattr(func, "__qualname__", ""))
         if commit is not None:
             state.on_reset()
         skips_sync, last_retry = False, None
@@ -47,7 +47,6 @@ def run_fn(func: Callable[..., Result], reset: Callable[[], object]) -> Callable
                 state.restore()
             except HostsUpdatedInterrupt as interrupt:
                 if state._is_moving:
-                    state._save_and_write()
                     _core.ask_for_restart()
                     raise SystemExit(os.EX_TEMPFAIL) from None
                 skips_sync = interrupt.skip_sync

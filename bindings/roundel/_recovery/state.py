@@ -27,21 +27,29 @@ class State:
         self._reset_callbacks: list[Callable[[], object]] = []
         self._has_notice = False
         self._is_moving = False  # the launcher has other hosts for the job
-        self._has_run = False
+        self._has_just_written = False
         self._commit_count = 0
-        self._commits: Commits | None = None
+        self._commits: Commits | None = None  # of the function that it was last passed to
+        self._commits_by_function: dict[str, Commits | None] = {}
         self._assigned_by_save: set[str] = set()
 
     def commit(self) -> None:
-        """Save, write to the state folder if the job has one, and `check_host_updates()`."""
+        """Save, write to the state folder if `run` has found one, and `check_host_updates()`."""
         self._save_and_write()
-        self.check_host_updates()
+        self._has_just_written = True
+        try:
+            self.check_host_updates()
+        finally:
+            self._has_just_written = False
 
     def check_host_updates(self) -> None:
         """Every rank calls it. If the hosts have changed, the job saves and moves to them."""
         news = self._has_notice, self._commits is not None and _core.have_hosts_changed()
         self._has_notice = False
         has_notice, self._is_moving = broadcast_object(news, 0, "check_host_updates")
+        # Here, and not where the interrupt is caught: by then it has ended the loader's pass.
+        if self._is_moving and not self._has_just_written:
+            self._save_and_write()
         if has_notice or self._is_moving:
             raise HostsUpdatedInterrupt(skip_sync=False)
 
@@ -87,12 +95,13 @@ class State:
         }
         self._commits.write(self._describe_shared, self._describe_own())
 
-    def _read_commit(self) -> Commit | None:
-        """Only the first call looks. It puts what the ranks share in place."""
-        if self._has_run:
-            return None
-        self._has_run, self._commits = True, Commits.open()
-        commit = self._commits.read() if self._commits else None
+    def _resume_in(self, function: str) -> Commit | None:
+        """At a function's first call, puts what the ranks share of its last commit in place."""
+        is_first_call = function not in self._commits_by_function
+        if is_first_call:
+            self._commits_by_function[function] = Commits.open()
+        self._commits = self._commits_by_function[function]
+        commit = self._commits.read() if self._commits and is_first_call else None
         if commit is not None:
             self._adopt_shared(commit.shared)
             self.restore()
@@ -116,8 +125,8 @@ class State:
         return {"random": randomness.global_state()}
 
     def _adopt_own(self, own: dict[str, Any], saved_size: int) -> None:
-        if _basics.rank() < saved_size:
-            randomness.set_global_state(own["random"])
+        state = randomness.for_this_rank(own["random"], saved_size, randomness.global_state)
+        randomness.set_global_state(state)
 
 
 class ObjectState(State):

@@ -128,10 +128,11 @@ class Checkpoint:
             live.load_state_dict(like(live.state_dict(), state))
         # The program may hold these under names of its own.
         elif isinstance(live, dict) and isinstance(state, dict):
+            state = like(live, state)
             live.clear()
             live.update(state)
         elif isinstance(live, list) and isinstance(state, list):
-            live[:] = state
+            live[:] = like(live, state)
         elif _is_same_kind_of_tensor(live, state):
             live.detach().copy_(state)
         else:

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, Sampler
 
 from roundel import _core
 from roundel._process_sets import global_process_set
+from roundel._recovery.randomness import for_this_rank
 from roundel.torch._recovery import randomness
 from roundel.torch._recovery.position import loaders_of, position_of, samplers_of
 from roundel.torch._recovery.sampler import ElasticSampler
@@ -51,10 +52,9 @@ class OwnState:
     def describe(self) -> dict[str, Any]:
         """Collective."""
         entries = {name: position_of(one).state() for name, one in self._loaders.items()}
+        entries |= self._generator_states()
         for name, value in self._entries.items():
-            if isinstance(value, randomness.KINDS):
-                entries[name] = randomness.state_of(value)
-            elif isinstance(value, DataLoader) and is_stateful(value):
+            if isinstance(value, DataLoader) and is_stateful(value):
                 entries[name] = value.state_dict()  # type: ignore[attr-defined]
         buffers = self._buffers()
         firsts = {name: buffer.cpu() for name, buffer in buffers.items()} if _is_first() else None
@@ -73,13 +73,13 @@ class OwnState:
         }
 
     def adopt(self, own: Mapping[str, Any], saved_size: int) -> None:
-        """Call it last. A rank that the job did not have then is given rank 0's."""
-        is_new_rank = _core.placement().rank >= saved_size
+        """Collective; call it last. A rank that the job did not have then is given rank 0's."""
+        own = for_this_rank(own, saved_size, self._random_state)
         for name, state in own["entries"].items():
             value = self._entries.get(name)
             if name in self._loaders:
                 position_of(self._loaders[name]).load(state)
-            elif isinstance(value, randomness.KINDS) and not is_new_rank:
+            elif isinstance(value, randomness.KINDS):
                 randomness.set_state(value, state)
             elif isinstance(value, DataLoader):
                 value.load_state_dict(state)  # type: ignore[attr-defined]
@@ -90,8 +90,15 @@ class OwnState:
             saved = own["buffers"].get(name)
             if saved is not None and saved.shape == buffer.shape:
                 buffer.copy_(saved)
-        if not is_new_rank:
-            randomness.set_global_state(own["random"])
+        randomness.set_global_state(own["random"])
+
+    def _random_state(self) -> dict[str, Any]:
+        loaders = {name: position_of(one).random_state() for name, one in self._loaders.items()}
+        return {"random": randomness.global_state(), "entries": loaders | self._generator_states()}
+
+    def _generator_states(self) -> dict[str, Any]:
+        entries, kinds = self._entries.items(), randomness.KINDS
+        return {name: randomness.state_of(one) for name, one in entries if isinstance(one, kinds)}
 
     def _elastic_samplers(self) -> dict[str, ElasticSampler]:
         return {

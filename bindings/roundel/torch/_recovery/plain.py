@@ -1,7 +1,8 @@
 """Makes state into what `torch.load(weights_only=True)` opens, and back."""
 
+import copy
 import io
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -26,11 +27,13 @@ def plain(name: str, value: Any) -> Any:
 
 
 def like(live: Any, loaded: Any) -> Any:
-    """`loaded`, with the Counters that `live` has, as MultiStepLR's state does."""
-    if isinstance(live, Counter) and isinstance(loaded, dict):
-        return Counter(loaded)
-    if type(live) is type(loaded) is dict:
-        return {key: like(live.get(key), item) for key, item in loaded.items()}
+    """`loaded`, with the kinds of dict that `live` has, such as MultiStepLR's Counter."""
+    if isinstance(live, dict) and type(loaded) is dict:
+        result = copy.copy(live)
+        result.clear()
+        for key, item in loaded.items():
+            result[key] = like(live.get(key), item)
+        return result
     if type(live) is type(loaded) is list and len(live) == len(loaded):
         return list(map(like, live, loaded))
     return loaded

@@ -10,7 +10,8 @@ import functools
 import gc
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -19,6 +20,8 @@ from roundel import _core
 from roundel.torch._recovery import randomness
 
 _KEY = "_roundel_position"
+
+Snapshot = dict[str, Any]  # of the global generators, and the loader's own
 
 
 def position_of(loader: DataLoader[Any]) -> "Position":
@@ -40,30 +43,45 @@ def loaders_of(sampler: object) -> list[DataLoader[Any]]:
     ]
 
 
+@dataclass
+class _Pass:
+    """One `for` loop over the loader."""
+
+    batches: int = 0
+    is_resumed: bool = False
+    at_seeding: Snapshot | None = None
+    at_ordering: Snapshot | None = None
+
+
 class Position:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = weakref.proxy(loader)  # or its workers would last until a collection
-        self._pass: object | None = None  # that is under way
-        self._batches = 0
-        self._at_seeding: dict[str, Any] | None = None
-        self._at_ordering: dict[str, Any] | None = None
+        # Those that are under way, by their iterators. The last to have moved is the last.
+        self._passes: weakref.WeakKeyDictionary[object, _Pass] = weakref.WeakKeyDictionary()
+        self._starting = _Pass()
+        self._at_seeding: Snapshot | None = None  # of the newest workers
         self._saved: dict[str, Any] | None = None  # for the next pass to resume
-        self._replay: dict[str, Any] | None = None  # for its first index
         self._undo_seeding = contextlib.ExitStack()
 
     def state(self) -> dict[str, Any]:
         if self._saved is not None:
             return self._saved
-        is_under_way = self._pass is not None
+        current = next(reversed([*self._passes.values()]), None)
+        at_seeding = self._at_seeding if self._keeps_workers() else None
         return {
-            "batches": self._batches if is_under_way else None,
+            "batches": current and current.batches,
             "global_batch": self._global_batch(),
             "epoch": self._epoch(),
             "samplers": [one.state_dict() for one in self._stateful_samplers()],
             "generators": list(map(randomness.state_of, self._generators())),
-            "at_seeding": self._at_seeding if is_under_way or self._keeps_workers() else None,
-            "at_ordering": self._at_ordering if is_under_way else None,
+            "at_seeding": current.at_seeding if current else at_seeding,
+            "at_ordering": current and current.at_ordering,
         }
+
+    def random_state(self) -> dict[str, Any]:
+        """The random parts of `state()`, as they would be for a pass that began now."""
+        now = self._snapshot()
+        return {"generators": now["generators"], "at_seeding": now, "at_ordering": now}
 
     def load(self, state: dict[str, Any]) -> None:
         for sampler in samplers_of(self._loader):
@@ -72,7 +90,8 @@ class Position:
         for sampler, saved in zip(self._stateful_samplers(), state["samplers"], strict=False):
             sampler.load_state_dict(saved)
         self._set_generators(state["generators"])
-        self._saved, self._pass = state, None
+        self._saved = state
+        self._passes.clear()
         if self._keeps_workers():
             self._loader._iterator = None  # its workers have other seeds
 
@@ -83,58 +102,54 @@ class Position:
 
     def begin_pass(self, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         saved, self._saved = self._saved, None
-        is_resumed = bool(
-            saved and saved["batches"] is not None and saved["epoch"] == self._epoch()
-        )
-        self._replay = saved if is_resumed else None
-        self._at_ordering = None
-        self._batches = 0
-        if saved is not None and is_resumed:
-            self._batches = saved["batches"] * saved["global_batch"] // self._global_batch()
+        self._starting = new = _Pass()
+        if saved is not None and saved["batches"] is not None and saved["epoch"] == self._epoch():
+            new.batches = saved["batches"] * saved["global_batch"] // self._global_batch()
+            new.is_resumed, new.at_ordering = True, saved["at_ordering"]
         with self._undo_seeding:
-            if saved and saved["at_seeding"] and (is_resumed or self._keeps_workers()):
-                self._undo_seeding.enter_context(self._as_at(saved["at_seeding"], is_resumed))
+            if saved and saved["at_seeding"] and (new.is_resumed or self._keeps_workers()):
+                self._undo_seeding.enter_context(self._as_at(saved["at_seeding"], new.is_resumed))
             if not self._keeps_workers() or self._loader._iterator is None:
                 self._at_seeding = self._snapshot()
-            batches = start()
+            new.at_seeding = self._at_seeding
+            batches = _Batches(self, new, start)
             if isinstance(self._loader.dataset, IterableDataset):  # which has no indices to skip
-                self._replay = None
-                _drain(itertools.islice(batches, self._batches))
-        self._pass = object()
-        return self._count(batches, self._pass, start)
+                _drain(itertools.islice(batches.source, new.batches))
+        self._passes[batches] = new
+        return batches
 
-    def order(self, index_sampler: Any) -> Iterator[Any]:
+    def note_batch(self, batches: object, this_pass: _Pass) -> None:
+        this_pass.batches += 1
+        self._passes.pop(batches, None)
+        self._passes[batches] = this_pass
+
+    def note_end(self, batches: object) -> None:
+        """The iterator of a peek at the data may be kept, but its pass is over too."""
+        for other, one in [*self._passes.items()]:
+            if other is batches or one.batches <= 1:
+                del self._passes[other]
+
+    def order(self, index_sampler: Iterable[Any]) -> Iterator[Any]:
         if isinstance(self._loader.dataset, IterableDataset):
-            yield from index_sampler
-            return
+            return iter(index_sampler)
+        return self._order(self._starting, index_sampler)
+
+    def _order(self, this_pass: _Pass, index_sampler: Any) -> Iterator[Any]:
         self._undo_seeding.close()
-        replay, self._replay = self._replay, None
-        skipped = 0 if self._stateful_samplers() else self._batches
-        if replay is None or replay["at_ordering"] is None:
-            self._at_ordering = self._snapshot()
+        if this_pass.at_ordering is None:
+            this_pass.at_ordering = self._snapshot()
             yield from index_sampler
             return
-        self._at_ordering = replay["at_ordering"]
-        with self._as_at(replay["at_ordering"], True):
+        skipped = 0 if self._stateful_samplers() else this_pass.batches
+        with self._as_at(this_pass.at_ordering, True):
             indices = iter(index_sampler)
             _drain(itertools.islice(indices, skipped))
             first = list(itertools.islice(indices, 0 if skipped else 1))  # which draws the order
         yield from first
         yield from indices
 
-    def _count(
-        self, batches: Iterator[Any], this_pass: object, _holds_loader: object
-    ) -> Iterator[Any]:
-        try:
-            for batch in batches:
-                self._batches += self._pass is this_pass
-                yield batch
-        finally:
-            if self._pass is this_pass:
-                self._pass = None
-
     @contextlib.contextmanager
-    def _as_at(self, then: dict[str, Any], rewinds_generators: bool) -> Iterator[None]:
+    def _as_at(self, then: Snapshot, rewinds_generators: bool) -> Iterator[None]:
         """The loader's own generators may have run ahead of the loop, so a pass replays them."""
         now = self._snapshot()
         randomness.set_global_state(then["global"])
@@ -146,7 +161,7 @@ class Position:
             if not rewinds_generators:
                 self._set_generators(now["generators"])
 
-    def _snapshot(self) -> dict[str, Any]:
+    def _snapshot(self) -> Snapshot:
         generators = list(map(randomness.state_of, self._generators()))
         return {"global": randomness.global_state(), "generators": generators}
 
@@ -173,6 +188,32 @@ class Position:
 
     def _keeps_workers(self) -> bool:
         return bool(self._loader.persistent_workers and self._loader.num_workers > 0)
+
+
+class _Batches:
+    """In the place of a loader's iterator. Its pass is over once the program lets go of it."""
+
+    def __init__(
+        self, position: Position, this_pass: _Pass, start: Callable[[], Iterator[Any]]
+    ) -> None:
+        self._position, self._pass = position, this_pass
+        self._start = start  # which keeps the loader alive
+        self.source: Any = start()
+
+    def __iter__(self) -> "_Batches":
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            batch = next(self.source)
+        except StopIteration:
+            self._position.note_end(self)
+            raise
+        self._position.note_batch(self, self._pass)
+        return batch
+
+    def __len__(self) -> int:
+        return len(self.source)
 
 
 class _Order:

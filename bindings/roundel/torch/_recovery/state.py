@@ -12,8 +12,8 @@ from roundel.torch._recovery.own import OwnState, is_only_own
 class TorchState(ObjectState):
     """What an elastic job resumes from. Each keyword argument becomes an attribute.
 
-    Objects with `state_dict()`, DataLoaders, samplers and random generators are restored in place.
-    Anything else is pickled.
+    Objects with `state_dict()` are restored in place, and so after a restart are DataLoaders,
+    samplers and random generators. Anything else is pickled.
     """
 
     def __init__(
