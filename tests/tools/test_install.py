@@ -143,7 +143,7 @@ def test_the_same_wheel_passes_the_pytorch_tests_on_the_oldest_supported_release
     module = Path(roundel._core.__file__)
     assert next(prefix.rglob(module.name)).read_bytes() == module.read_bytes()
 
-    names = "join", "optimizer", "stock_loops", "sync_batch_norm", "torch"
+    names = "checkpoint", "elastic", "join", "optimizer", "stock_loops", "sync_batch_norm", "torch"
     tests = [f"tests/bindings/test_{name}.py" for name in names]
     command = python, "-m", "pytest", "-q", "-m", "not full", *tests, "tests/bindings/horovod"
     launch.succeed(command, timeout=1800, cwd=launch.ROOT)
