@@ -1,11 +1,22 @@
 #include "ops/mpi/mailbox.hpp"
 
 #include <algorithm>
+#include <mutex>
 
 namespace roundel::mpi {
 namespace {
 
 constexpr int kLetterTag = 32767;  // the highest that MPI guarantees
+
+// A program that has started MPI may finalise it while the watchdog still looks for letters.
+std::mutex finalising;
+bool is_mpi_over = false;  // guarded by it
+
+int note_finalising(MPI_Comm /*self*/, int /*key*/, void* /*value*/, void* /*state*/) {
+  const std::lock_guard lock(finalising);
+  is_mpi_over = true;
+  return MPI_SUCCESS;
+}
 
 /// An error counts as an end: the letter is lost, which shows as silence.
 bool has_ended(MPI_Request& request) {
@@ -15,6 +26,16 @@ bool has_ended(MPI_Request& request) {
 
 }  // namespace
 
+Mailbox::Mailbox(MPI_Comm world) : world_(world) {
+  // MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF.
+  static std::once_flag once;
+  std::call_once(once, [] {
+    int key = MPI_KEYVAL_INVALID;
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, note_finalising, &key, nullptr);
+    MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr);
+  });
+}
+
 Mailbox::~Mailbox() {
   // MPI may yet touch their text, so it is never freed.
   static auto* const unfinished = new std::list<Envelope>;
@@ -23,6 +44,8 @@ Mailbox::~Mailbox() {
 }
 
 void Mailbox::post(int to, std::string text) {
+  const std::lock_guard lock(finalising);
+  if (is_mpi_over) return;
   has_posted_ = true;
   auto& [letter, request] = outgoing_.emplace_back(Envelope{{to, std::move(text)}});
   MPI_Isend(letter.text.data(), static_cast<int>(letter.text.size()), MPI_BYTE, to, kLetterTag,
@@ -30,6 +53,8 @@ void Mailbox::post(int to, std::string text) {
 }
 
 std::optional<Letter> Mailbox::collect() {
+  const std::lock_guard lock(finalising);
+  if (is_mpi_over) return std::nullopt;
   outgoing_.remove_if([](Envelope& envelope) { return has_ended(envelope.request); });
   int arrived = 0;
   MPI_Status status;

@@ -12,7 +12,7 @@ namespace roundel::mpi {
 /// Transport's threading rule applies.
 class Mailbox {
  public:
-  explicit Mailbox(MPI_Comm world) : world_(world) {}
+  explicit Mailbox(MPI_Comm world);
   Mailbox(const Mailbox&) = delete;
   Mailbox& operator=(const Mailbox&) = delete;
   ~Mailbox();

@@ -115,6 +115,14 @@ def test_ranks_outside_the_communicator_need_not_call_init():
     assert launch.by_rank(output) == [[], ["[2 1]"], ["[2 1]"]]
 
 
+def test_a_program_on_one_host_may_finalise_mpi_before_it_exits():
+    source = (
+        "from mpi4py import MPI; import time, roundel.numpy as hvd\n"
+        "hvd.init(); MPI.Finalize(); time.sleep(0.5)"
+    )
+    assert launch.succeed([launch.ROUNDEL, "run", "-np", 2, sys.executable, "-c", source]) == ""
+
+
 def test_a_lone_process_can_leave_the_start_of_mpi_to_roundel():
     source = (
         "import mpi4py; mpi4py.rc.initialize = False\n"
