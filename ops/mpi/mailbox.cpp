@@ -37,10 +37,14 @@ Mailbox::Mailbox(MPI_Comm world) : world_(world) {
 }
 
 Mailbox::~Mailbox() {
-  // MPI may yet touch their text, so it is never freed.
-  static auto* const unfinished = new std::list<Envelope>;
-  unfinished->splice(unfinished->end(), outgoing_);
-  unfinished->splice(unfinished->end(), incoming_);
+  for (std::list<Envelope>* letters : {&outgoing_, &incoming_}) {
+    unfinished().splice(unfinished().end(), *letters);
+  }
+}
+
+std::list<Mailbox::Envelope>& Mailbox::unfinished() {
+  static auto* const letters = new std::list<Envelope>;
+  return *letters;
 }
 
 void Mailbox::post(int to, std::string text) {

@@ -28,6 +28,9 @@ class Mailbox {
     MPI_Request request = MPI_REQUEST_NULL;
   };
 
+  /// Of mailboxes that have gone. MPI may yet touch their text, so it is never freed.
+  static std::list<Envelope>& unfinished();
+
   MPI_Comm world_;
   std::list<Envelope> outgoing_;
   std::list<Envelope> incoming_;
