@@ -17,7 +17,7 @@ struct Drill {
   }
 
   /// The hosts of the next launch, or why there is none.
-  std::string after(Outcome outcome) {
+  std::string after(const Outcome& outcome) {
     const Shares in_use = pool.plan({});
     const Reserves reserves{pool, in_use, options.recovery.min_ranks.value_or(1),
                             !options.discovery_script.empty(), commits};
