@@ -1,6 +1,7 @@
 """roundel.torch with tensors on the simulated GPU."""
 
 import os
+import re
 import sys
 import threading
 import warnings
@@ -384,7 +385,9 @@ with on_gpu():
     model(torch.ones(9)).sum().backward()
 """
     output = run_simulated(tmp_path, 2, source, ROUNDEL_BUCKET_SIZE="100").stdout
-    assert output.count("'1.bias' is on cuda:0, but this rank's GPU is cuda:1") == 1, output
+    unquoted = re.sub("rank 1 has failed with .*", "", output)
+    assert unquoted.count("'1.bias' is on cuda:0, but this rank's GPU is cuda:1") == 1, output
+    assert "Exception ignored" not in output
 
 
 def test_importing_and_cpu_work_load_no_cuda_library():

@@ -35,7 +35,8 @@ def test_a_slurm_job_saves_requeues_itself_and_goes_on(tmp_path):
         launch.wait_until(lambda: any(folder.glob("*.pt")), launch.TIMEOUT)
         cluster.run("scancel", "--batch", "--signal=USR1", job)
         launch.wait_until(lambda: has("Restarts=1") and has("JobState=PENDING"))
-        cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now")  # and not in two minutes
+        # Not in two minutes, nor in the second in which Slurm has revoked the job's credential.
+        cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now+3")
         launch.wait_until(lambda: has("JobState=COMPLETED"), launch.TIMEOUT)
     assert_stopped_and_resumed(log.read_text())
 

@@ -1,10 +1,12 @@
 """Tells when a backward pass ends. It uses the private calls that DDP and FSDP rest on too."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Protocol
 
 import torch
 
+from roundel._core import CollectiveError
 from roundel.torch._compile import never_compiled
 
 current_task = torch._C._current_graph_task_id
@@ -50,4 +52,5 @@ class _EndOfTask:
         # On an exception autograd drops its callbacks uncalled, which is all the notice it gives.
         if self._if_dropped is not None:
             self._listener.tasks.clear()
-            self._if_dropped()
+            with contextlib.suppress(CollectiveError):  # the job is over, and every call says why
+                self._if_dropped()
