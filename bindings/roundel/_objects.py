@@ -53,6 +53,11 @@ def gather_bytes(data: bytes, name: str, process_set: ProcessSet) -> list[memory
     """Each member's. Where only one has any, this is a broadcast that needs no length."""
     pending = _core.allgather(data, name, id_of(process_set), True)
     pending.wait()
+    return blocks_of(pending)
+
+
+def blocks_of(pending: _core.Pending) -> list[memoryview]:
+    """The result of a finished allgather or alltoall of bytes, by sender."""
     joined = pending.host_result()
     ends = itertools.accumulate(pending.rows_from(), initial=0)
     return [joined[begin:end] for begin, end in itertools.pairwise(ends)]

@@ -31,7 +31,8 @@ def start(comm: Comm, process_sets: ProcessSets, threads: int = 0) -> None:
             _job, global_process_set.mpi_comm = world_ranks, None
         global_process_set.ranks = list(range(_core.placement().size))
         has_started = True
-        _exit.watch()
+        if _core.placement().size > 1:
+            _exit.watch()
     # A later call may come from one rank alone, so it involves the others only if it has to.
     is_local = not is_new and all(
         one.mpi_comm is None and _id_for(one.ranks) is not None for one in wanted

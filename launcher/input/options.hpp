@@ -61,6 +61,7 @@ struct Options {
   [[nodiscard]] bool is_elastic() const {
     return !discovery_script.empty() || recovery.min_ranks || recovery.max_ranks;
   }
+  [[nodiscard]] bool may_restart() const { return is_elastic() || recovery.max_restarts > 0; }
 
   Environment variables;  // for every rank
   Words notes;            // on flags that have no effect

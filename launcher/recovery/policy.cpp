@@ -23,8 +23,7 @@ const std::string& host_of(int rank, const Shares& shares) {
 }  // namespace
 
 Decision RestartPolicy::decide(const Outcome& outcome, const Reserves* reserves, Time time) {
-  const bool may_restart = reserves != nullptr || recovery_.max_restarts.value_or(0) > 0;
-  if (outcome.status == 0 || outcome.is_cancelled || !may_restart) return {};
+  if (outcome.status == 0 || outcome.is_cancelled) return {};
   if (outcome.has_had_signal || outcome.status == 128 + SIGUSR1 ||
       outcome.status == 128 + SIGUSR2) {
     return give_up_because("it has had a scheduler's warning signal");

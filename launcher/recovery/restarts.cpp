@@ -15,6 +15,7 @@ namespace {
 constexpr std::chrono::minutes kLongLife{5};
 
 std::string fallback_folder(const Options& options) {
+  if (!options.recovery.state_folder.empty()) return {};
   const Runner runner(options);
   const std::filesystem::path scratch = runner.scratch_path();
   // Other hosts are likelier to share the current folder than the temporary one.
@@ -32,7 +33,7 @@ class Restarts {
   }
 
   Outcome run() && {
-    const bool may_restart = fleet_ || options_.recovery.max_restarts.value_or(0) > 0;
+    const bool may_restart = options_.may_restart();
     if (!options_.dry_run && (may_restart || !options_.recovery.state_folder.empty())) {
       state_.emplace(options_, fallback_folder(options_));
       options_.variables.insert(state_->variables().begin(), state_->variables().end());
@@ -50,7 +51,8 @@ class Restarts {
       Outcome outcome = Runner(options_).run(fleet_ ? &*fleet_ : nullptr);
       // After a warning, ranks that exit with 0 may only have saved.
       if (state_ && outcome.status == 0 && !outcome.has_had_signal) state_->note_finished();
-      if (options_.dry_run || !is_worth_another(outcome, now() - begun)) return outcome;
+      if (options_.dry_run || !may_restart || !is_worth_another(outcome, now() - begun))
+        return outcome;
       if (!fleet_) options_ = pinned_to(options_, outcome.shares);
     }
   }

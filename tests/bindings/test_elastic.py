@@ -119,15 +119,12 @@ def test_each_function_resumes_from_its_own_commit():
                 raise KeyError
 
     def program():
-        def fine_tune(state):
-            count_to_two(state, "fine")
-
         state = hvd.elastic.ObjectState(epoch=0, log=[])
         hvd.elastic.run(lambda state: count_to_two(state, "pre"))(state)
         assert state.log == ["pre", "pre"]
         state.epoch = 0
         state.save()
-        hvd.elastic.run(fine_tune)(state)
+        hvd.elastic.run(lambda state: count_to_two(state, "fine"))(state)
         return state.log
 
     with state_folder() as restart:

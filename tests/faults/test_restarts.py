@@ -92,11 +92,15 @@ def test_a_job_that_is_cancelled_is_not_started_again(one_host, tmp_path):
 
 
 def test_a_warning_to_the_ranks_alone_keeps_the_commits_and_the_status(one_host, tmp_path):
-    fault = (
-        "with hvd.Preemption() as p: step == 3 and os.kill(os.getpid(), 10); stop = p.requested()"
-    )
+    # Another thread takes the signal, so it may not have been heard when kill() returns.
+    fault = """if step == 3:
+        preemption = hvd.Preemption()
+        os.kill(os.getpid(), 10)
+        while not preemption.requested():
+            time.sleep(0.01)
+        sys.exit({})"""
     for status in 0, 99:
-        arguments = COUNTING, tmp_path, 9, f"{fault}\nif stop: sys.exit({status})"
+        arguments = COUNTING, tmp_path, 9, fault.format(status)
         finished = one_host.run(*arguments, flags=["--max-restarts", 1], TMPDIR=tmp_path)
         assert (finished.returncode, finished.stdout.count("from step")) == (status, 3)
         assert "to resume from the last commit" in finished.stdout

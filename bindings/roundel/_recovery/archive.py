@@ -1,6 +1,5 @@
 """A job's saved states, of which one rank writes and reads each. Every rank makes every call."""
 
-import itertools
 import pickle
 import platform
 import warnings
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
 
 from roundel import _core
-from roundel._objects import allgather_object, broadcast_object
+from roundel._objects import allgather_object, blocks_of, broadcast_object
 from roundel._process_sets import global_process_set, id_of
 from roundel._recovery.series import Series
 
@@ -134,8 +133,7 @@ class Archive:
                 f"{self._name} takes every rank, and rank {absent[0]} has called join(); with "
                 "uneven batches, make the call after join()"
             )
-        joined, ends = pending.host_result(), itertools.accumulate(pending.rows_from(), initial=0)
-        return [bytes(joined[begin:end]) for begin, end in itertools.pairwise(ends)]
+        return list(map(bytes, blocks_of(pending)))
 
 
 def _portable(error: Exception | None) -> Exception | None:

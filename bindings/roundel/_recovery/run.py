@@ -1,9 +1,10 @@
 """elastic.run."""
 
 import functools
+import inspect
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from roundel import _core
@@ -26,7 +27,7 @@ def run_fn(func: Callable[..., Result], reset: Callable[[], object]) -> Callable
     def resume(state: State, *args: Any, **kwargs: Any) -> Result:
         if not isinstance(state, State):
             raise TypeError(f"the first argument must be an elastic state, but is {state!r}")
-        commit = state._resume_in(getattr(func, "__qualname__", ""))
+        commit = state._resume_in(_identity_of(func))
         if commit is not None:
             state.on_reset()
         skips_sync, last_retry = False, None
@@ -54,6 +55,14 @@ def run_fn(func: Callable[..., Result], reset: Callable[[], object]) -> Callable
             state.on_reset()
 
     return resume
+
+
+def _identity_of(func: Callable[..., object]) -> Hashable:
+    """The same for a function that is defined afresh in a loop, and not for two of one name."""
+    func = inspect.unwrap(func)
+    if isinstance(func, functools.partial):
+        return _identity_of(func.func)
+    return getattr(func, "__code__", None) or type(func).__qualname__
 
 
 def _will_all_retry() -> bool:

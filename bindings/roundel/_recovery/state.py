@@ -1,7 +1,7 @@
 """What an elastic job resumes from."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from roundel import _basics, _core
@@ -30,13 +30,13 @@ class State:
         self._has_just_written = False
         self._commit_count = 0
         self._commits: Commits | None = None  # of the function that it was last passed to
-        self._commits_by_function: dict[str, Commits | None] = {}
+        self._commits_by_function: dict[Hashable, Commits | None] = {}
         self._assigned_by_save: set[str] = set()
 
     def commit(self) -> None:
         """Save, write to the state folder if `run` has found one, and `check_host_updates()`."""
         self._save_and_write()
-        self._has_just_written = True
+        self._has_just_written = True  # no argument, since a subclass may override the check
         try:
             self.check_host_updates()
         finally:
@@ -85,17 +85,16 @@ class State:
     def _save_and_write(self) -> None:
         before = dict(vars(self))
         self.save()
-        self._commit_count += 1
-        if self._commits is None:
-            return
         self._assigned_by_save |= {
             name
             for name, value in vars(self).items()
-            if name != "_commit_count" and (name not in before or before[name] is not value)
+            if name not in before or before[name] is not value
         }
-        self._commits.write(self._describe_shared, self._describe_own())
+        self._commit_count += 1
+        if self._commits is not None:
+            self._commits.write(self._describe_shared, self._describe_own())
 
-    def _resume_in(self, function: str) -> Commit | None:
+    def _resume_in(self, function: Hashable) -> Commit | None:
         """At a function's first call, puts what the ranks share of its last commit in place."""
         is_first_call = function not in self._commits_by_function
         if is_first_call:
