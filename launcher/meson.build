@@ -1,5 +1,7 @@
 launcher_dependencies = [host, libraries['cli11'], libraries['json'], libraries['yaml']]
 
+is_for_debugging = get_option('optimization') == '0' or get_option('b_sanitize').contains('address')
+
 # It links neither MPI nor CUDA, so that it can explain why those do not load.
 launcher_library = static_library(
   'roundel_launcher',
@@ -45,7 +47,7 @@ launcher_library = static_library(
   'system/process.cpp',
   dependencies: launcher_dependencies,
   # Nothing here is hot, and CLI11 and nlohmann-json are slow to optimise.
-  override_options: ['optimization=' + (get_option('optimization') == '0' ? '0' : '1')],
+  override_options: ['optimization=' + (is_for_debugging ? '0' : '1')],
 )
 is_mpich = compiler.has_header_symbol(
   'mpi.h',

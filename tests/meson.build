@@ -1,5 +1,12 @@
 test_dependencies = [libraries['doctest'], libraries['eigen']]
-doctest_main = static_library('doctest_main', 'support/main.cpp', dependencies: test_dependencies)
+# The cases take longer to optimise than to run. Their loops are in the support libraries.
+unoptimised = ['optimization=0']
+doctest_main = static_library(
+  'doctest_main',
+  'support/main.cpp',
+  dependencies: test_dependencies,
+  override_options: unoptimised,
+)
 
 simulated_gpu = static_library(
   'simulated_gpu',
@@ -50,6 +57,7 @@ unit_tests = executable(
   cpp_args: '-DROUNDEL_SOURCE_DIR="@0@"'.format(meson.project_source_root()),
   dependencies: [core, test_dependencies],
   link_with: [doctest_main, test_support],
+  override_options: unoptimised,
 )
 test('unit', unit_tests, args: '--test-case-exclude=conformance*,races*', timeout: 600)
 test('conformance', unit_tests, args: '--test-case=conformance*', timeout: 600)
@@ -98,7 +106,7 @@ launcher_tests = executable(
   'launcher/test_screen.cpp',
   dependencies: [launcher, libraries['doctest']],
   link_with: doctest_main,
-  override_options: ['optimization=0'],
+  override_options: unoptimised,
 )
 test('launcher', launcher_tests, timeout: 300)
 
@@ -110,6 +118,7 @@ conformance_mpi = executable(
   'runtime/test_conformance_mpi.cpp',
   dependencies: [instance, test_dependencies],
   link_with: [doctest_main, test_support],
+  override_options: unoptimised,
 )
 test(
   'conformance over MPI',
@@ -155,6 +164,7 @@ if get_option('library')
     include_directories: includes,
     dependencies: test_dependencies,
     link_with: [doctest_main, api_library],
+    override_options: unoptimised,
   )
   test('C++ interface alone', api_tests, timeout: 120)
   test(

@@ -18,9 +18,9 @@ from torch import nn
 from torch.utils import data
 
 import roundel.torch as hvd
-from support.ranks import Job, on
+from support.ranks import TWO_HOSTS, Job, on
 
-JOBS = Job(1, is_full=True), Job((2, 1))
+JOBS = Job(1, is_full=True), TWO_HOSTS
 STORED = Path(__file__).with_name("stored")
 SAMPLES = torch.arange(46.0).div(46).unsqueeze(1)
 
@@ -177,7 +177,7 @@ def test_a_stored_file_of_two_ranks_goes_on_at_another_count():
     )
 
 
-@on(JOBS[1])
+@on(TWO_HOSTS)
 def test_a_new_rank_takes_only_the_random_state_that_all_are_meant_to_share():
     with private_folder() as folder:
         if hvd.rank() == 0:
@@ -260,7 +260,7 @@ class Calls(data.Dataset):
         return str(caught.value)
 
 
-@on(JOBS[1])
+@on(TWO_HOSTS)
 def test_ranks_agree_on_a_warning_which_spares_the_workers_of_every_start_mode():
     with hvd.Preemption() as preemption:
         mode = ["fork", "spawn", "forkserver"][hvd.rank()]

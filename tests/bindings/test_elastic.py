@@ -18,9 +18,8 @@ import roundel.torch as hvd
 from horovod.torch.elastic import state as handlers
 from roundel import _core
 from roundel._recovery import commits
-from support.ranks import Job, on
+from support.ranks import THREE, on
 
-THREE = Job(3, "ROUNDEL_DEADLOCK_SECONDS=1")
 STORED = Path(__file__).with_name("stored")
 
 

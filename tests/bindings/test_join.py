@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
-from support.ranks import Job, on
+from support.ranks import TWO_HOSTS, Job, on
 from support.training import (
     Distributed,
     assert_same_on_all_ranks,
@@ -27,8 +27,7 @@ from support.training import (
     tokens,
 )
 
-THREE = Job((2, 1), "ROUNDEL_BUCKET_SIZE=64")
-JOBS = Job(2, is_full=True), THREE
+JOBS = Job(2, is_full=True), TWO_HOSTS
 OPS = hvd.Average, hvd.Sum
 UNEVEN = (2, 5, 3), (4, 1, 6), (0, 3, 2)  # batches by rank
 
@@ -295,7 +294,7 @@ def test_a_rank_with_no_optimizer_or_two_that_cannot_be_told_apart():
     compare(lambda world: run_steps(world, model := make_model(), world.wrap(sgd(model))))
 
 
-@on(THREE)
+@on(TWO_HOSTS)
 def test_it_serves_the_process_sets_within_its_own():
     gc.collect()
     pair = hvd.add_process_set([0, 2])

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
-from support.ranks import Job, on
+from support.ranks import ONE, THREE, TWO, Job, on
 from support.training import (
     Alone,
     Distributed,
@@ -29,13 +29,8 @@ from support.training import (
     sgd,
 )
 
-# Buckets of 64 bytes make several, which then leave during backward.
-SEVERAL = (
-    Job(2),
-    Job(3, "ROUNDEL_BUCKET_SIZE=64"),
-    Job((2, 2), "ROUNDEL_BUCKET_SIZE=64", is_full=True),
-)
-JOBS = Job(1), *SEVERAL
+SEVERAL = TWO, THREE, Job((2, 2), "ROUNDEL_BUCKET_SIZE=64", is_full=True)
+JOBS = ONE, *SEVERAL
 OPS = hvd.Average, hvd.Sum
 
 
@@ -439,7 +434,7 @@ def test_models_that_differ_raise_on_every_rank():
         train(nn.Linear(2, 3, bias=hvd.rank() == 1))
 
 
-@on(Job(2))
+@on(TWO)
 def test_bad_arguments_say_what_is_wrong():
     model = make_model()
     named = list(model.named_parameters())
@@ -597,7 +592,7 @@ def test_twins_wrapped_with_root_rank_may_first_be_used_in_any_order():
     compare(train)
 
 
-@on(Job(2))
+@on(TWO)
 def test_a_scaler_that_skips_a_partial_accumulation_on_one_rank_raises():
     model, scaler = make_model().float(), make_scaler()
     if scaler is None:
@@ -613,7 +608,7 @@ def test_a_scaler_that_skips_a_partial_accumulation_on_one_rank_raises():
         model(inputs).sum().backward()
 
 
-@on(Job(2))
+@on(TWO)
 def test_a_scaler_that_skips_an_adasum_step_on_one_rank_raises():
     model, scaler = make_model().float(), make_scaler()
     if scaler is None:

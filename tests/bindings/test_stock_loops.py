@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
 from roundel import _core
-from support.ranks import Job, on
+from support.ranks import THREE, Job, on
 from support.training import (
     Alone,
     Distributed,
@@ -34,7 +34,7 @@ from support.training import (
     tokens,
 )
 
-JOBS = Job(2, is_full=True), Job(3, "ROUNDEL_BUCKET_SIZE=64")
+JOBS = Job(2, is_full=True), THREE
 OPS = hvd.Average, hvd.Sum
 
 

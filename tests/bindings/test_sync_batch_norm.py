@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 import roundel.torch as hvd
-from support.ranks import Job, on
+from support.ranks import ONE, THREE, on
 from support.training import Distributed, compare, sgd
 
-JOBS = Job(1), Job(3)
+JOBS = ONE, THREE
 convert = hvd.SyncBatchNorm.convert_sync_batchnorm
 
 
@@ -70,7 +70,7 @@ def test_half_types_large_means_and_channels_last():
         torch.testing.assert_close(output.double(), mine, rtol=0, atol=2e-5 if offset else 2e-2)
 
 
-@on(Job(3))
+@on(THREE)
 def test_a_process_set_and_a_rank_that_has_joined():
     pair = hvd.add_process_set([1, 2])
     expected = nn.BatchNorm2d(2).double()
@@ -84,7 +84,7 @@ def test_a_process_set_and_a_rank_that_has_joined():
     hvd.remove_process_set(pair)
 
 
-@on(Job(3))
+@on(THREE)
 def test_converting_keeps_tensors_modes_and_sharing():
     model = make_model()
     model[1].eval()
@@ -100,7 +100,7 @@ def test_converting_keeps_tensors_modes_and_sharing():
         assert twin(torch.full([1, 12], hvd.rank() - 1.0).double()).sign().eq(hvd.rank() - 1).all()
 
 
-@on(Job(3))
+@on(THREE)
 def test_what_it_refuses():
     class WithActivation(nn.BatchNorm1d):
         def forward(self, inputs):

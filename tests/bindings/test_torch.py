@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 import roundel.torch as hvd
-from support.ranks import Job, on
+from support.ranks import ONE, THREE, on
 from support.training import adasum, assert_same_on_all_ranks
 
-JOBS = Job(1), Job(3)
+JOBS = ONE, THREE
 NAMES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
 DTYPES = [getattr(torch, name) for name in NAMES.split()]
 
@@ -73,7 +73,7 @@ def test_lazy_conjugates_and_parameters():
     assert hvd.allreduce(torch.tensor(40000.0).half()) == 40000
 
 
-@on(Job(3))
+@on(THREE)
 def test_memory_in_flight_outlives_its_tensor():
     tensor = torch.ones(1 << 20)
     if hvd.rank() == 0:
@@ -85,7 +85,7 @@ def test_memory_in_flight_outlives_its_tensor():
     check(hvd.synchronize(handle), torch.full((1 << 20,), 3.0))
 
 
-@on(Job(1))
+@on(ONE)
 def test_tensors_that_cannot_be_sent():
     with pytest.raises(TypeError, match=r"expected a torch\.Tensor, but got float"):
         hvd.allreduce(1.0)
@@ -198,7 +198,7 @@ def test_sparse_allreduce():
             finish()
 
 
-@on(Job(3))
+@on(THREE)
 def test_objects_and_those_that_cannot_be_sent():
     rank, unpicklable = hvd.rank(), (number for number in range(3))
     assert hvd.broadcast_object((lambda: rank) if rank == 2 else None, 2)() == 2
@@ -238,7 +238,7 @@ def test_broadcast_parameters_takes_every_usual_form():
         check(list(model.parameters()), list(make_model(root).parameters()))
 
 
-@on(Job(3))
+@on(THREE)
 def test_broadcast_parameters_names_the_tensor_that_differs():
     model = make_model(hvd.rank(), outputs=5 if hvd.rank() == 2 else 2)
     before = copy.deepcopy(model.state_dict())
@@ -283,7 +283,7 @@ def test_optimizer_state_comes_from_the_root_whoever_has_any():
             check(model.state_dict(), weights)
 
 
-@on(Job(3))
+@on(THREE)
 def test_optimizer_state_that_cannot_be_sent_fails_everywhere():
     optimizer = torch.optim.SGD(make_model(0, outputs=2 + hvd.rank()).parameters(), lr=1)
     with pytest.raises(hvd.HorovodInternalError, match=r"parameter 5, shape \[3, 4\]"):
@@ -294,7 +294,7 @@ def test_optimizer_state_that_cannot_be_sent_fails_everywhere():
         hvd.broadcast_optimizer_state(optimizer, 0)
 
 
-@on(Job(3))
+@on(THREE)
 def test_device_is_where_a_new_tensor_can_be_sent_from():
     assert hvd.device().type == ("cuda" if torch.cuda.is_available() else "cpu")
     assert hvd.allreduce(torch.ones(1, device=hvd.device()), op=hvd.Sum).item() == 3

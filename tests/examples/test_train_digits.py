@@ -10,7 +10,7 @@ import torch
 import roundel.torch as hvd
 from support import launch
 from support.launch import EXAMPLE
-from support.ranks import Job, on
+from support.ranks import THREE, Job, on
 from support.training import assert_same_on_all_ranks
 
 
@@ -31,7 +31,7 @@ def test_it_reaches_97_percent(launcher):
     assert output.count("  0%|          | 0/") == 1
 
 
-@on(Job(3), *(Job(ranks, is_full=True) for ranks in (1, 2, 4, 8)))
+@on(THREE, *(Job(ranks, is_full=True) for ranks in (1, 2, 4, 8)))
 def test_its_weights_match_one_process_on_the_combined_batch():
     example = runpy.run_path(str(EXAMPLE))
     images, labels = example["bundled_digits"]()[0]

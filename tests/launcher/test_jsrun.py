@@ -35,6 +35,7 @@ def test_the_guarantees_hold(tmp_path, slots):
     assert_guarantees(run, slots)
 
 
+@pytest.mark.full
 def test_the_lsf_script_trains(tmp_path):
     job = jsrun.environment(tmp_path, SUMMIT, 1) | {"OMP_NUM_THREADS": 1}
     output = launch.succeed(["examples/batch/lsf.sh", "--epochs", 10], job, cwd=launch.ROOT)

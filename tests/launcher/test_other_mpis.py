@@ -1,5 +1,6 @@
 """Open MPI 5 from conda-forge, and MPICH with a build of its own."""
 
+import functools
 import shutil
 import sys
 
@@ -37,18 +38,23 @@ def installation(request):
     return request.getfixturevalue(request.param)
 
 
-def test_the_example_trains_and_the_guarantees_hold(installation):
-    roundel, folder, variables, library = installation
+def run_with(installation, *arguments, **more):
+    roundel, folder, variables, _ = installation
     variables = launch.unaided(PATH=launch.with_first_on_path(folder), **variables)
+    return launch.run([roundel, "run", *arguments], variables | more, cwd=launch.ROOT)
 
-    def run(*arguments, **more):
-        return launch.run([roundel, "run", *arguments], variables | more, cwd=launch.ROOT)
 
-    report = run("--check-build").stdout
+@pytest.mark.full
+def test_the_example_trains(installation):
+    launch.assert_trained(run_with(installation, "-np", 2, *launch.TRAIN_BRIEFLY).stdout, 2)
+
+
+def test_the_guarantees_hold(installation):
+    *_, library = installation
+    report = run_with(installation, "--check-build").stdout
     assert f"    MPI: {library}" in report
     assert f"    mpirun: {library.replace('v', '')}" in report
-    launch.assert_trained(run("-np", 2, *launch.TRAIN_BRIEFLY).stdout, 2)
-    assert_guarantees(lambda *words, **more: run("-np", 3, *words, **more), [3])
+    assert_guarantees(functools.partial(run_with, installation, "-np", 3), [3])
 
 
 def test_they_hold_across_hosts(installation, tmp_path):

@@ -1,13 +1,13 @@
 """Tests whose body runs on every rank of a job.
 
-    @on(Job(2), Job(3))
+    @on(Job(2), THREE)
     def test_sum():
         assert hvd.allreduce(...) == ...
 
-A module's tests for one Job share one launch, made when pytest first needs one of them.
+A module's selected tests for one Job share one launch, made when pytest first needs one of them.
+A failure ends the launch, and the tests after it get another.
 """
 
-import functools
 import importlib
 import inspect
 import os
@@ -22,7 +22,7 @@ import pytest
 
 from support import launch
 
-_bodies = {}  # by module and job, then by name
+_faults = {}  # of each job and test that has run; empty if it passed
 
 
 @dataclass(frozen=True)
@@ -31,44 +31,74 @@ class Job:
     settings: str = ""  # NAME=value ...
     simulates_gpus: bool = False
     is_full: bool = False  # only for tools/test --full
+    is_shared: bool = False  # by all modules, whose tests must leave the ranks as they found them
+
+    @property
+    def size(self):
+        return self.slots if isinstance(self.slots, int) else sum(self.slots)
 
     def __str__(self):
         return f"{self.slots} {self.settings}".strip() + " full" * self.is_full
+
+
+# Starting PyTorch takes longer than most modules' tests, so they share these.
+# Buckets of 64 bytes make several, which then leave during backward.
+ONE = Job(1, is_shared=True)
+TWO = Job(2, is_shared=True)
+THREE = Job(3, "ROUNDEL_BUCKET_SIZE=64 ROUNDEL_DEADLOCK_SECONDS=1", is_shared=True)
+TWO_HOSTS = Job((2, 1), "ROUNDEL_BUCKET_SIZE=64", is_shared=True)
 
 
 def on(*jobs):
     def decorate(body):
         path = Path(inspect.unwrap(body).__code__.co_filename)
         module = ".".join(path.relative_to(launch.ROOT / "tests").with_suffix("").parts)
-        for job in jobs:
-            _bodies.setdefault((module, str(job)), {})[body.__name__] = body
-
+        address = f"{module}:{body.__name__}"
         cases = [pytest.param(job, marks=[pytest.mark.full] * job.is_full) for job in jobs]
 
         @pytest.mark.parametrize("job", cases, ids=str)
-        def test(job):
+        def test(job, request):
             launch.need(isinstance(job.slots, int) or launch.can_pretend_hosts(), "Open MPI 4")
-            reports, finished = _launch(module, job)
-            ranks = job.slots if isinstance(job.slots, int) else sum(job.slots)
-            mine = [reports.get(f"{body.__name__}.{rank}") for rank in range(ranks)]
-            if any(mine):
-                pytest.fail("\n".join(filter(None, mine)), pytrace=False)
-            if None in mine:
-                pytest.fail(f"an earlier test ended the job:\n{finished.stdout}", pytrace=False)
-            assert finished.returncode == 0 or any(reports.values()), finished.stdout
+            if (job, address) not in _faults:
+                _run(job, _waiting_for(job, request.node))
+            if _faults[job, address]:
+                pytest.fail(_faults[job, address], pytrace=False)
 
-        test.__name__ = body.__name__
+        test.__name__, test.address, test.body = body.__name__, address, body
         return test
 
     return decorate
 
 
-@functools.cache
-def _launch(module, job):
+def _waiting_for(job, first):
+    items = first.session.items
+    return [
+        item.function.address
+        for item in items[items.index(first) :]
+        if hasattr(item.function, "address")
+        and item.callspec.params["job"] == job
+        and (job.is_shared or item.module is first.module)
+    ]
+
+
+def _run(job, addresses):
+    reports, finished = _launch(job, addresses)
+    for address in addresses:
+        mine = [reports.get(f"{address}.{rank}") for rank in range(job.size)]
+        is_last = address == addresses[-1]
+        has_ended_job = None in mine or (is_last and finished.returncode != 0)
+        ending = f"the job ended with {finished.returncode}:\n{finished.stdout}" * has_ended_job
+        _faults[job, address] = "\n".join(filter(None, mine)) or ending
+        if _faults[job, address]:
+            return
+
+
+def _launch(job, addresses):
     with tempfile.TemporaryDirectory() as scratch:
         reports = Path(scratch, "reports")
         reports.mkdir()
-        arguments = "-c", "from support.ranks import main; main()", module, job, reports
+        Path(reports, "plan").write_text("\n".join(addresses))
+        arguments = "-c", "from support.ranks import main; main()", reports
         if isinstance(job.slots, int):
             command = launch.python_on(job.slots, *arguments)
         else:
@@ -77,23 +107,28 @@ def _launch(module, job):
         if job.simulates_gpus:
             variables |= launch.simulating_gpus(scratch)
         try:
-            finished = launch.run(command, variables)
+            finished = launch.run(command, variables, launch.TIMEOUT * (1 + job.is_shared))
         except AssertionError as hang:
             finished = subprocess.CompletedProcess(command, 1, str(hang))
         return {path.name: path.read_text() for path in reports.iterdir()}, finished
+
+
+def _body_at(address):
+    module, name = address.split(":")
+    return getattr(importlib.import_module(module), name).body
 
 
 def main():
     """One rank: an empty report for each test that passes, until one fails."""
     import roundel.numpy as hvd
 
-    module, job, reports = sys.argv[1:]
-    importlib.import_module(module)
+    reports = Path(sys.argv[1])
+    bodies = {address: _body_at(address) for address in (reports / "plan").read_text().split()}
     hvd.init()
     rank = hvd.rank()
-    for name, body in _bodies[module, job].items():
-        report = Path(reports, f"{name}.{rank}")
-        print(f"rank {rank} starts {name}", flush=True)
+    for address, body in bodies.items():
+        report = reports / f"{address}.{rank}"
+        print(f"rank {rank} starts {address}", flush=True)
         try:
             body()
             hvd.barrier()
