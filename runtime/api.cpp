@@ -1,4 +1,6 @@
 // The compiled part of roundel/roundel.hpp.
+#include <utility>
+
 #include "roundel/roundel.hpp"
 #include "runtime/instance.hpp"
 

@@ -3,6 +3,8 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 
+#include <utility>
+
 #include "runtime/watchdog/submitters.hpp"
 
 namespace roundel::python {

@@ -10,6 +10,7 @@
 #include <csignal>
 #include <ctime>
 #include <filesystem>
+#include <utility>
 
 #include "launcher/errors.hpp"
 

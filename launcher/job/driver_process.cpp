@@ -5,6 +5,7 @@
 #include <array>
 #include <climits>
 #include <csignal>
+#include <utility>
 
 namespace roundel::launcher {
 namespace {

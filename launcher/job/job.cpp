@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdint>
+#include <utility>
 
 #include "launcher/job/conclusion.hpp"
 #include "launcher/job/driver_process.hpp"

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <utility>
+
 #include "launcher/errors.hpp"
 #include "launcher/system/network.hpp"
 

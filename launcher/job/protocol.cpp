@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cstdint>
+#include <utility>
 
 #include "runtime/host/text.hpp"
 #include "runtime/negotiation/wire.hpp"

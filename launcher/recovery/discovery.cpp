@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <utility>
+
 #include "launcher/errors.hpp"
 #include "runtime/host/text.hpp"
 

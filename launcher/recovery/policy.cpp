@@ -4,6 +4,7 @@
 
 #include <csignal>
 #include <set>
+#include <utility>
 
 #include "runtime/host/text.hpp"
 

@@ -1,5 +1,7 @@
 #include "runtime/gpu/handover.hpp"
 
+#include <utility>
+
 namespace roundel {
 
 Handover::Handover(gpu::Stream origin, gpu::Stream janitor)

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <utility>
+
 #include "ops/adasum/adasum_backend.hpp"
 #include "ops/nccl/lone_backend.hpp"
 #include "ops/nccl/nccl_backend.hpp"

@@ -2,6 +2,8 @@
 // none of those has to read a clock.
 #pragma once
 
+#include <utility>
+
 #include "runtime/backoff.hpp"
 #include "runtime/waiters.hpp"
 #include "runtime/watchdog/submitters.hpp"

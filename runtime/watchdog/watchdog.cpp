@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <bit>
+#include <utility>
 
 #include "runtime/backoff.hpp"
 #include "runtime/watchdog/diagnosis.hpp"

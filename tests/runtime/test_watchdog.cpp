@@ -2,6 +2,7 @@
 
 #include <latch>
 #include <numeric>
+#include <utility>
 
 #include "runtime/watchdog/diagnosis.hpp"
 #include "tests/support/gpu_world.hpp"

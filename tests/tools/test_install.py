@@ -127,7 +127,7 @@ def test_it_builds_with_cuda_12_for_the_v100(tmp_path):
         build, "-Dcuda=enabled", "-Dwerror=true", "-Dunity=off", CUDACXX=f"{prefix}/bin/nvcc"
     )
     assert re.search("GPU architectures *: 60,70,75,80,90\n", finished.stdout), finished.stdout
-    launch.succeed(["ninja", "-C", build], timeout=2400)  # each file by itself, for once
+    launch.succeed(["ninja", "-k0", "-C", build], timeout=2400)  # each file by itself, for once
     launch.succeed(["meson", "test", "-C", build, "NCCL interface"], timeout=1200)
 
 
