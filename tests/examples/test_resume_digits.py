@@ -1,5 +1,6 @@
 """The batch scripts that put a pre-empted job back in the queue."""
 
+import contextlib
 import os
 import re
 import signal
@@ -60,7 +61,8 @@ def test_an_lsf_job_whose_every_process_is_warned_asks_to_be_requeued(tmp_path, 
     first = start(tmp_path / "run")
     launch.wait_until(lambda: any(tmp_path.glob("run/*.pt")), launch.TIMEOUT)
     for process in family_of(first.pid):
-        os.kill(process, signal.SIGUSR2)
+        with contextlib.suppress(ProcessLookupError):  # it has obeyed a warning passed on to it
+            os.kill(process, signal.SIGUSR2)
     stopped = launch.finish(first)
     assert stopped.returncode == 99
     assert re.search(r"stopping in epoch \d+; saved \S+\n$", stopped.stdout), stopped.stdout

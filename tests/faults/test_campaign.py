@@ -23,10 +23,10 @@ SIGNALS = signal.SIGKILL, signal.SIGKILL, signal.SIGSEGV, signal.SIGTERM
 
 
 class Campaign:
-    def __init__(self, launcher, state_folder):
+    def __init__(self, launcher, state_folder, marker):
         self.tally = collections.Counter()
         self.lines = []
-        self._launcher, self._folder = launcher, state_folder
+        self._launcher, self._folder, self._marker = launcher, state_folder, marker
         self._read = 0
         self._start_up = 0  # the seconds that the last took
         self._random = random.Random(6)
@@ -38,6 +38,9 @@ class Campaign:
         for life, moment in zip(range(FAULTS), moments, strict=False):
             victim = 0 if moment == "saving" and life % 10 != 3 else self._random.randrange(3)
             process = int(self._wait_for(rf"\[{victim}\] process (\d+)")[1])
+            # The search for strays can find a rank. Only a process that has begun to run is sure
+            # to show its environment: Popen returns before that.
+            assert process in processes_with(self._marker)
             sent = self._random.choice(SIGNALS)
             abandoned = self._partial_files()
             if moment == "starting":
@@ -87,7 +90,7 @@ def processes_with(marker):
     found = []
     for path in Path("/proc").glob("[0-9]*/environ"):
         with contextlib.suppress(OSError):
-            found += [path.parent.name] * (marker.encode() in path.read_bytes())
+            found += [int(path.parent.name)] * (marker.encode() in path.read_bytes())
     return found
 
 
@@ -101,17 +104,17 @@ def test_no_fault_changes_the_result_or_leaves_anything_behind(one_host, tmp_pat
     assert len(digests(undisturbed.stdout)) == 3, undisturbed.stdout
 
     segments = set(Path("/dev/shm").iterdir())
+    marker = f"CAMPAIGN={tmp_path}"
     flags = "--max-restarts", FAULTS, "--state-dir", tmp_path / "state"
     with one_host.start(TRAINING, steps, STEPS_A_LIFE, flags=flags, CAMPAIGN=tmp_path) as launcher:
         try:
-            assert processes_with(f"CAMPAIGN={tmp_path}")
-            campaign = Campaign(launcher, tmp_path / "state")
+            campaign = Campaign(launcher, tmp_path / "state", marker)
             status = campaign.run()
         finally:
             launcher.terminate()
     print(dict(campaign.tally))
     assert status == 0
     assert digests("".join(campaign.lines)) == digests(undisturbed.stdout)
-    assert processes_with(f"CAMPAIGN={tmp_path}") == []
+    assert processes_with(marker) == []
     assert set(Path("/dev/shm").iterdir()) <= segments
     assert len(list((tmp_path / "state").iterdir())) == 2
