@@ -46,6 +46,11 @@ void Engine::fail_everywhere(const std::string& reason) {
   leave_all(reason);
 }
 
+void Engine::abandon(const std::string& reason) {
+  const std::lock_guard lock(progress_);
+  fail(reason, shm::Fate::kLostAPeer);
+}
+
 bool Engine::wait(const Completion& completion, const Lane* lane, const WaitOptions& options) {
   if (completion.done()) return true;
   Waiter waiter{&completion, lane, options.give_way};

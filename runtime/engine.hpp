@@ -41,6 +41,8 @@ class Engine {
 
   /// Makes every rank that shares a process set with this one fail with `reason`, and so on.
   void fail_everywhere(const std::string& reason);
+  /// Fails this rank at once, for when a lane can no longer be closed by a vote.
+  void abandon(const std::string& reason);
 
   /// Drives the lanes until `completion` is done, or returns false if it gave way first.
   /// `lane` is the one in which an operation is being waited for, if any. Such a wait makes this

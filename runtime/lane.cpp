@@ -97,8 +97,8 @@ bool Lane::has_work_on_gpu() const {
 
 Task Lane::serve() {
   co_await connect(*site_, id_, ranks_, link_);
-  site_->log.write(Log::Level::kInfo,
-                   fmt::format("process set {} (size {}) uses {}", id_, ranks_.size(), link_.path));
+  site_->log.write(Log::Level::kInfo, fmt::format("{} (size {}) uses {}", name_of_set(id_),
+                                                  ranks_.size(), link_.path));
   HostWorkspace host([this](Operation& operation) { finish(operation); });
   const std::size_t member = member_of(site_->placement.rank, ranks_);
   adasum::AdasumBackend backend(*link_.backend, member, ranks_);
@@ -206,7 +206,7 @@ void Lane::tally() {
   verdicts_.clear();
   if (site_->log.shows(Log::Level::kDebug) && !ballot_.is_quiet()) {
     site_->log.write(Log::Level::kDebug,
-                     fmt::format("process set {}: {} ready, {} announced", id_, ready_.size(),
+                     fmt::format("{}: {} ready, {} announced", name_of_set(id_), ready_.size(),
                                  ballot_.announced.subjects.size()));
   }
 }
@@ -238,7 +238,7 @@ void Lane::finish(Operation& operation, std::string error) {
 }
 
 std::string Lane::failure(const Operation& operation, std::string_view reason) const {
-  const std::string scope = id_ == 0 ? "" : fmt::format(" in process set {}", id_);
+  const std::string scope = id_ == 0 ? "" : " in " + name_of_set(id_);
   return fmt::format("{}{} failed: {}", operation.title(), scope, reason);
 }
 

@@ -60,6 +60,8 @@ class Lane {
   [[nodiscard]] const Stalemate& stalemate() const { return stalemate_; }
   /// Once it has closed: the failure for which some member left, if that is why.
   [[nodiscard]] const std::string& failure_heard() const { return ballot_.failure; }
+  /// Once it has closed: the members that asked for it.
+  [[nodiscard]] const RankSet& leavers() const { return ballot_.leaving; }
 
   /// These are for the watchdog. The operations are in the order of their submission.
   [[nodiscard]] const std::list<std::shared_ptr<Operation>>& pending() const { return accepted_; }

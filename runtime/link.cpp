@@ -130,10 +130,10 @@ Task share_segment(const Site& site, int process_set, const std::vector<int>& ra
   if (site.placement.rank == ranks.front()) {
     site.log.write(
         Log::Level::kWarning,
-        fmt::format("shared memory cannot be had ({}), so process set {} uses MPI "
+        fmt::format("shared memory cannot be had ({}), so {} uses MPI "
                     "alone, which is slower. Run the ranks of a host as one user, in one container",
                     describe(failures.subjects.begin()->second, "failed at", "failed at"),
-                    process_set));
+                    name_of_set(process_set)));
   }
 }
 

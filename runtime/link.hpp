@@ -4,6 +4,7 @@
 #include "ops/backend.hpp"
 #include "ops/channel.hpp"
 #include "ops/tiered/hosts.hpp"
+#include "runtime/set_ids.hpp"
 #include "runtime/site.hpp"
 
 namespace roundel {
@@ -21,11 +22,9 @@ struct Link {
 enum class Purpose : std::uint8_t { kSegment, kVotes, kLeaderVotes, kData, kRailData, kCount };
 
 constexpr int tag_for(int process_set, Purpose purpose) {
-  return process_set * static_cast<int>(Purpose::kCount) + static_cast<int>(purpose);
+  const int row = is_group(process_set) ? group_id(0, slot_of_group(process_set)) : process_set;
+  return row * static_cast<int>(Purpose::kCount) + static_cast<int>(purpose);
 }
-
-/// Keeps every tag within the 32767 that MPI guarantees.
-inline constexpr int kMaxProcessSets = 4096;
 
 /// Collective among `ranks`, which are sorted.
 Task connect(const Site& site, int process_set, const std::vector<int>& ranks, Link& link);

@@ -83,13 +83,17 @@ int Runtime::add_process_set(std::vector<int> ranks, const WaitOptions& options)
   {
     const std::lock_guard lock(sets_mutex_);
     for (const auto& [other_id, other] : sets_) {
+      if (is_group(other_id)) break;
+      ++id;
       if (other.ranks == ranks) {
         throw UsageError(
             fmt::format("process set {} already has the ranks {}", other_id, listed(ranks)));
       }
     }
-    id = freed_ids_.empty() ? static_cast<int>(sets_.size()) : freed_ids_.front();
-    if (!freed_ids_.empty()) freed_ids_.pop_front();
+    if (!freed_ids_.empty()) {
+      id = freed_ids_.front();
+      freed_ids_.pop_front();
+    }
   }
   if (id == kMaxProcessSets) {
     throw UsageError(fmt::format("there can be at most {} process sets", kMaxProcessSets));
@@ -105,13 +109,29 @@ void Runtime::remove_process_set(int id, const WaitOptions& options) {
   const Entry set = entry(id);
   lock.unlock();
   agree_on(fmt::format("remove {}", listed(set.ranks)), options);
-  if (set.lane) {
-    set.lane->leave(Departure::kRemoval);
-    engine_.wait(set.lane->closed(), nullptr, options);
-  }
+  close(id, options);
   lock.lock();
-  sets_.erase(id);
   freed_ids_.push_back(id);
+}
+
+int Runtime::add_group(std::vector<int> ranks, std::chrono::duration<double> limit,
+                       const WaitOptions& options) {
+  const std::lock_guard changing(change_mutex_);
+  std::sort(ranks.begin(), ranks.end());
+  check_members(ranks, placement().size);
+  if (!std::binary_search(ranks.begin(), ranks.end(), placement().rank)) {
+    throw UsageError(fmt::format("rank {} is not among {}", placement().rank, listed(ranks)));
+  }
+  meet(ranks, limit, options);
+  const int id = group_id(ranks.front(), agree_on_group_slot(ranks));
+  open(id, std::move(ranks), options);
+  return id;
+}
+
+void Runtime::remove_group(int id, const WaitOptions& options) {
+  if (!is_group(id)) throw UsageError(name_of_set(id) + " is not a group");
+  const std::lock_guard changing(change_mutex_);
+  close(id, options);
 }
 
 void Runtime::shutdown(const WaitOptions& options) {
@@ -145,6 +165,77 @@ void Runtime::open(int id, std::vector<int> ranks, const WaitOptions& options) {
   if (!lane) return;
   engine_.wait(lane->opened(), nullptr, options);
   throw_if_failed(lane->opened());
+}
+
+void Runtime::meet(const std::vector<int>& ranks, std::chrono::duration<double> limit,
+                   const WaitOptions& options) {
+  std::unique_lock lock(sets_mutex_);
+  const std::shared_ptr<Lane> job = entry(0).lane;
+  lock.unlock();
+  const auto failure = [&](std::string_view cause) {
+    return fmt::format(
+        "rank {} cannot make a group of the ranks {}: {}. Every member must make it, and all "
+        "groups in the same order",
+        placement().rank, listed(ranks), cause);
+  };
+  // The members share no lane yet, so nothing else would notice that one is not coming.
+  std::string reason;
+  WaitOptions bounded = options;
+  bounded.check_interrupt = [&, start = Clock::now()] {
+    if (options.check_interrupt) options.check_interrupt();
+    if (Clock::now() - start > limit) {
+      reason = failure(fmt::format("not all have come in {:g} s", limit.count()));
+    } else if (job->closed().done()) {
+      const RankSet members = RankSet::of(ranks);
+      const RankSet gone = members.without(members.without(job->leavers()));
+      reason = job->failure_heard();
+      if (reason.empty() && !gone.empty())
+        reason = failure(gone.describe() + " shut down or exited");
+    }
+    if (!reason.empty()) throw CollectiveError(reason);
+  };
+  try {
+    open(group_id(ranks.front(), 0), ranks, bounded);
+  } catch (...) {
+    engine_.abandon(reason.empty() ? failure("it was interrupted") : reason);
+    throw;
+  }
+}
+
+int Runtime::agree_on_group_slot(const std::vector<int>& ranks) {
+  const int meeting = group_id(ranks.front(), 0);
+  std::vector<std::uint8_t> is_used(kGroupSlots);
+  {
+    const std::lock_guard lock(sets_mutex_);
+    for (const auto& [id, set] : sets_) {
+      if (is_group(id)) is_used[static_cast<std::size_t>(slot_of_group(id))] = 1;
+    }
+  }
+  Request request;
+  request.kind = Kind::kAllreduce;
+  request.process_set = meeting;
+  request.op = ReduceOp::kMax;
+  request.operands.emplace_back().input = {is_used.data(), DType::kUInt8, {kGroupSlots}, {1}};
+  submit(std::move(request), Then::kWait).wait();
+  close(meeting, {});
+  const auto free = std::find(is_used.begin(), is_used.end(), 0);
+  if (free == is_used.end()) {
+    throw UsageError(fmt::format("the ranks {} have {} groups between them, which is the limit",
+                                 listed(ranks), kGroupSlots - 1));
+  }
+  return static_cast<int>(free - is_used.begin());
+}
+
+void Runtime::close(int id, const WaitOptions& options) {
+  std::unique_lock lock(sets_mutex_);
+  const std::shared_ptr<Lane> lane = entry(id).lane;
+  lock.unlock();
+  if (lane) {
+    lane->leave(Departure::kRemoval);
+    engine_.wait(lane->closed(), nullptr, options);
+  }
+  lock.lock();
+  sets_.erase(id);
 }
 
 void Runtime::agree_on(std::string change, const WaitOptions& options) {

@@ -48,6 +48,13 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   int add_process_set(std::vector<int> ranks, const WaitOptions& options = {});
   void remove_process_set(int id, const WaitOptions& options = {});
 
+  /// A set that only its members add, and each in the same order as the others that it shares. It
+  /// fails if one has not come within `limit`, or has left. Ranks may be in any order.
+  int add_group(std::vector<int> ranks, std::chrono::duration<double> limit,
+                const WaitOptions& options = {});
+  /// One member's call closes it for all.
+  void remove_group(int id, const WaitOptions& options = {});
+
   /// Closes this rank's process sets, for all their members. It waits for each of those to answer,
   /// which takes an idle rank one tick.
   void shutdown(const WaitOptions& options = {});
@@ -61,6 +68,11 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   };
 
   void open(int id, std::vector<int> ranks, const WaitOptions& options);
+  /// Opens the group in slot 0, which lasts until its members have agreed on a free slot.
+  void meet(const std::vector<int>& ranks, std::chrono::duration<double> limit,
+            const WaitOptions& options);
+  int agree_on_group_slot(const std::vector<int>& ranks);
+  void close(int id, const WaitOptions& options);
   void agree_on(std::string change, const WaitOptions& options);
   /// Needs sets_mutex_.
   [[nodiscard]] const Entry& entry(int id) const;

@@ -183,6 +183,16 @@ void define_lifecycle(nb::module_& module) {
   module.def(
       "remove_process_set",
       [](int id) { instance::usable()->remove_process_set(id, interruptible()); }, "id"_a, no_gil);
+  module.def(
+      "add_group",
+      [](std::vector<int> ranks, double seconds) {
+        return instance::usable()->add_group(
+            std::move(ranks), std::chrono::duration<double>(seconds), interruptible());
+      },
+      "ranks"_a, "seconds"_a, no_gil);
+  module.def(
+      "remove_group", [](int id) { instance::usable()->remove_group(id, interruptible()); }, "id"_a,
+      no_gil);
 }
 
 void define_recovery(nb::module_& module) {

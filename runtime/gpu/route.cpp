@@ -162,7 +162,7 @@ Task GpuRoute::connect_nccl(std::string& refusal) {
   shared.uses_nccl = true;
   site_->log.write(
       Log::Level::kInfo,
-      fmt::format("process set {} uses NCCL {} on cuda:{}", id_,
+      fmt::format("{} uses NCCL {} on cuda:{}", name_of_set(id_),
                   gpu::nccl::version_text(device.api().nccl().version), device.ordinal()));
 }
 

@@ -118,9 +118,9 @@ std::string explain_lone_tasks(const Origin& origin, std::string_view library) {
   if (!origin.offers_mpi()) {
     return fmt::format(
         "{} says that there are {} processes, but no MPI launcher started them, so each would "
-        "train alone. Start the job with `roundel run`, which sets RANK and WORLD_SIZE too; for "
-        "one process, unset those",
-        name_of(origin.starter), origin.size);
+        "train alone. Start the job with `roundel run -np {} COMMAND`, which sets RANK and "
+        "WORLD_SIZE too; for one process, unset those",
+        name_of(origin.starter), origin.size, origin.size);
   }
   std::string fix = "Put that MPI's own mpirun first on the PATH, or build Roundel with this one";
   if (origin.starter == Starter::kSrun) {

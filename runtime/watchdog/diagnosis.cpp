@@ -7,6 +7,8 @@
 #include <array>
 #include <utility>
 
+#include "runtime/set_ids.hpp"
+
 namespace roundel::watchdog {
 namespace {
 
@@ -18,7 +20,7 @@ using Subject = std::pair<int, std::string>;
 
 std::string words_for(const Subject& subject) {
   const auto& [set, title] = subject;
-  return set == 0 ? title : fmt::format("{} in process set {}", title, set);
+  return set == 0 ? title : fmt::format("{} in {}", title, name_of_set(set));
 }
 
 /// For each pending operation, the members that are known not to have submitted it.

@@ -202,6 +202,54 @@ TEST_CASE("a wait gives way in a stalemate, also one that spans process sets") {
   });
 }
 
+TEST_CASE("members alone make groups, beside process sets, and their slots are used again") {
+  on_each_path([](Runtime& runtime, int rank) {
+    const std::chrono::hours limit(1);
+    const auto total_in = [&](int set) {
+      Floats values{static_cast<float>(1 << rank)};
+      run(runtime, sum_of(values, "", set));
+      return values[0];
+    };
+    const int low = rank != 2 ? runtime.add_group({1, 0}, limit) : 0;
+    const int high = rank != 0 ? runtime.add_group({1, 2}, limit) : 0;
+    const int own = runtime.add_group({rank}, limit);
+    const int all = runtime.add_group({0, 1, 2}, limit);
+    CHECK(runtime.add_process_set({0, 1}) == 1);
+    if (rank != 2) CHECK(total_in(low) == 3);
+    if (rank != 0) CHECK(total_in(high) == 6);
+    CHECK(total_in(own) == static_cast<float>(1 << rank));
+    CHECK(total_in(all) == 7);
+    runtime.remove_group(all);
+    CHECK(runtime.add_group({0, 1, 2}, limit) == all);
+    CHECK(total_in(all) == 7);
+  });
+}
+
+TEST_CASE("a group fails for a member that has left, but not for another rank that has") {
+  run_ranks({0, 1, 2}, {}, [](Runtime& runtime) {
+    const int rank = runtime.placement().rank;
+    const std::chrono::hours limit(1);
+    if (rank == 2) return;
+    if (rank == 1) std::this_thread::sleep_for(4 * kTick);
+    runtime.remove_group(runtime.add_group({0, 1}, limit));
+    if (rank == 1) return;
+    CHECK_THROWS_WITH(runtime.add_group({0, 2}, limit), Contains("rank 2 shut down or exited"));
+  });
+}
+
+TEST_CASE("a group fails when its time is up") {
+  std::latch over(2);
+  auto transports = thread_transports({0, 1});
+  run_threads(2, [&](std::size_t rank) {
+    const auto runtime = std::make_shared<Runtime>(std::move(transports[rank]), Environment());
+    if (rank == 0) {
+      CHECK_THROWS_WITH(runtime->add_group({0, 1}, std::chrono::milliseconds(100)),
+                        Contains("not all have come in 0.1 s"));
+    }
+    over.arrive_and_wait();
+  });
+}
+
 TEST_CASE("a wait does not give way to a rank that is only late") {
   on_each_path([](Runtime& runtime, int rank) {
     const int pair = runtime.add_process_set({1, 2});
