@@ -1,7 +1,10 @@
 """Runs one training loop twice: across the ranks, and in one process on all ranks' data."""
 
 import contextlib
+import shutil
+import tempfile
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -68,6 +71,32 @@ def assert_same_on_all_ranks(tensors):
     for tensor in tensors:
         bits = tensor.detach().contiguous().view(1, -1).view(torch.uint8)
         assert (hvd.allgather(bits) == bits).all(), "the ranks' weights differ"
+
+
+@contextlib.contextmanager
+def shared_folder():
+    folder = hvd.broadcast_object(tempfile.mkdtemp() if hvd.rank() == 0 else None)
+    yield Path(folder)
+    hvd.barrier()
+    if hvd.rank() == 0:
+        shutil.rmtree(folder)
+
+
+@contextlib.contextmanager
+def in_float64():
+    """In float32, optimizers magnify rounding until it hides real errors."""
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@contextlib.contextmanager
+def torch_distributed():
+    torch.distributed.init_process_group("roundel", "roundel://")
+    yield
+    torch.distributed.destroy_process_group()
 
 
 def raises(message):

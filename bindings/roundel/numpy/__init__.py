@@ -4,6 +4,7 @@ from roundel import _basics
 from roundel._basics import *  # noqa: F403
 from roundel._calls import Calls as _Calls
 from roundel._collectives import Collectives as _Collectives
+from roundel._metrics import average_metric
 from roundel._recovery.preemption import Preemption
 from roundel.numpy import elastic
 from roundel.numpy._framework import FRAMEWORK as _FRAMEWORK
@@ -18,6 +19,7 @@ __all__ = [
     "allreduce_async_",
     "alltoall",
     "alltoall_async",
+    "average_metric",
     "broadcast",
     "broadcast_",
     "broadcast_async",

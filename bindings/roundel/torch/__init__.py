@@ -6,12 +6,15 @@ from roundel._collectives import Collectives as _Collectives
 from roundel.torch._framework import FRAMEWORK as _FRAMEWORK  # first: it checks for PyTorch
 
 # isort: split
+from roundel._metrics import average_metric
 from roundel._recovery.preemption import Preemption
 from roundel.torch import elastic
+from roundel.torch._batch_norm_buffers import average_batch_norm
 from roundel.torch._compression import Compression
 from roundel.torch._gpu import device
 from roundel.torch._gpu import init as init  # in place of the one above
 from roundel.torch._gradients import DifferentiableCalls as _DifferentiableCalls
+from roundel.torch._prepare import prepare
 from roundel.torch._recovery.checkpoint import Checkpoint
 from roundel.torch._sparse import sparse_allreduce_async
 from roundel.torch._state import broadcast_optimizer_state, broadcast_parameters
@@ -34,6 +37,8 @@ __all__ = [
     "allreduce_async_",
     "alltoall",
     "alltoall_async",
+    "average_batch_norm",
+    "average_metric",
     "broadcast",
     "broadcast_",
     "broadcast_async",
@@ -51,6 +56,7 @@ __all__ = [
     "grouped_allreduce_async_",
     "grouped_reducescatter",
     "grouped_reducescatter_async",
+    "prepare",
     "reducescatter",
     "reducescatter_async",
     "sparse_allreduce_async",

@@ -9,8 +9,9 @@ from torch.utils.data import DataLoader, Sampler
 from roundel import _core
 from roundel._process_sets import global_process_set
 from roundel._recovery.randomness import for_this_rank
+from roundel.torch._data.samplers import samplers_of
 from roundel.torch._recovery import randomness
-from roundel.torch._recovery.position import loaders_of, position_of, samplers_of
+from roundel.torch._recovery.position import loaders_of, position_of
 from roundel.torch._recovery.sampler import ElasticSampler
 from roundel.torch._state import broadcast_structure
 

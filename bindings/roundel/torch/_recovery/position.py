@@ -17,6 +17,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from roundel import _core
+from roundel.torch._data.samplers import samplers_of
 from roundel.torch._recovery import randomness
 
 _KEY = "_roundel_position"
@@ -31,6 +32,10 @@ def position_of(loader: DataLoader[Any]) -> "Position":
         loader.__class__ = _counting_class(type(loader))  # type: ignore[arg-type]
     position: Position = vars(loader)[_KEY]
     return position
+
+
+def is_followed(loader: DataLoader[Any]) -> bool:
+    return _KEY in vars(loader)
 
 
 def loaders_of(sampler: object) -> list[DataLoader[Any]]:
@@ -241,16 +246,10 @@ def _counting_class(base: Any) -> Any:
 
         def __reduce_ex__(self, _protocol: object) -> Any:
             state = {name: value for name, value in vars(self).items() if name != _KEY}
-            return object.__new__, (base,), state
+            return *getattr(base, "_roundel_maker", (object.__new__, (base,))), state
 
     Counting.__name__ = Counting.__qualname__ = base.__name__
     return Counting
-
-
-def samplers_of(loader: DataLoader[Any]) -> list[Any]:
-    outer = getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)
-    every = *outer, *(getattr(one, "sampler", None) for one in outer)
-    return list({id(one): one for one in every if one is not None}.values())
 
 
 def _drain(items: Iterator[Any]) -> None:

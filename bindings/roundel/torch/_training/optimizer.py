@@ -30,6 +30,10 @@ OptimizerT = TypeVar("OptimizerT", bound=torch.optim.Optimizer)
 _wrapped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
+def is_wrapped(optimizer: torch.optim.Optimizer) -> bool:
+    return optimizer in _wrapped
+
+
 def DistributedOptimizer(  # noqa: N802 - Horovod's name
     optimizer: OptimizerT,
     named_parameters: Iterable[tuple[str, torch.Tensor]] | None = None,
@@ -67,7 +71,7 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name
             warning.
     """
     check_optimizer(optimizer)
-    if optimizer in _wrapped:
+    if is_wrapped(optimizer):
         raise TypeError("this optimizer has been through DistributedOptimizer already")
     passes = checked_passes(backward_passes_per_step)
     options = Options(

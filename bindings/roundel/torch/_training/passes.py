@@ -10,7 +10,7 @@ from roundel._core import CollectiveError
 from roundel.torch._compile import never_compiled
 
 current_task = torch._C._current_graph_task_id
-_current_node = torch._C._current_autograd_node
+current_node = torch._C._current_autograd_node
 # A callback queued by a callback runs after all those queued during the pass.
 queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
@@ -41,7 +41,7 @@ class _EndOfTask:
     def __call__(self) -> None:
         self._if_dropped = None
         listener = self._listener
-        outer_node = _current_node()
+        outer_node = current_node()
         if outer_node is None:
             listener.tasks.clear()
             listener.end_pass()

@@ -12,6 +12,7 @@ from roundel import _core
 from roundel._basics import Max
 from roundel._objects import allgather_object
 from roundel._process_sets import ProcessSet, global_process_set, id_of, members_of
+from roundel.torch._data.forgotten import SamplerCheck
 from roundel.torch._framework import FRAMEWORK
 from roundel.torch._state import NamedTensors, broadcast_named, broadcast_state_of
 from roundel.torch._training.buckets import plan_buckets
@@ -64,6 +65,9 @@ class Replica:
         self.steps = 0
         self._known_equal: list[torch.Tensor] | None = None
         self._check_steps = _core.replica_check_steps()
+        self._sampler_check: SamplerCheck | None = SamplerCheck(
+            parameters.all, parameters.options.process_set
+        )
         _replicas.append(weakref.ref(self, _replicas.remove))
 
     @staticmethod
@@ -103,6 +107,8 @@ class Replica:
     def after_step(self) -> None:
         """Compare after steps 1, 2, 4 and so on, when most mistakes show, and then evenly."""
         self.steps = steps = self.steps + 1
+        if self._sampler_check is not None and self._sampler_check.after_step(steps):
+            self._sampler_check = None
         period = self._check_steps
         if period == 0 or (steps & (steps - 1) if steps < period else steps % period):
             return

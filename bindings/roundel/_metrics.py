@@ -1,0 +1,48 @@
+"""Metrics over the samples of all ranks."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from roundel._objects import allgather_object
+
+
+def average_metric(total: Any, count: Any) -> Any:
+    """Return the sum of the ranks' totals over the sum of their counts, the same on every rank.
+
+    A rank that had no samples passes zeros, or an empty dict.
+
+    Args:
+        total: This rank's sum over its samples, and not their mean: a number, which gives a float;
+            a tensor or an array, which gives a float64 array; or a dict of those, which gives one.
+        count: How many samples that was. It may be an array, such as a count for each class.
+    """
+    if isinstance(total, Mapping):
+        own = {key: _exact(value) for key, value in total.items()}
+    else:
+        own = {None: _exact(total)}
+    parts = [part for part in allgather_object((own, _exact(count)), "average_metric") if part]
+    counts = _sum([count for _, count in parts])
+    if not counts.any():
+        raise ValueError("average_metric(): the count is 0 on every rank, so there is no mean")
+    keys = dict.fromkeys(key for totals, _ in parts for key in totals)
+    with np.errstate(invalid="ignore", divide="ignore"):  # a class that has no samples
+        means = {key: _sum([totals.get(key, 0) for totals, _ in parts]) / counts for key in keys}
+    results = {key: mean if np.ndim(mean) else float(mean) for key, mean in means.items()}
+    if list(results) == [None] and not isinstance(total, Mapping):
+        return results[None]
+    return {key: value for key, value in results.items() if key is not None}
+
+
+def _exact(value: Any) -> np.ndarray[Any, Any]:
+    return np.asarray(value.tolist() if hasattr(value, "tolist") else value, np.float64)
+
+
+def _sum(terms: list[Any]) -> np.ndarray[Any, Any]:
+    """Rounded once, so that it does not depend on how the terms are grouped."""
+    stacked = np.stack(np.broadcast_arrays(*terms))
+    if stacked.size == 0 or not np.isfinite(stacked).all():
+        return np.asarray(stacked.sum(0))
+    return np.asarray(np.apply_along_axis(math.fsum, 0, stacked))

@@ -1,0 +1,1 @@
+"""Gives each rank its share of a DataLoader."""

@@ -1,0 +1,143 @@
+"""Warns a job in which every rank reads the whole data set. It stays silent when unsure."""
+
+import gc
+import re
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, Subset
+from torch.utils.data.dataloader import (
+    _MultiProcessingDataLoaderIter,
+    _SingleProcessDataLoaderIter,
+)
+
+from roundel import _callers
+from roundel._objects import allgather_object
+from roundel._process_sets import ProcessSet, place_in
+from roundel.torch._data.fingerprint import Fingerprint
+
+_STEP = 2  # by which a loop has got further than a peek at the data
+_ITERATORS = _SingleProcessDataLoaderIter, _MultiProcessingDataLoaderIter
+_ABOUT_RANK = re.compile("rank|shard|world", re.IGNORECASE)
+
+_has_warned = False
+
+
+@dataclass
+class _Sighting:
+    """One rank's loop, over a loader that shards nothing."""
+
+    samples: int
+    batches: int
+    gradient: list[complex]  # some of its own, before the reduction
+    seed: int | None  # of the order, if it is shuffled
+    digest: bytes | None  # of the data set, if all that it holds can be seen
+
+
+class SamplerCheck:
+    """Its hook is called by autograd, and `after_step` between passes."""
+
+    def __init__(self, params: list[torch.Tensor], process_set: ProcessSet) -> None:
+        self._process_set = process_set
+        self._passes = 0
+        self._gradient: torch.Tensor | None = None
+        # A bias's gradient may be the same for different batches, as under an L1 loss.
+        trained = [param for param in params if param.requires_grad]
+        last = max(reversed(trained), key=lambda param: param.ndim > 1, default=None)
+        self._hook = (
+            None if last is None else last.register_hook(torch.compiler.disable(self._note))
+        )
+
+    def after_step(self, steps: int) -> bool:
+        """Collective. Returns whether it has finished; `join()` may take it past its step."""
+        global _has_warned
+        if steps < _STEP:
+            return False
+        if self._hook is not None:
+            self._hook.remove()
+        if steps == _STEP:
+            sightings = allgather_object(self._look(), "the loaders", self._process_set)
+            if _read_the_same_data(sightings) and not _has_warned:
+                _has_warned = True
+                if place_in(self._process_set) == 0:
+                    _warn(len(sightings), sightings[0].samples)
+        return True
+
+    def _note(self, gradient: torch.Tensor | None) -> None:
+        self._passes += 1
+        if gradient is not None and gradient.layout is torch.strided:
+            flat = gradient.detach().reshape(-1)
+            self._gradient = flat[:: len(flat) // 256 | 1].clone()
+
+    def _look(self) -> _Sighting | None:
+        live: list[Any] = [one for one in gc.get_referrers(*_ITERATORS) if type(one) in _ITERATORS]
+        in_use = [one for one in live if getattr(one, "_num_yielded", 0) >= _STEP]
+        # A loop that takes more batches than it trains on may be leaving them to other ranks.
+        if len(in_use) != 1 or in_use[0]._num_yielded > self._passes:
+            return None
+        (iterator,) = in_use
+        sampler = _plain_sampler_of(iterator)
+        if sampler is None:
+            return None
+        seed = None
+        if type(sampler) is RandomSampler:
+            generator = sampler.generator
+            seed = iterator._base_seed if generator is None else generator.initial_seed()
+        gradient = [] if self._gradient is None else self._gradient.tolist()
+        digest = None if _callers.loops_divide_by_rank() else _digest_of(iterator._dataset)
+        return _Sighting(len(sampler), iterator._num_yielded, gradient, seed, digest)
+
+
+def _plain_sampler_of(iterator: Any) -> RandomSampler | SequentialSampler | None:
+    batches = iterator._index_sampler
+    batches = getattr(batches, "_index_sampler", batches)  # Checkpoint's stand-in
+    sampler: Any = batches.sampler if type(batches) is BatchSampler else batches
+    if type(sampler) not in (RandomSampler, SequentialSampler):
+        return None
+    is_whole = sampler.data_source is iterator._dataset and len(sampler) == len(iterator._dataset)
+    return sampler if is_whole else None
+
+
+def _digest_of(dataset: Any) -> bytes | None:
+    """It reads no sample, since that may open a file which the workers would then share."""
+    inner = dataset
+    while isinstance(inner, Subset):
+        inner = inner.dataset
+    code = getattr(type(inner).__getitem__, "__code__", None)
+    if code is not None and _ABOUT_RANK.search(" ".join(code.co_names + code.co_freevars)):
+        return None
+    fingerprint = Fingerprint(dataset)
+    return fingerprint.digest if len(inner) in fingerprint.lengths else None
+
+
+def _read_the_same_data(sightings: list[Any]) -> bool:
+    first = sightings[0]
+    if any(one is None for one in sightings):
+        return False
+    if any((one.samples, one.batches) != (first.samples, first.batches) for one in sightings):
+        return False
+    if any(first.gradient) and all(_are_close(one.gradient, first.gradient) for one in sightings):
+        return True
+    # Ranks with one order could each be taking a slice of every batch. With many, they cannot.
+    has_many_orders = len({one.seed for one in sightings}) == len(sightings)
+    return has_many_orders and all(one.digest and one.digest == first.digest for one in sightings)
+
+
+def _are_close(one: list[complex], other: list[complex]) -> bool:
+    """GPUs do not repeat a sum to the last bit."""
+    if len(one) != len(other):
+        return False
+    bound = 1e-5 * max(map(abs, other))
+    return all(abs(a - b) <= bound for a, b in zip(one, other, strict=True))
+
+
+def _warn(ranks: int, samples: int) -> None:
+    warnings.warn(
+        f"all {ranks} ranks read the whole data set of {samples} samples, through a DataLoader "
+        "that does not shard it, so an epoch takes as long as on one. Give each its own part, with "
+        "`loader = hvd.prepare(loader)` or a torch.utils.data.DistributedSampler.",
+        RuntimeWarning,
+        stacklevel=7,
+    )

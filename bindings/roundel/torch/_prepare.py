@@ -1,0 +1,131 @@
+"""prepare(): from one device to many in one call."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.utils.data import DataLoader
+
+from roundel.torch._data.loader import Split, check_loader, shard
+from roundel.torch._gpu import device, init
+from roundel.torch._state import broadcast_optimizer_state, broadcast_parameters
+from roundel.torch._training.optimizer import DistributedOptimizer, is_wrapped
+
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
+
+
+@overload
+def prepare(one: A, /, *, evaluation: bool = ..., split: Split = ..., **options: Any) -> A: ...
+
+
+@overload
+def prepare(
+    one: A, two: B, /, *, evaluation: bool = ..., split: Split = ..., **options: Any
+) -> tuple[A, B]: ...
+
+
+@overload
+def prepare(
+    one: A, two: B, three: C, /, *, evaluation: bool = ..., split: Split = ..., **options: Any
+) -> tuple[A, B, C]: ...
+
+
+@overload
+def prepare(*objects: Any, evaluation: bool = ..., split: Split = ..., **options: Any) -> Any: ...
+
+
+def prepare(
+    *objects: Any, evaluation: bool = False, split: Split = "interleaved", **options: Any
+) -> Any:
+    """Make models, optimizers and DataLoaders data-parallel, and return them in the same order.
+
+    Every rank calls it, and it calls `init()`. Models and optimizers are the very same objects,
+    on this rank's device and with rank 0's state. Each loader is a copy that yields this rank's
+    share, on that device, with the batch size that it had.
+
+    Args:
+        objects: Any number of each. Schedulers may be among them, and need nothing.
+        evaluation: Give out each sample exactly once, though ranks then differ in their steps.
+        split: "interleaved" gives the batches of one process with N times the batch size.
+            "contiguous" gives each rank an unbroken run of batches, for a model that carries state
+            from one to the next. "own" is for data that each rank has its part of already.
+        options: For `DistributedOptimizer`, such as `backward_passes_per_step`.
+    """
+    _check(objects, split, options)
+    init()
+    models = [one for one in objects if isinstance(one, nn.Module)]
+    # Loaders go first, so that a refusal leaves the rest as it was.
+    results = [
+        shard(one, not evaluation, split, models) if isinstance(one, DataLoader) else one
+        for one in objects
+    ]
+    for model in models:
+        model.to(device())
+        broadcast_module(model)
+    for optimizer in objects:
+        if isinstance(optimizer, Optimizer):
+            _move(optimizer)
+            distribute(optimizer, models, **options)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def broadcast_module(model: nn.Module) -> None:
+    """Unlike `state_dict()`, this has the buffers that are not saved, and nothing but tensors."""
+    named = itertools.chain(model.named_parameters(), model.named_buffers())
+    broadcast_parameters([pair for pair in named if pair[1].layout is torch.strided], 0)
+
+
+def distribute(optimizer: Optimizer, models: Sequence[nn.Module], **options: Any) -> None:
+    if is_wrapped(optimizer):
+        broadcast_optimizer_state(optimizer, 0)
+        return
+    names = {param: f"parameter {index}" for index, param in enumerate(_params_of(optimizer))}
+    for number, model in enumerate(models):
+        prefix = f"model {number}" if len(models) > 1 else ""
+        names |= {param: name for name, param in model.named_parameters(prefix)}
+    named = [(name, param) for param, name in names.items()]
+    DistributedOptimizer(optimizer, **{"named_parameters": named, "root_rank": 0, **options})
+
+
+def _params_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def _move(optimizer: Optimizer) -> None:
+    """Its state, and the parameters that belong to no model."""
+    if device().type == "cpu":
+        return
+    for param in _params_of(optimizer):
+        param.data = param.data.to(device())
+    if optimizer.state:
+        optimizer.load_state_dict(optimizer.state_dict())  # which knows what stays on the host
+
+
+def _check(objects: Sequence[object], split: Split, options: dict[str, Any]) -> None:
+    if not objects:
+        raise TypeError("prepare() needs a model, an optimizer or a DataLoader")
+    optimizers = [one for one in objects if isinstance(one, Optimizer)]
+    if options and (not optimizers or any(map(is_wrapped, optimizers))):
+        raise TypeError(f"{', '.join(options)}: there is no optimizer left to wrap with these")
+    if "process_set" in options:
+        raise TypeError("prepare() is for all ranks; use DistributedOptimizer for a process set")
+    for place, one in enumerate(objects, 1):
+        if isinstance(one, DataLoader):
+            check_loader(one, split)
+        elif isinstance(one, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            raise TypeError(f"prepare() takes the place of {type(one).__name__}; pass its .module")
+        elif isinstance(one, nn.Module):
+            if any(map(is_lazy, itertools.chain(one.parameters(), one.buffers()))):
+                raise ValueError("the model has lazy parameters; run one forward pass first")
+        elif not isinstance(one, Optimizer | LRScheduler | ReduceLROnPlateau):
+            raise TypeError(
+                f"argument {place} is a {type(one).__name__}, but prepare() takes models, "
+                "optimizers and DataLoaders"
+            )

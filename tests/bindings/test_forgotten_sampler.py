@@ -1,0 +1,97 @@
+"""The warning for a job in which every rank reads all of the data, and the jobs that get none."""
+
+import itertools
+import warnings
+
+import torch
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+)
+
+import roundel.torch as hvd
+from roundel.torch._data import forgotten
+from support.ranks import ONE, THREE, on
+from support.training import make_model, sgd
+
+INPUTS = torch.randn(144, 5, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+DATA = TensorDataset(INPUTS)
+
+
+def warnings_from(make_batches, seed):
+    """How many the whole job gets, in two epochs."""
+    forgotten._has_warned = False
+    model = make_model()
+    optimizer = hvd.DistributedOptimizer(sgd(model), root_rank=0)
+    torch.manual_seed(seed)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            for (batch,) in make_batches():
+                optimizer.zero_grad()
+                model(batch).square().mean().backward()
+                optimizer.step()
+    assert all("hvd.prepare(loader)" in str(one.message) for one in caught)
+    return sum(hvd.allgather_object(len(caught)))
+
+
+def shuffled(data, **options):
+    return DataLoader(data, 6, shuffle=True, **options)
+
+
+@on(ONE, THREE)
+def test_a_plain_loader_gets_one_warning_however_the_ranks_are_seeded():
+    peek = iter(DataLoader(range(9)))
+    next(peek)
+    for seed in 0, hvd.rank():
+        for loader in shuffled(DATA), DataLoader(DATA, 6), shuffled(Subset(DATA, range(30))):
+            assert warnings_from(loader.__iter__, seed) == (hvd.size() > 1)
+    assert warnings_from(shuffled(DATA, num_workers=1).__iter__, hvd.rank()) == (hvd.size() > 1)
+
+
+class AsksForItsRank(Dataset):
+    def __init__(self):
+        self.inputs, self.names = INPUTS, list(range(48))
+
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, index):
+        return (self.inputs[index * hvd.size() + hvd.rank()],)
+
+
+@on(THREE)
+def test_a_script_that_shards_gets_none():
+    rank, size = hvd.rank(), hvd.size()
+    own = range(rank, len(DATA), size)
+    peek = iter(shuffled(DATA))
+    next(peek)
+    for seed in 0, rank:
+        for make_batches in (
+            lambda: hvd.prepare(shuffled(DATA)),
+            lambda: DataLoader(DATA, 6, sampler=DistributedSampler(DATA, size, rank)),
+            lambda: DataLoader(DATA, 6, sampler=SubsetRandomSampler(own)),
+            lambda: shuffled(Subset(DATA, own)),
+            lambda: shuffled(TensorDataset(INPUTS.chunk(size)[rank])),
+            lambda: shuffled(AsksForItsRank()),
+            lambda: itertools.islice(shuffled(DATA), rank, None, size),
+            lambda: ([batch] for batch in INPUTS[rank::size].split(6)),
+        ):
+            assert warnings_from(make_batches, seed) == 0
+    assert warnings_from(lambda: ([x.chunk(size)[rank]] for (x,) in shuffled(DATA)), 0) == 0
+
+
+@on(THREE)
+def test_a_loop_that_slices_each_batch_gets_none_even_if_the_orders_differ():
+    forgotten._has_warned = False
+    model = make_model()
+    optimizer = hvd.DistributedOptimizer(sgd(model), root_rank=0)
+    torch.manual_seed(hvd.rank())
+    for (batch,) in shuffled(DATA):
+        model(batch[hvd.rank() :: hvd.size()]).mean().backward()
+        optimizer.step()
+    assert not forgotten._has_warned
