@@ -2,5 +2,6 @@
 
 from roundel._core import __version__
 from roundel._launch import run
+from roundel._objective import Objective
 
-__all__ = ["__version__", "run"]
+__all__ = ["Objective", "__version__", "run"]
