@@ -29,6 +29,7 @@ def test_it_prints_ratios_and_names_an_absent_peer(tmp_path):
     assert f"Horovod is absent: there is none in {tmp_path}" in output
     assert set(figures["MPI"]) == {"4KiB"}
     assert set(figures["Gloo"]) == set(figures["Roundel"]) == {"4KiB", "fp16", "mlp"}
+    assert f"{figures['DDP']['mlp'] / figures['Gloo']['mlp']:.2f}x as fast as on Gloo" in output
 
 
 def test_it_measures_the_launcher_and_the_watchdog(tmp_path):

@@ -10,7 +10,7 @@ from benchmark.launcher import compare_with_mpirun
 from benchmark.rows import ROWS, Training
 from benchmark.watchdog import compare_with_none
 
-LIBRARIES = ["Roundel", "Horovod", "Gloo", "MPI"]
+LIBRARIES = ["Roundel", "Horovod", "Gloo", "MPI", "DDP"]
 LAUNCH, WATCHDOG = "launch", "watchdog"
 
 Figures = dict[str, dict[str, float]]  # by library, then row
@@ -80,8 +80,12 @@ def report_libraries(args: argparse.Namespace) -> Figures:
     found = {library: peers.find(library, args.horovod.resolve()) for library in libraries}
     figures = measure([c for ways in found.values() if isinstance(ways, list) for c in ways], args)
 
-    print_table(figures, libraries, args.rows)
+    print_table(figures, [one for one in libraries if one != "DDP"], args.rows)
     print(f"\n{args.ranks} ranks. (Nx) is the peer's time over Roundel's. Every sum was checked.")
+    for key, efficiency in figures.get("DDP", {}).items():
+        gloos = figures.get("Gloo", {}).get(key)
+        ratio = f", and a step {efficiency / gloos:.2f}x as fast as on Gloo" if gloos else ""
+        print(f"DDP on Roundel's back end, {key}: an efficiency of {efficiency:.2f}{ratio}.")
     for library, reason in found.items():
         if isinstance(reason, str):
             print(f"{library} is absent: {reason}.")

@@ -1,0 +1,61 @@
+"""The store behind init_method="roundel://".
+
+Roundel has no use for one, but a group with another back end has. So rank 0 serves it, and the
+others connect at their first use: a job whose hosts cannot reach it fails only if it has to.
+"""
+
+import functools
+import os
+import socket
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from torch._C._distributed_c10d import HashStore, Store, TCPStore
+
+from roundel import _basics
+from roundel._objects import broadcast_object
+
+_TIME_TO_CONNECT = timedelta(seconds=30)
+
+_stores: list[Store] = []  # PyTorch holds only the C++ half of a Python store
+
+
+def share_store() -> Store:
+    """Collective."""
+    if _basics.size() == 1:
+        return HashStore()
+    server = address = None
+    if _basics.rank() == 0:
+        is_one_host = _basics.local_size() == _basics.size()
+        host = "127.0.0.1" if is_one_host else os.environ.get("MASTER_ADDR", socket.gethostname())
+        server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        address = host, server.port
+    host, port = broadcast_object(address, 0, "init_process_group")
+    _stores[:] = [server or _LazyClient(host, port)]
+    return _stores[0]
+
+
+def _forwarded(name: str) -> Callable[..., Any]:
+    return lambda self, *args: getattr(self.client, name)(*args)
+
+
+class _LazyClient(Store):
+    def __init__(self, host: str, port: int) -> None:
+        super().__init__()
+        self._address = host, port
+
+    @functools.cached_property
+    def client(self) -> TCPStore:
+        client = TCPStore(*self._address, timeout=_TIME_TO_CONNECT)
+        client.set_timeout(self.timeout)  # type: ignore[attr-defined]
+        return client
+
+    add = _forwarded("add")
+    check = _forwarded("check")
+    compare_set = _forwarded("compare_set")
+    delete_key = _forwarded("delete_key")
+    get = _forwarded("get")
+    num_keys = _forwarded("num_keys")
+    set = _forwarded("set")
+    wait = _forwarded("wait")

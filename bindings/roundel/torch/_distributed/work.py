@@ -1,0 +1,86 @@
+"""The handle that torch.distributed gets for a collective."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+
+import torch
+from torch import Tensor, distributed
+from torch.futures import Future
+
+from roundel import _core
+from roundel._handles import wait_for_all
+from roundel.torch._training.passes import current_node, queue_callback
+
+
+class Work(distributed.Work):
+    """One thread at a time.
+
+    No thread of ours runs Python, so a future has to be completed by its caller. That also keeps
+    the collectives of its callbacks in one order on all ranks.
+    """
+
+    def __init__(
+        self,
+        pendings: Sequence[_core.Pending],
+        outputs: Sequence[Tensor],
+        deliver: Callable[[], None] | None = None,
+    ) -> None:
+        """`deliver` fills the outputs, where the operation itself has not."""
+        super().__init__()
+        self._pendings = pendings
+        self._outputs = list(outputs)
+        self._deliver = deliver
+        self._delivered: torch.cuda.Event | None = None
+        self._future: Future[list[Tensor]] | None = None
+
+    def wait(self, timeout: object = None) -> bool:
+        """The watchdog takes the place of the timeout."""
+        wait_for_all(self._pendings)
+        deliver, self._deliver = self._deliver, None
+        if deliver is not None:
+            deliver()
+            if gpus := self._gpus():
+                self._delivered = torch.cuda.current_stream(gpus[0]).record_event()
+        elif self._delivered is not None:  # perhaps on another stream
+            torch.cuda.current_stream(self._gpus()[0]).wait_event(self._delivered)
+        return True
+
+    def is_completed(self) -> bool:
+        return all(pending.done() for pending in self._pendings) and self.wait()
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
+
+    def get_future(self) -> Future[list[Tensor]]:
+        if self._future is None:
+            gpus = self._gpus()
+            self._future = Future(devices=[*gpus])
+            if not gpus and _is_ddps_own_hook(sys._getframe().f_back):
+                queue_callback(self._complete_future)  # ahead of the one in which DDP waits
+            else:
+                # On a GPU the host waits only for the vote, and the program's stream for nothing.
+                with torch.cuda.stream(_side_stream(*gpus)) if gpus else contextlib.nullcontext():
+                    self._complete_future()
+        return self._future
+
+    def _complete_future(self) -> None:
+        assert self._future is not None
+        self._future.set_result(self.result())
+
+    def _gpus(self) -> list[torch.device]:
+        return [output.device for output in self._outputs[:1] if output.is_cuda]
+
+
+def _is_ddps_own_hook(caller: FrameType | None) -> bool:
+    """It is C++ that autograd calls, whereas a hook in Python may wait for the future at once."""
+    module = caller.f_globals.get("__name__") if caller else None
+    return current_node() is not None and module in ("torch.autograd", "torch.autograd.graph")
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -1,0 +1,194 @@
+"""The back end of torch.distributed, with Gloo or one process as the oracle."""
+
+import contextlib
+import shlex
+import sys
+
+import pytest
+import torch
+from torch import distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel
+
+import roundel.torch as hvd
+from support import launch
+from support.ranks import ONE, THREE, TWO_HOSTS, on
+from support.training import (
+    Alone,
+    assert_same_on_all_ranks,
+    batch,
+    loss_of,
+    make_model,
+    raises,
+    run_steps,
+    sgd,
+    tokens,
+    torch_distributed,
+)
+
+
+def calls_in(group):
+    """What this rank gets from each collective that Gloo has too."""
+    ranks = dist.get_process_group_ranks(group)
+    size, root, results = len(ranks), ranks[-1], []
+    is_root = hvd.rank() == root
+
+    def own(*shape):
+        return torch.arange(1.0, 1 + torch.Size(shape).numel()).view(shape) * (1 + hvd.rank())
+
+    def call(function, output, *arguments, **options):
+        function(output, *arguments, group=group, async_op=True, **options).wait()
+        results.append(output)
+
+    for op in "SUM", "PRODUCT", "MIN", "MAX":
+        call(dist.all_reduce, own(2, 3), getattr(dist.ReduceOp, op))
+    call(dist.broadcast, own(3), root)
+    call(dist.all_gather, [own(2, 2) for _ in ranks], own(2, 2))
+    call(dist.scatter, own(2), [*own(size, 2)] if is_root else None, root)
+    splits = [1 + (rank + hvd.rank()) % 2 for rank in ranks]
+    call(dist.all_to_all_single, own(sum(splits), 2), own(sum(splits), 2), splits, splits)
+    call(dist.all_to_all_single, own(2 * size), own(2 * size))
+    gathered, total, objects = [*own(size, 2)] if is_root else None, own(2), [None] * size
+    dist.gather(own(2), gathered, root, group=group)
+    dist.reduce(total, root, group=group)
+    dist.all_gather_object(objects, hvd.rank(), group=group)
+    dist.barrier(group)
+    return results, gathered, total if is_root else None, objects
+
+
+@on(ONE, THREE, TWO_HOSTS)
+@torch_distributed()
+def test_collectives_match_gloos_in_the_world_and_in_groups():
+    assert (dist.get_rank(), dist.get_world_size()) == (hvd.rank(), hvd.size())
+    everyone = list(range(hvd.size()))
+    for ranks in None, everyone, everyone[::2], everyone[-2:]:
+        ours = dist.group.WORLD if ranks is None else dist.new_group(ranks)
+        gloos = dist.new_group(ranks, backend="gloo")
+        if hvd.rank() in (ranks or everyone):
+            assert dist.get_backend(ours) == "roundel"
+            torch.testing.assert_close(calls_in(ours), calls_in(gloos), rtol=0, atol=0)
+
+
+@on(THREE)
+@torch_distributed()
+def test_the_collectives_that_gloo_may_lack():
+    rank, rows = hvd.rank(), torch.arange(6.0).view(3, 2)
+    gathered, share, listed = torch.empty(3, 2), torch.empty(2), [*torch.empty(3, 2)]
+    dist.all_gather_into_tensor(gathered, rows[rank])
+    assert gathered.tolist() == rows.tolist()
+    dist.reduce_scatter_tensor(share, rows * rank, dist.ReduceOp.AVG)
+    assert share.tolist() == rows[rank].tolist()
+    dist.reduce_scatter(share, [*rows])
+    assert share.tolist() == (3 * rows[rank]).tolist()
+    dist.all_to_all(listed, [*(rows + 10 * rank)])
+    assert [one.tolist() for one in listed] == [(rows[rank] + 10 * r).tolist() for r in range(3)]
+    future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+    assert future.then(lambda done: done.value()[0] + 1).wait() == 4
+
+
+@on(THREE)
+@torch_distributed()
+def test_mistakes_and_missing_calls_are_named():
+    with raises("ranks disagree on the tensor"):
+        dist.all_reduce(torch.ones(1 + hvd.rank()))
+    group = dist.new_group([1, 2])
+    if hvd.rank() != 0:
+        with raises("in rank 1's group 1 failed"):
+            dist.all_reduce(torch.ones(hvd.rank()), group=group)
+    with pytest.raises(ValueError, match="has no BXOR"):
+        dist.all_reduce(torch.ones(1, dtype=torch.int32), dist.ReduceOp.BXOR)
+    with pytest.raises(NotImplementedError, match=r'new_group\(backend="gloo"\)'):
+        dist.send(torch.ones(1), (hvd.rank() + 1) % 3)
+
+
+@on(THREE, TWO_HOSTS)
+@torch_distributed()
+def test_ddp_matches_one_process():
+    def waits_at_once(_state, bucket):
+        future = default_hooks.allreduce_hook(None, bucket)
+        future.wait()
+        return future
+
+    expected = make_model()
+    run_steps(Alone(), expected, sgd(expected))
+    for options, hook in (
+        ({}, None),
+        ({"bucket_cap_mb": 1e-4, "gradient_as_bucket_view": True}, None),
+        ({"find_unused_parameters": True}, None),
+        ({"static_graph": True}, None),
+        ({"bucket_cap_mb": 1e-4}, waits_at_once),
+    ):
+        model = DistributedDataParallel(make_model(hvd.rank()), **options)
+        optimizer = sgd(model)
+        if hook:
+            model.register_comm_hook(None, hook)
+        for step in range(4):
+            optimizer.zero_grad()
+            loss_of(model, hvd.rank(), step).backward()
+            optimizer.step()
+        torch.testing.assert_close(model.module.state_dict(), expected.state_dict())
+        assert_same_on_all_ranks(model.parameters())
+
+
+@on(THREE)
+@torch_distributed()
+def test_ddp_in_a_group_with_sparse_gradients_and_accumulation():
+    group = dist.new_group([0, 2])
+    if hvd.rank() == 1:
+        return
+    table, expected = (
+        nn.Embedding.from_pretrained(torch.ones(20, 2), False, sparse=True) for _ in "ab"
+    )
+    model = DistributedDataParallel(table, process_group=group)
+    for step, context in enumerate([model.no_sync, contextlib.nullcontext]):
+        with context():
+            model(tokens(hvd.rank(), step)).sum().backward()
+        sum(expected(tokens(rank, step)).sum() / 2 for rank in (0, 2)).backward()
+    assert table.weight.grad.is_sparse
+    torch.testing.assert_close(table.weight.grad.to_dense(), expected.weight.grad.to_dense())
+
+
+@on(THREE)
+@torch_distributed()
+def test_fully_shard_matches_one_process():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    expected = make_model()
+    optimizer = sgd(expected)
+    for step in range(3):
+        optimizer.zero_grad()
+        expected(torch.cat([batch(rank, step) for rank in range(3)])).square().mean().backward()
+        nn.utils.clip_grad_norm_(expected.parameters(), 0.1)
+        optimizer.step()
+    for shape in (3,), (1, 3), (3, 1):
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
+        model = make_model()
+        for module in model[0], model[2], model:
+            fully_shard(module, mesh=mesh)
+        optimizer = sgd(model)
+        for step in range(3):
+            optimizer.zero_grad()
+            model(batch(hvd.rank(), step)).square().mean().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+        weights = {name: value.full_tensor() for name, value in model.state_dict().items()}
+        torch.testing.assert_close(weights, dict(expected.state_dict()))
+
+
+@on(ONE)
+def test_a_lone_process_that_claims_a_world_of_three_is_shown_the_command():
+    with pytest.raises(ValueError, match="no launcher started this one") as caught:
+        dist.init_process_group("roundel", "roundel://", world_size=3, rank=0)
+    assert str(caught.value).endswith(f"roundel run -np 3 {shlex.join(sys.orig_argv)}")
+    assert not dist.is_initialized()
+
+
+def test_it_needs_no_argument_under_roundel_run():
+    program = (
+        "import torch, roundel.torch, torch.distributed as d; d.init_process_group('roundel');"
+        "x = torch.ones(1); d.all_reduce(x); print(d.get_rank(), x.item())"
+    )
+    output = launch.succeed([launch.ROUNDEL, "run", "-np", 2, sys.executable, "-c", program])
+    assert launch.by_rank(output) == [["0 2.0"], ["1 2.0"]]
