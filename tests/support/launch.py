@@ -104,6 +104,15 @@ def with_first_on_path(folder):
     return f"{folder}:{os.environ['PATH']}"
 
 
+def path_for_fastai():
+    """A PYTHONPATH with the last PyTorch under which fastai 2.8 can be imported."""
+    folder = ROOT / "build/torch-for-fastai"
+    if not any(folder.glob("torch-2.15.*.dist-info")):
+        options = "--quiet", "--no-deps", "--no-compile", "--upgrade", "--target", folder
+        succeed([sys.executable, "-m", "pip", "install", *options, "torch==2.15.*"], timeout=900)
+    return f"{folder}:{ROOT / 'tests'}"
+
+
 def find_conda():
     conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
     need(conda, "micromamba, mamba or conda, for packages from conda-forge")

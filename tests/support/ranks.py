@@ -11,6 +11,7 @@ A failure ends the launch, and the tests after it get another.
 import importlib
 import inspect
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -32,6 +33,7 @@ class Job:
     simulates_gpus: bool = False
     is_full: bool = False  # only for tools/test --full
     is_shared: bool = False  # by all modules, whose tests must leave the ranks as they found them
+    python_path: str = ""
 
     @property
     def size(self):
@@ -70,6 +72,18 @@ def on(*jobs):
     return decorate
 
 
+def run_module(job, module):
+    """Runs the tests of a module that pytest's own process must not import."""
+    source = (launch.ROOT / "tests" / f"{module.replace('.', '/')}.py").read_text()
+    addresses = [f"{module}:{name}" for name in re.findall(r"^def (test_\w+)", source, re.M)]
+    assert addresses
+    for start, address in enumerate(addresses):
+        if (job, address) not in _faults:
+            _run(job, addresses[start:])
+    if faults := [f"{one}\n{_faults[job, one]}" for one in addresses if _faults[job, one]]:
+        pytest.fail("\n".join(faults), pytrace=False)
+
+
 def _waiting_for(job, first):
     items = first.session.items
     return [
@@ -104,6 +118,8 @@ def _launch(job, addresses):
         else:
             command = launch.python_on_hosts(job.slots, scratch, *arguments)
         variables = dict(pair.split("=") for pair in job.settings.split())
+        if job.python_path:
+            variables["PYTHONPATH"] = job.python_path
         if job.simulates_gpus:
             variables |= launch.simulating_gpus(scratch)
         try:
@@ -115,7 +131,8 @@ def _launch(job, addresses):
 
 def _body_at(address):
     module, name = address.split(":")
-    return getattr(importlib.import_module(module), name).body
+    test = getattr(importlib.import_module(module), name)
+    return getattr(test, "body", test)
 
 
 def main():

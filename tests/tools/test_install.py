@@ -6,7 +6,9 @@ import shlex
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from sklearn.linear_model import LogisticRegression
 
 import roundel._core
 from support import launch
@@ -21,7 +23,7 @@ def configure(build, *options, **variables):
     return launch.run(["meson", "setup", build, launch.ROOT, *options], variables)
 
 
-def test_the_manuals_cpp_program_builds_against_the_installed_library(tmp_path):
+def run_against_the_installed_library(source, ranks, tmp_path):
     # tools/test has built this already.
     build = launch.ROOT / "build/cpp"
     launch.succeed(["meson", "install", "-C", build, "--quiet", "--destdir", tmp_path])
@@ -29,13 +31,32 @@ def test_the_manuals_cpp_program_builds_against_the_installed_library(tmp_path):
     prefix = f"--define-variable=prefix={tmp_path}/usr/local"
     query = ["pkg-config", "--cflags", "--libs"]
     flags = launch.succeed([*query, prefix, package]) + launch.succeed([*query, "eigen3"])
-    (tmp_path / "mean.cpp").write_text(code_block("docs/cpp.md", "cpp"))
-    launch.succeed(
-        ["c++", "-std=c++20", "mean.cpp", "-o", "mean", *shlex.split(flags)], cwd=tmp_path
-    )
+    launch.succeed(["c++", "-std=c++20", source, "-o", tmp_path / "program", *shlex.split(flags)])
     libraries = {"LD_LIBRARY_PATH": str(package.parents[1])}
-    command = tmp_path / "usr/local/bin/roundel", "run", "-np", 3, tmp_path / "mean"
-    assert launch.succeed(command, libraries) == "[0] 1 3\n"
+    command = tmp_path / "usr/local/bin/roundel", "run", "-np", ranks, tmp_path / "program"
+    return launch.succeed(command, libraries)
+
+
+def test_the_manuals_cpp_program_builds_against_the_installed_library(tmp_path):
+    source = tmp_path / "mean.cpp"
+    source.write_text(code_block("docs/cpp.md", "cpp"))
+    assert run_against_the_installed_library(source, 3, tmp_path) == "[0] 1 3\n"
+
+
+def test_the_cpp_objective_finds_the_fit_of_scikit_learn(tmp_path):
+    output = run_against_the_installed_library(launch.ROOT / "examples/objective.cpp", 3, tmp_path)
+    t = np.arange(2000)
+    features = np.stack([np.sin(t), np.cos(0.37 * t), np.ones(len(t))], 1)
+    signs = np.sign(features @ [2, -1, 0.5] + 3 * np.sin(1.7 * t))
+    fit = LogisticRegression(C=np.inf, fit_intercept=False, tol=1e-12).fit(features, signs)
+    found = np.array(output.split(" at ")[1].split(), float)
+    np.testing.assert_allclose(found, fit.coef_[0], rtol=1e-6)
+
+
+@pytest.mark.parametrize("package", ["lightning", "fastai"])
+def test_an_integration_without_its_package_says_what_to_install(package):
+    source = f"import sys; sys.modules['{package}'] = None; import roundel.{package}"
+    assert f"pip install {package}" in launch.run([sys.executable, "-c", source]).stdout
 
 
 def test_the_manuals_function_runs_on_two_ranks():
@@ -96,6 +117,8 @@ def test_pip_installs_it_where_there_is_no_pytorch_or_cuda(tmp_path):
     launch.succeed(
         [tmp_path / "bin/roundel", "run", "-np", 2, tmp_path / "bin/python", "-c", source]
     )
+    output = launch.run([tmp_path / "bin/python", "-c", "import roundel.lightning"]).stdout
+    assert "pip install lightning" in output
     report = launch.succeed([tmp_path / "bin/roundel", "--check-build"])
     assert "PyTorch: it is not installed for" in report
     assert "NCCL: this Roundel was built without CUDA" in report
@@ -139,11 +162,14 @@ def test_the_same_wheel_passes_the_pytorch_tests_on_the_oldest_supported_release
     prefix, version = tmp_path / "env", "python={}.{}".format(*sys.version_info)
     launch.create_conda_environment(prefix, version, "pytorch=2.1.*=cpu*", "numpy<2", "pip")
     python = prefix / "bin/python"
-    launch.succeed([python, "-m", "pip", "install", *tmp_path.glob("*.whl"), "pytest", "mpi4py"])
+    packages = "hypothesis", "mpi4py", "pytest"
+    launch.succeed([python, "-m", "pip", "install", *tmp_path.glob("*.whl"), *packages])
     module = Path(roundel._core.__file__)
     assert next(prefix.rglob(module.name)).read_bytes() == module.read_bytes()
 
-    names = "checkpoint", "elastic", "join", "optimizer", "stock_loops", "sync_batch_norm", "torch"
+    names = "checkpoint", "distributed", "elastic", "forgotten_sampler", "join", "objective"
+    names += "optimizer", "prepare", "stock_loops", "sync_batch_norm", "torch"
     tests = [f"tests/bindings/test_{name}.py" for name in names]
-    command = python, "-m", "pytest", "-q", "-m", "not full", *tests, "tests/bindings/horovod"
+    selection = "-m", "not full", "-k", "not fully_shard"  # which came with 2.6
+    command = python, "-m", "pytest", "-q", *selection, *tests, "tests/bindings/horovod"
     launch.succeed(command, timeout=1800, cwd=launch.ROOT)

@@ -1,0 +1,160 @@
+"""RoundelCallback."""
+
+import contextlib
+import copy
+import functools
+import os
+from typing import Any
+
+import torch
+from fastai.callback.core import Callback, TrainEvalCallback
+from fastai.callback.progress import CSVLogger, ProgressCallback, ShowGraphCallback
+from fastai.torch_core import find_bs, to_detach
+from fastcore.basics import noop
+
+import roundel.torch as hvd
+from roundel.fastai._loader import shard
+from roundel.fastai._metrics import MetricsOverRanks
+from roundel.torch._distributed.rendezvous import ensure_default_group
+from roundel.torch._prepare import broadcast_module, distribute
+
+
+class _Gradients(torch.optim.Optimizer):
+    """What DistributedOptimizer hooks, since fastai's optimizers are not PyTorch's."""
+
+    no_sync: Any
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        pass
+
+
+class RoundelCallback(Callback):  # type: ignore[misc]
+    """Makes a Learner data-parallel over the ranks that the launcher started. It calls `init()`.
+
+    `fit()` and `validate()` then involve every rank. `get_preds()` and `predict()` stay local.
+
+    Args:
+        options: For `DistributedOptimizer`, such as `compression`.
+    """
+
+    order = TrainEvalCallback.order - 1  # all others are to see the loss and metrics of all ranks
+
+    def __init__(self, **options: Any) -> None:
+        hvd.init()
+        # fastai goes by these to save on rank 0 alone, and to wait for that before it loads.
+        os.environ.update(RANK=str(hvd.rank()), WORLD_SIZE=str(hvd.size()))
+        ensure_default_group()
+        self._options = options
+        self._gradients: _Gradients | None = None
+        self._metrics_of_pass: MetricsOverRanks | None = None
+        self._during_backward = contextlib.ExitStack()
+        self._during_fit = contextlib.ExitStack()
+        self._is_accumulating = False
+
+    def before_fit(self) -> None:
+        """It also comes before `validate()` and `get_preds()`."""
+        learn = self.learn
+        self._finish()  # a fit that raised has had no after_fit
+        learn.to_detach = functools.partial(to_detach, gather=False)
+        if self._is_predicting():
+            return
+        if hvd.device().type == "cuda" and getattr(learn.dls, "device", None) != torch.device(
+            "cpu"
+        ):
+            for loader in learn.dls.loaders:  # made before init(), they would all be on GPU 0
+                getattr(loader, "to", noop)(hvd.device())
+            vars(learn.dls)["_device"] = hvd.device()
+            learn.model.to(hvd.device())
+        broadcast_module(learn.model)
+        if hasattr(learn, "lr_finder"):
+            learn.n_epoch *= hvd.size()  # it has counted the batches of one process
+        if hvd.rank() != 0:
+            self._silence()
+
+    def before_epoch(self) -> None:
+        finder = getattr(self.learn, "lr_finder", None)
+        if finder is not None and self.learn.epoch == 0:
+            # Afterwards it goes back to the weights in a folder that is each rank's own.
+            os.environ["RANK"] = "0"
+            try:
+                self.learn.save(f"{finder.tmp_p}/_tmp")
+            finally:
+                os.environ["RANK"] = str(hvd.rank())
+
+    def before_train(self) -> None:
+        learn = self.learn
+        if self._gradients is None:
+            trained = (param for group in learn.opt.param_lists for param in group)
+            params = dict.fromkeys([*learn.model.parameters(), *trained])  # frozen ones too
+            self._gradients = _Gradients(list(params), {})
+            distribute(self._gradients, [learn.model], **self._options)
+        learn.dl = shard(learn.dl, is_training=True)
+        self._metrics_of_pass = MetricsOverRanks(learn, learn.recorder._train_mets[1:])
+
+    def before_validate(self) -> None:
+        learn = self.learn
+        if not self._is_predicting():
+            hvd.average_batch_norm(learn.model)
+            learn.dl = shard(learn.dl, is_training=False)
+            self._metrics_of_pass = MetricsOverRanks(learn, learn.recorder._valid_mets)
+
+    def before_backward(self) -> None:
+        assert self._gradients is not None
+        learn = self.learn
+        # Callbacks that stop at a loss which is too high or NaN must stop on all ranks.
+        learn.loss = hvd.allreduce(learn.loss.detach().mean(), name="fastai's loss")
+        other = getattr(learn, "gradient_accumulation", None)
+        self._is_accumulating = other is not None and other.count + find_bs(learn.yb) < other.n_acc
+        if self._is_accumulating:
+            self._during_backward.enter_context(self._gradients.no_sync())
+
+    def after_backward(self) -> None:
+        assert self._gradients is not None
+        self._during_backward.close()
+        if not self._is_accumulating:
+            self._gradients.step()
+
+    def after_batch(self) -> None:
+        if self._metrics_of_pass is not None and not self._is_predicting():
+            self._metrics_of_pass.after_batch()
+
+    def after_train(self) -> None:
+        if self._metrics_of_pass is not None and not self._is_predicting():
+            self._metrics_of_pass.after_pass()
+            self._metrics_of_pass = None
+
+    after_validate = after_train
+
+    def after_epoch(self) -> None:
+        if not self._is_predicting():
+            # Sums in another order differ in the last bit, and early stopping would too.
+            recorder = self.learn.recorder
+            recorder.log = hvd.broadcast_object(recorder.log, 0, "fastai's log")
+
+    def after_fit(self) -> None:
+        self._finish()
+
+    def __reduce_ex__(self, _protocol: object) -> Any:
+        """An exported Learner loads without Roundel."""
+        return Callback, ()
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "RoundelCallback":
+        other = memo[id(self)] = RoundelCallback(**self._options)
+        other.learn = copy.deepcopy(self.learn, memo)
+        return other
+
+    def _is_predicting(self) -> bool:
+        return hasattr(self.learn, "gather_preds")
+
+    def _silence(self) -> None:
+        learn = self.learn
+        self._during_fit.callback(setattr, learn, "logger", learn.logger)
+        learn.logger = noop
+        for callback in learn.cbs:
+            if isinstance(callback, ProgressCallback | ShowGraphCallback | CSVLogger):
+                callback.run = False  # until the fit has ended
+
+    def _finish(self) -> None:
+        self._during_backward.close()
+        self._during_fit.close()
+        self._gradients = self._metrics_of_pass = None

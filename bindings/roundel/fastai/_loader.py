@@ -1,0 +1,77 @@
+"""This rank's share of one of fastai's loaders, which are not PyTorch's."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from fastai.data.load import DataLoader
+
+import roundel.torch as hvd
+from roundel.torch._data import loader as torch_loader
+from roundel.torch._data.dealing import Dealer
+from roundel.torch._data.fingerprint import Fingerprint
+from roundel.torch._data.order import first_ranks_order
+from roundel.torch._data.randomness import SharedRandomness
+
+
+def shard(loader: Any, is_training: bool) -> Any:
+    """Collective."""
+    if isinstance(loader, DataLoader) and loader.indexed and loader.n is not None:
+        return _Shard(loader, is_training)
+    if torch_loader.is_sharded(loader):
+        return loader
+    if isinstance(loader, torch.utils.data.DataLoader):
+        return torch_loader.shard(loader, is_training, "interleaved")
+    raise TypeError(
+        f"this {type(loader).__name__} has no indices to share out. For an iterable data set, "
+        "give DataLoaders a torch.utils.data.DataLoader"
+    )
+
+
+class _Shard:
+    """The loader does all of the work, with other indices."""
+
+    def __init__(self, loader: Any, is_training: bool) -> None:
+        self._loader = loader
+        batch_size = loader.bs or 1
+        carries_state = hasattr(loader, "seq_len")  # a language model's
+        options = is_training, loader.drop_last, carries_state
+        self._dealer = Dealer(hvd.rank(), hvd.size(), batch_size, *options)
+        self._count = loader.n - (loader.n % batch_size if loader.drop_last else 0)
+        if is_training:
+            self._dealer.check_enough(loader.n, "sample(s)")
+        _check_same_items(loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return self._dealer.steps(self._count)
+
+    def __iter__(self) -> Iterator[Any]:
+        attributes = vars(self._loader)
+        before = {name: attributes[name] for name in ["get_idxs"] if name in attributes}
+        draw = self._loader.get_idxs
+
+        def own_indices() -> list[Any]:
+            del attributes["get_idxs"]
+            attributes.update(before)
+            with SharedRandomness():  # a language model's loader shuffles its texts, and not these
+                order = list(first_ranks_order(itertools.islice(draw(), self._count)))
+            return [index for batch in self._dealer.deal(order) for index in batch]
+
+        attributes["get_idxs"] = own_indices
+        yield from self._loader
+
+
+def _check_same_items(loader: Any) -> None:
+    items = getattr(loader.dataset, "items", None)
+    own = loader.n, None if callable(items) else Fingerprint(items).digest
+    every = hvd.allgather_object(own, "the items of a loader")
+    other = next((rank for rank, one in enumerate(every) if one != every[0]), None)
+    if other is not None:
+        raise ValueError(
+            f"ranks 0 and {other} have different items in their loaders, so one could train on "
+            "what another holds out. Give the splitter a seed, as in RandomSplitter(seed=42)"
+        )

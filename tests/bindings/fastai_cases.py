@@ -1,0 +1,172 @@
+"""RoundelCallback, against one process with the combined batch. test_fastai.py runs these."""
+
+import contextlib
+import io
+import os
+import random
+import runpy
+from unittest import mock
+
+import fastai.callback.all as callbacks
+import pandas
+import pytest
+import torch
+from fastai.data.core import DataLoaders, Datasets
+from fastai.learner import Learner, Metric
+from fastai.metrics import DiceMulti, RocAucBinary, accuracy
+from fastai.tabular.all import CategoryBlock, Normalize, TabularDataLoaders, tabular_learner
+from fastai.text.data import LMDataLoader
+from torch import nn
+
+import roundel.torch as hvd
+from roundel.fastai import RoundelCallback
+from support import launch
+from support.training import assert_same_on_all_ranks, in_float64, no_warnings, shared_folder
+
+INPUTS = torch.randn(79, 5, generator=torch.Generator().manual_seed(0))
+SAMPLES = list(zip(INPUTS, (INPUTS.sum(1) > 0).long(), strict=True))
+
+
+class LargestInput(Metric):
+    value = -torch.inf
+
+    def reset(self):
+        self.value = -torch.inf
+
+    def accumulate(self, learn):
+        self.value = max(self.value, learn.x.max().item())
+
+
+def seed(value):
+    torch.manual_seed(value)
+    random.seed(value)
+
+
+def make_learner(batch_size=4, held_out=25, **options):
+    parts = SAMPLES[:54], SAMPLES[54 : 54 + held_out]
+    return Learner(
+        DataLoaders.from_dsets(*parts, bs=batch_size, num_workers=0),
+        nn.Sequential(nn.Sequential(nn.Linear(5, 8), nn.Tanh()), nn.Linear(8, 2)),
+        nn.CrossEntropyLoss(),
+        splitter=lambda model: [list(part.parameters()) for part in model],
+        **{"metrics": [accuracy, RocAucBinary(), DiceMulti(), LargestInput()], **options},
+    )
+
+
+def compare(make, train, batch_size=4):
+    """`train(learner, scale)` is told how many ranks' batches are in one of the learner's."""
+    seed(hvd.rank())
+    together = make(batch_size).add_cb(RoundelCallback())
+    with no_warnings():
+        train(together, 1)
+    seed(0)
+    with mock.patch.dict(os.environ, WORLD_SIZE="0"):
+        alone = make(batch_size * hvd.size())
+        with alone.no_bar(), alone.no_logging():
+            train(alone, hvd.size())
+    torch.testing.assert_close(together.model.state_dict(), alone.model.state_dict())
+    assert_same_on_all_ranks(together.model.parameters())
+    ours, theirs = (
+        torch.tensor([*map(list, one.recorder.values)]).float() for one in (together, alone)
+    )
+    torch.testing.assert_close(ours, theirs)
+    assert_same_on_all_ranks([ours])
+    return together
+
+
+def test_freezing_unfreezing_and_every_kind_of_metric_match_one_process():
+    def train(learner, _scale):
+        learner.recorder.train_metrics = True
+        body = learner.model[0][0].weight
+        learner.freeze()
+        learner.fit(1, 0.05)
+        before = body.clone()
+        learner.fit(1, 0.05)
+        assert torch.equal(body, before)
+        learner.unfreeze()
+        learner.fit_one_cycle(2, 0.05)
+        assert not torch.equal(body, before)
+
+    compare(make_learner, train)
+
+
+def test_accumulation_clipping_and_a_rank_with_nothing_to_validate():
+    def train(learner, scale):
+        extras = callbacks.GradientAccumulation(12 * scale), callbacks.GradientClip(0.1)
+        learner.fit(3, 0.05, cbs=extras)
+
+    compare(lambda size: make_learner(size, 1, metrics=[accuracy, LargestInput()]), train)
+
+
+def test_one_rank_shows_progress_and_saves_and_predictions_stay_local():
+    with shared_folder() as folder, contextlib.redirect_stdout(io.StringIO()) as output:
+        learner = make_learner(path=folder, cbs=RoundelCallback())
+        learner.fit(2, 0.05, cbs=[callbacks.SaveModelCallback(), callbacks.CSVLogger()])
+        assert ("train_loss" in output.getvalue()) == (hvd.rank() == 0)
+        assert len((folder / "history.csv").read_text().splitlines()) == 3
+        assert learner.validate()[1] == pytest.approx(
+            accuracy(learner.model(INPUTS[54:]), INPUTS[54:].sum(1) > 0).item()
+        )
+        if hvd.rank() == 1:
+            torch.testing.assert_close(learner.get_preds()[0], learner.model(INPUTS[54:]))
+
+        before = [param.clone() for param in learner.model.parameters()]
+        learner.lr_find(num_it=20, stop_div=False, show_plot=False, suggest_funcs=None)
+        assert len(learner.recorder.lrs) == 20
+        torch.testing.assert_close(list(learner.model.parameters()), before, rtol=0, atol=0)
+
+
+def test_a_tabular_learner_trains_and_exports_without_roundel():
+    table = pandas.DataFrame(INPUTS.numpy(), columns=list("abcde")).assign(y=INPUTS.sum(1) > 0)
+
+    def learner_for(held_out, path):
+        options = {"cont_names": list("abcde"), "y_names": "y", "y_block": CategoryBlock()}
+        loaders = TabularDataLoaders.from_df(
+            table, path, [Normalize], valid_idx=held_out, bs=6, **options
+        )
+        return tabular_learner(loaders, [8], metrics=accuracy, cbs=RoundelCallback())
+
+    with shared_folder() as folder:
+        learner = learner_for(range(20), folder)
+        learner.fit(6, 0.03)
+        assert learner.final_record[2] > 0.7
+        assert_same_on_all_ranks(learner.model.state_dict().values())
+        learner.export()
+        hvd.barrier()
+        assert b"roundel.fastai" not in (folder / "export.pkl").read_bytes()
+        with pytest.raises(ValueError, match="Give the splitter a seed"):
+            learner_for(range(20 * hvd.rank(), 20 * hvd.rank() + 20), folder).fit(1)
+
+
+def test_a_language_models_streams_stay_contiguous():
+    class Reader(callbacks.Callback):
+        def before_train(self):
+            self.rows = []
+
+        def before_batch(self):
+            if self.training:
+                self.rows.append(self.x[0].tolist())
+
+    texts = Datasets([torch.arange(97)] * 2, splits=[[0], [1]])
+    loaders = texts.dataloaders(2, dl_type=LMDataLoader, seq_len=4, num_workers=0)
+    reader = Reader()
+    loss = lambda outputs, _targets: outputs.square().mean()  # noqa: E731
+    Learner(loaders, nn.Embedding(97, 2), loss, cbs=[RoundelCallback(), reader]).fit(1)
+    each = 48 // hvd.size()
+    assert torch.tensor(reader.rows).view(-1).tolist() == [
+        *range(hvd.rank() * each, (hvd.rank() + 1) * each)
+    ]
+
+
+def test_too_little_data_is_named():
+    learner = make_learner(cbs=RoundelCallback())
+    learner.dls.train = learner.dls.train.new(SAMPLES[:1])
+    with pytest.raises(ValueError, match=r"has 1 sample\(s\) for"):
+        learner.fit(1)
+
+
+@in_float64()
+def test_the_example_matches_one_process():
+    example = runpy.run_path(str(launch.ROOT / "examples/fastai_digits.py"))
+    learner = compare(example["make_learner"], lambda one, _: example["train"](one, 1), 16)
+    assert learner.final_record[2] > 0.8
