@@ -19,7 +19,13 @@ from roundel.torch._training.passes import queue_callback
 from support import launch
 from support.ranks import Job, on
 from support.simulated_torch import InStreamOrder, Stream, current_stream, gpu, on_gpu, with_cuda
-from support.training import assert_same_on_all_ranks, compare, loss_of, make_model
+from support.training import (
+    assert_same_on_all_ranks,
+    compare,
+    loss_of,
+    make_model,
+    torch_distributed,
+)
 
 SMALL = "ROUNDEL_BUCKET_SIZE=200 ROUNDEL_GPU_BUFFER_SIZE=1K"
 NCCL = Job(3, f"{SMALL} ROUNDEL_NCCL_RING=1", simulates_gpus=True)
@@ -280,6 +286,31 @@ def test_optimizer_state_lands_on_the_receivers_device():
     assert_same_on_all_ranks(state["exp_avg"] for state in optimizer.state.values())
     assert len(optimizer.state) == 6
     assert optimizer.state[model[0].bias]["sparse"].to_dense().tolist() == [0, 2, 0, 4]
+
+
+@on(*ALL)
+@on_gpu()
+def test_an_objective_sums_a_value_on_the_host_and_a_gradient_on_the_gpu():
+    objective = roundel.Objective(lambda x, scale: (scale * x.sum(), scale * x), [1, 2, 3, 4])
+    value, gradient = objective(torch.ones(300))
+    assert value == 3000
+    assert torch.equal(gradient, torch.full([300], 10.0))
+
+
+@on(NCCL, ONE_GPU)
+@on_gpu()
+@torch_distributed()
+def test_torch_distributed_orders_its_results_for_every_stream_that_waits():
+    tensor, values, gathered = torch.zeros(300), own(), torch.zeros(hvd.size(), 300)
+    with Stream():
+        current_stream().write_late(tensor, values)
+        gather = torch.distributed.all_gather_into_tensor(gathered, tensor, async_op=True)
+        reduction = torch.distributed.all_reduce(values, async_op=True)
+    for _ in range(2):
+        with Stream():
+            assert gather.wait()
+            assert torch.equal(gathered[:, -1], torch.arange(hvd.size()) + 1.0)
+            assert torch.equal(*reduction.result(), total())
 
 
 @on(NCCL)

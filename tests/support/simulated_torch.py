@@ -62,6 +62,14 @@ class Stream:
     def wait_stream(self, other):
         gpu.wait_stream(self.cuda_stream, other.cuda_stream)
 
+    def record_event(self):
+        """A stream of its own serves as one."""
+        event = Stream()
+        event.wait_stream(self)
+        return event
+
+    wait_event = wait_stream
+
     def write_late(self, tensor, values):
         """Queue a slow copy. Keep `values` until it is done."""
         gpu.delay(self.cuda_stream, 30)
