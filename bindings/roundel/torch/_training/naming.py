@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 
+from roundel._objects import allgather_object
 from roundel._process_sets import ProcessSet
 from roundel.torch._state import NamedTensors
 from roundel.torch._training.watch import watch_of
@@ -23,10 +24,21 @@ def name_for(named: NamedTensors, process_set: ProcessSet, given: str = "") -> s
     if given:
         known[identity] = given
     elif identity not in known:
-        stem = f"DistributedOptimizer.{digest((process_set.ranks, [label for label, _ in named]))}"
+        stem = _stem_of(named, process_set)
         _twins[stem] += 1
         known[identity] = f"{stem}.{_twins[stem]}"
     return known[identity]
+
+
+def catch_up(named: NamedTensors, process_set: ProcessSet) -> None:
+    """Collective. The next such name is then the same, though some rank has had a twin alone."""
+    stem = _stem_of(named, process_set)
+    counts = allgather_object(_twins[stem], "DistributedOptimizer.twins", process_set)
+    _twins[stem] = max(count or 0 for count in counts)
+
+
+def _stem_of(named: NamedTensors, process_set: ProcessSet) -> str:
+    return f"DistributedOptimizer.{digest((process_set.ranks, [label for label, _ in named]))}"
 
 
 def reserve(name: str) -> None:

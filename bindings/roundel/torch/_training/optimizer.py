@@ -9,6 +9,7 @@ import torch
 from roundel._basics import Adasum, Average
 from roundel._compression import Compresses, NoneCompressor
 from roundel._process_sets import ProcessSet, global_process_set, members_of
+from roundel.torch._training import naming
 from roundel.torch._training.adasum import AdasumStep
 from roundel.torch._training.controls import Controls
 from roundel.torch._training.hooking import hook_step
@@ -94,6 +95,7 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name
             reducer.parameters if reducer else Parameters(optimizer, options), reducer
         )
         if root_rank is not None:
+            naming.catch_up(replica.parameters.named(), process_set)
             replica.copy_from(root_rank)
         step = ReducingStep(replica, reducer, controls) if reducer else AdasumStep(replica)
         hook_step(optimizer, step)
