@@ -66,10 +66,11 @@ class Lane {
   /// These are for the watchdog. The operations are in the order of their submission.
   [[nodiscard]] const std::list<std::shared_ptr<Operation>>& pending() const { return accepted_; }
   [[nodiscard]] bool has_run_before(const Operation& one) const { return negotiator_.knows(one); }
-  [[nodiscard]] bool is_in_round() const { return !between_rounds_; }
+  [[nodiscard]] bool awaits_members() const { return is_meeting(id_) && !opened_.done(); }
+  [[nodiscard]] bool is_in_round() const { return !between_rounds_ && !awaits_members(); }
   /// Whether it will stay as it is until a member submits or leaves.
   [[nodiscard]] bool is_settled() const {
-    return between_rounds_ && !is_called_on() && !negotiator_.has_news();
+    return awaits_members() || (between_rounds_ && !is_called_on() && !negotiator_.has_news());
   }
   [[nodiscard]] std::uint64_t steps() const { return steps_; }
 

@@ -1,6 +1,7 @@
 #include "runtime/link.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <system_error>
 
@@ -78,10 +79,35 @@ struct Builder {
   }
 };
 
+/// Ends once all members have come. One that had another list would map a segment of another size.
+Task call_the_roll(const Builder& build) {
+  const std::string members = RankSet::of(build.ranks).describe();
+  const std::size_t own = std::hash<std::string>()(fmt::format("{}", fmt::join(build.ranks, " ")));
+  std::size_t firsts = own;
+  const auto message = std::as_writable_bytes(std::span(&firsts, 1));
+  net::Peers peers = build.peers(build.ranks, Purpose::kSegment);
+  if (peers.member() == 0) {
+    for (std::size_t other = 1; other < peers.members(); ++other) peers.send(other, message);
+  } else {
+    peers.receive(0, message);
+  }
+  co_await peers.finish();
+  if (firsts != own) {
+    throw CollectiveError(
+        fmt::format("rank {} is making a group of {}, but rank {} one with other members. All must "
+                    "pass the same ranks, and make their groups in the same order",
+                    build.site.placement.rank, members, build.ranks.front()));
+  }
+  Claims nothing;
+  const std::unique_ptr<Channel> everyone = build.tree(build.ranks, Purpose::kVotes);
+  co_await everyone->exchange(nothing);
+}
+
 }  // namespace
 
 Task connect(const Site& site, int process_set, const std::vector<int>& ranks, Link& link) {
   const Builder build{site, process_set, ranks};
+  if (is_meeting(process_set)) co_await call_the_roll(build);
   const tiered::Hosts hosts(site.hosts_of(ranks));
   std::shared_ptr<shm::Segment> segment;
   if (site.board && hosts.members_on.size() < ranks.size()) {

@@ -163,7 +163,7 @@ void Runtime::open(int id, std::vector<int> ranks, const WaitOptions& options) {
     sets_[id] = {std::move(ranks), lane};
   }
   if (!lane) return;
-  engine_.wait(lane->opened(), nullptr, options);
+  engine_.wait(lane->opened(), is_meeting(id) ? lane.get() : nullptr, options);
   throw_if_failed(lane->opened());
 }
 
@@ -178,7 +178,7 @@ void Runtime::meet(const std::vector<int>& ranks, std::chrono::duration<double> 
         "groups in the same order",
         placement().rank, listed(ranks), cause);
   };
-  // The members share no lane yet, so nothing else would notice that one is not coming.
+  // The members share no lane yet, so no vote can tell of one that has left or failed.
   std::string reason;
   WaitOptions bounded = options;
   bounded.check_interrupt = [&, start = Clock::now()] {

@@ -21,6 +21,9 @@ constexpr bool is_group(int id) { return id >= kMaxProcessSets; }
 
 constexpr int slot_of_group(int id) { return (id - kMaxProcessSets) % kGroupSlots; }
 
+/// The lane in which the members of a new group agree on its slot.
+constexpr bool is_meeting(int id) { return is_group(id) && slot_of_group(id) == 0; }
+
 inline std::string name_of_set(int id) {
   if (!is_group(id)) return fmt::format("process set {}", id);
   return fmt::format("rank {}'s group {}", (id - kMaxProcessSets) / kGroupSlots, slot_of_group(id));

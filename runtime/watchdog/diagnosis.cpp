@@ -20,7 +20,7 @@ using Subject = std::pair<int, std::string>;
 
 std::string words_for(const Subject& subject) {
   const auto& [set, title] = subject;
-  return set == 0 ? title : fmt::format("{} in {}", title, name_of_set(set));
+  return set == 0 || is_meeting(set) ? title : fmt::format("{} in {}", title, name_of_set(set));
 }
 
 /// For each pending operation, the members that are known not to have submitted it.

@@ -24,7 +24,9 @@ void Observer::tick() {
   jammed_for_ = launches == nullptr ? Time()
                                     : gpu_work_.update(launches->finished_count(),
                                                        launches->has_work_in_flight(), now_);
-  oldest_ = {};
+  const bool is_meeting =
+      std::any_of(lanes_->begin(), lanes_->end(), std::mem_fn(&Lane::awaits_members));
+  oldest_ = meeting_for_ = meeting_.update(waiters_->count(), is_meeting, now_);
   for (const auto& lane : *lanes_) {
     jammed_for_ =
         std::max(jammed_for_, rounds_[lane->id()].update(lane->steps(), lane->is_in_round(), now_));
@@ -53,6 +55,11 @@ Status Observer::status() const {
   for (const auto& lane : *lanes_) {
     if (!lane->is_busy() && !lane->has_work_on_gpu()) continue;
     status.members[lane->id()] = RankSet::of(lane->ranks());
+    if (const auto wait = awaited.find(&lane->opened()); wait != awaited.end()) {
+      const std::string title = "a new group of " + status.members[lane->id()].describe();
+      status.pending.push_back({lane->id(), title.substr(0, kLongestTitle), Kind::kBarrier, false,
+                                false, true, meeting_for_, wait->second->site});
+    }
     for (const auto& operation : lane->pending()) {
       const auto wait = awaited.find(&operation->completion);
       const bool is_awaited = wait != awaited.end();

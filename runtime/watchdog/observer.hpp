@@ -55,7 +55,9 @@ class Observer {
   Time quiet_for_{};
   Time jammed_for_{};
   Time oldest_{};
+  Time meeting_for_{};
   Stillness quiet_;
+  Stillness meeting_;
   Stillness gpu_work_;
   std::map<int, Stillness> rounds_;  // by process set
 };

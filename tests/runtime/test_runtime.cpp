@@ -237,6 +237,20 @@ TEST_CASE("a group fails for a member that has left, but not for another rank th
   });
 }
 
+TEST_CASE("a group fails if its members have different lists") {
+  std::latch over(3);
+  auto transports = thread_transports({0, 0, 0});
+  run_threads(3, [&](std::size_t rank) {
+    const auto runtime = std::make_shared<Runtime>(std::move(transports[rank]), Environment());
+    const std::chrono::hours limit(1);
+    if (rank == 0) CHECK_THROWS_AS(runtime->add_group({0, 1}, limit), CollectiveError);
+    if (rank == 1) {
+      CHECK_THROWS_WITH(runtime->add_group({0, 1, 2}, limit), Contains("one with other members"));
+    }
+    over.arrive_and_wait();
+  });
+}
+
 TEST_CASE("a group fails when its time is up") {
   std::latch over(2);
   auto transports = thread_transports({0, 1});
