@@ -1,6 +1,7 @@
 """The back end of torch.distributed, with Gloo or one process as the oracle."""
 
 import contextlib
+import re
 import shlex
 import sys
 
@@ -85,6 +86,15 @@ def test_the_collectives_that_gloo_may_lack():
     assert [one.tolist() for one in listed] == [(rows[rank] + 10 * r).tolist() for r in range(3)]
     future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
     assert future.then(lambda done: done.value()[0] + 1).wait() == 4
+    dist.all_gather_into_tensor(gathered, -rows[rank], async_op=True)
+    dist.barrier()
+    assert gathered.tolist() == (-rows).tolist()
+
+    world, bare = dist.group.WORLD, torch.tensor(1.0 + rank)
+    world.allreduce(bare, op=dist.ReduceOp.MAX).wait()
+    world.allgather(listed, rows[rank]).wait()
+    world.broadcast(share, 1).wait()
+    assert (bare, listed[1].tolist(), share.tolist()) == (3, [2, 3], [6, 9])
 
 
 @on(THREE)
@@ -129,6 +139,39 @@ def test_ddp_matches_one_process():
             optimizer.step()
         torch.testing.assert_close(model.module.state_dict(), expected.state_dict())
         assert_same_on_all_ranks(model.parameters())
+
+
+@on(THREE)
+@torch_distributed()
+def test_ddp_joins_and_compiles_as_on_gloo():
+    def weights(group, compiles=False, divides=True, **options):
+        model = DistributedDataParallel(make_model(), process_group=group, **options)
+        optimizer = sgd(model)
+        forward = torch.compile(model, backend="eager") if compiles else model
+        with model.join(divide_by_initial_world_size=divides, enable=not compiles):
+            for step in range(2 + (not compiles) * hvd.rank()):
+                optimizer.zero_grad()
+                loss_of(forward, hvd.rank(), step).backward()
+                optimizer.step()
+        return model.state_dict()
+
+    gloos = dist.new_group(backend="gloo")
+    for options in {}, {"divides": False}, {"find_unused_parameters": True}:
+        torch.testing.assert_close(weights(None, **options), weights(gloos, **options))
+    torch.testing.assert_close(weights(None, True), weights(gloos, True))
+
+
+def test_a_group_that_one_member_makes_alone_is_a_deadlock_with_a_name():
+    program = (
+        "import roundel.torch, torch.distributed as d;"
+        "d.init_process_group('roundel', 'roundel://');"
+        "d.barrier() if d.get_rank() else d.new_group([0, 1])"
+    )
+    finished = launch.run(launch.python_on(2, "-c", program), {"ROUNDEL_DEADLOCK_SECONDS": "1"})
+    assert finished.returncode != 0
+    assert re.search(r"rank 0 +a new group of ranks 0.1 .* rank 1", finished.stdout), (
+        finished.stdout
+    )
 
 
 @on(THREE)

@@ -1,9 +1,11 @@
 """A torch.distributed process group whose collectives are Roundel's."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, distributed
@@ -12,10 +14,12 @@ from roundel import _core
 from roundel._basics import Average, Max, Min, Product, Sum
 from roundel._calls import Address, Arithmetic, Calls
 from roundel._process_sets import ProcessSet, id_of
+from roundel.torch._compile import not_compiled
 from roundel.torch._distributed.work import Work
 from roundel.torch._framework import FRAMEWORK
 from roundel.torch._sparse import SparseAllreduce
 
+T = TypeVar("T")
 Tensors = Sequence[Tensor]
 
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
@@ -23,8 +27,17 @@ _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
 _calls = Calls(FRAMEWORK)
 
 
+def _uncompiled(cls: type[T]) -> type[T]:
+    """C++ calls the collectives back from compiled code, which would then try to trace them."""
+    for name, method in list(vars(cls).items()):
+        if getattr(method, "__annotations__", {}).get("return") is Work:
+            setattr(cls, name, not_compiled(method))
+    return cls
+
+
 # The base's stubs describe overloads that PyTorch itself never calls.
 # mypy: disable-error-code="override, assignment"
+@_uncompiled
 class Group(distributed.ProcessGroup):
     """Operations are unnamed, and so match in the order of the calls, as PyTorch has it."""
 
@@ -36,13 +49,19 @@ class Group(distributed.ProcessGroup):
         self._ascending = sorted(range(len(ranks)), key=ranks.__getitem__)  # a process set's order
         self._name = name
         self._description = "undefined"
+        self._undelivered: dict[object, Work] = {}
+        # DDP's join() hands the count of ranks to C++, which keeps only its own half of a Work.
+        self._counts: deque[Work] = deque(maxlen=64)
 
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
-        arithmetic = _arithmetic_of(opts)
+    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None, *, op: Any = None) -> Work:
+        tensors, arithmetic = _listed(tensors), _arithmetic_of(opts if op is None else op)
         if len(tensors) == 1 and tensors[0].is_sparse:
             return self._allreduce_sparse(tensors[0], arithmetic)
         pending = _calls.start_allreduce(tensors, None, arithmetic, *self._address, _is_async(opts))
-        return Work([pending], tensors)
+        work = Work([pending], tensors)
+        if tensors and tensors[0].numel() == 1 and _is_async(opts):
+            self._counts.append(work)
+        return work
 
     allreduce_coalesced = allreduce
 
@@ -50,15 +69,22 @@ class Group(distributed.ProcessGroup):
         is_root = opts.rootRank == self.rank()
         return self.allreduce(tensors if is_root else [one.clone() for one in tensors], opts)
 
-    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
-        root, is_async = self._ranks[opts.rootRank if opts else 0], _is_async(opts)
+    def broadcast(self, tensors: Tensors | Tensor, opts: Any = 0) -> Work:
+        tensors, is_async = _listed(tensors), _is_async(opts)
+        root = self._ranks[opts if isinstance(opts, int) else opts.rootRank]
         start = _calls.start_broadcast
         return Work([start(one, None, root, self._address, is_async) for one in tensors], tensors)
 
     def barrier(self, opts: Any = None) -> Work:
+        undelivered, self._undelivered = self._undelivered, {}
+        for work in undelivered.values():
+            with contextlib.suppress(_core.CollectiveError):  # which is for its own wait() to raise
+                work.wait()
         return Work([_core.barrier(id_of(self._address.process_set))], [])
 
-    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+    def allgather(self, outputs: Any, inputs: Tensors | Tensor, opts: Any = None) -> Work:
+        if isinstance(inputs, Tensor):
+            outputs, inputs = [outputs], [inputs]
         return self._allgather(outputs, inputs, outputs[0], opts)
 
     def all_gather_single(self, output: Tensor, source: Tensor, opts: Any = None) -> Work:
@@ -163,7 +189,7 @@ class Group(distributed.ProcessGroup):
         def deliver() -> None:
             tensor.copy_(total().coalesce())
 
-        return Work(total.pendings, [tensor], deliver)
+        return self._delivering(total.pendings, [tensor], deliver)
 
     def _allgather(
         self, targets: Sequence[Tensors], inputs: Tensors, outputs: Tensors, opts: Any
@@ -175,7 +201,7 @@ class Group(distributed.ProcessGroup):
             for pending, like, parts in zip(pendings, flat, targets, strict=True):
                 self._spread(pending, like, parts)
 
-        return Work(pendings, outputs, deliver)
+        return self._delivering(pendings, outputs, deliver)
 
     def _reduce_scatter(self, outputs: Tensors, flat: Tensors, opts: Any) -> Work:
         for output, source in zip(outputs, flat, strict=True):
@@ -191,12 +217,24 @@ class Group(distributed.ProcessGroup):
             for output, rows in zip(outputs, _calls.results(pendings, flat), strict=True):
                 _fill(output, rows)
 
-        return Work(pendings, outputs, deliver)
+        return self._delivering(pendings, outputs, deliver)
 
     def _alltoall(self, targets: Tensors, sources: Tensors, outputs: Tensors, opts: Any) -> Work:
         flat, counts = self._joined(sources), [sources[at].numel() for at in self._ascending]
         pending = _calls.start_alltoall(flat, counts, self._address, _is_async(opts))
-        return Work([pending], outputs, lambda: self._spread(pending, flat, targets))
+        return self._delivering([pending], outputs, lambda: self._spread(pending, flat, targets))
+
+    def _delivering(
+        self, pendings: Sequence[_core.Pending], outputs: Tensors, deliver: Callable[[], None]
+    ) -> Work:
+        """Some programs end their asynchronous calls with a barrier, and never wait."""
+
+        def deliver_and_forget() -> None:
+            self._undelivered.pop(deliver, None)
+            deliver()
+
+        work = self._undelivered[deliver] = Work(pendings, outputs, deliver_and_forget)
+        return work
 
     def _joined(self, parts: Tensors) -> Tensor:
         self._check_count(parts)
@@ -225,6 +263,11 @@ class Group(distributed.ProcessGroup):
     def _check_count(self, tensors: Tensors) -> None:
         if len(tensors) != self.size():
             raise ValueError(f"the list has {len(tensors)} tensors, for {self.size()} ranks")
+
+
+def _listed(tensors: Tensors | Tensor) -> Tensors:
+    """A program that calls the group itself may pass a bare one, as DDP's join() does."""
+    return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
 def _fill(target: Tensor, flat: Tensor) -> None:

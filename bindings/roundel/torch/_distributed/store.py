@@ -29,11 +29,20 @@ def share_store() -> Store:
     if _basics.rank() == 0:
         is_one_host = _basics.local_size() == _basics.size()
         host = "127.0.0.1" if is_one_host else os.environ.get("MASTER_ADDR", socket.gethostname())
-        server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        server = _serve(is_one_host)
         address = host, server.port
     host, port = broadcast_object(address, 0, "init_process_group")
     _stores[:] = [server or _LazyClient(host, port)]
     return _stores[0]
+
+
+def _serve(is_one_host: bool) -> TCPStore:
+    if not is_one_host:
+        return TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    listener = socket.create_server(("127.0.0.1", 0))  # its own would be on every interface
+    host, port = listener.getsockname()
+    options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+    return TCPStore(host, port, is_master=True, **options)
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
@@ -52,7 +61,9 @@ class _LazyClient(Store):
         return client
 
     add = _forwarded("add")
+    append = _forwarded("append")
     check = _forwarded("check")
+    clone = _forwarded("clone")
     compare_set = _forwarded("compare_set")
     delete_key = _forwarded("delete_key")
     get = _forwarded("get")

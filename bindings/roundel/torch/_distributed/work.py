@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Sequence
-from types import FrameType
 
 import torch
 from torch import Tensor, distributed
@@ -12,7 +12,10 @@ from torch.futures import Future
 
 from roundel import _core
 from roundel._handles import wait_for_all
+from roundel.torch._compile import not_compiled
 from roundel.torch._training.passes import current_node, queue_callback
+
+_GO_BETWEENS = "roundel.", "torch._compile", "torch._dynamo.eval_frame"
 
 
 class Work(distributed.Work):
@@ -35,10 +38,13 @@ class Work(distributed.Work):
         self._deliver = deliver
         self._delivered: torch.cuda.Event | None = None
         self._future: Future[list[Tensor]] | None = None
+        self._has_waited = False
 
+    @not_compiled
     def wait(self, timeout: object = None) -> bool:
         """The watchdog takes the place of the timeout."""
         wait_for_all(self._pendings)
+        self._has_waited = True
         deliver, self._deliver = self._deliver, None
         if deliver is not None:
             deliver()
@@ -55,11 +61,12 @@ class Work(distributed.Work):
         self.wait()
         return self._outputs
 
+    @not_compiled
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
             gpus = self._gpus()
             self._future = Future(devices=[*gpus])
-            if not gpus and _is_ddps_own_hook(sys._getframe().f_back):
+            if not (gpus or self._has_waited) and _is_ddps_own_hook():
                 queue_callback(self._complete_future)  # ahead of the one in which DDP waits
             else:
                 # On a GPU the host waits only for the vote, and the program's stream for nothing.
@@ -75,10 +82,12 @@ class Work(distributed.Work):
         return [output.device for output in self._outputs[:1] if output.is_cuda]
 
 
-def _is_ddps_own_hook(caller: FrameType | None) -> bool:
+def _is_ddps_own_hook() -> bool:
     """It is C++ that autograd calls, whereas a hook in Python may wait for the future at once."""
-    module = caller.f_globals.get("__name__") if caller else None
-    return current_node() is not None and module in ("torch.autograd", "torch.autograd.graph")
+    frames = traceback.walk_stack(sys._getframe())
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    caller = next((one for one in modules if not one.startswith(_GO_BETWEENS)), None)
+    return current_node() is not None and caller in ("torch.autograd", "torch.autograd.graph")
 
 
 @functools.cache
