@@ -1,11 +1,12 @@
 """Objective: a function and its gradient, summed over data sets that the ranks share out."""
 
-import hashlib
 import heapq
 import math
 import numbers
+import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from roundel import _basics, _core
 from roundel._objects import allgather_object
 
 _NAME = "Objective"
+_PROBES = 1 << 14  # of the elements of x, by which the ranks compare it
 
 
 class Objective:
@@ -43,12 +45,17 @@ class Objective:
     ) -> None:
         if not callable(fn):
             raise TypeError(f"fn must be a function, not {fn!r}")
+        if isinstance(datasets, set | frozenset):
+            raise TypeError("datasets is a set, whose order differs between processes; sort it")
         items = list(datasets)
         if not items:
             raise ValueError("datasets is empty, so there is nothing to sum")
         _init()
         self._fn = fn
-        self.owned = _assign(_agree_on(_costs_of(items, cost)), _basics.size())[_basics.rank()]
+        costs = _costs_of(items, cost)
+        _check_same_items(items)
+        costs = _basics.broadcast_object(costs, 0, _NAME)  # since they may have been measured
+        self.owned = _assign(costs, _basics.size())[_basics.rank()]
         self._data: dict[int, Any] = {}
         failure = None
         try:
@@ -61,26 +68,27 @@ class Objective:
     def __call__(self, x: Any, *args: Any) -> tuple[float, Any]:
         """The gradient has the shape of `x`, and its kind: a tensor on its device, or an array."""
         gradient = _zeros_like(x)
-        value, failure = np.zeros(1), None
+        value, failure = 0.0, None
         digest = _digest_of(x)  # before fn can change it
         try:
             for index in self.owned:
-                term, slope = _checked(self._fn(x, self._data[index], *args), gradient)
+                term, slope = _checked(self._fn(_fresh(x), self._data[index], *args), gradient)
                 value += term
                 gradient += slope
         except Exception as error:
             failure = index, error
-        checks = np.array([failure is not None, digest], np.int64)
-        parts, labels = [value, gradient, checks], ["value", "gradient", "checks"]
+        scalars = np.array([value, failure is not None, digest], np.float64)
+        parts, labels = [scalars, gradient], ["value", "gradient"]
         _core.allreduce(parts, None, _basics.Sum, 1, 1, _NAME, 0, True, labels).wait()
-        if checks[0]:
+        value, failures, digests = scalars.tolist()
+        if failures:
             _raise_everywhere(failure, "fn")
-        if checks[1] != digest * _basics.size():
+        if digests != digest * _basics.size():
             raise _core.CollectiveError(
                 "the ranks have called the objective with different values of x, so the sum means "
                 "nothing. Seed a random x0 alike on all ranks, or take it from broadcast_object()"
             )
-        return float(value[0]), gradient
+        return value, gradient
 
 
 def _init() -> None:
@@ -93,9 +101,11 @@ def _init() -> None:
 
 
 def _costs_of(items: Sequence[Any], cost: Any) -> list[float]:
-    costs = (
-        [1.0] * len(items) if cost is None else [*(map(cost, items) if callable(cost) else cost)]
-    )
+    if cost is None:
+        return [1.0] * len(items)
+    look_up = cost.__getitem__ if isinstance(cost, Mapping) else cost
+    given = map(look_up, items) if callable(look_up) else cost
+    costs = [one.item() if _is_tensor(one) else one for one in given]
     if len(costs) != len(items):
         raise ValueError(f"cost has {len(costs)} numbers, for {len(items)} data sets")
     for index, one in enumerate(costs):
@@ -104,13 +114,18 @@ def _costs_of(items: Sequence[Any], cost: Any) -> list[float]:
     return list(map(float, costs))
 
 
-def _agree_on(costs: list[float]) -> list[float]:
-    """Rank 0's, since costs may have been measured."""
-    counts = allgather_object(len(costs), _NAME)
-    if len(set(counts)) > 1:
+def _check_same_items(items: Sequence[object]) -> None:
+    """Of those that are names. Hosts may keep their files in different folders."""
+    own = [os.path.basename(one) if isinstance(one, str | os.PathLike) else None for one in items]
+    every = allgather_object(own, _NAME)
+    if len(set(counts := list(map(len, every)))) > 1:
         raise ValueError(f"every rank must pass all of the data sets, but they pass {counts}")
-    agreed: list[float] = _basics.broadcast_object(costs, 0, _NAME)
-    return agreed
+    for index, names in enumerate(zip(*every, strict=True)):
+        if len(set(names) - {None}) > 1:
+            raise ValueError(
+                f"the ranks must list the data sets in one order, but number {index} is "
+                f"{list(names)} on them; sort the list"
+            )
 
 
 def _assign(costs: Sequence[float], ranks: int) -> list[list[int]]:
@@ -151,12 +166,18 @@ def _zeros_like(x: Any) -> Any:
     return np.zeros(array.shape, array.dtype if array.dtype.kind in "fc" else np.float64)
 
 
+def _fresh(x: Any) -> Any:
+    """Or else x.grad would add up over this rank's data sets."""
+    return x.detach().requires_grad_() if _is_tensor(x) and x.requires_grad else x
+
+
 def _digest_of(x: Any) -> int:
-    """40 bits, so that the sum over ranks cannot overflow."""
-    if _is_tensor(x):
-        flat = x.detach().resolve_conj().cpu().contiguous().view(-1)
-        x = flat.view(sys.modules["torch"].uint8).numpy()
-    return int.from_bytes(hashlib.sha1(np.ascontiguousarray(x).data).digest()[:5], "little")
+    """Small enough that its sum over ranks is exact."""
+    flat = (x.detach().resolve_conj() if _is_tensor(x) else np.asarray(x)).reshape(-1)
+    probes: Any = flat[:: len(flat) // _PROBES | 1]
+    if _is_tensor(probes):
+        probes = (probes.float() if probes.element_size() < 4 else probes).cpu().numpy()
+    return zlib.crc32(probes.tobytes())
 
 
 def _checked(result: Any, like: Any) -> tuple[float, Any]:
@@ -167,6 +188,8 @@ def _checked(result: Any, like: Any) -> tuple[float, Any]:
         slope = sys.modules["torch"].as_tensor(slope, device=like.device)
     else:
         slope = np.asarray(slope.cpu() if _is_tensor(slope) else slope)
+    if math.prod(slope.shape) == math.prod(like.shape) == 1:
+        slope = slope.reshape(like.shape)
     if tuple(slope.shape) != tuple(like.shape):
         raise ValueError(
             f"fn returned a gradient of shape {list(slope.shape)}, for an x of {list(like.shape)}"

@@ -37,7 +37,7 @@ def test_it_sums_any_number_of_data_sets_and_loads_each_once():
 @on(THREE)
 def test_costs_balance_the_ranks():
     costs = [1, 9, 1, 4, 5, 3, 4]
-    for cost in costs, np.array(costs), float:
+    for cost in costs, np.array(costs), torch.tensor(costs), float, {one: one for one in costs}:
         owned = roundel.Objective(misfit, costs, cost=cost).owned
         assert sum(costs[index] for index in owned) == 9
     assert len(roundel.Objective(misfit, range(6), cost=[0] * 6).owned) == 2
@@ -60,6 +60,13 @@ def test_the_gradient_is_of_the_kind_of_x_whatever_fn_returns():
     value, gradient = roundel.Objective(by_autograd, [1, 2])(torch.ones(2, requires_grad=True))
     assert value == 10
     torch.testing.assert_close(gradient, torch.full([2], 10.0))
+
+    def by_backward(x, data):
+        (data * x).sum().backward()
+        return 0, x.grad.item()
+
+    column = torch.ones(3, 2, dtype=torch.bfloat16, requires_grad=True)[:1, 0]
+    assert roundel.Objective(by_backward, range(7))(column)[1].tolist() == [21]
 
 
 @on(THREE)
@@ -91,8 +98,12 @@ def test_bad_arguments_are_named():
         ("cost has 1 numbers, for 2", [1, 2], [1]),
         ("data set 1 costs nan", [1, 2], [1, np.nan]),
         (r"all of the data sets, but they pass \[1, 2, 3\]", range(1 + hvd.rank()), None),
+        ("one order, but number 0 is", ["x/a", "x/b"][:: 1 if hvd.rank() else -1], None),
     ):
         with pytest.raises(ValueError, match=message):
             roundel.Objective(misfit, datasets, cost=cost)
+    roundel.Objective(misfit, [f"/scratch{hvd.rank()}/a"])
+    with pytest.raises(TypeError, match="datasets is a set"):
+        roundel.Objective(misfit, {"a", "b"})
     with pytest.raises(TypeError, match=r"must return \(value, gradient\)"):
         roundel.Objective(lambda x, data: 1.0, range(3))(np.ones(2))
