@@ -10,6 +10,7 @@ and whole batches, and only gradients travel.
 
 import argparse
 import json
+import math
 import random
 import resource
 from pathlib import Path
@@ -26,6 +27,8 @@ from torchvision.transforms.functional import to_tensor
 import roundel.torch as hvd
 
 Sample = tuple[Tensor, dict[str, Tensor]]
+
+BOX_MODELS = models.list_models(models.detection, exclude=["mask*", "keypoint*"])
 
 
 def target_of(boxes: list[list[float]], labels: list[int]) -> dict[str, Tensor]:
@@ -66,6 +69,8 @@ class Coco(Dataset[Sample]):
         missing = next((path for path, _, _ in self._images if not path.is_file()), None)
         if missing:
             raise ValueError(f"{found[0]} lists {missing}, which is not there")
+        if not self._images:
+            raise ValueError(f"{found[0]} lists no images")
 
     def _read(self, index: dict[str, Any], folder: Path) -> None:
         label_of = {one["id"]: label for label, one in enumerate(index["categories"], 1)}
@@ -74,7 +79,9 @@ class Coco(Dataset[Sample]):
             places = [folder / part / one["file_name"] for part in ("", "images", "data")]
             images[one["id"]] = next(filter(Path.is_file, places), places[0]), [], []
         for one in index["annotations"]:
-            left, top, width, height = one["bbox"]
+            left, top, width, height = box = [float(number) for number in one["bbox"]]
+            if not all(map(math.isfinite, box)):
+                raise ValueError(f"a box is {box}")
             if width > 0 and height > 0 and not one.get("iscrowd"):
                 _, boxes, labels = images[one["image_id"]]
                 boxes.append([left, top, left + width, top + height])
@@ -108,7 +115,9 @@ def collate(samples: list[Sample]) -> tuple[list[Tensor], list[dict[str, Tensor]
 
 def train(model: nn.Module, dataset: Dataset[Sample], epochs: int, workers: int = 0) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    loader = DataLoader(dataset, 2, shuffle=True, num_workers=workers, collate_fn=collate)
+    loader = DataLoader(
+        dataset, 2, shuffle=True, num_workers=workers, collate_fn=collate, drop_last=True
+    )
     model, optimizer, loader = hvd.prepare(model, optimizer, loader)
     for epoch in range(epochs):
         total = 0.0
@@ -133,7 +142,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", nargs="?", type=Path, help="of images, in COCO's format")
     parser.add_argument("--annotations", type=Path, help="unless it is the folder's one JSON file")
-    parser.add_argument("--model", choices=models.list_models(models.detection), metavar="NAME")
+    parser.add_argument("--model", choices=BOX_MODELS, metavar="NAME")
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--workers", type=int, default=0)
     args = parser.parse_args()
@@ -145,10 +154,12 @@ def main() -> None:
         model = models.get_model(args.model, weights_backbone=None, num_classes=dataset.classes)
     else:
         model = small_detector(dataset.classes)
+    hvd.init()
+    before = peak_megabytes()
     train(model, dataset, args.epochs, args.workers)
-    peaks = hvd.allgather_object(peak_megabytes())
+    peaks = hvd.allgather_object(peak_megabytes() - before)
     if hvd.rank() == 0:
-        print(f"peak memory of each rank, in MiB: {peaks}")
+        print(f"memory that training took on each rank, in MiB: {peaks}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Where in the user's program a thread is. The runtime asks once a wait has become long."""
+"""Where in the user's program a thread is, for warnings and for waits that have become long."""
 
 import ast
 import functools
@@ -15,8 +15,6 @@ from types import FrameType
 _OURS = os.path.dirname(__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep, "<frozen "
 _ABOUT_RANK = re.compile(r"rank|master|chief|is_main|is_root|global_zero", re.IGNORECASE)
-_ABOUT_SHARES = re.compile(r"rank|world|\.size\(\)", re.IGNORECASE)
-_LOOPS = ast.For, ast.While
 _LONGEST_CONDITION = 80
 
 
@@ -33,7 +31,7 @@ def locate() -> tuple[str, str]:
     if is_helper():
         places += _places_from(sys._current_frames().get(threading.main_thread().ident or 0))
     # A program that has been installed as a package looks like a library.
-    own = [place for place in places if "-packages" + os.sep not in place[0]] or [
+    own = [place for place in places if not _is_library(place[0])] or [
         place for place in places if f"{os.sep}torch{os.sep}" not in place[0]
     ]
     if not own:
@@ -41,21 +39,36 @@ def locate() -> tuple[str, str]:
     return _shown(*own[0]), next(filter(None, (_guard_of(*place) for place in own)), "")
 
 
-def loops_divide_by_rank() -> bool:
-    """Whether the program's innermost loop around this call has a slice or share for each rank."""
-    for path, line in _places_from(sys._getframe()):
-        if "-packages" + os.sep in path:
-            continue
-        loops = [one for one in _statements_around(path, line) if isinstance(one, _LOOPS)]
-        if loops:
-            parts = [one for one in ast.walk(loops[-1]) if _may_divide(one)]
-            return any(_ABOUT_SHARES.search(ast.unparse(part)) for part in parts)
-    return False
+def program_places() -> list[tuple[str, int]]:
+    """The calls that led here, innermost first, but for those of libraries."""
+    return [place for place in _places_from(sys._getframe()) if not _is_library(place[0])]
 
 
-def _may_divide(node: ast.AST) -> bool:
-    is_division = isinstance(node, ast.BinOp) and isinstance(node.op, ast.FloorDiv | ast.Mod)
-    return is_division or isinstance(node, ast.Subscript)
+def warn(message: str) -> None:
+    """At the program's own line, however many libraries lie between."""
+    stack = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
+    own = {path for path, _ in program_places()}
+    level = next((level for level, path in enumerate(stack, 1) if path in own), 2)
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
+
+
+def statements_around(path: str, line: int) -> list[ast.stmt]:
+    """Outer ones first."""
+    statements = (node for node in ast.walk(tree_of(path)) if isinstance(node, ast.stmt))
+    return [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]
+
+
+def tree_of(path: str) -> ast.AST:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse("".join(linecache.getlines(path)))
+    except (SyntaxError, ValueError, RecursionError):  # it has been edited since
+        return ast.parse("")
+
+
+def _is_library(path: str) -> bool:
+    return "-packages" + os.sep in path
 
 
 def _places_from(frame: FrameType | None) -> list[tuple[str, int]]:
@@ -76,7 +89,7 @@ def _shown(path: str, line: int) -> str:
 @functools.lru_cache(256)
 def _guard_of(path: str, line: int) -> str:
     guard = ""
-    for node in _statements_around(path, line):
+    for node in statements_around(path, line):
         if not isinstance(node, ast.If):
             continue
         condition = ast.unparse(node.test)
@@ -84,15 +97,3 @@ def _guard_of(path: str, line: int) -> str:
             branch = "the else of " if line > (node.body[-1].end_lineno or 0) else ""
             guard = f"{branch}`if {condition[:_LONGEST_CONDITION]}` ({_shown(path, node.lineno)})"
     return guard
-
-
-def _statements_around(path: str, line: int) -> list[ast.stmt]:
-    """Outer ones first."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse("".join(linecache.getlines(path)))
-    except (SyntaxError, ValueError, RecursionError):  # it has been edited since
-        return []
-    statements = (node for node in ast.walk(tree) if isinstance(node, ast.stmt))
-    return [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]

@@ -19,6 +19,8 @@ def average_metric(total: Any, count: Any) -> Any:
             a tensor or an array, which gives a float64 array; or a dict of those, which gives one.
         count: How many samples that was. It may be an array, such as a count for each class.
     """
+    if isinstance(count, Mapping):
+        raise TypeError("average_metric(): count cannot be a dict; make one call for each count")
     if isinstance(total, Mapping):
         own = {key: _exact(value) for key, value in total.items()}
     else:
@@ -31,7 +33,7 @@ def average_metric(total: Any, count: Any) -> Any:
     with np.errstate(invalid="ignore", divide="ignore"):  # a class that has no samples
         means = {key: _sum([totals.get(key, 0) for totals, _ in parts]) / counts for key in keys}
     results = {key: mean if np.ndim(mean) else float(mean) for key, mean in means.items()}
-    if list(results) == [None] and not isinstance(total, Mapping):
+    if list(results) == [None]:
         return results[None]
     return {key: value for key, value in results.items() if key is not None}
 
@@ -42,6 +44,12 @@ def _exact(value: Any) -> np.ndarray[Any, Any]:
 
 def _sum(terms: list[Any]) -> np.ndarray[Any, Any]:
     """Rounded once, so that it does not depend on how the terms are grouped."""
+    shapes = {np.shape(term) for term in terms if np.ndim(term) or term != 0}
+    if len(shapes) > 1:
+        raise ValueError(
+            f"average_metric(): the ranks pass different shapes, {sorted(map(list, shapes))}. If "
+            "they come from bincount(), give it a minlength"
+        )
     stacked = np.stack(np.broadcast_arrays(*terms))
     if stacked.size == 0 or not np.isfinite(stacked).all():
         return np.asarray(stacked.sum(0))

@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from pathlib import Path
 
 import torch
 from torch.utils.data import (
@@ -22,7 +23,7 @@ INPUTS = torch.randn(144, 5, generator=torch.Generator().manual_seed(0), dtype=t
 DATA = TensorDataset(INPUTS)
 
 
-def warnings_from(make_batches, seed):
+def warnings_from(make_batches, seed, reads_batches=True):
     """How many the whole job gets, in two epochs."""
     forgotten._has_warned = False
     model = make_model()
@@ -33,9 +34,10 @@ def warnings_from(make_batches, seed):
         for _ in range(2):
             for (batch,) in make_batches():
                 optimizer.zero_grad()
-                model(batch).square().mean().backward()
+                model(batch if reads_batches else INPUTS).square().mean().backward()
                 optimizer.step()
     assert all("hvd.prepare(loader)" in str(one.message) for one in caught)
+    assert all(one.filename == __file__ for one in caught)
     return sum(hvd.allgather_object(len(caught)))
 
 
@@ -64,6 +66,22 @@ class AsksForItsRank(Dataset):
         return (self.inputs[index * hvd.size() + hvd.rank()],)
 
 
+class Listed(Dataset):
+    def __init__(self, names):
+        self.names, self.broken = names, Unreadable([1])
+
+    def __len__(self):
+        return len(self.names)
+
+    def __getitem__(self, index):
+        return (torch.randn(5, dtype=torch.float64),)
+
+
+class Unreadable(list):
+    def __getitem__(self, index):
+        raise OSError("closed")
+
+
 @on(THREE)
 def test_a_script_that_shards_gets_none():
     rank, size = hvd.rank(), hvd.size()
@@ -78,20 +96,25 @@ def test_a_script_that_shards_gets_none():
             lambda: shuffled(Subset(DATA, own)),
             lambda: shuffled(TensorDataset(INPUTS.chunk(size)[rank])),
             lambda: shuffled(AsksForItsRank()),
+            lambda: shuffled(Listed([Path(f"part{rank}/{n}.npy") for n in range(18)])),
             lambda: itertools.islice(shuffled(DATA), rank, None, size),
             lambda: ([batch] for batch in INPUTS[rank::size].split(6)),
         ):
             assert warnings_from(make_batches, seed) == 0
     assert warnings_from(lambda: ([x.chunk(size)[rank]] for (x,) in shuffled(DATA)), 0) == 0
+    assert warnings_from(lambda: shuffled(Subset(DATA, own)), 0, reads_batches=False) == 0  # a GAN
 
 
 @on(THREE)
 def test_a_loop_that_slices_each_batch_gets_none_even_if_the_orders_differ():
+    def share_of(batch):
+        return batch[hvd.rank() :: hvd.size()]
+
     forgotten._has_warned = False
     model = make_model()
     optimizer = hvd.DistributedOptimizer(sgd(model), root_rank=0)
     torch.manual_seed(hvd.rank())
     for (batch,) in shuffled(DATA):
-        model(batch[hvd.rank() :: hvd.size()]).mean().backward()
+        model(share_of(batch)).mean().backward()
         optimizer.step()
     assert not forgotten._has_warned

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import itertools
 import pickle
 import random
@@ -16,6 +17,7 @@ from torch import nn
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    Dataset,
     DistributedSampler,
     IterableDataset,
     Sampler,
@@ -28,6 +30,7 @@ from torch.utils.data import (
 import roundel.torch as hvd
 from roundel.torch._data.dealing import Dealer
 from roundel.torch._data.moving import moved
+from support import launch
 from support.ranks import ONE, THREE, TWO, TWO_HOSTS, on
 from support.training import assert_same_on_all_ranks, make_model, no_warnings, sgd, shared_folder
 
@@ -194,6 +197,9 @@ def test_set_epoch_is_called_unless_the_program_does():
     loader.sampler.set_epoch(1)
     assert [rounds_of(loader)[0][0] for _ in range(2)] == [1, 2]
 
+    loader = hvd.prepare(DataLoader(range(4), 2, sampler=ByEpoch(4)), evaluation=True)
+    assert rounds_of(loader) == rounds_of(loader)
+
     sampler = DistributedSampler(range(20), hvd.size(), hvd.rank())
     expected = copy.copy(sampler)
     loader = hvd.prepare(DataLoader(range(20), 10, sampler=sampler))
@@ -207,13 +213,76 @@ def test_iterable_data_sets_are_shared_out_in_equal_steps():
     assert rounds_of(hvd.prepare(DataLoader(Stream(8), 2))) == [[0, 1, 2, 3, 4, 5], [6, 7, 6]]
     assert rounds_of(hvd.prepare(DataLoader(Stream(8), 2, drop_last=True))) == [[0, 1, 2, 3, 4, 5]]
     assert rounds_of(hvd.prepare(DataLoader(Stream(4), None))) == [[0, 1, 2], [3, 3, 3]]
+
+    def masking(samples):
+        random.sample(range(99), sum(samples))
+        return samples
+
     for workers in 0, 2:
         random.seed(hvd.rank())
-        loader = hvd.prepare(DataLoader(Stream(24, shuffles=True), 2, num_workers=workers))
+        stream = Stream(24, shuffles=True)
+        loader = hvd.prepare(DataLoader(stream, 2, num_workers=workers, collate_fn=masking))
         noisy = (batch for batch in loader if random.sample(range(9), 1 + hvd.rank()))
         first, second = flat(rounds_of(noisy)), flat(rounds_of(loader))
         assert sorted(first) == sorted(second) == list(range(24))
         assert first != second
+
+    class Diverging(IterableDataset):
+        def __iter__(self):
+            return iter([*range(9), *range(hvd.rank(), hvd.rank() + 9)])
+
+    with pytest.raises(ValueError, match="gives ranks 0 and 1 different samples"):
+        list(hvd.prepare(DataLoader(Diverging())))
+
+
+class Transformed(Dataset):
+    def __init__(self, inner):
+        self.inner, self.device = inner, f"cuda:{hvd.rank()}"
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return self.inner[index]
+
+
+class ByHand(Unseeded):
+    def __iter__(self):
+        return iter(range(hvd.rank(), self.count * hvd.size(), hvd.size()))
+
+
+@on(TWO)
+def test_data_that_was_sharded_by_hand_or_split_unseeded_is_not_lost_in_silence():
+    def warnings_from(data, **options):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            list(hvd.prepare(DataLoader(data, 9, **options)))
+        assert all('split="own"' in str(one.message) for one in caught)
+        return flat(hvd.allgather_object([one.filename for one in caught]))
+
+    data, own = torch.arange(120), range(hvd.rank(), 120, 2)
+    assert warnings_from(TensorDataset(data[own])) == [__file__]
+    assert warnings_from(data, sampler=ByHand(60)) == [__file__]
+    assert warnings_from(Transformed([f"/scratch{hvd.rank()}/{n}.png" for n in range(40)])) == []
+    assert warnings_from(data, sampler=np.random.default_rng().permutation(120).tolist()) == []
+    for dataset, sampler in (
+        (Transformed(Subset(data, own)), None),
+        (data, own),
+        (data, Unseeded(4 + hvd.rank())),
+    ):
+        with pytest.raises(ValueError, match=r'ranks 0 and 1 .*different.* split="own"'):
+            hvd.prepare(DataLoader(dataset, sampler=sampler))
+
+
+def test_a_rank_that_evaluates_alone_is_told_so():
+    program = (
+        "import torch, roundel.torch as hvd; loader = torch.utils.data.DataLoader(range(9));"
+        "training, validation = hvd.prepare(loader), hvd.prepare(loader, evaluation=True);"
+        "print(list(training if hvd.rank() else validation))"
+    )
+    finished = launch.run(launch.python_on(2, "-c", program), {"ROUNDEL_DEADLOCK_SECONDS": "1"})
+    assert finished.returncode != 0
+    assert "a pass over prepared loader" in finished.stdout, finished.stdout
 
 
 @on(THREE)
@@ -266,6 +335,21 @@ def test_evaluation_gives_exactly_the_accuracy_of_one_process():
             assert sorted(flat(flat(epoch_of(loader)))) == list(range(seen))
 
 
+@on(TWO)
+def test_a_sampler_that_pads_is_taken_out_or_refused():
+    def samples(data, split="interleaved", **options):
+        loader = hvd.prepare(DataLoader(data, **options), evaluation=True, split=split)
+        return sorted(flat(flat(epoch_of(loader))))
+
+    five = DistributedSampler(range(5), 2, hvd.rank())
+    assert samples(range(5), batch_sampler=BatchSampler(five, 2, False)) == [*range(5)]
+    assert samples(range(5), "own", sampler=five) == [*range(5)]
+    assert samples(range(9), sampler=five) == [*range(5)]
+    assert samples(range(6), sampler=hvd.elastic.ElasticSampler(range(6))) == [*range(6)]
+    with pytest.raises(ValueError, match="ElasticSampler pads the data set to 6 samples"):
+        samples(range(5), sampler=hvd.elastic.ElasticSampler(range(5)))
+
+
 @on(THREE)
 def test_a_metric_may_be_a_dict_or_an_array_and_a_rank_may_have_none():
     rank = hvd.rank()
@@ -274,6 +358,9 @@ def test_a_metric_may_be_a_dict_or_an_array_and_a_rank_may_have_none():
     by_class = hvd.average_metric(torch.tensor([1, 0]) if rank else 0, np.array([rank, 0]))
     np.testing.assert_equal(by_class, [2 / 3, np.nan])
     assert hvd.average_metric((1e16, 1.0, -1e16)[rank], 1) == 1 / 3
+    assert hvd.average_metric(3 if rank else {}, rank) == 2
+    with pytest.raises(ValueError, match=r"different shapes, \[\[1\], \[2\], \[3\]\]"):
+        hvd.average_metric(torch.tensor([rank]).bincount(), 1)
     with pytest.raises(ValueError, match="the count is 0 on every rank"):
         hvd.average_metric(0, 0)
 
@@ -350,6 +437,7 @@ def test_bad_input_is_refused_on_every_rank():
     refused("prepared already", hvd.prepare(DataLoader(range(9))))
     refused("call prepare", hvd.Checkpoint("unused", loader=DataLoader(range(9))).loader)
     refused("lazy", nn.LazyLinear(1))
+    refused("a call of their own", sgd(nn.Linear(1, 1)), evaluation=True, error=TypeError)
     refused("argument 2 is a list", nn.Linear(1, 1), [1, 2], error=TypeError)
     refused("pass its .module", nn.DataParallel(nn.Linear(1, 1)), error=TypeError)
     refused("evaluate: there is no optimizer", DataLoader(range(9)), evaluate=True, error=TypeError)
@@ -362,3 +450,11 @@ def test_a_batch_of_any_structure_is_moved():
     assert result[0]["a"][0].is_meta
     assert result[1].tensor.is_meta
     assert (result[0]["a"][1], result[1].name, batch[0]["a"][0].is_meta) == (3, "x", False)
+
+    class InPlace:
+        def to(self, device):
+            self.device = device
+
+    record = dataclasses.make_dataclass("record", ["tensor", "other"], frozen=True, slots=True)
+    result = moved(record(torch.ones(1), InPlace()), torch.device("meta"))
+    assert result.tensor.device == result.other.device == torch.device("meta")

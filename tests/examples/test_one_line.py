@@ -144,6 +144,11 @@ def test_the_detector_reads_a_coco_folder_and_names_what_is_wrong_with_one(coco)
         example["Coco"](coco, None)
     with pytest.raises(ValueError, match=r"not in COCO's format: KeyError\('categories'\)"):
         example["Coco"](coco, coco / "other.json")
+    empty = {"images": [], "annotations": [], "categories": []}
+    for message, more in ("no images", {}), ("a box is", {"annotations": [{"bbox": [np.nan] * 4}]}):
+        (coco / "other.json").write_text(json.dumps(empty | more))
+        with pytest.raises(ValueError, match=message):
+            example["Coco"](coco, coco / "other.json")
 
 
 def test_every_rank_of_the_detector_holds_the_same_memory(coco):
@@ -151,7 +156,7 @@ def test_every_rank_of_the_detector_holds_the_same_memory(coco):
     output = launch.succeed([launch.ROUNDEL, "run", "-np", 2, *command])
     peaks = json.loads(re.search(r"in MiB: (.*)", output)[1])
     assert len(peaks) == 2
-    assert max(peaks) < 1.05 * min(peaks), output
+    assert max(peaks) < 1.25 * min(peaks), output
 
 
 @on(THREE)

@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 from fastai.data.load import DataLoader
+from fastai.data.transforms import Normalize
 
 import roundel.torch as hvd
 from roundel.torch._data import loader as torch_loader
 from roundel.torch._data.dealing import Dealer
 from roundel.torch._data.fingerprint import Fingerprint
 from roundel.torch._data.order import first_ranks_order
-from roundel.torch._data.randomness import SharedRandomness
+from roundel.torch._data.randomness import shared_randomness
+from roundel.torch._data.sameness import first_rank_unlike_0
+from roundel.torch._data.samplers import length_of
 
 
 def shard(loader: Any, is_training: bool) -> Any:
@@ -38,12 +41,16 @@ class _Shard:
         carries_state = hasattr(loader, "seq_len")  # a language model's
         options = is_training, loader.drop_last, carries_state
         self._dealer = Dealer(hvd.rank(), hvd.size(), batch_size, *options)
-        self._count = loader.n - (loader.n % batch_size if loader.drop_last else 0)
+        samples = getattr(loader, "partial_n", None) or loader.n
+        self._count = samples - (samples % batch_size if loader.drop_last else 0)
         if is_training:
-            self._dealer.check_enough(loader.n, "sample(s)")
+            self._dealer.check_enough(samples, "sample(s)", "")
         _check_same_items(loader)
+        _share_statistics(loader)
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_loader":  # as while it is being copied
+            raise AttributeError(name)
         return getattr(self._loader, name)
 
     def __len__(self) -> int:
@@ -57,7 +64,7 @@ class _Shard:
         def own_indices() -> list[Any]:
             del attributes["get_idxs"]
             attributes.update(before)
-            with SharedRandomness():  # a language model's loader shuffles its texts, and not these
+            with shared_randomness():  # a language model's loader shuffles its texts, and not these
                 order = list(first_ranks_order(itertools.islice(draw(), self._count)))
             return [index for batch in self._dealer.deal(order) for index in batch]
 
@@ -65,12 +72,20 @@ class _Shard:
         yield from self._loader
 
 
+def _share_statistics(loader: Any) -> None:
+    """Normalize() takes its own from one random batch."""
+    for transform in getattr(loader.after_batch, "fs", ()):
+        if isinstance(transform, Normalize) and isinstance(transform.mean, torch.Tensor):
+            own = transform.mean, transform.std
+            firsts = hvd.broadcast_object([one.tolist() for one in own], 0, "Normalize")
+            for tensor, values in zip(own, firsts, strict=True):
+                tensor.copy_(torch.tensor(values, dtype=tensor.dtype))
+
+
 def _check_same_items(loader: Any) -> None:
-    items = getattr(loader.dataset, "items", None)
-    own = loader.n, None if callable(items) else Fingerprint(items).digest
-    every = hvd.allgather_object(own, "the items of a loader")
-    other = next((rank for rank, one in enumerate(every) if one != every[0]), None)
-    if other is not None:
+    items = getattr(loader.dataset, "items", loader.dataset)
+    own = loader.n, Fingerprint(items).of_rows(length_of(items) or 0)
+    if other := first_rank_unlike_0(own, "the items of a loader"):
         raise ValueError(
             f"ranks 0 and {other} have different items in their loaders, so one could train on "
             "what another holds out. Give the splitter a seed, as in RandomSplitter(seed=42)"

@@ -22,27 +22,33 @@ C = TypeVar("C")
 
 
 @overload
-def prepare(one: A, /, *, evaluation: bool = ..., split: Split = ..., **options: Any) -> A: ...
+def prepare(one: A, /, **options: Any) -> A: ...
+
+
+@overload
+def prepare(one: A, two: B, /, **options: Any) -> tuple[A, B]: ...
+
+
+@overload
+def prepare(one: A, two: B, three: C, /, **options: Any) -> tuple[A, B, C]: ...
 
 
 @overload
 def prepare(
-    one: A, two: B, /, *, evaluation: bool = ..., split: Split = ..., **options: Any
-) -> tuple[A, B]: ...
-
-
-@overload
-def prepare(
-    one: A, two: B, three: C, /, *, evaluation: bool = ..., split: Split = ..., **options: Any
-) -> tuple[A, B, C]: ...
-
-
-@overload
-def prepare(*objects: Any, evaluation: bool = ..., split: Split = ..., **options: Any) -> Any: ...
+    *objects: Any,
+    evaluation: bool = ...,
+    split: Split = ...,
+    move_batches: bool = ...,
+    **options: Any,
+) -> Any: ...
 
 
 def prepare(
-    *objects: Any, evaluation: bool = False, split: Split = "interleaved", **options: Any
+    *objects: Any,
+    evaluation: bool = False,
+    split: Split = "interleaved",
+    move_batches: bool = True,
+    **options: Any,
 ) -> Any:
     """Make models, optimizers and DataLoaders data-parallel, and return them in the same order.
 
@@ -56,14 +62,17 @@ def prepare(
         split: "interleaved" gives the batches of one process with N times the batch size.
             "contiguous" gives each rank an unbroken run of batches, for a model that carries state
             from one to the next. "own" is for data that each rank has its part of already.
+        move_batches: If false, batches stay on the CPU, for a loop that needs some parts there.
         options: For `DistributedOptimizer`, such as `backward_passes_per_step`.
     """
-    _check(objects, split, options)
+    _check(objects, evaluation, split, options)
     init()
     models = [one for one in objects if isinstance(one, nn.Module)]
     # Loaders go first, so that a refusal leaves the rest as it was.
     results = [
-        shard(one, not evaluation, split, models) if isinstance(one, DataLoader) else one
+        shard(one, not evaluation, split, models, move_batches)
+        if isinstance(one, DataLoader)
+        else one
         for one in objects
     ]
     for model in models:
@@ -108,12 +117,19 @@ def _move(optimizer: Optimizer) -> None:
         optimizer.load_state_dict(optimizer.state_dict())  # which knows what stays on the host
 
 
-def _check(objects: Sequence[object], split: Split, options: dict[str, Any]) -> None:
+def _check(
+    objects: Sequence[object], evaluation: bool, split: Split, options: dict[str, Any]
+) -> None:
     if not objects:
         raise TypeError("prepare() needs a model, an optimizer or a DataLoader")
     optimizers = [one for one in objects if isinstance(one, Optimizer)]
     if options and (not optimizers or any(map(is_wrapped, optimizers))):
         raise TypeError(f"{', '.join(options)}: there is no optimizer left to wrap with these")
+    if evaluation and optimizers:
+        raise TypeError(
+            "evaluation=True would apply to the loader for training too; prepare the loaders for "
+            "evaluation in a call of their own"
+        )
     if "process_set" in options:
         raise TypeError("prepare() is for all ranks; use DistributedOptimizer for a process set")
     for place, one in enumerate(objects, 1):

@@ -11,6 +11,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+_FOR_EVALUATION = ". If it is for evaluation, prepare it with evaluation=True"
+
 
 @dataclass(frozen=True)
 class Dealer:
@@ -59,13 +61,13 @@ class Dealer:
         whole = self.round_size if self.drops_last or self.is_contiguous else self.size
         return not self.is_training or count % whole == 0
 
-    def check_enough(self, count: int, unit: str) -> None:
+    def check_enough(self, count: int, unit: str, advice: str = _FOR_EVALUATION) -> None:
         if count == 0:
             raise ValueError("the loader is empty: its data set gives no batch")
         if self.is_training and count < self.size:
             raise ValueError(
                 f"the loader has {count} {unit} for {self.size} ranks, and each needs one to "
-                "train; use fewer ranks. If it is for evaluation, prepare it with evaluation=True"
+                f"train; use fewer ranks{advice}"
             )
         is_short = self.is_contiguous and count <= self.round_size - self.batch_size
         if self.is_training and (is_short or self.steps(count) == 0):

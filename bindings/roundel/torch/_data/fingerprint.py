@@ -1,10 +1,11 @@
 """Short digests by which ranks compare their data without sending it."""
 
+import contextlib
 import hashlib
 import itertools
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,51 +17,67 @@ _MOST_OBJECTS = 5000  # since a data set may refer to anything
 
 
 class Fingerprint:
-    """Equal data gives equal digests. It reads a few items of each container, and calls nothing."""
+    """Equal data gives equal digests. It reads a few items of each container, and never raises."""
 
     def __init__(self, value: object) -> None:
-        self.lengths: set[int] = set()  # of the containers that it has looked into
-        self._hash = hashlib.blake2b(digest_size=16)
+        # Each with the lengths of the containers that it is in.
+        self._leaves: list[tuple[object, tuple[int, ...]]] = []
         self._seen: dict[int, object] = {}
-        self._add(value, _DEPTH)
+        self._add(value, (), _DEPTH)
 
-    @property
-    def digest(self) -> bytes:
-        return self._hash.digest()
+    def of_all(self) -> bytes:
+        return digest_of(leaf for leaf, _ in self._leaves)
 
-    def _add(self, value: Any, depth: int) -> None:
-        if isinstance(value, str | bytes | numbers.Number | range | None):
-            self._hash.update(repr(value).encode(errors="replace"))
-        elif isinstance(value, os.PathLike):  # hosts may keep their copies in different places
-            self._add(os.path.basename(value), depth)
+    def of_rows(self, count: int) -> bytes | None:
+        """Of what is in containers of that length, if any is. Hosts may differ in their folders."""
+        rows = [leaf for leaf, lengths in self._leaves if count in lengths]
+        return digest_of(map(_without_folder, rows)) if rows else None
+
+    def _add(self, value: Any, lengths: tuple[int, ...], depth: int) -> None:
+        if isinstance(value, str | bytes | numbers.Number | os.PathLike | None):
+            self._leaves.append((value, lengths))
         elif depth and id(value) not in self._seen and len(self._seen) < _MOST_OBJECTS:
             self._seen[id(value)] = value
-            for part in self._parts_of(value):
-                self._add(part, depth - 1)
+            with contextlib.suppress(Exception):  # such as from an image whose file is closed
+                if _has_rows(value):
+                    lengths = *lengths, len(value)
+                for part in _parts_of(value):
+                    self._add(part, lengths, depth - 1)
 
-    def _parts_of(self, value: Any) -> Sequence[object]:
-        if isinstance(value, np.ndarray) or _is_dense_tensor(value):
-            rows = self._probe(value) if value.ndim else value
-            flat = rows.reshape(-1)
-            self._add(repr(value.shape), 0)
-            return flat[:: len(flat) // _PROBES**2 | 1].tolist()  # type: ignore[no-any-return]
-        if isinstance(value, list | tuple):
-            return [len(value), *self._probe(value)]
-        if isinstance(value, dict):
-            return [len(value), *itertools.chain(*itertools.islice(value.items(), _PROBES**2))]
-        module = type(value).__module__.partition(".")[0]
-        if module == "pandas" and hasattr(value, "iloc"):
-            self.lengths.add(len(value))
-            return [value.iloc[:: len(value) // _PROBES or 1].reset_index().to_numpy()]
-        if module == "PIL" and hasattr(value, "tobytes"):
-            return [np.asarray(value)]
-        attributes = getattr(value, "__dict__", None)
-        is_data = isinstance(attributes, Mapping) and not isinstance(value, type)
-        return self._parts_of(dict(attributes or {})) if is_data and module != "builtins" else []
 
-    def _probe(self, container: Any) -> Any:
-        self.lengths.add(len(container))
-        return container[:: len(container) // _PROBES or 1]
+def digest_of(values: Iterable[object]) -> bytes:
+    return hashlib.blake2b(" ".join(map(str, values)).encode(errors="replace")).digest()[:16]
+
+
+def _parts_of(value: Any) -> Sequence[object]:
+    if isinstance(value, np.ndarray) or _is_dense_tensor(value):
+        flat = (_probe(value) if value.ndim else value).reshape(-1)
+        return [*value.shape, *flat[:: len(flat) // _PROBES**2 | 1].tolist()]
+    if isinstance(value, list | tuple | range):
+        return [len(value), *_probe(value)]
+    if isinstance(value, dict):
+        return [len(value), *itertools.chain(*itertools.islice(value.items(), _PROBES**2))]
+    if _is_from("pandas", value, "iloc"):
+        rows = value.iloc[:: len(value) // _PROBES or 1]
+        return [rows.index.to_numpy(), rows.to_numpy()]
+    if _is_from("PIL", value, "tobytes"):
+        return [np.asarray(value)]
+    is_data = not isinstance(value, type) and type(value).__module__ != "builtins"
+    return _parts_of(dict(getattr(value, "__dict__", {}))) if is_data else []
+
+
+def _has_rows(value: Any) -> bool:
+    if isinstance(value, np.ndarray) or _is_dense_tensor(value):
+        return bool(value.ndim)
+    return isinstance(value, list | tuple | range) or _is_from("pandas", value, "iloc")
+
+
+def _probe(container: Any) -> Any:
+    return container[:: len(container) // _PROBES or 1]
+
+
+def _is_from(package: str, value: object, attribute: str) -> bool:
+    return type(value).__module__.partition(".")[0] == package and hasattr(value, attribute)
 
 
 def _is_dense_tensor(value: object) -> bool:
@@ -68,7 +85,5 @@ def _is_dense_tensor(value: object) -> bool:
     return is_tensor and value.layout is torch.strided  # type: ignore[attr-defined]
 
 
-def digest_of_indices(indices: Any) -> bytes:
-    """Of all of them."""
-    listed = indices.tolist() if hasattr(indices, "tolist") else indices
-    return hashlib.blake2b(" ".join(map(str, listed)).encode(errors="replace")).digest()
+def _without_folder(leaf: object) -> object:
+    return os.path.basename(leaf) if isinstance(leaf, str | os.PathLike) else leaf

@@ -1,8 +1,8 @@
 """Warns a job in which every rank reads the whole data set. It stays silent when unsure."""
 
+import contextlib
 import gc
 import re
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from roundel import _callers
 from roundel._objects import allgather_object
 from roundel._process_sets import ProcessSet, place_in
 from roundel.torch._data.fingerprint import Fingerprint
+from roundel.torch._data.loop_source import loop_divides_by_rank
 
 _STEP = 2  # by which a loop has got further than a peek at the data
 _ITERATORS = _SingleProcessDataLoaderIter, _MultiProcessingDataLoaderIter
@@ -33,7 +34,8 @@ class _Sighting:
     batches: int
     gradient: list[complex]  # some of its own, before the reduction
     seed: int | None  # of the order, if it is shuffled
-    digest: bytes | None  # of the data set, if all that it holds can be seen
+    digest: bytes  # of the data set
+    shows_samples: bool  # whether the digest covers something of each
 
 
 class SamplerCheck:
@@ -58,7 +60,10 @@ class SamplerCheck:
         if self._hook is not None:
             self._hook.remove()
         if steps == _STEP:
-            sightings = allgather_object(self._look(), "the loaders", self._process_set)
+            sighting = None
+            with contextlib.suppress(Exception):  # the program's objects may do anything
+                sighting = self._look()
+            sightings = allgather_object(sighting, "the loaders", self._process_set)
             if _read_the_same_data(sightings) and not _has_warned:
                 _has_warned = True
                 if place_in(self._process_set) == 0:
@@ -79,15 +84,20 @@ class SamplerCheck:
             return None
         (iterator,) = in_use
         sampler = _plain_sampler_of(iterator)
-        if sampler is None:
+        inner = iterator._dataset
+        while isinstance(inner, Subset):
+            inner = inner.dataset
+        if sampler is None or _asks_for_rank(inner) or loop_divides_by_rank():
             return None
         seed = None
         if type(sampler) is RandomSampler:
             generator = sampler.generator
             seed = iterator._base_seed if generator is None else generator.initial_seed()
         gradient = [] if self._gradient is None else self._gradient.tolist()
-        digest = None if _callers.loops_divide_by_rank() else _digest_of(iterator._dataset)
-        return _Sighting(len(sampler), iterator._num_yielded, gradient, seed, digest)
+        # No sample is read, since that may open a file which the workers would then share.
+        fingerprint = Fingerprint(iterator._dataset)
+        data = fingerprint.of_all(), fingerprint.of_rows(len(inner)) is not None
+        return _Sighting(len(sampler), iterator._num_yielded, gradient, seed, *data)
 
 
 def _plain_sampler_of(iterator: Any) -> RandomSampler | SequentialSampler | None:
@@ -100,29 +110,22 @@ def _plain_sampler_of(iterator: Any) -> RandomSampler | SequentialSampler | None
     return sampler if is_whole else None
 
 
-def _digest_of(dataset: Any) -> bytes | None:
-    """It reads no sample, since that may open a file which the workers would then share."""
-    inner = dataset
-    while isinstance(inner, Subset):
-        inner = inner.dataset
-    code = getattr(type(inner).__getitem__, "__code__", None)
-    if code is not None and _ABOUT_RANK.search(" ".join(code.co_names + code.co_freevars)):
-        return None
-    fingerprint = Fingerprint(dataset)
-    return fingerprint.digest if len(inner) in fingerprint.lengths else None
+def _asks_for_rank(dataset: Any) -> bool:
+    code = getattr(type(dataset).__getitem__, "__code__", None)
+    return bool(code and _ABOUT_RANK.search(" ".join(code.co_names + code.co_freevars)))
 
 
 def _read_the_same_data(sightings: list[Any]) -> bool:
     first = sightings[0]
     if any(one is None for one in sightings):
         return False
-    if any((one.samples, one.batches) != (first.samples, first.batches) for one in sightings):
+    if len({(one.samples, one.batches, one.digest) for one in sightings}) > 1:
         return False
     if any(first.gradient) and all(_are_close(one.gradient, first.gradient) for one in sightings):
         return True
     # Ranks with one order could each be taking a slice of every batch. With many, they cannot.
     has_many_orders = len({one.seed for one in sightings}) == len(sightings)
-    return has_many_orders and all(one.digest and one.digest == first.digest for one in sightings)
+    return has_many_orders and first.shows_samples
 
 
 def _are_close(one: list[complex], other: list[complex]) -> bool:
@@ -134,10 +137,8 @@ def _are_close(one: list[complex], other: list[complex]) -> bool:
 
 
 def _warn(ranks: int, samples: int) -> None:
-    warnings.warn(
+    _callers.warn(
         f"all {ranks} ranks read the whole data set of {samples} samples, through a DataLoader "
         "that does not shard it, so an epoch takes as long as on one. Give each its own part, with "
-        "`loader = hvd.prepare(loader)` or a torch.utils.data.DistributedSampler.",
-        RuntimeWarning,
-        stacklevel=7,
+        "`loader = hvd.prepare(loader)` or a torch.utils.data.DistributedSampler."
     )

@@ -3,7 +3,8 @@
 import contextlib
 import copy
 import functools
-import warnings
+import itertools
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, get_args
@@ -15,17 +16,15 @@ from torch.utils.data import (
     DistributedSampler,
     IterableDataset,
     SequentialSampler,
-    Subset,
-    SubsetRandomSampler,
 )
 
-from roundel import _basics
+from roundel import _basics, _callers
 from roundel._objects import allgather_object
 from roundel.torch._data.dealing import Dealer
-from roundel.torch._data.fingerprint import digest_of_indices
 from roundel.torch._data.moving import moved
 from roundel.torch._data.order import ShardedSampler, has_plain_batches, refuse_rebuilding
-from roundel.torch._data.samplers import samplers_of, shards_itself
+from roundel.torch._data.sameness import check_same_data
+from roundel.torch._data.samplers import length_of, samplers_of, shards_of
 from roundel.torch._data.streams import SharedStream, in_step
 from roundel.torch._gpu import device
 from roundel.torch._recovery.position import is_followed
@@ -34,6 +33,8 @@ from roundel.torch._recovery.sampler import ElasticSampler
 Split = Literal["interleaved", "contiguous", "own"]
 
 _KEY = "_roundel_shard"
+
+_numbers = itertools.count(1)
 
 
 def is_sharded(loader: object) -> bool:
@@ -58,12 +59,16 @@ def check_loader(loader: DataLoader[Any], split: Split) -> None:
 
 
 def shard(
-    loader: DataLoader[Any], is_training: bool, split: Split, models: Sequence[torch.nn.Module] = ()
+    loader: DataLoader[Any],
+    is_training: bool,
+    split: Split,
+    models: Sequence[torch.nn.Module] = (),
+    moves_batches: bool = True,
 ) -> DataLoader[Any]:
     """Collective. `models` tell when a loader for training is being used to evaluate."""
     sharded = copy.copy(loader)
     sharded._iterator = None
-    vars(sharded)[_KEY] = _Shard(sharded, is_training, split, models)
+    vars(sharded)[_KEY] = _Shard(sharded, is_training, split, models, moves_batches)
     sharded.__class__ = _sharded_class(type(loader))  # type: ignore[arg-type]
     return sharded
 
@@ -75,18 +80,24 @@ class _Shard:
         is_training: bool,
         split: Split,
         models: Sequence[torch.nn.Module],
+        moves_batches: bool,
     ) -> None:
+        self._number = next(_numbers)
+        self._is_training = is_training
+        self._moves_batches = moves_batches
         self._models = [weakref.ref(model) for model in models]
         self._passes = 0
         self._stream: SharedStream | None = None
         self._is_kept_in_step = False
         self._is_exact = not is_training or _basics.size() == 1
         self.length: int | None = None  # if it is not what the loader's sampler says
-        if not is_training and type(loader.sampler) is DistributedSampler:  # which pads
-            _replace_sampler(loader, SequentialSampler(loader.dataset))  # type: ignore[arg-type]
-        if split == "own" or any(map(shards_itself, samplers_of(loader))):
-            self._keep_own_data(loader, is_training)
-        elif isinstance(loader.dataset, IterableDataset):
+        if not is_training and _remove_padding(loader):
+            split = "interleaved"
+        is_iterable = isinstance(loader.dataset, IterableDataset)
+        shards_itself = any(shards_of(one) > 1 for one in samplers_of(loader))
+        if split == "own" or shards_itself or (is_iterable and _basics.size() == 1):
+            self._keep_own_data(loader)
+        elif is_iterable:
             dealer = _dealer_for(loader, is_training, split)
             self._stream = SharedStream(loader, dealer)
             with contextlib.suppress(TypeError):
@@ -96,6 +107,8 @@ class _Shard:
 
     def begin_pass(self, loader: DataLoader[Any], start: Callable[[], Any]) -> Iterator[Any]:
         self._warn_if_evaluating()
+        # So that a rank which goes through it alone does not take its share for the whole.
+        allgather_object(None, f"a pass over prepared loader {self._number}")
         if self._stream is not None:
             return self._batches(loader, self._stream.begin_pass())
         if self._is_kept_in_step:
@@ -105,8 +118,9 @@ class _Shard:
     def _batches(self, loader: DataLoader[Any], source: Iterator[Any]) -> Iterator[Any]:
         """The epoch moves on as a pass ends, so that a checkpoint made after it has the next."""
         owners: list[Any] = [loader.dataset, *samplers_of(loader)]
-        epochs = [(one, getattr(one, "epoch", None)) for one in owners if _needs_epochs(one)]
-        place = device()
+        owners = [one for one in owners if self._is_training and _needs_epochs(one)]
+        epochs = [(one, getattr(one, "epoch", None)) for one in owners]
+        place = device() if self._moves_batches else torch.device("cpu")
         try:
             for batch in source:
                 yield batch if place.type == "cpu" else moved(batch, place)
@@ -116,9 +130,11 @@ class _Shard:
                 if getattr(one, "epoch", None) == epoch:  # or else the program sets it
                     one.set_epoch(self._passes if epoch is None else epoch + 1)
 
-    def _keep_own_data(self, loader: DataLoader[Any], is_training: bool) -> None:
-        self._is_kept_in_step = is_training
-        lengths = allgather_object(_length_of(loader), "the length of a prepared loader")
+    def _keep_own_data(self, loader: DataLoader[Any]) -> None:
+        self._is_kept_in_step = is_training = self._is_training
+        if not is_training:
+            _check_unpadded(loader)
+        lengths = allgather_object(length_of(loader), "the length of a prepared loader")
         if None in lengths:
             return
         if not any(lengths):
@@ -132,10 +148,10 @@ class _Shard:
     def _share_indices(self, loader: DataLoader[Any], dealer: Dealer) -> None:
         slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
         original = getattr(loader, slot)
-        sampler = ShardedSampler(original, dealer)
-        _check_same_data(loader)
+        sampler = ShardedSampler(original, dealer, length_of(loader.dataset))
+        check_same_data(loader)
         vars(loader)[slot] = sampler
-        if _length_of(sampler) is not None:
+        if length_of(sampler) is not None:
             count = sampler.count_units()
             self._is_exact |= dealer.is_exact(count)
             if has_plain_batches(original):
@@ -146,11 +162,9 @@ class _Shard:
         modes = [model.training for one in self._models if (model := one()) is not None]
         if not self._is_exact and (not torch.is_grad_enabled() or (modes and not any(modes))):
             self._is_exact = True
-            warnings.warn(
+            _callers.warn(
                 "this loader was prepared for training, so it may repeat or drop samples to give "
-                "all ranks as many. To evaluate, use prepare(loader, evaluation=True).",
-                RuntimeWarning,
-                stacklevel=4,
+                "all ranks as many. To evaluate, use prepare(loader, evaluation=True)."
             )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -176,34 +190,29 @@ def _needs_epochs(owner: object) -> bool:
     return not is_ours and callable(getattr(owner, "set_epoch", None))
 
 
-def _replace_sampler(loader: DataLoader[Any], sampler: SequentialSampler) -> None:
-    vars(loader)["sampler"] = sampler
-    if loader.batch_size is not None:
-        vars(loader)["batch_sampler"] = BatchSampler(sampler, loader.batch_size, loader.drop_last)
+def _remove_padding(loader: DataLoader[Any]) -> bool:
+    """Takes a DistributedSampler out, and returns whether there was one."""
+    batches: Any = loader.batch_sampler
+    sampler: Any = batches.sampler if has_plain_batches(batches) else loader.sampler
+    if type(sampler) is not DistributedSampler or sampler.num_replicas != _basics.size():
+        return False
+    vars(loader)["sampler"] = whole = SequentialSampler(sampler.dataset)  # type: ignore[arg-type]
+    if batches is not None:
+        vars(loader)["batch_sampler"] = BatchSampler(whole, batches.batch_size, batches.drop_last)
+    return True
 
 
-def _length_of(value: Any) -> int | None:
-    try:
-        return len(value)
-    except (TypeError, NotImplementedError):
-        return None
-
-
-def _check_same_data(loader: DataLoader[Any]) -> None:
-    selections = [one for one in samplers_of(loader) if isinstance(one, SubsetRandomSampler)]
-    dataset: Any = loader.dataset
-    while isinstance(dataset, Subset):
-        selections.append(dataset)  # type: ignore[arg-type]
-        dataset = dataset.dataset
-    own = _length_of(loader.dataset), [digest_of_indices(one.indices) for one in selections]
-    every = allgather_object(own, "the data of a prepared loader")
-    other = next((rank for rank, one in enumerate(every) if one != every[0]), None)
-    if other is not None:
+def _check_unpadded(loader: DataLoader[Any]) -> None:
+    """Collective."""
+    sharding = [one for one in samplers_of(loader) if shards_of(one) == _basics.size() > 1]
+    sampler = next((one for one in sharding if one is not loader.batch_sampler), None)
+    if sampler is None:
+        return
+    lengths = allgather_object(length_of(sampler) or 0, "the length of a sampler")
+    if sum(lengths) > (length_of(loader.dataset) or math.inf):
         raise ValueError(
-            f"ranks 0 and {other} have different data sets, of {every[0][0]} and {every[other][0]} "
-            "samples. If they come from random_split() or the like, seed it alike on all ranks, or "
-            "one rank trains on what another holds out. If each rank has its own part already, "
-            'pass split="own"'
+            f"this {type(sampler).__name__} pads the data set to {sum(lengths)} samples, so some "
+            "would count twice. For evaluation leave the sampler out, since prepare() shards"
         )
 
 

@@ -7,18 +7,28 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.data import BatchSampler, SequentialSampler
 
+from roundel import _basics
 from roundel._objects import broadcast_object
 from roundel.torch._data.dealing import Dealer
+from roundel.torch._data.sameness import warn_if_disjoint
 
 _UNITS_AT_ONCE = 1 << 16  # since a sampler may have no end
 
 
-def first_ranks_order(units: Iterable[Any], at_once: int = _UNITS_AT_ONCE) -> Iterator[Any]:
-    """Collective. Every rank draws, so that generators which were seeded alike stay so."""
+def first_ranks_order(
+    units: Iterable[Any], at_once: int = _UNITS_AT_ONCE, samples: int | None = None
+) -> Iterator[Any]:
+    """Collective. Every rank draws, so that generators which were seeded alike stay so.
+
+    Given the number of `samples`, it looks out for a sampler that shards by hand.
+    """
     remaining = iter(units)
     while True:
         own = [_compact(unit) for unit in itertools.islice(remaining, at_once)]
         agreed = broadcast_object(own, 0, "the order of a prepared loader")
+        if samples and _basics.rank() == 1:
+            warn_if_disjoint(own, agreed, samples)
+        samples = None
         yield from agreed
         if len(agreed) < at_once:
             return
@@ -48,11 +58,14 @@ def refuse_rebuilding() -> NoReturn:
 class ShardedSampler:
     """In the place of a loader's batch sampler, or of its sampler if it makes no batches."""
 
-    def __init__(self, sampler: Any, dealer: Dealer | None = None, **_rebuilt: object) -> None:
+    def __init__(
+        self, sampler: Any, dealer: Dealer | None = None, samples: int | None = None, **_: object
+    ) -> None:
         if not isinstance(dealer, Dealer):
             refuse_rebuilding()
         self.sampler = sampler
         self._dealer = dealer
+        self._samples_to_check = samples
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("batch_size", "drop_last", "set_epoch"):
@@ -84,4 +97,5 @@ class ShardedSampler:
             return units
         if hasattr(source, "state_dict"):  # which must not run ahead of the loop
             return first_ranks_order(units, self._dealer.round_size)
-        return first_ranks_order(units)
+        samples, self._samples_to_check = self._samples_to_check, None
+        return first_ranks_order(units, samples=samples)

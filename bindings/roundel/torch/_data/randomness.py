@@ -1,4 +1,4 @@
-"""Lets all ranks draw the same numbers from the global generators, for a while."""
+"""Lets the global generators give another sequence, for a while."""
 
 import random
 from typing import Any
@@ -9,16 +9,16 @@ import torch
 from roundel._objects import broadcast_object
 
 
-class SharedRandomness:
-    """A context that can be entered many times. The program's own sequences go on after it."""
+class OtherRandomness:
+    """A context that can be entered many times. The program's own sequences go on after it.
 
-    def __init__(self, generator: torch.Generator | None = None) -> None:
-        """Collective. Rank 0's `generator`, or its global one, gives the seed."""
-        own = int(torch.randint(1 << 32, (), generator=generator, device="cpu"))
-        seed = broadcast_object(own, 0, "the seed of a prepared loader")
+    Entered inside itself, it gives the program's again.
+    """
+
+    def __init__(self, seed: int) -> None:
         self._other: tuple[Any, Any, torch.Tensor] = (
             random.Random(seed).getstate(),
-            np.random.RandomState(seed).get_state(),
+            np.random.RandomState(seed % (1 << 32)).get_state(),
             torch.Generator().manual_seed(seed).get_state(),
         )
 
@@ -30,3 +30,9 @@ class SharedRandomness:
         torch.set_rng_state(pytorch)
 
     __enter__ = __exit__ = _swap
+
+
+def shared_randomness(generator: torch.Generator | None = None) -> OtherRandomness:
+    """Collective. Rank 0's `generator`, or its global one, gives all ranks their seed."""
+    own = int(torch.randint(1 << 32, (), generator=generator, device="cpu"))
+    return OtherRandomness(broadcast_object(own, 0, "the seed of a prepared loader"))

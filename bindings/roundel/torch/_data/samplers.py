@@ -16,7 +16,14 @@ def samplers_of(loader: DataLoader[Any]) -> list[Any]:
     return list(samplers.values())
 
 
-def shards_itself(sampler: object) -> bool:
-    """As DistributedSampler and its many relatives do."""
+def shards_of(sampler: object) -> int:
+    """Into how many it divides the data itself, as DistributedSampler and its many relatives do."""
     counts = (getattr(sampler, name, None) for name in ("num_replicas", "world_size"))
-    return any(isinstance(count, int) and count > 1 for count in counts)
+    return next((count for count in counts if isinstance(count, int)), 1)
+
+
+def length_of(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None

@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from roundel import _core
 from roundel._basics import Sum
-from roundel._objects import allgather_object
 from roundel.torch._data.dealing import Dealer
 from roundel.torch._data.fingerprint import Fingerprint
-from roundel.torch._data.randomness import SharedRandomness
+from roundel.torch._data.randomness import OtherRandomness, shared_randomness
+from roundel.torch._data.sameness import first_rank_unlike_0
 
 _END = object()
 
@@ -21,26 +22,32 @@ _END = object()
 class _Round(NamedTuple):
     batches: list[Any]  # this rank's, if it has one
     units: int
-    digest: bytes | None  # of the first that a worker reads
+    digest: bytes | None  # of the first, second, fourth and so on that a worker reads
 
 
 class _Collate:
     """Picks this rank's samples from a round before they are collated. It runs in the workers."""
 
-    def __init__(self, loader: DataLoader[Any], dealer: Dealer) -> None:
+    def __init__(self, loader: DataLoader[Any], dealer: Dealer, shared: OtherRandomness) -> None:
         self._collate = loader.collate_fn
         self._makes_batches = loader.batch_sampler is not None
         self._multiple = dealer.batch_size if loader.drop_last else 1
         self._dealer = dealer
-        self._is_first = True
+        self._rounds = 0
+        # Ranks collate different samples, so draws for that would put their streams out of step.
+        self._aside = None if loader.num_workers else shared
 
     def __call__(self, units: list[Any]) -> _Round:
-        digest = Fingerprint(units).digest if self._is_first else None
-        self._is_first = False
+        self._rounds += 1
+        is_checked = self._rounds.bit_count() == 1
+        digest = Fingerprint(units).of_rows(len(units)) if is_checked else None
         share = self._dealer.share_of(units[: len(units) - len(units) % self._multiple])
         if not share:
             return _Round([], len(units), digest)
-        batch = self._collate(share if self._makes_batches else share[0])
+        if self._aside is None:
+            self._aside = OtherRandomness(hash((torch.initial_seed(), self._dealer.rank)))
+        with self._aside:
+            batch = self._collate(share if self._makes_batches else share[0])
         return _Round([batch], len(units), digest)
 
 
@@ -49,18 +56,19 @@ class SharedStream:
 
     def __init__(self, loader: DataLoader[Any], dealer: Dealer) -> None:
         self._dealer = dealer
-        self._generator = loader.generator
+        self._original = copy.copy(loader)
         self._rounds = copy.copy(loader)
         vars(self._rounds).update(
             batch_sampler=BatchSampler(loader.sampler, dealer.round_size, False),
-            collate_fn=_Collate(loader, dealer),
             drop_last=False,
             generator=None,
+            in_order=True,
         )
 
     def begin_pass(self) -> Iterator[Any]:
         """Collective."""
-        randomness = SharedRandomness(self._generator)
+        randomness = shared_randomness(self._original.generator)
+        self._rounds.collate_fn = _Collate(self._original, self._dealer, randomness)
         with randomness:
             rounds = iter(self._rounds)
 
@@ -76,17 +84,19 @@ class SharedStream:
             ahead.append(one)
             if sum(one.units for one in ahead) >= self._dealer.round_size:
                 break
-        units = sum(one.units for one in ahead)
-        _check_same_stream(units, ahead[0].digest if ahead else None)
-        self._dealer.check_enough(units, "item(s)")
-        for one in itertools.chain((ahead.pop(0) for _ in range(len(ahead))), rounds):
+        _check_same_stream(ahead)
+        self._dealer.check_enough(sum(one.units for one in ahead), "item(s)")
+        while ahead:
+            yield from ahead.pop(0).batches
+        for one in rounds:
+            if one.digest and self._dealer.is_training:  # in evaluation, ranks are not in step
+                _check_same_stream([one])
             yield from one.batches
 
 
-def _check_same_stream(units: int, digest: bytes | None) -> None:
-    starts = allgather_object((units, digest), "the start of a prepared loader")
-    other = next((rank for rank, start in enumerate(starts) if start != starts[0]), None)
-    if other is not None:
+def _check_same_stream(rounds: list[_Round]) -> None:
+    own = [(one.units, one.digest) for one in rounds]
+    if other := first_rank_unlike_0(own, "the samples of a prepared loader"):
         raise ValueError(
             f"the iterable data set gives ranks 0 and {other} different samples, so it cannot be "
             'shared out. If it gives each rank its own already, prepare it with split="own". If it '
