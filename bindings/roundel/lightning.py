@@ -16,10 +16,12 @@ from lightning.fabric.utilities.rank_zero import rank_zero_only
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DataLoader, DistributedSampler
 
 import roundel.torch as hvd
+from roundel import _callers
 from roundel.torch._data.dealing import Dealer
 from roundel.torch._distributed.rendezvous import ensure_default_group, launch_command
 from roundel.torch._prepare import broadcast_module, distribute
@@ -41,25 +43,43 @@ class RoundelStrategy(ParallelStrategy):
 
     def __init__(self, **options: Any) -> None:
         hvd.init()
+        self._hosts: int = hvd.broadcast_object(hvd.cross_size())  # each has a local rank 0
         super().__init__(cluster_environment=_Environment())
         rank_zero_only.rank = hvd.rank()  # type: ignore[attr-defined]
         self._options = options
         self._seed = 0
+        self._norm_layers: list[tuple[nn.Module, str, nn.Module]] = []  # with parent and name
 
     @property
     def root_device(self) -> torch.device:
-        devices = self.parallel_devices or [hvd.device()]
-        if devices[0].type != "cuda":
-            return devices[0]
-        is_one_each = len(devices) == hvd.local_size()
-        return devices[hvd.local_rank()] if is_one_each else hvd.device()
+        return self._device or hvd.device()
+
+    @property
+    def parallel_devices(self) -> list[torch.device] | None:
+        """Lightning counts this host's ranks by it."""
+        return None if self._device is None else [self._device] * hvd.local_size()
+
+    @parallel_devices.setter
+    def parallel_devices(self, devices: list[torch.device] | None) -> None:
+        self._device = _choose_among(devices) if devices else None
+
+    @property
+    def num_nodes(self) -> int:
+        return self._hosts
+
+    @num_nodes.setter
+    def num_nodes(self, count: int) -> None:
+        if count not in (1, self.num_nodes):
+            raise ValueError(
+                f"the Trainer has num_nodes={count}, but the job is on {self.num_nodes} host(s). "
+                "The launcher sets their number, so leave it out"
+            )
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         return {"num_replicas": hvd.size(), "rank": hvd.rank(), "seed": self._seed}
 
     def setup_environment(self) -> None:
-        self._check_devices()
         super().setup_environment()
         ensure_default_group()  # through which torchmetrics gathers its states
         # Shards cover the data only if all ranks shuffle alike, however each has been seeded.
@@ -67,6 +87,12 @@ class RoundelStrategy(ParallelStrategy):
 
     def setup(self, trainer: Trainer) -> None:
         if trainer.state.fn == TrainerFn.FITTING and self._layer_sync is not None:
+            self._norm_layers = [
+                (parent, name, child)
+                for parent in self._module.modules()
+                for name, child in parent._modules.items()
+                if isinstance(child, _BatchNorm)
+            ]
             hvd.SyncBatchNorm.convert_sync_batchnorm(self._module)
         super().setup(trainer)
         broadcast_module(self._module)
@@ -75,6 +101,13 @@ class RoundelStrategy(ParallelStrategy):
                 if hasattr(optimizer, "param_groups") and optimizer.param_groups:
                     distribute(optimizer, [self._module], **self._options)
 
+    def teardown(self) -> None:
+        """The model is to load without Roundel. The old layers share the new ones' tensors."""
+        while self._norm_layers:
+            parent, name, layer = self._norm_layers.pop()
+            setattr(parent, name, layer.train(getattr(parent, name).training))
+        super().teardown()
+
     def model_to_device(self) -> None:
         self._module.to(self.root_device)
 
@@ -82,7 +115,7 @@ class RoundelStrategy(ParallelStrategy):
         sampler = dataloader.sampler if isinstance(dataloader, DataLoader) else None
         if isinstance(sampler, DistributedSampler) and self._module.trainer.training:
             count = len(sampler.dataset)  # type: ignore[arg-type]
-            Dealer(hvd.rank(), hvd.size(), 1, True).check_enough(count, "sample(s)")
+            Dealer(hvd.rank(), hvd.size(), 1, True).check_enough(count, "sample(s)", "")
         return dataloader
 
     @contextlib.contextmanager
@@ -121,16 +154,21 @@ class RoundelStrategy(ParallelStrategy):
     def _module(self) -> Any:
         return self.lightning_module
 
-    def _check_devices(self) -> None:
-        """`devices=4` starts four processes under Lightning's own strategies, and none here."""
-        devices = self.parallel_devices or []
-        by_default = torch.cuda.device_count() if self.root_device.type == "cuda" else 1
-        if len(devices) not in (1, by_default, hvd.local_size()):
-            raise ValueError(
-                f"the Trainer has devices={len(devices)}, but this host has {hvd.local_size()} "
-                "rank(s). The launcher sets their number, so leave it out, and start the job with:"
-                f"\n  {launch_command(len(devices))}"
-            )
+
+def _choose_among(devices: list[torch.device]) -> torch.device:
+    """`devices=4` starts four processes under Lightning's own strategies, and none here."""
+    is_cuda, count = devices[0].type == "cuda", len(devices)
+    if count == hvd.local_size():
+        return devices[hvd.local_rank()]
+    advice = f"start the job with:\n  {launch_command(count)}"
+    if count not in (1, torch.cuda.device_count() if is_cuda else 1):  # the latter is the default
+        raise ValueError(
+            f"the Trainer has devices={count}, but this host has {hvd.local_size()} rank(s). The "
+            f"launcher sets their number, so leave it out, and {advice}"
+        )
+    if hvd.size() == 1:
+        _callers.warn(f"this one process uses one of the {count} GPUs. To use all, {advice}")
+    return hvd.device() if is_cuda else devices[0]
 
 
 class _Environment(ClusterEnvironment):

@@ -1,6 +1,7 @@
 """RoundelCallback, against one process with the combined batch. test_fastai.py runs these."""
 
 import contextlib
+import copy
 import io
 import os
 import random
@@ -13,9 +14,11 @@ import pytest
 import torch
 from fastai.data.core import DataLoaders, Datasets
 from fastai.learner import Learner, Metric
+from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import DiceMulti, RocAucBinary, accuracy
 from fastai.tabular.all import CategoryBlock, Normalize, TabularDataLoaders, tabular_learner
 from fastai.text.data import LMDataLoader
+from fastai.torch_core import TensorImage
 from torch import nn
 
 import roundel.torch as hvd
@@ -25,6 +28,7 @@ from support.training import assert_same_on_all_ranks, in_float64, no_warnings, 
 
 INPUTS = torch.randn(79, 5, generator=torch.Generator().manual_seed(0))
 SAMPLES = list(zip(INPUTS, (INPUTS.sum(1) > 0).long(), strict=True))
+SPLITS = [*range(54)], [*range(54, 79)]
 
 
 class LargestInput(Metric):
@@ -111,8 +115,8 @@ def test_one_rank_shows_progress_and_saves_and_predictions_stay_local():
             torch.testing.assert_close(learner.get_preds()[0], learner.model(INPUTS[54:]))
 
         before = [param.clone() for param in learner.model.parameters()]
-        learner.lr_find(num_it=20, stop_div=False, show_plot=False, suggest_funcs=None)
-        assert len(learner.recorder.lrs) == 20
+        learner.lr_find(num_it=90, stop_div=False, show_plot=False, suggest_funcs=None)
+        assert len(learner.recorder.lrs) == 90
         torch.testing.assert_close(list(learner.model.parameters()), before, rtol=0, atol=0)
 
 
@@ -158,7 +162,28 @@ def test_a_language_models_streams_stay_contiguous():
     ]
 
 
-def test_too_little_data_is_named():
+def test_a_partial_loader_ends_its_schedule_and_normalize_is_the_same_on_all_ranks():
+    images = TensorImage(INPUTS.view(-1, 1, 1, 5))
+    samples = Datasets(range(79), [lambda n: images[n], lambda n: SAMPLES[n][1]], splits=SPLITS)
+    normalize = Normalize(images[hvd.rank()].mean(), images[hvd.rank()].std())
+    loaders = samples.partial_dataloaders(24, bs=4, after_batch=[normalize], num_workers=0)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(5, 2))
+    learner = Learner(loaders, model, CrossEntropyLossFlat(), cbs=RoundelCallback())
+    learner.fit(2)
+    assert (learner.train_iter, learner.pct_train) == (12 // hvd.size(), pytest.approx(1))
+    assert_same_on_all_ranks(torch.tensor(one.tolist()) for one in (normalize.mean, normalize.std))
+    learner.validate()
+    assert copy.deepcopy(learner.dl).n == 25
+
+
+def test_too_little_data_and_an_unseeded_split_are_named():
+    seed(hvd.rank())
+    parts = torch.utils.data.random_split(SAMPLES, [54, 25])
+    learner = make_learner(cbs=RoundelCallback())
+    learner.dls = DataLoaders.from_dsets(*parts, bs=4, num_workers=0)
+    with pytest.raises(ValueError, match="Give the splitter a seed"):
+        learner.fit(1)
+
     learner = make_learner(cbs=RoundelCallback())
     learner.dls.train = learner.dls.train.new(SAMPLES[:1])
     with pytest.raises(ValueError, match=r"has 1 sample\(s\) for"):

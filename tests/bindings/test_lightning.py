@@ -1,5 +1,6 @@
 """RoundelStrategy, against Lightning in one process with the combined batch."""
 
+import contextlib
 import runpy
 
 import lightning
@@ -65,6 +66,13 @@ class Manual(Model):
         return [torch.optim.SGD(self.layers[at].parameters(), lr=0.2) for at in (0, 3)]
 
 
+@contextlib.contextmanager
+def leaving_no_group():
+    """The strategy starts one, and other tests share the job."""
+    yield
+    torch.distributed.destroy_process_group()
+
+
 def trainer_with(**options):
     return lightning.Trainer(**{**QUIET, "enable_checkpointing": False, "max_epochs": 3, **options})
 
@@ -94,15 +102,19 @@ def assert_alike(together, alone, **tolerances):
 
 
 @on(*JOBS)
+@leaving_no_group()
 def test_samplers_logging_accumulation_and_clipping_match_one_process():
     for options in {}, {"accumulate_grad_batches": 3, "gradient_clip_val": 0.1}:
         assert_alike(fit_together(Model(hvd.rank()), **options), fit_alone(Model(), **options))
     assert_alike(fit_together(Manual(hvd.rank())), fit_alone(Manual()))
     together = fit_together(Model(norm=nn.BatchNorm1d), sync_batchnorm=True)
     assert_alike(together, fit_alone(Model(norm=nn.BatchNorm1d)))
+    assert type(together.model.layers[1]) is nn.BatchNorm1d
+    assert (together.num_devices, together.num_nodes) == (hvd.size(), 1)
 
 
 @on(*JOBS)
+@leaving_no_group()
 def test_mixed_precision_matches_one_process_and_overflows_on_all_ranks_alike():
     together, alone = (fit(Model(), precision="bf16-mixed") for fit in (fit_together, fit_alone))
     assert_alike(together, alone, rtol=0, atol=0.03)  # a few of bfloat16's roundings
@@ -122,6 +134,7 @@ def test_mixed_precision_matches_one_process_and_overflows_on_all_ranks_alike():
 
 
 @on(*JOBS)
+@leaving_no_group()
 def test_one_rank_writes_checkpoints_and_all_resume_and_stop_together():
     with shared_folder() as folder:
         saver = ModelCheckpoint(folder, monitor="held_out", save_top_k=1, save_last=True)
@@ -134,6 +147,7 @@ def test_one_rank_writes_checkpoints_and_all_resume_and_stop_together():
 
 
 @on(*JOBS)
+@leaving_no_group()
 def test_means_weigh_uneven_ranks_and_predictions_are_not_padded():
     trainer, own = (
         trainer_with(strategy=RoundelStrategy(), use_distributed_sampler=False),
@@ -152,6 +166,7 @@ def test_means_weigh_uneven_ranks_and_predictions_are_not_padded():
 
 
 @on(*JOBS)
+@leaving_no_group()
 def test_too_little_data_a_prepared_loader_and_a_wrong_device_count_are_named():
     for count, message in (0, "the loader is empty"), (1, r"has 1 sample\(s\) for"):
         with pytest.raises(ValueError, match=message):
@@ -164,9 +179,22 @@ def test_too_little_data_a_prepared_loader_and_a_wrong_device_count_are_named():
             trainer_with(strategy=RoundelStrategy()).fit(Model(), prepared)
     with pytest.raises(ValueError, match=r"devices=5(.|\n)*roundel run -np 5"):
         fit_together(Model(), devices=5)
+    with pytest.raises(ValueError, match="num_nodes=4, but the job is on 1 host"):
+        fit_together(Model(), num_nodes=4)
 
 
 @on(*JOBS)
+@leaving_no_group()
+def test_a_prepared_loader_works_without_lightnings_sampler():
+    together = trainer_with(strategy=RoundelStrategy(), use_distributed_sampler=False)
+    together.fit(Model(hvd.rank()), hvd.prepare(DataLoader(DATA, 4)))
+    alone = trainer_with()
+    alone.fit(Model(), DataLoader(DATA, 4 * hvd.size()))
+    assert_alike(together, alone)
+
+
+@on(*JOBS)
+@leaving_no_group()
 def test_the_example_matches_one_process():
     example = runpy.run_path(str(launch.ROOT / "examples/lightning_digits.py"))
     options = {**QUIET, "enable_checkpointing": False, "max_epochs": 1, "precision": "64-true"}

@@ -58,16 +58,14 @@ class RoundelCallback(Callback):  # type: ignore[misc]
         learn.to_detach = functools.partial(to_detach, gather=False)
         if self._is_predicting():
             return
-        if hvd.device().type == "cuda" and getattr(learn.dls, "device", None) != torch.device(
-            "cpu"
-        ):
-            for loader in learn.dls.loaders:  # made before init(), they would all be on GPU 0
-                getattr(loader, "to", noop)(hvd.device())
-            vars(learn.dls)["_device"] = hvd.device()
-            learn.model.to(hvd.device())
+        is_kept_on_cpu = getattr(learn.dls, "device", None) == torch.device("cpu")
+        if hvd.device().type == "cuda" and not is_kept_on_cpu:
+            _move(learn, hvd.device())
         broadcast_module(learn.model)
         if hasattr(learn, "lr_finder"):
-            learn.n_epoch *= hvd.size()  # it has counted the batches of one process
+            learn.n_epoch = (
+                learn.lr_finder.num_it + 1
+            )  # it stops itself, but has counted on one rank
         if hvd.rank() != 0:
             self._silence()
 
@@ -158,3 +156,14 @@ class RoundelCallback(Callback):  # type: ignore[misc]
         self._during_backward.close()
         self._during_fit.close()
         self._gradients = self._metrics_of_pass = None
+
+
+def _move(learn: Any, device: torch.device) -> None:
+    """What was made or loaded before init() is on GPU 0, on every rank."""
+    for loader in learn.dls.loaders:
+        getattr(loader, "to", noop)(device)
+    vars(learn.dls)["_device"] = device
+    learn.model.to(device)
+    for state in getattr(learn.opt, "state", {}).values():
+        on_gpu = {key: one for key, one in state.items() if getattr(one, "is_cuda", False)}
+        state.update({key: one.to(device) for key, one in on_gpu.items()})
