@@ -21,15 +21,16 @@ def worker(monkeypatch):
 @pytest.mark.full
 def test_it_prints_ratios_and_names_an_absent_peer(tmp_path):
     report = tmp_path / "figures.json"
-    rows = "--rows", "4KiB", "fp16", "mlp"
+    rows = "--rows", "4KiB", "fp16", "mlp", "ddp"
     output = launch.succeed([BENCH, *QUICK, *rows, "--horovod", tmp_path, "--json", report])
     figures = json.loads(report.read_text())
     ratio = figures["Gloo"]["4KiB"] / figures["Roundel"]["4KiB"]
     assert re.search(rf"\| 4 KiB .*\| absent .*\({ratio:.1f}x\)", output)
     assert f"Horovod is absent: there is none in {tmp_path}" in output
     assert set(figures["MPI"]) == {"4KiB"}
+    for key in "mlp", "transformer":
+        assert f"for the {key} is {figures['Roundel'].pop(f'ddp {key}'):.2f}x" in output
     assert set(figures["Gloo"]) == set(figures["Roundel"]) == {"4KiB", "fp16", "mlp"}
-    assert f"{figures['DDP']['mlp'] / figures['Gloo']['mlp']:.2f}x as fast as on Gloo" in output
 
 
 def test_it_measures_the_launcher_and_the_watchdog(tmp_path):

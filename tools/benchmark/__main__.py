@@ -7,18 +7,18 @@ from pathlib import Path
 
 from benchmark import peers
 from benchmark.launcher import compare_with_mpirun
+from benchmark.paired import compare_in_pairs
 from benchmark.rows import ROWS, Training
-from benchmark.watchdog import compare_with_none
 
-LIBRARIES = ["Roundel", "Horovod", "Gloo", "MPI", "DDP"]
-LAUNCH, WATCHDOG = "launch", "watchdog"
+LIBRARIES = ["Roundel", "Horovod", "Gloo", "MPI"]
+LAUNCH, WATCHDOG, DDP = "launch", "watchdog", "ddp"
 
 Figures = dict[str, dict[str, float]]  # by library, then row
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
-    rows = [*ROWS, LAUNCH, WATCHDOG]
+    rows = [*ROWS, LAUNCH, WATCHDOG, DDP]
     parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
     parser.add_argument("--peers", nargs="*", choices=LIBRARIES[1:], default=LIBRARIES[1:])
     parser.add_argument("-np", dest="ranks", type=int, default=2, help="ranks (2)")
@@ -80,12 +80,8 @@ def report_libraries(args: argparse.Namespace) -> Figures:
     found = {library: peers.find(library, args.horovod.resolve()) for library in libraries}
     figures = measure([c for ways in found.values() if isinstance(ways, list) for c in ways], args)
 
-    print_table(figures, [one for one in libraries if one != "DDP"], args.rows)
+    print_table(figures, libraries, args.rows)
     print(f"\n{args.ranks} ranks. (Nx) is the peer's time over Roundel's. Every sum was checked.")
-    for key, efficiency in figures.get("DDP", {}).items():
-        gloos = figures.get("Gloo", {}).get(key)
-        ratio = f", and a step {efficiency / gloos:.2f}x as fast as on Gloo" if gloos else ""
-        print(f"DDP on Roundel's back end, {key}: an efficiency of {efficiency:.2f}{ratio}.")
     for library, reason in found.items():
         if isinstance(reason, str):
             print(f"{library} is absent: {reason}.")
@@ -94,10 +90,10 @@ def report_libraries(args: argparse.Namespace) -> Figures:
 
 def main() -> None:
     args = parse_arguments()
-    times_launch, times_watchdog = LAUNCH in args.rows, WATCHDOG in args.rows
-    args.rows = [key for key in args.rows if key in ROWS]
+    wanted, args.rows = args.rows, [key for key in args.rows if key in ROWS]
+    pairs = max(int(30 * args.repeats * args.seconds), 2)
     figures = report_libraries(args) if args.rows else {}
-    if times_launch:
+    if LAUNCH in wanted:
         times = compare_with_mpirun(args.ranks, launches=15 * args.repeats)
         ours, theirs = times["Roundel"], times["MPI"]
         print(
@@ -106,11 +102,14 @@ def main() -> None:
         )
         for library, seconds in times.items():
             figures.setdefault(library, {})[LAUNCH] = seconds
-    if times_watchdog:
-        pairs = max(int(30 * args.repeats * args.seconds), 2)
-        for title, (ratio, error) in compare_with_none(args.ranks, pairs).items():
+    if WATCHDOG in wanted:
+        for title, (ratio, error) in compare_in_pairs(WATCHDOG, args.ranks, pairs).items():
             print(f"The watchdog adds {ratio - 1:+.1%} (± {error:.1%}) to allreduces of {title}.")
             figures.setdefault("Roundel", {})[f"{WATCHDOG} {title}"] = ratio
+    if DDP in wanted:
+        for key, (ratio, error) in compare_in_pairs(DDP, args.ranks, pairs).items():
+            print(f"DDP's step for the {key} is {ratio:.2f}x (± {error:.2f}) as fast as on Gloo.")
+            figures.setdefault("Roundel", {})[f"{DDP} {key}"] = ratio
     if args.json:
         args.json.write_text(json.dumps(figures, indent=2) + "\n")
 

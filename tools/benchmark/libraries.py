@@ -46,15 +46,13 @@ class HorovodLike:
         return model, self._hvd.DistributedOptimizer(optimizer, model.named_parameters())
 
 
-class TorchDistributed:
-    def __init__(self, backend: str, scratch: Path) -> None:
+class Gloo:
+    def __init__(self, scratch: Path) -> None:
         self.rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"])
         self.size = int(os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ["PMI_SIZE"])
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        if backend == "roundel":
-            importlib.import_module("roundel.torch")
         distributed.init_process_group(
-            backend, (scratch / "store").as_uri(), rank=self.rank, world_size=self.size
+            "gloo", (scratch / "store").as_uri(), rank=self.rank, world_size=self.size
         )
 
     def sum_one(self, tensor: torch.Tensor, name: str) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmark.rows import ROWS, Allreduce, Training
+from benchmark.rows import ROWS, Allreduce
 
 HERE = Path(__file__).parent
 BUILD = HERE.parents[1] / "build" / "bench"
@@ -30,8 +30,6 @@ class Contender:
     environment: dict[str, str] = field(default_factory=dict)
 
     def arguments_for(self, keys: Sequence[str]) -> list[str]:
-        if self.library == "DDP":  # on Roundel's back end
-            return [key for key in keys if isinstance(ROWS[key], Training)]
         if self.library != "MPI":
             return list(keys)
         # MPI has no half type and no optimizer, and gets many tensors as one buffer.
@@ -44,13 +42,10 @@ class Contender:
 
     def run(self, keys: Sequence[str], ranks: int, seconds: float) -> dict[str, float]:
         """Each row's median, on the rank for which it is highest."""
-        arguments = self.arguments_for(keys)
-        if not arguments:
-            return {}
         with tempfile.TemporaryDirectory() as scratch:
             launch = [self.launcher, "-np", str(ranks), "-bind-to", "none", *self.program]
             finished = subprocess.run(
-                [*launch, scratch, str(seconds), *arguments],
+                [*launch, scratch, str(seconds), *self.arguments_for(keys)],
                 env={**os.environ, "OMP_NUM_THREADS": "1", **self.environment},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -67,13 +62,11 @@ def find(library: str, horovod: Path) -> list[Contender] | str:
     """The ways to run a library, or why it is absent."""
     if library == "Roundel":
         return [Contender(library, "mpirun", [sys.executable, *WORKER, "roundel"])]
-    if library == "DDP":
-        return [Contender(library, "mpirun", [sys.executable, *WORKER, "ddp:roundel"])]
     if library == "Gloo":
         probe = "import torch.distributed as d; assert d.is_gloo_available()"
         if subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode != 0:
             return "this PyTorch was built without it"
-        return [Contender(library, "mpirun", [sys.executable, *WORKER, "ddp:gloo"])]
+        return [Contender(library, "mpirun", [sys.executable, *WORKER, "gloo"])]
     if library == "MPI":
         if shutil.which("mpicxx") is None:
             return "there is no mpicxx to build it with"

@@ -1,9 +1,7 @@
-"""What the watchdog costs. Run as a module, it is one rank of that measurement."""
+"""One rank of an allreduce's time with the watchdog over that without, by size."""
 
 import json
 import os
-import statistics
-import subprocess
 import sys
 import time
 
@@ -18,21 +16,6 @@ OFF = {
 }
 SIZES = {"4 B": 1, "4 MiB": 1 << 20}
 BLOCK_SECONDS = 0.2  # two of its ticks
-
-
-def compare_with_none(ranks: int, pairs: int) -> dict[str, tuple[float, float]]:
-    """By size, the time with it over the time without: the median, and its standard error."""
-    rank = [sys.executable, "-m", "benchmark.watchdog", str(pairs)]
-    output = subprocess.check_output(["mpirun", "-np", str(ranks), *rank], stdin=subprocess.DEVNULL)
-    return {
-        title: (statistics.median(ratios), _error_of_median(ratios))
-        for title, ratios in json.loads(output).items()
-    }
-
-
-def _error_of_median(samples: list[float]) -> float:
-    resampled = np.random.default_rng(0).choice(samples, (1000, len(samples)))
-    return float(np.median(resampled, axis=1).std())
 
 
 def _time_block(is_watched: bool, size: int, calls: int) -> float:

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmark.libraries import HorovodLike, Library, TorchDistributed
+from benchmark.libraries import Gloo, HorovodLike, Library
 from benchmark.rows import ROWS, Allreduce, Training
 
 LEAST_SAMPLES = 5
@@ -99,15 +99,14 @@ def measure_efficiency(library: Library, key: str, row: Training, budget: float)
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("library", choices=["roundel", "horovod", "ddp:roundel", "ddp:gloo"])
+    parser.add_argument("library", choices=["roundel", "horovod", "gloo"])
     parser.add_argument("scratch", type=Path)
     parser.add_argument("seconds", type=float)
     parser.add_argument("rows", nargs="+")
     args = parser.parse_args()
 
     torch.set_num_threads(1)
-    name, _, backend = args.library.partition(":")
-    library: Library = TorchDistributed(backend, args.scratch) if backend else HorovodLike(name)
+    library: Library = Gloo(args.scratch) if args.library == "gloo" else HorovodLike(args.library)
     samples = {}
     for key in args.rows:
         row = ROWS[key]
