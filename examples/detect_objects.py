@@ -154,12 +154,10 @@ def main() -> None:
         model = models.get_model(args.model, weights_backbone=None, num_classes=dataset.classes)
     else:
         model = small_detector(dataset.classes)
-    hvd.init()
-    before = peak_megabytes()
     train(model, dataset, args.epochs, args.workers)
-    peaks = hvd.allgather_object(peak_megabytes() - before)
+    peaks = hvd.allgather_object(peak_megabytes())
     if hvd.rank() == 0:
-        print(f"memory that training took on each rank, in MiB: {peaks}")
+        print(f"peak memory of each rank, in MiB: {peaks}")
 
 
 if __name__ == "__main__":

@@ -151,12 +151,23 @@ def test_the_detector_reads_a_coco_folder_and_names_what_is_wrong_with_one(coco)
             example["Coco"](coco, coco / "other.json")
 
 
-def test_every_rank_of_the_detector_holds_the_same_memory(coco):
-    command = sys.executable, path_of("detect_objects"), coco, "--epochs", 2
+def test_the_detector_learns_from_a_coco_folder(coco):
+    command = sys.executable, path_of("detect_objects"), coco, "--epochs", 3
     output = launch.succeed([launch.ROUNDEL, "run", "-np", 2, *command])
-    peaks = json.loads(re.search(r"in MiB: (.*)", output)[1])
-    assert len(peaks) == 2
-    assert max(peaks) < 1.25 * min(peaks), output
+    first, _, last = map(float, re.findall(r"loss (\S+)", output))
+    assert last < first
+
+
+@on(TWO)
+def test_every_rank_of_the_detector_holds_the_same_bytes_for_images_of_one_size():
+    example = load("detect_objects")
+    images = [example["DrawnBoxes"]()[0]] * 8
+    with torch.profiler.profile(profile_memory=True) as profile:
+        example["train"](example["small_detector"](4), images, epochs=1)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = np.cumsum([event.nbytes() for event in events if event.name() == "[memory]"]).max()
+    peaks = hvd.allgather_object(peak)
+    assert 1 << 20 < max(peaks) < 1.01 * min(peaks), peaks
 
 
 @on(THREE)

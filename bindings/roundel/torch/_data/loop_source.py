@@ -5,7 +5,7 @@ import re
 
 from roundel import _callers
 
-_ABOUT_SHARES = re.compile(r"rank|world|\.size\(\)", re.IGNORECASE)
+_ABOUT_SHARES = re.compile(r"rank|world|chunk|shard|\.size\(\)", re.IGNORECASE)
 
 
 def loop_divides_by_rank() -> bool:
