@@ -23,6 +23,7 @@ def assert_stopped_and_resumed(log):
     assert not re.search("error|warning|status", log, re.IGNORECASE), log
 
 
+@pytest.mark.full
 def test_a_slurm_job_saves_requeues_itself_and_goes_on(tmp_path):
     with network(tmp_path, 1) as hosts, slurm(hosts) as cluster:
         log, folder = tmp_path / "log", tmp_path / "run"

@@ -33,6 +33,7 @@ def test_the_example_trains_on_three_uneven_hosts(hosts, tmp_path):
     assert output.count(f"uses {BOTH_PATHS}") == 4
 
 
+@pytest.mark.full
 def test_the_pbs_script_trains_on_two_hosts_with_a_rank_for_each_gpu(hosts, tmp_path):
     (tmp_path / "nodes").write_text("host0\nhost2\n")
     hosts.set_login_variables("host2", CUDA_VISIBLE_DEVICES="0,1")
