@@ -104,7 +104,9 @@ def test_mistakes_and_missing_calls_are_named():
         dist.all_reduce(torch.ones(1 + hvd.rank()))
     group = dist.new_group([1, 2])
     if hvd.rank() != 0:
-        with raises("in rank 1's group 1 failed"):
+        # Old releases do not tell a group that it has been destroyed, so its number stays taken.
+        number = "1" if hasattr(dist.ProcessGroup, "shutdown") else r"\d+"
+        with raises(f"in rank 1's group {number} failed"):
             dist.all_reduce(torch.ones(hvd.rank()), group=group)
     with pytest.raises(ValueError, match="has no BXOR"):
         dist.all_reduce(torch.ones(1, dtype=torch.int32), dist.ReduceOp.BXOR)

@@ -1,6 +1,7 @@
 """Keeps torch.compile out of Roundel, where it would find nothing to gain and much to warn of."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -21,13 +22,14 @@ def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
 
 def not_compiled(function: Callable[P, R]) -> Callable[P, R]:
     """For programs that may have no optimizer, and so have not made that import already."""
-    if _is_watched is None:
-        return function
     disabled = never_compiled(function)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        is_compiled = torch.compiler.is_compiling() or _is_watched()
+        if _is_watched is None:
+            is_compiled = "torch._dynamo" in sys.modules
+        else:
+            is_compiled = torch.compiler.is_compiling() or _is_watched()
         return (disabled if is_compiled else function)(*args, **kwargs)
 
     return call

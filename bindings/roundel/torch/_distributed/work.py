@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 import traceback
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import torch
@@ -16,6 +17,11 @@ from roundel.torch._compile import not_compiled
 from roundel.torch._training.passes import current_node, queue_callback
 
 _GO_BETWEENS = "roundel.", "torch._compile", "torch._dynamo.eval_frame"
+
+# When old releases call a group from C++, they keep only their own half of the Work, whose wait()
+# never ends. So each is held here until its first use; a program may also never use one.
+_MOST_HELD = 64 if torch.__version__ < "2.8" else 0
+_unused: deque["Work"] = deque(maxlen=_MOST_HELD)
 
 
 class Work(distributed.Work):
@@ -39,10 +45,12 @@ class Work(distributed.Work):
         self._delivered: torch.cuda.Event | None = None
         self._future: Future[list[Tensor]] | None = None
         self._has_waited = False
+        _unused.append(self)
 
     @not_compiled
     def wait(self, timeout: object = None) -> bool:
         """The watchdog takes the place of the timeout."""
+        self._let_go()
         wait_for_all(self._pendings)
         self._has_waited = True
         deliver, self._deliver = self._deliver, None
@@ -77,6 +85,11 @@ class Work(distributed.Work):
     def _complete_future(self) -> None:
         assert self._future is not None
         self._future.set_result(self.result())
+
+    def _let_go(self) -> None:
+        if _unused:
+            with contextlib.suppress(ValueError):
+                _unused.remove(self)
 
     def _gpus(self) -> list[torch.device]:
         return [output.device for output in self._outputs[:1] if output.is_cuda]
