@@ -401,7 +401,11 @@ def test_a_closures_loss_is_averaged_and_runs_after_the_programs_own_hook():
         return loss.item()
 
     assert optimizer.step(closure) == pytest.approx(mean, rel=1e-12)
-    assert events == ["hook", "closure"]
+    # Before PyTorch 2.4, an earlier test's torch.compile has stripped all optimizers of hooks.
+    plain, hooks = sgd(make_model()), []
+    plain.register_step_pre_hook(lambda *_: hooks.append("hook"))
+    plain.step()
+    assert events == [*hooks, "closure"]
 
 
 @on(*JOBS)
