@@ -63,8 +63,11 @@ bool Engine::wait(const Completion& completion, const Lane* lane, const WaitOpti
     if (--callers_ == 0 && has_work()) parking_.ring();
   });
   // A wait is listed only once it sleeps, which keeps stalemates off the fast path.
+  const bool is_patient = options.blocks_after != Clock::duration();
+  const Clock::time_point patient_until =
+      is_patient ? Clock::now() + options.blocks_after : Clock::time_point();
   const auto enlist = [&] {
-    if (lane == nullptr || waiter.id != 0) return;
+    if (lane == nullptr || waiter.id != 0 || (is_patient && Clock::now() < patient_until)) return;
     const std::thread::id self = std::this_thread::get_id();
     waiter.thread = watchdog::is_helper_thread() ? leading_thread_.load() : self;
     waiter.counts_in_stalemate = options.give_way != GiveWay::kNever || self == leading_thread_;
@@ -78,8 +81,8 @@ bool Engine::wait(const Completion& completion, const Lane* lane, const WaitOpti
     const std::lock_guard lock(progress_);
     waiter.site = std::move(site);
   };
-  drive(
-      kCallerPatience, [&] { return waiter.is_over(); }, enlist, now_and_then);
+  const auto is_over = [&] { return waiter.is_over() || (options.or_until && options.or_until()); };
+  drive(kCallerPatience, is_over, enlist, now_and_then);
   return completion.done();
 }
 

@@ -19,6 +19,10 @@ struct WaitOptions {
   GiveWay give_way = GiveWay::kNever;
   /// Called once in a long wait, on its thread and with no lock held.
   watchdog::CallSite (*locate)() = nullptr;
+  /// Ends the wait early. It is asked after each step and each wake().
+  std::function<bool()> or_until{};
+  /// Until then the wait does not make this rank count as blocked.
+  Clock::duration blocks_after{};
 };
 
 /// Any thread may call anything, but stop() from one only.

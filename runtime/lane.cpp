@@ -134,7 +134,7 @@ Task Lane::refuse_what_needs_the_absent() {
     std::string refusal;
     co_await check_absences(*operation, ranks_, site_->placement.rank, *link_.channel, refusal);
     if (refusal.empty()) continue;
-    finish(*operation, failure(*operation, refusal));
+    refuse(*operation, refusal);
     operation = nullptr;
   }
   std::erase(ready_, nullptr);
@@ -193,8 +193,8 @@ void Lane::tally() {
   for (const Verdict& verdict : verdicts_) {
     Operation& operation = operation_for(verdict);
     if (!verdict.disagreement.empty()) {
-      if (const auto difference = explain_disagreement(verdict.disagreement)) {
-        finish(operation, failure(operation, "ranks disagree on " + *difference));
+      if (const auto difference = explain_disagreement(verdict.disagreement, operation.request)) {
+        refuse(operation, "ranks disagree on " + *difference);
         continue;
       }
       operation.needs_row_major = true;
@@ -235,6 +235,11 @@ void Lane::finish(Operation& operation, std::string error) {
   const auto place = operation.place_in_lane;
   operation.completion.end(std::move(error));
   accepted_.erase(place);
+}
+
+void Lane::refuse(Operation& operation, std::string_view reason) {
+  operation.is_refused = true;
+  finish(operation, failure(operation, reason));
 }
 
 std::string Lane::failure(const Operation& operation, std::string_view reason) const {

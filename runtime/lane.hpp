@@ -85,6 +85,7 @@ class Lane {
   Task refuse_what_needs_the_absent();
   Task run_on_gpu();
   void finish(Operation& operation, std::string error = {});
+  void refuse(Operation& operation, std::string_view reason);
   [[nodiscard]] std::string failure(const Operation& operation, std::string_view reason) const;
 
   const Site* site_;

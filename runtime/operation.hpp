@@ -47,6 +47,8 @@ struct Operation : Proposal {
   Completion completion;
   std::unique_ptr<Handover> handover;  // null unless it has GPU tensors
 
+  /// It failed because the members' requests do not fit together, and its process set lives on.
+  bool is_refused = false;
   RankSet absent;         // the members that had joined, and stood in
   int last_to_join = -1;  // the result of a join
   Buffer zeros;           // the host tensors of a stand-in

@@ -35,7 +35,9 @@ bool Ticket::wait(const WaitOptions& options) const {
   return true;
 }
 
-void Ticket::wait_for_end() const { runtime->engine_.wait(operation->completion, lane.get(), {}); }
+void Ticket::wait_for_end(const WaitOptions& options) const {
+  runtime->engine_.wait(operation->completion, lane.get(), options);
+}
 
 Runtime::Runtime(std::unique_ptr<Transport> transport, const Environment& environment,
                  ApiLoader load_api, const Findings& findings)

@@ -18,7 +18,7 @@ struct Ticket {
   /// tensors can be used only after Handover::hand_back().
   bool wait(const WaitOptions& options = {}) const;  // NOLINT(modernize-use-nodiscard)
   /// Waits whatever the outcome.
-  void wait_for_end() const;
+  void wait_for_end(const WaitOptions& options = {}) const;
 };
 
 /// Whether the submitter goes on to compute, which takes the coordinator, or waits at once.
@@ -38,6 +38,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   [[nodiscard]] bool uses_nccl() const { return site_.gpu->uses_nccl; }
 
   Ticket submit(Request request, Then then);
+  void wake() { engine_.wake(); }
   void lead_from_this_thread() { engine_.lead_from_this_thread(); }
   /// The calling thread no longer keeps this rank from being deadlocked, until it submits again.
   void retire_this_thread() { engine_.submitters().retire(); }

@@ -91,7 +91,7 @@ std::string signature_of(const Request& request) {
   wire::put_number(bytes, request.operands.size());
   for (const Operand& operand : request.operands) {
     const std::vector<std::int64_t>& shape = operand.input.shape;
-    wire::put_text(bytes, operand.label);
+    wire::put_text(bytes, request.labels_may_differ ? std::string_view() : operand.label);
     wire::put_number(bytes, static_cast<std::uint64_t>(operand.input.dtype) |
                                 (operand.device == kHost ? 0 : kOnGpu));
     wire::put_number(bytes, shape.size());
@@ -135,7 +135,7 @@ Request request_of(std::string_view signature) {
   return request;
 }
 
-std::optional<std::string> explain_disagreement(const Variants& signatures) {
+std::optional<std::string> explain_disagreement(const Variants& signatures, const Request& own) {
   std::vector<std::pair<Description, RankSet>> sent;
   std::size_t most_tensors = 0;
   for (const auto& [signature, ranks] : signatures) {
@@ -153,8 +153,13 @@ std::optional<std::string> explain_disagreement(const Variants& signatures) {
   }
   for (std::size_t index = 0; index < most_tensors; ++index) {
     const auto which = [&] {
-      return most_tensors == 1 ? "the tensor"
-                               : fmt::format("tensor {} of {}", index + 1, most_tensors);
+      std::string words = most_tensors == 1
+                              ? "the tensor"
+                              : fmt::format("tensor {} of {}", index + 1, most_tensors);
+      if (own.labels_may_differ && index < own.operands.size()) {
+        words += fmt::format(", '{}'", own.operands[index].label);
+      }
+      return words;
     };
     const auto text = [index](const Description& one) {
       return index < one.tensors.size() ? one.tensors[index].text : "no such tensor";

@@ -15,7 +15,7 @@ std::string signature_of(const Request& request);
 Request request_of(std::string_view signature);
 
 /// Says how the signatures differ and what each rank sent. Returns nothing if they differ only in
-/// how tensors are laid out in memory, which a copy can mend.
-std::optional<std::string> explain_disagreement(const Variants& signatures);
+/// how tensors are laid out in memory, which a copy can mend. `own` is this rank's request.
+std::optional<std::string> explain_disagreement(const Variants& signatures, const Request& own);
 
 }  // namespace roundel

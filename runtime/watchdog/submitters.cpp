@@ -1,6 +1,7 @@
 #include "runtime/watchdog/submitters.hpp"
 
 #include <atomic>
+#include <utility>
 
 namespace roundel::watchdog {
 namespace {
@@ -24,12 +25,14 @@ std::uint64_t new_id() {
 void become_helper_thread() { is_helper = true; }
 bool is_helper_thread() { return is_helper; }
 
+HelperScope::HelperScope() : was_helper_(std::exchange(is_helper, true)) {}
+HelperScope::~HelperScope() { is_helper = was_helper_; }
+
 Submitters::Submitters() : id_(new_id()) {}
 
 void Submitters::enrol() {
-  if (last_enrolled_with == id_) return;
+  if (last_enrolled_with == id_ || is_helper) return;
   last_enrolled_with = id_;
-  if (is_helper) return;
   own_pass() = std::make_shared<const std::thread::id>(std::this_thread::get_id());
   const std::lock_guard lock(mutex_);
   std::erase_if(passes_, [](const Pass& pass) { return pass.expired(); });

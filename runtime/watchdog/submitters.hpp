@@ -13,6 +13,18 @@ namespace roundel::watchdog {
 void become_helper_thread();
 bool is_helper_thread();
 
+/// The same for a while, since an executor may also borrow the program's own thread.
+class HelperScope {
+ public:
+  HelperScope();
+  HelperScope(const HelperScope&) = delete;
+  HelperScope& operator=(const HelperScope&) = delete;
+  ~HelperScope();
+
+ private:
+  bool was_helper_;
+};
+
 /// The live threads that have submitted. Any thread may call anything.
 class Submitters {
  public:
