@@ -4,6 +4,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <utility>
+
+#include "bindings/native/compiled/call.hpp"
+#include "bindings/native/compiled/tensorflow.hpp"
+#include "bindings/native/compiled/xla.hpp"
 #include "bindings/native/pending.hpp"
 #include "bindings/native/streams.hpp"
 #include "bindings/native/threads.hpp"
@@ -33,6 +38,8 @@ class Call {
     if (!name.is_none()) request_.name = argument<std::string>(name, "name", "a string");
     request_.process_set = process_set;
   }
+
+  explicit Call(Request request) : runtime_(instance::usable()), request_(std::move(request)) {}
 
   Request& request() { return request_; }
 
@@ -117,6 +124,25 @@ Pending reducescatter(nb::handle tensor, nb::handle op, nb::handle prescale, nb:
   call.reduce_with(op, prescale, postscale);
   call.add_input(tensor);
   return call.submit(wait_follows);
+}
+
+/// What a graph would run, run at once.
+Pending start_call(const std::string& json, const nb::list& tensors,
+                   const std::optional<nb::list>& outputs,
+                   std::optional<std::vector<std::int64_t>> splits) {
+  Request request = compiled::Call::parse(json).request;
+  request.splits = std::move(splits);
+  Labels labels;
+  for (Operand& operand : std::exchange(request.operands, {})) {
+    (labels ? *labels : labels.emplace()).push_back(std::move(operand.label));
+  }
+  Call call(std::move(request));
+  if (is_elementwise(call.request().kind)) {
+    call.add_elementwise(tensors, outputs, std::move(labels));
+  } else {
+    call.add_input(tensors[0]);
+  }
+  return call.submit(true);
 }
 
 Pending barrier(int process_set) {
@@ -250,6 +276,7 @@ void define_operations(nb::module_& module) {
       .def("wait_or_give_way", &Pending::wait, "when"_a)
       .def("result_shape", [](const Pending& pending) { return pending.result().shape; })
       .def("rows_from", [](const Pending& pending) { return pending.result().rows_from; })
+      .def("is_refused", &Pending::is_refused)
       .def("absent_ranks", &Pending::absent_ranks)
       .def("last_to_join", &Pending::last_to_join)
       .def("is_on_gpu", &Pending::is_on_gpu)
@@ -272,6 +299,19 @@ void define_operations(nb::module_& module) {
   module.def("join", join, "process_set"_a);
 }
 
+void define_compiled_calls(nb::module_& module) {
+  module.def("start_call", start_call, "call"_a, "tensors"_a, "outputs"_a.none(),
+             "splits"_a = nb::none());
+  module.def("register_with_tensorflow", compiled::register_with_tensorflow, "lends_callbacks"_a);
+  module.def(
+      "xla_handler",
+      [](bool is_for_gpu) {
+        return nb::capsule(reinterpret_cast<void*>(is_for_gpu ? compiled::handle_xla_call_on_gpu
+                                                              : compiled::handle_xla_call_on_cpu));
+      },
+      "is_for_gpu"_a);
+}
+
 }  // namespace
 }  // namespace roundel::python
 
@@ -284,4 +324,5 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's expansion is nanobind's
   roundel::python::define_facts(module);
   roundel::python::define_gpu(module);
   roundel::python::define_operations(module);
+  roundel::python::define_compiled_calls(module);
 }

@@ -21,6 +21,7 @@ class Pending {
   /// See Ticket::wait(). It makes the current stream wait for the work on GPU tensors.
   bool wait(GiveWay give_way);
   [[nodiscard]] bool is_on_gpu() const { return ticket_.operation->handover != nullptr; }
+  [[nodiscard]] bool is_refused() const { return done() && ticket_.operation->is_refused; }
   /// These two are for an operation that has succeeded.
   [[nodiscard]] std::vector<int> absent_ranks() const;
   [[nodiscard]] int last_to_join() const { return ticket_.operation->last_to_join; }

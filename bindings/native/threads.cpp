@@ -29,4 +29,12 @@ watchdog::CallSite locate_caller() {
   return {std::move(line), std::move(guard)};
 }
 
+watchdog::CallSite try_to_locate_caller() noexcept {
+  try {
+    return locate_caller();
+  } catch (const std::exception&) {
+    return {};
+  }
+}
+
 }  // namespace roundel::python

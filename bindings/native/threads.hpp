@@ -12,5 +12,7 @@ void classify_this_thread();
 
 /// Takes the GIL.
 watchdog::CallSite locate_caller();
+/// The same for a wait that nothing may end, since it cannot keep its tensors alive.
+watchdog::CallSite try_to_locate_caller() noexcept;
 
 }  // namespace roundel::python

@@ -1,0 +1,70 @@
+#include "bindings/native/compiled/call.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstring>
+#include <nlohmann/json.hpp>
+
+namespace roundel::compiled {
+namespace {
+
+Kind kind_named(const std::string& name) {
+  for (const Kind kind : {Kind::kAllreduce, Kind::kBroadcast, Kind::kAllgather, Kind::kAlltoall,
+                          Kind::kReducescatter}) {
+    if (name_of(kind) == name) return kind;
+  }
+  throw UsageError(fmt::format("'{}' is no collective", name));
+}
+
+}  // namespace
+
+Call Call::parse(std::string_view json) {
+  try {
+    const auto fields = nlohmann::json::parse(json);
+    Call call;
+    Request& request = call.request;
+    request.kind = kind_named(fields.at("kind"));
+    fields.at("name").get_to(request.name);
+    fields.at("set_id").get_to(request.process_set);
+    fields.at("op").get_to(request.op);
+    fields.at("prescale").get_to(request.prescale);
+    fields.at("postscale").get_to(request.postscale);
+    fields.at("root").get_to(request.root);
+    fields.at("is_compressed").get_to(request.allows_half_sums);
+    fields.at("labels_may_differ").get_to(request.labels_may_differ);
+    fields.at("is_scoped").get_to(call.is_scoped);
+    for (const auto& label : fields.at("labels")) {
+      label.get_to(request.operands.emplace_back().label);
+    }
+    return call;
+  } catch (const nlohmann::json::exception& error) {
+    throw UsageError(
+        fmt::format("this Roundel cannot read the graph's collective: {}", error.what()));
+  }
+}
+
+Status status_of(const Operation& operation) {
+  const std::string& error = operation.completion.error();
+  if (error.empty()) return {};
+  return {operation.is_refused ? Code::kFailedPrecondition : Code::kUnknown, error};
+}
+
+Status status_of(const std::exception& error) {
+  const bool is_misuse = dynamic_cast<const UsageError*>(&error) != nullptr;
+  return {is_misuse ? Code::kInvalidArgument : Code::kUnknown, error.what()};
+}
+
+TensorView row_major_view(void* data, int code, const DTypeCodes& codes,
+                          std::vector<std::int64_t> shape) {
+  const auto* match = std::find(codes.begin(), codes.end(), code);
+  if (match == codes.end()) throw UsageError(fmt::format("cannot send dtype number {}", code));
+  std::vector<std::int64_t> strides = row_major_strides(shape);
+  return {data, static_cast<DType>(match - codes.begin()), std::move(shape), std::move(strides)};
+}
+
+void copy_result(const Result& result, void* destination) {
+  if (result.size != 0) std::memcpy(destination, result.data.data(), result.size);
+}
+
+}  // namespace roundel::compiled

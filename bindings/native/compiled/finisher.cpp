@@ -1,0 +1,69 @@
+#include "bindings/native/compiled/finisher.hpp"
+
+#include <algorithm>
+
+#include "bindings/native/threads.hpp"
+#include "runtime/threads.hpp"
+
+namespace roundel::compiled {
+namespace {
+
+/// The executor may still be working towards a collective that a peer waits for, and there is no
+/// asking it. So the rank counts as blocked only after this many times the watchdog's grace.
+constexpr int kGracesBeforeBlocked = 5;
+
+}  // namespace
+
+Finisher& Finisher::get() {
+  static auto* const finisher = new Finisher;
+  return *finisher;
+}
+
+Finisher::Finisher() {
+  start_thread("roundel finish", [this] { serve(); }).detach();
+}
+
+void Finisher::add(Ticket ticket, std::function<void(const Operation&)> then) {
+  const std::shared_ptr<Runtime> runtime = ticket.runtime;
+  {
+    const std::lock_guard lock(mutex_);
+    inbox_.push_back({std::move(ticket), std::move(then)});
+    has_mail_ = true;
+  }
+  arrival_.notify_one();
+  runtime->wake();  // in case the finisher is asleep in a wait
+}
+
+void Finisher::serve() {
+  watchdog::become_helper_thread();
+  std::list<Entry> in_flight;
+  while (true) {
+    {
+      std::unique_lock lock(mutex_);
+      arrival_.wait(lock, [&] { return !in_flight.empty() || !inbox_.empty(); });
+      in_flight.splice(in_flight.end(), inbox_);
+      has_mail_ = false;
+    }
+    await_news(in_flight);
+    in_flight.remove_if([](const Entry& entry) {
+      if (!entry.ticket.done()) return false;
+      entry.then(*entry.ticket.operation);
+      return true;
+    });
+  }
+}
+
+void Finisher::await_news(const std::list<Entry>& in_flight) {
+  const Ticket& oldest = in_flight.front().ticket;
+  WaitOptions options;
+  options.locate = python::try_to_locate_caller;
+  options.or_until = [&] {
+    return has_mail_ || std::any_of(in_flight.begin(), in_flight.end(),
+                                    [](const Entry& entry) { return entry.ticket.done(); });
+  };
+  options.blocks_after =
+      kGracesBeforeBlocked * std::chrono::seconds(oldest.runtime->settings().deadlock_seconds);
+  oldest.wait_for_end(options);
+}
+
+}  // namespace roundel::compiled
