@@ -15,6 +15,7 @@ from types import FrameType
 _OURS = os.path.dirname(__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep, "<frozen "
 _ABOUT_RANK = re.compile(r"rank|master|chief|is_main|is_root|global_zero", re.IGNORECASE)
+_IN_FRAMEWORK = re.compile("/(torch|tensorflow|keras|jax)/")
 _LONGEST_CONDITION = 80
 
 
@@ -28,11 +29,11 @@ def is_helper() -> bool:
 def locate() -> tuple[str, str]:
     """The line, and the condition on the rank that it or one of its callers is under, if any."""
     places = _places_from(sys._getframe())
-    if is_helper():
+    if is_helper() or not places:  # the threads of XLA and TensorFlow run no Python
         places += _places_from(sys._current_frames().get(threading.main_thread().ident or 0))
     # A program that has been installed as a package looks like a library.
     own = [place for place in places if not _is_library(place[0])] or [
-        place for place in places if f"{os.sep}torch{os.sep}" not in place[0]
+        place for place in places if not _IN_FRAMEWORK.search(place[0])
     ]
     if not own:
         return "", ""

@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 from roundel import _core
 from roundel._basics import Adasum
 from roundel._handles import wait_for_all
+from roundel._naming import member_name
 from roundel._process_sets import ProcessSet, id_of
 
 T = TypeVar("T")
@@ -159,12 +160,7 @@ class Calls(Generic[T]):
     ) -> list[tuple[object, str | None, int]]:
         """A group that allocates its results is an operation for each tensor."""
         name, set_id, count = address.name, id_of(address.process_set), len(tensors)
-        is_numbered = count > 1 and isinstance(name, str) and name
         return [
-            (
-                self.framework.readable(tensor, is_async),
-                f"{name}_{number}of{count}" if is_numbered else name,
-                set_id,
-            )
-            for number, tensor in enumerate(tensors, 1)
+            (self.framework.readable(tensor, is_async), member_name(name, index, count), set_id)
+            for index, tensor in enumerate(tensors)
         ]

@@ -1,28 +1,17 @@
 """The collectives' public forms, once for all frameworks. Arguments are in Horovod's order."""
 
 import operator
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, SupportsIndex, TypeVar, overload
 
-from roundel._basics import Average, Sum
+from roundel._basics import Average
 from roundel._calls import Address, Arithmetic, Calls
-from roundel._compression import Compresses, NoneCompressor, check_compression
+from roundel._compression import Compresses, NoneCompressor, with_compression
 from roundel._handles import track
+from roundel._options import resolve_op
 from roundel._process_sets import ProcessSet, global_process_set
 
 T = TypeVar("T")
-
-
-def _resolve_op(average: bool | None, op: int | None) -> int:
-    if average is None:
-        return Average if op is None else op
-    if not isinstance(average, bool):
-        raise TypeError(f"average must be True or False, not {average!r}; pass an op as op=")
-    if op is not None:
-        raise ValueError("pass either op or average, not both")
-    warnings.warn("average is deprecated; pass op=Average or op=Sum", DeprecationWarning, 3)
-    return Average if average else Sum
 
 
 def _whole_numbers(splits: Iterable[SupportsIndex] | None) -> list[int] | None:
@@ -41,11 +30,7 @@ def _with_compression(
 ) -> list[T]:
     if compression is NoneCompressor:
         return reduce(tensors, arithmetic, address, False)
-    check_compression(compression)
-    compressed = [compression.compress(tensor) for tensor in tensors]
-    totals = reduce([tensor for tensor, _ in compressed], arithmetic, address, True)
-    pairs = zip(totals, compressed, strict=True)
-    return [compression.decompress(total, context) for total, (_, context) in pairs]
+    return with_compression(compression, tensors, reduce, arithmetic, address, True)
 
 
 class Collectives(Generic[T]):
@@ -71,7 +56,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """Return the reduction of every rank's tensor: the average, unless `op` says otherwise."""
-        arithmetic = _resolve_op(average, op), prescale_factor, postscale_factor
+        arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
         address = Address(name, process_set)
         return _with_compression(self._calls.allreduce, compression, [tensor], arithmetic, address)[
             0
@@ -88,7 +73,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """`allreduce` in place."""
-        arithmetic = _resolve_op(average, op), prescale_factor, postscale_factor
+        arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
         self._calls.start_allreduce([tensor], None, arithmetic, name, process_set, False).wait()
         return tensor
 
@@ -104,7 +89,7 @@ class Collectives(Generic[T]):
     ) -> int:
         """Start `allreduce` and return a handle."""
         output = self._framework.empty_like(tensor)
-        arithmetic = _resolve_op(average, op), prescale_factor, postscale_factor
+        arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
         pending = self._calls.start_allreduce(
             [tensor], [output], arithmetic, name, process_set, True
         )
@@ -121,7 +106,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `allreduce_` and return a handle."""
-        arithmetic = _resolve_op(average, op), prescale_factor, postscale_factor
+        arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
         pending = self._calls.start_allreduce([tensor], None, arithmetic, name, process_set, True)
         return track([pending], lambda: tensor)
 
@@ -137,7 +122,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> list[T]:
         """`allreduce` of several tensors, of any shapes and dtypes, as one operation."""
-        arithmetic = _resolve_op(average, op), prescale_factor, postscale_factor
+        arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
         address = Address(name, process_set)
         return _with_compression(
             self._calls.allreduce, compression, [*tensors], arithmetic, address
@@ -155,7 +140,7 @@ class Collectives(Generic[T]):
     ) -> tuple[T, ...]:
         """`grouped_allreduce` in place."""
         group = tuple(tensors)
-        arithmetic = _resolve_op(average, op), prescale_factor, postscale_factor
+        arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
         self._calls.start_allreduce(group, None, arithmetic, name, process_set, False).wait()
         return group
 
@@ -172,7 +157,7 @@ class Collectives(Generic[T]):
         """Start `grouped_allreduce` and return one handle."""
         group = tuple(tensors)
         outputs = tuple(self._framework.empty_like(tensor) for tensor in group)
-        arithmetic = _resolve_op(average, op), prescale_factor, postscale_factor
+        arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
         pending = self._calls.start_allreduce(group, outputs, arithmetic, name, process_set, True)
         return track([pending], lambda: outputs)
 
@@ -188,7 +173,7 @@ class Collectives(Generic[T]):
     ) -> int:
         """Start `grouped_allreduce_` and return one handle."""
         group = tuple(tensors)
-        arithmetic = _resolve_op(average, op), prescale_factor, postscale_factor
+        arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
         pending = self._calls.start_allreduce(group, None, arithmetic, name, process_set, True)
         return track([pending], lambda: group)
 

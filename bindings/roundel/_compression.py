@@ -1,6 +1,7 @@
-"""What a compressor is. Those that change tensors are each framework's own."""
+"""What a compressor is, and the two that narrow floats."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol
 
 
 class Compresses(Protocol):
@@ -33,6 +34,39 @@ class NoneCompressor(Compressor):
     @staticmethod
     def decompress(tensor: Any, ctx: Any) -> Any:
         return tensor
+
+
+class NarrowingCompressor(Compressor):
+    """Sends floats in a type of 16 bits. A framework supplies that, and the two static methods."""
+
+    dtype: ClassVar[Any]
+
+    @staticmethod
+    def is_float(tensor: Any) -> bool:
+        raise NotImplementedError
+
+    @staticmethod
+    def cast(tensor: Any, dtype: Any) -> Any:
+        raise NotImplementedError
+
+    @classmethod
+    def compress(cls, tensor: Any) -> tuple[Any, Any]:
+        return (cls.cast(tensor, cls.dtype) if cls.is_float(tensor) else tensor), tensor.dtype
+
+    @classmethod
+    def decompress(cls, tensor: Any, ctx: Any) -> Any:
+        return cls.cast(tensor, ctx)
+
+
+def with_compression(
+    compression: Compresses, tensors: list[Any], reduce: Callable[..., list[Any]], *arguments: Any
+) -> list[Any]:
+    """`reduce(tensors, *arguments)`, on their compressed forms."""
+    check_compression(compression)
+    compressed = [compression.compress(tensor) for tensor in tensors]
+    totals = reduce([tensor for tensor, _ in compressed], *arguments)
+    pairs = zip(totals, compressed, strict=True)
+    return [compression.decompress(total, context) for total, (_, context) in pairs]
 
 
 def check_compression(compression: object) -> None:

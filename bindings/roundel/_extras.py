@@ -1,6 +1,36 @@
-"""The packages that only an integration needs."""
+"""The packages that only an integration needs. Nothing here imports them."""
 
+import importlib.metadata
 import importlib.util
+import re
+import sys
+
+OLDEST = {"torch": (2, 1), "tensorflow": (2, 16), "keras": (3, 11), "jax": (0, 6)}
+_OTHER_DISTRIBUTIONS = {
+    "tensorflow": ("tensorflow-cpu", "tf-nightly", "tf-nightly-cpu"),
+    "keras": ("keras-nightly",),
+}
+
+
+def version_of(package: str) -> str:
+    """Empty if it is not installed, or has come by other means than pip's or conda's."""
+    names = package, *_OTHER_DISTRIBUTIONS.get(package, ())
+    for folder in sys.path:
+        for name in names:
+            for distribution in importlib.metadata.distributions(name=name, path=[folder]):
+                return distribution.version
+    return ""
+
+
+def release_in(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def why_too_old(package: str) -> str:
+    version, oldest = version_of(package), OLDEST.get(package, (0, 0))
+    if not version or release_in(version) >= oldest:
+        return ""
+    return f"{version} is too old; Roundel needs {oldest[0]}.{oldest[1]} or newer"
 
 
 def require(package: str, integration: str) -> None:
@@ -8,3 +38,5 @@ def require(package: str, integration: str) -> None:
         raise ModuleNotFoundError(
             f"{integration} needs {package}: pip install {package}", name=package
         )
+    if reason := why_too_old(package):
+        raise ImportError(f"{package} {reason}: pip install --upgrade {package}", name=package)

@@ -5,14 +5,14 @@ import sys
 import pytest
 
 from support import launch
-from support.ranks import Job, run_module
+from support.ranks import Job, run_modules
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.full)])
 def test_the_callback(ranks):
     settings = "MPLBACKEND=agg ROUNDEL_BUCKET_SIZE=64"
     job = Job(ranks, settings, is_shared=True, python_path=launch.path_for_fastai())
-    run_module(job, "bindings.fastai_cases")
+    run_modules(job, "bindings.fastai_cases")
 
 
 def test_a_pytorch_that_fastai_cannot_use_is_named():

@@ -12,7 +12,7 @@ from roundel import _build
 
 T = TypeVar("T")
 
-_FRAMEWORKS = ("torch",)
+_FRAMEWORKS = "keras", "tensorflow", "torch"
 _LAUNCHER_PREFIXES = "HOROVOD_", "OMPI_COMM_WORLD_", "PMI_"
 
 

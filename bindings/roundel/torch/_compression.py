@@ -2,29 +2,29 @@
 
 import torch
 
-from roundel._compression import Compressor, NoneCompressor
+from roundel._compression import NarrowingCompressor, NoneCompressor
 
 
-class _CastingCompressor(Compressor):
+class _Narrowing(NarrowingCompressor):
     @staticmethod
-    def decompress(tensor: torch.Tensor, ctx: torch.dtype) -> torch.Tensor:
-        return tensor.to(ctx)
+    def is_float(tensor: torch.Tensor) -> bool:
+        return tensor.is_floating_point()
+
+    @staticmethod
+    def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return tensor.to(dtype)
 
 
-class FP16Compressor(_CastingCompressor):
+class FP16Compressor(_Narrowing):
     """Sends floats as float16, whose largest value is 65504."""
 
-    @staticmethod
-    def compress(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.dtype]:
-        return (tensor.half() if tensor.is_floating_point() else tensor), tensor.dtype
+    dtype = torch.float16
 
 
-class BF16Compressor(_CastingCompressor):
+class BF16Compressor(_Narrowing):
     """Sends floats as bfloat16, which has float32's range and 8 significant bits."""
 
-    @staticmethod
-    def compress(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.dtype]:
-        return (tensor.bfloat16() if tensor.is_floating_point() else tensor), tensor.dtype
+    dtype = torch.bfloat16
 
 
 class Compression:

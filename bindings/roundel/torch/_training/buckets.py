@@ -1,13 +1,13 @@
-"""Which gradients travel together."""
+"""Buckets of parameters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from roundel._horovod.util import split_list
+from roundel._buckets import cut_into_buckets
+from roundel._options import Groups, places_in_groups
 from roundel.torch._state import NamedTensors
-from roundel.torch._training.options import Groups
 
 
 @dataclass(eq=False)
@@ -17,25 +17,9 @@ class Bucket:
 
 
 def plan_buckets(named: NamedTensors, size: int, groups: Groups = None) -> Sequence[Bucket]:
-    """Cut the parameters into buckets of about `size` bytes, last parameter first.
-
-    That is roughly the order in which backward produces gradients. It depends on nothing that
-    happens at run time, so every rank and every rerun has the same buckets. Each of `groups` is a
-    bucket of any size.
-    """
-    if isinstance(groups, int):
-        groups = split_list([param for _, param in named], groups)
-    label_of = {param: label for label, param in named}
-    buckets = []
-    for group in groups or ():
-        if members := [param for param in group if param in label_of]:
-            buckets.append(Bucket(members, [label_of.pop(param) for param in members]))
-    filled = size
-    for param, label in reversed(label_of.items()):
-        if filled >= size:
-            buckets.append(Bucket([], []))
-            filled = 0
-        buckets[-1].params.append(param)
-        buckets[-1].labels.append(label)
-        filled += param.numel() * param.element_size()
-    return buckets
+    params = [param for _, param in named]
+    sizes = [param.numel() * param.element_size() for param in params]
+    return [
+        Bucket([params[place] for place in places], [named[place][0] for place in places])
+        for places in cut_into_buckets(sizes, size, places_in_groups(groups, params, id))
+    ]

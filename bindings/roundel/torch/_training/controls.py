@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
+from roundel._options import checked_passes
 from roundel.torch._training.hooking import takes_hooks
-from roundel.torch._training.options import Options, checked_passes
+from roundel.torch._training.options import Options
 from roundel.torch._training.reducer import Reducer
 
 _METHODS = "no_sync", "set_backward_passes_per_step", "skip_synchronize", "synchronize"

@@ -8,17 +8,15 @@ import torch
 
 from roundel._basics import Adasum, Average
 from roundel._compression import Compresses, NoneCompressor
+from roundel._options import Groups, checked_groups, checked_passes
 from roundel._process_sets import ProcessSet, global_process_set, members_of
 from roundel.torch._training import naming
 from roundel.torch._training.adasum import AdasumStep
 from roundel.torch._training.controls import Controls
 from roundel.torch._training.hooking import hook_step
 from roundel.torch._training.options import (
-    Groups,
     Options,
     check_optimizer,
-    checked_groups,
-    checked_passes,
     names_of,
 )
 from roundel.torch._training.parameters import Parameters
@@ -76,13 +74,13 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name
         raise TypeError("this optimizer has been through DistributedOptimizer already")
     passes = checked_passes(backward_passes_per_step)
     options = Options(
-        names_of(optimizer, named_parameters),
         compression,
         op,
         gradient_predivide_factor,
         checked_groups(groups, num_groups),
         sparse_as_dense,
         process_set,
+        names_of(optimizer, named_parameters),
     )
     if root_rank is not None and root_rank not in members_of(process_set):
         raise ValueError(f"root_rank is {root_rank!r}, which is not in {process_set}")

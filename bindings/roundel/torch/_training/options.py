@@ -1,42 +1,18 @@
 """DistributedOptimizer's arguments, checked."""
 
-import math
-import numbers
-import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from roundel._basics import Adasum, Average, Max, Min, Sum
-from roundel._compression import Compresses, check_compression
-from roundel._process_sets import ProcessSet, members_of
-
-Groups = int | Sequence[Sequence[torch.Tensor]] | None
+from roundel import _options
 
 
 @dataclass(frozen=True, eq=False)
-class Options:
+class Options(_options.Options):
     names: dict[torch.Tensor, str]
-    compression: Compresses
-    op: int
-    predivide: float
-    groups: Groups
-    sparse_as_dense: bool
-    process_set: ProcessSet
-
-    def __post_init__(self) -> None:
-        check_compression(self.compression)
-        if self.op not in (Average, Sum, Adasum, Min, Max):
-            raise ValueError(f"op is {self.op!r}, but must be Average, Sum, Adasum, Min or Max")
-        factor = self.predivide
-        if not (isinstance(factor, numbers.Real) and math.isfinite(factor) and factor > 0):
-            raise ValueError(f"gradient_predivide_factor is {factor!r}, but must be above 0")
-        if factor != 1 and self.op != Average:
-            raise ValueError("gradient_predivide_factor is for op=Average only")
-        members_of(self.process_set)
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
@@ -44,38 +20,6 @@ def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
         raise TypeError(f"expected a torch.optim.Optimizer, but got {type(optimizer).__name__}")
     if any(is_lazy(param) for group in optimizer.param_groups for param in group["params"]):
         raise ValueError("the model has lazy parameters; run one forward pass before wrapping")
-
-
-def checked_passes(passes: int) -> int:
-    if not (isinstance(passes, numbers.Real) and passes >= 1 and passes % 1 == 0):
-        raise ValueError(
-            f"backward_passes_per_step is {passes!r}, but must be a whole number of 1 or more"
-        )
-    return int(passes)
-
-
-def checked_groups(groups: Groups, num_groups: int) -> Groups:
-    if num_groups != 0:
-        warnings.warn("num_groups is deprecated; pass groups", DeprecationWarning, 3)
-        groups = num_groups if groups is None else groups
-    if groups is None or (isinstance(groups, int) and groups > 0):
-        return groups
-    lists = _lists_of_tensors(groups)
-    if lists is None:
-        raise ValueError("groups must be a number of 1 or more, or a list of lists of parameters")
-    listed = [param for group in lists for param in group]
-    if len(set(listed)) < len(listed):
-        raise ValueError("groups lists a parameter twice")
-    return lists
-
-
-def _lists_of_tensors(groups: object) -> list[list[torch.Tensor]] | None:
-    if not isinstance(groups, list | tuple):
-        return None
-    if any(isinstance(group, torch.Tensor) or not isinstance(group, Iterable) for group in groups):
-        return None
-    lists = [list(group) for group in groups]
-    return lists if all(torch.is_tensor(param) for group in lists for param in group) else None
 
 
 def names_of(

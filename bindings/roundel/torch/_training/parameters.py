@@ -5,6 +5,7 @@ import weakref
 import torch
 
 from roundel import _core
+from roundel._naming import digest
 from roundel.torch._training import naming
 from roundel.torch._training.carry import Carry
 from roundel.torch._training.options import Options
@@ -23,7 +24,7 @@ class Parameters:
         self._name = ""
         self.first_round = 0  # which tells apart the optimizers that share a name
         self.refresh()
-        self.first_looks = naming.digest([(label, param.shape) for label, param in self.named()])
+        self.first_looks = digest([(label, param.shape) for label, param in self.named()])
 
     def is_alive(self) -> bool:
         return self._optimizer() is not None

@@ -4,6 +4,7 @@ import sys
 
 from roundel import _core
 from roundel._compression import NoneCompressor
+from roundel._naming import bucket_name
 from roundel._process_sets import members_of, place_in
 from roundel.torch._state import NamedTensors
 from roundel.torch._training.buckets import plan_buckets
@@ -30,9 +31,9 @@ class Plan:
         self.bucket_of = {
             param: index for index, bucket in enumerate(self.buckets) for param in bucket.params
         }
-        self.bucket_names = [f"{name}.bucket{index}" for index in range(len(self.buckets))]
+        self.bucket_names = [bucket_name(name, index) for index in range(len(self.buckets))]
         self.status_name = f"{name}.status"
-        self.arithmetic = options.op, 1 / options.predivide, options.predivide
+        self.arithmetic = options.arithmetic
         self.is_compressed = options.compression is not NoneCompressor
         self.has_complex = any(param.is_complex() for param in self.params)
         # Those that buckets leave out, since all members have seen their gradients to be sparse.
