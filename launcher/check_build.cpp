@@ -53,24 +53,31 @@ BuildReport inspect_build() {
     if (!note.empty()) report.notes.push_back(note);
   }
 
+  const auto framework = [&](const char* name, const std::string& package) {
+    return Box{name, either(fact(python, "problem"), value_of(python, package + "_problem"))};
+  };
   const Box mpi{"MPI", fact(runtime, "problem")};
   const Box gloo{"Gloo", "Roundel uses MPI, and shared memory within a host"};
-  report.checklists = {
-      {"Frameworks",
-       "frameworks",
-       {{"TensorFlow", "this version of Roundel has no bindings for it"},
-        {"PyTorch", either(fact(python, "problem"), fact(python, "torch_problem"))},
-        {"MXNet", "it has been retired, and Roundel has no bindings for it"}}},
-      {"Controllers", "controllers", {mpi, gloo}},
-      {"Tensor Operations",
-       "tensor_operations",
-       {{"NCCL", either(mpi.why_empty, fact(runtime, "nccl_problem"))},
-        {"DDL", "Roundel has no back end for IBM's DDL"},
-        {"CCL", "Roundel has no back end for oneCCL"},
-        mpi,
-        gloo}}};
+  report.checklists = {{"Frameworks",
+                        "frameworks",
+                        {framework("TensorFlow", "tensorflow"),
+                         framework("PyTorch", "torch"),
+                         {"MXNet", "it has been retired, and Roundel has no bindings for it"},
+                         framework("Keras", "keras"),
+                         framework("JAX", "jax")}},
+                       {"Controllers", "controllers", {mpi, gloo}},
+                       {"Tensor Operations",
+                        "tensor_operations",
+                        {{"NCCL", either(mpi.why_empty, fact(runtime, "nccl_problem"))},
+                         {"DDL", "Roundel has no back end for IBM's DDL"},
+                         {"CCL", "Roundel has no back end for oneCCL"},
+                         mpi,
+                         gloo}}};
   report.versions = {{"Python", fact(python, "python")},
+                     {"TensorFlow", fact(python, "tensorflow")},
                      {"PyTorch", fact(python, "torch")},
+                     {"Keras", fact(python, "keras")},
+                     {"JAX", fact(python, "jax")},
                      {"MPI", fact(runtime, "mpi")},
                      {"mpirun", mpirun.version},
                      {"CUDA", fact(runtime, "cuda")},

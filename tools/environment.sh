@@ -97,6 +97,7 @@ set_up_for_tests() {
   need_system_packages ccache doctest-dev
   activate_venv
   need_python_packages test
+  need_python_packages frameworks
   need_nvcc
   install_roundel
 }

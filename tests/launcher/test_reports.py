@@ -18,9 +18,11 @@ from support.launch import ROUNDEL
 CHECKLISTS = f"""Roundel v{roundel.__version__}:
 
 Available Frameworks:
-    [ ] TensorFlow
+    [X] TensorFlow
     [X] PyTorch
     [ ] MXNet
+    [X] Keras
+    [X] JAX
 
 Available Controllers:
     [X] MPI
@@ -57,7 +59,9 @@ def test_the_versions_are_those_that_a_script_would_get():
     mpi = re.search(r"[\d.]+\d", launch.succeed(["mpirun", "--version"]))[0]
     versions = report["versions"]
     assert versions["Python"] == platform.python_version()
-    assert versions["PyTorch"] == importlib.metadata.version("torch")
+    packages = {"PyTorch": "torch", "TensorFlow": "tensorflow-cpu", "Keras": "keras", "JAX": "jax"}
+    for name, package in packages.items():
+        assert versions[name] == importlib.metadata.version(package)
     assert versions["NCCL"] == ".".join(map(str, torch.cuda.nccl.version()))
     assert (versions["MPI"], versions["mpirun"]) == (f"Open MPI v{mpi}", f"Open MPI {mpi}")
     source = "import roundel.numpy as r; r.init()"

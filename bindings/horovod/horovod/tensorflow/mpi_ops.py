@@ -1,0 +1,1 @@
+from roundel.tensorflow import *  # noqa: F403

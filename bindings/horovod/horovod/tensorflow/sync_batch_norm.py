@@ -1,0 +1,3 @@
+from roundel.keras import SyncBatchNormalization
+
+__all__ = ["SyncBatchNormalization"]

@@ -1,0 +1,116 @@
+"""The collectives' public forms. Each takes a pytree, and is one operation."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from roundel._basics import Average
+from roundel._compiled import DTYPES, Call
+from roundel._compression import Compresses, NoneCompressor, with_compression
+from roundel._process_sets import ProcessSet, global_process_set
+from roundel.jax._primitive import run
+
+Tree = TypeVar("Tree")
+
+# Calls come in one order, so one name serves. With none they would be matched together with the
+# unnamed calls of NumPy, which do not wait for JAX.
+_NAME = "jax"
+
+
+class _Leaves:
+    """A tree taken apart. A random key travels as its integers."""
+
+    def __init__(self, tree: Any, call: Call) -> None:
+        pairs, self._structure = jax.tree_util.tree_flatten_with_path(tree)
+        self._originals = [leaf for _, leaf in pairs]
+        labels = [jax.tree_util.keystr(path) or "the array" for path, _ in pairs]
+        self.call = call.but(labels=labels)
+        self.arrays = [self._array(*pair) for pair in zip(labels, self._originals, strict=True)]
+
+    def tree_of(self, arrays: list[jax.Array]) -> Any:
+        return jax.tree.unflatten(
+            self._structure,
+            [
+                jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
+                if _is_key(leaf)
+                else array
+                for array, leaf in zip(arrays, self._originals, strict=True)
+            ],
+        )
+
+    def _array(self, label: str, leaf: Any) -> jax.Array:
+        kind = self.call.kind
+        if _is_key(leaf) and kind == "allreduce":
+            raise TypeError(f"allreduce: {label} is a random key, which cannot be reduced")
+        try:
+            array = jax.random.key_data(leaf) if _is_key(leaf) else jnp.asarray(leaf)
+        except TypeError:
+            raise TypeError(
+                f"{kind}: {label} is a {type(leaf).__name__}, and no array of numbers"
+            ) from None
+        if array.dtype.name not in DTYPES:
+            raise TypeError(f"{kind}: {label} has dtype {array.dtype}, which cannot be sent")
+        if kind == "allgather" and jnp.ndim(leaf) == 0:
+            raise ValueError(f"allgather: {label} is 0-d and has no rows; reshape it to 1-d")
+        return array
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def allreduce(
+    tree: Tree,
+    *,
+    op: int = Average,
+    name: str | None = None,
+    compression: Compresses = NoneCompressor,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Tree:
+    """Return the reduction of every rank's arrays: the average, unless `op` says otherwise."""
+    call = Call.of("allreduce", name or _NAME, process_set)
+    call = call.reducing(op, prescale_factor, postscale_factor)
+    leaves = _Leaves(tree, call.but(is_compressed=compression is not NoneCompressor))
+    totals = with_compression(compression, leaves.arrays, lambda sent: run(leaves.call, sent))
+    return leaves.tree_of(totals)  # type: ignore[no-any-return]
+
+
+def broadcast(
+    tree: Tree,
+    root_rank: int,
+    *,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Tree:
+    """Return the arrays of `root_rank`, which is a global rank."""
+    leaves = _Leaves(tree, Call.broadcast(root_rank, name or _NAME, process_set))
+    return leaves.tree_of(run(leaves.call, leaves.arrays))  # type: ignore[no-any-return]
+
+
+def allgather(
+    tree: Tree, *, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Tree:
+    """Return every rank's rows of each array, in rank order.
+
+    The row counts may differ between ranks, except under `jit`, `grad` and the like.
+    """
+    leaves = _Leaves(tree, Call.of("allgather", name or _NAME, process_set))
+    call, arrays = leaves.call, leaves.arrays
+    rows = jnp.array([[len(array) for array in arrays]], jnp.int32) + 0  # a tracer, under jit
+    if not arrays or any(isinstance(one, jax.core.Tracer) for one in (rows, *arrays)):
+        return leaves.tree_of(run(call, arrays))  # type: ignore[no-any-return]
+    counts = run(call.but(labels=["a row count for each array"]), [rows])[0].T.tolist()
+    padded = [
+        jnp.pad(array, [(0, max(own) - len(array))] + [(0, 0)] * (array.ndim - 1))
+        for array, own in zip(arrays, counts, strict=True)
+    ]
+    gathered = [_without_padding(*pair) for pair in zip(run(call, padded), counts, strict=True)]
+    return leaves.tree_of(gathered)  # type: ignore[no-any-return]
+
+
+def _without_padding(rows: jax.Array, counts: list[int]) -> jax.Array:
+    blocks = zip(jnp.split(rows, len(counts)), counts, strict=True)
+    return jnp.concatenate([block[:count] for block, count in blocks])

@@ -1,0 +1,44 @@
+"""Joining and leaving the job. JAX runs behind Python, so calls that wait let it catch up first."""
+
+import atexit
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import jax
+
+from roundel import _core, _start
+from roundel.jax._primitive import catch_up
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+atexit.register(catch_up)  # after shutdown() was, so it runs before that
+
+
+def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> None:
+    """Join the job; every rank calls this. With no launcher, the job is this one process.
+
+    Where there are GPUs, JAX is left with the one that the local rank points at.
+    """
+    _start.start(comm, process_sets)
+    ordinal = None
+    with contextlib.suppress(_core.CollectiveError):  # JAX may have no use for CUDA
+        ordinal = _core.choose_gpu() if _core.placement().size > 1 else None
+    if ordinal is None or jax.config.read("jax_cuda_visible_devices") != "all":
+        return
+    jax.config.update("jax_cuda_visible_devices", str(ordinal))
+    # That comes too late if JAX has started.
+    gpus = [device for device in jax.local_devices() if device.platform == "gpu"]
+    if len(gpus) > 1:
+        jax.config.update("jax_default_device", gpus[ordinal])
+
+
+def in_order(function: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def after_jax(*arguments: P.args, **options: P.kwargs) -> T:
+        catch_up()
+        return function(*arguments, **options)
+
+    return after_jax

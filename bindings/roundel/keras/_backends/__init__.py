@@ -1,0 +1,43 @@
+"""What differs between the back ends of Keras."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import keras
+
+from roundel._process_sets import ProcessSet
+from roundel._reduction import Reduction, Tensors
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Backend(Protocol):
+    """Each module here is one."""
+
+    TENSORS: Tensors
+    binding: Any  # the framework's own module of Roundel
+
+    def as_written(self, function: F) -> F:
+        """Keeps a compiler that rewrites Python out of the function."""
+
+    def in_order(self, function: F) -> F:
+        """Makes it wait for the collectives that the framework has yet to run."""
+
+    def outside_trace(self, action: Callable[[], None], variables: list[Any]) -> bool:
+        """Runs it on the variables' present values, or returns False if they have none."""
+
+    def allreduce(self, tensor: Any, op: int, name: str, process_set: ProcessSet) -> Any:
+        """Differentiable."""
+
+    def reduce(
+        self, reduction: Reduction, gradients: list[Any], variables: list[Any], name: str
+    ) -> list[Any]: ...
+
+
+_name = keras.backend.backend()
+if _name not in ("tensorflow", "jax", "torch"):
+    raise ImportError(
+        f"Keras cannot train on {_name}; set KERAS_BACKEND to tensorflow, jax or torch"
+    )
+BACKEND: Backend = importlib.import_module(f"{__name__}.{_name}")

@@ -1,0 +1,31 @@
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+import roundel.tensorflow as binding
+from roundel._compiled import Call
+from roundel._process_sets import ProcessSet
+from roundel.keras._backends import F
+from roundel.tensorflow._once import reduce_once as reduce
+from roundel.tensorflow._tensors import TENSORS, as_written, unwrapped
+
+__all__ = ["TENSORS", "as_written", "binding", "reduce"]
+
+
+def in_order(function: F) -> F:
+    return function
+
+
+def outside_trace(action: Callable[[], None], variables: list[Any]) -> bool:
+    # Those that a first trace makes get their values before the second.
+    with tf.init_scope():
+        if not all(unwrapped(variable).is_initialized() for variable in variables):
+            return False
+        action()
+    return True
+
+
+def allreduce(tensor: Any, op: int, name: str, process_set: ProcessSet) -> Any:
+    call = Call.of("allreduce", name, process_set).reducing(op).but(is_scoped=True)
+    return TENSORS.allreduce([tensor], call)[0]

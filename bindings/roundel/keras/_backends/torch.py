@@ -1,0 +1,74 @@
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import roundel.torch as binding
+from roundel import _core
+from roundel._basics import Average
+from roundel._compiled import Call
+from roundel._process_sets import ProcessSet
+from roundel._reduction import Reduction, Tensors
+from roundel.keras._backends import F
+from roundel.torch._compile import not_compiled as as_written
+from roundel.torch._framework import FRAMEWORK
+
+__all__ = ["as_written", "binding"]
+
+
+class _Torch(Tensors):
+    def is_tracing(self) -> bool:
+        return False
+
+    def zeros(self, variable: Any, is_sparse: bool) -> Any:
+        return torch.zeros_like(variable.value)
+
+    def placeholder(self) -> Any:
+        return torch.zeros(0)
+
+    def densify(self, gradient: Any) -> Any:
+        return torch.as_tensor(gradient).to_dense()
+
+    def allreduce(self, tensors: list[Any], call: Call) -> list[Any]:
+        totals = [FRAMEWORK.empty_like(tensor) for tensor in tensors]
+        sources = [FRAMEWORK.readable(tensor, False) for tensor in tensors]
+        targets = [FRAMEWORK.writable(total, False) for total in totals]
+        _core.start_call(call.text(), sources, targets).wait()
+        return totals
+
+
+class _InPlace(_Torch):
+    def allreduce(self, tensors: list[Any], call: Call) -> list[Any]:
+        _core.start_call(
+            call.text(), [FRAMEWORK.writable(one, False) for one in tensors], None
+        ).wait()
+        return tensors
+
+
+TENSORS = _Torch()
+
+
+def reduce(
+    reduction: Reduction, gradients: list[Any], variables: list[Any], name: str
+) -> list[Any]:
+    """`.grad` is averaged in place, as DDP does it. To average it twice would do no harm."""
+    pairs = zip(gradients, variables, strict=True)
+    if reduction.options.op == Average and all(one is owner.value.grad for one, owner in pairs):
+        reduction = dataclasses.replace(reduction, tensors=_InPlace())
+    return reduction.reduce(gradients, variables, name)
+
+
+def in_order(function: F) -> F:
+    return function
+
+
+def outside_trace(action: Callable[[], None], variables: list[Any]) -> bool:
+    action()
+    return True
+
+
+def allreduce(tensor: Any, op: int, name: str, process_set: ProcessSet) -> Any:
+    if tensor.is_meta:  # Keras is only finding shapes
+        return tensor
+    return binding.allreduce(tensor, op=op, name=name, process_set=process_set)

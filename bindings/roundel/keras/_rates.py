@@ -1,0 +1,118 @@
+"""Callbacks that set the learning rate."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from roundel import _basics
+
+Logs = dict[str, Any] | None
+
+
+class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[misc]
+    """From `start_epoch` until before `end_epoch`, the rate is `initial_lr * multiplier(epoch)`.
+
+    Args:
+        initial_lr: The rate that is multiplied.
+        multiplier: A function of the epoch, or a number m for `m ** (epoch - start_epoch)`.
+        start_epoch: The first epoch, from 0.
+        end_epoch: The first epoch that is left alone.
+        staircase: Sets the rate once in each epoch, and not at each batch with a fractional epoch.
+        momentum_correction: Scales the velocity of SGD and RMSprop along with the rate.
+        steps_per_epoch: Needed without `staircase`, if `fit` does not know it.
+    """
+
+    def __init__(
+        self,
+        initial_lr: float,
+        multiplier: float | Callable[[float], float],
+        start_epoch: int = 0,
+        end_epoch: float | None = None,
+        staircase: bool = True,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        super().__init__()
+        if initial_lr is None:
+            raise ValueError("initial_lr is needed")
+        self.initial_lr = initial_lr
+        self.multiplier = (
+            multiplier
+            if callable(multiplier)
+            else lambda epoch: multiplier ** (epoch - start_epoch)
+        )
+        self.start_epoch = start_epoch
+        self.end_epoch = end_epoch
+        self.staircase = staircase
+        self.momentum_correction = momentum_correction
+        self.steps_per_epoch = steps_per_epoch
+        self.current_epoch = 0
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if not self.staircase and not self._steps():
+            raise ValueError(
+                f"{type(self).__name__} needs the number of steps in an epoch; pass "
+                "steps_per_epoch to it or to fit()"
+            )
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self.current_epoch = epoch
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        epoch = self.current_epoch
+        if epoch < self.start_epoch or (self.end_epoch is not None and epoch >= self.end_epoch):
+            return
+        if not self.staircase:
+            self._set_rate(self.multiplier(epoch + batch / self._steps()))
+        elif batch == 0:
+            self._set_rate(self.multiplier(epoch))
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if logs is not None:
+            logs["lr"] = self._rate()
+
+    def _steps(self) -> int:
+        return self.steps_per_epoch or self.params.get("steps") or 0
+
+    def _rate(self) -> float:
+        return float(keras.ops.convert_to_numpy(self.model.optimizer.learning_rate))
+
+    def _set_rate(self, factor: float) -> None:
+        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        before = self._rate()
+        optimizer.learning_rate = self.initial_lr * factor
+        if not (self.momentum_correction and getattr(optimizer, "momentum", None) and before):
+            return
+        # The velocity holds past gradients times their rates. A compiled step has the momentum as a
+        # constant, but to scale the velocity comes to the same as to scale that for one batch.
+        ratio = self._rate() / before
+        for velocity in getattr(optimizer, "momentums", getattr(optimizer, "_momentums", ())):
+            if velocity is not None and ratio != 1:
+                velocity.assign(velocity * ratio)
+
+
+class LearningRateWarmupCallback(LearningRateScheduleCallback):
+    """Raises the rate batch by batch, from `initial_lr / size()` to `initial_lr`."""
+
+    def __init__(
+        self,
+        initial_lr: float,
+        warmup_epochs: float = 5,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+        verbose: int = 0,
+    ) -> None:
+        def multiplier(epoch: float) -> float:
+            done = min((epoch + 1 / self._steps()) / warmup_epochs, 1)
+            return (1 + done * (_basics.size() - 1)) / _basics.size()
+
+        super().__init__(
+            initial_lr, multiplier, 0, warmup_epochs, False, momentum_correction, steps_per_epoch
+        )
+        self.verbose = verbose
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        super().on_epoch_end(epoch, logs)
+        if self.verbose and self.end_epoch is not None and epoch < self.end_epoch <= epoch + 1:
+            print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self._rate():g}.")

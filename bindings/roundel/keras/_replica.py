@@ -1,0 +1,150 @@
+"""One rank's side of a distributed optimizer."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from roundel import _callers
+from roundel._basics import Max
+from roundel._naming import next_name, stem_of
+from roundel._reduction import Reduction
+from roundel.keras import _weights
+from roundel.keras._backends import BACKEND
+
+# An optimizer may pass gradients on to others, which may be distributed too.
+_is_applying = contextvars.ContextVar("is_applying", default=False)
+
+
+def replica_of(optimizer: Any) -> "Replica | None":
+    """It is on the inner optimizer, so that it sees gradients after they have been unscaled."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    return getattr(getattr(inner, "apply", None), "replica", None)
+
+
+class Replica:
+    """One thread at a time."""
+
+    def __init__(self, optimizer: Any, reduction: Reduction, weight_of_a_pass: int) -> None:
+        self.optimizer = optimizer
+        self.reduction = reduction
+        self.is_in_train_function = False
+        self.is_equal = False
+        self.announced_root: int | None = None  # of a callback that waits for the model to be built
+        self.kept_by_callback: set[Hashable] = set()
+        self._weight_of_a_pass = weight_of_a_pass
+        self._name = ""
+
+    def hook(self) -> None:
+        """On the object, so that its class, and what is saved of it, stay those of Keras."""
+
+        @BACKEND.as_written
+        def apply(grads: Any, trainable_variables: Any = None) -> Any:
+            if _is_applying.get() or len(grads) == 0:
+                return stock(self.optimizer, grads, trainable_variables)
+            return self._apply(stock, list(grads), trainable_variables)
+
+        stock = type(self.optimizer).apply
+        apply.replica = self  # type: ignore[attr-defined]
+        self.optimizer.apply = apply
+        self.optimizer.register_local_var = self.register_local_var
+
+    def register_local_var(self, var: Any) -> None:
+        """Leave its gradient unreduced."""
+        self.reduction.local_variables.append(var)
+
+    def name(self) -> str:
+        # Of no labels: Keras numbers its names by all that this rank has built.
+        self._name = self._name or next_name(stem_of(self.reduction.options.process_set, []))
+        return self._name
+
+    def is_finite_everywhere(self, is_finite: Any) -> Any:
+        overflows = ops.cast(ops.logical_not(is_finite), "int32")
+        process_set = self.reduction.options.process_set
+        return ops.equal(
+            BACKEND.allreduce(overflows, Max, f"{self.name()}.overflow", process_set), 0
+        )
+
+    def make_equal(self, trainable: list[Any], outer: Any, others: Sequence[Any] = ()) -> None:
+        """Collective. If the trainable weights differ, all take one rank's, and the rest with them.
+
+        The rest alone may differ by right, as the statistics of a batch normalisation do.
+        """
+        name, process_set = f"{self.name()}.weights", self.reduction.options.process_set
+        local = self.reduction.local_keys() | self.kept_by_callback
+        lowest = min(_weights.roll_call(None, name, process_set))
+        root = lowest if self.announced_root is None else self.announced_root
+        changed = _weights.copy_from(root, _weights.all_but(local, trainable), name, process_set)
+        self.is_equal = True
+        first = next(
+            filter(None, _weights.roll_call(changed[:1], name, process_set).values()), None
+        )
+        if first is None:
+            return
+        _weights.copy_from(root, _weights.all_but(local, others), name, process_set)
+        _weights.copy_state_from(root, outer, trainable, local, name, process_set)
+        if self.announced_root is None:
+            _callers.warn(
+                f"the ranks have different weights ('{first[0]}' is the first that differs), so "
+                f"all now take those of rank {root}. Give every rank the same seed, or pass "
+                "callbacks.BroadcastGlobalVariablesCallback(0) to fit()."
+            )
+
+    def _apply(self, stock: Callable[..., Any], gradients: list[Any], given: Any) -> Any:
+        optimizer = self.optimizer
+        variables = list(optimizer._trainable_variables if given is None else given)
+        if len(variables) != len(gradients):
+            if given is None:
+                return stock(optimizer, gradients)  # which explains
+            raise ValueError(f"there are {len(gradients)} gradients for {len(variables)} variables")
+        if not optimizer.built:
+            with keras.name_scope(optimizer.name, caller=optimizer):
+                optimizer.build(variables)
+        has_peers = self.reduction.has_peers()
+        if has_peers and not self.is_equal:
+            BACKEND.outside_trace(lambda: self.make_equal(variables, optimizer), variables)
+        if has_peers:
+            gradients = self.reduction.align(gradients, variables, self.name())
+        if self._weight_of_a_pass != 1:  # Keras takes the mean of the passes
+            scale = functools.partial(BACKEND.TENSORS.scale, factor=self._weight_of_a_pass)
+            gradients = [None if one is None else scale(one) for one in gradients]
+        if has_peers and optimizer.gradient_accumulation_steps:
+            gradients = self._reduce_on_last_pass(gradients, variables)
+        elif has_peers:
+            gradients = BACKEND.reduce(self.reduction, gradients, variables, self.name())
+        before = _is_applying.set(True)
+        try:
+            return stock(optimizer, gradients, variables)
+        finally:
+            _is_applying.reset(before)
+
+    def _reduce_on_last_pass(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
+        """Keras accumulates, and then divides. The last pass takes the sum out and reduces it."""
+        optimizer, tensors = self.optimizer, BACKEND.TENSORS
+        if any(getattr(variable, "overwrite_with_gradient", False) for variable in variables):
+            raise ValueError("float8 training cannot be distributed together with accumulation")
+        places = [place for place, gradient in enumerate(gradients) if gradient is not None]
+        owns = [tensors.densify(gradients[place]) for place in places]
+        sums = [
+            optimizer._accumulated_gradients[optimizer._get_variable_index(variables[place])]
+            for place in places
+        ]
+
+        def reduce_sums() -> list[Any]:
+            totals = {
+                place: ops.add(own, so_far)
+                for place, own, so_far in zip(places, owns, sums, strict=True)
+            }
+            sent = [totals.get(place) for place in range(len(gradients))]
+            reduced = BACKEND.reduce(self.reduction, sent, variables, self.name())
+            return [reduced[place] for place in places]
+
+        steps = optimizer.gradient_accumulation_steps
+        is_last = ops.equal(ops.mod(ops.add(optimizer._iterations, 1), steps), 0)
+        results = dict(zip(places, ops.cond(is_last, reduce_sums, lambda: owns), strict=True))
+        for so_far in sums:
+            so_far.assign(ops.where(is_last, ops.zeros_like(so_far.value), so_far.value))
+        return [results.get(place) for place in range(len(gradients))]

@@ -1,0 +1,58 @@
+"""Batch normalisation over the samples of all ranks."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from roundel import _basics, _core
+from roundel._process_sets import global_process_set
+from roundel.keras._backends import BACKEND
+
+
+class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[misc]
+    """Takes its statistics over all ranks' batches, which may differ in size.
+
+    It is saved as the stock layer, so a model opens without Roundel. `load_model` brings it back.
+    """
+
+    def __init__(self, fused: bool | None = False, **options: Any) -> None:
+        if fused is not False:
+            raise ValueError(f"fused is {fused!r}, but must be False; pass the axis as axis=")
+        super().__init__(**options)
+        self.supports_jit = keras.backend.backend() != "tensorflow"
+
+    def _moments(self, inputs: Any, mask: Any) -> tuple[Any, Any]:
+        # Keras also calls layers to find their shapes, which one rank may do alone.
+        if not _core.is_initialized() or _basics.size() == 1 or _is_finding_shapes():
+            return super()._moments(inputs, mask)  # type: ignore[no-any-return]
+        axes = self._reduction_axes
+        counts = ops.ones_like(inputs)
+        if mask is not None:
+            counts = counts * ops.cast(ops.expand_dims(mask, -1), inputs.dtype)
+            inputs = ops.where(counts > 0, inputs, 0)
+        sums = ops.stack(
+            [ops.sum(inputs, axes, keepdims=True), ops.sum(counts, axes, keepdims=True)]
+        )
+        total, count = ops.unstack(_sum_over_ranks(sums, "mean"), 2)
+        count = ops.maximum(count, 1)
+        mean = total / count
+        # A second exchange, since a sum of squares would lose the variance of values far from 0.
+        squares = ops.sum(ops.square(inputs - mean) * counts, axes, keepdims=True)
+        variance = _sum_over_ranks(squares, "variance") / count
+        return ops.reshape(mean, [-1]), ops.reshape(variance, [-1])
+
+
+def _is_finding_shapes() -> bool:
+    return bool(keras.src.backend.common.symbolic_scope.in_symbolic_scope())
+
+
+@BACKEND.as_written
+def _sum_over_ranks(tensor: Any, what: str) -> Any:
+    name = f"SyncBatchNormalization.{what}"
+    return BACKEND.allreduce(tensor, _basics.Sum, name, global_process_set)
+
+
+# Keras saves a layer under these.
+SyncBatchNormalization.__module__ = "keras.layers"
+SyncBatchNormalization.__name__ = "BatchNormalization"

@@ -1,0 +1,82 @@
+"""Makes the ranks' variables equal. It happens once in a while, so it goes by way of the host."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import keras
+import numpy as np
+
+from roundel import _core
+from roundel._buckets import cut_into_buckets
+from roundel._compiled import Call
+from roundel._objects import allgather_object
+from roundel._process_sets import ProcessSet, members_of
+from roundel._reduction import label_of
+from roundel.keras._backends import BACKEND
+from roundel.numpy._framework import FRAMEWORK as NUMPY
+
+
+def all_but(local: set[Hashable], variables: Iterable[Any]) -> list[Any]:
+    return [variable for variable in variables if BACKEND.TENSORS.key(variable) not in local]
+
+
+@BACKEND.in_order
+def on_host(value: Any) -> np.ndarray[Any, Any]:
+    is_keras = keras.ops.is_tensor(value) or isinstance(value, keras.Variable)
+    return np.asarray(keras.ops.convert_to_numpy(value) if is_keras else value)
+
+
+def is_built_everywhere(model: Any, process_set: ProcessSet) -> bool:
+    is_built = model.built or (model.weights and all(layer.built for layer in model.layers))
+    return all(roll_call(bool(is_built), "fit", process_set).values())
+
+
+@BACKEND.in_order
+def roll_call(fact: Any, name: str, process_set: ProcessSet) -> dict[int, Any]:
+    """Each member's fact, by global rank, but for those that have joined."""
+    facts = zip(members_of(process_set), allgather_object([fact], name, process_set), strict=True)
+    return {rank: fact[0] for rank, fact in facts if fact is not None}
+
+
+def copy_from(root: int, variables: list[Any], name: str, process_set: ProcessSet) -> list[str]:
+    """Returns the labels of those that have changed on this rank."""
+    call = Call.broadcast(root, name, process_set).but(labels_may_differ=True)
+    counts = roll_call(len(variables), name, process_set)
+    if len(set(counts.values())) > 1:
+        raise BACKEND.TENSORS.mismatch(
+            f"{name}: the ranks have different numbers of variables, by rank: {counts}. Every rank "
+            "must build the same model and optimizer"
+        )
+    sizes = [4 * int(np.prod(variable.shape)) for variable in variables]
+    changed = []
+    for places in cut_into_buckets(sizes, _core.bucket_size()):
+        group = [variables[place] for place in places]
+        owns = [on_host(variable) for variable in group]
+        roots = [np.empty_like(own, order="C") for own in owns]
+        sources = [NUMPY.readable(own, False) for own in owns]
+        targets = [NUMPY.writable(array, False) for array in roots]
+        text = call.but(labels=[*map(label_of, group)]).text()
+        BACKEND.TENSORS.wait(_core.start_call(text, sources, targets))
+        for variable, own, value in zip(group, owns, roots, strict=True):
+            if own.tobytes() != value.tobytes():
+                variable.assign(value)
+                changed.append(label_of(variable))
+    return changed[::-1]
+
+
+def copy_state_from(
+    root: int,
+    optimizer: Any,
+    trainable: list[Any],
+    local: set[Hashable],
+    name: str,
+    process_set: ProcessSet,
+) -> None:
+    """The optimizer's variables, which a rank that has loaded a checkpoint may have alone."""
+    if any(roll_call(optimizer.built, name, process_set).values()) and not optimizer.built:
+        optimizer.build(trainable)
+    # Only its name tells which variable a slot belongs to.
+    own = [one for one in trainable if BACKEND.TENSORS.key(one) in local]
+    prefixes = tuple(label_of(variable).replace("/", "_") + "_" for variable in own)
+    shared = [one for one in optimizer.variables if not one.name.startswith(prefixes)]
+    copy_from(root, shared, name, process_set)

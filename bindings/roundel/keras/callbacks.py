@@ -1,0 +1,118 @@
+"""Horovod's callbacks, for Keras 3."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import numpy as np
+
+from roundel._compiled import Call
+from roundel._process_sets import ProcessSet, global_process_set
+from roundel.keras import _weights
+from roundel.keras._backends import BACKEND
+from roundel.keras._rates import LearningRateScheduleCallback, LearningRateWarmupCallback, Logs
+from roundel.keras._replica import replica_of
+
+__all__ = [
+    "BestModelCheckpoint",
+    "BroadcastGlobalVariablesCallback",
+    "LearningRateScheduleCallback",
+    "LearningRateWarmupCallback",
+    "MetricAverageCallback",
+]
+
+
+def _ranks_that_train(model: Any) -> ProcessSet:
+    replica = replica_of(model.optimizer)
+    is_member = replica is not None and replica.reduction.options.process_set.included()
+    return replica.reduction.options.process_set if replica and is_member else global_process_set
+
+
+class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignore[misc]
+    """Gives every rank the weights and the optimizer's state of `root_rank`, once.
+
+    That is before the first batch, or after it if only that builds the model. `device` is unused.
+    """
+
+    def __init__(
+        self, root_rank: int, device: str = "", local_variables: Iterable[Any] | None = None
+    ) -> None:
+        super().__init__()
+        self.root_rank = root_rank
+        self.broadcast_done = False
+        self._local_variables = list(local_variables or ())
+
+    def register_local_var(self, var: Any) -> None:
+        """Leave it as it is on each rank."""
+        self._local_variables.append(var)
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if self.broadcast_done:
+            return
+        process_set = _ranks_that_train(self.model)
+        Call.broadcast(self.root_rank, None, process_set)  # refuses a bad root
+        if replica := replica_of(self.model.optimizer):
+            replica.kept_by_callback |= set(map(BACKEND.TENSORS.key, self._local_variables))
+        if _weights.is_built_everywhere(self.model, process_set):
+            self._broadcast()
+        elif replica:
+            replica.announced_root = self.root_rank
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if not self.broadcast_done:
+            self._broadcast()
+
+    def _broadcast(self) -> None:
+        model, name = self.model, type(self).__name__
+        local = set(map(BACKEND.TENSORS.key, self._local_variables))
+        if replica := replica_of(model.optimizer):
+            local |= replica.reduction.local_keys()
+            replica.announced_root = None
+        root, process_set = self.root_rank, _ranks_that_train(model)
+        _weights.copy_from(root, _weights.all_but(local, model.weights), name, process_set)
+        if model.optimizer is not None:
+            trainable = model.trainable_variables
+            _weights.copy_state_from(root, model.optimizer, trainable, local, name, process_set)
+        self.broadcast_done = True
+
+
+class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[misc]
+    """After each epoch, replaces each metric by its mean over the ranks that have it.
+
+    Put it before the callbacks that read metrics. `device` is unused.
+    """
+
+    def __init__(self, device: str = "") -> None:
+        super().__init__()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        logs = {} if logs is None else logs
+        arrays = {key: _weights.on_host(value) for key, value in logs.items()}
+        own = {key: array for key, array in arrays.items() if array.dtype.kind in "biuf"}
+        everyone = _weights.roll_call(own, "MetricAverageCallback", _ranks_that_train(self.model))
+        for key in dict.fromkeys(key for metrics in everyone.values() for key in metrics):
+            values = [metrics[key] for metrics in everyone.values() if key in metrics]
+            mean = np.mean(values, axis=0, dtype=np.float64)
+            logs[key] = mean if mean.ndim else float(mean)
+
+
+class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[misc]
+    """Keeps the best model only. Set its `filepath` before `fit`."""
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        verbose: int = 0,
+        save_weights_only: bool = False,
+        mode: str = "auto",
+        save_freq: str | int = "epoch",
+    ) -> None:
+        accepted = "best.weights.h5" if save_weights_only else "best.keras"
+        super().__init__(accepted, monitor, verbose, True, save_weights_only, mode, save_freq)
+        self.filepath = None
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if self.filepath is None:
+            raise ValueError("BestModelCheckpoint has no file; set its filepath before fit()")
+        self.filepath = str(self.filepath)
+        super().on_train_begin(logs)

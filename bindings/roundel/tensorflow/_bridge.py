@@ -1,0 +1,154 @@
+"""Runs a call on TensorFlow's tensors: at once when eager, and otherwise as a node of the graph."""
+
+import contextlib
+import math
+import re
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from roundel import _core
+from roundel._compiled import DTYPES, Call
+from roundel._extras import release_in
+from roundel.numpy._framework import FRAMEWORK as NUMPY
+
+OP_TYPE = "RoundelCollective"
+_ALIGNMENT = 64  # TensorFlow copies an array that has less
+
+last_join: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()  # a node's name
+
+_core.register_with_tensorflow(lends_callbacks=release_in(tf.__version__) < (2, 22))
+
+
+def run(call: Call, inputs: Sequence[Any]) -> list[tf.Tensor]:
+    """An elementwise call gives a tensor for each input.
+
+    Any other gives its rows, and how many came from each member. An alltoall's second input, if
+    any, is its splits.
+    """
+    tensors = [tf.convert_to_tensor(one) for one in inputs]
+    for tensor in tensors:
+        if tensor.dtype.name not in DTYPES:
+            raise invalid(f"{call.kind}: cannot send a tensor of dtype {tensor.dtype.name}")
+    if not tensors:
+        return []
+    if tf.executing_eagerly():
+        outputs = _run_now(call, tensors)
+        call = call.but(name="")  # a backward pass is in the same order everywhere
+    else:
+        call, node = _add_node(call, tensors)
+        tensors, outputs = list(node.inputs), list(node.outputs)
+    tf.__internal__.record_gradient(OP_TYPE, tensors, ("call", call.text()), outputs)
+    return outputs
+
+
+def invalid(message: str) -> Exception:
+    return tf.errors.InvalidArgumentError(None, None, message)  # type: ignore[no-any-return]
+
+
+def wait(pending: _core.Pending) -> None:
+    try:
+        pending.wait()
+    except _core.CollectiveError as error:
+        kind = tf.errors.FailedPreconditionError if pending.is_refused() else tf.errors.UnknownError
+        raise kind(None, None, str(error)) from None
+
+
+def is_under_xla() -> bool:
+    graph = tf.compat.v1.get_default_graph()
+    return tf.__internal__.get_enclosing_xla_context() is not None or _is_compiled(graph)
+
+
+def refuse_what_cannot_carry(what: str) -> None:
+    """Call it while tracing."""
+    if is_under_xla():
+        raise ValueError(
+            f"{what} cannot run inside a function that TensorFlow compiles with XLA. Pass "
+            "jit_compile=False to model.compile() or tf.function(). The forward pass can stay "
+            "compiled, in a tf.function(jit_compile=True) of its own"
+        )
+    if not tf.compat.v1.executing_eagerly_outside_functions() or not tf.inside_function():
+        raise NotImplementedError(
+            f"{what}: Roundel does not run in TF1 graphs and sessions; use tf.function, and do not "
+            "call disable_eager_execution()"
+        )
+
+
+def _is_compiled(graph: Any) -> bool:
+    from tensorflow.python.ops import control_flow_util
+
+    return bool(control_flow_util.GraphOrParentsInXlaContext(graph))
+
+
+@contextlib.contextmanager
+def _errors_of_tensorflow() -> Iterator[None]:
+    try:
+        yield
+    except _core.CollectiveError as error:
+        raise tf.errors.UnknownError(None, None, str(error)) from None
+    except ValueError as error:
+        raise invalid(str(error)) from None
+
+
+def _run_now(call: Call, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+    arrays = [np.asarray(tensor) for tensor in tensors]
+    splits = arrays.pop().tolist() if call.kind == "alltoall" and len(arrays) > 1 else None
+    results = [_aligned_like(array) for array in arrays] if call.is_elementwise else []
+    sources = [NUMPY.readable(array, False) for array in arrays]
+    targets = [NUMPY.writable(result, False) for result in results]
+    with _errors_of_tensorflow():
+        pending = _core.start_call(call.text(), sources, targets, splits)
+    wait(pending)
+    if not call.is_elementwise:
+        results = [NUMPY.adopt(pending, arrays[0]), np.array(pending.rows_from(), np.int64)]
+    return [tf.constant(result) for result in results]
+
+
+def _aligned_like(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    room = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    offset = -room.ctypes.data % _ALIGNMENT
+    return np.ndarray(array.shape, array.dtype, room, offset)
+
+
+def _add_node(call: Call, tensors: list[tf.Tensor]) -> tuple[Call, tf.Operation]:
+    refuse_what_cannot_carry(f"{call.kind} '{call.name}'")
+    graph = tf.compat.v1.get_default_graph()
+    # A node's name has few characters to choose from, and the graph numbers those that repeat.
+    name = graph.unique_name(re.sub(r"^[^A-Za-z0-9.]|[^\w./-]|/$", "_", call.name, flags=re.ASCII))
+    call = call.but(name=name if call.is_scoped else name.rsplit("/", 1)[-1])
+    shapes = _shapes_of_outputs(call, tensors)
+    dtypes = [one.dtype for one in tensors] if call.is_elementwise else [tensors[0].dtype, tf.int64]
+    attributes = {
+        "call": tf.compat.v1.AttrValue(s=call.text().encode()),
+        "Tin": _type_list([tensor.dtype for tensor in tensors]),
+        "Tout": _type_list(dtypes),
+    }
+    joins = [graph.get_operation_by_name(last_join[graph])] if graph in last_join else []
+    with tf.device("/CPU:0"), tf.control_dependencies(joins):
+        node = graph.create_op(OP_TYPE, tensors, dtypes, name=f"{name}/", attrs=attributes)
+    for output, shape in zip(node.outputs, shapes, strict=True):
+        output.set_shape(shape)
+    # tf.function would otherwise chain stateful nodes in the order in which this rank traced them.
+    if (order := getattr(graph, "experimental_acd_manager", None)) is not None:
+        order.run_independently(node)
+    return call, node
+
+
+def _type_list(dtypes: list[tf.DType]) -> Any:
+    value = tf.compat.v1.AttrValue()
+    value.list.type.extend(dtype.as_datatype_enum for dtype in dtypes)
+    return value
+
+
+def _shapes_of_outputs(call: Call, tensors: list[tf.Tensor]) -> list[Any]:
+    if call.is_elementwise:
+        return [tensor.shape for tensor in tensors]
+    shape = tensors[0].shape
+    rows = None
+    if call.kind == "reducescatter" and shape.rank and shape[0] is not None:
+        rows = math.ceil((shape[0] - call.place) / call.members)
+    counts = 0 if call.kind == "reducescatter" else call.members
+    return [tf.TensorShape([rows]).concatenate(shape[1:]) if shape.rank else None, [counts]]

@@ -1,0 +1,135 @@
+"""A gradient tape whose gradients are reduced over the ranks."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from roundel._basics import Average
+from roundel._compression import Compresses, NoneCompressor
+from roundel._options import Groups, Options, checked_groups
+from roundel._process_sets import ProcessSet, global_process_set
+from roundel._reduction import Reduction, as_layers
+from roundel.tensorflow import _once
+from roundel.tensorflow._tensors import TENSORS, as_written
+
+_NAME = "DistributedGradientTape"
+Pairs = list[tuple[Any, Any]]
+
+
+class _DistributedTape(tf.GradientTape):  # type: ignore[misc]
+    __slots__ = ("_reduction",)
+
+    def __init__(self, tape: tf.GradientTape, reduction: Reduction) -> None:
+        # They share one recording, and the given tape's gradients stay local.
+        self.__dict__ = tape.__dict__  # type: ignore[misc]
+        self._reduction = reduction
+
+    def register_local_source(self, source: Any) -> None:
+        """Leave its gradient unreduced."""
+        self._reduction.local_variables.append(source)
+
+    @as_written
+    def gradient(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        use_generic_names: bool = False,
+        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+    ) -> Any:
+        """The reduced gradients, in the structure of `sources`."""
+        flat = tf.nest.flatten(sources)
+        gradients = super().gradient(target, flat, output_gradients, unconnected_gradients)
+        reduction = self._reduction
+        if reduction.has_peers():
+            gradients = reduction.align(gradients, flat, _NAME)
+            gradients = reduction.reduce(gradients, flat, _NAME, is_scoped=not use_generic_names)
+            _once.note_reduced(gradients, flat, reduction)
+        return tf.nest.pack_sequence_as(sources, gradients)
+
+    @as_written
+    def get_local_and_global_gradients(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        use_generic_names: bool = False,
+    ) -> tuple[Pairs, Pairs]:
+        """Two lists of (source, gradient): of the local sources, and of the others."""
+        flat = tf.nest.flatten(sources)
+        gradients = self.gradient(target, flat, output_gradients, use_generic_names)
+        own: Pairs = []
+        shared: Pairs = []
+        local = self._reduction.local_keys()
+        for source, gradient in zip(flat, gradients, strict=True):
+            (own if TENSORS.key(source) in local else shared).append((source, gradient))
+        return own, shared
+
+
+@as_written
+def DistributedGradientTape(  # noqa: N802
+    gradtape: tf.GradientTape,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compresses = NoneCompressor,
+    sparse_as_dense: bool = False,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Groups = None,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+) -> _DistributedTape:
+    """Return a tape that shares the recording, and whose `gradient` reduces over the ranks.
+
+    Args:
+        gradtape: The tape, before or after it has recorded.
+        device_dense: Unused.
+        device_sparse: Unused.
+        compression: Such as `Compression.fp16`.
+        sparse_as_dense: Makes `IndexedSlices` dense first.
+        op: `Average`, `Sum`, `Adasum`, `Min` or `Max`.
+        gradient_predivide_factor: Gradients are divided by it before the sum, against overflow.
+        num_groups: The old name of `groups`.
+        groups: How many buckets there are, or a list of variables for each.
+        process_set: The ranks that take part. On any other, nothing is reduced.
+        scale_local_gradients: Divides the gradients of local sources by the number of ranks.
+    """
+    if not isinstance(gradtape, tf.GradientTape):
+        raise TypeError(f"expected a tf.GradientTape, but got {type(gradtape).__name__}")
+    groups = checked_groups(groups, num_groups, TENSORS.key)
+    options = Options(
+        compression, op, gradient_predivide_factor, groups, sparse_as_dense, process_set
+    )
+    return _DistributedTape(gradtape, Reduction(TENSORS, options, scale_local_gradients))
+
+
+@as_written
+def PartialDistributedGradientTape(  # noqa: N802
+    gradtape: tf.GradientTape,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compresses = NoneCompressor,
+    sparse_as_dense: bool = False,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Groups = None,
+    process_set: ProcessSet = global_process_set,
+    local_layers: Any = None,
+    scale_local_gradients: bool = True,
+) -> _DistributedTape:
+    """The same, but the variables of `local_layers`, a layer or several, are each rank's own."""
+    tape = DistributedGradientTape(
+        gradtape,
+        compression=compression,
+        sparse_as_dense=sparse_as_dense,
+        op=op,
+        gradient_predivide_factor=gradient_predivide_factor,
+        num_groups=num_groups,
+        groups=groups,
+        process_set=process_set,
+        scale_local_gradients=scale_local_gradients,
+    )
+    tape._reduction.local_layers = as_layers(local_layers)
+    return tape
