@@ -72,11 +72,14 @@ def on(*jobs):
     return decorate
 
 
-def run_module(job, module):
-    """Runs the tests of a module that pytest's own process must not import."""
-    source = (launch.ROOT / "tests" / f"{module.replace('.', '/')}.py").read_text()
-    addresses = [f"{module}:{name}" for name in re.findall(r"^def (test_\w+)", source, re.M)]
-    assert addresses
+def run_modules(job, *modules):
+    """Runs the tests of modules that pytest's own process must not import."""
+    addresses = []
+    for module in modules:
+        source = (launch.ROOT / "tests" / f"{module.replace('.', '/')}.py").read_text()
+        names = re.findall(r"^def (test_\w+)", source, re.M)
+        assert names
+        addresses += [f"{module}:{name}" for name in names]
     for start, address in enumerate(addresses):
         if (job, address) not in _faults:
             _run(job, addresses[start:])

@@ -11,6 +11,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 import roundel._core
+from roundel._extras import OLDEST
 from support import launch
 
 
@@ -53,10 +54,17 @@ def test_the_cpp_objective_finds_the_fit_of_scikit_learn(tmp_path):
     np.testing.assert_allclose(found, fit.coef_[0], rtol=1e-6)
 
 
-@pytest.mark.parametrize("package", ["lightning", "fastai"])
+@pytest.mark.parametrize("package", ["lightning", "fastai", "tensorflow", "keras", "jax"])
 def test_an_integration_without_its_package_says_what_to_install(package):
     source = f"import sys; sys.modules['{package}'] = None; import roundel.{package}"
     assert f"pip install {package}" in launch.run([sys.executable, "-c", source]).stdout
+
+
+def test_a_framework_that_is_too_old_is_refused(tmp_path):
+    (tmp_path / "keras-2.15.0.dist-info").mkdir()
+    (tmp_path / "keras-2.15.0.dist-info/METADATA").write_text("Name: keras\nVersion: 2.15.0\n")
+    output = launch.run([sys.executable, "-c", "import roundel.keras"], cwd=tmp_path).stdout
+    assert "ImportError: keras 2.15.0 is too old; Roundel needs 3." in output
 
 
 def test_the_manuals_function_runs_on_two_ranks():
@@ -154,18 +162,22 @@ def test_it_builds_with_cuda_12_for_the_v100(tmp_path):
     launch.succeed(["meson", "test", "-C", build, "NCCL interface"], timeout=1200)
 
 
-@pytest.mark.full
-def test_the_same_wheel_passes_the_pytorch_tests_on_the_oldest_supported_release(tmp_path):
+def install_the_same_wheel(prefix, *packages):
     sources = launch.ROOT, launch.ROOT / "bindings/horovod"
     options = "--no-deps", "--no-build-isolation", f"-Cbuild-dir={launch.ROOT}/build/wheel"
-    launch.succeed([sys.executable, "-m", "pip", "wheel", *options, *sources], cwd=tmp_path)
+    launch.succeed([sys.executable, "-m", "pip", "wheel", *options, *sources], cwd=prefix)
+    pip = prefix / "bin/python", "-m", "pip"
+    launch.succeed([*pip, "install", *prefix.glob("*.whl"), "pytest", *packages], timeout=900)
+    module = Path(roundel._core.__file__)
+    assert next(prefix.rglob(module.name)).read_bytes() == module.read_bytes()
+
+
+@pytest.mark.full
+def test_the_same_wheel_passes_the_pytorch_tests_on_the_oldest_supported_release(tmp_path):
     prefix, version = tmp_path / "env", "python={}.{}".format(*sys.version_info)
     launch.create_conda_environment(prefix, version, "pytorch=2.1.*=cpu*", "numpy<2", "pip")
     python = prefix / "bin/python"
-    packages = "hypothesis", "mpi4py", "pytest"
-    launch.succeed([python, "-m", "pip", "install", *tmp_path.glob("*.whl"), *packages])
-    module = Path(roundel._core.__file__)
-    assert next(prefix.rglob(module.name)).read_bytes() == module.read_bytes()
+    install_the_same_wheel(prefix, "hypothesis", "mpi4py")
 
     names = "checkpoint", "distributed", "elastic", "forgotten_sampler", "join", "objective"
     names += "optimizer", "prepare", "stock_loops", "sync_batch_norm", "torch"
@@ -173,3 +185,19 @@ def test_the_same_wheel_passes_the_pytorch_tests_on_the_oldest_supported_release
     selection = "-m", "not full", "-k", "not fully_shard"  # which came with 2.6
     command = python, "-m", "pytest", "-q", *selection, *tests, "tests/bindings/horovod"
     launch.succeed(command, timeout=1800, cwd=launch.ROOT)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+def test_the_same_wheel_passes_on_the_oldest_of_the_other_frameworks(backend, tmp_path):
+    packages = {"tensorflow": ["tensorflow-cpu=={}.{}.1"], "jax": ["jax=={}.{}.0", "optax"]}[
+        backend
+    ]
+    pins = [package.format(*OLDEST[backend]) for package in packages]
+    pins.append("keras=={}.{}.0".format(*OLDEST["keras"]))
+    launch.succeed([sys.executable, "-m", "venv", tmp_path])
+    install_the_same_wheel(tmp_path, *pins, "scikit-learn")
+    cases = f"tests/bindings/frameworks/test_frameworks.py::test_the_cases[3-{backend}]"
+    launch.succeed(
+        [tmp_path / "bin/python", "-m", "pytest", "-q", cases], timeout=900, cwd=launch.ROOT
+    )
