@@ -33,6 +33,17 @@ def test_it_prints_ratios_and_names_an_absent_peer(tmp_path):
     assert set(figures["Gloo"]) == set(figures["Roundel"]) == {"4KiB", "fp16", "mlp"}
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(("row", "count"), [("tensorflow", 6), ("jax", 2), ("keras-torch", 1)])
+def test_it_measures_the_other_frameworks(row, count, tmp_path):
+    report = tmp_path / "figures.json"
+    output = launch.succeed([BENCH, *QUICK, "--rows", row, "--json", report], timeout=600)
+    ratios = json.loads(report.read_text())["Roundel"]
+    assert len(ratios) == count
+    for title, ratio in ratios.items():
+        assert f"{title}: {ratio:.2f} (± " in output
+
+
 def test_it_measures_the_launcher_and_the_watchdog(tmp_path):
     report = tmp_path / "figures.json"
     output = launch.succeed([BENCH, *QUICK, "--rows", "launch", "watchdog", "--json", report])

@@ -12,13 +12,20 @@ from benchmark.rows import ROWS, Training
 
 LIBRARIES = ["Roundel", "Horovod", "Gloo", "MPI"]
 LAUNCH, WATCHDOG, DDP = "launch", "watchdog", "ddp"
+FRAMEWORKS = {"tensorflow": "tensorflow", "jax": "jax", "keras-torch": "torch"}  # Keras's back ends
+ONE_THREAD = {
+    "OMP_NUM_THREADS": "1",
+    "TF_NUM_INTRAOP_THREADS": "1",
+    "TF_NUM_INTEROP_THREADS": "1",
+    "NPROC": "1",  # XLA's
+}
 
 Figures = dict[str, dict[str, float]]  # by library, then row
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
-    rows = [*ROWS, LAUNCH, WATCHDOG, DDP]
+    rows = [*ROWS, LAUNCH, WATCHDOG, DDP, *FRAMEWORKS]
     parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
     parser.add_argument("--peers", nargs="*", choices=LIBRARIES[1:], default=LIBRARIES[1:])
     parser.add_argument("-np", dest="ranks", type=int, default=2, help="ranks (2)")
@@ -88,6 +95,14 @@ def report_libraries(args: argparse.Namespace) -> Figures:
     return figures
 
 
+def report_framework(backend: str, ranks: int, pairs: int) -> dict[str, float]:
+    variables = {"KERAS_BACKEND": backend, "TF_CPP_MIN_LOG_LEVEL": "2", **ONE_THREAD}
+    ratios = compare_in_pairs("frameworks", ranks, pairs, CUDA_VISIBLE_DEVICES="", **variables)
+    for title, (ratio, error) in ratios.items():
+        print(f"{title}: {ratio:.2f} (± {error:.2f})")
+    return {title: ratio for title, (ratio, _) in ratios.items()}
+
+
 def main() -> None:
     args = parse_arguments()
     wanted, args.rows = args.rows, [key for key in args.rows if key in ROWS]
@@ -110,6 +125,9 @@ def main() -> None:
         for key, (ratio, error) in compare_in_pairs(DDP, args.ranks, pairs).items():
             print(f"DDP's step for the {key} is {ratio:.2f}x (± {error:.2f}) as fast as on Gloo.")
             figures.setdefault("Roundel", {})[f"{DDP} {key}"] = ratio
+    for row, backend in FRAMEWORKS.items():
+        if row in wanted:
+            figures.setdefault("Roundel", {}).update(report_framework(backend, args.ranks, pairs))
     if args.json:
         args.json.write_text(json.dumps(figures, indent=2) + "\n")
 

@@ -1,6 +1,7 @@
 """Runs a module that times two things in turns, in one job, and sums up its ratios."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -8,10 +9,14 @@ import sys
 import numpy as np
 
 
-def compare_in_pairs(module: str, ranks: int, pairs: int) -> dict[str, tuple[float, float]]:
+def compare_in_pairs(
+    module: str, ranks: int, pairs: int, **variables: str
+) -> dict[str, tuple[float, float]]:
     """For each title that the module prints, the median ratio and its standard error."""
     rank = [sys.executable, "-m", f"benchmark.{module}", str(pairs)]
-    output = subprocess.check_output(["mpirun", "-np", str(ranks), *rank], stdin=subprocess.DEVNULL)
+    output = subprocess.check_output(
+        ["mpirun", "-np", str(ranks), *rank], stdin=subprocess.DEVNULL, env=os.environ | variables
+    )
     return {
         title: (statistics.median(ratios), _error_of_median(ratios))
         for title, ratios in json.loads(output).items()

@@ -1,0 +1,1 @@
+"""The transformer's step in TensorFlow, Keras and JAX."""
