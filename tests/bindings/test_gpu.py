@@ -15,10 +15,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import roundel.numpy
 import roundel.torch as hvd
+from roundel._compiled import Call
 from roundel.torch._training.passes import queue_callback
 from support import launch
 from support.ranks import Job, on
 from support.simulated_torch import InStreamOrder, Stream, current_stream, gpu, on_gpu, with_cuda
+from support.simulated_xla import call_on_gpu
 from support.training import (
     assert_same_on_all_ranks,
     compare,
@@ -427,3 +429,20 @@ def test_importing_and_cpu_work_load_no_cuda_library():
     assert "roundel/_core" in maps
     assert "libcuda" not in maps
     assert "libnccl" not in maps
+
+
+@on(NCCL, ONE_GPU)
+def test_xlas_custom_call_works_in_the_order_of_xlas_stream():
+    stream, values = Stream(), own()
+    source, summed, gathered = torch.zeros(300), torch.zeros(300), torch.zeros(300 * hvd.size())
+    allreduce = Call.of("allreduce", "jax", hvd.global_process_set)
+    stream.write_late(source, values)
+    assert call_on_gpu(allreduce, [source], [summed], stream) is None
+    assert call_on_gpu(allreduce, [source], [source], stream) is None
+    assert call_on_gpu(allreduce.but(kind="allgather"), [summed], [gathered], stream) is None
+    gpu.synchronize(stream.cuda_stream)
+    assert torch.equal(source, total())
+    assert torch.equal(gathered, total(len(gathered)))
+    uneven = [source[: 1 + hvd.rank()]]
+    assert "float32[2]" in call_on_gpu(allreduce, uneven, uneven, stream)
+    assert gpu.violations() == b""

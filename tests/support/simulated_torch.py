@@ -106,7 +106,7 @@ def _move_to_gpu(dltensor, tensor):
         _kept_blocks.append(tensor.untyped_storage())
 
 
-_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
+capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 _new_capsule = ctypes.PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(
@@ -119,7 +119,7 @@ _Export = ctypes.PYFUNCTYPE(c_int, py_object, c_void_p)
 @functools.cache
 def _exchange_table():
     """PyTorch's own, but for the device that its borrowed export reports."""
-    address = _capsule_pointer(torch.Tensor.__dlpack_c_exchange_api__, _TABLE_NAME)
+    address = capsule_pointer(torch.Tensor.__dlpack_c_exchange_api__, _TABLE_NAME)
     table = (c_void_p * 7)(*ctypes.cast(address, POINTER(c_void_p))[:7])
     export = _Export(table[5])
 
@@ -135,7 +135,7 @@ def _exchange_table():
 
 def _export_capsule(tensor, **_options):
     capsule = torch.utils.dlpack.to_dlpack(tensor)
-    _move_to_gpu(_capsule_pointer(capsule, b"dltensor"), tensor)
+    _move_to_gpu(capsule_pointer(capsule, b"dltensor"), tensor)
     return capsule
 
 

@@ -12,7 +12,8 @@ struct TF_OpDefinitionBuilder;
 struct TF_OpKernelConstruction;
 struct TF_OpKernelContext;
 struct TF_ShapeInferenceContext;
-struct TF_Status;
+struct TSL_Status;
+using TF_Status = TSL_Status;
 struct TF_Tensor;
 // NOLINTEND(readability-identifier-naming)
 

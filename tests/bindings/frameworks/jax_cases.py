@@ -34,7 +34,7 @@ def test_a_tree_of_every_dtype_is_one_operation():
         return hvd.allreduce(tree, op=hvd.Sum), hvd.broadcast(both, 1), hvd.allgather(both), tree
 
     rank = hvd.rank()
-    with (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)():
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64():
         tree = {dtype: jnp.asarray(values(rank, 2, 3), dtype) for dtype in DTYPES}
         flags = jnp.array([rank == 1, True])
         assert jax.jit(exchange).lower(tree, flags).as_text().count("@roundel_collective") == 3
