@@ -41,7 +41,7 @@ def loss(layers: Layers, images: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 def train(epochs: int) -> Layers:
-    optimizer = optax.chain(hvd.average_gradients(), optax.adam(0.01))
+    optimizer = hvd.average_gradients(optax.adam(0.01))
 
     @jax.jit
     def step(layers: Layers, state: Any, *batch: jax.Array) -> tuple[Layers, Any]:
@@ -51,9 +51,8 @@ def train(epochs: int) -> Layers:
     layers = hvd.broadcast(make_layers(jax.random.key(0)), root_rank=0)
     state = optimizer.init(layers)
     images, labels = digits()
-    shuffler = np.random.default_rng(
-        0
-    )  # every rank draws this order, and takes its part of a batch
+    # Every rank draws the same order, and takes its part of each batch.
+    shuffler = np.random.default_rng(0)
     for _ in range(epochs):
         for batch in shuffler.permutation(TRAINING).reshape(-1, BATCH):
             own = batch[hvd.rank() :: hvd.size()]

@@ -15,7 +15,7 @@ namespace roundel {
 struct WaitOptions {
   /// Called now and then, with no lock held. It may throw, which ends the wait but not the
   /// operation.
-  std::function<void()> check_interrupt;
+  std::function<void()> check_interrupt{};
   GiveWay give_way = GiveWay::kNever;
   /// Called once in a long wait, on its thread and with no lock held.
   watchdog::CallSite (*locate)() = nullptr;

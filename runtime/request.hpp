@@ -33,6 +33,8 @@ struct Request {
   std::string name;  // empty for an unnamed operation
   /// Any number for allreduce and broadcast, one for the other kinds that move data.
   std::vector<Operand> operands;
+  /// Unless it is empty, the process set must have these ranks.
+  std::vector<int> expected_ranks;
   /// The labels stay on this rank, as names must that a framework numbers by itself.
   bool labels_may_differ = false;
 

@@ -56,6 +56,11 @@ Ticket Runtime::submit(Request request, Then then) {
     {
       const std::lock_guard lock(sets_mutex_);
       const Entry& set = entry(request.process_set);
+      if (!request.expected_ranks.empty() && request.expected_ranks != set.ranks) {
+        throw UsageError(fmt::format(
+            "it was compiled for the ranks {}, but process set {} now has {}; compile it again",
+            listed(request.expected_ranks), request.process_set, listed(set.ranks)));
+      }
       lane = set.lane;
       if (!lane) {
         throw UsageError(fmt::format("rank {} is not in process set {}, which has the ranks {}",

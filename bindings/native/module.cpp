@@ -141,6 +141,7 @@ Pending start_call(const std::string& json, const nb::list& tensors,
     call.add_elementwise(tensors, outputs, std::move(labels));
   } else {
     call.add_input(tensors[0]);
+    if (labels) call.request().operands.front().label = labels->front();
   }
   return call.submit(true);
 }

@@ -23,7 +23,7 @@ class Call:
     kind: Kind
     name: str  # empty to match by the order of the calls
     set_id: int
-    members: int
+    ranks: Sequence[int]  # of that set, since a graph may outlive it and another get its id
     place: int  # this rank's, among the members
     op: int = Sum
     prescale: float = 1.0
@@ -38,8 +38,8 @@ class Call:
     def of(kind: Kind, name: str | None, process_set: ProcessSet) -> "Call":
         if not isinstance(name, str | None):
             raise TypeError(f"name must be a string, but is {name!r}")
-        members, place = len(members_of(process_set)), place_in(process_set)
-        return Call(kind, name or "", id_of(process_set), members, place)
+        ranks, place = tuple(members_of(process_set)), place_in(process_set)
+        return Call(kind, name or "", id_of(process_set), ranks, place)
 
     @staticmethod
     def broadcast(root_rank: int, name: str | None, process_set: ProcessSet) -> "Call":
@@ -66,7 +66,11 @@ class Call:
     def backward(self, kind: Kind, op: int = Sum) -> "Call":
         """A call among the same ranks, for the gradient of this one."""
         name = self.name and f"{self.name}.gradient"
-        return Call(kind, name, self.set_id, self.members, self.place, op, is_scoped=self.is_scoped)
+        return Call(kind, name, self.set_id, self.ranks, self.place, op, is_scoped=self.is_scoped)
+
+    @property
+    def members(self) -> int:
+        return len(self.ranks)
 
     @property
     def is_elementwise(self) -> bool:

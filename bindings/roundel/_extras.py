@@ -4,10 +4,18 @@ import importlib.metadata
 import importlib.util
 import re
 import sys
+from pathlib import Path
 
 OLDEST = {"torch": (2, 1), "tensorflow": (2, 16), "keras": (3, 11), "jax": (0, 6)}
 _OTHER_DISTRIBUTIONS = {
-    "tensorflow": ("tensorflow-cpu", "tf-nightly", "tf-nightly-cpu"),
+    "tensorflow": (
+        "tensorflow-cpu",
+        "tensorflow-aarch64",
+        "tensorflow-cpu-aws",
+        "intel-tensorflow",
+        "tf-nightly",
+        "tf-nightly-cpu",
+    ),
     "keras": ("keras-nightly",),
 }
 
@@ -31,6 +39,13 @@ def why_too_old(package: str) -> str:
     if not version or release_in(version) >= oldest:
         return ""
     return f"{version} is too old; Roundel needs {oldest[0]}.{oldest[1]} or newer"
+
+
+def nccl_libraries() -> list[Path]:
+    """The frameworks' wheels bring their own NCCL, which is then the one that Roundel uses."""
+    nvidia = importlib.util.find_spec("nvidia")
+    folders = (nvidia and nvidia.submodule_search_locations) or ()
+    return [library for folder in folders for library in Path(folder).glob("*/lib/libnccl.so.2")]
 
 
 def require(package: str, integration: str) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from roundel._basics import Adasum, Average, Max, Min, Sum
 from roundel._compression import Compresses, check_compression
 from roundel._process_sets import ProcessSet, members_of
@@ -87,7 +89,7 @@ def places_in_groups(
 
 
 def _is_tensor(value: object) -> bool:
-    return hasattr(value, "shape") and hasattr(value, "dtype")
+    return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, np.ndarray)
 
 
 def _lists_of_tensors(groups: object) -> list[list[Any]] | None:

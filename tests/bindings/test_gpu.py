@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import roundel.numpy
 import roundel.torch as hvd
+from roundel import _core
 from roundel._compiled import Call
 from roundel.torch._training.passes import queue_callback
 from support import launch
@@ -445,4 +446,9 @@ def test_xlas_custom_call_works_in_the_order_of_xlas_stream():
     assert torch.equal(gathered, total(len(gathered)))
     uneven = [source[: 1 + hvd.rank()]]
     assert "float32[2]" in call_on_gpu(allreduce, uneven, uneven, stream)
+    if gpu.device_count() > 1:
+        ordinal = _core.choose_gpu()
+        gpu.set_device((ordinal + 1) % gpu.device_count())
+        assert f"this rank's is GPU {ordinal}" in call_on_gpu(allreduce, uneven, uneven, stream)
+        gpu.set_device(ordinal)
     assert gpu.violations() == b""

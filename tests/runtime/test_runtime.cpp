@@ -76,6 +76,44 @@ TEST_CASE("a disagreement names what each rank sent, changes no buffer, and is s
   });
 }
 
+TEST_CASE("labels that may differ are not compared, and a refusal has this rank's own") {
+  on_each_path([](Runtime& runtime, int rank) {
+    Floats values{1, 2};
+    Request request = sum_of(values, "x");
+    request.labels_may_differ = true;
+    const std::string label = request.operands[0].label = "dense_" + std::to_string(rank);
+    run(runtime, request);
+    CHECK(values == Floats{3, 6});
+    request.operands[0].input.shape[0] = rank == 1 ? 1 : 2;
+    const Ticket ticket = runtime.submit(request, Then::kWait);
+    CHECK_THROWS_WITH_AS(ticket.wait(), Contains(label.c_str()), CollectiveError);
+    CHECK(ticket.operation->is_refused);
+    request.expected_ranks = {0, 1};
+    CHECK_THROWS_WITH_AS(run(runtime, request), Contains("compile it again"), UsageError);
+  });
+}
+
+TEST_CASE("another thread can end a wait early") {
+  on_each_path([](Runtime& runtime, int rank) {
+    Floats values{1};
+    if (rank != 0) check_usable(runtime);
+    const Ticket ticket = runtime.submit(sum_of(values, "late"), Then::kWait);
+    if (rank == 0) {
+      std::atomic<bool> has_news = false;
+      const std::jthread messenger([&] {
+        std::this_thread::sleep_for(std::chrono::milliseconds(20));
+        has_news = true;
+        runtime.wake();
+      });
+      ticket.wait_for_end({.or_until = [&] { return has_news.load(); }});
+      CHECK_FALSE(ticket.done());
+      check_usable(runtime);
+    }
+    ticket.wait();
+    CHECK(values[0] == 3);
+  });
+}
+
 TEST_CASE("a name in flight is refused, and the first operation stays good") {
   on_each_path([](Runtime& runtime, int rank) {
     Floats first{1};

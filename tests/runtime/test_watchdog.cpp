@@ -262,6 +262,28 @@ TEST_CASE("the wait of a helper thread is that of the thread it works for") {
   });
 }
 
+TEST_CASE("a patient wait is no deadlock while the program may yet go on") {
+  run_ranks({0, 0}, {{"ROUNDEL_DEADLOCK_SECONDS", "1"}}, [](Runtime& runtime) {
+    std::vector<float> first{1};
+    std::vector<float> second{1};
+    const bool is_busy = runtime.placement().rank == 0;
+    const auto execute = [&] {
+      const watchdog::HelperScope helping;
+      runtime.submit(sum_of(first, "graph"), Then::kWait)
+          .wait_for_end({.blocks_after = std::chrono::minutes(1)});
+    };
+    std::jthread executor;
+    if (is_busy) {
+      runtime.lead_from_this_thread();
+      executor = std::jthread(execute);
+      std::this_thread::sleep_for(std::chrono::seconds(3));
+    }
+    runtime.submit(sum_of(second, "program"), Then::kWait).wait();
+    is_busy ? executor.join() : execute();
+    CHECK(first[0] + second[0] == 4);
+  });
+}
+
 TEST_CASE("the stall limit frees a stream whose GPU work never ends") {
   const Environment environment{{"ROUNDEL_STALL_SHUTDOWN_TIME_SECONDS", "2"},
                                 {"ROUNDEL_LOG_LEVEL", "fatal"}};

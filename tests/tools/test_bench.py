@@ -34,7 +34,7 @@ def test_it_prints_ratios_and_names_an_absent_peer(tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("row", "count"), [("tensorflow", 6), ("jax", 2), ("keras-torch", 1)])
+@pytest.mark.parametrize(("row", "count"), [("tensorflow", 6), ("jax", 3), ("keras-torch", 1)])
 def test_it_measures_the_other_frameworks(row, count, tmp_path):
     report = tmp_path / "figures.json"
     output = launch.succeed([BENCH, *QUICK, "--rows", row, "--json", report], timeout=600)

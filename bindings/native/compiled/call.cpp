@@ -6,8 +6,12 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
+#include "bindings/native/threads.hpp"
+
 namespace roundel::compiled {
 namespace {
+
+constexpr int kGracesBeforeBlocked = 5;
 
 Kind kind_named(const std::string& name) {
   for (const Kind kind : {Kind::kAllreduce, Kind::kBroadcast, Kind::kAllgather, Kind::kAlltoall,
@@ -27,6 +31,7 @@ Call Call::parse(std::string_view json) {
     request.kind = kind_named(fields.at("kind"));
     fields.at("name").get_to(request.name);
     fields.at("set_id").get_to(request.process_set);
+    fields.at("ranks").get_to(request.expected_ranks);
     fields.at("op").get_to(request.op);
     fields.at("prescale").get_to(request.prescale);
     fields.at("postscale").get_to(request.postscale);
@@ -42,6 +47,14 @@ Call Call::parse(std::string_view json) {
     throw UsageError(
         fmt::format("this Roundel cannot read the graph's collective: {}", error.what()));
   }
+}
+
+WaitOptions executors_wait(const Runtime& runtime) {
+  WaitOptions options;
+  options.locate = python::try_to_locate_caller;
+  options.blocks_after =
+      kGracesBeforeBlocked * std::chrono::seconds(runtime.settings().deadlock_seconds);
+  return options;
 }
 
 Status status_of(const Operation& operation) {

@@ -14,6 +14,10 @@ struct Call {
   bool is_scoped = false;
 };
 
+/// The executor, or the program beside it, may still be working towards a collective that a peer
+/// waits for. So the rank counts as blocked only after several times the watchdog's grace.
+WaitOptions executors_wait(const Runtime& runtime);
+
 /// TensorFlow and XLA number their errors alike.
 enum class Code : std::uint8_t {
   kOk = 0,

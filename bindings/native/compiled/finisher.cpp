@@ -2,17 +2,10 @@
 
 #include <algorithm>
 
-#include "bindings/native/threads.hpp"
+#include "bindings/native/compiled/call.hpp"
 #include "runtime/threads.hpp"
 
 namespace roundel::compiled {
-namespace {
-
-/// The executor may still be working towards a collective that a peer waits for, and there is no
-/// asking it. So the rank counts as blocked only after this many times the watchdog's grace.
-constexpr int kGracesBeforeBlocked = 5;
-
-}  // namespace
 
 Finisher& Finisher::get() {
   static auto* const finisher = new Finisher;
@@ -55,14 +48,11 @@ void Finisher::serve() {
 
 void Finisher::await_news(const std::list<Entry>& in_flight) {
   const Ticket& oldest = in_flight.front().ticket;
-  WaitOptions options;
-  options.locate = python::try_to_locate_caller;
+  WaitOptions options = executors_wait(*oldest.runtime);
   options.or_until = [&] {
     return has_mail_ || std::any_of(in_flight.begin(), in_flight.end(),
                                     [](const Entry& entry) { return entry.ticket.done(); });
   };
-  options.blocks_after =
-      kGracesBeforeBlocked * std::chrono::seconds(oldest.runtime->settings().deadlock_seconds);
   oldest.wait_for_end(options);
 }
 

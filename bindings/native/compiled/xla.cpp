@@ -1,7 +1,8 @@
 #include "bindings/native/compiled/xla.hpp"
 
+#include <fmt/format.h>
+
 #include "bindings/native/compiled/call.hpp"
-#include "bindings/native/threads.hpp"
 #include "runtime/instance.hpp"
 
 namespace roundel::compiled::xla {
@@ -55,16 +56,26 @@ void hand_over_result(const Operation& operation, const TensorView& output) {
   }
 }
 
+/// XLA has made the program's GPU the current one.
+int checked_gpu(Binding& binding) {
+  const int own = binding.choose();
+  if (own == kHost) throw CollectiveError("the arrays are on a GPU, but CUDA shows Roundel none");
+  if (const int current = binding.current().value_or(own); current != own) {
+    throw UsageError(fmt::format(
+        "the arrays are on GPU {}, but this rank's is GPU {}; call init() before making any",
+        current, own));
+  }
+  return own;
+}
+
 Status run(const CallFrame& frame, std::optional<gpu::StreamHandle> stream) {
   const watchdog::HelperScope helping;
   const std::shared_ptr<Runtime> runtime = instance::usable();
-  // XLA has made its GPU the current one.
-  Request request = request_in(frame, stream ? runtime->binding().choose() : kHost);
+  Request request = request_in(frame, stream ? checked_gpu(runtime->binding()) : kHost);
   request.stream = stream.value_or(nullptr);
   const Ticket ticket = runtime->submit(std::move(request), Then::kWait);
-  WaitOptions options;
-  options.locate = python::try_to_locate_caller;
-  ticket.wait_for_end(options);
+  // It cannot end early, for Ctrl-C say: XLA would free the buffers.
+  ticket.wait_for_end(executors_wait(*runtime));
 
   const Operation& operation = *ticket.operation;
   if (Status status = status_of(operation); status.code != Code::kOk) return status;

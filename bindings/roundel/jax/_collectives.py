@@ -4,12 +4,14 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from roundel._basics import Average
 from roundel._compiled import DTYPES, Call
 from roundel._compression import Compresses, NoneCompressor, with_compression
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel.jax._primitive import run
+from roundel.jax._ragged import gather_now
 
 Tree = TypeVar("Tree")
 
@@ -43,6 +45,11 @@ class _Leaves:
         kind = self.call.kind
         if _is_key(leaf) and kind == "allreduce":
             raise TypeError(f"allreduce: {label} is a random key, which cannot be reduced")
+        if _would_wrap_round(leaf):
+            raise ValueError(
+                f"{kind}: {label} does not fit into JAX's 32 bits; send it with roundel.numpy, or "
+                "turn on jax_enable_x64"
+            )
         try:
             array = jax.random.key_data(leaf) if _is_key(leaf) else jnp.asarray(leaf)
         except TypeError:
@@ -58,6 +65,15 @@ class _Leaves:
 
 def _is_key(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _would_wrap_round(leaf: Any) -> bool:
+    if not isinstance(leaf, int | np.ndarray | np.generic):
+        return False
+    given = np.asarray(leaf)
+    if given.dtype.kind not in "iu":
+        return False
+    return not np.array_equal(given, given.astype(jax.dtypes.canonicalize_dtype(given.dtype)))
 
 
 def allreduce(
@@ -99,18 +115,7 @@ def allgather(
     """
     leaves = _Leaves(tree, Call.of("allgather", name or _NAME, process_set))
     call, arrays = leaves.call, leaves.arrays
-    rows = jnp.array([[len(array) for array in arrays]], jnp.int32) + 0  # a tracer, under jit
-    if not arrays or any(isinstance(one, jax.core.Tracer) for one in (rows, *arrays)):
-        return leaves.tree_of(run(call, arrays))  # type: ignore[no-any-return]
-    counts = run(call.but(labels=["a row count for each array"]), [rows])[0].T.tolist()
-    padded = [
-        jnp.pad(array, [(0, max(own) - len(array))] + [(0, 0)] * (array.ndim - 1))
-        for array, own in zip(arrays, counts, strict=True)
-    ]
-    gathered = [_without_padding(*pair) for pair in zip(run(call, padded), counts, strict=True)]
-    return leaves.tree_of(gathered)  # type: ignore[no-any-return]
-
-
-def _without_padding(rows: jax.Array, counts: list[int]) -> jax.Array:
-    blocks = zip(jnp.split(rows, len(counts)), counts, strict=True)
-    return jnp.concatenate([block[:count] for block, count in blocks])
+    probe = jnp.zeros(()) + 0  # under jit, even this is a tracer
+    is_traced = any(isinstance(one, jax.core.Tracer) for one in (probe, *arrays))
+    gather = run if is_traced or not arrays else gather_now
+    return leaves.tree_of(gather(call, arrays))  # type: ignore[no-any-return]

@@ -2,19 +2,28 @@
 
 import atexit
 import contextlib
+import ctypes
 import functools
+import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import jax
 
-from roundel import _core, _start
+from roundel import _core, _exit, _extras, _start
 from roundel.jax._primitive import catch_up
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-atexit.register(catch_up)  # after shutdown() was, so it runs before that
+
+@atexit.register  # after shutdown() was, so it runs before that
+def _catch_up_at_exit() -> None:
+    try:
+        catch_up()
+    except jax.errors.JaxRuntimeError as error:
+        if not hasattr(sys, "last_value"):  # the program has not died of it
+            _exit.report(error)
 
 
 def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> None:
@@ -26,7 +35,12 @@ def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> N
     ordinal = None
     with contextlib.suppress(_core.CollectiveError):  # JAX may have no use for CUDA
         ordinal = _core.choose_gpu() if _core.placement().size > 1 else None
-    if ordinal is None or jax.config.read("jax_cuda_visible_devices") != "all":
+    if ordinal is None:
+        return
+    for library in _extras.nccl_libraries():  # JAX may load it only for collectives of its own
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(str(library))
+    if jax.config.read("jax_cuda_visible_devices") != "all":
         return
     jax.config.update("jax_cuda_visible_devices", str(ordinal))
     # That comes too late if JAX has started.

@@ -1,27 +1,71 @@
 """The transformation for Optax."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
+
+import jax
 
 from roundel._compression import Compresses, NoneCompressor, check_compression
 from roundel._extras import require
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel.jax._collectives import allreduce
 
+# What Optax gives to those transformations that look at the loss.
+_LOSS_ARGUMENTS = "value", "grad", "value_fn"
+
 
 def average_gradients(
-    *, compression: Compresses = NoneCompressor, process_set: ProcessSet = global_process_set
+    optimizer: Any = None,
+    *,
+    name: str = "average_gradients",
+    compression: Compresses = NoneCompressor,
+    process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Return a transformation that averages gradients over the ranks, in one operation.
 
-    Put it first, so that clipping and the like see the same values on every rank:
-    `optax.chain(average_gradients(), optax.adam(1e-3))`.
+    It passes them on to `optimizer`, and has that one's state. `value`, `grad` and `value_fn` are
+    averaged for it too. With no optimizer, it belongs first in an `optax.chain`.
     """
     require("optax", "average_gradients()")
     import optax
 
     check_compression(compression)
-    return optax.stateless(
-        lambda gradients, _: allreduce(
-            gradients, name="average_gradients", compression=compression, process_set=process_set
-        )
-    )
+    if not isinstance(optimizer, optax.GradientTransformation | optax.MultiSteps | None):
+        raise TypeError(f"expected an optimizer such as optax.adam(1e-3), but got {optimizer!r}")
+    inner = optax.with_extra_args_support(optax.identity() if optimizer is None else optimizer)
+    average = functools.partial(_average, name=name, process_set=process_set)
+
+    def update(gradients: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        given = [key for key in _LOSS_ARGUMENTS if key in extra]
+        if given and optimizer is None:
+            raise ValueError(
+                f"the rest of the chain would get this rank's own {given[0]}=, and the ranks would "
+                "drift apart. Write average_gradients(optimizer), which averages that too"
+            )
+        extra |= average({key: extra[key] for key in given if key != "value_fn"})
+        if "value_fn" in given:
+            extra["value_fn"] = _averaged(average, extra["value_fn"])
+        return inner.update(average(gradients, compression=compression), state, params, **extra)
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+def _average(tree: Any, **options: Any) -> Any:
+    """An integer's gradient, of dtype float0, holds no values."""
+
+    def is_empty(leaf: Any) -> bool:
+        return bool(getattr(leaf, "dtype", None) == jax.dtypes.float0)
+
+    means = allreduce(jax.tree.map(lambda leaf: None if is_empty(leaf) else leaf, tree), **options)
+    return jax.tree.map(lambda leaf, mean: leaf if is_empty(leaf) else mean, tree, means)
+
+
+def _averaged(average: Callable[[Any], Any], loss: Callable[..., Any]) -> Callable[..., Any]:
+    """The weights are equal already. To average them makes the derivative an average as well."""
+
+    @functools.wraps(loss)  # Optax reads the signature
+    def mean_loss(params: Any, *arguments: Any, **options: Any) -> Any:
+        return average(loss(average(params), *arguments, **options))
+
+    return mean_loss

@@ -26,20 +26,26 @@ _primitive = core.Primitive(_TARGET)
 _primitive.multiple_results = True
 
 
-class _InOrder(effects.Effect):
+class _Collective(effects.Effect):
     def __repr__(self) -> str:
-        return "Roundel's collectives, which need a program that runs on one device"
+        return "Roundel's collectives, which need one device: start a rank for each, or keep to one"
+
+
+class _InOrder(_Collective):
+    pass
 
 
 _IN_ORDER = _InOrder()
+# With an ordered effect alone, a function that was compiled ahead of time would lose its token.
+_EFFECTS = {_IN_ORDER, _Collective()}
+effects.ordered_effects.add_type(_InOrder)
 for _allowed in (
-    effects.ordered_effects,
     effects.lowerable_effects,
     effects.control_flow_allowed_effects,
     effects.custom_derivatives_allowed_effects,
     effects.remat_allowed_effects,
 ):
-    _allowed.add_type(_InOrder)
+    _allowed.add_type(_Collective)
 
 jax.ffi.register_ffi_target(_TARGET, _core.xla_handler(is_for_gpu=False), platform="cpu")
 jax.ffi.register_ffi_target(_TARGET, _core.xla_handler(is_for_gpu=True), platform="CUDA")
@@ -56,33 +62,32 @@ def _compiled(call: Call, *arrays: Any) -> list[jax.Array]:
 
 
 def catch_up() -> None:
-    """Waits for the collectives that this thread has left to JAX."""
+    """Waits for the collectives that this thread has left to JAX, and raises their error."""
     token = dispatch.runtime_tokens.current_tokens.get(_IN_ORDER)
     try:
         if token is not None:
             token.block_until_ready()
     except jax.errors.JaxRuntimeError:
-        # The results of the call that failed hold its error. The token would fail all later ones.
-        dispatch.runtime_tokens.clear()
+        dispatch.runtime_tokens.clear()  # or the token would fail every later call
+        raise
 
 
 def _run_now(*arrays: Any, call: Call) -> list[jax.Array]:
     catch_up()
-    try:
-        with jax.disable_jit(False):
-            return [result.block_until_ready() for result in _compiled(call, *arrays)]
-    finally:
-        catch_up()
+    with jax.disable_jit(False):
+        results: list[jax.Array] = _compiled(call, *arrays)
+    catch_up()
+    return results
 
 
-def _shapes(*inputs: Any, call: Call) -> tuple[list[Any], set[effects.Effect]]:
+def _shapes(*inputs: Any, call: Call) -> tuple[list[Any], set[_Collective]]:
     if call.is_elementwise:
-        return [one.update(weak_type=False) for one in inputs], {_IN_ORDER}
+        return [one.update(weak_type=False) for one in inputs], _EFFECTS
     shapes = [(one.shape[0] * call.members, *one.shape[1:]) for one in inputs]
     outputs = [
         jax.core.ShapedArray(shape, one.dtype) for shape, one in zip(shapes, inputs, strict=True)
     ]
-    return outputs, {_IN_ORDER}
+    return outputs, _EFFECTS
 
 
 def _lower(context: Any, *operands: Any, call: Call) -> Any:

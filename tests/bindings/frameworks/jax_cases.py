@@ -83,6 +83,14 @@ def test_rows_may_differ_outside_jit():
     rows, ids = hvd.allgather((values(rank, rank, 2), np.full(1, rank)))
     assert_equal(rows, np.concatenate([values(r, r, 2) for r in range(hvd.size())]))
     assert ids.tolist() == [*range(hvd.size())]
+    if rank == 1:
+        assert hvd.allgather(np.ones((2, 0), bool)).shape == (2, 0)
+    hvd.join()
+
+
+def test_a_function_compiled_ahead_of_time_runs_again():
+    compiled = jax.jit(hvd.allreduce).lower(0.0).compile()
+    assert [compiled(2.0 * hvd.rank()) for _ in range(3)] == [hvd.size() - 1] * 3
 
 
 def test_derivatives_are_those_of_the_sum_of_all_ranks_losses():
@@ -141,6 +149,12 @@ def test_collectives_run_in_the_order_of_the_program_and_none_is_dropped():
         assert_close(program(inputs, np.eye(200)), expected[rank::size])
 
 
+def run_unread(function, *arguments):
+    """Its error must come out although nobody looks at its results."""
+    function(*arguments)
+    hvd.barrier()
+
+
 def test_mistakes_are_named():
     rank, error = hvd.rank(), jax.errors.JaxRuntimeError
     tree = {"bias": jnp.ones(1), "layer": {"kernel": jnp.ones((1 + rank, 300))}}
@@ -148,10 +162,20 @@ def test_mistakes_are_named():
         with pytest.raises(
             error, match=r"(?s)FAILED_PRECONDITION.*\['layer'\]\['kernel'\].*\[2, 300\]"
         ):
-            jax.block_until_ready(call(tree))
+            run_unread(call, tree)
         assert hvd.allreduce(1, op=hvd.Sum) == hvd.size()
     with pytest.raises(error, match=r"with 2 row"):
-        jax.jit(hvd.allgather)(jnp.ones(1 + rank)).block_until_ready()
+        run_unread(jax.jit(hvd.allgather), jnp.ones(1 + rank))
+    slow = jax.jit(lambda x: hvd.allreduce((x @ x)[0]))
+    failed = slow(jnp.ones((400, 400)) if rank else jnp.ones((401, 401)))
+    for use in failed.block_until_ready, hvd.barrier:
+        with pytest.raises(error, match=r"float32\[401\]"):
+            use()
+    assert slow(jnp.ones((400, 400)))[0] == 400
+    with pytest.raises(error, match=r"float32\[\*, 2\]"):
+        hvd.allgather(np.ones((1, 1 + rank)))
+    with pytest.raises(ValueError, match=r"\['seed'\] does not fit"):
+        hvd.broadcast({"seed": np.int64(2**40)}, 0)
     with pytest.raises(TypeError, match=r"\['name'\] is a str"):
         hvd.broadcast({"name": "text"}, 0)
     with pytest.raises(ValueError, match="root_rank is 7"):
@@ -163,8 +187,15 @@ def test_mistakes_are_named():
 def test_process_sets_and_join():
     rank, size = hvd.rank(), hvd.size()
     with all_but_the_first() as others:
-        if rank:
-            assert hvd.allreduce(1, op=hvd.Sum, process_set=others) == size - 1
+        count = jax.jit(lambda: hvd.allreduce(1, op=hvd.Sum, process_set=others))
+        assert not rank or count() == size - 1
+        taken = others.process_set_id
+    successor = hvd.add_process_set([0])
+    assert successor.process_set_id == taken
+    if rank:
+        with pytest.raises(jax.errors.JaxRuntimeError, match="compile it again"):
+            run_unread(count)
+    hvd.remove_process_set(successor)
     slow = jax.jit(lambda x: hvd.allreduce((x @ x @ x)[0, 0], op=hvd.Sum))
     time.sleep(0.1 * (rank == 1))
     counts = [slow(np.eye(300)) for _ in range(1 + 2 * (rank == 1))]  # not waited for
@@ -173,13 +204,17 @@ def test_process_sets_and_join():
 
 
 def test_optax_trains_as_one_process():
-    def train(optimizer, data, seed):
+    def train(optimizer, data, seed, searches=False):
         def loss(params, x, y):
             return jnp.mean((jnp.tanh(x @ params["kernel"] + params["bias"]) - y) ** 2)
 
         @jax.jit
         def step(params, state, x, y):
-            updates, state = optimizer.update(jax.grad(loss)(params, x, y), state, params)
+            value, grad = jax.value_and_grad(loss)(params, x, y)
+            extra = (
+                {"value": value, "grad": grad, "value_fn": loss, "x": x, "y": y} if searches else {}
+            )
+            updates, state = optimizer.update(grad, state, params, **extra)
             return optax.apply_updates(params, updates), state
 
         params = {"kernel": jax.random.normal(jax.random.key(seed), (3, 2)), "bias": jnp.zeros(2)}
@@ -190,10 +225,16 @@ def test_optax_trains_as_one_process():
         return jax.tree.leaves(params)
 
     plain = optax.chain(optax.clip_by_global_norm(0.3), optax.sgd(0.1, 0.9))
-    ours = optax.chain(hvd.average_gradients(), plain)
-    for wrap in (lambda optimizer: optimizer), lambda optimizer: optax.MultiSteps(optimizer, 2):
-        found = train(wrap(ours), functools.partial(batch, hvd.rank()), hvd.rank())
-        assert_trained_as(found, train(wrap(plain), combined, 0))
+    own, chained = functools.partial(batch, hvd.rank()), optax.chain(hvd.average_gradients(), plain)
+    assert_trained_as(train(chained, own, hvd.rank()), train(plain, combined, 0))
+    with pytest.raises(ValueError, match=r"own value=.*average_gradients\(optimizer\)"):
+        train(chained, own, 0, searches=True)
+    for stock, searches in (optax.MultiSteps(plain, 2), False), (optax.lbfgs(memory_size=2), True):
+        found = train(hvd.average_gradients(stock), own, hvd.rank(), searches)
+        assert_trained_as(found, train(stock, combined, 0, searches), 1e-4)
+    mixed = jax.grad(lambda tree: tree[0] * hvd.rank(), allow_int=True)([1.0, 1])
+    (mean, empty), _ = hvd.average_gradients().update(mixed, ())
+    assert (mean, empty.dtype) == ((hvd.size() - 1) / 2, jax.dtypes.float0)
 
 
 def test_the_example_learns():

@@ -60,6 +60,17 @@ def test_a_deadlock_inside_a_compiled_function_is_explained(framework, tmp_path)
 
 
 @pytest.mark.full
+def test_an_error_of_jax_that_nobody_has_read_fails_the_job():
+    source = (
+        "import jax, roundel.jax as hvd; hvd.init()\n"
+        "jax.jit(lambda x: hvd.allreduce(x @ x))(jax.numpy.eye(400 + hvd.rank()))"
+    )
+    finished = launch.run(launch.python_on(2, "-c", source))
+    assert finished.returncode != 0
+    assert "has failed with jax.errors.JaxRuntimeError" in finished.stdout
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("framework", ["tensorflow", "keras", "jax"])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_an_example_runs_as_a_script(framework, ranks):

@@ -1,5 +1,6 @@
 """A step of JAX and Optax: alone, and with Roundel."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,14 +9,20 @@ import optax
 import roundel.jax as hvd
 from benchmark.frameworks.workload import LEARNING_RATE, Way, loss_of, make_batch, make_model
 
-RATIOS = {"Step efficiency in JAX": ("alone", "together")}
+RATIOS = {
+    "Step efficiency in JAX": ("alone", "together"),
+    "Time of a jitted call on 100 tiny arrays, with an allreduce over without": (
+        "tiny together",
+        "tiny alone",
+    ),
+}
 
 
 def _training(is_distributed: bool) -> Way:
     model, batch = make_model(), jax.device_put(make_batch())
     optimizer = optax.adamw(LEARNING_RATE)
     if is_distributed:
-        optimizer = optax.chain(hvd.average_gradients(), optimizer)
+        optimizer = hvd.average_gradients(optimizer)
 
     def loss(weights: Any, inputs: jax.Array, targets: jax.Array) -> Any:
         return loss_of(targets, model.stateless_call(weights, [], inputs)[0])
@@ -35,5 +42,16 @@ def _training(is_distributed: bool) -> Way:
     return Way(run, (lambda: weights) if is_distributed else None)
 
 
+def _tiny_calls(reduce: Callable[[Any], Any]) -> Way:
+    compiled = jax.jit(lambda arrays: reduce([array + 1 for array in arrays]))
+    arrays = [jax.numpy.zeros(4) for _ in range(100)]
+    return Way(lambda: [jax.block_until_ready(compiled(arrays))[0] for _ in range(20)])
+
+
 def ways() -> dict[str, Way]:
-    return {"alone": _training(False), "together": _training(True)}
+    return {
+        "alone": _training(False),
+        "together": _training(True),
+        "tiny alone": _tiny_calls(list),
+        "tiny together": _tiny_calls(hvd.allreduce),
+    }
