@@ -51,6 +51,10 @@ class Tensors:
     def key(self, variable: Any) -> Hashable:
         return id(variable)
 
+    def kept_by_tapes(self) -> set[Hashable]:
+        """The keys of the variables that a tape has treated as local."""
+        return set()
+
     def scale(self, gradient: Any, factor: float) -> Any:
         return gradient * factor
 

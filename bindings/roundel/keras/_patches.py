@@ -1,8 +1,9 @@
-"""Four decisions that Keras takes without asking the optimizer.
+"""What Keras does without asking the optimizer.
 
 Each method is wrapped once, and does as before unless the optimizer is distributed.
 """
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ import keras
 from roundel.keras import _weights
 from roundel.keras._backends import BACKEND
 from roundel.keras._replica import Replica, replica_of
+from roundel.keras._sync_batch_norm import SyncBatchNormalization
 
 
 def _shared_replica(optimizer: Any) -> Replica | None:
@@ -19,34 +21,62 @@ def _shared_replica(optimizer: Any) -> Replica | None:
     return replica if replica is not None and replica.reduction.has_peers() else None
 
 
+def _replica_in(model: Any) -> Replica | None:
+    return _shared_replica(getattr(model, "optimizer", None))
+
+
 def _agree_on_overflow(scaler: Any, is_finite: Any) -> Any:
     """A rank that skipped the step alone would leave the others waiting."""
-    replica = _shared_replica(scaler)
+    parts = getattr(scaler.inner_optimizer, "optimizers", ())  # of a MultiOptimizer
+    replica = next(filter(None, map(_shared_replica, (scaler, *parts))), None)
     return is_finite if replica is None else replica.is_finite_everywhere(is_finite)
 
 
 def _do_without_xla(model: Any, uses_xla: bool) -> bool:
     """With a GPU, jit_compile="auto" turns on XLA, which in TensorFlow cannot carry a reduction."""
-    return uses_xla and _shared_replica(model.optimizer) is None
+    return uses_xla and _replica_in(model) is None
 
 
 def _forget_older_trace(model: Any, result: Any) -> Any:
     """The model may have trained before its optimizer was wrapped."""
-    replica = _shared_replica(getattr(model, "optimizer", None))
-    if replica is None or replica.is_in_train_function:
+    replica = _replica_in(model)
+    if replica is None or model in replica.retraced_models:
         return result
-    replica.is_in_train_function = True
+    replica.retraced_models.add(model)
+    replica.agreement.belongs_to(model)
     return model.make_train_function(force=True)
 
 
 def _begin_fit(callbacks: Any, _: None) -> None:
     """After the program's callbacks, one of which may broadcast from any rank."""
     model = callbacks.model
-    replica = _shared_replica(getattr(model, "optimizer", None))
-    if replica is None:
-        return
-    if _weights.is_built_everywhere(model, replica.reduction.options.process_set):
-        replica.make_equal(model.trainable_variables, model.optimizer, model.non_trainable_weights)
+    replica = _replica_in(model)
+    if replica and _weights.is_built_everywhere(model, replica.reduction.options.process_set):
+        replica.agreement.belongs_to(model)
+        replica.agreement.reach()
+
+
+def _begin_epoch(callbacks: Any, _: None) -> None:
+    if replica := _replica_in(callbacks.model):
+        replica.agreement.check_rates()
+
+
+def _end_lone_batch(model: Any, logs: Any) -> Any:
+    """On JAX the step itself sees no values."""
+    replica = _replica_in(model)
+    if replica and not replica.agreement.is_reached:
+        replica.agreement.reach()
+    return logs
+
+
+def _deep_copy(original: Any, memo: dict[int, Any]) -> Any:
+    """Keras copies by saving and loading, which alone would give a stock optimizer and layers."""
+    with keras.saving.custom_object_scope({"BatchNormalization": SyncBatchNormalization}):
+        twin = copy._reconstruct(original, memo, *original.__reduce_ex__(4))  # type: ignore[attr-defined]
+    if replica := replica_of(getattr(original, "optimizer", original)):
+        weights = zip(getattr(original, "weights", ()), getattr(twin, "weights", ()), strict=True)
+        replica.hook_copy(getattr(twin, "optimizer", twin), weights)
+    return twin
 
 
 def _follow(owner: type, name: str, then: Callable[[Any, Any], Any]) -> None:
@@ -64,6 +94,9 @@ def _follow(owner: type, name: str, then: Callable[[Any, Any], Any]) -> None:
 def install() -> None:
     _follow(keras.optimizers.LossScaleOptimizer, "check_finite", _agree_on_overflow)
     _follow(keras.Model, "make_train_function", _forget_older_trace)
+    _follow(keras.Model, "train_on_batch", _end_lone_batch)
     _follow(keras.callbacks.CallbackList, "on_train_begin", _begin_fit)
+    _follow(keras.callbacks.CallbackList, "on_epoch_begin", _begin_epoch)
     if keras.backend.backend() == "tensorflow":
         _follow(keras.Model, "_resolve_auto_jit_compile", _do_without_xla)
+    keras.Model.__deepcopy__ = keras.optimizers.Optimizer.__deepcopy__ = _deep_copy

@@ -104,7 +104,8 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         verbose: int = 0,
     ) -> None:
         def multiplier(epoch: float) -> float:
-            done = min((epoch + 1 / self._steps()) / warmup_epochs, 1)
+            batches = self.model.steps_per_execution  # a callback hears of the first only
+            done = min((epoch + batches / self._steps()) / warmup_epochs, 1)
             return (1 + done * (_basics.size() - 1)) / _basics.size()
 
         super().__init__(

@@ -1,18 +1,19 @@
 """One rank's side of a distributed optimizer."""
 
 import contextvars
+import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
 from keras import ops
 
-from roundel import _callers
 from roundel._basics import Max
 from roundel._naming import next_name, stem_of
 from roundel._reduction import Reduction
-from roundel.keras import _weights
+from roundel.keras._agreement import Agreement
 from roundel.keras._backends import BACKEND
 
 # An optimizer may pass gradients on to others, which may be distributed too.
@@ -31,10 +32,8 @@ class Replica:
     def __init__(self, optimizer: Any, reduction: Reduction, weight_of_a_pass: int) -> None:
         self.optimizer = optimizer
         self.reduction = reduction
-        self.is_in_train_function = False
-        self.is_equal = False
-        self.announced_root: int | None = None  # of a callback that waits for the model to be built
-        self.kept_by_callback: set[Hashable] = set()
+        self.agreement = Agreement(optimizer, reduction, self.name)
+        self.retraced_models: weakref.WeakSet[Any] = weakref.WeakSet()
         self._weight_of_a_pass = weight_of_a_pass
         self._name = ""
 
@@ -52,6 +51,19 @@ class Replica:
         self.optimizer.apply = apply
         self.optimizer.register_local_var = self.register_local_var
 
+    def hook_copy(self, optimizer: Any, weights: Iterable[tuple[Any, Any]]) -> None:
+        """`weights` pairs a model's with those of its copy."""
+        key, local = BACKEND.TENSORS.key, self.reduction.local_keys()
+        copies = [copy for original, copy in weights if key(original) in local]
+        reduction = dataclasses.replace(
+            self.reduction, local_variables=[*self.reduction.local_variables, *copies]
+        )
+        twin = Replica(
+            getattr(optimizer, "inner_optimizer", optimizer), reduction, self._weight_of_a_pass
+        )
+        twin.hook()
+        optimizer.register_local_var = twin.register_local_var
+
     def register_local_var(self, var: Any) -> None:
         """Leave its gradient unreduced."""
         self.reduction.local_variables.append(var)
@@ -68,31 +80,6 @@ class Replica:
             BACKEND.allreduce(overflows, Max, f"{self.name()}.overflow", process_set), 0
         )
 
-    def make_equal(self, trainable: list[Any], outer: Any, others: Sequence[Any] = ()) -> None:
-        """Collective. If the trainable weights differ, all take one rank's, and the rest with them.
-
-        The rest alone may differ by right, as the statistics of a batch normalisation do.
-        """
-        name, process_set = f"{self.name()}.weights", self.reduction.options.process_set
-        local = self.reduction.local_keys() | self.kept_by_callback
-        lowest = min(_weights.roll_call(None, name, process_set))
-        root = lowest if self.announced_root is None else self.announced_root
-        changed = _weights.copy_from(root, _weights.all_but(local, trainable), name, process_set)
-        self.is_equal = True
-        first = next(
-            filter(None, _weights.roll_call(changed[:1], name, process_set).values()), None
-        )
-        if first is None:
-            return
-        _weights.copy_from(root, _weights.all_but(local, others), name, process_set)
-        _weights.copy_state_from(root, outer, trainable, local, name, process_set)
-        if self.announced_root is None:
-            _callers.warn(
-                f"the ranks have different weights ('{first[0]}' is the first that differs), so "
-                f"all now take those of rank {root}. Give every rank the same seed, or pass "
-                "callbacks.BroadcastGlobalVariablesCallback(0) to fit()."
-            )
-
     def _apply(self, stock: Callable[..., Any], gradients: list[Any], given: Any) -> Any:
         optimizer = self.optimizer
         variables = list(optimizer._trainable_variables if given is None else given)
@@ -104,8 +91,8 @@ class Replica:
             with keras.name_scope(optimizer.name, caller=optimizer):
                 optimizer.build(variables)
         has_peers = self.reduction.has_peers()
-        if has_peers and not self.is_equal:
-            BACKEND.outside_trace(lambda: self.make_equal(variables, optimizer), variables)
+        if has_peers and not self.agreement.is_reached:
+            self.agreement.reach_from_a_step()
         if has_peers:
             gradients = self.reduction.align(gradients, variables, self.name())
         if self._weight_of_a_pass != 1:  # Keras takes the mean of the passes

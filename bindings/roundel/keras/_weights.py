@@ -71,12 +71,14 @@ def copy_state_from(
     local: set[Hashable],
     name: str,
     process_set: ProcessSet,
-) -> None:
-    """The optimizer's variables, which a rank that has loaded a checkpoint may have alone."""
+) -> list[str]:
+    """The same for an optimizer's, which a rank that has loaded a checkpoint may have alone."""
     if any(roll_call(optimizer.built, name, process_set).values()) and not optimizer.built:
         optimizer.build(trainable)
     # Only its name tells which variable a slot belongs to.
     own = [one for one in trainable if BACKEND.TENSORS.key(one) in local]
     prefixes = tuple(label_of(variable).replace("/", "_") + "_" for variable in own)
     shared = [one for one in optimizer.variables if not one.name.startswith(prefixes)]
-    copy_from(root, shared, name, process_set)
+    # Between two updates, these hold each rank's own sum.
+    shared = [one for one in shared if not one.name.endswith("gradient_accumulator")]
+    return copy_from(root, shared, name, process_set)

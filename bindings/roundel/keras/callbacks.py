@@ -51,12 +51,14 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
             return
         process_set = _ranks_that_train(self.model)
         Call.broadcast(self.root_rank, None, process_set)  # refuses a bad root
-        if replica := replica_of(self.model.optimizer):
-            replica.kept_by_callback |= set(map(BACKEND.TENSORS.key, self._local_variables))
+        # A model may have optimizers beside compile()'s, whose state follows at their first steps.
+        for replica in filter(None, map(replica_of, vars(self.model).values())):
+            replica.agreement.kept_by_callback |= set(
+                map(BACKEND.TENSORS.key, self._local_variables)
+            )
+            replica.agreement.announced_root = self.root_rank
         if _weights.is_built_everywhere(self.model, process_set):
             self._broadcast()
-        elif replica:
-            replica.announced_root = self.root_rank
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         if not self.broadcast_done:
@@ -64,10 +66,9 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
 
     def _broadcast(self) -> None:
         model, name = self.model, type(self).__name__
-        local = set(map(BACKEND.TENSORS.key, self._local_variables))
+        local = {*map(BACKEND.TENSORS.key, self._local_variables), *BACKEND.TENSORS.kept_by_tapes()}
         if replica := replica_of(model.optimizer):
             local |= replica.reduction.local_keys()
-            replica.announced_root = None
         root, process_set = self.root_rank, _ranks_that_train(model)
         _weights.copy_from(root, _weights.all_but(local, model.weights), name, process_set)
         if model.optimizer is not None:

@@ -13,6 +13,7 @@ from roundel._options import resolve_op
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel._reduction import label_of
 from roundel.tensorflow._bridge import invalid, run
+from roundel.tensorflow._once import note_results
 from roundel.tensorflow._tensors import allreduce_slices, as_written, unwrapped
 
 
@@ -47,12 +48,14 @@ def _allreduce(
     dense = [tensor for tensor in tensors if not isinstance(tensor, tf.IndexedSlices)]
     own = call.but(is_compressed=compression is not NoneCompressor)
     totals = iter(with_compression(compression, dense, lambda sent: run(own, sent)))
-    return [
+    results = [
         allreduce_slices(tensor, call.but(name=member_name(call.name, index, len(tensors))))
         if isinstance(tensor, tf.IndexedSlices)
         else next(totals)
         for index, tensor in enumerate(tensors)
     ]
+    note_results(results, call.set_id)
+    return results
 
 
 @as_written

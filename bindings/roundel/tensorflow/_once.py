@@ -1,4 +1,4 @@
-"""Keeps an optimizer from reducing again what a distributed tape has reduced."""
+"""Keeps an optimizer from reducing again what a tape or an allreduce has reduced."""
 
 import weakref
 from collections.abc import Sequence
@@ -8,23 +8,33 @@ import tensorflow as tf
 
 from roundel._basics import Max, Sum
 from roundel._compiled import Call
+from roundel._process_sets import id_of
 from roundel._reduction import Reduction
-from roundel.tensorflow._tensors import TENSORS, unwrapped
+from roundel.tensorflow._tensors import TENSORS, local_sources, unwrapped
 
 # By id, since neither tensors nor variables can be hashed. With each goes its process set's id.
-_gradients: weakref.WeakValueDictionary[tuple[int, Any], Any] = weakref.WeakValueDictionary()
-_variables: weakref.WeakValueDictionary[tuple[int, Any], Any] = weakref.WeakValueDictionary()
+_gradients: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
+_variables: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
 
 
-def _key(value: Any, reduction: Reduction) -> tuple[int, Any]:
-    return id(unwrapped(value)), reduction.options.process_set.process_set_id
+def _key(value: Any, set_id: int) -> tuple[int, int]:
+    return id(unwrapped(value)), set_id
+
+
+def note_results(tensors: Sequence[Any], set_id: int) -> None:
+    """Of an allreduce."""
+    for tensor in tensors:
+        _gradients[_key(tensor, set_id)] = tensor
 
 
 def note_reduced(gradients: Sequence[Any], sources: Sequence[Any], reduction: Reduction) -> None:
-    for gradient, source in zip(gradients, sources, strict=True):
-        if gradient is not None:
-            _gradients[_key(gradient, reduction)] = gradient
-            _variables[_key(source, reduction)] = unwrapped(source)
+    set_id, local = id_of(reduction.options.process_set), reduction.local_keys()
+    note_results([gradient for gradient in gradients if gradient is not None], set_id)
+    for source in sources:
+        _variables[_key(source, set_id)] = unwrapped(source)
+        local_sources.pop(TENSORS.key(source), None)
+        if TENSORS.key(source) in local:
+            local_sources[TENSORS.key(source)] = unwrapped(source)
 
 
 def reduce_once(
@@ -34,8 +44,12 @@ def reduce_once(
     name: str,
 ) -> list[Any]:
     """`reduction.reduce`, of the gradients that need it."""
-    is_due = [one is None or _key(one, reduction) not in _gradients for one in gradients]
-    places = [place for place, due in enumerate(is_due) if due]
+    set_id = id_of(reduction.options.process_set)
+    places = [
+        place
+        for place, (gradient, variable) in enumerate(zip(gradients, variables, strict=True))
+        if _key(gradient, set_id) not in _gradients and TENSORS.key(variable) not in local_sources
+    ]
     if len(places) < len(gradients) and all(gradients[place] is None for place in places):
         return gradients
     own, theirs = [gradients[place] for place in places], [variables[place] for place in places]
@@ -47,7 +61,7 @@ def reduce_once(
         suspects = [
             index
             for index, variable in enumerate(theirs)
-            if own[index] is not None and _key(variable, reduction) in _variables
+            if own[index] is not None and _key(variable, set_id) in _variables
         ]
         if suspects:
             agree = _do_ranks_agree([own[index] for index in suspects], call)

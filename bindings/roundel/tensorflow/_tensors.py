@@ -1,5 +1,6 @@
 """TensorFlow's gradients as a Reduction sees them."""
 
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -14,6 +15,8 @@ from roundel._reduction import Tensors
 from roundel.tensorflow import _bridge
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+local_sources: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()  # by key
 
 
 def as_written(function: F) -> F:
@@ -62,6 +65,9 @@ class _TensorFlow(Tensors):
 
     def key(self, variable: Any) -> Hashable:
         return id(unwrapped(variable))
+
+    def kept_by_tapes(self) -> set[Hashable]:
+        return set(local_sources)
 
     def zeros(self, variable: Any, is_sparse: bool) -> Any:
         own = unwrapped(variable)

@@ -1,6 +1,7 @@
 """roundel.keras on whichever back end KERAS_BACKEND names, with stock Keras as the oracle."""
 
 import contextlib
+import copy
 import tempfile
 import zipfile
 from pathlib import Path
@@ -23,6 +24,9 @@ from bindings.frameworks.common import (
 )
 
 BACKEND = keras.backend.backend()
+ERROR = hvd.HorovodInternalError
+if BACKEND == "tensorflow":
+    ERROR = __import__("tensorflow").errors.FailedPreconditionError
 Broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback
 
 
@@ -106,6 +110,58 @@ def test_weights_that_differ_are_made_equal():
     assert_trained_as(state_of(model), expected)
 
 
+def test_frozen_weights_and_state_that_differ_are_made_equal():
+    class Lazy(keras.Model):
+        def __init__(self, seed):
+            super().__init__()
+            self.frozen, self.head = (
+                make_model(seed, is_built=False).layers[0],
+                make_model(is_built=False).layers[1],
+            )
+            self.frozen.trainable = False
+
+        def call(self, x):
+            return self.head(self.frozen(x))
+
+    with pytest.warns(RuntimeWarning, match="kernel' is the first"):
+        model = fit(Lazy(hvd.rank()), hvd.DistributedOptimizer(sgd()), own)
+    assert_trained_as(state_of(model), state_of(fit(Lazy(0), sgd(), combined)))
+
+    velocity = model.optimizer.momentums[0]
+    velocity.assign(velocity + hvd.rank())
+    with pytest.warns(RuntimeWarning, match="momentum' is the first"):
+        assert_same_everywhere(state_of(fit(model, None, own)))
+
+    model = Lazy(hvd.rank())
+    model.compile(hvd.DistributedOptimizer(sgd()), "mse")
+    with pytest.warns(RuntimeWarning, match="different weights"):
+        model.train_on_batch(*own(0))
+    assert_same_everywhere(state_of(model))
+
+
+def test_an_optimizer_of_optimizers():
+    def several(wrap=lambda optimizer: optimizer):
+        parts = keras.optimizers.OptimizerMap(wrap(sgd()), {".*bias": wrap(sgd(0.01))})
+        return keras.optimizers.LossScaleOptimizer(keras.optimizers.MultiOptimizer(parts))
+
+    def overflowing(rank, step):
+        x, y = batch(rank, step)
+        return x, y * (1e36 if (rank, step) == (1, 1) else 1)
+
+    if not hasattr(keras.optimizers, "MultiOptimizer"):  # in the oldest release
+        return
+    expected = fit(make_model(), several(), lambda step: combined(step, overflowing)).get_weights()
+    for optimizer in hvd.DistributedOptimizer(several()), several(hvd.DistributedOptimizer):
+        model = fit(make_model(), optimizer, lambda step: overflowing(hvd.rank(), step))
+        assert_trained_as(model.get_weights(), expected)
+
+
+def test_rates_that_differ_raise():
+    schedule = keras.callbacks.LearningRateScheduler(lambda epoch: 0.5 if hvd.rank() else 0.25)
+    with pytest.raises(ERROR, match=r"0.25 on rank 0 but 0.5 on rank 1.*MetricAverageCallback"):
+        fit(make_model(), hvd.DistributedOptimizer(sgd()), own, callbacks=[schedule])
+
+
 def test_accumulation():
     def two_at_once(step):
         return tuple(
@@ -117,7 +173,11 @@ def test_accumulation():
         hvd.DistributedOptimizer(sgd(clipvalue=0.2, gradient_accumulation_steps=2)),
         hvd.DistributedOptimizer(sgd(0.05, clipvalue=0.4), backward_passes_per_step=2),
     ):
-        assert_trained_as(fit(make_model(), optimizer, own, range(6)).get_weights(), expected)
+        model = fit(make_model(), optimizer, own, range(3))
+        so_far = keras.ops.convert_to_numpy(optimizer._accumulated_gradients[0])
+        assert len({*hvd.allgather_object(so_far.tobytes())}) == hvd.size()  # it has not been sent
+        with no_warnings():
+            assert_trained_as(fit(model, None, own, range(3, 6)).get_weights(), expected)
     with pytest.raises(ValueError, match="gradient_accumulation_steps=2; give only one"):
         hvd.DistributedOptimizer(optimizer, backward_passes_per_step=3)
 
@@ -140,7 +200,9 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all():
 
 def test_sync_batch_normalization():
     sync, stock = hvd.SyncBatchNormalization(momentum=0.5), layers.BatchNormalization(momentum=0.5)
-    model = fit(make_model(middle=[sync]), hvd.DistributedOptimizer(sgd()), own)
+    original = make_model(middle=[sync])
+    original.compile(copy.deepcopy(hvd.DistributedOptimizer(sgd())), "mse")
+    model = fit(copy.deepcopy(original), None, own)
     assert_trained_as(
         state_of(model), state_of(fit(make_model(middle=[stock]), sgd(), combined)), 1e-4
     )
@@ -186,14 +248,11 @@ def test_gradients_from_elsewhere_local_variables_and_process_sets():
 
 
 def test_models_that_differ_are_named():
-    error = hvd.HorovodInternalError
-    if BACKEND == "tensorflow":
-        error = __import__("tensorflow").errors.FailedPreconditionError
     odd = layers.Dense(5 + hvd.rank(), name="odd")
-    with pytest.raises(error, match=r"'.*/kernel'.*float32\[6, 2\]"):
+    with pytest.raises(ERROR, match=r"'.*/kernel'.*float32\[6, 2\]"):
         fit(make_model(middle=[odd]), hvd.DistributedOptimizer(sgd()), own)
     extra = [layers.Dense(5) for _ in range(hvd.rank())]
-    with pytest.raises(error, match="different numbers of variables"):
+    with pytest.raises(ERROR, match="different numbers of variables"):
         fit(make_model(middle=extra), hvd.DistributedOptimizer(sgd()), own)
 
 
@@ -236,6 +295,10 @@ def test_the_rate_and_metric_callbacks():
     assert_close([model.get_weights()[0], history["lr"]], [weights[-1], rates[1::2]])
     assert_close([history["loss"]], [weights[:-1].reshape(4, 2).mean(1) + (size - 1) / 2])
     assert_same_everywhere([history["loss"]])
+
+    model.compile(hvd.DistributedOptimizer(sgd(0.3)), output_as_loss, steps_per_execution=2)
+    history = model.fit(x, x, 1, 2, 0, callbacks[1:2]).history
+    assert_close([history["lr"]], [rates[1:4:2]])
 
 
 def test_plain_values():

@@ -328,6 +328,48 @@ def test_gradients_are_reduced_once_by_tape_and_optimizer_together():
     total = summing_tape(tape).gradient(loss, x)  # to be logged, say
     optimizer.apply([tape.gradient(loss, x)], [x])
     assert -x == total == sum(range(hvd.size() + 1))
+    optimizer.apply([hvd.allreduce(tape.gradient(loss, x), op=hvd.Sum)], [x])
+    assert -x == 2 * total
+
+
+def test_an_optimizer_leaves_alone_what_a_tape_has_kept_local():
+    def step():
+        with tf.GradientTape() as tape:
+            loss = (mine + shared) * (rank + 1)
+        tape = hvd.DistributedGradientTape(tape)
+        tape.register_local_source(mine)
+        optimizer.apply([1 * one for one in tape.gradient(loss, [mine, shared])], [mine, shared])
+
+    rank, size = hvd.rank(), hvd.size()
+    for mode in MODES:
+        mine, shared = tf.Variable(10.0 * rank), tf.Variable(0.0)
+        optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
+        with no_warnings():
+            mode(step)()
+        assert_close([mine, shared], [10 * rank - (rank + 1) / size, -(size + 1) / 2])
+
+
+def test_the_callback_covers_every_optimizer_of_a_model():
+    class TwoPlayers(keras.Model):
+        def train_step(self, _):
+            self.other.apply([tf.constant(1.0)], self.trainable_weights)
+            return {}
+
+    model = TwoPlayers()
+    model.add_weight((), "zeros")
+    model.built = True
+    model.other = keras.optimizers.SGD(1.0, momentum=0.5)
+    if hvd.rank() == 1:
+        model.train_step(None)
+    hvd.DistributedOptimizer(model.other)
+    model.compile()
+    with no_warnings():
+        model.fit(
+            np.ones(1),
+            verbose=0,
+            callbacks=[roundel.keras.callbacks.BroadcastGlobalVariablesCallback(1)],
+        )
+    assert model.get_weights() == [-2.5]
 
 
 def test_a_gradient_that_some_ranks_lack():

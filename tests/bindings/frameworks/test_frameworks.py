@@ -13,13 +13,14 @@ from support.ranks import Job, run_modules
 CASES = {"tensorflow": ("tensorflow", "keras"), "jax": ("jax", "keras"), "torch": ("keras",)}
 # With one thread, a kernel that waited in the executor would deadlock.
 ONE_THREAD = "TF_NUM_INTEROP_THREADS=1 TF_NUM_INTRAOP_THREADS=1"
+QUICK_JIT = "JAX_DISABLE_MOST_OPTIMIZATIONS=1"
 
 
 @pytest.mark.parametrize("backend", CASES)
 @pytest.mark.parametrize(
     ("slots", "settings"),
     [
-        pytest.param(3, f"{ONE_THREAD} ROUNDEL_BUCKET_SIZE=16", id="3"),
+        pytest.param(3, f"{ONE_THREAD} {QUICK_JIT} ROUNDEL_BUCKET_SIZE=16", id="3"),
         pytest.param(2, "TF_NUM_INTEROP_THREADS=4", id="2", marks=pytest.mark.full),
         pytest.param((2, 1), "", id="hosts", marks=pytest.mark.full),
     ],
