@@ -9,6 +9,9 @@ import numpy as np
 import roundel.numpy as hvd
 from support import launch
 
+DTYPES = "uint8 int8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64"
+DTYPES = [*DTYPES.split(), "complex64", "complex128"]
+
 
 def values(rank, *shape, dtype="float32"):
     return (np.arange(np.prod(shape, dtype=int)).reshape(shape) % 5 + rank + 1).astype(dtype)

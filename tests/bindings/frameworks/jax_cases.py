@@ -11,6 +11,7 @@ import pytest
 
 import roundel.jax as hvd
 from bindings.frameworks.common import (
+    DTYPES,
     all_but_the_first,
     assert_close,
     assert_equal,
@@ -24,8 +25,6 @@ from bindings.frameworks.common import (
 )
 
 MODES = (lambda function: function), jax.jit
-DTYPES = "uint8 int8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64"
-DTYPES = [*DTYPES.split(), "complex64", "complex128"]
 
 
 def test_a_tree_of_every_dtype_is_one_operation():

@@ -14,6 +14,7 @@ import horovod.tensorflow.keras
 import roundel.keras
 import roundel.tensorflow as hvd
 from bindings.frameworks.common import (
+    DTYPES,
     all_but_the_first,
     assert_close,
     assert_equal,
@@ -28,8 +29,6 @@ from bindings.frameworks.common import (
 )
 
 MODES = (lambda function: function), tf.function
-DTYPES = "uint8 int8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64"
-DTYPES = [*DTYPES.split(), "complex64", "complex128"]
 
 
 def test_every_dtype_and_op():
@@ -373,15 +372,20 @@ def test_the_callback_covers_every_optimizer_of_a_model():
 
 
 def test_a_gradient_that_some_ranks_lack():
-    def gradients():
-        with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+    def gradients(lacking="none", **options):
+        with hvd.DistributedGradientTape(tf.GradientTape(), **options) as tape:
             rare = tf.reduce_sum(tf.gather(table, [1])) + lone if hvd.rank() == 1 else 0.0
             loss = 2 * shared + rare
-        return tape.gradient(loss, {"lone": lone, "shared": shared, "table": table})
+        return tape.gradient(
+            loss, {"lone": lone, "shared": shared, "table": table}, unconnected_gradients=lacking
+        )
 
     lone, shared, table = tf.Variable(1.0, name="lone"), tf.Variable(1.0), tf.Variable([1.0, 1.0])
     share = 1 / hvd.size()
     assert_close(map(tf.convert_to_tensor, gradients().values()), [share, 2, [0, share]])
+    assert_close(
+        tf.function(gradients)("zero", sparse_as_dense=True).values(), [share, 2, [0, share]]
+    )
     table = tf.constant([1.0, 1.0])
     with pytest.raises(tf.errors.FailedPreconditionError, match="'lone:0'"):
         tf.function(gradients)()
