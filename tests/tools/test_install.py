@@ -1,5 +1,6 @@
 """The ways in which users get Roundel."""
 
+import filecmp
 import os
 import re
 import shlex
@@ -169,7 +170,7 @@ def install_the_same_wheel(prefix, *packages):
     pip = prefix / "bin/python", "-m", "pip"
     launch.succeed([*pip, "install", *prefix.glob("*.whl"), "pytest", *packages], timeout=900)
     module = Path(roundel._core.__file__)
-    assert next(prefix.rglob(module.name)).read_bytes() == module.read_bytes()
+    assert filecmp.cmp(next(prefix.rglob(f"roundel/{module.name}")), module, shallow=False)
 
 
 @pytest.mark.full

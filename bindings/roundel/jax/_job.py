@@ -4,7 +4,9 @@ import atexit
 import contextlib
 import ctypes
 import functools
+import os
 import sys
+import traceback
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -23,7 +25,9 @@ def _catch_up_at_exit() -> None:
         catch_up()
     except jax.errors.JaxRuntimeError as error:
         if not hasattr(sys, "last_value"):  # the program has not died of it
+            traceback.print_exception(error)
             _exit.report(error)
+            os._exit(1)  # by now there is no other way to change the status
 
 
 def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> None:

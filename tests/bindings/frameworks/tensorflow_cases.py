@@ -224,7 +224,14 @@ def test_process_sets_facts_and_objects():
         for mode in MODES:
             facts = hvd.size_op, hvd.rank_op, hvd.local_size_op, hvd.local_rank_op
             found = [mode(fact)() for fact in facts] + [mode(hvd.size_op)(1), included()]
-            assert found == [size, rank, size, rank, size - 1, int(rank > 0)]
+            assert found == [
+                size,
+                rank,
+                hvd.local_size(),
+                hvd.local_rank(),
+                size - 1,
+                int(rank > 0),
+            ]
             if rank:
                 assert mode(lambda: hvd.allreduce(1, op=hvd.Sum, process_set=others))() == size - 1
         if not rank:
