@@ -359,7 +359,7 @@ def test_the_callback_covers_every_optimizer_of_a_model():
     class TwoPlayers(keras.Model):
         def train_step(self, _):
             self.other.apply([tf.constant(1.0)], self.trainable_weights)
-            return {}
+            return {"loss": tf.constant(0.0)}
 
     model = TwoPlayers()
     model.add_weight((), "zeros")
