@@ -61,9 +61,7 @@ def DistributedOptimizer(  # noqa: N802
     if passes > 1:
         _accumulate(inner, passes)
     reduction = Reduction(BACKEND.TENSORS, options, scale_local_gradients)
-    replica = Replica(inner, reduction, 1 if average_aggregated_gradients else passes)
-    replica.hook()
-    optimizer.register_local_var = replica.register_local_var
+    Replica(inner, reduction, 1 if average_aggregated_gradients else passes).hook(optimizer)
     _patches.install()
     return optimizer
 

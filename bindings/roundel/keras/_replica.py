@@ -37,8 +37,11 @@ class Replica:
         self._weight_of_a_pass = weight_of_a_pass
         self._name = ""
 
-    def hook(self) -> None:
-        """On the object, so that its class, and what is saved of it, stay those of Keras."""
+    def hook(self, outer: Any) -> None:
+        """On the object, so that its class, and what is saved of it, stay those of Keras.
+
+        `outer` is the optimizer as the program has it, which may be a loss scaler around ours.
+        """
 
         @BACKEND.as_written
         def apply(grads: Any, trainable_variables: Any = None) -> Any:
@@ -49,7 +52,7 @@ class Replica:
         stock = type(self.optimizer).apply
         apply.replica = self  # type: ignore[attr-defined]
         self.optimizer.apply = apply
-        self.optimizer.register_local_var = self.register_local_var
+        self.optimizer.register_local_var = outer.register_local_var = self.register_local_var
 
     def hook_copy(self, optimizer: Any, weights: Iterable[tuple[Any, Any]]) -> None:
         """`weights` pairs a model's with those of its copy."""
@@ -58,11 +61,8 @@ class Replica:
         reduction = dataclasses.replace(
             self.reduction, local_variables=[*self.reduction.local_variables, *copies]
         )
-        twin = Replica(
-            getattr(optimizer, "inner_optimizer", optimizer), reduction, self._weight_of_a_pass
-        )
-        twin.hook()
-        optimizer.register_local_var = twin.register_local_var
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        Replica(inner, reduction, self._weight_of_a_pass).hook(optimizer)
 
     def register_local_var(self, var: Any) -> None:
         """Leave its gradient unreduced."""

@@ -24,8 +24,8 @@ class Backend(Protocol):
     def in_order(self, function: F) -> F:
         """Makes it wait for the collectives that the framework has yet to run."""
 
-    def outside_trace(self, action: Callable[[], None], variables: list[Any]) -> bool:
-        """Runs it on the variables' present values, or returns False if they have none."""
+    def outside_trace(self, action: Callable[[], None], variables: list[Any]) -> None:
+        """Runs it on the variables' present values, if they have any."""
 
     def allreduce(self, tensor: Any, op: int, name: str, process_set: ProcessSet) -> Any:
         """Differentiable."""

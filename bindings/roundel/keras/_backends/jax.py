@@ -37,11 +37,9 @@ def as_written(function: F) -> F:
     return function
 
 
-def outside_trace(action: Callable[[], None], variables: list[Any]) -> bool:
-    if any(isinstance(variable.value, jax.core.Tracer) for variable in variables):
-        return False
-    action()
-    return True
+def outside_trace(action: Callable[[], None], variables: list[Any]) -> None:
+    if not any(isinstance(variable.value, jax.core.Tracer) for variable in variables):
+        action()
 
 
 def allreduce(tensor: Any, op: int, name: str, process_set: ProcessSet) -> Any:

@@ -17,13 +17,11 @@ def in_order(function: F) -> F:
     return function
 
 
-def outside_trace(action: Callable[[], None], variables: list[Any]) -> bool:
+def outside_trace(action: Callable[[], None], variables: list[Any]) -> None:
     # Those that a first trace makes get their values before the second.
     with tf.init_scope():
-        if not all(unwrapped(variable).is_initialized() for variable in variables):
-            return False
-        action()
-    return True
+        if all(unwrapped(variable).is_initialized() for variable in variables):
+            action()
 
 
 def allreduce(tensor: Any, op: int, name: str, process_set: ProcessSet) -> Any:

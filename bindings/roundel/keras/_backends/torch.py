@@ -63,9 +63,8 @@ def in_order(function: F) -> F:
     return function
 
 
-def outside_trace(action: Callable[[], None], variables: list[Any]) -> bool:
+def outside_trace(action: Callable[[], None], variables: list[Any]) -> None:
     action()
-    return True
 
 
 def allreduce(tensor: Any, op: int, name: str, process_set: ProcessSet) -> Any:
