@@ -55,7 +55,8 @@ class Network:
         addresses = {name: f"10.77.0.{index + 1}" for index, name in enumerate(self.names)}
         lines = [f"{address} {name}\n" for name, address in addresses.items()]
         (self.folder / "hosts").write_text("".join(["127.0.0.1 localhost\n", *lines]))
-        self._shell("host0", "ip link add net0 type bridge")
+        # Without an address it borrows a port's, and then hears that port even when it is cut off.
+        self._shell("host0", "ip link add net0 address 02:77:00:00:00:01 type bridge")
         for name in self.names[1:]:
             far_end = f"peer name net0 netns {self._holders[name].pid}"
             self._shell("host0", f"ip link add to-{name} up master net0 type veth {far_end}")
