@@ -135,11 +135,13 @@ std::optional<Failure> Roster::failure_of_accused() const {
                        });
   const std::optional<Failure> witness = failure_of_culprit();
   if (!witness && !is_last) return {};
-  return Failure{
-      ranks.front(), witness ? witness->status : 1,
-      fmt::format("{} {} {}", list([this](const Entry& entry) { return is_accused(entry); }),
-                  ranks.size() == 1 ? "was" : "were",
-                  is_of_silence ? "not responding" : "later than the stall limit")};
+  return Failure{.rank = ranks.front(),
+                 .status = witness ? witness->status : 1,
+                 .message = fmt::format(
+                     "{} {} {}", list([this](const Entry& entry) { return is_accused(entry); }),
+                     ranks.size() == 1 ? "was" : "were",
+                     is_of_silence ? "not responding" : "later than the stall limit"),
+                 .was_silent = is_of_silence};
 }
 
 bool Roster::is_blame_open() const {

@@ -17,6 +17,7 @@ struct Failure {
   bool is_ranks_own = true;  // and not the doing of the driver or the scheduler
   std::string error{};       // the uncaught exception that made it known, if one did
   bool has_exited = false;   // with a status, and was not killed, silent or lost
+  bool was_silent = false;   // to the other ranks, whether or not its supervisor answers
 };
 
 /// One rank's failure makes the others' collectives fail, and they may be quicker to exit. So ranks

@@ -57,6 +57,9 @@ Decision RestartPolicy::leave_out_hosts(const Outcome& outcome, const Reserves& 
   const bool has_budget = recovery_.max_restarts.has_value();
   std::set<std::string> suspects;
   for (const int rank : outcome.lost_ranks) suspects.insert(host_of(rank, reserves.in_use));
+  // Its supervisor may still answer, over another network than the ranks use.
+  if (suspects.empty() && outcome.failure && outcome.failure->was_silent)
+    suspects.insert(host_of(outcome.failure->rank, reserves.in_use));
   const bool are_lost = !suspects.empty();
   if (std::exchange(was_last_a_failure_, !are_lost) && !are_lost && !reserves.has_got_further &&
       !has_budget) {

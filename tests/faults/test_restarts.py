@@ -150,6 +150,17 @@ def test_a_job_goes_on_without_hosts_that_fail_in_each_way(hosts, tmp_path):
     assert output.count("done at step") == 1
 
 
+@pytest.mark.full
+def test_a_host_is_left_out_if_its_rank_is_silent_though_its_supervisor_is_not(hosts, tmp_path):
+    flags = "--min-np", 1, "--max-restarts", 5
+    job = ElasticJob(hosts, tmp_path, "host0:1 host1:1", *flags, ROUNDEL_UNRESPONSIVE_SECONDS=3)
+    os.kill(int(job.wait_for(r"\[1\] from step 0 on 2 ranks, process (\d+)")[1]), signal.SIGSTOP)
+    job.wait_for("rank 1 on host1 was not responding")
+    assert job.wait_for("restart 1: (.*)")[1] == "1 rank on 1 host"
+    status, output = job.finish()
+    assert (status, output.count("done at step")) == (0, 1), output
+
+
 def test_the_reset_limit_and_the_elastic_timeout_end_a_job(hosts, tmp_path):
     for flag, message in [
         ("--reset-limit", "it has had the 0 restarts of --reset-limit"),

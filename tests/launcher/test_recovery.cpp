@@ -91,6 +91,20 @@ TEST_CASE("with --max-restarts a host goes if it is lost or fails twice, and can
   CHECK(drill.after_failure_of(0).ends_with("the 5 restarts of --max-restarts"));
 }
 
+TEST_CASE("a host whose rank is silent goes at once, even if its supervisor still answers") {
+  Roster roster({{"b", 2}, {"c", 2}});
+  roster.reach(0, Milestone::kFoundSilent, "2");
+  for (const int rank : {0, 1, 2, 3}) roster.exit(rank, {.exit = {1, 0}});
+  const Outcome silence{.status = 1, .failure = roster.first_failure(), .hellos = {}};
+  REQUIRE(roster.lost_ranks().empty());
+
+  Drill drill("--min-np 1");
+  drill.commits = false;
+  CHECK(drill.after_failure_of(0) == "bc");
+  CHECK(drill.after(silence) == "b");
+  CHECK(Drill("--min-np 1 --max-restarts 5").after(silence) == "ac");
+}
+
 TEST_CASE("changes of hosts count towards --reset-limit alone, and signals end it all") {
   Drill drill("--min-np 2 --max-restarts 0 --reset-limit 2");
   const Outcome moved{.status = 75, .failure = {}, .hellos = {}, .is_for_new_hosts = true};
