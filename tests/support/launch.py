@@ -31,6 +31,8 @@ def start(command, env=None, **options):
         **os.environ,
         "OMP_NUM_THREADS": "1",
         "PYTHONPATH": str(ROOT / "tests"),
+        # With it, print() is several writes, and plain mpirun may put other output between them.
+        "PYTHONUNBUFFERED": None,
         "OMPI_MCA_btl_tcp_if_include": "lo",  # whatever networks this machine is on
         **(env or {}),
     }
@@ -71,7 +73,7 @@ def succeed(command, env=None, timeout=TIMEOUT, **options):
 def unaided(**variables):
     """An `env` without the variables by which the other tests make mpirun work."""
     aids = [name for name in os.environ if name.startswith(("OMPI_", "PRTE_"))]
-    return {**dict.fromkeys([*aids, "OMP_NUM_THREADS", "PYTHONUNBUFFERED"]), **variables}
+    return {**dict.fromkeys([*aids, "OMP_NUM_THREADS"]), **variables}
 
 
 def by_rank(output):
