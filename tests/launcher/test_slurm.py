@@ -108,9 +108,8 @@ def test_the_guarantees_hold_in_each_kind_of_job(two_nodes, job, flags, slots):
         launch.write_program(script, shlex.join(map(str, words)))
         finished = two_nodes.run(*job.split(), "--quiet", script, **variables)
         if job.startswith("srun"):  # which has the last word itself
-            finished.stdout = finished.stdout.removesuffix(
-                "srun: error: host0: task 0: Exited with exit code 7\n"
-            )
+            last_word = r"srun: error: host[01]: task 0: Exited with exit code 7\n\Z"
+            finished.stdout = re.sub(last_word, "", finished.stdout)
         return finished
 
     assert_guarantees(run, slots)
