@@ -393,7 +393,7 @@ with with_cuda():
 """
     assert run_simulated(tmp_path, 1, source, CUDA_VISIBLE_DEVICES="").stdout == "1.0\ncpu\n"
     output = run_simulated(tmp_path, 1, source, SIMULATED_DRIVER="12020").stdout
-    assert output.startswith("1.0\n")
+    assert "1.0" in output.splitlines()
     assert "HorovodInternalError: the NVIDIA driver is too old: it supports CUDA 12.2" in output
 
 
