@@ -44,12 +44,12 @@ wanted = {
   'spdlog': ['spdlog', '>=1.10', 'libspdlog-dev', '"spdlog>=1.12"'],
   'fmt': ['fmt', '>=9', 'libfmt-dev', 'fmt'],
   'eigen': ['eigen3', '>=3.4', 'libeigen3-dev', 'eigen'],
+  'json': ['nlohmann_json', '>=3.10', 'nlohmann-json3-dev', 'nlohmann_json'],
 }
 if get_option('mpi')
   wanted += {
     'mpi': ['', '', 'libopenmpi-dev', 'openmpi'],
     'cli11': ['CLI11', '>=2.1', 'libcli11-dev', 'cli11'],
-    'json': ['nlohmann_json', '>=3.10', 'nlohmann-json3-dev', 'nlohmann_json'],
     'yaml': ['yaml-cpp', '>=0.7', 'libyaml-cpp-dev', 'yaml-cpp'],
   }
 endif

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
@@ -16,6 +17,9 @@ class Transfer {
   virtual ~Transfer() = default;
   virtual bool finished() = 0;
 };
+
+/// Each has its own reader.
+enum class Postbox : std::uint8_t { kWatchdog, kTrace };
 
 /// A plain value.
 struct Letter {
@@ -43,8 +47,8 @@ class Transport {
   virtual std::optional<std::size_t> probe(int from, int tag) = 0;
 
   /// Letters come from any rank at any time, and may never be read. A failure loses the letter.
-  virtual void post(int to, std::string text) = 0;
-  virtual std::optional<Letter> collect() = 0;
+  virtual void post(Postbox box, int to, std::string text) = 0;
+  virtual std::optional<Letter> collect(Postbox box) = 0;
 
   /// Marks the job as failed: peers may be mid-message, so no orderly close is to be tried.
   virtual void abandon() = 0;

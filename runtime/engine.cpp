@@ -19,9 +19,13 @@ Engine::Engine(Site& site)
                        : &own_bell_),
       observer_(lanes_, waiters_, submitters_, *site.gpu),
       watchdog_(*site.transport, watchdog::Limits::from(site.settings), site.log,
-                [this] { return observer_.status(); }),
-      coordinator_(start_thread("roundel", [this] { coordinate(); })) {
+                [this] { return observer_.status(); }) {
   site.gpu->wake_engine = [this] { wake(); };
+  site.tracer->begin([this] {
+    const std::lock_guard lock(progress_);
+    swap_trace_letters();
+  });
+  coordinator_ = start_thread("roundel", [this] { coordinate(); });
 }
 
 Engine::~Engine() { stop(); }
@@ -53,6 +57,10 @@ void Engine::abandon(const std::string& reason) {
 
 bool Engine::wait(const Completion& completion, const Lane* lane, const WaitOptions& options) {
   if (completion.done()) return true;
+  trace::StepMeter* const meter = site_->tracer->meter();
+  const bool holds_up_a_step = meter != nullptr && (watchdog::is_helper_thread() ||
+                                                    std::this_thread::get_id() == leading_thread_);
+  const trace::StepMeter::Blocked blocked(holds_up_a_step ? meter : nullptr);
   Waiter waiter{&completion, lane, options.give_way};
   ++callers_;
   const AtScopeEnd hand_back([&] {
@@ -88,6 +96,7 @@ bool Engine::wait(const Completion& completion, const Lane* lane, const WaitOpti
 
 void Engine::stop() {
   if (!coordinator_.joinable()) return;
+  site_->tracer->stop();
   stopping_ = true;
   parking_.ring();
   bell_->ring();
@@ -149,6 +158,7 @@ void Engine::tick() {
   const std::lock_guard lock(progress_);
   // After a failure MPI must not be called: it may still know of buffers that have been let go.
   if (!failure_ && watchdog_.is_on()) consult_watchdog();
+  swap_trace_letters();  // another rank may have started the timeline
   // Looked up before the step, so that whatever a peer did before it went still counts.
   const RankSet gone = progressed_since_tick_ || watchdog_.has_finding() ? RankSet() : gone_peers();
   if (!step(true) && !gone.empty()) {
@@ -173,6 +183,10 @@ void Engine::consult_watchdog() {
   // The program may be in no call, or its error may be caught.
   if (!observer_.has_waiter()) site_->log.write(Log::Level::kError, finding->text);
   fail(finding->text, shm::Fate::kLostAPeer);
+}
+
+void Engine::swap_trace_letters() {
+  if (!failure_) site_->tracer->swap_letters(*site_->transport);
 }
 
 void Engine::leave_all(const std::string& failure) {

@@ -70,6 +70,7 @@ class Engine {
   void drop_closed_lanes();
   void leave_all(const std::string& failure);
   void consult_watchdog();
+  void swap_trace_letters();
   [[nodiscard]] RankSet gone_peers() const;
   void fail(const std::string& reason, shm::Fate fate = shm::Fate::kFailed);
 

@@ -18,6 +18,8 @@ bool has_absent_members(const Operation* operation) { return !operation->absent.
 
 Lane::Lane(const Site& site, int id, std::vector<int> ranks)
     : site_(&site),
+      events_(&site.tracer->events()),
+      meter_(site.tracer->meter()),
       id_(id),
       ranks_(std::move(ranks)),
       negotiator_(site.placement.rank, ranks_.size(), site.settings.cache_capacity),
@@ -39,6 +41,7 @@ void Lane::submit(std::shared_ptr<Operation> operation) {
                              "for it first, or give each its own name"));
   }
   Operation& submitted = *operation;
+  if (events_->is_on()) events_->submitted(submitted);
   submitted.place_in_lane = inbox_.insert(inbox_.end(), std::move(operation));
   has_mail_ = true;
 }
@@ -111,8 +114,13 @@ Task Lane::serve() {
     co_await until([this] { return wants_to_vote(); });
     between_rounds_ = false;
     cast();
+    const trace::Nanoseconds begun = id_ == 0 && events_->is_on() ? trace::since_boot() : 0;
     co_await link_.channel->exchange(ballot_);
+    ++rounds_;
+    if (begun != 0) events_->voted(rounds_, begun);
     tally();
+    if (ready_.empty()) continue;
+    count_transfers(1);
     if (std::any_of(ready_.begin(), ready_.end(), has_absent_members))
       co_await refuse_what_needs_the_absent();
     bool uses_gpu = false;
@@ -124,6 +132,7 @@ Task Lane::serve() {
     // The host's executor comes last and finishes them all, since a group may have both kinds.
     if (uses_gpu) co_await run_on_gpu();
     if (!ready_.empty()) co_await executor.run(ready_);
+    count_transfers(-1);
   }
   co_await gpu_.close();
 }
@@ -159,6 +168,10 @@ Task Lane::run_on_gpu() {
   }
   std::erase(ready_, nullptr);
   if (!operations.empty()) co_await gpu_.run(std::move(operations));
+}
+
+void Lane::count_transfers(int change) {
+  if (meter_ != nullptr) meter_->count_transfers(change);
 }
 
 bool Lane::wants_to_vote() {
@@ -201,6 +214,7 @@ void Lane::tally() {
     }
     operation.absent = verdict.absent;
     if (operation.kind == Kind::kJoin) operation.last_to_join = negotiator_.last_to_join();
+    if (operation.trace_id != 0) events_->ready(operation);
     ready_.push_back(&operation);
   }
   verdicts_.clear();
@@ -225,6 +239,8 @@ void Lane::finish(Operation& operation, std::string error) {
   if (site_->log.shows(Log::Level::kTrace)) {
     site_->log.write(Log::Level::kTrace, error.empty() ? operation.title() + " is done" : error);
   }
+  if (operation.trace_id != 0) events_->done(operation, link_.path, error);
+  if (meter_ != nullptr && operation.kind == Kind::kAllreduce) meter_->note_allreduce(operation);
   if (!operation.request.name.empty()) {
     const std::lock_guard lock(inbox_mutex_);
     names_in_flight_.erase(operation.key);

@@ -84,11 +84,14 @@ class Lane {
   Operation& operation_for(const Verdict& verdict);
   Task refuse_what_needs_the_absent();
   Task run_on_gpu();
+  void count_transfers(int change);
   void finish(Operation& operation, std::string error = {});
   void refuse(Operation& operation, std::string_view reason);
   [[nodiscard]] std::string failure(const Operation& operation, std::string_view reason) const;
 
   const Site* site_;
+  trace::EventBuffer* events_;
+  trace::StepMeter* meter_;  // null without a report
   int id_;
   std::vector<int> ranks_;
   Completion opened_;
@@ -114,6 +117,7 @@ class Lane {
   Stalemate stalemate_;
   bool between_rounds_ = false;
   std::uint64_t steps_ = 0;
+  std::uint64_t rounds_ = 0;
   Link link_;
   GpuRoute gpu_;
   std::optional<Task> task_;

@@ -58,6 +58,7 @@ struct Operation : Proposal {
   std::size_t unfinished_parts = 0;
   /// When the watchdog first saw it, which keeps the clock off the fast path.
   std::optional<std::chrono::milliseconds> noticed_at;
+  std::uint64_t trace_id = 0;  // unless it is in the timeline
   std::list<std::shared_ptr<Operation>>::iterator place_in_lane;
 };
 

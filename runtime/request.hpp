@@ -66,6 +66,12 @@ inline bool has_gpu_tensors(const Request& request) {
                      [](const Operand& operand) { return operand.device != kHost; });
 }
 
+inline std::size_t bytes_of(const Request& request) {
+  std::size_t bytes = 0;
+  for (const Operand& operand : request.operands) bytes += bytes_of(operand.input);
+  return bytes;
+}
+
 /// Whether an elementwise operation can treat the operand as plain bytes, with no copy.
 inline bool travels_in_memory_order(const Operand& operand) {
   return is_dense(operand.input) && same_layout(operand.input, operand.destination());

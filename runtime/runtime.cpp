@@ -156,6 +156,7 @@ void Runtime::shutdown(const WaitOptions& options) {
     engine_.stop();
     throw;
   }
+  site_.tracer->leave();
   engine_.stop();
 }
 

@@ -35,6 +35,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   [[nodiscard]] const Settings& settings() const { return site_.settings; }
   [[nodiscard]] const Log& log() const { return site_.log; }
   [[nodiscard]] Binding& binding() const { return site_.gpu->binding; }
+  [[nodiscard]] trace::Tracer& tracer() const { return *site_.tracer; }
   [[nodiscard]] bool uses_nccl() const { return site_.gpu->uses_nccl; }
 
   Ticket submit(Request request, Then then);

@@ -20,10 +20,10 @@ constexpr std::string_view kErrorSubject = "errors";
 
 constexpr std::size_t kMostSeconds = 2'000'000'000;
 
-/// These are between the launcher and the elastic state, and mean nothing to the runtime.
-constexpr std::array<std::string_view, 2> kOtherVariables{"STATE_DIR", "RESTART_COUNT"};
+/// These are from the launcher to the program, and mean nothing to the runtime.
+constexpr std::array<std::string_view, 3> kOtherVariables{"STATE_DIR", "RESTART_COUNT", "TRIAL"};
 
-constexpr std::array<SettingInfo, 19> kTable{{
+constexpr std::array<SettingInfo, 22> kTable{{
     {"FUSION_THRESHOLD", &Settings::fusion_threshold, Type::kSize, "128M", 0, 1024 * kGiB, true,
      "Most bytes of ready tensors that travel as one batch. 0 turns fusion off."},
     {"CACHE_CAPACITY", &Settings::cache_capacity, Type::kCount, "4096", 0, 1 << 20, true,
@@ -64,6 +64,28 @@ constexpr std::array<SettingInfo, 19> kTable{{
      "Least severe messages to print to standard error.", kLogLevels},
     {"LOG_HIDE_TIME", &Settings::log_hide_time, Type::kSwitch, "0", 0, 1, false,
      "Leave the time out of log lines."},
+    {"REPORT",
+     nullptr,
+     Type::kPath,
+     "",
+     0,
+     0,
+     true,
+     "A page, FILE.html, that says where the time of each step goes. FILE.json gets the data.",
+     {},
+     &Settings::report},
+    {"TIMELINE",
+     nullptr,
+     Type::kPath,
+     "",
+     0,
+     0,
+     false,
+     "A file for a Chrome trace of every rank's operations. DYNAMIC waits for start_timeline().",
+     {},
+     &Settings::timeline},
+    {"TIMELINE_MARK_CYCLES", &Settings::timeline_mark_cycles, Type::kSwitch, "0", 0, 1, false,
+     "Mark each round of negotiation in the timeline."},
 }};
 
 std::string trimmed_lower_case(std::string_view text) { return lower_case(trimmed(text)); }
@@ -110,12 +132,18 @@ std::string expectation(const SettingInfo& setting) {
 }
 
 void read_one(const SettingInfo& setting, const Environment& environment, Settings& settings) {
-  settings.*setting.field = parse(setting, trimmed_lower_case(setting.fallback)).value_or(0);
+  if (setting.type != Type::kPath) {
+    settings.*setting.field = parse(setting, trimmed_lower_case(setting.fallback)).value_or(0);
+  }
   for (const std::string_view prefix : {kPrefix, std::string_view("HOROVOD_")}) {
     const auto variable = environment.find(fmt::format("{}{}", prefix, setting.name));
     if (variable == environment.end()) continue;
     const std::string text = trimmed_lower_case(variable->second);
     if (text.empty()) continue;
+    if (setting.type == Type::kPath) {
+      settings.*setting.path = variable->second;
+      return;
+    }
     const std::optional<std::size_t> value = parse(setting, text);
     if (value && *value >= setting.least && *value <= setting.most) {
       settings.*setting.field = *value;
@@ -125,6 +153,12 @@ void read_one(const SettingInfo& setting, const Environment& environment, Settin
     }
     return;
   }
+}
+
+std::string claim_of(const SettingInfo& setting, const Settings& settings) {
+  if (setting.type == Type::kPath) return (settings.*setting.path).empty() ? "none" : "a file";
+  const std::size_t value = settings.*setting.field;
+  return setting.choices.empty() ? std::to_string(value) : std::string(setting.choices[value]);
 }
 
 }  // namespace
@@ -155,11 +189,8 @@ Claims Settings::claims(int rank) const {
   for (const std::string& error : errors) claims.add(kErrorSubject, error, self);
   for (const SettingInfo& setting : kTable) {
     if (!setting.must_agree) continue;
-    const std::size_t value = this->*setting.field;
-    claims.add(
-        fmt::format("{0}{1} (or HOROVOD_{1})", kPrefix, setting.name),
-        setting.choices.empty() ? std::to_string(value) : std::string(setting.choices[value]),
-        self);
+    claims.add(fmt::format("{0}{1} (or HOROVOD_{1})", kPrefix, setting.name),
+               claim_of(setting, *this), self);
   }
   return claims;
 }

@@ -32,6 +32,9 @@ struct Settings {
   std::size_t start_timeout = 0;
   std::size_t log_level = 0;
   std::size_t log_hide_time = 0;
+  std::size_t timeline_mark_cycles = 0;
+  std::string timeline;
+  std::string report;
 
   /// What is wrong with the environment. A field with a bad value holds its default.
   std::vector<std::string> errors;
@@ -52,7 +55,7 @@ enum class GpuPath : std::uint8_t { kAuto, kNccl, kHost };
 inline constexpr std::array<std::string_view, 3> kGpuPaths{"auto", "nccl", "host"};
 
 struct SettingInfo {
-  enum class Type : std::uint8_t { kSize, kCount, kSwitch, kChoice };
+  enum class Type : std::uint8_t { kSize, kCount, kSwitch, kChoice, kPath };
 
   std::string_view name;  // without ROUNDEL_ or HOROVOD_
   std::size_t Settings::*field;
@@ -60,9 +63,10 @@ struct SettingInfo {
   std::string_view fallback;
   std::size_t least;
   std::size_t most;
-  bool must_agree;
+  bool must_agree;  // for a path: on whether there is one
   std::string_view help;
   std::span<const std::string_view> choices{};
+  std::string Settings::*path = nullptr;  // in place of `field`
 };
 
 std::span<const SettingInfo> setting_table();

@@ -42,6 +42,7 @@ Site::Site(std::unique_ptr<Transport> connection, const Environment& environment
   log.write(Log::Level::kInfo, std::string("reductions use ") + cpu::simd_target());
   if (placement.rank == 0) {
     for (const std::string& warning : settings.warnings) log.write(Log::Level::kWarning, warning);
+    std::ranges::copy(trace::Tracer::problems_with(settings), std::back_inserter(settings.errors));
   }
 
   Claims claims = settings.claims(placement.rank);
@@ -51,7 +52,10 @@ Site::Site(std::unique_ptr<Transport> connection, const Environment& environment
 
   Claims found;
   for (const auto& [kind, text] : findings) found.add(kind, text, RankSet(placement.rank));
+  tracer = std::make_unique<trace::Tracer>(settings, placement, log, gpu->binding);
+  const trace::Nanoseconds begun = trace::since_boot();
   run_to_end(channel.exchange(found));
+  tracer->events().voted(0, begun);
   if (placement.rank == 0) warn_once_of_each(found, ranks.size(), log);
 
   if (settings.shared_memory == 0 || tiered::Hosts(hosts).members_on.size() == ranks.size()) return;

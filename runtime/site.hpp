@@ -8,11 +8,12 @@
 #include "runtime/log.hpp"
 #include "runtime/placement.hpp"
 #include "runtime/startup/findings.hpp"
+#include "runtime/trace/tracer.hpp"
 
 namespace roundel {
 
-/// `transport` is guarded by the engine's progress lock, and `gpu` has its own rule. The rest is
-/// fixed after construction.
+/// `transport` is guarded by the engine's progress lock, and `gpu` and `tracer` have their own
+/// rules. The rest is fixed after construction.
 struct Site {
   /// Collective and blocking: checks the settings with the other ranks, and meets those on this
   /// host. Throws UsageError, on every rank, for a bad setting on any. Rank 0 warns of
@@ -32,6 +33,7 @@ struct Site {
   Log log;
   SupervisorLine supervisor;
   std::unique_ptr<Gpu> gpu;
+  std::unique_ptr<trace::Tracer> tracer;
   std::vector<int> local_ranks;
   std::optional<shm::Board> board;  // absent where shared memory is off or cannot be had
 };

@@ -51,6 +51,7 @@ unit_tests = executable(
   'runtime/test_runtime.cpp',
   'runtime/test_settings.cpp',
   'runtime/test_startup.cpp',
+  'runtime/test_trace.cpp',
   'runtime/test_watchdog.cpp',
   'support/test_simulated_gpu.cpp',
   '../runtime/doctor/trial.cpp',
@@ -146,6 +147,7 @@ simulated_process = static_library(
   gnu_symbol_visibility: 'inlineshidden',
 )
 shared_library('preloaded_gpu', link_whole: simulated_process)
+shared_library('nvidia-ml', 'support/simulated_gpu/nvml.cpp', soversion: 1)
 foreach name, stand_in : {'gpu_checks': [], 'simulated_gpu_checks': [simulated_process]}
   executable(
     name,

@@ -12,6 +12,7 @@
 #include "bindings/native/pending.hpp"
 #include "bindings/native/streams.hpp"
 #include "bindings/native/threads.hpp"
+#include "bindings/native/trace.hpp"
 #include "runtime/instance.hpp"
 
 namespace roundel::python {
@@ -326,4 +327,5 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's expansion is nanobind's
   roundel::python::define_gpu(module);
   roundel::python::define_operations(module);
   roundel::python::define_compiled_calls(module);
+  roundel::python::define_tracing(module);
 }

@@ -56,6 +56,7 @@ bool Pending::wait(GiveWay give_way) {
   ticket_.wait();
   if (const Handover* handover = ticket_.operation->handover.get()) {
     const gpu::StreamHandle consumer = current_stream(handover->origin().device().ordinal());
+    const trace::StepMeter::Blocked on_the_device(ticket_.runtime->tracer().meter());
     handover->hand_back(consumer);
     is_ordered_ = is_ordered_ || consumer == handover->origin().handle();
   }

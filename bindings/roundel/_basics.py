@@ -1,9 +1,10 @@
 """What every framework's module exports besides its collectives."""
 
 import atexit
+import os
 from typing import Final
 
-from roundel import _build, _core, _handles, _process_sets, _start
+from roundel import _build, _core, _handles, _process_sets, _report, _start
 from roundel._build import *  # noqa: F403
 from roundel._core import CollectiveError, HorovodInternalError
 from roundel._handles import poll, synchronize
@@ -40,6 +41,8 @@ __all__ = [
     "remove_process_set",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
     "synchronize",
 ]
 __all__ += _build.__all__
@@ -71,6 +74,7 @@ def shutdown() -> None:
     finally:
         _handles.forget_all()
         _process_sets.forget_all()
+        _report.finish()
 
 
 def is_initialized() -> bool:
@@ -116,3 +120,18 @@ def is_homogeneous() -> bool:
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Return once every member has called it."""
     _core.barrier(_process_sets.id_of(process_set)).wait()
+
+
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """Record every rank's operations in a Chrome trace, which rank 0 writes.
+
+    Args:
+        file_path: The same path again goes on with that file, and another one starts a new file.
+        mark_cycles: Whether to mark each round of negotiation.
+    """
+    _core.start_timeline(os.fsencode(file_path), bool(mark_cycles))
+
+
+def stop_timeline() -> None:
+    """On rank 0, return once the trace has every rank's events and is closed."""
+    _core.stop_timeline()

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from roundel import _callers, _communicators, _core, _exit  # noqa: F401 - _core calls the first
+from roundel import _callers, _communicators, _core, _exit, _report  # noqa: F401 - _core calls the first
 from roundel._objects import allgather_object
 from roundel._process_sets import ProcessSet, global_process_set, register, registered
 
@@ -31,6 +31,7 @@ def start(comm: Comm, process_sets: ProcessSets, threads: int = 0) -> None:
             _job, global_process_set.mpi_comm = world_ranks, None
         global_process_set.ranks = list(range(_core.placement().size))
         has_started = True
+        _report.begin()
         if _core.placement().size > 1:
             _exit.watch()
     # A later call may come from one rank alone, so it involves the others only if it has to.

@@ -20,7 +20,6 @@ using enum Tuning::Type;
 
 constexpr std::string_view kTwoLevels = "Roundel always reduces within hosts first, then across";
 constexpr std::string_view kNoAutotune = "Roundel has no autotuner, and its defaults need none";
-constexpr std::string_view kNoTimeline = "this version writes no timeline";
 constexpr std::string_view kNoGloo = "Roundel always uses MPI, and never Gloo";
 
 constexpr auto kTunings = std::to_array<Tuning>({
@@ -41,6 +40,10 @@ constexpr auto kTunings = std::to_array<Tuning>({
     {"--log-with-timestamp,--no-log-hide-timestamp", "--log-without-timestamp,--log-hide-timestamp",
      "logging.with_timestamp", "LOG_HIDE_TIME", kInvertedSwitch,
      "Whether Roundel's log lines have the time"},
+    {"--timeline-filename", "", "timeline.filename", "TIMELINE", kText,
+     "Write a Chrome trace of every rank's operations"},
+    {"--timeline-mark-cycles", "--no-timeline-mark-cycles", "timeline.mark_cycles",
+     "TIMELINE_MARK_CYCLES", kSwitch, "Whether it marks each round of negotiation", "", "TIMELINE"},
 
     {"--cycle-time-ms", "", "params.cycle_time_ms", "CYCLE_TIME", kNumber, "",
      "Roundel has no cycle timer, and starts each operation as soon as it can"},
@@ -62,9 +65,6 @@ constexpr auto kTunings = std::to_array<Tuning>({
      "AUTOTUNE_BAYES_OPT_MAX_SAMPLES", kCount, "", kNoAutotune, "AUTOTUNE"},
     {"--autotune-gaussian-process-noise", "", "autotune.gaussian_process_noise",
      "AUTOTUNE_GAUSSIAN_PROCESS_NOISE", kFraction, "", kNoAutotune, "AUTOTUNE"},
-    {"--timeline-filename", "", "timeline.filename", "TIMELINE", kText, "", kNoTimeline},
-    {"--timeline-mark-cycles", "--no-timeline-mark-cycles", "timeline.mark_cycles",
-     "TIMELINE_MARK_CYCLES", kSwitch, "", kNoTimeline, "TIMELINE"},
     {"--mpi-threads-disable", "--no-mpi-threads-disable", "library_options.mpi_threads_disable",
      "MPI_THREADS_DISABLE", kSwitch, "", "Roundel calls MPI from more than one thread"},
     {"--num-nccl-streams", "", "library_options.num_nccl_streams", "NUM_NCCL_STREAMS", kCount, "",

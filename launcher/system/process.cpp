@@ -5,7 +5,6 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
-#include <array>
 #include <csignal>
 #include <fstream>
 #include <thread>
@@ -44,12 +43,6 @@ std::vector<pid_t> list_children() {
 }  // namespace
 
 std::filesystem::path own_path() { return std::filesystem::read_symlink("/proc/self/exe"); }
-
-std::string own_host_name() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
 
 std::string find_program(std::string_view name, std::string_view folders) {
   for (const std::string_view folder : split(folders, ':')) {

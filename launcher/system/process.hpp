@@ -10,7 +10,6 @@
 namespace roundel::launcher {
 
 std::filesystem::path own_path();
-std::string own_host_name();
 
 /// In `folders`, which are separated by colons. Empty if it is in none.
 std::string find_program(std::string_view name, std::string_view folders);

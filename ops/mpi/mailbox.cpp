@@ -6,7 +6,7 @@
 namespace roundel::mpi {
 namespace {
 
-constexpr int kLetterTag = 32767;  // the highest that MPI guarantees
+constexpr int kHighestTag = 32767;  // that MPI guarantees
 
 // A program that has started MPI may finalise it while the watchdog still looks for letters.
 std::mutex finalising;
@@ -26,7 +26,8 @@ bool has_ended(MPI_Request& request) {
 
 }  // namespace
 
-Mailbox::Mailbox(MPI_Comm world) : world_(world) {
+Mailbox::Mailbox(MPI_Comm world, Postbox box)
+    : world_(world), tag_(kHighestTag - static_cast<int>(box)) {
   // MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF.
   static std::once_flag once;
   std::call_once(once, [] {
@@ -52,8 +53,8 @@ void Mailbox::post(int to, std::string text) {
   if (is_mpi_over) return;
   has_posted_ = true;
   auto& [letter, request] = outgoing_.emplace_back(Envelope{{to, std::move(text)}});
-  MPI_Isend(letter.text.data(), static_cast<int>(letter.text.size()), MPI_BYTE, to, kLetterTag,
-            world_, &request);
+  MPI_Isend(letter.text.data(), static_cast<int>(letter.text.size()), MPI_BYTE, to, tag_, world_,
+            &request);
 }
 
 std::optional<Letter> Mailbox::collect() {
@@ -62,14 +63,14 @@ std::optional<Letter> Mailbox::collect() {
   outgoing_.remove_if([](Envelope& envelope) { return has_ended(envelope.request); });
   int arrived = 0;
   MPI_Status status;
-  while (MPI_Iprobe(MPI_ANY_SOURCE, kLetterTag, world_, &arrived, &status) == MPI_SUCCESS &&
+  while (MPI_Iprobe(MPI_ANY_SOURCE, tag_, world_, &arrived, &status) == MPI_SUCCESS &&
          arrived != 0) {
     int length = 0;
     MPI_Get_count(&status, MPI_BYTE, &length);
     auto& [letter, request] = incoming_.emplace_back(
         Envelope{{status.MPI_SOURCE, std::string(static_cast<std::size_t>(length), '\0')}});
-    if (MPI_Irecv(letter.text.data(), length, MPI_BYTE, letter.peer, kLetterTag, world_,
-                  &request) != MPI_SUCCESS) {
+    if (MPI_Irecv(letter.text.data(), length, MPI_BYTE, letter.peer, tag_, world_, &request) !=
+        MPI_SUCCESS) {
       incoming_.pop_back();
       break;
     }

@@ -12,7 +12,7 @@ namespace roundel::mpi {
 /// Transport's threading rule applies.
 class Mailbox {
  public:
-  explicit Mailbox(MPI_Comm world);
+  Mailbox(MPI_Comm world, Postbox box);
   Mailbox(const Mailbox&) = delete;
   Mailbox& operator=(const Mailbox&) = delete;
   ~Mailbox();
@@ -32,6 +32,7 @@ class Mailbox {
   static std::list<Envelope>& unfinished();
 
   MPI_Comm world_;
+  int tag_;
   std::list<Envelope> outgoing_;
   std::list<Envelope> incoming_;
   bool has_posted_ = false;

@@ -187,7 +187,8 @@ class MpiTransport final : public Transport {
   ~MpiTransport() override {
     // One with messages on their way is kept: a later one could get its context, and them.
     if (abandoned_) return;
-    if (!is_finalised() && !mailbox_.has_posted()) MPI_Comm_free(&world_);
+    if (!is_finalised() && std::ranges::none_of(mailboxes_, &Mailbox::has_posted))
+      MPI_Comm_free(&world_);
     --unclosed_transports;
   }
 
@@ -220,12 +221,16 @@ class MpiTransport final : public Transport {
     return static_cast<std::size_t>(length);
   }
 
-  void post(int to, std::string text) override { mailbox_.post(to, std::move(text)); }
-  std::optional<Letter> collect() override { return mailbox_.collect(); }
+  void post(Postbox box, int to, std::string text) override {
+    mailbox(box).post(to, std::move(text));
+  }
+  std::optional<Letter> collect(Postbox box) override { return mailbox(box).collect(); }
 
   void abandon() override { abandoned_ = true; }
 
  private:
+  Mailbox& mailbox(Postbox box) { return mailboxes_[static_cast<std::size_t>(box)]; }
+
   static int length_of(std::span<const std::byte> data) {
     if (data.size() > kMaxMessage) throw CollectiveError("an MPI message is limited to 1 GiB");
     return static_cast<int>(data.size());
@@ -245,7 +250,7 @@ class MpiTransport final : public Transport {
   }
 
   MPI_Comm world_;
-  Mailbox mailbox_{world_};
+  std::array<Mailbox, 2> mailboxes_{{{world_, Postbox::kWatchdog}, {world_, Postbox::kTrace}}};
   int rank_ = 0;
   std::vector<int> hosts_;
   bool abandoned_ = false;

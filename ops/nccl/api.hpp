@@ -71,11 +71,13 @@ class Api {
   virtual Status destroy_stream(StreamHandle stream) = 0;
   virtual Status is_capturing(StreamHandle stream, bool& capturing) = 0;
 
-  virtual Status create_event(EventHandle& event) = 0;
+  virtual Status create_event(EventHandle& event, bool is_timed) = 0;
   virtual Status destroy_event(EventHandle event) = 0;
   virtual Status record(EventHandle event, StreamHandle stream) = 0;
   virtual Status wait(StreamHandle stream, EventHandle event) = 0;
   virtual Status query(EventHandle event) = 0;
+  /// Both are timed, and have passed.
+  virtual Status elapsed(float& milliseconds, EventHandle from, EventHandle to) = 0;
 
   // Freeing these two can wait for the whole device.
   virtual Status allocate(void*& data, std::size_t size) = 0;

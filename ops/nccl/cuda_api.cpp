@@ -125,8 +125,9 @@ class CudaApi final : public Api {
     return status_of(error);
   }
 
-  Status create_event(EventHandle& event) override {
-    return status_of(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+  Status create_event(EventHandle& event, bool is_timed) override {
+    return status_of(
+        cudaEventCreateWithFlags(&event, is_timed ? cudaEventDefault : cudaEventDisableTiming));
   }
   Status destroy_event(EventHandle event) override { return status_of(cudaEventDestroy(event)); }
   Status record(EventHandle event, StreamHandle stream) override {
@@ -136,6 +137,9 @@ class CudaApi final : public Api {
     return status_of(cudaStreamWaitEvent(stream, event, 0));
   }
   Status query(EventHandle event) override { return outside_captures(cudaEventQuery, event); }
+  Status elapsed(float& milliseconds, EventHandle from, EventHandle to) override {
+    return outside_captures(cudaEventElapsedTime, &milliseconds, from, to);
+  }
 
   Status allocate(void*& data, std::size_t size) override {
     return outside_captures(cudaMalloc, &data, size);

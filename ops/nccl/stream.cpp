@@ -28,9 +28,9 @@ void widen_words(Conversion& copy, std::vector<Run>& runs) {
 
 }  // namespace
 
-Event::Event(const Device& device) : device_(device) {
+Event::Event(const Device& device, bool is_timed) : device_(device) {
   EventHandle handle = nullptr;
-  device.call(&Api::create_event, handle);
+  device.call(&Api::create_event, handle, is_timed);
   handle_.reset(handle,
                 [device](EventHandle owned) { device.attempt(&Api::destroy_event, owned); });
 }
@@ -40,6 +40,12 @@ bool Event::has_passed() const {
   if (status == Status::kNotReady) return false;
   device_.check(status);
   return true;
+}
+
+double Event::seconds_since(const Event& earlier) const {
+  float milliseconds = 0;
+  device_.call(&Api::elapsed, milliseconds, earlier.handle_.get(), handle_.get());
+  return milliseconds / 1000.0;
 }
 
 Stream::Stream(const Device& device) : device_(device) {

@@ -11,13 +11,19 @@ namespace roundel::gpu {
 /// Copies share one event. Any thread may call anything.
 class Event {
  public:
-  explicit Event(const Device& device);
+  explicit Event(const Device& device) : Event(device, false) {}
+  /// It is slower to record and to wait for.
+  static Event timed(const Device& device) { return {device, true}; }
 
   /// Whether the device has got to where this was last recorded.
   [[nodiscard]] bool has_passed() const;
+  /// Both are timed, and have passed.
+  [[nodiscard]] double seconds_since(const Event& earlier) const;
 
  private:
   friend class Stream;
+
+  Event(const Device& device, bool is_timed);
 
   Device device_;
   std::shared_ptr<CUevent_st> handle_;

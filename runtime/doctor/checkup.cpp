@@ -101,8 +101,6 @@ class Checkup {
   }
 
   [[nodiscard]] std::string own_row(int device, bool tries_gpus) const {
-    std::array<char, 256> host{};
-    gethostname(host.data(), host.size() - 1);
     const Cpus cpus = own_cpus();
     std::string gpu = "none";
     if (device != kHost) {
@@ -113,7 +111,7 @@ class Checkup {
     if (tries_gpus && place_.size > 1) {
       path = runtime_.uses_nccl() ? "NCCL; for the CPU, " + path : "staged through " + path;
     }
-    return fmt::format("{}\t{}\t{}\t{} (CPU {})\t{}\t{}", place_.rank, host.data(),
+    return fmt::format("{}\t{}\t{}\t{} (CPU {})\t{}\t{}", place_.rank, own_host_name(),
                        place_.local_rank, cores_of(cpus).size(), ranges_text(cpus), gpu, path);
   }
 

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <array>
+
 #include "runtime/host/text.hpp"
 
 namespace roundel {
@@ -16,6 +18,12 @@ Environment current_environment() {
     }
   }
   return environment;
+}
+
+std::string own_host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
 }
 
 std::string_view value_of(const Environment& environment, std::string_view name) {

@@ -10,6 +10,7 @@ namespace roundel {
 using Environment = std::map<std::string, std::string, std::less<>>;
 
 Environment current_environment();
+std::string own_host_name();
 
 /// Empty if it is not set.
 std::string_view value_of(const Environment& environment, std::string_view name);

@@ -7,6 +7,7 @@ host = declare_dependency(
     'gpus.cpp',
     'milestone.cpp',
     'origin.cpp',
+    'report_files.cpp',
     'text.cpp',
     include_directories: includes,
     dependencies: libraries['fmt'],

@@ -43,6 +43,7 @@ class Reader {
   }
 
   std::string_view text() { return take(number()); }
+  [[nodiscard]] bool is_at_end() const { return rest_.empty(); }
 
   template <typename T>
   T raw() {

@@ -86,7 +86,8 @@ Watchdog::Watchdog(Transport& transport, Limits limits, const Log& log,
 
 std::optional<Finding> Watchdog::tick(Time now, Time stuck_for) {
   now_ = now;
-  while (const std::optional<Letter> letter = transport_->collect()) read(*letter);
+  while (const std::optional<Letter> letter = transport_->collect(Postbox::kWatchdog))
+    read(*letter);
   if (breakdown_) return now >= breakdown_due_ ? breakdown_ : std::nullopt;
   if (stuck_for < patience_ || now < deferred_until_) {
     is_in_wave_ = is_jam_unexplained_ = false;
@@ -107,7 +108,7 @@ void Watchdog::read(const Letter& letter) {
   } else if (topic != Topic::kBreakdown) {
     std::string answer = begin_letter(Topic::kAnswer, wave);
     look_().encode(answer);
-    transport_->post(letter.peer, std::move(answer));
+    transport_->post(Postbox::kWatchdog, letter.peer, std::move(answer));
     if (letter.peer > transport_->rank()) return;
     led_until_ = now_ + 2 * kLongestWave;
     if (topic == Topic::kQuestion) deferred_until_ = led_until_;
@@ -128,7 +129,7 @@ void Watchdog::take_answer(int rank, Status status) {
   for (const auto& [set, members] : status.members) {
     for (const int member : members.without(wave_.asked).list()) {
       if (unanswered_.try_emplace(member, now_).second) {
-        transport_->post(member, begin_letter(topic, wave_.number));
+        transport_->post(Postbox::kWatchdog, member, begin_letter(topic, wave_.number));
       }
     }
     wave_.asked.merge(members);
@@ -205,7 +206,7 @@ void Watchdog::announce(Finding finding) {
   wire::put_text(letter, finding.text);
   finding.accused.encode(letter);
   for (const auto& [rank, status] : last_answers_) {
-    if (rank != transport_->rank()) transport_->post(rank, letter);
+    if (rank != transport_->rank()) transport_->post(Postbox::kWatchdog, rank, letter);
   }
   breakdown_ = std::move(finding);
   breakdown_due_ = now_ + kTimeToTell;

@@ -70,7 +70,7 @@ TEST_CASE("every flag of horovodrun is accepted, and each that does nothing says
       "--no-hierarchical-allgather --torus-allreduce --autotune --autotune-log-file a.csv "
       "--autotune-warmup-samples 1 --autotune-steps-per-sample 2 "
       "--autotune-bayes-opt-max-samples 3 "
-      "--autotune-gaussian-process-noise 0.5 --timeline-filename t.json --timeline-mark-cycles "
+      "--autotune-gaussian-process-noise 0.5 "
       "--mpi-threads-disable --num-nccl-streams 6 --thread-affinity 7 --gloo-timeout-seconds 8 ";
   const Options options = options_from(
       idle + idle +
@@ -78,6 +78,7 @@ TEST_CASE("every flag of horovodrun is accepted, and each that does nothing says
       "--log-hide-timestamp -prefix-timestamp --slots-per-host 2 --output-filename out "
       "--no-stall-check --stall-check-warning-time-seconds 4 --stall-check-shutdown-time-seconds 5 "
       "--min-np 1 --max-np 2 --elastic-timeout 9 --reset-limit 1 --blacklist-cooldown-range 1 10 "
+      "--timeline-filename t.json --timeline-mark-cycles "
       "--binding-args= --host-discovery-script ./hosts -i ~/key train");
   CHECK(options.command == Words{"train"});
   std::string notes;
@@ -97,6 +98,8 @@ TEST_CASE("every flag of horovodrun is accepted, and each that does nothing says
                                                {"ROUNDEL_LOG_HIDE_TIME", "1"},
                                                {"HOROVOD_CYCLE_TIME", "3.5"},
                                                {"ROUNDEL_CYCLE_TIME", ""},
+                                               {"ROUNDEL_TIMELINE", "t.json"},
+                                               {"ROUNDEL_TIMELINE_MARK_CYCLES", "1"},
                                                {"HOROVOD_HIERARCHICAL_ALLGATHER", "0"},
                                                {"HOROVOD_STALL_CHECK_DISABLE", "1"},
                                                {"HOROVOD_AUTOTUNE_LOG", "a.csv"},

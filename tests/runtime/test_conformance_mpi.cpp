@@ -23,8 +23,10 @@ class Rehosted final : public Transport {
     return real_->receive(from, tag, data);
   }
   std::optional<std::size_t> probe(int from, int tag) override { return real_->probe(from, tag); }
-  void post(int to, std::string text) override { real_->post(to, std::move(text)); }
-  std::optional<Letter> collect() override { return real_->collect(); }
+  void post(Postbox box, int to, std::string text) override {
+    real_->post(box, to, std::move(text));
+  }
+  std::optional<Letter> collect(Postbox box) override { return real_->collect(box); }
   void abandon() override { real_->abandon(); }
 
  private:

@@ -71,7 +71,9 @@ TEST_CASE("the manual has every setting, with its default and help") {
   page << std::ifstream(ROUNDEL_SOURCE_DIR "/docs/settings.md").rdbuf();
   for (const SettingInfo& setting : setting_table()) {
     std::ostringstream row;
-    row << "| `ROUNDEL_" << setting.name << "` | `" << setting.fallback << "` | " << setting.help;
+    row << "| `ROUNDEL_" << setting.name << "` |";
+    if (!setting.fallback.empty()) row << " `" << setting.fallback << "`";
+    row << " | " << setting.help;
     CHECK_MESSAGE(page.str().find(row.str()) != std::string::npos, row.str());
   }
 }

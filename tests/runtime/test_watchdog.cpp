@@ -85,11 +85,11 @@ class Kennel {
     }
     std::optional<std::size_t> probe(int /*from*/, int /*tag*/) override { return {}; }
     void abandon() override {}
-    void post(int to, std::string text) override {
+    void post(Postbox /*box*/, int to, std::string text) override {
       ++world_->letters;
       world_->in_transit_.emplace_back(to, Letter{rank_, std::move(text)});
     }
-    std::optional<Letter> collect() override {
+    std::optional<Letter> collect(Postbox /*box*/) override {
       std::vector<Letter>& box = world_->boxes_[rank_];
       if (box.empty()) return std::nullopt;
       Letter letter = std::move(box.back());

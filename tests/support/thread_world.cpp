@@ -18,7 +18,7 @@ struct Network {
   std::vector<int> hosts;
   std::mutex mutex;
   std::map<std::tuple<int, int, int>, std::deque<std::shared_ptr<Message>>> queues;
-  std::map<int, std::deque<Letter>> letters;  // by receiver
+  std::map<std::pair<int, Postbox>, std::deque<Letter>> letters;  // by receiver
 };
 
 class PolledTransfer final : public Transfer {
@@ -74,14 +74,14 @@ class ThreadTransport final : public Transport {
     return queue.front()->bytes.size();
   }
 
-  void post(int to, std::string text) override {
+  void post(Postbox box, int to, std::string text) override {
     const std::lock_guard lock(network_->mutex);
-    network_->letters[to].push_back({rank_, std::move(text)});
+    network_->letters[{to, box}].push_back({rank_, std::move(text)});
   }
 
-  std::optional<Letter> collect() override {
+  std::optional<Letter> collect(Postbox box) override {
     const std::lock_guard lock(network_->mutex);
-    std::deque<Letter>& letters = network_->letters[rank_];
+    std::deque<Letter>& letters = network_->letters[{rank_, box}];
     if (letters.empty() || dawdles()) return std::nullopt;
     Letter letter = std::move(letters.front());
     letters.pop_front();

@@ -10,7 +10,6 @@ import pytest
 from support import launch
 
 PROGRAM = Path(__file__).with_name("program.py")
-NOT_YET = {"start_timeline", "stop_timeline"}
 
 
 @pytest.fixture(
@@ -73,6 +72,6 @@ def test_refusals_that_are_lifted(observations):
 
 def test_every_function_takes_horovods_arguments_in_its_order(observations):
     theirs, ours = (one["signatures"] for one in observations[0])
-    assert theirs.keys() - ours.keys() == NOT_YET
-    for name in theirs.keys() - NOT_YET:
+    assert theirs.keys() <= ours.keys()
+    for name in theirs:
         assert ours[name][: len(theirs[name])] == theirs[name], name

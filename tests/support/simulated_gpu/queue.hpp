@@ -13,7 +13,8 @@ namespace roundel::test {
 /// Any thread may call anything.
 class Queue {
  public:
-  using Mark = std::shared_future<void>;
+  using Time = std::chrono::steady_clock::time_point;
+  using Mark = std::shared_future<Time>;
 
   Queue(int ordinal, std::uint64_t seed) : ordinal_(ordinal), random_(seed) {}
   Queue(const Queue&) = delete;
@@ -33,9 +34,9 @@ class Queue {
 
   /// Ready once all that has been pushed so far is done.
   Mark mark() {
-    const auto reached = std::make_shared<std::promise<void>>();
+    const auto reached = std::make_shared<std::promise<Time>>();
     Mark result = reached->get_future();
-    push([reached] { reached->set_value(); });
+    push([reached] { reached->set_value(Time::clock::now()); });
     return result;
   }
 

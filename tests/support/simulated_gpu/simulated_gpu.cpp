@@ -92,9 +92,9 @@ Status SimulatedGpu::is_capturing(StreamHandle stream, bool& capturing) {
   return Status::kSuccess;
 }
 
-Status SimulatedGpu::create_event(EventHandle& event) {
+Status SimulatedGpu::create_event(EventHandle& event, bool is_timed) {
   const std::lock_guard lock(mutex_);
-  auto state = std::make_unique<EventState>(EventState{ordinal(), {}});
+  auto state = std::make_unique<EventState>(EventState{ordinal(), is_timed, {}});
   event = reinterpret_cast<EventHandle>(state.get());
   events_[event] = std::move(state);
   return Status::kSuccess;
@@ -134,6 +134,19 @@ Status SimulatedGpu::query(EventHandle event) {
   if (!mark) return kInvalidValue;
   const bool is_ready = mark->wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   return is_ready ? Status::kSuccess : Status::kNotReady;
+}
+
+Status SimulatedGpu::elapsed(float& milliseconds, EventHandle from, EventHandle to) {
+  for (const EventHandle event : {from, to}) {
+    if (const Status status = query(event); status != Status::kSuccess) return status;
+  }
+  const std::lock_guard lock(mutex_);
+  const EventState& first = *events_.at(from);
+  const EventState& last = *events_.at(to);
+  if (!first.is_timed || !last.is_timed) return violate("an event without timing was timed");
+  const auto time = last.last_record.get() - first.last_record.get();
+  milliseconds = std::chrono::duration<float, std::milli>(time).count();
+  return Status::kSuccess;
 }
 
 Status SimulatedGpu::allocate(void*& data, std::size_t size) {

@@ -57,11 +57,12 @@ class SimulatedGpu final : public gpu::Api {
   Status create_stream(StreamHandle& stream) override;
   Status destroy_stream(StreamHandle stream) override;
   Status is_capturing(StreamHandle stream, bool& capturing) override;
-  Status create_event(EventHandle& event) override;
+  Status create_event(EventHandle& event, bool is_timed) override;
   Status destroy_event(EventHandle event) override;
   Status record(EventHandle event, StreamHandle stream) override;
   Status wait(StreamHandle stream, EventHandle event) override;
   Status query(EventHandle event) override;
+  Status elapsed(float& milliseconds, EventHandle from, EventHandle to) override;
   Status allocate(void*& data, std::size_t size) override;
   Status free(void* data) override;
   Status allocate_pinned(void*& data, std::size_t size) override;
@@ -97,6 +98,7 @@ class SimulatedGpu final : public gpu::Api {
  private:
   struct EventState {
     int ordinal;
+    bool is_timed;
     Queue::Mark last_record;
   };
 

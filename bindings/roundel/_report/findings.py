@@ -1,0 +1,257 @@
+"""Why a run is slow. docs/report.md states these rules, and a change here changes that page."""
+
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from roundel._report.run import Rank, Run
+from roundel._report.words import counted, duration, figure, size
+
+# Shares of a step.
+_SPREAD_LOSS = 0.25  # that all ranks lose to input, to communication or to each other
+_LOSS_TO_ONE_RANK = 0.15
+
+_FEWEST_STEPS = 5
+_STEADY = 0.75  # the share of the steps in which a straggler is last
+_THREADS_PER_CPU = 1.25
+_SMALL_BYTES = 4 << 20
+_SHORT_SECONDS = 0.005
+_FULL_CPUS = 0.9
+_HOT_CELSIUS = 83
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    title: str
+    evidence: str
+    advice: str
+    share: float = 0  # of a step's time that it costs
+    ranks: list[int] = field(default_factory=list)
+    hosts: list[str] = field(default_factory=list)
+
+
+def diagnose(run: Run) -> tuple[Finding, list[Finding]]:
+    """Return the verdict, and all that is wrong, with the verdict first."""
+    if run.steps < _FEWEST_STEPS:
+        return _too_short(run), []
+    of_one_rank = [found for rule in (_straggler, _idle_ranks) if (found := rule(run))]
+    rules = [_input_bound, _communication_bound, *([] if of_one_rank else [_uneven_steps])]
+    findings = of_one_rank + [found for rule in rules if (found := rule(run))]
+    findings.sort(key=lambda finding: -finding.share)
+    if small := _small_model(run):
+        # No mending of a step this short is worth as much as running several side by side.
+        is_short = run.ranks[0].typical("total") < 2 * _SHORT_SECONDS
+        findings.insert(0 if is_short else len(findings), small)
+    if crowded := _oversubscribed(run):
+        findings.insert(0, crowded)  # it can be the cause of all the others
+    return (findings[0] if findings else _healthy(run)), findings
+
+
+def _too_short(run: Run) -> Finding:
+    return Finding(
+        "too-short",
+        "Too few steps to judge",
+        f"{counted(run.steps, 'step')} came after the warm-up. A verdict takes {_FEWEST_STEPS}.",
+        "Train for longer. A step ends with a PyTorch optimizer's step(), or else with the largest "
+        "allreduce that recurs under one name.",
+    )
+
+
+def _healthy(run: Run) -> Finding:
+    where = "in the model" if run.sees_model else "on their own work"
+    advice = "More speed must come from the model itself, or from more ranks: try `roundel scale`."
+    if not run.sees_model:
+        advice += (
+            " In this program input cannot be told from compute, so slow input would not show."
+        )
+    share = run.mean.model / run.mean.total
+    return Finding(
+        "healthy", "Healthy", f"The ranks spend {share:.0%} of each step {where}.", advice
+    )
+
+
+def _input_bound(run: Run) -> Finding | None:
+    outside = statistics.median_low(rank.mean.outside for rank in run.ranks)
+    if (share := outside / run.mean.total) < _SPREAD_LOSS:
+        return None
+    evidence = f"{share:.0%} of each step ({duration(outside)}) passes outside the model"
+    if run.mean.data > run.mean.other:
+        evidence += ", mostly in waiting for a DataLoader."
+        advice = "Raise its num_workers, and set persistent_workers (and on a GPU pin_memory)."
+    else:
+        evidence += ", mostly not in a DataLoader."
+        advice = (
+            "Look at what the loop does between optimizer.step() and the next call of the model. "
+            "Make batches in a DataLoader with workers, and log and save less often."
+        )
+    busy = statistics.fmean(rank.gauge("cpus_busy") or 0 for rank in run.ranks)
+    if busy >= _FULL_CPUS:
+        evidence += f" The ranks' CPUs are {busy:.0%} busy."
+        advice += (
+            " Workers need spare CPUs, so ask for more, or prepare the data once and keep it in "
+            "memory or on the GPU."
+        )
+    return Finding("input-bound", "Input-bound", evidence, advice, share)
+
+
+def _straggler(run: Run) -> Finding | None:
+    if len(run.ranks) < 2:
+        return None
+    slow = max(run.ranks, key=lambda rank: rank.typical("own"))
+    rest = [rank for rank in run.ranks if rank is not slow]
+    lag = {
+        phase: slow.typical(phase) - statistics.median(rank.typical(phase) for rank in rest)
+        for phase in ("own", "outside", "compute", "evaluation")
+    }
+    is_late = [
+        row.drawn.own > statistics.median(rank.rows[at].drawn.own for rank in rest)
+        for at, row in enumerate(slow.rows)
+    ]
+    share = _share_lost(run, rest, lag["own"])
+    place = max(("outside", "compute", "evaluation"), key=lag.__getitem__)
+    if share < _LOSS_TO_ONE_RANK or statistics.fmean(is_late) < _STEADY or place == "evaluation":
+        return None
+    evidence = (
+        f"It takes {duration(lag['own'])} longer than the others over a step, and they lose "
+        f"{share:.0%} of their time waiting for it."
+    )
+    if place == "outside":
+        evidence += " The difference is outside the model."
+        advice = "Look at its share of the data, at its disk, and at what only it logs or saves."
+    else:
+        evidence += " The difference is in the model." * run.sees_model
+        advice = (
+            "Look for another program on its GPU or its CPUs, for a slower or hotter device, and "
+            "for larger batches. --gpus or -H can leave it out."
+        )
+    if (celsius := slow.gauge("gpu_celsius") or 0) >= _HOT_CELSIUS:
+        evidence += f" Its GPU is at {celsius:.0f} °C, where it may slow itself down."
+    return _about(slow, "straggler", f"One straggler: {slow.name}", evidence, advice, share)
+
+
+def _idle_ranks(run: Run) -> Finding | None:
+    def now_and_then(rank: Rank) -> float:
+        return rank.mean.own - rank.typical("own") + rank.typical("evaluation")
+
+    if len(run.ranks) < 2:
+        return None
+    busy = max(run.ranks, key=now_and_then)
+    rest = [rank for rank in run.ranks if rank is not busy]
+    extra = now_and_then(busy) - max(map(now_and_then, rest))
+    if (share := _share_lost(run, rest, extra)) < _LOSS_TO_ONE_RANK:
+        return None
+    evaluation = busy.mean.evaluation - max(rank.mean.evaluation for rank in rest)
+    sharing = (
+        "Let every rank validate its own part: hvd.prepare() shards a loader, and "
+        "hvd.average_metric() combines the results."
+    )
+    if evaluation > extra / 20:  # its data may take far longer than its model
+        task, advice = "validates", sharing
+    else:
+        task, advice = "validates, saves or logs", f"{sharing} Save and log less often."
+    evidence = (
+        f"It works alone for {duration(extra * run.steps)} in all, and the others lose "
+        f"{share:.0%} of their time waiting for it."
+    )
+    title = f"Ranks are idle while {busy.name} {task}"
+    return _about(busy, "idle-ranks", title, evidence, advice, share)
+
+
+def _share_lost(run: Run, waiters: list[Rank], cause: float) -> float:
+    return min(cause, statistics.median(rank.mean.waiting for rank in waiters)) / run.mean.total
+
+
+def _about(rank: Rank, kind: str, title: str, evidence: str, advice: str, share: float) -> Finding:
+    return Finding(kind, title, evidence, advice, share, [rank.number], [rank.record["host"]])
+
+
+def _uneven_steps(run: Run) -> Finding | None:
+    share = run.mean.waiting / run.mean.total
+    if share < _SPREAD_LOSS or (_is_small(run) and run.mean.waiting < _SHORT_SECONDS):
+        return None
+    return Finding(
+        "uneven-steps",
+        "The ranks wait for each other",
+        f"That takes {share:.0%} of each step, and no one rank is to blame.",
+        "Give the ranks batches of like cost, as by sorting samples by length, and look for other "
+        "programs on their hosts. backward_passes_per_step makes them meet less often.",
+        share,
+    )
+
+
+def _communication_bound(run: Run) -> Finding | None:
+    seconds = run.mean.communication
+    share = seconds / run.mean.total
+    if share < _SPREAD_LOSS or run.size == 1 or (_is_small(run) and seconds < _SHORT_SECONDS):
+        return None
+    advice = (
+        "Do more between reductions, with a larger batch or backward_passes_per_step, or send "
+        "half as much with Compression.fp16."
+    )
+    if len({rank.record["host"] for rank in run.ranks}) > 1:
+        advice += " See that --network-interfaces names the fast network, or use fewer hosts."
+    evidence = (
+        f"{share:.0%} of each step ({duration(seconds)}) is communication that compute does not "
+        f"hide, for {size(run.bytes_per_step)} of allreduces."
+    )
+    return Finding("communication-bound", "Communication-bound", evidence, advice, share)
+
+
+def _is_small(run: Run) -> bool:
+    parameters = run.ranks[0].record["parameters"]
+    compute = min(rank.typical("compute") for rank in run.ranks)
+    return max(run.bytes_per_step, 4 * parameters) <= _SMALL_BYTES and compute < _SHORT_SECONDS
+
+
+def _small_model(run: Run) -> Finding | None:
+    if not _is_small(run):
+        return None
+    parameters = run.ranks[0].record["parameters"]
+    extent = counted(parameters, "parameter") if parameters else size(run.bytes_per_step)
+    compute = min(rank.typical("compute") for rank in run.ranks)
+    evidence = (
+        f"With {extent} it computes for {duration(compute)} in a step, and most of that is the "
+        "fixed cost of a step, which more ranks cannot share."
+    )
+    if gpus := [busy for rank in run.ranks if (busy := rank.gauge("gpu_busy")) is not None]:
+        evidence += f" The GPUs are {statistics.fmean(gpus):.0%} busy."
+    return Finding(
+        "small-model",
+        "The model is too small for more ranks",
+        evidence,
+        "Train on one rank, with a larger batch if it will learn as well, and run other "
+        "experiments beside it with `roundel sweep`.",
+    )
+
+
+def _oversubscribed(run: Run) -> Finding | None:
+    by_host = defaultdict(list)
+    for rank in run.ranks:
+        by_host[rank.record["host"]].append(rank)
+    crowded = {}
+    for host, ranks in by_host.items():
+        cpus = len({cpu for rank in ranks for cpu in rank.record["cpus"]})
+        cpus = min(cpus, ranks[0].record["cpu_quota"] or cpus)
+        threads = sum(rank.gauge("cpu_demand") or 0 for rank in ranks)
+        if threads > _THREADS_PER_CPU * cpus:
+            crowded[host] = threads, cpus, len(ranks)
+    if not crowded:
+        return None
+    host, (threads, cpus, count) = next(iter(crowded.items()))
+    if count > cpus:
+        advice = f"Start at most {counted(cpus, 'rank')} there, or ask for more CPUs."
+    else:
+        advice = (
+            f"Give each rank {counted(cpus // count, 'thread')}: `roundel run` does so unless "
+            "OMP_NUM_THREADS is set or the program calls torch.set_num_threads()."
+        )
+    return Finding(
+        "oversubscribed",
+        "Threads are oversubscribed",
+        f"On {host}, {figure(threads)} threads on average compete for {counted(cpus, 'CPU')}.",
+        advice,
+        1 - cpus / threads,
+        [rank.number for crowded_host in crowded for rank in by_host[crowded_host]],
+        list(crowded),
+    )

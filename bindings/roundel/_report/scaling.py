@@ -1,0 +1,95 @@
+"""Throughput and efficiency for each setting of `roundel scale`, and the one to choose."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from roundel._report.findings import diagnose
+from roundel._report.run import Run
+
+# More ranks or a larger batch must earn their cost.
+_LEAST_EFFICIENCY = 0.7
+_WORTHWHILE_GAIN = 1.05
+
+
+@dataclass
+class Point:
+    ranks: int
+    parameters: dict[str, str]
+    outcome: str  # "measured", or why not
+    log: str
+    step_seconds: float | None = None
+    samples_per_step: float | None = None  # on all ranks together
+    throughput: float | None = None
+    efficiency: float | None = None
+    cpus: int | None = None  # of all ranks, unless they use GPUs
+    verdict: str = ""
+
+
+@dataclass
+class Scaling:
+    points: list[Point]
+    unit: str
+    batch_name: str | None
+    fastest: Point | None
+    recommended: Point | None
+
+
+def compare(settings: list[dict[str, Any]]) -> Scaling:
+    names = [name for name, _ in settings[0]["parameters"]] if settings else []
+    batch_name = next((name for name in names if "batch" in name.lower() or name == "bs"), None)
+    points = [_point_of(setting) for setting in settings]
+    measured = [point for point in points if point.step_seconds]
+    if batch_name is not None:
+        _believe_the_flag_if_need_be(measured, batch_name)
+    knows_samples = all(point.samples_per_step for point in measured)
+    for point in measured:
+        amount = point.samples_per_step if knows_samples else point.ranks
+        point.throughput = (amount or 0) / (point.step_seconds or 1)
+    efficient = []
+    for point in measured:
+        alike = [other for other in measured if other.parameters == point.parameters]
+        base = min(alike, key=lambda other: other.ranks)
+        point.efficiency = (_speed(point) / point.ranks) / (_speed(base) / base.ranks)
+        # Ranks that divide the same CPUs cost nothing more, and cannot each be as fast as one.
+        if point.efficiency >= _LEAST_EFFICIENCY or (point.cpus and point.cpus == base.cpus):
+            efficient.append(point)
+    best = max(map(_speed, efficient), default=0)
+    as_good = [point for point in efficient if _speed(point) * _WORTHWHILE_GAIN >= best]
+    return Scaling(
+        points,
+        "samples/s" if knows_samples else "batches/s",
+        batch_name,
+        max(measured, key=_speed, default=None),
+        min(as_good, key=lambda p: (p.ranks, p.samples_per_step or 0, -_speed(p)), default=None),
+    )
+
+
+def _speed(point: Point) -> float:
+    return point.throughput or 0
+
+
+def _point_of(setting: dict[str, Any]) -> Point:
+    point = Point(setting["ranks"], dict(setting["parameters"]), setting["outcome"], setting["log"])
+    if point.outcome != "measured":
+        return point
+    run = Run(setting["report"])
+    if not run.steps:
+        point.outcome = "no steps"
+        return point
+    point.step_seconds, point.samples_per_step = run.mean.total, run.samples_per_step
+    point.verdict = diagnose(run)[0].kind
+    records = [rank.record for rank in run.ranks]
+    if not any(record["gpu"] for record in records):
+        point.cpus = len({(record["host"], cpu) for record in records for cpu in record["cpus"]})
+    return point
+
+
+def _believe_the_flag_if_need_be(points: list[Point], batch_name: str) -> None:
+    """Samples are counted by the first dimension of the model's input, which may be a length."""
+    sizes = [point.parameters[batch_name] for point in points]
+    seen = {(point.ranks, point.samples_per_step) for point in points}
+    ignores_flag = len(set(sizes)) > 1 and len(seen) == len({point.ranks for point in points})
+    is_unknown = not all(point.samples_per_step for point in points)
+    if (ignores_flag or is_unknown) and all(map(str.isdecimal, sizes)):
+        for point, size in zip(points, sizes, strict=True):
+            point.samples_per_step = int(size) * point.ranks

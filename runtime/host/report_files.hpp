@@ -1,0 +1,26 @@
+// The two files of a report: the page that the user names, and the JSON beside it.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+namespace roundel {
+
+/// A plain value.
+struct ReportFiles {
+  /// How the JSON of every report begins, that of `roundel scale` included.
+  static constexpr std::string_view kOpening = R"({"format": "roundel-)";
+
+  explicit ReportFiles(const std::filesystem::path& page_path);
+
+  /// Why they cannot be written, or nothing. JSON that is not a report's is never replaced.
+  [[nodiscard]] std::string problem() const;
+
+  std::filesystem::path page;
+  std::filesystem::path data;
+};
+
+/// Readers see the old file or the new one, whole. If it returns false, errno says why.
+bool replace_file(const std::filesystem::path& path, std::string_view text);
+
+}  // namespace roundel

@@ -1,0 +1,73 @@
+// What a rank records for the timeline, as bytes that can travel to rank 0.
+#pragma once
+
+#include <mutex>
+
+#include "runtime/backoff.hpp"
+#include "runtime/negotiation/wire.hpp"
+#include "runtime/operation.hpp"
+
+namespace roundel::trace {
+
+/// On the clock of the rank that read it.
+using Nanoseconds = std::int64_t;
+
+inline Nanoseconds since_boot(Clock::time_point time = Clock::now()) {
+  return std::chrono::nanoseconds(time.time_since_epoch()).count();
+}
+
+/// A plain value.
+struct Event {
+  enum class Type : std::uint8_t {
+    kSubmitted,  // `text` is the name
+    kReady,      // `text` is the span's name
+    kDone,       // `text` is JSON for the span's arguments
+    kVoted,      // in a round of the global set, from `begun`; round 0 is that of init()
+  };
+
+  Type type = Type::kVoted;
+  std::uint64_t id = 0;  // of the operation or the round
+  Nanoseconds time = 0;
+  Nanoseconds begun = 0;
+  Kind kind = Kind::kBarrier;
+  std::string text{};
+
+  void encode(std::string& bytes) const;
+  static std::vector<Event> decode_all(std::string_view bytes);
+};
+
+/// Any thread may call anything.
+class EventBuffer {
+ public:
+  /// Beyond this, new operations go unrecorded until the buffer has been taken.
+  static constexpr std::size_t kMostBytes = 16 << 20;
+
+  [[nodiscard]] bool is_on() const { return is_on_.load(std::memory_order_relaxed); }
+  void turn(bool on) { is_on_ = on; }
+
+  /// It sets the operation's `trace_id`. Only one that has such an id needs the next two calls.
+  void submitted(Operation& operation);
+  void ready(const Operation& operation);
+  void done(const Operation& operation, std::string_view path, std::string_view error);
+  void voted(std::uint64_t round, Nanoseconds begun);
+
+  std::string take();
+  [[nodiscard]] bool has_overflowed() const { return has_overflowed_; }
+
+ private:
+  void add(const Event& event);
+
+  std::atomic<bool> is_on_{false};
+  std::atomic<bool> has_overflowed_{false};
+  std::atomic<std::size_t> size_{0};
+  std::atomic<std::uint64_t> operations_{0};
+  std::mutex mutex_;
+  std::string bytes_;
+};
+
+/// In quotes. Bytes that are not UTF-8 are replaced.
+std::string json_string(std::string_view text);
+/// Horovod's name for the span of such an operation.
+std::string span_name(Kind kind);
+
+}  // namespace roundel::trace

@@ -1,0 +1,30 @@
+// One rank's part of the report's JSON file. docs/report.md has the format.
+#pragma once
+
+#include "runtime/gpu/binding.hpp"
+#include "runtime/trace/sensors.hpp"
+#include "runtime/trace/step_meter.hpp"
+
+namespace roundel::trace {
+
+/// One thread at a time.
+class RankRecord {
+ public:
+  /// Make it on the program's thread, whose CPUs it takes for the rank's.
+  RankRecord(int rank, StepMeter& meter, Binding& binding);
+
+  /// Reads the sensors, once the warm-up is over.
+  void sample();
+  [[nodiscard]] std::string json();
+
+ private:
+  int rank_;
+  StepMeter* meter_;
+  Binding* binding_;
+  Cpus cpus_ = own_cpus();
+  std::optional<Sensors> sensors_;
+  std::optional<gpu::DeviceInfo> gpu_;
+  Series<Readings> readings_;
+};
+
+}  // namespace roundel::trace

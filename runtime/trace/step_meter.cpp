@@ -1,0 +1,186 @@
+#include "runtime/trace/step_meter.hpp"
+
+#include <utility>
+
+namespace roundel::trace {
+namespace {
+
+constexpr std::size_t kMostKeysSeen = 4096;
+/// A larger allreduce that comes more rarely than this belongs to an epoch, and not to a step.
+constexpr std::uint64_t kMostBeatsInAStep = 64;
+/// More than CUDA lets a host run ahead.
+constexpr std::size_t kMostStampsOnGpu = 4096;
+
+/// The last step of SplitMix64.
+std::uint32_t lot_of(std::uint64_t step) {
+  step = (step ^ (step >> 30)) * 0xBF58476D1CE4E5B9;
+  step = (step ^ (step >> 27)) * 0x94D049BB133111EB;
+  return static_cast<std::uint32_t>(step >> 32);
+}
+
+double& seconds_in(PhaseSeconds& seconds, Phase phase) {
+  return seconds[static_cast<std::size_t>(phase)];
+}
+
+double seconds_of(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
+
+}  // namespace
+
+void Steps::merge(const Steps& other) {
+  for (std::size_t at = 0; at < seconds.size(); ++at) seconds[at] += other.seconds[at];
+  count += other.count;
+  samples += other.samples;
+  bytes += other.bytes;
+  if (other.lot < lot) std::tie(lot, drawn) = std::tie(other.lot, other.drawn);
+}
+
+void StepMeter::enter(Phase phase) {
+  const std::lock_guard lock(mutex_);
+  if (phase == phase_) return;
+  stamp();
+  phase_ = phase;
+}
+
+void StepMeter::begin_forward(std::uint64_t samples) {
+  const std::lock_guard lock(mutex_);
+  stamp();
+  phase_ = Phase::kCompute;
+  counts_.samples += samples;
+  saw_forward_ = true;
+}
+
+void StepMeter::end_step(std::uint64_t parameters) {
+  const std::lock_guard lock(mutex_);
+  if (!std::exchange(is_probed_, true)) forget_steps();
+  record_.parameters = parameters;
+  stamp(true);
+  phase_ = Phase::kOther;
+}
+
+void StepMeter::follow(const gpu::Stream& stream) {
+  const std::lock_guard lock(mutex_);
+  if (has_gpu_failed_) return;
+  if (record_.gpu != stream.device().ordinal()) {
+    on_gpu_.clear();
+    spare_events_.clear();
+  }
+  record_.gpu = stream.device().ordinal();
+  stream_ = stream;
+}
+
+void StepMeter::count_waits(int change) {
+  const std::lock_guard lock(mutex_);
+  stamp();
+  waits_ += change;
+}
+
+void StepMeter::count_transfers(int change) {
+  const std::lock_guard lock(mutex_);
+  if (waits_ > 0 && !stream_) stamp();
+  transfers_ += change;
+}
+
+void StepMeter::note_allreduce(const Operation& operation) {
+  const std::uint64_t bytes = bytes_of(operation.request);
+  const std::lock_guard lock(mutex_);
+  counts_.bytes += bytes;
+  if (!is_probed_ && sets_the_pace(operation.cache_key(), bytes)) stamp(true);
+}
+
+StepRecord StepMeter::record() {
+  const std::lock_guard lock(mutex_);
+  return record_;
+}
+
+bool StepMeter::is_warm() {
+  const std::lock_guard lock(mutex_);
+  return steps_booked_ >= kWarmUpSteps;
+}
+
+/// A GPU's stream cannot tell a late peer from a transfer, which is left to the report.
+Phase StepMeter::phase() const {
+  if (waits_ == 0) return phase_;
+  return transfers_ > 0 || stream_ ? Phase::kCommunication : Phase::kWaiting;
+}
+
+void StepMeter::stamp(bool ends_step) {
+  Stamp stamp{phase()};
+  if (ends_step) {
+    stamp.step = std::exchange(counts_, {});
+    stamp.saw_forward = std::exchange(saw_forward_, false);
+  }
+  const Clock::time_point before = std::exchange(last_stamp_, now_());
+  if (stream_) {
+    try {
+      return stamp_on_gpu(stamp);
+    } catch (const CollectiveError&) {  // the program will hear of it from its own next call
+      has_gpu_failed_ = true;
+      stream_.reset();
+    }
+  }
+  book(stamp, seconds_of(last_stamp_ - before));
+}
+
+void StepMeter::stamp_on_gpu(Stamp& stamp) {
+  if (stream_->is_capturing()) return;
+  if (stamp.step || on_gpu_.size() >= kMostStampsOnGpu) book_what_the_gpu_has_passed();
+  if (on_gpu_.size() >= kMostStampsOnGpu && !stamp.step) return;
+  if (spare_events_.empty()) spare_events_.push_back(gpu::Event::timed(stream_->device()));
+  stream_->record(stamp.event.emplace(std::move(spare_events_.back())));
+  spare_events_.pop_back();
+  if (on_gpu_.empty()) book(stamp, 0);
+  on_gpu_.push_back(std::move(stamp));
+}
+
+void StepMeter::book_what_the_gpu_has_passed() {
+  // NOLINTBEGIN(bugprone-unchecked-optional-access): a stamp on the GPU has an event
+  for (; on_gpu_.size() > 1; on_gpu_.pop_front()) {
+    gpu::Event& from = *on_gpu_[0].event;
+    const gpu::Event& to = *on_gpu_[1].event;
+    if (!to.has_passed() || !from.has_passed()) return;
+    book(on_gpu_[1], std::max(to.seconds_since(from), 0.0));  // their streams may differ
+    spare_events_.push_back(std::move(from));
+  }
+  // NOLINTEND(bugprone-unchecked-optional-access)
+}
+
+void StepMeter::book(const Stamp& stamp, double seconds) {
+  seconds_in(booked_, stamp.ended) += seconds;
+  if (!stamp.step) return;
+  Steps step = *stamp.step;
+  step.seconds = std::exchange(booked_, {});
+  if (++steps_booked_ <= kWarmUpSteps) {
+    record_.warm_up_seconds = seconds_of(last_stamp_ - begun_);
+    return;
+  }
+  // A compiled function may hold the model, and then nothing shows where that begins.
+  if (!stamp.saw_forward) {
+    seconds_in(step.seconds, Phase::kCompute) +=
+        std::exchange(seconds_in(step.seconds, Phase::kOther), 0);
+  }
+  record_.sees_model = record_.sees_model || stamp.saw_forward;
+  step.lot = lot_of(steps_booked_);
+  step.drawn = step.seconds;
+  record_.steps.add(step);
+}
+
+bool StepMeter::sets_the_pace(const std::string& key, std::uint64_t bytes) {
+  const std::size_t hash = std::hash<std::string>()(key);
+  if (bytes > pace_bytes_) {
+    if (last_seen_.size() == kMostKeysSeen) last_seen_.clear();
+    const auto [seen, is_new] = last_seen_.try_emplace(hash, beats_);
+    if (is_new || beats_ - std::exchange(seen->second, beats_) > kMostBeatsInAStep) return false;
+    pace_key_ = hash;
+    pace_bytes_ = bytes;
+    forget_steps();
+  }
+  if (hash == pace_key_) ++beats_;
+  return hash == pace_key_;
+}
+
+void StepMeter::forget_steps() {
+  record_.steps = {};
+  steps_booked_ = 0;
+}
+
+}  // namespace roundel::trace
