@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "launcher/errors.hpp"
 #include "launcher/system/process.hpp"
 #include "runtime/host/text.hpp"
 
@@ -26,15 +27,22 @@ Facts ask_for_facts(const Words& command, const Environment& environment) {
 
 }  // namespace
 
-Facts ask_python(const Environment& environment) {
+Words python_command(std::string_view module, const Environment& environment) {
   // pip puts this program beside the Python that it installs for, except with --user.
   const std::string python = find_program(
       "python3",
       fmt::format("{}:{}", own_path().parent_path().native(), value_of(environment, "PATH")));
-  if (python.empty()) return {{"problem", "there is no python3 on the PATH"}};
+  if (python.empty()) throw LaunchError("there is no python3 on the PATH");
   // The current folder is not part of the installation.
-  return ask_for_facts({python, "-c", "import sys; del sys.path[0]; import roundel._installation"},
-                       environment);
+  return {python, "-c", fmt::format("import sys; del sys.path[0]; import roundel.{}", module)};
+}
+
+Facts ask_python(const Environment& environment) {
+  try {
+    return ask_for_facts(python_command("_installation", environment), environment);
+  } catch (const LaunchError& error) {
+    return {{"problem", error.what()}};
+  }
 }
 
 Words doctor_command(const Facts& python) {

@@ -10,6 +10,9 @@ namespace roundel::launcher {
 /// By name, such as "mpi". "problem" says why there are none.
 using Facts = Environment;
 
+/// Imports a module of the package. Throws LaunchError if there is no Python.
+Words python_command(std::string_view module, const Environment& environment);
+
 /// From roundel/_installation.py.
 Facts ask_python(const Environment& environment);
 

@@ -4,11 +4,17 @@
 
 #include <csignal>
 
+#include <algorithm>
+
 #include "launcher/check_build.hpp"
 #include "launcher/errors.hpp"
+#include "launcher/experiments/scale.hpp"
+#include "launcher/experiments/slot.hpp"
+#include "launcher/experiments/sweep.hpp"
 #include "launcher/installation.hpp"
 #include "launcher/job/console.hpp"
 #include "launcher/rank/supervisor.hpp"
+#include "launcher/report.hpp"
 #include "launcher/run.hpp"
 #include "launcher/system/hardware.hpp"
 #include "launcher/system/process.hpp"
@@ -20,11 +26,14 @@ namespace {
 constexpr std::string_view kUsage =
     R"(Usage:
   roundel run [FLAGS] COMMAND...   Start a job: by default, a rank for each GPU
+  roundel scale [FLAGS] COMMAND... Time a few steps on each count of ranks, and recommend one
+  roundel sweep [FLAGS] COMMAND... Run independent trials: by default, one on each GPU
+  roundel report FILE.html         Make the page of `run --report` from what a killed job left
   roundel doctor [FLAGS]           Show where ranks land, test their allreduce, and list problems
   roundel --check-build [--json]   List what this installation supports
   roundel --version
 
-`roundel run --help` lists the flags.
+`roundel run --help` lists the flags, and so on.
 )";
 
 int reply(std::string_view text) { return write_all(STDOUT_FILENO, text) ? 0 : 1; }
@@ -44,15 +53,27 @@ int doctor(Options options, bool has_flags) {
   return run(std::move(options));
 }
 
+int report(const Words& arguments) {
+  if (arguments.size() == 2 && (arguments[1] == "-h" || arguments[1] == "--help"))
+    return reply(kUsage);
+  if (arguments.size() != 2) throw BadInput("report takes the name of one file, FILE.html");
+  std::filesystem::path page = arguments[1];
+  if (page.extension() == ".json") page.replace_extension(".html");
+  return Report(page.native()).publish() ? 0 : 1;
+}
+
 int dispatch(Words arguments) {
   if (arguments.empty())
     throw BadInput(fmt::format("what shall it do?\n{}", kUsage.substr(0, kUsage.size() - 1)));
   const std::string name = arguments.front();
   if (name == "-h" || name == "--help" || name == "help") return reply(kUsage);
   if (name == kRankCommand || name == kSurveyCommand) return supervise_rank(name == kSurveyCommand);
+  if (name == kSlotCommand) return serve_as_slot();
+  if (name == "report") return report(arguments);
   const bool is_flag = name.starts_with('-');
-  if (!is_flag && name != "run" && name != "doctor") {
-    const std::string hint = suggestion(name, Words{"run", "doctor"});
+  const Words subcommands{"run", "scale", "sweep", "report", "doctor"};
+  if (!is_flag && std::ranges::count(subcommands, name) == 0) {
+    const std::string hint = suggestion(name, subcommands);
     throw BadInput(fmt::format("there is no subcommand {}{}", cited(name),
                                hint.empty() ? "; to start a job, put `run` before it" : hint));
   }
@@ -63,8 +84,11 @@ int dispatch(Words arguments) {
   if (is_flag) throw BadInput("to start a job, put `run` before the flags");
   if (name == "doctor") return doctor(std::move(options), !arguments.empty());
   if (options.command.empty()) {
-    throw BadInput("there is no command to run, as in: roundel run python train.py");
+    throw BadInput(
+        fmt::format("there is no command to run, as in: roundel {} python train.py", name));
   }
+  if (name == "scale") return scale(std::move(options));
+  if (name == "sweep") return sweep(std::move(options));
   return run(std::move(options));
 }
 

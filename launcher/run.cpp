@@ -6,6 +6,8 @@
 #include <fstream>
 
 #include "launcher/recovery/restarts.hpp"
+#include "launcher/report.hpp"
+#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {
@@ -13,25 +15,39 @@ namespace {
 /// roundel.run() names a file here, for the rank that is to blame and what became of it.
 constexpr const char* kVerdictVariable = "_ROUNDEL_VERDICT";
 
-/// A shell leaves its loop only if the command has died of Ctrl-C, and not if it has exited.
-void die_of_interrupt() {
-  std::signal(SIGINT, SIG_DFL);
-  raise(SIGINT);
-  Signals::unblock_all();
+std::optional<Report> report_for(const Options& options) {
+  const Environment environment = current_environment();
+  std::string_view page = options.report;
+  for (const char* name : {"ROUNDEL_REPORT", "HOROVOD_REPORT"}) {
+    if (trimmed(page).empty()) page = value_of(environment, name);
+  }
+  return trimmed(page).empty() ? std::nullopt : std::optional(Report(page));
 }
 
 }  // namespace
+
+// A shell leaves its loop only if the command has died of Ctrl-C, and not if it has exited.
+int exit_status_after(int signal, int status) {
+  if (signal == SIGINT && status == 128 + SIGINT) {
+    std::signal(SIGINT, SIG_DFL);
+    raise(SIGINT);
+    Signals::unblock_all();
+  }
+  return status;
+}
 
 int run(Options options) {
   const std::string verdict(value_of(current_environment(), kVerdictVariable));
   // A notebook's kernel may be killed while it waits.
   if (!verdict.empty()) prctl(PR_SET_PDEATHSIG, SIGTERM);
+  const std::optional<Report> report = report_for(options);
+  if (report) report->ask_ranks_for_it(options);
   const Outcome outcome = run_with_restarts(std::move(options));
+  if (report && outcome.has_started) report->publish_after(outcome.status);
   if (!verdict.empty() && outcome.failure) {
     std::ofstream(verdict) << outcome.failure->rank << ' ' << outcome.failure->message;
   }
-  if (outcome.stopped_by == SIGINT && outcome.status == 128 + SIGINT) die_of_interrupt();
-  return outcome.status;
+  return exit_status_after(outcome.stopped_by, outcome.status);
 }
 
 }  // namespace roundel::launcher

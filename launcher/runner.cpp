@@ -124,7 +124,6 @@ void Runner::count_gpus() {
   for (std::size_t at = 0; at < shapes.size(); ++at) allocation_.nodes[at].gpus = shapes[at].gpus;
 }
 
-/// A login or launch node says nothing of the hosts that compute.
 std::vector<Shape> Runner::survey(const Shares& hosts) const {
   if (is_local(hosts) || options_.dry_run) {
     Shape shape = shape_of_this_host(environment_);

@@ -18,6 +18,8 @@ class Runner {
   /// Starts the supervisors and nothing else.
   Outcome try_hosts();
 
+  /// A login or launch node says nothing of the hosts that compute, so it may start a short job.
+  [[nodiscard]] std::vector<Shape> survey(const Shares& hosts) const;
   [[nodiscard]] bool stays_on_this_host() const;
   /// A new name in the temporary folder.
   [[nodiscard]] std::string scratch_path() const;
@@ -29,7 +31,6 @@ class Runner {
   void count_gpus();
   [[nodiscard]] bool has_program(std::string_view name) const;
   [[nodiscard]] bool is_local(const Shares& shares) const;
-  [[nodiscard]] std::vector<Shape> survey(const Shares& hosts) const;
   [[nodiscard]] Outcome call_on(const Shares& hosts) const;
   [[nodiscard]] Command plan(const Options& options, const Shares& shares, const char* subcommand,
                              const std::string& file) const;

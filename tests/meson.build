@@ -99,6 +99,7 @@ endif
 launcher_tests = executable(
   'launcher_tests',
   'launcher/test_allocation.cpp',
+  'launcher/test_experiments.cpp',
   'launcher/test_hosts.cpp',
   'launcher/test_job_parts.cpp',
   'launcher/test_options.cpp',

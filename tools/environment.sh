@@ -105,6 +105,9 @@ set_up_for_tests() {
 # What the launcher's tests on clusters need. These packages bring services, so nothing else asks.
 need_cluster_packages() { need_system_packages iproute2 libmpich-dev mpich munge slurm-wlm; }
 
+# What opens the report's page.
+need_browser() { need_system_packages chromium-headless-shell fonts-dejavu-core; }
+
 # Builds the C++ library and tests in build/NAME. Further arguments go to `meson setup`.
 build_cpp() {
   local build=$ROOT/build/$1

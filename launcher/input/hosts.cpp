@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "launcher/errors.hpp"
+#include "launcher/input/text_file.hpp"
 #include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
@@ -104,18 +105,10 @@ class HostTally {
 }  // namespace
 
 Hosts parse_host_file(std::string_view text, std::string_view source, Repeats repeats) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   HostTally tally(repeats);
-  for (int number = 1; !text.empty(); ++number) {
-    std::string_view line = text.substr(0, text.find_first_of("\r\n"));
-    text.remove_prefix(line.size());
-    text.remove_prefix(text.starts_with("\r\n") ? 2 : std::min<std::size_t>(text.size(), 1));
-    // Files that were joined have one at the start of each part.
-    if (line.starts_with(kByteOrderMark)) line.remove_prefix(kByteOrderMark.size());
+  for (int number = 0; std::string_view line : lines_of(text, source)) {
+    ++number;
     try {
-      if (line.find('\0') != std::string_view::npos) {
-        throw BadInput("this is not plain text; save the file as UTF-8, not UTF-16");
-      }
       line = trimmed(line.substr(0, line.find('#')));
       if (!line.empty()) tally.add_line(line);
     } catch (const BadInput& error) {

@@ -24,6 +24,25 @@ int parse_count(std::string_view text, int least, int most) {
   return *count;
 }
 
+double parse_seconds(const std::string& text) {
+  double seconds = 0;
+  if (CLI::detail::lexical_cast(text, seconds) && seconds >= 0 && seconds <= 86400) return seconds;
+  throw BadInput(cited(text) + " is not a number of seconds from 0 to 86400");
+}
+
+std::string not_empty(std::string text) {
+  if (text.empty()) throw BadInput("the name is empty");
+  return text;
+}
+
+std::string purpose_of(std::string_view subcommand) {
+  if (subcommand == "doctor")
+    return "Show where ranks land, test their allreduce, and list problems.";
+  if (subcommand == "scale") return "Time a few steps of each setting, and recommend one.";
+  if (subcommand == "sweep") return "Run independent trials on every GPU, or on every core.";
+  return "Start a command on every GPU of this host, the hosts named, or the batch job.";
+}
+
 std::vector<int> parse_gpus(std::string_view text) {
   const std::optional<std::vector<int>> gpus = parse_ranges(text, 255);
   if (!gpus) throw BadInput(cited(text) + " is no list of GPUs, such as 0,2 or 0-3");
@@ -54,16 +73,17 @@ class BriefHelp final : public CLI::Formatter {
 class FlagParser {
  public:
   explicit FlagParser(std::string_view name)
-      : app_(name == "doctor"
-                 ? "Show where ranks land, test their allreduce, and list problems."
-                 : "Start a command on every GPU of this host, the hosts named, or the batch job.",
-             fmt::format("roundel {}", name)) {
+      : app_(purpose_of(name), fmt::format("roundel {}", name)) {
     app_.formatter(std::make_shared<BriefHelp>());
     app_.get_formatter()->label("OPTIONS", name == "doctor" ? "FLAGS" : "FLAGS] [COMMAND...");
     app_.get_formatter()->column_width(34);
     app_.set_version_flag("-v,--version", ROUNDEL_VERSION, "Print the version");
-    declare_placement();
+    if (name == "scale") declare_scale();
+    if (name == "sweep") declare_sweep();
+    const bool is_one_job = name == "run" || name == "doctor";
+    declare_placement(is_one_job);
     declare_launch();
+    if (!is_one_job) return;
     declare_recovery();
     declare_output();
     for (const Tuning& tuning : tuning_table()) declare(tuning);
@@ -106,17 +126,72 @@ class FlagParser {
     return app_.add_flag(names, target, help)->group(group_);
   }
 
-  void declare_placement() {
+  void count(const char* names, const char* type, const char* help, int least, int most,
+             auto& target) {
+    value(names, type, help, [=, &target](auto& text) { target = parse_count(text, least, most); });
+  }
+
+  void name(const char* names, const char* type, const char* help, auto& target) {
+    value(names, type, help, [&target](auto& text) { target = not_empty(text); });
+  }
+
+  void declare_grid() {
+    value("--vary", "NAME=A,B", "Add --NAME A, or put A for {NAME}. Several make a grid",
+          [this](auto& text) { add_variation(options_.experiments.grid, text); })
+        ->take_all();
+  }
+
+  void declare_scale() {
+    group_ = "Settings";
+    Experiments& scale = options_.experiments;
+    value("-n,--num-proc", "LIST", "Or -np. By default 1,2,4 and so on, up to every GPU",
+          [&](auto& text) {
+            std::set<int> counts;
+            for (const auto piece : split(text, ','))
+              counts.insert(parse_count(piece, 1, kMostRanks));
+            scale.rank_counts.assign(counts.begin(), counts.end());
+          });
+    declare_grid();
+    count("--steps", "N", "Time at least this many, for at least a second (20)", 1, 1'000'000,
+          scale.steps);
+    count("--timeout", "SECONDS", "Give up on a setting after this long (600)", 1, INT_MAX,
+          scale.timeout_seconds);
+    name("--report", "FILE.html", "The page with the plots (scale.html)", options_.report);
+  }
+
+  void declare_sweep() {
+    group_ = "Trials";
+    Experiments& sweep = options_.experiments;
+    declare_grid();
+    name("--file", "FILE", "A line of arguments for each trial", sweep.trial_file);
+    count("-n,--num-proc", "N", "Or -np. Ranks for each trial (1)", 1, kMostRanksOnHost,
+          sweep.ranks_per_trial);
+    count("--per-gpu", "N", "Trials that share a GPU (1)", 1, 64, sweep.trials_per_gpu);
+    value("--stagger", "SECONDS", "Least time between two starts",
+          [&](auto& text) { sweep.stagger_seconds = parse_seconds(text); });
+    value("--metric", "NAME", "Take the last number that a trial prints after NAME",
+          [&](auto& text) { sweep.metrics.push_back(not_empty(text)); })
+        ->take_all();
+    name("--dir", "DIR", "For the logs, the results and what has finished", sweep.folder);
+    flag("--retry-failed", "When resuming, run the trials that failed again", sweep.retries_failed);
+  }
+
+  void declare_placement(bool is_one_job) {
     group_ = "Ranks and hosts";
-    value("-n,--num-proc", "N", "Or -np. By default one for each GPU, or NUMA node",
-          [this](auto& text) { options_.ranks = parse_count(text, 1, kMostRanks); });
+    if (is_one_job) {
+      count("-n,--num-proc", "N", "Or -np. By default one for each GPU, or NUMA node", 1,
+            kMostRanks, options_.ranks);
+    }
     auto* hosts = value("-H,--hosts", "LIST", "Such as a:4,b:4 or n[01-08]",
                         [this](auto& text) { host_list_ = text; });
     auto* file = value("--hostfile", "FILE", "A line for each: host, host:4 or host slots=4",
                        [this](auto& text) { host_file_ = text; });
-    value("--host-discovery-script", "COMMAND", "Prints the hosts. It is run every second",
-          [this](auto& text) { options_.discovery_script = text; })
-        ->excludes(hosts, file->excludes(hosts));
+    file->excludes(hosts);
+    if (is_one_job) {
+      value("--host-discovery-script", "COMMAND", "Prints the hosts. It is run every second",
+            [this](auto& text) { options_.discovery_script = text; })
+          ->excludes(hosts, file);
+    }
     value("--slots-per-host", "N", "For hosts that come without a count",
           [this](auto& text) { options_.slots_per_host = parse_count(text, 1, kMostRanksOnHost); });
     value("--gpus", "LIST", "Which of each host's visible GPUs to use, such as 0,2",
@@ -157,17 +232,10 @@ class FlagParser {
   void declare_recovery() {
     group_ = "Restarts";
     Recovery& recovery = options_.recovery;
-    const auto count = [this](const char* names, const char* type, const char* help, int least,
-                              int most, std::optional<int>& target) {
-      value(names, type, help,
-            [=, &target](auto& text) { target = parse_count(text, least, most); });
-    };
     count("--max-restarts", "N", "Start the job again after a failure, up to N times", 0, INT_MAX,
           recovery.max_restarts);
-    value("--state-dir", "DIR", "Where commit() writes, and a job resumes from", [&](auto& text) {
-      if (text.empty()) throw BadInput("the name is empty");
-      recovery.state_folder = text;
-    });
+    name("--state-dir", "DIR", "Where commit() writes, and a job resumes from",
+         recovery.state_folder);
     count("--min-num-proc,--min-np", "N", "Go on without lost hosts, with N ranks or more", 1,
           kMostRanks, recovery.min_ranks);
     count("--max-num-proc,--max-np", "N", "Use new hosts, up to N ranks", 1, kMostRanks,
@@ -185,6 +253,7 @@ class FlagParser {
     group_ = "Output and settings";
     value("--output-filename", "DIR", "Also write DIR/rank.N/stdout and stderr",
           [this](auto& text) { options_.output_folder = text; });
+    name("--report", "FILE.html", "Find out where the time of each step goes", options_.report);
     flag("--prefix-output-with-timestamp", "Or -prefix-timestamp", options_.timestamps);
     auto* check =
         flag("--check-build", "Or -cb. List what this installation supports", options_.check_build);

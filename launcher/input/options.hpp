@@ -1,9 +1,10 @@
-// What the user has asked `roundel run` for.
+// What the user has asked `roundel` for.
 #pragma once
 
 #include <cstdint>
 
 #include "launcher/input/hosts.hpp"
+#include "launcher/input/trials.hpp"
 #include "runtime/host/environment.hpp"
 
 namespace roundel::launcher {
@@ -22,6 +23,23 @@ struct Recovery {
   std::optional<int> timeout_seconds;  // of a wait for hosts
   std::optional<Cooldown> cooldown;    // without one, a host is left out for good
   std::string state_folder;
+};
+
+/// For `roundel scale` and `roundel sweep`. A plain value.
+struct Experiments {
+  Grid grid;
+
+  std::vector<int> rank_counts;
+  int steps = 20;
+  int timeout_seconds = 600;
+
+  std::optional<std::string> trial_file;
+  int ranks_per_trial = 1;
+  std::optional<int> trials_per_gpu;
+  double stagger_seconds = 0;
+  std::string folder;
+  Words metrics;
+  bool retries_failed = false;
 };
 
 /// A plain value.
@@ -51,10 +69,12 @@ struct Options {
   std::optional<Words> binding_arguments;
 
   std::string output_folder;
+  std::string report;
   bool timestamps = false;
   bool tags_output = true;
   int grace_seconds = 10;
 
+  Experiments experiments;
   Recovery recovery;
   bool is_restart = false;
 

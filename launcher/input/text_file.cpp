@@ -7,6 +7,7 @@
 
 #include "launcher/errors.hpp"
 #include "launcher/system/descriptor.hpp"
+#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 
@@ -25,6 +26,44 @@ std::string read_text_file(const std::string& path, std::string_view kind) {
     throw BadInput(fmt::format("cannot read the {} {}: {}", kind, path, error_text(errno)));
   }
   return text;
+}
+
+std::vector<std::string_view> lines_of(std::string_view text, std::string_view source) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  std::vector<std::string_view> lines;
+  while (!text.empty()) {
+    std::string_view& line = lines.emplace_back(text.substr(0, text.find_first_of("\r\n")));
+    text.remove_prefix(line.size());
+    text.remove_prefix(text.starts_with("\r\n") ? 2 : std::min<std::size_t>(text.size(), 1));
+    // Files that were joined have one at the start of each part.
+    if (line.starts_with(kByteOrderMark)) line.remove_prefix(kByteOrderMark.size());
+    if (line.find('\0') != std::string_view::npos) {
+      throw BadInput(
+          fmt::format("{}:{}: this is not plain text; save the file as UTF-8, not UTF-16", source,
+                      lines.size()));
+    }
+  }
+  return lines;
+}
+
+std::string read_end_of(const std::string& path) {
+  constexpr std::streamoff kMostBytes = 1 << 20;
+  std::ifstream file(path, std::ios::binary | std::ios::ate);
+  const std::streamoff size = std::max<std::streamoff>(file.tellg(), 0);
+  std::string text(static_cast<std::size_t>(std::min(size, kMostBytes)), '\0');
+  file.seekg(size - std::ssize(text)).read(text.data(), std::ssize(text));
+  if (size > kMostBytes) text.erase(0, text.find_first_of("\r\n"));
+  return text;
+}
+
+std::string_view last_words_in(std::string_view output) {
+  std::vector<std::string_view> lines = split(trimmed(output), '\n');
+  // The launcher's own last line has the rank's error only if that had peers to tell.
+  const std::string_view last = lines.back();
+  const bool has_only_status = last.starts_with("roundel: rank ") &&
+                               last.rfind(':') == last.find(':') &&
+                               last.find(" exited with ") != std::string_view::npos;
+  return has_only_status && lines.size() > 1 ? lines[lines.size() - 2] : last;
 }
 
 }  // namespace roundel::launcher

@@ -56,7 +56,7 @@ concept Is = std::is_same_v<std::remove_const_t<Body>, Of>;
 
 void list_fields(Is<Hello> auto& hello, auto& coder) {
   coder(hello.version, hello.rank, hello.size, hello.host, hello.free_port, hello.shape.gpus,
-        hello.shape.numa_nodes, hello.lacks_shared_folder);
+        hello.shape.numa_nodes, hello.shape.cores, hello.lacks_shared_folder);
 }
 
 void list_fields(Is<Start> auto& start, auto& coder) {

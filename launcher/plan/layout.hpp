@@ -12,6 +12,7 @@ namespace roundel::launcher {
 struct Shape {
   int gpus = 0;
   int numa_nodes = 1;
+  int cores = 1;
 };
 
 /// One host's part of a job. A plain value.

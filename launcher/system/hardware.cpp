@@ -23,7 +23,10 @@ Words find_gpus(const Environment& environment) {
 }
 
 Shape shape_of_this_host(const Environment& environment) {
-  return {static_cast<int>(find_gpus(environment).size()), count_numa_nodes(cores_of(own_cpus()))};
+  const std::vector<Core> cores = cores_of(own_cpus());
+  const auto count = static_cast<int>(cores.size());
+  return {static_cast<int>(find_gpus(environment).size()), count_numa_nodes(cores),
+          std::min(count, cpu_quota().value_or(count))};
 }
 
 ThisHost::ThisHost(const Environment& environment) : names_(own_addresses({})) {

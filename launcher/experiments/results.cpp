@@ -1,0 +1,116 @@
+#include "launcher/experiments/results.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "launcher/experiments/metrics.hpp"
+#include "runtime/host/text.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+void add_names(Words& names, const Pairs& pairs) {
+  for (const auto& pair : pairs) {
+    if (std::ranges::count(names, pair.first) == 0) names.push_back(pair.first);
+  }
+}
+
+void add_values(Words& row, const Words& names, const Pairs& pairs) {
+  for (const std::string& name : names) {
+    const auto pair = std::ranges::find(pairs, name, &Pairs::value_type::first);
+    row.push_back(pair == pairs.end() ? "" : pair->second);
+  }
+}
+
+std::string without_controls(std::string_view text) {
+  std::string shown;
+  for (const unsigned char letter : text) {
+    shown += std::iscntrl(letter) == 0 ? std::string(1, static_cast<char>(letter))
+                                       : fmt::format("\\x{:02x}", letter);
+  }
+  return shown;
+}
+
+std::string csv_cell(std::string text) {
+  const bool is_formula = trimmed(text).find_first_of("=+-@") == 0 && !is_number(text);
+  if (is_formula || text.find_first_of("\t\r") == 0) text.insert(0, "'");
+  if (text.find_first_of(",;\"\r\n\t") == std::string::npos) return text;
+  return fmt::format("\"{}\"", fmt::join(split(text, '"'), "\"\""));
+}
+
+}  // namespace
+
+Table tabulate(const std::vector<Entry>& entries) {
+  Words parameters;
+  Words metrics;
+  for (const Entry& entry : entries) {
+    add_names(parameters, entry.trial.parameters);
+    if (entry.end) add_names(metrics, entry.end->metrics);
+  }
+  const Words closing{"outcome", "seconds", "host"};
+  Words headings{"trial"};
+  for (const auto& [names, mark] : {std::pair(parameters, " (set)"), {metrics, " (printed)"}}) {
+    for (std::string name : names) {
+      while (std::ranges::count(headings, name) + std::ranges::count(closing, name) > 0)
+        name += mark;
+      headings.push_back(std::move(name));
+    }
+  }
+  headings.insert(headings.end(), closing.begin(), closing.end());
+
+  Table table{headings};
+  for (const auto& [trial, number, end] : entries) {
+    Words& row = table.emplace_back(Words{std::to_string(number)});
+    add_values(row, parameters, trial.parameters);
+    add_values(row, metrics, end ? end->metrics : Pairs());
+    if (!end) {
+      row.insert(row.end(), {"unfinished", "", ""});
+      continue;
+    }
+    row.insert(row.end(),
+               {end->status == 0 ? "finished" : fmt::format("failed with {}", end->status),
+                fmt::format("{:.1f}", end->seconds), end->host});
+  }
+  return table;
+}
+
+std::string as_text(const Table& table) {
+  std::vector<std::size_t> widths(table.front().size());
+  for (const Words& row : table) {
+    for (std::size_t at = 0; at < row.size(); ++at) {
+      const std::string cell = without_controls(row[at]);
+      const auto letters =
+          std::ranges::count_if(cell, [](char byte) { return (byte & 0xC0) != 0x80; });
+      widths[at] = std::max(widths[at], static_cast<std::size_t>(letters));
+    }
+  }
+  std::string text;
+  for (const Words& row : table) {
+    std::string line;
+    for (std::size_t at = 0; at < row.size(); ++at) {
+      line +=
+          fmt::format("{:{}}  ", without_controls(row[at]), std::max<std::size_t>(widths[at], 1));
+    }
+    text.append(trimmed(line)).append("\n");
+  }
+  return text;
+}
+
+std::string as_csv(const Table& table) {
+  std::string text;
+  for (Words row : table) {
+    for (std::string& cell : row) cell = csv_cell(std::move(cell));
+    text += fmt::format("{}\r\n", fmt::join(row, ","));
+  }
+  return text;
+}
+
+std::string as_text(const Pairs& pairs) {
+  Words words;
+  for (const auto& [name, value] : pairs) words.push_back(fmt::format("{}={}", name, value));
+  return without_controls(fmt::format("{}", fmt::join(words, " ")));
+}
+
+}  // namespace roundel::launcher

@@ -1,0 +1,208 @@
+#include "launcher/input/trials.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "launcher/errors.hpp"
+#include "runtime/host/text.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+std::string without_dashes(std::string_view flag) {
+  return std::string(flag.substr(std::min(flag.find_first_not_of('-'), flag.size())));
+}
+
+/// What word processors put in, and no program would take for what it looks like.
+void refuse_typography(std::string_view word) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 7> kLookalikes{{
+      {"\u2013", "dash"},
+      {"\u2014", "dash"},
+      {"\u2212", "dash"},
+      {"\u2018", "quote"},
+      {"\u201C", "quote"},
+      {"\u201E", "quote"},
+      {"\uFEFF", "space"},
+  }};
+  for (const auto& [mark, kind] : kLookalikes) {
+    if (word.starts_with(mark) || word.find(fmt::format("={}", mark)) != std::string_view::npos) {
+      throw BadInput(fmt::format("{} has a typographic {}; type a plain one", cited(word), kind));
+    }
+  }
+}
+
+/// Calls `take` for each character that is neither quoted nor escaped, until that returns false.
+template <typename Take>
+void for_each_bare(std::string_view line, Take take) {
+  char quote = 0;
+  for (std::size_t at = 0; at < line.size(); ++at) {
+    if (line[at] == '\\' && quote != '\'') {
+      ++at;
+    } else if (quote == 0) {
+      if (!take(at)) return;
+      if (line[at] == '\'' || line[at] == '"') quote = line[at];
+    } else if (line[at] == quote) {
+      quote = 0;
+    }
+  }
+}
+
+std::string_view without_comment(std::string_view line) {
+  std::size_t end = line.size();
+  for_each_bare(line, [&](std::size_t at) {
+    if (line[at] != '#' || (at > 0 && line[at - 1] != ' ' && line[at - 1] != '\t')) return true;
+    end = at;
+    return false;
+  });
+  return trimmed(line.substr(0, end));
+}
+
+void check_line(std::string_view line) {
+  try {
+    static_cast<void>(nlohmann::json(line).dump());
+  } catch (const nlohmann::json::type_error&) {
+    throw BadInput(cited(line) + " is not UTF-8; save the file as that");
+  }
+  if (std::ranges::any_of(line, [](unsigned char one) { return one < ' ' && one != '\t'; })) {
+    throw BadInput(cited(line) + " has a control character");
+  }
+  for_each_bare(line, [&](std::size_t at) {
+    const std::string_view rest = line.substr(at);
+    if (rest.starts_with("\u00A0")) throw BadInput(cited(line) + " has a no-break space");
+    if (at > 0 && line[at - 1] != ' ' && line[at - 1] != '\t') return true;
+    const std::string_view word = rest.substr(0, rest.find_first_of(kBlanks));
+    refuse_typography(word);
+    if (word.find_first_of("|&;<>") == 0 || word.starts_with("2>")) {
+      throw BadInput(
+          fmt::format("{} is for a shell, and none is used; quote it to pass it on", cited(word)));
+    }
+    return true;
+  });
+}
+
+bool is_flag(std::string_view word) {
+  const std::string name = without_dashes(word);
+  return word.starts_with('-') && !name.empty() && std::isdigit(name[0] & 0xFF) == 0 &&
+         name[0] != '.';
+}
+
+/// Reads "--name a b", "--name=a", "name=a" and "--switch". Other words are the "argument".
+Pairs parameters_in(const Words& words) {
+  Pairs pairs;
+  const auto extend = [&](const std::string& name, std::string_view value) {
+    auto pair = std::ranges::find(pairs, name, &Pairs::value_type::first);
+    if (pair == pairs.end()) {
+      pairs.emplace_back(name, value);
+    } else {
+      pair->second.append(" ").append(value);
+    }
+  };
+  std::string open_flag;
+  for (auto word = words.begin(); word != words.end(); ++word) {
+    const std::size_t equals = word->find('=');
+    const bool follows_flag = word != words.begin() && !open_flag.empty() && is_flag(word[-1]);
+    if (equals != std::string::npos && equals > 0 && (is_flag(*word) || !follows_flag)) {
+      extend(without_dashes(word->substr(0, equals)), word->substr(equals + 1));
+      open_flag.clear();
+    } else if (is_flag(*word)) {
+      open_flag = without_dashes(*word);
+      if (word + 1 == words.end() || is_flag(word[1])) extend(open_flag, "true");
+    } else {
+      extend(open_flag.empty() ? "argument" : open_flag, *word);
+    }
+  }
+  return pairs;
+}
+
+}  // namespace
+
+void add_variation(Grid& grid, std::string_view text) {
+  const std::size_t equals = text.find('=');
+  const std::string_view name = trimmed(text.substr(0, equals));
+  if (equals == std::string_view::npos || without_dashes(name).empty()) {
+    throw BadInput(cited(text) + " is not of the form batch-size=32,128");
+  }
+  if (without_dashes(name) == "trial") throw BadInput("{trial} is taken: it is a trial's number");
+  if (std::ranges::any_of(
+          grid, [&](auto& one) { return without_dashes(one.name) == without_dashes(name); })) {
+    throw BadInput(cited(name) + " is varied twice; list all its values at once");
+  }
+  Words& values = grid.emplace_back(Variation{std::string(name), {}}).values;
+  for (const std::string_view value : split(text.substr(equals + 1), ',')) {
+    if (values.emplace_back(trimmed(value)).empty())
+      throw BadInput(cited(text) + " has an empty value");
+  }
+}
+
+std::vector<Words> parse_trial_file(std::string_view text, std::string_view source) {
+  std::vector<Words> trials;
+  std::string pending;  // of lines that end in a backslash
+  std::size_t number = 0;
+  std::size_t first = 0;
+  const auto finish_line = [&] {
+    try {
+      check_line(pending);
+      if (Words words = split_shell_words(pending); !words.empty())
+        trials.push_back(std::move(words));
+      if (trials.size() > kMostTrials)
+        throw BadInput(fmt::format("the limit is {} trials", kMostTrials));
+    } catch (const BadInput& error) {
+      throw BadInput(fmt::format("{}:{}: {}", source, first, error.what()));
+    }
+    pending.clear();
+  };
+  for (const std::string_view line : lines_of(text, source)) {
+    ++number;
+    if (pending.empty()) first = number;
+    pending = std::string(without_comment(pending.append(line)));
+    if ((pending.size() - pending.find_last_not_of('\\')) % 2 == 1) {
+      finish_line();
+    } else {
+      pending.pop_back();
+    }
+  }
+  finish_line();
+  if (trials.empty()) throw BadInput(fmt::format("{} lists no trial", source));
+  return trials;
+}
+
+bool fill_in(Words& words, std::string_view name, std::string_view value) {
+  const std::string blank = fmt::format("{{{}}}", name);
+  bool has_found = false;
+  for (std::string& word : words) {
+    for (std::size_t at = 0; (at = word.find(blank, at)) != std::string::npos; at += value.size()) {
+      word.replace(at, blank.size(), value);
+      has_found = true;
+    }
+  }
+  return has_found;
+}
+
+std::vector<Trial> list_trials(const Words& command, const std::vector<Words>& lines,
+                               const Grid& grid) {
+  std::vector<Trial> trials;
+  for (const Words& line : lines) {
+    Words& words = trials.emplace_back(Trial{command, parameters_in(line)}).command;
+    words.insert(words.end(), line.begin(), line.end());
+  }
+  for (const auto& [flag, values] : grid) {
+    if (trials.size() * values.size() > kMostTrials) {
+      throw BadInput(fmt::format("the grid is over the limit of {} trials", kMostTrials));
+    }
+    const std::string name = without_dashes(flag);
+    for (const Trial& coarser : std::exchange(trials, {})) {
+      for (const std::string& value : values) {
+        Trial& trial = trials.emplace_back(coarser);
+        std::erase_if(trial.parameters, [&](const auto& pair) { return pair.first == name; });
+        trial.parameters.emplace_back(name, value);
+        if (fill_in(trial.command, name, value)) continue;
+        trial.command.insert(trial.command.end(), {flag == name ? "--" + name : flag, value});
+      }
+    }
+  }
+  return trials;
+}
+
+}  // namespace roundel::launcher
