@@ -52,6 +52,18 @@ def test_it_measures_the_launcher_and_the_watchdog(tmp_path):
     assert f"The watchdog adds {figures['Roundel']['watchdog 4 B'] - 1:+.1%}" in output
 
 
+@pytest.mark.full
+def test_it_measures_the_report_and_the_sweep(tmp_path):
+    report = tmp_path / "figures.json"
+    output = launch.succeed([BENCH, *QUICK, "--rows", "report", "sweep", "--json", report])
+    figures = json.loads(report.read_text())
+    for title in "report", "timeline":
+        assert f"The {title} adds {figures['Roundel'][title] - 1:+.1%}" in output
+    for runner in "Roundel", "xargs":
+        assert 0 < figures[runner]["sweep"] < 1
+        assert f"{runner} keeps 2 slots {figures[runner]['sweep']:.1%} busy" in output
+
+
 def test_the_workloads_have_their_stated_sizes(worker):
     resnet = worker.ROWS["resnet"].sizes
     assert (len(resnet), sum(resnet)) == (161, 25_557_032)  # as torchvision documents

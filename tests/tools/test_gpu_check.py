@@ -10,7 +10,7 @@ REHEARSAL = [launch.ROOT / "tools/gpu-check", "--no-build", "--rehearse"]
 def test_every_part_runs_on_simulated_gpus_and_prints_no_time(visible, ranks):
     output = launch.succeed(REHEARSAL, {"CUDA_VISIBLE_DEVICES": visible}, timeout=600)
     assert f"passed: Conformance and stream ordering through NCCL, on {ranks} rank(s)" in output
-    assert output.count("\npassed: ") == 11
+    assert output.count("\npassed: ") == 12
     assert "Allreduce on the GPU: sums correct" in output
     assert "the weights are within" in output
     assert " us," not in output

@@ -9,9 +9,10 @@ from benchmark import peers
 from benchmark.launcher import compare_with_mpirun
 from benchmark.paired import compare_in_pairs
 from benchmark.rows import ROWS, Training
+from benchmark.sweep import TRIALS, compare_with_xargs
 
 LIBRARIES = ["Roundel", "Horovod", "Gloo", "MPI"]
-LAUNCH, WATCHDOG, DDP = "launch", "watchdog", "ddp"
+LAUNCH, WATCHDOG, DDP, REPORT, SWEEP = "launch", "watchdog", "ddp", "report", "sweep"
 FRAMEWORKS = {"tensorflow": "tensorflow", "jax": "jax", "keras-torch": "torch"}  # Keras's back ends
 ONE_THREAD = {
     "OMP_NUM_THREADS": "1",
@@ -25,7 +26,7 @@ Figures = dict[str, dict[str, float]]  # by library, then row
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
-    rows = [*ROWS, LAUNCH, WATCHDOG, DDP, *FRAMEWORKS]
+    rows = [*ROWS, LAUNCH, WATCHDOG, DDP, REPORT, SWEEP, *FRAMEWORKS]
     parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
     parser.add_argument("--peers", nargs="*", choices=LIBRARIES[1:], default=LIBRARIES[1:])
     parser.add_argument("-np", dest="ranks", type=int, default=2, help="ranks (2)")
@@ -125,6 +126,14 @@ def main() -> None:
         for key, (ratio, error) in compare_in_pairs(DDP, args.ranks, pairs).items():
             print(f"DDP's step for the {key} is {ratio:.2f}x (± {error:.2f}) as fast as on Gloo.")
             figures.setdefault("Roundel", {})[f"{DDP} {key}"] = ratio
+    if REPORT in wanted:
+        for title, (ratio, error) in compare_in_pairs(REPORT, args.ranks, pairs).items():
+            print(f"The {title} adds {ratio - 1:+.1%} (± {error:.1%}) to the MLP's step.")
+            figures.setdefault("Roundel", {})[title] = ratio
+    if SWEEP in wanted:
+        for runner, busy in compare_with_xargs(args.ranks, args.seconds / 4, args.repeats).items():
+            print(f"{runner} keeps {args.ranks} slots {busy:.1%} busy with {TRIALS} trials.")
+            figures.setdefault(runner, {})[SWEEP] = busy
     for row, backend in FRAMEWORKS.items():
         if row in wanted:
             figures.setdefault("Roundel", {}).update(report_framework(backend, args.ranks, pairs))
