@@ -74,6 +74,7 @@ class StepMeter {
   // These are for probes.
   void enter(Phase phase);
   void begin_forward(std::uint64_t samples);
+  /// The next one begins in kOther.
   void end_step(std::uint64_t parameters);
   /// From now on, time is that of this stream.
   void follow(const gpu::Stream& stream);

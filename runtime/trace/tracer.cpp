@@ -226,7 +226,7 @@ void Tracer::work_as_other_rank(const std::vector<Letter>& letters) {
   send(0, Parcel{notice_.call, is_last, host_, events, record}.encode());
 }
 
-/// A killed job has the last one written, which lacks at most a sixteenth of its life.
+/// A killed job has the last one written, which lacks at most an eighth of its life.
 std::string Tracer::record_if_due(bool is_called_for) {
   if (!record_) return {};
   const Clock::time_point now = Clock::now();
@@ -237,7 +237,7 @@ std::string Tracer::record_if_due(bool is_called_for) {
   }
   if (!is_due) return {};
   next_record_ =
-      now + std::clamp<Clock::duration>((now - begun_) / 32, kSamplePeriod, kLongestRecordPeriod);
+      now + std::clamp<Clock::duration>((now - begun_) / 16, kSamplePeriod, kLongestRecordPeriod);
   return record_->json();
 }
 

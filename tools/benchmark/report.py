@@ -1,12 +1,10 @@
 """One rank of the MLP's step time with the report or the timeline on, over that with neither.
 
-Those change only with init(), and between two a shared machine drifts by more than they cost. So
-each step is timed against a yardstick just before it. What the trace thread does now and then would
-hit both alike, and is added as that thread's share of a CPU.
+Those change only with init(), so short blocks take turns with an init() each. They share one model,
+since where a new one lands in memory matters more than what is measured. A block's median misses
+what the trace thread does now and then, so that thread's share of a CPU in a long block is added.
 """
 
-import contextlib
-import io
 import json
 import os
 import random
@@ -24,14 +22,37 @@ from benchmark.worker import make_workload
 
 FILES = {"report": "report.html", "timeline": "timeline.json"}
 WARM_UP_STEPS = 20
-STEPS = 250
+STEPS = 40
+BLOCKS_IN_A_ROUND = 6
 
 
-def _yardstick(weights: list[torch.Tensor], values: torch.Tensor, targets: torch.Tensor) -> None:
-    """The step's arithmetic, by calls that the report does not see."""
-    for weight, bias in zip(weights[::2], weights[1::2], strict=True):
-        values = functional.linear(values, weight, bias).relu()
-    torch.autograd.grad(functional.cross_entropy(values, targets), weights)
+class Job:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        hvd.init()
+        self._model, self._optimizer, shape = make_workload("mlp")
+        hvd.DistributedOptimizer(self._optimizer, self._model.named_parameters(), root_rank=0)
+        self._inputs, self._targets = torch.randn(shape), torch.randint(10, shape[:-1])
+
+    def restart_with(self, feature: str) -> None:
+        hvd.shutdown()
+        for name, file in FILES.items():
+            path = f"{self._folder}/{file}" if name == feature else ""
+            os.environ[f"ROUNDEL_{name.upper()}"] = path
+        hvd.init()
+        self.time_steps(WARM_UP_STEPS)
+        if bool(feature) != (_seconds_of_trace_thread() > 0):
+            raise RuntimeError(f"the trace thread should run only when asked for, as '{feature}'")
+
+    def time_steps(self, count: int) -> list[float]:
+        times = []
+        for _ in range(count):
+            started = time.perf_counter()
+            self._optimizer.zero_grad()
+            functional.cross_entropy(self._model(self._inputs), self._targets).backward()
+            self._optimizer.step()
+            times.append(time.perf_counter() - started)
+        return times
 
 
 def _seconds_of_trace_thread() -> float:
@@ -40,47 +61,31 @@ def _seconds_of_trace_thread() -> float:
     return sum(int((thread / "schedstat").read_text().split()[0]) for thread in ours) / 1e9
 
 
-def _time_block(feature: str, folder: str) -> float:
-    """A step, in yardsticks."""
-    for name, file in FILES.items():
-        os.environ[f"ROUNDEL_{name.upper()}"] = f"{folder}/{file}" if name == feature else ""
-    hvd.init()
-    model, optimizer, shape = make_workload("mlp")
-    hvd.DistributedOptimizer(optimizer, model.named_parameters(), root_rank=0)
-    weights = [param.detach().clone().requires_grad_() for param in model.parameters()]
-    inputs, targets = torch.randn(shape), torch.randint(10, shape[:-1])
-    ratios, in_steps, in_thread = [], 0.0, 0.0
-    for step in range(-WARM_UP_STEPS, STEPS):
-        if step == 0:
-            ratios, in_steps, in_thread = [], 0.0, -_seconds_of_trace_thread()
-        started = time.perf_counter()
-        _yardstick(weights, inputs, targets)
-        hvd.barrier()
-        between = time.perf_counter()
-        optimizer.zero_grad()
-        functional.cross_entropy(model(inputs), targets).backward()
-        optimizer.step()
-        seconds = time.perf_counter() - between
-        ratios.append(seconds / (between - started))
-        in_steps += seconds
-    in_thread += _seconds_of_trace_thread()
-    if bool(feature) != (in_thread > 0):
-        raise RuntimeError(f"the trace thread ran for {in_thread} s with '{feature}' on")
-    with contextlib.redirect_stderr(io.StringIO()):  # the verdict
-        hvd.shutdown()
-    return statistics.median(ratios) * (1 + in_thread / in_steps)
+def _share_of_trace_thread(job: Job, feature: str, steps: int) -> float:
+    job.restart_with(feature)
+    before = _seconds_of_trace_thread()
+    seconds = sum(job.time_steps(steps))
+    return (_seconds_of_trace_thread() - before) / seconds
 
 
 def main(rounds: int) -> None:
     torch.set_num_threads(1)
+    os.environ["_ROUNDEL_LAUNCHER_MAKES_PAGE"] = "1"  # so that no block ends with a verdict
+    turns = rounds * BLOCKS_IN_A_ROUND
     ratios: dict[str, list[float]] = {feature: [] for feature in FILES}
     with tempfile.TemporaryDirectory() as folder:
-        for turn in range(rounds):
-            order = random.Random(turn).sample(["", *FILES], len(FILES) + 1)
-            times = {feature: _time_block(feature, folder) for feature in order}
+        job = Job(folder)
+        shares = {name: _share_of_trace_thread(job, name, turns * STEPS) for name in FILES}
+        for turn in range(turns):
+            times = {}
+            for feature in random.Random(turn).sample(["", *FILES], len(FILES) + 1):
+                job.restart_with(feature)
+                times[feature] = statistics.median(job.time_steps(STEPS))
             for feature, samples in ratios.items():
-                samples.append(times[feature] / times[""])
-    if os.environ["OMPI_COMM_WORLD_RANK"] == "0":
+                samples.append(times[feature] / times[""] + shares[feature])
+        rank = hvd.rank()
+        hvd.shutdown()
+    if rank == 0:
         print(json.dumps(ratios))
 
 

@@ -2,7 +2,8 @@
 
 Nothing is put on the program's own objects, which it may copy or save. A hook on all modules would
 slow every layer, so it is in place only while the next call of a model is awaited. The hooks do
-nothing inside torch.compile, and so never break a graph.
+nothing inside torch.compile, and so never break a graph. They run on caches that the model has just
+emptied, where each call costs a microsecond, and so make none that they can spare.
 """
 
 import functools
@@ -23,6 +24,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from roundel import _core
 
 _is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+# Cheaper, and enough for the hooks that export does not reach.
+_is_in_dynamo = getattr(torch.compiler, "is_dynamo_compiling", _is_compiling)
 _current_task = torch._C._current_graph_task_id
 _forward_hooks: dict[int, Any] = modules._global_forward_pre_hooks
 
@@ -40,6 +43,7 @@ class Probe:
         self._hook = self._before_forward
         self._model: Callable[[], object] = _nobody
         self._gpu: int | None = None
+        self._awaits_model = True
         self._is_evaluating = False
         self._is_stepping = False
         self._leader: Callable[[], object] = _nobody  # the optimizer whose steps count
@@ -70,7 +74,12 @@ class Probe:
     def _leave_model(self) -> None:
         self._meter.enter_other()
         self._is_evaluating = False
+        self._awaits_model = True
         _forward_hooks[self._hook_id] = self._hook
+
+    def _stop_awaiting_model(self) -> None:
+        self._awaits_model = False
+        _forward_hooks.pop(self._hook_id, None)
 
     def _before_forward(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
         if _is_compiling() or get_ident() != self._thread:
@@ -84,7 +93,7 @@ class Probe:
             self._meter.follow(self._gpu, torch._C._cuda_getCurrentRawStream(self._gpu))
         self._is_evaluating = not is_training
         if is_training:
-            _forward_hooks.pop(self._hook_id, None)
+            self._stop_awaiting_model()
             self._meter.begin_forward(_count_samples(args))
         else:
             self._meter.enter_evaluation()
@@ -100,9 +109,9 @@ class Probe:
     def _timed_fetch(self, fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
         @functools.wraps(fetch)
         def timed(iterator: Any) -> Any:
-            if _is_compiling() or get_ident() != self._thread:
+            if _is_in_dynamo() or get_ident() != self._thread:
                 return fetch(iterator)
-            _forward_hooks.pop(self._hook_id, None)
+            self._stop_awaiting_model()
             self._meter.enter_data()
             try:
                 return fetch(iterator)
@@ -114,10 +123,11 @@ class Probe:
     def _timed_backward(self, backward: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(backward)
         def timed(*args: Any, **kwargs: Any) -> None:
-            if _is_compiling() or get_ident() != self._thread or _current_task() != -1:
+            if _is_in_dynamo() or get_ident() != self._thread or _current_task() != -1:
                 return backward(*args, **kwargs)
-            _forward_hooks.pop(self._hook_id, None)
-            self._meter.enter_compute()
+            if self._awaits_model:
+                self._stop_awaiting_model()
+                self._meter.enter_compute()
             try:
                 return backward(*args, **kwargs)
             finally:
@@ -126,19 +136,21 @@ class Probe:
 
         return timed
 
-    def _before_step(self, *_call: object) -> None:
-        if not _is_compiling():
+    def _before_step(self, _optimizer: object, _args: object, _kwargs: object) -> None:
+        if not _is_in_dynamo():
             self._is_stepping = True
             self._meter.enter_compute()
 
-    def _after_step(self, optimizer: torch.optim.Optimizer, *_call: object) -> None:
-        if _is_compiling() or not self._is_stepping:  # one step() may call another
+    def _after_step(self, optimizer: torch.optim.Optimizer, _args: object, _kwargs: object) -> None:
+        if _is_in_dynamo() or not self._is_stepping:  # one step() may call another
             return
         self._is_stepping = False
         self._thread = get_ident()
         if optimizer is self._leader() or self._takes_the_lead(optimizer):
             self._challenger = 0
             self._meter.end_step(self._parameters)
+            if self._awaits_model and not self._is_evaluating:
+                return
         self._leave_model()
 
     def _takes_the_lead(self, optimizer: torch.optim.Optimizer) -> bool:
@@ -154,5 +166,5 @@ class Probe:
 
 def _count_samples(args: tuple[Any, ...]) -> int:
     if args and isinstance(batch := args[0], torch.Tensor):
-        return batch.size(0) if batch.ndim else 0
+        return shape[0] if (shape := batch.shape) else 0
     return len(args[0]) if args and isinstance(args[0], list) else 0
