@@ -88,7 +88,7 @@ int dispatch(Words arguments) {
         fmt::format("there is no command to run, as in: roundel {} python train.py", name));
   }
   if (name == "scale") return scale(std::move(options));
-  if (name == "sweep") return sweep(std::move(options));
+  if (name == "sweep") return sweep(options);
   return run(std::move(options));
 }
 

@@ -167,7 +167,7 @@ int count_slots(const Options& options, const Share& host, const Shape& shape) {
   return std::max(cores / sweep.ranks_per_trial, 1);
 }
 
-int sweep(Options options) {
+int sweep(const Options& options) {
   const Experiments& sweep = options.experiments;
   std::vector<Trial> trials = trials_of(options);
   Journal journal(sweep.folder.empty() ? default_folder(options.command) : sweep.folder,

@@ -9,6 +9,6 @@ namespace roundel::launcher {
 int count_slots(const Options& options, const Share& host, const Shape& shape);
 
 /// Returns the exit status. Throws BadInput or LaunchError.
-int sweep(Options options);
+int sweep(const Options& options);
 
 }  // namespace roundel::launcher

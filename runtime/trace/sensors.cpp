@@ -28,7 +28,7 @@ class Sensors::Nvml {
 
   /// A GPU may lack any of these, as one under MIG does the first. Returns the memory's size.
   template <typename Set>
-  std::uint64_t read(Set set) const {
+  [[nodiscard]] std::uint64_t read(Set set) const {
     if (device_ == nullptr) return 0;
     std::array<unsigned, 2> percent{};      // of the time with a kernel, and with memory in use
     std::array<std::uint64_t, 3> memory{};  // total, free and used
