@@ -36,7 +36,8 @@ Journal::Journal(std::filesystem::path folder, bool is_read_only) : folder_(std:
     }
     // Some file systems have no locks.
     if (flock(file_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-      throw BadInput(fmt::format("another sweep is running in {}", folder_.native()));
+      throw BadInput(fmt::format(
+          "another sweep is running in {}; --dir gives this one its own folder", folder_.native()));
     }
     create_directory(folder_ / "logs", error);
   }
@@ -97,6 +98,11 @@ std::vector<Entry> Journal::enrol(std::vector<Trial> trials, int ranks) {
   }
   append(lines);
   return entries;
+}
+
+std::size_t Journal::count_ended_but_not_enrolled() const {
+  return static_cast<std::size_t>(std::ranges::count_if(
+      numbers_, [this](const auto& known) { return ends_.contains(known.second); }));
 }
 
 void Journal::record(const Entry& entry) {

@@ -38,6 +38,7 @@ class Journal {
   /// Throws LaunchError, as the one above does.
   void record(const Entry& entry);
 
+  [[nodiscard]] std::size_t count_ended_but_not_enrolled() const;
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
   [[nodiscard]] std::filesystem::path log_of(const Entry& entry) const;
 

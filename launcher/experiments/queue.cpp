@@ -21,6 +21,18 @@ Options with_next_port(Options options) {
   return options;
 }
 
+/// Or else all trials would write to one report and one timeline.
+void number_trace_files(Environment& variables, int trial) {
+  for (const char* name :
+       {"ROUNDEL_REPORT", "HOROVOD_REPORT", "ROUNDEL_TIMELINE", "HOROVOD_TIMELINE"}) {
+    const std::string_view value = trimmed(value_of(variables, name));
+    if (value.empty() || value == "DYNAMIC") continue;
+    std::filesystem::path file(value);
+    variables[name] = file.replace_filename(
+        fmt::format("{}-{}{}", file.stem().native(), trial, file.extension().native()));
+  }
+}
+
 std::string roughly(double seconds) {
   if (seconds < 90) return fmt::format("{:.0f} s", seconds);
   return seconds < 5400 ? fmt::format("{:.0f} min", seconds / 60)
@@ -83,6 +95,7 @@ void Queue::start(Berth& berth) {
   start.command = command_of(entry, sweep_->ranks_per_trial);
   start.variables = environment_;
   start.variables["ROUNDEL_TRIAL"] = std::to_string(entry.number);
+  number_trace_files(start.variables, entry.number);
   berth.slot.send(MessageKind::kStart, start.encode());
   waiting_.pop_front();
   ++running_;

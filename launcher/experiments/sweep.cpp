@@ -138,6 +138,12 @@ bool show_results(const Journal& journal, const std::vector<Entry>& entries, con
                     metrics.size() > 1 ? "value for some metric" : "metric",
                     metrics.empty() ? "loss" : metrics[0]));
   }
+  if (const std::size_t earlier = journal.count_ended_but_not_enrolled(); earlier > 0) {
+    say(fmt::format(
+        "the table leaves out {} of this folder. List one again to have it back, with no "
+        "new run",
+        counted(earlier, "earlier trial")));
+  }
   if (failed > 0)
     say(fmt::format("{} failed; --retry-failed tries again", counted(failed, "trial")));
   if (unfinished > 0)

@@ -71,10 +71,9 @@ void check_line(std::string_view line) {
   for_each_bare(line, [&](std::size_t at) {
     const std::string_view rest = line.substr(at);
     if (rest.starts_with("\u00A0")) throw BadInput(cited(line) + " has a no-break space");
-    if (at > 0 && line[at - 1] != ' ' && line[at - 1] != '\t') return true;
     const std::string_view word = rest.substr(0, rest.find_first_of(kBlanks));
-    refuse_typography(word);
-    if (word.find_first_of("|&;<>") == 0 || word.starts_with("2>")) {
+    if (at == 0 || line[at - 1] == ' ' || line[at - 1] == '\t') refuse_typography(word);
+    if (word.find_first_of("|&;<>") == 0) {
       throw BadInput(
           fmt::format("{} is for a shell, and none is used; quote it to pass it on", cited(word)));
     }
@@ -116,6 +115,23 @@ Pairs parameters_in(const Words& words) {
   return pairs;
 }
 
+/// A comma in brackets belongs to its value, as in "[64,64],[128]".
+std::vector<std::string_view> split_values(std::string_view text) {
+  std::vector<std::string_view> values;
+  std::size_t start = 0;
+  int depth = 0;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    if (std::string_view("([{").find(text[at]) != std::string_view::npos) ++depth;
+    if (depth > 0 && std::string_view(")]}").find(text[at]) != std::string_view::npos) --depth;
+    if (depth > 0 || text[at] != ',') continue;
+    values.push_back(text.substr(start, at - start));
+    start = at + 1;
+  }
+  if (depth > 0) throw BadInput(cited(text) + " has a bracket that is not closed");
+  values.push_back(text.substr(start));
+  return values;
+}
+
 }  // namespace
 
 void add_variation(Grid& grid, std::string_view text) {
@@ -130,7 +146,7 @@ void add_variation(Grid& grid, std::string_view text) {
     throw BadInput(cited(name) + " is varied twice; list all its values at once");
   }
   Words& values = grid.emplace_back(Variation{std::string(name), {}}).values;
-  for (const std::string_view value : split(text.substr(equals + 1), ',')) {
+  for (const std::string_view value : split_values(text.substr(equals + 1))) {
     if (values.emplace_back(trimmed(value)).empty())
       throw BadInput(cited(text) + " has an empty value");
   }

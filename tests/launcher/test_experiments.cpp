@@ -47,6 +47,7 @@ TEST_CASE("a bad line of a trial file is cited") {
   CHECK_REFUSED(lines_in("--name=\u201Ca\u201D"), "typographic quote");
   CHECK_REFUSED(lines_in("--lr\u00A01"), "no-break space");
   CHECK_REFUSED(lines_in("--lr 1 > log"), "'>' is for a shell");
+  CHECK_REFUSED(lines_in("--lr 1|tee"), "'|tee' is for a shell");
   CHECK_REFUSED(lines_in("caf\xE9"), "trials:1: 'caf\\xe9' is not UTF-8");
   CHECK_REFUSED(lines_in(std::string("a\0b\0", 4)), "UTF-16");
   CHECK_REFUSED(lines_in("# nothing\n"), "lists no trial");
@@ -61,6 +62,9 @@ TEST_CASE("a grid is crossed with the lines, and its values are added or filled 
   CHECK(as_text(trials[1].parameters) == "argument=x a=-1 2 on=true c=d e=f lr=2 b=3 seed=4");
   CHECK(as_text(trials[2].parameters) == "lr=1 b=3 seed=4");
 
+  CHECK(sweep_from("--vary w=[1,(2,3)],:),4").experiments.grid[0].values ==
+        Words{"[1,(2,3)]", ":)", "4"});
+  CHECK_REFUSED(sweep_from("--vary w=[1,2"), "not closed");
   CHECK_REFUSED(sweep_from("--vary lr"), "not of the form");
   CHECK_REFUSED(sweep_from("--vary lr=1,"), "empty value");
   CHECK_REFUSED(sweep_from("--vary lr=1 --vary --lr=2"), "varied twice");
@@ -78,6 +82,21 @@ TEST_CASE("metrics are found as programs print them") {
   CHECK(found("loss 2\rloss 1\rval_loss 7 loss curve loss2 5", {"loss"}) == "loss=1");
   CHECK(found("test accuracy: 97.2%", {"test accuracy", "absent"}) == "test accuracy=97.2");
   CHECK(found("version: 1.2.3\nepoch 3").empty());
+  CHECK(found("train loss: 1, val loss: 2, best f1=3") == "train loss=1 val loss=2 f1=3");
+  CHECK(found("\x1b[1;32mloss\x1b[0m=\x1b[1m2\x1b[0m ppl=1,234.5") == "loss=2 ppl=1,234.5");
+  CHECK(found("a=tensor([1.5]) b=tf.Tensor(2, shape=()) c=[3, 4] d=[5,6]") == "a=1.5 b=2");
+  CHECK(found("loss=9\nloss=None", {"loss"}).empty());
+  CHECK(found("loss=9\nINFO train.py:88] loss=1 saved=/roundel-runs/9.pt") == "loss=1");
+}
+
+TEST_CASE("a diagnostic after the last metric does not take its place") {
+  for (const std::string line :
+       {"[W1229 ProcessGroupNCCL.cpp:1496] Warning: world_size=2", "I0000 compiler.h:188] Compiled",
+        "a.py:12: UserWarning: num_workers=2\n  DataLoader(data, num_workers=2)",
+        "[1] b.py:3: FutureWarning: no\n[1]   load(path, retries=2)", "roundel: ranks: 2",
+        "[0] [roundel rank 0] info: threads=2"}) {
+    CHECK(as_text(find_metrics("loss=1\n" + line + "\n", {})) == "loss=1");
+  }
 }
 
 TEST_CASE("slots follow the GPUs, or else the cores") {

@@ -55,6 +55,18 @@ def test_a_grid_carries_on_past_a_failure_and_ends_with_a_table(tmp_path):
         assert (tmp_path / "ran").read_text().count("\n") == runs
 
 
+def test_each_trial_has_its_own_report_and_earlier_ones_are_kept(tmp_path):
+    def run(values):
+        trial = "sh", "-c", "echo $ROUNDEL_REPORT $HOROVOD_TIMELINE"
+        files = {"ROUNDEL_REPORT": "a.b/run.html", "HOROVOD_TIMELINE": "DYNAMIC"}
+        return launch.finish(sweep(tmp_path, "--vary", f"n={values}", *trial, **files)).stdout
+
+    assert "leaves out" not in run("1,2")
+    assert "leaves out 2 earlier trials" in run("3")
+    assert "3 of 3 trials had ended" in run("1,2,3")
+    assert logs(tmp_path) == [f"a.b/run-{number}.html DYNAMIC\n" for number in (1, 2, 3)]
+
+
 def test_arguments_reach_a_trial_and_the_csv_as_text(tmp_path):
     lines = [r"--name '$(touch hacked) `id`'", "--name '=1+1'", r'--name "a,\"b\";"', "--name -2"]
     (tmp_path / "trials").write_text("\ufeff# notes\r\n\r\n" + " # why\r\n".join(lines))
