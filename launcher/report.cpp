@@ -43,6 +43,8 @@ void Report::publish_after(int job_status) const {
         "there is no report, since {} has not been written. The program must call init(). If rank "
         "0's host has a folder of its own by that name, run `roundel report` there",
         files_.data.native()));
+  } else if (std::error_code absent; exists(files_.page, absent)) {
+    say(fmt::format("there is no new report: {} is of an earlier run", files_.page.native()));
   }
 }
 

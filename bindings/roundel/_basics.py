@@ -126,7 +126,7 @@ def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False)
     """Record every rank's operations in a Chrome trace, which rank 0 writes.
 
     Args:
-        file_path: The same path again goes on with that file, and another one starts a new file.
+        file_path: It is replaced, unless it is the file that is being recorded, which goes on.
         mark_cycles: Whether to mark each round of negotiation.
     """
     _core.start_timeline(os.fsencode(file_path), bool(mark_cycles))

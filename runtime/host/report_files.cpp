@@ -28,7 +28,7 @@ std::string ReportFiles::problem() const {
   if (is_directory(page, absent)) return "that is a folder";
   std::string opening(kOpening.size(), '\0');
   std::ifstream(data).read(opening.data(), std::ssize(opening));
-  if (!exists(data, absent) || opening == kOpening) return {};
+  if (!exists(data, absent) || file_size(data, absent) == 0 || opening == kOpening) return {};
   return fmt::format("its data would replace {}, which is not a report's; choose another name",
                      data.native());
 }

@@ -52,6 +52,10 @@ std::string RankRecord::json() {
   const Series<Steps>& steps = record.steps;
   Json readings = columns(readings_, &Readings::values, kGaugeNames);
   readings["seconds"] = column(readings_, &Readings::seconds);
+  Json after_last_step;
+  for (std::size_t at = 0; at < kPhaseNames.size(); ++at) {
+    after_last_step[std::string(kPhaseNames[at])] = record.after_last_step[at];
+  }
   const Json whole{
       {"rank", rank_},
       {"host", own_host_name()},
@@ -71,6 +75,7 @@ std::string RankRecord::json() {
         {"seconds", columns(steps, &Steps::seconds, kPhaseNames)},
         {"lot", column(steps, &Steps::lot)},
         {"drawn", columns(steps, &Steps::drawn, kPhaseNames)}}},
+      {"after_last_step", after_last_step},
       {"readings", readings},
   };
   return whole.dump(-1, ' ', false, Json::error_handler_t::replace);

@@ -107,7 +107,7 @@ void StepMeter::stamp(bool ends_step) {
   Stamp stamp{phase()};
   if (ends_step) {
     stamp.step = std::exchange(counts_, {});
-    stamp.saw_forward = std::exchange(saw_forward_, false);
+    stamp.saw_forward = std::exchange(saw_forward_, false) && is_probed_;
   }
   const Clock::time_point before = std::exchange(last_stamp_, now_());
   if (stream_) {
@@ -123,7 +123,9 @@ void StepMeter::stamp(bool ends_step) {
 
 void StepMeter::stamp_on_gpu(Stamp& stamp) {
   if (stream_->is_capturing()) return;
-  if (stamp.step || on_gpu_.size() >= kMostStampsOnGpu) book_what_the_gpu_has_passed();
+  if (stamp.step || stamp.ended == Phase::kEvaluation || on_gpu_.size() >= kMostStampsOnGpu) {
+    book_what_the_gpu_has_passed();
+  }
   if (on_gpu_.size() >= kMostStampsOnGpu && !stamp.step) return;
   if (spare_events_.empty()) spare_events_.push_back(gpu::Event::timed(stream_->device()));
   stream_->record(stamp.event.emplace(std::move(spare_events_.back())));
@@ -145,15 +147,16 @@ void StepMeter::book_what_the_gpu_has_passed() {
 }
 
 void StepMeter::book(const Stamp& stamp, double seconds) {
-  seconds_in(booked_, stamp.ended) += seconds;
+  seconds_in(record_.after_last_step, stamp.ended) += seconds;
   if (!stamp.step) return;
   Steps step = *stamp.step;
-  step.seconds = std::exchange(booked_, {});
+  step.seconds = std::exchange(record_.after_last_step, {});
   if (++steps_booked_ <= kWarmUpSteps) {
     record_.warm_up_seconds = seconds_of(last_stamp_ - begun_);
     return;
   }
-  // A compiled function may hold the model, and then nothing shows where that begins.
+  // A compiled function may hold the model, and then nothing shows where that begins. Nor does
+  // anything show where an optimizer ends that the probe does not know.
   if (!stamp.saw_forward) {
     seconds_in(step.seconds, Phase::kCompute) +=
         std::exchange(seconds_in(step.seconds, Phase::kOther), 0);
@@ -166,6 +169,12 @@ void StepMeter::book(const Stamp& stamp, double seconds) {
 
 bool StepMeter::sets_the_pace(const std::string& key, std::uint64_t bytes) {
   const std::size_t hash = std::hash<std::string>()(key);
+  // It may have recurred only at start-up. If instead a step has many others, it soon comes back.
+  if (pace_bytes_ > 0 && steps_booked_ <= kWarmUpSteps && ++others_since_beat_ > patience_) {
+    patience_ *= 4;
+    pace_key_ = pace_bytes_ = 0;
+    last_seen_.clear();
+  }
   if (bytes > pace_bytes_) {
     if (last_seen_.size() == kMostKeysSeen) last_seen_.clear();
     const auto [seen, is_new] = last_seen_.try_emplace(hash, beats_);
@@ -174,8 +183,10 @@ bool StepMeter::sets_the_pace(const std::string& key, std::uint64_t bytes) {
     pace_bytes_ = bytes;
     forget_steps();
   }
-  if (hash == pace_key_) ++beats_;
-  return hash == pace_key_;
+  if (hash != pace_key_) return false;
+  ++beats_;
+  others_since_beat_ = 0;
+  return true;
 }
 
 void StepMeter::forget_steps() {

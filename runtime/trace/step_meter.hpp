@@ -41,6 +41,7 @@ struct Steps {
 /// A plain value.
 struct StepRecord {
   Series<Steps> steps;
+  PhaseSeconds after_last_step{};
   double warm_up_seconds = 0;  // from init()
   std::uint64_t parameters = 0;
   bool sees_model = false;  // without which compute includes kOther
@@ -122,13 +123,14 @@ class StepMeter {
   std::unordered_map<std::size_t, std::uint64_t> last_seen_;  // by key, in beats
   std::size_t pace_key_ = 0;
   std::uint64_t pace_bytes_ = 0;
+  std::uint64_t others_since_beat_ = 0;
+  std::uint64_t patience_ = 16;  // with a pace that has made no step yet, in other allreduces
 
   std::optional<gpu::Stream> stream_;
   bool has_gpu_failed_ = false;
   std::deque<Stamp> on_gpu_;  // the first has been booked
   std::vector<gpu::Event> spare_events_;
 
-  PhaseSeconds booked_{};
   std::uint64_t steps_booked_ = 0;
   StepRecord record_;
 };

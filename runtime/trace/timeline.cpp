@@ -8,6 +8,7 @@ namespace roundel::trace {
 namespace {
 
 constexpr std::string_view kClosing = "\n]\n";
+constexpr std::size_t kSmallestPage = 4096;
 constexpr std::size_t kMostRoundsKept = 1 << 16;
 
 std::string cannot_write(const std::filesystem::path& path) {
@@ -72,7 +73,7 @@ void Timeline::add(int rank, std::string_view host, const std::vector<Event>& ev
 void Timeline::flush() {
   if (unwritten_.empty()) return;
   const std::size_t size = unwritten_.size();
-  // In one write, so that a kill finds the file whole.
+  // In one write, so that a reader finds the file whole.
   file_.seekp(static_cast<std::streamoff>(written_)) << unwritten_.append(kClosing) << std::flush;
   unwritten_.clear();
   if (file_) {
@@ -167,6 +168,13 @@ void Timeline::write_on_track(int rank, const Span& span, Nanoseconds time,
                     span.row->id, thread_field(rank, track.id)));
 }
 
-void Timeline::write(std::string_view record) { unwritten_.append(",\n").append(record); }
+/// A kill can cut a write between two pages. With no record across them, the file then lacks only
+/// its closing bracket, which the format allows.
+void Timeline::write(std::string_view record) {
+  constexpr std::string_view kSeparator = ",\n";
+  const std::size_t room = kSmallestPage - (written_ + unwritten_.size()) % kSmallestPage;
+  if (kSeparator.size() + record.size() > room) unwritten_.append(room, ' ');
+  unwritten_.append(kSeparator).append(record);
+}
 
 }  // namespace roundel::trace

@@ -53,7 +53,11 @@ std::vector<std::string> Tracer::problems_with(const Settings& settings) {
                                    settings.timeline, std::generic_category().message(errno)));
   }
   if (settings.report.empty()) return problems;
-  if (const std::string problem = ReportFiles(settings.report).problem(); !problem.empty()) {
+  const ReportFiles files(settings.report);
+  if (std::error_code absent; equivalent(files.data, settings.timeline, absent)) {
+    problems.push_back(fmt::format("the timeline '{}', which is where the report keeps its data",
+                                   settings.timeline));
+  } else if (const std::string problem = files.problem(); !problem.empty()) {
     problems.push_back(fmt::format("ROUNDEL_REPORT='{}', but {}", settings.report, problem));
   }
   return problems;

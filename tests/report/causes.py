@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import time
+import warnings
 
 import torch
 from torch import nn
@@ -103,6 +104,39 @@ def saving():
     train(Model(0.02), steps=26, after_step=lambda s: time.sleep(0.2 * (s % 8 == 7) * hvd.rank()))
 
 
+def last_validation():
+    model = Model(0.02)
+    train(model)
+    with torch.no_grad():
+        for _ in range(20 * (hvd.rank() == 0)):
+            model(torch.ones(8, 1024))
+    hvd.barrier()
+
+
+def slow_environment():
+    """Time passes outside the model between its calls without gradients."""
+
+    def act(_step):
+        for _ in range(2):
+            with torch.no_grad():
+                compiled(torch.ones(1, 1024))
+                Model(0.01)(torch.ones(1, 1024))
+            time.sleep(0.03)
+
+    graphs, layer = [], nn.Linear(1024, 4)
+    compiled = torch.compile(layer, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    train(Model(0.01), after_step=act)
+    assert len(graphs) == 1
+
+
+def frozen_backbone():
+    backbone, head = Model(0.04, outputs=1024), Model(0)
+    train(head, run=lambda batch: head(torch.no_grad()(backbone)(batch)))
+    for odd in torch.nested.nested_tensor([torch.ones(2, 4)]), torch.tensor(1.0):
+        nn.Sequential(nn.ReLU(), nn.Linear(4, 4) if odd.is_nested else nn.PReLU())(odd)
+        torch.ones(1, requires_grad=True).backward()
+
+
 def many_threads():
     torch.set_num_threads(4 * len(os.sched_getaffinity(0)))
     train(Model(0, outputs=512), [torch.ones(2048, 1024)] * 40, steps=40)
@@ -129,6 +163,7 @@ def accumulation():
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "The PyTorch API of nested tensors")
     backward = torch.autograd.backward
     for cause in sys.argv[2:]:
         os.environ["ROUNDEL_REPORT"] = f"{sys.argv[1]}/{cause}.html"
@@ -137,3 +172,4 @@ if __name__ == "__main__":
         hvd.shutdown()
         assert torch.autograd.backward is backward
         assert not nn.modules.module._global_forward_pre_hooks
+        assert not nn.modules.module._global_forward_hooks

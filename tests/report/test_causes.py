@@ -20,6 +20,9 @@ VERDICTS = {
     "tiny_model": "small-model",
     "validation": "idle-ranks",
     "saving": "idle-ranks",
+    "last_validation": "idle-ranks",
+    "slow_environment": "input-bound",
+    "frozen_backbone": "healthy",
     "many_threads": "oversubscribed",
     "compiled_whole": "healthy",
     "accumulation": "input-bound",
@@ -73,6 +76,7 @@ def test_each_sleep_is_in_its_own_phase(folder):
         ("slow_rank", 0, {"compute": 0.02, "waiting": 0.03}),
         ("slow_link", 0, {"communication": 0.08}),  # 1 MiB each way at 10 MB/s
         ("validation", 0, {"evaluation": 3 * 0.2 / 23, "compute": 0.02}),
+        ("slow_environment", 1, {"other": 0.06, "evaluation": 0.02, "compute": 0.01}),
         ("accumulation", 0, {"other": 0.04, "compute": 0.02}),
     ]:
         step = steps_of(folder, cause)[rank]

@@ -40,6 +40,16 @@ with on_gpu():
         optimizer.step()
 """
 
+KERAS = """
+import time, keras, numpy as np, roundel.keras as hvd
+hvd.init()
+model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(2**15)])
+model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.0)), "mse")
+for _ in range(30):
+    time.sleep(0.2 * hvd.rank())
+    model.train_on_batch(np.ones((1, 64), "f"), np.ones((1, 2**15), "f"))
+"""
+
 
 def loop(steps):
     return sys.executable, "-c", LOOP, steps
@@ -82,6 +92,8 @@ def test_a_short_run_gets_no_verdict_and_a_silent_one_no_page(tmp_path):
     assert "Too few steps" in launch.succeed(loop(3), {"ROUNDEL_REPORT": page})
     output = launch.succeed([ROUNDEL, "run", "-np", 1, "--report", page, "true"])
     assert "there is no report" in output
+    output = launch.run([ROUNDEL, "run", "-np", 1, "--report", page, "false"]).stdout
+    assert "report.html is of an earlier run" in output
 
 
 def test_files_that_would_be_lost_or_cannot_be_written_are_refused(tmp_path):
@@ -96,6 +108,25 @@ def test_files_that_would_be_lost_or_cannot_be_written_are_refused(tmp_path):
     finished = launch.run(loop(1), {"ROUNDEL_REPORT": tmp_path / "config.html"})
     assert "ValueError: bad setting: rank 0 has ROUNDEL_REPORT=" in finished.stdout
     assert [path.read_text() for path in tmp_path.iterdir()] == ["{}"]
+
+
+def test_a_timeline_cannot_take_the_place_of_the_data(tmp_path):
+    page = {"ROUNDEL_REPORT": tmp_path / "run.html"}
+    finished = launch.run(loop(1), page | {"ROUNDEL_TIMELINE": tmp_path / "run.json"})
+    assert "where the report keeps its data" in finished.stdout
+    assert "the plots are in" in launch.succeed(loop(1), page)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
+def test_it_counts_the_steps_of_keras(tmp_path, backend):
+    page = tmp_path / "report.html"
+    job = ROUNDEL, "run", "-np", 2, "--report", page, sys.executable, "-c", KERAS
+    launch.succeed(job, {"KERAS_BACKEND": backend})
+    data = json.loads(page.with_suffix(".json").read_text())
+    assert data["steps"] == 30 - 4  # paced by allreduces, since Keras has its own optimizers
+    assert not any(rank["sees_model"] for rank in data["ranks"])
+    assert (data["verdict"]["kind"], data["verdict"]["ranks"]) == ("straggler", [1])
 
 
 def test_on_a_simulated_gpu_it_has_the_gpus_times_and_readings(tmp_path):

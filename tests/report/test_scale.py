@@ -30,7 +30,7 @@ def scale(folder, *arguments):
 
 
 def test_it_recommends_a_setting_and_marks_one_that_has_no_room(tmp_path):
-    grid = "--vary", "batch-size=5,40,9999", "--vary", "tag=<u>x</u>", "--steps", 5
+    grid = "--vary", "batches=<u>x</u>", "--vary", "batch-size=5,40,9999", "--steps", 5
     finished, data = scale(tmp_path, "-np", "1,2", *grid, "--", sys.executable, "-c", ENDLESS)
     assert finished.returncode == 0, finished.stdout
     points = data["points"]
@@ -44,8 +44,9 @@ def test_it_recommends_a_setting_and_marks_one_that_has_no_room(tmp_path):
     assert data["recommended"] == points[1]
 
     page = open_page(tmp_path / "scale.html")
-    assert page["verdict"] == "Use 1 rank, batch-size=40, tag=<u>x</u>"
+    assert page["verdict"] == "Use 1 rank, batches=<u>x</u>, batch-size=40"
     assert page["verdict"] in finished.stdout
+    assert "batch-size is taken for the batch of each rank" in page["text"]
     assert [plot.count("out of memory") for plot in page["plots"]] == [2, 2]
 
     # Were two ranks 30% faster, that would be worth having on the same CPUs, but not a second GPU.
@@ -54,11 +55,16 @@ def test_it_recommends_a_setting_and_marks_one_that_has_no_room(tmp_path):
         rank["rows"] = json.loads(json.dumps(one[0]["rows"]))
         rank["rows"]["seconds"]["other"] = [0.54 * s for s in rank["rows"]["seconds"]["compute"]]
         rank["cpus"] = one[0]["cpus"]
-    for gpu, advice in ("", "Use 2 ranks, batch-size=40"), ("H100", "Use 1 rank, batch-size=40"):
+    for gpu, advice in ("", "Use 2 ranks, "), ("H100", "Use 1 rank, "):
         for rank in one + two:
             rank["gpu"] = gpu
         (tmp_path / "scale.json").write_text(json.dumps(data))
-        assert advice in launch.succeed([ROUNDEL, "report", tmp_path / "scale.html"])
+        output = launch.succeed([ROUNDEL, "report", tmp_path / "scale.html"])
+        assert f"{advice}batches=<u>x</u>, batch-size=40" in output
+
+    (tmp_path / "scale.json").write_text(json.dumps(data).replace("batch-size", "global-batch"))
+    launch.succeed([ROUNDEL, "report", tmp_path / "scale.html"])
+    assert json.loads((tmp_path / "scale.json").read_text())["points"][4]["samples_per_step"] == 40
 
 
 def test_a_failure_is_reported_and_too_many_ranks_are_refused(tmp_path):

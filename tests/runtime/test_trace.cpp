@@ -72,6 +72,26 @@ TEST_CASE("the meter books each second of a step to its phase") {
   CHECK(record.steps.rows()[1].samples == 32);
 }
 
+TEST_CASE("with no probe, the pace is set by an allreduce that keeps recurring") {
+  for (const int others : {0, 3, 200}) {
+    const ScratchFolder folder;
+    run_ranks({0}, {{"ROUNDEL_REPORT", folder.path / "report.html"}}, [&](Runtime& runtime) {
+      const auto reduce = [&](std::size_t size, const std::string& name) {
+        std::vector<float> values(size);
+        runtime.submit(sum_of(values, name), Then::kWait).wait();
+      };
+      for (int twice = 0; twice < 2; ++twice) reduce(30, "statistics");
+      for (int step = 0; step < 60; ++step) {
+        reduce(20, "weight");
+        for (int other = 0; other < others; ++other) reduce(10, std::to_string(other));
+      }
+      const std::uint64_t steps = runtime.tracer().meter()->record().steps.entries();
+      CHECK(steps >= 60 - 16 - 1 - 3);  // the patience, the first sight and the warm-up
+      CHECK(steps < 60);
+    });
+  }
+}
+
 TEST_CASE("on a GPU the meter has the device's times, and never waits for them") {
   GpuWorld{.hosts = {0}}.run([](GpuRank me) {
     const GpuProgram program(me.runtime, me.gpu);
@@ -134,6 +154,22 @@ TEST_CASE("a timeline has a bounded number of rows, whose spans never overlap") 
   for (std::string line; std::getline(file, line);)
     rows += line.find("sort_index") != std::string::npos ? 1 : 0;
   CHECK(rows == 1 + trace::Timeline::kMostRows + 2);
+}
+
+TEST_CASE("a timeline that is cut at any page lacks only its closing bracket") {
+  const ScratchFolder folder;
+  trace::Timeline timeline;
+  timeline.open(folder.path / "trace", false, 0);
+  for (std::uint64_t id = 1; id < 200; ++id) {
+    timeline.add(0, "a",
+                 {{Event::Type::kSubmitted, id, 0, 0, Kind::kAllreduce, std::string(id, 'n')}});
+    if (id % 7 == 0) timeline.flush();
+  }
+  std::string text;
+  std::getline(std::ifstream(folder.path / "trace"), text, ']');
+  REQUIRE(text.size() > 40'960);
+  for (std::size_t cut = 4096; cut < text.size(); cut += 4096)
+    CHECK(json::accept(text.substr(0, cut) + ']'));
 }
 
 TEST_CASE("a timeline that cannot be written says so, and the old one goes on") {

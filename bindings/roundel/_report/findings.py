@@ -15,9 +15,16 @@ _FEWEST_STEPS = 5
 _STEADY = 0.75  # the share of the steps in which a straggler is last
 _THREADS_PER_CPU = 1.25
 _SMALL_BYTES = 4 << 20
+_TOKEN_BYTES = 256  # as of a few metrics
 _SHORT_SECONDS = 0.005
 _FULL_CPUS = 0.9
 _HOT_CELSIUS = 83
+_MOST_NAMED = 4
+
+_SHARE_VALIDATION = (
+    "Let every rank validate its own part: hvd.prepare() shards a loader, and "
+    "hvd.average_metric() combines the results."
+)
 
 
 @dataclass(frozen=True)
@@ -35,10 +42,16 @@ def diagnose(run: Run) -> tuple[Finding, list[Finding]]:
     """Return the verdict, and all that is wrong, with the verdict first."""
     if run.steps < _FEWEST_STEPS:
         return _too_short(run), []
-    of_one_rank = [found for rule in (_straggler, _idle_ranks) if (found := rule(run))]
-    rules = [_input_bound, _communication_bound, *([] if of_one_rank else [_uneven_steps])]
-    findings = of_one_rank + [found for rule in rules if (found := rule(run))]
-    findings.sort(key=lambda finding: -finding.share)
+    idle = _idle_ranks(run)
+    found = [_straggler(run), idle]
+    # Waiting is put down to one cause: a rank, or else the ranks' input, or else their batches.
+    if any(found):
+        found.append(_input_bound(run, 0))
+    else:
+        by_input = _input_bound(run, run.waiting_for_input)
+        found += by_input, _uneven_steps(run, run.waiting_for_input if by_input else 0)
+    found += _communication_bound(run), None if idle else _idle_at_the_end(run)
+    findings = sorted(filter(None, found), key=lambda finding: -finding.share)
     if small := _small_model(run):
         # No mending of a step this short is worth as much as running several side by side.
         is_short = run.ranks[0].typical("total") < 2 * _SHORT_SECONDS
@@ -53,29 +66,31 @@ def _too_short(run: Run) -> Finding:
         "too-short",
         "Too few steps to judge",
         f"{counted(run.steps, 'step')} came after the warm-up. A verdict takes {_FEWEST_STEPS}.",
-        "Train for longer. A step ends with a PyTorch optimizer's step(), or else with the largest "
-        "allreduce that recurs under one name.",
+        "Train for longer. A step ends with a PyTorch optimizer's step(), unless that is compiled, "
+        "or else with the largest allreduce that recurs under one name.",
     )
 
 
 def _healthy(run: Run) -> Finding:
     where = "in the model" if run.sees_model else "on their own work"
     advice = "More speed must come from the model itself, or from more ranks: try `roundel scale`."
+    unseen = ""
     if not run.sees_model:
-        advice += (
+        unseen += (
             " In this program input cannot be told from compute, so slow input would not show."
         )
-    share = run.mean.model / run.mean.total
-    return Finding(
-        "healthy", "Healthy", f"The ranks spend {share:.0%} of each step {where}.", advice
-    )
+    if run.size > 1 and run.bytes_per_step < _TOKEN_BYTES and run.mean.own > 0.99 * run.mean.total:
+        unseen += " Its gradients do not pass through Roundel, so waiting would count as compute."
+    title = "Healthy, as far as can be seen" if unseen else "Healthy"
+    evidence = f"The ranks spend {run.mean.model / run.mean.total:.0%} of each step {where}."
+    return Finding("healthy", title, evidence + unseen, advice)
 
 
-def _input_bound(run: Run) -> Finding | None:
+def _input_bound(run: Run, waiting: float) -> Finding | None:
     outside = statistics.median_low(rank.mean.outside for rank in run.ranks)
-    if (share := outside / run.mean.total) < _SPREAD_LOSS:
+    if (share := (outside + waiting) / run.mean.total) < _SPREAD_LOSS:
         return None
-    evidence = f"{share:.0%} of each step ({duration(outside)}) passes outside the model"
+    evidence = f"{share:.0%} of each step ({duration(outside + waiting)}) is lost outside the model"
     if run.mean.data > run.mean.other:
         evidence += ", mostly in waiting for a DataLoader."
         advice = "Raise its num_workers, and set persistent_workers (and on a GPU pin_memory)."
@@ -85,6 +100,8 @@ def _input_bound(run: Run) -> Finding | None:
             "Look at what the loop does between optimizer.step() and the next call of the model. "
             "Make batches in a DataLoader with workers, and log and save less often."
         )
+    if waiting > outside / 10:
+        evidence += f" For {duration(waiting)} of that, a rank waits for another's input."
     busy = statistics.fmean(rank.gauge("cpus_busy") or 0 for rank in run.ranks)
     if busy >= _FULL_CPUS:
         evidence += f" The ranks' CPUs are {busy:.0%} busy."
@@ -110,7 +127,9 @@ def _straggler(run: Run) -> Finding | None:
     ]
     share = _share_lost(run, rest, lag["own"])
     place = max(("outside", "compute", "evaluation"), key=lag.__getitem__)
-    if share < _LOSS_TO_ONE_RANK or statistics.fmean(is_late) < _STEADY or place == "evaluation":
+    if share < _LOSS_TO_ONE_RANK or statistics.fmean(is_late) < _STEADY:
+        return None
+    if place == "evaluation" and not _all_evaluate_in_each_step(run):
         return None
     evidence = (
         f"It takes {duration(lag['own'])} longer than the others over a step, and they lose "
@@ -125,15 +144,35 @@ def _straggler(run: Run) -> Finding | None:
             "Look for another program on its GPU or its CPUs, for a slower or hotter device, and "
             "for larger batches. --gpus or -H can leave it out."
         )
+    if not run.sees_model:
+        advice += (
+            " Input cannot be told from compute here: if it is loaded ahead, it may be as slow on "
+            "every rank, with this one merely last."
+        )
     if (celsius := slow.gauge("gpu_celsius") or 0) >= _HOT_CELSIUS:
         evidence += f" Its GPU is at {celsius:.0f} °C, where it may slow itself down."
-    return _about(slow, "straggler", f"One straggler: {slow.name}", evidence, advice, share)
+    alike = [
+        rank for rank in run.ranks if slow.typical("own") - rank.typical("own") < lag["own"] / 4
+    ]
+    if len(alike) == 1:
+        return _about([slow], "straggler", f"One straggler: {slow.name}", evidence, advice, share)
+    names = ", ".join(rank.name for rank in alike[:_MOST_NAMED]) + ", ..." * (
+        len(alike) > _MOST_NAMED
+    )
+    evidence = f"The slowest is {slow.name}. {evidence}"
+    return _about(alike, "straggler", f"{len(alike)} stragglers: {names}", evidence, advice, share)
+
+
+def _all_evaluate_in_each_step(run: Run) -> bool:
+    """As they do with a teacher or a frozen backbone, which is no validation."""
+    return all(rank.typical("evaluation") > 0 for rank in run.ranks)
 
 
 def _idle_ranks(run: Run) -> Finding | None:
     def now_and_then(rank: Rank) -> float:
-        return rank.mean.own - rank.typical("own") + rank.typical("evaluation")
+        return rank.mean.own - rank.typical("own") + (0 if is_usual else rank.typical("evaluation"))
 
+    is_usual = _all_evaluate_in_each_step(run)
     if len(run.ranks) < 2:
         return None
     busy = max(run.ranks, key=now_and_then)
@@ -142,32 +181,50 @@ def _idle_ranks(run: Run) -> Finding | None:
     if (share := _share_lost(run, rest, extra)) < _LOSS_TO_ONE_RANK:
         return None
     evaluation = busy.mean.evaluation - max(rank.mean.evaluation for rank in rest)
-    sharing = (
-        "Let every rank validate its own part: hvd.prepare() shards a loader, and "
-        "hvd.average_metric() combines the results."
-    )
     if evaluation > extra / 20:  # its data may take far longer than its model
-        task, advice = "validates", sharing
+        task, advice = "validates", _SHARE_VALIDATION
     else:
-        task, advice = "validates, saves or logs", f"{sharing} Save and log less often."
+        task, advice = "validates, saves or logs", f"{_SHARE_VALIDATION} Save and log less often."
     evidence = (
         f"It works alone for {duration(extra * run.steps)} in all, and the others lose "
         f"{share:.0%} of their time waiting for it."
     )
     title = f"Ranks are idle while {busy.name} {task}"
-    return _about(busy, "idle-ranks", title, evidence, advice, share)
+    return _about([busy], "idle-ranks", title, evidence, advice, share)
+
+
+def _idle_at_the_end(run: Run) -> Finding | None:
+    def validation(rank: Rank) -> float:
+        last = rank.after_last_step
+        return last.evaluation and last.evaluation + last.data
+
+    if len(run.ranks) < 2:
+        return None
+    *_, next_busiest, busy = sorted(run.ranks, key=validation)
+    alone = validation(busy) - validation(next_busiest)
+    share = alone / (run.steps * run.mean.total + validation(busy))
+    if share < _LOSS_TO_ONE_RANK:
+        return None
+    title = f"Ranks are idle while {busy.name} validates"
+    evidence = (
+        f"After the last step it works alone for {duration(alone)}, or {share:.0%} of the run."
+    )
+    return _about([busy], "idle-ranks", title, evidence, _SHARE_VALIDATION, share)
 
 
 def _share_lost(run: Run, waiters: list[Rank], cause: float) -> float:
     return min(cause, statistics.median(rank.mean.waiting for rank in waiters)) / run.mean.total
 
 
-def _about(rank: Rank, kind: str, title: str, evidence: str, advice: str, share: float) -> Finding:
-    return Finding(kind, title, evidence, advice, share, [rank.number], [rank.record["host"]])
+def _about(
+    ranks: list[Rank], kind: str, title: str, evidence: str, advice: str, share: float
+) -> Finding:
+    hosts = list(dict.fromkeys(rank.record["host"] for rank in ranks))
+    return Finding(kind, title, evidence, advice, share, [rank.number for rank in ranks], hosts)
 
 
-def _uneven_steps(run: Run) -> Finding | None:
-    share = run.mean.waiting / run.mean.total
+def _uneven_steps(run: Run, explained: float) -> Finding | None:
+    share = (run.mean.waiting - explained) / run.mean.total
     if share < _SPREAD_LOSS or (_is_small(run) and run.mean.waiting < _SHORT_SECONDS):
         return None
     return Finding(
@@ -200,7 +257,7 @@ def _communication_bound(run: Run) -> Finding | None:
 
 def _is_small(run: Run) -> bool:
     parameters = run.ranks[0].record["parameters"]
-    compute = min(rank.typical("compute") for rank in run.ranks)
+    compute = min(rank.typical("model") for rank in run.ranks)
     return max(run.bytes_per_step, 4 * parameters) <= _SMALL_BYTES and compute < _SHORT_SECONDS
 
 
@@ -209,7 +266,7 @@ def _small_model(run: Run) -> Finding | None:
         return None
     parameters = run.ranks[0].record["parameters"]
     extent = counted(parameters, "parameter") if parameters else size(run.bytes_per_step)
-    compute = min(rank.typical("compute") for rank in run.ranks)
+    compute = min(rank.typical("model") for rank in run.ranks)
     evidence = (
         f"With {extent} it computes for {duration(compute)} in a step, and most of that is the "
         "fixed cost of a step, which more ranks cannot share."

@@ -88,6 +88,10 @@ class Rank:
     def mean(self) -> Split:
         return Split.sum([self.whole.seconds], self.whole.steps)
 
+    @property
+    def after_last_step(self) -> Split:
+        return Split(**self.record["after_last_step"])
+
     def typical(self, phase: str) -> float:
         """The median over the steps, which a rare long one does not move."""
         return float(statistics.median(getattr(row.drawn, phase) for row in self.rows))
@@ -132,6 +136,17 @@ class Run:
     @property
     def sees_model(self) -> bool:
         return all(rank.record["sees_model"] for rank in self.ranks)
+
+    @cached_property
+    def waiting_for_input(self) -> float:
+        """The part of the mean wait that the last rank of a step had lost outside the model."""
+        outside = own = 0.0
+        for across in zip(*(rank.rows for rank in self.ranks), strict=True):
+            steps = [row.drawn for row in across]
+            last, mean = max(steps, key=lambda step: step.own), Split.sum(steps, len(steps))
+            outside += last.outside - mean.outside
+            own += last.own - mean.own
+        return self.mean.waiting * min(max(outside / own, 0), 1) if own > 0 else 0
 
     @property
     def bytes_per_step(self) -> float:

@@ -55,7 +55,7 @@ def _verdict(scaling: Scaling) -> tuple[str, str, str]:
     advice = "This measures speed alone: a larger total batch may need another learning rate."
     if chosen.ranks < max((point.ranks for point in scaling.points if point.throughput), default=0):
         advice += " `roundel sweep` can give the other GPUs or CPUs experiments of their own."
-    return f"Use {_described(chosen)}", evidence, advice
+    return f"Use {_described(chosen)}", f"{evidence} {scaling.assumption}".strip(), advice
 
 
 def _table(scaling: Scaling) -> list[list[str]]:

@@ -1,5 +1,6 @@
 """Throughput and efficiency for each setting of `roundel scale`, and the one to choose."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,10 @@ from roundel._report.run import Run
 # More ranks or a larger batch must earn their cost.
 _LEAST_EFFICIENCY = 0.7
 _WORTHWHILE_GAIN = 1.05
+_BATCH_SIZE = re.compile(
+    r"(^|[-_.])(batch[-_]?size|batch|bs|bsz)$|batch[-_]?size|^b$", re.IGNORECASE
+)
+_OF_ALL_RANKS = re.compile("global|total", re.IGNORECASE)
 
 
 @dataclass
@@ -30,17 +35,17 @@ class Scaling:
     points: list[Point]
     unit: str
     batch_name: str | None
+    assumption: str  # about the samples in a step, if they were not counted
     fastest: Point | None
     recommended: Point | None
 
 
 def compare(settings: list[dict[str, Any]]) -> Scaling:
     names = [name for name, _ in settings[0]["parameters"]] if settings else []
-    batch_name = next((name for name in names if "batch" in name.lower() or name == "bs"), None)
+    batch_name = next(filter(_BATCH_SIZE.search, names), None)
     points = [_point_of(setting) for setting in settings]
     measured = [point for point in points if point.step_seconds]
-    if batch_name is not None:
-        _believe_the_flag_if_need_be(measured, batch_name)
+    assumption = _believe_the_flag_if_need_be(measured, batch_name) if batch_name else ""
     knows_samples = all(point.samples_per_step for point in measured)
     for point in measured:
         amount = point.samples_per_step if knows_samples else point.ranks
@@ -59,6 +64,7 @@ def compare(settings: list[dict[str, Any]]) -> Scaling:
         points,
         "samples/s" if knows_samples else "batches/s",
         batch_name,
+        assumption,
         max(measured, key=_speed, default=None),
         min(as_good, key=lambda p: (p.ranks, p.samples_per_step or 0, -_speed(p)), default=None),
     )
@@ -84,12 +90,16 @@ def _point_of(setting: dict[str, Any]) -> Point:
     return point
 
 
-def _believe_the_flag_if_need_be(points: list[Point], batch_name: str) -> None:
+def _believe_the_flag_if_need_be(points: list[Point], batch_name: str) -> str:
     """Samples are counted by the first dimension of the model's input, which may be a length."""
     sizes = [point.parameters[batch_name] for point in points]
     seen = {(point.ranks, point.samples_per_step) for point in points}
     ignores_flag = len(set(sizes)) > 1 and len(seen) == len({point.ranks for point in points})
     is_unknown = not all(point.samples_per_step for point in points)
-    if (ignores_flag or is_unknown) and all(map(str.isdecimal, sizes)):
-        for point, size in zip(points, sizes, strict=True):
-            point.samples_per_step = int(size) * point.ranks
+    if not (ignores_flag or is_unknown) or not all(map(str.isdecimal, sizes)):
+        return ""
+    is_shared = _OF_ALL_RANKS.search(batch_name) is not None
+    for point, size in zip(points, sizes, strict=True):
+        point.samples_per_step = int(size) * (1 if is_shared else point.ranks)
+    whose = "all ranks together" if is_shared else "each rank"
+    return f"The samples could not be counted, so {batch_name} is taken for the batch of {whose}."

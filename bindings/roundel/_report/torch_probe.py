@@ -27,7 +27,8 @@ _is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is
 # Cheaper, and enough for the hooks that export does not reach.
 _is_in_dynamo = getattr(torch.compiler, "is_dynamo_compiling", _is_compiling)
 _current_task = torch._C._current_graph_task_id
-_forward_hooks: dict[int, Any] = modules._global_forward_pre_hooks
+_pre_hooks: dict[int, Any] = modules._global_forward_pre_hooks
+_post_hooks: dict[int, Any] = modules._global_forward_hooks
 
 
 def _nobody() -> None:
@@ -41,6 +42,7 @@ class Probe:
         self._meter = _core.Meter()
         self._thread = get_ident()
         self._hook = self._before_forward
+        self._post_hook = self._after_evaluation
         self._model: Callable[[], object] = _nobody
         self._gpu: int | None = None
         self._awaits_model = True
@@ -54,6 +56,7 @@ class Probe:
             register_optimizer_step_pre_hook(self._before_step),
             register_optimizer_step_post_hook(self._after_step),
         ]
+        # Both come and go under this one key, since torch.compile would start anew for each other.
         self._hook_id = self._handles[0].id
         self._patches: list[tuple[object, str, Any]] = [
             (_BaseDataLoaderIter, "__next__", self._timed_fetch(_BaseDataLoaderIter.__next__)),
@@ -65,6 +68,7 @@ class Probe:
 
     def remove(self) -> None:
         self._thread = 0  # for a wrapper that another library has wrapped in turn
+        self._end_evaluation()
         for handle in self._handles:
             handle.remove()
         for owner, name, wrapper in self._patches:
@@ -73,30 +77,42 @@ class Probe:
 
     def _leave_model(self) -> None:
         self._meter.enter_other()
-        self._is_evaluating = False
+        if self._is_evaluating:
+            self._end_evaluation()
         self._awaits_model = True
-        _forward_hooks[self._hook_id] = self._hook
+        _pre_hooks[self._hook_id] = self._hook
 
     def _stop_awaiting_model(self) -> None:
         self._awaits_model = False
-        _forward_hooks.pop(self._hook_id, None)
+        _pre_hooks.pop(self._hook_id, None)
+
+    def _end_evaluation(self) -> None:
+        self._is_evaluating = False
+        _post_hooks.pop(self._hook_id, None)
 
     def _before_forward(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
         if _is_compiling() or get_ident() != self._thread:
             return
         is_training = torch.is_grad_enabled()
-        if self._is_evaluating and not is_training:
-            return
+        if self._is_evaluating:
+            if not is_training:
+                return
+            self._end_evaluation()
         if module is not self._model() and not self._adopt(module):
             return
         if self._gpu is not None:
             self._meter.follow(self._gpu, torch._C._cuda_getCurrentRawStream(self._gpu))
-        self._is_evaluating = not is_training
         if is_training:
             self._stop_awaiting_model()
             self._meter.begin_forward(_count_samples(args))
         else:
+            self._is_evaluating = True
+            _post_hooks[self._hook_id] = self._post_hook
             self._meter.enter_evaluation()
+
+    def _after_evaluation(self, module: torch.nn.Module, _args: object, _output: object) -> None:
+        if not _is_compiling() and module is self._model() and get_ident() == self._thread:
+            self._leave_model()
 
     def _adopt(self, module: torch.nn.Module) -> bool:
         """One with no parameters is a transform of the data, and no model."""
@@ -165,6 +181,11 @@ class Probe:
 
 
 def _count_samples(args: tuple[Any, ...]) -> int:
-    if args and isinstance(batch := args[0], torch.Tensor):
-        return shape[0] if (shape := batch.shape) else 0
-    return len(args[0]) if args and isinstance(args[0], list) else 0
+    batch = args[0] if args else None
+    if not isinstance(batch, torch.Tensor):
+        return len(batch) if isinstance(batch, list) else 0
+    try:
+        count = batch.shape[0]
+    except Exception:  # a nested tensor has no shape, and a subclass may raise anything
+        return 0
+    return count if type(count) is int else 0  # a symbolic size must stay one
