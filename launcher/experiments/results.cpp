@@ -77,25 +77,9 @@ Table tabulate(const std::vector<Entry>& entries) {
 }
 
 std::string as_text(const Table& table) {
-  std::vector<std::size_t> widths(table.front().size());
-  for (const Words& row : table) {
-    for (std::size_t at = 0; at < row.size(); ++at) {
-      const std::string cell = without_controls(row[at]);
-      const auto letters =
-          std::ranges::count_if(cell, [](char byte) { return (byte & 0xC0) != 0x80; });
-      widths[at] = std::max(widths[at], static_cast<std::size_t>(letters));
-    }
-  }
-  std::string text;
-  for (const Words& row : table) {
-    std::string line;
-    for (std::size_t at = 0; at < row.size(); ++at) {
-      line +=
-          fmt::format("{:{}}  ", without_controls(row[at]), std::max<std::size_t>(widths[at], 1));
-    }
-    text.append(trimmed(line)).append("\n");
-  }
-  return text;
+  Table shown = table;
+  for (Words& row : shown) std::ranges::transform(row, row.begin(), without_controls);
+  return in_columns(shown);
 }
 
 std::string as_csv(const Table& table) {

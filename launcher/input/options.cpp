@@ -192,8 +192,8 @@ class FlagParser {
             [this](auto& text) { options_.discovery_script = text; })
           ->excludes(hosts, file);
     }
-    value("--slots-per-host", "N", "For hosts that come without a count",
-          [this](auto& text) { options_.slots_per_host = parse_count(text, 1, kMostRanksOnHost); });
+    count("--slots-per-host", "N", "For hosts that come without a count", 1, kMostRanksOnHost,
+          options_.slots_per_host);
     value("--gpus", "LIST", "Which of each host's visible GPUs to use, such as 0,2",
           [this](auto& text) { options_.gpus = parse_gpus(text); });
   }
@@ -223,10 +223,10 @@ class FlagParser {
           })
         ->take_all();
     flag("--tcp", "Keep NCCL and Spectrum MPI off InfiniBand", options_.tcp);
-    value("--control-port", "N", "Where ranks on other hosts reach this command",
-          [this](auto& text) { options_.control_port = parse_count(text, 1, 65535); });
-    value("--grace-period", "SECONDS", "Between passing on SIGINT or SIGTERM and killing (10)",
-          [this](auto& text) { options_.grace_seconds = parse_count(text, 0, 86400); });
+    count("--control-port", "N", "Where ranks on other hosts reach this command", 1, 65535,
+          options_.control_port);
+    count("--grace-period", "SECONDS", "Between passing on SIGINT or SIGTERM and killing (10)", 0,
+          86400, options_.grace_seconds);
   }
 
   void declare_recovery() {

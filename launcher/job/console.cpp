@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "launcher/errors.hpp"
+#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

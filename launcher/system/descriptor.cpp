@@ -18,8 +18,6 @@ int checked(int result, const char* call) {
   return result;
 }
 
-std::string error_text(int code) { return std::generic_category().message(code); }
-
 std::string Descriptor::read_some() {
   std::array<char, 65536> block;
   const ssize_t size = read(number_, block.data(), block.size());

@@ -22,7 +22,6 @@ inline Time now() { return std::chrono::steady_clock::now(); }
 
 /// Returns `result`, unless it is negative.
 int checked(int result, const char* call);
-std::string error_text(int code);
 
 class Descriptor {
  public:

@@ -6,6 +6,7 @@
 
 #include "launcher/errors.hpp"
 #include "launcher/system/descriptor.hpp"
+#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 

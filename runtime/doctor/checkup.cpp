@@ -22,22 +22,12 @@ constexpr std::size_t kTrialMiB = 16;
 
 /// `rows` have their cells separated by tabs.
 std::string tabulate(const Texts& rows) {
-  std::vector<std::size_t> widths;
+  std::vector<Texts> table;
   for (const std::string& row : rows) {
     const std::vector<std::string_view> cells = split(row, '\t');
-    widths.resize(std::max(widths.size(), cells.size()));
-    for (std::size_t at = 0; at < cells.size(); ++at)
-      widths[at] = std::max(widths[at], cells[at].size());
+    table.emplace_back(cells.begin(), cells.end());
   }
-  std::string table;
-  for (const std::string& row : rows) {
-    std::string line;
-    auto width = widths.begin();
-    for (const std::string_view cell : split(row, '\t'))
-      line += fmt::format("{:{}}  ", cell, *width++);
-    table += fmt::format("{}\n", trimmed(line));
-  }
-  return table;
+  return in_columns(table);
 }
 
 class Checkup {

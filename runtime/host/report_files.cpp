@@ -21,8 +21,7 @@ std::string ReportFiles::problem() const {
   const std::string extension = lower_case(page.extension().native());
   if (extension != ".html" && extension != ".htm") return "its name must end in .html";
   if (access(page.parent_path().c_str(), W_OK | X_OK) != 0) {
-    return fmt::format("cannot write in {}: {}", page.parent_path().native(),
-                       std::generic_category().message(errno));
+    return fmt::format("cannot write in {}: {}", page.parent_path().native(), error_text(errno));
   }
   std::error_code absent;
   if (is_directory(page, absent)) return "that is a folder";

@@ -2,7 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <charconv>
+#include <system_error>
 
 namespace roundel {
 
@@ -69,6 +71,28 @@ std::string ranges_text(std::span<const int> numbers) {
 
 std::string counted(std::size_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string error_text(int code) { return std::generic_category().message(code); }
+
+std::string in_columns(const std::vector<std::vector<std::string>>& rows) {
+  std::vector<std::ptrdiff_t> widths;
+  for (const auto& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()), 1);
+    for (std::size_t at = 0; at < row.size(); ++at) {
+      const auto letters =
+          std::ranges::count_if(row[at], [](char byte) { return (byte & 0xC0) != 0x80; });
+      widths[at] = std::max(widths[at], letters);
+    }
+  }
+  std::string text;
+  for (const auto& row : rows) {
+    std::string line;
+    for (std::size_t at = 0; at < row.size(); ++at)
+      line += fmt::format("{:{}}  ", row[at], widths[at]);
+    text.append(trimmed(line)).append("\n");
+  }
+  return text;
 }
 
 }  // namespace roundel

@@ -26,5 +26,9 @@ std::string ranges_text(std::span<const int> numbers);
 
 /// Such as "1 rank" or "3 ranks".
 std::string counted(std::size_t count, std::string_view noun);
+/// What an errno means.
+std::string error_text(int code);
+/// A line for each row, in columns as wide as their longest cells.
+std::string in_columns(const std::vector<std::vector<std::string>>& rows);
 
 }  // namespace roundel

@@ -12,8 +12,8 @@ namespace roundel::trace {
 /// On the clock of the rank that read it.
 using Nanoseconds = std::int64_t;
 
-inline Nanoseconds since_boot(Clock::time_point time = Clock::now()) {
-  return std::chrono::nanoseconds(time.time_since_epoch()).count();
+inline Nanoseconds since_boot() {
+  return std::chrono::nanoseconds(Clock::now().time_since_epoch()).count();
 }
 
 /// A plain value.

@@ -4,6 +4,8 @@
 
 #include <system_error>
 
+#include "runtime/host/text.hpp"
+
 namespace roundel::trace {
 namespace {
 
@@ -12,8 +14,7 @@ constexpr std::size_t kSmallestPage = 4096;
 constexpr std::size_t kMostRoundsKept = 1 << 16;
 
 std::string cannot_write(const std::filesystem::path& path) {
-  return fmt::format("cannot write the timeline {}: {}", path.native(),
-                     std::generic_category().message(errno));
+  return fmt::format("cannot write the timeline {}: {}", path.native(), error_text(errno));
 }
 
 /// Rank 0 has none, as in Horovod.

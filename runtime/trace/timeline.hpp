@@ -20,7 +20,8 @@ class Timeline {
   /// Names beyond this many share the rows of unnamed operations.
   static constexpr std::size_t kMostRows = 10'000;
 
-  /// The file is a whole JSON array from now on. Throws UsageError, and then keeps the old one.
+  /// The file is a whole JSON array after each write. Throws UsageError, and then keeps the old
+  /// one.
   void open(const std::filesystem::path& path, bool marks_cycles, Nanoseconds now);
   void close();
   /// Empty while none is open.

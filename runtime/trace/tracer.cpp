@@ -5,6 +5,7 @@
 
 #include <utility>
 
+#include "runtime/host/text.hpp"
 #include "runtime/threads.hpp"
 
 namespace roundel::trace {
@@ -50,7 +51,7 @@ std::vector<std::string> Tracer::problems_with(const Settings& settings) {
   std::vector<std::string> problems;
   if (names_a_file(settings.timeline) && !std::ofstream(settings.timeline, std::ios::app)) {
     problems.push_back(fmt::format("the timeline '{}', which cannot be written: {}",
-                                   settings.timeline, std::generic_category().message(errno)));
+                                   settings.timeline, error_text(errno)));
   }
   if (settings.report.empty()) return problems;
   const ReportFiles files(settings.report);
@@ -253,8 +254,8 @@ void Tracer::write_report() {
   const std::string text = fmt::format(R"({}report", "version": 1, "size": {}, "ranks": [{}]}})",
                                        ReportFiles::kOpening, size_, fmt::join(heard, ",\n"));
   if (replace_file(report_->data, text) || std::exchange(has_report_failed_, true)) return;
-  log_.write(Log::Level::kError, fmt::format("cannot write {}: {}", report_->data.native(),
-                                             std::generic_category().message(errno)));
+  log_.write(Log::Level::kError,
+             fmt::format("cannot write {}: {}", report_->data.native(), error_text(errno)));
 }
 
 void Tracer::notify(int rank) {

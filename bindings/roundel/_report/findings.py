@@ -257,8 +257,8 @@ def _communication_bound(run: Run) -> Finding | None:
 
 def _is_small(run: Run) -> bool:
     parameters = run.ranks[0].record["parameters"]
-    compute = min(rank.typical("model") for rank in run.ranks)
-    return max(run.bytes_per_step, 4 * parameters) <= _SMALL_BYTES and compute < _SHORT_SECONDS
+    is_light = max(run.bytes_per_step, 4 * parameters) <= _SMALL_BYTES
+    return is_light and run.least_in_model < _SHORT_SECONDS
 
 
 def _small_model(run: Run) -> Finding | None:
@@ -266,10 +266,9 @@ def _small_model(run: Run) -> Finding | None:
         return None
     parameters = run.ranks[0].record["parameters"]
     extent = counted(parameters, "parameter") if parameters else size(run.bytes_per_step)
-    compute = min(rank.typical("model") for rank in run.ranks)
     evidence = (
-        f"With {extent} it computes for {duration(compute)} in a step, and most of that is the "
-        "fixed cost of a step, which more ranks cannot share."
+        f"With {extent} it computes for {duration(run.least_in_model)} in a step, and most of "
+        "that is the fixed cost of a step, which more ranks cannot share."
     )
     if gpus := [busy for rank in run.ranks if (busy := rank.gauge("gpu_busy")) is not None]:
         evidence += f" The GPUs are {statistics.fmean(gpus):.0%} busy."

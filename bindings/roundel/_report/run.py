@@ -138,6 +138,11 @@ class Run:
         return all(rank.record["sees_model"] for rank in self.ranks)
 
     @cached_property
+    def least_in_model(self) -> float:
+        """A typical step's seconds there, on the rank that takes fewest."""
+        return min(rank.typical("model") for rank in self.ranks)
+
+    @cached_property
     def waiting_for_input(self) -> float:
         """The part of the mean wait that the last rank of a step had lost outside the model."""
         outside = own = 0.0

@@ -42,7 +42,6 @@ class Probe:
         self._meter = _core.Meter()
         self._thread = get_ident()
         self._hook = self._before_forward
-        self._post_hook = self._after_evaluation
         self._model: Callable[[], object] = _nobody
         self._gpu: int | None = None
         self._awaits_model = True
@@ -107,7 +106,7 @@ class Probe:
             self._meter.begin_forward(_count_samples(args))
         else:
             self._is_evaluating = True
-            _post_hooks[self._hook_id] = self._post_hook
+            _post_hooks[self._hook_id] = self._after_evaluation
             self._meter.enter_evaluation()
 
     def _after_evaluation(self, module: torch.nn.Module, _args: object, _output: object) -> None:
