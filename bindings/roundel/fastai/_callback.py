@@ -40,6 +40,8 @@ class RoundelCallback(Callback):  # type: ignore[misc]
     order = TrainEvalCallback.order - 1  # all others are to see the loss and metrics of all ranks
 
     def __init__(self, **options: Any) -> None:
+        if options.get("shard"):
+            raise ValueError("shard=True is for PyTorch's optimizers, and fastai has its own")
         hvd.init()
         # fastai goes by these to save on rank 0 alone, and to wait for that before it loads.
         os.environ.update(RANK=str(hvd.rank()), WORLD_SIZE=str(hvd.size()))

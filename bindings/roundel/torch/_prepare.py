@@ -13,8 +13,9 @@ from torch.utils.data import DataLoader
 
 from roundel.torch._data.loader import Split, check_loader, shard
 from roundel.torch._gpu import device, init
-from roundel.torch._state import broadcast_optimizer_state, broadcast_parameters
+from roundel.torch._state import broadcast_parameters
 from roundel.torch._training.optimizer import DistributedOptimizer, is_wrapped
+from roundel.torch._training.optimizer_state import broadcast_optimizer_state
 
 A = TypeVar("A")
 B = TypeVar("B")

@@ -1,4 +1,4 @@
-"""Copies weights and optimizer state from one rank to the others."""
+"""Copies weights, gradients and structures of tensors from one rank to the others."""
 
 import io
 import pickle
@@ -44,59 +44,6 @@ def broadcast_parameters(
             )
         named.append((str(name), tensor))
     broadcast_named(named, root_rank, "broadcast_parameters", id_of(process_set))
-
-
-def broadcast_optimizer_state(
-    optimizer: torch.optim.Optimizer,
-    root_rank: int,
-    model: torch.nn.Module | None = None,
-    *,
-    process_set: ProcessSet = global_process_set,
-) -> None:
-    """Give every rank's optimizer the state and the options that `root_rank`'s has.
-
-    No step is taken, and any rank may be without state. `model` is accepted and not needed.
-    """
-    params = [param for group in optimizer.param_groups for param in group["params"]]
-    broadcast_state_of(optimizer, params, root_rank, process_set)
-
-
-def broadcast_state_of(
-    optimizer: torch.optim.Optimizer,
-    params: list[torch.Tensor],
-    root_rank: int,
-    process_set: ProcessSet,
-) -> None:
-    """`params` are the optimizer's, in an order that all members share."""
-    set_id, groups = id_of(process_set), optimizer.param_groups
-    group_of = {param: number for number, group in enumerate(groups) for param in group["params"]}
-    # The labels make ranks whose optimizers differ fail together, before anything has changed.
-    nothing = torch.empty(0, device="cpu")
-    outline = [
-        (f"group {group_of[param]}, parameter {index}, shape {list(param.shape)}", nothing)
-        for index, param in enumerate(params)
-    ]
-    broadcast_named(outline, root_rank, "broadcast_optimizer_state.outline", set_id)
-
-    options = [{key: value for key, value in group.items() if key != "params"} for group in groups]
-    place_of = {param: index for index, param in enumerate(params)}
-    # Some optimizers also keep entries that belong to no parameter.
-    state = [
-        (place_of.get(key), None if key in place_of else key, value)
-        for key, value in optimizer.state.items()
-    ]
-    options, state = broadcast_structure(
-        (options, state), root_rank, "broadcast_optimizer_state", process_set
-    )
-    if _core.placement().rank == root_rank:
-        return
-    # load_state_dict() would cast the state to the parameters' dtype, and replace the group
-    # dictionaries that the program may hold.
-    for group, group_options in zip(groups, options, strict=True):
-        group.update(group_options)
-    optimizer.state.clear()
-    for place, key, value in state:
-        optimizer.state[key if place is None else params[place]] = value
 
 
 def broadcast_gradients(

@@ -15,6 +15,7 @@ from roundel._recovery.series import Series
 from roundel.torch._recovery.own import OwnState, is_only_own, is_stateful
 from roundel.torch._recovery.plain import like, plain
 from roundel.torch._state import broadcast_structure
+from roundel.torch._training.sharding import shards_of, whole_state_dict
 
 FORMAT_VERSION = 1
 
@@ -67,7 +68,7 @@ class Checkpoint:
         own = _dump_block(plain("a loader's or a sampler's state", self._own.describe()))
         # On every rank, since an object's state_dict() may be a collective.
         shared = {
-            name: value.state_dict() if is_stateful(value) else value
+            name: whole_state_dict(value, 0) if is_stateful(value) else value
             for name, value in self._shared_entries().items()
         }
 
@@ -124,7 +125,10 @@ class Checkpoint:
 
     def _install(self, name: str, state: Any) -> None:
         live = vars(self)[name]
-        if is_stateful(live):
+        if (shards := shards_of(live)) is not None:
+            live.load_state_dict(state)
+            shards.deal_out_state()
+        elif is_stateful(live):
             live.load_state_dict(like(live.state_dict(), state))
         # The program may hold these under names of its own.
         elif isinstance(live, dict) and isinstance(state, dict):

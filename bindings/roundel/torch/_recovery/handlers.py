@@ -9,11 +9,9 @@ import torch
 from roundel._process_sets import global_process_set
 from roundel.torch._recovery.own import is_stateful
 from roundel.torch._recovery.sampler import ElasticSampler
-from roundel.torch._state import (
-    broadcast_optimizer_state,
-    broadcast_parameters,
-    broadcast_structure,
-)
+from roundel.torch._state import broadcast_parameters, broadcast_structure
+from roundel.torch._training.optimizer_state import broadcast_optimizer_state
+from roundel.torch._training.sharding import whole_state_dict
 
 
 class StateHandler:
@@ -43,11 +41,12 @@ class StateHandler:
 class _StateDictHandler(StateHandler):
     def __init__(self, value: Any) -> None:
         super().__init__(value)
-        self._saved = copy.deepcopy(value.state_dict())  # this name is in the files of commits
+        # This name is in the files of commits.
+        self._saved = copy.deepcopy(whole_state_dict(value, None))
 
     def save(self) -> None:
         self._saved = None  # so that there are never two copies
-        self._saved = copy.deepcopy(self.value.state_dict())
+        self._saved = copy.deepcopy(whole_state_dict(self.value, None))
 
     def restore(self) -> None:
         # An optimizer may keep the tensors that it is given, and would then change the copy.

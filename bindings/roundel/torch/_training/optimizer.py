@@ -13,6 +13,7 @@ from roundel._process_sets import ProcessSet, global_process_set, members_of
 from roundel.torch._training import naming
 from roundel.torch._training.adasum import AdasumStep
 from roundel.torch._training.controls import Controls
+from roundel.torch._training.coupling import refuse_coupling
 from roundel.torch._training.hooking import hook_step
 from roundel.torch._training.options import (
     Options,
@@ -22,6 +23,8 @@ from roundel.torch._training.options import (
 from roundel.torch._training.parameters import Parameters
 from roundel.torch._training.reducer import Reducer
 from roundel.torch._training.replica import Replica
+from roundel.torch._training.sharded_step import shard_step
+from roundel.torch._training.sharding import Shards
 from roundel.torch._training.step import ReducingStep
 
 OptimizerT = TypeVar("OptimizerT", bound=torch.optim.Optimizer)
@@ -46,6 +49,7 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name
     process_set: ProcessSet = global_process_set,
     *,
     root_rank: int | None = None,
+    shard: bool = False,
 ) -> OptimizerT:
     """Make `optimizer` step with the average of all ranks' gradients, and return it.
 
@@ -68,6 +72,8 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name
         root_rank: Broadcast this rank's weights and optimizer state now. Without it the call is
             local; if the weights differ at the first step, the first rank's are taken, with a
             warning.
+        shard: Each rank updates, and keeps the state of, only its part of the parameters. The
+            result is the same. `state_dict()` then needs `consolidate_state_dict()` on every rank.
     """
     check_optimizer(optimizer)
     if is_wrapped(optimizer):
@@ -84,6 +90,10 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name
     )
     if root_rank is not None and root_rank not in members_of(process_set):
         raise ValueError(f"root_rank is {root_rank!r}, which is not in {process_set}")
+    if shard and op == Adasum:
+        raise ValueError("with op=Adasum every rank updates every parameter, so it cannot shard")
+    if shard:
+        refuse_coupling(optimizer)
 
     is_shared = process_set.included() and len(members_of(process_set)) > 1
     reducer = Reducer(optimizer, options, passes) if is_shared and op != Adasum else None
@@ -95,8 +105,10 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name
         if root_rank is not None:
             naming.catch_up(replica.parameters.named(), process_set)
             replica.copy_from(root_rank)
+        if shard:
+            shard_step(optimizer, Shards(replica.parameters))
         step = ReducingStep(replica, reducer, controls) if reducer else AdasumStep(replica)
         hook_step(optimizer, step)
-    controls.install(options, passes)
+    controls.install(options, passes, shard)
     _wrapped.add(optimizer)
     return optimizer

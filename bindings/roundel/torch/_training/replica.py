@@ -14,8 +14,9 @@ from roundel._objects import allgather_object
 from roundel._process_sets import ProcessSet, global_process_set, id_of, members_of
 from roundel.torch._data.forgotten import SamplerCheck
 from roundel.torch._framework import FRAMEWORK
-from roundel.torch._state import NamedTensors, broadcast_named, broadcast_state_of
+from roundel.torch._state import NamedTensors, broadcast_named
 from roundel.torch._training.buckets import plan_buckets
+from roundel.torch._training.optimizer_state import broadcast_state_of
 from roundel.torch._training.parameters import Parameters
 from roundel.torch._training.reducer import Reducer
 

@@ -1,0 +1,112 @@
+"""Finds out whether an optimizer updates each parameter by itself, as sharding needs.
+
+PyTorch's own are known. Any other is tried out: a copy with tiny parameters takes a few steps with
+all gradients, another with every second one, and what both have updated must come out the same.
+"""
+
+import copy
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from roundel.torch._training.hooking import takes_hooks
+
+_STEPS = 4
+_LONGEST_SIDE = 3
+# Gradients of very different sizes set off any clipping by a joint norm.
+_SCALES = 1e-2, 1e2
+
+
+def refuse_coupling(optimizer: Optimizer) -> None:
+    if reason := _find_coupling(optimizer):
+        raise ValueError(
+            f"shard=True needs an optimizer that updates each parameter by itself, but "
+            f"{type(optimizer).__name__} {reason}. Leave out shard=True"
+        )
+
+
+def _find_coupling(optimizer: Optimizer) -> str:
+    if isinstance(optimizer, torch.optim.LBFGS):
+        return "searches along one direction for all of them"
+    if type(optimizer).__module__.startswith("torch.optim"):
+        return ""
+    wraps = any(isinstance(value, Optimizer) for value in vars(optimizer).values())
+    if wraps or not takes_hooks(optimizer):
+        return "wraps another optimizer, whose state is out of reach"
+    try:
+        with torch.random.fork_rng([]):
+            whole = _Trial(optimizer, slice(None))
+            halves = [_Trial(optimizer, slice(first, None, 2)) for first in (0, 1)]
+    except Exception as error:
+        return f"cannot be tried out on small tensors ({type(error).__name__}: {error})"
+    if not all(half.agrees_with(whole) for half in halves):
+        return "gives another result when some parameters have no gradient"
+    return ""
+
+
+class _Trial:
+    """A small copy of an optimizer, after some steps in which only `part` had gradients."""
+
+    def __init__(self, optimizer: Optimizer, part: slice) -> None:
+        small, self._params = _small_copy(optimizer)
+        self._part = range(len(self._params))[part]
+        self._starts = [param.detach().clone() for param in self._params]
+        for step in range(_STEPS):
+            for place in self._part:
+                noise = _noise_like(self._params[place], _STEPS * place + step + 1)
+                self._params[place].grad = noise * _SCALES[place % 2]
+            small.step()
+        saved = small.state_dict()
+        self._states = [small.state.get(param) for param in self._params]
+        unowned = {key: one for key, one in saved["state"].items() if not isinstance(key, int)}
+        self._rest = {**saved, "state": unowned}
+
+    def agrees_with(self, whole: "_Trial") -> bool:
+        return _are_close(self._rest, whole._rest) and all(
+            _are_close((param, self._states[at]), (whole._params[at], whole._states[at]))
+            if at in self._part
+            else _are_close(param, self._starts[at])
+            for at, param in enumerate(self._params)
+        )
+
+
+def _small_copy(optimizer: Optimizer) -> tuple[Optimizer, list[torch.Tensor]]:
+    stand_ins: dict[int, Any] = {}  # by the id of the original, as deepcopy takes them
+    params = []
+    for param in (param for group in optimizer.param_groups for param in group["params"]):
+        corner = tuple(slice(_LONGEST_SIDE) for _ in param.shape)
+        stand_ins[id(param)] = small = _noise_like(param[corner], 0).requires_grad_()
+        params.append(small)
+        for value in optimizer.state.get(param, {}).values():
+            if isinstance(value, torch.Tensor) and value.shape == param.shape:
+                stand_ins[id(value)] = value.detach()[corner].clone()
+    # Hooks and a scheduler's wrapper belong to the original.
+    attributes = {
+        name: OrderedDict() if name.endswith("_hooks") else value
+        for name, value in vars(optimizer).items()
+        if name != "step"
+    }
+    small_optimizer = object.__new__(type(optimizer))
+    vars(small_optimizer).update(copy.deepcopy(attributes, stand_ins))
+    for group in small_optimizer.param_groups:
+        if "lr" in group and not group["lr"]:  # as at the start of a warm-up
+            group["lr"] = 1e-2
+    return small_optimizer, params
+
+
+def _noise_like(tensor: torch.Tensor, seed: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor)
+
+
+def _are_close(one: Any, other: Any) -> bool:
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_are_close(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(_are_close, one, other))
+    if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
+        return one.shape == other.shape and torch.allclose(one, other, 1e-6, 0, equal_nan=True)
+    # Other objects have been copied, and so are never equal.
+    return one == other if isinstance(one, int | float | str) else type(one) is type(other)

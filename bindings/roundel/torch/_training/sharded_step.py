@@ -1,0 +1,61 @@
+"""Makes step() update only what this rank owns."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from roundel.torch._training.sharding import Shards
+
+_PRE_HOOKS, _POST_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+
+
+def shard_step(optimizer: torch.optim.Optimizer, shards: Shards) -> None:
+    """Hooks and closures are run outside the update, so they see every gradient and weight."""
+    inner = optimizer.step
+
+    @functools.wraps(inner)
+    def step(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        hooks = {kind: vars(self)[kind] for kind in (_PRE_HOOKS, _POST_HOOKS)}
+        args = (self, *args)
+        for hook in hooks[_PRE_HOOKS].values():
+            args, kwargs = hook(self, args, kwargs) or (args, kwargs)
+        if len(args) > 1 and callable(args[1]):
+            args = (self, _called_ahead(args[1]), *args[2:])
+        elif kwargs.get("closure") is not None:
+            kwargs = {**kwargs, "closure": _called_ahead(kwargs["closure"])}
+        with shards.updating_own():
+            vars(self).update({kind: {} for kind in hooks})
+            try:
+                result = inner(*args[1:], **kwargs)
+            finally:
+                vars(self).update(hooks)
+        for hook in hooks[_POST_HOOKS].values():
+            hook(self, args, kwargs)
+        return result
+
+    def get_state() -> object:
+        shards.refuse_fragment()
+        return type(optimizer).__getstate__(optimizer)
+
+    uncompiled = torch.compiler.disable(step)
+    vars(optimizer).update(step=types.MethodType(uncompiled, optimizer), __getstate__=get_state)
+    optimizer.register_state_dict_pre_hook(shards.refuse_fragment)
+    optimizer.register_load_state_dict_post_hook(shards.forget_owners)
+
+
+def _called_ahead(closure: Callable[[], Any]) -> Callable[[], Any]:
+    with torch.enable_grad():
+        losses = [closure()]
+
+    def give_loss() -> Any:
+        if not losses:
+            raise RuntimeError(
+                "this optimizer calls its closure more than once in a step, which needs all the "
+                "weights on every rank; leave out shard=True"
+            )
+        return losses.pop()
+
+    return give_loss

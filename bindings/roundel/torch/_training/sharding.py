@@ -1,0 +1,161 @@
+"""Shares out an optimizer's update: each parameter has an owner, which alone keeps its state."""
+
+import contextlib
+from array import array
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from roundel import _core
+from roundel._basics import Max
+from roundel._handles import wait_for_all
+from roundel._process_sets import id_of, members_of
+from roundel.torch._framework import FRAMEWORK
+from roundel.torch._state import NamedTensors, broadcast_structure
+from roundel.torch._training.parameters import Parameters
+
+_ATTRIBUTE = "_roundel_shards"
+
+
+def assign(sizes: list[int], loads: dict[int, int]) -> list[int]:
+    """Give each size, largest first, to the rank with the least load so far, and add it to that."""
+    owners = [0] * len(sizes)
+    for place in sorted(range(len(sizes)), key=lambda place: -sizes[place]):
+        owners[place] = owner = min(loads, key=loads.__getitem__)
+        loads[owner] += sizes[place]
+    return owners
+
+
+class Shards:
+    """One rank's view of who owns what. It is for the thread that calls step().
+
+    A parameter gets its owner with its first gradient, so frozen and unused ones weigh nothing.
+    Until then every rank has its state, if there is any. Loading a state starts that anew.
+    """
+
+    def __init__(self, parameters: Parameters) -> None:
+        self._parameters = parameters
+        self._process_set = parameters.options.process_set
+        self._rank = _core.placement().rank
+        self._owners: dict[torch.Tensor, int] = {}
+        self._has_gathered = False  # whether the others' states are here too, on the host
+        vars(parameters.optimizer())[_ATTRIBUTE] = self
+
+    def are_dealt(self) -> bool:
+        return bool(self._owners)
+
+    def forget_owners(self, *_optimizer: object) -> None:
+        self._owners, self._has_gathered = {}, False
+
+    def refuse_fragment(self, *_optimizer: object) -> None:
+        if self._owners and not self._has_gathered:
+            raise RuntimeError(
+                f"with shard=True, rank {self._rank} has only its part of the optimizer's state. "
+                "Call optimizer.consolidate_state_dict() on every rank first, and then "
+                "state_dict() on rank 0; or save with hvd.Checkpoint, which does both"
+            )
+
+    def gather(self, to: int | None) -> None:
+        """Collective: until its next step, rank `to` has the whole state. None is every rank."""
+        self._check_members()
+        params, state = self._parameters.all, self._parameters.optimizer().state
+        name, is_wanted = f"{self._parameters.name()}.shard", to in (None, self._rank)
+        # An owner at a time, so that a GPU holds two shards at most.
+        for owner in sorted(set(self._owners.values())):
+            places = [at for at, param in enumerate(params) if self._owners.get(param) == owner]
+            shard = {at: state[params[at]] for at in places if params[at] in state}
+            shard = broadcast_structure(shard, owner, name, self._process_set)
+            if is_wanted and owner != self._rank:
+                for at, entry in shard.items():
+                    state[params[at]] = tree_map_only(torch.Tensor, torch.Tensor.cpu, entry)
+        self._has_gathered |= is_wanted
+
+    def deal_out_state(self) -> None:
+        """Keep only this rank's part of a state that every rank has just loaded."""
+        self._parameters.refresh()
+        state = self._parameters.optimizer().state
+        self._deal([param for param in self._parameters.all if state.get(param)])
+
+    @contextlib.contextmanager
+    def updating_own(self) -> Iterator[None]:
+        """Collective: hide the gradients that others own, and afterwards take their weights."""
+        self._check_members()
+        updated = [pair for pair in self._parameters.named() if pair[1].grad is not None]
+        self._deal([param for _, param in updated])
+        hidden = {param: param.grad for _, param in updated if self._owners[param] != self._rank}
+        try:
+            for param in hidden:
+                param.grad = None
+            yield
+        finally:
+            for param, gradient in hidden.items():
+                param.grad = gradient
+        self._share(updated)
+        for param in hidden:  # or only its owner would notice a backward pass with old weights
+            torch.autograd.graph.increment_version(param)
+
+    def _deal(self, params: list[torch.Tensor]) -> None:
+        new = [param for param in params if param not in self._owners]
+        if not new and not self._has_gathered:
+            return
+        loads = dict.fromkeys(members_of(self._process_set), 0)
+        for param, owner in self._owners.items():
+            loads[owner] += param.numel()
+        self._owners.update(zip(new, assign([param.numel() for param in new], loads), strict=True))
+        state = self._parameters.optimizer().state
+        for param, owner in self._owners.items():
+            if owner != self._rank:
+                state.pop(param, None)
+        self._has_gathered = False
+
+    def _share(self, updated: NamedTensors) -> None:
+        name, set_id = f"{self._parameters.name()}.shard", id_of(self._process_set)
+        shards: dict[int, tuple[list[object], list[str]]] = {}
+        for label, param in updated:
+            weights, labels = shards.setdefault(self._owners[param], ([], []))
+            weights.append(FRAMEWORK.writable(param.detach(), False))
+            labels.append(label)
+        wait_for_all(
+            [
+                _core.broadcast(weights, None, owner, f"{name}.{owner}", set_id, True, labels)
+                for owner, (weights, labels) in shards.items()
+            ]
+        )
+
+    def _check_members(self) -> None:
+        """Nothing else would notice these faults, since the weights stay equal."""
+        self._parameters.refresh()
+        state = self._parameters.optimizer().state
+        undealt = sum(1 for key, entry in state.items() if entry and key not in self._owners)
+        counts = array("q", [len(self._owners), -len(self._owners), undealt, -undealt])
+        name, set_id = f"{self._parameters.name()}.owners", id_of(self._process_set)
+        roll_call = _core.allreduce([counts], None, Max, 1.0, 1.0, name, set_id, True)
+        roll_call.wait()
+        if absent := roll_call.absent_ranks():
+            raise _core.CollectiveError(
+                f"rank {absent[0]} has called join(), but with shard=True it alone can update its "
+                "parameters. Give every rank the same number of steps, as prepare() does, or leave "
+                "out shard=True"
+            )
+        if counts[0] + counts[1] or counts[2] + counts[3]:
+            raise _core.CollectiveError(
+                "with shard=True every rank must start from the same optimizer state, but some "
+                "have loaded one that others have not. Load it on every rank, or call "
+                "broadcast_optimizer_state() afterwards"
+            )
+
+
+def shards_of(optimizer: object) -> Shards | None:
+    shards: Shards | None = getattr(optimizer, "__dict__", {}).get(_ATTRIBUTE)
+    return shards
+
+
+def whole_state_dict(value: Any, to: int | None) -> Any:
+    """`value.state_dict()`. If that is sharded this is collective, and None on ranks but `to`."""
+    shards = shards_of(value)
+    if shards is None:
+        return value.state_dict()
+    shards.gather(to)
+    return value.state_dict() if to in (None, _core.placement().rank) else None

@@ -1,0 +1,316 @@
+"""shard=True. The oracle is the same loop without it, which other tests hold to plain PyTorch."""
+
+import copy
+import functools
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import roundel.torch as hvd
+from roundel.torch._training.sharding import assign
+from support.ranks import ONE, THREE, TWO, TWO_HOSTS, on
+from support.training import (
+    Distributed,
+    compare,
+    loss_of,
+    make_model,
+    make_scaler,
+    raises,
+    run_steps,
+    shared_folder,
+)
+
+assert_equal = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
+
+
+def adamw(params):
+    return torch.optim.AdamW(params, 0.05)
+
+
+def wrapped(make=adamw, shard=True, **options):
+    model = make_model()
+    optimizer = make(model.parameters())
+    hvd.DistributedOptimizer(optimizer, model.named_parameters(), shard=shard, **options)
+    return model, optimizer
+
+
+def train(model, optimizer, steps=range(4)):
+    run_steps(Distributed(), model, optimizer, steps)
+
+
+def assert_sharding_changes_nothing(loop, make=adamw, **options):
+    results = []
+    for shard in False, True:
+        model, optimizer = wrapped(make, shard, **options)
+        seen = loop(model, optimizer)
+        if shard:
+            for rank in range(hvd.size()):
+                optimizer.consolidate_state_dict(rank)
+        gradients = [param.grad for param in model.parameters()]
+        results.append([seen, model.state_dict(), gradients, optimizer.state_dict()["state"]])
+    assert_equal(*results)
+
+
+class Lion(torch.optim.Optimizer):
+    def __init__(self, params, lr=0.01):
+        super().__init__(params, {"lr": lr})
+
+    def scale(self):
+        return 1.0
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        scale = self.scale()
+        for group in self.param_groups:
+            for param in (param for param in group["params"] if param.grad is not None):
+                average = self.state[param].setdefault("average", torch.zeros_like(param))
+                param.sub_(average.lerp(param.grad * scale, 0.1).sign(), alpha=group["lr"])
+                average.lerp_(param.grad * scale, 0.01)
+
+
+@on(ONE, TWO, THREE, TWO_HOSTS)
+def test_the_result_is_that_of_one_process():
+    def loop(world):
+        model = make_model()
+        return run_steps(world, model, world.wrap(adamw(model.parameters()), shard=True))
+
+    compare(loop)
+
+
+@on(THREE)
+def test_every_optimizer_gives_its_unsharded_weights_and_state():
+    names = "Adadelta Adafactor Adagrad Adam Adamax ASGD NAdam RAdam RMSprop Rprop".split()
+    makers = [getattr(torch.optim, name) for name in names if hasattr(torch.optim, name)]
+    makers.append(functools.partial(torch.optim.SGD, lr=0.02, momentum=0.9, foreach=True))
+    for make in *makers, Lion:
+        assert_sharding_changes_nothing(train, make)
+
+
+@on(TWO, THREE)
+def test_each_state_is_on_one_rank_and_the_ranks_are_balanced():
+    model = nn.Sequential(*(nn.Linear(5, 5) for _ in range(8))).double()
+    model[:2].requires_grad_(False)
+    optimizer = hvd.DistributedOptimizer(
+        torch.optim.Adagrad(model.parameters()), shard=True, root_rank=0
+    )
+    train(model, optimizer)
+    held = torch.tensor([[param in optimizer.state for param in model[2:].parameters()]])
+    assert (hvd.allgather(held).sum(0) == 1).all()
+    sizes = torch.tensor([param.numel() for param in model[2:].parameters()])
+    assert (sizes * held).sum() == 180 // hvd.size()
+
+
+def test_no_rank_is_ahead_by_more_than_one_parameter():
+    generator = torch.Generator().manual_seed(0)
+    for ranks in range(1, 9):
+        sizes = torch.randint(1000, [30], generator=generator).tolist()
+        owners = assign(sizes, dict.fromkeys(range(ranks), 0))
+        parts = [[s for s, o in zip(sizes, owners, strict=True) if o == r] for r in range(ranks)]
+        heaviest = max(parts, key=sum)
+        assert sum(heaviest) - min(heaviest) <= min(map(sum, parts))
+
+
+@on(THREE)
+def test_clipping_scaling_schedulers_and_accumulation_stay_right():
+    def loop(model, optimizer):
+        scaler, norms = make_scaler() or torch.cuda.amp.GradScaler(enabled=False), []
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+        for step in range(5):
+            optimizer.zero_grad()
+            for part in 0, 1:
+                loss = loss_of(model, hvd.rank(), 2 * step + part)
+                overflows = scaler.is_enabled() and (step, hvd.rank()) == (2, 1)
+                scaler.scale(loss * (torch.inf if overflows else 1)).backward()
+            scaler.unscale_(optimizer)
+            norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5).nan_to_num())
+            scaler.step(optimizer)
+            scaler.update()
+            scheduler.step()
+        return norms
+
+    assert_sharding_changes_nothing(loop, backward_passes_per_step=2)
+
+
+@on(THREE)
+def test_hooks_and_closures_see_every_gradient_and_weight():
+    def loop(model, optimizer):
+        seen = []
+
+        def clip(*_):
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := loss_of(model, hvd.rank(), len(seen))).backward()
+            return loss
+
+        optimizer.register_step_post_hook(lambda *_: seen.append(copy.deepcopy(model.state_dict())))
+        with optimizer.register_step_pre_hook(clip):
+            train(model, optimizer)
+        return seen, optimizer.step(closure), optimizer.step(closure=closure)
+
+    assert_sharding_changes_nothing(loop)
+
+
+@on(THREE)
+def test_parameters_may_be_unfrozen_added_and_unused():
+    def loop(model, optimizer):
+        model[0].requires_grad_(False)
+        train(model, optimizer)
+        model[0].requires_grad_(True)
+        model[2].requires_grad_(False)
+        model.append(nn.Linear(1, 1).double())
+        unused = nn.Parameter(torch.ones(3))
+        optimizer.add_param_group({"params": [*model[-1].parameters(), unused], "lr": 0.1})
+        train(model, optimizer)
+
+    assert_sharding_changes_nothing(loop)
+
+
+@on(TWO)
+def test_a_fragment_is_never_given_out():
+    model, optimizer = wrapped()
+    assert optimizer.state_dict()["state"] == {}
+    for _ in range(2):
+        train(model, optimizer)
+        for save in type(optimizer).state_dict, pickle.dumps, copy.deepcopy:
+            with pytest.raises(RuntimeError, match=r"consolidate_state_dict\(\) on every rank"):
+                save(optimizer)
+        optimizer.consolidate_state_dict()
+        if hvd.rank() == 0:
+            assert len(optimizer.state_dict()["state"]) == len(copy.deepcopy(optimizer).state) == 6
+        else:
+            pytest.raises(RuntimeError, optimizer.state_dict)
+    with pytest.raises(ValueError, match="to is 2"):
+        optimizer.consolidate_state_dict(2)
+
+
+@on(THREE)
+def test_state_that_one_rank_loads_must_be_broadcast():
+    model, plain = wrapped(shard=False)
+    train(model, plain, range(10, 13))
+
+    def loop(model, optimizer, broadcasts=True):
+        train(model, optimizer)
+        hvd.broadcast_optimizer_state(optimizer, 2)
+        train(model, optimizer)
+        if hvd.rank() == 1:
+            optimizer.load_state_dict(copy.deepcopy(plain.state_dict()))
+        if broadcasts:
+            hvd.broadcast_optimizer_state(optimizer, 1)
+        train(model, optimizer)
+
+    assert_sharding_changes_nothing(loop)
+    with raises("Load it on every rank"):
+        loop(*wrapped(), broadcasts=False)
+
+
+@on(THREE)
+def test_a_checkpoint_resumes_with_and_without_shards():
+    expected, plain = wrapped(shard=False)
+    train(expected, plain, range(6))
+    for saves_shards, resumes_shards in (True, True), (True, False), (False, True):
+        with shared_folder() as folder:
+            model, optimizer = wrapped(shard=saves_shards)
+            train(model, optimizer, range(3))
+            hvd.Checkpoint(folder, model=model, optimizer=optimizer).save()
+            model, optimizer = wrapped(shard=resumes_shards)
+            train(model, optimizer, range(20, 22))
+            hvd.Checkpoint(folder, model=model, optimizer=optimizer).restore()
+        states = hvd.allreduce(torch.tensor(len(optimizer.state)), op=hvd.Sum)
+        assert states == (6 if resumes_shards else 18)
+        train(model, optimizer, range(3, 6))
+        assert_equal(model.state_dict(), expected.state_dict())
+
+
+@on(TWO)
+def test_elastic_state_goes_back_to_its_commit():
+    def loop(model, optimizer):
+        state = hvd.elastic.TorchState(model, optimizer)
+        train(model, optimizer)
+        state.commit()
+        train(model, optimizer, range(20, 22))
+        state.restore()
+        state.sync()
+        train(model, optimizer)
+
+    assert_sharding_changes_nothing(loop)
+
+
+@on(TWO)
+def test_a_step_that_raises_leaves_the_gradients():
+    model, optimizer = wrapped(torch.optim.SparseAdam)
+    with pytest.raises(RuntimeError, match="dense gradients"):
+        train(model, optimizer)
+    assert all(param.grad is not None for param in model.parameters())
+
+
+@on(TWO)
+def test_join_works_only_after_equal_numbers_of_steps():
+    def loop(model, optimizer):
+        for _ in range(2):
+            train(model, optimizer)
+            hvd.join()
+
+    assert_sharding_changes_nothing(loop)
+    model, optimizer = wrapped()
+    train(model, optimizer)
+    if hvd.rank() == 0:
+        with raises(r"rank 1 has called join\(\), but with shard=True"):
+            train(model, optimizer)
+    hvd.join()
+
+
+class ClippingLion(Lion):
+    def scale(self):
+        gradients = [p.grad for g in self.param_groups for p in g["params"] if p.grad is not None]
+        return 1 / max(1.0, float(sum(gradient.square().sum() for gradient in gradients)) ** 0.5)
+
+
+class CountingLion(Lion):
+    def scale(self):
+        group = self.param_groups[0]
+        group["seen"] = group.get("seen", 0) + sum(p.grad is not None for p in group["params"])
+        return 1.0
+
+
+class DecayingLion(Lion):
+    def scale(self):
+        for param in self.param_groups[0]["params"]:
+            param.mul_(0.99)
+        return 1.0
+
+
+class SearchingLion(Lion):
+    def step(self, closure):
+        closure()
+
+
+class WrappingLion(Lion):
+    def __init__(self, params):
+        super().__init__(params)
+        self.inner = Lion(self.param_groups)
+
+
+@on(ONE, TWO)
+def test_an_optimizer_that_couples_parameters_is_refused():
+    for make, reason in {
+        torch.optim.LBFGS: "LBFGS searches along one direction",
+        ClippingLion: "gives another result",
+        functools.partial(ClippingLion, lr=0): "gives another result",
+        CountingLion: "gives another result",
+        DecayingLion: "gives another result",
+        SearchingLion: "cannot be tried out .*closure",
+        WrappingLion: "wraps another optimizer",
+    }.items():
+        model = make_model()
+        optimizer = make(model.parameters())
+        with pytest.raises(ValueError, match=reason):
+            hvd.DistributedOptimizer(optimizer, shard=True)
+        assert_equal(model.state_dict(), make_model().state_dict())
+        assert not optimizer.state
+        hvd.DistributedOptimizer(optimizer)
+    with pytest.raises(ValueError, match="Adasum"):
+        wrapped(op=hvd.Adasum)
