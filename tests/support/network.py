@@ -48,6 +48,13 @@ class Network:
         finally:
             self._shell("host0", f"{isolate(one, 'off')}; {isolate(other, 'off')}")
 
+    def limit_rate(self, bits_per_second):
+        """In both directions of each link. A burst holds one of TCP's largest segments or so."""
+        shaper = f"root tbf rate {bits_per_second}bit burst 128kb latency 20ms"
+        for name in self.names[1:]:
+            self._shell("host0", f"tc qdisc add dev to-{name} {shaper}")
+            self._shell(name, f"tc qdisc add dev net0 {shaper}")
+
     def ssh_calls(self):
         return (self.folder / "calls").read_text()
 

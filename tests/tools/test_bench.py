@@ -21,16 +21,22 @@ def worker(monkeypatch):
 @pytest.mark.full
 def test_it_prints_ratios_and_names_an_absent_peer(tmp_path):
     report = tmp_path / "figures.json"
-    rows = "--rows", "4KiB", "fp16", "mlp", "ddp"
-    output = launch.succeed([BENCH, *QUICK, *rows, "--horovod", tmp_path, "--json", report])
+    files = "--json", report, "--plot", tmp_path / "plot.png"
+    rows = "--rows", "4KiB", "fp16", "mlp", "ddp", "allgather-256KiB", "alltoall-256KiB"
+    rows += "broadcast-256KiB", "reducescatter-256KiB"
+    output = launch.succeed([BENCH, *QUICK, *rows, "--horovod", tmp_path, *files])
     figures = json.loads(report.read_text())
     ratio = figures["Gloo"]["4KiB"] / figures["Roundel"]["4KiB"]
     assert re.search(rf"\| 4 KiB .*\| absent .*\({ratio:.1f}x\)", output)
     assert f"Horovod is absent: there is none in {tmp_path}" in output
-    assert set(figures["MPI"]) == {"4KiB"}
+    assert set(figures["Floor"]) == {"4KiB"}
+    assert set(figures["MPI"]) == {row for row in rows if "KiB" in row}
+    assert re.search(r"Targets met: \d of 7", output)
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     for key in "mlp", "transformer":
         assert f"for the {key} is {figures['Roundel'].pop(f'ddp {key}'):.2f}x" in output
-    assert set(figures["Gloo"]) == set(figures["Roundel"]) == {"4KiB", "fp16", "mlp"}
+    assert set(figures["Gloo"]) == {"4KiB", "fp16", "mlp"}
+    assert set(figures["Roundel"]) == {*figures["Gloo"], *figures["MPI"]}
 
 
 @pytest.mark.full
@@ -41,7 +47,7 @@ def test_it_measures_the_other_frameworks(row, count, tmp_path):
     ratios = json.loads(report.read_text())["Roundel"]
     assert len(ratios) == count
     for title, ratio in ratios.items():
-        assert f"{title}: {ratio:.2f} (± " in output
+        assert f"{title.removeprefix('frameworks ')}: {ratio:.2f} (± " in output
 
 
 def test_it_measures_the_launcher_and_the_watchdog(tmp_path):
@@ -58,10 +64,44 @@ def test_it_measures_the_report_and_the_sweep(tmp_path):
     output = launch.succeed([BENCH, *QUICK, "--rows", "report", "sweep", "--json", report])
     figures = json.loads(report.read_text())
     for title in "report", "timeline":
-        assert f"The {title} adds {figures['Roundel'][title] - 1:+.1%}" in output
+        assert f"The {title} adds {figures['Roundel'][f'report {title}'] - 1:+.1%}" in output
     for runner in "Roundel", "xargs":
         assert 0 < figures[runner]["sweep"] < 1
         assert f"{runner} keeps 2 slots {figures[runner]['sweep']:.1%} busy" in output
+
+
+def test_a_hosts_traffic_does_not_grow_with_its_ranks(tmp_path):
+    report = tmp_path / "figures.json"
+    output = launch.succeed([BENCH, *QUICK, "--rows", "network", "--json", report])
+    launch.need("is absent" not in output, "root and iproute2")
+    figures = json.loads(report.read_text())["Roundel"]
+    for ranks in 1, 2:
+        # Half of the tensor goes out as terms and half as totals. The rest is headers.
+        assert 1 < figures[f"traffic {ranks}"] < 1.1
+        assert 0 < figures[f"link {ranks}"] < 1, "the link is not held to its rate"
+
+
+@pytest.mark.full
+def test_it_sweeps_the_settings(tmp_path):
+    report = tmp_path / "figures.json"
+    rows = "--peers", "--rows", "knobs", "4B", "mlp"
+    output = launch.succeed([BENCH, *QUICK, *rows, "--json", report])
+    figures = json.loads(report.read_text())["Roundel"]
+    for key in "4B", "mlp":
+        ratio, title = max((v, k) for k, v in figures.items() if k.startswith(f"{key} ROUNDEL_"))
+        assert re.search(rf"take {ratio:.2f}x .* {title.split()[1]}\.", output)
+
+
+def test_a_target_is_judged_only_where_it_was_measured(worker):
+    from benchmark.table import verdicts
+
+    ours = {"4B": 2, "64MiB": 2, "mlp": 0.91, "10k": 1, "100k": 11}
+    assert list(verdicts({"Roundel": ours, "Gloo": {"4B": 100}, "MPI": {"4B": 1, "64MiB": 8}})) == [
+        (True, "4 B, blocking: 50x Gloo (at least 50)"),
+        (False, "64 MiB: 4x MPI (at least 4.5)"),
+        (False, "Step efficiency, 94K-parameter MLP: 0.91 (at least 0.92)"),
+        (True, "Ten times the tensors in flight: 11x the time (at most 12)"),
+    ]
 
 
 def test_the_workloads_have_their_stated_sizes(worker):
@@ -82,7 +122,7 @@ def test_a_wrong_sum_stops_it(worker):
         sum_many = sum_one
 
     with pytest.raises(SystemExit, match="the sum is wrong"):
-        worker.time_allreduce(DoesNothing(), worker.ROWS["4KiB"], 0.001)
+        worker.time_allreduce(worker.ROWS["4KiB"], DoesNothing(), 0.001)
 
 
 @pytest.mark.full

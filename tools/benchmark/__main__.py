@@ -3,17 +3,20 @@
 import argparse
 import json
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from benchmark import peers
+from benchmark import network, peers, plot
 from benchmark.launcher import compare_with_mpirun
 from benchmark.paired import compare_in_pairs
-from benchmark.rows import ROWS, Training
+from benchmark.rows import FEW_IN_FLIGHT, PEERS, ROWS, Training
 from benchmark.sweep import TRIALS, compare_with_xargs
+from benchmark.table import Figures, print_table, verdicts
 
-LIBRARIES = ["Roundel", "Horovod", "Gloo", "MPI"]
-LAUNCH, WATCHDOG, DDP, REPORT, SWEEP = "launch", "watchdog", "ddp", "report", "sweep"
-FRAMEWORKS = {"tensorflow": "tensorflow", "jax": "jax", "keras-torch": "torch"}  # Keras's back ends
+TABLE = "table"
+LIBRARIES = ["Roundel", *PEERS]
+KNOB_WORKLOADS = ["4B", "256KiB", "4MiB", "64MiB", "resnet", FEW_IN_FLIGHT, "mlp", "transformer"]
 ONE_THREAD = {
     "OMP_NUM_THREADS": "1",
     "TF_NUM_INTRAOP_THREADS": "1",
@@ -21,18 +24,24 @@ ONE_THREAD = {
     "NPROC": "1",  # XLA's
 }
 
-Figures = dict[str, dict[str, float]]  # by library, then row
-
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
-    rows = [*ROWS, LAUNCH, WATCHDOG, DDP, REPORT, SWEEP, *FRAMEWORKS]
-    parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
+    rows = [*ROWS, *OTHER_ROWS]
+    parser.add_argument(
+        "--rows",
+        nargs="+",
+        choices=[TABLE, *rows],
+        default=rows,
+        metavar="ROW",
+        help=f"all by default, or some of: {' '.join(rows)}. '{TABLE}' is those before 'network'",
+    )
     parser.add_argument("--peers", nargs="*", choices=LIBRARIES[1:], default=LIBRARIES[1:])
     parser.add_argument("-np", dest="ranks", type=int, default=2, help="ranks (2)")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each library (3)")
     parser.add_argument("--seconds", type=float, default=0.4, help="for each row of a run (0.4)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the table, as FILE.png")
     parser.add_argument(
         "--horovod",
         type=Path,
@@ -44,6 +53,7 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.ranks < 2 or args.repeats < 1 or not args.seconds > 0:
         parser.error("-np must be 2 or more, and --repeats and --seconds above 0")
+    args.rows = [row for row in rows if row in args.rows or (row in ROWS and TABLE in args.rows)]
     return args
 
 
@@ -60,27 +70,6 @@ def measure(contenders: list[peers.Contender], args: argparse.Namespace) -> Figu
     return figures
 
 
-def cell(figures: Figures, library: str, key: str) -> str:
-    if library not in figures:
-        return "absent"
-    figure = figures[library].get(key)
-    if figure is None:
-        return "n/a"
-    if isinstance(ROWS[key], Training):
-        return f"{figure:.2f}"
-    text = f"{figure * 1e3:.1f} ms" if figure >= 1e-3 else f"{figure * 1e6:.1f} us"
-    return text if library == "Roundel" else f"{text} ({figure / figures['Roundel'][key]:.1f}x)"
-
-
-def print_table(figures: Figures, libraries: list[str], keys: list[str]) -> None:
-    lines = [["Work", *libraries]]
-    lines += [[ROWS[key].title, *(cell(figures, one, key) for one in libraries)] for key in keys]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    for line in lines:
-        print("|", " | ".join(map(str.ljust, line, widths)), "|")
-
-
 def report_libraries(args: argparse.Namespace) -> Figures:
     if args.install_horovod and not args.horovod.exists():
         peers.install_horovod(args.horovod)
@@ -93,52 +82,111 @@ def report_libraries(args: argparse.Namespace) -> Figures:
     for library, reason in found.items():
         if isinstance(reason, str):
             print(f"{library} is absent: {reason}.")
+    if args.ranks == 2 and (results := list(verdicts(figures))):
+        print(f"Targets met: {sum(is_met for is_met, _ in results)} of {len(results)}.")
+        for is_met, words in results:
+            if not is_met:
+                print(f"  Missed. {words}")
     return figures
 
 
-def report_framework(backend: str, ranks: int, pairs: int) -> dict[str, float]:
-    variables = {"KERAS_BACKEND": backend, "TF_CPP_MIN_LOG_LEVEL": "2", **ONE_THREAD}
-    ratios = compare_in_pairs("frameworks", ranks, pairs, CUDA_VISIBLE_DEVICES="", **variables)
+def report_launch(args: argparse.Namespace) -> Figures:
+    times = compare_with_mpirun(args.ranks, launches=15 * args.repeats)
+    ours, theirs = times["Roundel"], times["MPI"]
+    print(
+        f"An empty job of {args.ranks} ranks: mpirun {theirs * 1e3:.0f} ms, roundel run "
+        f"{ours * 1e3:.0f} ms ({ours / theirs:.2f}x, {(ours - theirs) * 1e3:+.0f} ms)."
+    )
+    return {library: {"launch": seconds} for library, seconds in times.items()}
+
+
+def report_network(args: argparse.Namespace) -> Figures:
+    if reason := network.why_absent():
+        print(f"The network row is absent: {reason}.")
+        return {}
+    figures = {}
+    for ranks, use in network.measure_link(calls=2 * args.repeats - 1).items():
+        print(
+            f"64 MiB between two hosts of {ranks} rank(s): {use.share:.1%} of the link, and a host "
+            f"sends {use.traffic:.3f}x the tensor."
+        )
+        figures |= {f"link {ranks}": use.share, f"traffic {ranks}": use.traffic}
+    return {"Roundel": figures}
+
+
+def report_knobs(args: argparse.Namespace) -> Figures:
+    keys = [key for key in KNOB_WORKLOADS if key in args.rows] or KNOB_WORKLOADS
+    ratios = compare_in_pairs("knobs", args.ranks, max(pairs_for(args) // 4, 2), *keys)
+    for key in keys:
+        best = max((title for title in ratios if title.startswith(f"{key} ")), key=ratios.__getitem__)
+        ratio, error = ratios[best]
+        print(
+            f"{ROWS[key].title}: the defaults take {ratio:.2f}x (± {error:.2f}) the time of the "
+            f"best other setting, {best.split()[1]}."
+        )
+    return {"Roundel": {title: ratio for title, (ratio, _) in ratios.items()}}
+
+
+def report_sweep(args: argparse.Namespace) -> Figures:
+    shares = compare_with_xargs(args.ranks, args.seconds / 4, args.repeats)
+    for runner, busy in shares.items():
+        print(f"{runner} keeps {args.ranks} slots {busy:.1%} busy with {TRIALS} trials.")
+    return {runner: {"sweep": busy} for runner, busy in shares.items()}
+
+
+def report_pairs(module: str, sentence: str, args: argparse.Namespace, **variables: str) -> Figures:
+    ratios = compare_in_pairs(module, args.ranks, pairs_for(args), variables=variables)
     for title, (ratio, error) in ratios.items():
-        print(f"{title}: {ratio:.2f} (± {error:.2f})")
-    return {title: ratio for title, (ratio, _) in ratios.items()}
+        print(sentence.format(title=title, ratio=ratio, excess=ratio - 1, error=error))
+    return {"Roundel": {f"{module} {title}": ratio for title, (ratio, _) in ratios.items()}}
+
+
+def report_framework(backend: str, args: argparse.Namespace) -> Figures:
+    variables = {"KERAS_BACKEND": backend, "TF_CPP_MIN_LOG_LEVEL": "2", "CUDA_VISIBLE_DEVICES": ""}
+    sentence = "{title}: {ratio:.2f} (± {error:.2f})"
+    return report_pairs("frameworks", sentence, args, **variables, **ONE_THREAD)
+
+
+def pairs_for(args: argparse.Namespace) -> int:
+    return max(int(30 * args.repeats * args.seconds), 2)
+
+
+OTHER_ROWS: dict[str, Callable[[argparse.Namespace], Figures]] = {
+    "network": report_network,
+    "knobs": report_knobs,
+    "launch": report_launch,
+    "watchdog": partial(
+        report_pairs,
+        "watchdog",
+        "The watchdog adds {excess:+.1%} (± {error:.1%}) to allreduces of {title}.",
+    ),
+    "ddp": partial(
+        report_pairs,
+        "ddp",
+        "DDP's step for the {title} is {ratio:.2f}x (± {error:.2f}) as fast as on Gloo.",
+    ),
+    "report": partial(
+        report_pairs, "report", "The {title} adds {excess:+.1%} (± {error:.1%}) to the MLP's step."
+    ),
+    "sweep": report_sweep,
+    "tensorflow": partial(report_framework, "tensorflow"),
+    "jax": partial(report_framework, "jax"),
+    "keras-torch": partial(report_framework, "torch"),
+}
 
 
 def main() -> None:
     args = parse_arguments()
     wanted, args.rows = args.rows, [key for key in args.rows if key in ROWS]
-    pairs = max(int(30 * args.repeats * args.seconds), 2)
     figures = report_libraries(args) if args.rows else {}
-    if LAUNCH in wanted:
-        times = compare_with_mpirun(args.ranks, launches=15 * args.repeats)
-        ours, theirs = times["Roundel"], times["MPI"]
-        print(
-            f"An empty job of {args.ranks} ranks: mpirun {theirs * 1e3:.0f} ms, roundel run "
-            f"{ours * 1e3:.0f} ms ({ours / theirs:.2f}x, {(ours - theirs) * 1e3:+.0f} ms)."
-        )
-        for library, seconds in times.items():
-            figures.setdefault(library, {})[LAUNCH] = seconds
-    if WATCHDOG in wanted:
-        for title, (ratio, error) in compare_in_pairs(WATCHDOG, args.ranks, pairs).items():
-            print(f"The watchdog adds {ratio - 1:+.1%} (± {error:.1%}) to allreduces of {title}.")
-            figures.setdefault("Roundel", {})[f"{WATCHDOG} {title}"] = ratio
-    if DDP in wanted:
-        for key, (ratio, error) in compare_in_pairs(DDP, args.ranks, pairs).items():
-            print(f"DDP's step for the {key} is {ratio:.2f}x (± {error:.2f}) as fast as on Gloo.")
-            figures.setdefault("Roundel", {})[f"{DDP} {key}"] = ratio
-    if REPORT in wanted:
-        for title, (ratio, error) in compare_in_pairs(REPORT, args.ranks, pairs).items():
-            print(f"The {title} adds {ratio - 1:+.1%} (± {error:.1%}) to the MLP's step.")
-            figures.setdefault("Roundel", {})[title] = ratio
-    if SWEEP in wanted:
-        for runner, busy in compare_with_xargs(args.ranks, args.seconds / 4, args.repeats).items():
-            print(f"{runner} keeps {args.ranks} slots {busy:.1%} busy with {TRIALS} trials.")
-            figures.setdefault(runner, {})[SWEEP] = busy
-    for row, backend in FRAMEWORKS.items():
+    for row, report in OTHER_ROWS.items():
         if row in wanted:
-            figures.setdefault("Roundel", {}).update(report_framework(backend, args.ranks, pairs))
+            for library, own in report(args).items():
+                figures.setdefault(library, {}).update(own)
     if args.json:
         args.json.write_text(json.dumps(figures, indent=2) + "\n")
+    if args.plot:
+        plot.draw(figures, args.plot)
 
 
 main()

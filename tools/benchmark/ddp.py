@@ -41,7 +41,7 @@ def main(pairs: int) -> None:
     distributed.init_process_group("roundel", "roundel://")
     ratios: dict[str, list[float]] = {}
     for key, row in ROWS.items():
-        if not isinstance(row, Training):
+        if not isinstance(row, Training) or row.is_sharded:
             continue
         (gloo, _), (ours, model) = (
             _timer(key, row.steps_per_block, backend) for backend in ("gloo", "roundel")

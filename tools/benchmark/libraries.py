@@ -19,7 +19,9 @@ class Library(Protocol):
 
     def sum_many(self, tensors: Sequence[torch.Tensor]) -> None: ...
 
-    def distribute(self, model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimizer]: ...
+    def distribute(
+        self, model: nn.Module, optimizer: Optimizer, **options: bool
+    ) -> tuple[nn.Module, Optimizer]: ...
 
 
 class HorovodLike:
@@ -42,8 +44,10 @@ class HorovodLike:
         for handle in handles:
             hvd.synchronize(handle)
 
-    def distribute(self, model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimizer]:
-        return model, self._hvd.DistributedOptimizer(optimizer, model.named_parameters())
+    def distribute(
+        self, model: nn.Module, optimizer: Optimizer, **options: bool
+    ) -> tuple[nn.Module, Optimizer]:
+        return model, self._hvd.DistributedOptimizer(optimizer, model.named_parameters(), **options)
 
 
 class Gloo:
@@ -62,5 +66,9 @@ class Gloo:
         for work in [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
             work.wait()
 
-    def distribute(self, model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimizer]:
-        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True), optimizer
+    def distribute(
+        self, model: nn.Module, optimizer: Optimizer, **options: bool
+    ) -> tuple[nn.Module, Optimizer]:
+        return nn.parallel.DistributedDataParallel(
+            model, gradient_as_bucket_view=True, **options
+        ), optimizer

@@ -10,12 +10,12 @@ import numpy as np
 
 
 def compare_in_pairs(
-    module: str, ranks: int, pairs: int, **variables: str
+    module: str, ranks: int, pairs: int, *arguments: str, variables: dict[str, str] | None = None
 ) -> dict[str, tuple[float, float]]:
     """For each title that the module prints, the median ratio and its standard error."""
-    rank = [sys.executable, "-m", f"benchmark.{module}", str(pairs)]
+    rank = [sys.executable, "-m", f"benchmark.{module}", str(pairs), *arguments]
     output = subprocess.check_output(
-        ["mpirun", "-np", str(ranks), *rank], stdin=subprocess.DEVNULL, env=os.environ | variables
+        ["mpirun", "-np", str(ranks), *rank], stdin=subprocess.DEVNULL, env=os.environ | (variables or {})
     )
     return {
         title: (statistics.median(ratios), _error_of_median(ratios))

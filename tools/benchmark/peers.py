@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmark.rows import ROWS, Allreduce
+from benchmark.rows import IN_C, ROWS, Collective
 
 HERE = Path(__file__).parent
 BUILD = HERE.parents[1] / "build" / "bench"
@@ -30,22 +30,26 @@ class Contender:
     environment: dict[str, str] = field(default_factory=dict)
 
     def arguments_for(self, keys: Sequence[str]) -> list[str]:
-        if self.library != "MPI":
-            return list(keys)
-        # MPI has no half type and no optimizer, and gets many tensors as one buffer.
-        rows = {key: ROWS[key] for key in keys}
+        rows = {key: ROWS[key] for key in keys if self.library in ("Roundel", *ROWS[key].peers)}
+        if self.library not in IN_C:
+            return list(rows)
+        # These get many tensors as one buffer.
         return [
-            f"{key}={sum(row.sizes)}"
+            word
             for key, row in rows.items()
-            if isinstance(row, Allreduce) and row.dtype == "float32"
+            if isinstance(row, Collective)
+            for word in (key, row.call if self.library == "MPI" else "floor", str(sum(row.sizes)))
         ]
 
     def run(self, keys: Sequence[str], ranks: int, seconds: float) -> dict[str, float]:
         """Each row's median, on the rank for which it is highest."""
+        arguments = self.arguments_for(keys)
+        if not arguments:
+            return {}
         with tempfile.TemporaryDirectory() as scratch:
             launch = [self.launcher, "-np", str(ranks), "-bind-to", "none", *self.program]
             finished = subprocess.run(
-                [*launch, scratch, str(seconds), *self.arguments_for(keys)],
+                [*launch, scratch, str(seconds), *arguments],
                 env={**os.environ, "OMP_NUM_THREADS": "1", **self.environment},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -67,13 +71,13 @@ def find(library: str, horovod: Path) -> list[Contender] | str:
         if subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode != 0:
             return "this PyTorch was built without it"
         return [Contender(library, "mpirun", [sys.executable, *WORKER, "gloo"])]
-    if library == "MPI":
+    if library in IN_C:
         if shutil.which("mpicxx") is None:
             return "there is no mpicxx to build it with"
         BUILD.mkdir(parents=True, exist_ok=True)
-        program = str(BUILD / "mpi_allreduce")
-        source = str(HERE / "mpi_allreduce.cpp")
-        subprocess.run(["mpicxx", "-std=c++17", "-O2", source, "-o", program], check=True)
+        program, source = str(BUILD / "from_c"), str(HERE / "from_c.cpp")
+        flags = "-std=c++20", "-O3", "-march=native"  # the floor is this very CPU's
+        subprocess.run(["mpicxx", *flags, source, "-o", program], check=True)
         return [Contender(library, "mpirun", [program])]
     if not (horovod / "bin" / "horovodrun").exists():
         return f"there is none in {horovod}; --install-horovod fetches it"

@@ -8,6 +8,10 @@ from dataclasses import dataclass
 KIB = 1 << 10
 MIB = 1 << 20
 
+IN_PYTHON = "Horovod", "Gloo"
+IN_C = "MPI", "Floor"
+PEERS = (*IN_PYTHON, *IN_C)
+
 
 def _resnet50_sizes() -> tuple[int, ...]:
     """Element counts of ResNet-50's parameters: each convolution, then its norm's two vectors."""
@@ -24,12 +28,17 @@ def _resnet50_sizes() -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Allreduce:
-    """An in-place sum of some tensors. Lower is better: the figure is seconds."""
+class Collective:
+    """A call on some tensors. Lower is better: the figure is seconds.
+
+    The sizes are those of the larger side: allgather's result, and the others' input.
+    """
 
     title: str
     sizes: tuple[int, ...]
+    peers: tuple[str, ...] = PEERS
     dtype: str = "float32"
+    call: str = "allreduce"
 
 
 @dataclass(frozen=True)
@@ -37,17 +46,33 @@ class Training:
     """A training step. Higher is better: the figure is its time alone over its time in a job."""
 
     title: str
+    model: str
     steps_per_block: int
+    peers: tuple[str, ...] = IN_PYTHON
+    is_sharded: bool = False
 
 
-ROWS: dict[str, Allreduce | Training] = {
-    "4B": Allreduce("4 B, blocking", (1,)),
-    "4KiB": Allreduce("4 KiB", (KIB,)),
-    "256KiB": Allreduce("256 KiB", (64 * KIB,)),
-    "4MiB": Allreduce("4 MiB", (MIB,)),
-    "64MiB": Allreduce("64 MiB", (16 * MIB,)),
-    "fp16": Allreduce("16 MiB of float16", (8 * MIB,), "float16"),
-    "resnet": Allreduce("ResNet-50's 161 gradients", _resnet50_sizes()),
-    "mlp": Training("Step efficiency, 94K-parameter MLP", 50),
-    "transformer": Training("Step efficiency, 12.6M-parameter transformer", 2),
+SIZES = {"256 KiB": 64 * KIB, "4 MiB": MIB, "64 MiB": 16 * MIB}  # in floats
+OTHER_CALLS = "broadcast", "allgather", "reducescatter", "alltoall"
+FEW_IN_FLIGHT, MANY_IN_FLIGHT = "10k", "100k"
+
+ROWS: dict[str, Collective | Training] = {
+    "4B": Collective("4 B, blocking", (1,)),
+    "4KiB": Collective("4 KiB", (KIB,)),
+    **{size.replace(" ", ""): Collective(size, (count,)) for size, count in SIZES.items()},
+    "fp16": Collective("16 MiB of float16", (8 * MIB,), IN_PYTHON, "float16"),
+    "bf16": Collective("16 MiB of bfloat16", (8 * MIB,), ("Gloo",), "bfloat16"),
+    "resnet": Collective("ResNet-50's 161 gradients", _resnet50_sizes()),
+    **{
+        f"{call}-{size.replace(' ', '')}": Collective(
+            f"{call}, {size}", (count,), ("MPI",), call=call
+        )
+        for call in OTHER_CALLS
+        for size, count in SIZES.items()
+    },
+    FEW_IN_FLIGHT: Collective("10,000 tensors of 64 B in flight", (16,) * 10_000, ()),
+    MANY_IN_FLIGHT: Collective("100,000 of them", (16,) * 100_000, ()),
+    "mlp": Training("Step efficiency, 94K-parameter MLP", "mlp", 20),
+    "transformer": Training("Step efficiency, 12.6M-parameter transformer", "transformer", 1),
+    "sharded": Training("The same with `shard=True`", "transformer", 1, (), is_sharded=True),
 }

@@ -4,6 +4,7 @@ This and what it imports also run under Python 3.9, which Horovod's environment 
 """
 
 import argparse
+import importlib
 import json
 import time
 from collections.abc import Callable
@@ -14,9 +15,10 @@ import torch
 from torch import nn
 
 from benchmark.libraries import Gloo, HorovodLike, Library
-from benchmark.rows import ROWS, Allreduce, Training
+from benchmark.rows import ROWS, Collective, Training
 
 LEAST_SAMPLES = 5
+TRAINING_BUDGETS = {"mlp": 6, "transformer": 30}  # in those of a collective
 
 
 def slowest_rank(library: Library, seconds: float) -> float:
@@ -36,27 +38,62 @@ def sample_for(library: Library, budget: float, sample: Callable[[], float]) -> 
     return [sample() for _ in range(max(LEAST_SAMPLES, int(budget / each)))]
 
 
-def time_allreduce(library: Library, row: Allreduce, budget: float) -> list[float]:
-    tensors = [torch.empty(size, dtype=getattr(torch, row.dtype)) for size in row.sizes]
-    pairs = [(tensor, (torch.arange(len(tensor)) % 61).to(tensor.dtype)) for tensor in tensors]
-    run = partial(library.sum_many, tensors)
-    if len(tensors) == 1:
-        run = partial(library.sum_one, tensors[0], "data")
+def _pattern(count: int) -> torch.Tensor:
+    return torch.arange(count) % 61
+
+
+def _time_calls(
+    library: Library, tensors: list[torch.Tensor], run: Callable[[], object], budget: float
+) -> list[float]:
+    patterns = [_pattern(len(tensor)).to(tensor.dtype) for tensor in tensors]
     gate = torch.zeros(1)
 
     def sample() -> float:
         # Buffers that are not rewritten stay in cache, which flatters shared memory.
-        for tensor, pattern in pairs:
-            torch.add(pattern, library.rank, out=tensor)
+        for place, tensor in enumerate(tensors):
+            torch.add(patterns[place], library.rank, out=tensor)
         library.sum_one(gate, "gate")
         started = time.perf_counter()
         run()
         return time.perf_counter() - started
 
-    samples = sample_for(library, budget, sample)
-    for tensor, pattern in pairs:
-        if not torch.equal(tensor, pattern * library.size + sum(range(library.size))):
+    return sample_for(library, budget, sample)
+
+
+def _sum_of_patterns(count: int, ranks: int) -> torch.Tensor:
+    return _pattern(count) * ranks + sum(range(ranks))
+
+
+def time_allreduce(row: Collective, library: Library, budget: float) -> list[float]:
+    tensors = [torch.empty(size, dtype=getattr(torch, row.dtype)) for size in row.sizes]
+    run = partial(library.sum_many, tensors)
+    if len(tensors) == 1:
+        run = partial(library.sum_one, tensors[0], "data")
+    samples = _time_calls(library, tensors, run, budget)
+    for tensor in tensors:
+        if not torch.equal(tensor, _sum_of_patterns(len(tensor), library.size).to(tensor.dtype)):
             raise SystemExit(f"{row.title}: the sum is wrong on rank {library.rank}")
+    return samples
+
+
+def time_other_call(row: Collective, library: Library, budget: float) -> list[float]:
+    """For Roundel alone. Unlike MPI's, its time includes making the result and dropping it."""
+    hvd = importlib.import_module("roundel.torch")
+    ranks, share = range(library.size), row.sizes[0] // library.size
+    count, own = share * library.size, slice(library.rank * share, (library.rank + 1) * share)
+    tensor = torch.empty(share if row.call == "allgather" else count)
+    run, expected = {
+        "broadcast": (partial(hvd.broadcast_, tensor, 0), [_pattern(count)]),
+        "allgather": (partial(hvd.allgather, tensor), [_pattern(share) + rank for rank in ranks]),
+        "alltoall": (partial(hvd.alltoall, tensor), [_pattern(count)[own] + r for r in ranks]),
+        "reducescatter": (
+            partial(hvd.reducescatter, tensor, op=hvd.Sum),
+            [_sum_of_patterns(count, library.size)[own]],
+        ),
+    }[row.call]
+    samples = _time_calls(library, [tensor], run, budget)
+    if not torch.equal(run(), torch.cat(expected).float()):
+        raise SystemExit(f"{row.title}: the result is wrong on rank {library.rank}")
     return samples
 
 
@@ -73,10 +110,10 @@ def make_workload(key: str) -> tuple[nn.Module, torch.optim.Optimizer, tuple[int
     return model, torch.optim.AdamW(model.parameters(), lr=1e-5), (2, 64, 512)
 
 
-def measure_efficiency(library: Library, key: str, row: Training, budget: float) -> list[float]:
-    alone = make_workload(key)[:2]
-    model, optimizer, shape = make_workload(key)
-    together = library.distribute(model, optimizer)
+def measure_efficiency(row: Training, library: Library, budget: float) -> list[float]:
+    alone = make_workload(row.model)[:2]
+    model, optimizer, shape = make_workload(row.model)
+    together = library.distribute(model, optimizer, **({"shard": True} if row.is_sharded else {}))
     torch.manual_seed(library.rank)
     inputs = torch.randn(shape)
     targets = torch.randint(10, shape[:-1]).flatten()
@@ -89,8 +126,11 @@ def measure_efficiency(library: Library, key: str, row: Training, budget: float)
             optimizer.step()
         return slowest_rank(library, time.perf_counter() - started)
 
-    # Alternating blocks see the same noise.
-    samples = sample_for(library, 3 * budget, lambda: time_block(*alone) / time_block(*together))
+    def sample() -> float:
+        """Alternating blocks see the same noise."""
+        return time_block(*alone) / time_block(*together)
+
+    samples = sample_for(library, TRAINING_BUDGETS[row.model] * budget, sample)
     checksum = float(sum(param.detach().double().abs().sum() for param in model.parameters()))
     if slowest_rank(library, checksum) != checksum:
         raise SystemExit(f"{row.title}: the weights differ between ranks")
@@ -110,10 +150,12 @@ def main() -> None:
     samples = {}
     for key in args.rows:
         row = ROWS[key]
-        if isinstance(row, Allreduce):
-            samples[key] = time_allreduce(library, row, args.seconds)
+        if isinstance(row, Training):
+            samples[key] = measure_efficiency(row, library, args.seconds)
+        elif row.call == "allreduce":
+            samples[key] = time_allreduce(row, library, args.seconds)
         else:
-            samples[key] = measure_efficiency(library, key, row, args.seconds)
+            samples[key] = time_other_call(row, library, args.seconds)
     (args.scratch / f"{library.rank}.json").write_text(json.dumps(samples))
 
 
