@@ -27,6 +27,8 @@ add_project_arguments(
   '-DROUNDEL_VERSION="@0@"'.format(meson.project_version()),
   # A fused multiply-add rounds differently, and results must not depend on the CPU.
   '-ffp-contract=off',
+  # With log.cpp's choice for spdlog, this keeps their libraries out of what a wheel needs.
+  '-DFMT_HEADER_ONLY',
   language: 'cpp',
 )
 if compiler.get_id() == 'gcc'
@@ -71,7 +73,14 @@ foreach key, spec : wanted
   elif key == 'doctest' and compiler.has_header('doctest/doctest.h')
     found = declare_dependency()  # Debian 13 ships no pkg-config file for it
   else
-    found = dependency(spec[0], version: spec[1], required: false, include_type: 'system')
+    # A wheel should need only MPI. Where there is no static yaml-cpp, Meson takes the shared one.
+    found = dependency(
+      spec[0],
+      version: spec[1],
+      required: false,
+      include_type: 'system',
+      static: key == 'yaml',
+    )
   endif
   libraries += {key: found}
   if not found.found()

@@ -47,24 +47,10 @@ python.extension_module(
   subdir: 'roundel',
   install: true,
 )
-install_subdir(
-  'roundel',
-  install_dir: python.get_install_dir(),
-  exclude_directories: [
-    '__pycache__',
-    '_horovod/__pycache__',
-    '_recovery/__pycache__',
-    '_report/__pycache__',
-    'fastai/__pycache__',
-    'jax/__pycache__',
-    'keras/__pycache__',
-    'keras/_backends/__pycache__',
-    'numpy/__pycache__',
-    'tensorflow/__pycache__',
-    'torch/__pycache__',
-    'torch/_data/__pycache__',
-    'torch/_distributed/__pycache__',
-    'torch/_recovery/__pycache__',
-    'torch/_training/__pycache__',
-  ],
-)
+caches = run_command(
+  python,
+  '-c', 'import glob, os, sys; os.chdir(sys.argv[1]); print(*glob.glob("**/__pycache__", recursive=True))',
+  meson.current_source_dir() / 'roundel',
+  check: true,
+).stdout().split()
+install_subdir('roundel', install_dir: python.get_install_dir(), exclude_directories: caches)

@@ -4,6 +4,7 @@
 
 #include "launcher/errors.hpp"
 #include "launcher/system/process.hpp"
+#include "runtime/host/origin.hpp"
 #include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
@@ -56,7 +57,14 @@ Words doctor_command(const Facts& python) {
 Facts ask_runtime(const Facts& python, const Environment& environment) {
   Words command = doctor_command(python);
   command.emplace_back("--facts");
-  return ask_for_facts(command, environment);
+  Facts facts = ask_for_facts(command, environment);
+  if (const auto problem = facts.find("problem");
+      problem != facts.end() && problem->second.find("libmpi") != std::string::npos) {
+    problem->second +=
+        fmt::format(". Load the module of the MPI that Roundel was built with, or install it. {}",
+                    kHowToRebuild);
+  }
+  return facts;
 }
 
 }  // namespace roundel::launcher

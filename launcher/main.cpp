@@ -50,7 +50,13 @@ int doctor(Options options, bool has_flags) {
   }
   options.command = {own_path(), "doctor"};
   options.tags_output = false;
-  return run(std::move(options));
+  const int status = run(std::move(options));
+  constexpr int kCannotLoad = 127;
+  if (status == kCannotLoad) {
+    const Facts runtime = ask_runtime({}, environment);
+    if (runtime.contains("problem")) throw LaunchError(runtime.at("problem"));
+  }
+  return status;
 }
 
 int report(const Words& arguments) {

@@ -25,6 +25,7 @@ class Buffer {
   }
 
   [[nodiscard]] std::byte* data() const { return data_.get(); }
+  [[nodiscard]] std::size_t capacity() const { return capacity_; }
 
  private:
   static constexpr std::align_val_t kAlignment{kCacheLine};

@@ -56,6 +56,23 @@ std::vector<ByteList> ByteList::split(std::size_t parts, std::size_t unit) const
   return result;
 }
 
+void trade(std::byte* cell, ByteRange give, ByteRange take) {
+  const std::size_t end = std::max(give.size(), take.size());
+  for (std::size_t done = 0; done < end;) {
+    std::size_t size = end - done;
+    const auto run_of = [&](const ByteRange& range) -> std::byte* {
+      if (done >= range.size()) return nullptr;
+      const std::span<std::byte> run = range.list->run_at(range.offset + done);
+      size = std::min({size, run.size(), range.size() - done});
+      return run.data();
+    };
+    const std::byte* const from = run_of(give);
+    std::byte* const to = run_of(take);
+    cpu::trade(cell + done, from, to, size);
+    done += size;
+  }
+}
+
 std::size_t longest(std::span<const ByteList> lists) {
   std::size_t result = 0;
   for (const ByteList& list : lists) result = std::max(result, list.size());

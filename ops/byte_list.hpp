@@ -57,6 +57,21 @@ class ByteList {
   std::vector<Piece> pieces_;
 };
 
+/// As much as exists of `length` bytes at `offset` of a list. A plain value.
+struct ByteRange {
+  [[nodiscard]] std::size_t size() const {
+    return list == nullptr ? 0 : list->available(offset, length);
+  }
+
+  const ByteList* list = nullptr;
+  std::size_t offset = 0;
+  std::size_t length = 0;
+};
+
+/// Copies the start of `cell` to `take`, and then `give` to the start of `cell`. It is for memory
+/// that another core has used last, and that this one alone needs now.
+void trade(std::byte* cell, ByteRange give, ByteRange take);
+
 /// The size of the longest list.
 std::size_t longest(std::span<const ByteList> lists);
 

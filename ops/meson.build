@@ -1,6 +1,7 @@
 ops_sources = files(
   'adasum/adasum_backend.cpp',
   'adasum/combine.cpp',
+  'buffer_pool.cpp',
   'byte_list.cpp',
   'cpu/reduce.cpp',
   'cpu/reduce_wide.cpp',

@@ -28,7 +28,7 @@ detail::Rows run_for_rows(Request request) {
   const Ticket ticket = instance::usable()->submit(std::move(request), Then::kWait);
   ticket.wait();
   const Result& result = ticket.operation->result;
-  return {{ticket.operation, result.data.data()}, result.shape.front(), result.rows_from};
+  return {result.data, result.shape.front(), result.rows_from};
 }
 
 }  // namespace

@@ -124,7 +124,7 @@ void Engine::drive(const Patience& patience, IsOver is_over, BeforeSleep before_
       std::unique_lock lock(progress_);
       before_sleep();
       progressed = step();
-      const Clock::duration limit = polling_ ? polling_interval(idle) : kInterruptPeriod;
+      const Clock::duration limit = polling_ ? polling_interval(patience, idle) : kInterruptPeriod;
       lock.unlock();
       if (!progressed && !is_over()) bell_->sleep(ticket, limit);
     }

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "ops/buffer_pool.hpp"
 #include "ops/cpu/strided_copy.hpp"
 #include "runtime/workspace.hpp"
 
@@ -12,7 +13,7 @@ class HostWorkspace final : public Workspace {
  public:
   using OnDone = std::function<void(Operation&)>;
 
-  explicit HostWorkspace(OnDone on_done) : on_done_(std::move(on_done)) {}
+  HostWorkspace(BufferPool& pool, OnDone on_done) : pool_(&pool), on_done_(std::move(on_done)) {}
 
   [[nodiscard]] bool holds(const Operand& operand) const override {
     return operand.device == kHost;
@@ -22,17 +23,18 @@ class HostWorkspace final : public Workspace {
   void end(Operation& operation) override { on_done_(operation); }
 
   std::shared_ptr<std::byte> allocate_scratch(std::size_t size) override {
-    const auto buffer = std::make_shared<Buffer>(size);
-    return {buffer, buffer->data()};
+    return pool_->lend(size);
   }
   std::byte* memory_for_result(Operation& operation) override {
-    return operation.result.data.reserve(operation.result.size);
+    operation.result.data = pool_->lend(operation.result.size);
+    return operation.result.data.get();
   }
 
   void copy(const TensorView& from, const TensorView& to) override { cpu::strided_copy(from, to); }
   void copy(const ByteList& from, const ByteList& to) override { from.copy_to(to, 0, from.size()); }
 
  private:
+  BufferPool* pool_;
   OnDone on_done_;
 };
 

@@ -102,7 +102,7 @@ Task Lane::serve() {
   co_await connect(*site_, id_, ranks_, link_);
   site_->log.write(Log::Level::kInfo, fmt::format("{} (size {}) uses {}", name_of_set(id_),
                                                   ranks_.size(), link_.path));
-  HostWorkspace host([this](Operation& operation) { finish(operation); });
+  HostWorkspace host(*site_->buffers, [this](Operation& operation) { finish(operation); });
   const std::size_t member = member_of(site_->placement.rank, ranks_);
   adasum::AdasumBackend backend(*link_.backend, member, ranks_);
   Executor executor(backend, host, ranks_, site_->placement.rank,

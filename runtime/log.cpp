@@ -1,5 +1,7 @@
 #include "runtime/log.hpp"
 
+// From its headers alone, so that a wheel does not need its library.
+#undef SPDLOG_COMPILED_LIB
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
 

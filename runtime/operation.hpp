@@ -33,8 +33,8 @@ class Completion {
 
 /// The row-major output of an allgather, alltoall or reducescatter.
 struct Result {
-  Buffer data;           // unless it is on the GPU, where the handover has it
-  std::size_t size = 0;  // in bytes
+  std::shared_ptr<std::byte> data;  // unless it is on the GPU, where the handover has it
+  std::size_t size = 0;             // in bytes
   std::vector<std::int64_t> shape;
   std::vector<std::int64_t> rows_from;  // by member; empty for reducescatter
 };

@@ -1,6 +1,7 @@
 // What one rank has to work with, whichever process set it is serving.
 #pragma once
 
+#include "ops/buffer_pool.hpp"
 #include "ops/shm/board.hpp"
 #include "ops/transport.hpp"
 #include "runtime/gpu/gpu.hpp"
@@ -12,8 +13,8 @@
 
 namespace roundel {
 
-/// `transport` is guarded by the engine's progress lock, and `gpu` and `tracer` have their own
-/// rules. The rest is fixed after construction.
+/// `transport` is guarded by the engine's progress lock, and `gpu`, `tracer` and `buffers` have
+/// their own rules. The rest is fixed after construction.
 struct Site {
   /// Collective and blocking: checks the settings with the other ranks, and meets those on this
   /// host. Throws UsageError, on every rank, for a bad setting on any. Rank 0 warns of
@@ -34,6 +35,7 @@ struct Site {
   SupervisorLine supervisor;
   std::unique_ptr<Gpu> gpu;
   std::unique_ptr<trace::Tracer> tracer;
+  std::shared_ptr<BufferPool> buffers = std::make_shared<BufferPool>();
   std::vector<int> local_ranks;
   std::optional<shm::Board> board;  // absent where shared memory is off or cannot be had
 };

@@ -34,6 +34,7 @@ test_support = static_library(
 # Ranks are threads here, and there is no MPI.
 unit_tests = executable(
   'unit_tests',
+  'ops/test_buffer_pool.cpp',
   'ops/test_kernels.cpp',
   'ops/test_reduce.cpp',
   'ops/test_shm.cpp',
@@ -64,6 +65,16 @@ test('unit', unit_tests, args: '--test-case-exclude=conformance*,races*', timeou
 test('conformance', unit_tests, args: '--test-case=conformance*', timeout: 600)
 if not get_option('b_sanitize').contains('thread')
   test('races on purpose', unit_tests, args: '--test-case=races*', timeout: 600)
+endif
+
+if not get_option('b_sanitize').contains('thread')  # it has one thread
+  scale_tests = executable(
+    'scale_tests',
+    'runtime/test_scale.cpp',
+    dependencies: [core, test_dependencies],
+    link_with: doctest_main,
+  )
+  test('27,600 simulated ranks', scale_tests, timeout: 600)
 endif
 
 if has_cuda

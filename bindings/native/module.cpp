@@ -283,6 +283,7 @@ void define_operations(nb::module_& module) {
       .def("last_to_join", &Pending::last_to_join)
       .def("is_on_gpu", &Pending::is_on_gpu)
       .def("host_result", &Pending::host_result)
+      .def("host_result_as_dlpack", &Pending::host_result_as_dlpack)
       .def("move_gpu_result_to", &Pending::move_gpu_result_to, "tensor"_a);
 
   module.def("allreduce", allreduce, "tensors"_a, "outputs"_a.none(), "op"_a.none(),

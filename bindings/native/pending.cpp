@@ -72,12 +72,27 @@ const Result& Pending::result() const {
   return result;
 }
 
-nb::ndarray<nb::memview, std::uint8_t> Pending::host_result() const {
+nb::capsule Pending::owner_of_host_result() const {
   if (is_on_gpu()) throw UsageError("the result is on the GPU");
-  const nb::capsule owner(
-      new std::shared_ptr<Operation>(ticket_.operation),
-      [](void* held) noexcept { delete static_cast<std::shared_ptr<Operation>*>(held); });
-  return {result().data.data(), {result().size}, owner};
+  using Memory = std::shared_ptr<std::byte>;
+  return {new Memory(result().data),
+          [](void* held) noexcept { delete static_cast<Memory*>(held); }};
+}
+
+nb::ndarray<nb::memview, std::uint8_t> Pending::host_result() const {
+  return {result().data.get(), {result().size}, owner_of_host_result()};
+}
+
+nb::ndarray<> Pending::host_result_as_dlpack(bool bool_as_bytes) const {
+  const std::vector<std::size_t> shape(result().shape.begin(), result().shape.end());
+  const DType dtype = ticket_.operation->request.operands.front().input.dtype;
+  return {result().data.get(),
+          shape.size(),
+          shape.data(),
+          owner_of_host_result(),
+          nullptr,
+          dlpack_type_of(bool_as_bytes && dtype == DType::kBool ? DType::kUInt8 : dtype),
+          nb::device::cpu::value};
 }
 
 void Pending::move_gpu_result_to(nb::handle tensor) const {

@@ -29,6 +29,8 @@ class Pending {
   /// These are for an allgather, alltoall or reducescatter that has succeeded.
   [[nodiscard]] const Result& result() const;
   [[nodiscard]] nb::ndarray<nb::memview, std::uint8_t> host_result() const;
+  /// The same with its shape and type, as a capsule.
+  [[nodiscard]] nb::ndarray<> host_result_as_dlpack(bool bool_as_bytes) const;
   /// A copy, since only memory of the framework's own follows its rules between streams.
   void move_gpu_result_to(nb::handle tensor) const;
 
@@ -36,6 +38,8 @@ class Pending {
   static void release_dropped();
 
  private:
+  [[nodiscard]] nb::capsule owner_of_host_result() const;
+
   Ticket ticket_;
   Keepalive keepalive_;
   /// The submitter's stream now waits for the work, which makes it just another of its kernels: a

@@ -49,22 +49,10 @@ std::string attribute_text(nb::handle object, const char* name) {
 }
 
 DType dtype_from(nb::dlpack::dtype dtype, nb::handle object) {
-  using Code = nb::dlpack::dtype_code;
-  Category category{};
-  switch (static_cast<Code>(dtype.code)) {
-    case Code::Bool: category = Category::kBool; break;
-    case Code::Int: category = Category::kSigned; break;
-    case Code::UInt: category = Category::kUnsigned; break;
-    case Code::Float: category = Category::kFloat; break;
-    case Code::Complex: category = Category::kComplex; break;
-    case Code::Bfloat: return DType::kBFloat16;
-    default: refuse(object);
+  for (std::size_t index = 0; index < kDTypes.size(); ++index) {
+    if (dlpack_type_of(static_cast<DType>(index)) == dtype) return static_cast<DType>(index);
   }
-  const auto* match = std::find_if(kDTypes.begin(), kDTypes.end(), [&](const DTypeInfo& known) {
-    return known.category == category && known.size * 8 == dtype.bits;
-  });
-  if (match == kDTypes.end() || dtype.lanes != 1) refuse(object);
-  return static_cast<DType>(match - kDTypes.begin());
+  refuse(object);
 }
 
 ImportedTensor describe(const nb::dlpack::dltensor& tensor, nb::handle object) {
@@ -125,6 +113,19 @@ ImportedTensor import_disguised(const nb::tuple& pair, Access access, Keepalive&
 }
 
 }  // namespace
+
+nb::dlpack::dtype dlpack_type_of(DType dtype) {
+  using Code = nb::dlpack::dtype_code;
+  Code code = Code::Bool;
+  switch (info(dtype).category) {
+    case Category::kBool: break;
+    case Category::kSigned: code = Code::Int; break;
+    case Category::kUnsigned: code = Code::UInt; break;
+    case Category::kFloat: code = dtype == DType::kBFloat16 ? Code::Bfloat : Code::Float; break;
+    case Category::kComplex: code = Code::Complex; break;
+  }
+  return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(dtype)), 1};
+}
 
 ImportedTensor import_tensor(nb::handle object, Access access, Keepalive& keepalive) {
   if (nb::isinstance<nb::tuple>(object)) {

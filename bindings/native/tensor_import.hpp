@@ -30,4 +30,6 @@ ImportedTensor import_tensor(nb::handle object, Access access, Keepalive& keepal
 /// For an output, which must be on the `device` of its input.
 TensorView import_on(int device, nb::handle object, Keepalive& keepalive);
 
+nb::dlpack::dtype dlpack_type_of(DType dtype);
+
 }  // namespace roundel::python

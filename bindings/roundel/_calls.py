@@ -1,7 +1,7 @@
 """Hands a framework's tensors to the runtime, and its results back."""
 
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from roundel import _core
 from roundel._basics import Adasum
@@ -12,6 +12,7 @@ from roundel._process_sets import ProcessSet, id_of
 T = TypeVar("T")
 
 Arithmetic = tuple[int, float, float]  # the op, and the factors before and after it
+Address = tuple[str | None, ProcessSet]  # what an operation is matched by
 
 
 class Framework(Protocol[T]):
@@ -30,13 +31,6 @@ class Framework(Protocol[T]):
 
     def int32_vector(self, values: list[int], beside: object) -> T:
         """On the device of `beside` if that is a tensor, and otherwise on the host."""
-
-
-class Address(NamedTuple):
-    """What an operation is matched by."""
-
-    name: str | None
-    process_set: ProcessSet
 
 
 class AdasumError(_core.CollectiveError, ValueError):
@@ -87,8 +81,8 @@ class Calls(Generic[T]):
         self, tensor: T, output: T | None, root_rank: int, address: Address, is_async: bool
     ) -> _core.Pending:
         sources, targets = self._export([tensor], None if output is None else [output], is_async)
-        set_id = id_of(address.process_set)
-        return _core.broadcast(sources, targets, root_rank, address.name, set_id, not is_async)
+        name, process_set = address
+        return _core.broadcast(sources, targets, root_rank, name, id_of(process_set), not is_async)
 
     def broadcast(self, tensor: T, root_rank: int, address: Address) -> T:
         output = self.framework.empty_like(tensor)
@@ -99,11 +93,17 @@ class Calls(Generic[T]):
         self, tensors: Sequence[T], address: Address, is_async: bool
     ) -> list[_core.Pending]:
         members = self._members(tensors, address, is_async)
-        if any(getattr(tensor, "ndim", None) == 0 for tensor in tensors):
-            raise NoRowsError("allgather: the tensor is 0-d and has no rows; reshape it to 1-d")
-        return [_core.allgather(*member, not is_async) for member in members]
+        for tensor in tensors:
+            if getattr(tensor, "ndim", None) == 0:
+                raise NoRowsError("allgather: the tensor is 0-d and has no rows; reshape it to 1-d")
+        return [_core.allgather(source, name, id_, not is_async) for source, name, id_ in members]
 
-    def allgather(self, tensors: Sequence[T], address: Address) -> tuple[list[T], list[list[int]]]:
+    def allgather(self, tensors: Sequence[T], address: Address) -> list[T]:
+        return self.results(self.start_allgather(tensors, address, False), tensors)
+
+    def allgather_and_count(
+        self, tensors: Sequence[T], address: Address
+    ) -> tuple[list[T], list[list[int]]]:
         """The results, and for each the number of rows from each member."""
         pendings = self.start_allgather(tensors, address, False)
         return self.results(pendings, tensors), [pending.rows_from() for pending in pendings]
@@ -112,14 +112,15 @@ class Calls(Generic[T]):
         self, tensor: T, splits: list[int] | None, address: Address, is_async: bool
     ) -> _core.Pending:
         source = self.framework.readable(tensor, is_async)
-        set_id = id_of(address.process_set)
-        return _core.alltoall(source, splits, address.name, set_id, not is_async)
+        name, process_set = address
+        return _core.alltoall(source, splits, name, id_of(process_set), not is_async)
 
     def alltoall(
         self, tensor: T, splits: list[int] | None, address: Address
     ) -> tuple[T, list[int]]:
         pending = self.start_alltoall(tensor, splits, address, False)
-        return self.results([pending], [tensor])[0], pending.rows_from()
+        pending.wait()
+        return self.framework.adopt(pending, tensor), pending.rows_from()
 
     def start_reducescatter(
         self,
@@ -131,8 +132,11 @@ class Calls(Generic[T]):
     ) -> list[_core.Pending]:
         if arithmetic[0] == Adasum:
             raise AdasumError("Adasum combines whole tensors, so it is for allreduce only")
+        op, before, after = arithmetic
         return [
-            _core.reducescatter(source, *arithmetic, name, set_id, not is_async, is_compressed)
+            _core.reducescatter(
+                source, op, before, after, name, set_id, not is_async, is_compressed
+            )
             for source, name, set_id in self._members(tensors, address, is_async)
         ]
 
@@ -143,6 +147,9 @@ class Calls(Generic[T]):
         return self.results(pendings, tensors)
 
     def results(self, pendings: Sequence[_core.Pending], likes: Sequence[T]) -> list[T]:
+        if len(pendings) == 1:
+            pendings[0].wait()
+            return [self.framework.adopt(pendings[0], likes[0])]
         wait_for_all(pendings)
         return list(map(self.framework.adopt, pendings, likes))
 
@@ -151,6 +158,8 @@ class Calls(Generic[T]):
     ) -> tuple[list[object], list[object] | None]:
         framework = self.framework
         if outputs is None:
+            if len(tensors) == 1:  # a comprehension is a tenth of a small call
+                return [framework.writable(tensors[0], is_async)], None
             return [framework.writable(tensor, is_async) for tensor in tensors], None
         sources = [framework.readable(tensor, is_async) for tensor in tensors]
         return sources, [framework.writable(output, False) for output in outputs]
@@ -159,7 +168,10 @@ class Calls(Generic[T]):
         self, tensors: Sequence[T], address: Address, is_async: bool
     ) -> list[tuple[object, str | None, int]]:
         """A group that allocates its results is an operation for each tensor."""
-        name, set_id, count = address.name, id_of(address.process_set), len(tensors)
+        name, process_set = address
+        set_id, count = id_of(process_set), len(tensors)
+        if count == 1:
+            return [(self.framework.readable(tensors[0], is_async), name, set_id)]
         return [
             (self.framework.readable(tensor, is_async), member_name(name, index, count), set_id)
             for index, tensor in enumerate(tensors)

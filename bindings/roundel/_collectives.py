@@ -57,7 +57,7 @@ class Collectives(Generic[T]):
     ) -> T:
         """Return the reduction of every rank's tensor: the average, unless `op` says otherwise."""
         arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
-        address = Address(name, process_set)
+        address = name, process_set
         return _with_compression(self._calls.allreduce, compression, [tensor], arithmetic, address)[
             0
         ]
@@ -123,7 +123,7 @@ class Collectives(Generic[T]):
     ) -> list[T]:
         """`allreduce` of several tensors, of any shapes and dtypes, as one operation."""
         arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
-        address = Address(name, process_set)
+        address = name, process_set
         return _with_compression(
             self._calls.allreduce, compression, [*tensors], arithmetic, address
         )
@@ -185,7 +185,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """Return a copy of the tensor of `root_rank`, which is a global rank."""
-        return self._calls.broadcast(tensor, root_rank, Address(name, process_set))
+        return self._calls.broadcast(tensor, root_rank, (name, process_set))
 
     def broadcast_(
         self,
@@ -195,9 +195,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """`broadcast` in place."""
-        self._calls.start_broadcast(
-            tensor, None, root_rank, Address(name, process_set), False
-        ).wait()
+        self._calls.start_broadcast(tensor, None, root_rank, (name, process_set), False).wait()
         return tensor
 
     def broadcast_async(
@@ -209,9 +207,7 @@ class Collectives(Generic[T]):
     ) -> int:
         """Start `broadcast` and return a handle."""
         output = self._framework.empty_like(tensor)
-        pending = self._calls.start_broadcast(
-            tensor, output, root_rank, Address(name, process_set), True
-        )
+        pending = self._calls.start_broadcast(tensor, output, root_rank, (name, process_set), True)
         return track([pending], lambda: output)
 
     def broadcast_async_(
@@ -222,22 +218,20 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `broadcast_` and return a handle."""
-        pending = self._calls.start_broadcast(
-            tensor, None, root_rank, Address(name, process_set), True
-        )
+        pending = self._calls.start_broadcast(tensor, None, root_rank, (name, process_set), True)
         return track([pending], lambda: tensor)
 
     def allgather(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> T:
         """Return every rank's rows, stacked in rank order. The row counts may differ."""
-        return self._calls.allgather([tensor], Address(name, process_set))[0][0]
+        return self._calls.allgather([tensor], (name, process_set))[0]
 
     def allgather_async(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> int:
         """Start `allgather` and return a handle."""
-        pendings = self._calls.start_allgather([tensor], Address(name, process_set), True)
+        pendings = self._calls.start_allgather([tensor], (name, process_set), True)
         return track(pendings, lambda: self._calls.results(pendings, [tensor])[0])
 
     def grouped_allgather(
@@ -247,7 +241,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> tuple[T, ...]:
         """`allgather` of several tensors, of any shapes and dtypes."""
-        return tuple(self._calls.allgather([*tensors], Address(name, process_set))[0])
+        return tuple(self._calls.allgather([*tensors], (name, process_set)))
 
     def grouped_allgather_async(
         self,
@@ -257,7 +251,7 @@ class Collectives(Generic[T]):
     ) -> int:
         """Start `grouped_allgather` and return one handle."""
         group = [*tensors]
-        pendings = self._calls.start_allgather(group, Address(name, process_set), True)
+        pendings = self._calls.start_allgather(group, (name, process_set), True)
         return track(pendings, lambda: tuple(self._calls.results(pendings, group)))
 
     @overload
@@ -285,7 +279,7 @@ class Collectives(Generic[T]):
 
         With `splits`, the result is a pair: the rows, and how many came from each member.
         """
-        address = Address(name, process_set)
+        address = name, process_set
         rows, counts = self._calls.alltoall(tensor, _whole_numbers(splits), address)
         return rows if splits is None else (rows, self._framework.int32_vector(counts, splits))
 
@@ -297,7 +291,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `alltoall` and return a handle, whose result is always the pair."""
-        address = Address(name, process_set)
+        address = name, process_set
         pending = self._calls.start_alltoall(tensor, _whole_numbers(splits), address, True)
 
         def result() -> tuple[T, T]:
@@ -331,7 +325,7 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
     ) -> int:
         """Start `reducescatter` and return a handle."""
-        arithmetic, address = (op, prescale_factor, postscale_factor), Address(name, process_set)
+        arithmetic, address = (op, prescale_factor, postscale_factor), (name, process_set)
         pendings = self._calls.start_reducescatter([tensor], arithmetic, address, True)
         return track(pendings, lambda: self._calls.results(pendings, [tensor])[0])
 
@@ -346,7 +340,7 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
     ) -> list[T]:
         """`reducescatter` of several tensors, of any shapes and dtypes."""
-        arithmetic, address = (op, prescale_factor, postscale_factor), Address(name, process_set)
+        arithmetic, address = (op, prescale_factor, postscale_factor), (name, process_set)
         reduce = self._calls.reducescatter
         return _with_compression(reduce, compression, [*tensors], arithmetic, address)
 
@@ -361,6 +355,6 @@ class Collectives(Generic[T]):
     ) -> int:
         """Start `grouped_reducescatter` and return one handle."""
         group = [*tensors]
-        arithmetic, address = (op, prescale_factor, postscale_factor), Address(name, process_set)
+        arithmetic, address = (op, prescale_factor, postscale_factor), (name, process_set)
         pendings = self._calls.start_reducescatter(group, arithmetic, address, True)
         return track(pendings, lambda: tuple(self._calls.results(pendings, group)))

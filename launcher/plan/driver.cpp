@@ -105,8 +105,8 @@ Driver find_mpirun(const Environment& environment) {
   if (!sibling.empty()) return ask_mpirun(sibling, environment);
   first.note = fmt::format(
       "{} is {}'s, but Roundel was built with {}, so init() will fail. Put that MPI first on the "
-      "PATH, or build Roundel again",
-      program, first.version, is_built_with_mpich() ? "MPICH" : "Open MPI");
+      "PATH. {}",
+      program, first.version, is_built_with_mpich() ? "MPICH" : "Open MPI", kHowToRebuild);
   return first;
 }
 

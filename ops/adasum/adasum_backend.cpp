@@ -28,7 +28,7 @@ Task AdasumBackend::adasum(Reduction reduction, const ByteList& input, const Byt
   while (slices.size() > 1) co_await combine_neighbours(dtype, slices);
   const std::byte* const result = slices.front().data();
   cpu::reduce({.input = dtype, .output = dtype, .postscale = reduction.postscale}, {&result, 1},
-              slices.front().data(), nullptr, size / size_of(dtype));
+              slices.front().data(), {}, size / size_of(dtype));
 
   const ByteList own(slices.front().data(), size);
   const std::vector<ByteList> results = output.split(members, size_of(dtype));
@@ -45,7 +45,7 @@ AdasumBackend::Slices AdasumBackend::average_teams(const Reduction& reduction,
     const std::span<std::byte> average = averages.emplace_back(slices[team.front()]);
     cpu::reduce(Reduction::of(reduction.input, ReduceOp::kAverage, reduction.prescale, 1.0,
                               static_cast<int>(team.size())),
-                terms, average.data(), nullptr, average.size() / size_of(reduction.input));
+                terms, average.data(), {}, average.size() / size_of(reduction.input));
   }
   return averages;
 }

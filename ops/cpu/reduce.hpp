@@ -1,6 +1,7 @@
 // Elementwise reduction, scaling and conversion in one pass.
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "ops/byte_list.hpp"
@@ -10,9 +11,17 @@ namespace roundel::cpu {
 
 using Sources = std::span<const std::byte* const>;
 
-/// Reduces `count` elements of each source, in the order given, into `output` and, unless it is
-/// null, `mirror`. Either may be one of the sources. Nothing need be aligned.
-void reduce(const Reduction& reduction, Sources sources, std::byte* output, std::byte* mirror,
+/// For sources that other cores have written. A plain value.
+struct Sharing {
+  /// Unless it is null, it gets a second copy of the output.
+  std::byte* mirror = nullptr;
+  /// A hint that this core is about to write over all the sources but this one.
+  std::optional<std::size_t> claims_all_but{};
+};
+
+/// Reduces `count` elements of each source, in the order given, into `output`. That and the mirror
+/// may be among the sources. Nothing need be aligned.
+void reduce(const Reduction& reduction, Sources sources, std::byte* output, Sharing sharing,
             std::size_t count);
 
 /// A position in a list, in elements.
@@ -24,6 +33,6 @@ struct ListPosition {
 /// reduce() with the output in a list. Source `own` is read from the list `input`, whatever its
 /// pointer. The pointers in `sources` are used up.
 void reduce_lists(const Reduction& reduction, std::span<const std::byte*> sources, std::size_t own,
-                  ListPosition input, ListPosition output, std::byte* mirror, std::size_t count);
+                  ListPosition input, ListPosition output, Sharing sharing, std::size_t count);
 
 }  // namespace roundel::cpu

@@ -6,7 +6,13 @@
 #include "ops/buffer.hpp"
 #include "ops/cpu/streams.hpp"
 
-// Highway compiles the rest of this file once for each instruction set.
+// Highway compiles the rest of this file once for each instruction set. These four are enough for
+// work that is bound by memory.
+#if defined(__x86_64__) && !defined(HWY_COMPILE_ONLY_STATIC)
+#define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_SSE4 | HWY_EMU128 | HWY_SCALAR))
+#else
+#define HWY_COMPILE_ONLY_STATIC 1
+#endif
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/cpu/reduce_simd.cpp"
 #include <hwy/foreach_target.h>  // must come before highway.h
@@ -22,7 +28,7 @@ struct Job {
   const Reduction& reduction;
   Sources sources;
   std::byte* output;
-  std::byte* mirror;
+  Sharing sharing;
   std::size_t count;
 };
 
@@ -58,9 +64,12 @@ std::size_t reduce_vectors(D d, const Job& job, std::size_t first, std::size_t s
   const Reduction& reduction = job.reduction;
   // Locals, because the compiler must assume that a store through std::byte* changes `job`.
   const auto [sources, output, mirror, count] =
-      std::tuple(job.sources, job.output, job.mirror, job.count);
+      std::tuple(job.sources, job.output, job.sharing.mirror, job.count);
   const std::byte* const head = sources.front();
   const std::byte* const tail = sources.back();
+  const bool claims = job.sharing.claims_all_but.has_value();
+  const bool claims_head = claims && job.sharing.claims_all_but != 0;
+  const bool claims_tail = claims && job.sharing.claims_all_but != sources.size() - 1;
   const bool scales_terms = reduction.prescale != 1.0;
   const bool scales_total = reduction.scales_total();
   const auto prescale = hn::Set(d, static_cast<Lane>(reduction.prescale));
@@ -71,8 +80,11 @@ std::size_t reduce_vectors(D d, const Job& job, std::size_t first, std::size_t s
   for (std::size_t start = first; start < first + stream; start += hn::Lanes(d)) {
     for (std::size_t i = start; i < end; i += stream) {
       const std::size_t at = i * In::kSize;
+      if (claims_head) claim_ahead_of(head + at);
+      if (claims_tail) claim_ahead_of(tail + at);
       auto total = load_term<In>(d, head + at, scales_terms, prescale);
       for (std::size_t s = 1; HWY_UNLIKELY(s + 1 < sources.size()); ++s) {
+        if (claims) claim_ahead_of(sources[s] + at);
         total = combine<kCombine>(total, load_term<In>(d, sources[s] + at, scales_terms, prescale));
       }
       if (HWY_LIKELY(sources.size() > 1)) {
@@ -95,7 +107,8 @@ void reduce_all(const Job& job) {
   const hn::ScalableTag<Lane> whole;
   std::size_t done = 0;
   if (job.count * In::kSize >= kLeastForStreams) {
-    done = reduce_vectors<In, Out, kCombine>(whole, job, done, kStreams);
+    const std::size_t streams = job.sharing.claims_all_but ? kClaimingStreams : kStreams;
+    done = reduce_vectors<In, Out, kCombine>(whole, job, done, streams);
   }
   done = reduce_vectors<In, Out, kCombine>(whole, job, done, 1);
   reduce_vectors<In, Out, kCombine>(hn::CappedTag<Lane, 1>(), job, done, 1);
@@ -121,8 +134,8 @@ void reduce_half(const Job& job) {
 }
 
 void reduce_on_target(const Reduction& reduction, Sources sources, std::byte* output,
-                      std::byte* mirror, std::size_t count) {
-  const Job job{reduction, sources, output, mirror, count};
+                      Sharing sharing, std::size_t count) {
+  const Job job{reduction, sources, output, sharing, count};
   switch (reduction.input == DType::kFloat32 ? reduction.output : reduction.input) {
     case DType::kInt8: return reduce_as<Native<std::int8_t>>(job);
     case DType::kUInt8: return reduce_as<Native<std::uint8_t>>(job);
@@ -140,20 +153,44 @@ void reduce_on_target(const Reduction& reduction, Sources sources, std::byte* ou
   }
 }
 
-void copy_on_target(std::byte* to, const std::byte* from, std::size_t size) {
+/// Visits as many whole lines as make equal streams, and returns the byte that it stopped at.
+template <std::size_t kCount, class Visit>
+HWY_INLINE std::size_t for_each_vector(std::size_t size, Visit visit) {
   const hn::ScalableTag<std::uint8_t> d;
   const std::size_t line = std::max(kCacheLine, hn::Lanes(d));
-  const std::size_t stream = size / kStreams / line * line;
+  const std::size_t stream = size / kCount / line * line;
   for (std::size_t start = 0; start < stream; start += line) {
-    for (std::size_t index = 0; index < kStreams; ++index) {
+    for (std::size_t index = 0; index < kCount; ++index) {
       for (std::size_t within = 0; within < line; within += hn::Lanes(d)) {
-        const std::size_t at = index * stream + start + within;
-        store(load_lanes(d, from + at), to + at);
+        visit(d, index * stream + start + within);
       }
     }
   }
-  const std::size_t done = kStreams * stream;
+  return kCount * stream;
+}
+
+void copy_on_target(std::byte* to, const std::byte* from, std::size_t size) {
+  const std::size_t done = for_each_vector<kStreams>(
+      size, [=](auto d, std::size_t at) HWY_ATTR { store(load_lanes(d, from + at), to + at); });
   std::memcpy(to + done, from + done, size - done);
+}
+
+template <bool kGives, bool kTakes>
+void trade_lines(std::byte* cell, const std::byte* give, std::byte* take, std::size_t size) {
+  const std::size_t done =
+      for_each_vector<kClaimingStreams>(size, [=](auto d, std::size_t at) HWY_ATTR {
+        if (at % kCacheLine == 0) claim_ahead_of(cell + at);
+        if constexpr (kTakes) store(load_lanes(d, cell + at), take + at);
+        if constexpr (kGives) store(load_lanes(d, give + at), cell + at);
+      });
+  if constexpr (kTakes) std::memcpy(take + done, cell + done, size - done);
+  if constexpr (kGives) std::memcpy(cell + done, give + done, size - done);
+}
+
+void trade_on_target(std::byte* cell, const std::byte* give, std::byte* take, std::size_t size) {
+  if (take == nullptr) return trade_lines<true, false>(cell, give, take, size);
+  if (give == nullptr) return trade_lines<false, true>(cell, give, take, size);
+  trade_lines<true, true>(cell, give, take, size);
 }
 
 const char* name_of_target() { return hwy::TargetName(HWY_TARGET); }
@@ -163,25 +200,74 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace roundel::cpu {
+namespace {
 
-HWY_EXPORT(reduce_on_target);
-HWY_EXPORT(copy_on_target);
-HWY_EXPORT(name_of_target);
+struct Kernels {
+  decltype(&simd_target) name;
+  decltype(&reduce_simd) reduce;
+  decltype(&cpu::copy) copy;
+  decltype(&cpu::trade) trade;
+};
 
-void reduce_simd(const Reduction& reduction, Sources sources, std::byte* output, std::byte* mirror,
+#define ROUNDEL_KERNELS(CHOOSE)                                               \
+  Kernels {                                                                   \
+    CHOOSE(name_of_target), CHOOSE(reduce_on_target), CHOOSE(copy_on_target), \
+        CHOOSE(trade_on_target)                                               \
+  }
+
+// Highway's own dispatch is in its shared library, which a wheel would need on every host.
+std::vector<Kernels> usable_kernels() {
+  std::vector<Kernels> usable;
+#if HWY_ARCH_X86
+  __builtin_cpu_init();
+  // Highway's targets may also use AES, F16C and the like, which have come with all of these.
+  const bool sse4 = __builtin_cpu_supports("sse4.2") && __builtin_cpu_supports("pclmul");
+  const bool avx2 = sse4 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") &&
+                    __builtin_cpu_supports("fma");
+  const bool avx3 = avx2 && __builtin_cpu_supports("avx512vl") &&
+                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
+  if (avx3) usable.push_back(ROUNDEL_KERNELS(HWY_CHOOSE_AVX3));
+  if (avx2) usable.push_back(ROUNDEL_KERNELS(HWY_CHOOSE_AVX2));
+  if (sse4) usable.push_back(ROUNDEL_KERNELS(HWY_CHOOSE_SSE4));
+  std::erase_if(usable, [](const Kernels& kernels) { return kernels.name == nullptr; });
+#endif
+  usable.push_back(ROUNDEL_KERNELS(HWY_STATIC_DISPATCH));
+  return usable;
+}
+
+Kernels& kernels() {
+  static Kernels chosen = usable_kernels().front();
+  return chosen;
+}
+
+}  // namespace
+
+void reduce_simd(const Reduction& reduction, Sources sources, std::byte* output, Sharing sharing,
                  std::size_t count) {
-  HWY_DYNAMIC_DISPATCH(reduce_on_target)(reduction, sources, output, mirror, count);
+  kernels().reduce(reduction, sources, output, sharing, count);
 }
 
 void copy(std::byte* to, const std::byte* from, std::size_t size) {
   if (size < kLeastForStreams) {
     std::memcpy(to, from, size);
   } else {
-    HWY_DYNAMIC_DISPATCH(copy_on_target)(to, from, size);
+    kernels().copy(to, from, size);
   }
 }
 
-const char* simd_target() { return HWY_DYNAMIC_DISPATCH(name_of_target)(); }
+void trade(std::byte* cell, const std::byte* give, std::byte* take, std::size_t size) {
+  kernels().trade(cell, give, take, size);
+}
+
+const char* simd_target() { return kernels().name(); }
+
+std::vector<std::string_view> simd_targets() {
+  std::vector<std::string_view> names;
+  for (const Kernels& usable : usable_kernels()) names.emplace_back(usable.name());
+  return names;
+}
+
+void use_simd_target(std::size_t index) { kernels() = usable_kernels().at(index); }
 
 }  // namespace roundel::cpu
 #endif

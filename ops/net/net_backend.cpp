@@ -1,5 +1,9 @@
 // Every algorithm here is a direct exchange: each member talks to each other, one slice at a time.
 // That sends as few bytes as a ring does, in one hop, and lets an owner add terms in rank order.
+//
+// Sends are posted before receives. MPI asks leave to send a long message, and a receive gives it.
+// The other way round, the peer would start its data before it had heard our request, its leave
+// would queue behind that data, and the two directions of a link would take turns.
 #include "ops/net/net_backend.hpp"
 
 #include "ops/cpu/reduce.hpp"
@@ -37,16 +41,16 @@ Task NetBackend::reducescatter(Reduction reduction, std::span<const ByteList> bl
   std::vector<const std::byte*> sources(members_);
   for (std::size_t offset = 0; offset < end; offset += slice_) {
     const std::size_t length = blocks[me_].available(offset, slice_);
+    send_slices(blocks, offset);
     for (std::size_t other = 0; other < members_ && length != 0; ++other) {
       if (other == me_) continue;
       std::byte* place = inbox_.reserve(members_ * slice_) + other * slice_;
       peers_.receive(other, {place, length});
       sources[other] = place;
     }
-    send_slices(blocks, offset);
     co_await peers_.finish();
     cpu::reduce_lists(reduction, sources, me_, {&blocks[me_], offset / element},
-                      {&output, offset / element}, nullptr, length / element);
+                      {&output, offset / element}, {}, length / element);
   }
 }
 
@@ -77,12 +81,12 @@ Task NetBackend::alltoall(std::span<const ByteList> outgoing, std::span<const By
   const std::size_t end = std::max(longest(outgoing), longest(incoming));
   std::vector<std::span<std::byte>> places(members_);
   for (std::size_t offset = 0; offset < end; offset += slice_) {
+    send_slices(outgoing, offset);
     for (std::size_t other = 0; other < members_; ++other) {
       if (other == me_) continue;
       places[other] = place_of(incoming[other], offset, inbox_, other);
       if (!places[other].empty()) peers_.receive(other, places[other]);
     }
-    send_slices(outgoing, offset);
     outgoing[me_].copy_to(incoming[me_], offset, slice_);
     co_await peers_.finish();
     for (std::size_t other = 0; other < members_; ++other) {

@@ -10,7 +10,7 @@ std::size_t slice_for(std::size_t members, std::size_t chunk) {
 }  // namespace
 
 std::size_t Lockstep::bytes_for(std::size_t members, std::size_t chunk) {
-  return members * (sizeof(Counter) + kSlots * (kCacheLine + slice_for(members, chunk) * members));
+  return members * kSlots * (sizeof(Stamp) + slice_for(members, chunk) * members);
 }
 
 Lockstep::Lockstep(std::shared_ptr<Segment> segment, std::size_t member,
@@ -19,8 +19,8 @@ Lockstep::Lockstep(std::shared_ptr<Segment> segment, std::size_t member,
       member_(member),
       bells_(std::move(bells)),
       slice_(slice_for(members(), chunk)),
-      counters_(reinterpret_cast<Counter*>(segment_->data())),
-      slots_(segment_->data() + members() * sizeof(Counter)) {}
+      stamps_(reinterpret_cast<Stamp*>(segment_->data())),
+      slots_(segment_->data() + members() * kSlots * sizeof(Stamp)) {}
 
 void Lockstep::ring_others() const {
   for (std::size_t other = 0; other < members(); ++other) {

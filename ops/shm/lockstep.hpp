@@ -7,6 +7,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <vector>
 
@@ -17,12 +18,18 @@
 
 namespace roundel::shm {
 
+/// They stay for an algorithm that passes the older ones back and forth.
+enum class Slots : std::uint8_t { kTurn, kStay };
+
 /// One member's end. One thread at a time.
 class Lockstep {
  public:
-  struct Slot {
-    std::uint64_t* length;  // for algorithms whose members do not know each other's sizes
-    std::byte* data;        // chunk() bytes
+  /// It shares a cache line with the news that its step has ended, and so arrives with it.
+  struct Note {
+    static constexpr std::size_t kBytes = 48;
+
+    std::uint64_t length;  // for algorithms whose members do not know each other's sizes
+    std::array<std::byte, kBytes> bytes;
   };
 
   static std::size_t bytes_for(std::size_t members, std::size_t chunk);
@@ -37,17 +44,24 @@ class Lockstep {
   [[nodiscard]] std::size_t slice() const { return slice_; }
   [[nodiscard]] std::size_t chunk() const { return slice_ * members(); }
 
-  /// The slot that `member` wrote `age` steps ago; age 0 is this step's.
-  [[nodiscard]] Slot slot(std::size_t member, std::size_t age) const {
-    std::byte* start =
-        slots_ + (member * kSlots + (step_ + kSlots - age) % kSlots) * (kCacheLine + chunk());
-    return {reinterpret_cast<std::uint64_t*>(start), start + kCacheLine};
+  /// The chunk() bytes that `member` wrote `age` turns ago; age 0 is this step's.
+  [[nodiscard]] std::byte* slot(std::size_t member, std::size_t age) const {
+    return slots_ + (member * kSlots + (turn_ + kSlots - age) % kSlots) * chunk();
   }
-  [[nodiscard]] Slot own_slot() const { return slot(member_, 0); }
+  /// The same for notes, but by steps.
+  [[nodiscard]] Note& note(std::size_t member, std::size_t age) const {
+    return stamp(member, step_ + 1 - age).note;
+  }
+  /// Where a message of `size` bytes goes: in the note if it fits, and else in the slot.
+  [[nodiscard]] std::byte* place_for(std::size_t size, std::size_t member, std::size_t age) const {
+    return size <= Note::kBytes ? note(member, age).bytes.data() : slot(member, age);
+  }
 
   /// Ends this step. Await the result.
-  auto advance() {
-    counters_[member_].steps = ++step_;
+  auto advance(Slots slots = Slots::kTurn) {
+    if (slots == Slots::kTurn) ++turn_;
+    ++step_;
+    stamp(member_, step_).step = step_;
     if (all_arrived()) ring_others();
     return until([this] { return all_arrived(); });
   }
@@ -56,26 +70,37 @@ class Lockstep {
   auto advance_and_summon() {
     const auto arrival = advance();
     for (std::size_t other = 0; other < members(); ++other) {
-      if (counters_[other].steps < step_) bells_[other]->ring();
+      if (!has_ended(other, step_)) bells_[other]->ring();
     }
     return arrival;
   }
 
   [[nodiscard]] bool another_is_ahead() const {
-    return std::any_of(counters_, counters_ + members(),
-                       [this](const Counter& counter) { return counter.steps > step_; });
+    for (std::size_t other = 0; other < members(); ++other) {
+      if (has_ended(other, step_ + 1)) return true;
+    }
+    return false;
   }
 
  private:
   static constexpr std::size_t kSlots = 3;
-  // Two lines, because CPUs prefetch them in pairs.
-  struct alignas(2 * kCacheLine) Counter {
-    std::atomic<std::uint64_t> steps;
+  // Two lines apart, because CPUs prefetch them in pairs.
+  struct alignas(2 * kCacheLine) Stamp {
+    std::atomic<std::uint64_t> step;
+    Note note;
   };
 
+  [[nodiscard]] Stamp& stamp(std::size_t member, std::uint64_t step) const {
+    return stamps_[member * kSlots + step % kSlots];
+  }
+  [[nodiscard]] bool has_ended(std::size_t member, std::uint64_t step) const {
+    return stamp(member, step).step == step;
+  }
   [[nodiscard]] bool all_arrived() const {
-    return std::all_of(counters_, counters_ + members(),
-                       [this](const Counter& counter) { return counter.steps >= step_; });
+    for (std::size_t other = 0; other < members(); ++other) {
+      if (other != member_ && !has_ended(other, step_)) return false;
+    }
+    return true;
   }
   void ring_others() const;
 
@@ -83,9 +108,10 @@ class Lockstep {
   std::size_t member_;
   std::vector<Doorbell*> bells_;
   std::size_t slice_;
-  Counter* counters_;
+  Stamp* stamps_;
   std::byte* slots_;
-  std::uint64_t step_ = 0;
+  std::uint64_t step_ = 0;  // how many have ended here
+  std::uint64_t turn_ = 0;
 };
 
 }  // namespace roundel::shm

@@ -1,3 +1,6 @@
+// A cell is the slice of one member's slot that is for one other member. Where a cell has a single
+// reader, that reader writes its answer over what it has just read. A cache line then changes cores
+// once for each use, where fresh lines would do so twice: to be written, and to be read.
 #include "ops/shm/shm_backend.hpp"
 
 #include "ops/cpu/reduce.hpp"
@@ -26,49 +29,51 @@ Task ShmBackend::allreduce(Reduction reduction, const ByteList& input, const Byt
 // One step: every member stages all of its input, and reduces all of everyone's.
 Task ShmBackend::allreduce_whole(Reduction reduction, const ByteList& input,
                                  const ByteList& output) {
-  input.read(0, input.size(), lockstep_->own_slot().data);
+  input.read(0, input.size(), lockstep_->place_for(input.size(), me_, 0));
   co_await lockstep_->advance();
-  cpu::reduce_lists(reduction, staged_at(0), me_, {&input, 0}, {&output, 0}, nullptr,
+  for (std::size_t member = 0; member < members_; ++member) {
+    sources_[member] = lockstep_->place_for(input.size(), member, 1);
+  }
+  cpu::reduce_lists(reduction, sources_, me_, {&input, 0}, {&output, 0}, {},
                     input.size() / size_of(reduction.input));
 }
 
 // The input is cut into chunks, and each chunk into a slice for each member, its owner. A chunk
-// takes three steps, and each step works on three chunks:
-//   stage    every member copies the slices that it does not own into its slot;
-//   reduce   each owner combines its slice, into its output and over its neighbour's staged copy;
-//   collect  every member copies the other owners' totals out.
-// A member's own slice is never staged, and a total lands on lines that its owner has just read.
+// takes three steps:
+//   stage    every member copies the slices that it does not own into its cells;
+//   reduce   each owner combines its slice, into its output and over the staged copies;
+//   collect  every member copies the totals out of its cells, and stages a later chunk as it goes.
+// So even and odd chunks have a slot each, and a member's own slice is never staged.
 Task ShmBackend::allreduce_sliced(Reduction reduction, const ByteList& input,
                                   const ByteList& output) {
   const std::size_t element = size_of(reduction.input);
   const std::size_t chunk = lockstep_->chunk();
   const std::size_t chunks = (input.size() + chunk - 1) / chunk;
-  // The last chunk is shared out evenly too, or a short input would have a single owner.
-  const auto slice_of = [&](std::size_t index) {
+  const auto slice_of = [&](const ByteList& list, std::size_t index, std::size_t owner) {
+    // The last chunk is shared out evenly too, or a short input would have a single owner.
     const std::size_t row = members_ * kCacheLine;
-    return (input.available(index * chunk, chunk) + row - 1) / row * kCacheLine;
+    const std::size_t slice = (list.available(index * chunk, chunk) + row - 1) / row * kCacheLine;
+    return ByteRange{&list, index * chunk + owner * slice, slice};
   };
-  const auto neighbour = [&](std::size_t owner) { return (owner + 1) % members_; };
 
   for (std::size_t step = 0; step < chunks + 2; ++step) {
-    if (step > 0) co_await lockstep_->advance();
+    if (step > 0) co_await lockstep_->advance(step <= 2 ? Slots::kTurn : Slots::kStay);
+    const auto age_of = [step](std::size_t index) { return (step < 2 ? step : 2) - index % 2; };
     for (std::size_t owner = 0; owner < members_; ++owner) {
       if (owner == me_) continue;
-      if (step >= 2) {
-        const std::size_t slice = slice_of(step - 2);
-        output.write((step - 2) * chunk + owner * slice, slice,
-                     lockstep_->slot(neighbour(owner), 2).data + owner * slice);
-      }
-      const std::size_t slice = slice_of(step);
-      input.read(step * chunk + owner * slice, slice, lockstep_->own_slot().data + owner * slice);
+      trade(cell(me_, owner, age_of(step)), slice_of(input, step, owner),
+            step >= 2 ? slice_of(output, step - 2, owner) : ByteRange());
     }
-    if (step >= 1 && step <= chunks) {
-      const std::size_t slice = slice_of(step - 1);
-      const std::size_t offset = (step - 1) * chunk + me_ * slice;
-      cpu::reduce_lists(reduction, staged_at(me_ * slice), me_, {&input, offset / element},
-                        {&output, offset / element},
-                        lockstep_->slot(neighbour(me_), 1).data + me_ * slice,
-                        input.available(offset, slice) / element);
+    if (step == 0 || step > chunks) continue;
+    const ByteRange own = slice_of(output, step - 1, me_);
+    const std::size_t age = age_of(step - 1);
+    for (std::size_t other = 0; other < members_; ++other) sources_[other] = cell(other, me_, age);
+    const std::size_t neighbour = (me_ + 1) % members_;
+    const std::size_t first = own.offset / element;
+    cpu::reduce_lists(reduction, sources_, me_, {&input, first}, {&output, first},
+                      {cell(neighbour, me_, age), me_}, own.size() / element);
+    for (std::size_t other = 0; other < members_; ++other) {
+      if (other != me_ && other != neighbour) trade(cell(other, me_, age), own, {});
     }
   }
 }
@@ -78,11 +83,17 @@ Task ShmBackend::reducescatter(Reduction reduction, std::span<const ByteList> bl
   const std::size_t element = size_of(reduction.input);
   const std::size_t slice = lockstep_->slice();
   const std::size_t end = longest(blocks);
-  for (std::size_t offset = 0; offset < end; offset += slice) {
-    stage_slices(blocks, offset);
-    co_await lockstep_->advance();
-    cpu::reduce_lists(reduction, staged_at(me_ * slice), me_, {&blocks[me_], offset / element},
-                      {&output, offset / element}, nullptr,
+  for (std::size_t step = 0; step * slice < end; ++step) {
+    const std::size_t offset = step * slice;
+    for (std::size_t other = 0; other < members_; ++other) {
+      if (other != me_) trade(held_cell(other, step), {&blocks[other], offset, slice}, {});
+    }
+    co_await lockstep_->advance(step == 0 ? Slots::kTurn : Slots::kStay);
+    for (std::size_t other = 0; other < members_; ++other) {
+      sources_[other] = held_cell(other, step + 1);
+    }
+    cpu::reduce_lists(reduction, sources_, me_, {&blocks[me_], offset / element},
+                      {&output, offset / element}, {nullptr, me_},
                       blocks[me_].available(offset, slice) / element);
   }
 }
@@ -91,21 +102,26 @@ Task ShmBackend::broadcast(const ByteList& data, std::size_t root) {
   // The root stages one slice while the others copy the last, so short pieces overlap sooner.
   const std::size_t piece = std::max(lockstep_->slice(), lockstep_->chunk() / 4);
   for (std::size_t offset = 0; offset < data.size(); offset += piece) {
-    if (me_ == root) data.read(offset, piece, lockstep_->own_slot().data);
+    if (me_ == root) trade(lockstep_->place_for(data.size(), me_, 0), {&data, offset, piece}, {});
     co_await lockstep_->advance();
-    if (me_ != root) data.write(offset, piece, lockstep_->slot(root, 1).data);
+    if (me_ != root) data.write(offset, piece, lockstep_->place_for(data.size(), root, 1));
   }
 }
 
 Task ShmBackend::allgather(const ByteList& input, std::span<const ByteList> blocks) {
   const std::size_t chunk = lockstep_->chunk();
   const std::size_t end = longest(blocks);
+  if (members_ == 2 && end > Lockstep::Note::kBytes) {  // what is staged has a single reader
+    const std::array copies{input, input};
+    co_await alltoall(copies, blocks);
+    co_return;
+  }
   for (std::size_t offset = 0; offset < end; offset += chunk) {
-    input.read(offset, chunk, lockstep_->own_slot().data);
+    trade(lockstep_->place_for(end, me_, 0), {&input, offset, chunk}, {});
     input.copy_to(blocks[me_], offset, chunk);
     co_await lockstep_->advance();
     for (std::size_t other = 0; other < members_; ++other) {
-      if (other != me_) blocks[other].write(offset, chunk, lockstep_->slot(other, 1).data);
+      if (other != me_) blocks[other].write(offset, chunk, lockstep_->place_for(end, other, 1));
     }
   }
 }
@@ -113,33 +129,31 @@ Task ShmBackend::allgather(const ByteList& input, std::span<const ByteList> bloc
 Task ShmBackend::alltoall(std::span<const ByteList> outgoing, std::span<const ByteList> incoming) {
   const std::size_t slice = lockstep_->slice();
   // Only the first step tells every member how many steps the longest block needs.
-  std::size_t end = longest(outgoing);
-  for (std::size_t offset = 0; offset == 0 || offset < end; offset += slice) {
-    *lockstep_->own_slot().length = end;
-    stage_slices(outgoing, offset);
-    outgoing[me_].copy_to(incoming[me_], offset, slice);
-    co_await lockstep_->advance();
+  std::size_t end = lockstep_->note(me_, 0).length = longest(outgoing);
+  for (std::size_t step = 0;; ++step) {
+    const std::size_t offset = step * slice;
     for (std::size_t other = 0; other < members_; ++other) {
       if (other == me_) continue;
-      const Lockstep::Slot slot = lockstep_->slot(other, 1);
-      end = std::max<std::size_t>(end, *slot.length);
-      incoming[other].write(offset, slice, slot.data + me_ * slice);
+      trade(held_cell(other, step), {&outgoing[other], offset, slice},
+            step > 0 ? ByteRange{&incoming[other], offset - slice, slice} : ByteRange());
+    }
+    if (step > 0 && offset >= end) break;
+    auto arrival = lockstep_->advance(step == 0 ? Slots::kTurn : Slots::kStay);
+    outgoing[me_].copy_to(incoming[me_], offset, slice);  // while the others finish
+    co_await arrival;
+    for (std::size_t other = 0; step == 0 && other < members_; ++other) {
+      end = std::max<std::size_t>(end, lockstep_->note(other, 1).length);
     }
   }
 }
 
-void ShmBackend::stage_slices(std::span<const ByteList> blocks, std::size_t offset) {
-  const std::size_t slice = lockstep_->slice();
-  for (std::size_t other = 0; other < members_; ++other) {
-    if (other != me_) blocks[other].read(offset, slice, lockstep_->own_slot().data + other * slice);
-  }
+std::byte* ShmBackend::cell(std::size_t from, std::size_t to, std::size_t age) const {
+  return lockstep_->slot(from, age) + to * lockstep_->slice();
 }
 
-std::span<const std::byte*> ShmBackend::staged_at(std::size_t offset) {
-  for (std::size_t member = 0; member < members_; ++member) {
-    sources_[member] = lockstep_->slot(member, 1).data + offset;
-  }
-  return sources_;
+std::byte* ShmBackend::held_cell(std::size_t other, std::size_t step) const {
+  const std::size_t age = step == 0 ? 0 : 1;
+  return step % 2 == 0 ? cell(me_, other, age) : cell(other, me_, age);
 }
 
 }  // namespace roundel::shm

@@ -21,10 +21,9 @@ class ShmBackend final : public Backend {
  private:
   Task allreduce_whole(Reduction reduction, const ByteList& input, const ByteList& output);
   Task allreduce_sliced(Reduction reduction, const ByteList& input, const ByteList& output);
-  /// Puts the slice at `offset` of each other member's block into this step's slot.
-  void stage_slices(std::span<const ByteList> blocks, std::size_t offset);
-  /// What each member staged at `offset` of its slot in the last step.
-  std::span<const std::byte*> staged_at(std::size_t offset);
+  [[nodiscard]] std::byte* cell(std::size_t from, std::size_t to, std::size_t age) const;
+  /// Of the two cells that this member and `other` swap after each step, the one that is here.
+  [[nodiscard]] std::byte* held_cell(std::size_t other, std::size_t step) const;
 
   std::shared_ptr<Lockstep> lockstep_;
   std::size_t me_;

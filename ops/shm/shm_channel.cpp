@@ -12,17 +12,18 @@ Task ShmChannel::share(Mergeable& value, bool speaking) {
   std::string& own = messages_[me];
   if (speaking) value.encode(own);
 
+  const auto place_for = [this](std::size_t size, std::size_t member, std::size_t age) {
+    return reinterpret_cast<char*>(lockstep_->place_for(size, member, age));
+  };
   std::size_t end = own.size();
   for (std::size_t offset = 0; offset == 0 || offset < end; offset += chunk) {
-    const Lockstep::Slot own_slot = lockstep_->own_slot();
-    *own_slot.length = own.size();
-    if (offset < own.size()) own.copy(reinterpret_cast<char*>(own_slot.data), chunk, offset);
+    lockstep_->note(me, 0).length = own.size();
+    if (offset < own.size()) own.copy(place_for(own.size(), me, 0), chunk, offset);
     co_await lockstep_->advance_and_summon();
     for (std::size_t other = 0; other < messages_.size(); ++other) {
-      const Lockstep::Slot slot = lockstep_->slot(other, 1);
-      const std::size_t length = *slot.length;
+      const std::size_t length = lockstep_->note(other, 1).length;
       if (other == me || length <= offset) continue;
-      messages_[other].append(reinterpret_cast<char*>(slot.data), std::min(chunk, length - offset));
+      messages_[other].append(place_for(length, other, 1), std::min(chunk, length - offset));
       end = std::max(end, length);
     }
   }

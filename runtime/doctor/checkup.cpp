@@ -73,7 +73,7 @@ class Checkup {
     ticket.wait();
     path_ = ticket.lane->path();
     Texts texts;
-    const auto* next = reinterpret_cast<const char*>(ticket.operation->result.data.data());
+    const auto* next = reinterpret_cast<const char*>(ticket.operation->result.data.get());
     for (const std::int64_t size : ticket.operation->result.rows_from) {
       texts.emplace_back(next, next + size);
       next += size;

@@ -114,7 +114,7 @@ void LaunchThread::finish(Launch& launch) {
       std::this_thread::yield();
     } else {
       check_work_in_flight();
-      std::this_thread::sleep_for(polling_interval(idle));
+      std::this_thread::sleep_for(polling_interval(kCoordinatorPatience, idle));
     }
   }
   launch.is_done = true;

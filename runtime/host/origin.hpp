@@ -27,6 +27,11 @@ std::string_view name_of(Starter starter);
 /// number, which starter it really used.
 inline constexpr const char* kStarterVariable = "_ROUNDEL_STARTER";
 
+/// For a build that meets another MPI than its own. roundel/__init__.py has the same words.
+inline constexpr std::string_view kHowToRebuild =
+    "To build Roundel for another MPI, put that one's mpicxx first on the PATH, and in Roundel's "
+    "source folder run: pip install --force-reinstall --no-deps --no-cache-dir .";
+
 /// A plain value. A size that the starter does not tell is 0.
 struct Origin {
   Starter starter = Starter::kNone;

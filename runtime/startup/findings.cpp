@@ -122,12 +122,12 @@ std::string explain_lone_tasks(const Origin& origin, std::string_view library) {
         "WORLD_SIZE too; for one process, unset those",
         name_of(origin.starter), origin.size, origin.size);
   }
-  std::string fix = "Put that MPI's own mpirun first on the PATH, or build Roundel with this one";
+  std::string fix = fmt::format("Put that MPI's own mpirun first on the PATH. {}", kHowToRebuild);
   if (origin.starter == Starter::kSrun) {
     fix = fmt::format("Use `srun --mpi={}` (see `srun --mpi=list`), or `roundel run --mpi`",
                       library.starts_with("Open MPI") ? "pmix" : "pmi2");
   } else if (origin.starter == Starter::kJsrun) {
-    fix = "Load the module of Spectrum MPI, and build Roundel with it";
+    fix = fmt::format("Load the module of Spectrum MPI, and build with it. {}", kHowToRebuild);
   }
   return fmt::format(
       "{} started {} tasks, but MPI gives a world of 1, so each would train alone: Roundel's MPI, "

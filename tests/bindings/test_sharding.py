@@ -81,7 +81,18 @@ def test_the_result_is_that_of_one_process():
 
 @on(THREE)
 def test_every_optimizer_gives_its_unsharded_weights_and_state():
-    names = "Adadelta Adafactor Adagrad Adam Adamax ASGD NAdam RAdam RMSprop Rprop".split()
+    names = [
+        "Adadelta",
+        "Adafactor",
+        "Adagrad",
+        "Adam",
+        "Adamax",
+        "ASGD",
+        "NAdam",
+        "RAdam",
+        "RMSprop",
+        "Rprop",
+    ]
     makers = [getattr(torch.optim, name) for name in names if hasattr(torch.optim, name)]
     makers.append(functools.partial(torch.optim.SGD, lr=0.02, momentum=0.9, foreach=True))
     for make in *makers, Lion:

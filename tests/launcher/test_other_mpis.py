@@ -79,6 +79,7 @@ def test_the_other_familys_mpirun_is_an_error_in_init(mpich):
     assert finished.returncode != 0
     assert "Hydra's mpirun started 2 tasks, but MPI gives a world of 1" in finished.stdout
     assert "Roundel's MPI, Open MPI v" in finished.stdout
+    assert "run: pip install --force-reinstall" in finished.stdout
 
 
 @pytest.mark.full

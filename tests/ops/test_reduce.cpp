@@ -15,16 +15,16 @@ namespace {
 
 /// Runs `body` on each instruction set that both this CPU and the build have.
 void on_each_target(const std::function<void()>& body) {
-  const std::vector<std::int64_t> targets = hwy::SupportedAndGeneratedTargets();
+  const std::vector<std::string_view> targets = cpu::simd_targets();
   REQUIRE(!targets.empty());
-  for (const std::int64_t target : targets) {
-    hwy::SetSupportedTargetsForTest(target);
-    const std::string name = hwy::TargetName(target);
+  for (std::size_t index = 0; index < targets.size(); ++index) {
+    cpu::use_simd_target(index);
+    const std::string name(targets[index]);
     INFO("target ", name);
     REQUIRE(cpu::simd_target() == name);
     body();
   }
-  hwy::SetSupportedTargetsForTest(0);
+  cpu::use_simd_target(0);
 }
 
 /// Everything sits one byte off its alignment, between guard bytes.
@@ -39,7 +39,8 @@ Bytes run_kernel(const Reduction& reduction, const std::vector<Bytes>& terms) {
   const std::size_t count = terms[0].size() / size_of(reduction.input);
   Bytes output(count * size_of(reduction.output) + 2, kGuard);
   Bytes mirror = output;
-  cpu::reduce(reduction, sources, &output[1], &mirror[1], count);
+  cpu::reduce(reduction, sources, &output[1],
+              {&mirror[1], count % 2 == 0 ? std::optional(0) : std::nullopt}, count);
   CHECK((output.front() == kGuard && output.back() == kGuard && output == mirror));
   return {output.begin() + 1, output.end() - 1};
 }
@@ -130,7 +131,26 @@ TEST_CASE("every SIMD target copies exactly the bytes that it is asked to") {
     Bytes expected(size + 2);
     std::copy(source.begin(), source.end(), expected.begin() + 1);
     CHECK(copied == expected);
+
+    const Bytes given = arbitrary_elements(DType::kUInt8, size, random);
+    Bytes taken(size + 2);
+    cpu::trade(&copied[1], given.data(), &taken[1], size);
+    CHECK(taken == expected);
+    std::copy(given.begin(), given.end(), expected.begin() + 1);
+    CHECK(copied == expected);
   });
+}
+
+TEST_CASE("the instruction sets that are used are those that Highway finds on this CPU") {
+  const std::vector<std::string_view> ours = cpu::simd_targets();
+  std::vector<std::string_view> found;
+  for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    found.emplace_back(hwy::TargetName(target));
+  }
+  for (const std::string_view target : {"AVX3", "AVX2", "SSE4"}) {
+    CHECK(std::count(found.begin(), found.end(), target) ==
+          std::count(ours.begin(), ours.end(), target));
+  }
 }
 
 TEST_CASE("averages do not overflow their type, and integer ones are exact") {

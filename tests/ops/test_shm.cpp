@@ -1,6 +1,7 @@
 #include <doctest/doctest.h>
 
 #include <numeric>
+#include <random>
 #include <system_error>
 
 #include "ops/shm/shm_backend.hpp"
@@ -18,37 +19,75 @@ void run_sleeping(Task task, shm::Doorbell& bell) {
   }
 }
 
+using Values = std::vector<std::int32_t>;
+
+ByteList list_of(Values& values) { return {values.data(), values.size() * sizeof(std::int32_t)}; }
+
+/// Member m sends m + round, in each of `members` blocks of `count`.
+void run_an_algorithm(shm::ShmBackend& backend, shm::Doorbell& bell, std::size_t me,
+                      std::size_t members, std::size_t round) {
+  const std::size_t count = round % 59;
+  const Reduction sum{DType::kInt32, DType::kInt32};
+  const auto value_of = [round](std::size_t member) { return static_cast<int>(member + round); };
+  const auto total = static_cast<int>(members * round + members * (members - 1) / 2);
+  Values sent(members * count, value_of(me));
+  Values received(sent.size());
+  Values each_members;
+  for (std::size_t member = 0; member < members; ++member) {
+    each_members.insert(each_members.end(), count, value_of(member));
+  }
+  const ByteList whole = list_of(sent);
+  const std::vector<ByteList> outgoing = whole.split(members, sizeof(std::int32_t));
+  const std::vector<ByteList> incoming = list_of(received).split(members, sizeof(std::int32_t));
+  switch (std::minstd_rand(round * round)() / 7 % 5) {
+    case 0:
+      run_sleeping(backend.broadcast(whole, 1), bell);
+      CHECK(sent == Values(sent.size(), value_of(1)));
+      break;
+    case 1:
+      run_sleeping(backend.allreduce(sum, whole, whole), bell);
+      CHECK(sent == Values(sent.size(), total));
+      break;
+    case 2:
+      run_sleeping(backend.reducescatter(sum, outgoing, incoming[0]), bell);
+      received.resize(count);
+      CHECK(received == Values(count, total));
+      break;
+    case 3:
+      run_sleeping(backend.allgather(outgoing[0], incoming), bell);
+      CHECK(received == each_members);
+      break;
+    default:
+      run_sleeping(backend.alltoall(outgoing, incoming), bell);
+      CHECK(received == each_members);
+  }
+}
+
 }  // namespace
 
 // Runtimes map a segment once each, which hides its bytes from ThreadSanitizer. These share one.
 TEST_CASE("algorithms that follow one another never race for a slot") {
-  constexpr std::size_t kMembers = 3;
-  constexpr std::size_t kChunk = 192;
-  const auto segment = std::make_shared<shm::Segment>(shm::Lockstep::bytes_for(kMembers, kChunk));
-  std::array<shm::Doorbell, kMembers> bells;
-  run_threads(kMembers, [&](std::size_t me) {
-    const auto lockstep = std::make_shared<shm::Lockstep>(
-        segment, me, std::vector{bells.data(), &bells[1], &bells[2]}, kChunk);
-    shm::ShmBackend backend(lockstep);
-    shm::ShmChannel channel(lockstep);
-    for (std::size_t round = 0; round < 300; ++round) {
-      std::vector<std::int32_t> values(round % 170, static_cast<std::int32_t>(me + round));
-      const ByteList list(values.data(), values.size() * sizeof(std::int32_t));
-      auto expected = static_cast<std::int32_t>(3 + 3 * round);
-      if (round % 3 == 0) {
-        run_sleeping(backend.broadcast(list, 2), bells[me]);
-        expected = static_cast<std::int32_t>(2 + round);
-      } else {
-        run_sleeping(backend.allreduce({DType::kInt32, DType::kInt32}, list, list), bells[me]);
+  for (const std::size_t members : {2U, 3U, 4U}) {
+    const std::size_t chunk = members * kCacheLine;
+    const auto segment = std::make_shared<shm::Segment>(shm::Lockstep::bytes_for(members, chunk));
+    std::vector<shm::Doorbell> bells(members);
+    std::vector<shm::Doorbell*> addresses(members);
+    std::iota(addresses.begin(), addresses.end(), bells.data());
+    run_threads(members, [&](std::size_t me) {
+      const auto lockstep = std::make_shared<shm::Lockstep>(segment, me, addresses, chunk);
+      shm::ShmBackend backend(lockstep);
+      shm::ShmChannel channel(lockstep);
+      for (std::size_t round = 0; round < 600; ++round) {
+        run_an_algorithm(backend, bells[me], me, members, round);
+        if (round % 3 != 0) continue;
+        Claims claims;
+        claims.add("subject", std::string(round % 200 * me + me, 'x'),
+                   RankSet(static_cast<int>(me)));
+        run_sleeping(channel.exchange(claims), bells[me]);
+        CHECK(claims.subjects["subject"].size() == members);
       }
-      CHECK(values == std::vector(values.size(), expected));
-      if (round % 2 == 0) continue;
-      Claims claims;
-      claims.add("subject", std::string(round * me, 'x'), RankSet(static_cast<int>(me)));
-      run_sleeping(channel.exchange(claims), bells[me]);
-      CHECK(claims.subjects["subject"].size() == kMembers);
-    }
-  });
+    });
+  }
 }
 
 TEST_CASE("a segment opens by its address, and by no other") {

@@ -112,7 +112,7 @@ class Case {
       CHECK(same_elements(dtype, gpu_->result_of(operation), result_));
       return;
     }
-    const std::byte* data = result.data.data();
+    const std::byte* data = result.data.get();
     CHECK(same_elements(dtype, {data, data + count_of(result.shape) * size_of(dtype)}, result_));
   }
 

@@ -115,6 +115,16 @@ def path_for_fastai():
     return f"{folder}:{ROOT / 'tests'}"
 
 
+def build_wheels(folder):
+    """Of roundel and roundel-horovod, from what tools/test has compiled."""
+    options = "--no-deps", "--no-build-isolation", f"-Cbuild-dir={ROOT}/build/wheel"
+    succeed(
+        [sys.executable, "-m", "pip", "wheel", *options, ROOT, ROOT / "bindings/horovod"],
+        cwd=folder,
+    )
+    return sorted(folder.glob("*.whl"))
+
+
 def find_conda():
     conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
     need(conda, "micromamba, mamba or conda, for packages from conda-forge")

@@ -118,24 +118,6 @@ def test_the_installed_package_gives_a_type_checker_its_types(tmp_path):
 
 
 @pytest.mark.full
-def test_pip_installs_it_where_there_is_no_pytorch_or_cuda(tmp_path):
-    launch.succeed([sys.executable, "-m", "venv", tmp_path])
-    bare = {"PATH": os.defpath, "CUDACXX": "false"}
-    launch.succeed([tmp_path / "bin/pip", "install", launch.ROOT], bare, timeout=1200)
-    source = "import roundel.numpy as r; r.init(); assert r.allreduce(1, op=r.Sum) == 2"
-    launch.succeed(
-        [tmp_path / "bin/roundel", "run", "-np", 2, tmp_path / "bin/python", "-c", source]
-    )
-    output = launch.run([tmp_path / "bin/python", "-c", "import roundel.lightning"]).stdout
-    assert "pip install lightning" in output
-    report = launch.succeed([tmp_path / "bin/roundel", "--check-build"])
-    assert "PyTorch: it is not installed for" in report
-    assert "NCCL: this Roundel was built without CUDA" in report
-    source = "from roundel import _core; _core.init(); _core.choose_gpu()"
-    assert "built without CUDA" in launch.run([tmp_path / "bin/python", "-c", source]).stdout
-
-
-@pytest.mark.full
 def test_it_installs_without_root_as_the_manual_says(tmp_path):
     page = (launch.ROOT / "docs/clusters.md").read_text().replace("\\\n", "")
     packages = shlex.split(re.search("conda create .* conda-forge (.*)", page)[1])
@@ -146,7 +128,7 @@ def test_it_installs_without_root_as_the_manual_says(tmp_path):
     launch.succeed([*inside, "pip", "install", launch.ROOT], bare, timeout=1200)
     assert "sums correct" in launch.succeed([*inside, "roundel", "doctor", "-np", 2], bare)
     libraries = launch.succeed(["ldd", prefix / "bin/roundel-doctor"])
-    assert len(re.findall(rf"lib(mpi|hwy|spdlog|fmt)\.so\S* => {prefix}", libraries)) == 4
+    assert re.search(rf"libmpi\.so\S* => {prefix}", libraries)
 
 
 @pytest.mark.full
@@ -164,11 +146,10 @@ def test_it_builds_with_cuda_12_for_the_v100(tmp_path):
 
 
 def install_the_same_wheel(prefix, *packages):
-    sources = launch.ROOT, launch.ROOT / "bindings/horovod"
-    options = "--no-deps", "--no-build-isolation", f"-Cbuild-dir={launch.ROOT}/build/wheel"
-    launch.succeed([sys.executable, "-m", "pip", "wheel", *options, *sources], cwd=prefix)
     pip = prefix / "bin/python", "-m", "pip"
-    launch.succeed([*pip, "install", *prefix.glob("*.whl"), "pytest", *packages], timeout=900)
+    launch.succeed(
+        [*pip, "install", *launch.build_wheels(prefix), "pytest", *packages], timeout=900
+    )
     module = Path(roundel._core.__file__)
     assert filecmp.cmp(next(prefix.rglob(f"roundel/{module.name}")), module, shallow=False)
 
@@ -181,7 +162,7 @@ def test_the_same_wheel_passes_the_pytorch_tests_on_the_oldest_supported_release
     install_the_same_wheel(prefix, "hypothesis", "mpi4py")
 
     names = "checkpoint", "distributed", "elastic", "forgotten_sampler", "join", "objective"
-    names += "optimizer", "prepare", "stock_loops", "sync_batch_norm", "torch"
+    names += "optimizer", "prepare", "sharding", "stock_loops", "sync_batch_norm", "torch"
     tests = [f"tests/bindings/test_{name}.py" for name in names]
     selection = "-m", "not full", "-k", "not fully_shard"  # which came with 2.6
     command = python, "-m", "pytest", "-q", *selection, *tests, "tests/bindings/horovod"

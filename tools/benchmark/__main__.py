@@ -41,7 +41,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--repeats", type=int, default=3, help="runs of each library (3)")
     parser.add_argument("--seconds", type=float, default=0.4, help="for each row of a run (0.4)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the table, as FILE.png")
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="also draw the table, as FILE.png"
+    )
     parser.add_argument(
         "--horovod",
         type=Path,
@@ -104,7 +106,7 @@ def report_network(args: argparse.Namespace) -> Figures:
     if reason := network.why_absent():
         print(f"The network row is absent: {reason}.")
         return {}
-    figures = {}
+    figures: dict[str, float] = {}
     for ranks, use in network.measure_link(calls=2 * args.repeats - 1).items():
         print(
             f"64 MiB between two hosts of {ranks} rank(s): {use.share:.1%} of the link, and a host "
@@ -118,7 +120,9 @@ def report_knobs(args: argparse.Namespace) -> Figures:
     keys = [key for key in KNOB_WORKLOADS if key in args.rows] or KNOB_WORKLOADS
     ratios = compare_in_pairs("knobs", args.ranks, max(pairs_for(args) // 4, 2), *keys)
     for key in keys:
-        best = max((title for title in ratios if title.startswith(f"{key} ")), key=ratios.__getitem__)
+        best = max(
+            (title for title in ratios if title.startswith(f"{key} ")), key=ratios.__getitem__
+        )
         ratio, error = ratios[best]
         print(
             f"{ROWS[key].title}: the defaults take {ratio:.2f}x (± {error:.2f}) the time of the "

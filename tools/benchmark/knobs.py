@@ -22,7 +22,7 @@ from benchmark.worker import make_workload, sample_for, slowest_rank, time_allre
 CHOICES = {
     "ROUNDEL_SHM_CHUNK_SIZE": ("32K", "64K", "128K", "256K", "512K", "1M"),
     "ROUNDEL_FUSION_THRESHOLD": ("0", "1M", "16M"),
-    "ROUNDEL_CACHE_CAPACITY": ("0", "1024", "1M"),
+    "ROUNDEL_CACHE_CAPACITY": ("0", "1024", "131072"),
     "ROUNDEL_SHARED_MEMORY": ("0",),
 }
 TRAINING_CHOICES = {"ROUNDEL_BUCKET_SIZE": ("256K", "4M", "64M")}

@@ -4,7 +4,7 @@ import importlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import distributed, nn
@@ -20,7 +20,7 @@ class Library(Protocol):
     def sum_many(self, tensors: Sequence[torch.Tensor]) -> None: ...
 
     def distribute(
-        self, model: nn.Module, optimizer: Optimizer, **options: bool
+        self, model: nn.Module, optimizer: Optimizer, **options: Any
     ) -> tuple[nn.Module, Optimizer]: ...
 
 
@@ -45,7 +45,7 @@ class HorovodLike:
             hvd.synchronize(handle)
 
     def distribute(
-        self, model: nn.Module, optimizer: Optimizer, **options: bool
+        self, model: nn.Module, optimizer: Optimizer, **options: Any
     ) -> tuple[nn.Module, Optimizer]:
         return model, self._hvd.DistributedOptimizer(optimizer, model.named_parameters(), **options)
 
@@ -67,7 +67,7 @@ class Gloo:
             work.wait()
 
     def distribute(
-        self, model: nn.Module, optimizer: Optimizer, **options: bool
+        self, model: nn.Module, optimizer: Optimizer, **options: Any
     ) -> tuple[nn.Module, Optimizer]:
         return nn.parallel.DistributedDataParallel(
             model, gradient_as_bucket_view=True, **options

@@ -15,7 +15,9 @@ def compare_in_pairs(
     """For each title that the module prints, the median ratio and its standard error."""
     rank = [sys.executable, "-m", f"benchmark.{module}", str(pairs), *arguments]
     output = subprocess.check_output(
-        ["mpirun", "-np", str(ranks), *rank], stdin=subprocess.DEVNULL, env=os.environ | (variables or {})
+        ["mpirun", "-np", str(ranks), *rank],
+        stdin=subprocess.DEVNULL,
+        env=os.environ | (variables or {}),
     )
     return {
         title: (statistics.median(ratios), _error_of_median(ratios))

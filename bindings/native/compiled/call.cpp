@@ -77,7 +77,7 @@ TensorView row_major_view(void* data, int code, const DTypeCodes& codes,
 }
 
 void copy_result(const Result& result, void* destination) {
-  if (result.size != 0) std::memcpy(destination, result.data.data(), result.size);
+  if (result.size != 0) std::memcpy(destination, result.data.get(), result.size);
 }
 
 }  // namespace roundel::compiled

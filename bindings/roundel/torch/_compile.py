@@ -11,25 +11,23 @@ from torch._compile import _disable_dynamo
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# Whether a compiled function is running, even past a break in its graph. Old releases cannot tell.
-_is_watched = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
+_frames = torch._C._dynamo.eval_frame
 
 
 def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
-    """torch.compiler.disable, with its slow import put off until the first call."""
-    return _disable_dynamo(function)
+    """torch.compiler.disable, without its slow import, and where PyTorch allows with no wrapper.
 
-
-def not_compiled(function: Callable[P, R]) -> Callable[P, R]:
-    """For programs that may have no optimizer, and so have not made that import already."""
-    disabled = never_compiled(function)
+    A wrapper around each hook and call is a noticeable part of a small model's step.
+    """
+    if hasattr(_frames, "set_code_exec_strategy"):
+        skip = _frames._FrameAction.SKIP  # for its own frame, and for all that it calls
+        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+        vars(function)["_torchdynamo_disable"] = True  # or a caller's graph would take it in
+        return function
+    disabled = _disable_dynamo(function)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if _is_watched is None:
-            is_compiled = "torch._dynamo" in sys.modules
-        else:
-            is_compiled = torch.compiler.is_compiling() or _is_watched()
-        return (disabled if is_compiled else function)(*args, **kwargs)
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
     return call

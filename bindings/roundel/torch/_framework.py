@@ -17,6 +17,7 @@ if not hasattr(torch.Tensor, "register_post_accumulate_grad_hook"):
 
 _Tensor = torch.Tensor
 _STRIDED = torch.strided
+_from_dlpack = torch._C._from_dlpack  # for a capsule, torch.from_dlpack() comes to this
 # Old releases refuse to export bool through DLPack.
 _DISGUISES_BOOL = not hasattr(_Tensor, "__dlpack_c_exchange_api__")
 
@@ -36,7 +37,11 @@ class _Torch:
     def readable(self, tensor: torch.Tensor, outlives_call: bool) -> object:
         if not isinstance(tensor, _Tensor):
             raise _refusal(tensor)
-        return self.writable(tensor.resolve_conj().resolve_neg(), outlives_call)
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.resolve_conj().resolve_neg()
+        elif tensor.layout is _STRIDED and not (outlives_call or _DISGUISES_BOOL):
+            return tensor
+        return self.writable(tensor, outlives_call)
 
     def writable(self, tensor: torch.Tensor, outlives_call: bool) -> object:
         if (
@@ -57,13 +62,13 @@ class _Torch:
         return torch.empty_like(tensor)
 
     def adopt(self, pending: _core.Pending, like: torch.Tensor) -> torch.Tensor:
-        shape = pending.result_shape()
-        if not pending.is_on_gpu() and 0 not in shape:
-            return torch.frombuffer(pending.host_result(), dtype=like.dtype).view(shape)
-        rows = torch.empty(shape, dtype=like.dtype, device=like.device)
         if pending.is_on_gpu():
+            rows = torch.empty(pending.result_shape(), dtype=like.dtype, device=like.device)
             pending.move_gpu_result_to(self.writable(rows, False))
-        return rows
+            return rows
+        if _DISGUISES_BOOL and like.dtype is torch.bool:
+            return _from_dlpack(pending.host_result_as_dlpack(True)).view(torch.bool)
+        return _from_dlpack(pending.host_result_as_dlpack(False))
 
     def int32_vector(self, values: list[int], beside: object) -> torch.Tensor:
         device = beside.device if isinstance(beside, _Tensor) else "cpu"

@@ -14,7 +14,7 @@ from roundel import _core
 from roundel._basics import Average, Sum
 from roundel._calls import Address, Arithmetic, Calls
 from roundel._process_sets import members_of, place_in
-from roundel.torch._compile import not_compiled
+from roundel.torch._compile import never_compiled
 
 # From the gradients of a group's outputs, by their places in it, to those of its inputs.
 Rule = Callable[[dict[int, Tensor]], Sequence[Tensor]]
@@ -23,7 +23,7 @@ _AVERAGE = Average, 1.0, 1.0
 
 
 class DifferentiableCalls(Calls[Tensor]):
-    @not_compiled
+    @never_compiled
     def allreduce(
         self,
         tensors: Sequence[Tensor],
@@ -31,49 +31,68 @@ class DifferentiableCalls(Calls[Tensor]):
         address: Address,
         is_compressed: bool,
     ) -> list[Tensor]:
+        outputs = Calls.allreduce(self, tensors, arithmetic, address, is_compressed)
+        if not _is_recorded(tensors):
+            return outputs
+
         def rule(gradients: dict[int, Tensor]) -> list[Tensor]:
             group = list(gradients.values())
             return self.allreduce(group, arithmetic, _unnamed(address), is_compressed)
 
-        outputs = super().allreduce(tensors, arithmetic, address, is_compressed)
         return _attach(rule, tensors, outputs)
 
-    @not_compiled
+    @never_compiled
     def broadcast(self, tensor: Tensor, root_rank: int, address: Address) -> Tensor:
+        output = Calls.broadcast(self, tensor, root_rank, address)
+        if not _is_recorded([tensor]):
+            return output
+
         def rule(gradients: dict[int, Tensor]) -> list[Tensor]:
             (mean,) = self.allreduce([gradients[0]], _AVERAGE, _unnamed(address), False)
             is_root = torch.tensor(_core.placement().rank == root_rank)
             return [mean.where(is_root, 0)]  # and not new zeros, which would cut the graph
 
-        return _attach(rule, [tensor], [super().broadcast(tensor, root_rank, address)])[0]
+        return _attach(rule, [tensor], [output])[0]
 
-    @not_compiled
-    def allgather(
+    @never_compiled
+    def allgather(self, tensors: Sequence[Tensor], address: Address) -> list[Tensor]:
+        if not _is_recorded(tensors):
+            return Calls.allgather(self, tensors, address)
+        return self.allgather_and_count(tensors, address)[0]
+
+    @never_compiled
+    def allgather_and_count(
         self, tensors: Sequence[Tensor], address: Address
     ) -> tuple[list[Tensor], list[list[int]]]:
+        outputs, counts = Calls.allgather_and_count(self, tensors, address)
+        if not _is_recorded(tensors):
+            return outputs, counts
+
         def rule(gradients: dict[int, Tensor]) -> list[Tensor]:
             means = self.allreduce(list(gradients.values()), _AVERAGE, _unnamed(address), False)
-            own = place_in(address.process_set)
+            own = place_in(address[1])
             pairs = zip(gradients, means, strict=True)
             return [mean.split(counts[index])[own] for index, mean in pairs]
 
-        outputs, counts = super().allgather(tensors, address)
         return _attach(rule, tensors, outputs), counts
 
-    @not_compiled
+    @never_compiled
     def alltoall(
         self, tensor: Tensor, splits: list[int] | None, address: Address
     ) -> tuple[Tensor, list[int]]:
+        output, counts = Calls.alltoall(self, tensor, splits, address)
+        if not _is_recorded([tensor]):
+            return output, counts
+        rows = len(tensor)
+
         def rule(gradients: dict[int, Tensor]) -> list[Tensor]:
             back = self.alltoall(gradients[0], counts, _unnamed(address))[0]
             unsent = back.new_zeros(rows - len(back), *back.shape[1:])
             return [torch.cat([back, unsent]) if len(unsent) else back]
 
-        output, counts = super().alltoall(tensor, splits, address)
-        rows = len(tensor)
         return _attach(rule, [tensor], [output])[0], counts
 
-    @not_compiled
+    @never_compiled
     def reducescatter(
         self,
         tensors: Sequence[Tensor],
@@ -81,23 +100,33 @@ class DifferentiableCalls(Calls[Tensor]):
         address: Address,
         is_compressed: bool,
     ) -> list[Tensor]:
+        outputs = Calls.reducescatter(self, tensors, arithmetic, address, is_compressed)
+        if not _is_recorded(tensors):
+            return outputs
+        rows = list(map(len, tensors))
+
         def rule(gradients: dict[int, Tensor]) -> list[Tensor]:
             op, before, after = arithmetic
             if op not in (Average, Sum):
                 raise NotImplementedError("reducescatter has a gradient for Average and Sum only")
-            factor = before * after * (len(members_of(address.process_set)) if op == Sum else 1)
+            factor = before * after * (len(members_of(address[1])) if op == Sum else 1)
             scaled = [gradient * factor for gradient in gradients.values()]
-            wholes, counts = self.allgather(scaled, _unnamed(address))
+            wholes, counts = self.allgather_and_count(scaled, _unnamed(address))
             pairs = zip(gradients, wholes, counts, strict=True)
             return [_with_joined_rows(whole, rows[index], came) for index, whole, came in pairs]
 
-        outputs = super().reducescatter(tensors, arithmetic, address, is_compressed)
-        rows = list(map(len, tensors))
         return _attach(rule, tensors, outputs)
 
 
+def _is_recorded(inputs: Sequence[Tensor]) -> bool:
+    for tensor in inputs:
+        if getattr(tensor, "requires_grad", False):  # what is no tensor is refused later
+            return torch.is_grad_enabled()
+    return False
+
+
 def _unnamed(address: Address) -> Address:
-    return Address(None, address.process_set)
+    return None, address[1]
 
 
 def _with_joined_rows(gathered: Tensor, rows: int, came: list[int]) -> Tensor:
@@ -110,8 +139,6 @@ def _with_joined_rows(gathered: Tensor, rows: int, came: list[int]) -> Tensor:
 
 
 def _attach(rule: Rule, inputs: Sequence[Tensor], outputs: list[Tensor]) -> list[Tensor]:
-    if not any(tensor.requires_grad for tensor in inputs) or not torch.is_grad_enabled():
-        return outputs
     # By dtype, on which ranks agree, and not by requires_grad, on which they need not.
     places = [
         place
@@ -136,6 +163,6 @@ class _Finished(torch.autograd.Function):
         return tuple(results.values())
 
     @staticmethod
-    @not_compiled
+    @never_compiled
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.rule(dict(zip(ctx.places, gradients, strict=True)))

@@ -19,7 +19,7 @@ def sparse_allreduce_async(
 
     Any op other than `Average` acts as `Sum`.
     """
-    return SparseAllreduce(tensor, op, Address(name, process_set))
+    return SparseAllreduce(tensor, op, (name, process_set))
 
 
 class SparseAllreduce:
@@ -27,7 +27,7 @@ class SparseAllreduce:
         if not isinstance(tensor, torch.Tensor) or not tensor.is_sparse:
             raise ValueError("expected a sparse COO tensor; use allreduce(), or to_sparse_coo()")
         self._shape = tensor.shape
-        self._divisor = len(members_of(address.process_set)) if op == Average else 1
+        self._divisor = len(members_of(address[1])) if op == Average else 1
         # The third has no rows, and makes ranks whose shapes differ fail together.
         shape = torch.empty(0, *tensor.shape, dtype=torch.uint8, device="cpu")
         self._parts = [tensor._indices().t(), tensor.detach()._values(), shape]

@@ -6,7 +6,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 
 from roundel._basics import Sum
-from roundel._calls import Address
 from roundel._process_sets import ProcessSet, global_process_set, members_of
 from roundel.torch._framework import FRAMEWORK
 from roundel.torch._gradients import DifferentiableCalls
@@ -124,7 +123,7 @@ def _statistics(batch: Tensor, process_set: ProcessSet) -> tuple[Tensor, Tensor,
         variance, mean = torch.var_mean(batch, dimensions, correction=0)
     mean = mean.double()
     moments = torch.stack([torch.ones_like(mean), mean, variance + mean.square()]) * own_count
-    (totals,) = _calls.allreduce([moments], (Sum, 1.0, 1.0), Address(None, process_set), False)
+    (totals,) = _calls.allreduce([moments], (Sum, 1.0, 1.0), (None, process_set), False)
     count = totals[0, 0].detach()
     if own_count < 2 and count < 2:  # in this order, since the second waits for a GPU
         raise ValueError("batch norm needs more than 1 value per channel, over all ranks together")

@@ -11,7 +11,7 @@ from roundel._compiled import Call
 from roundel._process_sets import ProcessSet
 from roundel._reduction import Reduction, Tensors
 from roundel.keras._backends import F
-from roundel.torch._compile import not_compiled as as_written
+from roundel.torch._compile import never_compiled as as_written
 from roundel.torch._framework import FRAMEWORK
 
 __all__ = ["as_written", "binding"]

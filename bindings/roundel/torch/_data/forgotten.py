@@ -16,6 +16,7 @@ from torch.utils.data.dataloader import (
 from roundel import _callers
 from roundel._objects import allgather_object
 from roundel._process_sets import ProcessSet, place_in
+from roundel.torch._compile import never_compiled
 from roundel.torch._data.fingerprint import Fingerprint
 from roundel.torch._data.loop_source import loop_divides_by_rank
 
@@ -48,9 +49,7 @@ class SamplerCheck:
         # A bias's gradient may be the same for different batches, as under an L1 loss.
         trained = [param for param in params if param.requires_grad]
         last = max(reversed(trained), key=lambda param: param.ndim > 1, default=None)
-        self._hook = (
-            None if last is None else last.register_hook(torch.compiler.disable(self._note))
-        )
+        self._hook = None if last is None else last.register_hook(self._note)
 
     def after_step(self, steps: int) -> bool:
         """Collective. Returns whether it has finished; `join()` may take it past its step."""
@@ -70,6 +69,7 @@ class SamplerCheck:
                     _warn(len(sightings), sightings[0].samples)
         return True
 
+    @never_compiled
     def _note(self, gradient: torch.Tensor | None) -> None:
         self._passes += 1
         if gradient is not None and gradient.layout is torch.strided:

@@ -14,7 +14,7 @@ from roundel import _core
 from roundel._basics import Average, Max, Min, Product, Sum
 from roundel._calls import Address, Arithmetic, Calls
 from roundel._process_sets import ProcessSet, id_of
-from roundel.torch._compile import not_compiled
+from roundel.torch._compile import never_compiled
 from roundel.torch._distributed.work import Work
 from roundel.torch._framework import FRAMEWORK
 from roundel.torch._sparse import SparseAllreduce
@@ -31,7 +31,7 @@ def _uncompiled(cls: type[T]) -> type[T]:
     """C++ calls the collectives back from compiled code, which would then try to trace them."""
     for name, method in list(vars(cls).items()):
         if getattr(method, "__annotations__", {}).get("return") is Work:
-            setattr(cls, name, not_compiled(method))
+            setattr(cls, name, never_compiled(method))
     return cls
 
 
@@ -44,7 +44,8 @@ class Group(distributed.ProcessGroup):
     def __init__(self, members: ProcessSet, ranks: list[int], name: str) -> None:
         """`ranks` are global, in the group's order."""
         super().__init__(ranks.index(_core.placement().rank), len(ranks))
-        self._address = Address(None, members)
+        self._members = members
+        self._address: Address = None, members
         self._ranks = ranks
         self._ascending = sorted(range(len(ranks)), key=ranks.__getitem__)  # a process set's order
         self._name = name
@@ -80,7 +81,7 @@ class Group(distributed.ProcessGroup):
         for work in undelivered.values():
             with contextlib.suppress(_core.CollectiveError):  # which is for its own wait() to raise
                 work.wait()
-        return Work([_core.barrier(id_of(self._address.process_set))], [])
+        return Work([_core.barrier(id_of(self._members))], [])
 
     def allgather(self, outputs: Any, inputs: Tensors | Tensor, opts: Any = None) -> Work:
         if isinstance(inputs, Tensor):
@@ -106,7 +107,7 @@ class Group(distributed.ProcessGroup):
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        if self._ranks != self._address.process_set.ranks:
+        if self._ranks != self._members.ranks:
             return self.reduce_scatter(outputs, [self._parts_of(one) for one in inputs], opts)
         return self._reduce_scatter(outputs, [one.reshape(-1) for one in inputs], opts)
 
@@ -149,7 +150,7 @@ class Group(distributed.ProcessGroup):
     alltoall_base = all_to_all_single
 
     def shutdown(self) -> None:
-        members = self._address.process_set
+        members = self._members
         if members.process_set_id and _core.is_initialized():
             _core.remove_group(members.process_set_id)
             members.process_set_id = None

@@ -13,7 +13,7 @@ from torch.futures import Future
 
 from roundel import _core
 from roundel._handles import wait_for_all
-from roundel.torch._compile import not_compiled
+from roundel.torch._compile import never_compiled
 from roundel.torch._training.passes import current_node, queue_callback
 
 _GO_BETWEENS = "roundel.", "torch._compile", "torch._dynamo.eval_frame"
@@ -47,7 +47,7 @@ class Work(distributed.Work):
         self._has_waited = False
         _unused.append(self)
 
-    @not_compiled
+    @never_compiled
     def wait(self, timeout: object = None) -> bool:
         """The watchdog takes the place of the timeout."""
         self._let_go()
@@ -69,7 +69,7 @@ class Work(distributed.Work):
         self.wait()
         return self._outputs
 
-    @not_compiled
+    @never_compiled
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
             gpus = self._gpus()

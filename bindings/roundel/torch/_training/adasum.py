@@ -7,6 +7,7 @@ import torch
 from roundel import _core
 from roundel._basics import Adasum
 from roundel._process_sets import id_of
+from roundel.torch._compile import never_compiled
 from roundel.torch._training import give_way
 from roundel.torch._training.buckets import plan_buckets
 from roundel.torch._training.hooking import Call
@@ -19,6 +20,7 @@ class AdasumStep:
         # The weights from before each step under way: a subclass's step() may call its base's.
         self._starts: list[dict[torch.Tensor, torch.Tensor]] = []
 
+    @never_compiled
     def before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         parameters = self._replica.parameters
         parameters.refresh()
@@ -27,6 +29,7 @@ class AdasumStep:
         self._starts.append({param: param.detach().clone() for param in trainable})
         return args, kwargs
 
+    @never_compiled
     def after(self, *_call: object) -> None:
         parameters, starts = self._replica.parameters, self._starts.pop()
         compression = parameters.options.compression

@@ -83,7 +83,7 @@ def _small_copy(optimizer: Optimizer) -> tuple[Optimizer, list[torch.Tensor]]:
             if isinstance(value, torch.Tensor) and value.shape == param.shape:
                 stand_ins[id(value)] = value.detach()[corner].clone()
     # Hooks and a scheduler's wrapper belong to the original.
-    attributes = {
+    attributes: dict[str, Any] = {
         name: OrderedDict() if name.endswith("_hooks") else value
         for name, value in vars(optimizer).items()
         if name != "step"

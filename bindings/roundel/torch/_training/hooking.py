@@ -14,6 +14,8 @@ _HOOKS_LAST = TorchVersion(torch.__version__) >= "2.4"
 
 
 class StepHooks(Protocol):
+    """Both are `never_compiled`."""
+
     def before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         """Return the arguments to go on with. args[0] is the optimizer."""
 
@@ -21,7 +23,7 @@ class StepHooks(Protocol):
 
 
 def hook_step(optimizer: torch.optim.Optimizer, hooks: StepHooks) -> None:
-    before, after = torch.compiler.disable(hooks.before), torch.compiler.disable(hooks.after)
+    before, after = hooks.before, hooks.after
     if _HOOKS_LAST and takes_hooks(optimizer):
         optimizer.register_step_pre_hook(before)
         optimizer.register_step_post_hook(after)

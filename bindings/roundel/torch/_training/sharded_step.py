@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from roundel.torch._compile import never_compiled
 from roundel.torch._training.sharding import Shards
 
 _PRE_HOOKS, _POST_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
@@ -16,6 +17,7 @@ def shard_step(optimizer: torch.optim.Optimizer, shards: Shards) -> None:
     """Hooks and closures are run outside the update, so they see every gradient and weight."""
     inner = optimizer.step
 
+    @never_compiled
     @functools.wraps(inner)
     def step(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         hooks = {kind: vars(self)[kind] for kind in (_PRE_HOOKS, _POST_HOOKS)}
@@ -40,8 +42,7 @@ def shard_step(optimizer: torch.optim.Optimizer, shards: Shards) -> None:
         shards.refuse_fragment()
         return type(optimizer).__getstate__(optimizer)
 
-    uncompiled = torch.compiler.disable(step)
-    vars(optimizer).update(step=types.MethodType(uncompiled, optimizer), __getstate__=get_state)
+    vars(optimizer).update(step=types.MethodType(step, optimizer), __getstate__=get_state)
     optimizer.register_state_dict_pre_hook(shards.refuse_fragment)
     optimizer.register_load_state_dict_post_hook(shards.forget_owners)
 

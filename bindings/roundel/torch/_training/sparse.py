@@ -12,7 +12,6 @@ import torch
 
 from roundel import _core
 from roundel._basics import Max, Min
-from roundel._calls import Address
 from roundel._process_sets import id_of
 from roundel.torch._sparse import SparseAllreduce
 from roundel.torch._training.plan import Plan
@@ -37,7 +36,7 @@ def reduce_sparse(
     reductions = {}
     for index, param in enumerate([] if options.sparse_as_dense else params):
         own = _sparse_part(param, dimensions[index], param in plan.sparse)
-        address = Address(f"{name}{index}", options.process_set)
+        address = f"{name}{index}", options.process_set
         reductions[param] = SparseAllreduce(own, options.op, address)
     for reduction in reductions.values():
         yield from reduction.pendings

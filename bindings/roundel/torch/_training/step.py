@@ -25,6 +25,7 @@ class ReducingStep:
         self._controls = controls
         self._has_warned = False
 
+    @never_compiled
     def before(
         self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Call:
@@ -46,6 +47,7 @@ class ReducingStep:
             )
         return args, kwargs
 
+    @never_compiled
     def after(self, *_call: object) -> None:
         self._controls.has_synchronized = False
         self._reducer.expect_new_gradients()

@@ -7,6 +7,8 @@ from typing import Protocol
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from roundel.torch._compile import never_compiled
+
 
 class Listener(Protocol):
     def before_accumulation(self, param: torch.Tensor) -> None: ...
@@ -34,8 +36,7 @@ class Watch:
         self.is_sparse = False  # whether its last reduced gradient was
         self._param = weakref.ref(param)
         self._looks_ahead = False
-        after = torch.compiler.disable(self._after)
-        _register(param, lambda: param.register_post_accumulate_grad_hook(after))
+        _register(param, lambda: param.register_post_accumulate_grad_hook(self._after))
 
     def hand_to(self, owner: Callable[[], Listener | None] = _nobody) -> None:
         previous = self.owner()
@@ -47,13 +48,15 @@ class Watch:
         """Report before accumulation too, which costs time that most owners can save."""
         if not self._looks_ahead:
             self._looks_ahead = True
-            _register(param, lambda: param.register_hook(torch.compiler.disable(self._before)))
+            _register(param, lambda: param.register_hook(self._before))
 
+    @never_compiled
     def _before(self, _gradient: torch.Tensor) -> None:
         owner, param = self.owner(), self._param()
         if owner is not None and param is not None:
             owner.before_accumulation(param)
 
+    @never_compiled
     def _after(self, param: torch.Tensor) -> None:
         owner = self.owner()
         if owner is not None:
