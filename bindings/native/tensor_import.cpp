@@ -131,6 +131,11 @@ ImportedTensor import_tensor(nb::handle object, Access access, Keepalive& keepal
   if (nb::isinstance<nb::tuple>(object)) {
     return import_disguised(nb::borrow<nb::tuple>(object), access, keepalive);
   }
+  if (nb::isinstance<nb::list>(object)) {
+    const auto pair = nb::borrow<nb::list>(object);
+    keepalive.objects.push_back(nb::borrow(pair[1]));
+    object = pair[0];
+  }
   const ExchangeTable* table = exchange_table_of(object.type());
   if (table == nullptr) return import_by_protocol(object, access, keepalive);
 

@@ -23,8 +23,8 @@ struct ImportedTensor {
   int device = kHost;
 };
 
-/// `object` is a tensor, or a pair of a tensor and the name of the dtype that its bits really have.
-/// Throws UsageError for what cannot be used.
+/// `object` is a tensor; or a tuple of one and the name of the dtype that its bits really have; or
+/// a list of one and the owner of its memory. Throws UsageError for what cannot be used.
 ImportedTensor import_tensor(nb::handle object, Access access, Keepalive& keepalive);
 
 /// For an output, which must be on the `device` of its input.

@@ -7,8 +7,9 @@ except ImportError as error:
         raise
     raise ImportError(
         f"Roundel cannot load the MPI that it was built with ({error}). Load that one's module, or "
-        "install it. To build Roundel for another MPI, put that one's mpicxx first on the PATH, and "
-        "in Roundel's source folder run: pip install --force-reinstall --no-deps --no-cache-dir ."
+        "install it. To build Roundel for another MPI, put that one's mpicxx first on the PATH, "
+        "and in Roundel's source folder run: pip install --force-reinstall --no-deps "
+        "--no-cache-dir ."
     ) from None
 from roundel._launch import run
 from roundel._objective import Objective

@@ -7,7 +7,7 @@ from typing import Generic, SupportsIndex, TypeVar, overload
 from roundel._basics import Average
 from roundel._calls import Address, Arithmetic, Calls
 from roundel._compression import Compresses, NoneCompressor, with_compression
-from roundel._handles import track
+from roundel._handles import track, track_all
 from roundel._options import resolve_op
 from roundel._process_sets import ProcessSet, global_process_set
 
@@ -93,7 +93,7 @@ class Collectives(Generic[T]):
         pending = self._calls.start_allreduce(
             [tensor], [output], arithmetic, name, process_set, True
         )
-        return track([pending], lambda: output)
+        return track(pending, output)
 
     def allreduce_async_(
         self,
@@ -108,7 +108,7 @@ class Collectives(Generic[T]):
         """Start `allreduce_` and return a handle."""
         arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
         pending = self._calls.start_allreduce([tensor], None, arithmetic, name, process_set, True)
-        return track([pending], lambda: tensor)
+        return track(pending, tensor)
 
     def grouped_allreduce(
         self,
@@ -159,7 +159,7 @@ class Collectives(Generic[T]):
         outputs = tuple(self._framework.empty_like(tensor) for tensor in group)
         arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
         pending = self._calls.start_allreduce(group, outputs, arithmetic, name, process_set, True)
-        return track([pending], lambda: outputs)
+        return track(pending, outputs)
 
     def grouped_allreduce_async_(
         self,
@@ -175,7 +175,7 @@ class Collectives(Generic[T]):
         group = tuple(tensors)
         arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
         pending = self._calls.start_allreduce(group, None, arithmetic, name, process_set, True)
-        return track([pending], lambda: group)
+        return track(pending, group)
 
     def broadcast(
         self,
@@ -208,7 +208,7 @@ class Collectives(Generic[T]):
         """Start `broadcast` and return a handle."""
         output = self._framework.empty_like(tensor)
         pending = self._calls.start_broadcast(tensor, output, root_rank, (name, process_set), True)
-        return track([pending], lambda: output)
+        return track(pending, output)
 
     def broadcast_async_(
         self,
@@ -219,7 +219,7 @@ class Collectives(Generic[T]):
     ) -> int:
         """Start `broadcast_` and return a handle."""
         pending = self._calls.start_broadcast(tensor, None, root_rank, (name, process_set), True)
-        return track([pending], lambda: tensor)
+        return track(pending, tensor)
 
     def allgather(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
@@ -232,7 +232,7 @@ class Collectives(Generic[T]):
     ) -> int:
         """Start `allgather` and return a handle."""
         pendings = self._calls.start_allgather([tensor], (name, process_set), True)
-        return track(pendings, lambda: self._calls.results(pendings, [tensor])[0])
+        return track_all(pendings, lambda: self._calls.results(pendings, [tensor])[0])
 
     def grouped_allgather(
         self,
@@ -252,7 +252,7 @@ class Collectives(Generic[T]):
         """Start `grouped_allgather` and return one handle."""
         group = [*tensors]
         pendings = self._calls.start_allgather(group, (name, process_set), True)
-        return track(pendings, lambda: tuple(self._calls.results(pendings, group)))
+        return track_all(pendings, lambda: tuple(self._calls.results(pendings, group)))
 
     @overload
     def alltoall(
@@ -298,7 +298,7 @@ class Collectives(Generic[T]):
             counts = self._framework.int32_vector(pending.rows_from(), splits)
             return self._framework.adopt(pending, tensor), counts
 
-        return track([pending], result)
+        return track_all([pending], result)
 
     def reducescatter(
         self,
@@ -327,7 +327,7 @@ class Collectives(Generic[T]):
         """Start `reducescatter` and return a handle."""
         arithmetic, address = (op, prescale_factor, postscale_factor), (name, process_set)
         pendings = self._calls.start_reducescatter([tensor], arithmetic, address, True)
-        return track(pendings, lambda: self._calls.results(pendings, [tensor])[0])
+        return track_all(pendings, lambda: self._calls.results(pendings, [tensor])[0])
 
     def grouped_reducescatter(
         self,
@@ -357,4 +357,4 @@ class Collectives(Generic[T]):
         group = [*tensors]
         arithmetic, address = (op, prescale_factor, postscale_factor), (name, process_set)
         pendings = self._calls.start_reducescatter(group, arithmetic, address, True)
-        return track(pendings, lambda: tuple(self._calls.results(pendings, group)))
+        return track_all(pendings, lambda: tuple(self._calls.results(pendings, group)))

@@ -9,6 +9,10 @@ namespace {
 constexpr std::size_t kMostUnnamed = 256;
 constexpr std::size_t kMostAnnounced = 1024;
 
+// A loop over more operations than the cache holds would otherwise replace each before its next
+// use.
+constexpr unsigned kMissesPerReplacement = 16;
+
 constexpr std::size_t kWordBits = 64;
 constexpr std::uint64_t bit_of(Slot slot) { return std::uint64_t{1} << (slot % kWordBits); }
 
@@ -180,7 +184,9 @@ void Negotiator::announce_unnamed(Pending proposal) {
 
 void Negotiator::remember(const Proposal& proposal) {
   if (knows(proposal)) return;
-  evict(cache_.victim());
+  const Slot victim = cache_.victim();
+  if (victim != kNoSlot && lottery_() % kMissesPerReplacement != 0) return;
+  evict(victim);
   cache_.insert(proposal.cache_key(), proposal.signature);
 }
 

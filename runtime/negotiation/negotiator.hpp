@@ -17,6 +17,7 @@
 
 #include <deque>
 #include <memory>
+#include <random>
 
 #include "runtime/negotiation/slot_cache.hpp"
 
@@ -77,7 +78,8 @@ class Negotiator {
   RankSet self_;
   std::size_t members_;
   SlotCache cache_;
-  Claims incomplete_;  // announced by some members only
+  std::minstd_rand lottery_;  // NOLINT(cert-msc32-c,cert-msc51-cpp): members must draw alike
+  Claims incomplete_;         // announced by some members only
 
   // Each pending proposal is in exactly one of these.
   std::vector<Pending> by_slot_;

@@ -176,7 +176,10 @@ def test_a_partial_loader_ends_its_schedule_and_normalize_is_the_same_on_all_ran
     assert copy.deepcopy(learner.dl).n == 25
 
 
-def test_too_little_data_and_an_unseeded_split_are_named():
+def test_too_little_data_an_unseeded_split_and_sharding_are_named():
+    with pytest.raises(ValueError, match="shard=True is for PyTorch's optimizers"):
+        RoundelCallback(shard=True)
+
     seed(hvd.rank())
     parts = torch.utils.data.random_split(SAMPLES, [54, 25])
     learner = make_learner(cbs=RoundelCallback())

@@ -151,11 +151,10 @@ def test_the_ring_setting_reaches_nccl():
 @on(*ALL)
 @on_gpu()
 def test_training_matches_one_process():
-    def train(world):
+    def train(world, shard):
         model = make_model()
-        optimizer = world.wrap(
-            torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9), model.named_parameters()
-        )
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        world.wrap(optimizer, model.named_parameters(), shard=shard)
         for step in range(4):
             optimizer.zero_grad()
             loss = world.loss(lambda rank, step=step: loss_of(model, rank, step))
@@ -164,7 +163,8 @@ def test_training_matches_one_process():
             optimizer.step()
         return model
 
-    compare(train)
+    compare(lambda world: train(world, shard=False))
+    compare(lambda world: train(world, shard=True))
 
 
 @on(NCCL)

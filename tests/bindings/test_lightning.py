@@ -77,8 +77,8 @@ def trainer_with(**options):
     return lightning.Trainer(**{**QUIET, "enable_checkpointing": False, "max_epochs": 3, **options})
 
 
-def fit_together(model, checkpoint=None, **options):
-    trainer = trainer_with(strategy=RoundelStrategy(), **options)
+def fit_together(model, checkpoint=None, shard=False, **options):
+    trainer = trainer_with(strategy=RoundelStrategy(shard=shard), **options)
     with no_warnings():
         trainer.fit(model, DataLoader(DATA, 4, True), DataLoader(DATA, 5), ckpt_path=checkpoint)
     assert_same_on_all_ranks(model.state_dict().values())
@@ -136,12 +136,15 @@ def test_mixed_precision_matches_one_process_and_overflows_on_all_ranks_alike():
 @on(*JOBS)
 @leaving_no_group()
 def test_one_rank_writes_checkpoints_and_all_resume_and_stop_together():
-    with shared_folder() as folder:
-        saver = ModelCheckpoint(folder, monitor="held_out", save_top_k=1, save_last=True)
-        fit_together(Model(), max_epochs=2, enable_checkpointing=True, callbacks=saver)
-        assert len(list(folder.iterdir())) == 2
-        resumed = fit_together(Model(seed=7), saver.last_model_path)
-    assert_alike(resumed, fit_alone(Model()))
+    for shard in False, True:
+        with shared_folder() as folder:
+            saver = ModelCheckpoint(folder, monitor="held_out", save_top_k=1, save_last=True)
+            fit_together(
+                Model(), None, shard, max_epochs=2, enable_checkpointing=True, callbacks=saver
+            )
+            assert len(list(folder.iterdir())) == 2
+            resumed = fit_together(Model(seed=7), saver.last_model_path, shard)
+        assert_alike(resumed, fit_alone(Model()))
     stopper = EarlyStopping("held_out", min_delta=9, patience=1)
     assert fit_together(Model(), callbacks=stopper).current_epoch == 2
 

@@ -10,6 +10,7 @@ from torch import nn
 
 import roundel.torch as hvd
 from roundel.torch._training.sharding import assign
+from support import launch
 from support.ranks import ONE, THREE, TWO, TWO_HOSTS, on
 from support.training import (
     Distributed,
@@ -193,7 +194,8 @@ def test_a_fragment_is_never_given_out():
         if hvd.rank() == 0:
             assert len(optimizer.state_dict()["state"]) == len(copy.deepcopy(optimizer).state) == 6
         else:
-            pytest.raises(RuntimeError, optimizer.state_dict)
+            with pytest.raises(RuntimeError, match="only its part"):
+                optimizer.state_dict()
     with pytest.raises(ValueError, match="to is 2"):
         optimizer.consolidate_state_dict(2)
 
@@ -234,6 +236,35 @@ def test_a_checkpoint_resumes_with_and_without_shards():
         assert states == (6 if resumes_shards else 18)
         train(model, optimizer, range(3, 6))
         assert_equal(model.state_dict(), expected.state_dict())
+
+
+def _train_alike_and_save(folder, steps):
+    """Every rank has the same batches, so the result does not depend on how many there are."""
+    hvd.init()
+    model, optimizer = wrapped()
+    checkpoint = hvd.Checkpoint(folder, model=model, optimizer=optimizer)
+    checkpoint.restore()
+    _train_alike(model, optimizer, steps)
+    checkpoint.save()
+
+
+def _train_alike(model, optimizer, steps):
+    for step in steps:
+        optimizer.zero_grad()
+        loss_of(model, 0, step).backward()
+        optimizer.step()
+
+
+def test_a_checkpoint_of_three_shards_goes_on_as_two(tmp_path):
+    for ranks, steps in (3, range(3)), (2, range(3, 6)):
+        call = f"import bindings.test_sharding as t; t._train_alike_and_save('{tmp_path}', {steps})"
+        launch.succeed(launch.python_on(ranks, "-c", call))
+    model = make_model()
+    optimizer = adamw(model.parameters())
+    _train_alike(model, optimizer, range(6))
+    saved = torch.load(tmp_path / "checkpoint-000002.pt", weights_only=True)
+    torch.testing.assert_close(saved["model"], model.state_dict())
+    torch.testing.assert_close(saved["optimizer"]["state"], optimizer.state_dict()["state"])
 
 
 @on(TWO)

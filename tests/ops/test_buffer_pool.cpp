@@ -12,9 +12,9 @@ TEST_CASE("a buffer is lent again only once it has been dropped, and for about i
   const std::shared_ptr<std::byte> second = pool->lend(kSize);
   CHECK(second.get() != address);
   first.reset();
-  CHECK(pool->lend(kSize + 1).get() != address);
   CHECK(pool->lend(kSize / 2).get() != address);
   CHECK(pool->lend(kSize - 100).get() == address);
+  CHECK(pool->lend(kSize + 1).get() != address);
 
   pool.reset();
   std::fill_n(second.get(), kSize, std::byte{1});  // a loan outlives the pool

@@ -126,6 +126,24 @@ TEST_CASE("unnamed operations of alternating shapes all come from the cache") {
   }
 }
 
+TEST_CASE("a loop that is too long for the cache still hits it, and a new loop takes it over") {
+  Assembly assembly(2, 100);
+  const auto announcements_after = [&](int steps, const std::string& prefix, int operations) {
+    std::size_t last = 0;
+    for (int step = 0; step < steps; ++step) {
+      last = 0;
+      for (int index = 0; index < operations; ++index) {
+        assembly.add_everywhere(prefix + std::to_string(index));
+        assembly.settle();
+        last += assembly.announcements;
+      }
+    }
+    return last;
+  };
+  CHECK(announcements_after(5, "long", 200) < 130);
+  CHECK(announcements_after(200, "short", 20) == 0);
+}
+
 TEST_CASE("a disagreement is found even when the cache knows the operation") {
   for (const char* key : {"named", ""}) {
     Assembly assembly(4, 8);

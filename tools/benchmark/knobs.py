@@ -1,6 +1,7 @@
 """One rank of each workload's time with the defaults, over that with each other setting.
 
-Settings change only with init(), so short blocks take turns in a shuffled order, an init() each.
+Settings change only with init(), so short blocks take turns, with an init() each. Every other block
+has the defaults, and a setting is compared with the two beside it.
 """
 
 import json
@@ -10,34 +11,41 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
 
 import torch
 
 import roundel.torch as hvd
 from benchmark.libraries import HorovodLike
-from benchmark.rows import ROWS, Training
-from benchmark.worker import make_workload, sample_for, slowest_rank, time_allreduce
+from benchmark.rows import ROWS, Collective, Training
+from benchmark.worker import allreduce_sampler, make_workload, slowest_rank
 
-CHOICES = {
-    "ROUNDEL_SHM_CHUNK_SIZE": ("32K", "64K", "128K", "256K", "512K", "1M"),
-    "ROUNDEL_FUSION_THRESHOLD": ("0", "1M", "16M"),
-    "ROUNDEL_CACHE_CAPACITY": ("0", "1024", "131072"),
-    "ROUNDEL_SHARED_MEMORY": ("0",),
-}
-TRAINING_CHOICES = {"ROUNDEL_BUCKET_SIZE": ("256K", "4M", "64M")}
-BLOCK_SECONDS = 0.05
+TRANSFER = {"SHM_CHUNK_SIZE": ("64K", "256K", "512K", "1M"), "SHARED_MEMORY": ("0",)}
+MANY_TENSORS = {"FUSION_THRESHOLD": ("0", "4M"), "CACHE_CAPACITY": ("0", "131072")}
+TRAINING = {"BUCKET_SIZE": ("128K", "4M", "64M"), "CACHE_CAPACITY": ("0",)}
+BLOCK_SECONDS = 0.01
 
-Block = Callable[[HorovodLike, float], list[float]]
+Sample = Callable[[], float]
 
 
-def _training_block(row: Training) -> Block:
-    """All blocks share one model, since where a new one lands in memory matters too."""
+def _choices(row: Collective | Training) -> list[str]:
+    """The settings that can matter to it."""
+    others = TRAINING if isinstance(row, Training) else MANY_TENSORS if row.sizes[1:] else {}
+    pairs = (TRANSFER | others).items()
+    return [f"ROUNDEL_{name}={value}" for name, values in pairs for value in values]
+
+
+def _workload(row: Collective | Training, library: HorovodLike) -> Callable[[], Sample]:
+    """Returns what begins a block. All share their memory, since where that lands matters too."""
+    if isinstance(row, Collective):
+        sample = allreduce_sampler(row, library)[0]
+        return lambda: sample
     model, first, shape = make_workload(row.model)
     inputs, targets = torch.randn(shape), torch.randint(10, shape[:-1]).flatten()
 
-    def block(library: HorovodLike, budget: float) -> list[float]:
-        optimizer = type(first)(model.parameters(), lr=first.defaults["lr"])  # type: ignore[call-arg]
+    def begin() -> Sample:
+        # Buckets are laid out once for each optimizer.
+        optimizer = type(first)(model.parameters(), first.defaults["lr"])
+        optimizer.state = first.state
         library.distribute(model, optimizer)
 
         def step() -> float:
@@ -47,38 +55,40 @@ def _training_block(row: Training) -> Block:
             optimizer.step()
             return time.perf_counter() - started
 
-        return sample_for(library, budget, step)
+        return step
 
-    return block
+    return begin
 
 
-def _time_block(block: Block, setting: str) -> float:
+def _time_block(library: HorovodLike, begin: Callable[[], Sample], setting: str = "") -> float:
     name, _, value = setting.partition("=")
+    hvd.shutdown()
     if name:
         os.environ[name] = value
-    library = HorovodLike("roundel")
-    os.environ.pop(name, None)
-    seconds = slowest_rank(library, statistics.median(block(library, BLOCK_SECONDS)))
-    hvd.shutdown()
-    return seconds
+    hvd.init()
+    if name:
+        del os.environ[name]
+    sample = begin()
+    sample()  # which negotiates
+    times = [sample()]
+    times += [sample() for _ in range(int(BLOCK_SECONDS / slowest_rank(library, times[0])))]
+    return slowest_rank(library, statistics.median(times))
 
 
 def main(rounds: int, keys: list[str]) -> None:
     torch.set_num_threads(1)
+    os.environ["ROUNDEL_REPLICA_CHECK_STEPS"] = "0"  # or a block would be all early steps
+    library = HorovodLike("roundel")
     ratios: dict[str, list[float]] = {}
     for key in keys:
-        row = ROWS[key]
-        if isinstance(row, Training):
-            block, choices = _training_block(row), CHOICES | TRAINING_CHOICES
-        else:
-            block, choices = partial(time_allreduce, row), CHOICES
-        settings = [f"{name}={value}" for name, values in choices.items() for value in values]
+        begin, settings = _workload(ROWS[key], library), _choices(ROWS[key])
+        before = _time_block(library, begin)
         for turn in range(rounds):
-            order = random.Random(turn).sample(["", *settings], len(settings) + 1)
-            times = {setting: _time_block(block, setting) for setting in order}
-            for setting in settings:
-                ratios.setdefault(f"{key} {setting}", []).append(times[""] / times[setting])
-    hvd.init()
+            for setting in random.Random(turn).sample(settings, len(settings)):
+                other, after = _time_block(library, begin, setting), _time_block(library, begin)
+                default = statistics.geometric_mean([before, after])
+                ratios.setdefault(f"{key} {setting}", []).append(default / other)
+                before = after
     if hvd.rank() == 0:
         print(json.dumps(ratios))
 

@@ -38,14 +38,18 @@ def sample_for(library: Library, budget: float, sample: Callable[[], float]) -> 
     return [sample() for _ in range(max(LEAST_SAMPLES, int(budget / each)))]
 
 
-def _pattern(count: int) -> torch.Tensor:
-    return torch.arange(count) % 61
+def _pattern(count: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    return torch.arange(61, dtype=dtype).repeat(count // 61 + 1)[:count]
 
 
-def _time_calls(
-    library: Library, tensors: list[torch.Tensor], run: Callable[[], object], budget: float
-) -> list[float]:
-    patterns = [_pattern(len(tensor)).to(tensor.dtype) for tensor in tensors]
+def _sum_of_patterns(count: int, ranks: int) -> torch.Tensor:
+    return _pattern(count).mul_(ranks).add_(sum(range(ranks)))
+
+
+def _sampler(
+    library: Library, tensors: list[torch.Tensor], run: Callable[[], object]
+) -> Callable[[], float]:
+    patterns = [_pattern(len(tensor), tensor.dtype) for tensor in tensors]
     gate = torch.zeros(1)
 
     def sample() -> float:
@@ -57,19 +61,22 @@ def _time_calls(
         run()
         return time.perf_counter() - started
 
-    return sample_for(library, budget, sample)
+    return sample
 
 
-def _sum_of_patterns(count: int, ranks: int) -> torch.Tensor:
-    return _pattern(count) * ranks + sum(range(ranks))
-
-
-def time_allreduce(row: Collective, library: Library, budget: float) -> list[float]:
+def allreduce_sampler(
+    row: Collective, library: Library
+) -> tuple[Callable[[], float], list[torch.Tensor]]:
     tensors = [torch.empty(size, dtype=getattr(torch, row.dtype)) for size in row.sizes]
     run = partial(library.sum_many, tensors)
     if len(tensors) == 1:
         run = partial(library.sum_one, tensors[0], "data")
-    samples = _time_calls(library, tensors, run, budget)
+    return _sampler(library, tensors, run), tensors
+
+
+def time_allreduce(row: Collective, library: Library, budget: float) -> list[float]:
+    sample, tensors = allreduce_sampler(row, library)
+    samples = sample_for(library, budget, sample)
     for tensor in tensors:
         if not torch.equal(tensor, _sum_of_patterns(len(tensor), library.size).to(tensor.dtype)):
             raise SystemExit(f"{row.title}: the sum is wrong on rank {library.rank}")
@@ -91,8 +98,8 @@ def time_other_call(row: Collective, library: Library, budget: float) -> list[fl
             [_sum_of_patterns(count, library.size)[own]],
         ),
     }[row.call]
-    samples = _time_calls(library, [tensor], run, budget)
-    if not torch.equal(run(), torch.cat(expected).float()):
+    samples = sample_for(library, budget, _sampler(library, [tensor], run))
+    if not torch.equal(run(), torch.cat(expected)):
         raise SystemExit(f"{row.title}: the result is wrong on rank {library.rank}")
     return samples
 

@@ -53,8 +53,10 @@ class _Torch:
             raise _refusal(tensor)
         if _DISGUISES_BOOL and tensor.dtype is torch.bool:
             return tensor.view(torch.uint8), "bool"
-        # An alias holds on to the memory even if the program points `tensor.data` elsewhere.
-        return tensor.detach() if outlives_call else tensor
+        if not outlives_call:
+            return tensor
+        # Either holds on to the memory even if the program points `tensor.data` elsewhere.
+        return [tensor, tensor.untyped_storage()] if type(tensor) is _Tensor else tensor.detach()
 
     def empty_like(self, tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, _Tensor):
