@@ -7,6 +7,7 @@ launcher_library = static_library(
   'roundel_launcher',
   'check_build.cpp',
   'experiments/journal.cpp',
+  'experiments/logs.cpp',
   'experiments/metrics.cpp',
   'experiments/queue.cpp',
   'experiments/results.cpp',

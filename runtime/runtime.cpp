@@ -194,8 +194,7 @@ void Runtime::meet(const std::vector<int>& ranks, std::chrono::duration<double> 
     if (Clock::now() - start > limit) {
       reason = failure(fmt::format("not all have come in {:g} s", limit.count()));
     } else if (job->closed().done()) {
-      const RankSet members = RankSet::of(ranks);
-      const RankSet gone = members.without(members.without(job->leavers()));
+      const RankSet gone = RankSet::of(ranks).shared_with(job->leavers());
       reason = job->failure_heard();
       if (reason.empty() && !gone.empty())
         reason = failure(gone.describe() + " shut down or exited");

@@ -131,7 +131,7 @@ ImportedTensor import_tensor(nb::handle object, Access access, Keepalive& keepal
   if (nb::isinstance<nb::tuple>(object)) {
     return import_disguised(nb::borrow<nb::tuple>(object), access, keepalive);
   }
-  if (nb::isinstance<nb::list>(object)) {
+  if (nb::isinstance<nb::list>(object) && nb::len(object) == 2) {
     const auto pair = nb::borrow<nb::list>(object);
     keepalive.objects.push_back(nb::borrow(pair[1]));
     object = pair[0];

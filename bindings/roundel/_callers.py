@@ -45,12 +45,12 @@ def program_places() -> list[tuple[str, int]]:
     return [place for place in _places_from(sys._getframe()) if not _is_library(place[0])]
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
     """At the program's own line, however many libraries lie between."""
     stack = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
     own = {path for path, _ in program_places()}
     level = next((level for level, path in enumerate(stack, 1) if path in own), 2)
-    warnings.warn(message, RuntimeWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def statements_around(path: str, line: int) -> list[ast.stmt]:

@@ -1,6 +1,5 @@
 """Objective: a function and its gradient, summed over data sets that the ranks share out."""
 
-import heapq
 import math
 import numbers
 import os
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from roundel import _basics, _core
+from roundel._balance import assign
 from roundel._objects import allgather_object
 
 _NAME = "Objective"
@@ -55,7 +55,8 @@ class Objective:
         costs = _costs_of(items, cost)
         _check_same_items(items)
         costs = _basics.broadcast_object(costs, 0, _NAME)  # since they may have been measured
-        self.owned = _assign(costs, _basics.size())[_basics.rank()]
+        owners = assign(costs, dict.fromkeys(range(_basics.size()), 0))
+        self.owned = [index for index, owner in enumerate(owners) if owner == _basics.rank()]
         self._data: dict[int, Any] = {}
         failure = None
         try:
@@ -126,17 +127,6 @@ def _check_same_items(items: Sequence[object]) -> None:
                 f"the ranks must list the data sets in one order, but number {index} is "
                 f"{list(names)} on them; sort the list"
             )
-
-
-def _assign(costs: Sequence[float], ranks: int) -> list[list[int]]:
-    """The dearest first, each to the rank that has least: within 4/3 of the best."""
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [(0.0, 0, rank) for rank in range(ranks)]
-    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-        load, count, rank = loads[0]
-        shares[rank].append(index)
-        heapq.heapreplace(loads, (load + costs[index], count + 1, rank))
-    return [sorted(share) for share in shares]
 
 
 def _raise_everywhere(failure: tuple[int, Exception] | None, function: str) -> None:

@@ -4,9 +4,9 @@
 #include <fmt/format.h>
 
 #include "launcher/errors.hpp"
+#include "launcher/experiments/logs.hpp"
 #include "launcher/experiments/metrics.hpp"
 #include "launcher/experiments/results.hpp"
-#include "launcher/input/text_file.hpp"
 #include "launcher/plan/job_environment.hpp"
 #include "runtime/host/text.hpp"
 

@@ -9,8 +9,8 @@
 #include <nlohmann/json.hpp>
 
 #include "launcher/errors.hpp"
+#include "launcher/experiments/logs.hpp"
 #include "launcher/experiments/results.hpp"
-#include "launcher/input/text_file.hpp"
 #include "launcher/job/console.hpp"
 #include "launcher/report.hpp"
 #include "launcher/run.hpp"

@@ -76,8 +76,8 @@ class Slot {
     } else if (number != SIGPIPE) {
       signal_ = number;
       // A scheduler's warning would end the trial's data loaders.
-      const bool is_warning = number == SIGUSR1 || number == SIGUSR2;
-      if (trial_ != 0 && !(is_warning && exit_)) kill(is_warning ? trial_ : -trial_, number);
+      const bool warns = is_warning(number);
+      if (trial_ != 0 && !(warns && exit_)) kill(warns ? trial_ : -trial_, number);
     }
   }
 

@@ -5,11 +5,11 @@
 #include <csignal>
 
 #include "launcher/errors.hpp"
+#include "launcher/experiments/logs.hpp"
 #include "launcher/experiments/metrics.hpp"
 #include "launcher/experiments/queue.hpp"
 #include "launcher/experiments/results.hpp"
 #include "launcher/experiments/slot.hpp"
-#include "launcher/input/text_file.hpp"
 #include "launcher/job/console.hpp"
 #include "launcher/recovery/fleet.hpp"
 #include "launcher/run.hpp"
@@ -40,8 +40,8 @@ std::string default_folder(const Words& command) {
 
 /// A scheduler may signal a trial before its slot, so those count as interrupted.
 bool runs_again(const TrialEnd& end, const Experiments& sweep) {
-  return end.status != 0 && (sweep.retries_failed || end.status == 128 + SIGTERM ||
-                             end.status == 128 + SIGUSR1 || end.status == 128 + SIGUSR2);
+  return end.status != 0 &&
+         (sweep.retries_failed || end.status == 128 + SIGTERM || is_warning(end.status - 128));
 }
 
 /// One rank for each slot, and no more than there are trials, which are dealt round the hosts.

@@ -11,10 +11,4 @@ std::string read_text_file(const std::string& path, std::string_view kind);
 /// Without their ends, of any system, or byte-order marks. Throws BadInput for UTF-16.
 std::vector<std::string_view> lines_of(std::string_view text, std::string_view source);
 
-/// The last mebibyte, from the start of a line. Empty if it cannot be read.
-std::string read_end_of(const std::string& path);
-
-/// The last line of a failed command's output that may name the cause.
-std::string_view last_words_in(std::string_view output);
-
 }  // namespace roundel::launcher

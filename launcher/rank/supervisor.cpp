@@ -32,9 +32,6 @@ constexpr std::array<int, 6> kPassedOn{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1
 /// The task passes a signal on as another, which cannot merge with one that came directly.
 int relayed(int number) { return SIGRTMIN + number; }
 
-/// These two warn the program, where the others end it.
-bool is_warning(int number) { return number == SIGUSR1 || number == SIGUSR2; }
-
 Resources find_resources(const Start& start, const Environment& environment) {
   return {cores_of(own_cpus()), static_cast<int>(cores_of(permitted_cpus()).size()),
           static_cast<int>(online_cpus().size()), cpu_quota(),

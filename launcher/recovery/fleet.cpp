@@ -25,6 +25,15 @@ Shares counted_layout(Options options) {
   return Runner(options).layout().shares;
 }
 
+int seconds_to_wait(const Options& options) {
+  if (options.recovery.timeout_seconds) return *options.recovery.timeout_seconds;
+  const Environment environment = current_environment();
+  const std::string_view text = trimmed(value_of(environment, "HOROVOD_ELASTIC_TIMEOUT"));
+  if (text.empty()) return kUsualElasticTimeout;
+  if (const std::optional<int> seconds = whole_number(text)) return *seconds;
+  throw BadInput(fmt::format("HOROVOD_ELASTIC_TIMEOUT is '{}', but must be whole seconds", text));
+}
+
 }  // namespace
 
 Options pinned_to(Options options, const Shares& shares) {
@@ -44,8 +53,7 @@ Fleet::Fleet(Options options)
 }
 
 int Fleet::gather() {
-  const int timeout = options_.recovery.timeout_seconds.value_or(
-      number_in(current_environment(), "HOROVOD_ELASTIC_TIMEOUT").value_or(kUsualElasticTimeout));
+  const int timeout = seconds_to_wait(options_);
   const Time deadline = now() + std::chrono::seconds(options_.dry_run ? 0 : timeout);
   const bool is_first = min_ranks_ == 0;
   const int needed =

@@ -2,10 +2,10 @@
 
 #include <fmt/format.h>
 
-#include <csignal>
 #include <set>
 #include <utility>
 
+#include "launcher/system/process.hpp"
 #include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
@@ -25,8 +25,7 @@ const std::string& host_of(int rank, const Shares& shares) {
 
 Decision RestartPolicy::decide(const Outcome& outcome, const Reserves* reserves, Time time) {
   if (outcome.status == 0 || outcome.is_cancelled) return {};
-  if (outcome.has_had_signal || outcome.status == 128 + SIGUSR1 ||
-      outcome.status == 128 + SIGUSR2) {
+  if (outcome.has_had_signal || is_warning(outcome.status - 128)) {
     return give_up_because("it has had a scheduler's warning signal");
   }
   if (restarts_ == recovery_.reset_limit) {

@@ -1,6 +1,7 @@
 // Starting and ending processes. No shell is involved.
 #pragma once
 
+#include <csignal>
 #include <filesystem>
 
 #include "launcher/input/words.hpp"
@@ -10,6 +11,9 @@
 namespace roundel::launcher {
 
 std::filesystem::path own_path();
+
+/// A scheduler warns a program with these two signals, where the others end it.
+inline bool is_warning(int signal) { return signal == SIGUSR1 || signal == SIGUSR2; }
 
 /// In `folders`, which are separated by colons. Empty if it is in none.
 std::string find_program(std::string_view name, std::string_view folders);

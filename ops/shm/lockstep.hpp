@@ -1,9 +1,12 @@
 // The one synchronisation primitive under every shared-memory algorithm.
 //
-// Members advance through numbered steps together. In a step a member writes its own slot, and
-// reads slots written one or two steps ago; then it waits until all have finished that step.
-// Each member has three slots, used in turn, so a slot is rewritten only after its last reader
-// has advanced, and no algorithm needs a closing barrier.
+// Members advance through numbered steps together: each does its part of a step, and then waits
+// until all have. Each member has three slots, which turn as a step ends, so that the one of age 0
+// gets age 1. An algorithm's last step is the first of the next, with no barrier between, which is
+// safe by these rules:
+//   its first step touches only slots of age 0, and turns them;
+//   its last step touches only those of ages 1 and 2;
+//   in any step, bytes that a member writes are touched by no other.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +21,7 @@
 
 namespace roundel::shm {
 
-/// They stay for an algorithm that passes the older ones back and forth.
+/// Whether the slots turn as a step ends. They stay while members pass cells back and forth.
 enum class Slots : std::uint8_t { kTurn, kStay };
 
 /// One member's end. One thread at a time.
@@ -44,11 +47,11 @@ class Lockstep {
   [[nodiscard]] std::size_t slice() const { return slice_; }
   [[nodiscard]] std::size_t chunk() const { return slice_ * members(); }
 
-  /// The chunk() bytes that `member` wrote `age` turns ago; age 0 is this step's.
+  /// The chunk() bytes of `member` that had age 0 `age` turns ago.
   [[nodiscard]] std::byte* slot(std::size_t member, std::size_t age) const {
     return slots_ + (member * kSlots + (turn_ + kSlots - age) % kSlots) * chunk();
   }
-  /// The same for notes, but by steps.
+  /// What `member` wrote `age` steps ago, whether or not the slots have turned.
   [[nodiscard]] Note& note(std::size_t member, std::size_t age) const {
     return stamp(member, step_ + 1 - age).note;
   }

@@ -6,7 +6,8 @@
 //   named, cached    a bit in every ballot, until the bit survives the merge;
 //   unnamed, cached  its slot in a list of the oldest ones, until every member's list reaches it;
 //   otherwise        announced once, by key and signature, and remembered by every member until
-//                    the last has announced it. If the signatures agree it is cached.
+//                    the last has announced it. If the signatures agree it is cached, though in a
+//                    full cache only now and then.
 // An announcement evicts its key from the cache, which makes the members that were voting for it
 // announce it too. That is how a changed shape, or a disagreement, comes to light.
 //

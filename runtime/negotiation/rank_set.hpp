@@ -22,6 +22,7 @@ class RankSet {
   [[nodiscard]] int highest() const { return runs_.back().end - 1; }
   [[nodiscard]] bool contains(int rank) const;
   [[nodiscard]] RankSet without(const RankSet& other) const;
+  [[nodiscard]] RankSet shared_with(const RankSet& other) const { return without(without(other)); }
   [[nodiscard]] std::vector<int> list() const;
 
   /// Such as "rank 3" or "ranks 0-2, 5".

@@ -4,9 +4,9 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
+#include "runtime/host/text.hpp"
 #include "runtime/set_ids.hpp"
 
 namespace roundel::watchdog {
@@ -39,7 +39,7 @@ std::map<Subject, RankSet> find_absentees(const Statuses& statuses) {
   }
   for (auto& [subject, ranks] : submitters) {
     const RankSet absent = members[subject.first].without(ranks).without(joined[subject.first]);
-    ranks = absent.without(absent.without(listed_all));
+    ranks = absent.shared_with(listed_all);
   }
   return submitters;
 }
@@ -69,8 +69,7 @@ std::vector<Row> rows_of(const Statuses& statuses, const RankSet& ranks) {
 }
 
 std::string table_of(const std::vector<Row>& rows, const std::map<Subject, RankSet>& absentees) {
-  using Cells = std::array<std::string, 4>;
-  std::vector<Cells> lines{{"Who", "Waits for", "At", "Not submitted by"}};
+  std::vector<std::vector<std::string>> lines{{"Who", "Waits for", "At", "Not submitted by"}};
   for (std::size_t index = 0; index < std::min(rows.size(), kMostRows); ++index) {
     const Status::Pending& wait = *rows[index].wait;
     const RankSet& absent = absentees.at({wait.set, wait.title});
@@ -78,17 +77,8 @@ std::string table_of(const std::vector<Row>& rows, const std::map<Subject, RankS
                      wait.site.line.empty() ? "-" : wait.site.line,
                      absent.empty() ? "-" : absent.describe()});
   }
-  std::array<std::size_t, 3> widths{};
-  for (const Cells& cells : lines) {
-    for (std::size_t column = 0; column < widths.size(); ++column) {
-      widths[column] = std::max(widths[column], cells[column].size());
-    }
-  }
-  std::string table;
-  for (const Cells& cells : lines) {
-    table += fmt::format("  {:{}}  {:{}}  {:{}}  {}\n", cells[0], widths[0], cells[1], widths[1],
-                         cells[2], widths[2], cells[3]);
-  }
+  const std::string columns = in_columns(lines);
+  std::string table = fmt::format("  {}\n", fmt::join(split(trimmed(columns), '\n'), "\n  "));
   if (rows.size() > kMostRows) table += fmt::format("  and {} more\n", rows.size() - kMostRows);
   return table;
 }

@@ -7,9 +7,10 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import roundel.torch as hvd
-from roundel.torch._training.sharding import assign
+from roundel._balance import assign
 from support import launch
 from support.ranks import ONE, THREE, TWO, TWO_HOSTS, on
 from support.training import (
@@ -218,6 +219,33 @@ def test_state_that_one_rank_loads_must_be_broadcast():
     assert_sharding_changes_nothing(loop)
     with raises("Load it on every rank"):
         loop(*wrapped(), broadcasts=False)
+
+
+@on(TWO)
+def test_a_broadcast_through_a_wrapper_leaves_the_shards():
+    class Wrapper(torch.optim.Optimizer):  # as Lightning hands out
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    def loop(model, optimizer):
+        train(model, optimizer)
+        hvd.broadcast_optimizer_state(Wrapper(optimizer), 0)
+        train(model, optimizer)
+
+    assert_sharding_changes_nothing(loop)
+
+
+@on(ONE)
+def test_trying_an_optimizer_out_calls_no_hooks():
+    calls = []
+    with register_optimizer_step_pre_hook(lambda *_: calls.append(1)):
+        model, optimizer = wrapped(Lion)
+        assert not calls
+        train(model, optimizer, range(1))
+    assert calls == [1]
 
 
 @on(THREE)

@@ -203,3 +203,10 @@ def test_a_function_is_restarted_too():
         return int(os.environ["RANK"])
 
     assert roundel.run(attempt, num_proc=2, flags=["--max-restarts", 1]) == [0, 1]
+
+
+def test_a_bad_elastic_timeout_in_the_environment_is_named():
+    command = [ROUNDEL, "run", "--min-np", 1, "echo", "started"]
+    finished = launch.run(command, {"HOROVOD_ELASTIC_TIMEOUT": "10m"})
+    assert finished.returncode == 2
+    assert "HOROVOD_ELASTIC_TIMEOUT is '10m'" in finished.stdout

@@ -107,8 +107,10 @@ def test_a_target_is_judged_only_where_it_was_measured(worker):
 def test_the_workloads_have_their_stated_sizes(worker):
     resnet = worker.ROWS["resnet"].sizes
     assert (len(resnet), sum(resnet)) == (161, 25_557_032)  # as torchvision documents
+    from benchmark.models import make_workload
+
     for key, thousands in ("mlp", 94), ("transformer", 12_609):
-        model = worker.make_workload(key)[0]
+        model = make_workload(key)[0]
         assert sum(map(torch.numel, model.parameters())) // 1000 == thousands
 
 

@@ -3,15 +3,14 @@
 import json
 import os
 import sys
-import time
 from collections.abc import Callable
 
 import torch
 from torch import distributed, nn
 
 import roundel.torch as hvd
+from benchmark.models import make_workload, step_timer
 from benchmark.rows import ROWS, Training
-from benchmark.worker import make_workload
 
 
 def _timer(key: str, steps: int, backend: str) -> tuple[Callable[[], float], nn.Module]:
@@ -20,16 +19,10 @@ def _timer(key: str, steps: int, backend: str) -> tuple[Callable[[], float], nn.
     model = nn.parallel.DistributedDataParallel(
         layers, process_group=group, gradient_as_bucket_view=True
     )
-    torch.manual_seed(hvd.rank())
-    inputs, targets = torch.randn(shape), torch.randint(10, shape[:-1]).flatten()
+    step = step_timer(model, optimizer, shape, hvd.rank())
 
     def time_block() -> float:
-        started = time.perf_counter()
-        for _ in range(steps):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(inputs).flatten(0, -2), targets).backward()
-            optimizer.step()
-        return float(hvd.allreduce(torch.tensor(time.perf_counter() - started), op=hvd.Max))
+        return float(hvd.allreduce(torch.tensor(sum(step() for _ in range(steps))), op=hvd.Max))
 
     time_block()  # in which DDP lays out its buckets
     return time_block, layers

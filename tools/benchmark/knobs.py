@@ -9,15 +9,15 @@ import os
 import random
 import statistics
 import sys
-import time
 from collections.abc import Callable
 
 import torch
 
 import roundel.torch as hvd
 from benchmark.libraries import HorovodLike
+from benchmark.models import make_workload, step_timer
 from benchmark.rows import ROWS, Collective, Training
-from benchmark.worker import allreduce_sampler, make_workload, slowest_rank
+from benchmark.worker import allreduce_sampler, slowest_rank
 
 TRANSFER = {"SHM_CHUNK_SIZE": ("64K", "256K", "512K", "1M"), "SHARED_MEMORY": ("0",)}
 MANY_TENSORS = {"FUSION_THRESHOLD": ("0", "4M"), "CACHE_CAPACITY": ("0", "131072")}
@@ -40,21 +40,14 @@ def _workload(row: Collective | Training, library: HorovodLike) -> Callable[[], 
         sample = allreduce_sampler(row, library)[0]
         return lambda: sample
     model, first, shape = make_workload(row.model)
-    inputs, targets = torch.randn(shape), torch.randint(10, shape[:-1]).flatten()
 
     def begin() -> Sample:
         # Buckets are laid out once for each optimizer.
         optimizer = type(first)(model.parameters(), first.defaults["lr"])
         optimizer.state = first.state
         library.distribute(model, optimizer)
-
-        def step() -> float:
-            started = time.perf_counter()
-            optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(model(inputs).flatten(0, -2), targets).backward()
-            optimizer.step()
-            return time.perf_counter() - started
-
+        step = step_timer(model, optimizer, shape, library.rank)
+        step()  # so that the second, which looks for loaders, is the block's untimed one
         return step
 
     return begin

@@ -4,7 +4,7 @@ import importlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import distributed, nn
@@ -20,7 +20,7 @@ class Library(Protocol):
     def sum_many(self, tensors: Sequence[torch.Tensor]) -> None: ...
 
     def distribute(
-        self, model: nn.Module, optimizer: Optimizer, **options: Any
+        self, model: nn.Module, optimizer: Optimizer, is_sharded: bool = False
     ) -> tuple[nn.Module, Optimizer]: ...
 
 
@@ -45,8 +45,9 @@ class HorovodLike:
             hvd.synchronize(handle)
 
     def distribute(
-        self, model: nn.Module, optimizer: Optimizer, **options: Any
+        self, model: nn.Module, optimizer: Optimizer, is_sharded: bool = False
     ) -> tuple[nn.Module, Optimizer]:
+        options = {"shard": True} if is_sharded else {}
         return model, self._hvd.DistributedOptimizer(optimizer, model.named_parameters(), **options)
 
 
@@ -67,8 +68,11 @@ class Gloo:
             work.wait()
 
     def distribute(
-        self, model: nn.Module, optimizer: Optimizer, **options: Any
+        self, model: nn.Module, optimizer: Optimizer, is_sharded: bool = False
     ) -> tuple[nn.Module, Optimizer]:
-        return nn.parallel.DistributedDataParallel(
-            model, gradient_as_bucket_view=True, **options
-        ), optimizer
+        if is_sharded:
+            from torch.distributed.optim import ZeroRedundancyOptimizer
+
+            rate = optimizer.defaults["lr"]
+            optimizer = ZeroRedundancyOptimizer(model.parameters(), type(optimizer), lr=rate)
+        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True), optimizer

@@ -11,14 +11,12 @@ import random
 import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
-from torch.nn import functional
 
 import roundel.torch as hvd
-from benchmark.worker import make_workload
+from benchmark.models import make_workload, step_timer
 
 FILES = {"report": "report.html", "timeline": "timeline.json"}
 WARM_UP_STEPS = 20
@@ -30,9 +28,9 @@ class Job:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         hvd.init()
-        self._model, self._optimizer, shape = make_workload("mlp")
-        hvd.DistributedOptimizer(self._optimizer, self._model.named_parameters(), root_rank=0)
-        self._inputs, self._targets = torch.randn(shape), torch.randint(10, shape[:-1])
+        model, optimizer, shape = make_workload("mlp")
+        hvd.DistributedOptimizer(optimizer, model.named_parameters(), root_rank=0)
+        self._step = step_timer(model, optimizer, shape, hvd.rank())
 
     def restart_with(self, feature: str) -> None:
         hvd.shutdown()
@@ -45,14 +43,7 @@ class Job:
             raise RuntimeError(f"the trace thread should run only when asked for, as '{feature}'")
 
     def time_steps(self, count: int) -> list[float]:
-        times = []
-        for _ in range(count):
-            started = time.perf_counter()
-            self._optimizer.zero_grad()
-            functional.cross_entropy(self._model(self._inputs), self._targets).backward()
-            self._optimizer.step()
-            times.append(time.perf_counter() - started)
-        return times
+        return [self._step() for _ in range(count)]
 
 
 def _seconds_of_trace_thread() -> float:

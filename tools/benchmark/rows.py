@@ -74,5 +74,5 @@ ROWS: dict[str, Collective | Training] = {
     MANY_IN_FLIGHT: Collective("100,000 of them", (16,) * 100_000, ()),
     "mlp": Training("Step efficiency, 94K-parameter MLP", "mlp", 20),
     "transformer": Training("Step efficiency, 12.6M-parameter transformer", "transformer", 1),
-    "sharded": Training("The same with `shard=True`", "transformer", 1, (), is_sharded=True),
+    "sharded": Training("The same with `shard=True`", "transformer", 1, ("Gloo",), is_sharded=True),
 }

@@ -12,9 +12,9 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from benchmark.libraries import Gloo, HorovodLike, Library
+from benchmark.models import make_workload, step_timer
 from benchmark.rows import ROWS, Collective, Training
 
 LEAST_SAMPLES = 5
@@ -104,38 +104,19 @@ def time_other_call(row: Collective, library: Library, budget: float) -> list[fl
     return samples
 
 
-def make_workload(key: str) -> tuple[nn.Module, torch.optim.Optimizer, tuple[int, ...]]:
-    torch.manual_seed(0)
-    model: nn.Module
-    if key == "mlp":
-        layers = nn.Linear(100, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)
-        model = nn.Sequential(*layers)
-        return model, torch.optim.SGD(model.parameters(), lr=1e-3), (128, 100)
-    model = nn.Sequential(
-        *(nn.TransformerEncoderLayer(512, 8, dropout=0.0, batch_first=True) for _ in range(4))
-    )
-    return model, torch.optim.AdamW(model.parameters(), lr=1e-5), (2, 64, 512)
-
-
 def measure_efficiency(row: Training, library: Library, budget: float) -> list[float]:
-    alone = make_workload(row.model)[:2]
+    alone = step_timer(*make_workload(row.model), library.rank)
     model, optimizer, shape = make_workload(row.model)
-    together = library.distribute(model, optimizer, **({"shard": True} if row.is_sharded else {}))
-    torch.manual_seed(library.rank)
-    inputs = torch.randn(shape)
-    targets = torch.randint(10, shape[:-1]).flatten()
+    together = step_timer(
+        *library.distribute(model, optimizer, row.is_sharded), shape, library.rank
+    )
 
-    def time_block(model: nn.Module, optimizer: torch.optim.Optimizer) -> float:
-        started = time.perf_counter()
-        for _ in range(row.steps_per_block):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(inputs).flatten(0, -2), targets).backward()
-            optimizer.step()
-        return slowest_rank(library, time.perf_counter() - started)
+    def time_block(step: Callable[[], float]) -> float:
+        return slowest_rank(library, sum(step() for _ in range(row.steps_per_block)))
 
     def sample() -> float:
         """Alternating blocks see the same noise."""
-        return time_block(*alone) / time_block(*together)
+        return time_block(alone) / time_block(together)
 
     samples = sample_for(library, TRAINING_BUDGETS[row.model] * budget, sample)
     checksum = float(sum(param.detach().double().abs().sum() for param in model.parameters()))

@@ -16,6 +16,8 @@ from roundel.torch._gpu import device, init
 from roundel.torch._state import broadcast_parameters
 from roundel.torch._training.optimizer import DistributedOptimizer, is_wrapped
 from roundel.torch._training.optimizer_state import broadcast_optimizer_state
+from roundel.torch._training.options import params_of
+from roundel.torch._training.sharding import shards_of
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -96,7 +98,7 @@ def distribute(optimizer: Optimizer, models: Sequence[nn.Module], **options: Any
     if is_wrapped(optimizer):
         broadcast_optimizer_state(optimizer, 0)
         return
-    names = {param: f"parameter {index}" for index, param in enumerate(_params_of(optimizer))}
+    names = {param: f"parameter {index}" for index, param in enumerate(params_of(optimizer))}
     for number, model in enumerate(models):
         prefix = f"model {number}" if len(models) > 1 else ""
         names |= {param: name for name, param in model.named_parameters(prefix)}
@@ -104,17 +106,14 @@ def distribute(optimizer: Optimizer, models: Sequence[nn.Module], **options: Any
     DistributedOptimizer(optimizer, **{"named_parameters": named, "root_rank": 0, **options})
 
 
-def _params_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
 def _move(optimizer: Optimizer) -> None:
     """Its state, and the parameters that belong to no model."""
     if device().type == "cpu":
         return
-    for param in _params_of(optimizer):
+    for param in params_of(optimizer):
         param.data = param.data.to(device())
-    if optimizer.state:
+    shards = shards_of(optimizer)  # which has run there already, if they are dealt
+    if optimizer.state and not (shards is not None and shards.are_dealt()):
         optimizer.load_state_dict(optimizer.state_dict())  # which knows what stays on the host
 
 

@@ -24,7 +24,7 @@ from roundel.torch._data.dealing import Dealer
 from roundel.torch._data.moving import moved
 from roundel.torch._data.order import ShardedSampler, has_plain_batches, refuse_rebuilding
 from roundel.torch._data.sameness import check_same_data
-from roundel.torch._data.samplers import length_of, samplers_of, shards_of
+from roundel.torch._data.samplers import length_of, samplers_of, shard_count
 from roundel.torch._data.streams import SharedStream, in_step
 from roundel.torch._gpu import device
 from roundel.torch._recovery.position import is_followed
@@ -94,7 +94,7 @@ class _Shard:
         if not is_training and _remove_padding(loader):
             split = "interleaved"
         is_iterable = isinstance(loader.dataset, IterableDataset)
-        shards_itself = any(shards_of(one) > 1 for one in samplers_of(loader))
+        shards_itself = any(shard_count(one) > 1 for one in samplers_of(loader))
         if split == "own" or shards_itself or (is_iterable and _basics.size() == 1):
             self._keep_own_data(loader)
         elif is_iterable:
@@ -204,7 +204,7 @@ def _remove_padding(loader: DataLoader[Any]) -> bool:
 
 def _check_unpadded(loader: DataLoader[Any]) -> None:
     """Collective."""
-    sharding = [one for one in samplers_of(loader) if shards_of(one) == _basics.size() > 1]
+    sharding = [one for one in samplers_of(loader) if shard_count(one) == _basics.size() > 1]
     sampler = next((one for one in sharding if one is not loader.batch_sampler), None)
     if sampler is None:
         return

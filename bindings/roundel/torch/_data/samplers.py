@@ -16,7 +16,7 @@ def samplers_of(loader: DataLoader[Any]) -> list[Any]:
     return list(samplers.values())
 
 
-def shards_of(sampler: object) -> int:
+def shard_count(sampler: object) -> int:
     """Into how many it divides the data itself, as DistributedSampler and its many relatives do."""
     counts = (getattr(sampler, name, None) for name in ("num_replicas", "world_size"))
     return next((count for count in counts if isinstance(count, int)), 1)

@@ -27,8 +27,8 @@ _unused: deque["Work"] = deque(maxlen=_MOST_HELD)
 class Work(distributed.Work):
     """One thread at a time.
 
-    No thread of ours runs Python, so a future has to be completed by its caller. That also keeps
-    the collectives of its callbacks in one order on all ranks.
+    No thread of the engine runs Python, so a future has to be completed by its caller. That also
+    keeps the collectives of its callbacks in one order on all ranks.
     """
 
     def __init__(

@@ -14,7 +14,7 @@ from roundel._recovery.archive import Archive
 from roundel._recovery.series import Series
 from roundel.torch._recovery.own import OwnState, is_only_own, is_stateful
 from roundel.torch._recovery.plain import like, plain
-from roundel.torch._state import broadcast_structure
+from roundel.torch._structures import broadcast_structure
 from roundel.torch._training.sharding import shards_of, whole_state_dict
 
 FORMAT_VERSION = 1

@@ -9,7 +9,8 @@ import torch
 from roundel._process_sets import global_process_set
 from roundel.torch._recovery.own import is_stateful
 from roundel.torch._recovery.sampler import ElasticSampler
-from roundel.torch._state import broadcast_parameters, broadcast_structure
+from roundel.torch._state import broadcast_parameters
+from roundel.torch._structures import broadcast_structure
 from roundel.torch._training.optimizer_state import broadcast_optimizer_state
 from roundel.torch._training.sharding import whole_state_dict
 

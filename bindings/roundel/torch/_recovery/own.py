@@ -13,7 +13,7 @@ from roundel.torch._data.samplers import samplers_of
 from roundel.torch._recovery import randomness
 from roundel.torch._recovery.position import loaders_of, position_of
 from roundel.torch._recovery.sampler import ElasticSampler
-from roundel.torch._state import broadcast_structure
+from roundel.torch._structures import broadcast_structure
 
 
 def is_stateful(value: object) -> bool:

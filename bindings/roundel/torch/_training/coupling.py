@@ -4,14 +4,18 @@ PyTorch's own are known. Any other is tried out: a copy with tiny parameters tak
 all gradients, another with every second one, and what both have updated must come out the same.
 """
 
+import contextlib
 import copy
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from roundel.torch._training.hooking import takes_hooks
+from roundel.torch._training.options import params_of
 
 _STEPS = 4
 _LONGEST_SIDE = 3
@@ -36,7 +40,7 @@ def _find_coupling(optimizer: Optimizer) -> str:
     if wraps or not takes_hooks(optimizer):
         return "wraps another optimizer, whose state is out of reach"
     try:
-        with torch.random.fork_rng([]):
+        with torch.random.fork_rng([]), _without_global_hooks():
             whole = _Trial(optimizer, slice(None))
             halves = [_Trial(optimizer, slice(first, None, 2)) for first in (0, 1)]
     except Exception as error:
@@ -44,6 +48,20 @@ def _find_coupling(optimizer: Optimizer) -> str:
     if not all(half.agrees_with(whole) for half in halves):
         return "gives another result when some parameters have no gradient"
     return ""
+
+
+@contextlib.contextmanager
+def _without_global_hooks() -> Iterator[None]:
+    """Or the report, for one, would take the trial's steps for the program's."""
+    tables: list[dict[int, Any]] = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    saved = [dict(table) for table in tables]
+    try:
+        for table in tables:
+            table.clear()
+        yield
+    finally:
+        for table, hooks in zip(tables, saved, strict=True):
+            table.update(hooks)
 
 
 class _Trial:
@@ -75,7 +93,7 @@ class _Trial:
 def _small_copy(optimizer: Optimizer) -> tuple[Optimizer, list[torch.Tensor]]:
     stand_ins: dict[int, Any] = {}  # by the id of the original, as deepcopy takes them
     params = []
-    for param in (param for group in optimizer.param_groups for param in group["params"]):
+    for param in params_of(optimizer):
         corner = tuple(slice(_LONGEST_SIDE) for _ in param.shape)
         stand_ins[id(param)] = small = _noise_like(param[corner], 0).requires_grad_()
         params.append(small)

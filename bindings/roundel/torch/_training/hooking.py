@@ -2,12 +2,16 @@
 
 import functools
 import types
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch.torch_version import TorchVersion
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+Closure = Callable[[], Any]
+
+PRE_HOOKS, POST_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
 
 # In older releases, the first use of torch.compile strips the hooks from every optimizer class.
 _HOOKS_LAST = TorchVersion(torch.__version__) >= "2.4"
@@ -40,6 +44,17 @@ def hook_step(optimizer: torch.optim.Optimizer, hooks: StepHooks) -> None:
     vars(optimizer)["step"] = types.MethodType(step, optimizer)  # schedulers want a method
 
 
+def with_closure(
+    wrap: Callable[[Closure], Closure], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Call | None:
+    """The arguments of step() with its closure wrapped, or None if it has none."""
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], wrap(args[1]), *args[2:]), kwargs
+    if kwargs.get("closure") is not None:
+        return args, {**kwargs, "closure": wrap(kwargs["closure"])}
+    return None
+
+
 def takes_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Not if it has skipped Optimizer.__init__(), as wrappers such as Lookahead do."""
-    return "_optimizer_step_pre_hooks" in vars(optimizer)
+    return PRE_HOOKS in vars(optimizer)

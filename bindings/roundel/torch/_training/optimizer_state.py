@@ -4,7 +4,9 @@ import torch
 
 from roundel import _core
 from roundel._process_sets import ProcessSet, global_process_set, id_of
-from roundel.torch._state import broadcast_named, broadcast_structure
+from roundel.torch._state import broadcast_named
+from roundel.torch._structures import broadcast_structure
+from roundel.torch._training.options import params_of
 from roundel.torch._training.sharding import shards_of
 
 
@@ -19,8 +21,7 @@ def broadcast_optimizer_state(
 
     No step is taken, and any rank may be without state. `model` is accepted and not needed.
     """
-    params = [param for group in optimizer.param_groups for param in group["params"]]
-    broadcast_state_of(optimizer, params, root_rank, process_set)
+    broadcast_state_of(optimizer, params_of(optimizer), root_rank, process_set)
 
 
 def broadcast_state_of(

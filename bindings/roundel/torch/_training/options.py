@@ -15,10 +15,14 @@ class Options(_options.Options):
     names: dict[torch.Tensor, str]
 
 
+def params_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
 def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"expected a torch.optim.Optimizer, but got {type(optimizer).__name__}")
-    if any(is_lazy(param) for group in optimizer.param_groups for param in group["params"]):
+    if any(map(is_lazy, params_of(optimizer))):
         raise ValueError("the model has lazy parameters; run one forward pass before wrapping")
 
 

@@ -8,7 +8,7 @@ from roundel import _core
 from roundel._naming import digest
 from roundel.torch._training import naming
 from roundel.torch._training.carry import Carry
-from roundel.torch._training.options import Options
+from roundel.torch._training.options import Options, params_of
 from roundel.torch._training.plan import Plan
 from roundel.torch._training.watch import Listener, Watch, watch_of
 
@@ -66,7 +66,7 @@ class Parameters:
         outline = [id(param) + param.requires_grad for group in groups for param in group["params"]]
         if outline == self._outline:
             return False
-        params = list(dict.fromkeys(param for group in groups for param in group["params"]))
+        params = list(dict.fromkeys(params_of(self.optimizer())))
         # In the order of the names, since programs make groups from sets.
         places = {param: place for place, param in enumerate(self.options.names)}
         params.sort(key=lambda param: places.get(param, len(places)))

@@ -10,7 +10,7 @@ from roundel import _core
 from roundel._core import CollectiveError, GiveWay
 from roundel._objects import broadcast_object
 from roundel.torch._compile import never_compiled
-from roundel.torch._state import broadcast_gradients
+from roundel.torch._structures import broadcast_gradients
 from roundel.torch._training import agreement, give_way
 from roundel.torch._training.accumulation import Accumulation
 from roundel.torch._training.options import Options

@@ -1,7 +1,6 @@
 """Sees to it that every rank has the same weights."""
 
 import math
-import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import torch
 
 from roundel import _core
 from roundel._basics import Max
+from roundel._callers import warn
 from roundel._objects import allgather_object
 from roundel._process_sets import ProcessSet, global_process_set, id_of, members_of
 from roundel.torch._data.forgotten import SamplerCheck
@@ -96,13 +96,11 @@ class Replica:
         difference = self._compare(lambda *_: True)
         self._known_equal = self.parameters.all
         if difference is not None:
-            warnings.warn(
+            warn(
                 f"the ranks have different weights ('{difference.label}' is the first that "
                 f"differs), so all now take those of rank {difference.root}. This step's "
                 "gradients came from the old ones. Pass root_rank= to DistributedOptimizer, or "
-                "call broadcast_parameters(model.state_dict(), root_rank=0) before training.",
-                RuntimeWarning,
-                stacklevel=5,
+                "call broadcast_parameters(model.state_dict(), root_rank=0) before training."
             )
 
     def after_step(self) -> None:
@@ -116,11 +114,9 @@ class Replica:
         difference = self._compare(_is_rounding)
         if difference is not None and difference.is_mended and not self._has_warned:
             self._has_warned = True
-            warnings.warn(
+            warn(
                 f"after step {steps}, {difference}. That is as little as hosts with other CPUs or "
-                f"thread counts cause, so all take rank {difference.root}'s, now and from now on.",
-                RuntimeWarning,
-                stacklevel=5,
+                f"thread counts cause, so all take rank {difference.root}'s, now and from now on."
             )
         if difference is not None and not difference.is_mended:
             raise _core.CollectiveError(

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from roundel.torch._compile import never_compiled
+from roundel.torch._training.hooking import POST_HOOKS, PRE_HOOKS, with_closure
 from roundel.torch._training.sharding import Shards
-
-_PRE_HOOKS, _POST_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
 
 
 def shard_step(optimizer: torch.optim.Optimizer, shards: Shards) -> None:
@@ -20,21 +19,18 @@ def shard_step(optimizer: torch.optim.Optimizer, shards: Shards) -> None:
     @never_compiled
     @functools.wraps(inner)
     def step(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        hooks = {kind: vars(self)[kind] for kind in (_PRE_HOOKS, _POST_HOOKS)}
+        hooks = {kind: vars(self)[kind] for kind in (PRE_HOOKS, POST_HOOKS)}
         args = (self, *args)
-        for hook in hooks[_PRE_HOOKS].values():
+        for hook in hooks[PRE_HOOKS].values():
             args, kwargs = hook(self, args, kwargs) or (args, kwargs)
-        if len(args) > 1 and callable(args[1]):
-            args = (self, _called_ahead(args[1]), *args[2:])
-        elif kwargs.get("closure") is not None:
-            kwargs = {**kwargs, "closure": _called_ahead(kwargs["closure"])}
+        args, kwargs = with_closure(_called_ahead, args, kwargs) or (args, kwargs)
         with shards.updating_own():
             vars(self).update({kind: {} for kind in hooks})
             try:
                 result = inner(*args[1:], **kwargs)
             finally:
                 vars(self).update(hooks)
-        for hook in hooks[_POST_HOOKS].values():
+        for hook in hooks[POST_HOOKS].values():
             hook(self, args, kwargs)
         return result
 

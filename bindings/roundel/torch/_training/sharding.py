@@ -9,23 +9,16 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from roundel import _core
+from roundel._balance import assign
 from roundel._basics import Max
 from roundel._handles import wait_for_all
 from roundel._process_sets import id_of, members_of
 from roundel.torch._framework import FRAMEWORK
-from roundel.torch._state import NamedTensors, broadcast_structure
+from roundel.torch._state import NamedTensors
+from roundel.torch._structures import broadcast_structure
 from roundel.torch._training.parameters import Parameters
 
 _ATTRIBUTE = "_roundel_shards"
-
-
-def assign(sizes: list[int], loads: dict[int, int]) -> list[int]:
-    """Give each size, largest first, to the rank with the least load so far, and add it to that."""
-    owners = [0] * len(sizes)
-    for place in sorted(range(len(sizes)), key=lambda place: -sizes[place]):
-        owners[place] = owner = min(loads, key=loads.__getitem__)
-        loads[owner] += sizes[place]
-    return owners
 
 
 class Shards:
@@ -148,8 +141,9 @@ class Shards:
 
 
 def shards_of(optimizer: object) -> Shards | None:
-    shards: Shards | None = getattr(optimizer, "__dict__", {}).get(_ATTRIBUTE)
-    return shards
+    """It sees through wrappers that pass attributes on, as Lightning's does."""
+    is_optimizer = isinstance(optimizer, torch.optim.Optimizer)
+    return getattr(optimizer, _ATTRIBUTE, None) if is_optimizer else None
 
 
 def whole_state_dict(value: Any, to: int | None) -> Any:

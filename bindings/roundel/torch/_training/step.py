@@ -1,18 +1,18 @@
 """The hooks around step(), for an optimizer whose gradients are reduced."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from roundel import _core
+from roundel._callers import warn
 from roundel._objects import allgather_object
 from roundel._process_sets import id_of
 from roundel.torch._compile import never_compiled
 from roundel.torch._gpu import device
 from roundel.torch._training.controls import Controls
-from roundel.torch._training.hooking import Call
+from roundel.torch._training.hooking import Call, with_closure
 from roundel.torch._training.options import Options
 from roundel.torch._training.reducer import Reducer
 from roundel.torch._training.replica import Replica
@@ -30,22 +30,19 @@ class ReducingStep:
         self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Call:
         controls = self._controls
-        if len(args) > 1 and callable(args[1]):
-            args = (args[0], self._reducing(args[1]), *args[2:])
-        elif kwargs.get("closure") is not None:
-            kwargs = {**kwargs, "closure": self._reducing(kwargs["closure"])}
-        else:
+        call = with_closure(self._reducing, args, kwargs)
+        if call is None:
             self._reducer.finish_for_step(controls.skips_synchronize)
         self._replica.before_step()
         if controls.has_synchronized and not (controls.skips_synchronize or self._has_warned):
             self._has_warned = True
-            warnings.warn(
+            warn(
                 "optimizer.step() called without optimizer.skip_synchronize() after "
                 "optimizer.synchronize(). Horovod would reduce the gradients a second time, and "
                 "Roundel does not; step in that context to get the same result from both.",
-                stacklevel=4,
+                UserWarning,
             )
-        return args, kwargs
+        return call or (args, kwargs)
 
     @never_compiled
     def after(self, *_call: object) -> None:
