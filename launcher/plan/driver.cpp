@@ -96,6 +96,10 @@ Driver find_mpirun(const Environment& environment) {
                     is_built_with_mpich() ? "mpich" : "openmpi-bin",
                     is_built_with_mpich() ? "mpich" : "openmpi"));
   }
+  // Open MPI takes the folder above its own for its prefix, and refuses "/". /bin is mostly a link.
+  if (const std::filesystem::path path(program); path.parent_path() == "/bin") {
+    program = std::filesystem::canonical(path.parent_path()) / path.filename();
+  }
   Driver first = ask_mpirun(program, environment);
   if (suits_the_build(first)) return first;
   // Debian installs both families side by side.
