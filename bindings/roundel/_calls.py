@@ -158,8 +158,6 @@ class Calls(Generic[T]):
     ) -> tuple[list[object], list[object] | None]:
         framework = self.framework
         if outputs is None:
-            if len(tensors) == 1:  # a comprehension is a tenth of a small call
-                return [framework.writable(tensors[0], is_async)], None
             return [framework.writable(tensor, is_async) for tensor in tensors], None
         sources = [framework.readable(tensor, is_async) for tensor in tensors]
         return sources, [framework.writable(output, False) for output in outputs]

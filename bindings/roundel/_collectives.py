@@ -4,12 +4,13 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, SupportsIndex, TypeVar, overload
 
-from roundel._basics import Average
+from roundel import _core
+from roundel._basics import Adasum, Average
 from roundel._calls import Address, Arithmetic, Calls
 from roundel._compression import Compresses, NoneCompressor, with_compression
 from roundel._handles import track, track_all
 from roundel._options import resolve_op
-from roundel._process_sets import ProcessSet, global_process_set
+from roundel._process_sets import ProcessSet, global_process_set, id_of
 
 T = TypeVar("T")
 
@@ -73,8 +74,17 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """`allreduce` in place."""
-        arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
-        self._calls.start_allreduce([tensor], None, arithmetic, name, process_set, False).wait()
+        if average is not None or op is None:
+            op = resolve_op(average, op)
+        if op == Adasum:
+            arithmetic = op, prescale_factor, postscale_factor
+            self._calls.start_allreduce([tensor], None, arithmetic, name, process_set, False).wait()
+            return tensor
+        # Straight to the runtime, since each call in between is a tenth of a small allreduce.
+        tensors, set_id = [self._framework.writable(tensor, False)], id_of(process_set)
+        _core.allreduce(
+            tensors, None, op, prescale_factor, postscale_factor, name, set_id, True
+        ).wait()
         return tensor
 
     def allreduce_async(

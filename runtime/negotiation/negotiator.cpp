@@ -41,18 +41,16 @@ void Negotiator::add(std::shared_ptr<Proposal> proposal) {
     unannounced_.push_back(std::move(proposal));
     return;
   }
-  if (slot >= by_slot_.size()) {
-    by_slot_.resize(slot + 1);
-    bits_.resize(slot / kWordBits + 1);
-  }
+  if (slot >= by_slot_.size()) by_slot_.resize(slot + 1);
+  if (slot / kWordBits >= bits_.size()) bits_.resize(slot / kWordBits + 1);
   by_slot_[slot] = std::move(proposal);
   bits_[slot / kWordBits] |= bit_of(slot);
 }
 
 void Negotiator::cast(Ballot& ballot) {
   news_ = false;
+  while (!bits_.empty() && bits_.back() == 0) bits_.pop_back();
   ballot.named = bits_;
-  while (!ballot.named.empty() && ballot.named.back() == 0) ballot.named.pop_back();
 
   for (std::size_t kind = 0; kind < unnamed_.size(); ++kind) {
     ballot.unnamed[kind].clear();

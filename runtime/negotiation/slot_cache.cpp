@@ -7,12 +7,11 @@ Slot SlotCache::find(const std::string& key) const {
   return found == slots_.end() ? kNoSlot : found->second;
 }
 
-Slot SlotCache::victim() const {
-  return by_age_.empty() || by_age_.size() < capacity_ ? kNoSlot : by_age_.front();
-}
+Slot SlotCache::victim() const { return by_age_.empty() || !is_full() ? kNoSlot : by_age_.front(); }
 
 void SlotCache::insert(const std::string& key, const std::string& signature) {
-  if (by_age_.size() >= capacity_) return;
+  if (is_full()) return;
+  bytes_ += key.size() + signature.size();
   if (free_.empty()) {
     free_.push_back(static_cast<Slot>(entries_.size()));
     entries_.emplace_back();
@@ -24,8 +23,10 @@ void SlotCache::insert(const std::string& key, const std::string& signature) {
 }
 
 void SlotCache::erase(Slot slot) {
-  slots_.erase(entries_[slot].key);
-  by_age_.erase(entries_[slot].age);
+  const Entry entry = std::move(entries_[slot]);
+  bytes_ -= entry.key.size() + entry.signature.size();
+  slots_.erase(entry.key);
+  by_age_.erase(entry.age);
   free_.push_back(slot);
 }
 

@@ -11,6 +11,9 @@ namespace roundel {
 /// same order, so a slot means the same to all. One thread at a time.
 class SlotCache {
  public:
+  /// Of keys and signatures. It bounds a program that makes up a new name in every step.
+  static constexpr std::size_t kMostBytes = std::size_t{16} << 20;
+
   explicit SlotCache(std::size_t capacity) : capacity_(capacity), entries_(1) {}
 
   [[nodiscard]] Slot find(const std::string& key) const;
@@ -32,7 +35,10 @@ class SlotCache {
     std::list<Slot>::iterator age;
   };
 
+  [[nodiscard]] bool is_full() const { return by_age_.size() >= capacity_ || bytes_ >= kMostBytes; }
+
   std::size_t capacity_;
+  std::size_t bytes_ = 0;
   std::vector<Entry> entries_;
   std::vector<Slot> free_;
   std::list<Slot> by_age_;

@@ -144,6 +144,17 @@ TEST_CASE("a loop that is too long for the cache still hits it, and a new loop t
   CHECK(announcements_after(200, "short", 20) == 0);
 }
 
+TEST_CASE("the cache is bounded in bytes too") {
+  SlotCache cache(1000);
+  const std::string signature(SlotCache::kMostBytes / 4, 's');
+  for (const char* key : {"a", "b", "c", "d", "e"}) cache.insert(key, signature);
+  CHECK(cache.find("e") == kNoSlot);
+  REQUIRE(cache.victim() == cache.find("a"));
+  cache.erase(cache.victim());
+  cache.insert("e", signature);
+  CHECK(cache.find("e") != kNoSlot);
+}
+
 TEST_CASE("a disagreement is found even when the cache knows the operation") {
   for (const char* key : {"named", ""}) {
     Assembly assembly(4, 8);

@@ -53,7 +53,7 @@ TEST_CASE("a misspelt variable gets a warning") {
 TEST_CASE("a bad or differing setting on one rank fails init on all") {
   const std::map<std::string, std::string> expected{
       {"5",
-       "ROUNDEL_CACHE_CAPACITY (or HOROVOD_CACHE_CAPACITY): ranks 0, 2 have 4096; rank 1 has 5"},
+       "ROUNDEL_CACHE_CAPACITY (or HOROVOD_CACHE_CAPACITY): ranks 0, 2 have 131072; rank 1 has 5"},
       {"many", "rank 1 has ROUNDEL_CACHE_CAPACITY='many'"}};
   for (const auto& entry : expected) {
     auto transports = thread_transports({0, 0, 0});

@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import math
+import statistics
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -60,15 +62,22 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def measure(contenders: list[peers.Contender], args: argparse.Namespace) -> Figures:
-    """The best median of the repeats. The libraries take turns, so they share the noise."""
-    figures: Figures = {contender.library: {} for contender in contenders}
+    """The libraries take turns, so they share the noise, and each counts with its best way."""
+    runs: list[list[dict[str, float]]] = [[] for _ in contenders]
     for repeat in range(args.repeats):
-        for contender in contenders:
+        for contender, own in zip(contenders, runs, strict=True):
             print(f"run {repeat + 1} of {args.repeats}: {contender.library}", file=sys.stderr)
-            best = figures[contender.library]
-            for key, figure in contender.run(args.rows, args.ranks, args.seconds).items():
-                better = max if isinstance(ROWS[key], Training) else min
-                best[key] = better(figure, best.get(key, figure))
+            own.append(contender.run(args.rows, args.ranks, args.seconds))
+    figures: Figures = {contender.library: {} for contender in contenders}
+    for contender, own in zip(contenders, runs, strict=True):
+        best = figures[contender.library]
+        for key in own[0]:
+            repeats = [run[key] for run in own]
+            # Noise only ever adds to a time, but it moves a ratio either way.
+            if isinstance(ROWS[key], Training):
+                best[key] = max(statistics.median(repeats), best.get(key, 0))
+            else:
+                best[key] = min(*repeats, best.get(key, math.inf))
     return figures
 
 

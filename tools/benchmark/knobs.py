@@ -20,7 +20,7 @@ from benchmark.rows import ROWS, Collective, Training
 from benchmark.worker import allreduce_sampler, slowest_rank
 
 TRANSFER = {"SHM_CHUNK_SIZE": ("64K", "256K", "512K", "1M"), "SHARED_MEMORY": ("0",)}
-MANY_TENSORS = {"FUSION_THRESHOLD": ("0", "4M"), "CACHE_CAPACITY": ("0", "131072")}
+MANY_TENSORS = {"FUSION_THRESHOLD": ("0", "4M"), "CACHE_CAPACITY": ("0", "1024")}
 TRAINING = {"BUCKET_SIZE": ("128K", "4M", "64M"), "CACHE_CAPACITY": ("0",)}
 BLOCK_SECONDS = 0.01
 
