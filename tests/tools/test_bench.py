@@ -29,7 +29,7 @@ def test_it_prints_ratios_and_names_an_absent_peer(tmp_path):
     ratio = figures["Gloo"]["4KiB"] / figures["Roundel"]["4KiB"]
     assert re.search(rf"\| 4 KiB .*\| absent .*\({ratio:.1f}x\)", output)
     assert f"Horovod is absent: there is none in {tmp_path}" in output
-    assert set(figures["Floor"]) == {"4KiB"}
+    assert set(figures["Floor"]) == {"4KiB", "mlp"}
     assert set(figures["MPI"]) == {row for row in rows if "KiB" in row}
     assert re.search(r"Targets met: \d of 7", output)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

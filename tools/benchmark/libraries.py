@@ -1,6 +1,7 @@
 """Roundel and its Python peers behind one interface, each used as its own manual shows."""
 
 import importlib
+import mmap
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -49,6 +50,27 @@ class HorovodLike:
     ) -> tuple[nn.Module, Optimizer]:
         options = {"shard": True} if is_sharded else {}
         return model, self._hvd.DistributedOptimizer(optimizer, model.named_parameters(), **options)
+
+
+class Floor(HorovodLike):
+    """The least that a step in a job can do: wait for the slowest rank, and send nothing."""
+
+    def __init__(self, scratch: Path) -> None:
+        super().__init__("roundel")  # which only compares the ranks' times, between blocks
+        with (scratch / "steps").open("a+b") as file:
+            file.truncate(8 * self.size)
+            self._steps = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
+
+    def distribute(
+        self, model: nn.Module, optimizer: Optimizer, is_sharded: bool = False
+    ) -> tuple[nn.Module, Optimizer]:
+        optimizer.register_step_pre_hook(self._wait_for_others)
+        return model, optimizer
+
+    def _wait_for_others(self, *_call: object) -> None:
+        self._steps[self.rank] += 1
+        while min(self._steps) < self._steps[self.rank]:
+            os.sched_yield()
 
 
 class Gloo:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmark.rows import IN_C, ROWS, Collective
+from benchmark.rows import IN_C, ROWS, Collective, Training
 
 HERE = Path(__file__).parent
 BUILD = HERE.parents[1] / "build" / "bench"
@@ -28,12 +28,13 @@ class Contender:
     launcher: str
     program: list[str]
     environment: dict[str, str] = field(default_factory=dict)
+    only: type = object  # the kind of row that it takes
 
     def arguments_for(self, keys: Sequence[str]) -> list[str]:
         rows = {key: ROWS[key] for key in keys if self.library in ("Roundel", *ROWS[key].peers)}
-        if self.library not in IN_C:
-            return list(rows)
-        # These get many tensors as one buffer.
+        if self.only is not Collective:
+            return [key for key, row in rows.items() if isinstance(row, self.only)]
+        # The program in C, which gets many tensors as one buffer.
         return [
             word
             for key, row in rows.items()
@@ -78,7 +79,9 @@ def find(library: str, horovod: Path) -> list[Contender] | str:
         program, source = str(BUILD / "from_c"), str(HERE / "from_c.cpp")
         flags = "-std=c++20", "-O3", "-march=native"  # the floor is this very CPU's
         subprocess.run(["mpicxx", *flags, source, "-o", program], check=True)
-        return [Contender(library, "mpirun", [program])]
+        in_c = Contender(library, "mpirun", [program], only=Collective)
+        for_steps = Contender(library, "mpirun", [sys.executable, *WORKER, "floor"], only=Training)
+        return [in_c, for_steps] if library == "Floor" else [in_c]
     if not (horovod / "bin" / "horovodrun").exists():
         return f"there is none in {horovod}; --install-horovod fetches it"
     command = [str(horovod / "bin" / "python"), *WORKER, "horovod"]

@@ -8,6 +8,7 @@ from benchmark.rows import ROWS, Collective, Training
 from benchmark.table import Figures
 
 BY_SIZE = "4B", "4KiB", "256KiB", "4MiB", "64MiB"
+BAR_WIDTH = 0.22
 # Okabe and Ito's, which colour-blind readers can tell apart.
 COLOURS = {
     "Roundel": "#0072b2",
@@ -22,16 +23,18 @@ def draw(figures: Figures, path: Path) -> None:
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     times, steps = figure.subplots(1, 2, width_ratios=[3, 2])
     trainings = [key for key, row in ROWS.items() if isinstance(row, Training)]
-    for place, (library, own) in enumerate(figures.items()):
+    for library, own in figures.items():
         keys, colour = [key for key in BY_SIZE if key in own], COLOURS.get(library)
         sizes = [4 * row.sizes[0] for key in keys if isinstance(row := ROWS[key], Collective)]
         if keys:
             times.loglog(sizes, [own[key] * 1e6 for key in keys], "o-", color=colour, label=library)
             times.set_xticks(sizes, keys)
-        for index, key in enumerate(trainings):
-            if key in own:
-                bar = steps.bar(index + (place - 1) / 4, own[key], 1 / 4, color=colour)
-                steps.bar_label(bar, fmt="%.2f", fontsize=8)
+    for index, key in enumerate(trainings):
+        measured = {library: own[key] for library, own in figures.items() if key in own}
+        for place, (library, efficiency) in enumerate(measured.items()):
+            offset = (place - (len(measured) - 1) / 2) * BAR_WIDTH
+            bar = steps.bar(index + offset, efficiency, BAR_WIDTH, color=COLOURS[library])
+            steps.bar_label(bar, fmt="%.2f", fontsize=7)
     times.set(title="A blocking allreduce (lower is better)", ylabel="microseconds")
     times.minorticks_off()
     times.grid(alpha=0.3)

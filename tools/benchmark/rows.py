@@ -48,7 +48,7 @@ class Training:
     title: str
     model: str
     steps_per_block: int
-    peers: tuple[str, ...] = IN_PYTHON
+    peers: tuple[str, ...] = (*IN_PYTHON, "Floor")
     is_sharded: bool = False
 
 

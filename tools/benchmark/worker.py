@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from benchmark.libraries import Gloo, HorovodLike, Library
+from benchmark.libraries import Floor, Gloo, HorovodLike, Library
 from benchmark.models import make_workload, step_timer
 from benchmark.rows import ROWS, Collective, Training
 
@@ -120,21 +120,27 @@ def measure_efficiency(row: Training, library: Library, budget: float) -> list[f
 
     samples = sample_for(library, TRAINING_BUDGETS[row.model] * budget, sample)
     checksum = float(sum(param.detach().double().abs().sum() for param in model.parameters()))
-    if slowest_rank(library, checksum) != checksum:
+    if not isinstance(library, Floor) and slowest_rank(library, checksum) != checksum:
         raise SystemExit(f"{row.title}: the weights differ between ranks")
     return samples
 
 
+def _start(library: str, scratch: Path) -> Library:
+    if library == "gloo":
+        return Gloo(scratch)
+    return Floor(scratch) if library == "floor" else HorovodLike(library)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("library", choices=["roundel", "horovod", "gloo"])
+    parser.add_argument("library", choices=["roundel", "horovod", "gloo", "floor"])
     parser.add_argument("scratch", type=Path)
     parser.add_argument("seconds", type=float)
     parser.add_argument("rows", nargs="+")
     args = parser.parse_args()
 
     torch.set_num_threads(1)
-    library: Library = Gloo(args.scratch) if args.library == "gloo" else HorovodLike(args.library)
+    library = _start(args.library, args.scratch)
     samples = {}
     for key in args.rows:
         row = ROWS[key]
