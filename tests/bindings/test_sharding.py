@@ -99,6 +99,7 @@ def test_every_optimizer_gives_its_unsharded_weights_and_state():
     makers.append(functools.partial(torch.optim.SGD, lr=0.02, momentum=0.9, foreach=True))
     for make in *makers, Lion:
         assert_sharding_changes_nothing(train, make)
+    assert_sharding_changes_nothing(train, lambda params: Lion([next(params)]))
 
 
 @on(TWO, THREE)
@@ -219,6 +220,53 @@ def test_state_that_one_rank_loads_must_be_broadcast():
     assert_sharding_changes_nothing(loop)
     with raises("Load it on every rank"):
         loop(*wrapped(), broadcasts=False)
+
+
+@on(TWO, THREE)
+def test_weights_that_one_rank_changes_are_not_mixed_in():
+    for steps in 0, 2, 5:  # the last two are not followed by a step with a regular check
+        model, optimizer = wrapped(root_rank=0)
+        train(model, optimizer, range(steps))
+        if hvd.rank() == 1:
+            model.load_state_dict({key: value + 1 for key, value in model.state_dict().items()})
+        with raises(f"drifted apart: before step {steps + 1}, '0.weight' on rank 1"):
+            train(model, optimizer)
+
+    model, optimizer = wrapped()
+    train(model, optimizer, range(2))
+    with raises("drifted apart: before step 4"):
+        for step in range(2, 4):
+            model[0].bias.data += hvd.rank()  # which autograd does not count as a write
+            train(model, optimizer, [step])
+
+
+@on(TWO)
+def test_weights_may_be_changed_alike_on_every_rank():
+    def loop(model, optimizer):
+        for step in range(6):
+            train(model, optimizer, [step])
+            with torch.no_grad():
+                model[0].weight.clamp_(-0.2, 0.2)
+
+    assert_sharding_changes_nothing(loop)
+
+
+@on(TWO)
+def test_options_and_initial_state_must_be_the_same():
+    for options, words in (
+        ({"weight_decay": hvd.rank() / 2}, "'weight_decay' of group 0 is 0.0 on rank 0 and 0.5 on"),
+        ({"betas": (0.9, 0.5 + hvd.rank() / 4)}, "item 1 of 'betas' of group 0 is 0.5 on rank 0"),
+    ):
+        with raises(words):
+            train(*wrapped(functools.partial(torch.optim.AdamW, **options)))
+
+    model, plain = wrapped(torch.optim.Adagrad, shard=False)  # which has state from the start
+    train(model, plain)
+    model, optimizer = wrapped(torch.optim.Adagrad)
+    if hvd.rank() == 0:
+        optimizer.load_state_dict(plain.state_dict())
+    with raises("'step' of '0.weight' is 4.0 on rank 0 and 0.0 on rank 1"):
+        train(model, optimizer)
 
 
 @on(TWO)
@@ -346,6 +394,18 @@ class CountingLion(Lion):
         return 1.0
 
 
+class SkippingLion(Lion):
+    def scale(self):
+        group = self.param_groups[0]
+        group["steps"] = group.get("steps", 0) + any(p.grad is not None for p in group["params"])
+        return 1.0
+
+
+class SwappingLion(Lion):
+    def eval(self):
+        pass
+
+
 class DecayingLion(Lion):
     def scale(self):
         for param in self.param_groups[0]["params"]:
@@ -371,6 +431,9 @@ def test_an_optimizer_that_couples_parameters_is_refused():
         ClippingLion: "gives another result",
         functools.partial(ClippingLion, lr=0): "gives another result",
         CountingLion: "gives another result",
+        lambda params: ClippingLion([next(params)]): "gives another result",
+        SkippingLion: "gives another result",
+        SwappingLion: r"has an eval\(\)",
         DecayingLion: "gives another result",
         SearchingLion: "cannot be tried out .*closure",
         WrappingLion: "wraps another optimizer",

@@ -1,7 +1,7 @@
 """Finds out whether an optimizer updates each parameter by itself, as sharding needs.
 
 PyTorch's own are known. Any other is tried out: a copy with tiny parameters takes a few steps with
-all gradients, another with every second one, and what both have updated must come out the same.
+all gradients, others with every second one or with none, and what they share must be the same.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ from roundel.torch._training.options import params_of
 
 _STEPS = 4
 _LONGEST_SIDE = 3
+_PARTS = slice(0, None, 2), slice(1, None, 2), slice(0)  # a rank may own nothing of a group
 # Gradients of very different sizes set off any clipping by a joint norm.
 _SCALES = 1e-2, 1e2
 
@@ -39,13 +40,15 @@ def _find_coupling(optimizer: Optimizer) -> str:
     wraps = any(isinstance(value, Optimizer) for value in vars(optimizer).values())
     if wraps or not takes_hooks(optimizer):
         return "wraps another optimizer, whose state is out of reach"
+    if callable(getattr(optimizer, "eval", None)):  # as the schedule-free ones have
+        return "has an eval(), which needs the state of all of them on every rank"
     try:
         with torch.random.fork_rng([]), _without_global_hooks():
             whole = _Trial(optimizer, slice(None))
-            halves = [_Trial(optimizer, slice(first, None, 2)) for first in (0, 1)]
+            parts = [_Trial(optimizer, part) for part in _PARTS]
     except Exception as error:
         return f"cannot be tried out on small tensors ({type(error).__name__}: {error})"
-    if not all(half.agrees_with(whole) for half in halves):
+    if not all(part.agrees_with(whole) for part in parts):
         return "gives another result when some parameters have no gradient"
     return ""
 
@@ -111,6 +114,11 @@ def _small_copy(optimizer: Optimizer) -> tuple[Optimizer, list[torch.Tensor]]:
     for group in small_optimizer.param_groups:
         if "lr" in group and not group["lr"]:  # as at the start of a warm-up
             group["lr"] = 1e-2
+        if len(params) == 1 and group["params"]:  # one alone shows nothing, and more may be added
+            twin, state = copy.deepcopy((params[0], small_optimizer.state.get(params[0])))
+            params.append(twin)
+            group["params"].append(twin)
+            small_optimizer.state.update({twin: state} if state else {})
     return small_optimizer, params
 
 

@@ -24,7 +24,6 @@ from roundel.torch._training.parameters import Parameters
 from roundel.torch._training.reducer import Reducer
 from roundel.torch._training.replica import Replica
 from roundel.torch._training.sharded_step import shard_step
-from roundel.torch._training.sharding import Shards
 from roundel.torch._training.step import ReducingStep
 
 OptimizerT = TypeVar("OptimizerT", bound=torch.optim.Optimizer)
@@ -106,7 +105,7 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name
             naming.catch_up(replica.parameters.named(), process_set)
             replica.copy_from(root_rank)
         if shard:
-            shard_step(optimizer, Shards(replica.parameters))
+            shard_step(optimizer, replica)
         step = ReducingStep(replica, reducer, controls) if reducer else AdasumStep(replica)
         hook_step(optimizer, step)
     controls.install(options, passes, shard)

@@ -104,23 +104,32 @@ class Replica:
             )
 
     def after_step(self) -> None:
-        """Compare after steps 1, 2, 4 and so on, when most mistakes show, and then evenly."""
         self.steps = steps = self.steps + 1
         if self._sampler_check is not None and self._sampler_check.after_step(steps):
             self._sampler_check = None
+        if self.is_check_step(steps):
+            self.refuse_drift(f"after step {steps}")
+
+    def checks_for_drift(self) -> bool:
+        return self._check_steps != 0
+
+    def is_check_step(self, step: int) -> bool:
+        """Steps 1, 2, 4 and so on, when most mistakes show, and then evenly."""
         period = self._check_steps
-        if period == 0 or (steps & (steps - 1) if steps < period else steps % period):
-            return
+        return period != 0 and not (step & (step - 1) if step < period else step % period)
+
+    def refuse_drift(self, when: str) -> None:
+        """Collective."""
         difference = self._compare(_is_rounding)
         if difference is not None and difference.is_mended and not self._has_warned:
             self._has_warned = True
             warn(
-                f"after step {steps}, {difference}. That is as little as hosts with other CPUs or "
+                f"{when}, {difference}. That is as little as hosts with other CPUs or "
                 f"thread counts cause, so all take rank {difference.root}'s, now and from now on."
             )
         if difference is not None and not difference.is_mended:
             raise _core.CollectiveError(
-                f"the ranks' weights have drifted apart: after step {steps}, {difference}. "
+                f"the ranks' weights have drifted apart: {when}, {difference}. "
                 "Something acts on the weights, the gradients or the optimizer differently on each "
                 "rank: a checkpoint that only one rank loaded (follow it with "
                 "broadcast_parameters and broadcast_optimizer_state), other options, random "

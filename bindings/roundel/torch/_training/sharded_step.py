@@ -9,12 +9,15 @@ import torch
 
 from roundel.torch._compile import never_compiled
 from roundel.torch._training.hooking import POST_HOOKS, PRE_HOOKS, with_closure
+from roundel.torch._training.replica import Replica
+from roundel.torch._training.shard_drift import DriftCheck
 from roundel.torch._training.sharding import Shards
 
 
-def shard_step(optimizer: torch.optim.Optimizer, shards: Shards) -> None:
+def shard_step(optimizer: torch.optim.Optimizer, replica: Replica) -> None:
     """Hooks and closures are run outside the update, so they see every gradient and weight."""
-    inner = optimizer.step
+    inner, shards = optimizer.step, Shards(replica.parameters)
+    drift = DriftCheck(replica, shards)
 
     @never_compiled
     @functools.wraps(inner)
@@ -24,12 +27,15 @@ def shard_step(optimizer: torch.optim.Optimizer, shards: Shards) -> None:
         for hook in hooks[PRE_HOOKS].values():
             args, kwargs = hook(self, args, kwargs) or (args, kwargs)
         args, kwargs = with_closure(_called_ahead, args, kwargs) or (args, kwargs)
+        if shards.call_roll(drift.has_cause()):
+            drift.compare()
         with shards.updating_own():
             vars(self).update({kind: {} for kind in hooks})
             try:
                 result = inner(*args[1:], **kwargs)
             finally:
                 vars(self).update(hooks)
+        drift.note_update()
         for hook in hooks[POST_HOOKS].values():
             hook(self, args, kwargs)
         return result

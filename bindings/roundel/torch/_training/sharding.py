@@ -39,6 +39,9 @@ class Shards:
     def are_dealt(self) -> bool:
         return bool(self._owners)
 
+    def unowned(self) -> list[torch.Tensor]:
+        return [param for param in self._parameters.all if param not in self._owners]
+
     def forget_owners(self, *_optimizer: object) -> None:
         self._owners, self._has_gathered = {}, False
 
@@ -47,12 +50,35 @@ class Shards:
             raise RuntimeError(
                 f"with shard=True, rank {self._rank} has only its part of the optimizer's state. "
                 "Call optimizer.consolidate_state_dict() on every rank first, and then "
-                "state_dict() on rank 0; or save with hvd.Checkpoint, which does both"
+                "state_dict() on rank 0; or give hvd.Checkpoint the optimizer itself"
             )
+
+    def call_roll(self, flag: bool = False) -> bool:
+        """Collective: raise unless all can take part, and return whether any has set `flag`."""
+        self._parameters.refresh()
+        state = self._parameters.optimizer().state
+        undealt = sum(1 for key, entry in state.items() if entry and key not in self._owners)
+        counts = array("q", [len(self._owners), -len(self._owners), undealt, -undealt, flag])
+        name, set_id = f"{self._parameters.name()}.owners", id_of(self._process_set)
+        roll_call = _core.allreduce([counts], None, Max, 1.0, 1.0, name, set_id, True)
+        roll_call.wait()
+        if absent := roll_call.absent_ranks():
+            raise _core.CollectiveError(
+                f"rank {absent[0]} has called join(), but with shard=True it alone can update its "
+                "parameters. Give every rank the same number of steps, as prepare() does, or leave "
+                "out shard=True"
+            )
+        if counts[0] + counts[1] or counts[2] + counts[3]:
+            raise _core.CollectiveError(
+                "with shard=True every rank must start from the same optimizer state, but some "
+                "have loaded one that others have not. Load it on every rank, or call "
+                "broadcast_optimizer_state() afterwards"
+            )
+        return counts[4] != 0
 
     def gather(self, to: int | None) -> None:
         """Collective: until its next step, rank `to` has the whole state. None is every rank."""
-        self._check_members()
+        self.call_roll()
         params, state = self._parameters.all, self._parameters.optimizer().state
         name, is_wanted = f"{self._parameters.name()}.shard", to in (None, self._rank)
         # An owner at a time, so that a GPU holds two shards at most.
@@ -73,8 +99,7 @@ class Shards:
 
     @contextlib.contextmanager
     def updating_own(self) -> Iterator[None]:
-        """Collective: hide the gradients that others own, and afterwards take their weights."""
-        self._check_members()
+        """Collective, after call_roll(): hide others' gradients, and then take their weights."""
         updated = [pair for pair in self._parameters.named() if pair[1].grad is not None]
         self._deal([param for _, param in updated])
         hidden = {param: param.grad for _, param in updated if self._owners[param] != self._rank}
@@ -116,28 +141,6 @@ class Shards:
                 for owner, (weights, labels) in shards.items()
             ]
         )
-
-    def _check_members(self) -> None:
-        """Nothing else would notice these faults, since the weights stay equal."""
-        self._parameters.refresh()
-        state = self._parameters.optimizer().state
-        undealt = sum(1 for key, entry in state.items() if entry and key not in self._owners)
-        counts = array("q", [len(self._owners), -len(self._owners), undealt, -undealt])
-        name, set_id = f"{self._parameters.name()}.owners", id_of(self._process_set)
-        roll_call = _core.allreduce([counts], None, Max, 1.0, 1.0, name, set_id, True)
-        roll_call.wait()
-        if absent := roll_call.absent_ranks():
-            raise _core.CollectiveError(
-                f"rank {absent[0]} has called join(), but with shard=True it alone can update its "
-                "parameters. Give every rank the same number of steps, as prepare() does, or leave "
-                "out shard=True"
-            )
-        if counts[0] + counts[1] or counts[2] + counts[3]:
-            raise _core.CollectiveError(
-                "with shard=True every rank must start from the same optimizer state, but some "
-                "have loaded one that others have not. Load it on every rank, or call "
-                "broadcast_optimizer_state() afterwards"
-            )
 
 
 def shards_of(optimizer: object) -> Shards | None:
