@@ -49,7 +49,10 @@ def _cell(figures: Figures, library: str, key: str) -> str:
     if isinstance(ROWS[key], Training):
         return f"{figure:.2f}"
     text = f"{figure * 1e3:.1f} ms" if figure >= 1e-3 else f"{figure * 1e6:.1f} us"
-    return text if library == "Roundel" else f"{text} ({figure / figures['Roundel'][key]:.1f}x)"
+    if library == "Roundel":
+        return text
+    ratio = figure / figures["Roundel"][key]
+    return f"{text} ({ratio:.{2 if round(ratio, 1) == 1 else 1}f}x)"  # so that it shows who won
 
 
 def verdicts(figures: Figures) -> Iterator[tuple[bool, str]]:
