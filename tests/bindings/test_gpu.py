@@ -283,7 +283,7 @@ def test_optimizer_state_lands_on_the_receivers_device():
         loss_of(model, 1, 0).backward()
         optimizer.step()
         optimizer.state[model[0].bias]["sparse"] = torch.tensor([0.0, 2, 0, 4]).to_sparse()
-    with mock.patch("roundel.torch._state.device", return_value=torch.device("cpu")) as device:
+    with mock.patch("roundel.torch._structures.device", return_value=torch.device("cpu")) as device:
         hvd.broadcast_optimizer_state(optimizer, root_rank=1)
     assert device.called == (hvd.rank() != 1)
     assert_same_on_all_ranks(state["exp_avg"] for state in optimizer.state.values())

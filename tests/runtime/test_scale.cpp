@@ -192,7 +192,8 @@ void allow_open_files(std::size_t count) {
 TEST_CASE("a step's negotiation costs a rank no more among 27,600 than among 600") {
   allow_open_files(5000);
   fmt::print(
-      "Ranks | First step: root's bytes, merges | Steady: most bytes, merges, messages of a rank\n");
+      "Ranks | First step: root's bytes, merges | Steady: most bytes, merges, messages of a "
+      "rank\n");
   std::map<std::size_t, StepCost> first;
   std::map<std::size_t, StepCost> steady;
   for (const std::size_t hosts : {100U, 1000U, 4600U}) {
