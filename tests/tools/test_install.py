@@ -179,7 +179,7 @@ def test_the_same_wheel_passes_on_the_oldest_of_the_other_frameworks(backend, tm
     pins.append("keras=={}.{}.0".format(*OLDEST["keras"]))
     launch.succeed([sys.executable, "-m", "venv", tmp_path])
     install_the_same_wheel(tmp_path, *pins, "scikit-learn")
-    cases = f"tests/bindings/frameworks/test_frameworks.py::test_the_cases[3-{backend}]"
+    cases = f"tests/bindings/frameworks/test_frameworks.py::test_the_cases[2-{backend}]"
     launch.succeed(
         [tmp_path / "bin/python", "-m", "pytest", "-q", cases], timeout=900, cwd=launch.ROOT
     )

@@ -20,8 +20,8 @@ QUICK_JIT = "JAX_DISABLE_MOST_OPTIMIZATIONS=1"
 @pytest.mark.parametrize(
     ("slots", "settings"),
     [
-        pytest.param(3, f"{ONE_THREAD} {QUICK_JIT} ROUNDEL_BUCKET_SIZE=16", id="3"),
-        pytest.param(2, "TF_NUM_INTEROP_THREADS=4", id="2", marks=pytest.mark.full),
+        pytest.param(2, f"{ONE_THREAD} {QUICK_JIT} ROUNDEL_BUCKET_SIZE=16", id="2"),
+        pytest.param(3, "TF_NUM_INTEROP_THREADS=4", id="3", marks=pytest.mark.full),
         pytest.param((2, 1), "", id="hosts", marks=pytest.mark.full),
     ],
 )
