@@ -196,5 +196,11 @@ def test_too_little_data_an_unseeded_split_and_sharding_are_named():
 @in_float64()
 def test_the_example_matches_one_process():
     example = runpy.run_path(str(launch.ROOT / "examples/fastai_digits.py"))
-    learner = compare(example["make_learner"], lambda one, _: example["train"](one, 1), 16)
+
+    def train(learner, _scale):
+        # fastai's losses work in float32, where a mean of 48 rounds unlike three means of 16.
+        learner.loss_func = lambda *batch: nn.functional.cross_entropy(*batch).float()
+        example["train"](learner, 1)
+
+    learner = compare(example["make_learner"], train, 16)
     assert learner.final_record[2] > 0.8
