@@ -81,16 +81,19 @@ def test_memory_stays_flat_over_a_million_new_names():
     def run(first, last):
         for start in range(first, last, 100):
             handles = [
-                hvd.allreduce_async_(buffer, name=f"tensor {start + index}")
+                hvd.allreduce_async_(buffer, name=f"tensor {start + index:07}")
                 for index, buffer in enumerate(buffers)
             ]
             for handle in handles:
                 hvd.synchronize(handle)
 
-    run(-50_000, 0)
-    before = resident_bytes()
-    run(0, 1_000_000)
-    assert resident_bytes() - before < 2_000_000
+    run(0, 100)
+    with_empty_cache = resident_bytes()
+    run(100, 150_000)
+    with_full_cache = resident_bytes()
+    assert with_full_cache - with_empty_cache < 131_072 * 300  # as docs/settings.md says
+    run(150_000, 1_150_000)
+    assert resident_bytes() - with_full_cache < 2_000_000
 
 
 @on(Job(2))
