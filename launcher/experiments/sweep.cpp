@@ -10,6 +10,7 @@
 #include "launcher/experiments/queue.hpp"
 #include "launcher/experiments/results.hpp"
 #include "launcher/experiments/slot.hpp"
+#include "launcher/input/text_file.hpp"
 #include "launcher/job/console.hpp"
 #include "launcher/recovery/fleet.hpp"
 #include "launcher/run.hpp"

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "launcher/errors.hpp"
+#include "launcher/input/text_file.hpp"
 #include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
