@@ -64,12 +64,15 @@ class Lion(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure=None):
+        with torch.enable_grad():
+            loss = closure and closure()
         scale = self.scale()
         for group in self.param_groups:
             for param in (param for param in group["params"] if param.grad is not None):
                 average = self.state[param].setdefault("average", torch.zeros_like(param))
                 param.sub_(average.lerp(param.grad * scale, 0.1).sign(), alpha=group["lr"])
                 average.lerp_(param.grad * scale, 0.01)
+        return loss
 
 
 @on(ONE, TWO, THREE, TWO_HOSTS)
@@ -165,7 +168,8 @@ def test_hooks_and_closures_see_every_gradient_and_weight():
             train(model, optimizer)
         return seen, optimizer.step(closure), optimizer.step(closure=closure)
 
-    assert_sharding_changes_nothing(loop)
+    # Before PyTorch 2.4, an earlier test's torch.compile has stripped its own optimizers of hooks.
+    assert_sharding_changes_nothing(loop, Lion)
 
 
 @on(THREE)
