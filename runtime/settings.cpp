@@ -27,7 +27,7 @@ constexpr std::array<SettingInfo, 22> kTable{{
     {"FUSION_THRESHOLD", &Settings::fusion_threshold, Type::kSize, "128M", 0, 1024 * kGiB, true,
      "Most bytes of ready tensors that travel as one batch. 0 turns fusion off."},
     {"CACHE_CAPACITY", &Settings::cache_capacity, Type::kCount, "131072", 0, 1 << 20, true,
-     "Agreed operations that each process set remembers, at about 250 bytes each, with at most "
+     "Agreed operations that each process set remembers, at about 280 bytes each, with at most "
      "16 MiB of names and shapes. 0 turns the cache off."},
     {"BUCKET_SIZE", &Settings::bucket_size, Type::kSize, "16M", 1, 1024 * kGiB, true,
      "Bytes of gradients that DistributedOptimizer collects before it starts to reduce them."},
