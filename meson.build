@@ -46,6 +46,7 @@ wanted = {
   'spdlog': ['spdlog', '>=1.10', 'libspdlog-dev', '"spdlog>=1.12"'],
   'fmt': ['fmt', '>=9', 'libfmt-dev', 'fmt'],
   'eigen': ['eigen3', '>=3.4', 'libeigen3-dev', 'eigen'],
+  'hwloc': ['hwloc', '>=2.1', 'libhwloc-dev', 'libhwloc'],
   'json': ['nlohmann_json', '>=3.10', 'nlohmann-json3-dev', 'nlohmann_json'],
 }
 if get_option('mpi')
@@ -73,7 +74,7 @@ foreach key, spec : wanted
   elif key == 'doctest' and compiler.has_header('doctest/doctest.h')
     found = declare_dependency()  # Debian 13 ships no pkg-config file for it
   else
-    # A wheel should need only MPI. Where there is no static yaml-cpp, Meson takes the shared one.
+    # A wheel should need only MPI and hwloc. Where there is no static yaml-cpp, Meson takes the shared one.
     found = dependency(
       spec[0],
       version: spec[1],

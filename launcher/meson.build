@@ -40,6 +40,7 @@ launcher_library = static_library(
   'plan/driver.cpp',
   'plan/job_environment.cpp',
   'plan/layout.cpp',
+  'rank/pinning.cpp',
   'rank/setting.cpp',
   'rank/supervisor.cpp',
   'recovery/discovery.cpp',

@@ -145,11 +145,11 @@ std::vector<Shape> Runner::survey(const Shares& hosts) const {
 
 Command Runner::plan(const Options& options, const Shares& shares, const char* subcommand,
                      const std::string& file) const {
-  const bool is_own_host_late =
-      std::any_of(shares.begin() + 1, shares.end(),
-                  [this](const Share& share) { return this_host_.is(share.host); });
+  const auto own = std::ranges::find_if(
+      shares, [this](const Share& share) { return this_host_.is(share.host); });
   return command_for({driver_, options, allocation_, shares, environment_,
-                      Words{own_path(), subcommand}, file, has_program("ssh"), is_own_host_late});
+                      Words{own_path(), subcommand}, file, has_program("ssh"),
+                      own == shares.end() ? "" : own->host});
 }
 
 Outcome Runner::launch(const Options& options, const Shares& shares, const char* subcommand,

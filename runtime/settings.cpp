@@ -23,7 +23,7 @@ constexpr std::size_t kMostSeconds = 2'000'000'000;
 /// These are from the launcher to the program, and mean nothing to the runtime.
 constexpr std::array<std::string_view, 3> kOtherVariables{"STATE_DIR", "RESTART_COUNT", "TRIAL"};
 
-constexpr std::array<SettingInfo, 22> kTable{{
+constexpr std::array<SettingInfo, 23> kTable{{
     {"FUSION_THRESHOLD", &Settings::fusion_threshold, Type::kSize, "128M", 0, 1024 * kGiB, true,
      "Most bytes of ready tensors that travel as one batch. 0 turns fusion off."},
     {"CACHE_CAPACITY", &Settings::cache_capacity, Type::kCount, "131072", 0, 1 << 20, true,
@@ -61,6 +61,8 @@ constexpr std::array<SettingInfo, 22> kTable{{
      "Turn off the warning and the limit for late ranks."},
     {"START_TIMEOUT", &Settings::start_timeout, Type::kCount, "0", 0, 1000000, false,
      "Seconds after which an unfinished start-up ends the job. With 0 it is only reported."},
+    {"MPI_THREADS_DISABLE", &Settings::mpi_threads_disable, Type::kSwitch, "0", 0, 1, false,
+     "Start MPI with MPI_THREAD_SERIALIZED, for a UCX that was built without threads."},
     {"LOG_LEVEL", &Settings::log_level, Type::kChoice, "warning", 0, kLogLevels.size() - 1, false,
      "Least severe messages to print to standard error.", kLogLevels},
     {"LOG_HIDE_TIME", &Settings::log_hide_time, Type::kSwitch, "0", 0, 1, false,
@@ -169,6 +171,13 @@ std::span<const SettingInfo> setting_table() { return kTable; }
 Settings Settings::read(const Environment& environment) {
   Settings settings;
   for (const SettingInfo& setting : kTable) read_one(setting, environment, settings);
+  if (const auto theirs = environment.find("NCCL_ALGO"); settings.nccl_ring != 0 &&
+                                                         theirs != environment.end() &&
+                                                         lower_case(theirs->second) != "ring") {
+    settings.warnings.push_back(fmt::format(
+        "ROUNDEL_NCCL_RING has no effect, since NCCL_ALGO is set, to '{}'. Unset one of the two",
+        theirs->second));
+  }
   for (const auto& variable : environment) {
     const std::string_view name = variable.first;
     const auto is_this = [&](const SettingInfo& setting) {

@@ -2,7 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "launcher/errors.hpp"
 #include "launcher/input/text_file.hpp"
@@ -40,10 +42,31 @@ int parse_gpu_count(std::string_view text) {
   int total = 0;
   for (const std::string_view kind : split(text, ',')) {
     const std::optional<int> count = whole_number(kind.substr(kind.find_last_of(":=") + 1));
-    if (!count || *count > kMostRanksOnHost) throw BadInput(cited(text) + " is no count of GPUs");
+    if (!count || *count > kMostRanks) throw BadInput(cited(text) + " is no count of GPUs");
     total += *count;
   }
   return total;
+}
+
+/// The GPUs in a list of trackable resources, such as "cpu=8,gres/gpu=1" or "gres/gpu:a100:2".
+int parse_tres_gpus(std::string_view text) {
+  int total = 0;
+  for (const std::string_view resource : split(text, ',')) {
+    const bool is_gpu = resource.starts_with("gres/gpu:") || resource.starts_with("gres/gpu=");
+    if (is_gpu) total += parse_gpu_count(resource);
+  }
+  return total;
+}
+
+/// In a heterogeneous job, salloc describes the first component only by variables with a suffix.
+Environment with_first_component(Environment environment) {
+  constexpr std::string_view kSuffix = "_HET_GROUP_0";
+  Environment first;
+  for (const auto& [name, value] : environment) {
+    if (name.ends_with(kSuffix)) first[name.substr(0, name.size() - kSuffix.size())] = value;
+  }
+  environment.merge(first);
+  return environment;
 }
 
 Nodes read_slurm(const Environment& environment) {
@@ -58,13 +81,16 @@ Nodes read_slurm(const Environment& environment) {
   const auto cpus = parse_variable(environment, "SLURM_JOB_CPUS_PER_NODE", parse_counts);
   const auto tasks = parse_variable(environment, "SLURM_TASKS_PER_NODE", parse_counts);
   const int on_node = parse_variable(environment, "SLURM_GPUS_PER_NODE", parse_gpu_count);
-  const int on_task = parse_variable(environment, "SLURM_GPUS_PER_TASK", parse_gpu_count);
+  // Slurm 22.05 sets the first for --gpus-per-task, and 24.11 only the second.
+  const int on_task = std::max(parse_variable(environment, "SLURM_GPUS_PER_TASK", parse_gpu_count),
+                               parse_variable(environment, "SLURM_TRES_PER_TASK", parse_tres_gpus));
   for (std::size_t index = 0; index < nodes.size(); ++index) {
     if (!cpus.empty()) nodes[index].slots = std::max(cpus[index], 1);
     if (on_node > 0) {
       nodes[index].gpus = on_node;
     } else if (on_task > 0 && !tasks.empty()) {
-      nodes[index].gpus = on_task * std::min(tasks[index], kMostRanksOnHost);
+      nodes[index].gpus =
+          std::min(on_task, kMostRanksOnHost) * std::min(tasks[index], kMostRanksOnHost);
     }
   }
   return nodes;
@@ -118,9 +144,18 @@ Nodes read_lsf(const Environment& environment, bool has_jsrun) {
 
 }  // namespace
 
+bool Allocation::holds(const Hosts& hosts) const {
+  std::unordered_set<std::string_view> names;
+  for (const Node& node : nodes) names.insert(node.name);
+  return std::ranges::all_of(hosts, [&](const Host& host) { return names.contains(host.name); });
+}
+
 Allocation Allocation::read(const Environment& environment, bool has_jsrun) {
-  if (Nodes nodes = read_slurm(environment); !nodes.empty()) {
-    return {Scheduler::kSlurm, std::move(nodes), environment.contains("SLURM_GPUS")};
+  const Environment slurm = with_first_component(environment);
+  if (Nodes nodes = read_slurm(slurm); !nodes.empty()) {
+    return {Scheduler::kSlurm, std::move(nodes),
+            parse_variable(slurm, "SLURM_GPUS", parse_gpu_count),
+            number_in(slurm, "SLURM_HET_SIZE").value_or(1)};
   }
   if (Nodes nodes = read_lsf(environment, has_jsrun); !nodes.empty()) {
     return {Scheduler::kLsf, std::move(nodes)};

@@ -23,7 +23,11 @@ struct Node {
 struct Allocation {
   Scheduler scheduler = Scheduler::kNone;
   std::vector<Node> nodes;
-  bool has_gpu_total = false;  // Slurm's --gpus, which it spreads as it likes
+  int gpu_total = 0;   // Slurm's --gpus, which it spreads as it likes
+  int components = 1;  // of a heterogeneous Slurm job; `nodes` are those of the first
+
+  /// Whether each of these is one of `nodes`.
+  [[nodiscard]] bool holds(const Hosts& hosts) const;
 
   /// Reads the files that the variables name. Where there is a jsrun, LSF's launch node is left
   /// out. Throws BadInput, naming the variable.

@@ -1,5 +1,6 @@
 #include "launcher/input/host_names.hpp"
 
+#include <arpa/inet.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -81,11 +82,27 @@ std::string first_name_of(const std::vector<NamePart>& parts) {
 
 }  // namespace
 
+void refuse_ipv6_address(std::string_view word) {
+  const auto is_address = [](std::string_view text) {
+    in6_addr parsed{};
+    return inet_pton(AF_INET6, std::string(text).c_str(), &parsed) == 1;
+  };
+  std::string_view bare = word.substr(word.starts_with('[') ? 1 : 0);
+  bare = bare.substr(0, bare.find_first_of("]%"));
+  if (!is_address(bare) && !is_address(bare.substr(0, bare.rfind(':')))) return;
+  throw BadInput(
+      fmt::format("{} is an IPv6 address, and ranks reach `roundel run` over IPv4 only; give the "
+                  "host's name or "
+                  "its IPv4 address",
+                  cited(word)));
+}
+
 void check_host_name(std::string_view name) {
   const auto is_allowed = [](unsigned char letter) {
     return std::isalnum(letter) != 0 || letter == '_' || letter == '-' || letter == '.';
   };
   if (name.empty()) throw BadInput("a host's name is missing");
+  refuse_ipv6_address(name);
   if (name.find('@') != std::string_view::npos) {
     throw BadInput(
         fmt::format("{} is not a host name; set the User in ~/.ssh/config", cited(name)));

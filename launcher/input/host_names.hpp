@@ -10,6 +10,9 @@ inline constexpr std::size_t kMostHosts = 1'000'000;
 /// Lets through only what no program could take for an option, or a shell for syntax.
 void check_host_name(std::string_view name);
 
+/// Throws if `word` is an IPv6 address, in brackets or not, with or without a zone or a count.
+void refuse_ipv6_address(std::string_view word);
+
 /// Splits at the commas that are outside brackets.
 std::vector<std::string_view> split_host_list(std::string_view list);
 

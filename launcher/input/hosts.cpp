@@ -76,6 +76,7 @@ class HostTally {
   };
 
   void add_entry(std::string_view entry) {
+    refuse_ipv6_address(entry.substr(0, entry.find_first_of(kBlanks)));
     const std::size_t end = std::min(entry.find_first_of(": \t"), entry.size());
     const Words names = expand_host_range(entry.substr(0, end), room_);
     room_ -= names.size();

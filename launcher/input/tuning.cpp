@@ -44,6 +44,9 @@ constexpr auto kTunings = std::to_array<Tuning>({
      "Write a Chrome trace of every rank's operations"},
     {"--timeline-mark-cycles", "--no-timeline-mark-cycles", "timeline.mark_cycles",
      "TIMELINE_MARK_CYCLES", kSwitch, "Whether it marks each round of negotiation", "", "TIMELINE"},
+    {"--mpi-threads-disable", "--no-mpi-threads-disable", "library_options.mpi_threads_disable",
+     "MPI_THREADS_DISABLE", kSwitch,
+     "Start MPI for one thread at a time, for a UCX without threads"},
 
     {"--cycle-time-ms", "", "params.cycle_time_ms", "CYCLE_TIME", kNumber, "",
      "Roundel has no cycle timer, and starts each operation as soon as it can"},
@@ -65,8 +68,6 @@ constexpr auto kTunings = std::to_array<Tuning>({
      "AUTOTUNE_BAYES_OPT_MAX_SAMPLES", kCount, "", kNoAutotune, "AUTOTUNE"},
     {"--autotune-gaussian-process-noise", "", "autotune.gaussian_process_noise",
      "AUTOTUNE_GAUSSIAN_PROCESS_NOISE", kFraction, "", kNoAutotune, "AUTOTUNE"},
-    {"--mpi-threads-disable", "--no-mpi-threads-disable", "library_options.mpi_threads_disable",
-     "MPI_THREADS_DISABLE", kSwitch, "", "Roundel calls MPI from more than one thread"},
     {"--num-nccl-streams", "", "library_options.num_nccl_streams", "NUM_NCCL_STREAMS", kCount, "",
      "NCCL's work goes on one stream, where it cannot deadlock"},
     {"--thread-affinity", "", "library_options.thread_affinity", "THREAD_AFFINITY", kCount, "",

@@ -43,10 +43,11 @@ bool is_whole_allocation(const Plan& plan) {
 }
 
 /// Those that mean the same on another host. Only their names go on the command line.
-Words portable_names(const Environment& environment) {
+Words portable_names(const Environment& environment, const Words& unset) {
   Words names;
   for (const auto& variable : environment) {
     const std::string& name = variable.first;
+    if (std::ranges::count(unset, name) > 0) continue;
     const bool is_identifier =
         !name.empty() && std::all_of(name.begin(), name.end(), [](unsigned char letter) {
           return std::isalnum(letter) != 0 || letter == '_';
@@ -93,12 +94,19 @@ void add_open_mpi_network(const Plan& plan, Words& line) {
   if (plan.options.tcp && plan.driver.kind == Kind::kSpectrum) line.emplace_back("-tcp");
 }
 
+/// Whatever the order of -H, Open MPI 4 gives the first ranks to its own host, and 5 follows the
+/// order of a scheduler's allocation.
+bool would_reorder_hosts(const Plan& plan) {
+  if (plan.driver.kind != Kind::kOpenMpi5) {
+    return !plan.own_host.empty() && plan.own_host != plan.shares[0].host;
+  }
+  return plan.allocation.scheduler != Scheduler::kNone && !is_whole_allocation(plan);
+}
+
 void plan_open_mpi(const Plan& plan, Command& command) {
   Words& line = command.arguments;
   append(line, {"--allow-run-as-root", "-np", std::to_string(count_ranks(plan.shares))});
-  // Before version 5 it gives the first ranks to its own host, wherever that is in the list.
-  const bool needs_sequence = plan.is_own_host_late && plan.driver.kind != Kind::kOpenMpi5 &&
-                              !plan.options.binding_arguments;
+  const bool needs_sequence = would_reorder_hosts(plan) && !plan.options.binding_arguments;
   if (needs_sequence) {
     append(line, {"--hostfile", plan.file_path});
     command.file = line_for_each_rank(plan.shares);
@@ -113,7 +121,9 @@ void plan_open_mpi(const Plan& plan, Command& command) {
   append(line, plan.options.binding_arguments.value_or(
                    Words{"--bind-to", "none", "--map-by", needs_sequence ? "seq" : "slot"}));
   add_open_mpi_network(plan, line);
-  for (const std::string& name : portable_names(plan.environment)) append(line, {"-x", name});
+  for (const std::string& name : portable_names(plan.environment, command.unset)) {
+    append(line, {"-x", name});
+  }
   append(line, plan.options.mpi_arguments);
   // It would sleep twice for a second after a failure, when the ranks have already been ended.
   if (!plan.environment.contains("OMPI_MCA_odls_base_sigkill_timeout")) {
@@ -147,24 +157,15 @@ void plan_hydra(const Plan& plan, Command& command) {
     }
   }
   if (!options.interfaces.empty()) append(line, {"-iface", options.interfaces[0]});
-  append(line, {"-genvlist", comma_list(portable_names(plan.environment))});
+  append(line, {"-genvlist", comma_list(portable_names(plan.environment, command.unset))});
   append(line, options.mpi_arguments);
   append(line, {"-np", std::to_string(count_ranks(plan.shares))});
-}
-
-int count_gpus_used(const Plan& plan) {
-  std::map<std::string_view, int> gpus;
-  for (const Node& node : plan.allocation.nodes) gpus[node.name] = node.gpus.value_or(0);
-  int total = 0;
-  for (const Share& share : plan.shares) total += gpus[share.host];
-  return total;
 }
 
 void plan_srun(const Plan& plan, Command& command) {
   Words& line = command.arguments;
   if (!plan.driver.plugin.empty()) line.push_back("--mpi=" + plan.driver.plugin);
-  append(line, {fmt::format("--nodes={}", plan.shares.size()),
-                fmt::format("--ntasks={}", count_ranks(plan.shares))});
+  line.push_back(fmt::format("--ntasks={}", count_ranks(plan.shares)));
   const bool overcommits =
       std::any_of(plan.shares.begin(), plan.shares.end(),
                   [](const Share& share) { return share.ranks > share.allotted_cpus; });
@@ -172,18 +173,41 @@ void plan_srun(const Plan& plan, Command& command) {
   if (is_even(plan.shares) && is_whole_allocation(plan) &&
       !(overcommits && plan.shares.size() > 1)) {
     append(line,
-           {fmt::format("--ntasks-per-node={}", plan.shares[0].ranks), "--distribution=block"});
+           {fmt::format("--nodes={}", plan.shares.size()),
+            fmt::format("--ntasks-per-node={}", plan.shares[0].ranks), "--distribution=block"});
   } else {
+    // srun counts the file's hosts itself, and from Slurm 23.11.4 refuses --nodes beside this.
     append(line, {"--distribution=arbitrary", "--nodelist=" + plan.file_path});
     command.file = line_for_each_rank(plan.shares);
   }
   if (overcommits) line.emplace_back("--overcommit");
-  if (const int gpus = count_gpus_used(plan); plan.allocation.has_gpu_total && gpus > 0) {
-    line.push_back(fmt::format("--gpus={}", gpus));  // a step on some nodes would ask for them all
-  }
   // The defaults of these are the site's, or sbatch's.
   append(line,
          {"--cpu-bind=none", "--kill-on-bad-exit=1", "--wait=0", "--export=ALL", "--input=0"});
+}
+
+/// All the job's GPUs on the hosts where srun starts something, or 0 if that is not known.
+int count_gpus_of_step(const Plan& plan) {
+  // Open MPI's mpirun is its own host's daemon.
+  const std::string spared = plan.driver.starter() == Starter::kOpenMpi ? plan.own_host : "";
+  std::map<std::string_view, int> gpus;
+  for (const Node& node : plan.allocation.nodes) gpus[node.name] = node.gpus.value_or(0);
+  int total = 0;
+  for (const Share& share : plan.shares) total += share.host == spared ? 0 : gpus[share.host];
+  if (total > 0 || spared.empty() || !is_whole_allocation(plan)) return total;
+  // The nodes are yet to be asked for theirs.
+  return plan.allocation.gpu_total - number_in(plan.environment, "SLURM_GPUS_ON_NODE").value_or(0);
+}
+
+/// Sets the variables that srun reads. An mpirun needs them too, since under Slurm it starts its
+/// daemons with srun, and the ranks get what their daemon was given.
+void prepare_slurm_step(const Plan& plan, Command& command) {
+  // Unless a step asks for GPUs, it inherits the job's count for each task, which hides some of a
+  // node's; or the job's total, which is too many for some of the nodes.
+  if (const int gpus = count_gpus_of_step(plan);
+      gpus > 0 && !plan.environment.contains("SLURM_GPUS_PER_NODE")) {
+    command.set["SLURM_GPUS"] = std::to_string(gpus);
+  }
   // A step that we are in already would otherwise hold what this one needs.
   if (plan.environment.contains("SLURM_STEP_ID")) command.set["SLURM_OVERLAP"] = "1";
   // The job's division into tasks is not ours, and would show each rank only its own GPU. Undoing
@@ -198,8 +222,11 @@ void plan_srun(const Plan& plan, Command& command) {
   }
 }
 
+/// An ERF file that gives every rank the whole of its host, for the supervisors to share out.
 std::string explicit_resources(const Shares& shares) {
-  std::string text = "overlapping_rs: allow\ncpu_index_using: logical\n";
+  std::string text =
+      "overlapping_rs: allow\ncpu_index_using: logical\n"
+      "oversubscribe_cpu: allow\noversubscribe_gpu: allow\noversubscribe_mem: allow\n";
   int rank = 0;
   for (const Share& share : shares) {
     for (const int end = rank + share.ranks; rank < end; ++rank) {
@@ -234,6 +261,7 @@ void plan_jsrun(const Plan& plan, Command& command) {
 Command command_for(const Plan& plan) {
   Command command;
   command.arguments.push_back(plan.driver.program);
+  if (plan.allocation.scheduler == Scheduler::kSlurm) prepare_slurm_step(plan, command);
   switch (plan.driver.starter()) {
     case Starter::kHydra: plan_hydra(plan, command); break;
     case Starter::kSrun: plan_srun(plan, command); break;

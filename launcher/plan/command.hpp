@@ -16,7 +16,7 @@ struct Plan {
   Words task;                      // what the driver starts for each rank
   std::string file_path;           // where Command::file will be, if there is one
   bool has_ssh = true;
-  bool is_own_host_late = false;  // it has a share, but not the first
+  std::string own_host{};  // its name among `shares`, or empty if it has no share
 };
 
 /// A plain value.

@@ -2,9 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <unordered_set>
-
 #include "launcher/errors.hpp"
 #include "launcher/system/process.hpp"
 #include "runtime/host/text.hpp"
@@ -23,14 +20,21 @@ Driver ask_mpirun(const std::string& program, const Environment& environment) {
   return recognise_mpirun(program, answer.output + answer.errors);
 }
 
-bool are_all_allocated(const Hosts& hosts, const Allocation& allocation) {
-  std::unordered_set<std::string_view> names;
-  for (const Node& node : allocation.nodes) names.insert(node.name);
-  return std::all_of(hosts.begin(), hosts.end(),
-                     [&](const Host& host) { return names.contains(host.name); });
+/// Intel MPI finds srun's tasks only through Slurm's own PMI library, which has to be named to it.
+std::optional<Driver> intel_mpirun_in_place_of_srun(const Environment& environment) {
+  if (!is_built_with_mpich() || !value_of(environment, "I_MPI_PMI_LIBRARY").empty()) return {};
+  try {
+    Driver mpirun = find_mpirun(environment);
+    mpirun.note = "using mpirun, since Intel MPI works under srun only with I_MPI_PMI_LIBRARY set";
+    if (mpirun.kind == Kind::kIntel) return mpirun;
+  } catch (const LaunchError&) {
+    // Some sites, such as Cray's, have only srun.
+  }
+  return {};
 }
 
 Driver choose_under_slurm(const std::string& srun, const Environment& environment) {
+  if (std::optional<Driver> mpirun = intel_mpirun_in_place_of_srun(environment)) return *mpirun;
   if (!value_of(environment, "SLURM_MPI_TYPE").empty()) return {Kind::kSrun, srun};
   const std::string plugin = is_built_with_mpich() ? "pmi2" : "pmix";
   const Captured list = capture({srun, "--mpi=list"}, environment);
@@ -124,7 +128,7 @@ Driver choose_driver(const Options& options, const Allocation& allocation,
     if (jsrun.empty()) throw LaunchError("there is no jsrun on the PATH");
     return {Kind::kJsrun, jsrun};
   }
-  if (options.wish == Options::Wish::kAny && are_all_allocated(options.hosts, allocation)) {
+  if (options.wish == Options::Wish::kAny && allocation.holds(options.hosts)) {
     if (!jsrun.empty()) return {Kind::kJsrun, jsrun};
     // These flags hold arguments of mpirun's, which is what horovodrun uses under Slurm.
     if (allocation.scheduler == Scheduler::kSlurm && options.mpi_arguments.empty() &&

@@ -22,6 +22,18 @@ struct Candidate {
 
 using Candidates = std::vector<Candidate>;
 
+/// One step of srun's stays within a component, so the other components would be left idle.
+void refuse_heterogeneous_job(const Options& options, const Allocation& allocation) {
+  if (allocation.components < 2 || (!options.hosts.empty() && allocation.holds(options.hosts)))
+    return;
+  throw BadInput(fmt::format(
+      "this is a heterogeneous Slurm job of {0} components, and Roundel can start ranks only in "
+      "the first. Ask for the nodes as one job, or start the ranks yourself with `srun "
+      "--het-group=0-{1} --mpi=pmix`. To use the first component alone, add "
+      "-H \"$SLURM_JOB_NODELIST_HET_GROUP_0\"",
+      allocation.components, allocation.components - 1));
+}
+
 Candidates candidates_of(const Options& options, const Allocation& allocation) {
   const auto from_node = [&](const Node& node) {
     const int cpus = allocation.scheduler == Scheduler::kPbs ? 0 : node.slots;
@@ -127,10 +139,11 @@ bool needs_gpus_counted(const Options& options, const Allocation& allocation) {
   if (allocation.scheduler != Scheduler::kSlurm || nodes.size() == 1 || nodes[0].gpus) return false;
   const bool has_uneven_cpus = std::any_of(
       nodes.begin(), nodes.end(), [&](const Node& node) { return node.slots != nodes[0].slots; });
-  return allocation.has_gpu_total || (options.ranks && options.hosts.empty() && has_uneven_cpus);
+  return allocation.gpu_total > 0 || (options.ranks && options.hosts.empty() && has_uneven_cpus);
 }
 
 Layout lay_out(const Options& options, const Allocation& allocation, const Survey& survey) {
+  refuse_heterogeneous_job(options, allocation);
   Candidates candidates = candidates_of(options, allocation);
   std::string basis;
   if (options.ranks) {

@@ -6,18 +6,36 @@
 #include <algorithm>
 
 #include "launcher/errors.hpp"
+#include "launcher/experiments/slot.hpp"
+#include "launcher/rank/pinning.hpp"
 #include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {
 
-Cpus share_of(const std::vector<Core>& cores, std::size_t place, std::size_t ranks) {
-  Cpus cpus;
-  if (ranks > cores.size()) return cpus;
-  for (std::size_t at = place * cores.size() / ranks; at < (place + 1) * cores.size() / ranks;
-       ++at) {
-    cpus.insert(cpus.end(), cores[at].cpus.begin(), cores[at].cpus.end());
+/// Empty if the rank is not to be pinned.
+std::vector<Core> cores_for(std::size_t rank, std::size_t ranks, const Resources& resources,
+                            const Environment& environment) {
+  std::vector<PciGpu> gpus = locate_visible_gpus(environment, resources.usable_gpus);
+  // A sweep's slot stands for all the ranks of its trials, and has a GPU for each.
+  std::size_t width = number_in(environment, kTrialRanksVariable).value_or(1);
+  if (ranks * width <= gpus.size()) {
+    gpus.resize(ranks * width);
+  } else {
+    gpus.clear();  // ranks that outnumber the GPUs work mostly on the CPU
+    width = 1;
   }
+  const auto shares = share_cores(resources.cores, ranks * width, gpus, resources.is_whole_host);
+  std::vector<Core> cores;
+  for (const auto& share : std::span(shares).subspan(rank * width, width)) {
+    cores.insert(cores.end(), share.begin(), share.end());
+  }
+  return cores;
+}
+
+Cpus cpus_of(std::span<const Core> cores) {
+  Cpus cpus;
+  for (const Core& core : cores) cpus.insert(cpus.end(), core.cpus.begin(), core.cpus.end());
   std::sort(cpus.begin(), cpus.end());
   return cpus;
 }
@@ -26,10 +44,8 @@ Cpus share_of(const std::vector<Core>& cores, std::size_t place, std::size_t ran
 int count_usable_cores(const Start& start, const Resources& resources, int ranks) {
   const auto own = static_cast<int>(resources.cores.size());
   int cores = start.shares_cores ? own : std::min(own * ranks, resources.host_cores);
-  int cpus = 0;
-  for (const Core& core : resources.cores) cpus += static_cast<int>(core.cpus.size());
   // A scheduler that does not confine its jobs still expects them to keep to their share.
-  if (start.allotted_cpus > 0 && cpus == resources.online_cpus) {
+  if (start.allotted_cpus > 0 && resources.is_whole_host) {
     cores = std::min(cores, start.allotted_cpus);
   }
   return std::min(cores, resources.quota.value_or(cores));
@@ -73,15 +89,17 @@ RankSetting settle_rank(const Start& start, const Origin& origin, const Resource
     environment["CUDA_VISIBLE_DEVICES"] = select_gpus(start.gpus, resources.gpus);
   }
 
-  const int ranks = std::max(origin.local_size, 1);
+  const int ranks = std::max(origin.local_size, origin.local_rank + 1);
   const int cores = count_usable_cores(start, resources, ranks);
+  std::vector<Core> own;
+  if (start.shares_cores) own = cores_for(origin.local_rank, ranks, resources, environment);
   if (trimmed(value_of(environment, "OMP_NUM_THREADS")).empty()) {
-    environment["OMP_NUM_THREADS"] = std::to_string(std::max(cores / ranks, 1));
+    const int threads = own.empty() ? cores / ranks : std::min<int>(cores / ranks, std::ssize(own));
+    environment["OMP_NUM_THREADS"] = std::to_string(std::max(threads, 1));
   }
   // Open MPI has been told of a slot for each rank, and would spin.
   if (ranks > cores) environment.try_emplace("OMPI_MCA_mpi_yield_when_idle", "1");
-  return {start.shares_cores ? share_of(resources.cores, origin.local_rank, ranks) : Cpus(),
-          std::move(environment)};
+  return {cpus_of(own), std::move(environment)};
 }
 
 }  // namespace roundel::launcher

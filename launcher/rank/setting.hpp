@@ -2,18 +2,19 @@
 #pragma once
 
 #include "launcher/job/protocol.hpp"
-#include "runtime/host/cores.hpp"
+#include "runtime/host/gpus.hpp"
 #include "runtime/host/origin.hpp"
 
 namespace roundel::launcher {
 
 /// What a supervisor finds on its host. A plain value.
 struct Resources {
-  std::vector<Core> cores;  // that the driver has left it
-  int host_cores = 1;       // that the job may use
-  int online_cpus = 1;
+  std::vector<Core> cores;    // that the driver has left it
+  int host_cores = 1;         // that the job may use
+  bool is_whole_host = true;  // whether `cores` are all that the host has
   std::optional<int> quota;
   Words gpus;  // as find_gpus() gives them
+  std::vector<UsableGpu> usable_gpus;
 };
 
 /// A plain value.
@@ -22,7 +23,7 @@ struct RankSetting {
   Environment environment;
 };
 
-/// Ranks get equal runs of whole cores, unless there are too few for that.
+/// Ranks get equal shares of whole cores, near their GPUs, unless there are too few cores.
 RankSetting settle_rank(const Start& start, const Origin& origin, const Resources& resources,
                         Environment environment);
 

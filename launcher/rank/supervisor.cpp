@@ -33,9 +33,18 @@ constexpr std::array<int, 6> kPassedOn{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1
 int relayed(int number) { return SIGRTMIN + number; }
 
 Resources find_resources(const Start& start, const Environment& environment) {
-  return {cores_of(own_cpus()), static_cast<int>(cores_of(permitted_cpus()).size()),
-          static_cast<int>(online_cpus().size()), cpu_quota(),
-          start.gpus.empty() ? Words() : find_gpus(environment)};
+  const bool has_gpus =
+      !start.gpus.empty() || !visible_gpus(environment, count_gpu_devices()).empty();
+  const Topology topology =
+      Topology::load(has_gpus ? Topology::Scope::kCoresAndGpus : Topology::Scope::kCores);
+  const Cpus own = own_cpus();
+  const auto is_ours = [&own](const Core& core) { return std::ranges::includes(own, core.cpus); };
+  return {.cores = topology.cores_of(own),
+          .host_cores = static_cast<int>(topology.cores_of(permitted_cpus()).size()),
+          .is_whole_host = std::ranges::all_of(topology.cores, is_ours),
+          .quota = cpu_quota(),
+          .gpus = start.gpus.empty() ? Words() : find_gpus(environment),
+          .usable_gpus = usable_gpus(topology.gpus)};
 }
 
 bool lacks_shared_folder(const Environment& environment) {

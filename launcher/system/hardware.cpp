@@ -4,7 +4,6 @@
 
 #include "launcher/system/network.hpp"
 #include "launcher/system/process.hpp"
-#include "runtime/host/cores.hpp"
 #include "runtime/host/gpus.hpp"
 #include "runtime/host/text.hpp"
 
@@ -23,7 +22,7 @@ Words find_gpus(const Environment& environment) {
 }
 
 Shape shape_of_this_host(const Environment& environment) {
-  const std::vector<Core> cores = cores_of(own_cpus());
+  const std::vector<Core> cores = Topology::load().cores_of(own_cpus());
   const auto count = static_cast<int>(cores.size());
   return {static_cast<int>(find_gpus(environment).size()), count_numa_nodes(cores),
           std::min(count, cpu_quota().value_or(count))};

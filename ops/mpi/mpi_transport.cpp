@@ -9,7 +9,6 @@
 #include <array>
 #include <atomic>
 #include <cstdlib>
-#include <cstring>
 #include <set>
 #include <sstream>
 #include <thread>
@@ -31,6 +30,14 @@ void check(int code, std::string_view call, int peer = -1) {
   MPI_Error_string(code, text.data(), &length);
   const std::string partner = peer < 0 ? "" : fmt::format(" with rank {}", peer);
   throw CollectiveError(fmt::format("{}{} failed: {}", call, partner, text.data()));
+}
+
+/// Its name and version, and then pages of build details.
+std::string library_description() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  return text.data();
 }
 
 bool is_finalised() {
@@ -265,11 +272,8 @@ bool is_started() {
 }
 
 std::string library_name() {
-  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
-  int length = 0;
-  MPI_Get_library_version(text.data(), &length);
-  // Pages of build details follow.
-  std::istringstream line(std::string(text.data(), std::strcspn(text.data(), ",\n")));
+  const std::string text = library_description();
+  std::istringstream line(text.substr(0, text.find_first_of(",\n")));
   std::string name;
   for (std::string word; line >> word;) {
     if (word != "Version:") name += (name.empty() ? "" : " ") + word;
@@ -277,7 +281,7 @@ std::string library_name() {
   return name;
 }
 
-void start() {
+void start(bool wants_all_threads) {
   if (is_finalised()) {
     throw CollectiveError(
         "MPI has been finalised and cannot start again; call MPI_Finalize only after Roundel's "
@@ -288,7 +292,8 @@ void start() {
     check(MPI_Query_thread(&level), "MPI_Query_thread");
   } else {
     make_symbols_global();
-    check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
+    const int wanted = wants_all_threads ? MPI_THREAD_MULTIPLE : MPI_THREAD_SERIALIZED;
+    check(MPI_Init_thread(nullptr, nullptr, wanted, &level), "MPI_Init_thread");
     starting_process = getpid();
     on_exit(finalise_after_success, nullptr);
   }
@@ -309,6 +314,29 @@ bool allows_all_threads() {
   int level = MPI_THREAD_SINGLE;
   check(MPI_Query_thread(&level), "MPI_Query_thread");
   return level == MPI_THREAD_MULTIPLE;
+}
+
+std::string transport_name() {
+  // Open MPI has no call for this, but exports the record of the component that it chose. This is
+  // how its mca_base_component_t has begun since version 2.
+  struct Component {
+    std::array<int, 3> version;
+    std::array<char, 16> project;
+    std::array<int, 3> project_version;
+    std::array<char, 32> type;
+    std::array<int, 3> type_version;
+    std::array<char, 64> name;
+  };
+  const auto* chosen =
+      static_cast<const Component*>(dlsym(RTLD_DEFAULT, "mca_pml_base_selected_component"));
+  if (chosen != nullptr && std::string_view(chosen->type.data(), 3) == "pml")
+    return chosen->name.data();
+  // MPICH's is fixed when it is built.
+  std::istringstream words(library_description());
+  std::string word;
+  while (words >> word && word != "Device:") {
+  }
+  return words >> word ? word : "";
 }
 
 std::unique_ptr<Transport> connect(const std::function<void()>& check_interrupt,

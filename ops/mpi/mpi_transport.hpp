@@ -21,12 +21,16 @@ bool is_started();
 /// Such as "Open MPI v4.1.4". It starts nothing.
 std::string library_name();
 
-/// The first part of connect(), for a caller that wants to tell the two apart.
-void start();
+/// The first part of connect(), for a caller that wants to tell the two apart. Roundel makes one
+/// call at a time, so MPI_THREAD_MULTIPLE is asked for only to let the program call MPI too.
+void start(bool wants_all_threads = true);
 
-/// These two need MPI to be started.
+/// These three need MPI to be started.
 int world_size();
 bool allows_all_threads();
+/// What carries MPI's messages, such as "ucx" or "ch4:ofi". It is empty if the library does not
+/// say.
+std::string transport_name();
 
 /// Joins the members on a private communicator. Collective among them, and blocking. If this starts
 /// MPI, it also finalises MPI at a successful exit, so that it can be called again in between.

@@ -8,10 +8,11 @@
 #include <cstdint>
 #include <cstdio>
 
+#include "ops/mpi/mpi_transport.hpp"
 #include "runtime/doctor/facts.hpp"
 #include "runtime/doctor/trial.hpp"
-#include "runtime/host/cores.hpp"
 #include "runtime/host/text.hpp"
+#include "runtime/host/topology.hpp"
 
 namespace roundel::doctor {
 namespace {
@@ -28,6 +29,13 @@ std::string tabulate(const Texts& rows) {
     table.emplace_back(cells.begin(), cells.end());
   }
   return in_columns(table);
+}
+
+std::string describe_mpi() {
+  const std::string transport = mpi::transport_name();
+  return fmt::format("MPI: {}{}, with MPI_THREAD_{}\n", mpi::library_name(),
+                     transport.empty() ? "" : " over " + transport,
+                     mpi::allows_all_threads() ? "MULTIPLE" : "SERIALIZED");
 }
 
 class Checkup {
@@ -48,6 +56,7 @@ class Checkup {
     Texts rows = gather(own_row(device, tries_gpus));
     rows.insert(rows.begin(), "rank\thost\tlocal rank\tcores\tGPU\tdata path");
     print(tabulate(rows) + "\n");
+    if (mpi::is_started()) print(describe_mpi());
 
     bool is_right = report_trials("CPU", kHost);
     if (tries_gpus) is_right = report_trials("GPU", device) && is_right;
@@ -102,7 +111,8 @@ class Checkup {
       path = runtime_.uses_nccl() ? "NCCL; for the CPU, " + path : "staged through " + path;
     }
     return fmt::format("{}\t{}\t{}\t{} (CPU {})\t{}\t{}", place_.rank, own_host_name(),
-                       place_.local_rank, cores_of(cpus).size(), ranges_text(cpus), gpu, path);
+                       place_.local_rank, Topology::load().cores_of(cpus).size(), ranges_text(cpus),
+                       gpu, path);
   }
 
   bool report_trials(std::string_view memory, int device) {

@@ -2,15 +2,16 @@
 host = declare_dependency(
   link_with: static_library(
     'roundel_host',
-    'cores.cpp',
+    'cpus.cpp',
     'environment.cpp',
     'gpus.cpp',
     'milestone.cpp',
     'origin.cpp',
     'report_files.cpp',
     'text.cpp',
+    'topology.cpp',
     include_directories: includes,
-    dependencies: libraries['fmt'],
+    dependencies: [libraries['fmt'], libraries['hwloc']],
     gnu_symbol_visibility: 'inlineshidden',
   ),
   include_directories: includes,

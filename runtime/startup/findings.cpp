@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "runtime/host/cores.hpp"
 #include "runtime/host/gpus.hpp"
 #include "runtime/host/text.hpp"
+#include "runtime/host/topology.hpp"
 
 namespace roundel {
 namespace {
@@ -86,6 +86,7 @@ std::string find_crowded_threads(const Situation& at) {
 
 Situation Situation::here(const Environment& environment, int local_size, int threads) {
   const auto size = [](const auto& things) { return static_cast<int>(things.size()); };
+  const Topology topology = Topology::load();
   const Cpus own = roundel::own_cpus();
   const Cpus permitted = permitted_cpus();
   if (threads == 0) {
@@ -99,10 +100,10 @@ Situation Situation::here(const Environment& environment, int local_size, int th
           .gpus = size(visible_gpus(environment, count_gpu_devices())),
           .threads = threads,
           .own_cpus = size(own),
-          .own_cores = size(cores_of(own)),
+          .own_cores = size(topology.cores_of(own)),
           .host_cpus = std::min(size(permitted), cpu_quota().value_or(size(permitted))),
-          .host_cores = size(cores_of(permitted)),
-          .installed_cores = size(cores_of(online_cpus())),
+          .host_cores = size(topology.cores_of(permitted)),
+          .installed_cores = size(topology.cores),
           .lsf_cores = lsf.empty() ? 0 : whole_number(lsf.back()).value_or(0)};
 }
 
@@ -126,6 +127,9 @@ std::string explain_lone_tasks(const Origin& origin, std::string_view library) {
   if (origin.starter == Starter::kSrun) {
     fix = fmt::format("Use `srun --mpi={}` (see `srun --mpi=list`), or `roundel run --mpi`",
                       library.starts_with("Open MPI") ? "pmix" : "pmi2");
+    if (library.starts_with("Intel")) {
+      fix += ". Under srun, Intel MPI also needs I_MPI_PMI_LIBRARY to name Slurm's libpmi2.so";
+    }
   } else if (origin.starter == Starter::kJsrun) {
     fix = fmt::format("Load the module of Spectrum MPI, and build with it. {}", kHowToRebuild);
   }

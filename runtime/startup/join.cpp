@@ -70,7 +70,7 @@ std::shared_ptr<Runtime> join_job(const Environment& environment, const WaitOpti
     watch.emplace(kPatience, StartupWatch::Seconds(settings.start_timeout),
                   report_slow_start(settings, origin.rank));
     if (!was_started) warn_of_missing_pmi(environment, origin, Log(settings, origin.rank));
-    mpi::start();
+    mpi::start(settings.mpi_threads_disable == 0);
     watch->enter(was_started ? Step::kOtherRanks : Step::kFirstMessages);
     transport = mpi::connect(options.check_interrupt, membership);
     watch->enter(Step::kSetUp);

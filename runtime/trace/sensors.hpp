@@ -7,7 +7,7 @@
 #include <string>
 
 #include "runtime/backoff.hpp"
-#include "runtime/host/cores.hpp"
+#include "runtime/host/cpus.hpp"
 
 namespace roundel::trace {
 

@@ -123,6 +123,17 @@ def test_a_program_on_one_host_may_finalise_mpi_before_it_exits():
     assert launch.succeed([launch.ROUNDEL, "run", "-np", 2, sys.executable, "-c", source]) == ""
 
 
+def test_mpi_can_be_started_for_one_thread_at_a_time():
+    source = (
+        "import roundel.numpy as hvd; hvd.init(); from mpi4py import MPI\n"
+        "print(hvd.mpi_threads_supported(), MPI.Query_thread() == MPI.THREAD_SERIALIZED,"
+        " hvd.allreduce(1, op=hvd.Sum))"
+    )
+    command = launch.ROUNDEL, "run", "-np", 2, "--mpi-threads-disable", sys.executable, "-c", source
+    output = launch.succeed(command, {"ROUNDEL_SHARED_MEMORY": 0})
+    assert launch.by_rank(output) == [["False True 2"]] * 2
+
+
 def test_a_lone_process_can_leave_the_start_of_mpi_to_roundel():
     source = (
         "import mpi4py; mpi4py.rc.initialize = False\n"

@@ -20,6 +20,13 @@ TEST_CASE("Slurm's variables give the nodes, their CPUs and sometimes their GPUs
   CHECK(nodes_in(job) == std::vector<Node>{{"n09", 8, {}}, {"n10", 8, {}}, {"big", 32, {}}});
   job.insert({{"SLURM_GPUS_PER_TASK", "2"}, {"SLURM_TASKS_PER_NODE", "1,2(x2)"}});
   CHECK(nodes_in(job) == std::vector<Node>{{"n09", 8, 2}, {"n10", 8, 4}, {"big", 32, 4}});
+  job.erase("SLURM_GPUS_PER_TASK");
+  for (const char* tres : {"gres/gpu=2", "cpu=8,gres/gpu:2", "gres/gpu:a100=2,gres/gpumem=9"}) {
+    job["SLURM_TRES_PER_TASK"] = tres;
+    CHECK(nodes_in(job)[1].gpus == 4);
+  }
+  job["SLURM_TRES_PER_TASK"] = "cpu=8";
+  CHECK(!nodes_in(job)[1].gpus);
   job["SLURM_GPUS_PER_NODE"] = "a100:2,v100:1";
   CHECK(nodes_in(job)[0].gpus == 3);
 

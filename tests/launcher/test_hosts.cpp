@@ -63,6 +63,18 @@ TEST_CASE("a million hosts is the limit, however it is passed") {
   }
 }
 
+TEST_CASE("an IPv6 address is refused as that, however it is written") {
+  for (const char* entry :
+       {"::1", "2001:db8::7", "2001:DB8::7:4", "[2001:db8::7]", "[::1]:4", "fe80::1%eth0",
+        "fd00::2 slots=4", "::ffff:10.0.0.7", "2001:db8:0:0:0:0:0:7:4", "a:2, beef::1"}) {
+    CAPTURE(entry);
+    CHECK_REFUSED(parse_host_flag(entry), "is an IPv6 address");
+    CHECK_REFUSED(hosts_in(fmt::format("a\n{}", entry)), "is an IPv6 address");
+  }
+  CHECK_REFUSED(check_host_name("fd00::2"), "is an IPv6 address");
+  CHECK(parse_host_flag("beef:4,10.0.0.7:2") == Hosts{{"beef", 4}, {"10.0.0.7", 2}});
+}
+
 TEST_CASE("host files are read as people write them") {
   CHECK(hosts_in("a\nb") == Hosts{{"a", {}}, {"b", {}}});
   CHECK(hosts_in("a:4\nb") == Hosts{{"a", 4}, {"b", {}}});

@@ -24,7 +24,7 @@ std::string blamed(const Roster& roster) {
 
 /// Two NUMA nodes of four cores, where CPU n + 8 is the sibling of CPU n.
 Resources eight_cores() {
-  Resources resources{{}, 8, 16, {}, {}};
+  Resources resources{{}, 8, true, {}, {}, {}};
   for (int core = 0; core < 8; ++core) resources.cores.push_back({core / 4, {core, core + 8}});
   return resources;
 }
@@ -155,6 +155,7 @@ TEST_CASE("threads keep to a container's quota, a scheduler's share and the user
   start.shares_cores = false;
   resources = eight_cores();
   resources.cores.resize(2);
+  resources.is_whole_host = false;
   CHECK(settled(0, 2, start, resources).cpus.empty());
   CHECK(threads_of(settled(0, 2, start, resources)) == "2");
 }

@@ -71,14 +71,14 @@ TEST_CASE("every flag of horovodrun is accepted, and each that does nothing says
       "--autotune-warmup-samples 1 --autotune-steps-per-sample 2 "
       "--autotune-bayes-opt-max-samples 3 "
       "--autotune-gaussian-process-noise 0.5 "
-      "--mpi-threads-disable --num-nccl-streams 6 --thread-affinity 7 --gloo-timeout-seconds 8 ";
+      "--num-nccl-streams 6 --thread-affinity 7 --gloo-timeout-seconds 8 ";
   const Options options = options_from(
       idle + idle +
       "--fusion-threshold-mb 3000 --cache-capacity 0 --start-timeout 40 --log-level INFO --tcp "
       "--log-hide-timestamp -prefix-timestamp --slots-per-host 2 --output-filename out "
       "--no-stall-check --stall-check-warning-time-seconds 4 --stall-check-shutdown-time-seconds 5 "
       "--min-np 1 --max-np 2 --elastic-timeout 9 --reset-limit 1 --blacklist-cooldown-range 1 10 "
-      "--timeline-filename t.json --timeline-mark-cycles "
+      "--timeline-filename t.json --timeline-mark-cycles --mpi-threads-disable "
       "--binding-args= --host-discovery-script ./hosts -i ~/key train");
   CHECK(options.command == Words{"train"});
   std::string notes;
@@ -96,6 +96,7 @@ TEST_CASE("every flag of horovodrun is accepted, and each that does nothing says
                                                {"ROUNDEL_FUSION_THRESHOLD", "3145728000"},
                                                {"ROUNDEL_CACHE_CAPACITY", "0"},
                                                {"ROUNDEL_LOG_HIDE_TIME", "1"},
+                                               {"ROUNDEL_MPI_THREADS_DISABLE", "1"},
                                                {"HOROVOD_CYCLE_TIME", "3.5"},
                                                {"ROUNDEL_CYCLE_TIME", ""},
                                                {"ROUNDEL_TIMELINE", "t.json"},

@@ -1,6 +1,7 @@
 """Open MPI 5 from conda-forge, and MPICH with a build of its own."""
 
 import functools
+import re
 import shutil
 import sys
 
@@ -54,6 +55,8 @@ def test_the_guarantees_hold(installation):
     report = run_with(installation, "--check-build").stdout
     assert f"    MPI: {library}" in report
     assert f"    mpirun: {library.replace('v', '')}" in report
+    doctor = run_with(installation, "-np", 2, installation[0], "doctor").stdout
+    assert re.search(f"MPI: {library}.* over (ob1|ucx|ch4:ucx), with MPI_THREAD_MULTIPLE", doctor)
     assert_guarantees(functools.partial(run_with, installation, "-np", 3), [3])
 
 
@@ -80,6 +83,22 @@ def test_the_other_familys_mpirun_is_an_error_in_init(mpich):
     assert "Hydra's mpirun started 2 tasks, but MPI gives a world of 1" in finished.stdout
     assert "Roundel's MPI, Open MPI v" in finished.stdout
     assert "run: pip install --force-reinstall" in finished.stdout
+
+
+def test_intel_mpi_gets_srun_only_with_slurms_pmi_library(mpich, tmp_path):
+    launch.write_program(tmp_path / "srun", "echo pmi2")
+    job = {"PATH": launch.with_first_on_path(tmp_path), "SLURM_JOB_NODELIST": "a,b"}
+
+    def plan(version, **variables):
+        launch.write_program(tmp_path / "mpirun", f"echo '{version}'")
+        return run_with(mpich, "--dry-run", "-np", 2, "true", **job, **variables).stdout
+
+    intel = "Intel(R) MPI Library for Linux* OS, Version 2021.9 Build"
+    assert f"{tmp_path}/mpirun -hosts a,b" in plan(intel, SLURM_MPI_TYPE="pmi2")
+    assert "only with I_MPI_PMI_LIBRARY set" in plan(intel)
+    assert "srun --mpi=pmi2" in plan(intel, I_MPI_PMI_LIBRARY="/usr/lib/libpmi2.so")
+    assert "srun --mpi=pmi2" in plan("HYDRA build details: Version: 4.0.2")
+    assert "srun --mpi=pmi2" in plan("mpiexec version 1.2.4")
 
 
 @pytest.mark.full

@@ -122,6 +122,10 @@ TEST_CASE("the commands for Open MPI and Spectrum MPI") {
   CHECK(line_of(planned(DriverKind::kOpenMpi4, "-np 2 --binding-args='--bind-to core'",
                         kTwoSlurmNodes, local)) ==
         "go --allow-run-as-root -np 2 -H a:1,b:1 --oversubscribe --bind-to core -x Z task");
+  const Command reversed = planned(DriverKind::kOpenMpi5, "-H b:2,a:1", kTwoSlurmNodes);
+  CHECK(line_of(reversed).ends_with(
+      "--hostfile FILE --oversubscribe --bind-to none --map-by seq -x A task"));
+  CHECK(reversed.file == "b\nb\na\n");
   const Command large = planned(DriverKind::kOpenMpi4, "-H n[1-5000]:2");
   CHECK(line_of(large) ==
         "go --allow-run-as-root -np 10000 --hostfile FILE --bind-to none --map-by slot "
@@ -145,16 +149,43 @@ TEST_CASE("the commands for srun") {
   const Command even = planned(DriverKind::kSrun, "-np 4", kTwoSlurmNodes,
                                {{"SLURM_GPUS_PER_TASK", "1"}, {"SLURM_CPUS_PER_TASK", "8"}});
   CHECK(line_of(even) ==
-        "go --mpi=pmix --nodes=2 --ntasks=4 --ntasks-per-node=2 "
+        "go --mpi=pmix --ntasks=4 --nodes=2 --ntasks-per-node=2 "
         "--distribution=block " +
             end);
   CHECK(even.unset == Words{"SLURM_CPUS_PER_TASK", "SLURM_GPUS_PER_TASK"});
   const Command uneven = planned(DriverKind::kSrun, "-H b:9,a:1", kTwoSlurmNodes);
-  CHECK(
-      line_of(uneven) ==
-      "go --mpi=pmix --nodes=2 --ntasks=10 --distribution=arbitrary --nodelist=FILE --overcommit " +
-          end);
+  CHECK(line_of(uneven) ==
+        "go --mpi=pmix --ntasks=10 --distribution=arbitrary --nodelist=FILE --overcommit " + end);
   CHECK(uneven.file == "b\nb\nb\nb\nb\nb\nb\nb\nb\na\n");
+}
+
+TEST_CASE("srun never gets --nodes with an arbitrary distribution, which Slurm 23.11.4 refuses") {
+  for (const char* flags : {"-np 3", "-np 8 -H a:8", "-np 18", "-H b:1,a:1"}) {
+    const std::string line = line_of(planned(DriverKind::kSrun, flags, kTwoSlurmNodes));
+    CAPTURE(line);
+    CHECK(line.find("--distribution=arbitrary") != std::string::npos);
+    CHECK(line.find("--nodes") == std::string::npos);
+  }
+}
+
+TEST_CASE("under Slurm an mpirun's daemons are not held to what the job gives one task") {
+  const Environment job{{"A", ""}, {"SLURM_GPUS_PER_TASK", "1"}, {"SLURM_TRES_PER_TASK", "cpu=8"}};
+  for (const DriverKind kind : {DriverKind::kOpenMpi4, DriverKind::kOpenMpi5, DriverKind::kIntel}) {
+    const Command command = planned(kind, "-np 4", kTwoSlurmNodes, job);
+    CHECK(command.unset == Words{"SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK"});
+    CHECK(line_of(command).find("SLURM_") == std::string::npos);
+  }
+}
+
+TEST_CASE("a heterogeneous job is refused, unless the hosts of its first component are named") {
+  const Allocation job = Allocation::read({{"SLURM_HET_SIZE", "2"},
+                                           {"SLURM_JOB_NODELIST_HET_GROUP_0", "a[1-2]"},
+                                           {"SLURM_JOB_NODELIST_HET_GROUP_1", "b"}},
+                                          false);
+  for (const char* flags : {"", "-np 2", "-H a1,b"}) {
+    CHECK_REFUSED(layout_for(flags, job), "heterogeneous Slurm job of 2 components");
+  }
+  CHECK(placed(layout_for("-np 2 -H a[1-2]", job)) == "a1:1 a2:1 ");
 }
 
 TEST_CASE("the commands for jsrun") {
@@ -165,6 +196,7 @@ TEST_CASE("the commands for jsrun") {
   CHECK(line_of(uneven) == "go --erf_input FILE task");
   CHECK(uneven.file ==
         "overlapping_rs: allow\ncpu_index_using: logical\n"
+        "oversubscribe_cpu: allow\noversubscribe_gpu: allow\noversubscribe_mem: allow\n"
         "rank: 0: { hostname: a; cpu: * ; gpu: * ; mem: * }\n"
         "rank: 1: { hostname: a; cpu: * ; gpu: * ; mem: * }\n"
         "rank: 2: { hostname: b; cpu: * ; gpu: * ; mem: * }\n");

@@ -95,6 +95,20 @@ def test_the_doctor_alone_examines_a_job_of_its_own():
     assert output.endswith("No findings.\n")
 
 
+@pytest.mark.parametrize(("transport", "is_serial"), [("ob1", False), ("ucx", True)])
+def test_the_doctor_names_mpis_transport_and_thread_level(transport, is_serial):
+    # UCX is made to take this host, and to keep to shared memory.
+    variables = {
+        "OMPI_MCA_pml_ucx_tls": "any",
+        "OMPI_MCA_pml_ucx_devices": "any",
+        "UCX_TLS": "sm,self",
+    }
+    variables |= {"OMPI_MCA_pml": transport, "ROUNDEL_MPI_THREADS_DISABLE": int(is_serial)}
+    output = launch.succeed([ROUNDEL, "doctor", "-np", 2], variables)
+    level = "SERIALIZED" if is_serial else "MULTIPLE"
+    assert re.search(rf"MPI: Open MPI v\S+ over {transport}, with MPI_THREAD_{level}\n", output)
+
+
 def test_the_doctor_lists_findings_once_with_their_fixes():
     mistakes = {
         "CUDA_VISIBLE_DEVICES": "GPU-a,GPU-b,GPU-c",

@@ -80,6 +80,20 @@ def test_ranks_share_the_cores_and_the_users_choices_stand():
     assert shell_lines(show, "-np", 1, **theirs) == ["5 x 99"]
 
 
+def test_each_rank_is_pinned_to_the_socket_of_its_gpu():
+    launch.need(os.sched_getaffinity(0) >= {0, 1}, "CPUs 0 and 1")
+    launch.need(not Path("/proc/driver/nvidia").exists(), "a host with no GPUs of its own")
+    # In this topology, CPU 0 is on the socket of GPUs 0 to 3, and CPU 1 on that of GPUs 4 to 7.
+    topology = launch.ROOT / "tests/launcher/topologies/two_sockets.xml"
+    show = "grep Cpus_allowed_list /proc/self/status | cut -f2"
+    on_two_cpus = "taskset", "--cpu-list", "0,1", ROUNDEL, "run"
+    for gpus, cpus in ("6,1", [["1"], ["0"]]), ("1,6", [["0"], ["1"]]):
+        command = *on_two_cpus, "--gpus", gpus, "sh", "-c", show
+        assert (
+            launch.by_rank(launch.succeed(command, launch.unaided(HWLOC_XMLFILE=topology))) == cpus
+        )
+
+
 def test_an_unmodified_torch_distributed_script_runs():
     source = (
         "import torch, torch.distributed as d; d.init_process_group('gloo');"

@@ -128,7 +128,40 @@ def test_scancel_gives_each_rank_one_sigterm(one_node, tmp_path, flags):
     assert sorted(path.name for path in tmp_path.glob("caught*")) == ["caught 0 1", "caught 1 1"]
 
 
-def test_each_rank_sees_all_the_gpus_of_its_node(two_nodes):
-    job = "salloc", "--nodes=2", "--ntasks-per-node=2", "--gpus-per-task=1"
-    output = two_nodes.run(*job, ROUNDEL, "run", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES").stdout
-    assert launch.by_rank(output) == [["0,1"]] * 4
+@pytest.mark.parametrize(
+    "job",
+    [
+        "--ntasks-per-node=2 --gpus-per-task=1",
+        "--ntasks-per-node=1 --gpus-per-task=2",
+        "--gpus=4",
+        pytest.param("--gpus-per-node=2", marks=pytest.mark.full),
+        pytest.param("--gres=gpu:2", marks=pytest.mark.full),
+    ],
+)
+def test_each_rank_sees_all_the_gpus_of_its_node(two_nodes, job):
+    launches = {"": 4, "-np 3": 3, "--mpi": 4, "--mpi -H host1": 2}
+    show = "sh -c 'echo sees $CUDA_VISIBLE_DEVICES'"
+    script = "; ".join(f"{ROUNDEL} run {flags} {show}; echo done" for flags in launches)
+    output = two_nodes.batch("--nodes=2", *job.split(), f"--wrap={script}").stdout
+    seen = [re.findall("sees (.*)", part) for part in output.split("done\n")[:-1]]
+    assert seen == [["0,1"] * ranks for ranks in launches.values()], output
+
+
+def test_a_heterogeneous_job_is_refused_and_both_ways_out_work(two_nodes):
+    size = "import roundel.numpy as hvd; hvd.init(); print('size', hvd.size())"
+    python = shlex.join([sys.executable, "-c", size])
+    script = two_nodes.folder / "heterogeneous"
+    launch.write_program(
+        script,
+        f"""{ROUNDEL} run {python}; echo status $?
+        srun --het-group=0-1 --mpi=pmix {python}
+        {ROUNDEL} run -np 2 -H "$SLURM_JOB_NODELIST_HET_GROUP_0" {python}""",
+    )
+    output = two_nodes.run("salloc", "--ntasks=2", ":", "--ntasks=1", script).stdout
+    assert "heterogeneous Slurm job of 2 components" in output
+    assert "--het-group=0-1" in output
+    assert re.findall(r"status \d|size \d", output) == [
+        "status 2",
+        *["size 3"] * 3,
+        *["size 2"] * 2,
+    ]

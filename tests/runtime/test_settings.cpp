@@ -50,6 +50,12 @@ TEST_CASE("a misspelt variable gets a warning") {
             "ROUNDEL_FUSION is not a setting, and is ignored. Check its spelling, or unset it"});
 }
 
+TEST_CASE("so does the ring setting, where the user's NCCL_ALGO says otherwise") {
+  CHECK(Settings::read({{"ROUNDEL_NCCL_RING", "1"}, {"NCCL_ALGO", "RING"}}).warnings.empty());
+  CHECK(Settings::read({{"NCCL_ALGO", "Tree"}}).warnings.empty());
+  CHECK(Settings::read({{"ROUNDEL_NCCL_RING", "1"}, {"NCCL_ALGO", "Tree"}}).warnings.size() == 1);
+}
+
 TEST_CASE("a bad or differing setting on one rank fails init on all") {
   const std::map<std::string, std::string> expected{
       {"5",

@@ -1,33 +1,14 @@
 #include <doctest/doctest.h>
-#include <unistd.h>
 
-#include <fstream>
 #include <future>
 
-#include "runtime/host/cores.hpp"
 #include "runtime/host/gpus.hpp"
-#include "runtime/host/text.hpp"
 #include "runtime/startup/findings.hpp"
 #include "runtime/startup/watch.hpp"
+#include "tests/support/file_tree.hpp"
 
 namespace roundel::test {
 namespace {
-
-/// A folder with the given files, in place of /sys or /dev.
-struct FileTree {
-  FileTree(std::initializer_list<std::pair<std::string, std::string>> files) {
-    for (const auto& [name, text] : files) {
-      create_directories((root / name).parent_path());
-      std::ofstream(root / name) << text << '\n';
-    }
-  }
-  FileTree(const FileTree&) = delete;
-  FileTree& operator=(const FileTree&) = delete;
-  ~FileTree() { remove_all(root); }
-
-  std::filesystem::path root =
-      std::filesystem::temp_directory_path() / ("roundel-tree-" + std::to_string(getpid()));
-};
 
 /// One of six ranks on a Summit node, started as its guide says.
 Situation on_summit(Starter starter) {
@@ -68,22 +49,6 @@ TEST_CASE("the innermost launcher is the one that counts") {
   environment["TORCHELASTIC_RUN_ID"] = "x";
   CHECK(!Origin::of(environment).offers_mpi());
   CHECK(Origin::of({{"WORLD_SIZE", "3"}}).size == 1);
-}
-
-TEST_CASE("cores are grouped by NUMA node, whatever their numbers") {
-  const std::string cpu = "devices/system/cpu/cpu";
-  const std::string siblings = "/topology/thread_siblings_list";
-  const FileTree sys({{"devices/system/node/online", "0,8-9"},
-                      {"devices/system/node/node0/cpulist", "0,2,4"},
-                      {"devices/system/node/node8/cpulist", "1,3"},
-                      {"devices/system/node/node9/cpulist", ""},  // a GPU's memory
-                      {cpu + "0" + siblings, "0,4"},
-                      {cpu + "4" + siblings, "0,4"}});
-  const std::vector<Core> cores = cores_of({0, 1, 2, 3, 4}, sys.root);
-  std::string text;
-  for (const Core& core : cores) text += ranges_text(core.cpus) + " ";
-  CHECK(text == "0,4 2 1 3 ");
-  CHECK(count_numa_nodes(cores) == 2);
 }
 
 TEST_CASE("a container's quota is read from either kind of cgroup") {

@@ -47,7 +47,9 @@ def from_file(path, cores_on, gpus):
             tasks.append((entry[2], list(range(gpus)), cores_on[entry[2]]))
         else:
             header.append(line)
-    if sorted(header) != ["cpu_index_using: logical", "overlapping_rs: allow"]:
+    # Every rank of a host asks for all of it.
+    sharing = ["overlapping_rs", *(f"oversubscribe_{part}" for part in ("cpu", "gpu", "mem"))]
+    if sorted(header) != ["cpu_index_using: logical", *(f"{key}: allow" for key in sharing)]:
         sys.exit(f"jsrun: bad ERF file: {header}")
     return tasks
 

@@ -42,7 +42,7 @@ def wheels(tmp_path_factory):
     return launch.build_wheels(tmp_path_factory.mktemp("wheels"))
 
 
-def test_the_wheel_trains_and_needs_only_mpi(wheels, tmp_path):
+def test_the_wheel_trains_and_needs_only_mpi_and_hwloc(wheels, tmp_path):
     assert not [name for name in zipfile.ZipFile(wheels[0]).namelist() if "__pycache__" in name]
     assert_it_trains(install(tmp_path, "--no-deps", *wheels))
     needed = {}
@@ -50,9 +50,10 @@ def test_the_wheel_trains_and_needs_only_mpi(wheels, tmp_path):
         dynamic = launch.succeed(["readelf", "--dynamic", binary])
         assert str(launch.ROOT) not in dynamic
         names = re.findall(r"\(NEEDED\).*\[(.*)\]", dynamic)
-        extra = [name.split(".")[0] for name in names if not OF_THE_COMPILER.match(name)]
+        extra = {name.split(".")[0] for name in names if not OF_THE_COMPILER.match(name)}
         needed[binary.name.split(".")[0]] = extra
-    assert needed == {"_core": ["libmpi"], "roundel": [], "roundel-doctor": ["libmpi"]}
+    both = {"libmpi", "libhwloc"}
+    assert needed == {"_core": both, "roundel": {"libhwloc"}, "roundel-doctor": both}
 
 
 def test_a_wheel_for_another_mpi_says_how_to_rebuild(wheels, tmp_path):

@@ -1,14 +1,10 @@
-#include "runtime/host/cores.hpp"
+#include "runtime/host/cpus.hpp"
 
-#include <fmt/format.h>
 #include <sched.h>
 
-#include <algorithm>
 #include <array>
 #include <fstream>
-#include <map>
 #include <numeric>
-#include <set>
 #include <thread>
 
 #include "runtime/host/text.hpp"
@@ -23,10 +19,6 @@ std::string first_line_of(const std::filesystem::path& path) {
   std::string line;
   std::getline(std::ifstream(path), line);
   return line;
-}
-
-std::vector<int> numbers_in_file(const std::filesystem::path& path) {
-  return parse_ranges(first_line_of(path), kMostCpus).value_or(std::vector<int>());
 }
 
 }  // namespace
@@ -52,41 +44,10 @@ Cpus permitted_cpus() {
   return cpus;
 }
 
-Cpus online_cpus() {
-  Cpus cpus = numbers_in_file("/sys/devices/system/cpu/online");
-  return cpus.empty() ? permitted_cpus() : cpus;
-}
-
 void pin_to(const Cpus& cpus) {
   CpuMask mask{};
   for (const int cpu : cpus) CPU_SET_S(cpu, sizeof mask, mask.data());
   sched_setaffinity(0, sizeof mask, mask.data());
-}
-
-std::vector<Core> cores_of(const Cpus& cpus, const std::filesystem::path& sys) {
-  const std::filesystem::path system = sys / "devices/system";
-  std::map<int, int> node_of;
-  for (const int node : numbers_in_file(system / "node/online")) {
-    for (const int cpu : numbers_in_file(system / fmt::format("node/node{}/cpulist", node))) {
-      node_of[cpu] = node;
-    }
-  }
-  std::map<std::pair<int, int>, Cpus> by_node_and_first_sibling;
-  for (const int cpu : cpus) {
-    const Cpus siblings =
-        numbers_in_file(system / fmt::format("cpu/cpu{}/topology/thread_siblings_list", cpu));
-    by_node_and_first_sibling[{node_of[cpu], siblings.empty() ? cpu : siblings[0]}].push_back(cpu);
-  }
-  std::vector<Core> cores;
-  cores.reserve(by_node_and_first_sibling.size());
-  for (auto& [key, own] : by_node_and_first_sibling) cores.push_back({key.first, std::move(own)});
-  return cores;
-}
-
-int count_numa_nodes(std::span<const Core> cores) {
-  std::set<int> nodes;
-  for (const Core& core : cores) nodes.insert(core.numa_node);
-  return static_cast<int>(nodes.size());
 }
 
 std::optional<int> cpu_quota(const std::filesystem::path& sys) {

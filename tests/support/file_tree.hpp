@@ -1,0 +1,26 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+
+namespace roundel::test {
+
+/// A folder with the given files, in place of /sys, /proc or /dev. It is removed with this.
+struct FileTree {
+  FileTree(std::initializer_list<std::pair<std::string, std::string>> files) {
+    for (const auto& [name, text] : files) {
+      create_directories((root / name).parent_path());
+      std::ofstream(root / name) << text << '\n';
+    }
+  }
+  FileTree(const FileTree&) = delete;
+  FileTree& operator=(const FileTree&) = delete;
+  ~FileTree() { remove_all(root); }
+
+  std::filesystem::path root =
+      std::filesystem::temp_directory_path() / ("roundel-tree-" + std::to_string(getpid()));
+};
+
+}  // namespace roundel::test
