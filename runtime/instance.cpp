@@ -51,10 +51,6 @@ void start(const WaitOptions& options, int threads, const mpi::Membership& membe
   const std::lock_guard starting(state().lifecycle);
   if (is_running()) return;
   auto runtime = join_job(current_environment(), options, threads, membership, !state().has_run);
-  // NCCL has no other way to be told, and reads this when a communicator is made.
-  if (runtime->settings().nccl_ring != 0) {
-    setenv("NCCL_ALGO", "Ring", 1);  // NOLINT(concurrency-mt-unsafe): as MPI_Init does
-  }
   const std::lock_guard lock(state().access);
   state().has_had_peers = state().has_had_peers || runtime->placement().size > 1;
   state().runtime = std::move(runtime);

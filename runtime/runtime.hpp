@@ -37,6 +37,9 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   [[nodiscard]] Binding& binding() const { return site_.gpu->binding; }
   [[nodiscard]] trace::Tracer& tracer() const { return *site_.tracer; }
   [[nodiscard]] bool uses_nccl() const { return site_.gpu->uses_nccl; }
+  /// Keeps NCCL to algorithms that give the same bits in a rerun, in the process sets that have not
+  /// yet sent a GPU tensor. One member's call is enough.
+  void make_nccl_deterministic() const { site_.gpu->is_deterministic = true; }
 
   Ticket submit(Request request, Then then);
   void wake() { engine_.wake(); }

@@ -50,6 +50,8 @@ Site::Site(std::unique_ptr<Transport> connection, const Environment& environment
   run_to_end(channel.exchange(claims));
   Settings::check(claims);
 
+  if (settings.nccl_ring != 0) gpu->algorithms.emplace(gpu::nccl::kRingOnly);
+
   Claims found;
   for (const auto& [kind, text] : findings) found.add(kind, text, RankSet(placement.rank));
   tracer = std::make_unique<trace::Tracer>(settings, placement, log, gpu->binding);

@@ -264,6 +264,7 @@ void define_gpu(nb::module_& module) {
     return ordinal == kHost ? std::nullopt : std::optional(ordinal);
   });
   module.def("uses_nccl", [] { return instance::is_running() && instance::get()->uses_nccl(); });
+  module.def("make_nccl_deterministic", [] { instance::get()->make_nccl_deterministic(); });
   module.def("set_stream_source", set_stream_source, "source"_a);
 }
 

@@ -8,6 +8,11 @@
 namespace roundel::gpu {
 namespace {
 
+/// Before 2.26 a non-blocking communicator is unsafe. From 2.19, using a second one can crash; up
+/// to 2.23, NCCL's background thread makes a context on GPU 0; and up to 2.18, only the thread that
+/// began a call can abort it. A blocking one cannot be aborted while it connects to its peers.
+constexpr int kOldestNonBlockingVersion = 22600;
+
 void check_result(const nccl::Table& table, nccl::Result result, nccl::Comm comm) {
   if (result == nccl::Result::kSuccess || result == nccl::Result::kInProgress) return;
   const char* last = table.get_last_error(comm);
@@ -35,7 +40,7 @@ Communicator::Communicator(Stream stream, const nccl::UniqueId& id, std::size_t 
 
 Task Communicator::open() {
   nccl::Config config;
-  config.blocking = 0;
+  config.blocking = stream_.device().api().nccl().version < kOldestNonBlockingVersion ? 1 : 0;
   check(table_->comm_init_rank_config(&comm_, static_cast<int>(members_), id_,
                                       static_cast<int>(member_), &config));
   co_await finish_call();

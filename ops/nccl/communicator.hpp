@@ -1,4 +1,4 @@
-// A non-blocking NCCL communicator.
+// An NCCL communicator. It is non-blocking where the loaded release does that safely.
 #pragma once
 
 #include "ops/nccl/stream.hpp"

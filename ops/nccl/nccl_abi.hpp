@@ -45,7 +45,7 @@ struct UniqueId {
   std::array<char, 128> bytes;
 };
 
-/// The first release with non-blocking communicators.
+/// The first release with ncclCommInitRankConfig and ncclCommFinalize.
 inline constexpr int kOldestVersion = 21400;
 
 /// NCCL_CONFIG_INITIALIZER as it was in that release. Later ones default the fields that it lacks.

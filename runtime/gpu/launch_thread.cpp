@@ -13,6 +13,7 @@ namespace {
 constexpr std::chrono::milliseconds kWatchPeriod{10};
 /// A non-blocking call runs on a thread of NCCL's, which may need this one's core.
 constexpr std::chrono::microseconds kYieldTime{500};
+constexpr std::chrono::seconds kPatienceAtStop{5};
 constexpr std::size_t kMostNamed = 3;
 
 std::string describe(const Operation& operation) {
@@ -57,12 +58,15 @@ void LaunchThread::abort(const std::string& reason) {
     failure_ = reason;
     has_failed_ = true;
   }
-  changed_.notify_one();
+  changed_.notify_all();
 }
 
-void LaunchThread::stop() {
+bool LaunchThread::stop() {
   abort("Roundel has been shut down on this rank");
-  if (thread_.joinable()) thread_.join();
+  std::unique_lock lock(mutex_);
+  is_left_behind_ = !changed_.wait_for(lock, kPatienceAtStop, [this] { return has_ended_; });
+  if (thread_.joinable()) is_left_behind_ ? thread_.detach() : thread_.join();
+  return !is_left_behind_;
 }
 
 void LaunchThread::watch(std::shared_ptr<gpu::Communicator> communicator) {
@@ -89,6 +93,9 @@ void LaunchThread::run() {
     abort(describe_failure(error.what()));
   }
   give_up(failure_);
+  const std::lock_guard lock(mutex_);
+  has_ended_ = true;
+  changed_.notify_one();
 }
 
 std::shared_ptr<LaunchThread::Launch> LaunchThread::wait_for_work() {
@@ -118,7 +125,12 @@ void LaunchThread::finish(Launch& launch) {
     }
   }
   launch.is_done = true;
-  notify_();
+  notify();
+}
+
+void LaunchThread::notify() {
+  const std::lock_guard lock(mutex_);
+  if (!is_left_behind_) notify_();
 }
 
 void LaunchThread::check_work_in_flight() {
@@ -136,10 +148,10 @@ void LaunchThread::check_work_in_flight() {
 void LaunchThread::give_up(const std::string& reason) {
   // The abort lets the program's stream go on with garbage, so all is told before it.
   for (const auto& operation : in_flight_) operation->handover->lose(reason);
-  if (!in_flight_.empty()) {
+  if (const std::lock_guard lock(mutex_); !in_flight_.empty() && !is_left_behind_) {
     log_->write(Log::Level::kError, reason + ". GPU results that were under way are not valid");
   }
-  notify_();
+  notify();
   gpu::Communicator::abort(communicators_);
   communicators_.clear();
   in_flight_.clear();

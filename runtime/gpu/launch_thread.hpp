@@ -43,7 +43,9 @@ class LaunchThread {
   void check() const;
   /// Starts to kill all work and every communicator.
   void abort(const std::string& reason);
-  void stop();
+  /// Aborts, and waits a few seconds for the thread to end. If NCCL keeps it longer, as a blocking
+  /// call that waits for a dead peer does, this returns false, and must then never be destroyed.
+  bool stop();
 
   void watch(std::shared_ptr<gpu::Communicator> communicator);
   void watch(std::shared_ptr<Operation> operation);
@@ -54,6 +56,7 @@ class LaunchThread {
   std::shared_ptr<Launch> wait_for_work();
   void finish(Launch& launch);
   void check_work_in_flight();
+  void notify();
   void give_up(const std::string& reason);
   [[nodiscard]] std::string describe_failure(std::string_view cause) const;
 
@@ -70,6 +73,8 @@ class LaunchThread {
   LaunchOrder order_;
   std::map<int, std::shared_ptr<Launch>> launches_;  // by set
   std::string failure_;                              // fixed once has_failed_ is set
+  bool has_ended_ = false;
+  bool is_left_behind_ = false;  // by stop(), after which `log_` and `notify_` may be gone
 
   // The thread's own.
   std::vector<std::shared_ptr<gpu::Communicator>> communicators_;

@@ -16,6 +16,7 @@ namespace roundel {
 namespace {
 
 constexpr std::string_view kUniqueId = "id";
+constexpr std::string_view kDeterministic = "deterministic";
 constexpr std::string_view kProblems = "problems";
 
 struct LatestTime final : Mergeable {
@@ -136,6 +137,7 @@ Task GpuRoute::connect_nccl(std::string& refusal) {
   const gpu::Device& device = shared.binding.device();
   const RankSet self(site_->placement.rank);
   Claims claims;
+  if (shared.is_deterministic) claims.add(kDeterministic, {}, self);
   try {
     if (!shared.nccl_resources) {
       const std::size_t size =
@@ -153,6 +155,11 @@ Task GpuRoute::connect_nccl(std::string& refusal) {
   co_await compare_notes(claims, refusal);
   if (!refusal.empty()) co_return;
 
+  // The members' choices of algorithm must match, so one that asks decides for all.
+  if (claims.subjects.contains(kDeterministic)) {
+    shared.is_deterministic = true;
+    if (!shared.algorithms) shared.algorithms.emplace(gpu::nccl::kRepeatableOnly);
+  }
   if (!shared.launches) {
     shared.launches = std::make_unique<LaunchThread>(device, site_->placement.rank, site_->log,
                                                      shared.wake_engine);

@@ -409,6 +409,55 @@ with on_gpu():
     assert "with allreduce 'last' under way, NCCL says: remote process exited" in finished.stdout
 
 
+def test_nccls_algorithms_follow_determinism_on_any_rank_and_never_override_the_user(tmp_path):
+    source = """
+import ctypes, os
+getenv = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))
+
+def algorithms(deterministic, **variables):
+    os.environ.update(variables)
+    with on_gpu():
+        torch.use_deterministic_algorithms(deterministic and hvd.rank() == 1)
+        hvd.allreduce(torch.ones(1)).item()
+    hvd.shutdown()
+    return gpu.nccl_algorithm(), getenv(b"NCCL_ALGO")
+
+assert algorithms(True) == (b"^NVLS,NVLSTree", None)
+assert algorithms(False) == (b"", None)
+assert algorithms(True, ROUNDEL_NCCL_RING="1") == (b"Ring", None)
+assert algorithms(True, NCCL_ALGO="Tree") == (b"Tree", b"Tree")
+"""
+    finished = run_simulated(tmp_path, 2, source)
+    assert finished.returncode == 0, finished.stdout
+    assert finished.stdout.count("ROUNDEL_NCCL_RING has no effect") == 1
+
+
+def test_a_peer_that_is_lost_during_a_blocking_call_of_an_old_nccl_hangs_nobody(tmp_path):
+    # Rank 1's NCCL never reaches rank 0's, and then rank 1 stops.
+    source = """
+import os, signal, threading
+if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
+    os.mkdir(elsewhere := os.environ["JOB_SCRATCH"] + "/elsewhere")
+    os.environ["JOB_SCRATCH"] = elsewhere
+with on_gpu():
+    if hvd.rank() == 1:
+        handle = hvd.allreduce_async(torch.ones(1))
+        while not os.listdir(elsewhere):
+            threading.Event().wait(0.01)
+        os.kill(os.getpid(), signal.SIGSTOP)
+    try:
+        hvd.allreduce(torch.ones(1))
+    finally:
+        hvd.shutdown()
+        print("shutdown() has returned", flush=True)
+"""
+    old = {"SIMULATED_NCCL": "22105", "ROUNDEL_UNRESPONSIVE_SECONDS": "1"}
+    finished = run_simulated(tmp_path, 2, source, **old)
+    assert finished.returncode != 0
+    assert "shutdown() has returned" in finished.stdout
+    assert re.search("HorovodInternalError: .*rank 1", finished.stdout), finished.stdout
+
+
 def test_a_model_on_the_wrong_gpu_is_reported_once(tmp_path):
     source = """
 with on_gpu():

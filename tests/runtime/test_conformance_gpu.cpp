@@ -63,7 +63,7 @@ TEST_CASE("conformance: NCCL in overlapping process sets at once") {
   enum class Twist : std::uint8_t { kNone, kNcclBlocks, kTwoRanksShareAGpu };
   for (const Twist twist : {Twist::kNone, Twist::kNcclBlocks, Twist::kTwoRanksShareAGpu}) {
     const auto configure = [twist](int rank, Simulation& setup) {
-      setup.nccl_blocks = twist == Twist::kNcclBlocks;
+      if (twist == Twist::kNcclBlocks) setup.nccl_blocks = true;
       if (twist == Twist::kTwoRanksShareAGpu) setup.visible_gpus = {rank < 2 ? "a" : "b"};
     };
     GpuWorld{{0, 0, 0}, tiny_chunks_and("ROUNDEL_LOG_LEVEL", "error"), configure}.run(

@@ -183,6 +183,38 @@ TEST_CASE("NCCL's own arithmetic does not show through") {
   });
 }
 
+TEST_CASE("each release of NCCL serves two process sets, and no rank touches another's GPU") {
+  for (const int version : {21403, 21806, 21903, 22105, 22203, 22304, 22403, 22501, 22602, 23007}) {
+    const auto configure = [version](int /*rank*/, Simulation& setup) {
+      setup.nccl_version = version;
+    };
+    GpuWorld{{0, 0, 0}, {}, configure}.run([version](GpuRank me) {
+      CAPTURE(version);
+      const int pair = me.runtime.add_process_set({1, 2});
+      const GpuProgram program(me.runtime, me.gpu);
+      const GpuVector rows(program, {1, 1, 1});
+      Request alltoall = rows.sum();
+      alltoall.kind = Kind::kAlltoall;
+      program.wait(me.runtime.submit(alltoall, Then::kWait));
+      if (me.rank != 0) program.wait(me.runtime.submit(rows.sum({}, pair), Then::kWait));
+      program.wait(me.runtime.submit(rows.sum(), Then::kWait));
+      CHECK(rows.read() == Floats(3, 5));
+      CHECK(me.gpu.contexts() == std::set{me.rank});
+    });
+  }
+}
+
+TEST_CASE("ranks that are each given a host of their own can share a GPU through NCCL") {
+  const auto configure = [](int rank, Simulation& setup) {
+    setup.visible_gpus = {"one"};
+    setup.nccl_host = std::to_string(rank);
+  };
+  GpuWorld{{0, 0}, {{"ROUNDEL_GPU_PATH", "nccl"}}, configure}.run([](GpuRank me) {
+    check_sum_of_ones(me);
+    CHECK(me.runtime.uses_nccl());
+  });
+}
+
 TEST_CASE("the host goes on while the device is busy") {
   GpuWorld world;
   SUBCASE("through NCCL") {}

@@ -18,8 +18,12 @@ Task finish_call(gpu::Communicator& communicator) { co_await communicator.finish
 
 /// One of two processes, with two communicators between them.
 struct Process {
-  Process(const ScratchFolder& mail, int number)
-      : rank(number), gpu({.mail = mail.path, .process = number}) {
+  Process(const ScratchFolder& mail, int number, int nccl_version = Simulation().nccl_version)
+      : rank(number),
+        gpu({.mail = mail.path,
+             .process = number,
+             .nccl_version = nccl_version,
+             .nccl_blocks = false}) {
     gpu.set_device(rank);
     for (const char name : {'a', 'b'}) {
       run_to_end(communicators.emplace_back(stream, gpu::nccl::UniqueId{{name}}, 2, rank).open());
@@ -30,6 +34,15 @@ struct Process {
     communicators[communicator].issue(&Table::all_reduce, data, data + offset, count,
                                       Type::kFloat32, Op::kSum);
     run_to_end(finish_call(communicators[communicator]));
+  }
+
+  void swap_with_peer(std::size_t communicator) {
+    gpu::Communicator& one = communicators[communicator];
+    one.group([&] {
+      one.issue(&Table::send, data, 1, Type::kInt8, 1 - rank);
+      one.issue(&Table::recv, data + 1, 1, Type::kInt8, 1 - rank);
+    });
+    run_to_end(finish_call(one));
   }
 
   /// Returns with a launch in progress.
@@ -115,6 +128,54 @@ TEST_CASE("the simulation notices each broken rule") {
   for (const auto& [expected, misuse] : rules) {
     const doctest::String violation = violation_of(misuse);
     CHECK(violation == doctest::Contains(expected));
+  }
+}
+
+TEST_CASE("non-blocking communicators have the faults of each old release of NCCL") {
+  struct Faults {
+    int version;
+    bool after_allreduce;  // whether using a second communicator then crashes
+    bool after_sending;
+    bool touches_gpu_0;
+  };
+  for (const Faults& faults : {Faults{21806, false, false, true},
+                               {21903, false, true, true},
+                               {22105, false, true, true},
+                               {22304, true, true, true},
+                               {22403, true, true, false},
+                               {22501, true, true, false},
+                               {22602, false, false, false}}) {
+    for (const bool sends : {false, true}) {
+      const ScratchFolder mail;
+      run_threads(2, [&](std::size_t rank) {
+        CAPTURE(faults.version);
+        Process one(mail, static_cast<int>(rank), faults.version);
+        sends ? one.swap_with_peer(0) : one.allreduce(0);
+        const bool crashes = sends ? faults.after_sending : faults.after_allreduce;
+        if (crashes) {
+          CHECK_THROWS_AS(one.allreduce(1), CollectiveError);
+        } else {
+          one.allreduce(1);
+        }
+        one.gpu.synchronize();
+        CHECK(one.gpu.violations().size() == (crashes ? 1 : 0));
+        CHECK(one.gpu.contexts().contains(0) == (faults.touches_gpu_0 || rank == 0));
+      });
+    }
+  }
+}
+
+TEST_CASE("before NCCL 2.19, only the thread that began a call can abort it") {
+  for (const int version : {21806, 21903}) {
+    const ScratchFolder mail;
+    SimulatedGpu gpu({.mail = mail.path, .nccl_version = version, .nccl_blocks = false});
+    gpu.set_device(0);
+    const std::array lonely{std::make_shared<gpu::Communicator>(gpu::Stream(gpu::Device(gpu, 0)),
+                                                                gpu::nccl::UniqueId{{'a'}}, 2, 0)};
+    Task opening = lonely[0]->open();
+    opening.poll();
+    gpu::Communicator::abort(lonely);
+    CHECK(gpu.violations().size() == (version == 21806 ? 1 : 0));
   }
 }
 

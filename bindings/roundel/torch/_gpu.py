@@ -59,6 +59,8 @@ def _stream_for_collective(ordinal: int) -> int:
             RuntimeWarning,
             stacklevel=3,
         )
+    if torch.are_deterministic_algorithms_enabled():
+        _core.make_nccl_deterministic()
     return stream_address(ordinal)
 
 

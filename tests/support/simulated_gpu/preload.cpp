@@ -20,7 +20,13 @@ Simulation from_environment() {
   setup.seed += static_cast<std::uint64_t>(setup.process);
   setup.allows_foreign_memory = true;
   setup.driver = std::stoi(variable("SIMULATED_DRIVER").value_or("13000"));
-  if (const auto visible = variable("CUDA_VISIBLE_DEVICES")) {
+  setup.nccl_version = std::stoi(variable("SIMULATED_NCCL").value_or("22809"));
+  if (!variable("SIMULATED_NCCL_IGNORES_HOSTID"))
+    setup.nccl_host = variable("NCCL_HOSTID").value_or("");
+  // The first is for a process that is to see none of the real GPUs.
+  auto visible = variable("SIMULATED_GPUS");
+  if (!visible) visible = variable("CUDA_VISIBLE_DEVICES");
+  if (visible) {
     setup.visible_gpus.clear();
     std::istringstream entries(*visible);
     for (std::string entry; std::getline(entries, entry, ',');) setup.visible_gpus.push_back(entry);

@@ -27,8 +27,9 @@ struct Simulation {
   int architecture = 90;  // the kernels are built for 80 and 90
   int driver = 13000;     // and with CUDA 13.0
   std::size_t capacity = std::size_t{1} << 30;
-  int nccl_version = 22809;  // 0 for none
-  bool nccl_blocks = false;  // as NCCL_COMM_BLOCKING=1 makes it
+  int nccl_version = 22809;           // 0 for none
+  std::optional<bool> nccl_blocks{};  // NCCL_COMM_BLOCKING, which overrides the caller's choice
+  std::string nccl_host{};            // NCCL_HOSTID: ranks of two hosts never share a GPU
   /// Lets kernels touch memory that the simulation did not allocate, such as PyTorch's.
   bool allows_foreign_memory = false;
   Omit omit = Omit::kNothing;

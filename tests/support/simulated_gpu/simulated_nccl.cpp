@@ -18,6 +18,14 @@ using gpu::nccl::Type;
 using gpu::nccl::UniqueId;
 using Kind = NcclCall::Kind;
 
+// The releases in which NCCL's non-blocking communicators changed.
+constexpr int kAbortsFromAnyThread = 21900;
+constexpr int kLeavesItsGroupStale = 21900;
+constexpr int kConnectsCollectivesLate = 22200;
+constexpr int kAlwaysLaunchesInBackground = 22300;
+constexpr int kSparesDevice0 = 22400;
+constexpr int kPollClearsTheGroup = 22600;
+
 const char* error_string(Result result) {
   return result == Result::kRemoteError ? "remote process exited or there was a network error"
                                         : "invalid usage";
@@ -150,8 +158,10 @@ Result SimulatedNccl::open(Comm* comm, int members, const UniqueId& id, int memb
   communicator.ordinal = gpu_->current_device().value_or(0);
   communicator.member = static_cast<std::size_t>(member);
   communicator.processes.resize(static_cast<std::size_t>(members));
-  communicator.blocks = config.blocking != 0 || gpu_->setup.nccl_blocks;
+  communicator.blocks = gpu_->setup.nccl_blocks.value_or(config.blocking != 0);
   *comm = reinterpret_cast<Comm>(&communicator);
+  if (has_stale_group(communicator)) return Result::kInvalidUsage;
+  note_background_call(communicator);
   lock.unlock();
   return begin(communicator, [&] { return has_met_the_others(communicator, "open"); });
 }
@@ -163,7 +173,7 @@ bool SimulatedNccl::has_met_the_others(Communicator& communicator, const std::st
   };
   if (!std::filesystem::exists(card_of(communicator.member))) {
     post(card_of(communicator.member),
-         fmt::format("{} {}", setup.process,
+         fmt::format("{} {} {}", setup.process, setup.nccl_host,
                      setup.visible_gpus[static_cast<std::size_t>(communicator.ordinal)]));
   }
   std::set<std::string> gpus;
@@ -183,14 +193,21 @@ bool SimulatedNccl::has_met_the_others(Communicator& communicator, const std::st
 Result SimulatedNccl::launch(Communicator& communicator, StreamHandle stream,
                              std::vector<NcclCall> calls) {
   std::unique_lock lock(mutex_);
-  if (!is_usable(communicator)) return Result::kInvalidUsage;
+  if (!is_usable(communicator) || has_stale_group(communicator)) return Result::kInvalidUsage;
   Queue* queue = gpu_->queue_of(stream);
   if (queue == nullptr) return Result::kInvalidUsage;
   if (std::exchange(is_launching_, true))
     gpu_->violate("a launch began while another on this GPU was in progress");
 
   const int self = gpu_->setup.process;
+  const int version = gpu_->setup.nccl_version;
+  bool is_in_background = version >= kAlwaysLaunchesInBackground;
   for (NcclCall& call : calls) {
+    const bool connects =
+        communicator.connected.insert(call.is_collective() ? -1 : call.peer).second;
+    if (connects && (!call.is_collective() || version >= kConnectsCollectivesLate)) {
+      is_in_background = true;
+    }
     call.communicator = communicator.id;
     call.members = communicator.processes.size();
     call.member = communicator.member;
@@ -201,6 +218,12 @@ Result SimulatedNccl::launch(Communicator& communicator, StreamHandle stream,
       const int other = communicator.processes[member];
       if (call.kind != Kind::kRecv) call.letters_out.push_back(next_letter(self, other, true));
       if (call.kind != Kind::kSend) call.letters_in.push_back(next_letter(other, self, false));
+    }
+  }
+  if (is_in_background && !communicator.blocks) {
+    note_background_call(communicator);
+    if (version >= kLeavesItsGroupStale && version < kPollClearsTheGroup) {
+      left_in_group_[std::this_thread::get_id()] = &communicator;
     }
   }
   queue->awaits_nccl = true;
@@ -219,7 +242,7 @@ Result SimulatedNccl::launch(Communicator& communicator, StreamHandle stream,
 }
 
 Result SimulatedNccl::finalize(Communicator& communicator) {
-  if (!is_usable(communicator)) return Result::kInvalidUsage;
+  if (!is_usable(communicator) || has_stale_group(communicator)) return Result::kInvalidUsage;
   return begin(communicator, [this, &communicator] {
     return communicator.is_finalized = has_met_the_others(communicator, "finalize");
   });
@@ -231,6 +254,10 @@ Result SimulatedNccl::close(Communicator& communicator, bool aborts) {
     if (!communicator.is_open) gpu_->violate("a communicator was closed twice");
     if (!aborts && !communicator.is_finalized) {
       gpu_->violate("a communicator was destroyed before it had been finalized");
+    }
+    if (communicator.pending && communicator.caller != std::this_thread::get_id() &&
+        (communicator.blocks || gpu_->setup.nccl_version < kAbortsFromAnyThread)) {
+      gpu_->violate("a call in progress was aborted from another thread");
     }
     communicator.is_open = false;
     communicator.is_aborted = aborts;
@@ -256,12 +283,29 @@ Result SimulatedNccl::begin(Communicator& communicator, std::function<bool()> co
   {
     const std::lock_guard lock(mutex_);
     communicator.pending = std::move(condition);
+    communicator.caller = std::this_thread::get_id();
   }
   Result state = poll(communicator);
   for (; communicator.blocks && state == Result::kInProgress; state = poll(communicator)) {
     std::this_thread::sleep_for(std::chrono::microseconds(50));
   }
   return state;
+}
+
+void SimulatedNccl::note_background_call(Communicator& communicator) {
+  if (communicator.blocks || gpu_->setup.nccl_version >= kSparesDevice0) return;
+  // The new thread puts back the device that it began with, which makes a context there.
+  std::thread([this] { gpu_->set_device(0); }).join();
+}
+
+// Only another call on the same communicator clears the group. Any other follows a wild pointer.
+bool SimulatedNccl::has_stale_group(const Communicator& next) {
+  const std::lock_guard lock(mutex_);
+  const auto left = left_in_group_.extract(std::this_thread::get_id());
+  if (left.empty() || left.mapped() == &next) return false;
+  gpu_->violate(
+      "a second communicator was used after a background launch, which crashes this NCCL");
+  return true;
 }
 
 bool SimulatedNccl::is_usable(const Communicator& communicator) {

@@ -1,5 +1,6 @@
 // NCCL's calls for one simulated process. On a non-blocking communicator most return "in progress",
-// and take effect only after they have been polled a few times.
+// and take effect only after they have been polled a few times. It has the faults of the release
+// that it is told to be.
 #pragma once
 
 #include "tests/support/simulated_gpu/nccl_kernel.hpp"
@@ -35,6 +36,9 @@ class SimulatedNccl {
     bool is_open = true;
     bool is_finalized = false;
     std::string last_error;
+    /// The peers of its sends and receives so far. NCCL connects each at its first use.
+    std::set<int> connected;
+    std::thread::id caller;  // of the call that is in progress
     /// Says whether the call that is in progress has now ended.
     std::function<bool()> pending;
     std::atomic<Result> error{Result::kSuccess};
@@ -62,6 +66,9 @@ class SimulatedNccl {
   Result poll(Communicator& communicator);
   /// `condition` says when the call has ended.
   Result begin(Communicator& communicator, std::function<bool()> condition);
+  /// These two apply the faults that old releases have when a call goes to a thread of NCCL's own.
+  void note_background_call(Communicator& communicator);
+  bool has_stale_group(const Communicator& next);
   bool is_usable(const Communicator& communicator);
   std::filesystem::path next_letter(int from, int to, bool outgoing);
 
@@ -74,6 +81,8 @@ class SimulatedNccl {
   std::vector<NcclCall> calls_;
   std::string algorithm_;
   bool is_launching_ = false;
+  /// For each thread, the communicator that its last background launch has left in its group.
+  std::map<std::thread::id, const Communicator*> left_in_group_;
 };
 
 }  // namespace roundel::test
