@@ -1,6 +1,7 @@
 test_dependencies = [libraries['doctest'], libraries['eigen']]
 # The cases take longer to optimise than to run. Their loops are in the support libraries.
 unoptimised = ['optimization=0']
+source_dir = '-DROUNDEL_SOURCE_DIR="@0@"'.format(meson.project_source_root())
 doctest_main = static_library(
   'doctest_main',
   'support/main.cpp',
@@ -56,7 +57,7 @@ unit_tests = executable(
   'runtime/test_watchdog.cpp',
   'support/test_simulated_gpu.cpp',
   '../runtime/doctor/trial.cpp',
-  cpp_args: '-DROUNDEL_SOURCE_DIR="@0@"'.format(meson.project_source_root()),
+  cpp_args: source_dir,
   dependencies: [core, test_dependencies],
   link_with: [doctest_main, test_support],
   override_options: unoptimised,
@@ -114,9 +115,11 @@ launcher_tests = executable(
   'launcher/test_hosts.cpp',
   'launcher/test_job_parts.cpp',
   'launcher/test_options.cpp',
+  'launcher/test_pinning.cpp',
   'launcher/test_plans.cpp',
   'launcher/test_recovery.cpp',
   'launcher/test_screen.cpp',
+  cpp_args: source_dir,
   dependencies: [launcher, libraries['doctest']],
   link_with: doctest_main,
   override_options: unoptimised,
@@ -145,8 +148,9 @@ test(
 # tools/gpu-check runs these, and the Python tests preload the library.
 gpu_checks = static_library(
   'gpu_checks',
-  'runtime/test_gpu_mpi.cpp',
-  '../tools/gpu_check/overhead.cpp',
+  '../tools/gpu_check/native/collectives.cpp',
+  '../tools/gpu_check/native/kernels.cpp',
+  '../tools/gpu_check/native/overhead.cpp',
   cpp_args: no_mpi_cxx,
   dependencies: [instance, test_dependencies],
 )

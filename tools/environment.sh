@@ -75,12 +75,14 @@ relax_open_mpi() {
 
 activate_venv() {
   need_system_packages g++ pkg-config python3-dev python3-venv libopenmpi-dev openmpi-bin \
-    libhwy-dev libspdlog-dev libfmt-dev libeigen3-dev libcli11-dev libyaml-cpp-dev nlohmann-json3-dev
+    libhwy-dev libspdlog-dev libfmt-dev libeigen3-dev libcli11-dev libyaml-cpp-dev \
+    nlohmann-json3-dev libhwloc-dev
   if [[ ! -x $VENV/bin/pip ]]; then
     say "Creating the virtual environment .venv"
     python3 -m venv "$VENV"
   fi
   export VIRTUAL_ENV=$VENV PATH=$VENV/bin:$PATH
+  need_python_packages build
   need_python_packages quickstart
   relax_open_mpi
 }
@@ -108,12 +110,17 @@ need_cluster_packages() { need_system_packages iproute2 libmpich-dev mpich munge
 # What opens the report's page.
 need_browser() { need_system_packages chromium-headless-shell fonts-dejavu-core; }
 
-# Builds the C++ library and tests in build/NAME. Further arguments go to `meson setup`.
-build_cpp() {
+# Sets build/NAME up for the C++ library and tests. Further arguments go to `meson setup`.
+configure_cpp() {
   local build=$ROOT/build/$1
   shift
   [[ -f $build/build.ninja ]] || meson setup "$build" "$ROOT" -Dcuda=enabled "$@"
-  ninja -C "$build" --quiet
+}
+
+# The same, and builds all of it.
+build_cpp() {
+  configure_cpp "$@"
+  ninja -C "$ROOT/build/$1" --quiet
 }
 
 # Runs the tests that build_cpp has built in build/NAME.

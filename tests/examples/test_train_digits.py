@@ -1,17 +1,16 @@
 import gzip
 import re
 import runpy
-import struct
 import sys
 
 import pytest
 import torch
 
-import roundel.torch as hvd
 from support import launch
+from support.digits import check_weights_against_one_process
 from support.launch import EXAMPLE
+from support.mnist import idx
 from support.ranks import THREE, Job, on
-from support.training import assert_same_on_all_ranks
 
 
 def accuracy_in(output):
@@ -34,29 +33,7 @@ def test_it_reaches_97_percent(launcher):
 @on(THREE, *(Job(ranks, is_full=True) for ranks in (1, 2, 4, 8)))
 def test_its_weights_match_one_process_on_the_combined_batch():
     example = runpy.run_path(str(EXAMPLE))
-    images, labels = example["bundled_digits"]()[0]
-    images = images.double()  # in float32, Adam magnifies rounding until it hides real errors
-    torch.manual_seed(hvd.rank())
-    model = example["make_model"](10).double()
-    example["train"](model, (images, labels), epochs=1, batch_size=100)
-
-    torch.manual_seed(0)
-    expected = example["make_model"](10).double()
-    optimizer = torch.optim.Adam(expected.parameters(), lr=example["LEARNING_RATE"])
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 14)
-    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    for batch in order[:1400].split(100):
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(expected(images[batch]), labels[batch]).backward()
-        optimizer.step()
-        schedule.step()
-    torch.testing.assert_close(model.cpu().state_dict(), expected.state_dict(), rtol=0, atol=1e-9)
-    assert_same_on_all_ranks(model.parameters())
-
-
-def idx(tensor):
-    header = bytes([0, 0, 8, tensor.dim()]) + struct.pack(f">{tensor.dim()}I", *tensor.shape)
-    return header + bytes(tensor.flatten().tolist())
+    check_weights_against_one_process(example, example["bundled_digits"]()[0], tolerance=1e-9)
 
 
 @pytest.fixture

@@ -7,9 +7,7 @@
 #include <span>
 
 #include "ops/nccl/kernels/strided.hpp"
-#include "ops/nccl/wire.hpp"
-#include "tests/support/oracle.hpp"
-#include "tests/support/simulated_gpu/nccl_arithmetic.hpp"
+#include "tests/ops/kernel_arithmetic.hpp"
 #include "tests/support/simulated_gpu/run_kernel.hpp"
 
 namespace roundel::test {
@@ -41,25 +39,6 @@ void check_half_type() {
   CHECK(wrong == 0);
 }
 
-void convert(const gpu::Conversion& how, const void* from, void* to, std::size_t count) {
-  ConvertBatch batch{how};
-  batch.add(from, to, static_cast<std::uint32_t>(count));
-  run_kernel(batch);
-}
-
-Bytes reduce_on_the_wire(const Reduction& reduction, const std::vector<Bytes>& terms) {
-  const gpu::Wire wire = gpu::Wire::of(reduction, terms.size(), false);
-  const std::size_t count = terms[0].size() / size_of(reduction.input);
-  std::vector<std::string> packed;
-  for (const Bytes& term : terms) {
-    convert(wire.pack, term.data(), packed.emplace_back(count * size_of(wire.type), 0).data(),
-            count);
-  }
-  Bytes result(terms[0].size());
-  convert(wire.unpack, reduce_like_nccl(wire.type, wire.op, packed).data(), result.data(), count);
-  return result;
-}
-
 }  // namespace
 
 TEST_CASE("the kernels convert half types as Eigen does") {
@@ -68,27 +47,12 @@ TEST_CASE("the kernels convert half types as Eigen does") {
 }
 
 TEST_CASE("pack, NCCL and unpack do the documented arithmetic on any bits") {
-  std::mt19937_64 random(3);
-  for (std::size_t index = 0; index < kDTypes.size(); ++index) {
-    const auto dtype = static_cast<DType>(index);
-    for (const ReduceOp op :
-         {ReduceOp::kAverage, ReduceOp::kSum, ReduceOp::kMin, ReduceOp::kMax, ReduceOp::kProduct}) {
-      for (const Arithmetic how : {Arithmetic{op}, {op, 1.7, 1}, {op, 1, -0.3}, {op, 3, 2}}) {
-        const bool scales = op == ReduceOp::kAverage || how.prescale != 1 || how.postscale != 1;
-        const bool is_complex = info(dtype).category == Category::kComplex;
-        if ((dtype == DType::kBool && scales) || (is_complex && op > ReduceOp::kSum)) continue;
-        INFO(info(dtype).name, " ", name_of(op), " ", how.prescale, " ", how.postscale);
-        // Two terms give the same total in either order, and so do integers and extremes.
-        const bool any_order = is_integer(dtype) || op == ReduceOp::kMin || op == ReduceOp::kMax;
-        std::vector<Bytes> terms(any_order ? 3 : 2);
-        for (Bytes& term : terms) term = arbitrary_elements(dtype, 3000, random);
-        const Reduction reduction =
-            Reduction::of(dtype, op, how.prescale, how.postscale, static_cast<int>(terms.size()));
-        CHECK(same_elements(dtype, reduce_on_the_wire(reduction, terms),
-                            expected_reduction(dtype, how, terms)));
-      }
-    }
-  }
+  check_kernel_arithmetic([](const gpu::Conversion& how, std::span<const std::byte> from,
+                             std::span<std::byte> to, std::size_t count) {
+    ConvertBatch batch{how};
+    batch.add(from.data(), to.data(), static_cast<std::uint32_t>(count));
+    run_kernel(batch);
+  });
 }
 
 TEST_CASE("a full batch moves every element of every run, and nothing between them") {

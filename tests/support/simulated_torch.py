@@ -16,8 +16,6 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from support import launch
-
 _SIGNATURES = {
     "set_device": (c_int, c_int),
     "current_device": (c_int,),
@@ -42,7 +40,7 @@ class _Simulation:
     """The functions of simulated_gpu/preload.cpp."""
 
     def __getattr__(self, name):
-        function = getattr(ctypes.CDLL(str(launch.PRELOADED_GPU)), f"simulated_{name}")
+        function = getattr(ctypes.CDLL(None), f"simulated_{name}")
         function.restype, *function.argtypes = _SIGNATURES[name]
         setattr(self, name, function)
         return function
@@ -167,7 +165,8 @@ def on_gpu():
 
     with with_cuda():
         hvd.init()
-    has_table = os.environ.get("SIMULATED_EXPORT") != "capsule"
+    has_table = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
+    has_table &= os.environ.get("SIMULATED_EXPORT") != "capsule"
     replacements = [
         (torch.Tensor, "__dlpack_c_exchange_api__", _exchange_table()[0] if has_table else None),
         (torch.Tensor, "__dlpack__", _export_capsule),

@@ -1,21 +1,19 @@
-"""The report's times against PyTorch's own events, and NVML's readings against CUDA's.
-
-tools/gpu-check starts it under mpirun.
-"""
+"""The report's times against PyTorch's own events, and NVML's readings against CUDA's."""
 
 import json
 import os
 import statistics
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 import roundel.torch as hvd
+from gpu_check.programs.device import on_gpu
+from gpu_check.programs.job import SCRATCH, result
 
-PAGE = Path(os.environ["JOB_SCRATCH"], "report.html")
+PAGE = SCRATCH / "report.html"
 STEPS = 60
 BALLAST_BYTES = 256 << 20
 
@@ -58,12 +56,13 @@ class Slow(nn.Linear):
 
 def main() -> None:
     model, ballast = Slow(), torch.ones(BALLAST_BYTES, dtype=torch.uint8, device=DEVICE)
-    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=0), root_rank=0)
-    for _ in range(STEPS):
-        loss = model(ballast[:8].float()).sum()
-        loss.backward()
-        optimizer.step()
-        loss.item()
+    with on_gpu(is_simulated=False):
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=0), root_rank=0)
+        for _ in range(STEPS):
+            loss = model(ballast[:8].float()).sum()
+            loss.backward()
+            optimizer.step()
+            loss.item()
     hvd.shutdown()
     if RANK != 0:
         return
@@ -78,7 +77,7 @@ def main() -> None:
         assert summary["gpu_memory"] >= BALLAST_BYTES, summary
         assert report["ranks"][0]["gpu"] == torch.cuda.get_device_name(DEVICE)
         readings = {name: value for name, value in summary.items() if name.startswith("gpu_")}
-        print(f"result: The report's compute is {ratio:.2f}x PyTorch's, and NVML gave {readings}")
+        result(f"the report's compute is {ratio:.2f}x PyTorch's, and NVML gave {readings}")
 
 
 if __name__ == "__main__":

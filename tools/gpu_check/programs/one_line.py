@@ -1,7 +1,4 @@
-"""prepare(), Objective, DDP and FSDP on real devices, each against one process.
-
-tools/gpu-check starts it under mpirun.
-"""
+"""prepare(), Objective, DDP and FSDP, each against one process."""
 
 import copy
 from collections.abc import Iterable
@@ -14,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import roundel
 import roundel.torch as hvd
+from gpu_check.programs.device import on_gpu
 
 hvd.init()
 RANK, SIZE, DEVICE = hvd.rank(), hvd.size(), hvd.device()
@@ -86,7 +84,8 @@ def check_ddp_and_fsdp() -> None:
     distributed.destroy_process_group()
 
 
-check_prepare()
-check_evaluation()
-check_objective()
-check_ddp_and_fsdp()
+with on_gpu(is_simulated=False):
+    check_prepare()
+    check_evaluation()
+    check_objective()
+    check_ddp_and_fsdp()

@@ -1,7 +1,4 @@
-"""Keras on real devices against one process, which also runs the binding of its back end.
-
-tools/gpu-check starts it under mpirun. With --probe it only fails if the back end has no GPU.
-"""
+"""Keras against one process, which also runs the binding of its back end."""
 
 import importlib
 import sys
@@ -11,6 +8,7 @@ import keras
 import numpy as np
 
 import roundel.keras as hvd
+from gpu_check.programs.job import IS_REHEARSAL, check_path
 
 BATCH = 4
 
@@ -33,9 +31,10 @@ def train(optimizer: Any, norm: Any, rows: slice, batch: int) -> list[Any]:
     return list(model.get_weights())
 
 
-if "--probe" in sys.argv:
-    sys.exit(not has_gpu())
 hvd.init()
+if not IS_REHEARSAL and not has_gpu():
+    print(f"not applicable: this {keras.backend.backend()} sees no GPU")
+    sys.exit()
 ours = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), hvd.SyncBatchNormalization()
 stock = keras.optimizers.SGD(0.1), keras.layers.BatchNormalization()
 together = train(*ours, slice(hvd.rank(), None, hvd.size()), BATCH)
@@ -43,3 +42,5 @@ alone = train(*stock, slice(None), hvd.size() * BATCH)
 for found, expected in zip(together, alone, strict=True):
     np.testing.assert_allclose(found, expected, atol=1e-3)  # TF32 keeps 10 bits
 assert len(set(hvd.allgather_object(b"".join(one.tobytes() for one in together)))) == 1
+if keras.backend.backend() != "tensorflow":  # which hands Roundel copies on the host
+    check_path(is_simulated=False)

@@ -1,36 +1,23 @@
-"""Roundel with PyTorch's own CUDA tensors, streams, allocator and autograd threads.
+"""Roundel with PyTorch's own CUDA tensors, streams, allocator and autograd threads."""
 
-tools/gpu-check starts it under mpirun.
-"""
-
-import contextlib
 import copy
 
 import torch
 from torch import nn
 
 import roundel.torch as hvd
+from gpu_check.programs.device import new_stream, on_gpu, stall, synchronize
+from gpu_check.programs.job import IS_REHEARSAL, result
 
 hvd.init()
 RANK, SIZE, DEVICE = hvd.rank(), hvd.size(), hvd.device()
 TOTAL = SIZE * (SIZE + 1) // 2
-IS_CUDA = DEVICE.type == "cuda"  # a rehearsal has only the CPU
-
-
-def new_stream() -> contextlib.AbstractContextManager[object]:
-    return torch.cuda.stream(torch.cuda.Stream()) if IS_CUDA else contextlib.nullcontext()
-
-
-def synchronize() -> None:
-    if IS_CUDA:
-        torch.cuda.synchronize()
 
 
 def late(value: float, count: int) -> torch.Tensor:
     """It holds the value only after some milliseconds, by which time the host has moved on."""
     tensor = torch.zeros(count, device=DEVICE)
-    if IS_CUDA:
-        torch.cuda._sleep(5_000_000 * (1 + RANK))
+    stall(3 * (1 + RANK))
     return tensor.add_(value)
 
 
@@ -47,21 +34,26 @@ def check_dtypes() -> None:
 
 def check_streams_and_the_allocator() -> None:
     """Inputs are freed at once, and their memory is written to, while they are still unread."""
-    results = []
+    results, reused = [], 0
     for step in range(1, 30):
         count = 1 << (step % 22)
-        with new_stream():
-            results.append(
-                (hvd.allreduce(late(step * (RANK + 1), count), op=hvd.Sum), step * TOTAL)
-            )
-            torch.full((count,), -1.0, device=DEVICE)
+        first = new_stream()
+        with first:
+            source = late(step * (RANK + 1), count)
+            results.append((hvd.allreduce(source, op=hvd.Sum), step * TOTAL))
+            address = source.data_ptr()
+            del source
+            reused += torch.full((count,), -1.0, device=DEVICE).data_ptr() == address
             handle = hvd.allgather_async(late(step, count))
         with new_stream():
             results.append((hvd.synchronize(handle), step))
-        with new_stream():
+        with first:  # where the allocator would hand out the input's memory again
             torch.full((count,), -1.0, device=DEVICE)
     synchronize()
     assert all((tensor == expected).all() for tensor, expected in results)
+    if not IS_REHEARSAL:  # which has no caching allocator
+        assert reused > 0, "the allocator reused no input's memory, so this has shown nothing"
+        result(f"the allocator reused an input's memory at once in {reused} steps")
 
 
 def check_a_model_that_is_partly_on_the_cpu() -> None:
@@ -85,6 +77,7 @@ def check_a_model_that_is_partly_on_the_cpu() -> None:
     assert all(state["exp_avg"].device == param.device for param, state in optimizer.state.items())
 
 
-check_dtypes()
-check_streams_and_the_allocator()
-check_a_model_that_is_partly_on_the_cpu()
+with on_gpu():
+    check_dtypes()
+    check_streams_and_the_allocator()
+    check_a_model_that_is_partly_on_the_cpu()

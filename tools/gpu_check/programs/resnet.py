@@ -1,9 +1,8 @@
 """Train ResNet-50 with Roundel and with DistributedDataParallel: same weights, and what speed?
 
-tools/gpu-check starts it under mpirun. JOB_SCRATCH is a folder that all ranks share.
+Its argument, `weights` or `speed`, says which of the two to find out.
 """
 
-import os
 import statistics
 import sys
 import time
@@ -14,8 +13,9 @@ import torch
 from torch import distributed, nn
 
 import roundel.torch as hvd
+from gpu_check.programs.device import on_gpu
+from gpu_check.programs.job import IS_REHEARSAL, SCRATCH, result
 
-IS_REHEARSAL = "GPU_CHECK_REHEARSAL" in os.environ
 WIDTH, BATCH, PIXELS, TIMED_STEPS = (4, 4, 32, 1) if IS_REHEARSAL else (64, 32, 224, 20)
 COMPARED_STEPS = 3
 REPEATS = 5
@@ -68,6 +68,9 @@ def trainer(with_ddp: bool, dtype: torch.dtype, batch: int) -> tuple[nn.Module, 
     def step() -> None:
         optimizer.zero_grad()
         nn.functional.cross_entropy(forward(images), labels).backward()
+        # Alone, DistributedOptimizer hooks nothing, while DDP still fills and reduces its buckets.
+        if hvd.size() == 1 and not with_ddp:
+            hvd.grouped_allreduce_([one.grad for one in model.parameters() if one.grad is not None])
         optimizer.step()
 
     return model, step
@@ -97,33 +100,29 @@ def compare_weights() -> None:
         weights.append(nn.utils.parameters_to_vector(model.parameters()).detach().cpu())
     torch.testing.assert_close(weights[0], weights[1], rtol=0, atol=1e-7)
     assert torch.equal(hvd.broadcast(weights[0], 0), weights[0]), "the ranks' weights differ"
-    if hvd.rank() == 0:
-        gap = (weights[0] - weights[1]).abs().max()
-        print(f"result: after {COMPARED_STEPS} steps, the weights are within {gap:.1e} of DDP's")
+    gap = (weights[0] - weights[1]).abs().max()
+    result(f"after {COMPARED_STEPS} steps, the weights are within {gap:.1e} of DDP's")
 
 
 def compare_speed(backend: str) -> None:
     steps = [trainer(with_ddp, torch.float32, BATCH)[1] for with_ddp in (False, True)]
     samples = [[seconds_for(step, TIMED_STEPS) for step in steps] for _ in range(1 + REPEATS)]
     ours, theirs = map(statistics.median, zip(*samples[1:], strict=True))
-    if hvd.rank() == 0 and not IS_REHEARSAL:
-        print(
-            f"result: a step of {BATCH} images on each rank: Roundel {ours * 1e3:.1f} ms, "
+    if not IS_REHEARSAL:
+        result(
+            f"a step of {BATCH} images on each rank: Roundel {ours * 1e3:.1f} ms, "
             f"DDP on {backend} {theirs * 1e3:.1f} ms, ratio {ours / theirs:.3f}"
         )
 
 
 def main() -> None:
-    hvd.init()
-    if hvd.device().type != "cuda" and not IS_REHEARSAL:
-        sys.exit(f"PyTorch {torch.__version__} sees no GPU")
     backend = "nccl" if hvd.size() <= torch.cuda.device_count() else "gloo"
     warnings.filterwarnings("ignore", "torch.distributed has an NCCL")  # see seconds_for()
-    meeting_place = f"file://{os.environ['JOB_SCRATCH']}/store"
+    meeting_place = f"file://{SCRATCH}/store"
     distributed.init_process_group(backend, meeting_place, rank=hvd.rank(), world_size=hvd.size())
-    compare_weights()
-    compare_speed(backend)
+    compare_weights() if sys.argv[1] == "weights" else compare_speed(backend)
     distributed.destroy_process_group()
 
 
-main()
+with on_gpu():
+    main()

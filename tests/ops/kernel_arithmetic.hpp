@@ -1,0 +1,59 @@
+// The arithmetic of the pack and unpack kernel against the oracle, wherever the kernel runs.
+#pragma once
+
+#include <doctest/doctest.h>
+
+#include <functional>
+
+#include "ops/nccl/wire.hpp"
+#include "tests/support/oracle.hpp"
+#include "tests/support/simulated_gpu/nccl_arithmetic.hpp"
+
+namespace roundel::test {
+
+/// Runs the kernel on `count` elements, from one array of the host's to another.
+using RunKernel = std::function<void(const gpu::Conversion& how, std::span<const std::byte> from,
+                                     std::span<std::byte> to, std::size_t count)>;
+
+/// Packs each term, adds them as NCCL would, and unpacks the total.
+inline Bytes reduce_on_the_wire(const RunKernel& convert, const Reduction& reduction,
+                                const std::vector<Bytes>& terms) {
+  const gpu::Wire wire = gpu::Wire::of(reduction, terms.size(), false);
+  const std::size_t count = terms[0].size() / size_of(reduction.input);
+  std::vector<std::string> packed;
+  for (const Bytes& term : terms) {
+    const std::span on_wire(packed.emplace_back(count * size_of(wire.type), 0));
+    convert(wire.pack, term, std::as_writable_bytes(on_wire), count);
+  }
+  const std::string total = reduce_like_nccl(wire.type, wire.op, packed);
+  Bytes result(terms[0].size());
+  convert(wire.unpack, std::as_bytes(std::span(total)), result, count);
+  return result;
+}
+
+/// For every dtype, op and kind of scaling, on any bits at all.
+inline void check_kernel_arithmetic(const RunKernel& convert) {
+  std::mt19937_64 random(3);
+  for (std::size_t index = 0; index < kDTypes.size(); ++index) {
+    const auto dtype = static_cast<DType>(index);
+    for (const ReduceOp op :
+         {ReduceOp::kAverage, ReduceOp::kSum, ReduceOp::kMin, ReduceOp::kMax, ReduceOp::kProduct}) {
+      for (const Arithmetic how : {Arithmetic{op}, {op, 1.7, 1}, {op, 1, -0.3}, {op, 3, 2}}) {
+        const bool scales = op == ReduceOp::kAverage || how.prescale != 1 || how.postscale != 1;
+        const bool is_complex = info(dtype).category == Category::kComplex;
+        if ((dtype == DType::kBool && scales) || (is_complex && op > ReduceOp::kSum)) continue;
+        INFO(info(dtype).name, " ", name_of(op), " ", how.prescale, " ", how.postscale);
+        // Two terms give the same total in either order, and so do integers and extremes.
+        const bool any_order = is_integer(dtype) || op == ReduceOp::kMin || op == ReduceOp::kMax;
+        std::vector<Bytes> terms(any_order ? 3 : 2);
+        for (Bytes& term : terms) term = arbitrary_elements(dtype, 3000, random);
+        const Reduction reduction =
+            Reduction::of(dtype, op, how.prescale, how.postscale, static_cast<int>(terms.size()));
+        CHECK(same_elements(dtype, reduce_on_the_wire(convert, reduction, terms),
+                            expected_reduction(dtype, how, terms)));
+      }
+    }
+  }
+}
+
+}  // namespace roundel::test

@@ -1,0 +1,144 @@
+// Our two kernels on the device, with no MPI or NCCL: their results, and their speed.
+#include <doctest/doctest.h>
+
+#include <numeric>
+
+#include "ops/nccl/packing.hpp"
+#include "ops/net/lone_transport.hpp"
+#include "tests/ops/kernel_arithmetic.hpp"
+#include "tests/support/gpu_program.hpp"
+#include "tools/gpu_check/native/timing.hpp"
+
+namespace roundel::test {
+namespace {
+
+using Memory = std::shared_ptr<std::byte>;
+
+struct LoneRank {
+  /// Each array is an allocation of its own, so that compute-sanitizer sees any access past its
+  /// end.
+  [[nodiscard]] Memory allocate(std::size_t size) const {
+    return program.stream().device().allocate_fusion_buffer(size);
+  }
+  [[nodiscard]] Memory upload(std::span<const std::byte> bytes) const {
+    Memory memory = allocate(bytes.size());
+    program.upload(bytes.data(), bytes.size(), memory.get());
+    program.synchronize();
+    return memory;
+  }
+
+  std::shared_ptr<Runtime> runtime =
+      std::make_shared<Runtime>(std::make_unique<net::LoneTransport>(), Environment());
+  GpuProgram program{*runtime, gpu::load_api()};
+};
+
+/// The median, by the device's own clock.
+double seconds_on_device(const GpuProgram& program, const std::function<void()>& enqueue) {
+  const gpu::Stream& stream = program.stream();
+  const gpu::Event start = gpu::Event::timed(stream.device());
+  const gpu::Event end = gpu::Event::timed(stream.device());
+  std::vector<double> samples;
+  for (int repeat = 0; repeat < kRepeats; ++repeat) {
+    enqueue();  // keeps the device busy while the host launches the one that is timed
+    stream.record(start);
+    enqueue();
+    stream.record(end);
+    program.synchronize();
+    samples.push_back(end.seconds_since(start));
+  }
+  return median(samples);
+}
+
+}  // namespace
+
+TEST_CASE("kernels: arithmetic") {
+  const LoneRank rank;
+  check_kernel_arithmetic([&](const gpu::Conversion& how, std::span<const std::byte> from,
+                              std::span<std::byte> to, std::size_t count) {
+    const Memory input = rank.upload(from);
+    const Memory output = rank.allocate(to.size());
+    rank.program.stream().convert(how, {{input.get(), output.get(), count}});
+    std::ranges::copy(rank.program.download(output.get(), to.size()), to.begin());
+  });
+}
+
+TEST_CASE("kernels: more tensors than one launch takes, of lengths about a tile's") {
+  const LoneRank rank;
+  std::mt19937_64 random(5);
+  std::vector<Memory> memory;
+  ByteList tensors;
+  Bytes joined;
+  while (memory.size() <= gpu::ConvertBatch::kMostRuns) {
+    const std::size_t count = random() % 3 * gpu::kTileElements + 1 + random() % 3;
+    const Bytes tensor = arbitrary_elements(DType::kUInt8, count, random);
+    tensors.append(memory.emplace_back(rank.upload(tensor)).get(), count);
+    joined.insert(joined.end(), tensor.begin(), tensor.end());
+  }
+  const Memory buffer = rank.allocate(joined.size());
+  gpu::pack(rank.program.stream(), {}, tensors, {0, joined.size(), buffer.get()});
+  CHECK(rank.program.download(buffer.get(), joined.size()) == joined);
+}
+
+TEST_CASE("kernels: a transposed copy") {
+  constexpr std::int64_t kRows = 7;
+  constexpr std::int64_t kColumns = 300;
+  const LoneRank rank;
+  std::vector<float> values(kRows * kColumns);
+  std::iota(values.begin(), values.end(), 0);
+  std::vector<float> expected;
+  for (std::int64_t column = 0; column < kColumns; ++column) {
+    for (std::int64_t row = 0; row < kRows; ++row)
+      expected.push_back(values[row * kColumns + column]);
+  }
+  const Memory from = rank.upload(std::as_bytes(std::span(values)));
+  const Memory to = rank.allocate(values.size() * sizeof(float));
+  rank.program.stream().copy(
+      TensorView{from.get(), DType::kFloat32, {kColumns, kRows}, {1, kColumns}},
+      TensorView{to.get(), DType::kFloat32, {kColumns, kRows}, {kRows, 1}});
+  CHECK(std::ranges::equal(rank.program.download(to.get(), values.size() * sizeof(float)),
+                           std::as_bytes(std::span(expected))));
+}
+
+// The tensors are those of an average among 8 ranks. Together they are far larger than any GPU's
+// cache, so that the memory's bandwidth is what is measured.
+TEST_CASE("bandwidth") {
+  constexpr std::size_t kTensors = 128;
+  constexpr int kRanks = 8;
+  const std::size_t each = is_rehearsal() ? 1 << 6 : 1 << 20;
+  const std::size_t count = kTensors * each;
+  const LoneRank rank;
+  const gpu::Stream& stream = rank.program.stream();
+  const std::size_t on_wire = count * sizeof(float);
+  const Memory buffer = rank.allocate(on_wire);
+  const Memory memory = rank.allocate(on_wire);
+  const double copy_rate =
+      2.0 * static_cast<double>(on_wire) / seconds_on_device(rank.program, [&] {
+        stream.copy(ByteList(memory.get(), on_wire), ByteList(buffer.get(), on_wire));
+      });
+
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+    std::mt19937_64 random(7);
+    const Bytes values = exact_elements(dtype, each, random);
+    ByteList tensors;
+    for (std::size_t at = 0; at < kTensors * values.size(); at += values.size()) {
+      rank.program.upload(values.data(), values.size(), memory.get() + at);
+      tensors.append(memory.get() + at, values.size());
+    }
+    const gpu::Wire wire =
+        gpu::Wire::of(Reduction::of(dtype, ReduceOp::kAverage, 1, 1, kRanks), kRanks, false);
+    const gpu::Window all{0, count, buffer.get()};
+    const auto share_of_copy = [&](const std::function<void()>& enqueue) {
+      return static_cast<double>(tensors.size() + on_wire) /
+             seconds_on_device(rank.program, enqueue) / copy_rate;
+    };
+    const double packing = share_of_copy([&] { gpu::pack(stream, wire.pack, tensors, all); });
+    const double unpacking = share_of_copy([&] { gpu::unpack(stream, wire.unpack, tensors, all); });
+    std::byte* const last = memory.get() + tensors.size() - values.size();
+    CHECK(same_elements(dtype, rank.program.download(last, values.size()),
+                        expected_reduction(dtype, {ReduceOp::kSum, 1, 1.0 / kRanks}, {values})));
+    print_timing(fmt::format("{}: pack {:.2f}x and unpack {:.2f}x a device copy's {:.0f} GB/s",
+                             info(dtype).name, packing, unpacking, copy_rate / 1e9));
+  }
+}
+
+}  // namespace roundel::test

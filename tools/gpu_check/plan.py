@@ -1,0 +1,205 @@
+"""The checks, most important first, and the jobs that each takes on a given host."""
+
+from dataclasses import dataclass, field
+
+EACH_GPU = 0  # as a count of ranks
+
+
+@dataclass(frozen=True)
+class Check:
+    """`program` is a module of gpu_check.programs with its arguments, or a file of native/."""
+
+    name: str
+    title: str
+    program: tuple[str, ...]
+    ranks: tuple[int, ...]
+    needs: tuple[str, ...] = ()  # keys of what gpu_check.host looks for
+    path: str = "nccl"  # ROUNDEL_GPU_PATH
+    fewest_ranks: int = 1
+    can_be_staged: bool = True  # whether it shows anything through the host
+    variables: dict[str, str] = field(default_factory=dict)
+    # For a job that must end badly: how a line starts that all its ranks but one must print.
+    proof: str = ""
+    seconds: int = 90
+
+    @property
+    def is_native(self) -> bool:
+        return self.program[0] in ("gpu_checks", "doctor")
+
+
+@dataclass(frozen=True)
+class Job:
+    check: Check
+    ranks: int
+    path: str
+
+    def __str__(self) -> str:
+        way = {"nccl": " through NCCL", "host": " through the host"}.get(self.path, "")
+        return f"{self.check.name} on {self.ranks} rank{'s' * (self.ranks > 1)}{way}"
+
+
+def _cases(pattern: str) -> tuple[str, ...]:
+    return "gpu_checks", "--no-intro", "--no-colors", "--minimal", f"--test-case={pattern}"
+
+
+def _keras(backend: str) -> Check:
+    return Check(
+        f"keras-{backend}",
+        f"Keras on {backend}, against one process",
+        ("on_keras",),
+        (2,),
+        needs=("roundel", "keras", backend),
+        path="auto" if backend == "tensorflow" else "nccl",  # its tensors go through the host
+        fewest_ranks=2,
+        variables={"KERAS_BACKEND": backend},
+    )
+
+
+_TORCH = "roundel", "torch"
+
+# It runs before the others, if any of them has more ranks than there are GPUs.
+SHARING = Check(
+    "sharing", "NCCL alone, on ranks that share a GPU", _cases("bare NCCL"), (), seconds=45
+)
+
+CHECKS = (
+    Check(
+        "train",
+        "examples/train_digits.py learns, and has the weights of one process",
+        ("train",),
+        (2, 3, EACH_GPU),
+        needs=_TORCH,
+    ),
+    Check(
+        "conformance",
+        "Every collective, dtype and op, against a scalar oracle",
+        _cases("conformance"),
+        (3, 4),
+    ),
+    Check(
+        "streams",
+        "Sums keep their order behind a backlog on the program's stream",
+        _cases("stream ordering"),
+        (3, 4),
+    ),
+    Check(
+        "process-sets",
+        "The conformance suite in four overlapping process sets at once",
+        _cases("process sets"),
+        (3,),
+        fewest_ranks=3,
+    ),
+    Check(
+        "dead-peer",
+        "A rank is killed while NCCL waits for it, and the others get free and raise",
+        ("dead_peer",),
+        (3,),
+        needs=_TORCH,
+        fewest_ranks=2,
+        can_be_staged=False,
+        proof="survived: ",
+    ),
+    Check(
+        "abort",
+        "A rank fails in mid-launch, and every communicator is aborted",
+        _cases("abort"),
+        (3,),
+        can_be_staged=False,
+        variables={"ROUNDEL_LOG_LEVEL": "fatal"},
+    ),
+    Check(
+        "allocator",
+        "PyTorch's dtypes, side streams, and reuse of memory by its caching allocator",
+        ("tensors",),
+        (2,),
+        needs=_TORCH,
+    ),
+    Check(
+        "jax",
+        "Plain JAX: collectives under jit, and training against one process",
+        ("on_jax",),
+        (2,),
+        needs=("roundel", "jax"),
+        fewest_ranks=2,
+    ),
+    Check(
+        "kernels",
+        "Pack, unpack and strided copy, on any bits",
+        _cases("kernels:*"),
+        (1,),
+        path="auto",
+    ),
+    Check(
+        "sanitizer",
+        "Those kernels under compute-sanitizer's memcheck",
+        _cases("kernels:*"),
+        (1,),
+        needs=("compute-sanitizer",),
+        path="auto",
+    ),
+    Check(
+        "bandwidth",
+        "Times the pack and unpack kernels against a device copy",
+        _cases("bandwidth"),
+        (1,),
+        path="auto",
+    ),
+    Check(
+        "overhead",
+        "Times one allreduce against a bare ncclAllReduce",
+        _cases("overhead"),
+        (EACH_GPU, 2),
+        can_be_staged=False,
+    ),
+    Check(
+        "resnet-speed",
+        "Times a step of ResNet-50 against DistributedDataParallel's",
+        ("resnet", "speed"),
+        (EACH_GPU,),
+        needs=_TORCH,
+    ),
+    Check(
+        "fallback",
+        "The conformance suite and the streams, staged through the host",
+        _cases("conformance,stream ordering"),
+        (3,),
+        path="host",
+    ),
+    Check(
+        "integrations",
+        "prepare(), Objective, DDP and FSDP, against one process",
+        ("one_line",),
+        (2,),
+        needs=_TORCH,
+    ),
+    Check(
+        "resnet-weights",
+        "ResNet-50's weights against DistributedDataParallel's",
+        ("resnet", "weights"),
+        (2,),
+        needs=_TORCH,
+    ),
+    Check(
+        "report",
+        "The report's times against PyTorch's events, and NVML's readings",
+        ("report",),
+        (2,),
+        needs=_TORCH,
+    ),
+    Check("doctor", "The sums of roundel doctor", ("doctor",), (2,)),
+    *map(_keras, ("torch", "jax", "tensorflow")),
+)
+
+
+def jobs_of(check: Check, gpus: int, can_share: bool) -> list[Job]:
+    """`can_share` says whether NCCL takes several ranks on one GPU.
+
+    If it does not, a check that needs more ranks than there are GPUs runs through NCCL with a rank
+    on each, and through the host in full.
+    """
+    counts = [count or gpus for count in check.ranks]
+    most = gpus if check.path == "nccl" and not can_share else max(counts)
+    ways = [(min(count, most), check.path) for count in counts]
+    if check.can_be_staged and max(counts) > most:
+        ways.append((max(counts), "host"))
+    return [Job(check, *way) for way in dict.fromkeys(ways) if way[0] >= check.fewest_ranks]
