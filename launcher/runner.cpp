@@ -37,9 +37,13 @@ Runner::Runner(Options options)
       this_host_(environment_),
       allocation_(Allocation::read(environment_, has_program("jsrun"))) {
   unify_own_names();
-  driver_ = choose_driver(options_, allocation_, environment_);
-  environment_[kStarterVariable] = std::to_string(static_cast<int>(driver_.starter()));
+  use(choose_driver(options_, allocation_, environment_));
   environment_[Invitation::kVariable] = "";  // each launch has its own
+}
+
+void Runner::use(Driver driver) {
+  driver_ = std::move(driver);
+  environment_[kStarterVariable] = std::to_string(static_cast<int>(driver_.starter()));
 }
 
 Layout Runner::layout() {
@@ -118,7 +122,11 @@ void Runner::check_gpus() const {
 void Runner::count_gpus() {
   Shares all;
   for (const Node& node : allocation_.nodes) all.push_back({node.name, 1, node.slots});
-  const std::vector<Shape> shapes = survey(all);
+  // An mpirun's step leaves its own node out, and so must know the counts to ask for its GPUs.
+  Runner by_srun = *this;
+  const std::string srun = find_program("srun", value_of(environment_, "PATH"));
+  if (!srun.empty()) by_srun.use({.kind = Driver::Kind::kSrun, .program = srun, .plugin = "none"});
+  const std::vector<Shape> shapes = by_srun.survey(all);
   if (std::all_of(shapes.begin(), shapes.end(), [](Shape shape) { return shape.gpus == 0; }))
     return;
   for (std::size_t at = 0; at < shapes.size(); ++at) allocation_.nodes[at].gpus = shapes[at].gpus;

@@ -25,6 +25,7 @@ class Runner {
   [[nodiscard]] std::string scratch_path() const;
 
  private:
+  void use(Driver driver);
   void unify_own_names();
   void say_notes() const;
   void check_gpus() const;

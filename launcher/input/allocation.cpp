@@ -42,7 +42,7 @@ int parse_gpu_count(std::string_view text) {
   int total = 0;
   for (const std::string_view kind : split(text, ',')) {
     const std::optional<int> count = whole_number(kind.substr(kind.find_last_of(":=") + 1));
-    if (!count || *count > kMostRanks) throw BadInput(cited(text) + " is no count of GPUs");
+    if (!count || *count > kMostRanksOnHost) throw BadInput(cited(text) + " is no count of GPUs");
     total += *count;
   }
   return total;
@@ -89,8 +89,7 @@ Nodes read_slurm(const Environment& environment) {
     if (on_node > 0) {
       nodes[index].gpus = on_node;
     } else if (on_task > 0 && !tasks.empty()) {
-      nodes[index].gpus =
-          std::min(on_task, kMostRanksOnHost) * std::min(tasks[index], kMostRanksOnHost);
+      nodes[index].gpus = on_task * std::min(tasks[index], kMostRanksOnHost);
     }
   }
   return nodes;
@@ -153,8 +152,7 @@ bool Allocation::holds(const Hosts& hosts) const {
 Allocation Allocation::read(const Environment& environment, bool has_jsrun) {
   const Environment slurm = with_first_component(environment);
   if (Nodes nodes = read_slurm(slurm); !nodes.empty()) {
-    return {Scheduler::kSlurm, std::move(nodes),
-            parse_variable(slurm, "SLURM_GPUS", parse_gpu_count),
+    return {Scheduler::kSlurm, std::move(nodes), slurm.contains("SLURM_GPUS"),
             number_in(slurm, "SLURM_HET_SIZE").value_or(1)};
   }
   if (Nodes nodes = read_lsf(environment, has_jsrun); !nodes.empty()) {

@@ -23,8 +23,8 @@ struct Node {
 struct Allocation {
   Scheduler scheduler = Scheduler::kNone;
   std::vector<Node> nodes;
-  int gpu_total = 0;   // Slurm's --gpus, which it spreads as it likes
-  int components = 1;  // of a heterogeneous Slurm job; `nodes` are those of the first
+  bool has_gpu_total = false;  // Slurm's --gpus, which it spreads as it likes
+  int components = 1;          // of a heterogeneous Slurm job; `nodes` are those of the first
 
   /// Whether each of these is one of `nodes`.
   [[nodiscard]] bool holds(const Hosts& hosts) const;

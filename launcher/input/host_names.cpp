@@ -92,8 +92,7 @@ void refuse_ipv6_address(std::string_view word) {
   if (!is_address(bare) && !is_address(bare.substr(0, bare.rfind(':')))) return;
   throw BadInput(
       fmt::format("{} is an IPv6 address, and ranks reach `roundel run` over IPv4 only; give the "
-                  "host's name or "
-                  "its IPv4 address",
+                  "host's name or its IPv4 address",
                   cited(word)));
 }
 

@@ -194,9 +194,7 @@ int count_gpus_of_step(const Plan& plan) {
   for (const Node& node : plan.allocation.nodes) gpus[node.name] = node.gpus.value_or(0);
   int total = 0;
   for (const Share& share : plan.shares) total += share.host == spared ? 0 : gpus[share.host];
-  if (total > 0 || spared.empty() || !is_whole_allocation(plan)) return total;
-  // The nodes are yet to be asked for theirs.
-  return plan.allocation.gpu_total - number_in(plan.environment, "SLURM_GPUS_ON_NODE").value_or(0);
+  return total;
 }
 
 /// Sets the variables that srun reads. An mpirun needs them too, since under Slurm it starts its

@@ -139,7 +139,7 @@ bool needs_gpus_counted(const Options& options, const Allocation& allocation) {
   if (allocation.scheduler != Scheduler::kSlurm || nodes.size() == 1 || nodes[0].gpus) return false;
   const bool has_uneven_cpus = std::any_of(
       nodes.begin(), nodes.end(), [&](const Node& node) { return node.slots != nodes[0].slots; });
-  return allocation.gpu_total > 0 || (options.ranks && options.hosts.empty() && has_uneven_cpus);
+  return allocation.has_gpu_total || (options.ranks && options.hosts.empty() && has_uneven_cpus);
 }
 
 Layout lay_out(const Options& options, const Allocation& allocation, const Survey& survey) {

@@ -94,7 +94,8 @@ RankSetting settle_rank(const Start& start, const Origin& origin, const Resource
   std::vector<Core> own;
   if (start.shares_cores) own = cores_for(origin.local_rank, ranks, resources, environment);
   if (trimmed(value_of(environment, "OMP_NUM_THREADS")).empty()) {
-    const int threads = own.empty() ? cores / ranks : std::min<int>(cores / ranks, std::ssize(own));
+    const int threads =
+        own.empty() ? cores / ranks : std::min(cores / ranks, static_cast<int>(own.size()));
     environment["OMP_NUM_THREADS"] = std::to_string(std::max(threads, 1));
   }
   // Open MPI has been told of a slot for each rank, and would spin.

@@ -10,13 +10,14 @@ inline constexpr const char* kRingOnly = "Ring";
 /// An NVSwitch that does the additions itself (NVLS) may order them differently in each run.
 inline constexpr const char* kRepeatableOnly = "^NVLS,NVLSTree";
 
+// NOLINTBEGIN(concurrency-mt-unsafe): as NCCL itself and PyTorch's NCCL group do
+inline bool are_algorithms_limited() { return std::getenv(kAlgorithmVariable) != nullptr; }
+
 /// Sets NCCL_ALGO for as long as this lives, unless the user has set it. NCCL reads that as it
 /// makes each communicator, and has no other way to be told.
 class AlgorithmLimit {
  public:
-  // NOLINTBEGIN(concurrency-mt-unsafe): as MPI_Init and PyTorch's own NCCL group do
-  explicit AlgorithmLimit(const char* algorithms)
-      : is_ours_(std::getenv(kAlgorithmVariable) == nullptr) {
+  explicit AlgorithmLimit(const char* algorithms) : is_ours_(!are_algorithms_limited()) {
     if (is_ours_) setenv(kAlgorithmVariable, algorithms, 0);
   }
   ~AlgorithmLimit() {

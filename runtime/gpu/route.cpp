@@ -17,6 +17,7 @@ namespace {
 
 constexpr std::string_view kUniqueId = "id";
 constexpr std::string_view kDeterministic = "deterministic";
+constexpr std::string_view kUsersAlgorithms = "algorithms";
 constexpr std::string_view kProblems = "problems";
 
 struct LatestTime final : Mergeable {
@@ -152,11 +153,14 @@ Task GpuRoute::connect_nccl(std::string& refusal) {
   } catch (const CollectiveError& error) {
     claims.add(kProblems, error.what(), self);
   }
+  // Making the id has had NCCL copy its nccl.conf into the environment, so far on one member only.
+  if (!shared.algorithms && gpu::nccl::are_algorithms_limited())
+    claims.add(kUsersAlgorithms, {}, self);
   co_await compare_notes(claims, refusal);
   if (!refusal.empty()) co_return;
 
   // The members' choices of algorithm must match, so one that asks decides for all.
-  if (claims.subjects.contains(kDeterministic)) {
+  if (claims.subjects.contains(kDeterministic) && !claims.subjects.contains(kUsersAlgorithms)) {
     shared.is_deterministic = true;
     if (!shared.algorithms) shared.algorithms.emplace(gpu::nccl::kRepeatableOnly);
   }

@@ -425,7 +425,8 @@ def algorithms(deterministic, **variables):
 assert algorithms(True) == (b"^NVLS,NVLSTree", None)
 assert algorithms(False) == (b"", None)
 assert algorithms(True, ROUNDEL_NCCL_RING="1") == (b"Ring", None)
-assert algorithms(True, NCCL_ALGO="Tree") == (b"Tree", b"Tree")
+assert algorithms(True, ROUNDEL_NCCL_RING="0", SIMULATED_CONFIGURED_ALGO="PAT") == (b"PAT", b"PAT")
+assert algorithms(True, ROUNDEL_NCCL_RING="1", NCCL_ALGO="Tree") == (b"Tree", b"Tree")
 """
     finished = run_simulated(tmp_path, 2, source)
     assert finished.returncode == 0, finished.stdout

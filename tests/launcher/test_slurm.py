@@ -96,6 +96,7 @@ def test_ranges_of_hosts_are_read_as_slurm_reads_them(one_node):
         ("srun --nodes=1 --ntasks=1", "-np 3", [3]),  # from inside a step, with one CPU
         ("salloc --nodes=2 --gpus=4", "-H host1", [2]),
         ("salloc --nodes=2 --ntasks=3 --gres=gpu:2", "-np 4", [2, 2]),  # by GPUs, and not by CPUs
+        ("salloc --nodes=2 --gpus=3", "--mpi", [2, 1]),
         ("salloc --nodes=2", "--mpi -np 3", [2, 1]),
         ("salloc --nodes=2", "--mpi -H host1:2,host0:1", [2, 1]),
         ("salloc --nodes=2", "-H host1:2,host0:1", [2, 1]),

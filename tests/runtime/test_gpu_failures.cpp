@@ -194,8 +194,11 @@ TEST_CASE("a result that one GPU has no room for fails on all, and spares what i
 }
 
 TEST_CASE("a rank that fails in mid-launch releases the others") {
-  GpuWorld{{0, 0, 0}, {{"ROUNDEL_LOG_LEVEL", "fatal"}}, {}, true}.run(
-      [](GpuRank me) { check_abort(me.runtime, GpuProgram(me.runtime, me.gpu)); });
+  for (const bool is_connected : {false, true}) {
+    GpuWorld{{0, 0, 0}, {{"ROUNDEL_LOG_LEVEL", "fatal"}}, {}, true}.run([is_connected](GpuRank me) {
+      check_abort(me.runtime, GpuProgram(me.runtime, me.gpu), is_connected);
+    });
+  }
 }
 
 }  // namespace roundel::test

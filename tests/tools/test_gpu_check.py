@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -114,6 +115,34 @@ def test_it_goes_on_past_a_failure_and_stops_a_hang_in_time(copy, tmp_path):
     ], finished.stdout
     assert finished.returncode == 1
     assert "KeyError: 'planted'" in finished.stdout
+
+
+def test_a_signal_ends_the_job_and_keeps_its_output(copy, tmp_path):
+    started = tmp_path / "started"
+    (copy / "gpu_check/programs/resnet.py").write_text(
+        f"import os, time; print('stuck'); open({str(started)!r}, 'w').write(str(os.getpid()));"
+        "time.sleep(600)"
+    )
+    flags = "--rehearse", "--only=resnet-speed,fallback", "--out", tmp_path
+    process = launch.start([copy / "run", *flags], {"CUDA_VISIBLE_DEVICES": None})
+    launch.wait_until(lambda: started.exists() and started.read_text())
+    process.send_signal(signal.SIGHUP)
+    assert launch.finish(process).stdout.count("SIGHUP stopped the run") == 2
+    assert "[0] stuck" in (tmp_path / "log.txt").read_text()
+    assert not Path("/proc", started.read_text()).exists()
+
+
+def test_a_cpp_check_that_runs_no_case_fails(copy, tmp_path):
+    plan = copy / "gpu_check/plan.py"
+    plan.write_text(plan.read_text().replace('_cases("bandwidth")', '_cases("renamed")'))
+    _, jobs = rehearse(copy, tmp_path, "--only=bandwidth")
+    assert statuses(jobs)[1:] == [("bandwidth on 1 rank", "failed")]
+
+
+def test_a_loopback_that_is_down_is_named(bundle, tmp_path):
+    launch.need(os.geteuid() == 0, "root, for a namespace")
+    finished, _ = rehearse(bundle, tmp_path, prefix=("unshare", "--net"))
+    assert "jobs need loopback, which is down" in finished.stdout
 
 
 def test_what_keeps_the_binaries_from_loading_is_named(copy, tmp_path):

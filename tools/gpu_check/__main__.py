@@ -1,7 +1,7 @@
 """A bundle's `run`: goes through the plan within its time, and past any failure."""
 
 import argparse
-import dataclasses
+import functools
 import re
 import signal
 import sys
@@ -12,7 +12,7 @@ from gpu_check.options import parse
 from gpu_check.record import Outcome, Record, Status
 
 _SECONDS_TO_WIND_UP = 10
-_NOT_APPLICABLE = "not applicable: "  # a program that prints this is skipped
+_DOCTEST_RAN = r"test cases: +[1-9]"  # it succeeds if its filter matches nothing
 
 
 class Run:
@@ -21,14 +21,17 @@ class Run:
         self._is_rehearsal: bool = options.rehearse
         self._record = record
         self._notes = ["This was a simulation, and says nothing of hardware."] * options.rehearse
+        self._why_over = "the time ran out; see --minutes and --only"
         self._host = self._load()
+        for number in signal.SIGHUP, signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, self._wind_up)
 
     def check(self, checks: list[plan.Check]) -> bool:
         gpus = len(self._host.gpus)
         if gpus:
             wanted = [job for one in checks for job in plan.jobs_of(one, gpus, can_share=True)]
             shares = any(job.path == "nccl" and job.ranks > gpus for job in wanted)
-            can_share = shares and self._nccl_takes_shared_gpus()
+            can_share = shares and self._may_share_gpus()
             for check in checks:
                 jobs = plan.jobs_of(check, gpus, can_share)
                 if not jobs:
@@ -45,56 +48,57 @@ class Run:
         self._record.add(Outcome("load", "load", "failed" if problems else "passed", problems))
         return found
 
-    def _nccl_takes_shared_gpus(self) -> bool:
+    def _wind_up(self, number: int, _frame: object) -> None:
+        """End as if the time had run out, which keeps the running job's output and the summary."""
+        self._deadline, self._why_over = 0, f"{signal.Signals(number).name} stopped the run"
+
+    def _may_share_gpus(self) -> bool:
         outcome, output = self._run(plan.Job(plan.SHARING, len(self._host.gpus) + 1, "nccl"))
-        can_share = self._record.facts["nccl_shares_gpus"] = outcome.status == "passed"
-        if can_share:
+        self._record.add(outcome, output)
+        if outcome.status == "passed":
             self._notes.append(
                 "Ranks that outnumbered the GPUs took turns on them, and NCCL carried their data "
                 "through sockets. That shows results, and nothing of NVLink or of speed."
             )
-        else:
+        # After any other failure the checks still try, but not if each would hang as this did.
+        elif outcome.status == "skipped" or outcome.seconds >= plan.SHARING.seconds:
             self._notes.append(
                 "NCCL did not take ranks that share a GPU, so it had one rank on each, and larger "
                 "jobs went through the host. With one rank it only copies."
             )
-        # It is NCCL's right to refuse, and no fault of Roundel's.
-        if not can_share and (refusal := re.search("NCCL says: .*", output)):
-            outcome = dataclasses.replace(outcome, status="skipped", reason=refusal[0])
-        self._record.add(outcome, output)
-        return can_share
+            return False
+        return True
 
     def _run(self, job: plan.Job) -> tuple[Outcome, str]:
-        check, start = job.check, time.monotonic()
-        for need in *check.needs, *["nccl"] * (job.path == "nccl"):
+        """Also returns the job's output."""
+        outcome, start = functools.partial(Outcome, job.check.name, str(job)), time.monotonic()
+        for need in *job.check.needs, *["nccl"] * (job.path == "nccl"):
             if reason := self._host.missing.get(need):
-                is_required = need in host.REQUIRED
-                return Outcome(
-                    check.name, str(job), "not run" if is_required else "skipped", reason
-                ), ""
-        limit = min(check.seconds, self._deadline - start)
-        ending = launch.Ending(None, "")
-        if limit > 0:
-            ending = launch.run(job, len(self._host.gpus), self._is_rehearsal, limit)
-        status, reason = _judge(job, ending, had_its_time=limit == check.seconds)
+                return outcome("not run" if need in host.REQUIRED else "skipped", reason), ""
+        if start >= self._deadline:
+            return outcome("not run", self._why_over), ""
+
+        def is_over() -> bool:
+            return time.monotonic() >= min(start + job.check.seconds, self._deadline)
+
+        ending = launch.run(job, len(self._host.gpus), self._is_rehearsal, is_over)
+        status, reason = _judge(job, ending)
+        if status == "failed" and time.monotonic() >= self._deadline:
+            status, reason = "not run", self._why_over
         seconds = round(time.monotonic() - start, 1)
-        results = ending.lines_after("result: ")
-        return Outcome(check.name, str(job), status, reason, seconds, results), ending.output
+        return outcome(status, reason, seconds, ending.results()), ending.output
 
 
-def _judge(job: plan.Job, ending: launch.Ending, had_its_time: bool) -> tuple[Status, str]:
-    if ending.status is None and had_its_time:
-        return "failed", f"it was stopped after {job.check.seconds} s"
+def _judge(job: plan.Job, ending: launch.Ending) -> tuple[Status, str]:
+    check = job.check
     if ending.status is None:
-        return "not run", f"the time ran out; see --minutes, or use --only {job.check.name}"
-    if excuses := ending.lines_after(_NOT_APPLICABLE):
-        return "skipped", excuses[0]
-    if job.check.proof:
-        proofs = len(ending.lines_after(job.check.proof))
-        if proofs != job.ranks - 1:
-            return "failed", f"{proofs} of {job.ranks - 1} ranks printed {job.check.proof!r}"
-    elif ending.status != 0:
-        return "failed", f"it ended with status {ending.status}"
+        return "failed", f"it was stopped after {check.seconds} s"
+    if ending.status != 0 and not check.kills_a_rank:
+        excuse = check.excuse and re.search(check.excuse, ending.output)
+        return ("skipped", excuse[0]) if excuse else ("failed", f"it ended with {ending.status}")
+    proof = _DOCTEST_RAN if check.program[0] == "gpu_checks" else check.proof
+    if len(re.findall(proof, ending.output)) < (job.ranks - 1 if check.kills_a_rank else 1):
+        return "failed", f"too few of its ranks printed {proof!r}"
     return "passed", ""
 
 
@@ -104,8 +108,6 @@ def main() -> int:
         record = Record(options.out)
     except OSError as error:
         sys.exit(f"error: cannot write to --out: {error}")
-    # An exception stops the job that is running, where the signal would leave it.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     launch.prepare_environment(options.rehearse)
     try:
         return 0 if Run(options, record).check(options.checks) else 1

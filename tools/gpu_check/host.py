@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import shutil
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -32,7 +33,7 @@ def examine(is_rehearsal: bool) -> Host:
     """Load each binary and the Python packages that all checks need, and look for the others."""
     manifest = json.loads(MANIFEST.read_text())
     host = Host({"commit": manifest["commit"], "python": platform.python_version()})
-    problems = _load_binaries(manifest["binaries"])
+    problems = _load_binaries(manifest["binaries"]) or _start_a_job()
     if problems:
         host.missing["binaries"] = "\n".join(problems)
     with ThreadPoolExecutor() as pool:
@@ -113,10 +114,17 @@ def _load_binaries(names: list[str]) -> list[str]:
     problems = [f"{', '.join(files)}: {cause}" for cause, files in lacking.items()]
     if any("version" in cause for cause in lacking):
         problems.append("Build the bundle on a system that is no newer than this one")
-    if not problems:
-        works, answer = _ask(SITE / "bin/mpirun", "--version")
-        problems += [] if works else [f"mpirun: {answer}"]
     return problems
+
+
+def _start_a_job() -> list[str]:
+    try:
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            socket.create_connection(server.getsockname()).close()
+    except OSError as error:
+        return [f"jobs need loopback, which is down ({error}); as root: ip link set lo up"]
+    works, answer = _ask(SITE / "bin/roundel", "run", "-np=2", "true")
+    return [] if works else [f"no job can start: {answer}"]
 
 
 def _find_gpus(host: Host, is_rehearsal: bool) -> None:

@@ -1,9 +1,12 @@
 """Runs one job of the plan with the bundle's launcher and MPI, on this host's loopback."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,10 +48,9 @@ class Ending:
     status: int | None  # None if it was stopped at its limit
     output: str
 
-    def lines_after(self, start: str) -> list[str]:
-        """The rest of each line that a rank began with `start`."""
-        lines = (line.partition("] ")[2] for line in self.output.splitlines())
-        return [line.removeprefix(start) for line in lines if line.startswith(start)]
+    def results(self) -> list[str]:
+        """The lines that the ranks have printed for the summary."""
+        return re.findall(r"^\[ *\d+\] result: (.*)", self.output, re.MULTILINE)
 
 
 def prepare_environment(is_rehearsal: bool) -> None:
@@ -64,7 +66,8 @@ def prepare_environment(is_rehearsal: bool) -> None:
         )
 
 
-def run(job: Job, gpus: int, is_rehearsal: bool, seconds: float) -> Ending:
+def run(job: Job, gpus: int, is_rehearsal: bool, is_over: Callable[[], bool]) -> Ending:
+    """The job is stopped as soon as `is_over()`."""
     variables = {"ROUNDEL_GPU_PATH": job.path, **job.check.variables}
     name, *arguments = job.check.program
     command: list[str | Path]
@@ -96,12 +99,9 @@ def run(job: Job, gpus: int, is_rehearsal: bool, seconds: float) -> Ending:
             stdout=output,
             stderr=subprocess.STDOUT,
         )
-        try:
-            status = process.wait(seconds)
-        except subprocess.TimeoutExpired:
-            status = None
-        finally:
-            _stop(process)
+        while (status := process.poll()) is None and not is_over():
+            time.sleep(0.05)
+        _stop(process)
         output.seek(0)
         return Ending(status, output.read())
 

@@ -13,7 +13,7 @@ def parse() -> argparse.Namespace:
     """Its `checks` are those to run. It answers --list itself, and then exits."""
     parser = _parser()
     options = parser.parse_args()
-    titles = {"load": "The binaries load, and there is a GPU (it always runs)"}
+    titles = {"load": "The binaries load, a job starts, and there is a GPU (it always runs)"}
     titles |= {check.name: check.title for check in plan.CHECKS}
     if options.list:
         print(*(f"{name:18}{title}" for name, title in titles.items()), sep="\n")

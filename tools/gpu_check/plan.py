@@ -18,8 +18,9 @@ class Check:
     fewest_ranks: int = 1
     can_be_staged: bool = True  # whether it shows anything through the host
     variables: dict[str, str] = field(default_factory=dict)
-    # For a job that must end badly: how a line starts that all its ranks but one must print.
-    proof: str = ""
+    proof: str = ""  # a pattern that its output must have, to show that it has tested something
+    excuse: str = ""  # one that, in the output of a failure, means that it does not apply here
+    kills_a_rank: bool = False  # the job then ends badly, and each other rank must give the proof
     seconds: int = 90
 
     @property
@@ -39,7 +40,7 @@ class Job:
 
 
 def _cases(pattern: str) -> tuple[str, ...]:
-    return "gpu_checks", "--no-intro", "--no-colors", "--minimal", f"--test-case={pattern}"
+    return "gpu_checks", "--no-intro", "--no-colors", f"--test-case={pattern}"
 
 
 def _keras(backend: str) -> Check:
@@ -52,6 +53,7 @@ def _keras(backend: str) -> Check:
         path="auto" if backend == "tensorflow" else "nccl",  # its tensors go through the host
         fewest_ranks=2,
         variables={"KERAS_BACKEND": backend},
+        excuse="this .* sees no GPU",
     )
 
 
@@ -59,7 +61,12 @@ _TORCH = "roundel", "torch"
 
 # It runs before the others, if any of them has more ranks than there are GPUs.
 SHARING = Check(
-    "sharing", "NCCL alone, on ranks that share a GPU", _cases("bare NCCL"), (), seconds=45
+    "sharing",
+    "NCCL alone, on ranks that share a GPU",
+    _cases("bare NCCL"),
+    (),
+    excuse="NCCL says: .*",
+    seconds=45,
 )
 
 CHECKS = (
@@ -72,7 +79,7 @@ CHECKS = (
     ),
     Check(
         "conformance",
-        "Every collective, dtype and op, against a scalar oracle",
+        "Random collectives, dtypes and ops, against a scalar oracle",
         _cases("conformance"),
         (3, 4),
     ),
@@ -98,6 +105,7 @@ CHECKS = (
         fewest_ranks=2,
         can_be_staged=False,
         proof="survived: ",
+        kills_a_rank=True,
     ),
     Check(
         "abort",
@@ -120,6 +128,7 @@ CHECKS = (
         ("on_jax",),
         (2,),
         needs=("roundel", "jax"),
+        excuse="this JAX has no CUDA plugin",
         fewest_ranks=2,
     ),
     Check(
@@ -135,6 +144,7 @@ CHECKS = (
         _cases("kernels:*"),
         (1,),
         needs=("compute-sanitizer",),
+        excuse="Device not supported.*",
         path="auto",
     ),
     Check(
@@ -186,7 +196,16 @@ CHECKS = (
         (2,),
         needs=_TORCH,
     ),
-    Check("doctor", "The sums of roundel doctor", ("doctor",), (2,)),
+    Check("doctor", "The sums of roundel doctor", ("doctor",), (2,), proof="GPU: sums correct"),
+    Check(
+        "abort-connecting",
+        "A rank fails while NCCL is connecting to it",
+        _cases("abort while connecting"),
+        (3,),
+        fewest_ranks=2,
+        can_be_staged=False,
+        variables={"ROUNDEL_LOG_LEVEL": "fatal"},
+    ),
     *map(_keras, ("torch", "jax", "tensorflow")),
 )
 

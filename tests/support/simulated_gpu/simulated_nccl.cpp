@@ -31,7 +31,15 @@ const char* error_string(Result result) {
                                         : "invalid usage";
 }
 
+// NOLINTBEGIN(concurrency-mt-unsafe): as NCCL does
+/// On first use NCCL copies its nccl.conf into the environment. The variable stands for that file.
+void read_configuration() {
+  if (const char* value = std::getenv("SIMULATED_CONFIGURED_ALGO")) setenv("NCCL_ALGO", value, 0);
+}
+// NOLINTEND(concurrency-mt-unsafe)
+
 Result make_unique_id(UniqueId* id) {
+  read_configuration();
   static std::atomic<int> last{0};
   *id = {};
   fmt::format_to(id->bytes.data(), "{}x{}", getpid(), ++last);
@@ -150,6 +158,7 @@ Result SimulatedNccl::end_group() {
 Result SimulatedNccl::open(Comm* comm, int members, const UniqueId& id, int member,
                            const gpu::nccl::Config& config) {
   std::unique_lock lock(mutex_);
+  read_configuration();
   const char* algorithm = std::getenv("NCCL_ALGO");  // NOLINT(concurrency-mt-unsafe): as NCCL does
   algorithm_ = algorithm == nullptr ? "" : algorithm;
   Communicator& communicator = communicators_.emplace_back();

@@ -39,10 +39,14 @@ void conform_for_a_while(Runtime& runtime, const std::map<int, std::vector<int>>
                          const GpuProgram& program) {
   constexpr int kMostWaves = 30;
   constexpr int kWavesAtOnce = 3;
-  const Clock::time_point deadline = Clock::now() + std::chrono::seconds(10);
+  // Each count of ranks and each chunk size draws other cases.
+  const std::uint64_t seed =
+      runtime.settings().gpu_buffer_size + std::uint64_t{100} * sets.at(0).size();
+  Clock::time_point deadline;
   int waves = 0;
   for (std::vector<float> late{0}; waves < kMostWaves && late[0] == 0; waves += kWavesAtOnce) {
-    check_conformance(runtime, sets, 11 + waves, kWavesAtOnce, false, &program);
+    check_conformance(runtime, sets, seed + waves, kWavesAtOnce, false, &program);
+    if (waves == 0) deadline = Clock::now() + std::chrono::seconds(10);  // NCCL has started
     late[0] = Clock::now() > deadline ? 1 : 0;
     runtime.submit(sum_of(late), Then::kWait).wait();
   }
@@ -50,6 +54,13 @@ void conform_for_a_while(Runtime& runtime, const std::map<int, std::vector<int>>
     fmt::print("result: there was time for {} of {} waves, with a fusion buffer of {} bytes\n",
                waves, kMostWaves, runtime.settings().gpu_buffer_size);
   }
+}
+
+void abort_in_mid_launch(bool is_connected) {
+  const auto runtime = std::make_shared<Runtime>(mpi::connect(), current_environment());
+  check_abort(*runtime, GpuProgram(*runtime, gpu::load_api()), is_connected);
+  runtime->shutdown();
+  MPI_Finalize();  // which a failed rank leaves out, so that mpirun reports it
 }
 
 }  // namespace
@@ -97,11 +108,8 @@ TEST_CASE("stream ordering") {
   });
 }
 
-TEST_CASE("abort") {
-  const auto runtime = std::make_shared<Runtime>(mpi::connect(), current_environment());
-  check_abort(*runtime, GpuProgram(*runtime, gpu::load_api()));
-  runtime->shutdown();
-  MPI_Finalize();  // which a failed rank leaves out, so that mpirun reports it
-}
+TEST_CASE("abort") { abort_in_mid_launch(true); }
+
+TEST_CASE("abort while connecting") { abort_in_mid_launch(false); }
 
 }  // namespace roundel::test

@@ -132,7 +132,8 @@ TEST_CASE("overhead") {
   };
 
   // So few calls that no queue fills, which would make the host wait for the device.
-  report("on the host", &Times::on_host, sizeof(float), 30);
+  report(size > 1 ? "on the host" : "on the host, where NCCL only starts a copy", &Times::on_host,
+         sizeof(float), 30);
   // NCCL only copies for one rank, and ranks that share a GPU take turns on it.
   if (size > 1 && size <= gpu::count_devices(gpu::load_api()) && !is_rehearsal()) {
     for (const std::size_t bytes : {std::size_t{4}, std::size_t{1} << 20, std::size_t{64} << 20}) {

@@ -20,7 +20,7 @@ def be_rank() -> None:
 
     import roundel.torch as hvd
     from gpu_check.programs.device import on_gpu, stall, synchronize
-    from gpu_check.programs.job import check_path
+    from gpu_check.programs.job import IS_REHEARSAL, check_path
 
     with on_gpu():
         ones = torch.ones(1 << 10, device=hvd.device())
@@ -29,6 +29,9 @@ def be_rank() -> None:
         if RANK == VICTIM:
             stall(20_000)
         hvd.allreduce_(ones, op=hvd.Sum, name="doomed")  # it returns once it has been queued
+        assert IS_REHEARSAL or not torch.cuda.current_stream().query(), (
+            "nothing waits for the victim"
+        )
         try:
             hvd.barrier()
             if RANK == VICTIM:

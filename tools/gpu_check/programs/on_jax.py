@@ -1,5 +1,6 @@
 """Plain JAX, with no Keras or PyTorch: each collective, and training against one process."""
 
+import importlib.metadata
 import sys
 from typing import Any
 
@@ -15,9 +16,11 @@ BATCH, STEPS = 4, 5
 jax.config.update("jax_enable_x64", True)
 hvd.init()
 RANK, SIZE = hvd.rank(), hvd.size()
-if not IS_REHEARSAL and jax.default_backend() != "gpu":
-    print("not applicable: this JAX sees no GPU")
-    sys.exit()
+if not IS_REHEARSAL:
+    packages = (one.name.replace("_", "-") for one in importlib.metadata.distributions())
+    if not any(name.startswith("jax-cuda") for name in packages):
+        sys.exit("this JAX has no CUDA plugin")
+    jax.devices("gpu")  # it raises with the cause if the plugin has not started
 
 
 def check_collectives() -> None:

@@ -33,8 +33,7 @@ def train(optimizer: Any, norm: Any, rows: slice, batch: int) -> list[Any]:
 
 hvd.init()
 if not IS_REHEARSAL and not has_gpu():
-    print(f"not applicable: this {keras.backend.backend()} sees no GPU")
-    sys.exit()
+    sys.exit(f"this {keras.backend.backend()} sees no GPU")
 ours = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), hvd.SyncBatchNormalization()
 stock = keras.optimizers.SGD(0.1), keras.layers.BatchNormalization()
 together = train(*ours, slice(hvd.rank(), None, hvd.size()), BATCH)

@@ -112,6 +112,8 @@ def compare_speed(backend: str) -> None:
         result(
             f"a step of {BATCH} images on each rank: Roundel {ours * 1e3:.1f} ms, "
             f"DDP on {backend} {theirs * 1e3:.1f} ms, ratio {ours / theirs:.3f}"
+            + " (a lone rank: one grouped allreduce, and none of the optimizer's hooks)"
+            * (hvd.size() == 1)
         )
 
 
