@@ -83,6 +83,12 @@ foreach key, spec : wanted
       static: key == 'yaml',
     )
   endif
+  # conda-forge's hwloc.pc requires libxml2's, which is not installed with it. The flag came with 2.1.
+  if key == 'hwloc' and not found.found()
+    if compiler.has_header_symbol('hwloc.h', 'HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED')
+      found = compiler.find_library('hwloc', required: false)
+    endif
+  endif
   libraries += {key: found}
   if not found.found()
     missing_debian += spec[2]
