@@ -33,10 +33,11 @@ constexpr std::array<int, 6> kPassedOn{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1
 int relayed(int number) { return SIGRTMIN + number; }
 
 Resources find_resources(const Start& start, const Environment& environment) {
-  const bool has_gpus =
-      !start.gpus.empty() || !visible_gpus(environment, count_gpu_devices()).empty();
+  const bool pins_to_gpus =
+      start.shares_cores &&
+      (!start.gpus.empty() || !visible_gpus(environment, count_gpu_devices()).empty());
   const Topology topology =
-      Topology::load(has_gpus ? Topology::Scope::kCoresAndGpus : Topology::Scope::kCores);
+      Topology::load(pins_to_gpus ? Topology::Scope::kCoresAndGpus : Topology::Scope::kCores);
   const Cpus own = own_cpus();
   const auto is_ours = [&own](const Core& core) { return std::ranges::includes(own, core.cpus); };
   return {.cores = topology.cores_of(own),

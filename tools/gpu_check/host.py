@@ -64,7 +64,10 @@ def sanitizer() -> str | None:
 
 
 def library_path_with_nccl() -> str:
-    """For the C++ checks, which do not load PyTorch, and must find the NCCL that it brings."""
+    """For the C++ checks, which do not load PyTorch, and must find the NCCL that it brings.
+
+    They must run under a Python that cannot import roundel, so its own search cannot be used.
+    """
     folders = []
     with contextlib.suppress(ModuleNotFoundError):
         if package := importlib.util.find_spec("nvidia.nccl"):

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 
-from gpu_check.programs.job import SCRATCH
+from gpu_check.programs.job import IS_REHEARSAL, SCRATCH, check_path
 
 RANK, VICTIM = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]) - 1
 
@@ -20,7 +20,6 @@ def be_rank() -> None:
 
     import roundel.torch as hvd
     from gpu_check.programs.device import on_gpu, stall, synchronize
-    from gpu_check.programs.job import IS_REHEARSAL, check_path
 
     with on_gpu():
         ones = torch.ones(1 << 10, device=hvd.device())
