@@ -113,6 +113,7 @@ endif
 
 includes = include_directories('.', 'ops/include', 'runtime/include')
 
+subdir('common')
 subdir('ops')
 subdir('runtime')
 if get_option('mpi')

@@ -4,10 +4,10 @@
 
 #include <nlohmann/json.hpp>
 
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/installation.hpp"
 #include "launcher/plan/driver.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

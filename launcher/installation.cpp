@@ -2,10 +2,10 @@
 
 #include <fmt/format.h>
 
+#include "common/origin.hpp"
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/system/process.hpp"
-#include "runtime/host/origin.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

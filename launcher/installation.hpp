@@ -2,8 +2,8 @@
 // MPI, CUDA nor Python, and has to work when those are broken.
 #pragma once
 
+#include "common/environment.hpp"
 #include "launcher/input/words.hpp"
-#include "runtime/host/environment.hpp"
 
 namespace roundel::launcher {
 

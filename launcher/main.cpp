@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "common/origin.hpp"
 #include "launcher/check_build.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/experiments/scale.hpp"
@@ -18,7 +19,6 @@
 #include "launcher/run.hpp"
 #include "launcher/system/hardware.hpp"
 #include "launcher/system/process.hpp"
-#include "runtime/host/origin.hpp"
 
 namespace roundel::launcher {
 namespace {

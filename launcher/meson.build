@@ -1,4 +1,4 @@
-launcher_dependencies = [host, libraries['cli11'], libraries['json'], libraries['yaml']]
+launcher_dependencies = [common, libraries['cli11'], libraries['json'], libraries['yaml']]
 
 is_for_debugging = get_option('optimization') == '0' or get_option('b_sanitize').contains('address')
 

@@ -1,8 +1,8 @@
 // The launcher's part in a report. Rank 0 keeps the data in a file, and Python makes the page.
 #pragma once
 
+#include "common/report_files.hpp"
 #include "launcher/input/options.hpp"
-#include "runtime/host/report_files.hpp"
 
 namespace roundel::launcher {
 

@@ -5,9 +5,9 @@
 #include <csignal>
 #include <fstream>
 
+#include "common/text.hpp"
 #include "launcher/recovery/restarts.hpp"
 #include "launcher/report.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

@@ -10,8 +10,8 @@ ops_sources = files(
   'net/net_backend.cpp',
   'net/tree_channel.cpp',
   'reduction.cpp',
-  'shm/board.cpp',
   'shm/doorbell.cpp',
+  'shm/liveness_table.cpp',
   'shm/lockstep.cpp',
   'shm/segment.cpp',
   'shm/shm_backend.cpp',
@@ -27,7 +27,7 @@ simd_library = static_library(
   gnu_symbol_visibility: 'inlineshidden',
   override_options: ['unity=off'],
 )
-mpi_sources = files('mpi/mailbox.cpp', 'mpi/mpi_transport.cpp')
+mpi_sources = files('mpi/mpi_transport.cpp', 'mpi/oob_endpoint.cpp')
 ops_headers = files('include/roundel/tensor_view.hpp', 'include/roundel/types.hpp')
 
 subdir('nccl')

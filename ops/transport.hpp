@@ -19,10 +19,10 @@ class Transfer {
 };
 
 /// Each has its own reader.
-enum class Postbox : std::uint8_t { kWatchdog, kTrace };
+enum class OobQueue : std::uint8_t { kWatchdog, kTrace };
 
 /// A plain value.
-struct Letter {
+struct OobMessage {
   int peer = 0;
   std::string text;
 };
@@ -47,8 +47,8 @@ class Transport {
   virtual std::optional<std::size_t> probe(int from, int tag) = 0;
 
   /// Letters come from any rank at any time, and may never be read. A failure loses the letter.
-  virtual void post(Postbox box, int to, std::string text) = 0;
-  virtual std::optional<Letter> collect(Postbox box) = 0;
+  virtual void send_oob(OobQueue box, int to, std::string text) = 0;
+  virtual std::optional<OobMessage> receive_oob(OobQueue box) = 0;
 
   /// Marks the job as failed: peers may be mid-message, so no orderly close is to be tried.
   virtual void abandon() = 0;

@@ -22,8 +22,8 @@ simulated_gpu = static_library(
 )
 test_support = static_library(
   'test_support',
-  'runtime/conformance.cpp',
-  'runtime/stream_stress.cpp',
+  'ops/conformance/conformance.cpp',
+  'runtime/gpu/stream_stress.cpp',
   'support/gpu_program.cpp',
   'support/gpu_world.cpp',
   'support/oracle.cpp',
@@ -35,26 +35,26 @@ test_support = static_library(
 # Ranks are threads here, and there is no MPI.
 unit_tests = executable(
   'unit_tests',
+  'common/test_settings.cpp',
+  'ops/adasum/test_adasum.cpp',
+  'ops/conformance/test_conformance.cpp',
+  'ops/conformance/test_conformance_gpu.cpp',
+  'ops/cpu/test_reduce.cpp',
+  'ops/nccl/test_kernels.cpp',
+  'ops/shm/test_shm.cpp',
   'ops/test_buffer_pool.cpp',
-  'ops/test_kernels.cpp',
-  'ops/test_reduce.cpp',
-  'ops/test_shm.cpp',
   'ops/test_task.cpp',
-  'runtime/test_adasum.cpp',
-  'runtime/test_conformance.cpp',
-  'runtime/test_conformance_gpu.cpp',
-  'runtime/test_doctor.cpp',
-  'runtime/test_fusion.cpp',
-  'runtime/test_gpu.cpp',
-  'runtime/test_gpu_failures.cpp',
-  'runtime/test_join.cpp',
-  'runtime/test_launch_order.cpp',
-  'runtime/test_negotiation.cpp',
-  'runtime/test_runtime.cpp',
-  'runtime/test_settings.cpp',
-  'runtime/test_startup.cpp',
-  'runtime/test_trace.cpp',
-  'runtime/test_watchdog.cpp',
+  'runtime/api/test_runtime.cpp',
+  'runtime/doctor/test_doctor.cpp',
+  'runtime/execution/test_fusion.cpp',
+  'runtime/execution/test_join.cpp',
+  'runtime/gpu/test_gpu.cpp',
+  'runtime/gpu/test_gpu_failures.cpp',
+  'runtime/gpu/test_launch_order.cpp',
+  'runtime/negotiation/test_negotiation.cpp',
+  'runtime/startup/test_startup.cpp',
+  'runtime/trace/test_trace.cpp',
+  'runtime/watchdog/test_watchdog.cpp',
   'support/test_simulated_gpu.cpp',
   '../runtime/doctor/trial.cpp',
   cpp_args: source_dir,
@@ -71,7 +71,7 @@ endif
 if not get_option('b_sanitize').contains('thread')  # it has one thread
   scale_tests = executable(
     'scale_tests',
-    'runtime/test_scale.cpp',
+    'runtime/negotiation/test_scale.cpp',
     dependencies: [core, test_dependencies],
     link_with: doctest_main,
   )
@@ -96,7 +96,7 @@ if has_cuda
   if compiler.has_header('nccl.h', dependencies: [nccl, cuda])
     nccl_abi_tests = executable(
       'nccl_abi_tests',
-      'ops/test_nccl_abi.cpp',
+      'ops/nccl/test_nccl_abi.cpp',
       dependencies: [nccl, cuda, core, test_dependencies],
       link_with: doctest_main,
     )
@@ -108,30 +108,14 @@ if not get_option('mpi')
   subdir_done()
 endif
 
-launcher_tests = executable(
-  'launcher_tests',
-  'launcher/test_allocation.cpp',
-  'launcher/test_experiments.cpp',
-  'launcher/test_hosts.cpp',
-  'launcher/test_job_parts.cpp',
-  'launcher/test_options.cpp',
-  'launcher/test_pinning.cpp',
-  'launcher/test_plans.cpp',
-  'launcher/test_recovery.cpp',
-  'launcher/test_screen.cpp',
-  cpp_args: source_dir,
-  dependencies: [launcher, libraries['doctest']],
-  link_with: doctest_main,
-  override_options: unoptimised,
-)
-test('launcher', launcher_tests, timeout: 300)
+subdir('launcher')
 
 # Open MPI leaks. The tests above cover our own allocations.
 mpi_environment = {'LSAN_OPTIONS': 'detect_leaks=0'}
 
 conformance_mpi = executable(
   'conformance_mpi',
-  'runtime/test_conformance_mpi.cpp',
+  'ops/conformance/test_conformance_mpi.cpp',
   dependencies: [instance, test_dependencies],
   link_with: [doctest_main, test_support],
   override_options: unoptimised,
@@ -164,11 +148,11 @@ simulated_process = static_library(
 )
 shared_library('preloaded_gpu', link_whole: simulated_process)
 shared_library('nvidia-ml', 'support/simulated_gpu/nvml.cpp', soversion: 1)
-foreach name, stand_in : {'gpu_checks': [], 'simulated_gpu_checks': [simulated_process]}
+foreach name, simulation : {'gpu_checks': [], 'simulated_gpu_checks': [simulated_process]}
   executable(
     name,
     dependencies: instance,
-    link_whole: [gpu_checks, stand_in],
+    link_whole: [gpu_checks, simulation],
     link_with: [doctest_main, test_support],
   )
 endforeach
@@ -178,7 +162,7 @@ executable('simulated_doctor', dependencies: instance, link_whole: [doctor_libra
 if get_option('library')
   api_tests = executable(
     'api_tests',
-    'runtime/test_api.cpp',
+    'runtime/api/test_api.cpp',
     include_directories: includes,
     dependencies: test_dependencies,
     link_with: [doctest_main, api_library],

@@ -56,8 +56,8 @@ need_nvcc() {
 # Builds the two wheels and installs them, if a source or the toolkit has changed since the last time.
 install_roundel() {
   local stamp=$VENV/roundel.installed sources
-  sources=$(cd "$ROOT" && find meson.build meson_options.txt pyproject.toml ops runtime bindings \
-    launcher -type f -not -path '*/__pycache__/*' -print0 | sort -z | xargs -0 sha256sum | sha256sum)
+  sources=$(cd "$ROOT" && find meson.build meson_options.txt pyproject.toml common ops runtime \
+    bindings launcher -type f -not -path '*/__pycache__/*' -print0 | sort -z | xargs -0 sha256sum | sha256sum)
   sources+=$(find_cuda || true)
   [[ -f $stamp && $(<"$stamp") == "$sources" ]] && return
   say "Building Roundel (a few minutes the first time)"

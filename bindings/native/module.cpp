@@ -13,7 +13,7 @@
 #include "bindings/native/streams.hpp"
 #include "bindings/native/threads.hpp"
 #include "bindings/native/trace.hpp"
-#include "runtime/instance.hpp"
+#include "runtime/api/instance.hpp"
 
 namespace roundel::python {
 namespace {
@@ -214,13 +214,13 @@ void define_lifecycle(nb::module_& module) {
   module.def(
       "add_group",
       [](std::vector<int> ranks, double seconds) {
-        return instance::usable()->add_group(
+        return instance::usable()->add_process_group(
             std::move(ranks), std::chrono::duration<double>(seconds), interruptible());
       },
       "ranks"_a, "seconds"_a, no_gil);
   module.def(
-      "remove_group", [](int id) { instance::usable()->remove_group(id, interruptible()); }, "id"_a,
-      no_gil);
+      "remove_group", [](int id) { instance::usable()->remove_process_group(id, interruptible()); },
+      "id"_a, no_gil);
 }
 
 void define_recovery(nb::module_& module) {
@@ -258,7 +258,7 @@ void define_facts(nb::module_& module) {
 void define_gpu(nb::module_& module) {
   module.def("choose_gpu", [] {
     const std::shared_ptr<Runtime> runtime = instance::get();
-    Binding& binding = runtime->binding();
+    GpuBinding& binding = runtime->binding();
     // CUDA is unusable in a forked child.
     const int ordinal = instance::is_forked_child() ? binding.last_choice() : binding.choose();
     return ordinal == kHost ? std::nullopt : std::optional(ordinal);
@@ -269,13 +269,13 @@ void define_gpu(nb::module_& module) {
 }
 
 void define_operations(nb::module_& module) {
-  nb::enum_<GiveWay>(module, "GiveWay")
-      .value("NEVER", GiveWay::kNever)
-      .value("IN_STALEMATE", GiveWay::kInStalemate)
-      .value("IN_DEADLOCK", GiveWay::kInDeadlock);
+  nb::enum_<Defer>(module, "GiveWay")
+      .value("NEVER", Defer::kNever)
+      .value("IN_STALEMATE", Defer::kWhenAllBlocked)
+      .value("IN_DEADLOCK", Defer::kAsLastResort);
   nb::class_<Pending>(module, "Pending")
       .def("done", &Pending::done)
-      .def("wait", [](Pending& pending) { pending.wait(GiveWay::kNever); })
+      .def("wait", [](Pending& pending) { pending.wait(Defer::kNever); })
       .def("wait_or_give_way", &Pending::wait, "when"_a)
       .def("result_shape", [](const Pending& pending) { return pending.result().shape; })
       .def("rows_from", [](const Pending& pending) { return pending.result().rows_from; })

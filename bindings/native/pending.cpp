@@ -4,7 +4,7 @@
 
 #include "bindings/native/streams.hpp"
 #include "bindings/native/threads.hpp"
-#include "runtime/instance.hpp"
+#include "runtime/api/instance.hpp"
 
 namespace roundel::python {
 namespace {
@@ -12,7 +12,7 @@ namespace {
 struct Dropped {
   [[nodiscard]] bool is_in_use() const {
     return !operation->completion.done() ||
-           (operation->handover && operation->handover->is_in_use());
+           (operation->stream_sync && operation->stream_sync->is_in_use());
   }
 
   std::shared_ptr<Operation> operation;
@@ -27,47 +27,47 @@ std::list<Dropped>& dropped() {
 
 }  // namespace
 
-WaitOptions interruptible(GiveWay give_way) {
+WaitOptions interruptible(Defer defer) {
   const auto run_signal_handlers = [] {
     const nb::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
   };
-  return {run_signal_handlers, give_way, locate_caller};
+  return {run_signal_handlers, defer, locate_caller};
 }
 
-Pending::Pending(Ticket ticket, Keepalive keepalive)
-    : ticket_(std::move(ticket)), keepalive_(std::move(keepalive)) {}
+Pending::Pending(Work work, Keepalive keepalive)
+    : work_(std::move(work)), keepalive_(std::move(keepalive)) {}
 
 Pending::~Pending() {
-  if (!ticket_.operation) return;
+  if (!work_.operation) return;
   // A forked child keeps the operation too: destroying its events would call CUDA.
   if (!done() || (is_on_gpu() && (!is_ordered_ || instance::is_forked_child()))) {
-    dropped().push_back({ticket_.operation, std::move(keepalive_)});
+    dropped().push_back({work_.operation, std::move(keepalive_)});
   }
 }
 
-bool Pending::wait(GiveWay give_way) {
+bool Pending::wait(Defer defer) {
   if (!done() || is_on_gpu()) instance::refuse_forked_child();
   if (!done()) {
     classify_this_thread();
     const nb::gil_scoped_release no_gil;
-    if (!ticket_.wait(interruptible(give_way))) return false;
+    if (!work_.wait(interruptible(defer))) return false;
   }
-  ticket_.wait();
-  if (const Handover* handover = ticket_.operation->handover.get()) {
-    const gpu::StreamHandle consumer = current_stream(handover->origin().device().ordinal());
-    const trace::StepMeter::Blocked on_the_device(ticket_.runtime->tracer().meter());
-    handover->hand_back(consumer);
-    is_ordered_ = is_ordered_ || consumer == handover->origin().handle();
+  work_.wait();
+  if (const StreamSync* stream_sync = work_.operation->stream_sync.get()) {
+    const gpu::StreamHandle consumer = current_stream(stream_sync->origin().device().ordinal());
+    const trace::StepMeter::Blocked on_the_device(work_.runtime->tracer().meter());
+    stream_sync->make_stream_wait(consumer);
+    is_ordered_ = is_ordered_ || consumer == stream_sync->origin().handle();
   }
   return true;
 }
 
-std::vector<int> Pending::absent_ranks() const { return ticket_.operation->absent.list(); }
+std::vector<int> Pending::absent_ranks() const { return work_.operation->absent.list(); }
 
 const Result& Pending::result() const {
-  const Result& result = ticket_.operation->result;
-  if (!done() || !ticket_.operation->completion.error().empty() || result.shape.empty())
+  const Result& result = work_.operation->result;
+  if (!done() || !work_.operation->completion.error().empty() || result.shape.empty())
     throw UsageError("the operation has no result");
   return result;
 }
@@ -85,7 +85,7 @@ nb::ndarray<nb::memview, std::uint8_t> Pending::host_result() const {
 
 nb::ndarray<> Pending::host_result_as_dlpack(bool bool_as_bytes) const {
   const std::vector<std::size_t> shape(result().shape.begin(), result().shape.end());
-  const DType dtype = ticket_.operation->request.operands.front().input.dtype;
+  const DType dtype = work_.operation->request.operands.front().input.dtype;
   return {result().data.get(),
           shape.size(),
           shape.data(),
@@ -96,14 +96,14 @@ nb::ndarray<> Pending::host_result_as_dlpack(bool bool_as_bytes) const {
 }
 
 void Pending::move_gpu_result_to(nb::handle tensor) const {
-  const Operand& source = ticket_.operation->request.operands.front();
+  const Operand& source = work_.operation->request.operands.front();
   Keepalive keepalive;
   const TensorView view = import_on(source.device, tensor, keepalive);
   if (!is_on_gpu() || view.shape != result().shape || view.dtype != source.input.dtype ||
       !is_row_major(view)) {
     throw UsageError("the tensor cannot take this result");
   }
-  ticket_.operation->handover->take_result(view.data, current_stream(source.device));
+  work_.operation->stream_sync->take_result(view.data, current_stream(source.device));
 }
 
 void Pending::release_dropped() {

@@ -2,29 +2,29 @@
 #pragma once
 
 #include "bindings/native/tensor_import.hpp"
-#include "runtime/runtime.hpp"
+#include "runtime/api/runtime.hpp"
 
 namespace roundel::python {
 
 /// Options for a wait that runs without the GIL and still answers Ctrl-C.
-WaitOptions interruptible(GiveWay give_way = GiveWay::kNever);
+WaitOptions interruptible(Defer defer = Defer::kNever);
 
 /// Needs the GIL. If it is dropped while its tensors may be in use, as after Ctrl-C, they stay
 /// alive until they are not.
 class Pending {
  public:
-  Pending(Ticket ticket, Keepalive keepalive);
+  Pending(Work work, Keepalive keepalive);
   Pending(Pending&&) = default;
   ~Pending();
 
-  [[nodiscard]] bool done() const { return ticket_.done(); }
+  [[nodiscard]] bool done() const { return work_.done(); }
   /// See Ticket::wait(). It makes the current stream wait for the work on GPU tensors.
-  bool wait(GiveWay give_way);
-  [[nodiscard]] bool is_on_gpu() const { return ticket_.operation->handover != nullptr; }
-  [[nodiscard]] bool is_refused() const { return done() && ticket_.operation->is_refused; }
+  bool wait(Defer defer);
+  [[nodiscard]] bool is_on_gpu() const { return work_.operation->stream_sync != nullptr; }
+  [[nodiscard]] bool is_refused() const { return done() && work_.operation->is_refused; }
   /// These two are for an operation that has succeeded.
   [[nodiscard]] std::vector<int> absent_ranks() const;
-  [[nodiscard]] int last_to_join() const { return ticket_.operation->last_to_join; }
+  [[nodiscard]] int last_to_join() const { return work_.operation->last_to_join; }
 
   /// These are for an allgather, alltoall or reducescatter that has succeeded.
   [[nodiscard]] const Result& result() const;
@@ -40,7 +40,7 @@ class Pending {
  private:
   [[nodiscard]] nb::capsule owner_of_host_result() const;
 
-  Ticket ticket_;
+  Work work_;
   Keepalive keepalive_;
   /// The submitter's stream now waits for the work, which makes it just another of its kernels: a
   /// caching allocator may reuse the tensors on that stream at once.

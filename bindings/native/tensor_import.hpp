@@ -4,7 +4,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
-#include "runtime/request.hpp"
+#include "runtime/submission/request.hpp"
 
 namespace roundel::python {
 

@@ -3,7 +3,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
-#include "runtime/instance.hpp"
+#include "runtime/api/instance.hpp"
 
 namespace roundel::python {
 namespace {

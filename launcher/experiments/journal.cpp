@@ -7,9 +7,9 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/input/text_file.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

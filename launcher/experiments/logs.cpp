@@ -2,7 +2,7 @@
 
 #include <fstream>
 
-#include "runtime/host/text.hpp"
+#include "common/text.hpp"
 
 namespace roundel::launcher {
 

@@ -5,7 +5,7 @@
 #include <charconv>
 #include <map>
 
-#include "runtime/host/text.hpp"
+#include "common/text.hpp"
 
 namespace roundel::launcher {
 namespace {

@@ -3,12 +3,12 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/experiments/logs.hpp"
 #include "launcher/experiments/metrics.hpp"
 #include "launcher/experiments/results.hpp"
 #include "launcher/plan/job_environment.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

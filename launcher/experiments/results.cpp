@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
+#include "common/text.hpp"
 #include "launcher/experiments/metrics.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

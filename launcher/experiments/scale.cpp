@@ -8,6 +8,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/experiments/logs.hpp"
 #include "launcher/experiments/results.hpp"
@@ -15,7 +16,6 @@
 #include "launcher/report.hpp"
 #include "launcher/run.hpp"
 #include "launcher/runner.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

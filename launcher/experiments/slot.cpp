@@ -6,10 +6,10 @@
 
 #include <csignal>
 
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/job/lobby.hpp"
 #include "launcher/system/hardware.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

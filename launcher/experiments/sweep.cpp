@@ -4,6 +4,8 @@
 
 #include <csignal>
 
+#include "common/report_files.hpp"
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/experiments/logs.hpp"
 #include "launcher/experiments/metrics.hpp"
@@ -15,8 +17,6 @@
 #include "launcher/recovery/fleet.hpp"
 #include "launcher/run.hpp"
 #include "launcher/runner.hpp"
-#include "runtime/host/report_files.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

@@ -6,10 +6,10 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "common/origin.hpp"
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/input/text_file.hpp"
-#include "runtime/host/origin.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
+#include "common/environment.hpp"
 #include "launcher/input/hosts.hpp"
-#include "runtime/host/environment.hpp"
 
 namespace roundel::launcher {
 

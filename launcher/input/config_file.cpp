@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <set>
 
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

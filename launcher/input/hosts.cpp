@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/input/text_file.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

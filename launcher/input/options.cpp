@@ -7,11 +7,11 @@
 #include <algorithm>
 #include <climits>
 
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/input/config_file.hpp"
 #include "launcher/input/spelling.hpp"
 #include "launcher/input/text_file.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
+#include "common/environment.hpp"
 #include "launcher/input/hosts.hpp"
 #include "launcher/input/trials.hpp"
-#include "runtime/host/environment.hpp"
 
 namespace roundel::launcher {
 

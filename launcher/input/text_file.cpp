@@ -5,9 +5,9 @@
 #include <array>
 #include <fstream>
 
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/system/descriptor.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 

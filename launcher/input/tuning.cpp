@@ -9,9 +9,9 @@
 #include <cmath>
 #include <cstdint>
 
+#include "common/settings.hpp"
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
-#include "runtime/host/text.hpp"
-#include "runtime/settings.hpp"
 
 namespace roundel::launcher {
 namespace {

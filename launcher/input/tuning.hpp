@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <map>
 
+#include "common/environment.hpp"
 #include "launcher/input/words.hpp"
-#include "runtime/host/environment.hpp"
 
 namespace roundel::launcher {
 

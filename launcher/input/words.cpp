@@ -7,8 +7,8 @@
 #include <numeric>
 #include <utility>
 
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

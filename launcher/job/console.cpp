@@ -12,8 +12,8 @@
 #include <filesystem>
 #include <utility>
 
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <csignal>
 
-#include "runtime/host/text.hpp"
+#include "common/text.hpp"
 
 namespace roundel::launcher {
 namespace {

@@ -9,8 +9,8 @@
 #include <cstdint>
 #include <utility>
 
-#include "runtime/host/text.hpp"
-#include "runtime/negotiation/wire.hpp"
+#include "common/text.hpp"
+#include "runtime/base/wire.hpp"
 
 namespace roundel::launcher {
 namespace {

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <csignal>
 
-#include "runtime/host/text.hpp"
+#include "common/text.hpp"
 
 namespace roundel::launcher {
 namespace {
@@ -34,8 +34,8 @@ void Roster::arrive(int rank, std::string host) {
 void Roster::reach(int rank, Milestone milestone, std::string_view text) {
   Entry& entry = entries_[rank];
   switch (milestone) {
-    case Milestone::kCutShort: entry.was_cut_short = true; [[fallthrough]];
-    case Milestone::kLetDown:
+    case Milestone::kPeerFailedMidOperation: entry.was_cut_short = true; [[fallthrough]];
+    case Milestone::kPeerFailed:
       entry.was_let_down = entry.was_let_down || entry.departure == kHasNotLeft;
       return;
     case Milestone::kFailing:
@@ -177,7 +177,7 @@ std::string Roster::latecomers() const {
 
 std::string Roster::quitters() const {
   const std::string ranks = list([](const Entry& entry) {
-    return entry.milestone == Milestone::kJoined && entry.report &&
+    return entry.milestone == Milestone::kInitialized && entry.report &&
            entry.report->exit.status() == 0;
   });
   return ranks.empty() ? "" : ranks + " exited without leaving the job, as os._exit(0) does";

@@ -4,8 +4,8 @@
 #include <climits>
 #include <tuple>
 
+#include "common/milestone.hpp"
 #include "launcher/job/protocol.hpp"
-#include "runtime/host/milestone.hpp"
 
 namespace roundel::launcher {
 

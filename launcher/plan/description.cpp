@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "runtime/host/text.hpp"
+#include "common/text.hpp"
 
 namespace roundel::launcher {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/system/process.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
+#include "common/origin.hpp"
 #include "launcher/input/allocation.hpp"
 #include "launcher/input/options.hpp"
-#include "runtime/host/origin.hpp"
 
 namespace roundel::launcher {
 

@@ -7,8 +7,8 @@
 #include <numeric>
 #include <unordered_map>
 
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

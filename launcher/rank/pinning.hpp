@@ -1,7 +1,7 @@
 // Which cores each rank of a host runs on. Pure functions.
 #pragma once
 
-#include "runtime/host/topology.hpp"
+#include "common/topology.hpp"
 
 namespace roundel::launcher {
 

@@ -5,10 +5,10 @@
 
 #include <algorithm>
 
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/experiments/slot.hpp"
 #include "launcher/rank/pinning.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

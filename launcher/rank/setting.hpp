@@ -1,9 +1,9 @@
 // What one rank starts with: its cores and its variables. Pure functions.
 #pragma once
 
+#include "common/gpus.hpp"
+#include "common/origin.hpp"
 #include "launcher/job/protocol.hpp"
-#include "runtime/host/gpus.hpp"
-#include "runtime/host/origin.hpp"
 
 namespace roundel::launcher {
 

@@ -10,13 +10,13 @@
 #include <array>
 #include <csignal>
 
+#include "common/milestone.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/job/lobby.hpp"
 #include "launcher/rank/setting.hpp"
 #include "launcher/rank/signal_relay.hpp"
 #include "launcher/system/hardware.hpp"
 #include "launcher/system/network.hpp"
-#include "runtime/host/milestone.hpp"
 
 namespace roundel::launcher {
 namespace {

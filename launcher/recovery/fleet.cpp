@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <csignal>
 
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/job/console.hpp"
 #include "launcher/plan/job_environment.hpp"
 #include "launcher/runner.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

@@ -5,8 +5,8 @@
 #include <set>
 #include <utility>
 
+#include "common/text.hpp"
 #include "launcher/system/process.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

@@ -2,11 +2,11 @@
 
 #include <fmt/format.h>
 
+#include "common/text.hpp"
 #include "launcher/job/console.hpp"
 #include "launcher/recovery/fleet.hpp"
 #include "launcher/recovery/state_folder.hpp"
 #include "launcher/runner.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

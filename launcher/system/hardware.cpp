@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "common/gpus.hpp"
+#include "common/text.hpp"
 #include "launcher/system/network.hpp"
 #include "launcher/system/process.hpp"
-#include "runtime/host/gpus.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 

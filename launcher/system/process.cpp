@@ -9,8 +9,8 @@
 #include <fstream>
 #include <thread>
 
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 namespace {

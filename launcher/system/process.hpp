@@ -4,9 +4,9 @@
 #include <csignal>
 #include <filesystem>
 
+#include "common/environment.hpp"
 #include "launcher/input/words.hpp"
 #include "launcher/system/descriptor.hpp"
-#include "runtime/host/environment.hpp"
 
 namespace roundel::launcher {
 

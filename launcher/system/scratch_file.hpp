@@ -4,9 +4,9 @@
 
 #include <filesystem>
 
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/system/descriptor.hpp"
-#include "runtime/host/text.hpp"
 
 namespace roundel::launcher {
 

@@ -12,14 +12,14 @@ namespace roundel::adasum {
 
 Task AdasumBackend::adasum(Reduction reduction, const ByteList& input, const ByteList& output) {
   const DType dtype = reduction.input;
-  const std::size_t members = teams_.host_of.size();
-  const std::vector<ByteList> outgoing = input.split(members, size_of(dtype));
-  const std::size_t size = outgoing[member_].size();
-  const Buffer inbox(members * size);
+  const std::size_t group_size = teams_.host_of.size();
+  const std::vector<ByteList> outgoing = input.split(group_size, size_of(dtype));
+  const std::size_t size = outgoing[group_rank_].size();
+  const Buffer inbox(group_size * size);
   Slices slices;
   std::vector<ByteList> incoming;
-  for (std::size_t member = 0; member < members; ++member) {
-    slices.emplace_back(inbox.data() + member * size, size);
+  for (std::size_t group_rank = 0; group_rank < group_size; ++group_rank) {
+    slices.emplace_back(inbox.data() + group_rank * size, size);
     incoming.emplace_back(slices.back().data(), size);
   }
   co_await inner_->alltoall(outgoing, incoming);
@@ -31,7 +31,7 @@ Task AdasumBackend::adasum(Reduction reduction, const ByteList& input, const Byt
               slices.front().data(), {}, size / size_of(dtype));
 
   const ByteList own(slices.front().data(), size);
-  const std::vector<ByteList> results = output.split(members, size_of(dtype));
+  const std::vector<ByteList> results = output.split(group_size, size_of(dtype));
   co_await inner_->allgather(own, results);
 }
 
@@ -41,7 +41,7 @@ AdasumBackend::Slices AdasumBackend::average_teams(const Reduction& reduction,
   for (const std::vector<std::size_t>& team : teams_.members_on) {
     std::vector<const std::byte*> terms;
     terms.reserve(team.size());
-    for (const std::size_t member : team) terms.push_back(slices[member].data());
+    for (const std::size_t group_rank : team) terms.push_back(slices[group_rank].data());
     const std::span<std::byte> average = averages.emplace_back(slices[team.front()]);
     cpu::reduce(Reduction::of(reduction.input, ReduceOp::kAverage, reduction.prescale, 1.0,
                               static_cast<int>(team.size())),

@@ -11,8 +11,8 @@ namespace roundel::adasum {
 class AdasumBackend final : public Backend {
  public:
   /// `teams` has a number for each member. Those with equal numbers are averaged first.
-  AdasumBackend(Backend& inner, std::size_t member, std::span<const int> teams)
-      : inner_(&inner), member_(member), teams_(teams) {}
+  AdasumBackend(Backend& inner, std::size_t group_rank, std::span<const int> teams)
+      : inner_(&inner), group_rank_(group_rank), teams_(teams) {}
 
   Task allreduce(Reduction reduction, const ByteList& input, const ByteList& output) override {
     return reduction.combine == Combine::kAdasum ? adasum(reduction, input, output)
@@ -41,7 +41,7 @@ class AdasumBackend final : public Backend {
   Task combine_neighbours(DType dtype, Slices& slices);
 
   Backend* inner_;
-  std::size_t member_;
+  std::size_t group_rank_;
   tiered::Hosts teams_;
 };
 

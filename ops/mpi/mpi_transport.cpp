@@ -13,7 +13,7 @@
 #include <sstream>
 #include <thread>
 
-#include "ops/mpi/mailbox.hpp"
+#include "ops/mpi/oob_endpoint.hpp"
 #include "roundel/types.hpp"
 
 namespace roundel::mpi {
@@ -194,7 +194,7 @@ class MpiTransport final : public Transport {
   ~MpiTransport() override {
     // One with messages on their way is kept: a later one could get its context, and them.
     if (abandoned_) return;
-    if (!is_finalised() && std::ranges::none_of(mailboxes_, &Mailbox::has_posted))
+    if (!is_finalised() && std::ranges::none_of(oob_endpoints_, &OobEndpoint::has_posted))
       MPI_Comm_free(&world_);
     --unclosed_transports;
   }
@@ -228,15 +228,17 @@ class MpiTransport final : public Transport {
     return static_cast<std::size_t>(length);
   }
 
-  void post(Postbox box, int to, std::string text) override {
-    mailbox(box).post(to, std::move(text));
+  void send_oob(OobQueue box, int to, std::string text) override {
+    oob_endpoint(box).send_oob(to, std::move(text));
   }
-  std::optional<Letter> collect(Postbox box) override { return mailbox(box).collect(); }
+  std::optional<OobMessage> receive_oob(OobQueue box) override {
+    return oob_endpoint(box).receive_oob();
+  }
 
   void abandon() override { abandoned_ = true; }
 
  private:
-  Mailbox& mailbox(Postbox box) { return mailboxes_[static_cast<std::size_t>(box)]; }
+  OobEndpoint& oob_endpoint(OobQueue box) { return oob_endpoints_[static_cast<std::size_t>(box)]; }
 
   static int length_of(std::span<const std::byte> data) {
     if (data.size() > kMaxMessage) throw CollectiveError("an MPI message is limited to 1 GiB");
@@ -257,7 +259,8 @@ class MpiTransport final : public Transport {
   }
 
   MPI_Comm world_;
-  std::array<Mailbox, 2> mailboxes_{{{world_, Postbox::kWatchdog}, {world_, Postbox::kTrace}}};
+  std::array<OobEndpoint, 2> oob_endpoints_{
+      {{world_, OobQueue::kWatchdog}, {world_, OobQueue::kTrace}}};
   int rank_ = 0;
   std::vector<int> hosts_;
   bool abandoned_ = false;

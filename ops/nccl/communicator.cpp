@@ -30,19 +30,19 @@ nccl::UniqueId make_unique_id(const nccl::Table& table) {
   return id;
 }
 
-Communicator::Communicator(Stream stream, const nccl::UniqueId& id, std::size_t members,
-                           std::size_t member)
+Communicator::Communicator(Stream stream, const nccl::UniqueId& id, std::size_t group_size,
+                           std::size_t group_rank)
     : stream_(std::move(stream)),
       table_(&stream_.device().api().nccl().table),
       id_(id),
-      members_(members),
-      member_(member) {}
+      group_size_(group_size),
+      group_rank_(group_rank) {}
 
 Task Communicator::open() {
   nccl::Config config;
   config.blocking = stream_.device().api().nccl().version < kOldestNonBlockingVersion ? 1 : 0;
-  check(table_->comm_init_rank_config(&comm_, static_cast<int>(members_), id_,
-                                      static_cast<int>(member_), &config));
+  check(table_->comm_init_rank_config(&comm_, static_cast<int>(group_size_), id_,
+                                      static_cast<int>(group_rank_), &config));
   co_await finish_call();
 }
 

@@ -14,13 +14,14 @@ nccl::UniqueId make_unique_id(const nccl::Table& table);
 /// CollectiveError, with NCCL's text.
 class Communicator {
  public:
-  Communicator(Stream stream, const nccl::UniqueId& id, std::size_t members, std::size_t member);
+  Communicator(Stream stream, const nccl::UniqueId& id, std::size_t group_size,
+               std::size_t group_rank);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
 
   [[nodiscard]] const Stream& stream() const { return stream_; }
-  [[nodiscard]] std::size_t members() const { return members_; }
-  [[nodiscard]] std::size_t member() const { return member_; }
+  [[nodiscard]] std::size_t group_size() const { return group_size_; }
+  [[nodiscard]] std::size_t group_rank() const { return group_rank_; }
   [[nodiscard]] bool is_open() const { return comm_ != nullptr; }
 
   /// These two are collective.
@@ -61,8 +62,8 @@ class Communicator {
   Stream stream_;
   const nccl::Table* table_;
   nccl::UniqueId id_;
-  std::size_t members_;
-  std::size_t member_;
+  std::size_t group_size_;
+  std::size_t group_rank_;
   nccl::Comm comm_ = nullptr;
 };
 

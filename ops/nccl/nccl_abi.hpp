@@ -63,7 +63,7 @@ struct Table {
   const char* (*get_last_error)(Comm);
 
   Result (*get_unique_id)(UniqueId*);
-  Result (*comm_init_rank_config)(Comm*, int members, UniqueId, int member, Config*);
+  Result (*comm_init_rank_config)(Comm*, int group_size, UniqueId, int group_rank, Config*);
   Result (*comm_get_async_error)(Comm, Result*);
   Result (*comm_finalize)(Comm);
   Result (*comm_destroy)(Comm);

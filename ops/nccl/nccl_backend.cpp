@@ -24,7 +24,7 @@ bool are_equal(std::span<const ByteList> blocks) {
 
 Task NcclBackend::allreduce(Reduction reduction, const ByteList& input, const ByteList& output) {
   if (input.size() == 0) co_return;
-  const Wire wire = Wire::of(reduction, communicator_->members(), half_sums_);
+  const Wire wire = Wire::of(reduction, communicator_->group_size(), half_sums_);
   if (wire.is_direct() && is_one_run(input)) {
     co_await reduce_directly(&Table::all_reduce, wire, start_of(input), output);
     co_return;
@@ -44,7 +44,7 @@ Task NcclBackend::allreduce(Reduction reduction, const ByteList& input, const By
 Task NcclBackend::broadcast(const ByteList& data, std::size_t root) {
   if (data.size() == 0) co_return;
   const bool packs = !is_one_run(data);
-  const bool sends = root == communicator_->member();
+  const bool sends = root == communicator_->group_rank();
   const std::size_t capacity = packs ? buffer_.size() : data.size();
   for (std::size_t first = 0; first < data.size(); first += capacity) {
     const Window window{first, data.available(first, capacity),
@@ -71,15 +71,15 @@ Task NcclBackend::reducescatter(Reduction reduction, std::span<const ByteList> b
   const std::size_t capacity = buffer_.size() / size_of(wire.pack.wire) / blocks.size();
   for (std::size_t first = 0; first < count; first += capacity) {
     const std::size_t length = std::min(capacity, count - first);
-    const auto slot = [&](std::size_t member) {
-      return Window{first, length, buffer_.data() + member * length * size_of(wire.pack.wire)};
+    const auto slot = [&](std::size_t group_rank) {
+      return Window{first, length, buffer_.data() + group_rank * length * size_of(wire.pack.wire)};
     };
     std::vector<Run> runs;
-    for (std::size_t member = 0; member < blocks.size(); ++member) {
-      add_runs_to_pack(wire.pack, blocks[member], slot(member), runs);
+    for (std::size_t group_rank = 0; group_rank < blocks.size(); ++group_rank) {
+      add_runs_to_pack(wire.pack, blocks[group_rank], slot(group_rank), runs);
     }
     stream().convert(wire.pack, std::move(runs));
-    const Window own = slot(communicator_->member());
+    const Window own = slot(communicator_->group_rank());
     communicator_->issue(&Table::reduce_scatter, buffer_.data(), own.buffer, length, wire.type,
                          wire.op);
     co_await communicator_->finish_call();
@@ -98,7 +98,7 @@ Task NcclBackend::allgather(const ByteList& input, std::span<const ByteList> blo
         const ByteList& block = blocks[root];
         if (block.size() == 0) continue;
         communicator_->issue(&Table::broadcast,
-                             start_of(root == communicator_->member() ? input : block),
+                             start_of(root == communicator_->group_rank() ? input : block),
                              start_of(block), block.size(), kBytes, static_cast<int>(root));
       }
     });
@@ -107,7 +107,7 @@ Task NcclBackend::allgather(const ByteList& input, std::span<const ByteList> blo
 }
 
 Task NcclBackend::alltoall(std::span<const ByteList> outgoing, std::span<const ByteList> incoming) {
-  const std::size_t me = communicator_->member();
+  const std::size_t me = communicator_->group_rank();
   stream().copy(outgoing[me], incoming[me]);
   communicator_->group([&] {
     const auto post = [this](auto function, const ByteList& block, std::size_t peer) {
@@ -125,7 +125,7 @@ Task NcclBackend::alltoall(std::span<const ByteList> outgoing, std::span<const B
 
 Task NcclBackend::reduce_directly(decltype(&Table::all_reduce) function, Wire wire,
                                   const void* input, const ByteList& output) {
-  wire = wire.averaged_by_nccl(communicator_->members());
+  wire = wire.averaged_by_nccl(communicator_->group_size());
   std::byte* const totals = start_of(output);
   const std::size_t count = output.size() / size_of(wire.pack.wire);
   communicator_->issue(function, input, totals, count, wire.type, wire.op);

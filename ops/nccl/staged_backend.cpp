@@ -36,10 +36,11 @@ class Mirror {
 
 }  // namespace
 
-StagedBackend::StagedBackend(Backend& host, Staging& staging, std::size_t member, std::size_t chunk)
+StagedBackend::StagedBackend(Backend& host, Staging& staging, std::size_t group_rank,
+                             std::size_t chunk)
     : host_(&host),
       staging_(&staging),
-      member_(member),
+      group_rank_(group_rank),
       chunk_(chunk - chunk % sizeof(WidestWord)) {}
 
 Task StagedBackend::allreduce(Reduction reduction, const ByteList& input, const ByteList& output) {
@@ -58,10 +59,10 @@ Task StagedBackend::broadcast(const ByteList& data, std::size_t root) {
   for (std::size_t offset = 0; offset < data.size(); offset += chunk_) {
     const ByteList part = data.slice(offset, chunk_);
     const Mirror mirror(*staging_, part);
-    if (root == member_) mirror.download();
+    if (root == group_rank_) mirror.download();
     co_await staging_->drain();
     co_await host_->broadcast(mirror.host[0], root);
-    if (root != member_) mirror.upload();
+    if (root != group_rank_) mirror.upload();
   }
 }
 
@@ -77,9 +78,9 @@ Task StagedBackend::reducescatter(Reduction reduction, std::span<const ByteList>
 
 Task StagedBackend::allgather(const ByteList& input, std::span<const ByteList> blocks) {
   const Mirror all(*staging_, blocks);
-  stream().copy(input, all.host[member_]);
+  stream().copy(input, all.host[group_rank_]);
   co_await staging_->drain();
-  co_await host_->allgather(all.host[member_], all.host);
+  co_await host_->allgather(all.host[group_rank_], all.host);
   all.upload();
 }
 

@@ -11,7 +11,7 @@ namespace roundel::gpu {
 class StagedBackend final : public Backend {
  public:
   /// Allreduce and broadcast go `chunk` bytes at a time; the others stage all of their data.
-  StagedBackend(Backend& host, Staging& staging, std::size_t member, std::size_t chunk);
+  StagedBackend(Backend& host, Staging& staging, std::size_t group_rank, std::size_t chunk);
 
   Task allreduce(Reduction reduction, const ByteList& input, const ByteList& output) override;
   Task reducescatter(Reduction reduction, std::span<const ByteList> blocks,
@@ -25,7 +25,7 @@ class StagedBackend final : public Backend {
 
   Backend* host_;
   Staging* staging_;
-  std::size_t member_;
+  std::size_t group_rank_;
   std::size_t chunk_;
 };
 

@@ -33,12 +33,12 @@ nccl::Op nccl_op(Combine combine) {
 }
 
 /// Two terms are rounded once in any type. bfloat16 has float32's range, so it can be halved after.
-bool half_sum_is_exact(const Reduction& reduction, std::size_t members) {
-  return members <= 2 && reduction.postscale == 1.0 &&
+bool half_sum_is_exact(const Reduction& reduction, std::size_t group_size) {
+  return group_size <= 2 && reduction.postscale == 1.0 &&
          (reduction.divisor == 1 || reduction.input == DType::kBFloat16);
 }
 
-DType wire_type(const Reduction& reduction, std::size_t members, bool half_sums) {
+DType wire_type(const Reduction& reduction, std::size_t group_size, bool half_sums) {
   const DType accumulator = reduction.accumulator();
   if (accumulator == DType::kInt16) return DType::kInt32;
   if (accumulator == DType::kUInt16) return DType::kUInt32;
@@ -47,14 +47,14 @@ DType wire_type(const Reduction& reduction, std::size_t members, bool half_sums)
     return accumulator == DType::kFloat64 ? DType::kInt64 : DType::kInt32;
   }
   const bool stays =
-      reduction.combine == Combine::kSum && (half_sums || half_sum_is_exact(reduction, members));
+      reduction.combine == Combine::kSum && (half_sums || half_sum_is_exact(reduction, group_size));
   return stays ? reduction.input : accumulator;
 }
 
 }  // namespace
 
-Wire Wire::of(const Reduction& reduction, std::size_t members, bool half_sums) {
-  const DType type = wire_type(reduction, members, half_sums || reduction.allows_half_sums);
+Wire Wire::of(const Reduction& reduction, std::size_t group_size, bool half_sums) {
+  const DType type = wire_type(reduction, group_size, half_sums || reduction.allows_half_sums);
   const Conversion copy{.word_size = static_cast<std::uint8_t>(size_of(type)),
                         .tensor = reduction.input,
                         .wire = type,
@@ -78,9 +78,9 @@ Wire Wire::of(const Reduction& reduction, std::size_t members, bool half_sums) {
 
 // NCCL multiplies each term by 1/N rounded to the type. That is exact for a power of two, short of
 // underflow. A float16 average is never direct.
-Wire Wire::averaged_by_nccl(std::size_t members) const {
+Wire Wire::averaged_by_nccl(std::size_t group_size) const {
   Wire wire = *this;
-  if (unpack.divisor != 1 && !unpack.scales && std::has_single_bit(members) &&
+  if (unpack.divisor != 1 && !unpack.scales && std::has_single_bit(group_size) &&
       !is_integer(unpack.wire)) {
     wire.op = nccl::Op::kAverage;
     wire.unpack = pack;

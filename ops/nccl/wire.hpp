@@ -15,13 +15,13 @@ struct Wire {
   Conversion unpack;
 
   /// With `half_sums`, half types are added as they are and not as float32.
-  static Wire of(const Reduction& reduction, std::size_t members, bool half_sums);
+  static Wire of(const Reduction& reduction, std::size_t group_size, bool half_sums);
 
   /// Whether NCCL can read the tensor itself.
   [[nodiscard]] bool is_direct() const { return pack.mode == Conversion::Mode::kCopy; }
   /// For a direct one: the same, with NCCL doing the division where it gets the same result.
   /// That saves the only pass which the tensor would need from our kernel.
-  [[nodiscard]] Wire averaged_by_nccl(std::size_t members) const;
+  [[nodiscard]] Wire averaged_by_nccl(std::size_t group_size) const;
 };
 
 }  // namespace roundel::gpu

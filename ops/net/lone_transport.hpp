@@ -21,8 +21,8 @@ class LoneTransport final : public Transport {
     throw std::logic_error("a lone rank has no peer to receive from");
   }
   std::optional<std::size_t> probe(int /*from*/, int /*tag*/) override { return std::nullopt; }
-  void post(Postbox /*box*/, int /*to*/, std::string /*text*/) override {}
-  std::optional<Letter> collect(Postbox /*box*/) override { return std::nullopt; }
+  void send_oob(OobQueue /*box*/, int /*to*/, std::string /*text*/) override {}
+  std::optional<OobMessage> receive_oob(OobQueue /*box*/) override { return std::nullopt; }
   void abandon() override {}
 
  private:

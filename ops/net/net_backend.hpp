@@ -26,13 +26,13 @@ class NetBackend final : public Backend {
   [[nodiscard]] bool is_small(std::size_t bytes) const;
   /// Where the slice at `offset` of `list` can be addressed as one buffer: in place if it lies in
   /// one, else in `member`'s part of `scratch`.
-  std::span<std::byte> place_of(const ByteList& list, std::size_t offset, Buffer& scratch,
-                                std::size_t member) const;
+  std::span<std::byte> buffer_of(const ByteList& list, std::size_t offset, Buffer& scratch,
+                                 std::size_t group_rank) const;
   void send_slices(std::span<const ByteList> blocks, std::size_t offset);
 
   Peers peers_;
   std::size_t me_;
-  std::size_t members_;
+  std::size_t group_size_;
   std::size_t slice_;  // the longest message
   Buffer outbox_;
   Buffer inbox_;

@@ -16,12 +16,12 @@ class Peers {
   Peers(Transport& transport, std::vector<int> ranks, int tag)
       : transport_(&transport),
         ranks_(std::move(ranks)),
-        member_(static_cast<std::size_t>(std::find(ranks_.begin(), ranks_.end(), transport.rank()) -
-                                         ranks_.begin())),
+        group_rank_(static_cast<std::size_t>(
+            std::find(ranks_.begin(), ranks_.end(), transport.rank()) - ranks_.begin())),
         tag_(tag) {}
 
-  [[nodiscard]] std::size_t member() const { return member_; }
-  [[nodiscard]] std::size_t members() const { return ranks_.size(); }
+  [[nodiscard]] std::size_t group_rank() const { return group_rank_; }
+  [[nodiscard]] std::size_t group_size() const { return ranks_.size(); }
 
   /// The data must stay until finish() has been awaited.
   void send(std::size_t to, std::span<const std::byte> data) {
@@ -53,7 +53,7 @@ class Peers {
 
   Transport* transport_;
   std::vector<int> ranks_;
-  std::size_t member_;
+  std::size_t group_rank_;
   int tag_;
   Transfers sends_;
   Transfers receives_;

@@ -11,22 +11,24 @@ constexpr std::size_t kFanOut = 8;
 }  // namespace
 
 TreeChannel::TreeChannel(Peers peers) : peers_(std::move(peers)) {
-  const std::size_t me = peers_.member();
+  const std::size_t me = peers_.group_rank();
   if (me != 0) parent_ = (me - 1) / kFanOut;
-  const std::size_t end = std::min(peers_.members(), (me + 1) * kFanOut + 1);
+  const std::size_t end = std::min(peers_.group_size(), (me + 1) * kFanOut + 1);
   for (std::size_t child = me * kFanOut + 1; child < end; ++child) children_.push_back(child);
 }
 
-bool TreeChannel::summoned() {
-  const auto has_spoken = [this](std::size_t member) { return peers_.probe(member).has_value(); };
+bool TreeChannel::peer_has_started_round() {
+  const auto has_spoken = [this](std::size_t group_rank) {
+    return peers_.probe(group_rank).has_value();
+  };
   return (parent_ && has_spoken(*parent_)) ||
          std::any_of(children_.begin(), children_.end(), has_spoken);
 }
 
 Task TreeChannel::exchange(Mergeable& value) {
   // A leaf's value follows at once, and is summons enough.
-  if (parent_ && !children_.empty()) summon_unless_heard(*parent_);
-  for (const std::size_t child : children_) summon_unless_heard(child);
+  if (parent_ && !children_.empty()) wake_unless_heard(*parent_);
+  for (const std::size_t child : children_) wake_unless_heard(child);
   for (const std::size_t child : children_) co_await merge_from(child, value);
 
   const auto encode = [&] {
@@ -56,7 +58,7 @@ Task TreeChannel::merge_from(std::size_t neighbour, Mergeable& value) {
   value.merge(incoming_);
 }
 
-void TreeChannel::summon_unless_heard(std::size_t neighbour) {
+void TreeChannel::wake_unless_heard(std::size_t neighbour) {
   if (!peers_.probe(neighbour)) peers_.send(neighbour, {});
 }
 

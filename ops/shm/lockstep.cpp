@@ -3,28 +3,28 @@
 namespace roundel::shm {
 namespace {
 
-std::size_t slice_for(std::size_t members, std::size_t chunk) {
-  return std::max<std::size_t>(chunk / members / kCacheLine, 1) * kCacheLine;
+std::size_t slice_for(std::size_t group_size, std::size_t chunk) {
+  return std::max<std::size_t>(chunk / group_size / kCacheLine, 1) * kCacheLine;
 }
 
 }  // namespace
 
-std::size_t Lockstep::bytes_for(std::size_t members, std::size_t chunk) {
-  return members * kSlots * (sizeof(Stamp) + slice_for(members, chunk) * members);
+std::size_t Lockstep::bytes_for(std::size_t group_size, std::size_t chunk) {
+  return group_size * kSlots * (sizeof(Stamp) + slice_for(group_size, chunk) * group_size);
 }
 
-Lockstep::Lockstep(std::shared_ptr<Segment> segment, std::size_t member,
+Lockstep::Lockstep(std::shared_ptr<Segment> segment, std::size_t group_rank,
                    std::vector<Doorbell*> bells, std::size_t chunk)
     : segment_(std::move(segment)),
-      member_(member),
+      group_rank_(group_rank),
       bells_(std::move(bells)),
-      slice_(slice_for(members(), chunk)),
+      slice_(slice_for(group_size(), chunk)),
       stamps_(reinterpret_cast<Stamp*>(segment_->data())),
-      slots_(segment_->data() + members() * kSlots * sizeof(Stamp)) {}
+      slots_(segment_->data() + group_size() * kSlots * sizeof(Stamp)) {}
 
 void Lockstep::ring_others() const {
-  for (std::size_t other = 0; other < members(); ++other) {
-    if (other != member_) bells_[other]->ring();
+  for (std::size_t other = 0; other < group_size(); ++other) {
+    if (other != group_rank_) bells_[other]->ring();
   }
 }
 

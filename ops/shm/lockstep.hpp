@@ -35,51 +35,52 @@ class Lockstep {
     std::array<std::byte, kBytes> bytes;
   };
 
-  static std::size_t bytes_for(std::size_t members, std::size_t chunk);
+  static std::size_t bytes_for(std::size_t group_size, std::size_t chunk);
 
   /// `bells` has one doorbell for each member, and must outlive this.
-  Lockstep(std::shared_ptr<Segment> segment, std::size_t member, std::vector<Doorbell*> bells,
+  Lockstep(std::shared_ptr<Segment> segment, std::size_t group_rank, std::vector<Doorbell*> bells,
            std::size_t chunk);
 
-  [[nodiscard]] std::size_t member() const { return member_; }
-  [[nodiscard]] std::size_t members() const { return bells_.size(); }
+  [[nodiscard]] std::size_t group_rank() const { return group_rank_; }
+  [[nodiscard]] std::size_t group_size() const { return bells_.size(); }
   /// A chunk holds one slice for each member, and a slice is a whole number of cache lines.
   [[nodiscard]] std::size_t slice() const { return slice_; }
-  [[nodiscard]] std::size_t chunk() const { return slice_ * members(); }
+  [[nodiscard]] std::size_t chunk() const { return slice_ * group_size(); }
 
   /// The chunk() bytes of `member` that had age 0 `age` turns ago.
-  [[nodiscard]] std::byte* slot(std::size_t member, std::size_t age) const {
-    return slots_ + (member * kSlots + (turn_ + kSlots - age) % kSlots) * chunk();
+  [[nodiscard]] std::byte* slot(std::size_t group_rank, std::size_t age) const {
+    return slots_ + (group_rank * kSlots + (turn_ + kSlots - age) % kSlots) * chunk();
   }
   /// What `member` wrote `age` steps ago, whether or not the slots have turned.
-  [[nodiscard]] Note& note(std::size_t member, std::size_t age) const {
-    return stamp(member, step_ + 1 - age).note;
+  [[nodiscard]] Note& note(std::size_t group_rank, std::size_t age) const {
+    return stamp(group_rank, step_ + 1 - age).note;
   }
   /// Where a message of `size` bytes goes: in the note if it fits, and else in the slot.
-  [[nodiscard]] std::byte* place_for(std::size_t size, std::size_t member, std::size_t age) const {
-    return size <= Note::kBytes ? note(member, age).bytes.data() : slot(member, age);
+  [[nodiscard]] std::byte* buffer_for(std::size_t size, std::size_t group_rank,
+                                      std::size_t age) const {
+    return size <= Note::kBytes ? note(group_rank, age).bytes.data() : slot(group_rank, age);
   }
 
   /// Ends this step. Await the result.
   auto advance(Slots slots = Slots::kTurn) {
     if (slots == Slots::kTurn) ++turn_;
     ++step_;
-    stamp(member_, step_).step = step_;
+    stamp(group_rank_, step_).step = step_;
     if (all_arrived()) ring_others();
     return until([this] { return all_arrived(); });
   }
 
   /// advance() for a step that the others do not expect: it also wakes those who are yet to come.
-  auto advance_and_summon() {
+  auto advance_and_wake() {
     const auto arrival = advance();
-    for (std::size_t other = 0; other < members(); ++other) {
+    for (std::size_t other = 0; other < group_size(); ++other) {
       if (!has_ended(other, step_)) bells_[other]->ring();
     }
     return arrival;
   }
 
   [[nodiscard]] bool another_is_ahead() const {
-    for (std::size_t other = 0; other < members(); ++other) {
+    for (std::size_t other = 0; other < group_size(); ++other) {
       if (has_ended(other, step_ + 1)) return true;
     }
     return false;
@@ -93,22 +94,22 @@ class Lockstep {
     Note note;
   };
 
-  [[nodiscard]] Stamp& stamp(std::size_t member, std::uint64_t step) const {
-    return stamps_[member * kSlots + step % kSlots];
+  [[nodiscard]] Stamp& stamp(std::size_t group_rank, std::uint64_t step) const {
+    return stamps_[group_rank * kSlots + step % kSlots];
   }
-  [[nodiscard]] bool has_ended(std::size_t member, std::uint64_t step) const {
-    return stamp(member, step).step == step;
+  [[nodiscard]] bool has_ended(std::size_t group_rank, std::uint64_t step) const {
+    return stamp(group_rank, step).step == step;
   }
   [[nodiscard]] bool all_arrived() const {
-    for (std::size_t other = 0; other < members(); ++other) {
-      if (other != member_ && !has_ended(other, step_)) return false;
+    for (std::size_t other = 0; other < group_size(); ++other) {
+      if (other != group_rank_ && !has_ended(other, step_)) return false;
     }
     return true;
   }
   void ring_others() const;
 
   std::shared_ptr<Segment> segment_;
-  std::size_t member_;
+  std::size_t group_rank_;
   std::vector<Doorbell*> bells_;
   std::size_t slice_;
   Stamp* stamps_;

@@ -15,12 +15,12 @@ constexpr std::size_t kWholeLimit = std::size_t{16} << 10;
 
 ShmBackend::ShmBackend(std::shared_ptr<Lockstep> lockstep)
     : lockstep_(std::move(lockstep)),
-      me_(lockstep_->member()),
-      members_(lockstep_->members()),
-      sources_(members_) {}
+      me_(lockstep_->group_rank()),
+      group_size_(lockstep_->group_size()),
+      sources_(group_size_) {}
 
 Task ShmBackend::allreduce(Reduction reduction, const ByteList& input, const ByteList& output) {
-  if (input.size() * (members_ - 1) <= kWholeLimit && input.size() <= lockstep_->chunk()) {
+  if (input.size() * (group_size_ - 1) <= kWholeLimit && input.size() <= lockstep_->chunk()) {
     return allreduce_whole(reduction, input, output);
   }
   return allreduce_sliced(reduction, input, output);
@@ -29,10 +29,10 @@ Task ShmBackend::allreduce(Reduction reduction, const ByteList& input, const Byt
 // One step: every member stages all of its input, and reduces all of everyone's.
 Task ShmBackend::allreduce_whole(Reduction reduction, const ByteList& input,
                                  const ByteList& output) {
-  input.read(0, input.size(), lockstep_->place_for(input.size(), me_, 0));
+  input.read(0, input.size(), lockstep_->buffer_for(input.size(), me_, 0));
   co_await lockstep_->advance();
-  for (std::size_t member = 0; member < members_; ++member) {
-    sources_[member] = lockstep_->place_for(input.size(), member, 1);
+  for (std::size_t group_rank = 0; group_rank < group_size_; ++group_rank) {
+    sources_[group_rank] = lockstep_->buffer_for(input.size(), group_rank, 1);
   }
   cpu::reduce_lists(reduction, sources_, me_, {&input, 0}, {&output, 0}, {},
                     input.size() / size_of(reduction.input));
@@ -51,7 +51,7 @@ Task ShmBackend::allreduce_sliced(Reduction reduction, const ByteList& input,
   const std::size_t chunks = (input.size() + chunk - 1) / chunk;
   const auto slice_of = [&](const ByteList& list, std::size_t index, std::size_t owner) {
     // The last chunk is shared out evenly too, or a short input would have a single owner.
-    const std::size_t row = members_ * kCacheLine;
+    const std::size_t row = group_size_ * kCacheLine;
     const std::size_t slice = (list.available(index * chunk, chunk) + row - 1) / row * kCacheLine;
     return ByteRange{&list, index * chunk + owner * slice, slice};
   };
@@ -59,7 +59,7 @@ Task ShmBackend::allreduce_sliced(Reduction reduction, const ByteList& input,
   for (std::size_t step = 0; step < chunks + 2; ++step) {
     if (step > 0) co_await lockstep_->advance(step <= 2 ? Slots::kTurn : Slots::kStay);
     const auto age_of = [step](std::size_t index) { return (step < 2 ? step : 2) - index % 2; };
-    for (std::size_t owner = 0; owner < members_; ++owner) {
+    for (std::size_t owner = 0; owner < group_size_; ++owner) {
       if (owner == me_) continue;
       trade(cell(me_, owner, age_of(step)), slice_of(input, step, owner),
             step >= 2 ? slice_of(output, step - 2, owner) : ByteRange());
@@ -67,12 +67,13 @@ Task ShmBackend::allreduce_sliced(Reduction reduction, const ByteList& input,
     if (step == 0 || step > chunks) continue;
     const ByteRange own = slice_of(output, step - 1, me_);
     const std::size_t age = age_of(step - 1);
-    for (std::size_t other = 0; other < members_; ++other) sources_[other] = cell(other, me_, age);
-    const std::size_t neighbour = (me_ + 1) % members_;
+    for (std::size_t other = 0; other < group_size_; ++other)
+      sources_[other] = cell(other, me_, age);
+    const std::size_t neighbour = (me_ + 1) % group_size_;
     const std::size_t first = own.offset / element;
     cpu::reduce_lists(reduction, sources_, me_, {&input, first}, {&output, first},
                       {cell(neighbour, me_, age), me_}, own.size() / element);
-    for (std::size_t other = 0; other < members_; ++other) {
+    for (std::size_t other = 0; other < group_size_; ++other) {
       if (other != me_ && other != neighbour) trade(cell(other, me_, age), own, {});
     }
   }
@@ -85,11 +86,11 @@ Task ShmBackend::reducescatter(Reduction reduction, std::span<const ByteList> bl
   const std::size_t end = longest(blocks);
   for (std::size_t step = 0; step * slice < end; ++step) {
     const std::size_t offset = step * slice;
-    for (std::size_t other = 0; other < members_; ++other) {
+    for (std::size_t other = 0; other < group_size_; ++other) {
       if (other != me_) trade(held_cell(other, step), {&blocks[other], offset, slice}, {});
     }
     co_await lockstep_->advance(step == 0 ? Slots::kTurn : Slots::kStay);
-    for (std::size_t other = 0; other < members_; ++other) {
+    for (std::size_t other = 0; other < group_size_; ++other) {
       sources_[other] = held_cell(other, step + 1);
     }
     cpu::reduce_lists(reduction, sources_, me_, {&blocks[me_], offset / element},
@@ -102,26 +103,26 @@ Task ShmBackend::broadcast(const ByteList& data, std::size_t root) {
   // The root stages one slice while the others copy the last, so short pieces overlap sooner.
   const std::size_t piece = std::max(lockstep_->slice(), lockstep_->chunk() / 4);
   for (std::size_t offset = 0; offset < data.size(); offset += piece) {
-    if (me_ == root) trade(lockstep_->place_for(data.size(), me_, 0), {&data, offset, piece}, {});
+    if (me_ == root) trade(lockstep_->buffer_for(data.size(), me_, 0), {&data, offset, piece}, {});
     co_await lockstep_->advance();
-    if (me_ != root) data.write(offset, piece, lockstep_->place_for(data.size(), root, 1));
+    if (me_ != root) data.write(offset, piece, lockstep_->buffer_for(data.size(), root, 1));
   }
 }
 
 Task ShmBackend::allgather(const ByteList& input, std::span<const ByteList> blocks) {
   const std::size_t chunk = lockstep_->chunk();
   const std::size_t end = longest(blocks);
-  if (members_ == 2 && end > Lockstep::Note::kBytes) {  // what is staged has a single reader
+  if (group_size_ == 2 && end > Lockstep::Note::kBytes) {  // what is staged has a single reader
     const std::array copies{input, input};
     co_await alltoall(copies, blocks);
     co_return;
   }
   for (std::size_t offset = 0; offset < end; offset += chunk) {
-    trade(lockstep_->place_for(end, me_, 0), {&input, offset, chunk}, {});
+    trade(lockstep_->buffer_for(end, me_, 0), {&input, offset, chunk}, {});
     input.copy_to(blocks[me_], offset, chunk);
     co_await lockstep_->advance();
-    for (std::size_t other = 0; other < members_; ++other) {
-      if (other != me_) blocks[other].write(offset, chunk, lockstep_->place_for(end, other, 1));
+    for (std::size_t other = 0; other < group_size_; ++other) {
+      if (other != me_) blocks[other].write(offset, chunk, lockstep_->buffer_for(end, other, 1));
     }
   }
 }
@@ -132,7 +133,7 @@ Task ShmBackend::alltoall(std::span<const ByteList> outgoing, std::span<const By
   std::size_t end = lockstep_->note(me_, 0).length = longest(outgoing);
   for (std::size_t step = 0;; ++step) {
     const std::size_t offset = step * slice;
-    for (std::size_t other = 0; other < members_; ++other) {
+    for (std::size_t other = 0; other < group_size_; ++other) {
       if (other == me_) continue;
       trade(held_cell(other, step), {&outgoing[other], offset, slice},
             step > 0 ? ByteRange{&incoming[other], offset - slice, slice} : ByteRange());
@@ -141,7 +142,7 @@ Task ShmBackend::alltoall(std::span<const ByteList> outgoing, std::span<const By
     auto arrival = lockstep_->advance(step == 0 ? Slots::kTurn : Slots::kStay);
     outgoing[me_].copy_to(incoming[me_], offset, slice);  // while the others finish
     co_await arrival;
-    for (std::size_t other = 0; step == 0 && other < members_; ++other) {
+    for (std::size_t other = 0; step == 0 && other < group_size_; ++other) {
       end = std::max<std::size_t>(end, lockstep_->note(other, 1).length);
     }
   }

@@ -27,7 +27,7 @@ class ShmBackend final : public Backend {
 
   std::shared_ptr<Lockstep> lockstep_;
   std::size_t me_;
-  std::size_t members_;
+  std::size_t group_size_;
   std::vector<const std::byte*> sources_;
 };
 

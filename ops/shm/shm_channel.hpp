@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/channel.hpp"
+#include "ops/control_channel.hpp"
 #include "ops/shm/lockstep.hpp"
 
 namespace roundel::shm {
@@ -8,12 +8,12 @@ namespace roundel::shm {
 /// Every member reads every other's value, in one step unless a value is longer than a chunk.
 /// It may share its Lockstep with a ShmBackend, if rounds and collectives take turns.
 /// Channel's threading rule applies.
-class ShmChannel final : public Channel {
+class ShmChannel final : public ControlChannel {
  public:
   explicit ShmChannel(std::shared_ptr<Lockstep> lockstep);
 
   Task exchange(Mergeable& value) override { return share(value, true); }
-  bool summoned() override { return lockstep_->another_is_ahead(); }
+  bool peer_has_started_round() override { return lockstep_->another_is_ahead(); }
 
   /// A round in which only the members that are `speaking` contribute.
   Task share(Mergeable& value, bool speaking);

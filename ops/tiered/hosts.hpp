@@ -13,12 +13,12 @@ struct Hosts {
   /// `host_ids` has, for each member, a number that is equal for members on one host.
   explicit Hosts(std::span<const int> host_ids) {
     std::map<int, std::size_t> index_of;
-    for (std::size_t member = 0; member < host_ids.size(); ++member) {
-      const auto [entry, is_new] = index_of.try_emplace(host_ids[member], members_on.size());
+    for (std::size_t group_rank = 0; group_rank < host_ids.size(); ++group_rank) {
+      const auto [entry, is_new] = index_of.try_emplace(host_ids[group_rank], members_on.size());
       if (is_new) members_on.emplace_back();
       host_of.push_back(entry->second);
       local_index_of.push_back(members_on[entry->second].size());
-      members_on[entry->second].push_back(member);
+      members_on[entry->second].push_back(group_rank);
     }
   }
 

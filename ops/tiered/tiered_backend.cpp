@@ -23,10 +23,10 @@ std::vector<ByteList> resized_copies(std::span<const ByteList> models, std::size
 
 }  // namespace
 
-TieredBackend::TieredBackend(Hosts hosts, std::size_t member, Tiers tiers, std::size_t chunk)
+TieredBackend::TieredBackend(Hosts hosts, std::size_t group_rank, Tiers tiers, std::size_t chunk)
     : hosts_(std::move(hosts)),
-      host_(hosts_.host_of[member]),
-      local_index_(hosts_.local_index_of[member]),
+      host_(hosts_.host_of[group_rank]),
+      local_index_(hosts_.local_index_of[group_rank]),
       local_size_(hosts_.members_on[host_].size()),
       rails_(hosts_.fewest_members()),
       tiers_(std::move(tiers)),
@@ -109,8 +109,8 @@ Task TieredBackend::alltoall(std::span<const ByteList> outgoing,
   const std::vector<ByteList> local_incoming = local_part(incoming);
   std::vector<ByteList> remote_outgoing(outgoing.begin(), outgoing.end());
   std::vector<ByteList> remote_incoming(incoming.begin(), incoming.end());
-  for (const std::size_t member : hosts_.members_on[host_]) {
-    remote_outgoing[member] = remote_incoming[member] = {};
+  for (const std::size_t group_rank : hosts_.members_on[host_]) {
+    remote_outgoing[group_rank] = remote_incoming[group_rank] = {};
   }
   co_await tiers_.host->alltoall(local_outgoing, local_incoming);
   co_await tiers_.all->alltoall(remote_outgoing, remote_incoming);
@@ -118,14 +118,14 @@ Task TieredBackend::alltoall(std::span<const ByteList> outgoing,
 
 std::vector<ByteList> TieredBackend::local_part(std::span<const ByteList> lists) const {
   std::vector<ByteList> result;
-  for (const std::size_t member : hosts_.members_on[host_]) result.push_back(lists[member]);
+  for (const std::size_t group_rank : hosts_.members_on[host_]) result.push_back(lists[group_rank]);
   return result;
 }
 
 std::vector<ByteList> TieredBackend::joined_by_host(std::span<const ByteList> lists) const {
   std::vector<ByteList> result(hosts_.members_on.size());
-  for (std::size_t member = 0; member < lists.size(); ++member) {
-    result[hosts_.host_of[member]].append(lists[member]);
+  for (std::size_t group_rank = 0; group_rank < lists.size(); ++group_rank) {
+    result[hosts_.host_of[group_rank]].append(lists[group_rank]);
   }
   return result;
 }

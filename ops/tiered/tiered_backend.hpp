@@ -20,7 +20,7 @@ class TieredBackend final : public Backend {
   };
 
   /// Reductions hold about `chunk` bytes of partial totals at a time.
-  TieredBackend(Hosts hosts, std::size_t member, Tiers tiers, std::size_t chunk);
+  TieredBackend(Hosts hosts, std::size_t group_rank, Tiers tiers, std::size_t chunk);
 
   Task allreduce(Reduction reduction, const ByteList& input, const ByteList& output) override;
   Task reducescatter(Reduction reduction, std::span<const ByteList> blocks,

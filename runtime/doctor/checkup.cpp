@@ -8,11 +8,11 @@
 #include <cstdint>
 #include <cstdio>
 
+#include "common/text.hpp"
+#include "common/topology.hpp"
 #include "ops/mpi/mpi_transport.hpp"
 #include "runtime/doctor/facts.hpp"
 #include "runtime/doctor/trial.hpp"
-#include "runtime/host/text.hpp"
-#include "runtime/host/topology.hpp"
 
 namespace roundel::doctor {
 namespace {
@@ -78,12 +78,12 @@ class Checkup {
     request.kind = Kind::kAllgather;
     request.operands.push_back(
         {{text.data(), DType::kUInt8, {static_cast<std::int64_t>(text.size())}, {1}}, {}, {}});
-    const Ticket ticket = runtime_.submit(std::move(request), Then::kWait);
-    ticket.wait();
-    path_ = ticket.lane->path();
+    const Work work = runtime_.submit(std::move(request), Then::kWait);
+    work.wait();
+    path_ = work.worker->path();
     Texts texts;
-    const auto* next = reinterpret_cast<const char*>(ticket.operation->result.data.get());
-    for (const std::int64_t size : ticket.operation->result.rows_from) {
+    const auto* next = reinterpret_cast<const char*>(work.operation->result.data.get());
+    for (const std::int64_t size : work.operation->result.rows_from) {
       texts.emplace_back(next, next + size);
       next += size;
     }

@@ -1,7 +1,7 @@
 // `roundel doctor`, as one rank runs it.
 #pragma once
 
-#include "runtime/runtime.hpp"
+#include "runtime/api/runtime.hpp"
 
 namespace roundel::doctor {
 

@@ -2,10 +2,10 @@
 
 #include <fmt/format.h>
 
+#include "common/gpus.hpp"
 #include "ops/cpu/reduce_simd.hpp"
 #include "ops/mpi/mpi_transport.hpp"
 #include "ops/nccl/device.hpp"
-#include "runtime/host/gpus.hpp"
 
 namespace roundel::doctor {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "runtime/host/environment.hpp"
+#include "common/environment.hpp"
 
 namespace roundel::doctor {
 

@@ -4,9 +4,9 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "runtime/api/instance.hpp"
 #include "runtime/doctor/checkup.hpp"
 #include "runtime/doctor/facts.hpp"
-#include "runtime/instance.hpp"
 
 namespace roundel::doctor {
 namespace {

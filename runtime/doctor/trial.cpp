@@ -40,12 +40,13 @@ class Tensor {
   std::shared_ptr<std::byte> memory_;
 };
 
-void wait_for(const std::optional<gpu::Stream>& stream, const Ticket& last) {
+void wait_for(const std::optional<gpu::Stream>& stream, const Work& last) {
   if (!stream) return;
   const gpu::Event end(stream->device());
   stream->record(end);
   while (!end.has_passed()) std::this_thread::yield();
-  last.operation->handover->hand_back(stream->handle());  // throws if NCCL has been aborted
+  last.operation->stream_sync->make_stream_wait(
+      stream->handle());  // throws if NCCL has been aborted
 }
 
 }  // namespace
@@ -65,20 +66,20 @@ Trial try_allreduce(Runtime& runtime, int device, std::size_t bytes, int calls) 
   request.operands.push_back({input.view(), output.view(), {}, device});
   if (stream) request.stream = stream->handle();
   std::vector<double> times;
-  Ticket ticket;
+  Work work;
   for (int call = 0; call < calls; ++call) {
     const auto start = std::chrono::steady_clock::now();
-    ticket = runtime.submit(request, Then::kWait);
-    ticket.wait();
-    if (stream) ticket.operation->handover->hand_back(stream->handle());
-    wait_for(stream, ticket);
+    work = runtime.submit(request, Then::kWait);
+    work.wait();
+    if (stream) work.operation->stream_sync->make_stream_wait(stream->handle());
+    wait_for(stream, work);
     times.push_back(
         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
   std::sort(times.begin(), times.end());
 
   const std::vector<float>& sums = output.fetch();
-  wait_for(stream, ticket);
+  wait_for(stream, work);
   float weights = 0;
   for (int rank = 0; rank < runtime.placement().size; ++rank) weights += weight_of(rank);
   std::size_t index = 0;

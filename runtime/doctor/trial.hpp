@@ -1,7 +1,7 @@
 // A real allreduce, checked and timed.
 #pragma once
 
-#include "runtime/runtime.hpp"
+#include "runtime/api/runtime.hpp"
 
 namespace roundel::doctor {
 

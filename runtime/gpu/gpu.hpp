@@ -3,8 +3,8 @@
 
 #include "ops/nccl/algorithms.hpp"
 #include "ops/nccl/staging.hpp"
-#include "runtime/gpu/binding.hpp"
 #include "runtime/gpu/launch_thread.hpp"
+#include "runtime/submission/gpu_binding.hpp"
 
 namespace roundel {
 
@@ -30,7 +30,7 @@ struct Gpu {
     uses_nccl = false;
   }
 
-  Binding binding;
+  GpuBinding binding;
   std::atomic<bool> uses_nccl{false};
   /// Whether a rerun must give the same bits. It applies to communicators that are yet to be made.
   std::atomic<bool> is_deterministic{false};

@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "runtime/backoff.hpp"
-#include "runtime/threads.hpp"
+#include "runtime/base/backoff.hpp"
+#include "runtime/base/threads.hpp"
 
 namespace roundel {
 namespace {
@@ -137,7 +137,7 @@ void LaunchThread::check_work_in_flight() {
   std::erase_if(communicators_, [](const auto& communicator) { return !communicator->is_open(); });
   // The events are read first: work that ended because it failed must not be taken for done.
   const auto unfinished = std::find_if(in_flight_.begin(), in_flight_.end(), [](const auto& one) {
-    return !one->handover->has_passed();
+    return !one->stream_sync->has_passed();
   });
   for (const auto& communicator : communicators_) communicator->check_health();
   finished_count_ += static_cast<std::uint64_t>(unfinished - in_flight_.begin());
@@ -147,7 +147,7 @@ void LaunchThread::check_work_in_flight() {
 
 void LaunchThread::give_up(const std::string& reason) {
   // The abort lets the program's stream go on with garbage, so all is told before it.
-  for (const auto& operation : in_flight_) operation->handover->lose(reason);
+  for (const auto& operation : in_flight_) operation->stream_sync->lose(reason);
   if (const std::lock_guard lock(mutex_); !in_flight_.empty() && !is_left_behind_) {
     log_->write(Log::Level::kError, reason + ". GPU results that were under way are not valid");
   }
@@ -162,7 +162,7 @@ std::string LaunchThread::describe_failure(std::string_view cause) const {
   if (in_flight_.empty()) return fmt::format("on rank {}, {}", rank_, cause);
   // Those that have ended since the last look are not the cause, unless there is no other.
   auto next = std::find_if(in_flight_.begin(), std::prev(in_flight_.end()),
-                           [](const auto& one) { return one->handover->is_in_use(); });
+                           [](const auto& one) { return one->stream_sync->is_in_use(); });
   std::vector<std::string> names;
   while (next != in_flight_.end() && names.size() < kMostNamed) names.push_back(describe(**next++));
   const auto more = in_flight_.end() - next;

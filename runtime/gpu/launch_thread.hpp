@@ -9,9 +9,9 @@
 #include <thread>
 
 #include "ops/nccl/communicator.hpp"
+#include "runtime/base/log.hpp"
 #include "runtime/gpu/launch_order.hpp"
-#include "runtime/log.hpp"
-#include "runtime/operation.hpp"
+#include "runtime/submission/operation.hpp"
 
 namespace roundel {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/nccl/device.hpp"
-#include "runtime/negotiation/claims.hpp"
+#include "runtime/base/claims.hpp"
 
 namespace roundel {
 

@@ -8,9 +8,9 @@ namespace roundel {
 void Ballot::encode(std::string& bytes) const {
   wire::put_number(bytes, named.size());
   for (const std::uint64_t word : named) wire::put_number(bytes, word);
-  for (const std::vector<Slot>& slots : unnamed) {
-    wire::put_number(bytes, slots.size());
-    for (const Slot slot : slots) wire::put_number(bytes, slot);
+  for (const std::vector<CacheIndex>& indices : unnamed) {
+    wire::put_number(bytes, indices.size());
+    for (const CacheIndex index : indices) wire::put_number(bytes, index);
   }
   announced.encode(bytes);
   joining.encode(bytes);
@@ -18,7 +18,7 @@ void Ballot::encode(std::string& bytes) const {
   wire::put_raw(bytes, departure);
   if (departure == Departure::kFailure) wire::put_text(bytes, failure);
   wire::put_raw(bytes, stance);
-  wire::put_raw(bytes, can_give_way);
+  wire::put_raw(bytes, can_defer);
 }
 
 void Ballot::merge(std::string_view encoded) {
@@ -33,8 +33,10 @@ void Ballot::merge(std::string_view encoded) {
   };
   merge_prefix(named, std::bit_and<>());
   while (!named.empty() && named.back() == 0) named.pop_back();
-  for (std::vector<Slot>& slots : unnamed) {
-    merge_prefix(slots, [](Slot ours, Slot theirs) { return ours == theirs ? ours : kNoSlot; });
+  for (std::vector<CacheIndex>& indices : unnamed) {
+    merge_prefix(indices, [](CacheIndex ours, CacheIndex theirs) {
+      return ours == theirs ? ours : kNotCached;
+    });
   }
   announced.merge(reader);
   joining.merge(RankSet::decode(reader));
@@ -45,13 +47,13 @@ void Ballot::merge(std::string_view encoded) {
     failure = std::max(failure, std::string(reader.text()));
   }
   stance = std::min(stance, reader.raw<Stance>());
-  can_give_way = reader.raw<bool>() || can_give_way;
+  can_defer = reader.raw<bool>() || can_defer;
 }
 
 bool Ballot::is_quiet() const {
   return named.empty() && announced.subjects.empty() && joining.empty() &&
          std::all_of(unnamed.begin(), unnamed.end(),
-                     [](const std::vector<Slot>& slots) { return slots.empty(); });
+                     [](const std::vector<CacheIndex>& indices) { return indices.empty(); });
 }
 
 }  // namespace roundel

@@ -3,14 +3,14 @@
 
 #include <array>
 
-#include "runtime/negotiation/claims.hpp"
-#include "runtime/negotiation/proposal.hpp"
+#include "runtime/base/claims.hpp"
+#include "runtime/submission/proposal.hpp"
 
 namespace roundel {
 
 /// An entry of the cache. Slot 0 is never used, and stands for "not known to every rank".
-using Slot = std::uint32_t;
-inline constexpr Slot kNoSlot = 0;
+using CacheIndex = std::uint32_t;
+inline constexpr CacheIndex kNotCached = 0;
 
 /// Whether a rank's program is blocked in a wait; see stalemate.hpp.
 enum class Stance : std::uint8_t { kRunning, kWaiting, kStillWaiting };
@@ -28,9 +28,9 @@ class Ballot final : public Mergeable {
 
   /// AND. A bit for each slot whose named operation is pending; no trailing zero words.
   std::vector<std::uint64_t> named;
-  /// By kind, the slots of the oldest unnamed operations: cut to the shortest, and kNoSlot where
+  /// By kind, the slots of the oldest unnamed operations: cut to the shortest, and kNotCached where
   /// they differ.
-  std::array<std::vector<Slot>, kMatchedKinds> unnamed;
+  std::array<std::vector<CacheIndex>, kMatchedKinds> unnamed;
   /// Union. Operations that are not in the cache: their keys, with each rank's signature.
   Claims announced;
   /// Union. Ranks that have joined since their last ballot.
@@ -44,7 +44,7 @@ class Ballot final : public Mergeable {
   /// Minimum.
   Stance stance = Stance::kRunning;
   /// OR. Whether a waiting rank would give way in a stalemate.
-  bool can_give_way = false;
+  bool can_defer = false;
 };
 
 }  // namespace roundel

@@ -14,12 +14,12 @@ constexpr std::size_t kMostAnnounced = 1024;
 constexpr unsigned kMissesPerReplacement = 16;
 
 constexpr std::size_t kWordBits = 64;
-constexpr std::uint64_t bit_of(Slot slot) { return std::uint64_t{1} << (slot % kWordBits); }
+constexpr std::uint64_t bit_of(CacheIndex index) { return std::uint64_t{1} << (index % kWordBits); }
 
 }  // namespace
 
-Negotiator::Negotiator(int rank, std::size_t members, std::size_t cache_capacity)
-    : self_(rank), members_(members), cache_(cache_capacity) {}
+Negotiator::Negotiator(int rank, std::size_t group_size, std::size_t cache_capacity)
+    : self_(rank), group_size_(group_size), cache_(cache_capacity) {}
 
 void Negotiator::add(std::shared_ptr<Proposal> proposal) {
   ++pending_;
@@ -36,15 +36,15 @@ void Negotiator::add(std::shared_ptr<Proposal> proposal) {
     unnamed_[kind].push_back(std::move(proposal));
     return;
   }
-  const Slot slot = bypasses_cache() ? kNoSlot : cache_.find(proposal->key);
-  if (slot == kNoSlot || cache_.signature(slot) != proposal->signature) {
+  const CacheIndex index = bypasses_cache() ? kNotCached : cache_.find(proposal->key);
+  if (index == kNotCached || cache_.signature(index) != proposal->signature) {
     unannounced_.push_back(std::move(proposal));
     return;
   }
-  if (slot >= by_slot_.size()) by_slot_.resize(slot + 1);
-  if (slot / kWordBits >= bits_.size()) bits_.resize(slot / kWordBits + 1);
-  by_slot_[slot] = std::move(proposal);
-  bits_[slot / kWordBits] |= bit_of(slot);
+  if (index >= by_index_.size()) by_index_.resize(index + 1);
+  if (index / kWordBits >= bits_.size()) bits_.resize(index / kWordBits + 1);
+  by_index_[index] = std::move(proposal);
+  bits_[index / kWordBits] |= bit_of(index);
 }
 
 void Negotiator::cast(Ballot& ballot) {
@@ -85,12 +85,12 @@ void Negotiator::tally(const Ballot& total, std::vector<Verdict>& verdicts) {
 }
 
 void Negotiator::tally_named(const Ballot& total, std::vector<Verdict>& verdicts) {
-  for (std::size_t index = 0; index < total.named.size(); ++index) {
-    for (std::uint64_t word = total.named[index]; word != 0; word &= word - 1) {
-      const auto slot =
-          static_cast<Slot>(index * kWordBits + static_cast<std::size_t>(std::countr_zero(word)));
-      cache_.touch(slot);
-      verdicts.push_back({stop_voting_for(slot), {}});
+  for (std::size_t at = 0; at < total.named.size(); ++at) {
+    for (std::uint64_t word = total.named[at]; word != 0; word &= word - 1) {
+      const auto index = static_cast<CacheIndex>(at * kWordBits +
+                                                 static_cast<std::size_t>(std::countr_zero(word)));
+      cache_.touch(index);
+      verdicts.push_back({stop_voting_for(index), {}});
     }
   }
 }
@@ -98,13 +98,13 @@ void Negotiator::tally_named(const Ballot& total, std::vector<Verdict>& verdicts
 void Negotiator::tally_unnamed(const Ballot& total, std::vector<Verdict>& verdicts) {
   for (std::size_t kind = 0; kind < unnamed_.size(); ++kind) {
     std::deque<Pending>& queue = unnamed_[kind];
-    for (const Slot slot : total.unnamed[kind]) {
+    for (const CacheIndex index : total.unnamed[kind]) {
       Pending proposal = std::move(queue.front());
       queue.pop_front();
-      if (slot == kNoSlot) {
+      if (index == kNotCached) {
         announce_unnamed(std::move(proposal));
       } else {
-        cache_.touch(slot);
+        cache_.touch(index);
         verdicts.push_back({std::move(proposal), {}});
       }
     }
@@ -127,7 +127,7 @@ void Negotiator::tally_with_joined(const Ballot& total, std::vector<Verdict>& ve
   if (total.joining.empty()) return;
   auto& subjects = incomplete_.subjects;
   for (auto next = subjects.begin(); next != subjects.end();) next = settle(next, verdicts);
-  if (joined_.size() < members_) return;
+  if (joined_.size() < group_size_) return;
 
   // Nothing is pending on any member now, and they have made different numbers of calls.
   unnamed_added_ = {};
@@ -145,7 +145,7 @@ Negotiator::Subject Negotiator::settle(Subject claimed, std::vector<Verdict>& ve
     announcers += ranks.size();
     absent = absent.without(ranks);
   }
-  if (announcers + absent.size() < members_) return std::next(claimed);
+  if (announcers + absent.size() < group_size_) return std::next(claimed);
 
   Verdict verdict{nullptr, {}, std::move(absent)};
   if (auto own = announced_.extract(key)) {
@@ -166,8 +166,8 @@ Negotiator::Subject Negotiator::settle(Subject claimed, std::vector<Verdict>& ve
 }
 
 void Negotiator::announce_everything() {
-  for (Slot slot = 0; slot < by_slot_.size(); ++slot) {
-    if (by_slot_[slot]) unannounced_.push_back(stop_voting_for(slot));
+  for (CacheIndex index = 0; index < by_index_.size(); ++index) {
+    if (by_index_[index]) unannounced_.push_back(stop_voting_for(index));
   }
   for (std::deque<Pending>& queue : unnamed_) {
     for (Pending& proposal : queue) announce_unnamed(std::move(proposal));
@@ -182,21 +182,21 @@ void Negotiator::announce_unnamed(Pending proposal) {
 
 void Negotiator::remember(const Proposal& proposal) {
   if (knows(proposal)) return;
-  const Slot victim = cache_.victim();
-  if (victim != kNoSlot && lottery_() % kMissesPerReplacement != 0) return;
+  const CacheIndex victim = cache_.victim();
+  if (victim != kNotCached && lottery_() % kMissesPerReplacement != 0) return;
   evict(victim);
   cache_.insert(proposal.cache_key(), proposal.signature);
 }
 
-void Negotiator::evict(Slot slot) {
-  if (slot == kNoSlot) return;
-  cache_.erase(slot);
-  if (slot < by_slot_.size() && by_slot_[slot]) unannounced_.push_back(stop_voting_for(slot));
+void Negotiator::evict(CacheIndex index) {
+  if (index == kNotCached) return;
+  cache_.erase(index);
+  if (index < by_index_.size() && by_index_[index]) unannounced_.push_back(stop_voting_for(index));
 }
 
-Negotiator::Pending Negotiator::stop_voting_for(Slot slot) {
-  bits_[slot / kWordBits] &= ~bit_of(slot);
-  return std::move(by_slot_[slot]);
+Negotiator::Pending Negotiator::stop_voting_for(CacheIndex index) {
+  bits_[index / kWordBits] &= ~bit_of(index);
+  return std::move(by_index_[index]);
 }
 
 }  // namespace roundel

@@ -20,7 +20,7 @@
 #include <memory>
 #include <random>
 
-#include "runtime/negotiation/slot_cache.hpp"
+#include "runtime/negotiation/operation_cache.hpp"
 
 namespace roundel {
 
@@ -37,7 +37,7 @@ struct Verdict {
 class Negotiator {
  public:
   /// `rank` is the name that this member goes by in reports.
-  Negotiator(int rank, std::size_t members, std::size_t cache_capacity);
+  Negotiator(int rank, std::size_t group_size, std::size_t cache_capacity);
 
   /// Call it between rounds only. A key must not be added again before its verdict, nor anything
   /// after a join before that one's.
@@ -49,7 +49,7 @@ class Negotiator {
 
   /// Whether the members have agreed on its like before, and still remember it.
   [[nodiscard]] bool knows(const Proposal& proposal) const {
-    return cache_.find(proposal.cache_key()) != kNoSlot;
+    return cache_.find(proposal.cache_key()) != kNotCached;
   }
 
   /// Fills in the parts of `ballot` that concern operations.
@@ -73,17 +73,17 @@ class Negotiator {
   void announce_everything();
   void announce_unnamed(Pending proposal);
   void remember(const Proposal& proposal);
-  void evict(Slot slot);
-  Pending stop_voting_for(Slot slot);
+  void evict(CacheIndex index);
+  Pending stop_voting_for(CacheIndex index);
 
   RankSet self_;
-  std::size_t members_;
-  SlotCache cache_;
+  std::size_t group_size_;
+  OperationCache cache_;
   std::minstd_rand lottery_;  // NOLINT(cert-msc32-c,cert-msc51-cpp): members must draw alike
   Claims incomplete_;         // announced by some members only
 
   // Each pending proposal is in exactly one of these.
-  std::vector<Pending> by_slot_;
+  std::vector<Pending> by_index_;
   std::array<std::deque<Pending>, kMatchedKinds> unnamed_;
   std::deque<Pending> unannounced_;
   std::unordered_map<std::string_view, Pending> announced_;
@@ -92,7 +92,7 @@ class Negotiator {
   RankSet joined_;
   int last_to_join_ = -1;
 
-  std::vector<std::uint64_t> bits_;  // which of by_slot_ are set
+  std::vector<std::uint64_t> bits_;  // which of by_index_ are set
   std::array<std::uint64_t, kMatchedKinds> unnamed_added_{};
   std::size_t pending_ = 0;
   bool news_ = false;

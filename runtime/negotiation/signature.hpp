@@ -3,8 +3,8 @@
 
 #include <optional>
 
-#include "runtime/negotiation/claims.hpp"
-#include "runtime/request.hpp"
+#include "runtime/base/claims.hpp"
+#include "runtime/submission/request.hpp"
 
 namespace roundel {
 

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "runtime/host/gpus.hpp"
-#include "runtime/host/text.hpp"
-#include "runtime/host/topology.hpp"
+#include "common/gpus.hpp"
+#include "common/text.hpp"
+#include "common/topology.hpp"
 
 namespace roundel {
 namespace {

@@ -1,7 +1,7 @@
 // Ways of starting a job that waste the hardware, each with its fix.
 #pragma once
 
-#include "runtime/host/origin.hpp"
+#include "common/origin.hpp"
 
 namespace roundel {
 

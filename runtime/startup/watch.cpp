@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "runtime/threads.hpp"
+#include "runtime/base/threads.hpp"
 
 namespace roundel {
 namespace {

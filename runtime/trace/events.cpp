@@ -23,7 +23,7 @@ std::string labels_of(const std::vector<Operand>& operands) {
 std::string arguments_of(const Operation& operation, std::string_view path) {
   const std::vector<Operand>& operands = operation.request.operands;
   std::string text = fmt::format(R"("bytes":{},"path":{})", bytes_of(operation.request),
-                                 json_string(operation.handover ? "the GPU's stream" : path));
+                                 json_string(operation.stream_sync ? "the GPU's stream" : path));
   if (operands.size() == 1) {
     const TensorView& input = operands[0].input;
     text += fmt::format(

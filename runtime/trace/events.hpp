@@ -3,9 +3,9 @@
 
 #include <mutex>
 
-#include "runtime/backoff.hpp"
-#include "runtime/negotiation/wire.hpp"
-#include "runtime/operation.hpp"
+#include "runtime/base/backoff.hpp"
+#include "runtime/base/wire.hpp"
+#include "runtime/submission/operation.hpp"
 
 namespace roundel::trace {
 

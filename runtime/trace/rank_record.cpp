@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "runtime/host/environment.hpp"
+#include "common/environment.hpp"
 
 namespace roundel::trace {
 namespace {
@@ -30,7 +30,7 @@ Json column(const Series<Row>& series, Value Row::*value) {
 
 }  // namespace
 
-RankRecord::RankRecord(int rank, StepMeter& meter, Binding& binding)
+RankRecord::RankRecord(int rank, StepMeter& meter, GpuBinding& binding)
     : rank_(rank), meter_(&meter), binding_(&binding) {}
 
 void RankRecord::sample() {

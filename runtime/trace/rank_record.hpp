@@ -1,7 +1,7 @@
 // One rank's part of the report's JSON file. docs/report.md has the format.
 #pragma once
 
-#include "runtime/gpu/binding.hpp"
+#include "runtime/submission/gpu_binding.hpp"
 #include "runtime/trace/sensors.hpp"
 #include "runtime/trace/step_meter.hpp"
 
@@ -11,7 +11,7 @@ namespace roundel::trace {
 class RankRecord {
  public:
   /// Make it on the program's thread, whose CPUs it takes for the rank's.
-  RankRecord(int rank, StepMeter& meter, Binding& binding);
+  RankRecord(int rank, StepMeter& meter, GpuBinding& binding);
 
   /// Reads the sensors, once the warm-up is over.
   void sample();
@@ -20,7 +20,7 @@ class RankRecord {
  private:
   int rank_;
   StepMeter* meter_;
-  Binding* binding_;
+  GpuBinding* binding_;
   Cpus cpus_ = own_cpus();
   std::optional<Sensors> sensors_;
   std::optional<gpu::DeviceInfo> gpu_;

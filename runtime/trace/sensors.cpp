@@ -7,7 +7,7 @@
 #include <fstream>
 #include <utility>
 
-#include "runtime/host/text.hpp"
+#include "common/text.hpp"
 
 namespace roundel::trace {
 

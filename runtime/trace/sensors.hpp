@@ -6,8 +6,8 @@
 #include <memory>
 #include <string>
 
-#include "runtime/backoff.hpp"
-#include "runtime/host/cpus.hpp"
+#include "common/cpus.hpp"
+#include "runtime/base/backoff.hpp"
 
 namespace roundel::trace {
 

@@ -11,8 +11,8 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "runtime/backoff.hpp"
-#include "runtime/operation.hpp"
+#include "runtime/base/backoff.hpp"
+#include "runtime/submission/operation.hpp"
 #include "runtime/trace/series.hpp"
 
 namespace roundel::trace {

@@ -4,7 +4,7 @@
 
 #include <system_error>
 
-#include "runtime/host/text.hpp"
+#include "common/text.hpp"
 
 namespace roundel::trace {
 namespace {

@@ -5,8 +5,8 @@
 
 #include <utility>
 
-#include "runtime/host/text.hpp"
-#include "runtime/threads.hpp"
+#include "common/text.hpp"
+#include "runtime/base/threads.hpp"
 
 namespace roundel::trace {
 namespace {
@@ -64,7 +64,7 @@ std::vector<std::string> Tracer::problems_with(const Settings& settings) {
   return problems;
 }
 
-Tracer::Tracer(const Settings& settings, const Placement& placement, Log log, Binding& binding)
+Tracer::Tracer(const Settings& settings, const Placement& placement, Log log, GpuBinding& binding)
     : rank_(placement.rank), size_(placement.size), log_(std::move(log)) {
   if (rank_ == 0) peers_.resize(static_cast<std::size_t>(size_));
   if (!settings.report.empty()) {
@@ -88,12 +88,13 @@ void Tracer::begin(std::function<void()> visit_transport) {
   if (meter_ || events_.is_on()) wake();
 }
 
-void Tracer::swap_letters(Transport& transport) {
+void Tracer::exchange_messages(Transport& transport) {
   std::unique_lock lock(post_mutex_);
-  for (Letter& letter : std::exchange(outbox_, {})) {
-    transport.post(Postbox::kTrace, letter.peer, std::move(letter.text));
+  for (OobMessage& message : std::exchange(outbox_, {})) {
+    transport.send_oob(OobQueue::kTrace, message.peer, std::move(message.text));
   }
-  while (auto letter = transport.collect(Postbox::kTrace)) inbox_.push_back(std::move(*letter));
+  while (auto message = transport.receive_oob(OobQueue::kTrace))
+    inbox_.push_back(std::move(*message));
   if (inbox_.empty() || has_thread_) return;
   lock.unlock();
   wake();
@@ -125,7 +126,7 @@ void Tracer::stop_timeline() {
 }
 
 void Tracer::leave() {
-  if (const std::lock_guard post(post_mutex_); !has_thread_) return;
+  if (const std::lock_guard send_oob(post_mutex_); !has_thread_) return;
   std::unique_lock lock(mutex_);
   is_leaving_ = true;
   if (rank_ == 0) {
@@ -161,15 +162,15 @@ void Tracer::wake() {
 void Tracer::serve() {
   for (bool is_last = false; !is_last;) {
     visit_transport_();
-    std::unique_lock post(post_mutex_);
-    std::vector<Letter> letters = std::exchange(inbox_, {});
+    std::unique_lock send_oob(post_mutex_);
+    std::vector<OobMessage> messages = std::exchange(inbox_, {});
     is_last = is_stopping_;
     has_news_ = false;
-    post.unlock();
+    send_oob.unlock();
 
     std::unique_lock lock(mutex_);
     if (is_last) next_record_ = {};
-    rank_ == 0 ? work_as_rank_0(std::move(letters)) : work_as_other_rank(letters);
+    rank_ == 0 ? work_as_rank_0(std::move(messages)) : work_as_other_rank(messages);
     if (events_.has_overflowed() && !std::exchange(has_warned_of_overflow_, true)) {
       log_.write(Log::Level::kWarning, "the timeline has fallen behind, and leaves out operations");
     }
@@ -178,18 +179,18 @@ void Tracer::serve() {
     lock.unlock();
     progress_.notify_all();
 
-    post.lock();
-    news_.wait_for(post, period, [this] { return has_news_ || is_stopping_; });
+    send_oob.lock();
+    news_.wait_for(send_oob, period, [this] { return has_news_ || is_stopping_; });
   }
   visit_transport_();
 }
 
-void Tracer::work_as_rank_0(std::vector<Letter> letters) {
+void Tracer::work_as_rank_0(std::vector<OobMessage> messages) {
   const bool is_called_for = is_in_a_hurry_ && peers_[0].call_answered < notice_.call;
   const std::string own_record = record_if_due(is_called_for);
-  letters.insert(letters.begin(),
-                 {0, Parcel{notice_.call, false, host_, events_.take(), own_record}.encode()});
-  for (const auto& [rank, text] : letters) {
+  messages.insert(messages.begin(),
+                  {0, Parcel{notice_.call, false, host_, events_.take(), own_record}.encode()});
+  for (const auto& [rank, text] : messages) {
     const Parcel parcel = Parcel::decode(text);
     Peer& peer = peers_[static_cast<std::size_t>(rank)];
     peer = {peer.parcels + 1, parcel.call_answered, parcel.is_last};
@@ -211,9 +212,9 @@ void Tracer::work_as_rank_0(std::vector<Letter> letters) {
   if (!own_record.empty()) write_report();
 }
 
-void Tracer::work_as_other_rank(const std::vector<Letter>& letters) {
-  for (const Letter& letter : letters) {
-    const auto notice = wire::Reader(letter.text).raw<Notice>();
+void Tracer::work_as_other_rank(const std::vector<OobMessage>& messages) {
+  for (const OobMessage& message : messages) {
+    const auto notice = wire::Reader(message.text).raw<Notice>();
     if (std::tie(notice.call, notice.parcels_received) <
         std::tie(notice_.call, notice_.parcels_received)) {
       continue;

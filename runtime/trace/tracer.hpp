@@ -9,10 +9,10 @@
 #include <condition_variable>
 #include <thread>
 
+#include "common/report_files.hpp"
 #include "ops/transport.hpp"
-#include "runtime/host/report_files.hpp"
-#include "runtime/log.hpp"
-#include "runtime/placement.hpp"
+#include "runtime/base/log.hpp"
+#include "runtime/base/placement.hpp"
 #include "runtime/trace/rank_record.hpp"
 #include "runtime/trace/timeline.hpp"
 
@@ -24,7 +24,7 @@ class Tracer {
   /// What is wrong with the files that the settings name. Only rank 0 writes them.
   static std::vector<std::string> problems_with(const Settings& settings);
 
-  Tracer(const Settings& settings, const Placement& placement, Log log, Binding& binding);
+  Tracer(const Settings& settings, const Placement& placement, Log log, GpuBinding& binding);
   Tracer(const Tracer&) = delete;
   Tracer& operator=(const Tracer&) = delete;
   ~Tracer();
@@ -33,10 +33,10 @@ class Tracer {
   /// Null unless there is a report.
   [[nodiscard]] StepMeter* meter() const { return meter_.get(); }
 
-  /// `visit_transport` is to call swap_letters(), if the transport is still usable.
+  /// `visit_transport` is to call exchange_messages(), if the transport is still usable.
   void begin(std::function<void()> visit_transport);
   /// Needs the engine's progress lock. It does no I/O of its own.
-  void swap_letters(Transport& transport);
+  void exchange_messages(Transport& transport);
 
   /// Rank 0's calls decide for all. Another rank's only make it record without delay.
   void start_timeline(const std::string& path, bool marks_cycles);
@@ -64,8 +64,8 @@ class Tracer {
   void serve();
 
   // These need `mutex_`.
-  void work_as_rank_0(std::vector<Letter> letters);
-  void work_as_other_rank(const std::vector<Letter>& letters);
+  void work_as_rank_0(std::vector<OobMessage> messages);
+  void work_as_other_rank(const std::vector<OobMessage>& messages);
   std::string record_if_due(bool is_called_for);
   void write_report();
   void notify(int rank);
@@ -84,8 +84,8 @@ class Tracer {
   // Held only for a moment, so the progress lock may be held with it.
   std::mutex post_mutex_;
   std::condition_variable news_;
-  std::vector<Letter> inbox_;
-  std::vector<Letter> outbox_;
+  std::vector<OobMessage> inbox_;
+  std::vector<OobMessage> outbox_;
   bool has_news_ = false;
   bool is_stopping_ = false;
   bool has_thread_ = false;

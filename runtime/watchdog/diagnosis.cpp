@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/host/text.hpp"
-#include "runtime/set_ids.hpp"
+#include "common/text.hpp"
+#include "runtime/base/set_ids.hpp"
 
 namespace roundel::watchdog {
 namespace {
@@ -20,7 +20,7 @@ using Subject = std::pair<int, std::string>;
 
 std::string words_for(const Subject& subject) {
   const auto& [set, title] = subject;
-  return set == 0 || is_meeting(set) ? title : fmt::format("{} in {}", title, name_of_set(set));
+  return set == 0 || is_rendezvous(set) ? title : fmt::format("{} in {}", title, name_of_set(set));
 }
 
 /// For each pending operation, the members that are known not to have submitted it.
@@ -51,7 +51,7 @@ struct Row {
 
   [[nodiscard]] bool is(const Status::Pending& other) const {
     return wait->set == other.set && wait->title == other.title &&
-           wait->site.line == other.site.line;
+           wait->call_site.line == other.call_site.line;
   }
 };
 
@@ -74,7 +74,7 @@ std::string table_of(const std::vector<Row>& rows, const std::map<Subject, RankS
     const Status::Pending& wait = *rows[index].wait;
     const RankSet& absent = absentees.at({wait.set, wait.title});
     lines.push_back({rows[index].ranks.describe(), words_for({wait.set, wait.title}),
-                     wait.site.line.empty() ? "-" : wait.site.line,
+                     wait.call_site.line.empty() ? "-" : wait.call_site.line,
                      absent.empty() ? "-" : absent.describe()});
   }
   const std::string columns = in_columns(lines);
@@ -89,28 +89,31 @@ std::string likely_cause(const std::vector<Row>& rows) {
   };
   const Status::Pending& first = *rows.front().wait;
   // A condition that all of them are under is not what has parted them.
-  const bool guards_differ = !all([&](auto& wait) { return wait.site.guard == first.site.guard; });
-  const bool is_one_unguarded = !all([](auto& wait) { return !wait.site.guard.empty(); });
+  const bool guards_differ =
+      !all([&](auto& wait) { return wait.call_site.guard == first.call_site.guard; });
+  const bool is_one_unguarded = !all([](auto& wait) { return !wait.call_site.guard.empty(); });
   const bool are_alike = all([&](auto& wait) {
     return wait.is_named && wait.kind == first.kind && wait.set == first.set;
   });
   const bool are_new = all([](auto& wait) { return !wait.is_repeat; });
-  const bool share_a_line = !first.site.line.empty() &&
-                            all([&](auto& wait) { return wait.site.line == first.site.line; });
+  const bool share_a_line = !first.call_site.line.empty() && all([&](auto& wait) {
+    return wait.call_site.line == first.call_site.line;
+  });
 
   const bool are_branches = guards_differ && !is_one_unguarded;
 
-  if (are_alike && (share_a_line || (are_new && (are_branches || first.site.line.empty())))) {
+  if (are_alike && (share_a_line || (are_new && (are_branches || first.call_site.line.empty())))) {
     return "the names differ between ranks, or blocking calls are made in different orders. "
            "Operations match by name, so give every rank's call the same one";
   }
   if (guards_differ) {
-    const Row& row = *std::find_if(rows.begin(), rows.end(),
-                                   [](const Row& one) { return !one.wait->site.guard.empty(); });
+    const Row& row = *std::find_if(rows.begin(), rows.end(), [](const Row& one) {
+      return !one.wait->call_site.guard.empty();
+    });
     return fmt::format(
         "on {}, the collective is under {}. Every rank must make the call: move it out of the "
         "condition, and keep only the printing or saving inside",
-        row.ranks.describe(), row.wait->site.guard);
+        row.ranks.describe(), row.wait->call_site.guard);
   }
   if (!all([&](auto& wait) { return wait.set == first.set; })) {
     return "the ranks make blocking calls on their process sets in different orders. Use one "

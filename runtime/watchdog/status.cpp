@@ -9,7 +9,7 @@ void Status::encode(std::string& bytes) const {
   put(pending.size());
   for (const Pending& one : pending) {
     put(one.set, one.kind, one.is_named, one.is_repeat, one.is_awaited, one.age.count());
-    for (const std::string* text : {&one.title, &one.site.line, &one.site.guard}) {
+    for (const std::string* text : {&one.title, &one.call_site.line, &one.call_site.guard}) {
       wire::put_text(bytes, *text);
     }
   }
@@ -29,7 +29,8 @@ Status Status::decode(wire::Reader& reader) {
   for (auto left = reader.number(); left > 0; --left) {
     Pending& one = status.pending.emplace_back();
     take(one.set, one.kind, one.is_named, one.is_repeat, one.is_awaited, one.age);
-    for (std::string* text : {&one.title, &one.site.line, &one.site.guard}) *text = reader.text();
+    for (std::string* text : {&one.title, &one.call_site.line, &one.call_site.guard})
+      *text = reader.text();
   }
   for (auto left = reader.number(); left > 0; --left) {
     const int set = reader.number<int>();

@@ -4,8 +4,8 @@
 #include <chrono>
 #include <map>
 
-#include "runtime/negotiation/proposal.hpp"
-#include "runtime/negotiation/rank_set.hpp"
+#include "runtime/base/rank_set.hpp"
+#include "runtime/submission/proposal.hpp"
 
 namespace roundel::watchdog {
 
@@ -28,7 +28,7 @@ struct Status {
     bool is_repeat = false;  // it has run before, as in a loop
     bool is_awaited = false;
     Time age{};
-    CallSite site{};
+    CallSite call_site{};
   };
 
   /// Those that a thread waits for, and the oldest of the rest.

@@ -5,7 +5,7 @@
 #include <bit>
 #include <utility>
 
-#include "runtime/backoff.hpp"
+#include "runtime/base/backoff.hpp"
 #include "runtime/watchdog/diagnosis.hpp"
 
 namespace roundel::watchdog {
@@ -27,7 +27,7 @@ constexpr Time kLongestUnreportedSilence = 10s;
 /// For letters to leave before MPI is given up.
 constexpr Time kTimeToTell = 5 * kTick;
 
-std::string begin_letter(Topic topic, std::uint64_t wave) {
+std::string begin_message(Topic topic, std::uint64_t wave) {
   std::string text;
   wire::put_raw(text, topic);
   wire::put_number(text, wave);
@@ -86,8 +86,8 @@ Watchdog::Watchdog(Transport& transport, Limits limits, const Log& log,
 
 std::optional<Finding> Watchdog::tick(Time now, Time stuck_for) {
   now_ = now;
-  while (const std::optional<Letter> letter = transport_->collect(Postbox::kWatchdog))
-    read(*letter);
+  while (const std::optional<OobMessage> message = transport_->receive_oob(OobQueue::kWatchdog))
+    read(*message);
   if (breakdown_) return now >= breakdown_due_ ? breakdown_ : std::nullopt;
   if (stuck_for < patience_ || now < deferred_until_) {
     is_in_wave_ = is_jam_unexplained_ = false;
@@ -98,18 +98,18 @@ std::optional<Finding> Watchdog::tick(Time now, Time stuck_for) {
   return end_wave();
 }
 
-void Watchdog::read(const Letter& letter) {
-  wire::Reader reader(letter.text);
+void Watchdog::read(const OobMessage& message) {
+  wire::Reader reader(message.text);
   const auto topic = reader.raw<Topic>();
   const std::uint64_t wave = reader.number();
   if (topic == Topic::kAnswer) {
-    unanswered_.erase(letter.peer);
-    if (is_in_wave_ && wave == wave_.number) take_answer(letter.peer, Status::decode(reader));
+    unanswered_.erase(message.peer);
+    if (is_in_wave_ && wave == wave_.number) take_answer(message.peer, Status::decode(reader));
   } else if (topic != Topic::kBreakdown) {
-    std::string answer = begin_letter(Topic::kAnswer, wave);
+    std::string answer = begin_message(Topic::kAnswer, wave);
     look_().encode(answer);
-    transport_->post(Postbox::kWatchdog, letter.peer, std::move(answer));
-    if (letter.peer > transport_->rank()) return;
+    transport_->send_oob(OobQueue::kWatchdog, message.peer, std::move(answer));
+    if (message.peer > transport_->rank()) return;
     led_until_ = now_ + 2 * kLongestWave;
     if (topic == Topic::kQuestion) deferred_until_ = led_until_;
   } else if (!breakdown_) {
@@ -127,9 +127,9 @@ void Watchdog::begin_wave() {
 void Watchdog::take_answer(int rank, Status status) {
   const Topic topic = is_jam_unexplained_ ? Topic::kQuestionForAll : Topic::kQuestion;
   for (const auto& [set, members] : status.members) {
-    for (const int member : members.without(wave_.asked).list()) {
-      if (unanswered_.try_emplace(member, now_).second) {
-        transport_->post(Postbox::kWatchdog, member, begin_letter(topic, wave_.number));
+    for (const int group_rank : members.without(wave_.asked).list()) {
+      if (unanswered_.try_emplace(group_rank, now_).second) {
+        transport_->send_oob(OobQueue::kWatchdog, group_rank, begin_message(topic, wave_.number));
       }
     }
     wave_.asked.merge(members);
@@ -202,11 +202,11 @@ void Watchdog::judge_silence() {
 }
 
 void Watchdog::announce(Finding finding) {
-  std::string letter = begin_letter(Topic::kBreakdown, 0);
-  wire::put_text(letter, finding.text);
-  finding.accused.encode(letter);
+  std::string message = begin_message(Topic::kBreakdown, 0);
+  wire::put_text(message, finding.text);
+  finding.accused.encode(message);
   for (const auto& [rank, status] : last_answers_) {
-    if (rank != transport_->rank()) transport_->post(Postbox::kWatchdog, rank, letter);
+    if (rank != transport_->rank()) transport_->send_oob(OobQueue::kWatchdog, rank, message);
   }
   breakdown_ = std::move(finding);
   breakdown_due_ = now_ + kTimeToTell;

@@ -12,7 +12,7 @@
 #include <functional>
 
 #include "ops/transport.hpp"
-#include "runtime/log.hpp"
+#include "runtime/base/log.hpp"
 #include "runtime/watchdog/status.hpp"
 
 namespace roundel::watchdog {
@@ -67,7 +67,7 @@ class Watchdog {
     [[nodiscard]] bool is_complete() const { return answers.size() == asked.size(); }
   };
 
-  void read(const Letter& letter);
+  void read(const OobMessage& message);
   void begin_wave();
   void take_answer(int rank, Status status);
   std::optional<Finding> end_wave();

@@ -14,7 +14,7 @@ namespace {
 
 Roster three_joined_ranks() {
   Roster roster({{"a", 2}, {"b", 1}});
-  for (const int rank : {0, 1, 2}) roster.reach(rank, Milestone::kJoined);
+  for (const int rank : {0, 1, 2}) roster.reach(rank, Milestone::kInitialized);
   return roster;
 }
 
@@ -61,13 +61,13 @@ TEST_CASE("the rank that left first is blamed, though it is the last to exit") {
 TEST_CASE("a rank that was let down is not blamed, though all its news comes first") {
   Roster roster = three_joined_ranks();
   for (const int rank : {0, 1}) {
-    roster.reach(rank, Milestone::kLetDown);
+    roster.reach(rank, Milestone::kPeerFailed);
     roster.reach(rank, Milestone::kLeaving);
     roster.exit(rank, {{1, 0}});
   }
   CHECK(roster.is_blame_open());
   roster.reach(2, Milestone::kLeaving);
-  roster.reach(2, Milestone::kLetDown);  // by those who have followed it
+  roster.reach(2, Milestone::kPeerFailed);  // by those who have followed it
   roster.exit(2, {{7, 0}});
   CHECK(blamed(roster) == "rank 2 on b exited with status 7");
 }
@@ -107,7 +107,7 @@ TEST_CASE("copies of a signal become one, and none if the rank has had it direct
 
 TEST_CASE("a rank that has shut down and started again has not left") {
   Roster roster = three_joined_ranks();
-  for (const Milestone step : {Milestone::kLeaving, Milestone::kInInit, Milestone::kJoined}) {
+  for (const Milestone step : {Milestone::kLeaving, Milestone::kInInit, Milestone::kInitialized}) {
     roster.reach(1, step);
   }
   roster.lose(2);

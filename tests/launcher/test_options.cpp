@@ -1,10 +1,10 @@
 #include <fmt/format.h>
 
+#include "common/text.hpp"
 #include "launcher/input/config_file.hpp"
 #include "launcher/job/protocol.hpp"
 #include "launcher/system/process.hpp"
 #include "launcher/system/scratch_file.hpp"
-#include "runtime/host/text.hpp"
 #include "tests/launcher/support.hpp"
 
 namespace roundel::launcher {

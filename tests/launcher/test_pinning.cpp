@@ -5,9 +5,9 @@
 #include <numeric>
 #include <set>
 
+#include "common/text.hpp"
 #include "launcher/experiments/slot.hpp"
 #include "launcher/rank/setting.hpp"
-#include "runtime/host/text.hpp"
 #include "tests/launcher/support.hpp"
 #include "tests/support/file_tree.hpp"
 

@@ -130,7 +130,7 @@ TEST_CASE("elastic flags that contradict each other are refused") {
 TEST_CASE("a silent rank is blamed, and not the one that found it so") {
   Roster roster({{"a", 1}, {"b", 2}});
   roster.reach(0, Milestone::kFoundSilent, "1-2");
-  roster.reach(0, Milestone::kCutShort);
+  roster.reach(0, Milestone::kPeerFailedMidOperation);
   CHECK(!roster.first_failure());
   SUBCASE("it raises") { roster.reach(0, Milestone::kFailing, "error"); }
   SUBCASE("it catches the error") { roster.exit(0, {}); }

@@ -1,5 +1,5 @@
+#include "common/text.hpp"
 #include "launcher/job/screen.hpp"
-#include "runtime/host/text.hpp"
 #include "tests/launcher/support.hpp"
 
 namespace roundel::launcher {

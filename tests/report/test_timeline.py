@@ -1,4 +1,4 @@
-"""The timeline of real jobs. tests/runtime/test_trace.cpp has its rules."""
+"""The timeline of real jobs. tests/runtime/trace/test_trace.cpp has its rules."""
 
 import json
 import os

@@ -27,15 +27,15 @@ void GpuProgram::synchronize() const {
   while (!end.has_passed()) std::this_thread::sleep_for(std::chrono::microseconds(20));
 }
 
-void GpuProgram::wait(const Ticket& ticket) const {
-  ticket.wait();
-  if (ticket.operation->handover) ticket.operation->handover->hand_back(stream_.handle());
+void GpuProgram::wait(const Work& work) const {
+  work.wait();
+  if (work.operation->stream_sync) work.operation->stream_sync->make_stream_wait(stream_.handle());
 }
 
 Bytes GpuProgram::result_of(const Operation& operation) const {
   const std::size_t size = operation.result.size;
   const std::shared_ptr<std::byte> own = allocate(size);
-  operation.handover->take_result(own.get(), stream_.handle());
+  operation.stream_sync->take_result(own.get(), stream_.handle());
   return download(own.get(), size);
 }
 

@@ -1,7 +1,7 @@
 // Plays the framework on one rank's GPU, real or simulated. It works on the default stream.
 #pragma once
 
-#include "runtime/runtime.hpp"
+#include "runtime/api/runtime.hpp"
 #include "tests/support/oracle.hpp"
 
 namespace roundel::test {
@@ -26,7 +26,7 @@ class GpuProgram {
   void synchronize() const;
 
   /// Ticket::wait(), after which the stream waits for the operation too.
-  void wait(const Ticket& ticket) const;
+  void wait(const Work& work) const;
   /// After wait(): the result of an operation that allocates one.
   [[nodiscard]] Bytes result_of(const Operation& operation) const;
 

@@ -4,7 +4,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "runtime/threads.hpp"
+#include "runtime/base/threads.hpp"
 #include "tests/support/simulated_gpu/mail.hpp"
 
 namespace roundel::test {

@@ -18,7 +18,7 @@ struct Network {
   std::vector<int> hosts;
   std::mutex mutex;
   std::map<std::tuple<int, int, int>, std::deque<std::shared_ptr<Message>>> queues;
-  std::map<std::pair<int, Postbox>, std::deque<Letter>> letters;  // by receiver
+  std::map<std::pair<int, OobQueue>, std::deque<OobMessage>> oob_queues;  // by receiver
 };
 
 class PolledTransfer final : public Transfer {
@@ -74,18 +74,18 @@ class ThreadTransport final : public Transport {
     return queue.front()->bytes.size();
   }
 
-  void post(Postbox box, int to, std::string text) override {
+  void send_oob(OobQueue box, int to, std::string text) override {
     const std::lock_guard lock(network_->mutex);
-    network_->letters[{to, box}].push_back({rank_, std::move(text)});
+    network_->oob_queues[{to, box}].push_back({rank_, std::move(text)});
   }
 
-  std::optional<Letter> collect(Postbox box) override {
+  std::optional<OobMessage> receive_oob(OobQueue box) override {
     const std::lock_guard lock(network_->mutex);
-    std::deque<Letter>& letters = network_->letters[{rank_, box}];
-    if (letters.empty() || dawdles()) return std::nullopt;
-    Letter letter = std::move(letters.front());
-    letters.pop_front();
-    return letter;
+    std::deque<OobMessage>& messages = network_->oob_queues[{rank_, box}];
+    if (messages.empty() || dawdles()) return std::nullopt;
+    OobMessage message = std::move(messages.front());
+    messages.pop_front();
+    return message;
   }
 
   void abandon() override { posted_.clear(); }

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "runtime/runtime.hpp"
+#include "runtime/api/runtime.hpp"
 
 namespace roundel::test {
 

@@ -1,7 +1,7 @@
 // What TensorFlow's kernel and XLA's handler share. Neither holds the GIL.
 #pragma once
 
-#include "runtime/runtime.hpp"
+#include "runtime/api/runtime.hpp"
 
 namespace roundel::compiled {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "bindings/native/compiled/call.hpp"
-#include "runtime/threads.hpp"
+#include "runtime/base/threads.hpp"
 
 namespace roundel::compiled {
 
@@ -16,11 +16,11 @@ Finisher::Finisher() {
   start_thread("roundel finish", [this] { serve(); }).detach();
 }
 
-void Finisher::add(Ticket ticket, std::function<void(const Operation&)> then) {
-  const std::shared_ptr<Runtime> runtime = ticket.runtime;
+void Finisher::add(Work work, std::function<void(const Operation&)> then) {
+  const std::shared_ptr<Runtime> runtime = work.runtime;
   {
     const std::lock_guard lock(mutex_);
-    inbox_.push_back({std::move(ticket), std::move(then)});
+    inbox_.push_back({std::move(work), std::move(then)});
     has_mail_ = true;
   }
   arrival_.notify_one();
@@ -39,19 +39,19 @@ void Finisher::serve() {
     }
     await_news(in_flight);
     in_flight.remove_if([](const Entry& entry) {
-      if (!entry.ticket.done()) return false;
-      entry.then(*entry.ticket.operation);
+      if (!entry.work.done()) return false;
+      entry.then(*entry.work.operation);
       return true;
     });
   }
 }
 
 void Finisher::await_news(const std::list<Entry>& in_flight) {
-  const Ticket& oldest = in_flight.front().ticket;
+  const Work& oldest = in_flight.front().work;
   WaitOptions options = executors_wait(*oldest.runtime);
   options.or_until = [&] {
     return has_mail_ || std::any_of(in_flight.begin(), in_flight.end(),
-                                    [](const Entry& entry) { return entry.ticket.done(); });
+                                    [](const Entry& entry) { return entry.work.done(); });
   };
   oldest.wait_for_end(options);
 }

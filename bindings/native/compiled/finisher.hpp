@@ -3,7 +3,7 @@
 
 #include <condition_variable>
 
-#include "runtime/runtime.hpp"
+#include "runtime/api/runtime.hpp"
 
 namespace roundel::compiled {
 
@@ -13,11 +13,11 @@ class Finisher {
   static Finisher& get();
 
   /// Runs `then` on the finisher's thread once the operation is done, whatever came before it.
-  void add(Ticket ticket, std::function<void(const Operation&)> then);
+  void add(Work work, std::function<void(const Operation&)> then);
 
  private:
   struct Entry {
-    Ticket ticket;
+    Work work;
     std::function<void(const Operation&)> then;
   };
 

@@ -8,7 +8,7 @@
 #include "bindings/native/compiled/call.hpp"
 #include "bindings/native/compiled/finisher.hpp"
 #include "bindings/native/compiled/tensorflow_abi.hpp"
-#include "runtime/instance.hpp"
+#include "runtime/api/instance.hpp"
 
 namespace roundel::compiled::tf {
 namespace {

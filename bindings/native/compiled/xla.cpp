@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "bindings/native/compiled/call.hpp"
-#include "runtime/instance.hpp"
+#include "runtime/api/instance.hpp"
 
 namespace roundel::compiled::xla {
 namespace {
@@ -49,15 +49,15 @@ void hand_over_result(const Operation& operation, const TensorView& output) {
                           " failed: a rank has joined and sent no rows, but under jit the shape of "
                           "the result is fixed");
   }
-  if (operation.handover) {
-    operation.handover->take_result(output.data, operation.request.stream);
+  if (operation.stream_sync) {
+    operation.stream_sync->take_result(output.data, operation.request.stream);
   } else {
     copy_result(operation.result, output.data);
   }
 }
 
 /// XLA has made the program's GPU the current one.
-int checked_gpu(Binding& binding) {
+int checked_gpu(GpuBinding& binding) {
   const int own = binding.choose();
   if (own == kHost) throw CollectiveError("the arrays are on a GPU, but CUDA shows Roundel none");
   if (const int current = binding.current().value_or(own); current != own) {
@@ -73,13 +73,13 @@ Status run(const CallFrame& frame, std::optional<gpu::StreamHandle> stream) {
   const std::shared_ptr<Runtime> runtime = instance::usable();
   Request request = request_in(frame, stream ? checked_gpu(runtime->binding()) : kHost);
   request.stream = stream.value_or(nullptr);
-  const Ticket ticket = runtime->submit(std::move(request), Then::kWait);
+  const Work work = runtime->submit(std::move(request), Then::kWait);
   // It cannot end early, for Ctrl-C say: XLA would free the buffers.
-  ticket.wait_for_end(executors_wait(*runtime));
+  work.wait_for_end(executors_wait(*runtime));
 
-  const Operation& operation = *ticket.operation;
+  const Operation& operation = *work.operation;
   if (Status status = status_of(operation); status.code != Code::kOk) return status;
-  if (operation.handover) operation.handover->hand_back(*stream);
+  if (operation.stream_sync) operation.stream_sync->make_stream_wait(*stream);
   if (has_result(operation.kind)) hand_over_result(operation, tensor_at(frame.results, 0));
   return {};
 }

@@ -45,13 +45,13 @@ struct Options {
   ProcessSet process_set{};
 };
 
-struct Ticket;
+struct Work;
 
 /// An operation in flight. Its buffers are Roundel's until wait() returns or throws. Destroying it
 /// waits too, but drops any error. One thread at a time.
 class ROUNDEL_API Handle {
  public:
-  explicit Handle(std::unique_ptr<Ticket> ticket);
+  explicit Handle(std::unique_ptr<Work> work);
   Handle(Handle&& other) noexcept;
   Handle& operator=(Handle&& other) noexcept;
   ~Handle();
@@ -61,7 +61,7 @@ class ROUNDEL_API Handle {
   void wait();
 
  private:
-  std::unique_ptr<Ticket> ticket_;
+  std::unique_ptr<Work> work_;
 };
 
 /// What allgather and alltoall return: every rank's block in rank order, and the blocks' lengths.

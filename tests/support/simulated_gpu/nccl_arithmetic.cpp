@@ -48,20 +48,20 @@ std::size_t size_of(Type type) {
 
 std::string reduce_like_nccl(Type type, Op op, const std::vector<std::string>& terms) {
   std::string totals = terms.front();
-  const std::size_t members = terms.size();
+  const std::size_t group_size = terms.size();
   with_type(type, [&]<typename T>(T total) {
     for (std::size_t at = 0; at < totals.size(); at += sizeof(T)) {
-      for (std::size_t step = 0; step < members; ++step) {
-        const std::size_t member = (at * members / totals.size() + step) % members;
+      for (std::size_t step = 0; step < group_size; ++step) {
+        const std::size_t group_rank = (at * group_size / totals.size() + step) % group_size;
         T term;
-        std::memcpy(static_cast<void*>(&term), &terms[member][at], sizeof(T));
+        std::memcpy(static_cast<void*>(&term), &terms[group_rank][at], sizeof(T));
         if constexpr (!std::is_integral_v<T>) {
-          if (op == Op::kAverage) term *= static_cast<T>(1.0 / static_cast<double>(members));
+          if (op == Op::kAverage) term *= static_cast<T>(1.0 / static_cast<double>(group_size));
         }
         total = step == 0 ? term : combine(op, total, term);
       }
       if constexpr (std::is_integral_v<T>) {
-        if (op == Op::kAverage) total /= static_cast<T>(members);
+        if (op == Op::kAverage) total /= static_cast<T>(group_size);
       }
       std::memcpy(&totals[at], &total, sizeof(T));
     }

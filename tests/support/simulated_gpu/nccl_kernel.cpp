@@ -26,7 +26,7 @@ std::string result_of(const NcclCall& call, const std::vector<std::string>& rece
     case Kind::kAllReduce: return reduce_like_nccl(call.type, call.op, received);
     case Kind::kReduceScatter:
       return reduce_like_nccl(call.type, call.op, received)
-          .substr(call.member * call.output_size(), call.output_size());
+          .substr(call.group_rank * call.output_size(), call.output_size());
     case Kind::kBroadcast: return received[static_cast<std::size_t>(call.peer)];
     default:
       for (const std::string& part : received) joined += part;
@@ -37,21 +37,22 @@ std::string result_of(const NcclCall& call, const std::vector<std::string>& rece
 }  // namespace
 
 std::size_t NcclCall::input_size() const {
-  if (kind == Kind::kRecv || (kind == Kind::kBroadcast && peer != static_cast<int>(member)))
+  if (kind == Kind::kRecv || (kind == Kind::kBroadcast && peer != static_cast<int>(group_rank)))
     return 0;
-  return count * size_of(type) * (kind == Kind::kReduceScatter ? members : 1);
+  return count * size_of(type) * (kind == Kind::kReduceScatter ? group_size : 1);
 }
 
 std::size_t NcclCall::output_size() const {
-  return kind == Kind::kSend ? 0 : count * size_of(type) * (kind == Kind::kAllGather ? members : 1);
+  return kind == Kind::kSend ? 0
+                             : count * size_of(type) * (kind == Kind::kAllGather ? group_size : 1);
 }
 
 bool NcclCall::overlaps_wrongly() const {
   const auto from = reinterpret_cast<std::uintptr_t>(input);
   const auto to = reinterpret_cast<std::uintptr_t>(output);
   if (std::max(from, to) >= std::min(from + input_size(), to + output_size())) return false;
-  if (kind == Kind::kAllGather) return from != to + member * input_size();
-  return to != from + (kind == Kind::kReduceScatter ? member * output_size() : 0);
+  if (kind == Kind::kAllGather) return from != to + group_rank * input_size();
+  return to != from + (kind == Kind::kReduceScatter ? group_rank * output_size() : 0);
 }
 
 bool run_nccl_kernel(SimulatedGpu& gpu, const Queue& queue, const std::vector<NcclCall>& calls,

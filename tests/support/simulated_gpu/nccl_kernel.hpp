@@ -29,8 +29,8 @@ struct NcclCall {
   int peer = 0;  // or the root
 
   // Filled in at the launch.
-  std::size_t members = 0;
-  std::size_t member = 0;
+  std::size_t group_size = 0;
+  std::size_t group_rank = 0;
   std::string communicator{};
   std::vector<std::filesystem::path> letters_out{};
   std::vector<std::filesystem::path> letters_in{};  // by member, for a collective

@@ -56,8 +56,8 @@ gpu::nccl::Table SimulatedNccl::table() {
           [](Comm comm) { return comm == nullptr ? "" : behind(comm).last_error.c_str(); },
       .get_unique_id = make_unique_id,
       .comm_init_rank_config =
-          [](Comm* comm, int members, UniqueId id, int member, gpu::nccl::Config* config) {
-            return SimulatedGpu::of_this_thread()->network().open(comm, members, id, member,
+          [](Comm* comm, int group_size, UniqueId id, int group_rank, gpu::nccl::Config* config) {
+            return SimulatedGpu::of_this_thread()->network().open(comm, group_size, id, group_rank,
                                                                   *config);
           },
       .comm_get_async_error =
@@ -155,7 +155,7 @@ Result SimulatedNccl::end_group() {
                                            std::move(ended.calls));
 }
 
-Result SimulatedNccl::open(Comm* comm, int members, const UniqueId& id, int member,
+Result SimulatedNccl::open(Comm* comm, int group_size, const UniqueId& id, int group_rank,
                            const gpu::nccl::Config& config) {
   std::unique_lock lock(mutex_);
   read_configuration();
@@ -165,8 +165,8 @@ Result SimulatedNccl::open(Comm* comm, int members, const UniqueId& id, int memb
   communicator.owner = this;
   communicator.id = id.bytes.data();
   communicator.ordinal = gpu_->current_device().value_or(0);
-  communicator.member = static_cast<std::size_t>(member);
-  communicator.processes.resize(static_cast<std::size_t>(members));
+  communicator.group_rank = static_cast<std::size_t>(group_rank);
+  communicator.processes.resize(static_cast<std::size_t>(group_size));
   communicator.blocks = gpu_->setup.nccl_blocks.value_or(config.blocking != 0);
   *comm = reinterpret_cast<Comm>(&communicator);
   if (has_stale_group(communicator)) return Result::kInvalidUsage;
@@ -177,19 +177,19 @@ Result SimulatedNccl::open(Comm* comm, int members, const UniqueId& id, int memb
 
 bool SimulatedNccl::has_met_the_others(Communicator& communicator, const std::string& step) {
   const Simulation& setup = gpu_->setup;
-  const auto card_of = [&](std::size_t member) {
-    return setup.mail / fmt::format("{}.{}.{}", communicator.id, step, member);
+  const auto card_of = [&](std::size_t group_rank) {
+    return setup.mail / fmt::format("{}.{}.{}", communicator.id, step, group_rank);
   };
-  if (!std::filesystem::exists(card_of(communicator.member))) {
-    post(card_of(communicator.member),
+  if (!std::filesystem::exists(card_of(communicator.group_rank))) {
+    post(card_of(communicator.group_rank),
          fmt::format("{} {} {}", setup.process, setup.nccl_host,
                      setup.visible_gpus[static_cast<std::size_t>(communicator.ordinal)]));
   }
   std::set<std::string> gpus;
-  for (std::size_t member = 0; member < communicator.processes.size(); ++member) {
-    const std::optional<std::string> card = read_if_posted(card_of(member));
+  for (std::size_t group_rank = 0; group_rank < communicator.processes.size(); ++group_rank) {
+    const std::optional<std::string> card = read_if_posted(card_of(group_rank));
     if (!card) return false;
-    communicator.processes[member] = std::stoi(*card);
+    communicator.processes[group_rank] = std::stoi(*card);
     gpus.insert(card->substr(card->find(' ')));
   }
   if (gpus.size() != communicator.processes.size()) {
@@ -218,13 +218,13 @@ Result SimulatedNccl::launch(Communicator& communicator, StreamHandle stream,
       is_in_background = true;
     }
     call.communicator = communicator.id;
-    call.members = communicator.processes.size();
-    call.member = communicator.member;
+    call.group_size = communicator.processes.size();
+    call.group_rank = communicator.group_rank;
     if (call.overlaps_wrongly()) gpu_->violate("NCCL's buffers overlap, and are not in place");
     calls_.push_back(call);
-    for (std::size_t member = 0; member < call.members; ++member) {
-      if (!call.is_collective() && static_cast<int>(member) != call.peer) continue;
-      const int other = communicator.processes[member];
+    for (std::size_t group_rank = 0; group_rank < call.group_size; ++group_rank) {
+      if (!call.is_collective() && static_cast<int>(group_rank) != call.peer) continue;
+      const int other = communicator.processes[group_rank];
       if (call.kind != Kind::kRecv) call.letters_out.push_back(next_letter(self, other, true));
       if (call.kind != Kind::kSend) call.letters_in.push_back(next_letter(other, self, false));
     }

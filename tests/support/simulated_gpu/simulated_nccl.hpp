@@ -30,7 +30,7 @@ class SimulatedNccl {
     SimulatedNccl* owner = nullptr;
     std::string id;
     int ordinal = 0;
-    std::size_t member = 0;
+    std::size_t group_rank = 0;
     std::vector<int> processes;
     bool blocks = true;
     bool is_open = true;
@@ -57,7 +57,7 @@ class SimulatedNccl {
   static Result add(gpu::nccl::Comm comm, gpu::StreamHandle stream, NcclCall call);
   static Result end_group();
 
-  Result open(gpu::nccl::Comm* comm, int members, const gpu::nccl::UniqueId& id, int member,
+  Result open(gpu::nccl::Comm* comm, int group_size, const gpu::nccl::UniqueId& id, int group_rank,
               const gpu::nccl::Config& config);
   bool has_met_the_others(Communicator& communicator, const std::string& step);
   Result launch(Communicator& communicator, gpu::StreamHandle stream, std::vector<NcclCall> calls);

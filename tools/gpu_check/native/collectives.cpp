@@ -7,9 +7,9 @@
 #include <numeric>
 
 #include "ops/mpi/mpi_transport.hpp"
-#include "tests/runtime/abort_check.hpp"
-#include "tests/runtime/conformance.hpp"
-#include "tests/runtime/stream_stress.hpp"
+#include "tests/ops/conformance/conformance.hpp"
+#include "tests/runtime/gpu/abort_check.hpp"
+#include "tests/runtime/gpu/stream_stress.hpp"
 #include "tests/support/thread_world.hpp"
 #include "tools/gpu_check/native/timing.hpp"
 

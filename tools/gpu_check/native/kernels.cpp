@@ -5,7 +5,7 @@
 
 #include "ops/nccl/packing.hpp"
 #include "ops/net/lone_transport.hpp"
-#include "tests/ops/kernel_arithmetic.hpp"
+#include "tests/ops/nccl/kernel_arithmetic.hpp"
 #include "tests/support/gpu_program.hpp"
 #include "tools/gpu_check/native/timing.hpp"
 

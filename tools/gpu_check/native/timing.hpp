@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "runtime/host/environment.hpp"
+#include "common/environment.hpp"
 
 namespace roundel::test {
 

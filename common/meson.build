@@ -1,0 +1,20 @@
+# What the launcher and the runtime share: host topology, settings and launch variables.
+common = declare_dependency(
+  link_with: static_library(
+    'roundel_common',
+    'cpus.cpp',
+    'environment.cpp',
+    'gpus.cpp',
+    'milestone.cpp',
+    'origin.cpp',
+    'report_files.cpp',
+    'settings.cpp',
+    'text.cpp',
+    'topology.cpp',
+    include_directories: includes,
+    dependencies: [libraries['fmt'], libraries['hwloc']],
+    gnu_symbol_visibility: 'inlineshidden',
+  ),
+  include_directories: includes,
+  dependencies: [libraries['fmt'], dependency('threads')],
+)

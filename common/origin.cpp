@@ -1,0 +1,114 @@
+#include "common/origin.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "common/text.hpp"
+
+namespace roundel {
+namespace {
+
+struct Family {
+  Starter starter;
+  std::string_view name;
+  std::string_view mark;  // set by this starter, and by none that could run inside it
+  std::string_view rank;
+  std::string_view size;
+  std::string_view local_rank;
+  std::string_view local_size;
+};
+
+// Innermost first. jsrun sets Open MPI's variables too, and mpirun starts its daemons with srun.
+constexpr std::array<Family, 11> kFamilies{{
+    {Starter::kTorchrun, "torchrun", "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_RANK",
+     "LOCAL_WORLD_SIZE"},
+    {Starter::kJsrun, "jsrun", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE",
+     "JSM_NAMESPACE_LOCAL_RANK", "JSM_NAMESPACE_LOCAL_SIZE"},
+    {Starter::kOpenMpi, "Open MPI's mpirun", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK",
+     "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"},
+    {Starter::kHydra, "Hydra's mpirun", "MPI_LOCALRANKID", "PMI_RANK", "PMI_SIZE",
+     "MPI_LOCALRANKID", "MPI_LOCALNRANKS"},
+    {Starter::kPals, "Cray's mpiexec", "PALS_RANKID", "PALS_RANKID", "PMI_SIZE",
+     "PALS_LOCAL_RANKID", "PMI_LOCAL_SIZE"},
+    {Starter::kFlux, "Flux", "FLUX_TASK_RANK", "FLUX_TASK_RANK", "FLUX_JOB_SIZE",
+     "FLUX_TASK_LOCAL_ID", ""},
+    {Starter::kSrun, "srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS",
+     "SLURM_LOCALID", ""},
+    {Starter::kOtherPmi, "the launcher", "PMIX_RANK", "PMIX_RANK", "", "", ""},
+    {Starter::kOtherPmi, "the launcher", "PMI_RANK", "PMI_RANK", "PMI_SIZE", "", ""},
+    {Starter::kOtherPmi, "the launcher", "PMI_ID", "PMI_ID", "PMI_SIZE", "", ""},
+    {Starter::kByHand, "WORLD_SIZE", "WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK",
+     "LOCAL_WORLD_SIZE"},
+}};
+
+bool is_behind(const Family& family, const Environment& environment) {
+  if (!environment.contains(family.mark)) return false;
+  if (family.starter == Starter::kByHand) return environment.contains(family.rank);
+  // What is typed into the shell of `srun --pty` is not one of the step's tasks.
+  if (family.starter == Starter::kSrun && environment.contains("SLURM_PTY_PORT") &&
+      !environment.contains(kStarterVariable)) {
+    return false;
+  }
+  const std::optional<int> used = number_in(environment, kStarterVariable);
+  return !used || *used == static_cast<int>(family.starter) || family.starter == Starter::kTorchrun;
+}
+
+int slurm_local_size(const Environment& environment) {
+  constexpr std::size_t kMostNodes = 1 << 20;
+  const auto counts =
+      parse_slurm_counts(value_of(environment, "SLURM_STEP_TASKS_PER_NODE"), kMostNodes);
+  const auto node = static_cast<std::size_t>(number_in(environment, "SLURM_NODEID").value_or(0));
+  return counts && node < counts->size() ? (*counts)[node] : 0;
+}
+
+}  // namespace
+
+std::string_view name_of(Starter starter) {
+  const auto* family = std::find_if(kFamilies.begin(), kFamilies.end(),
+                                    [&](const Family& one) { return one.starter == starter; });
+  return family == kFamilies.end() ? "no launcher" : family->name;
+}
+
+Origin Origin::of(const Environment& environment) {
+  const auto* family = std::find_if(kFamilies.begin(), kFamilies.end(),
+                                    [&](const Family& one) { return is_behind(one, environment); });
+  if (family == kFamilies.end()) return {};
+  const auto read = [&](std::string_view name) { return number_in(environment, name).value_or(0); };
+  return {.starter = family->starter,
+          .is_roundel_run = environment.contains(kStarterVariable),
+          // Hydra's name for it when it talks over a port.
+          .rank = number_in(environment, family->rank).value_or(read("PMI_ID")),
+          .size = read(family->size),
+          .local_rank = read(family->local_rank),
+          .local_size = family->starter == Starter::kSrun ? slurm_local_size(environment)
+                                                          : read(family->local_size)};
+}
+
+bool Origin::offers_mpi() const {
+  switch (starter) {
+    case Starter::kNone:
+    case Starter::kTorchrun:
+    case Starter::kByHand: return false;
+    // Open MPI 4 aborts in a step that has no PMI, and a lone task needs none.
+    case Starter::kSrun: return size != 1;
+    default: return true;
+  }
+}
+
+std::optional<std::vector<int>> parse_slurm_counts(std::string_view text, std::size_t most) {
+  std::vector<int> counts;
+  for (std::string_view run : split(text, ',')) {
+    std::optional<int> repeats = 1;
+    if (const std::size_t open = run.find("(x"); open != std::string_view::npos) {
+      if (!run.ends_with(')')) return {};
+      repeats = whole_number(run.substr(open + 2, run.size() - open - 3));
+      run = run.substr(0, open);
+    }
+    const std::optional<int> count = whole_number(run);
+    if (!count || !repeats || counts.size() + static_cast<std::size_t>(*repeats) > most) return {};
+    counts.insert(counts.end(), static_cast<std::size_t>(*repeats), *count);
+  }
+  return counts;
+}
+
+}  // namespace roundel

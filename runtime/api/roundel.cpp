@@ -1,0 +1,110 @@
+// The compiled part of roundel/roundel.hpp.
+#include <utility>
+
+#include "roundel/roundel.hpp"
+#include "runtime/api/instance.hpp"
+
+namespace roundel {
+namespace {
+
+Request request_for(Kind kind, std::vector<TensorView> inputs, const Options& options) {
+  Request request;
+  request.kind = kind;
+  request.process_set = options.process_set.id;
+  request.name = options.name;
+  request.op = options.op;
+  request.prescale = options.prescale;
+  request.postscale = options.postscale;
+  for (TensorView& input : inputs) request.operands.push_back({std::move(input), {}, {}});
+  return request;
+}
+
+Handle start(Request request, detail::Mode mode) {
+  const Then then = mode == detail::Mode::kBlocking ? Then::kWait : Then::kCompute;
+  return Handle(std::make_unique<Work>(instance::usable()->submit(std::move(request), then)));
+}
+
+detail::Rows run_for_rows(Request request) {
+  const Work work = instance::usable()->submit(std::move(request), Then::kWait);
+  work.wait();
+  const Result& result = work.operation->result;
+  return {result.data, result.shape.front(), result.rows_from};
+}
+
+}  // namespace
+
+void init() { instance::start(); }
+void shutdown() { instance::stop(); }
+bool is_initialized() { return instance::is_running(); }
+
+int rank() { return instance::get()->placement().rank; }
+int size() { return instance::get()->placement().size; }
+int local_rank() { return instance::get()->placement().local_rank; }
+int local_size() { return instance::get()->placement().local_size; }
+int cross_rank() { return instance::get()->placement().cross_rank; }
+int cross_size() { return instance::get()->placement().cross_size; }
+
+ProcessSet add_process_set(std::vector<int> ranks) {
+  return {instance::usable()->add_process_set(std::move(ranks))};
+}
+void remove_process_set(ProcessSet process_set) {
+  instance::usable()->remove_process_set(process_set.id);
+}
+
+void barrier(ProcessSet process_set) {
+  start(request_for(Kind::kBarrier, {}, {.process_set = process_set}), detail::Mode::kBlocking)
+      .wait();
+}
+
+Handle::Handle(std::unique_ptr<Work> work) : work_(std::move(work)) {}
+Handle::Handle(Handle&& other) noexcept = default;
+
+Handle& Handle::operator=(Handle&& other) noexcept {
+  const Handle previous(std::exchange(work_, std::move(other.work_)));
+  return *this;
+}
+
+Handle::~Handle() {
+  if (work_ && !instance::is_forked_child()) work_->wait_for_end();
+}
+
+bool Handle::done() const { return !work_ || work_->done(); }
+
+void Handle::wait() {
+  instance::refuse_forked_child();
+  if (work_) work_->wait();
+}
+
+namespace detail {
+
+Handle allreduce(std::vector<TensorView> inputs, std::vector<TensorView> outputs,
+                 const Options& options, Mode mode) {
+  Request request = request_for(Kind::kAllreduce, std::move(inputs), options);
+  for (std::size_t index = 0; index < outputs.size(); ++index) {
+    request.operands.at(index).output = std::move(outputs[index]);
+  }
+  return start(std::move(request), mode);
+}
+
+Handle broadcast(TensorView data, int root, const Options& options, Mode mode) {
+  Request request = request_for(Kind::kBroadcast, {std::move(data)}, options);
+  request.root = root;
+  return start(std::move(request), mode);
+}
+
+Rows allgather(TensorView input, const Options& options) {
+  return run_for_rows(request_for(Kind::kAllgather, {std::move(input)}, options));
+}
+
+Rows alltoall(TensorView input, std::span<const std::int64_t> splits, const Options& options) {
+  Request request = request_for(Kind::kAlltoall, {std::move(input)}, options);
+  if (!splits.empty()) request.splits.emplace(splits.begin(), splits.end());
+  return run_for_rows(std::move(request));
+}
+
+Rows reducescatter(TensorView input, const Options& options) {
+  return run_for_rows(request_for(Kind::kReducescatter, {std::move(input)}, options));
+}
+
+}  // namespace detail
+}  // namespace roundel

@@ -1,0 +1,262 @@
+#include "runtime/api/runtime.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "runtime/negotiation/signature.hpp"
+
+namespace roundel {
+namespace {
+
+void throw_if_failed(const Completion& completion) {
+  if (!completion.error().empty()) throw CollectiveError(completion.error());
+}
+
+std::string listed(const std::vector<int>& ranks) {
+  return fmt::format("[{}]", fmt::join(ranks, ", "));
+}
+
+void check_members(const std::vector<int>& ranks, int size) {
+  if (ranks.empty()) throw UsageError("a process set needs at least one rank");
+  if (ranks.front() < 0 || ranks.back() >= size) {
+    throw UsageError(fmt::format("the process set {} is out of range: ranks go from 0 to {}",
+                                 listed(ranks), size - 1));
+  }
+  if (std::adjacent_find(ranks.begin(), ranks.end()) != ranks.end()) {
+    throw UsageError(fmt::format("the process set {} repeats a rank", listed(ranks)));
+  }
+}
+
+}  // namespace
+
+bool Work::wait(const WaitOptions& options) const {
+  if (!runtime->engine_.wait(operation->completion, worker.get(), options)) return false;
+  throw_if_failed(operation->completion);
+  return true;
+}
+
+void Work::wait_for_end(const WaitOptions& options) const {
+  runtime->engine_.wait(operation->completion, worker.get(), options);
+}
+
+Runtime::Runtime(std::unique_ptr<Transport> transport, const Environment& environment,
+                 ApiLoader load_api, const Findings& findings)
+    : context_(std::move(transport), environment, std::move(load_api), findings),
+      engine_(context_) {
+  open(0, context_.all_ranks(), {});
+}
+
+Work Runtime::submit(Request request, Then then) {
+  auto operation = std::make_shared<Operation>();
+  operation->kind = request.kind;
+  if (!request.name.empty()) {
+    operation->key.append(name_of(request.kind)).append(" '").append(request.name).append("'");
+  }
+  std::shared_ptr<ProcessSetWorker> worker;
+  try {
+    {
+      const std::lock_guard lock(sets_mutex_);
+      const Entry& set = entry(request.process_set);
+      if (!request.expected_ranks.empty() && request.expected_ranks != set.ranks) {
+        throw UsageError(fmt::format(
+            "it was compiled for the ranks {}, but process set {} now has {}; compile it again",
+            listed(request.expected_ranks), request.process_set, listed(set.ranks)));
+      }
+      worker = set.worker;
+      if (!worker) {
+        throw UsageError(fmt::format("rank {} is not in process set {}, which has the ranks {}",
+                                     placement().rank, request.process_set, listed(set.ranks)));
+      }
+    }
+    validate(request, worker->ranks());
+    if (has_gpu_tensors(request)) operation->stream_sync = binding().begin_stream_sync(request);
+  } catch (const UsageError& error) {
+    throw UsageError(fmt::format("{}: {}", operation->title(), error.what()));
+  }
+  operation->signature = signature_of(request);
+  operation->request = std::move(request);
+  engine_.submitters().enrol();
+  worker->submit(operation);
+  if (then == Then::kCompute) engine_.wake();
+  return {shared_from_this(), std::move(worker), std::move(operation)};
+}
+
+int Runtime::add_process_set(std::vector<int> ranks, const WaitOptions& options) {
+  const std::lock_guard changing(change_mutex_);
+  std::sort(ranks.begin(), ranks.end());
+  // Agreement comes first, so that either every rank refuses the set or none does.
+  agree_on("add " + listed(ranks), options);
+  check_members(ranks, placement().size);
+  int id = 0;
+  {
+    const std::lock_guard lock(sets_mutex_);
+    for (const auto& [other_id, other] : sets_) {
+      if (is_process_group(other_id)) break;
+      ++id;
+      if (other.ranks == ranks) {
+        throw UsageError(
+            fmt::format("process set {} already has the ranks {}", other_id, listed(ranks)));
+      }
+    }
+    if (!freed_ids_.empty()) {
+      id = freed_ids_.front();
+      freed_ids_.pop_front();
+    }
+  }
+  if (id == kMaxProcessSets) {
+    throw UsageError(fmt::format("there can be at most {} process sets", kMaxProcessSets));
+  }
+  open(id, std::move(ranks), options);
+  return id;
+}
+
+void Runtime::remove_process_set(int id, const WaitOptions& options) {
+  if (id == 0) throw UsageError("the global process set cannot be removed");
+  const std::lock_guard changing(change_mutex_);
+  std::unique_lock lock(sets_mutex_);
+  const Entry set = entry(id);
+  lock.unlock();
+  agree_on(fmt::format("remove {}", listed(set.ranks)), options);
+  close(id, options);
+  lock.lock();
+  freed_ids_.push_back(id);
+}
+
+int Runtime::add_process_group(std::vector<int> ranks, std::chrono::duration<double> limit,
+                               const WaitOptions& options) {
+  const std::lock_guard changing(change_mutex_);
+  std::sort(ranks.begin(), ranks.end());
+  check_members(ranks, placement().size);
+  if (!std::binary_search(ranks.begin(), ranks.end(), placement().rank)) {
+    throw UsageError(fmt::format("rank {} is not among {}", placement().rank, listed(ranks)));
+  }
+  meet(ranks, limit, options);
+  const int id = process_group_id(ranks.front(), agree_on_tag_index(ranks));
+  open(id, std::move(ranks), options);
+  return id;
+}
+
+void Runtime::remove_process_group(int id, const WaitOptions& options) {
+  if (!is_process_group(id)) throw UsageError(name_of_set(id) + " is not a group");
+  const std::lock_guard changing(change_mutex_);
+  close(id, options);
+}
+
+void Runtime::shutdown(const WaitOptions& options) {
+  std::vector<std::shared_ptr<ProcessSetWorker>> workers;
+  {
+    const std::lock_guard lock(sets_mutex_);
+    for (const auto& [id, set] : sets_) {
+      if (set.worker) workers.push_back(set.worker);
+    }
+  }
+  for (const auto& worker : workers) worker->leave(Departure::kShutdown);
+  try {
+    for (const auto& worker : workers) engine_.wait(worker->closed(), nullptr, options);
+  } catch (...) {
+    engine_.stop();
+    throw;
+  }
+  context_.tracer->leave();
+  engine_.stop();
+}
+
+void Runtime::open(int id, std::vector<int> ranks, const WaitOptions& options) {
+  std::shared_ptr<ProcessSetWorker> worker;
+  if (std::binary_search(ranks.begin(), ranks.end(), placement().rank)) {
+    worker = std::make_shared<ProcessSetWorker>(context_, id, ranks);
+    engine_.add(worker);
+  }
+  {
+    const std::lock_guard lock(sets_mutex_);
+    sets_[id] = {std::move(ranks), worker};
+  }
+  if (!worker) return;
+  engine_.wait(worker->opened(), is_rendezvous(id) ? worker.get() : nullptr, options);
+  throw_if_failed(worker->opened());
+}
+
+void Runtime::meet(const std::vector<int>& ranks, std::chrono::duration<double> limit,
+                   const WaitOptions& options) {
+  std::unique_lock lock(sets_mutex_);
+  const std::shared_ptr<ProcessSetWorker> job = entry(0).worker;
+  lock.unlock();
+  const auto failure = [&](std::string_view cause) {
+    return fmt::format(
+        "rank {} cannot make a group of the ranks {}: {}. Every member must make it, and all "
+        "groups in the same order",
+        placement().rank, listed(ranks), cause);
+  };
+  // The members share no lane yet, so no vote can tell of one that has left or failed.
+  std::string reason;
+  WaitOptions bounded = options;
+  bounded.check_interrupt = [&, start = Clock::now()] {
+    if (options.check_interrupt) options.check_interrupt();
+    if (Clock::now() - start > limit) {
+      reason = failure(fmt::format("not all have come in {:g} s", limit.count()));
+    } else if (job->closed().done()) {
+      const RankSet gone = RankSet::of(ranks).shared_with(job->leavers());
+      reason = job->failure_heard();
+      if (reason.empty() && !gone.empty())
+        reason = failure(gone.describe() + " shut down or exited");
+    }
+    if (!reason.empty()) throw CollectiveError(reason);
+  };
+  try {
+    open(process_group_id(ranks.front(), 0), ranks, bounded);
+  } catch (...) {
+    engine_.abandon(reason.empty() ? failure("it was interrupted") : reason);
+    throw;
+  }
+}
+
+int Runtime::agree_on_tag_index(const std::vector<int>& ranks) {
+  const int meeting = process_group_id(ranks.front(), 0);
+  std::vector<std::uint8_t> is_used(kProcessGroupTags);
+  {
+    const std::lock_guard lock(sets_mutex_);
+    for (const auto& [id, set] : sets_) {
+      if (is_process_group(id)) is_used[static_cast<std::size_t>(tag_index_of(id))] = 1;
+    }
+  }
+  Request request;
+  request.kind = Kind::kAllreduce;
+  request.process_set = meeting;
+  request.op = ReduceOp::kMax;
+  request.operands.emplace_back().input = {is_used.data(), DType::kUInt8, {kProcessGroupTags}, {1}};
+  submit(std::move(request), Then::kWait).wait();
+  close(meeting, {});
+  const auto free = std::find(is_used.begin(), is_used.end(), 0);
+  if (free == is_used.end()) {
+    throw UsageError(fmt::format("the ranks {} have {} groups between them, which is the limit",
+                                 listed(ranks), kProcessGroupTags - 1));
+  }
+  return static_cast<int>(free - is_used.begin());
+}
+
+void Runtime::close(int id, const WaitOptions& options) {
+  std::unique_lock lock(sets_mutex_);
+  const std::shared_ptr<ProcessSetWorker> worker = entry(id).worker;
+  lock.unlock();
+  if (worker) {
+    worker->leave(Departure::kRemoval);
+    engine_.wait(worker->closed(), nullptr, options);
+  }
+  lock.lock();
+  sets_.erase(id);
+}
+
+void Runtime::agree_on(std::string change, const WaitOptions& options) {
+  Request request;
+  request.kind = Kind::kChangeSets;
+  request.change = std::move(change);
+  submit(std::move(request), Then::kWait).wait(options);
+}
+
+const Runtime::Entry& Runtime::entry(int id) const {
+  const auto found = sets_.find(id);
+  if (found == sets_.end()) throw UsageError(fmt::format("there is no process set {}", id));
+  return found->second;
+}
+
+}  // namespace roundel

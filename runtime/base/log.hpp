@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "common/settings.hpp"
+
+namespace spdlog {
+class logger;
+}
+
+namespace roundel {
+
+/// Lines on standard error, tagged with the rank. Any thread may call anything.
+class Log {
+ public:
+  /// In the order of kLogLevels.
+  enum class Level : std::uint8_t { kTrace, kDebug, kInfo, kWarning, kError, kFatal };
+
+  Log(const Settings& settings, int rank);
+
+  /// Ask before building a message on a hot path.
+  [[nodiscard]] bool shows(Level level) const { return level >= least_; }
+  void write(Level level, std::string_view message) const;
+  /// The first few that were written, whether they showed or not.
+  [[nodiscard]] std::vector<std::string> warnings() const;
+
+ private:
+  struct Warnings;
+
+  Level least_;
+  std::shared_ptr<spdlog::logger> logger_;
+  std::shared_ptr<Warnings> warnings_;
+};
+
+}  // namespace roundel

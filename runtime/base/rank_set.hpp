@@ -1,0 +1,43 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runtime/base/wire.hpp"
+
+namespace roundel {
+
+/// Ranks kept as runs, so that "all of them" is small at any scale. A plain value.
+class RankSet {
+ public:
+  RankSet() = default;
+  explicit RankSet(int rank) : runs_{{rank, rank + 1}} {}
+  /// `ranks` are sorted.
+  static RankSet of(const std::vector<int>& ranks);
+
+  void merge(const RankSet& other);
+  [[nodiscard]] bool empty() const { return runs_.empty(); }
+  [[nodiscard]] std::size_t size() const;
+  [[nodiscard]] int lowest() const { return runs_.front().begin; }
+  [[nodiscard]] int highest() const { return runs_.back().end - 1; }
+  [[nodiscard]] bool contains(int rank) const;
+  [[nodiscard]] RankSet without(const RankSet& other) const;
+  [[nodiscard]] RankSet shared_with(const RankSet& other) const { return without(without(other)); }
+  [[nodiscard]] std::vector<int> list() const;
+
+  /// Such as "rank 3" or "ranks 0-2, 5".
+  [[nodiscard]] std::string describe() const;
+
+  void encode(std::string& bytes) const;
+  static RankSet decode(wire::Reader& reader);
+
+ private:
+  struct Run {
+    int begin;
+    int end;
+  };
+
+  std::vector<Run> runs_;  // sorted, with gaps between them
+};
+
+}  // namespace roundel

@@ -1,0 +1,42 @@
+// The numbers of process sets, which every rank registers, and of groups, which only their members
+// know of.
+#pragma once
+
+#include <fmt/format.h>
+
+#include <string>
+
+namespace roundel {
+
+/// Together these keep every message tag within the 32767 that MPI guarantees.
+inline constexpr int kMaxProcessSets = 4096;
+inline constexpr int kProcessGroupTags = 2048;
+
+/// Groups with no member in common may have one slot, so the first rank tells them apart.
+constexpr int process_group_id(int first_rank, int slot) {
+  return kMaxProcessSets + first_rank * kProcessGroupTags + slot;
+}
+
+constexpr bool is_process_group(int id) { return id >= kMaxProcessSets; }
+
+constexpr int tag_index_of(int id) { return (id - kMaxProcessSets) % kProcessGroupTags; }
+
+/// The lane in which the members of a new group agree on its slot.
+constexpr bool is_rendezvous(int id) { return is_process_group(id) && tag_index_of(id) == 0; }
+
+inline std::string name_of_set(int id) {
+  if (!is_process_group(id)) return fmt::format("process set {}", id);
+  return fmt::format("rank {}'s group {}", (id - kMaxProcessSets) / kProcessGroupTags,
+                     tag_index_of(id));
+}
+
+/// Each process set has a message tag for each of these.
+enum class Purpose : std::uint8_t { kSegment, kVotes, kLeaderVotes, kData, kRailData, kCount };
+
+constexpr int tag_for(int process_set, Purpose purpose) {
+  const int row =
+      is_process_group(process_set) ? process_group_id(0, tag_index_of(process_set)) : process_set;
+  return row * static_cast<int>(Purpose::kCount) + static_cast<int>(purpose);
+}
+
+}  // namespace roundel

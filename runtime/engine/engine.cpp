@@ -1,0 +1,277 @@
+#include "runtime/engine/engine.hpp"
+
+#include <fmt/format.h>
+
+#include "common/text.hpp"
+#include "runtime/base/threads.hpp"
+
+namespace roundel {
+namespace {
+
+/// Well within the shortest grace, and long enough that few waits pay for it.
+constexpr int kInterruptsBeforeLocating = 5;
+
+}  // namespace
+
+Engine::Engine(RankContext& context)
+    : context_(&context),
+      bell_(context.liveness_table ? &context.liveness_table->bell(
+                                         static_cast<std::size_t>(context.placement.local_rank))
+                                   : &own_bell_),
+      observer_(workers_, waiters_, submitters_, *context.gpu),
+      watchdog_(*context.transport, watchdog::Limits::from(context.settings), context.log,
+                [this] { return observer_.status(); }) {
+  context.gpu->wake_engine = [this] { wake(); };
+  context.tracer->begin([this] {
+    const std::lock_guard lock(progress_);
+    exchange_trace_messages();
+  });
+  coordinator_ = start_thread("roundel", [this] { coordinate(); });
+}
+
+Engine::~Engine() { stop(); }
+
+void Engine::add(std::shared_ptr<ProcessSetWorker> worker) {
+  const std::lock_guard lock(progress_);
+  if (failure_) {
+    worker->close(*failure_);
+  } else {
+    workers_.push_back(std::move(worker));
+  }
+}
+
+void Engine::wake() {
+  woken_ = true;
+  bell_->ring();
+  if (callers_ == 0) parking_.ring();
+}
+
+void Engine::fail_everywhere(const std::string& reason) {
+  const std::lock_guard lock(progress_);
+  leave_all(reason);
+}
+
+void Engine::abandon(const std::string& reason) {
+  const std::lock_guard lock(progress_);
+  fail(reason, shm::Liveness::kLostAPeer);
+}
+
+bool Engine::wait(const Completion& completion, const ProcessSetWorker* worker,
+                  const WaitOptions& options) {
+  if (completion.done()) return true;
+  trace::StepMeter* const meter = context_->tracer->meter();
+  const bool holds_up_a_step = meter != nullptr && (watchdog::is_helper_thread() ||
+                                                    std::this_thread::get_id() == leading_thread_);
+  const trace::StepMeter::Blocked blocked(holds_up_a_step ? meter : nullptr);
+  Waiter waiter{&completion, worker, options.defer};
+  ++callers_;
+  const AtScopeEnd make_stream_wait([&] {
+    if (waiter.id != 0) {
+      const std::lock_guard lock(progress_);
+      waiters_.remove(waiter);
+    }
+    if (--callers_ == 0 && has_work()) parking_.ring();
+  });
+  // A wait is listed only once it sleeps, which keeps stalemates off the fast path.
+  const bool is_patient = options.blocks_after != Clock::duration();
+  const Clock::time_point patient_until =
+      is_patient ? Clock::now() + options.blocks_after : Clock::time_point();
+  const auto enlist = [&] {
+    if (worker == nullptr || waiter.id != 0 || (is_patient && Clock::now() < patient_until)) return;
+    const std::thread::id self = std::this_thread::get_id();
+    waiter.thread = watchdog::is_helper_thread() ? leading_thread_.load() : self;
+    waiter.counts_in_stalemate = options.defer != Defer::kNever || self == leading_thread_;
+    waiters_.add(waiter);
+  };
+  int interrupts = 0;
+  const auto now_and_then = [&] {
+    if (options.check_interrupt) options.check_interrupt();
+    if (++interrupts != kInterruptsBeforeLocating || options.locate == nullptr) return;
+    watchdog::CallSite call_site = options.locate();
+    const std::lock_guard lock(progress_);
+    waiter.call_site = std::move(call_site);
+  };
+  const auto is_over = [&] { return waiter.is_over() || (options.or_until && options.or_until()); };
+  drive(kCallerPatience, is_over, enlist, now_and_then);
+  return completion.done();
+}
+
+void Engine::stop() {
+  if (!coordinator_.joinable()) return;
+  context_->tracer->stop();
+  stopping_ = true;
+  parking_.ring();
+  bell_->ring();
+  coordinator_.join();
+  const std::lock_guard lock(progress_);
+  fail("Roundel has been shut down on this rank");
+  context_->gpu->stop();
+  context_->transport.reset();
+}
+
+template <typename IsOver, typename BeforeSleep, typename NowAndThen>
+void Engine::drive(const Patience& patience, IsOver is_over, BeforeSleep before_sleep,
+                   NowAndThen now_and_then) {
+  Clock::time_point now = Clock::now();
+  Clock::time_point last_progress = now;
+  Clock::time_point last_check = now;
+  while (!is_over()) {
+    const Clock::duration idle = now - last_progress;
+    bool progressed = false;
+    if (idle < patience.yield) {
+      if (const std::unique_lock lock(progress_, std::try_to_lock); lock) progressed = step();
+      if (!progressed) idle < patience.spin ? relax_cpu() : std::this_thread::yield();
+    } else {
+      const std::uint32_t ticket = bell_->arm();
+      std::unique_lock lock(progress_);
+      before_sleep();
+      progressed = step();
+      const Clock::duration limit = polling_ ? polling_interval(patience, idle) : kInterruptPeriod;
+      lock.unlock();
+      if (!progressed && !is_over()) bell_->sleep(ticket, limit);
+    }
+    now = Clock::now();
+    if (progressed) last_progress = now;
+    if (now - last_check >= kInterruptPeriod) {
+      last_check = now;
+      now_and_then();
+    }
+  }
+}
+
+void Engine::coordinate() {
+  Clock::time_point next_tick = Clock::now() + kTick;
+  const auto tick_if_due = [&] {
+    if (Clock::now() < next_tick) return;
+    tick();
+    next_tick = Clock::now() + kTick;
+  };
+  const auto is_needed = [this] { return !stopping_ && callers_ == 0 && has_work(); };
+  while (!stopping_) {
+    drive(
+        kCoordinatorPatience, [&] { return !is_needed(); }, [] {}, tick_if_due);
+    tick_if_due();
+    const std::uint32_t ticket = parking_.arm();
+    if (!stopping_ && !is_needed()) parking_.sleep(ticket, next_tick - Clock::now());
+  }
+}
+
+void Engine::tick() {
+  const std::lock_guard lock(progress_);
+  // After a failure MPI must not be called: it may still know of buffers that have been let go.
+  if (!failure_ && watchdog_.is_on()) consult_watchdog();
+  exchange_trace_messages();  // another rank may have started the timeline
+  // Looked up before the step, so that whatever a peer did before it went still counts.
+  const RankSet gone = progressed_since_tick_ || watchdog_.has_finding() ? RankSet() : gone_peers();
+  if (!step(true) && !gone.empty()) {
+    fail(fmt::format("{} died or failed; look for {} own error, or for an out-of-memory kill",
+                     gone.describe(), gone.size() == 1 ? "its" : "their"),
+         shm::Liveness::kLostAPeer);
+  }
+  progressed_since_tick_ = false;
+}
+
+void Engine::consult_watchdog() {
+  using Cause = watchdog::Finding::Cause;
+  observer_.tick();
+  const auto finding = watchdog_.tick(observer_.now(), observer_.stuck_for());
+  if (!finding) return;
+  if (!finding->accused.empty()) {
+    context_->supervisor.tell(
+        finding->cause == Cause::kLateness ? Milestone::kFoundLate : Milestone::kFoundSilent,
+        ranges_text(finding->accused.list()));
+  }
+  if (finding->cause != Cause::kBreakdown) return leave_all(finding->text);
+  // The program may be in no call, or its error may be caught.
+  if (!observer_.has_waiter()) context_->log.write(Log::Level::kError, finding->text);
+  fail(finding->text, shm::Liveness::kLostAPeer);
+}
+
+void Engine::exchange_trace_messages() {
+  if (!failure_) context_->tracer->exchange_messages(*context_->transport);
+}
+
+void Engine::leave_all(const std::string& failure) {
+  for (const auto& worker : workers_) worker->leave(Departure::kFailure, failure);
+  wake();
+}
+
+void Engine::drop_closed_workers() {
+  std::string failure;
+  std::erase_if(workers_, [&](const auto& worker) {
+    if (!worker->closed().done()) return false;
+    failure = std::max(failure, worker->failure_heard());
+    return true;
+  });
+  if (!failure.empty()) leave_all(failure);
+}
+
+bool Engine::step(bool answer_when_idle) {
+  if (woken_) {
+    busy_ = true;  // first, so that has_work() never sees both false in between
+    woken_ = false;
+  }
+  bool progressed = false;
+  try {
+    if (context_->gpu->launches && !failure_) context_->gpu->launches->check();
+    for (const auto& worker : workers_) {
+      ProcessSetWorker::Cue cue = waiters_.cue_for(*worker);
+      cue.answer_when_idle = answer_when_idle;
+      if (!worker->step(cue)) continue;
+      progressed = true;
+      waiters_.release(worker->stalemate());
+    }
+  } catch (const std::bad_alloc&) {
+    fail(fmt::format("rank {} ran out of memory", context_->placement.rank));
+    progressed = true;
+  } catch (const std::exception& error) {
+    fail(error.what());
+    progressed = true;
+  }
+  if (progressed) drop_closed_workers();
+
+  bool busy = false;
+  polling_ = false;
+  for (const auto& worker : workers_) {
+    if (!worker->is_busy()) continue;
+    busy = true;
+    polling_ = polling_ || worker->needs_polling();
+  }
+  if (busy != busy_) busy_ = busy;
+  if (progressed) {
+    progressed_since_tick_ = true;
+    bell_->ring();  // another thread may be asleep, waiting for what this step finished
+  }
+  return progressed;
+}
+
+RankSet Engine::gone_peers() const {
+  RankSet failed;
+  RankSet followed;
+  for (std::size_t local = 0; context_->liveness_table && local < context_->local_ranks.size();
+       ++local) {
+    const int rank = context_->local_ranks[local];
+    const auto is_needed_by = [rank](const auto& worker) {
+      return (worker->is_busy() || worker->has_work_on_gpu()) &&
+             std::binary_search(worker->ranks().begin(), worker->ranks().end(), rank);
+    };
+    if (std::none_of(workers_.begin(), workers_.end(), is_needed_by)) continue;
+    const shm::Liveness liveness = context_->liveness_table->liveness_of(local);
+    if (liveness == shm::Liveness::kFailed) failed.merge(RankSet(rank));
+    if (liveness == shm::Liveness::kLostAPeer) followed.merge(RankSet(rank));
+  }
+  return failed.empty() ? followed : failed;
+}
+
+void Engine::fail(const std::string& reason, shm::Liveness liveness) {
+  if (!failure_) failure_ = reason;
+  if (context_->gpu->launches) context_->gpu->launches->abort(reason);
+  if (workers_.empty()) return;
+  context_->transport->abandon();
+  if (context_->liveness_table) context_->liveness_table->mark_stopped(liveness);
+  for (const auto& worker : workers_) worker->close(reason);
+  workers_.clear();
+  bell_->ring();
+}
+
+}  // namespace roundel

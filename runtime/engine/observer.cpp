@@ -1,0 +1,92 @@
+#include "runtime/engine/observer.hpp"
+
+namespace roundel::watchdog {
+namespace {
+
+/// A longer gap between ticks means that this process was stopped, probably with all the others.
+constexpr Time kLongestTick = 5 * kTick;
+// These two bound the size of an answer.
+constexpr std::size_t kMostListed = 256;
+constexpr std::size_t kLongestTitle = 200;
+
+}  // namespace
+
+void Observer::tick() {
+  const Time gap = std::chrono::floor<Time>(Clock::now() - last_tick_);
+  last_tick_ += gap;
+  now_ += std::min(gap, kLongestTick);
+
+  activity_ = waiters_->count();
+  for (const auto& worker : *workers_) activity_ += worker->steps();
+  quiet_for_ = quiet_.update(activity_, true, now_);
+
+  const LaunchThread* launches = gpu_->launches.get();
+  jammed_for_ = launches == nullptr ? Time()
+                                    : gpu_work_.update(launches->finished_count(),
+                                                       launches->has_work_in_flight(), now_);
+  const bool is_rendezvous = std::any_of(workers_->begin(), workers_->end(),
+                                         std::mem_fn(&ProcessSetWorker::awaits_members));
+  oldest_ = meeting_for_ = meeting_.update(waiters_->count(), is_rendezvous, now_);
+  for (const auto& worker : *workers_) {
+    jammed_for_ = std::max(
+        jammed_for_, rounds_[worker->id()].update(worker->steps(), worker->is_in_round(), now_));
+    const auto& pending = worker->pending();
+    for (auto one = pending.rbegin(); one != pending.rend() && !(*one)->noticed_at; ++one) {
+      (*one)->noticed_at = now_;
+    }
+    if (!pending.empty()) oldest_ = std::max(oldest_, age_of(*pending.front()));
+  }
+}
+
+Time Observer::age_of(const Operation& operation) const {
+  // A rank that has joined is meant to wait for as long as the others work.
+  return operation.kind == Kind::kJoin ? quiet_for_ : now_ - operation.noticed_at.value_or(now_);
+}
+
+Status Observer::status() const {
+  Status status{.pending = {},
+                .members = {},
+                .is_blocked = is_blocked(),
+                .activity = activity_,
+                .quiet_for = quiet_for_,
+                .jammed_for = jammed_for_};
+  std::map<const Completion*, const Waiter*> awaited;
+  for (const Waiter* waiter : waiters_->all()) awaited.emplace(waiter->completion, waiter);
+  for (const auto& worker : *workers_) {
+    if (!worker->is_busy() && !worker->has_work_on_gpu()) continue;
+    status.members[worker->id()] = RankSet::of(worker->ranks());
+    if (const auto wait = awaited.find(&worker->opened()); wait != awaited.end()) {
+      const std::string title = "a new group of " + status.members[worker->id()].describe();
+      status.pending.push_back({worker->id(), title.substr(0, kLongestTitle), Kind::kBarrier, false,
+                                false, true, meeting_for_, wait->second->call_site});
+    }
+    for (const auto& operation : worker->pending()) {
+      const auto wait = awaited.find(&operation->completion);
+      const bool is_awaited = wait != awaited.end();
+      if (!is_awaited && status.pending.size() >= kMostListed) {
+        ++status.unlisted;
+        continue;
+      }
+      status.pending.push_back({worker->id(), operation->title().substr(0, kLongestTitle),
+                                operation->kind, !operation->request.name.empty(),
+                                worker->has_run_before(*operation), is_awaited, age_of(*operation),
+                                is_awaited ? wait->second->call_site : CallSite()});
+    }
+  }
+  return status;
+}
+
+bool Observer::is_blocked() const {
+  const std::vector<Waiter*>& waiters = waiters_->all();
+  const auto is_waiting = [&](std::thread::id thread) {
+    return std::any_of(waiters.begin(), waiters.end(),
+                       [&](const Waiter* waiter) { return waiter->thread == thread; });
+  };
+  const std::vector<std::thread::id> threads = submitters_->alive();
+  return !waiters.empty() && std::all_of(threads.begin(), threads.end(), is_waiting) &&
+         std::none_of(waiters.begin(), waiters.end(), std::mem_fn(&Waiter::is_over)) &&
+         std::all_of(workers_->begin(), workers_->end(),
+                     std::mem_fn(&ProcessSetWorker::is_settled));
+}
+
+}  // namespace roundel::watchdog

@@ -1,0 +1,66 @@
+// Looks at this rank's lanes, waits and GPU work on each tick, and keeps the time for them, so that
+// none of those has to read a clock.
+#pragma once
+
+#include <utility>
+
+#include "runtime/base/backoff.hpp"
+#include "runtime/engine/waiters.hpp"
+#include "runtime/watchdog/submitters.hpp"
+
+namespace roundel::watchdog {
+
+/// Guarded by the engine's progress lock. It borrows all that it is given.
+class Observer {
+ public:
+  using Workers = std::vector<std::shared_ptr<ProcessSetWorker>>;
+
+  Observer(const Workers& workers, const Waiters& waiters, const Submitters& submitters,
+           const Gpu& gpu)
+      : workers_(&workers), waiters_(&waiters), submitters_(&submitters), gpu_(&gpu) {}
+
+  void tick();
+
+  /// These are as of the last tick, and for the same hold of the lock.
+  [[nodiscard]] Time now() const { return now_; }
+  /// The age of the oldest thing that this rank needs the others for.
+  [[nodiscard]] Time stuck_for() const { return std::max(oldest_, jammed_for_); }
+  [[nodiscard]] bool has_waiter() const { return !waiters_->all().empty(); }
+  [[nodiscard]] Status status() const;
+
+ private:
+  /// For how long a count has been what it is.
+  class Stillness {
+   public:
+    Time update(std::uint64_t count, bool should_move, Time now) {
+      if (std::exchange(count_, count) != count || !should_move) since_ = now;
+      return now - since_;
+    }
+
+   private:
+    std::uint64_t count_ = UINT64_MAX;
+    Time since_{};
+  };
+
+  [[nodiscard]] Time age_of(const Operation& operation) const;
+  [[nodiscard]] bool is_blocked() const;
+
+  const Workers* workers_;
+  const Waiters* waiters_;
+  const Submitters* submitters_;
+  const Gpu* gpu_;
+
+  Clock::time_point last_tick_ = Clock::now();
+  Time now_{};
+  std::uint64_t activity_ = 0;
+  Time quiet_for_{};
+  Time jammed_for_{};
+  Time oldest_{};
+  Time meeting_for_{};
+  Stillness quiet_;
+  Stillness meeting_;
+  Stillness gpu_work_;
+  std::map<int, Stillness> rounds_;  // by process set
+};
+
+}  // namespace roundel::watchdog

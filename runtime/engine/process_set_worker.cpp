@@ -1,0 +1,267 @@
+#include "runtime/engine/process_set_worker.hpp"
+
+#include <fmt/format.h>
+
+#include "ops/adasum/adasum_backend.hpp"
+#include "runtime/execution/executor.hpp"
+#include "runtime/execution/host_workspace.hpp"
+#include "runtime/execution/results.hpp"
+#include "runtime/execution/zero_contribution.hpp"
+#include "runtime/negotiation/signature.hpp"
+
+namespace roundel {
+namespace {
+
+bool has_absent_members(const Operation* operation) { return !operation->absent.empty(); }
+
+}  // namespace
+
+ProcessSetWorker::ProcessSetWorker(const RankContext& context, int id, std::vector<int> ranks)
+    : context_(&context),
+      events_(&context.tracer->events()),
+      meter_(context.tracer->meter()),
+      id_(id),
+      ranks_(std::move(ranks)),
+      negotiator_(context.placement.rank, ranks_.size(), context.settings.cache_capacity),
+      gpu_(context, id, ranks_, cpu_),
+      task_(serve()) {}
+
+void ProcessSetWorker::submit(std::shared_ptr<Operation> operation) {
+  const std::lock_guard lock(inbox_mutex_);
+  if (closed_because_) throw CollectiveError(failure(*operation, *closed_because_));
+  if (has_joined_) {
+    throw UsageError(failure(*operation,
+                             "this rank is in join(), in another thread or one that was "
+                             "interrupted, and can submit nothing until every rank has joined"));
+  }
+  has_joined_ = operation->kind == Kind::kJoin;
+  if (!operation->key.empty() && !names_in_flight_.insert(operation->key).second) {
+    throw UsageError(failure(*operation,
+                             "an operation of this name is already in flight on this rank; wait "
+                             "for it first, or give each its own name"));
+  }
+  Operation& submitted = *operation;
+  if (events_->is_on()) events_->submitted(submitted);
+  submitted.position_in_worker = inbox_.insert(inbox_.end(), std::move(operation));
+  has_mail_ = true;
+}
+
+void ProcessSetWorker::leave(Departure why, const std::string& failure) {
+  const std::lock_guard lock(inbox_mutex_);
+  if (why <= departure_) return;
+  failure_to_tell_ = failure;
+  departure_ = why;
+}
+
+bool ProcessSetWorker::step(const Cue& cue) {
+  cue_ = cue;
+  stalemate_ = {};
+  if (!task_ || !task_->poll()) return false;
+  ++steps_;
+  if (task_->done()) close(reason_for_closing());
+  return true;
+}
+
+std::string ProcessSetWorker::reason_for_closing() const {
+  if (ballot_.departure == Departure::kFailure) return ballot_.failure;
+  if (ballot_.departure == Departure::kRemoval) return "the process set was removed";
+  const RankSet& gone = ballot_.leaving;
+  return fmt::format(
+      "{} {} shut down or exited without submitting it. Every rank must make the same collective "
+      "calls, or with uneven batches end with join(); if a rank failed, see its error",
+      gone.describe(), gone.size() == 1 ? "has" : "have");
+}
+
+void ProcessSetWorker::close(const std::string& reason) {
+  if (task_ && departure_ == Departure::kNone && ballot_.departure != Departure::kRemoval) {
+    context_->supervisor.tell(accepted_.empty() ? Milestone::kPeerFailed
+                                                : Milestone::kPeerFailedMidOperation);
+  }
+  // The back end must let go of the callers' buffers before they hear that they have them back.
+  task_.reset();
+  gpu_.drop();
+  cpu_ = {};
+  {
+    const std::lock_guard lock(inbox_mutex_);
+    if (!closed_because_) closed_because_ = reason;
+    accepted_.splice(accepted_.end(), inbox_);
+  }
+  while (!accepted_.empty()) finish(*accepted_.front(), failure(*accepted_.front(), reason));
+  opened_.end(reason);
+  closed_.end();
+}
+
+bool ProcessSetWorker::is_busy() const {
+  return task_ && (!between_rounds_ || negotiator_.has_pending() || is_called_on());
+}
+
+bool ProcessSetWorker::has_work_on_gpu() const {
+  return gpu_.uses_nccl() && context_->gpu->launches->has_work_in_flight();
+}
+
+Task ProcessSetWorker::serve() {
+  co_await connect(*context_, id_, ranks_, cpu_);
+  context_->log.write(Log::Level::kInfo, fmt::format("{} (size {}) uses {}", name_of_set(id_),
+                                                     ranks_.size(), cpu_.path));
+  HostWorkspace host(*context_->buffers, [this](Operation& operation) { finish(operation); });
+  const std::size_t group_rank = group_rank_of(context_->placement.rank, ranks_);
+  adasum::AdasumBackend backend(*cpu_.backend, group_rank, ranks_);
+  Executor executor(backend, host, ranks_, context_->placement.rank,
+                    {context_->settings.fusion_threshold});
+  opened_.end();
+
+  while (ballot_.leaving.empty()) {
+    between_rounds_ = true;
+    co_await until([this] { return wants_to_vote(); });
+    between_rounds_ = false;
+    cast();
+    const trace::Nanoseconds begun = id_ == 0 && events_->is_on() ? trace::since_boot() : 0;
+    co_await cpu_.channel->exchange(ballot_);
+    ++rounds_;
+    if (begun != 0) events_->voted(rounds_, begun);
+    tally();
+    if (ready_.empty()) continue;
+    count_transfers(1);
+    if (std::any_of(ready_.begin(), ready_.end(), has_absent_members))
+      co_await refuse_what_needs_the_absent();
+    bool uses_gpu = false;
+    for (Operation* operation : ready_) {
+      uses_gpu = uses_gpu || operation->stream_sync;
+      if (!has_result(operation->kind)) continue;
+      co_await shape_result(*cpu_.backend, *operation, group_rank, ranks_.size());
+    }
+    // The host's executor comes last and finishes them all, since a group may have both kinds.
+    if (uses_gpu) co_await run_on_gpu();
+    if (!ready_.empty()) co_await executor.run(ready_);
+    count_transfers(-1);
+  }
+  co_await gpu_.close();
+}
+
+Task ProcessSetWorker::refuse_what_needs_the_absent() {
+  for (Operation*& operation : ready_) {
+    if (!has_absent_members(operation)) continue;
+    std::string refusal;
+    co_await check_absences(*operation, ranks_, context_->placement.rank, *cpu_.channel, refusal);
+    if (refusal.empty()) continue;
+    refuse(*operation, refusal);
+    operation = nullptr;
+  }
+  std::erase(ready_, nullptr);
+}
+
+Task ProcessSetWorker::run_on_gpu() {
+  std::string gpu_refusal;
+  co_await gpu_.connect(gpu_refusal);
+  GpuDispatcher::Operations operations;
+  for (Operation*& operation : ready_) {
+    if (!operation->stream_sync) continue;
+    std::string refusal = gpu_refusal;
+    if (refusal.empty() && has_result(operation->kind)) {
+      co_await gpu_.allocate_result(*operation, refusal);
+    }
+    if (refusal.empty()) {
+      operations.push_back(*operation->position_in_worker);
+    } else {
+      finish(*operation, failure(*operation, refusal));
+      operation = nullptr;
+    }
+  }
+  std::erase(ready_, nullptr);
+  if (!operations.empty()) co_await gpu_.run(std::move(operations));
+}
+
+void ProcessSetWorker::count_transfers(int change) {
+  if (meter_ != nullptr) meter_->count_transfers(change);
+}
+
+bool ProcessSetWorker::wants_to_vote() {
+  if (is_called_on() || negotiator_.has_news() || detector_.has_news(cue_.wait)) return true;
+  return (negotiator_.has_pending() || cue_.answer_when_idle || cue_.wait != 0) &&
+         cpu_.channel->peer_has_started_round();
+}
+
+void ProcessSetWorker::cast() {
+  // Read first, so that whatever was submitted before leave() is on the last ballot.
+  ballot_.departure = departure_;
+  if (ballot_.departure != Departure::kNone) ballot_.leaving = RankSet(context_->placement.rank);
+  std::list<std::shared_ptr<Operation>> mail;
+  {
+    const std::lock_guard lock(inbox_mutex_);
+    mail.splice(mail.end(), inbox_);
+    has_mail_ = false;
+    if (ballot_.departure == Departure::kFailure) ballot_.failure = failure_to_tell_;
+  }
+  for (const auto& operation : mail) negotiator_.add(operation);
+  accepted_.splice(accepted_.end(), mail);
+
+  negotiator_.cast(ballot_);
+  ballot_.stance = detector_.cast(cue_.wait);
+  ballot_.can_defer = cue_.can_defer;
+}
+
+void ProcessSetWorker::tally() {
+  stalemate_ = {detector_.tally(ballot_), ballot_.can_defer};
+  negotiator_.tally(ballot_, verdicts_);
+  ready_.clear();
+  for (const Verdict& verdict : verdicts_) {
+    Operation& operation = operation_for(verdict);
+    if (!verdict.disagreement.empty()) {
+      if (const auto difference = explain_disagreement(verdict.disagreement, operation.request)) {
+        refuse(operation, "ranks disagree on " + *difference);
+        continue;
+      }
+      operation.needs_row_major = true;
+    }
+    operation.absent = verdict.absent;
+    if (operation.kind == Kind::kJoin) operation.last_to_join = negotiator_.last_to_join();
+    if (operation.trace_id != 0) events_->ready(operation);
+    ready_.push_back(&operation);
+  }
+  verdicts_.clear();
+  if (context_->log.shows(Log::Level::kDebug) && !ballot_.is_quiet()) {
+    context_->log.write(Log::Level::kDebug,
+                        fmt::format("{}: {} ready, {} announced", name_of_set(id_), ready_.size(),
+                                    ballot_.announced.subjects.size()));
+  }
+}
+
+Operation& ProcessSetWorker::operation_for(const Verdict& verdict) {
+  if (!verdict.absent.contains(context_->placement.rank)) {
+    return static_cast<Operation&>(*verdict.proposal);
+  }
+  Operation& zero_contribution =
+      *accepted_.emplace_back(zero_contribution_for(*verdict.proposal, context_->gpu->binding));
+  zero_contribution.position_in_worker = std::prev(accepted_.end());
+  return zero_contribution;
+}
+
+void ProcessSetWorker::finish(Operation& operation, std::string error) {
+  if (context_->log.shows(Log::Level::kTrace)) {
+    context_->log.write(Log::Level::kTrace, error.empty() ? operation.title() + " is done" : error);
+  }
+  if (operation.trace_id != 0) events_->done(operation, cpu_.path, error);
+  if (meter_ != nullptr && operation.kind == Kind::kAllreduce) meter_->note_allreduce(operation);
+  if (!operation.request.name.empty()) {
+    const std::lock_guard lock(inbox_mutex_);
+    names_in_flight_.erase(operation.key);
+  } else if (operation.kind == Kind::kJoin) {
+    const std::lock_guard lock(inbox_mutex_);
+    has_joined_ = false;
+  }
+  const auto place = operation.position_in_worker;
+  operation.completion.end(std::move(error));
+  accepted_.erase(place);
+}
+
+void ProcessSetWorker::refuse(Operation& operation, std::string_view reason) {
+  operation.is_refused = true;
+  finish(operation, failure(operation, reason));
+}
+
+std::string ProcessSetWorker::failure(const Operation& operation, std::string_view reason) const {
+  const std::string scope = id_ == 0 ? "" : " in " + name_of_set(id_);
+  return fmt::format("{}{} failed: {}", operation.title(), scope, reason);
+}
+
+}  // namespace roundel

@@ -1,0 +1,39 @@
+#include "runtime/engine/waiters.hpp"
+
+namespace roundel {
+namespace {
+
+// A wait in a set with outsiders proves nothing: one of them may merely be late.
+bool depends_only_on(const Waiter& waiter, const ProcessSetWorker& worker) {
+  if (waiter.worker == &worker) return true;
+  const std::vector<int>& needed = waiter.worker->ranks();
+  return waiter.worker->has_reported(waiter.id) &&
+         std::includes(worker.ranks().begin(), worker.ranks().end(), needed.begin(), needed.end());
+}
+
+}  // namespace
+
+void Waiters::add(Waiter& waiter) {
+  waiter.id = ++last_id_;
+  waiters_.push_back(&waiter);
+}
+
+ProcessSetWorker::Cue Waiters::cue_for(const ProcessSetWorker& worker) const {
+  ProcessSetWorker::Cue cue;
+  for (const Waiter* waiter : waiters_) {
+    if (cue.can_defer || !waiter->counts_in_stalemate || waiter->is_over()) continue;
+    if (!depends_only_on(*waiter, worker)) continue;
+    cue.wait = waiter->id;
+    cue.can_defer = waiter->defer == Defer::kWhenAllBlocked;
+  }
+  return cue;
+}
+
+void Waiters::release(const ProcessSetWorker::Stalemate& stalemate) {
+  const Defer released = stalemate.someone_defers ? Defer::kWhenAllBlocked : Defer::kAsLastResort;
+  for (Waiter* waiter : waiters_) {
+    if (waiter->id == stalemate.wait && waiter->defer == released) waiter->has_deferred = true;
+  }
+}
+
+}  // namespace roundel

@@ -1,0 +1,120 @@
+#include "runtime/execution/cpu_communicator.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "ops/net/net_backend.hpp"
+#include "ops/net/tree_channel.hpp"
+#include "ops/shm/shm_backend.hpp"
+#include "ops/tiered/tiered_backend.hpp"
+#include "ops/tiered/tiered_channel.hpp"
+
+namespace roundel {
+namespace {
+
+/// The pieces that a Link is assembled from.
+struct Builder {
+  const RankContext& context;
+  int process_set;
+  const std::vector<int>& ranks;
+
+  [[nodiscard]] net::Peers peers(std::vector<int> group, Purpose purpose) const {
+    return {*context.transport, std::move(group), tag_for(process_set, purpose)};
+  }
+  [[nodiscard]] std::unique_ptr<ControlChannel> tree(std::vector<int> group,
+                                                     Purpose purpose) const {
+    return std::make_unique<net::TreeChannel>(peers(std::move(group), purpose));
+  }
+  [[nodiscard]] std::unique_ptr<Backend> direct(std::vector<int> group, Purpose purpose) const {
+    return std::make_unique<net::NetBackend>(peers(std::move(group), purpose),
+                                             context.settings.mpi_chunk_size);
+  }
+
+  [[nodiscard]] std::shared_ptr<shm::Lockstep> lockstep(
+      const shm::LivenessTable& liveness_table, std::shared_ptr<shm::Segment> segment) const {
+    std::vector<shm::Doorbell*> bells;
+    std::size_t me = 0;
+    for (const int rank : context.on_this_host(ranks)) {
+      if (rank == context.placement.rank) me = bells.size();
+      bells.push_back(&liveness_table.bell(context.local_rank_of(rank).value_or(0)));
+    }
+    return std::make_shared<shm::Lockstep>(std::move(segment), me, std::move(bells),
+                                           context.settings.shm_chunk_size);
+  }
+
+  [[nodiscard]] CpuCommunicator through_mpi() const {
+    return {tree(ranks, Purpose::kVotes), direct(ranks, Purpose::kData), ranks.size() > 1,
+            ranks.size() > 1 ? "MPI" : "no transport"};
+  }
+
+  static CpuCommunicator through_memory(const std::shared_ptr<shm::Lockstep>& host) {
+    return {std::make_unique<shm::ShmChannel>(host), std::make_unique<shm::ShmBackend>(host), false,
+            "shared memory"};
+  }
+
+  [[nodiscard]] CpuCommunicator through_both(const std::shared_ptr<shm::Lockstep>& host,
+                                             const tiered::Hosts& layout) const {
+    std::vector<int> rail;
+    for (const std::size_t group_rank : layout.members_at(host->group_rank())) {
+      rail.push_back(ranks[group_rank]);
+    }
+    tiered::TieredBackend::Tiers tiers{
+        std::make_unique<shm::ShmBackend>(host),
+        host->group_rank() < layout.fewest_members() ? direct(rail, Purpose::kRailData) : nullptr,
+        direct(ranks, Purpose::kData)};
+    const std::size_t me = peers(ranks, Purpose::kData).group_rank();
+    return {std::make_unique<tiered::TieredChannel>(
+                host, host->group_rank() == 0 ? tree(rail, Purpose::kLeaderVotes) : nullptr),
+            std::make_unique<tiered::TieredBackend>(layout, me, std::move(tiers),
+                                                    context.settings.mpi_chunk_size),
+            true, "shared memory within hosts and MPI between them"};
+  }
+};
+
+/// Ends once all members have come. One that had another list would map a segment of another size.
+Task rendezvous(const Builder& build) {
+  const std::string members = RankSet::of(build.ranks).describe();
+  const std::size_t own = std::hash<std::string>()(fmt::format("{}", fmt::join(build.ranks, " ")));
+  std::size_t firsts = own;
+  const auto message = std::as_writable_bytes(std::span(&firsts, 1));
+  net::Peers peers = build.peers(build.ranks, Purpose::kSegment);
+  if (peers.group_rank() == 0) {
+    for (std::size_t other = 1; other < peers.group_size(); ++other) peers.send(other, message);
+  } else {
+    peers.receive(0, message);
+  }
+  co_await peers.finish();
+  if (firsts != own) {
+    throw CollectiveError(
+        fmt::format("rank {} is making a group of {}, but rank {} one with other members. All must "
+                    "pass the same ranks, and make their groups in the same order",
+                    build.context.placement.rank, members, build.ranks.front()));
+  }
+  Claims nothing;
+  const std::unique_ptr<ControlChannel> everyone = build.tree(build.ranks, Purpose::kVotes);
+  co_await everyone->exchange(nothing);
+}
+
+}  // namespace
+
+Task connect(const RankContext& context, int process_set, const std::vector<int>& ranks,
+             CpuCommunicator& cpu) {
+  const Builder build{context, process_set, ranks};
+  if (is_rendezvous(process_set)) co_await rendezvous(build);
+  const tiered::Hosts hosts(context.hosts_of(ranks));
+  std::shared_ptr<shm::Segment> segment;
+  if (context.liveness_table && hosts.members_on.size() < ranks.size()) {
+    const std::size_t size = shm::Lockstep::bytes_for(context.on_this_host(ranks).size(),
+                                                      context.settings.shm_chunk_size);
+    co_await context.share_segment(process_set, ranks, size, segment);
+  }
+  if (!context.liveness_table || !segment) {
+    cpu = build.through_mpi();
+  } else if (hosts.members_on.size() == 1) {
+    cpu = Builder::through_memory(build.lockstep(*context.liveness_table, segment));
+  } else {
+    cpu = build.through_both(build.lockstep(*context.liveness_table, segment), hosts);
+  }
+}
+
+}  // namespace roundel

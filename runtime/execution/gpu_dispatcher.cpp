@@ -1,0 +1,260 @@
+#include "runtime/execution/gpu_dispatcher.hpp"
+
+#include <fmt/format.h>
+
+#include <utility>
+
+#include "ops/adasum/adasum_backend.hpp"
+#include "ops/nccl/lone_backend.hpp"
+#include "ops/nccl/nccl_backend.hpp"
+#include "ops/nccl/staged_backend.hpp"
+#include "runtime/execution/device_workspace.hpp"
+#include "runtime/execution/executor.hpp"
+#include "runtime/gpu/survey.hpp"
+
+namespace roundel {
+namespace {
+
+constexpr std::string_view kUniqueId = "id";
+constexpr std::string_view kDeterministic = "deterministic";
+constexpr std::string_view kUsersAlgorithms = "algorithms";
+constexpr std::string_view kProblems = "problems";
+
+struct LatestTime final : Mergeable {
+  void encode(std::string& bytes) const override { wire::put_number(bytes, time); }
+  void merge(std::string_view encoded) override {
+    time = std::max(time, wire::Reader(encoded).number());
+  }
+
+  LaunchOrder::Time time = 0;
+};
+
+std::vector<Operation*> borrowed(const GpuDispatcher::Operations& operations) {
+  std::vector<Operation*> pointers;
+  pointers.reserve(operations.size());
+  for (const auto& operation : operations) pointers.push_back(operation.get());
+  return pointers;
+}
+
+/// NCCL's order of addition depends on where an element lies in its call, so a group's bits would
+/// depend on what happened to be ready with it.
+FusionPolicy nccl_fusion(const Settings& settings) {
+  return {std::min(settings.fusion_threshold, settings.gpu_buffer_size), true};
+}
+
+}  // namespace
+
+/// Used on the launch thread alone.
+struct GpuDispatcher::NcclPath {
+  NcclPath(const RankContext& context, const std::vector<int>& ranks, std::size_t group_rank,
+           const gpu::nccl::UniqueId& id)
+      : thread(context.gpu->launches.get()),
+        resources(context.gpu->nccl_resources),
+        communicator(
+            std::make_shared<gpu::Communicator>(resources->stream, id, ranks.size(), group_rank)),
+        backend(*communicator, {resources->buffer.get(), resources->buffer_size},
+                context.settings.nccl_half_sums != 0),
+        workspace(resources->stream),
+        executor(backend, workspace, ranks, context.placement.rank, nccl_fusion(context.settings)) {
+  }
+
+  static Task launch(std::shared_ptr<NcclPath> path, Operations operations) {
+    for (const auto& operation : operations) path->thread->watch(operation);
+    if (!path->communicator->is_open()) {
+      path->thread->watch(path->communicator);
+      co_await path->communicator->open();
+    }
+    const std::vector<Operation*> pointers = borrowed(operations);
+    co_await path->executor.run(pointers);
+  }
+
+  static Task close(std::shared_ptr<NcclPath> path) {
+    co_await until([&path] { return !path->thread->has_work_in_flight(); });
+    if (path->communicator->is_open()) co_await path->communicator->close();
+  }
+
+  LaunchThread* thread;
+  std::shared_ptr<const NcclResources> resources;
+  std::shared_ptr<gpu::Communicator> communicator;
+  gpu::NcclBackend backend;
+  DeviceWorkspace workspace;
+  Executor executor;
+};
+
+struct GpuDispatcher::StagedPath {
+  // Adasum averages the GPUs of a host first, as Horovod's does with NCCL. Programs scale their
+  // learning rate for that.
+  StagedPath(const RankContext& context, const std::vector<int>& ranks, std::size_t group_rank,
+             Backend& inner)
+      : host(inner, group_rank, context.hosts_of(ranks)),
+        backend(backend_for(context, ranks.size(), group_rank, host)),
+        workspace(context.gpu->staging->stream()),
+        executor(*backend, workspace, ranks, context.placement.rank,
+                 {context.settings.fusion_threshold}) {}
+
+  static std::unique_ptr<Backend> backend_for(const RankContext& context, std::size_t members,
+                                              std::size_t group_rank, Backend& host) {
+    gpu::Staging& staging = *context.gpu->staging;
+    if (members == 1) return std::make_unique<gpu::LoneBackend>(staging.stream());
+    return std::make_unique<gpu::StagedBackend>(host, staging, group_rank,
+                                                context.settings.gpu_buffer_size);
+  }
+
+  adasum::AdasumBackend host;
+  std::unique_ptr<Backend> backend;
+  DeviceWorkspace workspace;
+  Executor executor;
+};
+
+GpuDispatcher::GpuDispatcher(const RankContext& context, int process_set,
+                             const std::vector<int>& ranks, CpuCommunicator& cpu)
+    : context_(&context), id_(process_set), ranks_(&ranks), cpu_(&cpu) {}
+
+GpuDispatcher::~GpuDispatcher() = default;
+
+Task GpuDispatcher::connect(std::string& refusal) {
+  if (nccl_ || staged_) co_return;
+  const auto wanted = static_cast<GpuPath>(context_->settings.gpu_path);
+  if (wanted == GpuPath::kHost || (wanted == GpuPath::kAuto && ranks_->size() == 1)) {
+    connect_staged({});
+    co_return;
+  }
+  const int rank = context_->placement.rank;
+  Claims survey = describe_gpu(context_->gpu->binding.device(), rank,
+                               context_->transport->hosts()[static_cast<std::size_t>(rank)]);
+  co_await cpu_->channel->exchange(survey);
+  std::string obstacle = why_nccl_is_missing(survey);
+  // Asked for by name, NCCL is left to judge this: its newest releases can be told to allow it.
+  if (obstacle.empty() && wanted == GpuPath::kAuto) obstacle = why_gpus_are_shared(survey);
+
+  if (obstacle.empty()) {
+    co_await connect_nccl(refusal);
+  } else if (wanted == GpuPath::kAuto) {
+    connect_staged(obstacle);
+  } else {
+    refusal = "ROUNDEL_GPU_PATH is nccl, but " + obstacle;
+  }
+}
+
+Task GpuDispatcher::connect_nccl(std::string& refusal) {
+  Gpu& shared = *context_->gpu;
+  const gpu::Device& device = shared.binding.device();
+  const RankSet self(context_->placement.rank);
+  Claims claims;
+  if (shared.is_deterministic) claims.add(kDeterministic, {}, self);
+  try {
+    if (!shared.nccl_resources) {
+      const std::size_t size =
+          std::max(context_->settings.gpu_buffer_size, context_->placement.size * sizeof(double));
+      shared.nccl_resources = std::make_shared<NcclResources>(
+          NcclResources{gpu::Stream(device), device.allocate_fusion_buffer(size), size});
+    }
+    if (group_rank() == 0) {
+      const gpu::nccl::UniqueId id = gpu::make_unique_id(device.api().nccl().table);
+      claims.add(kUniqueId, {id.bytes.data(), id.bytes.size()}, self);
+    }
+  } catch (const CollectiveError& error) {
+    claims.add(kProblems, error.what(), self);
+  }
+  // Making the id has had NCCL copy its nccl.conf into the environment, so far on one member only.
+  if (!shared.algorithms && gpu::nccl::are_algorithms_limited())
+    claims.add(kUsersAlgorithms, {}, self);
+  co_await compare_notes(claims, refusal);
+  if (!refusal.empty()) co_return;
+
+  // The members' choices of algorithm must match, so one that asks decides for all.
+  if (claims.subjects.contains(kDeterministic) && !claims.subjects.contains(kUsersAlgorithms)) {
+    shared.is_deterministic = true;
+    if (!shared.algorithms) shared.algorithms.emplace(gpu::nccl::kRepeatableOnly);
+  }
+  if (!shared.launches) {
+    shared.launches = std::make_unique<LaunchThread>(device, context_->placement.rank,
+                                                     context_->log, shared.wake_engine);
+  }
+  wire::Reader id(claims.subjects.find(kUniqueId)->second.begin()->first);
+  nccl_ =
+      std::make_shared<NcclPath>(*context_, *ranks_, group_rank(), id.raw<gpu::nccl::UniqueId>());
+  shared.uses_nccl = true;
+  context_->log.write(
+      Log::Level::kInfo,
+      fmt::format("{} uses NCCL {} on cuda:{}", name_of_set(id_),
+                  gpu::nccl::version_text(device.api().nccl().version), device.ordinal()));
+}
+
+void GpuDispatcher::connect_staged(std::string_view obstacle) {
+  Gpu& shared = *context_->gpu;
+  if (!shared.staging) shared.staging = std::make_unique<gpu::Staging>(shared.binding.device());
+  staged_ = std::make_unique<StagedPath>(*context_, *ranks_, group_rank(), *cpu_->backend);
+  if (!obstacle.empty() && !std::exchange(shared.has_fallen_back, true) && group_rank() == 0) {
+    context_->log.write(
+        Log::Level::kWarning,
+        fmt::format("GPU tensors go through host memory, which is slower, because {}", obstacle));
+  }
+}
+
+Task GpuDispatcher::allocate_result(Operation& operation, std::string& refusal) {
+  Claims claims;
+  try {
+    operation.stream_sync->allocate_result(operation.result.size);
+  } catch (const CollectiveError& error) {
+    claims.add(kProblems, error.what(), RankSet(context_->placement.rank));
+  }
+  co_await compare_notes(claims, refusal);
+}
+
+Task GpuDispatcher::compare_notes(Claims& claims, std::string& refusal) {
+  co_await cpu_->channel->exchange(claims);
+  if (const auto problems = claims.subjects.find(kProblems); problems != claims.subjects.end()) {
+    refusal = describe(problems->second, "found that", "found that");
+  }
+}
+
+Task GpuDispatcher::run(Operations operations) {
+  for (const auto& operation : operations) operation->stream_sync->commit();
+  if (nccl_) {
+    // NCCL has no Adasum.
+    const auto others = std::stable_partition(
+        operations.begin(), operations.end(),
+        [](const auto& operation) { return operation->request.op == ReduceOp::kAdasum; });
+    Operations launched(others, operations.end());
+    operations.erase(others, operations.end());
+    if (!launched.empty()) co_await launch_in_order(NcclPath::launch(nccl_, std::move(launched)));
+    if (operations.empty()) co_return;
+    if (!staged_) connect_staged({});
+  }
+  const std::vector<Operation*> pointers = borrowed(operations);
+  is_staging_ = true;
+  co_await staged_->executor.run(pointers);
+  is_staging_ = false;
+}
+
+Task GpuDispatcher::close() {
+  if (!nccl_) co_return;
+  co_await launch_in_order(NcclPath::close(nccl_));
+  // A member that exited while another was still closing would be taken for dead.
+  LatestTime nothing;
+  co_await cpu_->channel->exchange(nothing);
+}
+
+void GpuDispatcher::drop() {
+  nccl_.reset();
+  staged_.reset();
+}
+
+// The members have just ended a round together, so none can keep this exchange waiting for long,
+// and with it the other sets.
+Task GpuDispatcher::launch_in_order(Task task) {
+  LaunchThread& thread = *context_->gpu->launches;
+  LatestTime latest;
+  latest.time = thread.propose(id_);
+  co_await cpu_->channel->exchange(latest);
+  const auto launch = std::make_shared<LaunchThread::Launch>(std::move(task));
+  thread.settle(id_, latest.time, launch);
+  co_await until([&launch] { return launch->is_done.load(); });
+}
+
+std::size_t GpuDispatcher::group_rank() const {
+  return group_rank_of(context_->placement.rank, *ranks_);
+}
+
+}  // namespace roundel

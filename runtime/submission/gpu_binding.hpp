@@ -1,0 +1,54 @@
+// Which GPU is this rank's.
+#pragma once
+
+#include <functional>
+#include <mutex>
+
+#include "runtime/submission/request.hpp"
+#include "runtime/submission/stream_sync.hpp"
+
+namespace roundel {
+
+using ApiLoader = std::function<gpu::Api&()>;
+
+/// The rank's GPU is the one that the program has made current, or else the one that its local rank
+/// points at. It follows the program until the first GPU tensor is sent, and is fixed from then on.
+/// CUDA is not touched before the first call. Any thread may call anything.
+class GpuBinding {
+ public:
+  GpuBinding(ApiLoader load_api, int local_rank)
+      : load_api_(std::move(load_api)), local_rank_(local_rank) {}
+
+  /// The GPU's ordinal, or kHost if none is visible. It creates no context. Throws CollectiveError
+  /// if CUDA cannot be used.
+  int choose();
+  /// Throws CollectiveError in a build without CUDA.
+  gpu::Api& api() { return load_api_(); }
+  /// The GPU that the calling thread has made current, if any.
+  std::optional<int> current() { return load_api_().current_device(); }
+  /// What choose() last said, or kHost. Safe in a forked child.
+  [[nodiscard]] int last_choice() const { return choice_; }
+
+  /// Starts the handover of a request that has GPU tensors. Throws UsageError if they are on
+  /// another GPU, and CollectiveError if this one cannot be used.
+  std::unique_ptr<StreamSync> begin_stream_sync(const Request& request);
+  /// The same for an operation that the runtime makes up, which waits for no stream.
+  std::unique_ptr<StreamSync> begin_internal_stream_sync();
+
+  /// Needs a handover to have been made.
+  [[nodiscard]] const gpu::Device& device() const { return allocation_stream_->device(); }
+
+ private:
+  // These need the mutex.
+  int follow_the_program();
+  int need_gpu();
+  void fix_choice(int ordinal);
+
+  ApiLoader load_api_;
+  int local_rank_;
+  std::atomic<int> choice_{kHost};
+  std::mutex mutex_;
+  std::unique_ptr<gpu::Stream> allocation_stream_;  // set once, which fixes the choice
+};
+
+}  // namespace roundel

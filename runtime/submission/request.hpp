@@ -1,0 +1,84 @@
+// What a caller asks for.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+
+#include "ops/layout.hpp"
+#include "ops/nccl/nccl_abi.hpp"
+#include "ops/reduction.hpp"
+#include "runtime/submission/proposal.hpp"
+
+namespace roundel {
+
+/// In place of a GPU's ordinal.
+inline constexpr int kHost = -1;
+
+struct Operand {
+  TensorView input;
+  /// For allreduce and broadcast; absent means in place. The other kinds allocate their result.
+  std::optional<TensorView> output;
+  /// An optional name for a member of a group. Ranks must agree on it, and errors quote it.
+  std::string label;
+  /// The GPU that the input and the output are on.
+  int device = kHost;
+
+  [[nodiscard]] const TensorView& destination() const { return output ? *output : input; }
+};
+
+/// A plain value. The memory that it points to must stay until the operation is done.
+struct Request {
+  Kind kind = Kind::kBarrier;
+  int process_set = 0;
+  std::string name;  // empty for an unnamed operation
+  /// Any number for allreduce and broadcast, one for the other kinds that move data.
+  std::vector<Operand> operands;
+  /// Unless it is empty, the process set must have these ranks.
+  std::vector<int> expected_ranks;
+  /// The labels stay on this rank, as names must that a framework numbers by itself.
+  bool labels_may_differ = false;
+
+  ReduceOp op = ReduceOp::kSum;
+  double prescale = 1.0;
+  double postscale = 1.0;
+  bool allows_half_sums = false;                    // see Reduction
+  int root = 0;                                     // a global rank
+  std::optional<std::vector<std::int64_t>> splits;  // alltoall's rows for each member
+  std::string change;                               // what kChangeSets is to do, in words
+  /// The stream whose work so far produces the tensors that are on a GPU.
+  gpu::StreamHandle stream = nullptr;
+};
+
+constexpr bool reduces(Kind kind) {
+  return kind == Kind::kAllreduce || kind == Kind::kReducescatter;
+}
+
+constexpr bool is_elementwise(Kind kind) {
+  return kind == Kind::kAllreduce || kind == Kind::kBroadcast;
+}
+
+constexpr bool has_result(Kind kind) {
+  return kind == Kind::kAllgather || kind == Kind::kAlltoall || kind == Kind::kReducescatter;
+}
+
+inline bool has_gpu_tensors(const Request& request) {
+  return std::any_of(request.operands.begin(), request.operands.end(),
+                     [](const Operand& operand) { return operand.device != kHost; });
+}
+
+inline std::size_t bytes_of(const Request& request) {
+  std::size_t bytes = 0;
+  for (const Operand& operand : request.operands) bytes += bytes_of(operand.input);
+  return bytes;
+}
+
+/// Whether an elementwise operation can treat the operand as plain bytes, with no copy.
+inline bool travels_in_memory_order(const Operand& operand) {
+  return is_dense(operand.input) && same_layout(operand.input, operand.destination());
+}
+
+/// Throws UsageError if this rank can see that the request is wrong. `ranks` are the members of
+/// its process set, sorted.
+void validate(const Request& request, std::span<const int> ranks);
+
+}  // namespace roundel

@@ -1,0 +1,305 @@
+#include "tests/ops/conformance/conformance.hpp"
+
+#include <doctest/doctest.h>
+
+#include <numeric>
+
+#include "tests/support/oracle.hpp"
+#include "tests/support/thread_world.hpp"
+
+namespace roundel::test {
+namespace {
+
+using Random = std::mt19937_64;
+
+template <typename T>
+T pick(Random& random, std::initializer_list<T> choices) {
+  return *(choices.begin() + random() % choices.size());
+}
+
+/// A matrix in memory of its own, in one of several layouts, on the GPU if there is a `gpu`.
+class Matrix {
+ public:
+  Matrix(DType dtype, std::int64_t rows, std::int64_t columns, int layout, const GpuProgram* gpu)
+      : gpu_(gpu),
+        element_(static_cast<std::int64_t>(size_of(dtype))),
+        memory_(static_cast<std::size_t>((rows + 1) * (2 * columns + 1) * element_)),
+        view_{memory_.data(), dtype, {rows, columns}, {columns, 1}} {
+    if (layout == 1) view_.strides = {1, rows};
+    if (layout == 2) view_.strides = {2 * columns + 1, 2};
+    if (layout == 3) {
+      view_.strides = {-columns, 1};
+      view_.data = &memory_[static_cast<std::size_t>(rows * columns * element_)];
+    }
+    if (gpu != nullptr) on_gpu_ = gpu->allocate(memory_.size());
+  }
+
+  [[nodiscard]] TensorView view() const {
+    TensorView view = view_;
+    if (on_gpu_) view.data = on_gpu_.get() + (static_cast<std::byte*>(view_.data) - memory_.data());
+    return view;
+  }
+
+  void write(const Bytes& row_major) const {
+    for (std::size_t at = 0; at < row_major.size(); ++at) byte(at) = row_major[at];
+    if (on_gpu_) gpu_->upload(memory_.data(), memory_.size(), on_gpu_.get());
+  }
+  [[nodiscard]] Bytes read() {
+    if (on_gpu_) {
+      const Bytes bytes = gpu_->download(on_gpu_.get(), memory_.size());
+      std::copy(bytes.begin(), bytes.end(), memory_.begin());
+    }
+    Bytes row_major(bytes_of(view_));
+    for (std::size_t at = 0; at < row_major.size(); ++at) row_major[at] = byte(at);
+    return row_major;
+  }
+
+ private:
+  [[nodiscard]] std::byte& byte(std::size_t at) const {
+    const auto [index, within] = std::div(static_cast<std::int64_t>(at), element_);
+    const auto [row, column] = std::div(index, view_.shape[1]);
+    const std::int64_t offset = row * view_.strides[0] + column * view_.strides[1];
+    return static_cast<std::byte*>(view_.data)[offset * element_ + within];
+  }
+
+  const GpuProgram* gpu_;
+  std::int64_t element_;
+  Bytes memory_;
+  TensorView view_;  // of memory_
+  std::shared_ptr<std::byte> on_gpu_;
+};
+
+Bytes rows_of(const Bytes& bytes, std::int64_t first, std::int64_t count, std::int64_t row_bytes) {
+  return {bytes.begin() + first * row_bytes, bytes.begin() + (first + count) * row_bytes};
+}
+
+/// One operation as one member sees it. Every member derives all members' data from the seed.
+class Case {
+ public:
+  Case(std::uint64_t seed, std::uint64_t data_seed, const std::vector<int>& ranks, std::size_t me,
+       bool in_rank_order, const GpuProgram* gpu)
+      : shapes_(seed),
+        data_(data_seed),
+        members_(ranks.size()),
+        me_(me),
+        in_order_(in_rank_order),
+        gpu_(gpu) {
+    request.kind =
+        pick(shapes_, {Kind::kAllreduce, Kind::kAllreduce, Kind::kAllreduce, Kind::kBroadcast,
+                       Kind::kAllgather, Kind::kAlltoall, Kind::kReducescatter, Kind::kBarrier});
+    request.op = pick(shapes_, {ReduceOp::kAverage, ReduceOp::kSum, ReduceOp::kSum, ReduceOp::kMin,
+                                ReduceOp::kMax, ReduceOp::kProduct});
+    request.prescale = pick(shapes_, {1.0, 1.0, 1.0, 0.5});
+    request.postscale = pick(shapes_, {1.0, 1.0, 1.0, 0.3});
+    root_ = shapes_() % members_;
+    request.root = ranks[root_];
+    const std::size_t group =
+        is_elementwise(request.kind) ? pick(shapes_, {1U, 1U, 1U, 0U, 5U}) : 1;
+    for (std::size_t i = 0; request.kind != Kind::kBarrier && i < group; ++i) add_operand();
+  }
+
+  void check(const Operation& operation) const {
+    INFO(operation.title(), " on member ", me_);
+    for (const Expectation& expected : expectations_) {
+      CHECK(same_elements(expected.matrix->view().dtype, expected.matrix->read(), expected.bytes));
+    }
+    if (is_elementwise(request.kind) || request.kind == Kind::kBarrier) return;
+    const Result& result = operation.result;
+    const DType dtype = request.operands[0].input.dtype;
+    CHECK(result.shape == result_shape_);
+    CHECK(result.rows_from == rows_from_);
+    if (operation.stream_sync) {
+      CHECK(same_elements(dtype, gpu_->result_of(operation), result_));
+      return;
+    }
+    const std::byte* data = result.data.get();
+    CHECK(same_elements(dtype, {data, data + count_of(result.shape) * size_of(dtype)}, result_));
+  }
+
+  Request request;
+
+ private:
+  struct Expectation {
+    std::shared_ptr<Matrix> matrix;
+    Bytes bytes;
+  };
+
+  DType pick_dtype() {
+    const bool scales =
+        request.op == ReduceOp::kAverage || request.prescale != 1 || request.postscale != 1;
+    while (true) {
+      const auto dtype = static_cast<DType>(shapes_() % kDTypes.size());
+      const bool is_complex = info(dtype).category == Category::kComplex;
+      const bool refused =
+          (dtype == DType::kBool && scales) || (is_complex && request.op > ReduceOp::kSum);
+      if (!refused || !reduces(request.kind)) return dtype;
+    }
+  }
+
+  std::int64_t pick_rows(Random& random) const {
+    return static_cast<std::int64_t>(
+        random() % pick(random, {2U, 12U, 12U, 100U, 1500U / static_cast<unsigned>(members_)}));
+  }
+
+  void add_operand() {
+    const DType dtype = pick_dtype();
+    const auto columns = pick<std::int64_t>(shapes_, {0, 1, 1, 1, 3, 3, 7});
+    std::vector<std::int64_t> rows(members_, pick_rows(shapes_));
+    std::vector<Bytes> inputs;
+    for (std::int64_t& count : rows) {
+      if (request.kind == Kind::kAllgather || request.kind == Kind::kAlltoall) {
+        count = pick_rows(data_);
+      }
+      const auto elements = static_cast<std::size_t>(count * columns);
+      inputs.push_back(in_order_ ? arbitrary_elements(dtype, elements, data_)
+                                 : exact_elements(dtype, elements, data_));
+    }
+    // Usually the members share a layout, but each may have its own.
+    const auto layout = static_cast<int>(
+        (pick(shapes_, {0U, 0U, 1U, 1U, 2U, 3U}) + (shapes_() % 4 == 0 ? me_ : 0)) % 4);
+    const GpuProgram* gpu = gpu_ != nullptr && shapes_() % 8 != 0 ? gpu_ : nullptr;
+    const auto input = std::make_shared<Matrix>(dtype, rows[me_], columns, layout, gpu);
+    input->write(inputs[me_]);
+    Operand& operand = request.operands.emplace_back(Operand{input->view(), {}, {}});
+    if (gpu != nullptr) operand.device = gpu->ordinal();
+    expectations_.push_back({input, inputs[me_]});
+
+    const Arithmetic how{request.op, request.prescale, request.postscale};
+    const Bytes total =
+        reduces(request.kind) ? expected_reduction(dtype, how, inputs) : inputs[root_];
+    if (!is_elementwise(request.kind)) {
+      return expect_rows(inputs, total, rows, columns, static_cast<std::int64_t>(size_of(dtype)));
+    }
+    if (shapes_() % 2 == 0) {
+      const int other = pick(shapes_, {layout, layout, 0});
+      expectations_.push_back(
+          {std::make_shared<Matrix>(dtype, rows[me_], columns, other, gpu), {}});
+      operand.output = expectations_.back().matrix->view();
+    }
+    expectations_.back().bytes = total;
+  }
+
+  void expect_rows(const std::vector<Bytes>& inputs, const Bytes& total,
+                   const std::vector<std::int64_t>& rows, std::int64_t columns,
+                   std::int64_t element) {
+    if (request.kind == Kind::kReducescatter) {
+      const auto me = static_cast<std::int64_t>(me_);
+      const auto [each, extra] = std::div(rows[0], static_cast<std::int64_t>(members_));
+      result_shape_ = {each + (me < extra ? 1 : 0), columns};
+      result_ =
+          rows_of(total, me * each + std::min(me, extra), result_shape_[0], columns * element);
+      return;
+    }
+    for (std::size_t sender = 0; sender < members_; ++sender) {
+      std::int64_t first = 0;
+      std::int64_t count = rows[sender];
+      if (request.kind == Kind::kAlltoall) {
+        std::vector<std::int64_t> cuts{0};
+        for (std::size_t i = 0; i < members_; ++i) {
+          cuts.push_back(
+              static_cast<std::int64_t>(data_() % static_cast<std::uint64_t>(count + 1)));
+        }
+        std::sort(cuts.begin(), cuts.end());
+        first = cuts[me_];
+        count = cuts[me_ + 1] - first;
+        std::adjacent_difference(cuts.begin(), cuts.end(), cuts.begin());
+        if (sender == me_) request.splits.emplace(cuts.begin() + 1, cuts.end());
+      }
+      const Bytes block = rows_of(inputs[sender], first, count, columns * element);
+      result_.insert(result_.end(), block.begin(), block.end());
+      rows_from_.push_back(count);
+    }
+    result_shape_ = {std::reduce(rows_from_.begin(), rows_from_.end()), columns};
+  }
+
+  Random shapes_;  // decides all that is in the signature
+  Random data_;
+  std::size_t members_;
+  std::size_t me_;
+  bool in_order_;
+  const GpuProgram* gpu_;
+  std::size_t root_ = 0;
+  std::vector<Expectation> expectations_;
+  Bytes result_;
+  std::vector<std::int64_t> result_shape_;
+  std::vector<std::int64_t> rows_from_;
+};
+
+/// Named cases move to random places. Unnamed ones keep their order, which is how they match.
+void shuffle_named(std::vector<Case>& cases, Random& random) {
+  std::vector<Case> named;
+  std::vector<Case> rest;
+  for (Case& one : cases) (one.request.name.empty() ? rest : named).push_back(std::move(one));
+  for (Case& one : named) {
+    rest.insert(rest.begin() + static_cast<std::ptrdiff_t>(random() % (rest.size() + 1)),
+                std::move(one));
+  }
+  cases = std::move(rest);
+}
+
+}  // namespace
+
+Environment tiny_chunks() {
+  return {{"ROUNDEL_SHM_CHUNK_SIZE", "512"},
+          {"ROUNDEL_MPI_CHUNK_SIZE", "1536"},
+          {"ROUNDEL_GPU_BUFFER_SIZE", "3000"},
+          {"ROUNDEL_FUSION_THRESHOLD", "20K"},
+          {"ROUNDEL_CACHE_CAPACITY", "12"}};
+}
+
+void check_conformance(Runtime& runtime, const std::map<int, std::vector<int>>& process_sets,
+                       std::uint64_t seed, int waves, bool sums_in_rank_order,
+                       const GpuProgram* gpu) {
+  const int rank = runtime.placement().rank;
+  Random shared(seed);
+  Random own(seed + 1 + static_cast<std::uint64_t>(rank));
+  for (int wave = 0; wave < waves; ++wave) {
+    INFO("seed ", seed, ", wave ", wave);
+    std::vector<Case> cases;
+    for (const auto& [id, ranks] : process_sets) {
+      const auto me =
+          static_cast<std::size_t>(std::find(ranks.begin(), ranks.end(), rank) - ranks.begin());
+      for (std::uint64_t index = shared() % 14; index-- > 0;) {
+        // Half the signatures recur under their name, and so come from the cache.
+        const std::uint64_t shape_seed = shared() % 2 == 0 ? seed + index : shared();
+        const std::uint64_t data_seed = shared();
+        if (me == ranks.size()) continue;
+        Request& request =
+            cases.emplace_back(shape_seed, data_seed, ranks, me, sums_in_rank_order, gpu).request;
+        request.process_set = id;
+        if (index % 3 != 0) request.name = "tensor " + std::to_string(index);
+      }
+    }
+    shuffle_named(cases, own);
+    std::vector<Work> works;
+    for (const Case& one : cases) {
+      works.push_back(runtime.submit(one.request, own() % 2 == 0 ? Then::kCompute : Then::kWait));
+      if (own() % 8 == 0) std::this_thread::sleep_for(std::chrono::microseconds(own() % 300));
+    }
+    for (std::size_t index = 0; index < cases.size(); ++index) {
+      works[index].wait();
+      if (gpu != nullptr) gpu->wait(works[index]);
+      cases[index].check(*works[index].operation);
+    }
+  }
+}
+
+void check_same_bits_everywhere(Runtime& runtime) {
+  for (const std::size_t count : {5U, 20'000U}) {
+    Random random(static_cast<std::uint64_t>(runtime.placement().rank));
+    std::vector<float> first(count);
+    for (float& value : first) value = std::normal_distribution<float>()(random);
+    std::vector<float> again = first;
+    runtime.submit(sum_of(first), Then::kWait).wait();
+    runtime.submit(sum_of(again), Then::kWait).wait();
+    CHECK(again == first);
+    for (const ReduceOp op : {ReduceOp::kMin, ReduceOp::kMax}) {
+      Request request = sum_of(again);
+      request.op = op;
+      runtime.submit(request, Then::kWait).wait();
+      CHECK(again == first);
+    }
+  }
+}
+
+}  // namespace roundel::test

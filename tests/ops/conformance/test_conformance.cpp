@@ -1,0 +1,60 @@
+#include <doctest/doctest.h>
+
+#include <numeric>
+
+#include "tests/ops/conformance/conformance.hpp"
+#include "tests/support/thread_world.hpp"
+
+namespace roundel::test {
+namespace {
+
+void conform(const std::vector<int>& hosts, bool sums_in_rank_order,
+             const Environment& environment = tiny_chunks()) {
+  std::vector<int> ranks(hosts.size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  run_ranks(hosts, environment, [&](Runtime& runtime) {
+    check_conformance(runtime, {{0, ranks}}, 100 * hosts.size(), 50, sums_in_rank_order);
+    check_same_bits_everywhere(runtime);
+  });
+}
+
+}  // namespace
+
+TEST_CASE("conformance: one rank") { conform({0}, true); }
+
+TEST_CASE("conformance: shared memory") {
+  for (const std::size_t size : {2U, 3U, 4U, 8U}) conform(std::vector(size, 0), true);
+  conform({0, 0, 0}, true, {});
+}
+
+TEST_CASE("conformance: messages") {
+  conform({0, 1}, true);
+  conform({0, 1, 2}, true, {});
+  conform({0, 1, 2, 3, 4}, true);
+  // Enough ranks for the tree of votes to have a middle level.
+  conform({0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10}, true, {});
+}
+
+TEST_CASE("conformance: shared memory and messages combined") {
+  conform({0, 0, 2, 2}, false);
+  conform({0, 1, 1, 1}, false, {});
+  conform({0, 1, 2, 0, 1, 2, 0}, false);
+}
+
+TEST_CASE("conformance: no cache and no fusion") {
+  conform({0, 0, 0}, true, {{"ROUNDEL_CACHE_CAPACITY", "0"}, {"ROUNDEL_FUSION_THRESHOLD", "0"}});
+}
+
+TEST_CASE("conformance: overlapping process sets at once") {
+  for (const std::vector<int>& hosts : {std::vector{0, 0, 0}, {0, 1, 2}, {0, 0, 2}}) {
+    run_ranks(hosts, tiny_chunks(), [](Runtime& runtime) {
+      std::map<int, std::vector<int>> sets{{0, {0, 1, 2}}};
+      for (const std::vector<int>& ranks : {std::vector{0, 1}, {1, 2}, {0, 2}}) {
+        sets[runtime.add_process_set(ranks)] = ranks;
+      }
+      check_conformance(runtime, sets, 7, 40, false);
+    });
+  }
+}
+
+}  // namespace roundel::test

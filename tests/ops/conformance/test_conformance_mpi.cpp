@@ -1,0 +1,56 @@
+// The conformance suite over real MPI. Run it on 5 ranks.
+#include <doctest/doctest.h>
+
+#include "ops/mpi/mpi_transport.hpp"
+#include "tests/ops/conformance/conformance.hpp"
+
+namespace roundel::test {
+namespace {
+
+/// MPI, with the ranks said to be on other hosts than they are.
+class Rehosted final : public Transport {
+ public:
+  explicit Rehosted(std::vector<int> hosts) : hosts_(std::move(hosts)) {
+    REQUIRE(real_->hosts() == std::vector(hosts_.size(), 0));
+  }
+
+  [[nodiscard]] int rank() const override { return real_->rank(); }
+  [[nodiscard]] const std::vector<int>& hosts() const override { return hosts_; }
+  std::unique_ptr<Transfer> send(int to, int tag, std::span<const std::byte> data) override {
+    return real_->send(to, tag, data);
+  }
+  std::unique_ptr<Transfer> receive(int from, int tag, std::span<std::byte> data) override {
+    return real_->receive(from, tag, data);
+  }
+  std::optional<std::size_t> probe(int from, int tag) override { return real_->probe(from, tag); }
+  void send_oob(OobQueue box, int to, std::string text) override {
+    real_->send_oob(box, to, std::move(text));
+  }
+  std::optional<OobMessage> receive_oob(OobQueue box) override { return real_->receive_oob(box); }
+  void abandon() override { real_->abandon(); }
+
+ private:
+  std::unique_ptr<Transport> real_ = mpi::connect();
+  std::vector<int> hosts_;
+};
+
+void conform(const std::vector<int>& hosts, bool sums_in_rank_order) {
+  for (const Environment& environment : {tiny_chunks(), Environment{}}) {
+    const auto runtime = std::make_shared<Runtime>(std::make_unique<Rehosted>(hosts), environment);
+    std::map<int, std::vector<int>> sets{{0, {0, 1, 2, 3, 4}}};
+    for (const std::vector<int>& ranks : {std::vector{0, 1}, {1, 2}, {0, 2}}) {
+      sets[runtime->add_process_set(ranks)] = ranks;
+    }
+    check_conformance(*runtime, sets, 11, 20, sums_in_rank_order);
+    check_same_bits_everywhere(*runtime);
+    runtime->shutdown();
+  }
+}
+
+}  // namespace
+
+TEST_CASE("conformance between processes: shared memory") { conform({0, 0, 0, 0, 0}, true); }
+TEST_CASE("conformance between processes: MPI") { conform({0, 1, 2, 3, 4}, true); }
+TEST_CASE("conformance between processes: both") { conform({0, 0, 2, 2, 0}, false); }
+
+}  // namespace roundel::test

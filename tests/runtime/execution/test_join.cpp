@@ -1,0 +1,98 @@
+#include <doctest/doctest.h>
+
+#include <cstring>
+#include <latch>
+
+#include "tests/support/gpu_world.hpp"
+
+namespace roundel::test {
+namespace {
+
+int join(Runtime& runtime) {
+  Request request;
+  request.kind = Kind::kJoin;
+  const Work work = runtime.submit(std::move(request), Then::kWait);
+  work.wait();
+  return work.operation->last_to_join;
+}
+
+}  // namespace
+
+TEST_CASE("ranks leave the work one by one, on every path, and again in another order") {
+  for (const std::vector<int>& hosts : {std::vector{0, 0, 0, 0}, {0, 1, 2, 3}, {0, 0, 2, 2}}) {
+    run_ranks(hosts, {}, [](Runtime& runtime) {
+      for (int epoch = 0; epoch < 4; ++epoch) {
+        const int place = (runtime.placement().rank + epoch) % 4;
+        for (int step = 0; step < 3 * place; ++step) {
+          const int at_work = 3 - step / 3;
+          std::vector<float> named(20'000, 1);
+          std::vector<float> unnamed{1};
+          std::vector<float> rows(2, 1);
+          const Work early = runtime.submit(sum_of(named, "named"), Then::kCompute);
+          runtime.submit(sum_of(unnamed), Then::kWait).wait();
+          Request gather = sum_of(rows);
+          gather.kind = Kind::kAllgather;
+          const Work gathered = runtime.submit(gather, Then::kWait);
+          gathered.wait();
+          early.wait();
+          CHECK(named.back() == at_work);
+          CHECK(unnamed[0] == at_work);
+          CHECK(gathered.operation->result.shape[0] == 2 * at_work);
+          CHECK(early.operation->absent.size() == 4 - at_work);
+        }
+        CHECK(join(runtime) == (7 - epoch) % 4);
+      }
+    });
+  }
+}
+
+TEST_CASE("a rank in join() can submit nothing, and hears when another shuts down") {
+  std::latch has_tried(1);
+  run_ranks({0, 0}, {}, [&](Runtime& runtime) {
+    if (runtime.placement().rank == 1) return has_tried.wait();
+    Request request;
+    request.kind = Kind::kJoin;
+    const Work work = runtime.submit(request, Then::kWait);
+    std::vector<float> values{1};
+    CHECK_THROWS_WITH_AS(runtime.submit(sum_of(values), Then::kWait),
+                         doctest::Contains("this rank is in join()"), UsageError);
+    has_tried.count_down();
+    CHECK_THROWS_WITH_AS(work.wait(), doctest::Contains("rank 1 has shut down"), CollectiveError);
+  });
+}
+
+TEST_CASE("a joined rank makes its zeros on its GPU, although it has never used it") {
+  for (const char* path : {"nccl", "host"}) {
+    GpuWorld{.hosts = {0, 0, 0}, .environment = {{"ROUNDEL_GPU_PATH", path}}}.run([](GpuRank me) {
+      if (me.rank != 1) {
+        const GpuProgram program(me.runtime, me.gpu);
+        const GpuVector first(program, std::vector<float>(301, 1));
+        const GpuVector second(program, {2, 3, 4});
+        std::vector<float> on_host{5};
+        Request group = sum_of(on_host);
+        group.operands.push_back(first.operand());
+        group.operands.push_back(second.operand());
+        program.wait(me.runtime.submit(group, Then::kWait));
+        CHECK(first.read() == std::vector<float>(301, 2));
+        CHECK(second.read() == std::vector<float>{4, 6, 8});
+        CHECK(on_host[0] == 10);
+
+        for (const Kind kind : {Kind::kAllgather, Kind::kReducescatter}) {
+          Request request = second.sum();
+          request.kind = kind;
+          const Work work = me.runtime.submit(request, Then::kWait);
+          program.wait(work);
+          const Bytes bytes = program.result_of(*work.operation);
+          std::vector<float> result(bytes.size() / sizeof(float));
+          std::memcpy(result.data(), bytes.data(), bytes.size());
+          const std::vector<float> own_total{me.rank == 0 ? 8.0F : 16.0F};
+          CHECK(result ==
+                (kind == Kind::kAllgather ? std::vector<float>{4, 6, 8, 4, 6, 8} : own_total));
+        }
+      }
+      CHECK(join(me.runtime) != 1);
+    });
+  }
+}
+
+}  // namespace roundel::test

@@ -1,0 +1,215 @@
+// A simulation: the real negotiators and channels of a whole machine take turns on one thread, with
+// queues in place of MPI. It counts bytes and merges, and says nothing of time on a network.
+#include <doctest/doctest.h>
+#include <fmt/format.h>
+#include <sys/resource.h>
+
+#include <cstring>
+#include <deque>
+#include <list>
+#include <map>
+#include <numeric>
+
+#include "ops/net/tree_channel.hpp"
+#include "ops/tiered/tiered_channel.hpp"
+#include "runtime/negotiation/negotiator.hpp"
+
+namespace roundel::test {
+namespace {
+
+constexpr std::size_t kRanksOnHost = 6;
+constexpr std::size_t kSlotBytes = 1024;
+
+struct Cost {
+  std::size_t bytes = 0;  // of the ballots that a rank has written and read
+  std::size_t merges = 0;
+  std::size_t messages = 0;  // to other hosts, but for summonses, which are empty
+
+  bool operator==(const Cost&) const = default;
+};
+
+using Queues = std::map<std::pair<int, int>, std::deque<std::string>>;  // by sender and receiver
+
+/// Enough for a TreeChannel, which probes before it receives.
+class QueueTransport final : public Transport {
+ public:
+  QueueTransport(Queues& queues, int host, Cost& cost)
+      : queues_(&queues), host_(host), cost_(&cost) {}
+
+  [[nodiscard]] int rank() const override { return host_; }
+  [[nodiscard]] const std::vector<int>& hosts() const override { unused(); }
+
+  std::unique_ptr<Transfer> send(int to, int /*tag*/, std::span<const std::byte> data) override {
+    if (!data.empty()) ++cost_->messages;
+    (*queues_)[{host_, to}].emplace_back(reinterpret_cast<const char*>(data.data()), data.size());
+    return std::make_unique<Finished>();
+  }
+  std::unique_ptr<Transfer> receive(int from, int /*tag*/, std::span<std::byte> data) override {
+    std::deque<std::string>& queue = queues_->at({from, host_});
+    queue.front().copy(reinterpret_cast<char*>(data.data()), data.size());
+    queue.pop_front();
+    return std::make_unique<Finished>();
+  }
+  std::optional<std::size_t> probe(int from, int /*tag*/) override {
+    const std::deque<std::string>& queue = (*queues_)[{from, host_}];
+    return queue.empty() ? std::nullopt : std::optional(queue.front().size());
+  }
+
+  void send_oob(OobQueue /*box*/, int /*to*/, std::string /*text*/) override { unused(); }
+  std::optional<OobMessage> receive_oob(OobQueue /*box*/) override { unused(); }
+  void abandon() override { unused(); }
+
+ private:
+  struct Finished final : Transfer {
+    bool finished() override { return true; }
+  };
+  [[noreturn]] static void unused() { throw std::logic_error("negotiation does not call this"); }
+
+  Queues* queues_;
+  int host_;
+  Cost* cost_;
+};
+
+class CountedBallot final : public Mergeable {
+ public:
+  explicit CountedBallot(Cost& cost) : cost_(&cost) {}
+
+  void encode(std::string& bytes) const override {
+    const std::size_t before = bytes.size();
+    ballot.encode(bytes);
+    cost_->bytes += bytes.size() - before;
+  }
+  void merge(std::string_view encoded) override {
+    ballot.merge(encoded);
+    cost_->bytes += encoded.size();
+    ++cost_->merges;
+  }
+
+  Ballot ballot;
+
+ private:
+  Cost* cost_;
+};
+
+struct SimulatedRank {
+  SimulatedRank(std::size_t rank, std::size_t size)
+      : negotiator(static_cast<int>(rank), size, 4096) {}
+
+  /// ResNet-50 under DistributedOptimizer, with its loss logged. Each waits for the one before.
+  Task take_step() {
+    cost = {};
+    for (int bucket = 0; bucket < 6; ++bucket) co_await agree_on(fmt::format("bucket {}", bucket));
+    co_await agree_on("status");  // at the end of backward()
+    co_await agree_on("status");  // in step()
+    co_await agree_on("");
+  }
+
+  Task agree_on(std::string key) {
+    const auto proposal =
+        std::make_shared<Proposal>(Proposal{Kind::kAllreduce, std::move(key), {'\0', 's'}});
+    negotiator.add(proposal);
+    std::vector<Verdict> verdicts;
+    while (negotiator.has_news()) {
+      CountedBallot vote(cost);
+      negotiator.cast(vote.ballot);
+      co_await channel->exchange(vote);
+      negotiator.tally(vote.ballot, verdicts);
+    }
+    if (verdicts.size() == 1 && verdicts[0].proposal == proposal) ++agreed;
+  }
+
+  Negotiator negotiator;
+  Cost cost;
+  std::size_t agreed = 0;
+  std::unique_ptr<Transport> transport;
+  std::unique_ptr<ControlChannel> channel;
+};
+
+struct StepCost {
+  Cost root;
+  Cost most;  // of any rank, each figure by itself
+};
+
+class Machine {
+ public:
+  explicit Machine(std::size_t hosts) {
+    std::vector<int> leaders(hosts);
+    std::iota(leaders.begin(), leaders.end(), 0);
+    for (const int host : leaders) {
+      const auto segment =
+          std::make_shared<shm::Segment>(shm::Lockstep::bytes_for(kRanksOnHost, kSlotBytes));
+      for (std::size_t local = 0; local < kRanksOnHost; ++local) {
+        SimulatedRank& rank = ranks_.emplace_back(ranks_.size(), hosts * kRanksOnHost);
+        std::unique_ptr<ControlChannel> tree;
+        if (local == 0) {
+          rank.transport = std::make_unique<QueueTransport>(queues_, host, rank.cost);
+          tree = std::make_unique<net::TreeChannel>(net::Peers(*rank.transport, leaders, 0));
+        }
+        rank.channel = std::make_unique<tiered::TieredChannel>(
+            std::make_shared<shm::Lockstep>(segment, local, std::vector(kRanksOnHost, &bell_),
+                                            kSlotBytes),
+            std::move(tree));
+      }
+    }
+  }
+
+  StepCost take_step() {
+    std::list<Task> tasks;
+    for (SimulatedRank& rank : ranks_) tasks.push_back(rank.take_step());
+    for (bool has_moved = true; has_moved;) {
+      has_moved = false;
+      for (Task& task : tasks) {
+        while (task.poll()) has_moved = true;
+      }
+      tasks.reverse();  // so that news goes up the tree as quickly as down
+    }
+    StepCost step{ranks_.front().cost, {}};
+    std::size_t agreed = 0;
+    for (SimulatedRank& rank : ranks_) {
+      agreed += std::exchange(rank.agreed, 0);
+      step.most = {std::max(step.most.bytes, rank.cost.bytes),
+                   std::max(step.most.merges, rank.cost.merges),
+                   std::max(step.most.messages, rank.cost.messages)};
+    }
+    REQUIRE(agreed == 9 * ranks_.size());
+    return step;
+  }
+
+ private:
+  Queues queues_;
+  shm::Doorbell bell_;
+  std::deque<SimulatedRank> ranks_;
+};
+
+/// A segment holds a descriptor, and here one process has those of all hosts.
+void allow_open_files(std::size_t count) {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = std::max<rlim_t>(limit.rlim_cur, count);
+  REQUIRE_MESSAGE(setrlimit(RLIMIT_NOFILE, &limit) == 0, "needs `ulimit -Hn` of ", count);
+}
+
+TEST_CASE("a step's negotiation costs a rank no more among 27,600 than among 600") {
+  allow_open_files(5000);
+  fmt::print(
+      "Ranks | First step: root's bytes, merges | Steady: most bytes, merges, messages of a "
+      "rank\n");
+  std::map<std::size_t, StepCost> first;
+  std::map<std::size_t, StepCost> steady;
+  for (const std::size_t hosts : {100U, 1000U, 4600U}) {
+    Machine machine(hosts);
+    const Cost root = (first[hosts] = machine.take_step()).root;
+    const Cost most = (steady[hosts] = machine.take_step()).most;
+    fmt::print("{} | {}, {} | {}, {}, {}\n", hosts * kRanksOnHost, root.bytes, root.merges,
+               most.bytes, most.merges, most.messages);
+    CHECK(most == steady[100].most);
+    CHECK(steady[hosts].root == steady[100].root);
+    CHECK(most.bytes < root.bytes);
+    // Far less than linear: only the numbers of the ranks get longer, and the runs of them more.
+    CHECK(root.bytes < 2 * first[100].root.bytes);
+    CHECK(root.merges == first[100].root.merges);
+  }
+}
+
+}  // namespace
+}  // namespace roundel::test

@@ -1,0 +1,305 @@
+#include <doctest/doctest.h>
+
+#include <latch>
+#include <numeric>
+#include <utility>
+
+#include "runtime/watchdog/diagnosis.hpp"
+#include "tests/support/gpu_world.hpp"
+
+namespace roundel::watchdog {
+namespace {
+
+using namespace std::chrono_literals;
+using doctest::Contains;
+
+Status waiting_for(Status::Pending operation, const std::vector<int>& members) {
+  Status status;
+  operation.is_awaited = true;
+  status.members[operation.set] = RankSet::of(members);
+  status.pending.push_back(std::move(operation));
+  status.is_blocked = true;
+  status.quiet_for = 10s;
+  return status;
+}
+
+Status::Pending named(const std::string& name, CallSite call_site = {}, bool is_repeat = false) {
+  return {0,   "allreduce '" + name + "'", Kind::kAllreduce, true, is_repeat, true,
+          10s, std::move(call_site)};
+}
+
+doctest::String cause_of(Status::Pending first, Status::Pending second) {
+  const Statuses both{{0, waiting_for(std::move(first), {0, 1})},
+                      {1, waiting_for(std::move(second), {0, 1})}};
+  const std::string text = explain_deadlock(both, RankSet::of({0, 1}));
+  return text.substr(text.find("Likely cause")).c_str();
+}
+
+/// Watchdogs on one thread and a made-up clock, with letters that arrive a tick later.
+class Kennel {
+ public:
+  explicit Kennel(int size) : statuses(size), findings(size), boxes_(size) {
+    for (int rank = 0; rank < size; ++rank) {
+      posts_.push_back(std::make_unique<Post>(*this, rank));
+      dogs_.emplace_back(*posts_.back(), Limits::from(settings_), log_,
+                         [this, rank] { return statuses[rank]; });
+    }
+  }
+
+  void run_for(Time time) {
+    for (const Time end = now_ + time; now_ < end; now_ += kTick) {
+      for (auto& [to, message] : std::exchange(in_transit_, {})) boxes_[to].push_back(message);
+      for (int rank = 0; rank < std::ssize(dogs_); ++rank) {
+        if (frozen.contains(rank) || findings[rank]) continue;
+        for (Status::Pending& one : statuses[rank].pending) one.age = now_;
+        statuses[rank].quiet_for = now_;
+        findings[rank] = dogs_[rank].tick(now_, statuses[rank].pending.empty() ? 0s : now_);
+      }
+    }
+  }
+
+  [[nodiscard]] std::vector<std::string> warnings() const { return log_.warnings(); }
+  [[nodiscard]] std::ptrdiff_t count_findings() const {
+    return std::ranges::count_if(findings, [](const auto& one) { return one.has_value(); });
+  }
+
+  std::vector<Status> statuses;
+  std::vector<std::optional<Finding>> findings;
+  RankSet frozen;
+  std::size_t messages = 0;
+
+ private:
+  class Post final : public Transport {
+   public:
+    Post(Kennel& world, int rank) : world_(&world), rank_(rank) {}
+
+    [[nodiscard]] int rank() const override { return rank_; }
+    [[nodiscard]] const std::vector<int>& hosts() const override { throw std::logic_error(""); }
+    std::unique_ptr<Transfer> send(int /*to*/, int /*tag*/,
+                                   std::span<const std::byte> /*data*/) override {
+      return {};
+    }
+    std::unique_ptr<Transfer> receive(int /*from*/, int /*tag*/,
+                                      std::span<std::byte> /*data*/) override {
+      return {};
+    }
+    std::optional<std::size_t> probe(int /*from*/, int /*tag*/) override { return {}; }
+    void abandon() override {}
+    void send_oob(OobQueue /*box*/, int to, std::string text) override {
+      ++world_->messages;
+      world_->in_transit_.emplace_back(to, OobMessage{rank_, std::move(text)});
+    }
+    std::optional<OobMessage> receive_oob(OobQueue /*box*/) override {
+      std::vector<OobMessage>& box = world_->boxes_[rank_];
+      if (box.empty()) return std::nullopt;
+      OobMessage message = std::move(box.back());
+      box.pop_back();
+      return message;
+    }
+
+   private:
+    Kennel* world_;
+    int rank_;
+  };
+
+  Settings settings_ = Settings::read({{"ROUNDEL_LOG_LEVEL", "fatal"}});
+  Log log_{settings_, 0};
+  Time now_{};
+  std::vector<std::vector<OobMessage>> boxes_;
+  std::vector<std::pair<int, OobMessage>> in_transit_;
+  std::vector<std::unique_ptr<Post>> posts_;
+  std::vector<Watchdog> dogs_;
+};
+
+void make_all_wait_but(Kennel& world, int exception) {
+  std::vector<int> all(world.statuses.size());
+  std::iota(all.begin(), all.end(), 0);
+  for (const int rank : all) {
+    if (rank != exception) world.statuses[rank] = waiting_for(named("loss"), all);
+  }
+}
+
+}  // namespace
+
+TEST_CASE("a deadlock is of ranks that stay blocked, and need nobody who may move") {
+  Status::Pending in_pair = named("a");
+  in_pair.set = 1;
+  Statuses now{{0, waiting_for(named("x"), {0, 1, 2, 3})},
+               {1, waiting_for(in_pair, {1, 2})},
+               {2, waiting_for(in_pair, {1, 2})},
+               {3, {}}};
+  const Statuses before = now;
+  CHECK(find_deadlock(before, now, 10s).list() == std::vector{1, 2});
+  CHECK(find_deadlock(before, now, 11s).empty());
+  CHECK(find_deadlock({}, now, 10s).empty());
+  SUBCASE("one has moved in between") { ++now[2].activity; }
+  SUBCASE("one has a thread that is not waiting") { now[2].is_blocked = false; }
+  SUBCASE("one has work with a rank that may move") { now[2].members[2] = RankSet::of({2, 3}); }
+  CHECK(find_deadlock(before, now, 10s).empty());
+}
+
+TEST_CASE("the table has a row for each wait, and the cause fits it") {
+  const std::vector all{0, 1, 2};
+  const Statuses statuses{{0, waiting_for(named("loss", {"a.py:7", "`if rank == 0`"}), all)},
+                          {1, waiting_for(named("grads", {"a.py:12", ""}, true), all)},
+                          {2, waiting_for(named("grads", {"a.py:12", ""}, true), all)}};
+  CHECK(doctest::String(explain_deadlock(statuses, RankSet::of(all)).c_str()) ==
+        Contains("  Who        Waits for          At       Not submitted by\n"
+                 "  rank 0     allreduce 'loss'   a.py:7   ranks 1-2\n"
+                 "  ranks 1-2  allreduce 'grads'  a.py:12  rank 0\n"
+                 "Likely cause: on rank 0, the collective is under `if rank == 0`"));
+  CHECK(cause_of(named("a", {"f:2", ""}), named("b", {"f:2", ""})) == Contains("names differ"));
+  CHECK(cause_of(named("a", {"f:2", ""}), named("b", {"f:9", ""})) == Contains("only some ranks"));
+  CHECK(cause_of(named("a", {"f:2", "if"}), named("b", {"f:4", "else"})) ==
+        Contains("names differ"));
+  CHECK(cause_of(named("a", {"f:2", "if"}, true), named("b", {"f:4", "if"})) == Contains("join()"));
+  CHECK(cause_of(named("a"), {0, "unnamed barrier #1"}) == Contains("only some ranks call"));
+}
+
+TEST_CASE("a rank that waits for a late one is listed, but not called late") {
+  Status::Pending in_pair = named("inner");
+  in_pair.set = 1;
+  const Statuses statuses{{0, waiting_for(named("outer"), {0, 1, 2, 3})},
+                          {1, waiting_for(in_pair, {1, 2})},
+                          {2, {}},
+                          {3, waiting_for({0, "join", Kind::kJoin}, {0, 1, 2, 3})}};
+  const Lateness late = find_lateness(statuses, 10s);
+  CHECK(late.ranks.list() == std::vector{2});
+  CHECK(late.listing ==
+        "Missing ranks:\n1: [allreduce 'outer']\n"
+        "2: [allreduce 'outer', allreduce 'inner' in process set 1]");
+  CHECK(find_lateness(statuses, 11s).ranks.empty());
+}
+
+TEST_CASE("by default a late rank is named each minute, in few letters, and nothing ends") {
+  constexpr int kSize = 200;
+  for (const int late : {0, 77}) {
+    Kennel world(kSize);
+    make_all_wait_but(world, late);
+    world.run_for(4s);
+    CHECK(world.messages == 0);
+    world.run_for(55s);
+    CHECK(world.warnings().empty());
+    world.run_for(66s);
+    REQUIRE(world.warnings().size() == 2);
+    CHECK(world.warnings()[0].starts_with("rank " + std::to_string(late) + " is late"));
+    CHECK(world.count_findings() == 0);
+    CHECK(world.messages < 125 * 3 * kSize);
+  }
+}
+
+TEST_CASE("by default a deadlock is found after ten seconds") {
+  Kennel world(20);
+  make_all_wait_but(world, -1);
+  world.statuses[5].pending[0].title = "allreduce 'los'";
+  world.run_for(10s);
+  CHECK(world.count_findings() == 0);
+  world.run_for(2s);
+  CHECK(world.findings[0].value_or(Finding()).text.starts_with("deadlock: ranks 0-19"));
+}
+
+TEST_CASE("by default silence is named after ten seconds, and ends the rest after a minute") {
+  for (const std::vector<int>& frozen : {std::vector{0, 1}, {13}}) {
+    Kennel world(20);
+    make_all_wait_but(world, -1);
+    world.frozen = RankSet::of(frozen);
+    world.run_for(60s);
+    CHECK(world.count_findings() == 0);
+    REQUIRE(world.warnings().size() == 1);
+    CHECK(world.warnings()[0].starts_with(world.frozen.describe()));
+    world.run_for(10s);
+    CHECK(world.count_findings() == 20 - std::ssize(frozen));
+    CHECK(world.findings[19].value_or(Finding()).accused.list() == frozen);
+  }
+}
+
+TEST_CASE("a rank that thaws in time is forgiven") {
+  Kennel world(3);
+  make_all_wait_but(world, 1);
+  world.frozen = RankSet(1);
+  world.run_for(50s);
+  world.frozen = {};
+  world.run_for(100s);
+  CHECK(world.count_findings() == 0);
+}
+
+}  // namespace roundel::watchdog
+
+namespace roundel::test {
+
+TEST_CASE("a deadlock across process sets raises on every rank, once no thread can end it") {
+  for (const std::vector<int>& hosts : {std::vector{0, 0, 0}, {0, 1, 1}}) {
+    std::atomic<bool> has_thread_ended = false;
+    run_ranks(hosts, {{"ROUNDEL_DEADLOCK_SECONDS", "1"}}, [&](Runtime& runtime) {
+      const int rank = runtime.placement().rank;
+      const std::array sets{runtime.add_process_set({0, 1}), runtime.add_process_set({1, 2}),
+                            runtime.add_process_set({0, 2})};
+      std::jthread idler([&] {
+        runtime.submit({}, Then::kWait).wait();
+        if (rank != 1) return;
+        std::this_thread::sleep_for(std::chrono::seconds(2));
+        has_thread_ended = true;
+      });
+      std::vector<float> values{1};
+      CHECK_THROWS_WITH_AS(runtime.submit(sum_of(values, "x", sets[rank]), Then::kWait).wait(),
+                           doctest::Contains("rank 2  allreduce 'x' in process set 3  -   rank 0"),
+                           CollectiveError);
+      CHECK(has_thread_ended);
+    });
+  }
+}
+
+TEST_CASE("the wait of a helper thread is that of the thread it works for") {
+  run_ranks({0, 0}, {{"ROUNDEL_DEADLOCK_SECONDS", "1"}}, [](Runtime& runtime) {
+    runtime.submit({}, Then::kWait).wait();
+    run_threads(1, [&](std::size_t /*thread*/) {
+      watchdog::become_helper_thread();
+      std::vector<float> values{1};
+      const Request request = sum_of(values, std::to_string(runtime.placement().rank));
+      CHECK_THROWS_WITH_AS(runtime.submit(request, Then::kWait).wait(),
+                           doctest::Contains("deadlock"), CollectiveError);
+    });
+  });
+}
+
+TEST_CASE("a patient wait is no deadlock while the program may yet go on") {
+  run_ranks({0, 0}, {{"ROUNDEL_DEADLOCK_SECONDS", "1"}}, [](Runtime& runtime) {
+    std::vector<float> first{1};
+    std::vector<float> second{1};
+    const bool is_busy = runtime.placement().rank == 0;
+    const auto execute = [&] {
+      const watchdog::HelperScope helping;
+      runtime.submit(sum_of(first, "graph"), Then::kWait)
+          .wait_for_end({.blocks_after = std::chrono::minutes(1)});
+    };
+    std::jthread executor;
+    if (is_busy) {
+      runtime.lead_from_this_thread();
+      executor = std::jthread(execute);
+      std::this_thread::sleep_for(std::chrono::seconds(3));
+    }
+    runtime.submit(sum_of(second, "program"), Then::kWait).wait();
+    is_busy ? executor.join() : execute();
+    CHECK(first[0] + second[0] == 4);
+  });
+}
+
+TEST_CASE("the stall limit frees a stream whose GPU work never ends") {
+  const Environment environment{{"ROUNDEL_STALL_SHUTDOWN_TIME_SECONDS", "2"},
+                                {"ROUNDEL_LOG_LEVEL", "fatal"}};
+  std::latch freed(1);
+  GpuWorld{{0, 1}, environment, {}, true}.run([&](GpuRank me) {
+    const GpuProgram program(me.runtime, me.gpu);
+    const GpuVector values(program, {1});
+    std::promise<void> gate = me.gpu.queue_of(nullptr)->hold();
+    program.wait(me.runtime.submit(values.sum(), Then::kWait));
+    if (me.rank == 1) freed.wait();
+    gate.set_value();
+    program.synchronize();
+    if (me.rank == 0) freed.count_down();
+    CHECK_THROWS_WITH_AS(me.runtime.submit({}, Then::kWait).wait(),
+                         doctest::Contains("GPU work has not moved for 2 s"), CollectiveError);
+  });
+}
+
+}  // namespace roundel::test
