@@ -35,13 +35,21 @@ need_system_packages() {
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# Installs tools/requirements/NAME.txt, unless that very file has been installed already.
+# Installs tools/requirements/NAME.txt for each NAME, unless that very file has been installed.
+# INSTALLER is the command that does it.
+INSTALLER=(python -m pip install)
 need_python_packages() {
-  local wanted=$ROOT/tools/requirements/$1.txt installed=$VENV/$1.installed
-  cmp -s "$wanted" "$installed" && return
-  say "Installing Python packages from tools/requirements/$1.txt into .venv"
-  python -m pip install --quiet -r "$wanted"
-  cp "$wanted" "$installed"
+  local name missing=()
+  for name in "$@"; do
+    cmp -s "$ROOT/tools/requirements/$name.txt" "$VENV/$name.installed" || missing+=("$name")
+  done
+  ((${#missing[@]})) || return 0
+  say "Installing Python packages into .venv, from tools/requirements: ${missing[*]}"
+  local files=("${missing[@]/%/.txt}")
+  "${INSTALLER[@]}" --quiet "${files[@]/#/--requirement=$ROOT/tools/requirements/}"
+  for name in "${missing[@]}"; do
+    cp "$ROOT/tools/requirements/$name.txt" "$VENV/$name.installed"
+  done
 }
 
 # Prints the CUDA toolkit that the build would use, or fails.
@@ -50,7 +58,7 @@ find_cuda() { python "$ROOT/ops/nccl/find_cuda.py" 2>/dev/null; }
 need_nvcc() {
   find_cuda >/dev/null && return
   say "Installing nvcc from PyPI into .venv"
-  python -m pip install --quiet 'cuda-toolkit[nvcc,cudart,cccl]>=13'
+  "${INSTALLER[@]}" --quiet 'cuda-toolkit[nvcc,cudart,cccl]>=13'
 }
 
 # Builds the two wheels and installs them, if a source or the toolkit has changed since the last time.
@@ -73,6 +81,7 @@ relax_open_mpi() {
   command -v ssh >/dev/null || export OMPI_MCA_plm_rsh_agent=false
 }
 
+# Leaves .venv active, with the tools and libraries that building Roundel needs.
 activate_venv() {
   need_system_packages g++ pkg-config python3-dev python3-venv libopenmpi-dev openmpi-bin \
     libhwy-dev libspdlog-dev libfmt-dev libeigen3-dev libcli11-dev libyaml-cpp-dev \
@@ -83,32 +92,35 @@ activate_venv() {
   fi
   export VIRTUAL_ENV=$VENV PATH=$VENV/bin:$PATH
   need_python_packages build
-  need_python_packages quickstart
   relax_open_mpi
 }
 
 # Leaves .venv active, with Roundel built from this checkout and what the example needs.
 set_up() {
   activate_venv
+  need_python_packages quickstart
   if command -v nvidia-smi >/dev/null; then need_nvcc; fi
   install_roundel
 }
 
 # The same, with what it takes to build and run the tests. They compile the kernels, GPU or not.
 set_up_for_tests() {
-  need_system_packages ccache doctest-dev
+  need_system_packages ccache doctest-dev iproute2
   activate_venv
-  need_python_packages test
-  need_python_packages frameworks
+  # The frameworks are gigabytes. uv unpacks them in a fraction of pip's time, and leaves it to
+  # Python to compile the few files that get imported.
+  [[ -x $VENV/bin/uv ]] || python -m pip install --quiet uv
+  local INSTALLER=(uv pip install)
+  unset PYTHONDONTWRITEBYTECODE
+  need_python_packages quickstart test frameworks
   need_nvcc
   install_roundel
 }
 
-# What the launcher's tests on clusters need. These packages bring services, so nothing else asks.
-need_cluster_packages() { need_system_packages iproute2 libmpich-dev mpich munge slurm-wlm; }
-
-# What opens the report's page.
-need_browser() { need_system_packages chromium-headless-shell fonts-dejavu-core; }
+# What the tests marked `external` need from the system. Slurm and munge bring services with them.
+need_external_packages() {
+  need_system_packages chromium-headless-shell fonts-dejavu-core libmpich-dev mpich munge slurm-wlm
+}
 
 # Sets build/NAME up for the C++ library and tests. Further arguments go to `meson setup`.
 configure_cpp() {

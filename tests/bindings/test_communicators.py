@@ -9,7 +9,7 @@ import roundel.numpy as hvd
 from support import launch
 from support.ranks import Job, on
 
-FOUR = Job(4)
+FOUR = Job(4, name="restarting")
 
 
 def restart(*arguments, **options):
@@ -100,7 +100,7 @@ def test_sets_given_to_init():
     assert os.environ["HOROVOD_DYNAMIC_PROCESS_SETS"] == "1"
 
 
-@on(Job((2, 1)), Job((2, 2)))
+@on(Job((2, 1), name="numpy"), Job((2, 2), name="numpy"))
 def test_is_homogeneous():
     assert hvd.is_homogeneous() == (hvd.size() == 4)
 

@@ -16,6 +16,8 @@ import roundel.numpy as hvd
 from support import launch
 from support.ranks import Job, on
 
+# These measure their own process, so they share it with no other module.
+ONE, TWO, THREE_HOSTS = (Job(slots, name="lifecycle") for slots in (1, 2, (2, 1, 3)))
 PRELUDE = "import os, signal, sys, time, numpy as np, roundel.numpy as hvd\n"
 
 
@@ -35,7 +37,7 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
-@on(Job(2), Job((2, 1, 3)))
+@on(TWO, THREE_HOSTS)
 def test_placement_agrees_with_the_launcher():
     ours = hvd.rank(), hvd.size(), hvd.local_rank(), hvd.local_size()
     names = "RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"
@@ -46,7 +48,7 @@ def test_placement_agrees_with_the_launcher():
     assert (hvd.cross_rank(), hvd.cross_size()) == across[hvd.rank()]
 
 
-@on(Job(1), Job(2), Job((2, 1, 3)))
+@on(ONE, TWO, THREE_HOSTS)
 def test_shutdown_then_init_works_and_leaves_nothing():
     def footprint():
         return len(os.listdir("/proc/self/task")), len(our_segments())
@@ -67,14 +69,14 @@ def test_shutdown_then_init_works_and_leaves_nothing():
     assert footprint() == before
 
 
-@on(Job(2), Job((2, 1, 3)))
+@on(TWO, THREE_HOSTS)
 def test_an_idle_runtime_uses_under_one_percent_of_a_core():
     before = time.process_time()
     time.sleep(3)
     assert time.process_time() - before < 0.03
 
 
-@on(Job(2, is_full=True))
+@on(Job(2, is_full=True, name="lifecycle"))
 def test_memory_stays_flat_over_a_million_new_names():
     buffers = [np.ones(1) for _ in range(100)]
 
@@ -96,7 +98,7 @@ def test_memory_stays_flat_over_a_million_new_names():
     assert resident_bytes() - with_full_cache < 2_000_000
 
 
-@on(Job(2))
+@on(TWO)
 def test_a_wait_releases_the_gil_and_answers_ctrl_c():
     values = np.full(3, float(hvd.rank()))
     if hvd.rank() == 0:
@@ -113,7 +115,7 @@ def test_a_wait_releases_the_gil_and_answers_ctrl_c():
     assert hvd.synchronize(handle).tolist() == [0.5] * 3
 
 
-@on(Job(2))
+@on(TWO)
 def test_a_forked_child_cannot_communicate_and_disturbs_nothing():
     rank = hvd.rank()
     child = os.fork()

@@ -145,7 +145,8 @@ def test_one_rank_writes_checkpoints_and_all_resume_and_stop_together():
             assert len(list(folder.iterdir())) == 2
             resumed = fit_together(Model(seed=7), saver.last_model_path, shard)
         assert_alike(resumed, fit_alone(Model()))
-    stopper = EarlyStopping("held_out", min_delta=9, patience=1)
+    # Only rank 0 decides to stop.
+    stopper = EarlyStopping("held_out", min_delta=9, patience=1 + 9 * hvd.rank())
     assert fit_together(Model(), callbacks=stopper).current_epoch == 2
 
 

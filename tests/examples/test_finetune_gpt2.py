@@ -4,7 +4,6 @@ import sys
 
 import pytest
 import torch
-import transformers
 
 from support import launch
 
@@ -14,7 +13,7 @@ STEPS, BATCH, LENGTH = 4, 5, 16
 TEXT = " ".join(f"Rank {n} sends {n * n} gradients to rank {n + 1}." for n in range(12))
 
 
-def curve_of_one_process():
+def curve_of_one_process(transformers):
     """Plain PyTorch on whole batches, with the library's own loss."""
     tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(TEXT)["input_ids"]
     rows = [tokens[at : at + LENGTH + 1] for at in range(0, len(tokens) - LENGTH, LENGTH)]
@@ -34,7 +33,9 @@ def curve_of_one_process():
 
 
 def test_two_ranks_follow_the_curve_of_one_process(tmp_path):
-    curve, model = curve_of_one_process()
+    import transformers  # here, since it would add seconds to each collection of the tests
+
+    curve, model = curve_of_one_process(transformers)
     (tmp_path / "text.txt").write_text(TEXT)
     # 3 sequences on one rank and 2 on the other: two passes against one.
     sizes = "--steps", STEPS, "--batch-size", BATCH, "--micro-batch-size", 2, "--length", LENGTH

@@ -25,7 +25,7 @@ def accuracy_in(output):
 )
 def test_it_reaches_97_percent(launcher):
     output = launch.succeed([*launcher, sys.executable, EXAMPLE], launch.unaided())
-    assert "warning" not in output
+    assert "warning" not in output.lower()
     assert accuracy_in(output) >= 97
     assert output.count("  0%|          | 0/") == 1
 

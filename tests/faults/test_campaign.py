@@ -14,6 +14,8 @@ import threading
 import time
 from pathlib import Path
 
+import pytest
+
 from support import launch
 
 TRAINING = Path(__file__).with_name("training.py")
@@ -98,6 +100,7 @@ def digests(output):
     return sorted(re.findall(r"\[\d\] digest \w+", output))
 
 
+@pytest.mark.alone  # it looks at all of /dev/shm
 def test_no_fault_changes_the_result_or_leaves_anything_behind(one_host, tmp_path):
     steps = (FAULTS + 1) * STEPS_A_LIFE
     undisturbed = launch.finish(one_host.start(TRAINING, steps), launch.TIMEOUT + steps)

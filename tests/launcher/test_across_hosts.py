@@ -51,6 +51,7 @@ def test_the_pbs_script_trains_on_two_hosts_with_a_rank_for_each_gpu(hosts, tmp_
 )
 def test_the_guarantees_hold_wherever_rank_0_is(hosts, names):
     flags = "run", "-np", 3, "-H", names, "-i", "/my/key", "--control-port", 7070
+    (hosts.folder / "calls").unlink(missing_ok=True)  # those of the cases before
     assert_guarantees(lambda *words, **more: run_on_host0(hosts, *flags, *words, **more), [2, 1])
     assert "-i /my/key" in hosts.ssh_calls()
 

@@ -11,6 +11,8 @@ from support import launch
 from support.guarantees import assert_guarantees
 from support.network import network
 
+pytestmark = pytest.mark.external
+
 
 @pytest.fixture(scope="module")
 def open_mpi_5():

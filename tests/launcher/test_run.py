@@ -237,7 +237,6 @@ def test_a_signal_is_obeyed_while_nobody_reads_the_output():
     launcher.stdout.close()
 
 
-@pytest.mark.full
 def test_a_slow_reader_gets_all_that_a_failed_job_has_written():
     # The rank ends at once, with its output waiting in the launcher's socket.
     command = ROUNDEL, "run", "-np", 1, "--grace-period", 0, "sh", "-c", "seq 50000; exit 3"

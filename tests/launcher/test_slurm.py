@@ -12,6 +12,8 @@ from support.launch import ROUNDEL
 from support.network import network
 from support.slurm import slurm
 
+pytestmark = pytest.mark.external
+
 INIT = sys.executable, "-c", "import roundel.numpy as hvd; hvd.init()"
 SAVE = """
 import os, signal, time

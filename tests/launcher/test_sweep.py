@@ -140,7 +140,7 @@ def test_trials_of_two_ranks_run_on_each_host(tmp_path):
         assert log.count(f"on {row['host']}") == 2
 
 
-@pytest.mark.full
+@pytest.mark.external
 def test_it_fills_a_slurm_allocation(tmp_path):
     with network(tmp_path, 2) as hosts, slurm(hosts) as cluster:
         for ranks, gpus in (1, ["0", "1"]), (2, ["0,1"]):

@@ -33,6 +33,7 @@ def start(command, env=None, **options):
         "PYTHONPATH": str(ROOT / "tests"),
         # With it, print() is several writes, and plain mpirun may put other output between them.
         "PYTHONUNBUFFERED": None,
+        "PYTHONDONTWRITEBYTECODE": None,  # or every rank would compile PyTorch's source anew
         "OMPI_MCA_btl_tcp_if_include": "lo",  # whatever networks this machine is on
         **(env or {}),
     }
@@ -110,8 +111,10 @@ def path_for_fastai():
     """A PYTHONPATH with the last PyTorch under which fastai 2.8 can be imported."""
     folder = ROOT / "build/torch-for-fastai"
     if not any(folder.glob("torch-2.15.*.dist-info")):
-        options = "--quiet", "--no-deps", "--no-compile", "--upgrade", "--target", folder
-        succeed([sys.executable, "-m", "pip", "install", *options, "torch==2.15.*"], timeout=900)
+        options = "--quiet", "--no-deps", "--upgrade", "--target", folder
+        succeed(
+            [sys.executable, "-m", "uv", "pip", "install", *options, "torch==2.15.*"], timeout=900
+        )
     return f"{folder}:{ROOT / 'tests'}"
 
 

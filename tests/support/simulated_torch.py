@@ -172,7 +172,7 @@ def on_gpu():
         (torch.Tensor, "__dlpack__", _export_capsule),
         (torch.Tensor, "is_cuda", True),
         (torch.Tensor, "get_device", _ordinal_of),
-        (torch.Tensor, "record_stream", mock.Mock()),
+        (torch.Tensor, "record_stream", lambda _tensor, _stream: None),
         (torch.cuda, "current_stream", current_stream),
         (torch._C, "_cuda_getCurrentRawStream", lambda _: current_stream().cuda_stream),
     ]

@@ -1,5 +1,6 @@
 """The wheel, the source archive and a git URL, each installed outside the checkout."""
 
+import compileall
 import os
 import re
 import shutil
@@ -39,6 +40,8 @@ def assert_it_trains(prefix):
 
 @pytest.fixture(scope="module")
 def wheels(tmp_path_factory):
+    # So that there is a __pycache__ for the wheel to leave out.
+    assert compileall.compile_file(launch.ROOT / "bindings/roundel/__init__.py", quiet=1)
     return launch.build_wheels(tmp_path_factory.mktemp("wheels"))
 
 

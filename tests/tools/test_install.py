@@ -161,11 +161,10 @@ def test_the_same_wheel_passes_the_pytorch_tests_on_the_oldest_supported_release
     python = prefix / "bin/python"
     install_the_same_wheel(prefix, "hypothesis", "mpi4py")
 
-    names = "checkpoint", "distributed", "elastic", "forgotten_sampler", "join", "objective"
-    names += "optimizer", "prepare", "sharding", "stock_loops", "sync_batch_norm", "torch"
-    tests = [f"tests/bindings/test_{name}.py" for name in names]
-    selection = "-m", "not full", "-k", "not fully_shard"  # which came with 2.6
-    command = python, "-m", "pytest", "-q", *selection, *tests, "tests/bindings/horovod"
+    tests = "tests/bindings/torch", "tests/bindings/test_objective.py", "tests/bindings/horovod"
+    # FSDP2 came with 2.6, and the simulated GPU plays a current PyTorch.
+    selection = "-m", "not full", "-k", "not fully_shard and not test_gpu.py"
+    command = python, "-m", "pytest", "-q", *selection, *tests
     launch.succeed(command, timeout=1800, cwd=launch.ROOT)
 
 
@@ -179,7 +178,7 @@ def test_the_same_wheel_passes_on_the_oldest_of_the_other_frameworks(backend, tm
     pins.append("keras=={}.{}.0".format(*OLDEST["keras"]))
     launch.succeed([sys.executable, "-m", "venv", tmp_path])
     install_the_same_wheel(tmp_path, *pins, "scikit-learn")
-    cases = f"tests/bindings/frameworks/test_frameworks.py::test_the_cases[2-{backend}]"
+    cases = f"tests/bindings/{backend}", "tests/bindings/keras", "-k", f"2-{backend}"
     launch.succeed(
-        [tmp_path / "bin/python", "-m", "pytest", "-q", cases], timeout=900, cwd=launch.ROOT
+        [tmp_path / "bin/python", "-m", "pytest", "-q", *cases], timeout=900, cwd=launch.ROOT
     )

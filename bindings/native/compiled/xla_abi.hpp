@@ -1,6 +1,6 @@
 // The part of XLA's foreign function interface that we use, declared here so that no build depends
 // on a release. Its major version 0 only ever appends to these structs.
-// tests/bindings/frameworks/abi.cpp holds them to the real header.
+// tests/bindings/native/abi.cpp holds them to the real header.
 #pragma once
 
 #include <cstddef>

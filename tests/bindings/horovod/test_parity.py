@@ -9,11 +9,14 @@ import pytest
 
 from support import launch
 
+pytestmark = pytest.mark.external
+
 PROGRAM = Path(__file__).with_name("program.py")
 
 
+# Two ranks have no process set left to add, nor a rank outside one.
 @pytest.fixture(
-    scope="module", params=[2, *(pytest.param(n, marks=pytest.mark.full) for n in (3, 4))]
+    scope="module", params=[3, *(pytest.param(n, marks=pytest.mark.full) for n in (2, 4))]
 )
 def observations(request):
     """Horovod's and Roundel's, by rank."""

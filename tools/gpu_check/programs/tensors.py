@@ -29,7 +29,8 @@ def check_dtypes() -> None:
         assert (hvd.reducescatter(own, op=hvd.Sum) == TOTAL).all()
         assert (hvd.alltoall(own)[:, 0] == ranks + 1).all()
         assert (hvd.broadcast(own, SIZE - 1) == SIZE).all()
-    assert hvd.allgather(ranks[:RANK] > 0).sum() == (SIZE - 1) * (SIZE - 2) // 2
+    flags = hvd.allgather(ranks[: RANK + 1] == RANK)
+    assert flags.tolist() == [at == rank for rank in range(SIZE) for at in range(rank + 1)]
 
 
 def check_streams_and_the_allocator() -> None:

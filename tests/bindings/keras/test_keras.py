@@ -12,7 +12,7 @@ import pytest
 from keras import layers
 
 import roundel.keras as hvd
-from bindings.frameworks.common import (
+from support.frameworks import (
     all_but_the_first,
     assert_close,
     assert_same_everywhere,

@@ -1,4 +1,4 @@
-"""RoundelCallback, against one process with the combined batch. test_fastai.py runs these."""
+"""RoundelCallback, against one process with the combined batch."""
 
 import contextlib
 import copy
@@ -105,9 +105,11 @@ def test_accumulation_clipping_and_a_rank_with_nothing_to_validate():
 def test_one_rank_shows_progress_and_saves_and_predictions_stay_local():
     with shared_folder() as folder, contextlib.redirect_stdout(io.StringIO()) as output:
         learner = make_learner(path=folder, cbs=RoundelCallback())
-        learner.fit(2, 0.05, cbs=[callbacks.SaveModelCallback(), callbacks.CSVLogger()])
+        history = folder / f"history{hvd.rank()}.csv"
+        learner.fit(2, 0.05, cbs=[callbacks.SaveModelCallback(), callbacks.CSVLogger(history.name)])
         assert ("train_loss" in output.getvalue()) == (hvd.rank() == 0)
-        assert len((folder / "history.csv").read_text().splitlines()) == 3
+        assert history.exists() == (hvd.rank() == 0)
+        assert len((folder / "history0.csv").read_text().splitlines()) == 3
         assert learner.validate()[1] == pytest.approx(
             accuracy(learner.model(INPUTS[54:]), INPUTS[54:].sum(1) > 0).item()
         )

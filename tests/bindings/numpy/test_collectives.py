@@ -15,10 +15,11 @@ import roundel.numpy as hvd
 from support.ranks import Job, on
 
 TINY = "ROUNDEL_SHM_CHUNK_SIZE=256 ROUNDEL_MPI_CHUNK_SIZE=512"
+TWO = Job(2, name="numpy")  # apart from PyTorch's, which NumPy programs do not import
 JOBS = (
-    Job(1),
-    Job(2),
-    Job(3, f"ROUNDEL_SHARED_MEMORY=0 {TINY}"),
+    Job(1, name="numpy"),
+    TWO,
+    Job(3, f"ROUNDEL_SHARED_MEMORY=0 {TINY}", name="mpi"),
     Job(8, is_full=True),
     Job((2, 1, 3), TINY),
 )
@@ -218,7 +219,7 @@ def test_disagreement_reaches_every_rank_and_changes_nothing():
     assert hvd.allreduce(1, name="bad", op=hvd.Sum) == hvd.size()
 
 
-@on(Job(2))
+@on(TWO)
 def test_bad_arguments_say_what_is_wrong():
     ones = np.ones(3)
     frozen = np.ones(3)
@@ -228,7 +229,7 @@ def test_bad_arguments_say_what_is_wrong():
         "read-only": lambda: hvd.allreduce_(frozen),
         "buffer is read-only": lambda: hvd.broadcast_(frozen, 0),
         "expanded tensor": lambda: hvd.allreduce_(overlapping),
-        "tensors 1 and 2 of the group share": lambda: hvd.grouped_allreduce_([ones, ones[1:]]),
+        "1 and 2 of the grouped call share": lambda: hvd.grouped_allreduce_([ones, ones[1:]]),
         "dtype <U1": lambda: hvd.allgather(np.array(["a"])),
         "dtype >f4": lambda: hvd.allreduce(ones.astype(">f4")),
         "dtype object": lambda: hvd.allreduce(ones.astype(object)),
@@ -265,7 +266,7 @@ def test_bad_arguments_say_what_is_wrong():
     assert [(one.category, one.filename) for one in caught] == [(DeprecationWarning, __file__)]
 
 
-@on(Job(2))
+@on(TWO)
 def test_a_name_in_flight_is_refused():
     if hvd.rank() == 0:
         handle = hvd.allreduce_async(1.0, name="once")
@@ -277,7 +278,7 @@ def test_a_name_in_flight_is_refused():
     assert hvd.synchronize(handle) == 2
 
 
-@on(Job(2), Job(2, "ROUNDEL_SHARED_MEMORY=0", is_full=True))
+@on(TWO, Job(2, "ROUNDEL_SHARED_MEMORY=0", is_full=True, name="mpi"))
 def test_more_than_two_to_the_31_elements():
     count = 2**31 + 77
     marks = [0, 2**30, 2**31 - 1, 2**31, count - 1]

@@ -9,6 +9,8 @@ from support import launch
 from support.browser import open_page
 from support.launch import ROUNDEL
 
+pytestmark = pytest.mark.alone
+
 # A step takes 20 ms, 1 ms more for each sample, and 120 ms more on two ranks. It never ends.
 ENDLESS = """
 import sys, time, numpy as np, roundel.numpy as hvd
@@ -29,10 +31,19 @@ def scale(folder, *arguments):
     return finished, json.loads(data.read_text()) if data.exists() else None
 
 
-def test_it_recommends_a_setting_and_marks_one_that_has_no_room(tmp_path):
+@pytest.fixture(scope="module")
+def measured(tmp_path_factory):
+    """A folder with the report of a grid of settings, and what the command printed."""
+    folder = tmp_path_factory.mktemp("scale")
     grid = "--vary", "batches=<u>x</u>", "--vary", "batch-size=5,40,9999", "--steps", 5
-    finished, data = scale(tmp_path, "-np", "1,2", *grid, "--", sys.executable, "-c", ENDLESS)
+    finished, _ = scale(folder, "-np", "1,2", *grid, "--", sys.executable, "-c", ENDLESS)
     assert finished.returncode == 0, finished.stdout
+    return folder, finished.stdout
+
+
+def test_it_recommends_a_setting_and_marks_one_that_has_no_room(measured):
+    folder, output = measured
+    data = json.loads((folder / "scale.json").read_text())
     points = data["points"]
     assert [point["outcome"] for point in points] == ["measured", "measured", "out of memory"] * 2
     ideal = [5 / 0.025, 40 / 0.06, None, 10 / 0.145, 80 / 0.18, None]
@@ -42,13 +53,19 @@ def test_it_recommends_a_setting_and_marks_one_that_has_no_room(tmp_path):
         points[4]["throughput"] / points[1]["throughput"] / 2
     )
     assert data["recommended"] == points[1]
+    assert "Use 1 rank, batches=<u>x</u>, batch-size=40" in output
 
-    page = open_page(tmp_path / "scale.html")
+
+@pytest.mark.external
+def test_the_page_shows_it_in_a_browser(measured):
+    page = open_page(measured[0] / "scale.html")
     assert page["verdict"] == "Use 1 rank, batches=<u>x</u>, batch-size=40"
-    assert page["verdict"] in finished.stdout
     assert "batch-size is taken for the batch of each rank" in page["text"]
     assert [plot.count("out of memory") for plot in page["plots"]] == [2, 2]
 
+
+def test_the_advice_depends_on_the_hardware_and_on_the_name_of_the_batch(measured, tmp_path):
+    data = json.loads((measured[0] / "scale.json").read_text())
     # Were two ranks 30% faster, that would be worth having on the same CPUs, but not a second GPU.
     one, two = (data["settings"][at]["report"]["ranks"] for at in (1, 4))
     for rank in two:

@@ -10,6 +10,8 @@ from support import launch
 from support.browser import open_page
 from support.launch import ROUNDEL
 
+pytestmark = pytest.mark.alone
+
 LOOP = """
 import sys, time, numpy as np, roundel.numpy as hvd
 hvd.init()
@@ -55,19 +57,33 @@ def loop(steps):
     return sys.executable, "-c", LOOP, steps
 
 
-def test_a_program_with_no_framework_is_paced_by_its_allreduces(tmp_path):
-    page = tmp_path / "a b.html"
-    output = launch.succeed([ROUNDEL, "run", "-np", 2, "--report", page, *loop(110)])
+@pytest.fixture(scope="module")
+def without_framework(tmp_path_factory):
+    """The page of a NumPy program's report, and what the job printed."""
+    page = tmp_path_factory.mktemp("numpy") / "a b.html"
+    return page, launch.succeed([ROUNDEL, "run", "-np", 2, "--report", page, *loop(110)])
+
+
+def test_a_program_with_no_framework_is_paced_by_its_allreduces(without_framework):
+    page, output = without_framework
     assert output.startswith("roundel: 106 steps of ")  # one finds the pace, and three warm up
     assert "\nroundel: One straggler: rank 1 on " in output
     assert output.endswith(f"the plots are in {page}, and the data in a b.json\n")
 
     data = json.loads(page.with_suffix(".json").read_text())
     assert (data["format"], data["version"], data["steps"]) == ("roundel-report", 1, 106)
+
+
+@pytest.mark.parametrize("in_browser", [False, pytest.param(True, marks=pytest.mark.external)])
+def test_markup_and_escapes_in_a_name_stay_text(without_framework, tmp_path, in_browser):
+    page = tmp_path / "report.html"
+    data = json.loads(without_framework[0].with_suffix(".json").read_text())
     data["ranks"][1]["host"] = data["ranks"][1]["gpu"] = f"{MARKUP}\x1b[2J"
     page.with_suffix(".json").write_text(json.dumps(data))
     assert "\x1b" not in launch.succeed([ROUNDEL, "report", page])
-    assert open_page(page)["verdict"] == f"One straggler: rank 1 on {MARKUP}\\x1b[2J"
+    assert MARKUP not in page.read_text()
+    if in_browser:
+        assert open_page(page)["verdict"] == f"One straggler: rank 1 on {MARKUP}\\x1b[2J"
 
 
 def test_a_job_that_is_ended_or_killed_leaves_a_report(tmp_path):
@@ -129,14 +145,21 @@ def test_it_counts_the_steps_of_keras(tmp_path, backend):
     assert (data["verdict"]["kind"], data["verdict"]["ranks"]) == ("straggler", [1])
 
 
-def test_on_a_simulated_gpu_it_has_the_gpus_times_and_readings(tmp_path):
-    page = tmp_path / "report.html"
+@pytest.fixture(scope="module")
+def on_simulated_gpu(tmp_path_factory):
+    """The page of such a job's report."""
+    page = tmp_path_factory.mktemp("gpu") / "report.html"
     variables = {
-        **launch.simulating_gpus(tmp_path),
-        "LD_LIBRARY_PATH": launch.PRELOADED_GPU.parent,  # for the stand-in for NVML
+        **launch.simulating_gpus(page.parent),
+        "LD_LIBRARY_PATH": launch.PRELOADED_GPU.parent,  # for the simulated NVML
         "ROUNDEL_REPORT": page,
     }
     launch.succeed(launch.python_on(2, "-c", ON_GPU), variables)
+    return page
+
+
+def test_on_a_simulated_gpu_it_has_the_gpus_times_and_readings(on_simulated_gpu):
+    page = on_simulated_gpu
     data = json.loads(page.with_suffix(".json").read_text())
     assert all(rank["is_timed_on_gpu"] for rank in data["ranks"])
     assert (data["verdict"]["kind"], data["verdict"]["ranks"]) == ("straggler", [1])
@@ -145,4 +168,9 @@ def test_on_a_simulated_gpu_it_has_the_gpus_times_and_readings(tmp_path):
     readings = [first[f"gpu_{name}"] for name in ("busy", "memory", "celsius", "watts")]
     assert readings == pytest.approx([0.97, 30 * 2**30, 61, 312.5])
     assert second["gpu_busy"] is None
-    assert "GPU temperature" in open_page(page)["text"]
+    assert "GPU temperature" in page.read_text()
+
+
+@pytest.mark.external
+def test_the_page_of_a_gpu_job_fits_in_a_browser(on_simulated_gpu):
+    assert "GPU temperature" in open_page(on_simulated_gpu)["text"]

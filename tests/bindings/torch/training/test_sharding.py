@@ -337,7 +337,8 @@ def _train_alike(model, optimizer, steps):
 
 def test_a_checkpoint_of_three_shards_goes_on_as_two(tmp_path):
     for ranks, steps in (3, range(3)), (2, range(3, 6)):
-        call = f"import bindings.test_sharding as t; t._train_alike_and_save('{tmp_path}', {steps})"
+        call = "import bindings.torch.training.test_sharding as t\n"
+        call += f"t._train_alike_and_save('{tmp_path}', {steps})"
         launch.succeed(launch.python_on(ranks, "-c", call))
     model = make_model()
     optimizer = adamw(model.parameters())

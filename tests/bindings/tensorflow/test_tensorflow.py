@@ -13,7 +13,7 @@ import horovod.keras
 import horovod.tensorflow.keras
 import roundel.keras
 import roundel.tensorflow as hvd
-from bindings.frameworks.common import (
+from support.frameworks import (
     DTYPES,
     all_but_the_first,
     assert_close,
@@ -68,10 +68,10 @@ def test_collectives_whose_rows_differ():
         return gathered, share, halves, evenly, hvd.alltoall(square[:, 0], splits=splits)
 
     rank, size = hvd.rank(), hvd.size()
-    shares, splits = np.array_split(everyones(4, 4).sum(0), size), [*range(size)]
+    shares, splits = np.array_split(everyones(5, 4).sum(0), size), [*range(size)]
     for mode in MODES:
         results = mode(exchange)(
-            tf.constant(values(rank, rank, 2)), tf.constant(values(rank, 4, 4))
+            tf.constant(values(rank, rank, 2)), tf.constant(values(rank, 5, 4))
         )
         gathered, share, halves, evenly, (received, counts) = results
         stacked = np.concatenate([values(other, other, 2) for other in range(size)])
@@ -80,7 +80,7 @@ def test_collectives_whose_rows_differ():
         assert_equal(share, shares[rank])
         assert_equal(halves[0], shares[rank])
         assert_equal(evenly, np.arange(size, dtype="int32") * 10 + rank)
-        assert_equal(received, everyones(4, 4)[:, sum(splits[:rank]) :, 0][:, :rank].ravel())
+        assert_equal(received, everyones(5, 4)[:, sum(splits[:rank]) :, 0][:, :rank].ravel())
         assert_equal(counts, np.full(size, rank, "int32"))
 
 

@@ -10,6 +10,8 @@ from support import launch
 from support.browser import open_page
 from support.network import network
 
+pytestmark = pytest.mark.alone
+
 CAUSES = Path(__file__).with_name("causes.py")
 VERDICTS = {
     "healthy": "healthy",
@@ -85,6 +87,7 @@ def test_each_sleep_is_in_its_own_phase(folder):
     assert report_of(folder, "accumulation")["ranks"][0]["rows"]["samples"] == [16] * (12 - 3)
 
 
+@pytest.mark.external
 def test_the_page_shows_it_in_a_browser(folder):
     page = open_page(folder / "slow_rank.html")
     assert page["verdict"] == "One straggler: rank 1 on host1"

@@ -1,4 +1,4 @@
-"""Runs the cases in this folder. Only the ranks import TensorFlow, Keras and JAX."""
+"""TensorFlow's kernel and XLA's custom call, which run a collective inside a graph."""
 
 import importlib.util
 import re
@@ -8,27 +8,6 @@ from pathlib import Path
 import pytest
 
 from support import launch
-from support.ranks import Job, run_modules
-
-CASES = {"tensorflow": ("tensorflow", "keras"), "jax": ("jax", "keras"), "torch": ("keras",)}
-# With one thread, a kernel that waited in the executor would deadlock.
-ONE_THREAD = "TF_NUM_INTEROP_THREADS=1 TF_NUM_INTRAOP_THREADS=1"
-QUICK_JIT = "JAX_DISABLE_MOST_OPTIMIZATIONS=1"
-
-
-@pytest.mark.parametrize("backend", CASES)
-@pytest.mark.parametrize(
-    ("slots", "settings"),
-    [
-        pytest.param(2, f"{ONE_THREAD} {QUICK_JIT} ROUNDEL_BUCKET_SIZE=16", id="2"),
-        pytest.param(3, "TF_NUM_INTEROP_THREADS=4", id="3", marks=pytest.mark.full),
-        pytest.param((2, 1), "", id="hosts", marks=pytest.mark.full),
-    ],
-)
-def test_the_cases(backend, slots, settings):
-    launch.need(isinstance(slots, int) or launch.can_pretend_hosts(), "Open MPI 4")
-    job = Job(slots, f"KERAS_BACKEND={backend} {settings}", is_shared=True)
-    run_modules(job, *(f"bindings.frameworks.{name}_cases" for name in CASES[backend]))
 
 
 def test_our_declarations_match_the_real_headers():
@@ -60,7 +39,6 @@ def test_a_deadlock_inside_a_compiled_function_is_explained(framework, tmp_path)
         assert words in finished.stdout
 
 
-@pytest.mark.full
 def test_an_error_of_jax_that_nobody_has_read_fails_the_job():
     source = (
         "import jax, roundel.jax as hvd; hvd.init()\n"

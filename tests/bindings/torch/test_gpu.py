@@ -3,9 +3,9 @@
 import os
 import re
 import sys
-import threading
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -31,9 +31,9 @@ from support.training import (
 )
 
 SMALL = "ROUNDEL_BUCKET_SIZE=200 ROUNDEL_GPU_BUFFER_SIZE=1K"
-NCCL = Job(3, f"{SMALL} ROUNDEL_NCCL_RING=1", simulates_gpus=True)
-OLD_TORCH = Job(2, f"{SMALL} SIMULATED_EXPORT=capsule", simulates_gpus=True)
-ONE_GPU = Job(2, f"{SMALL} CUDA_VISIBLE_DEVICES=MIG-0f3c", simulates_gpus=True)
+NCCL = Job(3, f"{SMALL} ROUNDEL_NCCL_RING=1", simulates_gpus=True, name="nccl")
+OLD_TORCH = Job(2, f"{SMALL} SIMULATED_EXPORT=capsule", simulates_gpus=True, name="old_torch")
+ONE_GPU = Job(2, f"{SMALL} CUDA_VISIBLE_DEVICES=MIG-0f3c", simulates_gpus=True, name="one_gpu")
 ALL = NCCL, OLD_TORCH, ONE_GPU
 
 
@@ -54,9 +54,8 @@ def backward_on_another_thread(loss):
             loss.backward()
 
     ordinal = gpu.current_device()
-    thread = threading.Thread(target=run)
-    thread.start()
-    thread.join()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(run).result()
 
 
 @on(*ALL)
@@ -199,8 +198,9 @@ def test_compressed_gradients_travel_as_half_types_and_do_not_overflow():
     weight = torch.zeros(3, requires_grad=True)
     optimizer = torch.optim.SGD([weight], lr=1)
     hvd.DistributedOptimizer(optimizer, compression=hvd.Compression.fp16)
-    (weight.sum() * 40000).backward()
-    assert torch.allclose(weight.grad, torch.tensor(40000.0), rtol=1e-3)
+    (weight.sum() * (30001 + 10000 * hvd.rank())).backward()
+    assert torch.allclose(weight.grad, torch.tensor(40001.0), rtol=2e-3)
+    assert torch.equal(weight.grad, weight.grad.half().float())  # which 40001 is not
 
     # Two of these are lost one at a time, which shows that the additions are NCCL's, in bfloat16.
     terms = torch.where(torch.arange(3) == hvd.rank(), 256.0, 1.0)
@@ -268,9 +268,18 @@ def test_so_it_does_when_the_later_hooks_are_those_of_cpu_parameters():
 def test_a_gradient_that_is_replaced_by_a_copy_is_kept_for_the_copying_stream():
     first, second = (torch.zeros(100, requires_grad=True) for _ in range(2))
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD([first, second], lr=1))
-    (first[None] + second[None]).mul(own(100)).sum().backward()  # two views of one gradient
-    optimizer.step()
-    torch.Tensor.record_stream.assert_called()
+    shared, recorded, stream = [], [], Stream()
+    total_of_both = first[None] + second[None]  # whose backward gives two views of one gradient
+    total_of_both.register_hook(lambda gradient: shared.append(gradient.data_ptr()))
+
+    def record_stream(tensor, stream):
+        recorded.append((tensor.data_ptr(), stream.cuda_stream))
+
+    with mock.patch.object(torch.Tensor, "record_stream", record_stream), stream:
+        total_of_both.mul(own(100)).sum().backward()
+        optimizer.step()
+    current_stream().wait_stream(stream)
+    assert set(recorded) == {(*shared, stream.cuda_stream)}
     assert torch.equal(first.grad, total(100) / hvd.size())
 
 
@@ -476,10 +485,10 @@ with on_gpu():
 
 def test_importing_and_cpu_work_load_no_cuda_library():
     work = "import roundel.numpy as r; r.init(); r.allreduce(1.0)"
-    maps = launch.succeed([sys.executable, "-c", f"{work}; print(open('/proc/self/maps').read())"])
-    assert "roundel/_core" in maps
-    assert "libcuda" not in maps
-    assert "libnccl" not in maps
+    # The loader prints each library that it looks for, so this works on a host with no driver.
+    searches = launch.succeed([sys.executable, "-c", work], {"LD_DEBUG": "libs"})
+    assert "roundel/_core" in searches
+    assert not re.search(r"library=lib(cuda|nccl)\.", searches)
 
 
 @on(NCCL, ONE_GPU)

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import roundel.jax as hvd
-from bindings.frameworks.common import (
+from support.frameworks import (
     DTYPES,
     all_but_the_first,
     assert_close,

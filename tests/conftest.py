@@ -1,0 +1,61 @@
+"""Collects the tests that only ranks may import, and shares all tests among pytest's workers."""
+
+import ast
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support import launch  # noqa: E402
+from support.ranks import Job, RankItem, job_of  # noqa: E402
+
+
+def _jobs_with_keras_on(backend):
+    # With one thread, a kernel that waited in TensorFlow's executor would deadlock.
+    quick = "TF_NUM_INTEROP_THREADS=1 TF_NUM_INTRAOP_THREADS=1 JAX_DISABLE_MOST_OPTIMIZATIONS=1"
+    keras = f"KERAS_BACKEND={backend}"
+    return [
+        Job(2, f"{keras} {quick} ROUNDEL_BUCKET_SIZE=16", name=backend),
+        Job(3, f"{keras} TF_NUM_INTEROP_THREADS=4", is_full=True, name=backend),
+        Job((2, 1), keras, is_full=True, name=backend),
+    ]
+
+
+def _fastai_job(ranks, **options):
+    settings = "MPLBACKEND=agg ROUNDEL_BUCKET_SIZE=64"
+    return Job(ranks, settings, has_torch_for_fastai=True, name="fastai", **options)
+
+
+# Each test in these folders of tests/bindings runs on these jobs, with no decorator. pytest's own
+# process cannot import them: Keras has one back end in a process, and fastai patches PyTorch.
+RANKS_ONLY = {
+    "tensorflow": _jobs_with_keras_on("tensorflow"),
+    "jax": _jobs_with_keras_on("jax"),
+    "keras": [job for name in ("tensorflow", "jax", "torch") for job in _jobs_with_keras_on(name)],
+    "fastai": [_fastai_job(2), _fastai_job(3, is_full=True)],
+}
+
+
+class RanksOnlyModule(pytest.File):
+    """A module whose tests are found in its text."""
+
+    def collect(self):
+        for node in ast.parse(self.path.read_text()).body:
+            if isinstance(node, ast.FunctionDef) and node.name.startswith("test_"):
+                for job in RANKS_ONLY[self.path.parent.name]:
+                    yield RankItem.from_parent(self, function_name=node.name, job=job)
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    folder = module_path.parent
+    if folder.parent == launch.ROOT / "tests/bindings" and folder.name in RANKS_ONLY:
+        return RanksOnlyModule.from_parent(parent, path=module_path)
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker gets all the tests that share a launch, or a module's fixtures."""
+    for item in items:
+        job = job_of(item)
+        item.add_marker(pytest.mark.xdist_group(f"job-{job}" if job else item.path.stem))
