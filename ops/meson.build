@@ -1,10 +1,8 @@
 ops_sources = files(
   'adasum/adasum_backend.cpp',
-  'adasum/combine.cpp',
   'buffer_pool.cpp',
   'byte_list.cpp',
   'cpu/reduce.cpp',
-  'cpu/reduce_wide.cpp',
   'cpu/strided_copy.cpp',
   'layout.cpp',
   'net/net_backend.cpp',

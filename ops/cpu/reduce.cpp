@@ -1,9 +1,108 @@
 #include "ops/cpu/reduce.hpp"
 
+#include <array>
+#include <cstring>
+#include <limits>
+
 #include "ops/cpu/reduce_simd.hpp"
-#include "ops/cpu/reduce_wide.hpp"
 
 namespace roundel::cpu {
+namespace {
+
+constexpr std::size_t kBlock = 512;
+
+/// Calls `visit` with a zero of the type of `size` bytes that has Wide's signedness.
+template <typename Wide, typename Visit>
+void with_type_of_size(std::size_t size, Visit visit) {
+  constexpr bool kSigned = std::is_signed_v<Wide>;
+  switch (size) {
+    case 1: return visit(std::conditional_t<kSigned, std::int8_t, std::uint8_t>{});
+    case 2: return visit(std::conditional_t<kSigned, std::int16_t, std::uint16_t>{});
+    case 4: return visit(std::conditional_t<kSigned, std::int32_t, std::uint32_t>{});
+    default: return visit(Wide{});
+  }
+}
+
+template <typename T>
+T saturate(double value) {
+  using Limits = std::numeric_limits<T>;
+  if (value <= static_cast<double>(Limits::min())) return Limits::min();
+  if (value >= static_cast<double>(Limits::max())) return Limits::max();
+  return static_cast<T>(value);
+}
+
+template <typename Wide>
+void load(const Reduction& reduction, const std::byte* source, std::span<Wide> terms) {
+  const double prescale = reduction.prescale;
+  with_type_of_size<Wide>(size_of(reduction.input), [&]<typename T>(T value) {
+    for (std::size_t i = 0; i < terms.size(); ++i) {
+      std::memcpy(&value, source + i * sizeof(T), sizeof(T));
+      if (prescale != 1.0) value = saturate<T>(static_cast<double>(value) * prescale);
+      terms[i] = value;  // NOLINT(bugprone-signed-char-misuse): a number, not a character
+    }
+  });
+}
+
+template <typename Wide>
+Wide combine(Combine how, Wide total, Wide next) {
+  const auto left = static_cast<std::uint64_t>(total);
+  const auto right = static_cast<std::uint64_t>(next);
+  switch (how) {
+    case Combine::kMin: return std::min(total, next);
+    case Combine::kMax: return std::max(total, next);
+    case Combine::kProduct: return static_cast<Wide>(left * right);
+    default: return static_cast<Wide>(left + right);
+  }
+}
+
+template <typename Wide>
+void store(const Reduction& reduction, std::span<Wide> totals, std::byte* output) {
+  const bool scaled = reduction.postscale != 1.0;
+  const double factor = reduction.postscale / reduction.divisor;
+  // A plain average divides exactly; 1/N as a double would lose bits and can be off by one.
+  if (!scaled && reduction.divisor != 1) {
+    for (Wide& total : totals) total /= static_cast<Wide>(reduction.divisor);
+  }
+  with_type_of_size<Wide>(size_of(reduction.output), [&]<typename T>(T value) {
+    for (std::size_t i = 0; i < totals.size(); ++i) {
+      value =
+          scaled ? saturate<T>(static_cast<double>(totals[i]) * factor) : static_cast<T>(totals[i]);
+      std::memcpy(output + i * sizeof(T), &value, sizeof(T));
+    }
+  });
+}
+
+template <typename Wide>
+void reduce_in(const Reduction& reduction, Sources sources, std::byte* output, std::size_t count) {
+  std::array<Wide, kBlock> totals;
+  std::array<Wide, kBlock> terms;
+  for (std::size_t first = 0; first < count; first += kBlock) {
+    const std::size_t size = std::min(kBlock, count - first);
+    const std::size_t offset = first * size_of(reduction.input);
+    load<Wide>(reduction, sources[0] + offset, {totals.data(), size});
+    for (const std::byte* source : sources.subspan(1)) {
+      load<Wide>(reduction, source + offset, {terms.data(), size});
+      for (std::size_t i = 0; i < size; ++i) {
+        totals[i] = combine(reduction.combine, totals[i], terms[i]);
+      }
+    }
+    store<Wide>(reduction, {totals.data(), size}, output + first * size_of(reduction.output));
+  }
+}
+
+/// reduce() for integers that are scaled, averaged or multiplied, carried out in 64 bits.
+/// Scaling truncates toward zero and saturates; sums and products wrap.
+void reduce_wide(const Reduction& reduction, Sources sources, std::byte* output, std::byte* mirror,
+                 std::size_t count) {
+  if (info(reduction.input).category == Category::kSigned) {
+    reduce_in<std::int64_t>(reduction, sources, output, count);
+  } else {
+    reduce_in<std::uint64_t>(reduction, sources, output, count);
+  }
+  if (mirror != nullptr) std::memcpy(mirror, output, count * size_of(reduction.output));
+}
+
+}  // namespace
 
 void reduce(const Reduction& reduction, Sources sources, std::byte* output, Sharing sharing,
             std::size_t count) {
