@@ -9,7 +9,7 @@ namespace roundel {
 
 inline constexpr std::size_t kCacheLine = 64;
 
-/// Aligned to a cache line. One thread at a time.
+/// An uninitialised heap allocation that is aligned to a cache line. One thread at a time.
 class Buffer {
  public:
   Buffer() = default;

@@ -9,7 +9,7 @@ namespace {
 
 constexpr std::size_t kHugePage = std::size_t{2} << 20;
 
-/// One fault then maps 512 pages. A kernel that refuses does no harm.
+/// Requests transparent huge pages, so that one page fault maps 512 pages. A refusal is harmless.
 void ask_for_huge_pages(const Buffer& buffer) {
   void* start = buffer.data();
   std::size_t room = buffer.capacity();
@@ -20,6 +20,7 @@ void ask_for_huge_pages(const Buffer& buffer) {
 }  // namespace
 
 std::shared_ptr<std::byte> BufferPool::lend(std::size_t size) {
+  /// A buffer in use. It returns to the pool when destroyed, if the pool still exists.
   struct Loan {
     Loan(Buffer lent, std::weak_ptr<BufferPool> lender)
         : buffer(std::move(lent)), pool(std::move(lender)) {}
@@ -38,7 +39,7 @@ std::shared_ptr<std::byte> BufferPool::lend(std::size_t size) {
 
 Buffer BufferPool::take(std::size_t size) {
   std::unique_lock lock(mutex_);
-  // The newest is the likeliest to be in a cache.
+  // The most recently returned buffer is the likeliest to be in the CPU's cache.
   const auto fit = std::find_if(idle_.rbegin(), idle_.rend(), [size](const Buffer& buffer) {
     return size <= buffer.capacity() && buffer.capacity() - size <= size / 4;
   });
@@ -55,7 +56,7 @@ Buffer BufferPool::take(std::size_t size) {
 }
 
 void BufferPool::keep(Buffer buffer) {
-  // In a forked child the lock may be held by a thread that is not there.
+  // Never blocks: in a forked child, the lock may be held by a thread that no longer exists.
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock || buffer.capacity() > kMostIdleBytes) return;
   idle_bytes_ += buffer.capacity();

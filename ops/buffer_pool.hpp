@@ -1,4 +1,5 @@
-// Fresh pages cost more than the copy that fills them, so large buffers are used again.
+// A caching allocator for large host buffers. Faulting in fresh pages costs more than the copy that
+// fills them.
 #pragma once
 
 #include <atomic>
@@ -10,14 +11,15 @@
 
 namespace roundel {
 
-/// Any thread may call anything, and may drop a buffer at any time, also after the pool has gone.
+/// A pool that keeps released buffers for reuse. Any thread may call anything, and may release a
+/// buffer at any time, even after the pool has been destroyed.
 class BufferPool : public std::enable_shared_from_this<BufferPool> {
  public:
-  static constexpr std::size_t kLeastBytes = std::size_t{128} << 10;  // malloc keeps smaller ones
+  static constexpr std::size_t kLeastBytes = std::size_t{128} << 10;  // malloc reuses smaller ones
   static constexpr std::size_t kMostIdleBytes = std::size_t{256} << 20;
   static constexpr std::size_t kMostIdleBuffers = 8;
 
-  /// Uninitialised, and at most a quarter larger than asked for.
+  /// Returns an uninitialised buffer, at most a quarter larger than `size`.
   std::shared_ptr<std::byte> lend(std::size_t size);
   [[nodiscard]] std::size_t idle_bytes() const { return idle_bytes_; }
 

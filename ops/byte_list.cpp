@@ -56,8 +56,8 @@ std::vector<ByteList> ByteList::split(std::size_t parts, std::size_t unit) const
   return result;
 }
 
-void trade(std::byte* cell, ByteRange give, ByteRange take) {
-  const std::size_t end = std::max(give.size(), take.size());
+void exchange_bytes(std::byte* shared, ByteRange source, ByteRange destination) {
+  const std::size_t end = std::max(source.size(), destination.size());
   for (std::size_t done = 0; done < end;) {
     std::size_t size = end - done;
     const auto run_of = [&](const ByteRange& range) -> std::byte* {
@@ -66,9 +66,9 @@ void trade(std::byte* cell, ByteRange give, ByteRange take) {
       size = std::min({size, run.size(), range.size() - done});
       return run.data();
     };
-    const std::byte* const from = run_of(give);
-    std::byte* const to = run_of(take);
-    cpu::trade(cell + done, from, to, size);
+    const std::byte* const from = run_of(source);
+    std::byte* const to = run_of(destination);
+    cpu::exchange_bytes(shared + done, from, to, size);
     done += size;
   }
 }

@@ -1,4 +1,4 @@
-// Many buffers addressed as one, which lets back ends fuse tensors without packing them first.
+// A scatter-gather list, which lets back ends fuse tensors without packing them first.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +8,8 @@
 
 namespace roundel {
 
-/// A view: it owns no bytes. Safe to read from several threads.
+/// A list of buffers that is addressed as one sequence of bytes, like an array of iovec. A *run* is
+/// a contiguous part of it. The list owns no bytes, and is safe to read from several threads.
 class ByteList {
  public:
   ByteList() = default;
@@ -30,7 +31,8 @@ class ByteList {
     return {piece->data + (offset - begin), piece->end - offset};
   }
 
-  /// How many of the `length` bytes at `offset` exist. The calls below touch only those.
+  /// How many of the `length` bytes at `offset` lie within the list. The calls below clip their
+  /// ranges in the same way.
   [[nodiscard]] std::size_t available(std::size_t offset, std::size_t length) const {
     return offset < size() ? std::min(length, size() - offset) : 0;
   }
@@ -42,10 +44,12 @@ class ByteList {
   /// Copies to the same offsets of `other`, skipping bytes that the two share.
   void copy_to(const ByteList& other, std::size_t offset, std::size_t length) const;
 
-  /// `parts` consecutive slices of whole `unit`s; the first ones take the remainder.
+  /// Splits the list into `parts` consecutive slices of whole `unit`s. The first slices take the
+  /// remainder.
   [[nodiscard]] std::vector<ByteList> split(std::size_t parts, std::size_t unit) const;
 
  private:
+  /// One buffer, and the offset in the list at which it ends.
   struct Piece {
     std::byte* data;
     std::size_t end;
@@ -57,7 +61,7 @@ class ByteList {
   std::vector<Piece> pieces_;
 };
 
-/// As much as exists of `length` bytes at `offset` of a list. A plain value.
+/// The `length` bytes at `offset` of a list, clipped to the list's end. A plain value.
 struct ByteRange {
   [[nodiscard]] std::size_t size() const {
     return list == nullptr ? 0 : list->available(offset, length);
@@ -68,9 +72,10 @@ struct ByteRange {
   std::size_t length = 0;
 };
 
-/// Copies the start of `cell` to `take`, and then `give` to the start of `cell`. It is for memory
-/// that another core has used last, and that this one alone needs now.
-void trade(std::byte* cell, ByteRange give, ByteRange take);
+/// Copies the start of `shared` to `destination`, and then overwrites the start of `shared` with
+/// `source`. Either range may be empty. It is tuned for memory that another core used last, and
+/// that only this core needs now.
+void exchange_bytes(std::byte* shared, ByteRange source, ByteRange destination);
 
 /// The size of the longest list.
 std::size_t longest(std::span<const ByteList> lists);

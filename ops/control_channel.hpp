@@ -1,4 +1,4 @@
-// The interface through which ranks agree on something.
+// The control plane: the interface through which ranks negotiate.
 #pragma once
 
 #include <string>
@@ -8,8 +8,9 @@
 
 namespace roundel {
 
-/// A value that can take in another of its kind. Merging must be associative, commutative and
-/// idempotent, so that a channel may merge in any order, and merge a total into one of its parts.
+/// A value that can be serialised, and merged with another of its type. Merging must be
+/// associative, commutative and idempotent, so that a ControlChannel may merge in any order, and
+/// may merge a total into one of its parts.
 class Mergeable {
  public:
   virtual ~Mergeable() = default;
@@ -18,15 +19,16 @@ class Mergeable {
   virtual void merge(std::string_view encoded) = 0;
 };
 
-/// Rounds of merging among a fixed group. One round at a time, from one thread at a time.
+/// An allreduce of Mergeable values among a fixed group. Each exchange is one round. One round at a
+/// time, from one thread at a time.
 class ControlChannel {
  public:
   virtual ~ControlChannel() = default;
 
-  /// Ends once every member has called it, with all their values merged into `value`.
+  /// Ends once every rank has called it, with all their values merged into `value`.
   virtual Task exchange(Mergeable& value) = 0;
 
-  /// Between rounds: whether another member has begun the next one.
+  /// Whether another rank has begun the next round. Call it only between rounds.
   virtual bool peer_has_started_round() = 0;
 };
 

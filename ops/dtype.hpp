@@ -11,6 +11,7 @@ namespace roundel {
 
 enum class Category : std::uint8_t { kBool, kSigned, kUnsigned, kFloat, kComplex };
 
+/// The name, size in bytes and category of a dtype.
 struct DTypeInfo {
   std::string_view name;
   std::size_t size;

@@ -26,7 +26,7 @@ bool is_row_major(const TensorView& tensor) {
 }
 
 bool is_dense(const TensorView& tensor) {
-  // Grows the filled block by whichever dimension steps just past it.
+  // Grows a contiguous block, each time by the dimension whose stride is the block's size.
   const auto count = static_cast<std::int64_t>(count_of(tensor.shape));
   for (std::int64_t filled = 1; filled < count;) {
     std::size_t dim = 0;

@@ -10,6 +10,7 @@ namespace roundel {
 
 using detail::TensorView;
 
+/// The number of elements.
 std::size_t count_of(std::span<const std::int64_t> shape);
 
 inline std::size_t bytes_of(const TensorView& tensor) {

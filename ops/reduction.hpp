@@ -5,12 +5,15 @@
 
 namespace roundel {
 
-/// kAdasum is not elementwise, and only AdasumBackend takes it.
+/// The operator of a reduction. kAdasum is not elementwise, and only AdasumBackend accepts it.
 enum class Combine : std::uint8_t { kSum, kMin, kMax, kProduct, kAdasum };
 
+/// The types, operator and scale factors of one reduction.
+///
 /// Each input is multiplied by `prescale` and rounded to `input`; the inputs are combined in rank
 /// order in accumulator(); the total is multiplied by `postscale / divisor` and rounded to
-/// `output`. Both types are integers or real floats, and they differ only in the stages below.
+/// `output`. Both types are integers or real floats, and they differ only in first_stage() and
+/// last_stage().
 struct Reduction {
   DType input = DType::kFloat32;
   DType output = DType::kFloat32;
@@ -18,7 +21,7 @@ struct Reduction {
   int divisor = 1;
   double prescale = 1.0;
   double postscale = 1.0;
-  /// A back end may add half types as they are, if float32 would cost it more bytes.
+  /// Lets a back end sum float16 or bfloat16 in that type, where float32 would mean more traffic.
   bool allows_half_sums = false;
 
   /// Lowers a user's request: Average becomes a sum with a divisor, bool becomes bytes and a

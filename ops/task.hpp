@@ -1,5 +1,6 @@
-// Collectives are coroutines: they read as straight-line code, yet never block the thread that
-// runs them, so any thread can take a step and one thread can serve many process sets.
+// The coroutine type in which collectives are written. They read as straight-line code, yet never
+// block the thread that runs them, so any thread can poll one, and one thread can serve many
+// process sets.
 #pragma once
 
 #include <coroutine>
@@ -15,6 +16,7 @@ class [[nodiscard]] Task {
   struct promise_type;  // NOLINT(readability-identifier-naming): named by the language
   using Frame = std::coroutine_handle<promise_type>;
 
+  /// The state of one coroutine frame. The root is the outermost frame, the one that is polled.
   struct promise_type {
     promise_type* root = this;
     Frame parent;
@@ -41,8 +43,8 @@ class [[nodiscard]] Task {
 
   [[nodiscard]] bool done() const { return frame_.done(); }
 
-  /// Runs to the next until(), if the last one is met, and says whether it did.
-  /// Rethrows the error that ended the task.
+  /// Resumes the task if the condition that it waits for holds, and runs it to its next until() or
+  /// its end. Returns whether it resumed. Rethrows the error that ended the task.
   bool poll() {
     promise_type& root = frame_.promise();
     if (done() || (root.is_met != nullptr && !root.is_met(root.condition))) return false;
@@ -73,6 +75,7 @@ class [[nodiscard]] Task {
   Frame frame_;
 };
 
+/// The awaitable that until() returns.
 template <typename Condition>
 struct [[nodiscard]] Until {
   Condition condition;
@@ -86,7 +89,8 @@ struct [[nodiscard]] Until {
   static void await_resume() noexcept {}
 };
 
-/// Ends the current poll() even if `condition` already holds, which keeps every step short.
+/// Suspends a task until `condition` holds. It ends the current poll() even if the condition holds
+/// already, which keeps every poll short.
 template <typename Condition>
 Until<Condition> until(Condition condition) {
   return {condition};

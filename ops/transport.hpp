@@ -1,4 +1,4 @@
-// Messages between any two ranks: the seam at which tests put threads in place of MPI.
+// The interface for point-to-point messages. MPI implements it, and tests do so with threads.
 #pragma once
 
 #include <cstddef>
@@ -11,24 +11,26 @@
 
 namespace roundel {
 
-/// A send or a receive under way. Destroying it unfinished abandons it.
+/// A send or a receive in flight, like an MPI_Request. Destroying it unfinished abandons it.
 class Transfer {
  public:
   virtual ~Transfer() = default;
   virtual bool finished() = 0;
 };
 
-/// Each has its own reader.
+/// The queues of out-of-band messages. There is one for each component that reads them.
 enum class OobQueue : std::uint8_t { kWatchdog, kTrace };
 
-/// A plain value.
+/// An out-of-band message, which is sent outside any collective. `peer` is the rank at the other
+/// end. A plain value.
 struct OobMessage {
   int peer = 0;
   std::string text;
 };
 
-/// Messages from one rank with one tag arrive in order. No call blocks; a failure throws
-/// CollectiveError. One thread at a time, transfers included.
+/// Non-blocking, tagged messages between any two ranks of the job. Messages from one rank with one
+/// tag arrive in order. A failure throws CollectiveError. One thread at a time may use a transport
+/// and its transfers.
 class Transport {
  public:
   /// The longest message: MPI counts in `int`.
@@ -46,9 +48,10 @@ class Transport {
   /// The size of the next message, if one has arrived.
   virtual std::optional<std::size_t> probe(int from, int tag) = 0;
 
-  /// Letters come from any rank at any time, and may never be read. A failure loses the letter.
-  virtual void send_oob(OobQueue box, int to, std::string text) = 0;
-  virtual std::optional<OobMessage> receive_oob(OobQueue box) = 0;
+  /// Out-of-band messages may come from any rank at any time, and may never be read. A failure
+  /// loses the message, and does not throw.
+  virtual void send_oob(OobQueue queue, int to, std::string text) = 0;
+  virtual std::optional<OobMessage> receive_oob(OobQueue queue) = 0;
 
   /// Marks the job as failed: peers may be mid-message, so no orderly close is to be tried.
   virtual void abandon() = 0;

@@ -6,13 +6,14 @@
 
 namespace roundel::adasum {
 
-/// Everything but an allreduce with Combine::kAdasum passes straight through. That one takes its
-/// list for one tensor. Backend's threading rule applies.
+/// A back end that implements the Adasum allreduce, and forwards every other call to an inner back
+/// end. Adasum treats its whole list as one tensor. Backend's threading rule applies.
 class AdasumBackend final : public Backend {
  public:
-  /// `teams` has a number for each member. Those with equal numbers are averaged first.
-  AdasumBackend(Backend& inner, std::size_t group_rank, std::span<const int> teams)
-      : inner_(&inner), group_rank_(group_rank), teams_(teams) {}
+  /// `subgroups` has a number for each group rank. Ranks with equal numbers form a subgroup, whose
+  /// tensors are averaged before Adasum combines the subgroups.
+  AdasumBackend(Backend& inner, std::size_t group_rank, std::span<const int> subgroups)
+      : inner_(&inner), group_rank_(group_rank), subgroups_(subgroups) {}
 
   Task allreduce(Reduction reduction, const ByteList& input, const ByteList& output) override {
     return reduction.combine == Combine::kAdasum ? adasum(reduction, input, output)
@@ -36,13 +37,13 @@ class AdasumBackend final : public Backend {
   using Slices = std::vector<std::span<std::byte>>;
 
   Task adasum(Reduction reduction, const ByteList& input, const ByteList& output);
-  [[nodiscard]] Slices average_teams(const Reduction& reduction, const Slices& slices) const;
-  /// Halves the number of slices.
+  [[nodiscard]] Slices average_subgroups(const Reduction& reduction, const Slices& slices) const;
+  /// Does one level of the tree, which halves the number of slices.
   Task combine_neighbours(DType dtype, Slices& slices);
 
   Backend* inner_;
   std::size_t group_rank_;
-  tiered::Hosts teams_;
+  tiered::Hosts subgroups_;
 };
 
 }  // namespace roundel::adasum

@@ -45,6 +45,7 @@ HWY_INLINE void store(V lanes, std::byte* to) {
   }
 }
 
+/// The format of a type that SIMD lanes hold as it is.
 template <typename T>
 struct Native {
   using Lane = T;
@@ -67,7 +68,7 @@ struct Native {
 template <class D>
 using Bits16 = hn::Rebind<std::uint16_t, D>;
 
-/// A 16-bit float held in float lanes. `Codec` converts between the two.
+/// The format of a 16-bit float, which is held in float lanes. `Codec` converts between the two.
 template <class Codec>
 struct Half {
   using Lane = float;
@@ -95,6 +96,7 @@ HWY_INLINE V shift_right_rounded(V bits) {
   return hn::ShiftRight<kBits>(hn::Add(hn::Add(bits, odd), hn::Set(d, (1U << (kBits - 1)) - 1)));
 }
 
+/// Converts between bfloat16 and float.
 struct BFloat16Codec {
   template <class D>
   static HWY_INLINE hn::Vec<D> widen(D d, hn::Vec<Bits16<D>> half) {
@@ -111,6 +113,7 @@ struct BFloat16Codec {
 
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2  // these have F16C, which rounds as IEEE 754 asks
 
+/// Converts between float16 and float with the CPU's own instructions.
 struct Float16Codec {
   template <class D>
   static HWY_INLINE hn::Vec<D> widen(D d, hn::Vec<Bits16<D>> half) {
@@ -124,6 +127,7 @@ struct Float16Codec {
 
 #else
 
+/// Converts between float16 and float by manipulating their bits.
 struct Float16Codec {
   // The difference between the exponent biases, in a float's exponent field.
   static constexpr std::uint32_t kRebias = (127U - 15U) << 23;

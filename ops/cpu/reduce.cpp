@@ -9,7 +9,7 @@
 namespace roundel::cpu {
 namespace {
 
-constexpr std::size_t kBlock = 512;
+constexpr std::size_t kBlock = 512;  // elements that reduce_wide() handles at a time
 
 /// Calls `visit` with a zero of the type of `size` bytes that has Wide's signedness.
 template <typename Wide, typename Visit>

@@ -11,16 +11,17 @@ namespace roundel::cpu {
 
 using Sources = std::span<const std::byte* const>;
 
-/// For sources that other cores have written. A plain value.
+/// Options for a reduction whose sources other cores have written. A plain value.
 struct Sharing {
-  /// Unless it is null, it gets a second copy of the output.
+  /// If not null, this receives a second copy of the output.
   std::byte* mirror = nullptr;
-  /// A hint that this core is about to write over all the sources but this one.
-  std::optional<std::size_t> claims_all_but{};
+  /// A hint that this core will soon overwrite every source except the one at this index, so that
+  /// their cache lines are worth prefetching for writing.
+  std::optional<std::size_t> overwrites_all_but{};
 };
 
-/// Reduces `count` elements of each source, in the order given, into `output`. That and the mirror
-/// may be among the sources. Nothing need be aligned.
+/// Reduces `count` elements of each source, in the order given, into `output`. The output and the
+/// mirror may be among the sources. Nothing need be aligned.
 void reduce(const Reduction& reduction, Sources sources, std::byte* output, Sharing sharing,
             std::size_t count);
 
@@ -30,8 +31,8 @@ struct ListPosition {
   std::size_t element;
 };
 
-/// reduce() with the output in a list. Source `own` is read from the list `input`, whatever its
-/// pointer. The pointers in `sources` are used up.
+/// Like reduce(), but writes to the list `output`, and reads source number `own` from the list
+/// `input` instead of from its pointer. The pointers in `sources` are overwritten.
 void reduce_lists(const Reduction& reduction, std::span<const std::byte*> sources, std::size_t own,
                   ListPosition input, ListPosition output, Sharing sharing, std::size_t count);
 

@@ -1,3 +1,4 @@
+// The SIMD kernels of reduce_simd.hpp and streams.hpp, and the choice among instruction sets.
 #include "ops/cpu/reduce_simd.hpp"
 
 #include <algorithm>
@@ -25,7 +26,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace roundel::cpu::HWY_NAMESPACE {
 
-struct Job {
+/// The arguments of reduce().
+struct ReduceArguments {
   const Reduction& reduction;
   Sources sources;
   std::byte* output;
@@ -57,20 +59,21 @@ HWY_INLINE hn::Vec<D> load_term(D d, const std::byte* source, bool scaled, hn::V
   return value;
 }
 
-/// Reduces as many whole vectors from element `first` on as make equal `streams`, and returns the
-/// element that it stopped at.
+/// Reduces whole vectors from element `first` on, as `streams` interleaved streams of equal length.
+/// Returns the first element that is left over.
 template <class In, class Out, Combine kCombine, class D>
-std::size_t reduce_vectors(D d, const Job& job, std::size_t first, std::size_t streams) {
+std::size_t reduce_vectors(D d, const ReduceArguments& args, std::size_t first,
+                           std::size_t streams) {
   using Lane = hn::TFromD<D>;
-  const Reduction& reduction = job.reduction;
-  // Locals, because the compiler must assume that a store through std::byte* changes `job`.
+  const Reduction& reduction = args.reduction;
+  // Locals, because the compiler must assume that a store through std::byte* changes `args`.
   const auto [sources, output, mirror, count] =
-      std::tuple(job.sources, job.output, job.sharing.mirror, job.count);
+      std::tuple(args.sources, args.output, args.sharing.mirror, args.count);
   const std::byte* const head = sources.front();
   const std::byte* const tail = sources.back();
-  const bool claims = job.sharing.claims_all_but.has_value();
-  const bool claims_head = claims && job.sharing.claims_all_but != 0;
-  const bool claims_tail = claims && job.sharing.claims_all_but != sources.size() - 1;
+  const bool prefetches = args.sharing.overwrites_all_but.has_value();
+  const bool prefetches_head = prefetches && args.sharing.overwrites_all_but != 0;
+  const bool prefetches_tail = prefetches && args.sharing.overwrites_all_but != sources.size() - 1;
   const bool scales_terms = reduction.prescale != 1.0;
   const bool scales_total = reduction.scales_total();
   const auto prescale = hn::Set(d, static_cast<Lane>(reduction.prescale));
@@ -81,11 +84,11 @@ std::size_t reduce_vectors(D d, const Job& job, std::size_t first, std::size_t s
   for (std::size_t start = first; start < first + stream; start += hn::Lanes(d)) {
     for (std::size_t i = start; i < end; i += stream) {
       const std::size_t at = i * In::kSize;
-      if (claims_head) claim_ahead_of(head + at);
-      if (claims_tail) claim_ahead_of(tail + at);
+      if (prefetches_head) prefetch_for_write(head + at);
+      if (prefetches_tail) prefetch_for_write(tail + at);
       auto total = load_term<In>(d, head + at, scales_terms, prescale);
       for (std::size_t s = 1; HWY_UNLIKELY(s + 1 < sources.size()); ++s) {
-        if (claims) claim_ahead_of(sources[s] + at);
+        if (prefetches) prefetch_for_write(sources[s] + at);
         total = combine<kCombine>(total, load_term<In>(d, sources[s] + at, scales_terms, prescale));
       }
       if (HWY_LIKELY(sources.size() > 1)) {
@@ -103,58 +106,59 @@ std::size_t reduce_vectors(D d, const Job& job, std::size_t first, std::size_t s
 }
 
 template <class In, class Out, Combine kCombine>
-void reduce_all(const Job& job) {
+void reduce_all(const ReduceArguments& args) {
   using Lane = typename In::Lane;
   const hn::ScalableTag<Lane> whole;
   std::size_t done = 0;
-  if (job.count * In::kSize >= kLeastForStreams) {
-    const std::size_t streams = job.sharing.claims_all_but ? kClaimingStreams : kStreams;
-    done = reduce_vectors<In, Out, kCombine>(whole, job, done, streams);
+  if (args.count * In::kSize >= kLeastForStreams) {
+    const std::size_t streams = args.sharing.overwrites_all_but ? kPrefetchingStreams : kStreams;
+    done = reduce_vectors<In, Out, kCombine>(whole, args, done, streams);
   }
-  done = reduce_vectors<In, Out, kCombine>(whole, job, done, 1);
-  reduce_vectors<In, Out, kCombine>(hn::CappedTag<Lane, 1>(), job, done, 1);
+  done = reduce_vectors<In, Out, kCombine>(whole, args, done, 1);
+  reduce_vectors<In, Out, kCombine>(hn::CappedTag<Lane, 1>(), args, done, 1);
 }
 
 template <class In, class Out = In>
-void reduce_as(const Job& job) {
-  switch (job.reduction.combine) {
-    case Combine::kSum: return reduce_all<In, Out, Combine::kSum>(job);
-    case Combine::kMin: return reduce_all<In, Out, Combine::kMin>(job);
-    case Combine::kMax: return reduce_all<In, Out, Combine::kMax>(job);
+void reduce_as(const ReduceArguments& args) {
+  switch (args.reduction.combine) {
+    case Combine::kSum: return reduce_all<In, Out, Combine::kSum>(args);
+    case Combine::kMin: return reduce_all<In, Out, Combine::kMin>(args);
+    case Combine::kMax: return reduce_all<In, Out, Combine::kMax>(args);
     case Combine::kAdasum: throw std::logic_error("Adasum is not elementwise");
     case Combine::kProduct:
-      if constexpr (hwy::IsFloat<typename In::Lane>()) reduce_all<In, Out, Combine::kProduct>(job);
+      if constexpr (hwy::IsFloat<typename In::Lane>()) reduce_all<In, Out, Combine::kProduct>(args);
   }
 }
 
 template <class Half>
-void reduce_half(const Job& job) {
-  if (job.reduction.input == DType::kFloat32) return reduce_as<Native<float>, Half>(job);
-  if (job.reduction.output == DType::kFloat32) return reduce_as<Half, Native<float>>(job);
-  reduce_as<Half>(job);
+void reduce_half(const ReduceArguments& args) {
+  if (args.reduction.input == DType::kFloat32) return reduce_as<Native<float>, Half>(args);
+  if (args.reduction.output == DType::kFloat32) return reduce_as<Half, Native<float>>(args);
+  reduce_as<Half>(args);
 }
 
 void reduce_on_target(const Reduction& reduction, Sources sources, std::byte* output,
                       Sharing sharing, std::size_t count) {
-  const Job job{reduction, sources, output, sharing, count};
+  const ReduceArguments args{reduction, sources, output, sharing, count};
   switch (reduction.input == DType::kFloat32 ? reduction.output : reduction.input) {
-    case DType::kInt8: return reduce_as<Native<std::int8_t>>(job);
-    case DType::kUInt8: return reduce_as<Native<std::uint8_t>>(job);
-    case DType::kInt16: return reduce_as<Native<std::int16_t>>(job);
-    case DType::kUInt16: return reduce_as<Native<std::uint16_t>>(job);
-    case DType::kInt32: return reduce_as<Native<std::int32_t>>(job);
-    case DType::kUInt32: return reduce_as<Native<std::uint32_t>>(job);
-    case DType::kInt64: return reduce_as<Native<std::int64_t>>(job);
-    case DType::kUInt64: return reduce_as<Native<std::uint64_t>>(job);
-    case DType::kFloat16: return reduce_half<Float16>(job);
-    case DType::kBFloat16: return reduce_half<BFloat16>(job);
-    case DType::kFloat32: return reduce_as<Native<float>>(job);
-    case DType::kFloat64: return reduce_as<Native<double>>(job);
+    case DType::kInt8: return reduce_as<Native<std::int8_t>>(args);
+    case DType::kUInt8: return reduce_as<Native<std::uint8_t>>(args);
+    case DType::kInt16: return reduce_as<Native<std::int16_t>>(args);
+    case DType::kUInt16: return reduce_as<Native<std::uint16_t>>(args);
+    case DType::kInt32: return reduce_as<Native<std::int32_t>>(args);
+    case DType::kUInt32: return reduce_as<Native<std::uint32_t>>(args);
+    case DType::kInt64: return reduce_as<Native<std::int64_t>>(args);
+    case DType::kUInt64: return reduce_as<Native<std::uint64_t>>(args);
+    case DType::kFloat16: return reduce_half<Float16>(args);
+    case DType::kBFloat16: return reduce_half<BFloat16>(args);
+    case DType::kFloat32: return reduce_as<Native<float>>(args);
+    case DType::kFloat64: return reduce_as<Native<double>>(args);
     default: throw std::logic_error("Reduction::of lowers bool and complex before any kernel");
   }
 }
 
-/// Visits as many whole lines as make equal streams, and returns the byte that it stopped at.
+/// Visits the vectors of `size` bytes as `kCount` interleaved streams, each of the same number of
+/// cache lines. Returns the offset of the first byte that is left over.
 template <std::size_t kCount, class Visit>
 HWY_INLINE std::size_t for_each_vector(std::size_t size, Visit visit) {
   const hn::ScalableTag<std::uint8_t> d;
@@ -176,23 +180,24 @@ void copy_on_target(std::byte* to, const std::byte* from, std::size_t size) {
   std::memcpy(to + done, from + done, size - done);
 }
 
-template <bool kGives, bool kTakes>
-void trade_lines(std::byte* cell, const std::byte* give, std::byte* take, std::size_t size) {
+template <bool kWrites, bool kReads>
+void exchange_lines(std::byte* shared, const std::byte* source, std::byte* destination,
+                    std::size_t size) {
   const std::size_t done =
-      for_each_vector<kClaimingStreams>(size, [=](auto d, std::size_t at) HWY_ATTR {
-        if (at % kCacheLine == 0) claim_ahead_of(cell + at);
-        if constexpr (kTakes) store(load_lanes(d, cell + at), take + at);
-        if constexpr (kGives) store(load_lanes(d, give + at), cell + at);
+      for_each_vector<kPrefetchingStreams>(size, [=](auto d, std::size_t at) HWY_ATTR {
+        if (at % kCacheLine == 0) prefetch_for_write(shared + at);
+        if constexpr (kReads) store(load_lanes(d, shared + at), destination + at);
+        if constexpr (kWrites) store(load_lanes(d, source + at), shared + at);
       });
-  if constexpr (kTakes) std::memcpy(take + done, cell + done, size - done);
-  if constexpr (kGives) std::memcpy(cell + done, give + done, size - done);
+  if constexpr (kReads) std::memcpy(destination + done, shared + done, size - done);
+  if constexpr (kWrites) std::memcpy(shared + done, source + done, size - done);
 }
 
-void trade_on_target(std::byte* cell, const std::byte* give, std::byte* take,
-                            std::size_t size) {
-  if (take == nullptr) return trade_lines<true, false>(cell, give, take, size);
-  if (give == nullptr) return trade_lines<false, true>(cell, give, take, size);
-  trade_lines<true, true>(cell, give, take, size);
+void exchange_on_target(std::byte* shared, const std::byte* source, std::byte* destination,
+                        std::size_t size) {
+  if (destination == nullptr) return exchange_lines<true, false>(shared, source, destination, size);
+  if (source == nullptr) return exchange_lines<false, true>(shared, source, destination, size);
+  exchange_lines<true, true>(shared, source, destination, size);
 }
 
 const char* name_of_target() { return hwy::TargetName(HWY_TARGET); }
@@ -204,25 +209,27 @@ HWY_AFTER_NAMESPACE();
 namespace roundel::cpu {
 namespace {
 
+/// The kernels as compiled for one instruction set.
 struct Kernels {
   decltype(&simd_target) name;
   decltype(&reduce_simd) reduce;
   decltype(&cpu::copy) copy;
-  decltype(&cpu::trade) trade;
+  decltype(&cpu::exchange_bytes) exchange_bytes;
 };
 
 #define ROUNDEL_KERNELS(CHOOSE)                                               \
   Kernels {                                                                   \
     CHOOSE(name_of_target), CHOOSE(reduce_on_target), CHOOSE(copy_on_target), \
-        CHOOSE(trade_on_target)                                               \
+        CHOOSE(exchange_on_target)                                            \
   }
 
-// Highway's own dispatch is in its shared library, which a wheel would need on every host.
+// The instruction sets that this CPU supports, best first. Highway's own dispatch is not used,
+// because it is in a shared library that a wheel would then need on every host.
 std::vector<Kernels> usable_kernels() {
   std::vector<Kernels> usable;
 #if HWY_ARCH_X86
   __builtin_cpu_init();
-  // Highway's targets may also use AES, F16C and the like, which have come with all of these.
+  // Highway's targets may also use AES, F16C and the like, which every CPU with these features has.
   const bool sse4 = __builtin_cpu_supports("sse4.2") && __builtin_cpu_supports("pclmul");
   const bool avx2 = sse4 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") &&
                     __builtin_cpu_supports("fma");
@@ -257,8 +264,9 @@ void copy(std::byte* to, const std::byte* from, std::size_t size) {
   }
 }
 
-void trade(std::byte* cell, const std::byte* give, std::byte* take, std::size_t size) {
-  kernels().trade(cell, give, take, size);
+void exchange_bytes(std::byte* shared, const std::byte* source, std::byte* destination,
+                    std::size_t size) {
+  kernels().exchange_bytes(shared, source, destination, size);
 }
 
 const char* simd_target() { return kernels().name(); }

@@ -1,3 +1,4 @@
+// The SIMD implementation of reduce(), and the instruction set that it runs on.
 #pragma once
 
 #include <string_view>
@@ -13,12 +14,12 @@ namespace roundel::cpu {
 void reduce_simd(const Reduction& reduction, Sources sources, std::byte* output, Sharing sharing,
                  std::size_t count);
 
-/// The name of that instruction set.
+/// The name of the instruction set in use.
 const char* simd_target();
 
-/// Those that both this CPU and the build have, best first.
+/// The instruction sets that both this CPU and the build support, best first.
 std::vector<std::string_view> simd_targets();
-/// For tests, while no other thread is in a kernel. `index` is a place in simd_targets().
+/// Switches to simd_targets()[index]. It is for tests, and no other thread may be in a kernel.
 void use_simd_target(std::size_t index);
 
 }  // namespace roundel::cpu

@@ -9,18 +9,18 @@ template <std::int64_t kSize>
 void copy_from_dim(const TensorView& from, const TensorView& to, std::size_t dim,
                    const std::byte* source, std::byte* destination) {
   const std::int64_t extent = from.shape[dim];
-  const std::int64_t source_step = from.strides[dim] * kSize;
-  const std::int64_t destination_step = to.strides[dim] * kSize;
+  const std::int64_t source_stride = from.strides[dim] * kSize;
+  const std::int64_t destination_stride = to.strides[dim] * kSize;
   if (dim + 1 < from.shape.size()) {
     for (std::int64_t i = 0; i < extent; ++i) {
-      copy_from_dim<kSize>(from, to, dim + 1, source + i * source_step,
-                           destination + i * destination_step);
+      copy_from_dim<kSize>(from, to, dim + 1, source + i * source_stride,
+                           destination + i * destination_stride);
     }
-  } else if (source_step == kSize && destination_step == kSize) {
+  } else if (source_stride == kSize && destination_stride == kSize) {
     std::memcpy(destination, source, static_cast<std::size_t>(extent * kSize));
   } else {
     for (std::int64_t i = 0; i < extent; ++i) {
-      std::memcpy(destination + i * destination_step, source + i * source_step, kSize);
+      std::memcpy(destination + i * destination_stride, source + i * source_stride, kSize);
     }
   }
 }

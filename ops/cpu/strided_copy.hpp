@@ -1,3 +1,4 @@
+// Copies of non-contiguous tensors in host memory.
 #pragma once
 
 #include "ops/layout.hpp"

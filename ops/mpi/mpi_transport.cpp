@@ -19,7 +19,7 @@
 namespace roundel::mpi {
 namespace {
 
-// MPI's life is the process's, so these outlast any one transport.
+// MPI can be initialised only once in a process, so this state outlives any one transport.
 std::atomic<pid_t> starting_process{0};
 std::atomic<int> unclosed_transports{0};
 
@@ -32,7 +32,7 @@ void check(int code, std::string_view call, int peer = -1) {
   throw CollectiveError(fmt::format("{}{} failed: {}", call, partner, text.data()));
 }
 
-/// Its name and version, and then pages of build details.
+/// The MPI library's name and version, followed by pages of build details.
 std::string library_description() {
   std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
   int length = 0;
@@ -46,40 +46,41 @@ bool is_finalised() {
   return flag != 0;
 }
 
-/// Between one transport and the next, ranks say here whether they are coming back or exiting.
-/// Otherwise one that starts again would wait for ever for one that has gone.
-class RollCall {
+/// An allreduce in which, after shutdown(), each rank says whether it is calling init() again or
+/// exiting. Without it, a rank that starts again would wait for ever for one that has exited.
+class RestartHandshake {
  public:
-  /// Collective, the first time. After that it throws if a rank is exiting.
-  void answer_present(const std::function<void()>& check_interrupt) {
+  /// Collective. The first call only sets up the handshake. Later calls throw if a rank is exiting.
+  void announce_restart(const std::function<void()>& check_interrupt) {
     if (world_ == MPI_COMM_NULL) return open();
-    if (!over_ && call(1, check_interrupt)) return;
-    over_ = true;
+    if (!is_broken_ && all_restart(1, check_interrupt)) return;
+    is_broken_ = true;
     throw CollectiveError(
         "init() cannot start again, because another rank has exited or an earlier init() was "
         "interrupted; after shutdown(), every rank must call it");
   }
 
-  void answer_exiting() {
-    if (answers_at_exit_ != 0 && !over_) call(0, {});
+  void announce_exit() {
+    if (all_announce_exit_ != 0 && !is_broken_) all_restart(0, {});
   }
 
  private:
   void open() {
     check(MPI_Comm_dup(MPI_COMM_WORLD, &world_), "MPI_Comm_dup");
-    // A rank whose program started MPI has no handler of ours at its exit.
-    answers_at_exit_ = starting_process == getpid() ? 1 : 0;
-    check(MPI_Allreduce(MPI_IN_PLACE, &answers_at_exit_, 1, MPI_INT, MPI_MIN, world_),
+    // Where the program itself started MPI, our exit handler is not installed.
+    all_announce_exit_ = starting_process == getpid() ? 1 : 0;
+    check(MPI_Allreduce(MPI_IN_PLACE, &all_announce_exit_, 1, MPI_INT, MPI_MIN, world_),
           "MPI_Allreduce");
   }
 
-  bool call(int answer, const std::function<void()>& check_interrupt) {
-    answer_ = answer;
+  bool all_restart(int restarts, const std::function<void()>& check_interrupt) {
+    restarts_ = restarts;
     MPI_Request request = MPI_REQUEST_NULL;
-    check(MPI_Iallreduce(MPI_IN_PLACE, &answer_, 1, MPI_INT, MPI_MIN, world_, &request),
+    check(MPI_Iallreduce(MPI_IN_PLACE, &restarts_, 1, MPI_INT, MPI_MIN, world_, &request),
           "MPI_Iallreduce");
-    // An interrupt leaves these as they are: the request stays pending for good.
-    over_ = true;
+    // If check_interrupt throws, these two stay set, because the request then stays pending for
+    // ever.
+    is_broken_ = true;
     ++unclosed_transports;
     for (int ended = 0; ended == 0;) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -87,23 +88,23 @@ class RollCall {
       check(MPI_Test(&request, &ended, MPI_STATUS_IGNORE), "MPI_Test");
     }
     --unclosed_transports;
-    over_ = false;
-    return answer_ != 0;
+    is_broken_ = false;
+    return restarts_ != 0;
   }
 
   MPI_Comm world_ = MPI_COMM_NULL;
-  int answers_at_exit_ = 0;
-  int answer_ = 0;
-  bool over_ = false;
+  int all_announce_exit_ = 0;
+  int restarts_ = 0;
+  bool is_broken_ = false;
 };
 
-RollCall roll_call;  // one thread at a time: whichever connects or exits
+RestartHandshake restart_handshake;  // one thread at a time: whichever connects or exits
 
 // MPI_Finalize waits for every rank. After a failure that could be for ever, whereas leaving
 // without it makes the launcher end the job.
 void finalise_after_success(int status, void* /*unused*/) {
   if (status == 0 && unclosed_transports == 0 && starting_process == getpid() && !is_finalised()) {
-    roll_call.answer_exiting();
+    restart_handshake.announce_exit();
     MPI_Finalize();
   }
 }
@@ -153,6 +154,7 @@ MPI_Comm private_communicator(const Membership& membership) {
   return result;
 }
 
+/// A Transfer that wraps an MPI_Request.
 class MpiTransfer final : public Transfer {
  public:
   MpiTransfer(std::string_view call, int peer) : call_(call), peer_(peer) {}
@@ -181,6 +183,7 @@ class MpiTransfer final : public Transfer {
   MPI_Request request_ = MPI_REQUEST_NULL;
 };
 
+/// A Transport over a private MPI communicator.
 class MpiTransport final : public Transport {
  public:
   explicit MpiTransport(const Membership& membership) : world_(private_communicator(membership)) {
@@ -192,9 +195,10 @@ class MpiTransport final : public Transport {
   MpiTransport(const MpiTransport&) = delete;
   MpiTransport& operator=(const MpiTransport&) = delete;
   ~MpiTransport() override {
-    // One with messages on their way is kept: a later one could get its context, and them.
+    // A communicator that may have messages in flight is never freed: a later communicator could
+    // reuse its context id, and would then receive those messages.
     if (abandoned_) return;
-    if (!is_finalised() && std::ranges::none_of(oob_endpoints_, &OobEndpoint::has_posted))
+    if (!is_finalised() && std::ranges::none_of(oob_endpoints_, &OobEndpoint::has_sent))
       MPI_Comm_free(&world_);
     --unclosed_transports;
   }
@@ -228,17 +232,19 @@ class MpiTransport final : public Transport {
     return static_cast<std::size_t>(length);
   }
 
-  void send_oob(OobQueue box, int to, std::string text) override {
-    oob_endpoint(box).send_oob(to, std::move(text));
+  void send_oob(OobQueue queue, int to, std::string text) override {
+    oob_endpoint(queue).send_oob(to, std::move(text));
   }
-  std::optional<OobMessage> receive_oob(OobQueue box) override {
-    return oob_endpoint(box).receive_oob();
+  std::optional<OobMessage> receive_oob(OobQueue queue) override {
+    return oob_endpoint(queue).receive_oob();
   }
 
   void abandon() override { abandoned_ = true; }
 
  private:
-  OobEndpoint& oob_endpoint(OobQueue box) { return oob_endpoints_[static_cast<std::size_t>(box)]; }
+  OobEndpoint& oob_endpoint(OobQueue queue) {
+    return oob_endpoints_[static_cast<std::size_t>(queue)];
+  }
 
   static int length_of(std::span<const std::byte> data) {
     if (data.size() > kMaxMessage) throw CollectiveError("an MPI message is limited to 1 GiB");
@@ -320,8 +326,8 @@ bool allows_all_threads() {
 }
 
 std::string transport_name() {
-  // Open MPI has no call for this, but exports the record of the component that it chose. This is
-  // how its mca_base_component_t has begun since version 2.
+  // Open MPI has no call for this, but exports the record of the PML component that it chose. This
+  // struct mirrors the start of its mca_base_component_t, which is unchanged since version 2.
   struct Component {
     std::array<int, 3> version;
     std::array<char, 16> project;
@@ -334,7 +340,7 @@ std::string transport_name() {
       static_cast<const Component*>(dlsym(RTLD_DEFAULT, "mca_pml_base_selected_component"));
   if (chosen != nullptr && std::string_view(chosen->type.data(), 3) == "pml")
     return chosen->name.data();
-  // MPICH's is fixed when it is built.
+  // MPICH's device is fixed when it is built, and is listed in its version string.
   std::istringstream words(library_description());
   std::string word;
   while (words >> word && word != "Device:") {
@@ -345,7 +351,7 @@ std::string transport_name() {
 std::unique_ptr<Transport> connect(const std::function<void()>& check_interrupt,
                                    const Membership& membership) {
   start();
-  if (membership.is_default()) roll_call.answer_present(check_interrupt);
+  if (membership.is_default()) restart_handshake.announce_restart(check_interrupt);
   return std::make_unique<MpiTransport>(membership);
 }
 

@@ -1,3 +1,4 @@
+// Starts MPI, and creates the Transport that runs over it.
 #pragma once
 
 #include <functional>
@@ -21,21 +22,22 @@ bool is_started();
 /// Such as "Open MPI v4.1.4". It starts nothing.
 std::string library_name();
 
-/// The first part of connect(), for a caller that wants to tell the two apart. Roundel makes one
-/// call at a time, so MPI_THREAD_MULTIPLE is asked for only to let the program call MPI too.
+/// Initialises MPI, unless that has been done. connect() does so too; this is for a caller that
+/// wants to tell the two phases apart. Roundel makes one MPI call at a time, so it asks for
+/// MPI_THREAD_MULTIPLE only to let the program call MPI too.
 void start(bool wants_all_threads = true);
 
 /// These three need MPI to be started.
 int world_size();
 bool allows_all_threads();
-/// What carries MPI's messages, such as "ucx" or "ch4:ofi". It is empty if the library does not
-/// say.
+/// The layer that carries MPI's messages, such as "ucx" or "ch4:ofi", or empty if it is unknown.
 std::string transport_name();
 
-/// Joins the members on a private communicator. Collective among them, and blocking. If this starts
-/// MPI, it also finalises MPI at a successful exit, so that it can be called again in between.
-/// While a later call waits for the other ranks it calls `check_interrupt`, which may throw.
-/// Throws UsageError for a membership that is wrong, or leaves this process out.
+/// Creates a transport on a private communicator of the ranks in `membership`. It is collective
+/// among them, and blocks. If this call initialises MPI, then MPI is finalised only at a successful
+/// exit of the process, so connect() can be called again until then. While such a later call waits
+/// for the other ranks it calls `check_interrupt`, which may throw. Throws UsageError for a
+/// membership that is invalid, or leaves this process out.
 std::unique_ptr<Transport> connect(const std::function<void()>& check_interrupt = {},
                                    const Membership& membership = {});
 

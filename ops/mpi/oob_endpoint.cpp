@@ -6,19 +6,19 @@
 namespace roundel::mpi {
 namespace {
 
-constexpr int kHighestTag = 32767;  // that MPI guarantees
+constexpr int kHighestTag = 32767;  // the least MPI_TAG_UB that the standard allows
 
-// A program that has started MPI may finalise it while the watchdog still looks for letters.
+// A program that started MPI itself may finalise it while the watchdog still polls for messages.
 std::mutex finalising;
-bool is_mpi_over = false;  // guarded by it
+bool is_mpi_finalised = false;  // guarded by `finalising`
 
 int note_finalising(MPI_Comm /*self*/, int /*key*/, void* /*value*/, void* /*state*/) {
   const std::lock_guard lock(finalising);
-  is_mpi_over = true;
+  is_mpi_finalised = true;
   return MPI_SUCCESS;
 }
 
-/// An error counts as an end: the letter is lost, which shows as silence.
+/// A request that fails counts as ended. Its message is lost, and the peer appears to be silent.
 bool has_ended(MPI_Request& request) {
   int flag = 0;
   return MPI_Test(&request, &flag, MPI_STATUS_IGNORE) != MPI_SUCCESS || flag != 0;
@@ -26,8 +26,8 @@ bool has_ended(MPI_Request& request) {
 
 }  // namespace
 
-OobEndpoint::OobEndpoint(MPI_Comm world, OobQueue box)
-    : world_(world), tag_(kHighestTag - static_cast<int>(box)) {
+OobEndpoint::OobEndpoint(MPI_Comm world, OobQueue queue)
+    : world_(world), tag_(kHighestTag - static_cast<int>(queue)) {
   // MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF.
   static std::once_flag once;
   std::call_once(once, [] {
@@ -38,29 +38,29 @@ OobEndpoint::OobEndpoint(MPI_Comm world, OobQueue box)
 }
 
 OobEndpoint::~OobEndpoint() {
-  for (std::list<Envelope>* messages : {&outgoing_, &incoming_}) {
+  for (std::list<InFlight>* messages : {&outgoing_, &incoming_}) {
     unfinished().splice(unfinished().end(), *messages);
   }
 }
 
-std::list<OobEndpoint::Envelope>& OobEndpoint::unfinished() {
-  static auto* const messages = new std::list<Envelope>;
+std::list<OobEndpoint::InFlight>& OobEndpoint::unfinished() {
+  static auto* const messages = new std::list<InFlight>;
   return *messages;
 }
 
 void OobEndpoint::send_oob(int to, std::string text) {
   const std::lock_guard lock(finalising);
-  if (is_mpi_over) return;
-  has_posted_ = true;
-  auto& [message, request] = outgoing_.emplace_back(Envelope{{to, std::move(text)}});
+  if (is_mpi_finalised) return;
+  has_sent_ = true;
+  auto& [message, request] = outgoing_.emplace_back(InFlight{{to, std::move(text)}});
   MPI_Isend(message.text.data(), static_cast<int>(message.text.size()), MPI_BYTE, to, tag_, world_,
             &request);
 }
 
 std::optional<OobMessage> OobEndpoint::receive_oob() {
   const std::lock_guard lock(finalising);
-  if (is_mpi_over) return std::nullopt;
-  outgoing_.remove_if([](Envelope& envelope) { return has_ended(envelope.request); });
+  if (is_mpi_finalised) return std::nullopt;
+  outgoing_.remove_if([](InFlight& entry) { return has_ended(entry.request); });
   int arrived = 0;
   MPI_Status status;
   while (MPI_Iprobe(MPI_ANY_SOURCE, tag_, world_, &arrived, &status) == MPI_SUCCESS &&
@@ -68,7 +68,7 @@ std::optional<OobMessage> OobEndpoint::receive_oob() {
     int length = 0;
     MPI_Get_count(&status, MPI_BYTE, &length);
     auto& [message, request] = incoming_.emplace_back(
-        Envelope{{status.MPI_SOURCE, std::string(static_cast<std::size_t>(length), '\0')}});
+        InFlight{{status.MPI_SOURCE, std::string(static_cast<std::size_t>(length), '\0')}});
     if (MPI_Irecv(message.text.data(), length, MPI_BYTE, message.peer, tag_, world_, &request) !=
         MPI_SUCCESS) {
       incoming_.pop_back();
@@ -76,7 +76,7 @@ std::optional<OobMessage> OobEndpoint::receive_oob() {
     }
   }
   const auto whole = std::find_if(incoming_.begin(), incoming_.end(),
-                                  [](Envelope& envelope) { return has_ended(envelope.request); });
+                                  [](InFlight& entry) { return has_ended(entry.request); });
   if (whole == incoming_.end()) return std::nullopt;
   OobMessage message = std::move(whole->message);
   incoming_.erase(whole);

@@ -1,4 +1,4 @@
-// Transport's letters over MPI.
+// Out-of-band messages over MPI.
 #pragma once
 
 #include <mpi.h>
@@ -9,33 +9,37 @@
 
 namespace roundel::mpi {
 
+/// Sends and receives the messages of one OobQueue, under a tag that is reserved for it.
 /// Transport's threading rule applies.
 class OobEndpoint {
  public:
-  OobEndpoint(MPI_Comm world, OobQueue box);
+  OobEndpoint(MPI_Comm world, OobQueue queue);
   OobEndpoint(const OobEndpoint&) = delete;
   OobEndpoint& operator=(const OobEndpoint&) = delete;
   ~OobEndpoint();
 
   void send_oob(int to, std::string text);
   std::optional<OobMessage> receive_oob();
-  /// If so, a letter may still be on its way to a rank that no longer looks.
-  [[nodiscard]] bool has_posted() const { return has_posted_; }
+  /// Whether anything has been sent. If so, it may still be in flight to a rank that no longer
+  /// polls.
+  [[nodiscard]] bool has_sent() const { return has_sent_; }
 
  private:
-  struct Envelope {
+  /// A message, and the request that is sending or receiving it.
+  struct InFlight {
     OobMessage message;
     MPI_Request request = MPI_REQUEST_NULL;
   };
 
-  /// Of mailboxes that have gone. MPI may yet touch their text, so it is never freed.
-  static std::list<Envelope>& unfinished();
+  /// The messages that destroyed endpoints left in flight. MPI may still access their text, so they
+  /// are never freed.
+  static std::list<InFlight>& unfinished();
 
   MPI_Comm world_;
   int tag_;
-  std::list<Envelope> outgoing_;
-  std::list<Envelope> incoming_;
-  bool has_posted_ = false;
+  std::list<InFlight> outgoing_;
+  std::list<InFlight> incoming_;
+  bool has_sent_ = false;
 };
 
 }  // namespace roundel::mpi

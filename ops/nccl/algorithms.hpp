@@ -10,11 +10,11 @@ inline constexpr const char* kRingOnly = "Ring";
 /// An NVSwitch that does the additions itself (NVLS) may order them differently in each run.
 inline constexpr const char* kRepeatableOnly = "^NVLS,NVLSTree";
 
-// NOLINTBEGIN(concurrency-mt-unsafe): as NCCL itself and PyTorch's NCCL group do
+// NOLINTBEGIN(concurrency-mt-unsafe): as NCCL itself and PyTorch's NCCL process group do
 inline bool are_algorithms_limited() { return std::getenv(kAlgorithmVariable) != nullptr; }
 
-/// Sets NCCL_ALGO for as long as this lives, unless the user has set it. NCCL reads that as it
-/// makes each communicator, and has no other way to be told.
+/// A scope guard that sets NCCL_ALGO, unless the user has set it. NCCL reads the variable whenever
+/// it creates a communicator, and has no API for the same choice.
 class AlgorithmLimit {
  public:
   explicit AlgorithmLimit(const char* algorithms) : is_ours_(!are_algorithms_limited()) {

@@ -1,5 +1,5 @@
-// The one function table in front of CUDA, our kernels and NCCL: the seam at which tests put a
-// simulated GPU. It has no call that waits for a stream, since the host must never do so.
+// The interface through which all calls to CUDA, our kernels and NCCL go, so that tests can put a
+// simulated GPU behind it. It has no call that waits for a stream, since the host must never do so.
 #pragma once
 
 #include <optional>
@@ -31,20 +31,22 @@ enum class Status : int {
   kNotReady = 600,
 };
 
-/// CUDA's versions are 1000 times the major number plus 10 times the minor one.
+/// The CUDA versions of the build and of the driver, as 1000 * major + 10 * minor.
 struct Versions {
   int toolkit = 0;
   int driver = 0;             // the newest CUDA that it supports, or 0 if there is none
   std::string architectures;  // that the kernels were compiled for, such as "80,90"
 };
 
+/// The identity of one GPU.
 struct DeviceInfo {
   std::string name;
   std::string bus_id;
   int architecture = 0;  // such as 90
 };
 
-/// Each function does what CUDA's of a like name does. Any thread may call anything.
+/// The CUDA runtime calls that Roundel uses. Each does what the CUDA function with a similar name
+/// does. Any thread may call anything.
 class Api {
  public:
   virtual ~Api() = default;
@@ -54,9 +56,9 @@ class Api {
   virtual std::string describe(Status status) = 0;
   virtual Status count_devices(int& count) = 0;
   virtual Status describe_device(int ordinal, DeviceInfo& info) = 0;
-  /// Nothing if this thread has no context yet, where CUDA itself would answer 0.
+  /// Returns nothing if this thread has no context yet, where cudaGetDevice would answer 0.
   virtual std::optional<int> current_device() = 0;
-  /// Loaded by the first call.
+  /// Returns NCCL, which the first call loads.
   virtual const nccl::Library& nccl() = 0;
 
   virtual Status set_device(int ordinal) = 0;
@@ -66,7 +68,7 @@ class Api {
   /// Loads the kernels now, since doing so on first launch can wait for the whole device.
   virtual Status prepare_device() = 0;
 
-  /// Non-blocking, and of the highest priority.
+  /// Creates a non-blocking stream of the highest priority.
   virtual Status create_stream(StreamHandle& stream) = 0;
   virtual Status destroy_stream(StreamHandle stream) = 0;
   virtual Status is_capturing(StreamHandle stream, bool& capturing) = 0;
@@ -76,10 +78,10 @@ class Api {
   virtual Status record(EventHandle event, StreamHandle stream) = 0;
   virtual Status wait(StreamHandle stream, EventHandle event) = 0;
   virtual Status query(EventHandle event) = 0;
-  /// Both are timed, and have passed.
+  /// Both events must have timing enabled, and have completed.
   virtual Status elapsed(float& milliseconds, EventHandle from, EventHandle to) = 0;
 
-  // Freeing these two can wait for the whole device.
+  // Freeing either kind of memory can synchronise the whole device.
   virtual Status allocate(void*& data, std::size_t size) = 0;
   virtual Status free(void* data) = 0;
   virtual Status allocate_pinned(void*& data, std::size_t size) = 0;
@@ -94,8 +96,9 @@ class Api {
   virtual Status copy_strided(const StridedCopy& copy, StreamHandle stream) = 0;
 };
 
-/// The real one, which loads the driver on first use. Throws CollectiveError in a build without
-/// CUDA. Exported, so that a preloaded library can stand in for it.
+/// Returns the implementation over real CUDA, which loads the driver on first use. Throws
+/// CollectiveError in a build without CUDA. It is exported so that a preloaded library can replace
+/// it.
 ROUNDEL_API Api& load_api();
 
 }  // namespace roundel::gpu

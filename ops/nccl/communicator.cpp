@@ -8,9 +8,10 @@
 namespace roundel::gpu {
 namespace {
 
-/// Before 2.26 a non-blocking communicator is unsafe. From 2.19, using a second one can crash; up
-/// to 2.23, NCCL's background thread makes a context on GPU 0; and up to 2.18, only the thread that
-/// began a call can abort it. A blocking one cannot be aborted while it connects to its peers.
+/// The oldest NCCL whose non-blocking communicators are safe. From 2.19 to 2.25, using a second
+/// communicator can crash; up to 2.23, NCCL's background thread creates a context on GPU 0; and up
+/// to 2.18, only the thread that began a call can abort it. Non-blocking is preferred because a
+/// blocking communicator cannot be aborted while it connects to its peers.
 constexpr int kOldestNonBlockingVersion = 22600;
 
 void check_result(const nccl::Table& table, nccl::Result result, nccl::Comm comm) {
@@ -52,16 +53,16 @@ Task Communicator::close() {
   check(table_->comm_destroy(std::exchange(comm_, nullptr)));
 }
 
-// All at once: an abort waits for the device, where another communicator's kernel may be stuck.
-// A group would do the same, but only on newer releases.
+// The aborts run concurrently, because each waits for the device, where another communicator's
+// kernel may be stuck. ncclGroupStart would have the same effect, but only on newer releases.
 void Communicator::abort(std::span<const std::shared_ptr<Communicator>> all) {
   std::vector<std::jthread> threads;
-  for (const auto& one : all) {
-    if (!one->is_open()) continue;
-    threads.emplace_back([&one] {
-      const Device& device = one->stream_.device();
+  for (const auto& communicator : all) {
+    if (!communicator->is_open()) continue;
+    threads.emplace_back([&communicator] {
+      const Device& device = communicator->stream_.device();
       device.api().set_device(device.ordinal());
-      one->table_->comm_abort(std::exchange(one->comm_, nullptr));
+      communicator->table_->comm_abort(std::exchange(communicator->comm_, nullptr));
     });
   }
 }

@@ -6,12 +6,12 @@
 
 namespace roundel::gpu {
 
-/// Throws CollectiveError, with NCCL's text.
+/// Calls ncclGetUniqueId. Throws CollectiveError, with NCCL's text.
 nccl::UniqueId make_unique_id(const nccl::Table& table);
 
-/// All but the constructor and the destructor belong to the one thread that launches NCCL's work,
-/// which has the stream's device current. End it with close() or abort(). Failures throw
-/// CollectiveError, with NCCL's text.
+/// An ncclComm_t, and the stream that its work is launched on. Except for the constructor and the
+/// destructor, only the thread that launches NCCL's work may call it, with the stream's device
+/// current. End it with close() or abort(). Failures throw CollectiveError, with NCCL's text.
 class Communicator {
  public:
   Communicator(Stream stream, const nccl::UniqueId& id, std::size_t group_size,
@@ -27,15 +27,15 @@ class Communicator {
   /// These two are collective.
   Task open();
   Task close();
-  /// Kills the work that is under way, whose buffers are then garbage. Never throws.
+  /// Aborts all work in flight, whose buffers then hold garbage. Never throws.
   static void abort(std::span<const std::shared_ptr<Communicator>> all);
 
-  /// Calls a function of the table, with the communicator and the stream after `arguments`.
+  /// Calls an NCCL function, with the communicator and the stream after `arguments`.
   template <typename Function, typename... Arguments>
   void issue(Function nccl::Table::*function, Arguments... arguments) {
     check((table_->*function)(arguments..., comm_, stream_.handle()));
   }
-  /// What `issue_all` issues is launched as one.
+  /// Calls `issue_all` between ncclGroupStart and ncclGroupEnd.
   template <typename IssueAll>
   void group(IssueAll issue_all) {
     check(table_->group_start());
@@ -48,11 +48,12 @@ class Communicator {
     check(table_->group_end());
   }
 
-  /// Await it after each call or group: until then, the work is not sure to be on the stream.
+  /// Returns an awaitable that waits until NCCL has put the last call on the stream. Await it after
+  /// each issue() or group().
   auto finish_call() {
     return until([this] { return !is_in_progress(); });
   }
-  /// These two throw what has gone wrong in the background.
+  /// These two call ncclCommGetAsyncError, and throw any error that it reports.
   bool is_in_progress();
   void check_health() { is_in_progress(); }
 

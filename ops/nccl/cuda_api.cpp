@@ -1,5 +1,6 @@
-// The function table over the real CUDA runtime, which is linked statically and loads the driver
-// on first use. It shares each device's primary context, and so its streams, with the framework.
+// The implementation of Api over the real CUDA runtime, which is linked statically and loads the
+// driver on first use. It shares each device's primary context, and so its streams, with the
+// framework.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
@@ -31,7 +32,8 @@ Status launch(const void* kernel, Parameters parameters, StreamHandle stream) {
                                     &arguments, 0, stream));
 }
 
-/// For the calls that would otherwise spoil a graph which another thread is capturing.
+/// Makes a call in relaxed capture mode. The call would otherwise invalidate a CUDA graph that
+/// another thread is capturing.
 template <typename Function, typename... Arguments>
 Status outside_captures(Function function, Arguments... arguments) {
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
@@ -41,8 +43,8 @@ Status outside_captures(Function function, Arguments... arguments) {
   return status_of(error);
 }
 
-/// By default the pool behind allocate_async() returns all to the system whenever the program
-/// synchronises, and every small result would then pay for a new mapping.
+/// By default the pool behind allocate_async() returns all its memory to the system whenever the
+/// program synchronises, and every small result would then pay for a new mapping.
 void keep_some_pool_memory() {
   int device = 0;
   cudaMemPool_t pool = nullptr;
@@ -55,6 +57,7 @@ void keep_some_pool_memory() {
   }
 }
 
+/// An Api that forwards each call to the CUDA runtime.
 class CudaApi final : public Api {
  public:
   Versions versions() override {

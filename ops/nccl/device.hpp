@@ -1,4 +1,4 @@
-// One GPU, and the words for what goes wrong with it.
+// One GPU, and the error messages for what can go wrong with it.
 #pragma once
 
 #include <memory>
@@ -8,13 +8,14 @@
 
 namespace roundel::gpu {
 
-/// Such as "12.4".
+/// Formats a CUDA version, such as "12.4".
 std::string version_text(int version);
 
 /// How many GPUs this process can see. Throws CollectiveError if the driver cannot be used.
 int count_devices(Api& api);
 
-/// A plain value. Any thread may call anything, whichever device it has current.
+/// A handle to one GPU, through which calls are made with that GPU current. A plain value. Any
+/// thread may call anything, whichever device it has current.
 class Device {
  public:
   Device(Api& api, int ordinal) : api_(&api), ordinal_(ordinal) {}
@@ -23,7 +24,7 @@ class Device {
   [[nodiscard]] int ordinal() const { return ordinal_; }
   [[nodiscard]] DeviceInfo info() const;
 
-  /// Calls a function of the table with this device current, and puts back the thread's own.
+  /// Calls a method of Api with this device current, and then restores the thread's own device.
   template <typename Function, typename... Arguments>
   // NOLINTNEXTLINE(modernize-use-nodiscard): a destructor can do nothing about a failure
   Status attempt(Function function, Arguments&&... arguments) const {
@@ -31,11 +32,12 @@ class Device {
     Status status = before == ordinal_ ? Status::kSuccess : api_->set_device(ordinal_);
     if (status == Status::kSuccess)
       status = (api_->*function)(std::forward<Arguments>(arguments)...);
-    // A thread that had none keeps this one: going back to 0 would create a context there.
+    // A thread that had no device keeps this one: switching to 0 would create a context there.
     if (before && *before != ordinal_) api_->set_device(*before);
     return status;
   }
 
+  /// Like attempt(), but throws if the call fails.
   template <typename Function, typename... Arguments>
   void call(Function function, Arguments&&... arguments) const {
     check(attempt(function, std::forward<Arguments>(arguments)...));
@@ -44,7 +46,7 @@ class Device {
   /// Throws CollectiveError, with the cause and the fix, for any status but success.
   void check(Status status) const;
 
-  /// Releasing the memory of either can wait for the whole device.
+  /// Freeing the result of either call can synchronise the whole device.
   [[nodiscard]] std::shared_ptr<std::byte> allocate_fusion_buffer(std::size_t size) const;
   [[nodiscard]] std::shared_ptr<std::byte> allocate_pinned(std::size_t size) const;
 

@@ -1,4 +1,4 @@
-"""For meson.build: finds a CUDA toolkit that works, wherever apt, conda, pip or NVIDIA put it.
+"""Finds a working CUDA toolkit for meson.build, wherever apt, conda, pip or NVIDIA put it.
 
 Arguments are the architectures wanted, if not the default ones. It prints nvcc, the include folder,
 the static runtime and the architectures, a line each, or fails with the reason.
@@ -13,7 +13,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-# Code for one of these runs on every later GPU of the same major number.
+# Code compiled for one of these runs on every later GPU of the same major number.
 DEFAULT_ARCHITECTURES = ["60", "70", "75", "80", "90", "100", "120"]
 
 

@@ -1,4 +1,4 @@
-// Collectives on lists of device memory for a group of one, which needs neither NCCL nor the host.
+// The GPU back end for a group of one rank.
 #pragma once
 
 #include "ops/backend.hpp"
@@ -6,6 +6,7 @@
 
 namespace roundel::gpu {
 
+/// Collectives on device memory that only copy and scale, and so need neither NCCL nor host memory.
 /// A task ends once its work is on the stream. Backend's threading rule applies.
 class LoneBackend final : public Backend {
  public:

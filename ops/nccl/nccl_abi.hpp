@@ -1,12 +1,13 @@
 // The part of NCCL's binary interface that we call. It is declared here so that building needs no
-// nccl.h, which those who get NCCL with PyTorch do not have. A test holds it to the real header.
+// nccl.h, which those who get NCCL with PyTorch do not have. A test compares it with the real
+// header.
 #pragma once
 
 #include <array>
 #include <climits>
 #include <cstddef>
 
-// NOLINTBEGIN(readability-identifier-naming): NVIDIA's names, which keep the handles their types
+// NOLINTBEGIN(readability-identifier-naming): NVIDIA's names, so that the handles' types match
 struct CUstream_st;
 struct ncclComm;
 // NOLINTEND(readability-identifier-naming)
@@ -19,6 +20,7 @@ namespace nccl {
 
 using Comm = ncclComm*;
 
+/// ncclResult_t. Only the values that we or our tests act on are named.
 enum class Result : int {
   kSuccess = 0,
   kInvalidUsage = 5,
@@ -26,6 +28,7 @@ enum class Result : int {
   kInProgress = 7,
 };
 
+/// ncclDataType_t.
 enum class Type : int {
   kInt8 = 0,
   kUInt8 = 1,
@@ -39,8 +42,10 @@ enum class Type : int {
   kBFloat16 = 9,
 };
 
+/// ncclRedOp_t.
 enum class Op : int { kSum = 0, kProduct = 1, kMax = 2, kMin = 3, kAverage = 4 };
 
+/// ncclUniqueId.
 struct UniqueId {
   std::array<char, 128> bytes;
 };
@@ -48,7 +53,8 @@ struct UniqueId {
 /// The first release with ncclCommInitRankConfig and ncclCommFinalize.
 inline constexpr int kOldestVersion = 21400;
 
-/// NCCL_CONFIG_INITIALIZER as it was in that release. Later ones default the fields that it lacks.
+/// ncclConfig_t as NCCL_CONFIG_INITIALIZER made it in that release. Later releases use defaults for
+/// the fields that it lacks.
 struct Config {
   std::size_t size = sizeof(Config);
   unsigned magic = 0xcafebeef;
@@ -57,6 +63,7 @@ struct Config {
   int padding = INT_MIN;  // where later releases have a field, so it must read as "not set"
 };
 
+/// Pointers to the NCCL functions that we call.
 struct Table {
   Result (*get_version)(int* version);
   const char* (*get_error_string)(Result);

@@ -57,8 +57,8 @@ Task NcclBackend::broadcast(const ByteList& data, std::size_t root) {
   }
 }
 
-// NCCL takes equal blocks only, so the buffer has a slot for each member. What a short block leaves
-// unwritten in its slot is reduced too, and never read.
+// ncclReduceScatter needs equal blocks, so each is padded to a fixed window of the fusion buffer.
+// The padding of a short block is uninitialised. It is reduced too, but the result is never read.
 Task NcclBackend::reducescatter(Reduction reduction, std::span<const ByteList> blocks,
                                 const ByteList& output) {
   const std::size_t count = longest(blocks) / size_of(reduction.input);
@@ -71,15 +71,15 @@ Task NcclBackend::reducescatter(Reduction reduction, std::span<const ByteList> b
   const std::size_t capacity = buffer_.size() / size_of(wire.pack.wire) / blocks.size();
   for (std::size_t first = 0; first < count; first += capacity) {
     const std::size_t length = std::min(capacity, count - first);
-    const auto slot = [&](std::size_t group_rank) {
+    const auto window_of = [&](std::size_t group_rank) {
       return Window{first, length, buffer_.data() + group_rank * length * size_of(wire.pack.wire)};
     };
     std::vector<Run> runs;
     for (std::size_t group_rank = 0; group_rank < blocks.size(); ++group_rank) {
-      add_runs_to_pack(wire.pack, blocks[group_rank], slot(group_rank), runs);
+      add_runs_to_pack(wire.pack, blocks[group_rank], window_of(group_rank), runs);
     }
     stream().convert(wire.pack, std::move(runs));
-    const Window own = slot(communicator_->group_rank());
+    const Window own = window_of(communicator_->group_rank());
     communicator_->issue(&Table::reduce_scatter, buffer_.data(), own.buffer, length, wire.type,
                          wire.op);
     co_await communicator_->finish_call();
@@ -87,6 +87,7 @@ Task NcclBackend::reducescatter(Reduction reduction, std::span<const ByteList> b
   }
 }
 
+// ncclAllGather needs equal blocks. Unequal ones go as one broadcast from each rank, in one launch.
 Task NcclBackend::allgather(const ByteList& input, std::span<const ByteList> blocks) {
   if (longest(blocks) == 0) co_return;
   if (are_equal(blocks)) {

@@ -1,4 +1,4 @@
-// Collectives on lists of device memory, through NCCL.
+// The GPU back end that uses NCCL.
 #pragma once
 
 #include "ops/backend.hpp"
@@ -7,21 +7,23 @@
 
 namespace roundel::gpu {
 
-/// A task ends once its work is on the communicator's stream. A list of one run goes to NCCL as it
-/// is, if its elements need no change; any other passes through the fusion buffer, a bufferful at
-/// a time. So, unlike on the host, members must cut their lists alike. Communicator's threading
-/// rule applies.
+/// Collectives on device memory, through NCCL. A task ends once its work is on the communicator's
+/// stream.
+///
+/// A contiguous list is passed to NCCL directly, if its elements need no conversion. Any other list
+/// is packed into the fusion buffer, one bufferful at a time. So, unlike on the host, all ranks
+/// must divide their lists into buffers in the same way. Communicator's threading rule applies.
 class NcclBackend final : public Backend {
  public:
-  /// `buffer` is on the device, has 8 bytes or more for each member, and is used on no other
-  /// stream.
+  /// `buffer` is the fusion buffer. It is on the device, has 8 bytes or more for each rank, and is
+  /// used on no other stream.
   NcclBackend(Communicator& communicator, std::span<std::byte> buffer, bool half_sums)
       : communicator_(&communicator), buffer_(buffer), half_sums_(half_sums) {}
 
   Task allreduce(Reduction reduction, const ByteList& input, const ByteList& output) override;
   Task broadcast(const ByteList& data, std::size_t root) override;
 
-  // In these, every list is one run, and the blocks of a span follow each other in memory.
+  // For these three, every list must be contiguous, and the blocks of a span adjacent in memory.
   Task reducescatter(Reduction reduction, std::span<const ByteList> blocks,
                      const ByteList& output) override;
   Task allgather(const ByteList& input, std::span<const ByteList> blocks) override;

@@ -7,7 +7,7 @@
 
 namespace roundel::gpu::nccl {
 
-/// A plain value.
+/// The result of loading NCCL: its functions and version, or why it is unusable. A plain value.
 struct Library {
   Table table{};
   int version = 0;
@@ -15,11 +15,12 @@ struct Library {
   std::string problem;
 };
 
-/// Takes the copy that the process has already, which is PyTorch's, before searching for one.
-/// The loader keeps one library of each name, so loading another before PyTorch would break that.
+/// Loads NCCL, preferring a copy that the process has loaded already, such as PyTorch's. The
+/// dynamic loader keeps one library of each name, so loading another copy before PyTorch would
+/// break PyTorch.
 Library load_library(const char* name = "libnccl.so.2");
 
-/// Such as "2.28.9".
+/// Formats an NCCL version, such as "2.28.9".
 std::string version_text(int version);
 
 }  // namespace roundel::gpu::nccl

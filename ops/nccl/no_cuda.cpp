@@ -1,4 +1,4 @@
-// Takes the place of cuda_api.cpp in a build without CUDA.
+// Replaces cuda_api.cpp in a build without CUDA.
 #include "ops/nccl/api.hpp"
 
 namespace roundel::gpu {

@@ -5,14 +5,15 @@
 
 namespace roundel::gpu {
 
-/// Elements of a list, as many of them as exist, and their place in the buffer.
+/// A range of a list's elements, and the address at which they are packed. The range is clipped to
+/// the end of the list.
 struct Window {
   std::size_t first;
   std::size_t count;
   std::byte* buffer;
 };
 
-/// For packing several lists in one launch.
+/// Appends the runs that pack() would convert, so that one launch can pack several lists.
 void add_runs_to_pack(const Conversion& how, const ByteList& list, Window window,
                       std::vector<Run>& runs);
 

@@ -3,10 +3,10 @@
 namespace roundel::gpu {
 namespace {
 
-/// Host lists of the sizes of some device lists, which must outlive this.
-class Mirror {
+/// Pinned host memory with one list for each of some device lists, which must outlive it.
+class HostCopy {
  public:
-  Mirror(Staging& staging, std::span<const ByteList> device)
+  HostCopy(Staging& staging, std::span<const ByteList> device)
       : stream_(&staging.stream()), device_(device) {
     std::size_t size = 0;
     for (const ByteList& list : device) size += list.size();
@@ -17,7 +17,7 @@ class Mirror {
       next += list.size();
     }
   }
-  Mirror(Staging& staging, const ByteList& device) : Mirror(staging, {&device, 1}) {}
+  HostCopy(Staging& staging, const ByteList& device) : HostCopy(staging, {&device, 1}) {}
 
   void download() const {
     for (std::size_t i = 0; i < host.size(); ++i) stream_->copy(device_[i], host[i]);
@@ -47,29 +47,29 @@ Task StagedBackend::allreduce(Reduction reduction, const ByteList& input, const 
   const std::size_t chunk = reduction.combine == Combine::kAdasum ? input.size() : chunk_;
   for (std::size_t offset = 0; offset < input.size(); offset += chunk) {
     const ByteList terms = input.slice(offset, chunk);
-    const Mirror mirror(*staging_, terms);
-    mirror.download();
+    const HostCopy staged(*staging_, terms);
+    staged.download();
     co_await staging_->drain();
-    co_await host_->allreduce(reduction, mirror.host[0], mirror.host[0]);
-    stream().copy(mirror.host[0], output.slice(offset, chunk));
+    co_await host_->allreduce(reduction, staged.host[0], staged.host[0]);
+    stream().copy(staged.host[0], output.slice(offset, chunk));
   }
 }
 
 Task StagedBackend::broadcast(const ByteList& data, std::size_t root) {
   for (std::size_t offset = 0; offset < data.size(); offset += chunk_) {
     const ByteList part = data.slice(offset, chunk_);
-    const Mirror mirror(*staging_, part);
-    if (root == group_rank_) mirror.download();
+    const HostCopy staged(*staging_, part);
+    if (root == group_rank_) staged.download();
     co_await staging_->drain();
-    co_await host_->broadcast(mirror.host[0], root);
-    if (root != group_rank_) mirror.upload();
+    co_await host_->broadcast(staged.host[0], root);
+    if (root != group_rank_) staged.upload();
   }
 }
 
 Task StagedBackend::reducescatter(Reduction reduction, std::span<const ByteList> blocks,
                                   const ByteList& output) {
-  const Mirror sent(*staging_, blocks);
-  const Mirror received(*staging_, output);
+  const HostCopy sent(*staging_, blocks);
+  const HostCopy received(*staging_, output);
   sent.download();
   co_await staging_->drain();
   co_await host_->reducescatter(reduction, sent.host, received.host[0]);
@@ -77,7 +77,7 @@ Task StagedBackend::reducescatter(Reduction reduction, std::span<const ByteList>
 }
 
 Task StagedBackend::allgather(const ByteList& input, std::span<const ByteList> blocks) {
-  const Mirror all(*staging_, blocks);
+  const HostCopy all(*staging_, blocks);
   stream().copy(input, all.host[group_rank_]);
   co_await staging_->drain();
   co_await host_->allgather(all.host[group_rank_], all.host);
@@ -86,8 +86,8 @@ Task StagedBackend::allgather(const ByteList& input, std::span<const ByteList> b
 
 Task StagedBackend::alltoall(std::span<const ByteList> outgoing,
                              std::span<const ByteList> incoming) {
-  const Mirror sent(*staging_, outgoing);
-  const Mirror received(*staging_, incoming);
+  const HostCopy sent(*staging_, outgoing);
+  const HostCopy received(*staging_, incoming);
   sent.download();
   co_await staging_->drain();
   co_await host_->alltoall(sent.host, received.host);

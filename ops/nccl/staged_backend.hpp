@@ -1,5 +1,4 @@
-// Collectives on lists of device memory without NCCL: down to the host, through a CPU back end,
-// and up again.
+// The GPU back end that works without NCCL.
 #pragma once
 
 #include "ops/backend.hpp"
@@ -7,7 +6,9 @@
 
 namespace roundel::gpu {
 
-/// A task ends once the copy back is on the staging stream. Backend's threading rule applies.
+/// Collectives on device memory that copy it to the host, run a CPU back end, and copy the result
+/// back. A task ends once that last copy is on the staging stream. Backend's threading rule
+/// applies.
 class StagedBackend final : public Backend {
  public:
   /// Allreduce and broadcast go `chunk` bytes at a time; the others stage all of their data.

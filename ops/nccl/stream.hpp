@@ -1,4 +1,5 @@
-// Streams and events. Every call returns once the work is queued, and throws CollectiveError.
+// CUDA streams and events. Every call returns once its work is queued, and throws CollectiveError
+// if it fails.
 #pragma once
 
 #include "ops/byte_list.hpp"
@@ -8,16 +9,16 @@
 
 namespace roundel::gpu {
 
-/// Copies share one event. Any thread may call anything.
+/// A reference-counted CUDA event. Any thread may call anything.
 class Event {
  public:
   explicit Event(const Device& device) : Event(device, false) {}
-  /// It is slower to record and to wait for.
+  /// Creates an event with timing enabled, which is slower to record and to wait for.
   static Event timed(const Device& device) { return {device, true}; }
 
-  /// Whether the device has got to where this was last recorded.
+  /// Whether the work before the event's last record has completed, as in cudaEventQuery.
   [[nodiscard]] bool has_passed() const;
-  /// Both are timed, and have passed.
+  /// Both events must have timing enabled, and have completed.
   [[nodiscard]] double seconds_since(const Event& earlier) const;
 
  private:
@@ -29,19 +30,20 @@ class Event {
   std::shared_ptr<CUevent_st> handle_;
 };
 
-/// Elements to convert. Both ends are aligned to their own element's size.
+/// A contiguous array to convert. `from` and `to` are each aligned to their element's size.
 struct Run {
   std::byte* from;
   std::byte* to;
   std::size_t count;
 };
 
-/// Copies share one stream. Any thread may call anything.
+/// A reference-counted CUDA stream, and the work that can be queued on it. Any thread may call
+/// anything.
 class Stream {
  public:
-  /// A new one.
+  /// Creates a stream.
   explicit Stream(const Device& device);
-  /// Somebody else's.
+  /// Wraps an existing stream, without owning it.
   Stream(const Device& device, StreamHandle handle);
 
   [[nodiscard]] const Device& device() const { return device_; }
@@ -49,24 +51,24 @@ class Stream {
   [[nodiscard]] bool is_capturing() const;
 
   void record(const Event& event) const;
-  /// `event` must have been recorded: CUDA takes one that has not as passed.
+  /// `event` must have been recorded, since CUDA treats an unrecorded event as complete.
   void wait(const Event& event) const;
 
   [[nodiscard]] std::byte* allocate(std::size_t size) const;
-  /// Has the pool behind allocate() take its first memory now, if it can, so that small results
-  /// still find room once the framework's cache has filled the GPU.
+  /// Makes the pool behind allocate() reserve its first memory now, if it can, so that small
+  /// results still find room once the framework's caching allocator has filled the GPU.
   void prime_pool() const;
   /// Never throws.
   void free(std::byte* data) const;
-  /// allocate(), with free() on this stream when the last copy goes.
+  /// Like allocate(), but the memory is freed on this stream when the last reference is dropped.
   [[nodiscard]] std::shared_ptr<std::byte> borrow(std::size_t size) const;
 
   void clear(std::span<std::byte> bytes) const;
   /// Either side may be in host memory. Bytes that the two lists share are skipped.
   void copy(const ByteList& from, const ByteList& to) const;
-  /// Both are on the device, and have one shape and dtype.
+  /// Both tensors are on the device, and have the same shape and dtype.
   void copy(const TensorView& from, const TensorView& to) const;
-  /// One launch for every ConvertBatch::kMostRuns runs.
+  /// Runs the batched kernel, with one launch for every ConvertBatch::kMostRuns runs.
   void convert(Conversion conversion, std::vector<Run> runs) const;
 
  private:

@@ -32,7 +32,9 @@ nccl::Op nccl_op(Combine combine) {
   }
 }
 
-/// Two terms are rounded once in any type. bfloat16 has float32's range, so it can be halved after.
+/// Whether summing in a half type gives the same bits as summing in float32. A sum of two terms is
+/// rounded only once in any type. bfloat16 has float32's range, so its sum can also be halved
+/// afterwards.
 bool half_sum_is_exact(const Reduction& reduction, std::size_t group_size) {
   return group_size <= 2 && reduction.postscale == 1.0 &&
          (reduction.divisor == 1 || reduction.input == DType::kBFloat16);
@@ -77,7 +79,7 @@ Wire Wire::of(const Reduction& reduction, std::size_t group_size, bool half_sums
 }
 
 // NCCL multiplies each term by 1/N rounded to the type. That is exact for a power of two, short of
-// underflow. A float16 average is never direct.
+// underflow. A float16 average does not normally get here, since packing scales its terms.
 Wire Wire::averaged_by_nccl(std::size_t group_size) const {
   Wire wire = *this;
   if (unpack.divisor != 1 && !unpack.scales && std::has_single_bit(group_size) &&

@@ -1,3 +1,4 @@
+// The Transport of a job that has one process and no MPI.
 #pragma once
 
 #include <stdexcept>
@@ -6,7 +7,7 @@
 
 namespace roundel::net {
 
-/// The world of a process that no launcher started. It has nobody to talk to. Immutable.
+/// A Transport with one rank and no peers, for a process that no launcher started. Immutable.
 class LoneTransport final : public Transport {
  public:
   [[nodiscard]] int rank() const override { return 0; }
@@ -21,8 +22,8 @@ class LoneTransport final : public Transport {
     throw std::logic_error("a lone rank has no peer to receive from");
   }
   std::optional<std::size_t> probe(int /*from*/, int /*tag*/) override { return std::nullopt; }
-  void send_oob(OobQueue /*box*/, int /*to*/, std::string /*text*/) override {}
-  std::optional<OobMessage> receive_oob(OobQueue /*box*/) override { return std::nullopt; }
+  void send_oob(OobQueue /*queue*/, int /*to*/, std::string /*text*/) override {}
+  std::optional<OobMessage> receive_oob(OobQueue /*queue*/) override { return std::nullopt; }
   void abandon() override {}
 
  private:

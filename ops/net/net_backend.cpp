@@ -1,9 +1,11 @@
-// Every algorithm here is a direct exchange: each member talks to each other, one slice at a time.
-// That sends as few bytes as a ring does, in one hop, and lets an owner add terms in rank order.
+// Every algorithm here is a direct (all-pairs) exchange: each rank sends to every other rank, one
+// *slice* of at most slice_ bytes at a time. That sends as few bytes as a ring does, takes one hop
+// instead of N - 1, and lets the owner of a block add its terms in rank order.
 //
-// Sends are posted before receives. MPI asks leave to send a long message, and a receive gives it.
-// The other way round, the peer would start its data before it had heard our request, its leave
-// would queue behind that data, and the two directions of a link would take turns.
+// Sends are posted before receives. Large messages use MPI's rendezvous protocol: the sender sends
+// a request-to-send, and data flows only once the receiver has replied clear-to-send. If receives
+// came first, a peer could start sending data before it had seen our request. Its reply would then
+// queue behind that data, and the two directions of a network link would take turns.
 #include "ops/net/net_backend.hpp"
 
 #include "ops/cpu/reduce.hpp"
@@ -22,6 +24,9 @@ NetBackend::NetBackend(Peers peers, std::size_t chunk)
       slice_(std::clamp(chunk / group_size_, kCacheLine, Transport::kMaxMessage) / kCacheLine *
              kCacheLine) {}
 
+// Reduce-scatter + allgather, in which each rank sends 2 (N - 1) / N times the input's size. A
+// small input takes a single phase instead: each rank sends all of it to every peer, and reduces it
+// all.
 Task NetBackend::allreduce(Reduction reduction, const ByteList& input, const ByteList& output) {
   if (is_small(input.size())) {
     const std::vector<ByteList> copies(group_size_, input);
@@ -44,9 +49,9 @@ Task NetBackend::reducescatter(Reduction reduction, std::span<const ByteList> bl
     send_slices(blocks, offset);
     for (std::size_t other = 0; other < group_size_ && length != 0; ++other) {
       if (other == me_) continue;
-      std::byte* place = inbox_.reserve(group_size_ * slice_) + other * slice_;
-      peers_.receive(other, {place, length});
-      sources[other] = place;
+      std::byte* buffer = receive_scratch_.reserve(group_size_ * slice_) + other * slice_;
+      peers_.receive(other, {buffer, length});
+      sources[other] = buffer;
     }
     co_await peers_.finish();
     cpu::reduce_lists(reduction, sources, me_, {&blocks[me_], offset / element},
@@ -54,8 +59,9 @@ Task NetBackend::reducescatter(Reduction reduction, std::span<const ByteList> bl
   }
 }
 
-// The root deals out a part to each member, and the members swap parts, so that the root sends
-// the data twice and not once for each member.
+// Scatter + allgather: the root sends one part to each rank, and the ranks then exchange their
+// parts. So the root sends the data about twice, instead of once for each rank. With few ranks or
+// little data, the root sends all of it directly.
 Task NetBackend::broadcast(const ByteList& data, std::size_t root) {
   const bool direct = group_size_ <= 3 || is_small(data.size());
   const std::vector<ByteList> parts =
@@ -79,18 +85,18 @@ Task NetBackend::allgather(const ByteList& input, std::span<const ByteList> bloc
 
 Task NetBackend::alltoall(std::span<const ByteList> outgoing, std::span<const ByteList> incoming) {
   const std::size_t end = std::max(longest(outgoing), longest(incoming));
-  std::vector<std::span<std::byte>> places(group_size_);
+  std::vector<std::span<std::byte>> buffers(group_size_);
   for (std::size_t offset = 0; offset < end; offset += slice_) {
     send_slices(outgoing, offset);
     for (std::size_t other = 0; other < group_size_; ++other) {
       if (other == me_) continue;
-      places[other] = buffer_of(incoming[other], offset, inbox_, other);
-      if (!places[other].empty()) peers_.receive(other, places[other]);
+      buffers[other] = buffer_of(incoming[other], offset, receive_scratch_, other);
+      if (!buffers[other].empty()) peers_.receive(other, buffers[other]);
     }
     outgoing[me_].copy_to(incoming[me_], offset, slice_);
     co_await peers_.finish();
     for (std::size_t other = 0; other < group_size_; ++other) {
-      incoming[other].write(offset, places[other].size(), places[other].data());
+      incoming[other].write(offset, buffers[other].size(), buffers[other].data());
     }
   }
 }
@@ -109,13 +115,13 @@ std::span<std::byte> NetBackend::buffer_of(const ByteList& list, std::size_t off
 }
 
 void NetBackend::send_slices(std::span<const ByteList> blocks, std::size_t offset) {
-  // Starting after ourselves keeps the members from all sending to member 0 first.
+  // Each rank starts with its successor, so that they do not all send to group rank 0 first.
   for (std::size_t distance = 1; distance < group_size_; ++distance) {
     const std::size_t other = (me_ + distance) % group_size_;
-    const std::span<std::byte> place = buffer_of(blocks[other], offset, outbox_, other);
-    if (place.empty()) continue;
-    blocks[other].read(offset, place.size(), place.data());
-    peers_.send(other, place);
+    const std::span<std::byte> buffer = buffer_of(blocks[other], offset, send_scratch_, other);
+    if (buffer.empty()) continue;
+    blocks[other].read(offset, buffer.size(), buffer.data());
+    peers_.send(other, buffer);
   }
 }
 

@@ -1,3 +1,4 @@
+// The back end for ranks that share no memory.
 #pragma once
 
 #include "ops/backend.hpp"
@@ -8,7 +9,7 @@ namespace roundel::net {
 
 /// Collectives over point-to-point messages. MPI's own reductions are not used: they have no half
 /// types, count in `int` and choose their order of summation by size. Backend's threading rule
-/// applies. Both reductions may convert between types.
+/// applies. allreduce() and reducescatter() may convert between types.
 class NetBackend final : public Backend {
  public:
   /// About `chunk` bytes are in flight in each direction at a time.
@@ -22,10 +23,10 @@ class NetBackend final : public Backend {
   Task alltoall(std::span<const ByteList> outgoing, std::span<const ByteList> incoming) override;
 
  private:
-  /// Whether sending `bytes` to every member costs less than a second round of messages.
+  /// Whether sending `bytes` to every peer costs less than a second phase of messages.
   [[nodiscard]] bool is_small(std::size_t bytes) const;
-  /// Where the slice at `offset` of `list` can be addressed as one buffer: in place if it lies in
-  /// one, else in `member`'s part of `scratch`.
+  /// A contiguous buffer for the slice at `offset` of `list`. That is the list's own memory if the
+  /// slice is contiguous there, and otherwise the part of `scratch` that is for `group_rank`.
   std::span<std::byte> buffer_of(const ByteList& list, std::size_t offset, Buffer& scratch,
                                  std::size_t group_rank) const;
   void send_slices(std::span<const ByteList> blocks, std::size_t offset);
@@ -34,8 +35,8 @@ class NetBackend final : public Backend {
   std::size_t me_;
   std::size_t group_size_;
   std::size_t slice_;  // the longest message
-  Buffer outbox_;
-  Buffer inbox_;
+  Buffer send_scratch_;
+  Buffer receive_scratch_;
 };
 
 }  // namespace roundel::net

@@ -8,11 +8,11 @@
 
 namespace roundel::net {
 
-/// Addresses ranks by their place in the group, and keeps the transfers that are under way.
+/// A view of a Transport that addresses peers by group rank, and tracks the transfers in flight.
 /// Transport's threading rule applies.
 class Peers {
  public:
-  /// `ranks` includes the transport's own.
+  /// `ranks` lists the group in order, and includes this rank.
   Peers(Transport& transport, std::vector<int> ranks, int tag)
       : transport_(&transport),
         ranks_(std::move(ranks)),
@@ -23,7 +23,7 @@ class Peers {
   [[nodiscard]] std::size_t group_rank() const { return group_rank_; }
   [[nodiscard]] std::size_t group_size() const { return ranks_.size(); }
 
-  /// The data must stay until finish() has been awaited.
+  /// The data must stay valid until finish() has been awaited.
   void send(std::size_t to, std::span<const std::byte> data) {
     sends_.push_back(transport_->send(ranks_[to], tag_, data));
   }
@@ -34,11 +34,11 @@ class Peers {
     return transport_->probe(ranks_[from], tag_);
   }
 
-  /// Await the result for every receive so far to end.
+  /// Returns an awaitable that waits for all receives posted so far.
   auto finish_receives() {
     return until([this] { return drained(receives_); });
   }
-  /// Await the result for every send and receive so far to end.
+  /// Returns an awaitable that waits for all sends and receives posted so far, like MPI_Waitall.
   auto finish() {
     return until([this] { return drained(receives_) && drained(sends_); });
   }

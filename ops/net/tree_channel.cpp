@@ -1,6 +1,7 @@
-// In a round each edge of the tree carries one value up and one down, and ahead of either at most
-// one summons: an empty message that says a round has begun. A round therefore leaves no message
-// behind, and needs no number.
+// A round is a reduce to the root of the tree, followed by a broadcast from it. Each edge carries
+// one value up and one down. Either value may be preceded by one *wake-up*, an empty message which
+// tells an idle neighbour that a round has begun. A round consumes all of its messages, so rounds
+// need no sequence numbers.
 #include "ops/net/tree_channel.hpp"
 
 namespace roundel::net {
@@ -18,15 +19,15 @@ TreeChannel::TreeChannel(Peers peers) : peers_(std::move(peers)) {
 }
 
 bool TreeChannel::peer_has_started_round() {
-  const auto has_spoken = [this](std::size_t group_rank) {
+  const auto has_sent = [this](std::size_t group_rank) {
     return peers_.probe(group_rank).has_value();
   };
-  return (parent_ && has_spoken(*parent_)) ||
-         std::any_of(children_.begin(), children_.end(), has_spoken);
+  return (parent_ && has_sent(*parent_)) ||
+         std::any_of(children_.begin(), children_.end(), has_sent);
 }
 
 Task TreeChannel::exchange(Mergeable& value) {
-  // A leaf's value follows at once, and is summons enough.
+  // A leaf sends its value at once, which itself wakes the parent.
   if (parent_ && !children_.empty()) wake_unless_heard(*parent_);
   for (const std::size_t child : children_) wake_unless_heard(child);
   for (const std::size_t child : children_) co_await merge_from(child, value);

@@ -1,3 +1,4 @@
+// The control channel for ranks that share no memory.
 #pragma once
 
 #include "ops/control_channel.hpp"
@@ -5,8 +6,8 @@
 
 namespace roundel::net {
 
-/// Values are merged up a tree and the total is passed down, so a member's traffic does not grow
-/// with the group. Channel's threading rule applies.
+/// A ControlChannel that merges values up a tree and broadcasts the total down it, so that a rank's
+/// traffic does not grow with the size of the group. ControlChannel's threading rule applies.
 class TreeChannel final : public ControlChannel {
  public:
   explicit TreeChannel(Peers peers);
@@ -15,8 +16,9 @@ class TreeChannel final : public ControlChannel {
   bool peer_has_started_round() override;
 
  private:
-  /// Merges the next value from `neighbour`, passing over a summons.
+  /// Merges the next value from `neighbour`, skipping any wake-up before it.
   Task merge_from(std::size_t neighbour, Mergeable& value);
+  /// Sends a wake-up, unless a message from `neighbour` shows that it has begun the round.
   void wake_unless_heard(std::size_t neighbour);
 
   std::optional<std::size_t> parent_;

@@ -9,11 +9,11 @@
 
 namespace roundel::shm {
 
-void Doorbell::sleep(std::uint32_t ticket, std::chrono::nanoseconds limit) {
+void Doorbell::sleep(std::uint32_t token, std::chrono::nanoseconds limit) {
   if (limit.count() <= 0) return;
   const auto seconds = std::chrono::duration_cast<std::chrono::seconds>(limit);
   const timespec timeout{seconds.count(), (limit - seconds).count()};
-  syscall(SYS_futex, &word_, FUTEX_WAIT, ticket, &timeout, nullptr, 0);
+  syscall(SYS_futex, &word_, FUTEX_WAIT, token, &timeout, nullptr, 0);
 }
 
 void Doorbell::wake(std::uint32_t word) {

@@ -7,15 +7,18 @@
 
 namespace roundel::shm {
 
-/// A sleeper arms the bell, looks for news once more, and then sleeps; whoever makes news rings
-/// afterwards. Both sides must order the news sequentially consistently, or guard it by a mutex.
-/// Any thread of any process may call anything. All-zero bytes are a valid Doorbell.
+/// A futex on which a thread sleeps until another thread or process rings it.
+///
+/// To avoid a lost wake-up, the sleeper calls arm(), checks its condition once more, and then calls
+/// sleep(). The waker changes the condition first, and then calls ring(). Both must access the
+/// condition with sequential consistency, or under a mutex. Any thread of any process may call
+/// anything. All-zero bytes are a valid Doorbell.
 class Doorbell {
  public:
   [[nodiscard]] std::uint32_t arm() { return word_.fetch_or(kArmed) | kArmed; }
 
-  /// Returns at once if the bell has rung since arm() gave `ticket`. May also return early.
-  void sleep(std::uint32_t ticket, std::chrono::nanoseconds limit);
+  /// Returns at once if the bell has rung since arm() gave `token`. May also return early.
+  void sleep(std::uint32_t token, std::chrono::nanoseconds limit);
 
   /// Costs one load unless the bell is armed.
   void ring() {

@@ -32,7 +32,7 @@ LivenessTable::LivenessTable(std::shared_ptr<Segment> segment, std::size_t local
 Liveness LivenessTable::liveness_of(std::size_t local_rank) const {
   const Entry& entry = entries_[local_rank];
   const int process = entry.process;
-  // In this order, since a rank resigns before it ends.
+  // The process is checked first, because a rank calls mark_stopped() before it exits.
   const bool ended = process != 0 && has_ended(process);
   const Liveness declared = entry.liveness;
   return ended && declared == Liveness::kAlive ? Liveness::kFailed : declared;

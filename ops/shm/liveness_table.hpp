@@ -1,4 +1,4 @@
-// What the ranks of one host know of each other, whatever process sets they are in.
+// Failure detection among the ranks of one host, whatever process sets they are in.
 #pragma once
 
 #include <memory>
@@ -9,13 +9,15 @@
 
 namespace roundel::shm {
 
+/// Whether a rank still takes part in the job, and if not, why.
 enum class Liveness : std::uint8_t {
   kAlive,
   kFailed,
-  kLostAPeer,  // it has stopped too, but is not the one to blame
+  kLostAPeer,  // it has stopped because a peer failed
 };
 
-/// A doorbell and a sign of life for each local rank. Any thread may call anything.
+/// A table in shared memory with each local rank's doorbell, process id and Liveness. Any thread
+/// may call anything.
 class LivenessTable {
  public:
   static std::size_t bytes_for(std::size_t ranks) { return ranks * sizeof(Entry); }
@@ -24,13 +26,15 @@ class LivenessTable {
 
   [[nodiscard]] Doorbell& bell(std::size_t local_rank) const { return entries_[local_rank].bell; }
 
-  /// Tells the others that this rank will answer no more, although its process may live on.
+  /// Tells the other ranks that this one will no longer respond, although its process may live on.
   void mark_stopped(Liveness liveness) const { own_->liveness = liveness; }
 
-  /// A process that has ended without resigning has failed. Reads /proc: not for a hot loop.
+  /// A process that has exited without calling mark_stopped() counts as failed. This reads /proc,
+  /// so keep it out of hot loops.
   [[nodiscard]] Liveness liveness_of(std::size_t local_rank) const;
 
  private:
+  /// One rank's row of the table.
   struct alignas(kCacheLine) Entry {
     Doorbell bell;
     std::atomic<int> process;

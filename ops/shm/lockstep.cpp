@@ -10,7 +10,7 @@ std::size_t slice_for(std::size_t group_size, std::size_t chunk) {
 }  // namespace
 
 std::size_t Lockstep::bytes_for(std::size_t group_size, std::size_t chunk) {
-  return group_size * kSlots * (sizeof(Stamp) + slice_for(group_size, chunk) * group_size);
+  return group_size * kRingSize * (sizeof(Flag) + slice_for(group_size, chunk) * group_size);
 }
 
 Lockstep::Lockstep(std::shared_ptr<Segment> segment, std::size_t group_rank,
@@ -19,10 +19,10 @@ Lockstep::Lockstep(std::shared_ptr<Segment> segment, std::size_t group_rank,
       group_rank_(group_rank),
       bells_(std::move(bells)),
       slice_(slice_for(group_size(), chunk)),
-      stamps_(reinterpret_cast<Stamp*>(segment_->data())),
-      slots_(segment_->data() + group_size() * kSlots * sizeof(Stamp)) {}
+      flags_(reinterpret_cast<Flag*>(segment_->data())),
+      buffers_(segment_->data() + group_size() * kRingSize * sizeof(Flag)) {}
 
-void Lockstep::ring_others() const {
+void Lockstep::wake_others() const {
   for (std::size_t other = 0; other < group_size(); ++other) {
     if (other != group_rank_) bells_[other]->ring();
   }

@@ -25,7 +25,7 @@ Segment::Segment(std::size_t size) : size_(size) {
   const std::uint64_t token = std::uniform_int_distribution<std::uint64_t>()(entropy);
   const int descriptor = memfd_create(label_of(token).c_str(), MFD_CLOEXEC);
   if (descriptor < 0) fail(errno, "memfd_create");
-  // Reserved now, a shortage is an error here and not a SIGBUS in the middle of training.
+  // Reserving the pages now makes a shortage an error here, and not a SIGBUS during training.
   int error = EINTR;
   while (error == EINTR) error = posix_fallocate(descriptor, 0, static_cast<off_t>(size));
   if (error != 0) {

@@ -6,15 +6,16 @@
 
 namespace roundel::shm {
 
-/// Zeroed, reserved in full and mapped for as long as the object lives. Immutable; the bytes are
-/// shared with other processes. Both constructors throw std::system_error.
+/// A mapping of a memfd that processes on one host share. It starts zeroed, is reserved in full,
+/// and stays mapped for as long as the object lives. The object is immutable, though its bytes are
+/// not. Both constructors throw std::system_error.
 class Segment {
  public:
   /// What another process needs to open a segment, through /proc, while its creator holds it.
   struct Address {
     std::int32_t process = 0;
     std::int32_t descriptor = 0;
-    std::uint64_t token = 0;  // tells it from another file when process ids are not shared
+    std::uint64_t token = 0;  // identifies the file, in case the ranks' PID namespaces differ
   };
 
   explicit Segment(std::size_t size);

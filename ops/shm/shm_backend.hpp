@@ -1,3 +1,4 @@
+// The back end for ranks that share memory.
 #pragma once
 
 #include "ops/backend.hpp"
@@ -19,11 +20,14 @@ class ShmBackend final : public Backend {
   Task alltoall(std::span<const ByteList> outgoing, std::span<const ByteList> incoming) override;
 
  private:
-  Task allreduce_whole(Reduction reduction, const ByteList& input, const ByteList& output);
-  Task allreduce_sliced(Reduction reduction, const ByteList& input, const ByteList& output);
-  [[nodiscard]] std::byte* cell(std::size_t from, std::size_t to, std::size_t age) const;
-  /// Of the two cells that this member and `other` swap after each step, the one that is here.
-  [[nodiscard]] std::byte* held_cell(std::size_t other, std::size_t step) const;
+  Task allreduce_one_shot(Reduction reduction, const ByteList& input, const ByteList& output);
+  Task allreduce_two_shot(Reduction reduction, const ByteList& input, const ByteList& output);
+  /// The slice of rank `from`'s buffer that is set aside for rank `to`.
+  [[nodiscard]] std::byte* peer_slice(std::size_t from, std::size_t to,
+                                      std::size_t turns_ago) const;
+  /// This rank and `other` have one peer slice each for the other, and swap the two at every
+  /// barrier. Returns the one that this rank may use in `phase`.
+  [[nodiscard]] std::byte* held_slice(std::size_t other, std::size_t phase) const;
 
   std::shared_ptr<Lockstep> lockstep_;
   std::size_t me_;

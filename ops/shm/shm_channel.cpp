@@ -5,23 +5,23 @@ namespace roundel::shm {
 ShmChannel::ShmChannel(std::shared_ptr<Lockstep> lockstep)
     : lockstep_(std::move(lockstep)), messages_(lockstep_->group_size()) {}
 
-Task ShmChannel::share(Mergeable& value, bool speaking) {
+Task ShmChannel::share(Mergeable& value, bool contributes) {
   const std::size_t me = lockstep_->group_rank();
   const std::size_t chunk = lockstep_->chunk();
   for (std::string& message : messages_) message.clear();
   std::string& own = messages_[me];
-  if (speaking) value.encode(own);
+  if (contributes) value.encode(own);
 
-  const auto buffer_for = [this](std::size_t size, std::size_t group_rank, std::size_t age) {
-    return reinterpret_cast<char*>(lockstep_->buffer_for(size, group_rank, age));
+  const auto buffer_for = [this](std::size_t size, std::size_t group_rank, std::size_t turns_ago) {
+    return reinterpret_cast<char*>(lockstep_->buffer_for(size, group_rank, turns_ago));
   };
   std::size_t end = own.size();
   for (std::size_t offset = 0; offset == 0 || offset < end; offset += chunk) {
-    lockstep_->note(me, 0).length = own.size();
+    lockstep_->payload(me, 0).length = own.size();
     if (offset < own.size()) own.copy(buffer_for(own.size(), me, 0), chunk, offset);
     co_await lockstep_->advance_and_wake();
     for (std::size_t other = 0; other < messages_.size(); ++other) {
-      const std::size_t length = lockstep_->note(other, 1).length;
+      const std::size_t length = lockstep_->payload(other, 1).length;
       if (other == me || length <= offset) continue;
       messages_[other].append(buffer_for(length, other, 1), std::min(chunk, length - offset));
       end = std::max(end, length);

@@ -1,3 +1,4 @@
+// The control channel for ranks that share memory.
 #pragma once
 
 #include "ops/control_channel.hpp"
@@ -5,9 +6,9 @@
 
 namespace roundel::shm {
 
-/// Every member reads every other's value, in one step unless a value is longer than a chunk.
-/// It may share its Lockstep with a ShmBackend, if rounds and collectives take turns.
-/// Channel's threading rule applies.
+/// A ControlChannel in which every rank reads and merges every other rank's value. That takes one
+/// barrier, unless a value is longer than a chunk. It may share its Lockstep with a ShmBackend, if
+/// rounds and collectives never overlap. ControlChannel's threading rule applies.
 class ShmChannel final : public ControlChannel {
  public:
   explicit ShmChannel(std::shared_ptr<Lockstep> lockstep);
@@ -15,12 +16,12 @@ class ShmChannel final : public ControlChannel {
   Task exchange(Mergeable& value) override { return share(value, true); }
   bool peer_has_started_round() override { return lockstep_->another_is_ahead(); }
 
-  /// A round in which only the members that are `speaking` contribute.
-  Task share(Mergeable& value, bool speaking);
+  /// Like exchange(), but a rank's value is sent only if it `contributes`.
+  Task share(Mergeable& value, bool contributes);
 
  private:
   std::shared_ptr<Lockstep> lockstep_;
-  std::vector<std::string> messages_;  // by member; kept for their capacity
+  std::vector<std::string> messages_;  // by group rank; kept for their capacity
 };
 
 }  // namespace roundel::shm

@@ -1,4 +1,4 @@
-// How the members of a group are spread over hosts.
+// How the ranks of a group are spread over hosts.
 #pragma once
 
 #include <algorithm>
@@ -8,9 +8,10 @@
 
 namespace roundel::tiered {
 
-/// Immutable.
+/// A map between group ranks and hosts. A rank's *local index* is its position among the group's
+/// ranks on its host. Immutable.
 struct Hosts {
-  /// `host_ids` has, for each member, a number that is equal for members on one host.
+  /// `host_ids` has a number for each group rank, which is equal for ranks on the same host.
   explicit Hosts(std::span<const int> host_ids) {
     std::map<int, std::size_t> index_of;
     for (std::size_t group_rank = 0; group_rank < host_ids.size(); ++group_rank) {
@@ -22,14 +23,14 @@ struct Hosts {
     }
   }
 
-  /// The fewest members that a host has: every host has one at each local index below this.
+  /// The fewest ranks that any host has. Every host has a rank at each local index below this.
   [[nodiscard]] std::size_t fewest_members() const {
     std::size_t fewest = host_of.size();
     for (const auto& members : members_on) fewest = std::min(fewest, members.size());
     return fewest;
   }
 
-  /// The members at `local_index`, on the hosts that have one, in the order of hosts.
+  /// The group ranks at `local_index`, on the hosts that have one, in the order of hosts.
   [[nodiscard]] std::vector<std::size_t> members_at(std::size_t local_index) const {
     std::vector<std::size_t> result;
     for (const auto& members : members_on) {
@@ -38,9 +39,9 @@ struct Hosts {
     return result;
   }
 
-  std::vector<std::vector<std::size_t>> members_on;  // by host; hosts in order of first member
-  std::vector<std::size_t> host_of;                  // by member
-  std::vector<std::size_t> local_index_of;           // by member
+  std::vector<std::vector<std::size_t>> members_on;  // by host, in order of lowest group rank
+  std::vector<std::size_t> host_of;                  // by group rank
+  std::vector<std::size_t> local_index_of;           // by group rank
 };
 
 }  // namespace roundel::tiered

@@ -3,16 +3,17 @@
 namespace roundel::tiered {
 namespace {
 
-ByteList joined(std::span<const ByteList> lists) {
+ByteList concatenate(std::span<const ByteList> lists) {
   ByteList result;
   for (const ByteList& list : lists) result.append(list);
   return result;
 }
 
-/// Consecutive lists in `buffer`, with as many elements as `models` have, of another size.
-std::vector<ByteList> resized_copies(std::span<const ByteList> models, std::size_t model_element,
-                                     std::size_t element, Buffer& buffer) {
-  std::byte* next = buffer.reserve(joined(models).size() / model_element * element);
+/// Lays out one list in `buffer` for each of `models`. Each has as many elements as its model, but
+/// of `element` bytes in place of `model_element`. No data is copied.
+std::vector<ByteList> allocate_like(std::span<const ByteList> models, std::size_t model_element,
+                                    std::size_t element, Buffer& buffer) {
+  std::byte* next = buffer.reserve(concatenate(models).size() / model_element * element);
   std::vector<ByteList> result;
   for (const ByteList& model : models) {
     result.emplace_back(next, model.size() / model_element * element);
@@ -32,7 +33,10 @@ TieredBackend::TieredBackend(Hosts hosts, std::size_t group_rank, Tiers tiers, s
       tiers_(std::move(tiers)),
       chunk_(chunk) {}
 
-// Reduce-scatter in the host onto the rails, allreduce along each rail, allgather in the host.
+// Hierarchical allreduce, one *window* of the input at a time:
+//   1. A reduce-scatter within the host gives each rail its share of the host's partial totals.
+//   2. An allreduce along each rail turns those into totals.
+//   3. An allgather within the host gives every rank all the totals.
 Task TieredBackend::allreduce(Reduction reduction, const ByteList& input, const ByteList& output) {
   const std::size_t element = size_of(reduction.input);
   const std::size_t wide = size_of(reduction.accumulator());
@@ -53,7 +57,8 @@ Task TieredBackend::allreduce(Reduction reduction, const ByteList& input, const 
   }
 }
 
-// Reduce onto the leader, reduce-scatter among the leaders, and deal out within the host.
+// For each window: reduce to the host's leader, reduce-scatter among the leaders, and scatter
+// within the host.
 Task TieredBackend::reducescatter(Reduction reduction, std::span<const ByteList> blocks,
                                   const ByteList& output) {
   const std::size_t element = size_of(reduction.input);
@@ -63,17 +68,17 @@ Task TieredBackend::reducescatter(Reduction reduction, std::span<const ByteList>
   for (std::size_t offset = 0; offset < end; offset += window) {
     std::vector<ByteList> windows;
     for (const ByteList& block : blocks) windows.push_back(block.slice(offset, window));
-    const std::vector<ByteList> by_host = joined_by_host(windows);
+    const std::vector<ByteList> by_host = concatenate_by_host(windows);
     std::vector<ByteList> terms(local_size_);
-    terms[0] = joined(by_host);
+    terms[0] = concatenate(by_host);
     std::vector<ByteList> partials;
     std::vector<ByteList> totals(local_size_);
     if (is_leader()) {
-      partials = resized_copies(by_host, element, wide, partials_);
-      totals = resized_copies(local_part(windows), element, element, totals_);
+      partials = allocate_like(by_host, element, wide, partials_);
+      totals = allocate_like(local_part(windows), element, element, totals_);
     }
-    const ByteList all_partials = joined(partials);
-    const ByteList all_totals = joined(totals);
+    const ByteList all_partials = concatenate(partials);
+    const ByteList all_totals = concatenate(totals);
     std::vector<ByteList> incoming(local_size_);
     incoming[0] = output.slice(offset, window);
 
@@ -85,6 +90,7 @@ Task TieredBackend::reducescatter(Reduction reduction, std::span<const ByteList>
   }
 }
 
+// Broadcast within the root's host, then among the leaders, and then within the other hosts.
 Task TieredBackend::broadcast(const ByteList& data, std::size_t root) {
   const std::size_t root_host = hosts_.host_of[root];
   if (host_ == root_host) co_await tiers_.host->broadcast(data, hosts_.local_index_of[root]);
@@ -92,17 +98,20 @@ Task TieredBackend::broadcast(const ByteList& data, std::size_t root) {
   if (host_ != root_host) co_await tiers_.host->broadcast(data, 0);
 }
 
+// Allgather within the host, allgather among the leaders, and then broadcast the other hosts'
+// blocks within the host.
 Task TieredBackend::allgather(const ByteList& input, std::span<const ByteList> blocks) {
   const std::vector<ByteList> local = local_part(blocks);
-  std::vector<ByteList> by_host = joined_by_host(blocks);
+  std::vector<ByteList> by_host = concatenate_by_host(blocks);
   co_await tiers_.host->allgather(input, local);
   if (is_leader()) co_await tiers_.rail->allgather(by_host[host_], by_host);
   by_host[host_] = {};
-  const ByteList remote = joined(by_host);
+  const ByteList remote = concatenate(by_host);
   co_await tiers_.host->broadcast(remote, 0);
 }
 
-// No block has two readers, so relaying through leaders would save the network nothing.
+// Blocks go directly to their receivers. Each has only one, so relaying through the leaders would
+// save no network traffic.
 Task TieredBackend::alltoall(std::span<const ByteList> outgoing,
                              std::span<const ByteList> incoming) {
   const std::vector<ByteList> local_outgoing = local_part(outgoing);
@@ -122,7 +131,7 @@ std::vector<ByteList> TieredBackend::local_part(std::span<const ByteList> lists)
   return result;
 }
 
-std::vector<ByteList> TieredBackend::joined_by_host(std::span<const ByteList> lists) const {
+std::vector<ByteList> TieredBackend::concatenate_by_host(std::span<const ByteList> lists) const {
   std::vector<ByteList> result(hosts_.members_on.size());
   for (std::size_t group_rank = 0; group_rank < lists.size(); ++group_rank) {
     result[hosts_.host_of[group_rank]].append(lists[group_rank]);

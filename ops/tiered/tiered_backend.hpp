@@ -1,3 +1,4 @@
+// The back end for a group that spans hosts, with several ranks on at least one of them.
 #pragma once
 
 #include <memory>
@@ -8,15 +9,16 @@
 
 namespace roundel::tiered {
 
-/// Collectives across hosts, composed so that a byte crosses the network once for each host and
-/// not once for each rank. The members at one local index, one on each host, form a rail; those at
-/// index 0 are the leaders. Backend's threading rule applies.
+/// Hierarchical collectives, composed so that a byte crosses the network once for each host and not
+/// once for each rank. The ranks with the same local index, one on each host, form a *rail*. Those
+/// at index 0 are their hosts' *leaders*. Backend's threading rule applies.
 class TieredBackend final : public Backend {
  public:
+  /// The back ends of the groups that this rank belongs to.
   struct Tiers {
-    std::unique_ptr<Backend> host;  // the members on this host
-    std::unique_ptr<Backend> rail;  // null at a local index that some host lacks
-    std::unique_ptr<Backend> all;   // every member, directly
+    std::unique_ptr<Backend> host;  // the ranks on this host
+    std::unique_ptr<Backend> rail;  // this rank's rail, or null if some host has no rank on it
+    std::unique_ptr<Backend> all;   // the whole group, with no hierarchy
   };
 
   /// Reductions hold about `chunk` bytes of partial totals at a time.
@@ -31,10 +33,10 @@ class TieredBackend final : public Backend {
 
  private:
   [[nodiscard]] bool is_leader() const { return local_index_ == 0; }
-  /// Of one list for each member, those of this host's members.
+  /// Given one list for each group rank, returns the lists of the ranks on this host.
   [[nodiscard]] std::vector<ByteList> local_part(std::span<const ByteList> lists) const;
-  /// Of one list for each member, each host's joined into one.
-  [[nodiscard]] std::vector<ByteList> joined_by_host(std::span<const ByteList> lists) const;
+  /// Given one list for each group rank, returns for each host its ranks' lists, concatenated.
+  [[nodiscard]] std::vector<ByteList> concatenate_by_host(std::span<const ByteList> lists) const;
 
   Hosts hosts_;
   std::size_t host_;

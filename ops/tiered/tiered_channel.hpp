@@ -1,14 +1,16 @@
+// The control channel for a group that spans hosts, with several ranks on at least one of them.
 #pragma once
 
 #include "ops/shm/shm_channel.hpp"
 
 namespace roundel::tiered {
 
-/// Values are merged within each host, then among the hosts' leaders, who tell their hosts.
-/// Channel's threading rule applies.
+/// A hierarchical ControlChannel. Values are merged within each host and then among the hosts'
+/// leaders, and each leader broadcasts the total within its host. ControlChannel's threading rule
+/// applies.
 class TieredChannel final : public ControlChannel {
  public:
-  /// `leaders` is null on all but the first member of a host.
+  /// `leaders` is null on every rank but a host's leader.
   TieredChannel(std::shared_ptr<shm::Lockstep> host, std::unique_ptr<ControlChannel> leaders)
       : host_(std::move(host)), leaders_(std::move(leaders)) {}
 

@@ -1,3 +1,4 @@
+// Tests when BufferPool reuses a buffer, and how much it keeps.
 #include <doctest/doctest.h>
 
 #include "ops/buffer_pool.hpp"

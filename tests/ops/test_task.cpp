@@ -1,3 +1,4 @@
+// Tests how a Task suspends, nests, fails and is destroyed.
 #include <doctest/doctest.h>
 
 #include <memory>
@@ -27,7 +28,7 @@ Task await(Task inner) { co_await inner; }
 
 }  // namespace
 
-TEST_CASE("a task waits for its condition, then runs any number of subtasks in one step") {
+TEST_CASE("a task waits for its condition, then runs any number of subtasks in one poll") {
   bool open = false;
   int count = 0;
   Task task = await(add_when_open(open, count, 1'000'000));

@@ -1,3 +1,4 @@
+// A fake file system for tests of code that reads /sys, /proc or /dev.
 #pragma once
 
 #include <unistd.h>
@@ -7,7 +8,7 @@
 
 namespace roundel::test {
 
-/// A folder with the given files, in place of /sys, /proc or /dev. It is removed with this.
+/// A temporary folder with the given files. The destructor removes it.
 struct FileTree {
   FileTree(std::initializer_list<std::pair<std::string, std::string>> files) {
     for (const auto& [name, text] : files) {

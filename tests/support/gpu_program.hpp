@@ -1,4 +1,4 @@
-// Plays the framework on one rank's GPU, real or simulated. It works on the default stream.
+// What a framework would do on one rank's GPU, real or simulated.
 #pragma once
 
 #include "runtime/api/runtime.hpp"
@@ -6,7 +6,8 @@
 
 namespace roundel::test {
 
-/// For the thread that made it.
+/// A minimal framework that allocates, copies and waits on the GPU's default stream. Only the
+/// thread that created it may use it.
 class GpuProgram {
  public:
   /// Makes the rank's GPU current, as roundel.torch.init() does.
@@ -15,26 +16,26 @@ class GpuProgram {
   [[nodiscard]] const gpu::Stream& stream() const { return stream_; }
   [[nodiscard]] int ordinal() const { return stream_.device().ordinal(); }
 
-  /// Allocated and freed in the stream's order, as by a caching allocator.
+  /// Returns memory that is allocated and freed in stream order, as by a caching allocator.
   [[nodiscard]] std::shared_ptr<std::byte> allocate(std::size_t size) const {
     return stream_.borrow(size);
   }
-  /// Queues the copy, so `from` must stay until the stream has done it.
+  /// Queues the copy, so `from` must stay valid until the stream has done it.
   void upload(const void* from, std::size_t size, std::byte* to) const;
-  /// These two block until the stream has got there.
+  /// These two block until all work queued on the stream has completed.
   [[nodiscard]] Bytes download(std::byte* from, std::size_t size) const;
   void synchronize() const;
 
-  /// Ticket::wait(), after which the stream waits for the operation too.
+  /// Calls Work::wait(), and then makes the stream wait for the operation too.
   void wait(const Work& work) const;
-  /// After wait(): the result of an operation that allocates one.
+  /// Downloads the result of an operation that allocates one. Call wait() first.
   [[nodiscard]] Bytes result_of(const Operation& operation) const;
 
  private:
   gpu::Stream stream_;
 };
 
-/// A vector of float32 on the GPU. For the program's thread.
+/// A vector of float32 on the GPU. Only the GpuProgram's thread may use it.
 class GpuVector {
  public:
   /// Blocks until the values are there.

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "runtime/base/threads.hpp"
-#include "tests/support/simulated_gpu/mail.hpp"
+#include "tests/support/simulated_gpu/message_files.hpp"
 
 namespace roundel::test {
 
@@ -16,11 +16,11 @@ ScratchFolder::ScratchFolder() {
 }
 
 void GpuWorld::run(const std::function<void(GpuRank)>& body) const {
-  const ScratchFolder mail;
+  const ScratchFolder folder;
   auto transports = thread_transports(hosts);
   run_threads(hosts.size(), [&](std::size_t index) {
     const auto rank = static_cast<int>(index);
-    Simulation setup{.mail = mail.path, .process = rank, .seed = index + 1};
+    Simulation setup{.message_folder = folder.path, .process = rank, .seed = index + 1};
     for (std::string& bus : setup.visible_gpus) bus += std::to_string(hosts[index]);
     if (configure) configure(rank, setup);
     SimulatedGpu gpu(setup);
@@ -50,7 +50,7 @@ std::string log_of(const std::function<void()>& action) {
     close(file);
   });
   action();
-  return read_if_posted(log).value_or("");
+  return read_if_exists(log).value_or("");
 }
 
 }  // namespace roundel::test

@@ -7,7 +7,7 @@
 
 namespace roundel::test {
 
-/// A new folder, removed with this.
+/// A temporary folder, which the destructor removes.
 class ScratchFolder {
  public:
   ScratchFolder();
@@ -18,12 +18,14 @@ class ScratchFolder {
   std::filesystem::path path;
 };
 
+/// What the body of a test gets on each rank.
 struct GpuRank {
   int rank;
   Runtime& runtime;
   SimulatedGpu& gpu;
 };
 
+/// A job whose ranks are threads with simulated GPUs. `hosts` has each rank's host.
 struct GpuWorld {
   std::vector<int> hosts{0, 0};
   Environment environment{};
@@ -32,8 +34,8 @@ struct GpuWorld {
   /// Whether the test breaks something on purpose, after which anything may be left behind.
   bool fails = false;
 
-  /// Runs `body` on every rank and shuts down. Then no rule may have been broken, no rank may have
-  /// touched a second GPU, and all must have been given back.
+  /// Runs `body` on every rank and shuts down. Then checks that no rank touched a second GPU and,
+  /// unless `fails`, that none broke a rule of CUDA or NCCL or leaked a resource.
   void run(const std::function<void(GpuRank)>& body) const;
 };
 

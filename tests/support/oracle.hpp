@@ -1,5 +1,5 @@
-// The documented arithmetic, one element at a time, sharing no code with the kernels.
-// The half types are Eigen's.
+// The oracle: a reference implementation of the documented arithmetic. It works on one element at a
+// time, shares no code with the kernels, and uses Eigen's half types.
 #pragma once
 
 #include <cstddef>
@@ -12,6 +12,7 @@ namespace roundel::test {
 
 using Bytes = std::vector<std::byte>;
 
+/// The operator and scale factors of a reduction, as a user gives them.
 struct Arithmetic {
   ReduceOp op = ReduceOp::kSum;
   double prescale = 1.0;
@@ -25,11 +26,11 @@ Bytes expected_reduction(DType dtype, const Arithmetic& arithmetic,
 /// Whether the elements have the same bits, or are both NaN.
 bool same_elements(DType dtype, const Bytes& left, const Bytes& right);
 
-/// Any bits at all: NaNs, infinities, subnormals and the integers' extremes.
+/// Random bit patterns, which include NaNs, infinities, subnormals and the integers' extremes.
 Bytes arbitrary_elements(DType dtype, std::size_t count, std::mt19937_64& random);
 
-/// Floats that are small whole numbers, whose sums and products are exact in any order. Other
-/// types as above.
+/// Random floats that are small whole numbers, whose sums and products are exact in any order. For
+/// other types it is the same as arbitrary_elements().
 Bytes exact_elements(DType dtype, std::size_t count, std::mt19937_64& random);
 
 }  // namespace roundel::test

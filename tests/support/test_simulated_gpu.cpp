@@ -1,4 +1,5 @@
-// Tests that pass on the simulation mean something only if it notices each broken rule.
+// Tests the simulated GPU itself. Other tests that pass on it mean something only if it notices
+// each broken rule.
 #include <doctest/doctest.h>
 
 #include "tests/support/gpu_world.hpp"
@@ -18,9 +19,9 @@ Task finish_call(gpu::Communicator& communicator) { co_await communicator.finish
 
 /// One of two processes, with two communicators between them.
 struct Process {
-  Process(const ScratchFolder& mail, int number, int nccl_version = Simulation().nccl_version)
+  Process(const ScratchFolder& folder, int number, int nccl_version = Simulation().nccl_version)
       : rank(number),
-        gpu({.mail = mail.path,
+        gpu({.message_folder = folder.path,
              .process = number,
              .nccl_version = nccl_version,
              .nccl_blocks = false}) {
@@ -60,12 +61,12 @@ struct Process {
   std::deque<gpu::Communicator> communicators;
 };
 
-/// The first violation on rank 0. A stream may take a while to come upon it.
+/// The first violation on rank 0. A stream may take a while to reach it.
 doctest::String violation_of(const std::function<void(Process&)>& misuse) {
-  const ScratchFolder mail;
+  const ScratchFolder folder;
   std::vector<std::string> violations;
   run_threads(2, [&](std::size_t rank) {
-    Process process(mail, static_cast<int>(rank));
+    Process process(folder, static_cast<int>(rank));
     message_of<CollectiveError>([&] { misuse(process); });
     const Clock::time_point deadline = Clock::now() + std::chrono::seconds(10);
     while (process.gpu.violations().empty() && Clock::now() < deadline) std::this_thread::yield();
@@ -146,10 +147,10 @@ TEST_CASE("non-blocking communicators have the faults of each old release of NCC
                                {22501, true, true, false},
                                {22602, false, false, false}}) {
     for (const bool sends : {false, true}) {
-      const ScratchFolder mail;
+      const ScratchFolder folder;
       run_threads(2, [&](std::size_t rank) {
         CAPTURE(faults.version);
-        Process one(mail, static_cast<int>(rank), faults.version);
+        Process one(folder, static_cast<int>(rank), faults.version);
         sends ? one.swap_with_peer(0) : one.allreduce(0);
         const bool crashes = sends ? faults.after_sending : faults.after_allreduce;
         if (crashes) {
@@ -167,8 +168,9 @@ TEST_CASE("non-blocking communicators have the faults of each old release of NCC
 
 TEST_CASE("before NCCL 2.19, only the thread that began a call can abort it") {
   for (const int version : {21806, 21903}) {
-    const ScratchFolder mail;
-    SimulatedGpu gpu({.mail = mail.path, .nccl_version = version, .nccl_blocks = false});
+    const ScratchFolder folder;
+    SimulatedGpu gpu(
+        {.message_folder = folder.path, .nccl_version = version, .nccl_blocks = false});
     gpu.set_device(0);
     const std::array lonely{std::make_shared<gpu::Communicator>(gpu::Stream(gpu::Device(gpu, 0)),
                                                                 gpu::nccl::UniqueId{{'a'}}, 2, 0)};

@@ -8,19 +8,21 @@
 namespace roundel::test {
 namespace {
 
-struct Message {
+/// A copy of the bytes of a send.
+struct SentMessage {
   std::vector<std::byte> bytes;
   bool received = false;
 };
 
-/// The mutex guards the queues and the messages in them.
+/// The message queues that all ranks share. The mutex guards them and the messages in them.
 struct Network {
   std::vector<int> hosts;
   std::mutex mutex;
-  std::map<std::tuple<int, int, int>, std::deque<std::shared_ptr<Message>>> queues;
+  std::map<std::tuple<int, int, int>, std::deque<std::shared_ptr<SentMessage>>> queues;
   std::map<std::pair<int, OobQueue>, std::deque<OobMessage>> oob_queues;  // by receiver
 };
 
+/// A Transfer that has finished once a function has returned true.
 class PolledTransfer final : public Transfer {
  public:
   explicit PolledTransfer(std::function<bool()> poll) : poll_(std::move(poll)) {}
@@ -31,6 +33,7 @@ class PolledTransfer final : public Transfer {
   bool finished_ = false;
 };
 
+/// A Transport between threads, through a Network.
 class ThreadTransport final : public Transport {
  public:
   ThreadTransport(std::shared_ptr<Network> network, int rank)
@@ -40,7 +43,7 @@ class ThreadTransport final : public Transport {
   [[nodiscard]] const std::vector<int>& hosts() const override { return network_->hosts; }
 
   std::unique_ptr<Transfer> send(int to, int tag, std::span<const std::byte> data) override {
-    const auto message = std::make_shared<Message>();
+    const auto message = std::make_shared<SentMessage>();
     message->bytes.assign(data.begin(), data.end());
     const std::lock_guard lock(network_->mutex);
     network_->queues[{rank_, to, tag}].push_back(message);
@@ -70,19 +73,19 @@ class ThreadTransport final : public Transport {
     const std::lock_guard lock(network_->mutex);
     progress();
     const auto& queue = network_->queues[{from, rank_, tag}];
-    if (queue.empty() || dawdles()) return std::nullopt;
+    if (queue.empty() || delays()) return std::nullopt;
     return queue.front()->bytes.size();
   }
 
-  void send_oob(OobQueue box, int to, std::string text) override {
+  void send_oob(OobQueue queue, int to, std::string text) override {
     const std::lock_guard lock(network_->mutex);
-    network_->oob_queues[{to, box}].push_back({rank_, std::move(text)});
+    network_->oob_queues[{to, queue}].push_back({rank_, std::move(text)});
   }
 
-  std::optional<OobMessage> receive_oob(OobQueue box) override {
+  std::optional<OobMessage> receive_oob(OobQueue queue) override {
     const std::lock_guard lock(network_->mutex);
-    std::deque<OobMessage>& messages = network_->oob_queues[{rank_, box}];
-    if (messages.empty() || dawdles()) return std::nullopt;
+    std::deque<OobMessage>& messages = network_->oob_queues[{rank_, queue}];
+    if (messages.empty() || delays()) return std::nullopt;
     OobMessage message = std::move(messages.front());
     messages.pop_front();
     return message;
@@ -91,6 +94,7 @@ class ThreadTransport final : public Transport {
   void abandon() override { posted_.clear(); }
 
  private:
+  /// A posted receive.
   struct Posted {
     int from;
     int tag;
@@ -98,15 +102,15 @@ class ThreadTransport final : public Transport {
     bool done = false;
   };
 
-  bool dawdles() { return random_() % 8 == 0; }
+  bool delays() { return random_() % 8 == 0; }
 
   // As in MPI, any call advances every posted receive.
   void progress() {
-    if (dawdles()) return;
+    if (delays()) return;
     std::erase_if(posted_, [this](const std::shared_ptr<Posted>& posted) {
       auto& queue = network_->queues[{posted->from, rank_, posted->tag}];
       if (queue.empty()) return false;
-      Message& message = *queue.front();
+      SentMessage& message = *queue.front();
       if (message.bytes.size() != posted->data.size()) {
         throw CollectiveError("a receive and its message differ in size");
       }

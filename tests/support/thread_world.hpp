@@ -7,8 +7,9 @@
 
 namespace roundel::test {
 
-/// One transport for each entry of `hosts`, which names that rank's host. A send ends only once it
-/// has been received, and every call now and then reports nothing: the least that MPI promises.
+/// Returns one transport for each entry of `hosts`, which names that rank's host. They promise no
+/// more than MPI does: a send ends only once it has been received, and any call may randomly make
+/// no progress.
 std::vector<std::unique_ptr<Transport>> thread_transports(const std::vector<int>& hosts);
 
 /// Runs `body(index)` on `count` threads. An exception fails the test.

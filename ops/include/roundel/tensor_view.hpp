@@ -1,4 +1,5 @@
-// Not part of the public interface: the templates in roundel.hpp need it.
+// The description of a tensor's memory. It is installed because the templates in roundel.hpp need
+// it, and is not part of the public interface.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +9,7 @@
 
 namespace roundel::detail {
 
-/// Somebody else's array. Strides count elements and may be zero or negative.
+/// A non-owning view of a strided array. Strides count elements and may be zero or negative.
 struct TensorView {
   void* data = nullptr;
   DType dtype = DType::kFloat32;

@@ -8,6 +8,7 @@
 
 namespace roundel {
 
+/// The element type of a tensor.
 enum class DType : std::uint8_t {
   kBool,
   kInt8,
@@ -26,7 +27,8 @@ enum class DType : std::uint8_t {
   kComplex128,
 };
 
-/// The numbers are Horovod's, which Python programs see as plain integers.
+/// How the ranks' tensors are combined. The numbers are Horovod's, which Python programs see as
+/// plain integers.
 enum class ReduceOp : std::uint8_t { kAverage, kSum, kAdasum, kMin, kMax, kProduct };
 
 /// An argument or a setting is wrong. Nothing was sent, and the call can be corrected and repeated.

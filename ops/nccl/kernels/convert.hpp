@@ -1,6 +1,6 @@
 // The batched kernel, which packs many tensors into the fusion buffer or unpacks them from it, and
-// scales and casts on the way. A batch is a table of runs; a run is cut into tiles; a block of
-// threads takes one tile.
+// scales and casts on the way. One launch handles a *batch* of *runs*, each a contiguous array. A
+// run is cut into *tiles* of kTileElements, and each thread block handles one tile.
 #pragma once
 
 #include "ops/nccl/kernels/numbers.hpp"
@@ -8,18 +8,18 @@
 
 namespace roundel::gpu {
 
-/// What happens to each element. `wire` is the type that NCCL sees: that of `tensor`, a wider one,
-/// or for a float the integer type of its keys.
+/// The cast and scaling that the kernel applies to each element. `wire` is the type that NCCL sees:
+/// the type `tensor` itself, a wider one, or the integer type of a float's sort keys (see key_of).
 struct Conversion {
   enum class Mode : std::uint8_t { kCopy, kPack, kUnpack };
 
   Mode mode = Mode::kCopy;
-  std::uint8_t word_size = 1;  // of a copy, whose elements are words of any meaning
+  std::uint8_t word_size = 1;  // for kCopy, which moves untyped words of this many bytes
   DType tensor = DType::kUInt8;
   DType wire = DType::kUInt8;
   bool nan_is_least = false;
   bool scales = false;
-  /// Divides an integer total that is not scaled, exactly.
+  /// An integer total is divided by this, in integer arithmetic, unless `scales` is set.
   std::int32_t divisor = 1;
   double factor = 1.0;
 
@@ -53,7 +53,8 @@ struct Conversion {
 inline constexpr std::uint32_t kThreadElements = 8;
 inline constexpr std::uint32_t kTileElements = kBlockThreads * kThreadElements;
 
-/// One thread's share of a tile: every kBlockThreads-th element, so that a warp's are adjacent.
+/// One thread's share of a tile. It is every kBlockThreads-th element, so that a warp's accesses
+/// are coalesced.
 struct TileShare {
   const void* from;
   void* to;  // may be `from`
@@ -64,13 +65,13 @@ struct TileShare {
   template <typename From, typename To, typename Convert>
   ROUNDEL_HOST_DEVICE void stream(Convert convert) const {
     From values[kThreadElements] = {};  // NOLINT(modernize-avoid-c-arrays): device code
-    for (std::uint32_t step = 0; step < kThreadElements; ++step) {
-      const std::uint32_t index = first + step * kBlockThreads;
-      if (index < end) values[step] = static_cast<const From*>(from)[index];
+    for (std::uint32_t i = 0; i < kThreadElements; ++i) {
+      const std::uint32_t index = first + i * kBlockThreads;
+      if (index < end) values[i] = static_cast<const From*>(from)[index];
     }
-    for (std::uint32_t step = 0; step < kThreadElements; ++step) {
-      const std::uint32_t index = first + step * kBlockThreads;
-      if (index < end) static_cast<To*>(to)[index] = convert(values[step]);
+    for (std::uint32_t i = 0; i < kThreadElements; ++i) {
+      const std::uint32_t index = first + i * kBlockThreads;
+      if (index < end) static_cast<To*>(to)[index] = convert(values[i]);
     }
   }
 
@@ -130,9 +131,10 @@ struct TileShare {
   }
 };
 
-/// The kernel's one parameter. A plain value.
+/// The batched kernel's only parameter: a conversion, and the runs to apply it to. A plain value.
 struct ConvertBatch {
-  struct Run {
+  /// A run, and the index of its first tile in the batch.
+  struct TiledRun {
     const void* from;
     void* to;
     std::uint32_t count;  // from 1 to kLongestRun
@@ -145,7 +147,7 @@ struct ConvertBatch {
   Conversion conversion;
   std::uint32_t size = 0;
   std::uint32_t tiles = 0;
-  Run runs[kMostRuns] = {};  // NOLINT(modernize-avoid-c-arrays): device code
+  TiledRun runs[kMostRuns] = {};  // NOLINT(modernize-avoid-c-arrays): device code
 
   void add(const void* from, void* to, std::uint32_t count) {
     runs[size++] = {from, to, count, tiles};
@@ -155,6 +157,7 @@ struct ConvertBatch {
   [[nodiscard]] std::uint32_t blocks() const { return tiles; }
 
   ROUNDEL_HOST_DEVICE void run(std::uint32_t block, std::uint32_t thread) const {
+    // A binary search finds the run that contains this block's tile.
     std::uint32_t low = 0;
     for (std::uint32_t high = size; high - low > 1;) {
       const std::uint32_t middle = (low + high) / 2;

@@ -1,4 +1,5 @@
-// The only file that nvcc compiles. All that a thread does is in the headers, which tests run too.
+// The kernels' entry points, in the only file that nvcc compiles. Their bodies are in headers, so
+// that tests can run them on the host too.
 #include "ops/nccl/kernels/convert.hpp"
 #include "ops/nccl/kernels/entry_points.hpp"
 #include "ops/nccl/kernels/strided.hpp"

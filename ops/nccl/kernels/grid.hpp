@@ -14,10 +14,10 @@ namespace roundel::gpu {
 
 inline constexpr std::uint32_t kBlockThreads = 256;
 
-/// What every GPU and toolkit allows a kernel's parameters.
+/// The limit on a kernel's parameters that holds for every GPU and toolkit.
 inline constexpr std::size_t kMostParameterBytes = 4096;
 
-/// The most that a thread moves at once.
+/// The widest value that a thread loads or stores at once.
 struct alignas(16) WidestWord {
   std::uint64_t low;
   std::uint64_t high;

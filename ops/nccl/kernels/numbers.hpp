@@ -10,6 +10,7 @@
 
 namespace roundel::gpu {
 
+/// std::bit_cast, which C++17 lacks.
 template <typename To, typename From>
 ROUNDEL_HOST_DEVICE To same_bits(From from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -18,9 +19,11 @@ ROUNDEL_HOST_DEVICE To same_bits(From from) {
   return to;
 }
 
+/// The bits of an IEEE 754 half-precision float.
 struct Float16 {
   std::uint16_t bits;
 };
+/// The bits of a bfloat16.
 struct BFloat16 {
   std::uint16_t bits;
 };
@@ -38,7 +41,7 @@ ROUNDEL_HOST_DEVICE float widen(Float16 value) {
   return same_bits<float>(sign | magnitude) * 0x1p112F;
 }
 
-/// float for the half types.
+/// The type in which arithmetic on T is done: float for the half types, and otherwise T.
 template <typename T>
 using Widened = decltype(widen(T{}));
 
@@ -77,7 +80,7 @@ inline constexpr T kLeast = std::numeric_limits<T>::min();
 template <typename T>
 inline constexpr T kMost = std::numeric_limits<T>::max();
 
-/// Truncates toward zero.
+/// Converts to the integer type T, truncating toward zero and clamping to its range.
 template <typename T>
 ROUNDEL_HOST_DEVICE T saturate(double value) {
   if (value <= static_cast<double>(kLeast<T>)) return kLeast<T>;
@@ -85,13 +88,14 @@ ROUNDEL_HOST_DEVICE T saturate(double value) {
   return static_cast<T>(value);
 }
 
-// NCCL's minimum and maximum drop a NaN, where ours must keep it. So floats go through them as
-// keys: integers in the same order, with NaN at the end that wins.
+// NCCL's minimum and maximum drop a NaN, whereas ours must propagate it. So floats are reduced as
+// *sort keys*: integers that have the same order, with NaN mapped to the extreme that wins.
 
 template <typename Real>
 using KeyOf = std::conditional_t<sizeof(Real) == 4, std::int32_t, std::int64_t>;
 
-/// Its own inverse. Both extreme keys are the bits of a NaN.
+/// Maps a float's bits to its sort key, or back: the function is its own inverse. The lowest and
+/// highest keys both map to a NaN.
 template <typename Key>
 ROUNDEL_HOST_DEVICE Key reverse_negatives(Key bits) {
   return bits < 0 ? bits ^ kMost<Key> : bits;

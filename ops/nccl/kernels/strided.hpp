@@ -5,9 +5,9 @@
 
 namespace roundel::gpu {
 
-/// The kernel's one parameter. A plain value.
+/// The strided kernel's only parameter: the two arrays and their layouts. A plain value.
 struct StridedCopy {
-  /// Strides count words.
+  /// One dimension of the copy. Strides count words of `word_size` bytes.
   struct Dimension {
     std::int64_t extent;
     std::int64_t from_stride;

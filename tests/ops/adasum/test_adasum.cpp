@@ -1,3 +1,4 @@
+// Tests Adasum against its formula, on the host and on simulated GPUs.
 #include <doctest/doctest.h>
 
 #include <numeric>
@@ -18,7 +19,7 @@ Vector vector_of(std::size_t rank, std::size_t size) {
   return values;
 }
 
-/// The oracle: the formula, on whole vectors.
+/// The expected result: the formula, applied to whole vectors.
 Vector adasum_of(std::span<const Vector> vectors) {
   if (vectors.size() == 1) return vectors[0];
   const std::size_t left = std::bit_floor(vectors.size() - 1);
@@ -50,14 +51,14 @@ TEST_CASE("Adasum combines each tensor by itself, up a tree of any size, on ever
        {std::vector{0}, {0, 0}, {0, 1, 2}, {0, 0, 2, 2, 2}, {0, 0, 0, 0, 0, 0}}) {
     run_ranks(hosts, tiny_chunks(), [&](Runtime& runtime) {
       std::vector<Vector> own;
-      Request group;
+      Request grouped;
       for (const std::size_t size : {0U, 1U, 4U, 333U}) {
         own.push_back(vector_of(static_cast<std::size_t>(runtime.placement().rank), size));
-        group.operands.push_back(sum_of(own.back()).operands[0]);
+        grouped.operands.push_back(sum_of(own.back()).operands[0]);
       }
-      group.kind = Kind::kAllreduce;
-      group.op = ReduceOp::kAdasum;
-      runtime.submit(group, Then::kWait).wait();
+      grouped.kind = Kind::kAllreduce;
+      grouped.op = ReduceOp::kAdasum;
+      runtime.submit(grouped, Then::kWait).wait();
       for (const Vector& result : own) {
         std::vector<Vector> all(hosts.size());
         for (std::size_t rank = 0; rank < all.size(); ++rank) {
@@ -69,7 +70,7 @@ TEST_CASE("Adasum combines each tensor by itself, up a tree of any size, on ever
   }
 }
 
-TEST_CASE("on GPUs, Adasum averages within each host first, beside NCCL's own work") {
+TEST_CASE("on GPUs, Adasum averages within each host first, while NCCL runs another allreduce") {
   constexpr std::size_t kSize = 200;
   std::vector<Vector> by_host{vector_of(0, kSize), vector_of(2, kSize)};
   const Vector second = vector_of(1, kSize);

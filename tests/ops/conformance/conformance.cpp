@@ -17,7 +17,7 @@ T pick(Random& random, std::initializer_list<T> choices) {
   return *(choices.begin() + random() % choices.size());
 }
 
-/// A matrix in memory of its own, in one of several layouts, on the GPU if there is a `gpu`.
+/// A matrix that owns its memory, in one of several layouts. It is on the GPU if `gpu` is given.
 class Matrix {
  public:
   Matrix(DType dtype, std::int64_t rows, std::int64_t columns, int layout, const GpuProgram* gpu)
@@ -73,14 +73,15 @@ Bytes rows_of(const Bytes& bytes, std::int64_t first, std::int64_t count, std::i
   return {bytes.begin() + first * row_bytes, bytes.begin() + (first + count) * row_bytes};
 }
 
-/// One operation as one member sees it. Every member derives all members' data from the seed.
-class Case {
+/// One random operation and its expected result, as one rank sees it. Every rank derives all the
+/// ranks' data from the seeds.
+class ConformanceCase {
  public:
-  Case(std::uint64_t seed, std::uint64_t data_seed, const std::vector<int>& ranks, std::size_t me,
-       bool in_rank_order, const GpuProgram* gpu)
+  ConformanceCase(std::uint64_t seed, std::uint64_t data_seed, const std::vector<int>& ranks,
+                  std::size_t me, bool in_rank_order, const GpuProgram* gpu)
       : shapes_(seed),
         data_(data_seed),
-        members_(ranks.size()),
+        group_size_(ranks.size()),
         me_(me),
         in_order_(in_rank_order),
         gpu_(gpu) {
@@ -91,15 +92,15 @@ class Case {
                                 ReduceOp::kMax, ReduceOp::kProduct});
     request.prescale = pick(shapes_, {1.0, 1.0, 1.0, 0.5});
     request.postscale = pick(shapes_, {1.0, 1.0, 1.0, 0.3});
-    root_ = shapes_() % members_;
+    root_ = shapes_() % group_size_;
     request.root = ranks[root_];
-    const std::size_t group =
+    const std::size_t operands =
         is_elementwise(request.kind) ? pick(shapes_, {1U, 1U, 1U, 0U, 5U}) : 1;
-    for (std::size_t i = 0; request.kind != Kind::kBarrier && i < group; ++i) add_operand();
+    for (std::size_t i = 0; request.kind != Kind::kBarrier && i < operands; ++i) add_operand();
   }
 
   void check(const Operation& operation) const {
-    INFO(operation.title(), " on member ", me_);
+    INFO(operation.title(), " on group rank ", me_);
     for (const Expectation& expected : expectations_) {
       CHECK(same_elements(expected.matrix->view().dtype, expected.matrix->read(), expected.bytes));
     }
@@ -119,6 +120,7 @@ class Case {
   Request request;
 
  private:
+  /// A matrix, and the bytes that it must hold after the operation.
   struct Expectation {
     std::shared_ptr<Matrix> matrix;
     Bytes bytes;
@@ -138,13 +140,13 @@ class Case {
 
   std::int64_t pick_rows(Random& random) const {
     return static_cast<std::int64_t>(
-        random() % pick(random, {2U, 12U, 12U, 100U, 1500U / static_cast<unsigned>(members_)}));
+        random() % pick(random, {2U, 12U, 12U, 100U, 1500U / static_cast<unsigned>(group_size_)}));
   }
 
   void add_operand() {
     const DType dtype = pick_dtype();
     const auto columns = pick<std::int64_t>(shapes_, {0, 1, 1, 1, 3, 3, 7});
-    std::vector<std::int64_t> rows(members_, pick_rows(shapes_));
+    std::vector<std::int64_t> rows(group_size_, pick_rows(shapes_));
     std::vector<Bytes> inputs;
     for (std::int64_t& count : rows) {
       if (request.kind == Kind::kAllgather || request.kind == Kind::kAlltoall) {
@@ -154,7 +156,7 @@ class Case {
       inputs.push_back(in_order_ ? arbitrary_elements(dtype, elements, data_)
                                  : exact_elements(dtype, elements, data_));
     }
-    // Usually the members share a layout, but each may have its own.
+    // Usually the ranks share a layout, but each may have its own.
     const auto layout = static_cast<int>(
         (pick(shapes_, {0U, 0U, 1U, 1U, 2U, 3U}) + (shapes_() % 4 == 0 ? me_ : 0)) % 4);
     const GpuProgram* gpu = gpu_ != nullptr && shapes_() % 8 != 0 ? gpu_ : nullptr;
@@ -184,18 +186,18 @@ class Case {
                    std::int64_t element) {
     if (request.kind == Kind::kReducescatter) {
       const auto me = static_cast<std::int64_t>(me_);
-      const auto [each, extra] = std::div(rows[0], static_cast<std::int64_t>(members_));
+      const auto [each, extra] = std::div(rows[0], static_cast<std::int64_t>(group_size_));
       result_shape_ = {each + (me < extra ? 1 : 0), columns};
       result_ =
           rows_of(total, me * each + std::min(me, extra), result_shape_[0], columns * element);
       return;
     }
-    for (std::size_t sender = 0; sender < members_; ++sender) {
+    for (std::size_t sender = 0; sender < group_size_; ++sender) {
       std::int64_t first = 0;
       std::int64_t count = rows[sender];
       if (request.kind == Kind::kAlltoall) {
         std::vector<std::int64_t> cuts{0};
-        for (std::size_t i = 0; i < members_; ++i) {
+        for (std::size_t i = 0; i < group_size_; ++i) {
           cuts.push_back(
               static_cast<std::int64_t>(data_() % static_cast<std::uint64_t>(count + 1)));
         }
@@ -214,7 +216,7 @@ class Case {
 
   Random shapes_;  // decides all that is in the signature
   Random data_;
-  std::size_t members_;
+  std::size_t group_size_;
   std::size_t me_;
   bool in_order_;
   const GpuProgram* gpu_;
@@ -225,12 +227,15 @@ class Case {
   std::vector<std::int64_t> rows_from_;
 };
 
-/// Named cases move to random places. Unnamed ones keep their order, which is how they match.
-void shuffle_named(std::vector<Case>& cases, Random& random) {
-  std::vector<Case> named;
-  std::vector<Case> rest;
-  for (Case& one : cases) (one.request.name.empty() ? rest : named).push_back(std::move(one));
-  for (Case& one : named) {
+/// Moves the named cases to random positions. Unnamed ones keep their order, since ranks match them
+/// by it.
+void shuffle_named(std::vector<ConformanceCase>& cases, Random& random) {
+  std::vector<ConformanceCase> named;
+  std::vector<ConformanceCase> rest;
+  for (ConformanceCase& one : cases) {
+    (one.request.name.empty() ? rest : named).push_back(std::move(one));
+  }
+  for (ConformanceCase& one : named) {
     rest.insert(rest.begin() + static_cast<std::ptrdiff_t>(random() % (rest.size() + 1)),
                 std::move(one));
   }
@@ -255,7 +260,7 @@ void check_conformance(Runtime& runtime, const std::map<int, std::vector<int>>& 
   Random own(seed + 1 + static_cast<std::uint64_t>(rank));
   for (int wave = 0; wave < waves; ++wave) {
     INFO("seed ", seed, ", wave ", wave);
-    std::vector<Case> cases;
+    std::vector<ConformanceCase> cases;
     for (const auto& [id, ranks] : process_sets) {
       const auto me =
           static_cast<std::size_t>(std::find(ranks.begin(), ranks.end(), rank) - ranks.begin());
@@ -272,7 +277,7 @@ void check_conformance(Runtime& runtime, const std::map<int, std::vector<int>>& 
     }
     shuffle_named(cases, own);
     std::vector<Work> works;
-    for (const Case& one : cases) {
+    for (const ConformanceCase& one : cases) {
       works.push_back(runtime.submit(one.request, own() % 2 == 0 ? Then::kCompute : Then::kWait));
       if (own() % 8 == 0) std::this_thread::sleep_for(std::chrono::microseconds(own() % 300));
     }

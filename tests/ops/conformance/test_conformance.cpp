@@ -1,3 +1,4 @@
+// Runs the conformance suite on the CPU back ends, with threads as ranks.
 #include <doctest/doctest.h>
 
 #include <numeric>
@@ -31,7 +32,7 @@ TEST_CASE("conformance: messages") {
   conform({0, 1}, true);
   conform({0, 1, 2}, true, {});
   conform({0, 1, 2, 3, 4}, true);
-  // Enough ranks for the tree of votes to have a middle level.
+  // Enough ranks for TreeChannel's tree to have a middle level.
   conform({0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10}, true, {});
 }
 

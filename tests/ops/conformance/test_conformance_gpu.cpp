@@ -1,4 +1,4 @@
-// The conformance suite and the stream stress, on simulated GPUs.
+// Runs the conformance suite and the stress test of stream ordering on simulated GPUs.
 #include <doctest/doctest.h>
 
 #include <numeric>
@@ -60,11 +60,12 @@ TEST_CASE("conformance: GPU tensors staged through the host") {
 }
 
 TEST_CASE("conformance: NCCL in overlapping process sets at once") {
-  enum class Twist : std::uint8_t { kNone, kNcclBlocks, kTwoRanksShareAGpu };
-  for (const Twist twist : {Twist::kNone, Twist::kNcclBlocks, Twist::kTwoRanksShareAGpu}) {
-    const auto configure = [twist](int rank, Simulation& setup) {
-      if (twist == Twist::kNcclBlocks) setup.nccl_blocks = true;
-      if (twist == Twist::kTwoRanksShareAGpu) setup.visible_gpus = {rank < 2 ? "a" : "b"};
+  enum class Scenario : std::uint8_t { kNone, kNcclBlocks, kTwoRanksShareAGpu };
+  for (const Scenario scenario :
+       {Scenario::kNone, Scenario::kNcclBlocks, Scenario::kTwoRanksShareAGpu}) {
+    const auto configure = [scenario](int rank, Simulation& setup) {
+      if (scenario == Scenario::kNcclBlocks) setup.nccl_blocks = true;
+      if (scenario == Scenario::kTwoRanksShareAGpu) setup.visible_gpus = {rank < 2 ? "a" : "b"};
     };
     GpuWorld{{0, 0, 0}, tiny_chunks_and("ROUNDEL_LOG_LEVEL", "error"), configure}.run(
         [](GpuRank me) {

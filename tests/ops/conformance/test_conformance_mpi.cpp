@@ -7,10 +7,10 @@
 namespace roundel::test {
 namespace {
 
-/// MPI, with the ranks said to be on other hosts than they are.
-class Rehosted final : public Transport {
+/// The MPI transport, but reporting a made-up assignment of ranks to hosts.
+class FakeHostsTransport final : public Transport {
  public:
-  explicit Rehosted(std::vector<int> hosts) : hosts_(std::move(hosts)) {
+  explicit FakeHostsTransport(std::vector<int> hosts) : hosts_(std::move(hosts)) {
     REQUIRE(real_->hosts() == std::vector(hosts_.size(), 0));
   }
 
@@ -23,10 +23,12 @@ class Rehosted final : public Transport {
     return real_->receive(from, tag, data);
   }
   std::optional<std::size_t> probe(int from, int tag) override { return real_->probe(from, tag); }
-  void send_oob(OobQueue box, int to, std::string text) override {
-    real_->send_oob(box, to, std::move(text));
+  void send_oob(OobQueue queue, int to, std::string text) override {
+    real_->send_oob(queue, to, std::move(text));
   }
-  std::optional<OobMessage> receive_oob(OobQueue box) override { return real_->receive_oob(box); }
+  std::optional<OobMessage> receive_oob(OobQueue queue) override {
+    return real_->receive_oob(queue);
+  }
   void abandon() override { real_->abandon(); }
 
  private:
@@ -36,7 +38,8 @@ class Rehosted final : public Transport {
 
 void conform(const std::vector<int>& hosts, bool sums_in_rank_order) {
   for (const Environment& environment : {tiny_chunks(), Environment{}}) {
-    const auto runtime = std::make_shared<Runtime>(std::make_unique<Rehosted>(hosts), environment);
+    const auto runtime =
+        std::make_shared<Runtime>(std::make_unique<FakeHostsTransport>(hosts), environment);
     std::map<int, std::vector<int>> sets{{0, {0, 1, 2, 3, 4}}};
     for (const std::vector<int>& ranks : {std::vector{0, 1}, {1, 2}, {0, 2}}) {
       sets[runtime->add_process_set(ranks)] = ranks;

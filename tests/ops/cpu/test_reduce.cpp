@@ -1,3 +1,4 @@
+// Tests the CPU's reduction and copy kernels, on each instruction set.
 #include <doctest/doctest.h>
 #include <hwy/targets.h>
 
@@ -27,7 +28,8 @@ void on_each_target(const std::function<void()>& body) {
   cpu::use_simd_target(0);
 }
 
-/// Everything sits one byte off its alignment, between guard bytes.
+/// Calls cpu::reduce() with every buffer misaligned by one byte, and the outputs between guard
+/// bytes.
 Bytes run_kernel(const Reduction& reduction, const std::vector<Bytes>& terms) {
   constexpr std::byte kGuard{0xA5};
   std::vector<Bytes> shifted = terms;
@@ -134,7 +136,7 @@ TEST_CASE("every SIMD target copies exactly the bytes that it is asked to") {
 
     const Bytes given = arbitrary_elements(DType::kUInt8, size, random);
     Bytes taken(size + 2);
-    cpu::trade(&copied[1], given.data(), &taken[1], size);
+    cpu::exchange_bytes(&copied[1], given.data(), &taken[1], size);
     CHECK(taken == expected);
     std::copy(given.begin(), given.end(), expected.begin() + 1);
     CHECK(copied == expected);

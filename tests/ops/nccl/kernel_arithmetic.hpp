@@ -1,4 +1,4 @@
-// The arithmetic of the pack and unpack kernel against the oracle, wherever the kernel runs.
+// Checks the pack and unpack kernel's arithmetic against the oracle, on the host or on a GPU.
 #pragma once
 
 #include <doctest/doctest.h>
@@ -11,7 +11,7 @@
 
 namespace roundel::test {
 
-/// Runs the kernel on `count` elements, from one array of the host's to another.
+/// Runs the kernel on `count` elements. Both arrays are in host memory.
 using RunKernel = std::function<void(const gpu::Conversion& how, std::span<const std::byte> from,
                                      std::span<std::byte> to, std::size_t count)>;
 
@@ -31,7 +31,7 @@ inline Bytes reduce_on_the_wire(const RunKernel& convert, const Reduction& reduc
   return result;
 }
 
-/// For every dtype, op and kind of scaling, on any bits at all.
+/// Checks every dtype, op and kind of scaling, on arbitrary bit patterns.
 inline void check_kernel_arithmetic(const RunKernel& convert) {
   std::mt19937_64 random(3);
   for (std::size_t index = 0; index < kDTypes.size(); ++index) {
@@ -43,7 +43,7 @@ inline void check_kernel_arithmetic(const RunKernel& convert) {
         const bool is_complex = info(dtype).category == Category::kComplex;
         if ((dtype == DType::kBool && scales) || (is_complex && op > ReduceOp::kSum)) continue;
         INFO(info(dtype).name, " ", name_of(op), " ", how.prescale, " ", how.postscale);
-        // Two terms give the same total in either order, and so do integers and extremes.
+        // Two terms give the same total in either order, and so do integers, Min and Max.
         const bool any_order = is_integer(dtype) || op == ReduceOp::kMin || op == ReduceOp::kMax;
         std::vector<Bytes> terms(any_order ? 3 : 2);
         for (Bytes& term : terms) term = arbitrary_elements(dtype, 3000, random);

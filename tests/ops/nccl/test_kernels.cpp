@@ -1,4 +1,4 @@
-// The GPU kernels' own code, run on the host.
+// Tests the GPU kernels' own code, by running it on the host.
 #include <doctest/doctest.h>
 #include <sys/mman.h>
 
@@ -30,8 +30,8 @@ void check_half_type() {
   }
   // Every point at which either type rounds is a multiple of 2^12, so these are all the ties and
   // their neighbours.
-  for (std::uint32_t step = 0; step < 1U << 20; ++step) {
-    for (const std::uint32_t bits : {(step << 12) - 1, step << 12, (step << 12) + 1}) {
+  for (std::uint32_t multiple = 0; multiple < 1U << 20; ++multiple) {
+    for (const std::uint32_t bits : {(multiple << 12) - 1, multiple << 12, (multiple << 12) + 1}) {
       const auto value = same_bits<float>(bits);
       compare(gpu::widen(gpu::narrow<Ours>(value)), static_cast<float>(Eigens(value)));
     }

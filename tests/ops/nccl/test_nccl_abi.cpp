@@ -1,4 +1,4 @@
-// Holds our declarations of NCCL to the real nccl.h and libnccl.so.2. It needs no GPU.
+// Compares our declarations of NCCL with the real nccl.h and libnccl.so.2. It needs no GPU.
 #include <dlfcn.h>
 #include <doctest/doctest.h>
 #include <nccl.h>

@@ -1,3 +1,4 @@
+// Tests shared-memory segments, and the algorithms that run on a Lockstep.
 #include <doctest/doctest.h>
 
 #include <numeric>
@@ -11,11 +12,11 @@
 namespace roundel::test {
 namespace {
 
-// It sleeps whenever it can, so a missed ring shows as a hang.
+// Runs a task, sleeping whenever it can, so that a lost wake-up shows as a hang.
 void run_sleeping(Task task, shm::Doorbell& bell) {
   while (!task.done()) {
-    const std::uint32_t ticket = bell.arm();
-    if (!task.poll()) bell.sleep(ticket, std::chrono::hours(1));
+    const std::uint32_t token = bell.arm();
+    if (!task.poll()) bell.sleep(token, std::chrono::hours(1));
   }
 }
 
@@ -23,25 +24,26 @@ using Values = std::vector<std::int32_t>;
 
 ByteList list_of(Values& values) { return {values.data(), values.size() * sizeof(std::int32_t)}; }
 
-/// Member m sends m + round, in each of `members` blocks of `count`.
+/// Runs and checks a pseudo-random collective, in which each rank sends copies of (its group rank +
+/// `iteration`).
 void run_an_algorithm(shm::ShmBackend& backend, shm::Doorbell& bell, std::size_t me,
-                      std::size_t group_size, std::size_t round) {
-  const std::size_t count = round % 59;
+                      std::size_t group_size, std::size_t iteration) {
+  const std::size_t count = iteration % 59;
   const Reduction sum{DType::kInt32, DType::kInt32};
-  const auto value_of = [round](std::size_t group_rank) {
-    return static_cast<int>(group_rank + round);
+  const auto value_of = [iteration](std::size_t group_rank) {
+    return static_cast<int>(group_rank + iteration);
   };
-  const auto total = static_cast<int>(group_size * round + group_size * (group_size - 1) / 2);
+  const auto total = static_cast<int>(group_size * iteration + group_size * (group_size - 1) / 2);
   Values sent(group_size * count, value_of(me));
   Values received(sent.size());
-  Values each_members;
+  Values gathered;
   for (std::size_t group_rank = 0; group_rank < group_size; ++group_rank) {
-    each_members.insert(each_members.end(), count, value_of(group_rank));
+    gathered.insert(gathered.end(), count, value_of(group_rank));
   }
   const ByteList whole = list_of(sent);
   const std::vector<ByteList> outgoing = whole.split(group_size, sizeof(std::int32_t));
   const std::vector<ByteList> incoming = list_of(received).split(group_size, sizeof(std::int32_t));
-  switch (std::minstd_rand(round * round)() / 7 % 5) {
+  switch (std::minstd_rand(iteration * iteration)() / 7 % 5) {
     case 0:
       run_sleeping(backend.broadcast(whole, 1), bell);
       CHECK(sent == Values(sent.size(), value_of(1)));
@@ -57,18 +59,20 @@ void run_an_algorithm(shm::ShmBackend& backend, shm::Doorbell& bell, std::size_t
       break;
     case 3:
       run_sleeping(backend.allgather(outgoing[0], incoming), bell);
-      CHECK(received == each_members);
+      CHECK(received == gathered);
       break;
     default:
       run_sleeping(backend.alltoall(outgoing, incoming), bell);
-      CHECK(received == each_members);
+      CHECK(received == gathered);
+      break;
   }
 }
 
 }  // namespace
 
-// Runtimes map a segment once each, which hides its bytes from ThreadSanitizer. These share one.
-TEST_CASE("algorithms that follow one another never race for a slot") {
+// Each Runtime has its own mapping of a segment, which hides races from ThreadSanitizer. The
+// threads here share one mapping.
+TEST_CASE("algorithms that follow one another never race for a buffer") {
   for (const std::size_t group_size : {2U, 3U, 4U}) {
     const std::size_t chunk = group_size * kCacheLine;
     const auto segment =
@@ -80,11 +84,11 @@ TEST_CASE("algorithms that follow one another never race for a slot") {
       const auto lockstep = std::make_shared<shm::Lockstep>(segment, me, addresses, chunk);
       shm::ShmBackend backend(lockstep);
       shm::ShmChannel channel(lockstep);
-      for (std::size_t round = 0; round < 600; ++round) {
-        run_an_algorithm(backend, bells[me], me, group_size, round);
-        if (round % 3 != 0) continue;
+      for (std::size_t iteration = 0; iteration < 600; ++iteration) {
+        run_an_algorithm(backend, bells[me], me, group_size, iteration);
+        if (iteration % 3 != 0) continue;
         Claims claims;
-        claims.add("subject", std::string(round % 200 * me + me, 'x'),
+        claims.add("subject", std::string(iteration % 200 * me + me, 'x'),
                    RankSet(static_cast<int>(me)));
         run_sleeping(channel.exchange(claims), bells[me]);
         CHECK(claims.subjects["subject"].size() == group_size);

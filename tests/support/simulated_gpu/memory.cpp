@@ -4,7 +4,7 @@
 
 namespace roundel::test {
 
-void* Memory::allocate(int ordinal, std::size_t size, std::size_t capacity) {
+void* SimulatedMemory::allocate(int ordinal, std::size_t size, std::size_t capacity) {
   const std::lock_guard lock(mutex_);
   std::size_t used = size;
   for (const auto& [start, block] : blocks_) {
@@ -17,7 +17,7 @@ void* Memory::allocate(int ordinal, std::size_t size, std::size_t capacity) {
   return start;
 }
 
-bool Memory::set_live(void* data, bool is_live) {
+bool SimulatedMemory::set_live(void* data, bool is_live) {
   const std::lock_guard lock(mutex_);
   const auto found = blocks_.find(static_cast<std::byte*>(data));
   if (found == blocks_.end() || found->second.is_live == is_live) return false;
@@ -27,8 +27,8 @@ bool Memory::set_live(void* data, bool is_live) {
   return true;
 }
 
-std::string Memory::fault(const void* data, std::size_t size, int ordinal,
-                          bool allows_foreign) const {
+std::string SimulatedMemory::fault(const void* data, std::size_t size, int ordinal,
+                                   bool allows_foreign) const {
   if (size == 0) return {};
   const auto* const first = static_cast<const std::byte*>(data);
   const std::lock_guard lock(mutex_);
@@ -43,7 +43,7 @@ std::string Memory::fault(const void* data, std::size_t size, int ordinal,
   return {};
 }
 
-std::size_t Memory::live_blocks() const {
+std::size_t SimulatedMemory::live_blocks() const {
   const std::lock_guard lock(mutex_);
   return static_cast<std::size_t>(std::count_if(
       blocks_.begin(), blocks_.end(), [](const auto& entry) { return entry.second.is_live; }));

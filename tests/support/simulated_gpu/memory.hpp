@@ -1,5 +1,4 @@
-// Simulated device memory. It starts as garbage, is poisoned when freed and never reused, and every
-// access is checked against it.
+// Simulated device memory.
 #pragma once
 
 #include <cstddef>
@@ -10,25 +9,29 @@
 
 namespace roundel::test {
 
-/// Any thread may call anything.
-class Memory {
+/// An allocator that catches bad accesses. Its memory starts as garbage, is poisoned when freed and
+/// is never reused, and fault() checks an access against it. Any thread may call anything.
+class SimulatedMemory {
  public:
-  /// In place of an ordinal.
+  /// The ordinal that stands for pinned host memory.
   static constexpr int kPinned = -1;
   /// All ones, which is a NaN in every float type.
   static constexpr std::byte kPoison{0xFF};
 
-  /// The block is not usable until set_live(), and is null if `size` is more than is left.
+  /// Returns a block that is not usable until set_live(), or null if the device's live blocks would
+  /// then exceed `capacity`.
   void* allocate(int ordinal, std::size_t size, std::size_t capacity);
-  /// Returns false if `data` is no block's start, or is in that state already.
+  /// Marks a block as allocated or freed. Returns false if `data` is not the start of a block, or
+  /// the block is in that state already.
   bool set_live(void* data, bool is_live);
 
-  /// What is wrong with an access from device `ordinal`, or nothing.
+  /// Says what is wrong with an access from device `ordinal`, or returns an empty string.
   [[nodiscard]] std::string fault(const void* data, std::size_t size, int ordinal,
                                   bool allows_foreign) const;
   [[nodiscard]] std::size_t live_blocks() const;
 
  private:
+  /// One allocation.
   struct Block {
     std::vector<std::byte> bytes;
     int ordinal;

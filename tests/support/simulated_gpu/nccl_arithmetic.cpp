@@ -51,14 +51,14 @@ std::string reduce_like_nccl(Type type, Op op, const std::vector<std::string>& t
   const std::size_t group_size = terms.size();
   with_type(type, [&]<typename T>(T total) {
     for (std::size_t at = 0; at < totals.size(); at += sizeof(T)) {
-      for (std::size_t step = 0; step < group_size; ++step) {
-        const std::size_t group_rank = (at * group_size / totals.size() + step) % group_size;
+      for (std::size_t hop = 0; hop < group_size; ++hop) {
+        const std::size_t group_rank = (at * group_size / totals.size() + hop) % group_size;
         T term;
         std::memcpy(static_cast<void*>(&term), &terms[group_rank][at], sizeof(T));
         if constexpr (!std::is_integral_v<T>) {
           if (op == Op::kAverage) term *= static_cast<T>(1.0 / static_cast<double>(group_size));
         }
-        total = step == 0 ? term : combine(op, total, term);
+        total = hop == 0 ? term : combine(op, total, term);
       }
       if constexpr (std::is_integral_v<T>) {
         if (op == Op::kAverage) total /= static_cast<T>(group_size);

@@ -1,4 +1,4 @@
-// Reduces as NCCL does, with the habits that our back end has to work around.
+// Reduces as NCCL does, with the quirks that our back end has to work around.
 #pragma once
 
 #include <string>
@@ -10,9 +10,9 @@ namespace roundel::test {
 
 std::size_t size_of(gpu::nccl::Type type);
 
-/// `terms` has each member's elements. Every step rounds to the type; the member that an element
-/// starts from depends on its place in the call, as in a ring; minimum and maximum drop a NaN; and
-/// an average multiplies each term by 1/N rounded to the type.
+/// Reduces `terms`, which has each rank's elements. Every addition rounds to the type; the rank
+/// that a sum starts from depends on the element's position, as in a ring; minimum and maximum drop
+/// a NaN; and an average multiplies each term by 1/N rounded to the type.
 std::string reduce_like_nccl(gpu::nccl::Type type, gpu::nccl::Op op,
                              const std::vector<std::string>& terms);
 

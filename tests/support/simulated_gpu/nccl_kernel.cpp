@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "tests/support/simulated_gpu/mail.hpp"
+#include "tests/support/simulated_gpu/message_files.hpp"
 #include "tests/support/simulated_gpu/nccl_arithmetic.hpp"
 
 namespace roundel::test {
@@ -12,8 +12,8 @@ namespace {
 
 using Kind = NcclCall::Kind;
 
-/// What both ends of a letter must agree on.
-std::string heading_of(const NcclCall& call) {
+/// The first line of a message, which describes the call. Sender and receiver must agree on it.
+std::string header_of(const NcclCall& call) {
   return fmt::format("communicator {}, kind {}, count {}, type {}, op {}, root {}\n",
                      call.communicator, call.is_collective() ? static_cast<int>(call.kind) : -1,
                      call.count, static_cast<int>(call.type), static_cast<int>(call.op),
@@ -21,7 +21,7 @@ std::string heading_of(const NcclCall& call) {
 }
 
 std::string result_of(const NcclCall& call, const std::vector<std::string>& received) {
-  std::string joined;
+  std::string concatenated;
   switch (call.kind) {
     case Kind::kAllReduce: return reduce_like_nccl(call.type, call.op, received);
     case Kind::kReduceScatter:
@@ -29,8 +29,8 @@ std::string result_of(const NcclCall& call, const std::vector<std::string>& rece
           .substr(call.group_rank * call.output_size(), call.output_size());
     case Kind::kBroadcast: return received[static_cast<std::size_t>(call.peer)];
     default:
-      for (const std::string& part : received) joined += part;
-      return joined;
+      for (const std::string& part : received) concatenated += part;
+      return concatenated;
   }
 }
 
@@ -63,25 +63,25 @@ bool run_nccl_kernel(SimulatedGpu& gpu, const Queue& queue, const std::vector<Nc
     if (!data.empty() && gpu.allows(queue, call.input, data.size(), size_of(call.type))) {
       std::memcpy(data.data(), call.input, data.size());
     }
-    for (const auto& letter : call.letters_out) post(letter, heading_of(call) + data);
+    for (const auto& path : call.outgoing_files) write_atomically(path, header_of(call) + data);
   }
 
   for (const NcclCall& call : calls) {
-    const std::string heading = heading_of(call);
+    const std::string header = header_of(call);
     std::vector<std::string> received;
-    for (const auto& letter : call.letters_in) {
+    for (const auto& path : call.incoming_files) {
       std::optional<std::string> text;
-      while (!is_aborted && (is_cut_off || !(text = read_if_posted(letter)))) {
+      while (!is_aborted && (is_cut_off || !(text = read_if_exists(path)))) {
         std::this_thread::sleep_for(std::chrono::microseconds(50));
       }
       if (!text) return true;
-      std::filesystem::remove(letter);
-      if (!text->starts_with(heading)) {
+      std::filesystem::remove(path);
+      if (!text->starts_with(header)) {
         gpu.violate(fmt::format("the ranks' NCCL calls differ in order or arguments: {} against {}",
-                                heading, text->substr(0, text->find('\n'))));
+                                header, text->substr(0, text->find('\n'))));
         return false;
       }
-      received.push_back(text->substr(heading.size()));
+      received.push_back(text->substr(header.size()));
     }
     if (call.output_size() != 0 &&
         gpu.allows(queue, call.output, call.output_size(), size_of(call.type))) {

@@ -1,15 +1,15 @@
 // What a simulated NCCL launch does on its stream.
 //
-// Letters between two processes are numbered in the order of their launches, on whichever
-// communicator, and each says which call it belongs to. So ranks that launch in different orders,
-// or with different arguments, are caught at once instead of hanging.
+// Messages between two processes are numbered in launch order, across all communicators, and each
+// says which call it belongs to. So ranks that launch in different orders, or with different
+// arguments, are caught at once instead of hanging.
 #pragma once
 
 #include "tests/support/simulated_gpu/simulated_gpu.hpp"
 
 namespace roundel::test {
 
-/// A plain value.
+/// The arguments of one NCCL collective, send or receive. A plain value.
 struct NcclCall {
   enum class Kind : std::uint8_t {
     kAllReduce,
@@ -32,8 +32,8 @@ struct NcclCall {
   std::size_t group_size = 0;
   std::size_t group_rank = 0;
   std::string communicator{};
-  std::vector<std::filesystem::path> letters_out{};
-  std::vector<std::filesystem::path> letters_in{};  // by member, for a collective
+  std::vector<std::filesystem::path> outgoing_files{};
+  std::vector<std::filesystem::path> incoming_files{};  // by group rank, for a collective
 
   [[nodiscard]] bool is_collective() const { return kind != Kind::kSend && kind != Kind::kRecv; }
   [[nodiscard]] std::size_t input_size() const;
@@ -42,7 +42,8 @@ struct NcclCall {
   [[nodiscard]] bool overlaps_wrongly() const;
 };
 
-/// Returns false if the members' calls differed. It gives up, leaving garbage, once `is_aborted`.
+/// Sends and receives the data of `calls`, and writes their outputs. Returns false if the ranks'
+/// calls differed. Once `is_aborted` is set it gives up, and leaves garbage.
 bool run_nccl_kernel(SimulatedGpu& gpu, const Queue& queue, const std::vector<NcclCall>& calls,
                      const std::atomic<bool>& is_aborted, const std::atomic<bool>& is_cut_off);
 

@@ -1,4 +1,4 @@
-// Stands in for libnvidia-ml.so.1, with the signatures of nvml.h. The simulation's bus ids are "a",
+// A fake libnvidia-ml.so.1, with the signatures of nvml.h. The simulation's bus ids are "a",
 // "b" and so on, and GPU 1 is like one under MIG, which does not say how busy it is.
 #include <array>
 #include <cstdlib>
@@ -8,6 +8,7 @@ namespace {
 constexpr int kUninitialized = 1;
 constexpr int kNotSupported = 3;
 
+/// One fake GPU, to which an nvmlDevice_t points.
 struct Card {
   unsigned celsius;
   bool is_partitioned;

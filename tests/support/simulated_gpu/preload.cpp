@@ -1,5 +1,5 @@
-// With LD_PRELOAD, puts the simulation behind an installed Roundel. The C functions are for
-// tests/support/simulated_torch.py, which plays PyTorch's CUDA with them.
+// A library for LD_PRELOAD, which makes an installed Roundel use the simulated GPU.
+// tests/support/simulated_torch.py imitates torch.cuda with its C functions.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -15,7 +15,7 @@ std::optional<std::string> variable(const char* name) {
 
 Simulation from_environment() {
   Simulation setup;
-  setup.mail = variable("JOB_SCRATCH").value_or("");
+  setup.message_folder = variable("JOB_SCRATCH").value_or("");
   setup.process = std::stoi(variable("OMPI_COMM_WORLD_RANK").value_or("0"));
   setup.seed += static_cast<std::uint64_t>(setup.process);
   setup.allows_foreign_memory = true;
@@ -23,7 +23,7 @@ Simulation from_environment() {
   setup.nccl_version = std::stoi(variable("SIMULATED_NCCL").value_or("22809"));
   if (!variable("SIMULATED_NCCL_IGNORES_HOSTID"))
     setup.nccl_host = variable("NCCL_HOSTID").value_or("");
-  // The first is for a process that is to see none of the real GPUs.
+  // SIMULATED_GPUS is for a process whose CUDA_VISIBLE_DEVICES must hide the real GPUs.
   auto visible = variable("SIMULATED_GPUS");
   if (!visible) visible = variable("CUDA_VISIBLE_DEVICES");
   if (visible) {

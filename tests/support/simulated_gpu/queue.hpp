@@ -1,4 +1,4 @@
-// What is behind a simulated stream: a thread that does its work in order, after seeded delays.
+// The implementation of a simulated CUDA stream.
 #pragma once
 
 #include <condition_variable>
@@ -10,7 +10,8 @@
 
 namespace roundel::test {
 
-/// Any thread may call anything.
+/// A thread that runs queued work in order, with seeded random delays. Any thread may call
+/// anything.
 class Queue {
  public:
   using Time = std::chrono::steady_clock::time_point;
@@ -32,7 +33,7 @@ class Queue {
     has_work_.notify_one();
   }
 
-  /// Ready once all that has been pushed so far is done.
+  /// Returns a future that is ready once all work pushed so far is done, like a recorded event.
   Mark mark() {
     const auto reached = std::make_shared<std::promise<Time>>();
     Mark result = reached->get_future();
@@ -40,7 +41,7 @@ class Queue {
     return result;
   }
 
-  /// Stops the stream here until the result is given its value.
+  /// Blocks the stream at this point until the returned promise is fulfilled.
   std::promise<void> hold() {
     std::promise<void> gate;
     push([opened = gate.get_future().share()] { opened.wait(); });
@@ -50,7 +51,7 @@ class Queue {
   /// NCCL has accepted work for this stream, and has not put it there yet.
   std::atomic<bool> awaits_nccl{false};
   std::atomic<bool> is_capturing{false};
-  /// Whether the program made it, as opposed to the code under test.
+  /// Whether the stream belongs to the user's program, and not to Roundel.
   std::atomic<bool> is_the_programs{false};
 
  private:

@@ -1,3 +1,4 @@
+// Runs our GPU kernels on the host.
 #pragma once
 
 #include "ops/nccl/kernels/grid.hpp"

@@ -16,13 +16,14 @@ using gpu::Status;
 
 constexpr auto kInvalidValue = static_cast<Status>(1);
 
-struct Context {
+/// A thread's current device, and the simulated process that the device belongs to.
+struct ThreadContext {
   SimulatedGpu* process = nullptr;
   std::uint64_t serial = 0;  // since a later process may have the same address
   int ordinal = 0;
 };
 
-thread_local Context context;
+thread_local ThreadContext context;
 std::atomic<std::uint64_t> last_serial{0};
 
 }  // namespace
@@ -155,7 +156,7 @@ Status SimulatedGpu::allocate(void*& data, std::size_t size) {
 
 Status SimulatedGpu::allocate_pinned(void*& data, std::size_t size) {
   ordinal();
-  return allocate_now(Memory::kPinned, data, size);
+  return allocate_now(SimulatedMemory::kPinned, data, size);
 }
 
 Status SimulatedGpu::free(void* data) {
@@ -172,7 +173,9 @@ Status SimulatedGpu::allocate_async(void*& data, std::size_t size, StreamHandle 
 
 Status SimulatedGpu::free_async(void* data, StreamHandle stream) {
   return enqueue(stream, [this, data](const Queue& /*queue*/) {
-    if (!memory_.set_live(data, false)) violate("memory was freed twice, or before it was had");
+    if (!memory_.set_live(data, false)) {
+      violate("memory was freed twice, or before it was allocated");
+    }
   });
 }
 
@@ -204,7 +207,7 @@ Status SimulatedGpu::convert(const gpu::ConvertBatch& batch, StreamHandle stream
     const bool packs = how.mode == gpu::Conversion::Mode::kPack;
     const std::size_t from = copies ? how.word_size : size_of(packs ? how.tensor : how.wire);
     const std::size_t to = copies ? how.word_size : size_of(packs ? how.wire : how.tensor);
-    for (const gpu::ConvertBatch::Run& run : std::span(batch.runs, batch.size)) {
+    for (const gpu::ConvertBatch::TiledRun& run : std::span(batch.runs, batch.size)) {
       if (!allows(queue, run.from, run.count * from, from)) return;
       if (!allows(queue, run.to, run.count * to, to)) return;
     }

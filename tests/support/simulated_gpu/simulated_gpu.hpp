@@ -1,6 +1,6 @@
-// The GPUs of one simulated process, behind the function table. Streams run on threads, our kernels
-// run on the host, and NCCL really moves and reduces data. A call that breaks a rule of CUDA or
-// NCCL is noted as a violation, even where the real thing would silently hang or corrupt.
+// A simulation of CUDA, for testing without a GPU. Streams run on threads, our kernels run on the
+// host, and NCCL really moves and reduces data. A call that breaks a rule of CUDA or NCCL is
+// recorded as a *violation*, even where the real library would silently hang or corrupt data.
 #pragma once
 
 #include <filesystem>
@@ -14,12 +14,13 @@ namespace roundel::test {
 
 class SimulatedNccl;
 
+/// The hardware, library versions and injected faults of one simulated process.
 struct Simulation {
   /// Which waits for an event to leave out, in order to show that tests notice.
   enum class Omit : std::uint8_t { kNothing, kWaitsOfOurStreams, kWaitsOfTheProgramsStreams };
 
-  /// A folder that the job's processes share, and this one's number among them.
-  std::filesystem::path mail;
+  /// The folder for NCCL's messages, which the job's processes share, and this process's number.
+  std::filesystem::path message_folder;
   int process = 0;
   std::uint64_t seed = 1;
 
@@ -35,7 +36,8 @@ struct Simulation {
   Omit omit = Omit::kNothing;
 };
 
-/// Any thread may call anything. A thread serves one such process at a time.
+/// The GPUs of one simulated process, as a gpu::Api. Any thread may call anything, but a thread
+/// belongs to one simulated process at a time.
 class SimulatedGpu final : public gpu::Api {
  public:
   using Status = gpu::Status;
@@ -77,7 +79,8 @@ class SimulatedGpu final : public gpu::Api {
 
   /// The process that this thread last set a device in, which is how NCCL finds it.
   static SimulatedGpu* of_this_thread();
-  /// Null, and a violation, unless the stream is alive, on the current device and free for work.
+  /// Returns the stream's queue. Records a violation and returns null unless the stream is alive,
+  /// is on the current device, and has no NCCL launch in progress.
   Queue* queue_of(StreamHandle stream);
   /// Whether work on `queue` may touch these bytes now. If not, that is a violation.
   bool allows(const Queue& queue, const void* data, std::size_t size, std::size_t alignment = 1);
@@ -90,13 +93,14 @@ class SimulatedGpu final : public gpu::Api {
   [[nodiscard]] std::vector<std::string> violations() const;
   /// The devices that have been given a context.
   [[nodiscard]] std::set<int> contexts() const;
-  /// Streams, events, blocks of memory and communicators that have not been given back.
+  /// Streams, events, blocks of memory and communicators that have not been released.
   [[nodiscard]] std::size_t resources_held() const;
   [[nodiscard]] int kernels_launched() const { return kernels_launched_; }
 
   const Simulation setup;
 
  private:
+  /// What an EventHandle points to.
   struct EventState {
     int ordinal;
     bool is_timed;
@@ -106,13 +110,13 @@ class SimulatedGpu final : public gpu::Api {
   /// As in CUDA, a thread that has set no device gets device 0.
   int ordinal();
   Status allocate_now(int ordinal, void*& data, std::size_t size);
-  /// Nothing, and a violation, unless the event is alive and has been recorded.
+  /// Records a violation and returns nothing unless the event is alive and has been recorded.
   std::optional<Queue::Mark> last_record_of(EventHandle event);
   template <typename Work>
   Status enqueue(StreamHandle stream, Work work);
 
   std::uint64_t serial_;
-  Memory memory_;
+  SimulatedMemory memory_;
   std::unique_ptr<SimulatedNccl> network_;
   gpu::nccl::Library library_;
   std::atomic<int> kernels_launched_{0};

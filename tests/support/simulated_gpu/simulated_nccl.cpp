@@ -5,7 +5,7 @@
 
 #include <utility>
 
-#include "tests/support/simulated_gpu/mail.hpp"
+#include "tests/support/simulated_gpu/message_files.hpp"
 
 namespace roundel::test {
 namespace {
@@ -32,7 +32,8 @@ const char* error_string(Result result) {
 }
 
 // NOLINTBEGIN(concurrency-mt-unsafe): as NCCL does
-/// On first use NCCL copies its nccl.conf into the environment. The variable stands for that file.
+/// On first use NCCL copies its nccl.conf into the environment. SIMULATED_CONFIGURED_ALGO imitates
+/// that file.
 void read_configuration() {
   if (const char* value = std::getenv("SIMULATED_CONFIGURED_ALGO")) setenv("NCCL_ALGO", value, 0);
 }
@@ -53,7 +54,7 @@ gpu::nccl::Table SimulatedNccl::table() {
       .get_version = nullptr,
       .get_error_string = error_string,
       .get_last_error =
-          [](Comm comm) { return comm == nullptr ? "" : behind(comm).last_error.c_str(); },
+          [](Comm comm) { return comm == nullptr ? "" : state_of(comm).last_error.c_str(); },
       .get_unique_id = make_unique_id,
       .comm_init_rank_config =
           [](Comm* comm, int group_size, UniqueId id, int group_rank, gpu::nccl::Config* config) {
@@ -62,12 +63,12 @@ gpu::nccl::Table SimulatedNccl::table() {
           },
       .comm_get_async_error =
           [](Comm comm, Result* state) {
-            *state = behind(comm).owner->poll(behind(comm));
+            *state = state_of(comm).owner->poll(state_of(comm));
             return Result::kSuccess;
           },
-      .comm_finalize = [](Comm comm) { return behind(comm).owner->finalize(behind(comm)); },
-      .comm_destroy = [](Comm comm) { return behind(comm).owner->close(behind(comm), false); },
-      .comm_abort = [](Comm comm) { return behind(comm).owner->close(behind(comm), true); },
+      .comm_finalize = [](Comm comm) { return state_of(comm).owner->finalize(state_of(comm)); },
+      .comm_destroy = [](Comm comm) { return state_of(comm).owner->close(state_of(comm), false); },
+      .comm_abort = [](Comm comm) { return state_of(comm).owner->close(state_of(comm), true); },
       .group_start =
           [] {
             ++group().depth;
@@ -106,14 +107,13 @@ gpu::nccl::Table SimulatedNccl::table() {
 
 void SimulatedNccl::abort_all() {
   const std::lock_guard lock(mutex_);
-  for (Communicator& communicator : communicators_) communicator.is_aborted = true;
+  for (CommState& communicator : communicators_) communicator.is_aborted = true;
 }
 
 std::size_t SimulatedNccl::open_communicators() const {
   const std::lock_guard lock(mutex_);
-  return static_cast<std::size_t>(
-      std::count_if(communicators_.begin(), communicators_.end(),
-                    [](const Communicator& one) { return one.is_open; }));
+  return static_cast<std::size_t>(std::count_if(communicators_.begin(), communicators_.end(),
+                                                [](const CommState& one) { return one.is_open; }));
 }
 
 std::vector<NcclCall> SimulatedNccl::calls() const {
@@ -126,17 +126,17 @@ std::string SimulatedNccl::algorithm() const {
   return algorithm_;
 }
 
-SimulatedNccl::Group& SimulatedNccl::group() {
-  thread_local Group own;
+SimulatedNccl::GroupedCalls& SimulatedNccl::group() {
+  thread_local GroupedCalls own;
   return own;
 }
 
-SimulatedNccl::Communicator& SimulatedNccl::behind(Comm comm) {
-  return *reinterpret_cast<Communicator*>(comm);
+SimulatedNccl::CommState& SimulatedNccl::state_of(Comm comm) {
+  return *reinterpret_cast<CommState*>(comm);
 }
 
 Result SimulatedNccl::add(Comm comm, StreamHandle stream, NcclCall call) {
-  Communicator& communicator = behind(comm);
+  CommState& communicator = state_of(comm);
   if (group().depth == 0 && !call.is_collective()) {
     communicator.owner->gpu_->violate("a send or receive was made outside a group");
     return Result::kInvalidUsage;
@@ -150,7 +150,7 @@ Result SimulatedNccl::add(Comm comm, StreamHandle stream, NcclCall call) {
 
 Result SimulatedNccl::end_group() {
   if (--group().depth != 0 || group().calls.empty()) return Result::kSuccess;
-  Group ended = std::exchange(group(), {});
+  GroupedCalls ended = std::exchange(group(), {});
   return ended.communicator->owner->launch(*ended.communicator, ended.stream,
                                            std::move(ended.calls));
 }
@@ -161,7 +161,7 @@ Result SimulatedNccl::open(Comm* comm, int group_size, const UniqueId& id, int g
   read_configuration();
   const char* algorithm = std::getenv("NCCL_ALGO");  // NOLINT(concurrency-mt-unsafe): as NCCL does
   algorithm_ = algorithm == nullptr ? "" : algorithm;
-  Communicator& communicator = communicators_.emplace_back();
+  CommState& communicator = communicators_.emplace_back();
   communicator.owner = this;
   communicator.id = id.bytes.data();
   communicator.ordinal = gpu_->current_device().value_or(0);
@@ -172,25 +172,26 @@ Result SimulatedNccl::open(Comm* comm, int group_size, const UniqueId& id, int g
   if (has_stale_group(communicator)) return Result::kInvalidUsage;
   note_background_call(communicator);
   lock.unlock();
-  return begin(communicator, [&] { return has_met_the_others(communicator, "open"); });
+  return begin(communicator, [&] { return have_all_arrived(communicator, "open"); });
 }
 
-bool SimulatedNccl::has_met_the_others(Communicator& communicator, const std::string& step) {
+bool SimulatedNccl::have_all_arrived(CommState& communicator, const std::string& call_name) {
   const Simulation& setup = gpu_->setup;
-  const auto card_of = [&](std::size_t group_rank) {
-    return setup.mail / fmt::format("{}.{}.{}", communicator.id, step, group_rank);
+  const auto file_of = [&](std::size_t group_rank) {
+    return setup.message_folder / fmt::format("{}.{}.{}", communicator.id, call_name, group_rank);
   };
-  if (!std::filesystem::exists(card_of(communicator.group_rank))) {
-    post(card_of(communicator.group_rank),
-         fmt::format("{} {} {}", setup.process, setup.nccl_host,
-                     setup.visible_gpus[static_cast<std::size_t>(communicator.ordinal)]));
+  if (!std::filesystem::exists(file_of(communicator.group_rank))) {
+    write_atomically(
+        file_of(communicator.group_rank),
+        fmt::format("{} {} {}", setup.process, setup.nccl_host,
+                    setup.visible_gpus[static_cast<std::size_t>(communicator.ordinal)]));
   }
   std::set<std::string> gpus;
   for (std::size_t group_rank = 0; group_rank < communicator.processes.size(); ++group_rank) {
-    const std::optional<std::string> card = read_if_posted(card_of(group_rank));
-    if (!card) return false;
-    communicator.processes[group_rank] = std::stoi(*card);
-    gpus.insert(card->substr(card->find(' ')));
+    const std::optional<std::string> entry = read_if_exists(file_of(group_rank));
+    if (!entry) return false;
+    communicator.processes[group_rank] = std::stoi(*entry);
+    gpus.insert(entry->substr(entry->find(' ')));
   }
   if (gpus.size() != communicator.processes.size()) {
     communicator.last_error = "Duplicate GPU detected";
@@ -199,14 +200,15 @@ bool SimulatedNccl::has_met_the_others(Communicator& communicator, const std::st
   return true;
 }
 
-Result SimulatedNccl::launch(Communicator& communicator, StreamHandle stream,
+Result SimulatedNccl::launch(CommState& communicator, StreamHandle stream,
                              std::vector<NcclCall> calls) {
   std::unique_lock lock(mutex_);
   if (!is_usable(communicator) || has_stale_group(communicator)) return Result::kInvalidUsage;
   Queue* queue = gpu_->queue_of(stream);
   if (queue == nullptr) return Result::kInvalidUsage;
-  if (std::exchange(is_launching_, true))
+  if (std::exchange(is_launching_, true)) {
     gpu_->violate("a launch began while another on this GPU was in progress");
+  }
 
   const int self = gpu_->setup.process;
   const int version = gpu_->setup.nccl_version;
@@ -225,8 +227,12 @@ Result SimulatedNccl::launch(Communicator& communicator, StreamHandle stream,
     for (std::size_t group_rank = 0; group_rank < call.group_size; ++group_rank) {
       if (!call.is_collective() && static_cast<int>(group_rank) != call.peer) continue;
       const int other = communicator.processes[group_rank];
-      if (call.kind != Kind::kRecv) call.letters_out.push_back(next_letter(self, other, true));
-      if (call.kind != Kind::kSend) call.letters_in.push_back(next_letter(other, self, false));
+      if (call.kind != Kind::kRecv) {
+        call.outgoing_files.push_back(next_message_file(self, other, true));
+      }
+      if (call.kind != Kind::kSend) {
+        call.incoming_files.push_back(next_message_file(other, self, false));
+      }
     }
   }
   if (is_in_background && !communicator.blocks) {
@@ -250,14 +256,14 @@ Result SimulatedNccl::launch(Communicator& communicator, StreamHandle stream,
   });
 }
 
-Result SimulatedNccl::finalize(Communicator& communicator) {
+Result SimulatedNccl::finalize(CommState& communicator) {
   if (!is_usable(communicator) || has_stale_group(communicator)) return Result::kInvalidUsage;
   return begin(communicator, [this, &communicator] {
-    return communicator.is_finalized = has_met_the_others(communicator, "finalize");
+    return communicator.is_finalized = have_all_arrived(communicator, "finalize");
   });
 }
 
-Result SimulatedNccl::close(Communicator& communicator, bool aborts) {
+Result SimulatedNccl::close(CommState& communicator, bool aborts) {
   {
     const std::lock_guard lock(mutex_);
     if (!communicator.is_open) gpu_->violate("a communicator was closed twice");
@@ -277,7 +283,7 @@ Result SimulatedNccl::close(Communicator& communicator, bool aborts) {
   return Result::kSuccess;
 }
 
-Result SimulatedNccl::poll(Communicator& communicator) {
+Result SimulatedNccl::poll(CommState& communicator) {
   const std::lock_guard lock(mutex_);
   if (!communicator.is_open) gpu_->violate("a communicator was used after it had been closed");
   if (communicator.pending) {
@@ -288,7 +294,7 @@ Result SimulatedNccl::poll(Communicator& communicator) {
   return communicator.error;
 }
 
-Result SimulatedNccl::begin(Communicator& communicator, std::function<bool()> condition) {
+Result SimulatedNccl::begin(CommState& communicator, std::function<bool()> condition) {
   {
     const std::lock_guard lock(mutex_);
     communicator.pending = std::move(condition);
@@ -301,14 +307,15 @@ Result SimulatedNccl::begin(Communicator& communicator, std::function<bool()> co
   return state;
 }
 
-void SimulatedNccl::note_background_call(Communicator& communicator) {
+void SimulatedNccl::note_background_call(CommState& communicator) {
   if (communicator.blocks || gpu_->setup.nccl_version >= kSparesDevice0) return;
-  // The new thread puts back the device that it began with, which makes a context there.
+  // The new thread restores the device that it began with, which makes a context there.
   std::thread([this] { gpu_->set_device(0); }).join();
 }
 
-// Only another call on the same communicator clears the group. Any other follows a wild pointer.
-bool SimulatedNccl::has_stale_group(const Communicator& next) {
+// Only another call on the same communicator clears NCCL's thread-local group state. A call on any
+// other communicator follows a dangling pointer.
+bool SimulatedNccl::has_stale_group(const CommState& next) {
   const std::lock_guard lock(mutex_);
   const auto left = left_in_group_.extract(std::this_thread::get_id());
   if (left.empty() || left.mapped() == &next) return false;
@@ -317,7 +324,7 @@ bool SimulatedNccl::has_stale_group(const Communicator& next) {
   return true;
 }
 
-bool SimulatedNccl::is_usable(const Communicator& communicator) {
+bool SimulatedNccl::is_usable(const CommState& communicator) {
   const std::lock_guard lock(mutex_);
   if (!communicator.is_open || communicator.is_finalized) {
     gpu_->violate("a communicator was used after it had been closed");
@@ -331,8 +338,9 @@ bool SimulatedNccl::is_usable(const Communicator& communicator) {
   return false;
 }
 
-std::filesystem::path SimulatedNccl::next_letter(int from, int to, bool outgoing) {
-  return gpu_->setup.mail / fmt::format("{}-{}-{}", from, to, ++letters_[{from, to, outgoing}]);
+std::filesystem::path SimulatedNccl::next_message_file(int from, int to, bool outgoing) {
+  return gpu_->setup.message_folder /
+         fmt::format("{}-{}-{}", from, to, ++message_counts_[{from, to, outgoing}]);
 }
 
 }  // namespace roundel::test

@@ -1,20 +1,21 @@
-// NCCL's calls for one simulated process. On a non-blocking communicator most return "in progress",
-// and take effect only after they have been polled a few times. It has the faults of the release
-// that it is told to be.
+// A simulation of NCCL, with the bugs of whichever release it is told to imitate.
 #pragma once
 
 #include "tests/support/simulated_gpu/nccl_kernel.hpp"
 
 namespace roundel::test {
 
-/// Any thread may call anything.
+/// NCCL as one simulated process sees it. On a non-blocking communicator most calls return "in
+/// progress", and take effect only after they have been polled a few times. Any thread may call
+/// anything.
 class SimulatedNccl {
  public:
   explicit SimulatedNccl(SimulatedGpu& gpu) : gpu_(&gpu) {}
 
   static gpu::nccl::Table table();
 
-  /// From now on no collective ends, and once one has been launched its communicator has an error.
+  /// Simulates a network failure: no collective ends any more, and launching one gives its
+  /// communicator an error.
   void cut_off() { is_cut_off_ = true; }
   void abort_all();
 
@@ -26,7 +27,8 @@ class SimulatedNccl {
  private:
   using Result = gpu::nccl::Result;
 
-  struct Communicator {
+  /// What an ncclComm_t points to.
+  struct CommState {
     SimulatedNccl* owner = nullptr;
     std::string id;
     int ordinal = 0;
@@ -45,44 +47,46 @@ class SimulatedNccl {
     std::atomic<bool> is_aborted{false};
   };
   /// A thread's calls between group_start() and group_end().
-  struct Group {
+  struct GroupedCalls {
     int depth = 0;
-    Communicator* communicator = nullptr;
+    CommState* communicator = nullptr;
     gpu::StreamHandle stream = nullptr;
     std::vector<NcclCall> calls;
   };
 
-  static Group& group();
-  static Communicator& behind(gpu::nccl::Comm comm);
+  static GroupedCalls& group();
+  static CommState& state_of(gpu::nccl::Comm comm);
   static Result add(gpu::nccl::Comm comm, gpu::StreamHandle stream, NcclCall call);
   static Result end_group();
 
   Result open(gpu::nccl::Comm* comm, int group_size, const gpu::nccl::UniqueId& id, int group_rank,
               const gpu::nccl::Config& config);
-  bool has_met_the_others(Communicator& communicator, const std::string& step);
-  Result launch(Communicator& communicator, gpu::StreamHandle stream, std::vector<NcclCall> calls);
-  Result finalize(Communicator& communicator);
-  Result close(Communicator& communicator, bool aborts);
-  Result poll(Communicator& communicator);
-  /// `condition` says when the call has ended.
-  Result begin(Communicator& communicator, std::function<bool()> condition);
-  /// These two apply the faults that old releases have when a call goes to a thread of NCCL's own.
-  void note_background_call(Communicator& communicator);
-  bool has_stale_group(const Communicator& next);
-  bool is_usable(const Communicator& communicator);
-  std::filesystem::path next_letter(int from, int to, bool outgoing);
+  /// Polls a barrier among the communicator's ranks, at which they also exchange their GPUs' ids.
+  bool have_all_arrived(CommState& communicator, const std::string& call_name);
+  Result launch(CommState& communicator, gpu::StreamHandle stream, std::vector<NcclCall> calls);
+  Result finalize(CommState& communicator);
+  Result close(CommState& communicator, bool aborts);
+  Result poll(CommState& communicator);
+  /// Starts a call, which is in progress until `condition` returns true.
+  Result begin(CommState& communicator, std::function<bool()> condition);
+  /// These two imitate the bugs that old releases have when a call runs on NCCL's background
+  /// thread.
+  void note_background_call(CommState& communicator);
+  bool has_stale_group(const CommState& next);
+  bool is_usable(const CommState& communicator);
+  std::filesystem::path next_message_file(int from, int to, bool outgoing);
 
   SimulatedGpu* gpu_;
   std::atomic<bool> is_cut_off_{false};
 
   mutable std::recursive_mutex mutex_;
-  std::deque<Communicator> communicators_;
-  std::map<std::tuple<int, int, bool>, int> letters_;
+  std::deque<CommState> communicators_;
+  std::map<std::tuple<int, int, bool>, int> message_counts_;
   std::vector<NcclCall> calls_;
   std::string algorithm_;
   bool is_launching_ = false;
   /// For each thread, the communicator that its last background launch has left in its group.
-  std::map<std::thread::id, const Communicator*> left_in_group_;
+  std::map<std::thread::id, const CommState*> left_in_group_;
 };
 
 }  // namespace roundel::test

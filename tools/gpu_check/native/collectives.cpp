@@ -1,4 +1,4 @@
-// What tools/gpu-check runs as a job, on real GPUs or linked to the simulation.
+// The checks of collectives that tools/gpu-check runs as jobs, on real GPUs or simulated ones.
 #include <doctest/doctest.h>
 #include <fmt/format.h>
 #include <mpi.h>
@@ -16,7 +16,7 @@
 namespace roundel::test {
 namespace {
 
-/// With the settings of the environment, and then with tiny chunks too.
+/// Runs `body` twice: with the environment's settings, and then with tiny chunks as well.
 void with_each_chunk_size(const std::function<void(Runtime&, const GpuProgram&)>& body) {
   for (Environment environment : {Environment{}, tiny_chunks()}) {
     environment.merge(current_environment());
@@ -33,8 +33,8 @@ std::vector<int> all_ranks(const Runtime& runtime) {
   return ranks;
 }
 
-/// Ranks that share a GPU take turns on it, and each NCCL call may then last milliseconds. So the
-/// suite stops early if it has had its time.
+/// Runs the conformance suite, and stops early at a deadline. Ranks that share a GPU are
+/// time-sliced on it, and each NCCL call may then take milliseconds.
 void conform_for_a_while(Runtime& runtime, const std::map<int, std::vector<int>>& sets,
                          const GpuProgram& program) {
   constexpr int kMostWaves = 30;
@@ -65,7 +65,8 @@ void abort_in_mid_launch(bool is_connected) {
 
 }  // namespace
 
-// Not a test: it tells the plan how many ranks there is room for, and the summary what ran.
+// Not a test: it prints the GPUs and the versions of the driver and NCCL as JSON. tools/gpu-check
+// uses that to choose rank counts, and for its summary.
 TEST_CASE("describe") {
   nlohmann::json facts;
   try {

@@ -1,4 +1,4 @@
-// Our two kernels on the device, with no MPI or NCCL: their results, and their speed.
+// Checks the results and the speed of our two kernels on the device, with no MPI or NCCL.
 #include <doctest/doctest.h>
 
 #include <numeric>
@@ -12,16 +12,17 @@
 namespace roundel::test {
 namespace {
 
-using Memory = std::shared_ptr<std::byte>;
+using DeviceMemory = std::shared_ptr<std::byte>;
 
+/// A job of one rank, with a GPU.
 struct LoneRank {
   /// Each array is an allocation of its own, so that compute-sanitizer sees any access past its
   /// end.
-  [[nodiscard]] Memory allocate(std::size_t size) const {
+  [[nodiscard]] DeviceMemory allocate(std::size_t size) const {
     return program.stream().device().allocate_fusion_buffer(size);
   }
-  [[nodiscard]] Memory upload(std::span<const std::byte> bytes) const {
-    Memory memory = allocate(bytes.size());
+  [[nodiscard]] DeviceMemory upload(std::span<const std::byte> bytes) const {
+    DeviceMemory memory = allocate(bytes.size());
     program.upload(bytes.data(), bytes.size(), memory.get());
     program.synchronize();
     return memory;
@@ -32,7 +33,7 @@ struct LoneRank {
   GpuProgram program{*runtime, gpu::load_api()};
 };
 
-/// The median, by the device's own clock.
+/// The median time of the work that `enqueue` queues, measured with CUDA events.
 double seconds_on_device(const GpuProgram& program, const std::function<void()>& enqueue) {
   const gpu::Stream& stream = program.stream();
   const gpu::Event start = gpu::Event::timed(stream.device());
@@ -55,8 +56,8 @@ TEST_CASE("kernels: arithmetic") {
   const LoneRank rank;
   check_kernel_arithmetic([&](const gpu::Conversion& how, std::span<const std::byte> from,
                               std::span<std::byte> to, std::size_t count) {
-    const Memory input = rank.upload(from);
-    const Memory output = rank.allocate(to.size());
+    const DeviceMemory input = rank.upload(from);
+    const DeviceMemory output = rank.allocate(to.size());
     rank.program.stream().convert(how, {{input.get(), output.get(), count}});
     std::ranges::copy(rank.program.download(output.get(), to.size()), to.begin());
   });
@@ -65,18 +66,18 @@ TEST_CASE("kernels: arithmetic") {
 TEST_CASE("kernels: more tensors than one launch takes, of lengths about a tile's") {
   const LoneRank rank;
   std::mt19937_64 random(5);
-  std::vector<Memory> memory;
+  std::vector<DeviceMemory> memory;
   ByteList tensors;
-  Bytes joined;
+  Bytes concatenated;
   while (memory.size() <= gpu::ConvertBatch::kMostRuns) {
     const std::size_t count = random() % 3 * gpu::kTileElements + 1 + random() % 3;
     const Bytes tensor = arbitrary_elements(DType::kUInt8, count, random);
     tensors.append(memory.emplace_back(rank.upload(tensor)).get(), count);
-    joined.insert(joined.end(), tensor.begin(), tensor.end());
+    concatenated.insert(concatenated.end(), tensor.begin(), tensor.end());
   }
-  const Memory buffer = rank.allocate(joined.size());
-  gpu::pack(rank.program.stream(), {}, tensors, {0, joined.size(), buffer.get()});
-  CHECK(rank.program.download(buffer.get(), joined.size()) == joined);
+  const DeviceMemory buffer = rank.allocate(concatenated.size());
+  gpu::pack(rank.program.stream(), {}, tensors, {0, concatenated.size(), buffer.get()});
+  CHECK(rank.program.download(buffer.get(), concatenated.size()) == concatenated);
 }
 
 TEST_CASE("kernels: a transposed copy") {
@@ -90,8 +91,8 @@ TEST_CASE("kernels: a transposed copy") {
     for (std::int64_t row = 0; row < kRows; ++row)
       expected.push_back(values[row * kColumns + column]);
   }
-  const Memory from = rank.upload(std::as_bytes(std::span(values)));
-  const Memory to = rank.allocate(values.size() * sizeof(float));
+  const DeviceMemory from = rank.upload(std::as_bytes(std::span(values)));
+  const DeviceMemory to = rank.allocate(values.size() * sizeof(float));
   rank.program.stream().copy(
       TensorView{from.get(), DType::kFloat32, {kColumns, kRows}, {1, kColumns}},
       TensorView{to.get(), DType::kFloat32, {kColumns, kRows}, {kRows, 1}});
@@ -109,8 +110,8 @@ TEST_CASE("bandwidth") {
   const LoneRank rank;
   const gpu::Stream& stream = rank.program.stream();
   const std::size_t on_wire = count * sizeof(float);
-  const Memory buffer = rank.allocate(on_wire);
-  const Memory memory = rank.allocate(on_wire);
+  const DeviceMemory buffer = rank.allocate(on_wire);
+  const DeviceMemory memory = rank.allocate(on_wire);
   const double copy_rate =
       2.0 * static_cast<double>(on_wire) / seconds_on_device(rank.program, [&] {
         stream.copy(ByteList(memory.get(), on_wire), ByteList(buffer.get(), on_wire));

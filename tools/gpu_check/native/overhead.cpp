@@ -1,5 +1,6 @@
-// Roundel's allreduce against a bare ncclAllReduce, on the same buffer and from the same stream.
-// It is a doctest case only so as to share a program with the checks; it asserts nothing of speed.
+// Times Roundel's allreduce against a bare ncclAllReduce, on the same buffer and from the same
+// stream. It is a doctest case only so as to share a program with the checks; it asserts nothing of
+// speed.
 #include <doctest/doctest.h>
 #include <fmt/format.h>
 
@@ -20,9 +21,9 @@ void require_success(Result result) {
 }
 
 gpu::nccl::Comm open_bare_communicator(Runtime& runtime, const gpu::nccl::Table& nccl) {
-  const Placement& place = runtime.placement();
+  const Placement& placement = runtime.placement();
   gpu::nccl::UniqueId id{};
-  if (place.rank == 0) id = gpu::make_unique_id(nccl);
+  if (placement.rank == 0) id = gpu::make_unique_id(nccl);
   Request share;
   share.kind = Kind::kBroadcast;
   share.operands.push_back({{id.bytes.data(), DType::kUInt8, {sizeof id}, {1}}, {}, {}});
@@ -31,7 +32,7 @@ gpu::nccl::Comm open_bare_communicator(Runtime& runtime, const gpu::nccl::Table&
   gpu::nccl::Comm comm = nullptr;
   gpu::nccl::Config config;
   config.blocking = 1;
-  require_success(nccl.comm_init_rank_config(&comm, place.size, id, place.rank, &config));
+  require_success(nccl.comm_init_rank_config(&comm, placement.size, id, placement.rank, &config));
   return comm;
 }
 
@@ -40,7 +41,7 @@ void close_bare_communicator(const gpu::nccl::Table& nccl, gpu::nccl::Comm comm)
   CHECK(nccl.comm_destroy(comm) == Result::kSuccess);
 }
 
-/// A call of ncclAllReduce with nothing else in it.
+/// Returns a function that calls ncclAllReduce and does nothing else.
 auto bare_sum(gpu::nccl::Comm comm, const GpuVector& input, const GpuVector& output,
               const GpuProgram& program) {
   return [all_reduce = gpu::load_api().nccl().table.all_reduce, from = input.operand().input,
@@ -50,20 +51,21 @@ auto bare_sum(gpu::nccl::Comm comm, const GpuVector& input, const GpuVector& out
   };
 }
 
-/// Microseconds for each call, in each repeat.
+/// The mean time of a call in microseconds, with one entry for each repeat.
 struct Times {
   std::vector<double> on_host;  // until the call has returned
   std::vector<double> in_all;   // until the device is done
 };
 
-struct Contenders {
+/// The times of a bare ncclAllReduce, and of our Sum and Average.
+struct Comparison {
   Times bare;
   Times sum;
   Times average;
 };
 
-/// The contenders take turns, and never have work on the device at once.
-Contenders measure(Runtime& runtime, const GpuProgram& program, gpu::nccl::Comm bare,
+/// Times the three kinds of allreduce in turn, so that no two have work on the device at once.
+Comparison measure(Runtime& runtime, const GpuProgram& program, gpu::nccl::Comm bare,
                    std::size_t count, int calls) {
   const auto size = static_cast<float>(runtime.placement().size);
   const GpuVector input(program, std::vector(count, static_cast<float>(runtime.placement().rank)));
@@ -89,7 +91,7 @@ Contenders measure(Runtime& runtime, const GpuProgram& program, gpu::nccl::Comm 
   Request average = output.sum();
   average.op = ReduceOp::kAverage;
   const float mean = (size - 1) / 2;
-  Contenders all;
+  Comparison all;
   for (int repeat = 0; repeat < kRepeats; ++repeat) {
     time(all.bare, size * mean, bare_sum(bare, input, output, program));
     time(all.sum, size * mean, [&] { program.wait(runtime.submit(sum, Then::kWait)); });
@@ -100,7 +102,7 @@ Contenders measure(Runtime& runtime, const GpuProgram& program, gpu::nccl::Comm 
 
 }  // namespace
 
-// Whether NCCL takes these ranks at all, with none of Roundel's GPU path in the way.
+// Checks that NCCL works among these ranks at all, without Roundel's GPU code.
 TEST_CASE("bare NCCL") {
   const auto runtime = std::make_shared<Runtime>(mpi::connect(), current_environment());
   const GpuProgram program(*runtime, gpu::load_api());
@@ -122,7 +124,7 @@ TEST_CASE("overhead") {
   const int size = runtime->placement().size;
   const auto report = [&](std::string_view what, std::vector<double> Times::*which,
                           std::size_t bytes, int calls) {
-    const Contenders all =
+    const Comparison all =
         measure(*runtime, program, bare, bytes / sizeof(float), is_rehearsal() ? 2 : calls);
     if (runtime->placement().rank != 0) return;
     const double theirs = median(all.bare.*which);

@@ -1,4 +1,4 @@
-// What the timed checks share.
+// Helpers for the checks that measure time.
 #pragma once
 
 #include <fmt/format.h>
@@ -20,7 +20,7 @@ inline double median(std::vector<double> samples) {
   return samples[samples.size() / 2];
 }
 
-/// A line for the summary.
+/// Prints a line for tools/gpu-check's summary, unless the GPU is simulated.
 inline void print_timing(std::string_view text) {
   if (!is_rehearsal()) fmt::print("result: {}\n", text);
 }
