@@ -68,10 +68,11 @@ struct Comparison {
 Comparison measure(Runtime& runtime, const GpuProgram& program, gpu::nccl::Comm bare,
                    std::size_t count, int calls) {
   const auto size = static_cast<float>(runtime.placement().size);
-  const GpuVector input(program, std::vector(count, static_cast<float>(runtime.placement().rank)));
+  // Never zero, so that a sum which writes nothing is noticed even with one rank.
+  const auto own = static_cast<float>(runtime.placement().rank + 1);
+  const GpuVector input(program, std::vector(count, own));
   const GpuVector output(program, std::vector(count, 0.0F));
   const auto time = [&](Times& times, float expected, const std::function<void()>& call) {
-    program.stream().copy(input.bytes(), output.bytes());
     program.synchronize();
     runtime.submit({}, Then::kWait).wait();
     const auto so_far = [calls, start = Clock::now()] {
@@ -90,11 +91,14 @@ Comparison measure(Runtime& runtime, const GpuProgram& program, gpu::nccl::Comm 
   sum.operands[0].output = output.operand().input;
   Request average = output.sum();
   average.op = ReduceOp::kAverage;
-  const float mean = (size - 1) / 2;
+  const float mean = (size + 1) / 2;
   Comparison all;
   for (int repeat = 0; repeat < kRepeats; ++repeat) {
+    program.stream().clear(output.bytes().run_at(0));
     time(all.bare, size * mean, bare_sum(bare, input, output, program));
+    program.stream().clear(output.bytes().run_at(0));
     time(all.sum, size * mean, [&] { program.wait(runtime.submit(sum, Then::kWait)); });
+    program.stream().copy(input.bytes(), output.bytes());  // the average is in place
     time(all.average, mean, [&] { program.wait(runtime.submit(average, Then::kWait)); });
   }
   return all;
