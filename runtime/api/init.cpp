@@ -15,7 +15,8 @@ using Step = StartupWatch::Step;
 
 constexpr StartupWatch::Seconds kPatience{30};
 
-// A child inherits the launcher's variables, and MPI would abort the job over the second claim.
+// Refuses init() in a child of a rank. A child inherits the launcher's variables, and MPI would
+// abort the job if a second process claimed the same rank.
 void claim_rank(const Environment& environment) {
   constexpr const char* kOwner = "_ROUNDEL_RANK_PROCESS";
   const std::string self = std::to_string(getpid());
@@ -84,7 +85,8 @@ std::shared_ptr<Runtime> init_runtime(const Environment& environment, const Wait
   if (origin.size > 1 && world_size == 1) {
     throw CollectiveError(explain_lone_tasks(origin, mpi::library_name()));
   }
-  // A part of the world cannot tell what else runs on its hosts.
+  // A job on a subset of MPI's world cannot tell what else runs on its hosts, so it is not
+  // examined.
   const Findings findings =
       is_first && placement.size == world_size
           ? examine(Situation::here(environment, placement.local_size, threads))

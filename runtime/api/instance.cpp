@@ -14,9 +14,10 @@
 namespace roundel::instance {
 namespace {
 
-/// What a failing rank has for its exit handlers and for threads that it still has running.
+/// The time that a failing rank gets for its exit handlers, and for threads that are still running.
 constexpr std::chrono::seconds kTimeToExit{2};
 
+/// The runtime's only global state.
 struct State {
   std::mutex lifecycle;  // held through a whole start or stop
   std::mutex access;
@@ -26,19 +27,20 @@ struct State {
   std::atomic<bool> forked{false};
 };
 
-// Never destroyed: a forked child must not try to join the parent's coordinator.
+// The state is never destroyed, so that a forked child does not wait for its parent's threads.
 State& state() {
   static auto* const state = new State;
   return *state;
 }
 
-// The other ranks' operations are about to fail, and `roundel run` must not blame them.
+// Tells the supervisor that this rank is leaving. The other ranks' operations are about to fail,
+// and `roundel run` must not blame them.
 void announce_departure() { SupervisorLine(current_environment()).tell(Milestone::kLeaving); }
 
 void stop_at_exit(int status, void* /*unused*/) {
   if (state().forked) return;
   if (status == 0) return stop();
-  // A failing rank does not wait to be answered.
+  // A failing rank drops the runtime without waiting for the other ranks to answer.
   const std::lock_guard lock(state().access);
   if (state().runtime) announce_departure();
   state().runtime.reset();
@@ -89,7 +91,7 @@ void report_fatal_error(const std::string& error, int status) {
   Runtime& runtime = *state().runtime;
   const std::string reason = fmt::format("rank {} has failed with {}", runtime.placement().rank,
                                          error.substr(0, error.find('\n')));
-  // `roundel run` has the last word itself, and other launchers give only the status.
+  // `roundel run` prints the error itself, whereas other launchers report only the exit status.
   if (!Origin::of(environment).is_roundel_run) runtime.log().write(Log::Level::kError, reason);
   runtime.fail_everywhere(reason);
 }
@@ -101,7 +103,7 @@ bool is_running() {
 }
 
 std::shared_ptr<Runtime> get() {
-  // A child may still ask for its rank, but the lock may have been held when it was forked.
+  // A forked child may still ask for its rank, but the lock may have been held at the fork.
   std::unique_lock lock(state().access, std::defer_lock);
   if (!state().forked) lock.lock();
   if (state().runtime) return state().runtime;

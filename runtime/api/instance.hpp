@@ -1,4 +1,5 @@
-// The process's one Runtime. Any thread may call anything.
+// The process's one Runtime, with the init() and shutdown() that create and destroy it. Any thread
+// may call anything.
 #pragma once
 
 #include "ops/mpi/mpi_transport.hpp"
@@ -6,26 +7,28 @@
 
 namespace roundel::instance {
 
-/// Collective and blocking. Does nothing if the runtime is up. `threads` is how many the framework
-/// computes with, if it can tell.
+/// Starts the runtime, unless it is running. It is collective and blocking. `threads` is how many
+/// threads the framework computes with, or 0 if that is not known.
 void start(const WaitOptions& options = {}, int threads = 0,
            const mpi::Membership& membership = {});
-/// Does nothing if it is not.
+/// Shuts the runtime down, if it is running.
 void stop(const WaitOptions& options = {});
 
-/// For a program that `error` is ending. It tells the launcher and the other ranks, and exits
-/// with `status` unless the process ends within two seconds. It does nothing in a job of one rank.
+/// Tells the launcher and the other ranks that the program is ending because of `error`. Unless the
+/// process ends within two seconds, it is made to exit with `status`. This does nothing in a job of
+/// one rank.
 void report_fatal_error(const std::string& error, int status);
 
 [[nodiscard]] bool is_running();
-/// Throws NotInitializedError if it is not running.
+/// Returns the runtime. Throws NotInitializedError if it is not running.
 std::shared_ptr<Runtime> get();
 
-/// A forked child has the runtime's memory but none of its threads.
+/// Whether this process is a fork of a rank. It then has the runtime's memory but none of its
+/// threads.
 [[nodiscard]] bool is_forked_child();
-/// Throws CollectiveError in one.
+/// Throws CollectiveError in a forked child.
 void refuse_forked_child();
-/// get(), for a caller that is going to communicate.
+/// Like get(), but also refuses a forked child. It is for callers that are going to communicate.
 inline std::shared_ptr<Runtime> usable() {
   refuse_forked_child();
   return get();

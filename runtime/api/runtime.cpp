@@ -187,7 +187,8 @@ void Runtime::meet(const std::vector<int>& ranks, std::chrono::duration<double> 
         "groups in the same order",
         placement().rank, listed(ranks), cause);
   };
-  // The members share no lane yet, so no vote can tell of one that has left or failed.
+  // The members share no ProcessSetWorker yet, so no round can report one that has left or failed.
+  // The global process set is watched for that.
   std::string reason;
   WaitOptions bounded = options;
   bounded.check_interrupt = [&, start = Clock::now()] {

@@ -7,27 +7,30 @@ namespace roundel {
 
 class Runtime;
 
-/// An operation in flight. Any thread may ask done() or wait().
+/// The handle of an operation in flight. Any thread may call done() or wait().
 struct Work {
   std::shared_ptr<Runtime> runtime;
   std::shared_ptr<ProcessSetWorker> worker;
   std::shared_ptr<Operation> operation;
 
   [[nodiscard]] bool done() const { return operation->completion.done(); }
-  /// Throws CollectiveError if the operation failed. Returns false if the wait gave way. GPU
-  /// tensors can be used only after Handover::make_stream_wait().
+  /// Waits for the operation, and throws CollectiveError if it failed. Returns false if the wait
+  /// was deferred or ended early. GPU tensors can be used only after
+  /// StreamSync::make_stream_wait().
   bool wait(const WaitOptions& options = {}) const;  // NOLINT(modernize-use-nodiscard)
-  /// Waits whatever the outcome.
+  /// Waits like wait(), but does not throw if the operation failed.
   void wait_for_end(const WaitOptions& options = {}) const;
 };
 
-/// Whether the submitter goes on to compute, which takes the coordinator, or waits at once.
+/// What the caller does after submit(). If it goes on to compute, the coordinator thread is woken
+/// to drive the operation. If it waits at once, it drives the operation itself.
 enum class Then : std::uint8_t { kCompute, kWait };
 
-/// Any thread may call anything. Own it through a shared_ptr.
+/// One rank's process sets, and the engine that drives them. Any thread may call anything. It must
+/// be owned through a shared_ptr.
 class Runtime : public std::enable_shared_from_this<Runtime> {
  public:
-  /// Collective and blocking.
+  /// Connects to the other ranks. It is collective and blocking.
   Runtime(std::unique_ptr<Transport> transport, const Environment& environment,
           ApiLoader load_api = gpu::load_api, const Findings& findings = {});
 
@@ -37,47 +40,53 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   [[nodiscard]] GpuBinding& binding() const { return context_.gpu->binding; }
   [[nodiscard]] trace::Tracer& tracer() const { return *context_.tracer; }
   [[nodiscard]] bool uses_nccl() const { return context_.gpu->uses_nccl; }
-  /// Keeps NCCL to algorithms that give the same bits in a rerun, in the process sets that have not
-  /// yet sent a GPU tensor. One member's call is enough.
+  /// Restricts NCCL to algorithms that give the same bits in a rerun. It affects the process sets
+  /// that have not yet sent a GPU tensor, and one member's call is enough for all.
   void make_nccl_deterministic() const { context_.gpu->is_deterministic = true; }
 
+  /// Validates the request and queues it. Throws UsageError if it is wrong.
   Work submit(Request request, Then then);
   void wake() { engine_.wake(); }
   void lead_from_this_thread() { engine_.lead_from_this_thread(); }
-  /// The calling thread no longer keeps this rank from being deadlocked, until it submits again.
+  /// Declares that the calling thread will not submit, so that the watchdog can find this rank
+  /// deadlocked although the thread is not waiting. It holds until the thread submits again.
   void retire_this_thread() { engine_.submitters().retire(); }
   /// Fails the operations of every rank with `reason`, now and later. It does not wait.
   void fail_everywhere(const std::string& reason) { engine_.fail_everywhere(reason); }
 
-  /// Every rank calls these two, members or not, in the same order.
+  /// Every rank must call these two, in the same order, even if it is not a member of the set.
   int add_process_set(std::vector<int> ranks, const WaitOptions& options = {});
   void remove_process_set(int id, const WaitOptions& options = {});
 
-  /// A set that only its members add, and each in the same order as the others that it shares. It
-  /// fails if one has not come within `limit`, or has left. Ranks may be in any order.
+  /// Adds a process group of torch.distributed: a process set that only its members create. Ranks
+  /// must create the groups that they share in the same order. It fails if a member has shut down,
+  /// or has not arrived within `limit`. `ranks` need not be sorted.
   int add_process_group(std::vector<int> ranks, std::chrono::duration<double> limit,
                         const WaitOptions& options = {});
-  /// One member's call closes it for all.
+  /// Closes a process group. One member's call closes it for all.
   void remove_process_group(int id, const WaitOptions& options = {});
 
-  /// Closes this rank's process sets, for all their members. It waits for each of those to answer,
-  /// which takes an idle rank one tick.
+  /// Closes this rank's process sets, for all their members. It waits for each member to answer,
+  /// which an idle rank does on its next tick.
   void shutdown(const WaitOptions& options = {});
 
  private:
   friend struct Work;
 
+  /// A process set or a process group.
   struct Entry {
     std::vector<int> ranks;
     std::shared_ptr<ProcessSetWorker> worker;  // null unless this rank is a member
   };
 
   void open(int id, std::vector<int> ranks, const WaitOptions& options);
-  /// Opens the group in slot 0, which lasts until its members have agreed on a free slot.
+  /// Opens a temporary group with tag index 0, in which `ranks` can agree on a free tag index.
   void meet(const std::vector<int>& ranks, std::chrono::duration<double> limit,
             const WaitOptions& options);
+  /// Finds a tag index that no member is using, and closes the temporary group.
   int agree_on_tag_index(const std::vector<int>& ranks);
   void close(int id, const WaitOptions& options);
+  /// Waits until every rank asks for the same change of process sets, and throws if they differ.
   void agree_on(std::string change, const WaitOptions& options);
   /// Needs sets_mutex_.
   [[nodiscard]] const Entry& entry(int id) const;

@@ -1,4 +1,4 @@
-// How a thread waits: it spins, then yields, then sleeps.
+// The backoff of a waiting thread, which spins, then yields, then sleeps; and the engine's periods.
 #pragma once
 
 #include <algorithm>
@@ -8,30 +8,33 @@ namespace roundel {
 
 using Clock = std::chrono::steady_clock;
 
-/// For how long after the last progress a thread keeps its core.
+/// Says how long after the last progress a waiting thread keeps its core before it sleeps.
 struct Patience {
-  Clock::duration spin;
-  Clock::duration yield;  // counted from the same moment
+  Clock::duration spin;  // it spins until this much time has passed
+  Clock::duration yield;  // it then yields until this much has, counted from the same moment
   int polling_share;      // see polling_interval()
 };
 
-/// A caller has nothing else to do, and waking it costs tens of microseconds. Yielding keeps that
-/// from starving other ranks when they outnumber the cores.
+/// The backoff of a thread that waits for an operation. It has nothing else to do, and waking it
+/// from sleep costs tens of microseconds, so it stays awake for long. It yields so as not to starve
+/// other ranks when they outnumber the cores.
 inline constexpr Patience kCallerPatience{std::chrono::microseconds(5),
                                           std::chrono::microseconds(2000), 64};
 
-/// The coordinator shares its core with the training thread, to which a yield would give a whole
-/// time slice.
+/// The backoff of the coordinator thread, which never yields: it shares its core with the training
+/// thread, and a yield would give that thread a whole time slice.
 inline constexpr Patience kCoordinatorPatience{std::chrono::microseconds(30),
                                                std::chrono::microseconds(30), 8};
 
-/// How often an idle rank answers the others, and a stuck one looks for dead peers.
+/// The period of the coordinator's tick, on which an idle rank answers rounds that others have
+/// started, and a stuck rank looks for dead peers.
 inline constexpr std::chrono::milliseconds kTick{100};
 
-/// How often a wait lets its caller interrupt it.
+/// How often a wait calls WaitOptions::check_interrupt.
 inline constexpr std::chrono::milliseconds kInterruptPeriod{50};
 
-/// Sleeping for a fraction of the time already waited bounds what polling can add to a wait.
+/// How long to sleep between polls after `idle` without progress. Sleeping for a fraction of the
+/// time already waited bounds the latency that polling adds.
 inline Clock::duration polling_interval(const Patience& patience, Clock::duration idle) {
   return std::clamp<Clock::duration>(idle / patience.polling_share, std::chrono::microseconds(20),
                                      std::chrono::milliseconds(1));

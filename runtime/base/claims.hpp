@@ -1,4 +1,4 @@
-// Who says what: the form in which ranks compare new operations, settings and failures.
+// Claims, the table in which ranks compare new operations, settings and errors.
 #pragma once
 
 #include <map>
@@ -8,10 +8,12 @@
 
 namespace roundel {
 
-/// Each distinct value, with the ranks that claim it.
+/// The distinct values that were sent for one key, each with the ranks that sent it.
 using Variants = std::map<std::string, RankSet, std::less<>>;
 
-/// The variants of each subject. Equal claims collapse as they merge. A plain value.
+/// A key-value table gathered from all ranks. Each rank adds its own entries, and an exchange over
+/// a ControlChannel merges them. Equal values collapse into one entry, so the table stays small
+/// while the ranks agree. A plain value.
 class Claims final : public Mergeable {
  public:
   void add(std::string_view subject, std::string_view value, const RankSet& ranks);
@@ -20,10 +22,11 @@ class Claims final : public Mergeable {
   void merge(std::string_view encoded) override;
   void merge(wire::Reader& reader);
 
-  std::map<std::string, Variants, std::less<>> subjects;
+  std::map<std::string, Variants, std::less<>> subjects;  // by key
 };
 
-/// Such as "rank 0 has a; ranks 1-3 have b", by lowest rank, cut short if there are many.
+/// Lists who sent which value, such as "rank 0 has a; ranks 1-3 have b". The list is ordered by
+/// lowest rank, and is cut short if it is long.
 std::string describe(const Variants& variants, std::string_view singular_verb,
                      std::string_view plural_verb);
 

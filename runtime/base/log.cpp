@@ -1,6 +1,6 @@
 #include "runtime/base/log.hpp"
 
-// From its headers alone, so that a wheel does not need its library.
+// spdlog is used header-only, so that a wheel does not need its shared library.
 #undef SPDLOG_COMPILED_LIB
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>

@@ -1,3 +1,4 @@
+// The runtime's logger.
 #pragma once
 
 #include <memory>
@@ -11,7 +12,7 @@ class logger;
 
 namespace roundel {
 
-/// Lines on standard error, tagged with the rank. Any thread may call anything.
+/// Writes lines to standard error, tagged with the rank. Any thread may call anything.
 class Log {
  public:
   /// In the order of kLogLevels.
@@ -19,10 +20,10 @@ class Log {
 
   Log(const Settings& settings, int rank);
 
-  /// Ask before building a message on a hot path.
+  /// Whether messages of this level are printed. Ask before building a message on a hot path.
   [[nodiscard]] bool shows(Level level) const { return level >= least_; }
   void write(Level level, std::string_view message) const;
-  /// The first few that were written, whether they showed or not.
+  /// The first few warnings that were written, even if the log level hid them.
   [[nodiscard]] std::vector<std::string> warnings() const;
 
  private:

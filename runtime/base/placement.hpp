@@ -1,10 +1,12 @@
+// A rank's global, local and cross ranks.
 #pragma once
 
 #include <span>
 
 namespace roundel {
 
-/// Where a rank stands in the job. A plain value.
+/// A rank's position in the job, as Horovod's rank(), local_rank() and cross_rank() report it. A
+/// plain value.
 struct Placement {
   int rank = 0;
   int size = 1;
@@ -12,9 +14,9 @@ struct Placement {
   int local_size = 1;
   int cross_rank = 0;  // among the ranks that have its local rank
   int cross_size = 1;
-  bool is_homogeneous = true;  // whether all hosts have as many ranks
+  bool is_homogeneous = true;  // whether every host has the same number of ranks
 
-  /// `hosts` has, for each rank, a number that is equal for ranks on one host.
+  /// `hosts` has a host id for each rank: a number that is equal for the ranks of one host.
   static Placement of(int rank, std::span<const int> hosts);
 };
 

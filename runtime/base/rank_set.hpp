@@ -1,3 +1,4 @@
+// A compact set of ranks.
 #pragma once
 
 #include <string>
@@ -7,12 +8,13 @@
 
 namespace roundel {
 
-/// Ranks kept as runs, so that "all of them" is small at any scale. A plain value.
+/// A set of ranks, stored as runs of consecutive numbers so that "all ranks" is small at any scale.
+/// A plain value.
 class RankSet {
  public:
   RankSet() = default;
   explicit RankSet(int rank) : runs_{{rank, rank + 1}} {}
-  /// `ranks` are sorted.
+  /// `ranks` must be sorted.
   static RankSet of(const std::vector<int>& ranks);
 
   void merge(const RankSet& other);
@@ -32,6 +34,7 @@ class RankSet {
   static RankSet decode(wire::Reader& reader);
 
  private:
+  /// The ranks from `begin` up to, but not including, `end`.
   struct Run {
     int begin;
     int end;

@@ -1,5 +1,8 @@
-// The numbers of process sets, which every rank registers, and of groups, which only their members
-// know of.
+// The ids of process sets and process groups, and the MPI message tags that follow from them.
+//
+// Every rank registers a process set, so its id is simply a number below kMaxProcessSets. A process
+// group of torch.distributed is known only to its members, who agree on a tag index that none of
+// them is using.
 #pragma once
 
 #include <fmt/format.h>
@@ -12,7 +15,8 @@ namespace roundel {
 inline constexpr int kMaxProcessSets = 4096;
 inline constexpr int kProcessGroupTags = 2048;
 
-/// Groups with no member in common may have one slot, so the first rank tells them apart.
+/// The id of a process group. Groups with no member in common may have the same tag index, so the
+/// id also has the group's first rank.
 constexpr int process_group_id(int first_rank, int slot) {
   return kMaxProcessSets + first_rank * kProcessGroupTags + slot;
 }
@@ -21,7 +25,8 @@ constexpr bool is_process_group(int id) { return id >= kMaxProcessSets; }
 
 constexpr int tag_index_of(int id) { return (id - kMaxProcessSets) % kProcessGroupTags; }
 
-/// The lane in which the members of a new group agree on its slot.
+/// Whether this is the temporary group, with tag index 0, in which the members of a new process
+/// group agree on its tag index.
 constexpr bool is_rendezvous(int id) { return is_process_group(id) && tag_index_of(id) == 0; }
 
 inline std::string name_of_set(int id) {
@@ -30,7 +35,7 @@ inline std::string name_of_set(int id) {
                      tag_index_of(id));
 }
 
-/// Each process set has a message tag for each of these.
+/// The kinds of traffic in a process set. Each has a message tag of its own.
 enum class Purpose : std::uint8_t { kSegment, kVotes, kLeaderVotes, kData, kRailData, kCount };
 
 constexpr int tag_for(int process_set, Purpose purpose) {

@@ -1,3 +1,4 @@
+// Helpers for the runtime's own threads.
 #pragma once
 
 #include <pthread.h>
@@ -8,6 +9,7 @@
 
 namespace roundel {
 
+/// A scope guard: it runs an action when it is destroyed.
 template <typename Action>
 class AtScopeEnd {
  public:
@@ -20,7 +22,8 @@ class AtScopeEnd {
   Action action_;
 };
 
-/// It takes no signals: those belong to the program's threads, where its handlers expect them.
+/// Starts a named thread with all signals blocked. Signals belong to the program's threads, where
+/// its handlers expect them.
 inline std::thread start_thread(const char* name, std::function<void()> body) {
   sigset_t all;
   sigset_t before;

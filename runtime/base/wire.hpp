@@ -1,4 +1,5 @@
-// The encoding of control messages. Both ends run the same build, which init() checks.
+// The binary encoding of control messages. It has no version number, because init() checks that all
+// ranks run the same release.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +11,7 @@
 
 namespace roundel::wire {
 
-/// Seven bits to a byte, low bits first.
+/// Appends a varint: seven bits to a byte, low bits first.
 inline void put_number(std::string& bytes, std::uint64_t number) {
   for (; number >= 0x80; number >>= 7) bytes.push_back(static_cast<char>(number | 0x80));
   bytes.push_back(static_cast<char>(number));

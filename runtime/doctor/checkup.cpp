@@ -17,6 +17,7 @@
 namespace roundel::doctor {
 namespace {
 
+/// One string for each rank, or for each line.
 using Texts = std::vector<std::string>;
 
 constexpr std::size_t kTrialMiB = 16;
@@ -38,16 +39,19 @@ std::string describe_mpi() {
                      mpi::allows_all_threads() ? "MULTIPLE" : "SERIALIZED");
 }
 
+/// `roundel doctor`, as one rank runs it. Rank 0 prints where the ranks run, the results of some
+/// allreduces, and the findings.
 class Checkup {
  public:
   explicit Checkup(Runtime& runtime) : runtime_(runtime), place_(runtime.placement()) {}
 
+  /// It is collective, and returns whether every sum was right.
   bool run(const Environment& environment) {
     const int device = choose_gpu(environment);
     const Texts has_gpu = gather(device == kHost ? "no" : "yes");
     const bool tries_gpus = std::count(has_gpu.begin(), has_gpu.end(), "no") == 0;
     if (tries_gpus) {
-      try_allreduce(runtime_, device, sizeof(float), 1);  // which settles the path
+      try_allreduce(runtime_, device, sizeof(float), 1);  // this chooses NCCL or staging
     } else if (device == kHost && std::count(has_gpu.begin(), has_gpu.end(), "yes") > 0) {
       findings_.emplace_back(
           "no GPU can be used here, though other ranks have one. Leave this host out, or see "
@@ -72,7 +76,7 @@ class Checkup {
     std::fflush(stdout);
   }
 
-  /// Each rank's text, by rank.
+  /// Allgathers one string from each rank.
   Texts gather(std::string text) {
     Request request;
     request.kind = Kind::kAllgather;
@@ -142,7 +146,7 @@ class Checkup {
         if (!finding.empty()) merged[std::string(finding)].merge(RankSet(static_cast<int>(rank)));
       }
     }
-    // Rank 0's warnings speak for the whole job.
+    // Rank 0's warnings already cover the whole job.
     Texts lines = runtime_.log().warnings();
     for (const auto& [finding, ranks] : merged) lines.push_back(ranks.describe() + ": " + finding);
     print(lines.empty() ? "\nNo findings.\n"

@@ -7,10 +7,11 @@
 
 namespace roundel::doctor {
 
-/// A line of the form name=value for each. It starts neither MPI nor a CUDA context.
+/// Lists what `roundel --check-build` can learn only from a program that links the runtime, as
+/// lines of the form name=value. It starts neither MPI nor a CUDA context.
 std::string list_facts(const Environment& environment);
 
-/// Whether the host seems to have a GPU, whatever CUDA makes of it.
+/// Whether the host seems to have a GPU, even if CUDA cannot use it.
 bool expects_gpu(const Environment& environment);
 
 }  // namespace roundel::doctor

@@ -1,4 +1,5 @@
 // roundel-doctor: the half of `roundel doctor` and `roundel --check-build` that links the runtime.
+// The launcher starts it.
 #include <dlfcn.h>
 
 #include <cstdio>
@@ -19,7 +20,7 @@ int obey(const std::vector<std::string>& arguments) {
       return std::fputs(list_facts(environment).c_str(), stdout) < 0 ? 1 : 0;
     if (!argument.starts_with(kNccl))
       throw UsageError("this program is for `roundel doctor` to start");
-    // As importing PyTorch would. If it fails, the runtime's own search says why there is none.
+    // Load NCCL as importing PyTorch would. If that fails, the runtime's own search says why.
     dlopen(argument.c_str() + kNccl.size(), RTLD_NOW);
   }
   // The warnings are printed later, as findings.

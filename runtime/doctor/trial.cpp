@@ -11,7 +11,7 @@ namespace {
 float weight_of(int rank) { return static_cast<float>(rank % 7 + 1); }
 float pattern_at(std::size_t index) { return static_cast<float>(index % 13 + 1); }
 
-/// The values, or a copy of them on a GPU. One thread at a time.
+/// A vector of floats, in host memory or on a GPU. One thread at a time.
 class Tensor {
  public:
   Tensor(std::vector<float> values, std::optional<gpu::Stream> stream)
@@ -26,7 +26,8 @@ class Tensor {
     return {data, DType::kFloat32, {static_cast<std::int64_t>(values_.size())}, {1}};
   }
 
-  /// They are valid once the stream has got this far.
+  /// Copies the values back from the GPU, if they are there. They are valid once the stream has run
+  /// the copy.
   const std::vector<float>& fetch() {
     if (stream_) stream_->copy(ByteList(memory_.get(), bytes()), ByteList(values_.data(), bytes()));
     return values_;
@@ -45,8 +46,8 @@ void wait_for(const std::optional<gpu::Stream>& stream, const Work& last) {
   const gpu::Event end(stream->device());
   stream->record(end);
   while (!end.has_passed()) std::this_thread::yield();
-  last.operation->stream_sync->make_stream_wait(
-      stream->handle());  // throws if NCCL has been aborted
+  // This throws if NCCL has been aborted.
+  last.operation->stream_sync->make_stream_wait(stream->handle());
 }
 
 }  // namespace

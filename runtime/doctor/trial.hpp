@@ -1,17 +1,18 @@
-// A real allreduce, checked and timed.
+// The doctor's test allreduce, which is checked and timed.
 #pragma once
 
 #include "runtime/api/runtime.hpp"
 
 namespace roundel::doctor {
 
-/// A plain value.
+/// The outcome of check_allreduce(). A plain value.
 struct Trial {
   double seconds = 0;  // the median of the calls
   bool is_right = false;
 };
 
-/// Collective. It sums `bytes` of floats, `calls` times, on the GPU `device` or on kHost.
+/// Sums `bytes` of floats across all ranks, `calls` times. `device` is a GPU's ordinal or kHost. It
+/// is collective.
 Trial try_allreduce(Runtime& runtime, int device, std::size_t bytes, int calls);
 
 }  // namespace roundel::doctor

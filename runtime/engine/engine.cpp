@@ -8,7 +8,8 @@
 namespace roundel {
 namespace {
 
-/// Well within the shortest grace, and long enough that few waits pay for it.
+/// How many interrupt checks pass before a wait looks up its call site. That is well within the
+/// shortest deadlock timeout, and long enough that few waits pay for it.
 constexpr int kInterruptsBeforeLocating = 5;
 
 }  // namespace
@@ -72,7 +73,8 @@ bool Engine::wait(const Completion& completion, const ProcessSetWorker* worker,
     }
     if (--callers_ == 0 && has_work()) parking_.ring();
   });
-  // A wait is listed only once it sleeps, which keeps stalemates off the fast path.
+  // A wait is added to waiters_ only once it sleeps, which keeps stalemate detection off the fast
+  // path.
   const bool is_patient = options.blocks_after != Clock::duration();
   const Clock::time_point patient_until =
       is_patient ? Clock::now() + options.blocks_after : Clock::time_point();
@@ -158,10 +160,10 @@ void Engine::coordinate() {
 
 void Engine::tick() {
   const std::lock_guard lock(progress_);
-  // After a failure MPI must not be called: it may still know of buffers that have been let go.
+  // After a failure MPI must not be called: it may still hold pointers to freed buffers.
   if (!failure_ && watchdog_.is_on()) consult_watchdog();
   exchange_trace_messages();  // another rank may have started the timeline
-  // Looked up before the step, so that whatever a peer did before it went still counts.
+  // Look for dead peers before the poll, so that whatever a peer did before it died still counts.
   const RankSet gone = progressed_since_tick_ || watchdog_.has_finding() ? RankSet() : gone_peers();
   if (!step(true) && !gone.empty()) {
     fail(fmt::format("{} died or failed; look for {} own error, or for an out-of-memory kill",
@@ -182,7 +184,7 @@ void Engine::consult_watchdog() {
         ranges_text(finding->accused.list()));
   }
   if (finding->cause != Cause::kBreakdown) return leave_all(finding->text);
-  // The program may be in no call, or its error may be caught.
+  // If no thread is waiting, nothing would raise the error, so it is logged.
   if (!observer_.has_waiter()) context_->log.write(Log::Level::kError, finding->text);
   fail(finding->text, shm::Liveness::kLostAPeer);
 }

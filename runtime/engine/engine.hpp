@@ -1,5 +1,8 @@
-// Lends threads to the lanes. A caller that waits drives them itself, so a blocking call costs no
-// hand-over; the coordinator thread drives them while no caller does, and otherwise sleeps.
+// The progress engine: it polls every ProcessSetWorker of a rank, on whichever thread is available.
+//
+// A caller that waits polls the workers itself, so a blocking call needs no switch of threads. The
+// coordinator, a background thread, polls them while work is pending and no caller is waiting, and
+// otherwise sleeps.
 #pragma once
 
 #include <functional>
@@ -12,20 +15,23 @@
 
 namespace roundel {
 
+/// The options of a wait for an operation.
 struct WaitOptions {
-  /// Called now and then, with no lock held. It may throw, which ends the wait but not the
+  /// Called periodically, with no lock held. It may throw, which ends the wait but not the
   /// operation.
   std::function<void()> check_interrupt{};
   Defer defer = Defer::kNever;
-  /// Called once in a long wait, on its thread and with no lock held.
+  /// Finds the line of the user's program that is waiting, for the watchdog's messages. It is
+  /// called once in a long wait, on the waiting thread and with no lock held.
   watchdog::CallSite (*locate)() = nullptr;
-  /// Ends the wait early. It is asked after each step and each wake().
+  /// Ends the wait early by returning true. It is called after each poll and each wake().
   std::function<bool()> or_until{};
-  /// Until then the wait does not make this rank count as blocked.
+  /// How long the wait must last before this rank counts as blocked by it.
   Clock::duration blocks_after{};
 };
 
-/// Any thread may call anything, but stop() from one only.
+/// Drives a rank's workers, and runs its watchdog. Only one thread may call stop(). Any thread may
+/// call the rest.
 class Engine {
  public:
   explicit Engine(RankContext& context);
@@ -35,30 +41,34 @@ class Engine {
 
   void add(std::shared_ptr<ProcessSetWorker> worker);
 
-  /// Call it after giving a lane something to do, unless a wait() follows at once.
+  /// Makes some thread poll. Call it after giving a worker something to do, unless wait() follows
+  /// at once.
   void wake();
 
-  /// Names the thread whose waits block the program: at first, the one that made the engine.
+  /// Makes the caller the leading thread: the one whose waits block the program. At first that is
+  /// the thread that constructed the engine.
   void lead_from_this_thread() { leading_thread_ = std::this_thread::get_id(); }
 
   [[nodiscard]] watchdog::Submitters& submitters() { return submitters_; }
 
-  /// Makes every rank that shares a process set with this one fail with `reason`, and so on.
+  /// Fails this rank's process sets with `reason`. Their members then fail their other process sets
+  /// too, so the failure spreads to every connected rank.
   void fail_everywhere(const std::string& reason);
-  /// Fails this rank at once, for when a lane can no longer be closed by a vote.
+  /// Fails this rank at once. It is for when a worker can no longer be closed by a round.
   void abandon(const std::string& reason);
 
-  /// Drives the lanes until `completion` is done, or returns false if it gave way first.
-  /// `lane` is the one in which an operation is being waited for, if any. Such a wait makes this
-  /// rank count as blocked if it is on the leading thread or may give way.
+  /// Polls the workers until `completion` is done. Returns false if the wait was deferred or ended
+  /// early. `worker` is the one whose operation is being waited for, or null. A wait with a worker
+  /// makes this rank count as blocked if it is on the leading thread, or if it may be deferred.
   bool wait(const Completion& completion, const ProcessSetWorker* worker,
             const WaitOptions& options);
 
-  /// Ends the coordinator and drops the transport. Lanes that are still open fail, and their
-  /// peers are given up.
+  /// Ends the coordinator and destroys the transport. Workers that are still open fail, without
+  /// waiting for their peers.
   void stop();
 
  private:
+  /// Polls with backoff until `is_over()`.
   template <typename IsOver, typename BeforeSleep, typename NowAndThen>
   void drive(const Patience& patience, IsOver is_over, BeforeSleep before_sleep,
              NowAndThen now_and_then);
@@ -67,26 +77,28 @@ class Engine {
   [[nodiscard]] bool has_work() const { return woken_ || busy_; }
 
   // These need the progress lock.
+  /// Polls each worker once, and returns whether any made progress.
   bool step(bool answer_when_idle = false);
   void drop_closed_workers();
   void leave_all(const std::string& failure);
   void consult_watchdog();
   void exchange_trace_messages();
+  /// The ranks on this host that some worker needs, and that have died or failed.
   [[nodiscard]] RankSet gone_peers() const;
   void fail(const std::string& reason, shm::Liveness liveness = shm::Liveness::kFailed);
 
   RankContext* context_;
   std::atomic<std::thread::id> leading_thread_{std::this_thread::get_id()};
-  shm::Doorbell own_bell_;
-  shm::Doorbell* bell_;    // rung when a step may be possible, by peers too
+  shm::Doorbell own_bell_;  // used where there is no liveness table
+  shm::Doorbell* bell_;  // rung when a poll may make progress, also by peers
   shm::Doorbell parking_;  // rung when the coordinator is needed
-  std::atomic<int> callers_{0};
+  std::atomic<int> callers_{0};  // threads that are in wait()
   std::atomic<bool> woken_{false};
   std::atomic<bool> busy_{false};
   std::atomic<bool> stopping_{false};
   watchdog::Submitters submitters_;
 
-  std::mutex progress_;  // held for one step, never for a wait
+  std::mutex progress_;  // the progress lock: held for one poll, never for a wait
   std::vector<std::shared_ptr<ProcessSetWorker>> workers_;
   Waiters waiters_;
   watchdog::Observer observer_;

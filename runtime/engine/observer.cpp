@@ -5,7 +5,7 @@ namespace {
 
 /// A longer gap between ticks means that this process was stopped, probably with all the others.
 constexpr Time kLongestTick = 5 * kTick;
-// These two bound the size of an answer.
+// These two bound the size of an encoded Status.
 constexpr std::size_t kMostListed = 256;
 constexpr std::size_t kLongestTitle = 200;
 
@@ -39,7 +39,7 @@ void Observer::tick() {
 }
 
 Time Observer::age_of(const Operation& operation) const {
-  // A rank that has joined is meant to wait for as long as the others work.
+  // A rank in join() is meant to wait for as long as the others work, so only idle time counts.
   return operation.kind == Kind::kJoin ? quiet_for_ : now_ - operation.noticed_at.value_or(now_);
 }
 

@@ -1,5 +1,5 @@
-// Looks at this rank's lanes, waits and GPU work on each tick, and keeps the time for them, so that
-// none of those has to read a clock.
+// The watchdog's view of its own rank. On each tick it inspects the workers, the waits and the GPU
+// work, and times them, so that none of those has to read a clock.
 #pragma once
 
 #include <utility>
@@ -10,7 +10,8 @@
 
 namespace roundel::watchdog {
 
-/// Guarded by the engine's progress lock. It borrows all that it is given.
+/// Measures how long this rank has been stuck, and builds its Status. It is guarded by the engine's
+/// progress lock, and owns none of its constructor's arguments.
 class Observer {
  public:
   using Workers = std::vector<std::shared_ptr<ProcessSetWorker>>;
@@ -21,7 +22,7 @@ class Observer {
 
   void tick();
 
-  /// These are as of the last tick, and for the same hold of the lock.
+  /// These four describe the last tick(), and need the lock to have been held since then.
   [[nodiscard]] Time now() const { return now_; }
   /// The age of the oldest thing that this rank needs the others for.
   [[nodiscard]] Time stuck_for() const { return std::max(oldest_, jammed_for_); }
@@ -29,7 +30,7 @@ class Observer {
   [[nodiscard]] Status status() const;
 
  private:
-  /// For how long a count has been what it is.
+  /// Measures how long a counter that should be moving has stood still.
   class Stillness {
    public:
     Time update(std::uint64_t count, bool should_move, Time now) {

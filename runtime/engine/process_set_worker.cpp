@@ -77,7 +77,7 @@ void ProcessSetWorker::close(const std::string& reason) {
     context_->supervisor.tell(accepted_.empty() ? Milestone::kPeerFailed
                                                 : Milestone::kPeerFailedMidOperation);
   }
-  // The back end must let go of the callers' buffers before they hear that they have them back.
+  // The back end must stop using the callers' buffers before their operations are marked as done.
   task_.reset();
   gpu_.drop();
   cpu_ = {};
@@ -130,7 +130,8 @@ Task ProcessSetWorker::serve() {
       if (!has_result(operation->kind)) continue;
       co_await shape_result(*cpu_.backend, *operation, group_rank, ranks_.size());
     }
-    // The host's executor comes last and finishes them all, since a group may have both kinds.
+    // The host's executor runs last and completes every operation, since a grouped call may have
+    // tensors both on the host and on the GPU.
     if (uses_gpu) co_await run_on_gpu();
     if (!ready_.empty()) co_await executor.run(ready_);
     count_transfers(-1);

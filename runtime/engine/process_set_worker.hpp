@@ -1,8 +1,10 @@
-// One process set's way from submission to completion: vote, tally, execute, and again.
+// The loop that takes one process set's operations from submission to completion: cast a ballot,
+// tally the total, execute what is ready, and repeat.
 //
-// A member votes when it has news, or when another has begun a round and it has something pending.
-// With nothing pending it need not hurry, since nothing can be ready without it, and it answers on
-// the slow tick. So an idle set costs nothing, and a blocking call takes a single round.
+// A member enters a round when it has news, or when another member has started one and it has
+// something pending. A member with nothing pending need not hurry, since nothing can be ready
+// without it, so it answers on the next tick. So an idle process set costs nothing, and a blocking
+// call takes a single round.
 #pragma once
 
 #include <mutex>
@@ -16,17 +18,20 @@
 
 namespace roundel {
 
-/// The first group of calls is for any thread; the second needs the engine's progress lock.
+/// One rank's state for one process set or process group, with the coroutine that negotiates and
+/// executes its operations. It has no thread: the Engine polls it. Any thread may call the methods
+/// up to leave(); poll() and those after it need the engine's progress lock.
 class ProcessSetWorker {
  public:
-  /// What the engine knows at this step.
+  /// What the engine tells the worker with each poll.
   struct Cue {
-    bool answer_when_idle = false;
-    WaitId wait = 0;
-    bool can_defer = false;
+    bool answer_when_idle = false;  // true on a tick: enter a round even with nothing pending
+    WaitId wait = 0;  // the wait that blocks this rank's program, if any
+    bool can_defer = false;  // whether that wait has Defer::kWhenAllBlocked
   };
+  /// A stalemate that a round has found.
   struct Stalemate {
-    WaitId wait = 0;
+    WaitId wait = 0;  // this rank's wait in it, or 0 if there is no stalemate
     bool someone_defers = false;
   };
 
@@ -37,30 +42,32 @@ class ProcessSetWorker {
   [[nodiscard]] const std::vector<int>& ranks() const { return ranks_; }
   [[nodiscard]] const Completion& opened() const { return opened_; }
   [[nodiscard]] const Completion& closed() const { return closed_; }
-  /// How host tensors travel, in words. Any thread may ask once it has opened.
+  /// The transport of host tensors, in words. It is valid once the worker has opened.
   [[nodiscard]] std::string_view path() const { return cpu_.path; }
 
-  /// Throws UsageError if the name or a join is in flight, and CollectiveError if the lane has
-  /// closed.
+  /// Queues an operation. Throws UsageError if one of the same name, or a join, is in flight, and
+  /// CollectiveError if the worker has closed.
   void submit(std::shared_ptr<Operation> operation);
-  /// Asks the members to close the lane. What is not ready by then fails.
+  /// Asks all members to close the process set. Operations that are not ready by then fail.
   void leave(Departure why, const std::string& failure = {});
 
-  /// Takes one short step, and says whether there was one to take. After a throw, call close().
+  /// Advances the coroutine a little, and returns whether it made progress. If it throws, call
+  /// close().
   bool step(const Cue& cue);
   /// Fails every operation, now and later, with `reason`.
   void close(const std::string& reason);
+  /// Whether it is in a round or a transfer, or has anything pending.
   [[nodiscard]] bool is_busy() const;
-  /// Whether NCCL may be waiting for the members, although their operations are done.
+  /// Whether NCCL may still be waiting for the members, although their operations count as done.
   [[nodiscard]] bool has_work_on_gpu() const;
   [[nodiscard]] bool needs_polling() const { return cpu_.needs_polling || gpu_.needs_polling(); }
   /// Whether a round has shown that nothing which `wait` could be waiting for is ready.
   [[nodiscard]] bool has_reported(WaitId wait) const { return !detector_.has_news(wait); }
-  /// What the last step found, if anything.
+  /// The stalemate that the last poll found, if any.
   [[nodiscard]] const Stalemate& stalemate() const { return stalemate_; }
-  /// Once it has closed: the failure for which some member left, if that is why.
+  /// The error for which some member closed the process set, if any. It is valid after the close.
   [[nodiscard]] const std::string& failure_heard() const { return ballot_.failure; }
-  /// Once it has closed: the members that asked for it.
+  /// The members that asked to close the process set. It is valid after the close.
   [[nodiscard]] const RankSet& leavers() const { return ballot_.leaving; }
 
   /// These are for the watchdog. The operations are in the order of their submission.
@@ -68,10 +75,11 @@ class ProcessSetWorker {
   [[nodiscard]] bool has_run_before(const Operation& one) const { return negotiator_.knows(one); }
   [[nodiscard]] bool awaits_members() const { return is_rendezvous(id_) && !opened_.done(); }
   [[nodiscard]] bool is_in_round() const { return !between_rounds_ && !awaits_members(); }
-  /// Whether it will stay as it is until a member submits or leaves.
+  /// Whether the worker will stay as it is until a member submits or leaves.
   [[nodiscard]] bool is_settled() const {
     return awaits_members() || (between_rounds_ && !is_called_on() && !negotiator_.has_news());
   }
+  /// How many polls have made progress.
   [[nodiscard]] std::uint64_t steps() const { return steps_; }
 
  private:
@@ -99,7 +107,8 @@ class ProcessSetWorker {
   std::atomic<Departure> departure_{Departure::kNone};
   std::atomic<bool> has_mail_{false};
 
-  // Submitters take this and not the progress lock, so they never wait for a step.
+  // The inbox holds submissions until the next ballot. Submitting threads take its mutex and not
+  // the progress lock, so they never wait for a poll.
   std::mutex inbox_mutex_;
   std::list<std::shared_ptr<Operation>> inbox_;
   std::unordered_set<std::string_view> names_in_flight_;
@@ -107,7 +116,7 @@ class ProcessSetWorker {
   std::string failure_to_tell_;
   std::optional<std::string> closed_because_;
 
-  std::list<std::shared_ptr<Operation>> accepted_;
+  std::list<std::shared_ptr<Operation>> accepted_;  // taken from the inbox, and not yet done
   Negotiator negotiator_;
   StalemateDetector detector_;
   Ballot ballot_;

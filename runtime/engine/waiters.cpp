@@ -3,7 +3,8 @@
 namespace roundel {
 namespace {
 
-// A wait in a set with outsiders proves nothing: one of them may merely be late.
+// Whether only members of `worker` can end the wait. A wait that needs a rank outside the process
+// set proves no stalemate, since that rank may merely be late.
 bool depends_only_on(const Waiter& waiter, const ProcessSetWorker& worker) {
   if (waiter.worker == &worker) return true;
   const std::vector<int>& needed = waiter.worker->ranks();

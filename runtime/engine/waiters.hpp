@@ -1,4 +1,4 @@
-// The program's blocked waits, for stalemates and for the watchdog.
+// The list of the program's blocked waits, which stalemate detection and the watchdog read.
 #pragma once
 
 #include <thread>
@@ -8,19 +8,20 @@
 
 namespace roundel {
 
-/// When a wait returns although its operation is still pending.
+/// When a wait is deferred: that is, returns although its operation is still pending.
 enum class Defer : std::uint8_t {
   kNever,
-  kWhenAllBlocked,  // every member is waiting, and nothing can become ready
+  kWhenAllBlocked,  // in a stalemate: every member waits, and nothing can become ready
   kAsLastResort,    // the same, and no member waits with kWhenAllBlocked
 };
 
-/// Lives on the waiting thread's stack. Others touch it only through Waiters.
+/// One call of Engine::wait(). It lives on the waiting thread's stack, and other threads reach it
+/// only through Waiters.
 struct Waiter {
   const Completion* completion;
   const ProcessSetWorker* worker;
   Defer defer;
-  std::thread::id thread{};  // that it holds up
+  std::thread::id thread{};  // the thread that it blocks; for a helper, the leading thread
   bool counts_in_stalemate = false;
   WaitId id = 0;
   watchdog::CallSite call_site{};
@@ -29,19 +30,21 @@ struct Waiter {
   [[nodiscard]] bool is_over() const { return completion->done() || has_deferred; }
 };
 
-/// Guarded by the engine's progress lock.
+/// The waits that have gone to sleep and not yet returned. It is guarded by the engine's progress
+/// lock.
 class Waiters {
  public:
   void add(Waiter& waiter);
   void remove(const Waiter& waiter) { std::erase(waiters_, &waiter); }
 
-  /// Says which wait, if any, keeps this rank from submitting more to `lane` until another member
-  /// of `lane` moves.
+  /// Finds the wait, if any, that keeps this rank from submitting more to `worker` until another
+  /// member of that process set acts.
   [[nodiscard]] ProcessSetWorker::Cue cue_for(const ProcessSetWorker& worker) const;
+  /// Defers the wait that is in the stalemate, if its Defer allows that.
   void release(const ProcessSetWorker::Stalemate& stalemate);
 
   [[nodiscard]] const std::vector<Waiter*>& all() const { return waiters_; }
-  /// How many there have ever been.
+  /// How many waits have ever been added.
   [[nodiscard]] std::uint64_t count() const { return last_id_; }
 
  private:

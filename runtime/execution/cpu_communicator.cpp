@@ -12,7 +12,7 @@
 namespace roundel {
 namespace {
 
-/// The pieces that a Link is assembled from.
+/// Builds a CpuCommunicator for each kind of transport.
 struct Builder {
   const RankContext& context;
   int process_set;
@@ -71,7 +71,8 @@ struct Builder {
   }
 };
 
-/// Ends once all members have come. One that had another list would map a segment of another size.
+/// Waits until all members of a new process group have arrived. It also checks that they list the
+/// same ranks, since a member with another list would map a segment of another size.
 Task rendezvous(const Builder& build) {
   const std::string members = RankSet::of(build.ranks).describe();
   const std::size_t own = std::hash<std::string>()(fmt::format("{}", fmt::join(build.ranks, " ")));

@@ -1,4 +1,4 @@
-// Chooses and builds the path that a process set's votes and tensors take.
+// Chooses and builds a process set's control channel and CPU back end: shared memory, MPI, or both.
 #pragma once
 
 #include "ops/backend.hpp"
@@ -8,16 +8,18 @@
 
 namespace roundel {
 
-/// The threading rules of Channel and Backend apply. Rounds and collectives must take turns.
+/// What a process set communicates through on the CPU: a control channel for its ballots, and a
+/// back end for its tensors. The threading rules of ControlChannel and Backend apply. A round and a
+/// collective must not run at the same time.
 struct CpuCommunicator {
   std::unique_ptr<ControlChannel> channel;
   std::unique_ptr<Backend> backend;
-  /// Messages ring no doorbell, so whoever waits for one has to keep looking.
+  /// Whether MPI is involved. An MPI message rings no doorbell, so a waiting thread has to poll.
   bool needs_polling = true;
-  std::string_view path;
+  std::string_view path;  // the transport in words, for logs and the timeline
 };
 
-/// Collective among `ranks`, which are sorted.
+/// Builds `cpu` for a process set. It is collective among `ranks`, which are sorted.
 Task connect(const RankContext& context, int process_set, const std::vector<int>& ranks,
              CpuCommunicator& cpu);
 

@@ -4,7 +4,7 @@
 
 namespace roundel {
 
-/// The GPU's memory, worked on in the order of one stream. Workspace's threading rule applies.
+/// The workspace of GPU tensors, whose copies are enqueued on one stream.
 class DeviceWorkspace final : public Workspace {
  public:
   explicit DeviceWorkspace(gpu::Stream stream) : stream_(std::move(stream)) {}

@@ -5,7 +5,7 @@
 namespace roundel {
 namespace {
 
-/// A row-major stand-in for a tensor that a back end cannot address as plain bytes.
+/// A temporary row-major copy of a tensor that a back end cannot address as plain bytes.
 struct Staged {
   Staged(Workspace& workspace, const TensorView& model)
       : memory(workspace.allocate_scratch(bytes_of(model))),
@@ -15,7 +15,7 @@ struct Staged {
   TensorView view;
 };
 
-/// A labelled tensor belongs to a group even if it is the only one, as in a bucket.
+/// Whether the request is a grouped call. One labelled tensor counts too, as in a bucket of one.
 bool is_group(const Request& request) {
   return request.operands.size() > 1 || !request.operands.front().label.empty();
 }
@@ -72,7 +72,8 @@ void Executor::list_parts(std::span<Operation* const> operations) {
       origins_.push_back({operation, &operand});
     }
     if (parts_.size() == first) {
-      parts_.emplace_back();  // it goes alone, and so ends after those before it, as a join must
+      // An empty part is never fused, so it ends after those before it, as a join must.
+      parts_.emplace_back();
       origins_.push_back({operation, nullptr});
     }
     operation->unfinished_parts = parts_.size() - first;

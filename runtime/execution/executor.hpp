@@ -1,4 +1,4 @@
-// Turns agreed operations into calls of a back end.
+// Executes ready operations: sizes their results, fuses their tensors, and calls a back end.
 #pragma once
 
 #include "ops/backend.hpp"
@@ -7,28 +7,30 @@
 
 namespace roundel {
 
+/// The settings of tensor fusion.
 struct FusionPolicy {
-  std::size_t threshold;
-  /// Whether the tensors of a group fuse only with each other.
+  std::size_t threshold;  // the largest batch, in bytes
+  /// Whether the tensors of a grouped call fuse only with each other.
   bool isolates_grouped_calls = false;
 };
 
-/// The place of `rank` among `ranks`, which are sorted.
+/// The index of the global rank `rank` in `ranks`, which are sorted.
 std::size_t group_rank_of(int rank, std::span<const int> ranks);
 
-/// Serves the tensors of one process set that are in one workspace. Backend's threading rule
-/// applies.
+/// Runs a process set's ready operations on a back end. It handles only the tensors that are in its
+/// workspace: those of the host, or those of the GPU. Backend's threading rule applies.
 class Executor {
  public:
   /// `ranks` are the set's members, sorted.
   Executor(Backend& backend, Workspace& workspace, std::vector<int> ranks, int rank,
            FusionPolicy fusion);
 
-  /// Every member passes the same operations in the same order, after shape_result(). Each is
-  /// ended in the workspace, even if it has no tensor there.
+  /// Every member must pass the same operations in the same order, after shape_result().
+  /// Workspace::end() is called for each, even for one that has no tensor in this workspace.
   Task run(std::span<Operation* const> operations);
 
  private:
+  /// The operation and the tensor that a Part was made from.
   struct Origin {
     Operation* operation;
     const Operand* operand;  // null for an operation that has none

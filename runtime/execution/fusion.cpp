@@ -10,9 +10,10 @@ namespace {
 // Bounds the search when every part has, say, a scale factor of its own.
 constexpr std::size_t kMostOpenBatches = 32;
 
+/// A batch that later parts can still be added to.
 struct OpenBatch {
   std::size_t index;
-  Part sum;  // its first part, with the bytes of all
+  Part sum;  // its first part, with the bytes of all its parts
 };
 
 }  // namespace

@@ -15,11 +15,13 @@
 namespace roundel {
 namespace {
 
+// The keys of the claims that members exchange to create a communicator or a result.
 constexpr std::string_view kUniqueId = "id";
 constexpr std::string_view kDeterministic = "deterministic";
 constexpr std::string_view kUsersAlgorithms = "algorithms";
 constexpr std::string_view kProblems = "problems";
 
+/// A proposal for the time of a launch. Merging keeps the latest.
 struct LatestTime final : Mergeable {
   void encode(std::string& bytes) const override { wire::put_number(bytes, time); }
   void merge(std::string_view encoded) override {
@@ -36,15 +38,17 @@ std::vector<Operation*> borrowed(const GpuDispatcher::Operations& operations) {
   return pointers;
 }
 
-/// NCCL's order of addition depends on where an element lies in its call, so a group's bits would
-/// depend on what happened to be ready with it.
+/// The fusion policy for NCCL, which keeps grouped calls apart. NCCL's order of addition depends on
+/// where an element lies in its call, so a grouped call's rounding would otherwise depend on what
+/// else happened to be ready.
 FusionPolicy nccl_fusion(const Settings& settings) {
   return {std::min(settings.fusion_threshold, settings.gpu_buffer_size), true};
 }
 
 }  // namespace
 
-/// Used on the launch thread alone.
+/// The NCCL communicator of a process set, with its back end and executor. Only the launch thread
+/// uses them.
 struct GpuDispatcher::NcclPath {
   NcclPath(const RankContext& context, const std::vector<int>& ranks, std::size_t group_rank,
            const gpu::nccl::UniqueId& id)
@@ -81,6 +85,7 @@ struct GpuDispatcher::NcclPath {
   Executor executor;
 };
 
+/// The back end and executor that copy GPU tensors through host memory and the CPU back end.
 struct GpuDispatcher::StagedPath {
   // Adasum averages the GPUs of a host first, as Horovod's does with NCCL. Programs scale their
   // learning rate for that.
@@ -124,7 +129,8 @@ Task GpuDispatcher::connect(std::string& refusal) {
                                context_->transport->hosts()[static_cast<std::size_t>(rank)]);
   co_await cpu_->channel->exchange(survey);
   std::string obstacle = why_nccl_is_missing(survey);
-  // Asked for by name, NCCL is left to judge this: its newest releases can be told to allow it.
+  // If the user asked for NCCL, it may judge shared GPUs itself: its newest releases can allow
+  // them.
   if (obstacle.empty() && wanted == GpuPath::kAuto) obstacle = why_gpus_are_shared(survey);
 
   if (obstacle.empty()) {
@@ -156,13 +162,14 @@ Task GpuDispatcher::connect_nccl(std::string& refusal) {
   } catch (const CollectiveError& error) {
     claims.add(kProblems, error.what(), self);
   }
-  // Making the id has had NCCL copy its nccl.conf into the environment, so far on one member only.
+  // Making the id makes NCCL copy its nccl.conf into the environment. So far only one member has
+  // done that, so it must tell the others if the user has chosen algorithms.
   if (!shared.algorithms && gpu::nccl::are_algorithms_limited())
     claims.add(kUsersAlgorithms, {}, self);
   co_await compare_notes(claims, refusal);
   if (!refusal.empty()) co_return;
 
-  // The members' choices of algorithm must match, so one that asks decides for all.
+  // The members must use the same algorithms, so one that asks for determinism decides for all.
   if (claims.subjects.contains(kDeterministic) && !claims.subjects.contains(kUsersAlgorithms)) {
     shared.is_deterministic = true;
     if (!shared.algorithms) shared.algorithms.emplace(gpu::nccl::kRepeatableOnly);
@@ -231,7 +238,7 @@ Task GpuDispatcher::run(Operations operations) {
 Task GpuDispatcher::close() {
   if (!nccl_) co_return;
   co_await launch_in_order(NcclPath::close(nccl_));
-  // A member that exited while another was still closing would be taken for dead.
+  // A barrier: a member that exited while another was still closing would be taken for dead.
   LatestTime nothing;
   co_await cpu_->channel->exchange(nothing);
 }
@@ -241,8 +248,8 @@ void GpuDispatcher::drop() {
   staged_.reset();
 }
 
-// The members have just ended a round together, so none can keep this exchange waiting for long,
-// and with it the other sets.
+// Other process sets wait for this exchange. It is short, because the members have just ended a
+// round together.
 Task GpuDispatcher::launch_in_order(Task task) {
   LaunchThread& thread = *context_->gpu->launches;
   LatestTime latest;

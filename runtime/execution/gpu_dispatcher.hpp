@@ -1,4 +1,4 @@
-// One process set's way for GPU tensors: through NCCL, or staged through the set's CPU back end.
+// Sends a process set's GPU tensors through NCCL, or stages them through the set's CPU back end.
 #pragma once
 
 #include "runtime/execution/cpu_communicator.hpp"
@@ -6,32 +6,34 @@
 
 namespace roundel {
 
-/// Every member makes the same calls, between rounds. It needs the engine's progress lock.
+/// Chooses the path of one process set's GPU tensors, and runs operations on it. Every member must
+/// make the same calls, between rounds, and with the engine's progress lock held.
 class GpuDispatcher {
  public:
   using Operations = std::vector<std::shared_ptr<Operation>>;
 
-  /// `ranks` are sorted. They and `link` must outlive this.
+  /// `ranks` are sorted. They and `cpu` must outlive this object.
   GpuDispatcher(const RankContext& context, int process_set, const std::vector<int>& ranks,
                 CpuCommunicator& cpu);
   GpuDispatcher(const GpuDispatcher&) = delete;
   GpuDispatcher& operator=(const GpuDispatcher&) = delete;
   ~GpuDispatcher();
 
-  /// Chooses the way, unless it has been. If there is none, `refusal` says why, alike on every
-  /// member, and it can be tried again.
+  /// Chooses NCCL or staging, unless that is done already. If neither can be used, every member
+  /// gets the same reason in `refusal`, and a later call tries again.
   Task connect(std::string& refusal);
-  /// After shape_result(). If any member has no room, `refusal` says so, alike on all.
+  /// Allocates a result on the GPU, after shape_result(). If any member has no room, every member
+  /// gets the same message in `refusal`.
   Task allocate_result(Operation& operation, std::string& refusal);
-  /// Ends once the work on the operations' GPU tensors is on a stream.
+  /// Runs the operations' GPU tensors. The task ends once their work is enqueued on a stream.
   Task run(Operations operations);
-  /// Ends once NCCL's work is done, and every member has given its communicator up.
+  /// Waits until NCCL's work is done, and every member has destroyed its communicator.
   Task close();
-  /// Lets go of everything, on this rank alone.
+  /// Releases both paths on this rank, without waiting for the other members.
   void drop();
 
   [[nodiscard]] bool uses_nccl() const { return nccl_ != nullptr; }
-  /// Whether it is waiting for the device, which rings no doorbell.
+  /// Whether a staged transfer is waiting for the device, which rings no doorbell.
   [[nodiscard]] bool needs_polling() const { return is_staging_; }
 
  private:
@@ -40,8 +42,9 @@ class GpuDispatcher {
 
   Task connect_nccl(std::string& refusal);
   void connect_staged(std::string_view obstacle);
-  /// Merges the members' claims, and puts their problems, if any, in words.
+  /// Merges the members' claims. If any member reports a problem, `refusal` describes it.
   Task compare_notes(Claims& claims, std::string& refusal);
+  /// Agrees on the task's position in the LaunchOrder, and waits for the launch thread to run it.
   Task launch_in_order(Task task);
   [[nodiscard]] std::size_t group_rank() const;
 

@@ -8,7 +8,7 @@
 
 namespace roundel {
 
-/// The host's memory. Workspace's threading rule applies.
+/// The workspace of tensors in host memory. It calls `on_done` as each operation ends.
 class HostWorkspace final : public Workspace {
  public:
   using OnDone = std::function<void(Operation&)>;

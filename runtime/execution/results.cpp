@@ -5,7 +5,7 @@
 namespace roundel {
 namespace {
 
-/// One block for each number, to exchange the numbers themselves.
+/// Makes a block of each number, so that a back end can exchange the numbers themselves.
 std::vector<ByteList> cells_of(std::vector<std::int64_t>& numbers) {
   return blocks_of(numbers.data(), std::vector<std::int64_t>(numbers.size(), 1),
                    sizeof(std::int64_t));

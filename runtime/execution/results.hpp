@@ -6,15 +6,16 @@
 
 namespace roundel {
 
-/// The rows that an alltoall or reducescatter has for each member.
+/// How many rows of an alltoall's or a reducescatter's input go to each group rank.
 std::vector<std::int64_t> rows_for_members(const Request& request, std::size_t group_size);
 
-/// Consecutive blocks of so many rows each.
+/// Cuts `data` into consecutive blocks, of rows[i] rows each.
 std::vector<ByteList> blocks_of(void* data, std::span<const std::int64_t> rows,
                                 std::size_t row_bytes);
 
-/// Fills in all of the operation's result but its data. Collective: row counts stay out of
-/// signatures, so that they can change without costing a cache entry, and are exchanged here.
+/// Fills in everything in `operation.result` but the data. It is collective, because the ranks
+/// exchange their row counts here. Those are left out of signatures, so that they can change
+/// without a cache miss.
 Task shape_result(Backend& host, Operation& operation, std::size_t group_rank,
                   std::size_t group_size);
 

@@ -1,4 +1,4 @@
-// What an Executor needs of the memory that tensors are in, besides a back end.
+// Workspaces: how an Executor allocates and copies memory, on the host or on the GPU.
 #pragma once
 
 #include "ops/byte_list.hpp"
@@ -6,15 +6,16 @@
 
 namespace roundel {
 
-/// Calls take effect in order with those of the back end, though perhaps after they return.
-/// One thread at a time.
+/// The memory that an Executor's tensors are in. Its calls take effect in order with those of the
+/// back end, though on a GPU that may be after they return. One thread at a time.
 class Workspace {
  public:
   virtual ~Workspace() = default;
 
+  /// Whether the tensor is in this memory.
   [[nodiscard]] virtual bool holds(const Operand& operand) const = 0;
 
-  /// Before each use of the operation's tensors, and once after the last.
+  /// begin() is called before each use of the operation's tensors, and end() once after the last.
   virtual void begin(Operation& operation) = 0;
   virtual void end(Operation& operation) = 0;
 

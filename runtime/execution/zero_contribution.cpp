@@ -8,7 +8,8 @@
 namespace roundel {
 namespace {
 
-/// Points the request's tensors on one side at consecutive parts of one block of zeros.
+/// Points the request's GPU tensors, or its host tensors, at consecutive parts of one block of
+/// zeros.
 template <typename AllocateZeros>
 void place_tensors(Request& request, bool on_gpu, AllocateZeros allocate_zeros) {
   std::vector<std::pair<TensorView*, std::size_t>> offsets;

@@ -1,4 +1,4 @@
-// How a member that has joined takes part in the others' operations.
+// Zero contributions: how a rank that has called join() takes part in the others' operations.
 #pragma once
 
 #include "ops/control_channel.hpp"
@@ -7,12 +7,14 @@
 
 namespace roundel {
 
-/// An operation like the one proposed, on zeros of its own; with no rows, where members may differ
-/// in that. Throws CollectiveError if it needs a GPU, and there is none or no room on it.
+/// Builds an operation with the proposal's signature, whose tensors are zeros. For allgather and
+/// alltoall they have no rows. Throws CollectiveError if it needs a GPU, and there is none or no
+/// room on it.
 std::shared_ptr<Operation> zero_contribution_for(const Proposal& proposal, GpuBinding& binding);
 
-/// Collective among `ranks`, which are sorted. If the operation cannot do without its absent ones,
-/// `refusal` says why, alike on every member.
+/// Checks that the operation makes sense although some members have joined. If it does not, as when
+/// a broadcast's root has joined, every member gets the same reason in `refusal`. It is collective
+/// among `ranks`, which are sorted.
 Task check_absences(const Operation& operation, std::span<const int> ranks, int rank,
                     ControlChannel& channel, std::string& refusal);
 

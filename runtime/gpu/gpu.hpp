@@ -8,19 +8,21 @@
 
 namespace roundel {
 
-/// All of NCCL's work goes on one stream, in one order, and so can share one fusion buffer.
-/// The buffer's bytes belong to that stream; the rest is immutable.
+/// The stream and the fusion buffer that all of a rank's NCCL communicators share. One buffer is
+/// enough because all NCCL work goes on this one stream, in one order. Only work on the stream may
+/// touch the buffer's bytes; the rest is immutable.
 struct NcclResources {
   gpu::Stream stream;
   std::shared_ptr<std::byte> buffer;
   std::size_t buffer_size;
 };
 
-/// `binding` and the atomics are for any thread. The rest is guarded by the engine's progress lock.
+/// What a rank's process sets share on its GPU. Each part is created when it is first needed. Any
+/// thread may use `binding` and the atomics; the rest is guarded by the engine's progress lock.
 struct Gpu {
   Gpu(ApiLoader load_api, int local_rank) : binding(std::move(load_api), local_rank) {}
 
-  /// Needs every lane to have closed.
+  /// Releases the GPU's resources. Every ProcessSetWorker must have closed first.
   void stop() {
     if (launches && !launches->stop()) std::ignore = launches.release();
     launches.reset();
@@ -32,12 +34,12 @@ struct Gpu {
 
   GpuBinding binding;
   std::atomic<bool> uses_nccl{false};
-  /// Whether a rerun must give the same bits. It applies to communicators that are yet to be made.
+  /// Whether a rerun must give the same bits. It affects only communicators that are created later.
   std::atomic<bool> is_deterministic{false};
 
-  /// Tells the engine that a step may be possible. It takes no lock.
+  /// Tells the engine that a poll may now make progress. It takes no lock.
   std::function<void()> wake_engine;
-  bool has_fallen_back = false;
+  bool has_fallen_back = false;  // to staging through host memory, which is warned of once
   std::optional<gpu::nccl::AlgorithmLimit> algorithms;
   std::unique_ptr<gpu::Staging> staging;
   std::shared_ptr<const NcclResources> nccl_resources;

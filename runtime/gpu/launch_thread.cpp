@@ -9,9 +9,11 @@
 namespace roundel {
 namespace {
 
-/// Nothing waits on this: it bounds how late a failure is noticed.
+/// How often work in flight is checked. Results do not wait for this check, so the period bounds
+/// only how late a failure is noticed.
 constexpr std::chrono::milliseconds kWatchPeriod{10};
-/// A non-blocking call runs on a thread of NCCL's, which may need this one's core.
+/// How long the thread yields before it sleeps. A non-blocking NCCL call runs on one of NCCL's
+/// threads, which may need this thread's core.
 constexpr std::chrono::microseconds kYieldTime{500};
 constexpr std::chrono::seconds kPatienceAtStop{5};
 constexpr std::size_t kMostNamed = 3;
@@ -79,7 +81,7 @@ void LaunchThread::watch(std::shared_ptr<Operation> operation) {
 }
 
 void LaunchThread::run() {
-  // Outside the try block: the task's memory is freed only once NCCL has let go of it.
+  // Declared outside the try block, so that the task's memory is freed only after NCCL's abort.
   std::shared_ptr<Launch> launch;
   try {
     device_.check(device_.api().set_device(device_.ordinal()));
@@ -135,7 +137,7 @@ void LaunchThread::notify() {
 
 void LaunchThread::check_work_in_flight() {
   std::erase_if(communicators_, [](const auto& communicator) { return !communicator->is_open(); });
-  // The events are read first: work that ended because it failed must not be taken for done.
+  // Read the events before the errors, so that work which ended by failing is not taken for done.
   const auto unfinished = std::find_if(in_flight_.begin(), in_flight_.end(), [](const auto& one) {
     return !one->stream_sync->has_passed();
   });
@@ -146,7 +148,7 @@ void LaunchThread::check_work_in_flight() {
 }
 
 void LaunchThread::give_up(const std::string& reason) {
-  // The abort lets the program's stream go on with garbage, so all is told before it.
+  // The abort lets the program's stream go on with invalid data, so the failure is reported first.
   for (const auto& operation : in_flight_) operation->stream_sync->lose(reason);
   if (const std::lock_guard lock(mutex_); !in_flight_.empty() && !is_left_behind_) {
     log_->write(Log::Level::kError, reason + ". GPU results that were under way are not valid");
@@ -160,7 +162,7 @@ void LaunchThread::give_up(const std::string& reason) {
 
 std::string LaunchThread::describe_failure(std::string_view cause) const {
   if (in_flight_.empty()) return fmt::format("on rank {}, {}", rank_, cause);
-  // Those that have ended since the last look are not the cause, unless there is no other.
+  // Skip operations that have finished since the last check, but always name at least one.
   auto next = std::find_if(in_flight_.begin(), std::prev(in_flight_.end()),
                            [](const auto& one) { return one->stream_sync->is_in_use(); });
   std::vector<std::string> names;

@@ -1,6 +1,8 @@
-// The one thread that calls NCCL and watches its work. Waiting callers cannot stand in for it, as
-// they do for the coordinator: NCCL keeps the state of a launch in the thread that began it, and a
-// call that blocks on a peer must not hold up the votes which that peer is waiting for.
+// The one thread of a rank that calls NCCL, and that watches NCCL's work for errors.
+//
+// Waiting callers cannot do this thread's job, as they do the coordinator's. NCCL keeps the state
+// of a launch in the thread that began it, and an NCCL call that blocks on a peer must not hold up
+// the round of negotiation which that peer is waiting for.
 #pragma once
 
 #include <condition_variable>
@@ -15,10 +17,12 @@
 
 namespace roundel {
 
-/// The first group of calls is for any thread, but stop() from one only; the second is for tasks.
+/// Runs launches in the order that LaunchOrder gives, and aborts NCCL after a failure. Only the
+/// task of a launch may call watch(), and only one thread stop(). Any thread may call the rest.
 class LaunchThread {
  public:
-  /// `task` owns all that it uses: after a failure it may outlast whoever waits for it.
+  /// A coroutine that makes NCCL calls on the launch thread. `task` must own everything that it
+  /// uses, because after a failure it may outlive whoever waits for it.
   struct Launch {
     explicit Launch(Task work) : task(std::move(work)) {}
 
@@ -32,21 +36,24 @@ class LaunchThread {
   LaunchThread& operator=(const LaunchThread&) = delete;
   ~LaunchThread() { stop(); }
 
-  /// See LaunchOrder. Other sets wait from the first call to the second.
+  /// Queue a launch and then fix its time, as in LaunchOrder. Between the two calls, the launches
+  /// of other process sets may have to wait.
   LaunchOrder::Time propose(int set);
   void settle(int set, LaunchOrder::Time time, std::shared_ptr<Launch> launch);
   /// Whether the device has operations that it is not known to have finished.
   [[nodiscard]] bool has_work_in_flight() const { return has_work_in_flight_; }
-  /// How many it is known to have finished.
+  /// How many operations the device is known to have finished.
   [[nodiscard]] std::uint64_t finished_count() const { return finished_count_; }
   /// Throws CollectiveError if NCCL or the device has failed. Nothing is launched after that.
   void check() const;
-  /// Starts to kill all work and every communicator.
+  /// Makes the thread abort all NCCL work and every communicator. It does not wait for that.
   void abort(const std::string& reason);
-  /// Aborts, and waits a few seconds for the thread to end. If NCCL keeps it longer, as a blocking
-  /// call that waits for a dead peer does, this returns false, and must then never be destroyed.
+  /// Aborts, and waits a few seconds for the thread to end. Returns false if the thread is still
+  /// inside NCCL, as in a blocking call that waits for a dead peer. This object must then never be
+  /// destroyed.
   bool stop();
 
+  /// Polls the communicator for asynchronous errors, or the operation for completion, from now on.
   void watch(std::shared_ptr<gpu::Communicator> communicator);
   void watch(std::shared_ptr<Operation> operation);
 
@@ -74,9 +81,9 @@ class LaunchThread {
   std::map<int, std::shared_ptr<Launch>> launches_;  // by set
   std::string failure_;                              // fixed once has_failed_ is set
   bool has_ended_ = false;
-  bool is_left_behind_ = false;  // by stop(), after which `log_` and `notify_` may be gone
+  bool is_left_behind_ = false;  // by stop(); `log_` and `notify_` may then be gone
 
-  // The thread's own.
+  // Only the launch thread touches these.
   std::vector<std::shared_ptr<gpu::Communicator>> communicators_;
   std::deque<std::shared_ptr<Operation>> in_flight_;
 

@@ -14,7 +14,7 @@ constexpr std::string_view kNcclProblems = "problems";
 Claims describe_gpu(const gpu::Device& device, int rank, int host) {
   const RankSet self(rank);
   Claims claims;
-  // By host and bus, which is NCCL's own test. Ordinals differ from process to process.
+  // A GPU is identified by host and PCI bus id, as NCCL does. Ordinals differ between processes.
   const gpu::DeviceInfo info = device.info();
   claims.add(kGpus, fmt::format("{}\nthe {} at {}", host, info.name, info.bus_id), self);
   const gpu::nccl::Library& nccl = device.api().nccl();

@@ -6,12 +6,13 @@
 
 namespace roundel {
 
-/// What one rank tells the others. `host` is equal for the ranks of one host.
+/// Describes this rank's GPU and NCCL library. The claims of all members, once merged, are the
+/// survey from which they decide whether NCCL can be used. `host` is this rank's host id.
 Claims describe_gpu(const gpu::Device& device, int rank, int host);
 
-/// Each says why NCCL cannot serve the ranks whose claims have been merged, and how to mend that,
-/// or is empty.
+/// Says why the surveyed ranks have no common NCCL, and how to fix that. Empty if they have one.
 std::string why_nccl_is_missing(const Claims& survey);
+/// Says which of the surveyed ranks share a GPU, and how to fix that. Empty if none do.
 std::string why_gpus_are_shared(const Claims& survey);
 
 }  // namespace roundel

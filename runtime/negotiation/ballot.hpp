@@ -1,4 +1,4 @@
-// One rank's vote in a round of negotiation, or many merged.
+// The ballot: what a rank sends in a round of negotiation. negotiator.hpp has the protocol.
 #pragma once
 
 #include <array>
@@ -8,16 +8,20 @@
 
 namespace roundel {
 
-/// An entry of the cache. Slot 0 is never used, and stands for "not known to every rank".
+/// The index of an entry in the OperationCache. Index 0 is never used, and means "not known to
+/// every rank".
 using CacheIndex = std::uint32_t;
 inline constexpr CacheIndex kNotCached = 0;
 
-/// Whether a rank's program is blocked in a wait; see stalemate.hpp.
+/// Whether a rank's program is blocked in a wait. kStillWaiting means that it is in the same wait
+/// as in the previous round, which found all members waiting. See StalemateDetector.
 enum class Stance : std::uint8_t { kRunning, kWaiting, kStillWaiting };
 
+/// Why a rank is closing a process set. Of several reasons, the one listed last wins.
 enum class Departure : std::uint8_t { kNone, kShutdown, kRemoval, kFailure };
 
-/// A plain value. The comments say how each part merges.
+/// One rank's contribution to a round, or the total of many merged. Each field's comment starts
+/// with the operation that merges it. A plain value.
 class Ballot final : public Mergeable {
  public:
   void encode(std::string& bytes) const override;
@@ -26,24 +30,25 @@ class Ballot final : public Mergeable {
   /// Whether the merged ballot changes nothing: no operation is ready or new.
   [[nodiscard]] bool is_quiet() const;
 
-  /// AND. A bit for each slot whose named operation is pending; no trailing zero words.
+  /// AND. A bit for each cache index whose named operation is pending. It has no trailing zero
+  /// words.
   std::vector<std::uint64_t> named;
-  /// By kind, the slots of the oldest unnamed operations: cut to the shortest, and kNotCached where
-  /// they differ.
+  /// Common prefix. For each kind, the cache indices of the oldest unnamed operations. Merging cuts
+  /// a list to the shortest, and writes kNotCached where the ranks' entries differ.
   std::array<std::vector<CacheIndex>, kMatchedKinds> unnamed;
   /// Union. Operations that are not in the cache: their keys, with each rank's signature.
   Claims announced;
-  /// Union. Ranks that have joined since their last ballot.
+  /// Union. Ranks that have called join() since their last ballot.
   RankSet joining;
   /// Union. Ranks that are closing this process set.
   RankSet leaving;
-  /// Maximum. Why they are.
+  /// Maximum. Why those ranks are closing it.
   Departure departure = Departure::kNone;
-  /// Maximum. With kFailure, the words for it.
+  /// Maximum. The error message, if `departure` is kFailure.
   std::string failure;
-  /// Minimum.
+  /// Minimum. So it is kRunning unless every member is blocked.
   Stance stance = Stance::kRunning;
-  /// OR. Whether a waiting rank would give way in a stalemate.
+  /// OR. Whether a waiting rank would defer its wait to end a stalemate.
   bool can_defer = false;
 };
 

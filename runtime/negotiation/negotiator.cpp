@@ -9,8 +9,8 @@ namespace {
 constexpr std::size_t kMostUnnamed = 256;
 constexpr std::size_t kMostAnnounced = 1024;
 
-// A loop over more operations than the cache holds would otherwise replace each before its next
-// use.
+// A full cache admits one miss in this many. Otherwise a loop over more operations than the cache
+// holds would evict each one before its next use.
 constexpr unsigned kMissesPerReplacement = 16;
 
 constexpr std::size_t kWordBits = 64;
@@ -73,7 +73,7 @@ void Negotiator::cast(Ballot& ballot) {
 
 void Negotiator::tally(const Ballot& total, std::vector<Verdict>& verdicts) {
   const std::size_t before = verdicts.size();
-  // Announcements come last, because they change what the slots mean.
+  // Announcements come last, because they change what the cache indices mean.
   tally_named(total, verdicts);
   tally_unnamed(total, verdicts);
   pending_ -= verdicts.size() - before;
@@ -129,7 +129,8 @@ void Negotiator::tally_with_joined(const Ballot& total, std::vector<Verdict>& ve
   for (auto next = subjects.begin(); next != subjects.end();) next = settle(next, verdicts);
   if (joined_.size() < group_size_) return;
 
-  // Nothing is pending on any member now, and they have made different numbers of calls.
+  // All have joined, so nothing is pending. The members have made different numbers of unnamed
+  // calls, so the numbering starts again.
   unnamed_added_ = {};
   joined_ = {};
   last_to_join_ = total.joining.highest();

@@ -1,19 +1,21 @@
 // Finds the operations that every member of a process set has submitted.
 //
 // Negotiation runs in rounds. Each member casts a ballot, the ballots are merged, and each member
-// tallies the same total with the same state, so all reach the same verdicts in the same order
-// and none is the judge. An operation takes one of three routes:
-//   named, cached    a bit in every ballot, until the bit survives the merge;
-//   unnamed, cached  its slot in a list of the oldest ones, until every member's list reaches it;
-//   otherwise        announced once, by key and signature, and remembered by every member until
-//                    the last has announced it. If the signatures agree it is cached, though in a
-//                    full cache only now and then.
-// An announcement evicts its key from the cache, which makes the members that were voting for it
-// announce it too. That is how a changed shape, or a disagreement, comes to light.
+// tallies the same total with the same state. So all reach the same verdicts in the same order, and
+// no rank acts as a coordinator. An operation becomes ready in one of three ways:
+//   named, cached    Each member sets the bit of its cache index in every ballot, until the bit
+//                    survives the merge.
+//   unnamed, cached  Each member lists the cache indices of its oldest unnamed operations, until
+//                    every member's list is long enough to include it.
+//   otherwise        Each member announces it once, by key and signature, and all remember the
+//                    announcements until the last has come. If the signatures agree it is
+//                    cached, though a full cache admits only a fraction of such operations.
+// An announcement evicts its key from the cache, which makes the members that had set its bit
+// announce it too. That is how a changed shape, or a disagreement, is detected.
 //
-// A member that joins stands in for whatever the others submit, until all have joined. It first
-// announces all that it has pending. Meanwhile nobody uses the cache, and an operation is ready
-// once every member has either announced it or joined.
+// A member that calls join() contributes zeros to whatever the others submit, until all have
+// joined. It first announces everything that it has pending. Meanwhile nobody uses the cache, and
+// an operation is ready once every member has either announced it or joined.
 #pragma once
 
 #include <deque>
@@ -24,30 +26,33 @@
 
 namespace roundel {
 
+/// The outcome of a tally for one operation: every member has submitted it, or has joined.
 struct Verdict {
   std::shared_ptr<Proposal> proposal;
   /// Empty if all members sent the same signature; otherwise what each sent.
   Variants disagreement;
-  /// The members that have joined without submitting it. For them `proposal` is a new one, with
-  /// the key and signature of the others'.
+  /// The members that have joined without submitting the operation. On those, `proposal` is a new
+  /// one, with the key and signature that the others sent.
   RankSet absent{};
 };
 
-/// One member's state. It does no I/O. One thread at a time.
+/// One member's side of the protocol. It does no I/O: its caller exchanges the ballots. One thread
+/// at a time.
 class Negotiator {
  public:
-  /// `rank` is the name that this member goes by in reports.
+  /// `rank` is this member's global rank, which announcements carry for error messages.
   Negotiator(int rank, std::size_t group_size, std::size_t cache_capacity);
 
-  /// Call it between rounds only. A key must not be added again before its verdict, nor anything
-  /// after a join before that one's.
+  /// Adds an operation that this rank has submitted. Call it only between rounds. A key must not be
+  /// added again before its verdict, and nothing may be added between a join and the join's
+  /// verdict.
   void add(std::shared_ptr<Proposal> proposal);
 
   [[nodiscard]] bool has_pending() const { return pending_ != 0; }
   /// Whether the next ballot would tell the others something new.
   [[nodiscard]] bool has_news() const { return news_ || !unannounced_.empty(); }
 
-  /// Whether the members have agreed on its like before, and still remember it.
+  /// Whether the members have agreed on such an operation before, and still have it in the cache.
   [[nodiscard]] bool knows(const Proposal& proposal) const {
     return cache_.find(proposal.cache_key()) != kNotCached;
   }
@@ -56,7 +61,8 @@ class Negotiator {
   void cast(Ballot& ballot);
   /// Appends to `verdicts` the operations that the merged ballot shows all members to have.
   void tally(const Ballot& total, std::vector<Verdict>& verdicts);
-  /// Of the last join to end: the highest of the ranks that came in its last round.
+  /// The result of the last join to complete: the highest of the ranks that joined in its last
+  /// round.
   [[nodiscard]] int last_to_join() const { return last_to_join_; }
 
  private:
@@ -67,7 +73,8 @@ class Negotiator {
   void tally_unnamed(const Ballot& total, std::vector<Verdict>& verdicts);
   void tally_announced(const Ballot& total, std::vector<Verdict>& verdicts);
   void tally_with_joined(const Ballot& total, std::vector<Verdict>& verdicts);
-  /// Returns the entry after `claimed`, which it removes if the operation is ready.
+  /// Gives a verdict on an entry of `incomplete_` and removes the entry, if the operation is ready.
+  /// Returns the next entry.
   Subject settle(Subject claimed, std::vector<Verdict>& verdicts);
   [[nodiscard]] bool bypasses_cache() const { return join_ || !joined_.empty(); }
   void announce_everything();

@@ -7,11 +7,13 @@
 
 namespace roundel {
 
-/// The operations that the ranks have agreed on before. Every rank makes the same changes in the
-/// same order, so a slot means the same to all. One thread at a time.
+/// An LRU cache of the operations that the ranks have agreed on before, like Horovod's response
+/// cache. Every rank makes the same changes in the same order, so a cache index means the same to
+/// all. One thread at a time.
 class OperationCache {
  public:
-  /// Of keys and signatures. It bounds a program that makes up a new name in every step.
+  /// The limit on the total size of keys and signatures. It bounds the memory of a program that
+  /// makes up a new name in every step.
   static constexpr std::size_t kMostBytes = std::size_t{16} << 20;
 
   explicit OperationCache(std::size_t capacity) : capacity_(capacity), entries_(1) {}
@@ -21,10 +23,10 @@ class OperationCache {
     return entries_[index].signature;
   }
 
-  /// Marks a slot as the most recently used.
+  /// Marks an entry as the most recently used.
   void touch(CacheIndex index) { by_age_.splice(by_age_.end(), by_age_, entries_[index].age); }
 
-  /// The slot to erase before the next insert(), or kNotCached while there is room.
+  /// The entry to erase before the next insert(), or kNotCached while there is room.
   [[nodiscard]] CacheIndex victim() const;
   /// Does nothing if there is no room. `key` must be absent.
   void insert(const std::string& key, const std::string& signature);

@@ -8,13 +8,14 @@
 namespace roundel {
 namespace {
 
+// Flags. The first two share a number with the ReduceOp, and the third with a tensor's DType.
 constexpr std::uint64_t kScaled = 0x80;
 constexpr std::uint64_t kHalfSums = 0x40;
 constexpr std::uint64_t kOnGpu = 0x40;
 
 bool rows_may_differ(Kind kind) { return kind == Kind::kAllgather || kind == Kind::kAlltoall; }
 
-/// A signature in words, less the memory layouts.
+/// A signature in words, without the memory layouts.
 struct Description {
   struct Tensor {
     std::string text;

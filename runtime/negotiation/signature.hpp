@@ -1,4 +1,5 @@
-// What the ranks must agree on about an operation, and the words for it when they do not.
+// Signatures: the bytes that the ranks must agree on about an operation, and the error message for
+// when they do not.
 #pragma once
 
 #include <optional>
@@ -8,14 +9,16 @@
 
 namespace roundel {
 
+/// Encodes the kind, the arguments, and each tensor's label, dtype, shape and memory layout.
 std::string signature_of(const Request& request);
 
-/// The way back. Its tensors are row-major and have no data, and no rows where ranks may differ in
-/// that. Those on a GPU have device 0.
+/// Decodes a signature. The request's tensors are row-major and have no data. For allgather and
+/// alltoall, whose row counts may differ between ranks, they have no rows. Tensors that were on a
+/// GPU have device 0.
 Request request_of(std::string_view signature);
 
 /// Says how the signatures differ and what each rank sent. Returns nothing if they differ only in
-/// how tensors are laid out in memory, which a copy can mend. `own` is this rank's request.
+/// the tensors' memory layout, which a row-major copy makes up for. `own` is this rank's request.
 std::optional<std::string> explain_disagreement(const Variants& signatures, const Request& own);
 
 }  // namespace roundel

@@ -7,22 +7,26 @@
 
 namespace roundel {
 
-/// Identifies one wait of this rank's program. 0 means that it is not waiting.
+/// Identifies one wait of this rank's program. 0 means that the program is not waiting.
 using WaitId = std::uint64_t;
 
-/// One member's state. One thread at a time.
+/// Detects a stalemate: every member of a process set is blocked, and no operation can become
+/// ready. That takes two quiet rounds in a row with the same waits, because the ballots of one
+/// round are cast at different times, and a member may have moved on since it cast its own. This is
+/// one member's state. One thread at a time.
 class StalemateDetector {
  public:
-  /// Whether the others have yet to hear of this wait.
+  /// Whether the other members have yet to hear of this wait.
   [[nodiscard]] bool has_news(WaitId wait) const { return wait != 0 && wait != reported_; }
 
+  /// Returns what the next ballot is to say, given the wait that the program is in.
   Stance cast(WaitId wait) {
     cast_ = wait;
     if (wait == 0) return Stance::kRunning;
     return wait == suspected_ ? Stance::kStillWaiting : Stance::kWaiting;
   }
 
-  /// Returns the wait that is caught in a stalemate, or 0.
+  /// Reads a round's merged ballot. Returns this rank's wait if it is in a stalemate, and else 0.
   WaitId tally(const Ballot& total) {
     const bool quiet = total.is_quiet();
     const bool suspicious = quiet && total.stance == Stance::kWaiting;
@@ -32,9 +36,9 @@ class StalemateDetector {
   }
 
  private:
-  WaitId cast_ = 0;
-  WaitId suspected_ = 0;
-  WaitId reported_ = 0;
+  WaitId cast_ = 0;  // the wait that the last ballot told of
+  WaitId suspected_ = 0;  // the wait, if one quiet round has found every member blocked
+  WaitId reported_ = 0;  // the wait, if it needs no further round
 };
 
 }  // namespace roundel

@@ -12,7 +12,7 @@
 namespace roundel {
 namespace {
 
-/// One resource set for the whole host, so that every rank sees every GPU.
+/// A jsrun command with one resource set for the whole host, so that every rank sees every GPU.
 std::string jsrun_line(const Situation& at, int ranks) {
   const std::string sets = fmt::format("jsrun -r1 -a{} -g{}", ranks, at.gpus);
   if (at.lsf_cores < ranks) return sets + " -cALL_CPUS -brs";
@@ -55,7 +55,7 @@ std::string find_pinning(const Situation& at) {
     fix =
         fmt::format("Ask for more with --cpus-per-task (up to {}), of both sbatch and srun", share);
   } else if (at.origin.is_roundel_run) {
-    return {};  // it has shared out all that the user gave it
+    return {};  // roundel run has already shared out every core that it was given
   } else if (at.origin.starter == Starter::kJsrun) {
     fix =
         fmt::format("Use `{}`, or `roundel run`", jsrun_line(at, std::max(at.local_size, at.gpus)));
@@ -90,7 +90,7 @@ Situation Situation::here(const Environment& environment, int local_size, int th
   const Cpus own = roundel::own_cpus();
   const Cpus permitted = permitted_cpus();
   if (threads == 0) {
-    // It may list a count for each level of nesting.
+    // OMP_NUM_THREADS may list a count for each level of nesting.
     const std::string_view outer = split(value_of(environment, "OMP_NUM_THREADS"), ',').front();
     threads = whole_number(trimmed(outer)).value_or(size(own));
   }

@@ -1,11 +1,11 @@
-// Ways of starting a job that waste the hardware, each with its fix.
+// The checks in init() for ways of launching a job that waste the hardware, each with its fix.
 #pragma once
 
 #include "common/origin.hpp"
 
 namespace roundel {
 
-/// What one rank sees of its host. A plain value.
+/// The launcher that started a rank, and the CPUs and GPUs that the rank sees. A plain value.
 struct Situation {
   Origin origin;
   int local_size = 1;
@@ -18,16 +18,19 @@ struct Situation {
   int installed_cores = 1;
   int lsf_cores = 0;  // that LSF has allotted on each compute host
 
-  /// Looks at this process. `threads` is the framework's count, or 0 for OpenMP's.
+  /// Inspects this process. `threads` is the framework's thread count, or 0 to take OpenMP's.
   static Situation here(const Environment& environment, int local_size, int threads);
 };
 
-/// Sentences by kind. They name no host, so that those of like hosts merge.
+/// Warnings about the launch, keyed by the kind of problem. They name no host, so that those of
+/// similar hosts merge into one.
 using Findings = std::map<std::string, std::string, std::less<>>;
 
+/// Looks for idle GPUs, ranks pinned to a single core, and more compute threads than CPUs.
 Findings examine(const Situation& situation);
 
-/// Why `origin.size` tasks have each found themselves alone, given the MPI library's name.
+/// The error message for when a launcher started `origin.size` tasks, but each has a world of size
+/// 1. `library` is the MPI library's name.
 std::string explain_lone_tasks(const Origin& origin, std::string_view library);
 
 }  // namespace roundel

@@ -20,7 +20,7 @@ std::string claim_of(const SettingInfo& setting, const Settings& settings) {
   return setting.choices.empty() ? std::to_string(value) : std::string(setting.choices[value]);
 }
 
-/// For start-up, when there is no engine yet to drive a task.
+/// Polls a task until it is done. It is for start-up, when there is no engine yet.
 void run_to_end(Task task) {
   while (!task.done()) {
     if (!task.poll()) std::this_thread::sleep_for(std::chrono::microseconds(100));

@@ -1,4 +1,4 @@
-// What one rank has to work with, whichever process set it is serving.
+// The state that all the process sets of one rank share, and the collective set-up that builds it.
 #pragma once
 
 #include "common/milestone.hpp"
@@ -16,24 +16,27 @@
 
 namespace roundel {
 
-/// `transport` is guarded by the engine's progress lock, and `gpu`, `tracer` and `buffers` have
-/// their own rules. The rest is fixed after construction.
+/// A rank's transport, settings, placement, log, GPU and tracer. `transport` is guarded by the
+/// engine's progress lock, and `gpu`, `tracer` and `buffers` have their own threading rules. The
+/// rest is fixed after construction.
 struct RankContext {
-  /// Collective and blocking: checks the settings with the other ranks, and meets those on this
-  /// host. Throws UsageError, on every rank, for a bad setting on any. Rank 0 warns of
-  /// each kind of finding that any rank has.
+  /// Compares the settings with the other ranks, and sets up shared memory with those on this host.
+  /// It is collective and blocking. Throws UsageError on every rank if any has a bad setting. Rank
+  /// 0 warns once of each kind of finding that any rank has.
   RankContext(std::unique_ptr<Transport> connection, const Environment& environment,
               ApiLoader load_api, const Findings& findings);
 
   [[nodiscard]] std::vector<int> all_ranks() const;
-  /// For each, a number that is equal for ranks on one host.
+  /// The host id of each of `ranks`: a number that is equal for the ranks of one host.
   [[nodiscard]] std::vector<int> hosts_of(const std::vector<int>& ranks) const;
-  /// Where a rank of this host is on the board; nothing for a rank of another host.
+  /// The local rank of a rank on this host, which is also its index in the liveness table. Nothing
+  /// for a rank on another host.
   [[nodiscard]] std::optional<std::size_t> local_rank_of(int rank) const;
   /// Those of `ranks`, which are sorted, that run on this host.
   [[nodiscard]] std::vector<int> on_this_host(const std::vector<int>& ranks) const;
-  /// Collective among `ranks`: gives those on each host one segment. If any host cannot have one,
-  /// `segment` is null on all, and the first rank logs why.
+  /// Maps one shared-memory segment on each host, for those of `ranks` that run there. It is
+  /// collective among `ranks`. If any host fails, `segment` is null on all, and the first rank logs
+  /// why.
   Task share_segment(int process_set, const std::vector<int>& ranks, std::size_t size,
                      std::shared_ptr<shm::Segment>& segment) const;
 
@@ -45,12 +48,12 @@ struct RankContext {
   std::unique_ptr<Gpu> gpu;
   std::unique_ptr<trace::Tracer> tracer;
   std::shared_ptr<BufferPool> buffers = std::make_shared<BufferPool>();
-  std::vector<int> local_ranks;
-  std::optional<shm::LivenessTable>
-      liveness_table;  // absent where shared memory is off or cannot be had
+  std::vector<int> local_ranks;  // the global ranks on this host, sorted
+  /// Absent where shared memory is off or unavailable.
+  std::optional<shm::LivenessTable> liveness_table;
 };
 
-/// What one rank tells the others about its settings, good or bad.
+/// What one rank tells the others about its settings: its errors, and the values that must agree.
 Claims claims_about(const Settings& settings, int rank);
 /// Throws UsageError if the ranks' merged claims show a bad value or a disagreement.
 void check_settings(const Claims& merged);

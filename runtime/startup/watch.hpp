@@ -1,4 +1,5 @@
-// Says which step a slow init() is waiting in. MPI_Init cannot be polled, so it takes a thread.
+// Reports which stage a slow init() is waiting in. MPI_Init cannot be polled, so this takes a
+// thread.
 #pragma once
 
 #include <chrono>
@@ -11,15 +12,18 @@
 
 namespace roundel {
 
-/// The thread that makes it calls enter(). `report` is called on another, which ends with this.
+/// A timer thread that runs for as long as init() does. The thread that constructs it calls
+/// enter(). `report` is called on the timer thread, which the destructor ends.
 class StartupWatch {
  public:
   using Seconds = std::chrono::duration<double>;
   using Report = std::function<void(const std::string& message, bool is_past_limit)>;
 
+  /// What init() is waiting for.
   enum class Step : std::uint8_t { kMpiInit, kOtherRanks, kFirstMessages, kSetUp };
 
-  /// Reports after `patience` and at each doubling of it, and last at `limit`, unless that is 0.
+  /// Reports after `first_warning` and at each doubling of that time. Unless `limit` is 0, the last
+  /// report comes at `limit`.
   StartupWatch(Seconds patience, Seconds limit, Report report);
   StartupWatch(const StartupWatch&) = delete;
   StartupWatch& operator=(const StartupWatch&) = delete;

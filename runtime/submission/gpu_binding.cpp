@@ -11,8 +11,8 @@ int GpuBinding::choose() {
 
 int GpuBinding::follow_the_program() {
   if (allocation_stream_) return choice_;
-  // CUDA numbers what CUDA_VISIBLE_DEVICES shows from 0, whatever the entries are. So a rank that
-  // is shown one GPU takes that one, and ranks that outnumber the GPUs share them evenly.
+  // CUDA numbers the GPUs in CUDA_VISIBLE_DEVICES from 0, whatever the entries are. So a rank that
+  // sees one GPU takes that one, and ranks that outnumber the GPUs share them evenly.
   gpu::Api& api = load_api_();
   const int visible = gpu::count_devices(api);
   if (visible == 0) return kHost;

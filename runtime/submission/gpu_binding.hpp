@@ -1,4 +1,4 @@
-// Which GPU is this rank's.
+// Binds a rank to one GPU.
 #pragma once
 
 #include <functional>
@@ -9,11 +9,12 @@
 
 namespace roundel {
 
+/// Returns the CUDA and NCCL interface, which it loads on first use. Tests pass a simulated one.
 using ApiLoader = std::function<gpu::Api&()>;
 
-/// The rank's GPU is the one that the program has made current, or else the one that its local rank
-/// points at. It follows the program until the first GPU tensor is sent, and is fixed from then on.
-/// CUDA is not touched before the first call. Any thread may call anything.
+/// Chooses the rank's GPU: the one that the program has made current, or else the one that the
+/// local rank selects. The choice follows the program until the first GPU tensor is submitted, and
+/// is fixed from then on. CUDA is not touched before the first call. Any thread may call anything.
 class GpuBinding {
  public:
   GpuBinding(ApiLoader load_api, int local_rank)
@@ -26,16 +27,16 @@ class GpuBinding {
   gpu::Api& api() { return load_api_(); }
   /// The GPU that the calling thread has made current, if any.
   std::optional<int> current() { return load_api_().current_device(); }
-  /// What choose() last said, or kHost. Safe in a forked child.
+  /// What choose() last returned, or kHost. It is safe to call in a forked child.
   [[nodiscard]] int last_choice() const { return choice_; }
 
-  /// Starts the handover of a request that has GPU tensors. Throws UsageError if they are on
-  /// another GPU, and CollectiveError if this one cannot be used.
+  /// Creates the StreamSync of a request that has GPU tensors, and fixes the choice of GPU. Throws
+  /// UsageError if the tensors are on another GPU, and CollectiveError if this one cannot be used.
   std::unique_ptr<StreamSync> begin_stream_sync(const Request& request);
-  /// The same for an operation that the runtime makes up, which waits for no stream.
+  /// The same for a zero contribution, which has no stream of the framework's to wait for.
   std::unique_ptr<StreamSync> begin_internal_stream_sync();
 
-  /// Needs a handover to have been made.
+  /// The rank's GPU. A StreamSync must have been created first.
   [[nodiscard]] const gpu::Device& device() const { return allocation_stream_->device(); }
 
  private:

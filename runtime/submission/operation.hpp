@@ -1,4 +1,4 @@
-// A request on its way through the runtime.
+// An operation: a submitted request, with the state that it gathers until it completes.
 #pragma once
 
 #include <atomic>
@@ -13,7 +13,8 @@
 
 namespace roundel {
 
-/// Ended once, under the progress lock. Any thread may ask done(), and then read the rest.
+/// A flag that says that something has ended, with its error if it failed. It is set once, under
+/// the engine's progress lock. Any thread may call done(), and once that is true, error().
 class Completion {
  public:
   [[nodiscard]] bool done() const { return done_; }
@@ -33,32 +34,35 @@ class Completion {
 
 /// The row-major output of an allgather, alltoall or reducescatter.
 struct Result {
-  std::shared_ptr<std::byte> data;  // unless it is on the GPU, where the handover has it
+  std::shared_ptr<std::byte> data;  // null if the result is on the GPU, in the StreamSync
   std::size_t size = 0;             // in bytes
   std::vector<std::int64_t> shape;
-  std::vector<std::int64_t> rows_from;  // by member; empty for reducescatter
+  std::vector<std::int64_t> rows_from;  // by group rank; empty for reducescatter
 };
 
-/// Belongs to the engine, under its progress lock, from submission until `completion` is done;
-/// then to the caller. For GPU tensors, done means that the work is on a stream.
+/// One collective call in flight. It belongs to the engine, under its progress lock, from
+/// submission until `completion` is done, and then to the caller. For GPU tensors, done means that
+/// the work has been enqueued on a stream.
 struct Operation : Proposal {
   Request request;
   Result result;
   Completion completion;
   std::unique_ptr<StreamSync> stream_sync;  // null unless it has GPU tensors
 
-  /// It failed because the members' requests do not fit together, and its process set lives on.
+  /// Whether it failed only because the members' requests do not match. Its process set stays
+  /// usable.
   bool is_refused = false;
-  RankSet absent;         // the members that had joined, and stood in
+  RankSet absent;  // the members that had called join(), and contributed zeros
   int last_to_join = -1;  // the result of a join
-  Buffer zeros;           // the host tensors of a stand-in
+  Buffer zeros;  // the memory of a zero contribution's host tensors
 
   /// The ranks' tensors differ in memory layout, so all must send theirs in row-major order.
   bool needs_row_major = false;
-  std::size_t unfinished_parts = 0;
-  /// When the watchdog first saw it, which keeps the clock off the fast path.
+  std::size_t unfinished_parts = 0;  // how many of its Parts the Executor has yet to run
+  /// When the watchdog's tick first saw the operation. Submission itself reads no clock.
   std::optional<std::chrono::milliseconds> noticed_at;
-  std::uint64_t trace_id = 0;  // unless it is in the timeline
+  std::uint64_t trace_id = 0;  // 0 unless it is recorded in the timeline
+  /// Its node in the ProcessSetWorker's list, so that it can be removed without a search.
   std::list<std::shared_ptr<Operation>>::iterator position_in_worker;
 };
 

@@ -1,4 +1,4 @@
-// All that negotiation knows of an operation.
+// The kinds of operation, and the part of an operation that negotiation sees.
 #pragma once
 
 #include <array>
@@ -8,6 +8,7 @@
 
 namespace roundel {
 
+/// Which collective an operation is. kChangeSets adds or removes a process set.
 enum class Kind : std::uint8_t {
   kAllreduce,
   kBroadcast,
@@ -28,26 +29,28 @@ inline constexpr std::array<std::string_view, 8> kKindNames{"allreduce",
                                                             "change of process sets",
                                                             "join"};
 
-/// All but kJoin, which negotiation does not match but counts.
+/// The number of kinds that negotiation matches across ranks: all but kJoin, which it only counts.
 inline constexpr std::size_t kMatchedKinds = kKindNames.size() - 1;
 
 constexpr std::string_view name_of(Kind kind) { return kKindNames[static_cast<std::size_t>(kind)]; }
 
-/// Belongs to the Negotiator from add() until a verdict returns it.
+/// What negotiation needs to match an operation across ranks. It belongs to the Negotiator from
+/// add() until a verdict returns it.
 struct Proposal {
   Kind kind = Kind::kBarrier;
-  /// What it matches by, such as "allreduce 'loss'". Empty for an unnamed operation, which matches
-  /// by its place among the unnamed ones of its kind, and gets a key only if it must be announced.
+  /// The name that ranks match the operation by, such as "allreduce 'loss'". It is empty for an
+  /// unnamed operation, which matches by its position among the unnamed ones of its kind, and gets
+  /// a key only if it must be announced.
   std::string key;
   /// What the ranks must agree on. Its first byte is the kind.
   std::string signature;
-  /// Set by the Negotiator: an unnamed operation's place, from 1.
+  /// An unnamed operation's position among those of its kind, from 1. The Negotiator sets it.
   std::uint64_t ordinal = 0;
 
-  /// An unnamed operation's key never recurs, but its signature does.
+  /// What the operation is cached under. An unnamed one's key never recurs, but its signature does.
   [[nodiscard]] const std::string& cache_key() const { return ordinal == 0 ? key : signature; }
 
-  /// The key, or what it would be.
+  /// The operation's name in messages: its key, or the key that it would be announced under.
   [[nodiscard]] std::string title() const {
     if (!key.empty()) return key;
     if (kind == Kind::kJoin) return "join";

@@ -23,8 +23,8 @@ void validate_destination(const Operand& operand) {
   }
 }
 
-// Chunks are written back while later ones are still unread, so shared bytes would be reduced
-// twice.
+// Chunks are written back while later ones are still unread, so bytes that two tensors share would
+// be reduced twice.
 void refuse_shared_destinations(const std::vector<Operand>& operands) {
   struct Extent {
     std::uintptr_t begin;

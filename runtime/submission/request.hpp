@@ -1,4 +1,4 @@
-// What a caller asks for.
+// A request: the arguments of one collective call, and the checks on them that need no other rank.
 #pragma once
 
 #include <algorithm>
@@ -11,22 +11,24 @@
 
 namespace roundel {
 
-/// In place of a GPU's ordinal.
+/// The device number of host memory, where a GPU's ordinal is expected.
 inline constexpr int kHost = -1;
 
+/// One tensor of a request.
 struct Operand {
   TensorView input;
   /// For allreduce and broadcast; absent means in place. The other kinds allocate their result.
   std::optional<TensorView> output;
-  /// An optional name for a member of a group. Ranks must agree on it, and errors quote it.
+  /// An optional name for a tensor of a grouped call. Ranks must agree on it, and errors quote it.
   std::string label;
-  /// The GPU that the input and the output are on.
+  /// The ordinal of the GPU that the input and the output are on, or kHost.
   int device = kHost;
 
   [[nodiscard]] const TensorView& destination() const { return output ? *output : input; }
 };
 
-/// A plain value. The memory that it points to must stay until the operation is done.
+/// The arguments of one collective call. The memory that it points to must stay valid until the
+/// operation is done. A plain value.
 struct Request {
   Kind kind = Kind::kBarrier;
   int process_set = 0;
@@ -35,7 +37,8 @@ struct Request {
   std::vector<Operand> operands;
   /// Unless it is empty, the process set must have these ranks.
   std::vector<int> expected_ranks;
-  /// The labels stay on this rank, as names must that a framework numbers by itself.
+  /// Whether to leave the labels out of the signature. It is for names that a framework numbers by
+  /// itself, which may differ between ranks.
   bool labels_may_differ = false;
 
   ReduceOp op = ReduceOp::kSum;
@@ -43,9 +46,9 @@ struct Request {
   double postscale = 1.0;
   bool allows_half_sums = false;                    // see Reduction
   int root = 0;                                     // a global rank
-  std::optional<std::vector<std::int64_t>> splits;  // alltoall's rows for each member
+  std::optional<std::vector<std::int64_t>> splits;  // alltoall's rows for each group rank
   std::string change;                               // what kChangeSets is to do, in words
-  /// The stream whose work so far produces the tensors that are on a GPU.
+  /// The framework's stream. The work enqueued on it so far produces the GPU tensors.
   gpu::StreamHandle stream = nullptr;
 };
 
@@ -77,8 +80,8 @@ inline bool travels_in_memory_order(const Operand& operand) {
   return is_dense(operand.input) && same_layout(operand.input, operand.destination());
 }
 
-/// Throws UsageError if this rank can see that the request is wrong. `ranks` are the members of
-/// its process set, sorted.
+/// Throws UsageError if the request is wrong in a way that this rank can see alone. `ranks` are the
+/// members of its process set, sorted.
 void validate(const Request& request, std::span<const int> ranks);
 
 }  // namespace roundel

@@ -1,8 +1,9 @@
-// Orders one operation between the framework's stream and ours, without blocking the host:
+// Stream synchronisation: orders one operation between the framework's CUDA stream and Roundel's,
+// without blocking the host. It has three phases:
 //   1. submission records `ready` on the framework's stream;
 //   2. our stream waits for `ready`, does the work, and records `done`;
 //   3. the framework's stream waits for `done`.
-// Each step needs the one before to have happened on the host.
+// The host must have issued each phase before it issues the next.
 #pragma once
 
 #include <atomic>
@@ -11,12 +12,13 @@
 
 namespace roundel {
 
-/// The three groups of calls follow each other as the steps do, each from one thread at a time.
-/// Any thread may call the last two.
+/// The CUDA events and device memory of one operation on GPU tensors. Its methods are listed by
+/// phase, and each phase runs on one thread at a time. Any thread may call has_passed() and
+/// is_in_use().
 class StreamSync {
  public:
-  /// `origin` has the work that produces the tensors. `janitor` allocates the result, and frees
-  /// it if nobody takes it.
+  /// Does phase 1. `origin` is the framework's stream, whose work produces the tensors.
+  /// `allocation_stream` allocates the result, and frees it if nobody takes it.
   StreamSync(gpu::Stream origin, gpu::Stream allocation_stream);
   StreamSync(const StreamSync&) = delete;
   StreamSync& operator=(const StreamSync&) = delete;
@@ -24,27 +26,30 @@ class StreamSync {
 
   [[nodiscard]] const gpu::Stream& origin() const { return origin_; }
 
-  /// These two throw CollectiveError if there is no room.
+  /// These two allocate device memory, and throw CollectiveError if there is no room.
   void allocate_result(std::size_t size);
-  /// For an operation with no tensors of the framework's. The memory lasts as long as this.
+  /// Allocates the tensors of a zero contribution. The memory lasts as long as this object.
   std::byte* allocate_zeros(std::size_t size);
-  /// From here on the device may touch the tensors, even if the operation fails.
+  /// Records that the device may touch the tensors from now on, even if the operation fails.
   void commit() { state_ = State::kCommitted; }
-  /// Does nothing the second time.
+  /// Starts phase 2: makes our stream wait for `ready`. A second call does nothing.
   void begin(const gpu::Stream& ours);
   [[nodiscard]] std::byte* result() const { return result_.data(); }
+  /// Ends phase 2: records `done` on our stream.
   void end(const gpu::Stream& ours);
-  /// The work has been aborted. Unlike the others of its group, it may come after step 3.
+  /// Records that the work has been aborted. Unlike the rest of phase 2, it may come after phase 3.
   void lose(std::string reason);
 
-  /// Throws CollectiveError if the work is known to be lost.
+  /// Does phase 3. Throws CollectiveError if the work is known to have been aborted.
   void make_stream_wait(gpu::StreamHandle consumer) const;
-  /// Moves the result to `destination`, in the order of `consumer`. It can be taken once.
+  /// Does phase 3, and enqueues a copy of the result to `destination` on `consumer`. The result can
+  /// be taken once.
   void take_result(void* destination, gpu::StreamHandle consumer);
 
-  /// Whether the device has done the work. Throws CollectiveError if it has failed.
+  /// Whether the device has finished the work. Throws CollectiveError if the device has failed.
   [[nodiscard]] bool has_passed() const;
-  /// Whether the device may yet touch the tensors. After a failure there is no telling, so always.
+  /// Whether the device may still touch the tensors. After a failure that is unknown, so it is
+  /// true.
   [[nodiscard]] bool is_in_use() const noexcept;
 
  private:

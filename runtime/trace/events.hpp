@@ -1,4 +1,4 @@
-// What a rank records for the timeline, as bytes that can travel to rank 0.
+// The events that a rank records for the timeline, and their encoding for the trip to rank 0.
 #pragma once
 
 #include <mutex>
@@ -9,20 +9,20 @@
 
 namespace roundel::trace {
 
-/// On the clock of the rank that read it.
+/// A time on the monotonic clock of the rank that read it.
 using Nanoseconds = std::int64_t;
 
 inline Nanoseconds since_boot() {
   return std::chrono::nanoseconds(Clock::now().time_since_epoch()).count();
 }
 
-/// A plain value.
+/// A change in the state of an operation, or the end of a round of negotiation. A plain value.
 struct Event {
   enum class Type : std::uint8_t {
-    kSubmitted,  // `text` is the name
+    kSubmitted,  // `text` is the operation's name
     kReady,      // `text` is the span's name
     kDone,       // `text` is JSON for the span's arguments
-    kVoted,      // in a round of the global set, from `begun`; round 0 is that of init()
+    kVoted,  // of the global process set, started at `begun`; round 0 is init()'s
   };
 
   Type type = Type::kVoted;
@@ -36,7 +36,7 @@ struct Event {
   static std::vector<Event> decode_all(std::string_view bytes);
 };
 
-/// Any thread may call anything.
+/// Collects this rank's encoded events until the Tracer takes them. Any thread may call anything.
 class EventBuffer {
  public:
   /// Beyond this, new operations go unrecorded until the buffer has been taken.
@@ -45,7 +45,8 @@ class EventBuffer {
   [[nodiscard]] bool is_on() const { return is_on_.load(std::memory_order_relaxed); }
   void turn(bool on) { is_on_ = on; }
 
-  /// It sets the operation's `trace_id`. Only one that has such an id needs the next two calls.
+  /// Records a submission, and sets the operation's `trace_id`. Call ready() and done() only for an
+  /// operation that has such an id.
   void submitted(Operation& operation);
   void ready(const Operation& operation);
   void done(const Operation& operation, std::string_view path, std::string_view error);
@@ -65,9 +66,9 @@ class EventBuffer {
   std::string bytes_;
 };
 
-/// In quotes. Bytes that are not UTF-8 are replaced.
+/// Quotes and escapes text for JSON. Bytes that are not UTF-8 are replaced.
 std::string json_string(std::string_view text);
-/// Horovod's name for the span of such an operation.
+/// The name that Horovod's timeline gives to the span of an operation of this kind.
 std::string span_name(Kind kind);
 
 }  // namespace roundel::trace

@@ -9,7 +9,7 @@ namespace {
 
 using Json = nlohmann::json;
 
-/// An object with a list for each name, whose entries are the rows. NaN becomes null.
+/// Transposes a series into a JSON object that has one list for each name. NaN becomes null.
 template <typename Row, typename Values, std::size_t Count>
 Json columns(const Series<Row>& series, Values Row::*values,
              const std::array<std::string_view, Count>& names) {

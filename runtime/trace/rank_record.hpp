@@ -7,10 +7,11 @@
 
 namespace roundel::trace {
 
-/// One thread at a time.
+/// Samples a rank's sensors, and formats their readings and its step times as JSON. One thread at a
+/// time.
 class RankRecord {
  public:
-  /// Make it on the program's thread, whose CPUs it takes for the rank's.
+  /// Construct it on the program's thread, since it takes that thread's CPU affinity as the rank's.
   RankRecord(int rank, StepMeter& meter, GpuBinding& binding);
 
   /// Reads the sensors, once the warm-up is over.

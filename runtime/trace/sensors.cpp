@@ -11,11 +11,12 @@
 
 namespace roundel::trace {
 
-/// It comes with the driver, and the toolkit may lack its header. Its calls return 0 on success.
+/// NVIDIA's management library, loaded with dlopen. It comes with the driver, and the toolkit may
+/// lack its header. Its functions return 0 on success.
 class Sensors::Nvml {
  public:
   explicit Nvml(const std::string& bus_id) : is_started_(call("nvmlInit_v2")) {
-    // Its numbers for the GPUs need not be CUDA's.
+    // The GPU is found by bus id, because NVML's ordinals need not be CUDA's.
     if (is_started_ && !call("nvmlDeviceGetHandleByPciBusId_v2", bus_id.c_str(), &device_)) {
       device_ = nullptr;
     }
@@ -26,7 +27,8 @@ class Sensors::Nvml {
     if (is_started_) call("nvmlShutdown");
   }
 
-  /// A GPU may lack any of these, as one under MIG does the first. Returns the memory's size.
+  /// Passes each gauge to `set`, and returns the size of the GPU's memory. A GPU may lack any
+  /// gauge: under MIG, for one, it has no utilisation.
   template <typename Set>
   [[nodiscard]] std::uint64_t read(Set set) const {
     if (device_ == nullptr) return 0;

@@ -1,4 +1,4 @@
-// What the processors and the GPU are doing, from /proc and from NVML.
+// Reads the load of the CPUs from /proc, and that of the GPU from NVML.
 #pragma once
 
 #include <array>
@@ -11,6 +11,7 @@
 
 namespace roundel::trace {
 
+/// A quantity that the sensors measure.
 enum class Gauge : std::uint8_t {
   kCpuLoad,    // of this process, in CPUs
   kCpusBusy,   // the share of its CPUs' time that any process used
@@ -24,7 +25,7 @@ enum class Gauge : std::uint8_t {
 inline constexpr std::array<std::string_view, 7> kGaugeNames{
     "cpu_load", "cpus_busy", "cpu_demand", "gpu_busy", "gpu_memory", "gpu_celsius", "gpu_watts"};
 
-/// One reading, or the mean of several. A plain value.
+/// One reading of every gauge, or the time-weighted mean of several. A plain value.
 struct Readings {
   double seconds = 0;                               // that it covers
   std::array<double, kGaugeNames.size()> values{};  // NaN where there is no such sensor
@@ -32,7 +33,7 @@ struct Readings {
   void merge(const Readings& other);
 };
 
-/// One thread at a time.
+/// Reads the gauges of one rank. One thread at a time.
 class Sensors {
  public:
   /// `cpus` are those of the rank. The first reading covers the time from now.
@@ -41,15 +42,17 @@ class Sensors {
   Sensors& operator=(const Sensors&) = delete;
   ~Sensors();
 
-  /// Does nothing where there is no NVML, or it does not know that GPU.
+  /// Adds a GPU's gauges to later readings. Does nothing if NVML is missing, or does not know the
+  /// GPU.
   void watch_gpu(const std::string& bus_id);
   Readings read();
-  /// In bytes, as of the last reading. 0 if it is not known.
+  /// The GPU's memory in bytes, as of the last reading, or 0 if it is not known.
   [[nodiscard]] std::uint64_t gpu_capacity() const { return gpu_capacity_; }
 
  private:
   class Nvml;
 
+  /// The kernel's cumulative counters at one moment. A reading is the difference of two.
   struct Totals {
     Clock::time_point time;
     double own_seconds = 0;

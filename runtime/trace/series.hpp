@@ -5,8 +5,9 @@
 
 namespace roundel::trace {
 
-/// Any number of entries in bounded memory. Each row is the merge of `width()` of them, and when
-/// the rows are used up, neighbours merge and the width doubles. A plain value.
+/// A time series that holds any number of entries in bounded memory. Each row merges `width()`
+/// consecutive entries. When the rows are used up, neighbours merge and the width doubles. A plain
+/// value.
 template <typename Row>
 class Series {
  public:

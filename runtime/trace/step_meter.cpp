@@ -6,12 +6,13 @@ namespace roundel::trace {
 namespace {
 
 constexpr std::size_t kMostKeysSeen = 4096;
-/// A larger allreduce that comes more rarely than this belongs to an epoch, and not to a step.
+/// An allreduce that is larger than the marker, but recurs only after more markers than this,
+/// belongs to an epoch and not to a step.
 constexpr std::uint64_t kMostBeatsInAStep = 64;
-/// More than CUDA lets a host run ahead.
+/// This is more than CUDA lets a host enqueue ahead of the device.
 constexpr std::size_t kMostStampsOnGpu = 4096;
 
-/// The last step of SplitMix64.
+/// Hashes a step's number with the finaliser of SplitMix64.
 std::uint32_t lot_of(std::uint64_t step) {
   step = (step ^ (step >> 30)) * 0xBF58476D1CE4E5B9;
   step = (step ^ (step >> 27)) * 0x94D049BB133111EB;
@@ -97,7 +98,8 @@ bool StepMeter::is_warm() {
   return steps_booked_ >= kWarmUpSteps;
 }
 
-/// A GPU's stream cannot tell a late peer from a transfer, which is left to the report.
+/// On a GPU's stream a late peer looks like a transfer, so both count as communication here, and
+/// the report tells them apart.
 Phase StepMeter::phase() const {
   if (waits_ == 0) return phase_;
   return transfers_ > 0 || stream_ ? Phase::kCommunication : Phase::kWaiting;
@@ -113,7 +115,7 @@ void StepMeter::stamp(bool ends_step) {
   if (stream_) {
     try {
       return stamp_on_gpu(stamp);
-    } catch (const CollectiveError&) {  // the program will hear of it from its own next call
+    } catch (const CollectiveError&) {  // the program's own next CUDA call reports the error
       has_gpu_failed_ = true;
       stream_.reset();
     }
@@ -135,7 +137,7 @@ void StepMeter::stamp_on_gpu(Stamp& stamp) {
 }
 
 void StepMeter::book_what_the_gpu_has_passed() {
-  // NOLINTBEGIN(bugprone-unchecked-optional-access): a stamp on the GPU has an event
+  // NOLINTBEGIN(bugprone-unchecked-optional-access): every entry of on_gpu_ has an event
   for (; on_gpu_.size() > 1; on_gpu_.pop_front()) {
     gpu::Event& from = *on_gpu_[0].event;
     const gpu::Event& to = *on_gpu_[1].event;
@@ -155,8 +157,8 @@ void StepMeter::book(const Stamp& stamp, double seconds) {
     record_.warm_up_seconds = seconds_of(last_stamp_ - begun_);
     return;
   }
-  // A compiled function may hold the model, and then nothing shows where that begins. Nor does
-  // anything show where an optimizer ends that the probe does not know.
+  // Without a forward pass in sight, all of kOther counts as compute. That happens if the model is
+  // inside a compiled function, or if the probe does not know the optimizer.
   if (!stamp.saw_forward) {
     seconds_in(step.seconds, Phase::kCompute) +=
         std::exchange(seconds_in(step.seconds, Phase::kOther), 0);
@@ -169,7 +171,8 @@ void StepMeter::book(const Stamp& stamp, double seconds) {
 
 bool StepMeter::sets_the_pace(const std::string& key, std::uint64_t bytes) {
   const std::size_t hash = std::hash<std::string>()(key);
-  // It may have recurred only at start-up. If instead a step has many others, it soon comes back.
+  // Drop a marker that has stopped recurring: it may belong to start-up only. If instead a step has
+  // many other allreduces, the marker is soon chosen again, with a higher limit.
   if (pace_bytes_ > 0 && steps_booked_ <= kWarmUpSteps && ++others_since_beat_ > patience_) {
     patience_ *= 4;
     pace_key_ = pace_bytes_ = 0;

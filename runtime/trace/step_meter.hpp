@@ -1,10 +1,12 @@
-// Splits each training step into phases.
+// Measures how the time of each training step divides into phases, for the report.
 //
-// A framework's probe says when the program enters and leaves the model, and the engine says when
-// it is blocked. With no probe, a step ends whenever the largest recurring allreduce does.
+// Hooks in the framework, called its probe, say when the program enters and leaves the model, and
+// the engine says when the program is blocked. Without a probe, the largest allreduce that recurs
+// serves as a marker: a step ends whenever that allreduce does.
 //
-// On a GPU the host runs ahead, and its times say little. So each change of phase is an event on
-// the program's stream, and is booked once the device has passed it. The host never waits for that.
+// With a GPU the host runs ahead of the device, so the host's times say little. Each change of
+// phase then records a CUDA event on the program's stream, and is accounted for once the device has
+// passed the event. The host never waits for that.
 #pragma once
 
 #include <deque>
@@ -17,6 +19,7 @@
 
 namespace roundel::trace {
 
+/// What the program is doing. kWaiting is for a late peer, and kCommunication for a transfer.
 enum class Phase : std::uint8_t { kData, kOther, kCompute, kEvaluation, kWaiting, kCommunication };
 
 inline constexpr std::array<std::string_view, 6> kPhaseNames{
@@ -24,37 +27,38 @@ inline constexpr std::array<std::string_view, 6> kPhaseNames{
 
 using PhaseSeconds = std::array<double, kPhaseNames.size()>;
 
-/// One step, or the sum of several. A plain value.
+/// The times and counts of one training step, or their sum over several. A plain value.
 struct Steps {
   PhaseSeconds seconds{};
   std::uint64_t count = 1;
   std::uint64_t samples = 0;  // of data
   std::uint64_t bytes = 0;    // in allreduces
-  /// The step with the lowest lot is kept whole, for medians. A lot is a hash of the step's number,
-  /// so all ranks keep the same steps, and in no rhythm that the program could share.
+  /// For medians, one of the merged steps is sampled: `drawn` has the times of the step with the
+  /// lowest `lot`. A lot is a hash of the step's number, so all ranks sample the same steps, and
+  /// with no period that the program could share.
   std::uint32_t lot = 0;
   PhaseSeconds drawn{};
 
   void merge(const Steps& other);
 };
 
-/// A plain value.
+/// Everything that a StepMeter has measured so far. A plain value.
 struct StepRecord {
   Series<Steps> steps;
   PhaseSeconds after_last_step{};
   double warm_up_seconds = 0;  // from init()
   std::uint64_t parameters = 0;
-  bool sees_model = false;  // without which compute includes kOther
-  int gpu = kHost;          // whose clock it is on
+  bool sees_model = false;  // if false, kCompute includes the time of kOther
+  int gpu = kHost;  // the device whose clock the times are from
 };
 
-/// Any thread may call anything.
+/// Times the phases of one rank's training steps. Any thread may call anything.
 class StepMeter {
  public:
-  /// These hold compilation and the start of data loaders.
+  /// The first steps are left out, since they include compilation and the start of data loaders.
   static constexpr std::uint64_t kWarmUpSteps = 3;
 
-  /// While one lives, the program counts as blocked. A null meter is allowed.
+  /// A scope in which the program counts as blocked in a collective. The meter may be null.
   class Blocked {
    public:
     explicit Blocked(StepMeter* meter) : meter_(meter) { count(1); }
@@ -72,15 +76,15 @@ class StepMeter {
 
   explicit StepMeter(Clock::time_point (*now)() = Clock::now) : now_(now) {}
 
-  // These are for probes.
+  // The framework's probe calls these.
   void enter(Phase phase);
   void begin_forward(std::uint64_t samples);
-  /// The next one begins in kOther.
+  /// Ends a step. The next one begins in kOther.
   void end_step(std::uint64_t parameters);
-  /// From now on, time is that of this stream.
+  /// Measures time on this CUDA stream from now on, in place of the host's clock.
   void follow(const gpu::Stream& stream);
 
-  // These are for lanes.
+  // Each ProcessSetWorker calls these.
   void count_transfers(int change);
   void note_allreduce(const Operation& operation);
 
@@ -88,10 +92,10 @@ class StepMeter {
   [[nodiscard]] bool is_warm();
 
  private:
-  /// A change of phase.
+  /// The end of a phase, and perhaps of a step.
   struct Stamp {
     Phase ended = Phase::kOther;
-    std::optional<Steps> step{};  // if one ends here: its counts
+    std::optional<Steps> step{};  // the counts of the step, if one ends here
     bool saw_forward = false;
     std::optional<gpu::Event> event{};
   };
@@ -104,8 +108,9 @@ class StepMeter {
   void stamp_on_gpu(Stamp& stamp);
   void book_what_the_gpu_has_passed();
   void book(const Stamp& stamp, double seconds);
+  /// Whether this allreduce is the marker that ends a step. It may also choose a new marker.
   bool sets_the_pace(const std::string& key, std::uint64_t bytes);
-  /// For when what has been counted so far turns out not to be steps.
+  /// Starts again, when what has been counted so far turns out not to be training steps.
   void forget_steps();
 
   Clock::time_point (*now_)();
@@ -118,17 +123,18 @@ class StepMeter {
   Steps counts_;
   bool saw_forward_ = false;
 
+  // These find the marker, while no probe has ended a step.
   bool is_probed_ = false;
-  std::uint64_t beats_ = 0;  // of allreduces that have set the pace
-  std::unordered_map<std::size_t, std::uint64_t> last_seen_;  // by key, in beats
+  std::uint64_t beats_ = 0;  // marker allreduces so far
+  std::unordered_map<std::size_t, std::uint64_t> last_seen_;  // by key: markers_seen_ at that time
   std::size_t pace_key_ = 0;
   std::uint64_t pace_bytes_ = 0;
   std::uint64_t others_since_beat_ = 0;
-  std::uint64_t patience_ = 16;  // with a pace that has made no step yet, in other allreduces
+  std::uint64_t patience_ = 16;  // other allreduces after which a marker in warm-up is dropped
 
   std::optional<gpu::Stream> stream_;
   bool has_gpu_failed_ = false;
-  std::deque<Stamp> on_gpu_;  // the first has been booked
+  std::deque<Stamp> on_gpu_;  // the first has been accounted for
   std::vector<gpu::Event> spare_events_;
 
   std::uint64_t steps_booked_ = 0;

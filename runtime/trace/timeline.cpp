@@ -17,7 +17,7 @@ std::string cannot_write(const std::filesystem::path& path) {
   return fmt::format("cannot write the timeline {}: {}", path.native(), error_text(errno));
 }
 
-/// Rank 0 has none, as in Horovod.
+/// The "tid" field of a record. Rank 0's records have none, as in Horovod.
 std::string thread_field(int rank, int id) {
   return rank == 0 ? "" : fmt::format(R"(,"tid":{})", id);
 }
@@ -92,7 +92,7 @@ void Timeline::flush() {
 
 void Timeline::note_own_round(const Event& round) {
   own_rounds_[round.id] = round;
-  // Round 0 stays, for a rank that is first heard from later.
+  // Round 0 is never dropped, since a rank whose first events arrive late still needs it.
   if (own_rounds_.size() > kMostRoundsKept) own_rounds_.erase(std::next(own_rounds_.begin()));
   if (!marks_cycles_ || path_.empty() || round.begun < origin_) return;
   write(fmt::format(R"({{"ph":"i","name":"CYCLE_START","ts":{:.3f},"s":"g"}})",
@@ -125,7 +125,8 @@ void Timeline::advance(int rank, const Event& event) {
   source.spans.erase(event.id);
 }
 
-/// Spans on a track must not overlap, so an operation whose row is taken gets a numbered one.
+/// Gives the span a row. Spans on a track must not overlap, so an operation whose row is busy gets
+/// another, with a number after its name.
 void Timeline::place(int rank, Span& span) {
   std::string stem = fmt::format("{}.{}", name_of(span.kind), span.name);
   const bool has_own_row = !span.name.empty() && (rows_.size() < kMostRows || rows_.contains(stem));
@@ -169,8 +170,8 @@ void Timeline::write_on_track(int rank, const Span& span, Nanoseconds time,
                     span.row->id, thread_field(rank, track.id)));
 }
 
-/// A kill can cut a write between two pages. With no record across them, the file then lacks only
-/// its closing bracket, which the format allows.
+/// Appends a record, padded so that it does not cross a page boundary. A kill can cut a write
+/// between two pages, and the file then lacks only its closing bracket, which the format allows.
 void Timeline::write(std::string_view record) {
   constexpr std::string_view kSeparator = ",\n";
   const std::size_t room = kSmallestPage - (written_ + unwritten_.size()) % kSmallestPage;

@@ -1,9 +1,10 @@
-// Rank 0's Chrome trace of every rank's events: a process for each tensor, as in Horovod, with a
-// thread in it for each rank.
+// Writes the timeline: rank 0's Chrome trace of every rank's events. As in Horovod, each tensor is
+// a "process" of the trace. Each rank is a "thread" in it.
 //
-// Clocks are compared through the votes. No rank can leave a round before every other has entered
-// it, which bounds each clock's offset from both sides, and an offset is moved as little as keeps
-// it within the latest bounds. So drift is followed, and no effect is shown before its cause.
+// The ranks' clocks are aligned through the rounds of negotiation. No rank can leave a round before
+// every other has entered it, which bounds each clock's offset from both sides. An offset is moved
+// as little as keeps it within the latest bounds. So drift is followed, and no effect is shown
+// before its cause.
 #pragma once
 
 #include <filesystem>
@@ -14,30 +15,33 @@
 
 namespace roundel::trace {
 
-/// One thread at a time.
+/// Turns the ranks' events into a Chrome trace file. One thread at a time.
 class Timeline {
  public:
   /// Names beyond this many share the rows of unnamed operations.
   static constexpr std::size_t kMostRows = 10'000;
 
-  /// The file is a whole JSON array after each write. Throws UsageError, and then keeps the old
-  /// one.
+  /// Starts a new file, which is a whole JSON array after each flush. If it cannot be opened, this
+  /// throws UsageError and the old file stays open.
   void open(const std::filesystem::path& path, bool marks_cycles, Nanoseconds now);
   void close();
-  /// Empty while none is open.
+  /// The open file, or an empty path if there is none.
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
 
-  /// Rank 0's events must come before those of the same rounds from other ranks.
+  /// Adds a rank's events. Rank 0's must be added before other ranks' events of the same rounds.
   void add(int rank, std::string_view host, const std::vector<Event>& events);
-  /// If that fails, it closes the file as it last was, and throws UsageError.
+  /// Writes what has been added. If that fails, it restores the file to its state after the last
+  /// flush, closes it, and throws UsageError.
   void flush();
 
  private:
+  /// One rank's line within a row: a "thread" of the trace.
   struct Track {
     int id = 0;
     Nanoseconds latest = 0;
     bool is_busy = false;
   };
+  /// The lines of one tensor name: a "process" of the trace.
   struct Row {
     int id = 0;
     std::map<int, Track> tracks;  // by rank
@@ -50,6 +54,7 @@ class Timeline {
     bool is_ready = false;
     Row* row = nullptr;  // while a file is open
   };
+  /// What is known of one rank.
   struct Source {
     std::string host;
     Nanoseconds offset = 0;  // of its clock, ahead of ours

@@ -19,7 +19,7 @@ constexpr milliseconds kSamplePeriod{500};
 constexpr milliseconds kLongestRecordPeriod{30'000};
 constexpr milliseconds kPatienceForAnswers{3000};
 
-/// What a rank sends to rank 0. It borrows.
+/// A rank's message to rank 0. It does not own its strings.
 struct Parcel {
   std::uint64_t call_answered;
   bool is_last;
@@ -78,7 +78,7 @@ Tracer::Tracer(const Settings& settings, const Placement& placement, Log log, Gp
   if (rank_ != 0 || !notice_.wants_events) return;
   timeline_.open(std::filesystem::absolute(settings.timeline), settings.timeline_mark_cycles != 0,
                  since_boot());
-  call_all();  // the variable may be on this rank alone
+  call_all();  // HOROVOD_TIMELINE may be set on this rank alone
 }
 
 Tracer::~Tracer() { stop(); }
@@ -232,7 +232,8 @@ void Tracer::work_as_other_rank(const std::vector<OobMessage>& messages) {
   send(0, Parcel{notice_.call, is_last, host_, events, record}.encode());
 }
 
-/// A killed job has the last one written, which lacks at most an eighth of its life.
+/// Returns this rank's record as JSON if it is time to send one, and else nothing. The period grows
+/// with the job's age, so the report of a killed job lacks at most the last eighth of its run.
 std::string Tracer::record_if_due(bool is_called_for) {
   if (!record_) return {};
   const Clock::time_point now = Clock::now();

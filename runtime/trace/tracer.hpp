@@ -1,9 +1,10 @@
-// Brings each rank's events and record to rank 0, which writes the timeline and the report's JSON.
-// It has a thread from the time that either is wanted, and none before.
+// Sends each rank's events and RankRecord to rank 0, which writes the timeline and the report's
+// JSON. The tracer starts its thread only once a timeline or a report is wanted.
 //
-// A rank sends a Parcel whenever it has news and its last one has been acknowledged, so memory is
-// bounded and order is kept. Rank 0 answers with a Notice. When it starts or stops the timeline, or
-// leaves, it makes a new call, and every rank answers that with all it has.
+// The ranks talk through out-of-band messages. A rank sends a TraceUpdate whenever it has news and
+// its last update has been acknowledged, so memory is bounded and order is kept. Rank 0 answers
+// with an Ack. When rank 0 starts or stops the timeline, or shuts down, it requests a flush by
+// sending an Ack with a new flush number, and every rank answers with all that it has.
 #pragma once
 
 #include <condition_variable>
@@ -18,10 +19,11 @@
 
 namespace roundel::trace {
 
-/// Any thread may call anything, but the last two from one only.
+/// One rank's end of the timeline and the report. Only one thread may call leave() and stop(). Any
+/// thread may call the rest.
 class Tracer {
  public:
-  /// What is wrong with the files that the settings name. Only rank 0 writes them.
+  /// Lists what is wrong with the files that the settings name. Only rank 0 writes those files.
   static std::vector<std::string> problems_with(const Settings& settings);
 
   Tracer(const Settings& settings, const Placement& placement, Log log, GpuBinding& binding);
@@ -33,27 +35,32 @@ class Tracer {
   /// Null unless there is a report.
   [[nodiscard]] StepMeter* meter() const { return meter_.get(); }
 
-  /// `visit_transport` is to call exchange_messages(), if the transport is still usable.
+  /// Starts the thread, if the settings call for it. The thread calls `visit_transport`, which must
+  /// call exchange_messages() if the transport is still usable.
   void begin(std::function<void()> visit_transport);
-  /// Needs the engine's progress lock. It does no I/O of its own.
+  /// Sends and receives the queued out-of-band messages. It touches no file, and needs the engine's
+  /// progress lock.
   void exchange_messages(Transport& transport);
 
-  /// Rank 0's calls decide for all. Another rank's only make it record without delay.
+  /// Starts the timeline on all ranks, if rank 0 calls it. On another rank it only makes that rank
+  /// record at once, without waiting to hear from rank 0.
   void start_timeline(const std::string& path, bool marks_cycles);
   /// On rank 0, it returns once the file has every rank's events.
   void stop_timeline();
 
-  /// Waits a little for the last parcels to reach rank 0.
+  /// Waits a few seconds at most for the last updates to reach rank 0.
   void leave();
   void stop();
 
  private:
+  /// Rank 0's message to another rank.
   struct Notice {
     std::uint64_t parcels_received = 0;
-    std::uint64_t call = 0;
+    std::uint64_t call = 0;  // the number of the latest request for a flush
     bool wants_events = false;
     bool is_last = false;
   };
+  /// How far one rank has got.
   struct Peer {
     std::uint64_t parcels = 0;
     std::uint64_t call_answered = 0;
@@ -81,7 +88,8 @@ class Tracer {
   std::unique_ptr<StepMeter> meter_;
   std::function<void()> visit_transport_;
 
-  // Held only for a moment, so the progress lock may be held with it.
+  // This guards the members below it. It is held only briefly, so the progress lock may be held
+  // too.
   std::mutex post_mutex_;
   std::condition_variable news_;
   std::vector<OobMessage> inbox_;
@@ -91,7 +99,7 @@ class Tracer {
   bool has_thread_ = false;
   std::thread thread_;
 
-  std::mutex mutex_;  // held through writes to files
+  std::mutex mutex_;  // guards the rest, and is held through writes to files
   std::condition_variable progress_;
   Notice notice_;  // the latest that was sent or received
   std::optional<RankRecord> record_;
@@ -101,11 +109,11 @@ class Tracer {
   bool is_in_a_hurry_ = false;
   bool has_warned_of_overflow_ = false;
 
-  Peer self_;  // on other ranks
+  Peer self_;  // only on ranks other than 0
   bool is_leaving_ = false;
   bool has_started_timeline_ = false;
 
-  std::vector<Peer> peers_;  // the rest is on rank 0
+  std::vector<Peer> peers_;  // this and the rest only on rank 0
   Timeline timeline_;
   std::optional<ReportFiles> report_;
   std::vector<std::string> records_;

@@ -15,7 +15,7 @@ namespace {
 constexpr std::size_t kMostRows = 12;
 constexpr std::size_t kMostTitlesInRow = 6;
 
-/// An operation as all ranks know it: its process set and title.
+/// Identifies an operation across ranks, by its process set and title.
 using Subject = std::pair<int, std::string>;
 
 std::string words_for(const Subject& subject) {
@@ -44,7 +44,7 @@ std::map<Subject, RankSet> find_absentees(const Statuses& statuses) {
   return submitters;
 }
 
-/// One wait, and the ranks that have the very same.
+/// A row of the deadlock table: the ranks that wait for one operation at one line of the program.
 struct Row {
   const Status::Pending* wait;
   RankSet ranks;
@@ -88,7 +88,7 @@ std::string likely_cause(const std::vector<Row>& rows) {
     return std::all_of(rows.begin(), rows.end(), [&](const Row& row) { return holds(*row.wait); });
   };
   const Status::Pending& first = *rows.front().wait;
-  // A condition that all of them are under is not what has parted them.
+  // A condition that guards every rank's call cannot be what made them diverge.
   const bool guards_differ =
       !all([&](auto& wait) { return wait.call_site.guard == first.call_site.guard; });
   const bool is_one_unguarded = !all([](auto& wait) { return !wait.call_site.guard.empty(); });
@@ -139,7 +139,8 @@ RankSet find_deadlock(const Statuses& before, const Statuses& now, Time grace) {
       blocked.merge(RankSet(rank));
     }
   }
-  // Whoever has work in a set with a rank that may move, may be released by it.
+  // Drop any rank that shares pending work with a rank that is not blocked, which may release it.
+  // Repeat until nothing changes.
   for (std::size_t size = 0; std::exchange(size, blocked.size()) != blocked.size();) {
     for (const int rank : blocked.list()) {
       for (const auto& [set, members] : now.at(rank).members) {

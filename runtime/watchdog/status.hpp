@@ -1,4 +1,4 @@
-// What a rank answers when the watchdog of another asks what it is doing.
+// The status that a rank sends when another rank's watchdog asks what it is doing.
 #pragma once
 
 #include <chrono>
@@ -9,17 +9,18 @@
 
 namespace roundel::watchdog {
 
-/// Time as the watchdog counts it, which leaves out any that this process has spent stopped.
+/// Time as the watchdog counts it. It leaves out any time that this process has spent suspended.
 using Time = std::chrono::milliseconds;
 
-/// Where the user's program waits, as far as its language can tell. A plain value.
+/// The line of the user's program that is waiting, if the language binding can tell. A plain value.
 struct CallSite {
   std::string line;   // such as "train.py:42"
   std::string guard;  // the condition on the rank that the call is under, if any
 };
 
-/// A plain value.
+/// What one rank has pending, and whether it is making progress. A plain value.
 struct Status {
+  /// An operation that the rank has submitted, and that is not yet done.
   struct Pending {
     int set = 0;
     std::string title;
@@ -31,17 +32,18 @@ struct Status {
     CallSite call_site{};
   };
 
-  /// Those that a thread waits for, and the oldest of the rest.
+  /// The operations that a thread waits for, and the oldest of the rest.
   std::vector<Pending> pending;
-  std::size_t unlisted = 0;
-  /// The members of each process set in which it has something under way.
+  std::size_t unlisted = 0;  // how many more operations are pending
+  /// The members of each process set in which the rank has something under way, by the set's id.
   std::map<int, RankSet> members;
-  /// Every thread that might submit is waiting, and no round is due.
+  /// Whether every thread that might submit is waiting, and no round is due.
   bool is_blocked = false;
-  /// Changes whenever a step is taken or a wait begins.
+  /// A counter that grows whenever a poll makes progress or a wait begins.
   std::uint64_t activity = 0;
-  Time quiet_for{};
-  /// Time without progress in a round, a transfer or GPU work, none of which needs the program.
+  Time quiet_for{};  // the time since `activity` last changed
+  /// The time without progress in a round, a transfer or GPU work. None of those waits for the
+  /// program, so they should always move.
   Time jammed_for{};
 
   void encode(std::string& bytes) const;

@@ -6,7 +6,7 @@
 namespace roundel::watchdog {
 namespace {
 
-// Plain values, so that the fast path runs no constructor.
+// These are trivial types, so that the fast path runs no constructor.
 thread_local bool is_helper = false;
 thread_local std::uint64_t last_enrolled_with = 0;
 

@@ -1,4 +1,5 @@
-// The threads of the program that might yet submit something, and so end a wait.
+// Tracks the program's threads that might still submit an operation. A rank cannot be deadlocked
+// while one of them is running.
 #pragma once
 
 #include <memory>
@@ -8,12 +9,14 @@
 
 namespace roundel::watchdog {
 
-/// Marks the calling thread as one of a framework's, such as autograd's, which works only while the
-/// program's leading thread waits for it. It is never enrolled, and its waits are that thread's.
+/// Marks the calling thread as a framework's helper, such as autograd's thread, which works only
+/// while the program's leading thread waits for it. A helper is never enrolled in Submitters, and
+/// its waits count as those of the leading thread.
 void become_helper_thread();
 bool is_helper_thread();
 
-/// The same for a while, since an executor may also borrow the program's own thread.
+/// Marks the calling thread as a helper for one scope. A framework's executor needs that, since it
+/// may also run on the program's own thread.
 class HelperScope {
  public:
   HelperScope();
@@ -25,12 +28,12 @@ class HelperScope {
   bool was_helper_;
 };
 
-/// The live threads that have submitted. Any thread may call anything.
+/// The live threads that have submitted an operation. Any thread may call anything.
 class Submitters {
  public:
   Submitters();
 
-  /// These two are for the calling thread. Only the first call takes a lock.
+  /// Add or remove the calling thread. Only a thread's first enrol() takes a lock.
   void enrol();
   void retire();
 

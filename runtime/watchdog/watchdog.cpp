@@ -13,9 +13,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
+/// The kind of a watchdog's message.
 enum class Topic : std::uint8_t {
   kQuestion,
-  kQuestionForAll,  // the asker hears from everybody, so each should ask its own peers too
+  kQuestionForAll,  // a transfer is stalled though all answer: each should ask its own peers
   kAnswer,
   kBreakdown,
 };
@@ -24,7 +25,7 @@ constexpr Time kLongestPatience = 5s;
 constexpr Time kLongestPeriod = 1s;
 constexpr Time kLongestWave = 2s;
 constexpr Time kLongestUnreportedSilence = 10s;
-/// For letters to leave before MPI is given up.
+/// The time that messages get to leave this rank before MPI is abandoned.
 constexpr Time kTimeToTell = 5 * kTick;
 
 std::string begin_message(Topic topic, std::uint64_t wave) {
@@ -186,7 +187,7 @@ void Watchdog::judge_silence() {
   const Time limit = limits_.silence_limit;
   const int self = transport_->rank();
   if (limit > 0s && !silent_for(limit).empty()) {
-    // Ranks that went silent together may have been asked a wave apart.
+    // Ranks that went silent together may have been asked one inquiry apart.
     const RankSet silent = silent_for(std::max(limit - 2 * kLongestWave, limit / 2));
     return announce({Finding::Cause::kBreakdown, explain_silence(silent, self, limit), silent});
   }

@@ -1,12 +1,12 @@
-// Finds out why this rank is stuck, by asking the ranks that it needs.
+// The watchdog: finds out why this rank is stuck, by asking the ranks that it is waiting for.
 //
-// Rounds of negotiation need every member, so questions go as letters, which need only the two.
-// The coordinator answers them whatever the program is doing. A rank that answers is late or part
-// of a deadlock; one that does not is frozen or cut off.
+// A round of negotiation needs every member, so the questions go as out-of-band messages, which
+// need only the two ranks. The coordinator thread answers them whatever the program is doing. A
+// rank that answers is late or part of a deadlock; one that does not is frozen or cut off.
 //
-// A rank that is being asked by a lower one leaves the inquiry to it, since that one needs all the
-// ranks that it needs. So a stuck job sends a few letters for each rank in a second, and a job that
-// is not stuck sends none.
+// When a lower rank asks this one, this one stops asking: the lower rank goes on to ask every rank
+// that this one waits for. So a stuck job sends a few messages for each rank in a second, and a job
+// that is not stuck sends none.
 #pragma once
 
 #include <functional>
@@ -17,7 +17,7 @@
 
 namespace roundel::watchdog {
 
-/// Zero turns each of them off. A plain value.
+/// The watchdog's timeouts. Zero turns a timeout off. A plain value.
 struct Limits {
   static Limits from(const Settings& settings);
 
@@ -25,39 +25,40 @@ struct Limits {
     return deadlock_grace + late_warning + late_limit + silence_limit == Time();
   }
 
-  Time deadlock_grace{};
-  Time late_warning{};
-  Time late_limit{};
-  Time silence_limit{};
+  Time deadlock_grace{};  // a deadlock that has lasted this long ends the job
+  Time late_warning{};  // a late rank or a stalled transfer is warned of this often
+  Time late_limit{};  // and ends the job after this long
+  Time silence_limit{};  // a rank that does not answer for this long ends the job
 };
 
-/// Why the job must end. A plain value.
+/// A hang for which the job must end. A plain value.
 struct Finding {
   enum class Cause : std::uint8_t {
     kDeadlock,
     kLateness,
-    kBreakdown,  // rounds no longer end, so the ranks cannot close their sets by a vote
+    kBreakdown,  // rounds no longer complete, so they cannot close the process sets
   };
 
   Cause cause;
   std::string text;
-  RankSet accused{};
+  RankSet accused{};  // the ranks that are late or silent
 };
 
-/// Transport's threading rule applies.
+/// One rank's watchdog, which asks and answers. Transport's threading rule applies.
 class Watchdog {
  public:
-  /// `look` gives this rank's status.
+  /// `own_status` returns this rank's status.
   Watchdog(Transport& transport, Limits limits, const Log& log, std::function<Status()> look);
 
   [[nodiscard]] bool is_on() const { return !limits_.are_all_off(); }
-  /// Call it on every tick. `stuck_for` is the age of the oldest thing that this rank waits for.
+  /// Answers other ranks, and asks them if this rank is stuck. Call it on every tick. `stuck_for`
+  /// is the age of the oldest thing that this rank waits for.
   std::optional<Finding> tick(Time now, Time stuck_for);
-  /// Whether a finding is known, and is being held back until the others have heard of it.
+  /// Whether a breakdown is known, and is being held back until the other ranks have heard of it.
   [[nodiscard]] bool has_finding() const { return breakdown_.has_value(); }
 
  private:
-  /// One question to each rank that is needed.
+  /// One request for the status of each rank that this one waits for, directly or through others.
   struct Wave {
     std::uint64_t number = 0;
     Time begun{};
@@ -81,17 +82,17 @@ class Watchdog {
   Limits limits_;
   const Log* log_;
   std::function<Status()> look_;
-  Time period_;    // between waves
-  Time patience_;  // before the first
+  Time period_;  // between inquiries
+  Time patience_;  // how long this rank is stuck before it asks
   Time now_{};
 
   Wave wave_;
   bool is_in_wave_ = false;
   Statuses last_answers_;
-  std::map<int, Time> unanswered_;  // since when, by rank; those get no further question
-  bool is_jam_unexplained_ = false;
-  Time led_until_{};
-  Time deferred_until_{};
+  std::map<int, Time> unanswered_;  // since when, by rank; those are not asked again
+  bool is_jam_unexplained_ = false;  // every rank answers, yet a transfer does not move
+  Time led_until_{};  // until then a lower rank reports late ranks
+  Time deferred_until_{};  // until then this rank starts no inquiry
   Time next_late_warning_{};
   RankSet warned_of_silence_;
 

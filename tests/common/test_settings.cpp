@@ -1,3 +1,4 @@
+// How settings are read from the environment, and compared between ranks.
 #include <doctest/doctest.h>
 
 #include <fstream>

@@ -18,6 +18,7 @@ constexpr DType dtype_of<Eigen::bfloat16>() {
   return DType::kBFloat16;
 }
 
+/// Any Eigen matrix, array or expression.
 template <typename T>
 concept Dense = std::is_base_of_v<Eigen::DenseBase<std::remove_cvref_t<T>>, std::remove_cvref_t<T>>;
 
@@ -27,7 +28,7 @@ concept WritableDense = Dense<T> && requires(T matrix) {
   *matrix.data() = *matrix.data();
 };
 
-/// Like `Derived`, with any number of rows.
+/// The type of a result: a matrix with the scalar and columns of `Derived`, and any number of rows.
 template <typename Derived>
 using AnyRows = Eigen::Matrix<typename Derived::Scalar, Eigen::Dynamic, Derived::ColsAtCompileTime>;
 
@@ -50,25 +51,25 @@ AnyRows<Derived> matrix_of(const Rows& rows, Eigen::Index columns) {
 
 }  // namespace detail
 
-/// In place.
+/// Reduces the matrix across the ranks, in place.
 template <detail::WritableDense Matrix>
 void allreduce(Matrix&& matrix, const Options& options = {}) {
   detail::allreduce({detail::view_of(matrix)}, {}, options, detail::Mode::kBlocking).wait();
 }
 
-/// Takes no temporary, since the matrix must outlive the handle.
+/// Starts an allreduce in place. It takes no temporary, since the matrix must outlive the handle.
 template <detail::WritableDense Matrix>
 [[nodiscard]] Handle allreduce_async(Matrix& matrix, const Options& options = {}) {
   return detail::allreduce({detail::view_of(matrix)}, {}, options, detail::Mode::kAsync);
 }
 
-/// In place.
+/// Copies the matrix of the global rank `root` to every rank, in place.
 template <detail::WritableDense Matrix>
 void broadcast(Matrix&& matrix, int root, const Options& options = {}) {
   detail::broadcast(detail::view_of(matrix), root, options, detail::Mode::kBlocking).wait();
 }
 
-/// Every rank's rows, stacked in rank order.
+/// Returns every rank's rows, stacked in rank order.
 template <typename Derived>
 detail::AnyRows<Derived> allgather(const Eigen::DenseBase<Derived>& matrix,
                                    const Options& options = {}) {
@@ -76,7 +77,8 @@ detail::AnyRows<Derived> allgather(const Eigen::DenseBase<Derived>& matrix,
       detail::allgather(detail::view_of(matrix.derived().eval()), options), matrix.cols());
 }
 
-/// Member i gets the next splits[i] rows; with no splits, an equal share.
+/// Sends the next splits[i] rows to group rank i, or an equal share if there are no splits. Returns
+/// the rows received, in rank order.
 template <typename Derived>
 detail::AnyRows<Derived> alltoall(const Eigen::DenseBase<Derived>& matrix,
                                   std::span<const std::int64_t> splits = {},
@@ -85,7 +87,7 @@ detail::AnyRows<Derived> alltoall(const Eigen::DenseBase<Derived>& matrix,
       detail::alltoall(detail::view_of(matrix.derived().eval()), splits, options), matrix.cols());
 }
 
-/// This rank's rows of the reduction.
+/// Reduces the matrix across the ranks, and returns this rank's rows of the result.
 template <typename Derived>
 detail::AnyRows<Derived> reducescatter(const Eigen::DenseBase<Derived>& matrix,
                                        const Options& options = {}) {

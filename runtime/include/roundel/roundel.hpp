@@ -13,9 +13,11 @@
 
 namespace roundel {
 
-/// Collective. Starts MPI under a launcher, unless the program has; else the world is one rank.
+/// Starts Roundel on every rank. Under a launcher it initialises MPI, unless the program already
+/// has. Without a launcher the job has one rank.
 ROUNDEL_API void init();
-/// Runs by itself at exit. A program that finalises MPI itself must call it before that.
+/// Stops Roundel, and runs automatically at exit. A program that finalises MPI itself must call it
+/// before MPI_Finalize.
 ROUNDEL_API void shutdown();
 ROUNDEL_API bool is_initialized();
 
@@ -31,10 +33,11 @@ struct ProcessSet {
   int id = 0;
 };
 
-/// Every rank calls these two, members or not, in the same order.
+/// Every rank must call these two, in the same order, even if it is not a member of the set.
 ROUNDEL_API ProcessSet add_process_set(std::vector<int> ranks);
 ROUNDEL_API void remove_process_set(ProcessSet process_set);
 
+/// The optional arguments of a collective.
 struct Options {
   /// Named operations match across ranks in any order; unnamed ones in the order of the calls.
   std::string name{};
@@ -47,8 +50,8 @@ struct Options {
 
 struct Work;
 
-/// An operation in flight. Its buffers are Roundel's until wait() returns or throws. Destroying it
-/// waits too, but drops any error. One thread at a time.
+/// The handle of an operation in flight. The program must not touch the operation's buffers until
+/// wait() returns or throws. The destructor also waits, but drops any error. One thread at a time.
 class ROUNDEL_API Handle {
  public:
   explicit Handle(std::unique_ptr<Work> work);
@@ -73,7 +76,7 @@ struct Gathered {
 
 namespace detail {
 
-/// Specialised in eigen.hpp for the half types.
+/// The dtype of a C++ element type. eigen.hpp specialises it for the half types.
 template <typename T>
 constexpr DType dtype_of() {
   if constexpr (std::is_same_v<T, bool>) {
@@ -105,7 +108,7 @@ TensorView view_of(std::span<T, kExtent> values) {
           {1}};
 }
 
-/// The row-major result of an operation that allocates it.
+/// The row-major result of an allgather, alltoall or reducescatter, which the runtime allocates.
 struct Rows {
   std::shared_ptr<const void> data;
   std::int64_t rows = 0;
@@ -117,6 +120,7 @@ struct Rows {
   }
 };
 
+/// Whether the caller waits for the handle at once.
 enum class Mode : std::uint8_t { kBlocking, kAsync };
 
 ROUNDEL_API Handle allreduce(std::vector<TensorView> inputs, std::vector<TensorView> outputs,
@@ -132,7 +136,7 @@ concept Writable = !std::is_const_v<T>;
 
 }  // namespace detail
 
-/// In place.
+/// Reduces the values across the ranks, in place.
 template <detail::Writable T, std::size_t kExtent>
 void allreduce(std::span<T, kExtent> values, const Options& options = {}) {
   detail::allreduce({detail::view_of(values)}, {}, options, detail::Mode::kBlocking).wait();
@@ -160,7 +164,8 @@ void grouped_allreduce(const std::vector<std::span<T>>& group, const Options& op
   detail::allreduce(std::move(views), {}, options, detail::Mode::kBlocking).wait();
 }
 
-/// In place. `root` is a global rank, also within a process set.
+/// Copies the values of rank `root` to every rank, in place. `root` is a global rank, even within a
+/// process set.
 template <detail::Writable T, std::size_t kExtent>
 void broadcast(std::span<T, kExtent> values, int root, const Options& options = {}) {
   detail::broadcast(detail::view_of(values), root, options, detail::Mode::kBlocking).wait();
@@ -172,7 +177,7 @@ template <detail::Writable T, std::size_t kExtent>
   return detail::broadcast(detail::view_of(values), root, options, detail::Mode::kAsync);
 }
 
-/// The ranks' lengths may differ.
+/// Returns every rank's values, in rank order. The ranks' lengths may differ.
 template <typename T, std::size_t kExtent>
 Gathered<std::remove_const_t<T>> allgather(std::span<T, kExtent> values,
                                            const Options& options = {}) {
@@ -180,7 +185,7 @@ Gathered<std::remove_const_t<T>> allgather(std::span<T, kExtent> values,
   return {rows.values<std::remove_const_t<T>>(), rows.counts};
 }
 
-/// Member i gets the next splits[i] values; with no splits, an equal share.
+/// Sends the next splits[i] values to group rank i, or an equal share if there are no splits.
 template <typename T, std::size_t kExtent>
 Gathered<std::remove_const_t<T>> alltoall(std::span<T, kExtent> values,
                                           std::span<const std::int64_t> splits = {},
@@ -189,7 +194,8 @@ Gathered<std::remove_const_t<T>> alltoall(std::span<T, kExtent> values,
   return {rows.values<std::remove_const_t<T>>(), rows.counts};
 }
 
-/// This rank's block of the reduction. The first ranks take the remainder, one value each.
+/// Reduces the values across the ranks, and returns this rank's block of the result. If the length
+/// does not divide evenly, the first ranks get one more value each.
 template <typename T, std::size_t kExtent>
 std::vector<std::remove_const_t<T>> reducescatter(std::span<T, kExtent> values,
                                                   const Options& options = {}) {

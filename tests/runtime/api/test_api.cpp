@@ -8,7 +8,8 @@ namespace {
 
 using roundel::ReduceOp;
 
-/// Starting afresh for each case also shows that init() works after shutdown().
+/// A fixture that runs init() and shutdown() around each case, which also shows that init() works
+/// again after shutdown().
 struct Job {
   Job() {
     roundel::init();

@@ -1,3 +1,4 @@
+// The Runtime as a whole, with threads as ranks: errors, waits, process sets and process groups.
 #include <doctest/doctest.h>
 
 #include <latch>
@@ -10,7 +11,7 @@ namespace {
 using doctest::Contains;
 using Floats = std::vector<float>;
 
-/// Three ranks on each back end.
+/// Runs `body` on three ranks, once each through shared memory, MPI's path and both.
 void on_each_path(const std::function<void(Runtime&, int)>& body) {
   for (const std::vector<int>& hosts : {std::vector{0, 0, 0}, {0, 1, 2}, {0, 0, 2}}) {
     run_ranks(hosts, {}, [&](Runtime& runtime) { body(runtime, runtime.placement().rank); });
@@ -188,7 +189,7 @@ TEST_CASE("a rank that goes without a word is named") {
     const auto runtime = std::make_shared<Runtime>(std::move(transports[rank]), Environment{});
     started.arrive_and_wait();
     if (rank == 1) return;
-    // By then rank 0 has given up too, and must not share the blame.
+    // By then rank 0 has failed too, and rank 2 must not blame it.
     if (rank == 2) std::this_thread::sleep_for(4 * kTick);
     Floats values{1};
     CHECK_THROWS_WITH_AS(run(*runtime, sum_of(values, "x")),

@@ -1,3 +1,4 @@
+// The doctor's test allreduce.
 #include <doctest/doctest.h>
 
 #include "runtime/doctor/trial.hpp"

@@ -1,3 +1,4 @@
+// How ready tensors are fused into batches.
 #include <doctest/doctest.h>
 
 #include "runtime/execution/fusion.hpp"

@@ -1,3 +1,4 @@
+// join(): ranks that have run out of data contribute zeros until the others have too.
 #include <doctest/doctest.h>
 
 #include <cstring>

@@ -1,3 +1,4 @@
+// A check of NCCL's abort, which runs on both simulated and real GPUs.
 #pragma once
 
 #include <doctest/doctest.h>
@@ -6,10 +7,10 @@
 
 namespace roundel::test {
 
-/// Every rank of one host calls it, and the runtime is of no use afterwards. Rank 0 fails before
-/// its part of an alltoall, for which NCCL on the others then waits. Their streams must be
-/// released. NCCL connects peers at their first alltoall, so the others wait in a kernel only if
-/// `is_connected`, and otherwise on the host.
+/// Checks that a rank's failure releases the other ranks' streams. Rank 0 fails before its part of
+/// an alltoall, for which NCCL on the others then waits. NCCL connects peers at their first
+/// alltoall, so the others wait in a kernel only if `is_connected`, and otherwise on the host.
+/// Every rank of one host must call it, and the runtime is unusable afterwards.
 inline void check_abort(Runtime& runtime, const GpuProgram& program, bool is_connected) {
   const Placement& place = runtime.placement();
   const GpuVector values(program, std::vector<float>(static_cast<std::size_t>(place.size)));
@@ -37,7 +38,7 @@ inline void check_abort(Runtime& runtime, const GpuProgram& program, bool is_con
     program.synchronize();
     program.wait(work);
   };
-  // The others hear of it from the board or from NCCL, whichever is first.
+  // The others learn of the failure from the liveness table or from NCCL, whichever is first.
   CHECK_THROWS_WITH_AS(run(), doctest::Contains(place.rank == 0 ? "has no room for" : "rank"),
                        CollectiveError);
   program.synchronize();

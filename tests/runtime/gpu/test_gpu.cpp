@@ -1,4 +1,4 @@
-// How GPU tensors travel when all is well, on simulated GPUs.
+// Operations on GPU tensors that succeed, on simulated GPUs.
 #include <doctest/doctest.h>
 
 #include "tests/support/gpu_world.hpp"

@@ -15,7 +15,7 @@ doctest::String error_of(GpuRank me, const Request& request) {
   return message_of<Error>([&] { me.runtime.submit(request, Then::kWait).wait(); }).c_str();
 }
 
-/// For what is refused before any memory is touched.
+/// A request that claims host memory to be on a GPU. It is for cases that fail before any access.
 Request sum_on(int ordinal, Floats& values) {
   Request request = sum_of(values, "loss");
   request.operands[0].device = ordinal;

@@ -1,3 +1,4 @@
+// The global order of NCCL launches across process sets.
 #include <doctest/doctest.h>
 
 #include <random>
@@ -10,7 +11,8 @@ namespace {
 constexpr int kRanks = 5;
 constexpr int kLaunchesPerSet = 20;
 
-/// Takes the protocol's steps in a random order, and returns each rank's launches as (set, number).
+/// Makes the ranks' calls of LaunchOrder in a random order, and returns each rank's launches as
+/// (set, number).
 std::vector<std::vector<std::pair<int, int>>> launches_of(const std::vector<std::vector<int>>& sets,
                                                           std::mt19937& random) {
   struct Member {
@@ -49,7 +51,7 @@ TEST_CASE("the ranks' orders of launches are parts of one order, and none is lef
   for (unsigned seed = 0; seed < 30; ++seed) {
     std::mt19937 random(seed);
     auto launches = launches_of(sets, random);
-    // As NCCL runs them: a launch ends only once it is first on every member.
+    // Run them as NCCL would: a launch ends only once it is first on every member.
     std::size_t ended = 0;
     for (std::size_t pass = 0; pass < sets.size() * kLaunchesPerSet; ++pass) {
       for (int set = 0; set < std::ssize(sets); ++set) {

@@ -1,3 +1,4 @@
+// The negotiation protocol and its cache, without threads or a transport.
 #include <doctest/doctest.h>
 
 #include <algorithm>
@@ -12,7 +13,7 @@ namespace {
 
 using Titles = std::vector<std::string>;
 
-/// Many negotiators, with their ballots merged by a loop.
+/// The negotiators of a whole process set, whose ballots are merged by a loop.
 class Assembly {
  public:
   Assembly(int size, std::size_t capacity) {

@@ -1,5 +1,6 @@
-// A simulation: the real negotiators and channels of a whole machine take turns on one thread, with
-// queues in place of MPI. It counts bytes and merges, and says nothing of time on a network.
+// The cost of negotiation at scale, in a simulation. The real negotiators and control channels of a
+// whole cluster take turns on one thread, with queues in place of MPI. It counts bytes and merges,
+// and says nothing of time on a network.
 #include <doctest/doctest.h>
 #include <fmt/format.h>
 #include <sys/resource.h>
@@ -20,17 +21,19 @@ namespace {
 constexpr std::size_t kRanksOnHost = 6;
 constexpr std::size_t kSlotBytes = 1024;
 
+/// What negotiation has cost one rank.
 struct Cost {
   std::size_t bytes = 0;  // of the ballots that a rank has written and read
   std::size_t merges = 0;
-  std::size_t messages = 0;  // to other hosts, but for summonses, which are empty
+  std::size_t messages = 0;  // to other hosts, not counting the empty wake-up messages
 
   bool operator==(const Cost&) const = default;
 };
 
 using Queues = std::map<std::pair<int, int>, std::deque<std::string>>;  // by sender and receiver
 
-/// Enough for a TreeChannel, which probes before it receives.
+/// A transport of in-memory queues. It is enough for a TreeChannel, which probes before it
+/// receives.
 class QueueTransport final : public Transport {
  public:
   QueueTransport(Queues& queues, int host, Cost& cost)
@@ -70,6 +73,7 @@ class QueueTransport final : public Transport {
   Cost* cost_;
 };
 
+/// A ballot that adds its encodings and merges to a Cost.
 class CountedBallot final : public Mergeable {
  public:
   explicit CountedBallot(Cost& cost) : cost_(&cost) {}
@@ -91,11 +95,13 @@ class CountedBallot final : public Mergeable {
   Cost* cost_;
 };
 
+/// One rank's negotiator and control channel.
 struct SimulatedRank {
   SimulatedRank(std::size_t rank, std::size_t size)
       : negotiator(static_cast<int>(rank), size, 4096) {}
 
-  /// ResNet-50 under DistributedOptimizer, with its loss logged. Each waits for the one before.
+  /// Negotiates one step of ResNet-50 under DistributedOptimizer, with its loss logged. Each
+  /// operation waits for the one before.
   Task take_step() {
     cost = {};
     for (int bucket = 0; bucket < 6; ++bucket) co_await agree_on(fmt::format("bucket {}", bucket));
@@ -125,11 +131,13 @@ struct SimulatedRank {
   std::unique_ptr<ControlChannel> channel;
 };
 
+/// What one training step has cost.
 struct StepCost {
   Cost root;
-  Cost most;  // of any rank, each figure by itself
+  Cost most;  // the maximum of each figure over all ranks
 };
 
+/// A simulated cluster of hosts with kRanksOnHost ranks each.
 class Machine {
  public:
   explicit Machine(std::size_t hosts) {
@@ -181,7 +189,8 @@ class Machine {
   std::deque<SimulatedRank> ranks_;
 };
 
-/// A segment holds a descriptor, and here one process has those of all hosts.
+/// Raises the limit on open files. Each segment holds a descriptor, and this process has every
+/// host's.
 void allow_open_files(std::size_t count) {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
@@ -205,7 +214,7 @@ TEST_CASE("a step's negotiation costs a rank no more among 27,600 than among 600
     CHECK(most == steady[100].most);
     CHECK(steady[hosts].root == steady[100].root);
     CHECK(most.bytes < root.bytes);
-    // Far less than linear: only the numbers of the ranks get longer, and the runs of them more.
+    // The first step grows far less than linearly: only the encoded sets of ranks get longer.
     CHECK(root.bytes < 2 * first[100].root.bytes);
     CHECK(root.merges == first[100].root.merges);
   }

@@ -1,3 +1,4 @@
+// The checks in init(): wasted hardware, and a slow start.
 #include <doctest/doctest.h>
 
 #include <future>

@@ -1,3 +1,4 @@
+// The step meter, the timeline, and how their data reaches rank 0.
 #include <doctest/doctest.h>
 
 #include <nlohmann/json.hpp>
@@ -53,7 +54,7 @@ TEST_CASE("the meter books each second of a step to its phase") {
     meter.enter(Phase::kEvaluation);
     pass(4);
     meter.begin_forward(32);
-    meter.count_transfers(1);  // hidden
+    meter.count_transfers(1);  // overlaps with compute, so it does not count
     pass(3);
     meter.count_transfers(-1);
     {
@@ -86,7 +87,7 @@ TEST_CASE("with no probe, the pace is set by an allreduce that keeps recurring")
         for (int other = 0; other < others; ++other) reduce(10, std::to_string(other));
       }
       const std::uint64_t steps = runtime.tracer().meter()->record().steps.entries();
-      CHECK(steps >= 60 - 16 - 1 - 3);  // the patience, the first sight and the warm-up
+      CHECK(steps >= 60 - 16 - 1 - 3);  // less the wrong marker's time, the first sight and warm-up
       CHECK(steps < 60);
     });
   }

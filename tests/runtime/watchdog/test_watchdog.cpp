@@ -1,3 +1,4 @@
+// The watchdog: its diagnoses, its messages on a simulated clock, and whole ranks that hang.
 #include <doctest/doctest.h>
 
 #include <latch>
@@ -35,7 +36,8 @@ doctest::String cause_of(Status::Pending first, Status::Pending second) {
   return text.substr(text.find("Likely cause")).c_str();
 }
 
-/// Watchdogs on one thread and a made-up clock, with letters that arrive a tick later.
+/// The watchdogs of a whole job, on one thread and a simulated clock. A message arrives a tick
+/// after it is sent.
 class Kennel {
  public:
   explicit Kennel(int size) : statuses(size), findings(size), boxes_(size) {
@@ -69,6 +71,7 @@ class Kennel {
   std::size_t messages = 0;
 
  private:
+  /// A transport that carries only out-of-band messages.
   class Post final : public Transport {
    public:
     Post(Kennel& world, int rank) : world_(&world), rank_(rank) {}
