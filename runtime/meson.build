@@ -7,7 +7,7 @@ core_dependencies = [
   dependency('dl'),
 ]
 
-# Apart from the rest, which is then the same with CUDA and without.
+# The CUDA code is a library of its own, so that the rest builds the same without CUDA.
 cuda_library = static_library(
   'roundel_cuda',
   cuda_sources,
@@ -16,7 +16,7 @@ cuda_library = static_library(
   gnu_symbol_visibility: 'inlineshidden',
 )
 
-# All that needs no MPI.
+# Everything that does not need MPI.
 core_library = static_library(
   'roundel_core',
   ops_sources,
@@ -34,13 +34,10 @@ core_library = static_library(
   'execution/executor.cpp',
   'execution/fusion.cpp',
   'execution/gpu_dispatcher.cpp',
-  'execution/results.cpp',
   'execution/zero_contribution.cpp',
   'gpu/launch_thread.cpp',
-  'gpu/survey.cpp',
   'negotiation/ballot.cpp',
   'negotiation/negotiator.cpp',
-  'negotiation/operation_cache.cpp',
   'negotiation/signature.cpp',
   'startup/findings.cpp',
   'startup/rank_context.cpp',
@@ -77,7 +74,6 @@ instance_dependencies = [core, libraries['mpi']]
 instance_library = static_library(
   'roundel_instance',
   mpi_sources,
-  'api/init.cpp',
   'api/instance.cpp',
   cpp_args: no_mpi_cxx,
   dependencies: instance_dependencies,
@@ -87,10 +83,8 @@ instance = declare_dependency(link_with: instance_library, dependencies: instanc
 
 doctor_library = static_library(
   'roundel_doctor',
-  'doctor/checkup.cpp',
-  'doctor/facts.cpp',
+  'doctor/allreduce_check.cpp',
   'doctor/main.cpp',
-  'doctor/trial.cpp',
   dependencies: core.partial_dependency(compile_args: true, includes: true),
 )
 

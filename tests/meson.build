@@ -1,5 +1,5 @@
 test_dependencies = [libraries['doctest'], libraries['eigen']]
-# The cases take longer to optimise than to run. Their loops are in the support libraries.
+# Test cases take longer to optimise than to run. Their hot loops are in the support libraries.
 unoptimised = ['optimization=0']
 source_dir = '-DROUNDEL_SOURCE_DIR="@0@"'.format(meson.project_source_root())
 doctest_main = static_library(
@@ -35,6 +35,7 @@ test_support = static_library(
 # Ranks are threads here, and there is no MPI.
 unit_tests = executable(
   'unit_tests',
+  'common/test_host.cpp',
   'common/test_settings.cpp',
   'ops/adasum/test_adasum.cpp',
   'ops/conformance/test_conformance.cpp',
@@ -56,7 +57,7 @@ unit_tests = executable(
   'runtime/trace/test_trace.cpp',
   'runtime/watchdog/test_watchdog.cpp',
   'support/test_simulated_gpu.cpp',
-  '../runtime/doctor/trial.cpp',
+  '../runtime/doctor/allreduce_check.cpp',
   cpp_args: source_dir,
   dependencies: [core, test_dependencies],
   link_with: [doctest_main, test_support],
@@ -68,7 +69,7 @@ if not get_option('b_sanitize').contains('thread')
   test('races on purpose', unit_tests, args: '--test-case=races*', timeout: 600)
 endif
 
-if not get_option('b_sanitize').contains('thread')  # it has one thread
+if not get_option('b_sanitize').contains('thread')  # the simulation has only one thread
   scale_tests = executable(
     'scale_tests',
     'runtime/negotiation/test_scale.cpp',

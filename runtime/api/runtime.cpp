@@ -130,7 +130,7 @@ int Runtime::add_process_group(std::vector<int> ranks, std::chrono::duration<dou
   if (!std::binary_search(ranks.begin(), ranks.end(), placement().rank)) {
     throw UsageError(fmt::format("rank {} is not among {}", placement().rank, listed(ranks)));
   }
-  meet(ranks, limit, options);
+  open_rendezvous(ranks, limit, options);
   const int id = process_group_id(ranks.front(), agree_on_tag_index(ranks));
   open(id, std::move(ranks), options);
   return id;
@@ -176,10 +176,10 @@ void Runtime::open(int id, std::vector<int> ranks, const WaitOptions& options) {
   throw_if_failed(worker->opened());
 }
 
-void Runtime::meet(const std::vector<int>& ranks, std::chrono::duration<double> limit,
-                   const WaitOptions& options) {
+void Runtime::open_rendezvous(const std::vector<int>& ranks, std::chrono::duration<double> limit,
+                              const WaitOptions& options) {
   std::unique_lock lock(sets_mutex_);
-  const std::shared_ptr<ProcessSetWorker> job = entry(0).worker;
+  const std::shared_ptr<ProcessSetWorker> global_set = entry(0).worker;
   lock.unlock();
   const auto failure = [&](std::string_view cause) {
     return fmt::format(
@@ -195,9 +195,9 @@ void Runtime::meet(const std::vector<int>& ranks, std::chrono::duration<double> 
     if (options.check_interrupt) options.check_interrupt();
     if (Clock::now() - start > limit) {
       reason = failure(fmt::format("not all have come in {:g} s", limit.count()));
-    } else if (job->closed().done()) {
-      const RankSet gone = RankSet::of(ranks).shared_with(job->leavers());
-      reason = job->failure_heard();
+    } else if (global_set->closed().done()) {
+      const RankSet gone = RankSet::of(ranks).shared_with(global_set->leavers());
+      reason = global_set->failure_heard();
       if (reason.empty() && !gone.empty())
         reason = failure(gone.describe() + " shut down or exited");
     }
@@ -212,7 +212,7 @@ void Runtime::meet(const std::vector<int>& ranks, std::chrono::duration<double> 
 }
 
 int Runtime::agree_on_tag_index(const std::vector<int>& ranks) {
-  const int meeting = process_group_id(ranks.front(), 0);
+  const int rendezvous = process_group_id(ranks.front(), 0);
   std::vector<std::uint8_t> is_used(kProcessGroupTags);
   {
     const std::lock_guard lock(sets_mutex_);
@@ -222,11 +222,11 @@ int Runtime::agree_on_tag_index(const std::vector<int>& ranks) {
   }
   Request request;
   request.kind = Kind::kAllreduce;
-  request.process_set = meeting;
+  request.process_set = rendezvous;
   request.op = ReduceOp::kMax;
   request.operands.emplace_back().input = {is_used.data(), DType::kUInt8, {kProcessGroupTags}, {1}};
   submit(std::move(request), Then::kWait).wait();
-  close(meeting, {});
+  close(rendezvous, {});
   const auto free = std::find(is_used.begin(), is_used.end(), 0);
   if (free == is_used.end()) {
     throw UsageError(fmt::format("the ranks {} have {} groups between them, which is the limit",

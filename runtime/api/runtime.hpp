@@ -81,8 +81,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
 
   void open(int id, std::vector<int> ranks, const WaitOptions& options);
   /// Opens a temporary group with tag index 0, in which `ranks` can agree on a free tag index.
-  void meet(const std::vector<int>& ranks, std::chrono::duration<double> limit,
-            const WaitOptions& options);
+  void open_rendezvous(const std::vector<int>& ranks, std::chrono::duration<double> limit,
+                       const WaitOptions& options);
   /// Finds a tag index that no member is using, and closes the temporary group.
   int agree_on_tag_index(const std::vector<int>& ranks);
   void close(int id, const WaitOptions& options);

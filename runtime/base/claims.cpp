@@ -9,23 +9,23 @@ constexpr std::size_t kMostDescribed = 16;
 
 template <typename Map>
 typename Map::mapped_type& entry(Map& map, std::string_view key) {
-  const auto place = map.lower_bound(key);
-  if (place != map.end() && place->first == key) return place->second;
-  return map.try_emplace(place, std::string(key))->second;
+  const auto position = map.lower_bound(key);
+  if (position != map.end() && position->first == key) return position->second;
+  return map.try_emplace(position, std::string(key))->second;
 }
 
 }  // namespace
 
-void Claims::add(std::string_view subject, std::string_view value, const RankSet& ranks) {
-  entry(entry(subjects, subject), value).merge(ranks);
+void Claims::add(std::string_view key, std::string_view value, const RankSet& ranks) {
+  entry(entry(subjects, key), value).merge(ranks);
 }
 
 void Claims::encode(std::string& bytes) const {
   wire::put_number(bytes, subjects.size());
-  for (const auto& [subject, variants] : subjects) {
-    wire::put_text(bytes, subject);
-    wire::put_number(bytes, variants.size());
-    for (const auto& [value, ranks] : variants) {
+  for (const auto& [key, values] : subjects) {
+    wire::put_text(bytes, key);
+    wire::put_number(bytes, values.size());
+    for (const auto& [value, ranks] : values) {
       wire::put_text(bytes, value);
       ranks.encode(bytes);
     }
@@ -38,19 +38,19 @@ void Claims::merge(std::string_view encoded) {
 }
 
 void Claims::merge(wire::Reader& reader) {
-  for (auto subjects_left = reader.number(); subjects_left > 0; --subjects_left) {
-    Variants& variants = entry(subjects, reader.text());
-    for (auto variants_left = reader.number(); variants_left > 0; --variants_left) {
-      RankSet& ranks = entry(variants, reader.text());
+  for (auto keys_left = reader.number(); keys_left > 0; --keys_left) {
+    RanksByValue& values = entry(subjects, reader.text());
+    for (auto values_left = reader.number(); values_left > 0; --values_left) {
+      RankSet& ranks = entry(values, reader.text());
       ranks.merge(RankSet::decode(reader));
     }
   }
 }
 
-std::string describe(const Variants& variants, std::string_view singular_verb,
+std::string describe(const RanksByValue& values, std::string_view singular_verb,
                      std::string_view plural_verb) {
   std::map<int, std::string> by_rank;
-  for (const auto& [value, ranks] : variants) {
+  for (const auto& [value, ranks] : values) {
     by_rank[ranks.lowest()] = fmt::format("{} {} {}", ranks.describe(),
                                           ranks.size() == 1 ? singular_verb : plural_verb, value);
   }

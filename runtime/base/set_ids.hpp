@@ -17,8 +17,8 @@ inline constexpr int kProcessGroupTags = 2048;
 
 /// The id of a process group. Groups with no member in common may have the same tag index, so the
 /// id also has the group's first rank.
-constexpr int process_group_id(int first_rank, int slot) {
-  return kMaxProcessSets + first_rank * kProcessGroupTags + slot;
+constexpr int process_group_id(int first_rank, int tag_index) {
+  return kMaxProcessSets + first_rank * kProcessGroupTags + tag_index;
 }
 
 constexpr bool is_process_group(int id) { return id >= kMaxProcessSets; }
@@ -36,12 +36,19 @@ inline std::string name_of_set(int id) {
 }
 
 /// The kinds of traffic in a process set. Each has a message tag of its own.
-enum class Purpose : std::uint8_t { kSegment, kVotes, kLeaderVotes, kData, kRailData, kCount };
+enum class TagPurpose : std::uint8_t {
+  kSegment,
+  kControl,
+  kLeaderControl,
+  kData,
+  kRailData,
+  kCount
+};
 
-constexpr int tag_for(int process_set, Purpose purpose) {
+constexpr int tag_for(int process_set, TagPurpose purpose) {
   const int row =
       is_process_group(process_set) ? process_group_id(0, tag_index_of(process_set)) : process_set;
-  return row * static_cast<int>(Purpose::kCount) + static_cast<int>(purpose);
+  return row * static_cast<int>(TagPurpose::kCount) + static_cast<int>(purpose);
 }
 
 }  // namespace roundel

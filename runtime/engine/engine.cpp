@@ -20,7 +20,7 @@ Engine::Engine(RankContext& context)
                                          static_cast<std::size_t>(context.placement.local_rank))
                                    : &own_bell_),
       observer_(workers_, waiters_, submitters_, *context.gpu),
-      watchdog_(*context.transport, watchdog::Limits::from(context.settings), context.log,
+      watchdog_(*context.transport, watchdog::Timeouts::from(context.settings), context.log,
                 [this] { return observer_.status(); }) {
   context.gpu->wake_engine = [this] { wake(); };
   context.tracer->begin([this] {
@@ -44,7 +44,7 @@ void Engine::add(std::shared_ptr<ProcessSetWorker> worker) {
 void Engine::wake() {
   woken_ = true;
   bell_->ring();
-  if (callers_ == 0) parking_.ring();
+  if (callers_ == 0) coordinator_bell_.ring();
 }
 
 void Engine::fail_everywhere(const std::string& reason) {
@@ -66,20 +66,20 @@ bool Engine::wait(const Completion& completion, const ProcessSetWorker* worker,
   const trace::StepMeter::Blocked blocked(holds_up_a_step ? meter : nullptr);
   Waiter waiter{&completion, worker, options.defer};
   ++callers_;
-  const AtScopeEnd make_stream_wait([&] {
+  const AtScopeEnd on_return([&] {
     if (waiter.id != 0) {
       const std::lock_guard lock(progress_);
       waiters_.remove(waiter);
     }
-    if (--callers_ == 0 && has_work()) parking_.ring();
+    if (--callers_ == 0 && has_work()) coordinator_bell_.ring();
   });
   // A wait is added to waiters_ only once it sleeps, which keeps stalemate detection off the fast
   // path.
-  const bool is_patient = options.blocks_after != Clock::duration();
-  const Clock::time_point patient_until =
-      is_patient ? Clock::now() + options.blocks_after : Clock::time_point();
-  const auto enlist = [&] {
-    if (worker == nullptr || waiter.id != 0 || (is_patient && Clock::now() < patient_until)) return;
+  const bool has_grace = options.blocks_after != Clock::duration();
+  const Clock::time_point grace_ends =
+      has_grace ? Clock::now() + options.blocks_after : Clock::time_point();
+  const auto list_waiter = [&] {
+    if (worker == nullptr || waiter.id != 0 || (has_grace && Clock::now() < grace_ends)) return;
     const std::thread::id self = std::this_thread::get_id();
     waiter.thread = watchdog::is_helper_thread() ? leading_thread_.load() : self;
     waiter.counts_in_stalemate = options.defer != Defer::kNever || self == leading_thread_;
@@ -94,7 +94,7 @@ bool Engine::wait(const Completion& completion, const ProcessSetWorker* worker,
     waiter.call_site = std::move(call_site);
   };
   const auto is_over = [&] { return waiter.is_over() || (options.or_until && options.or_until()); };
-  drive(kCallerPatience, is_over, enlist, now_and_then);
+  drive(kCallerBackoff, is_over, list_waiter, now_and_then);
   return completion.done();
 }
 
@@ -102,7 +102,7 @@ void Engine::stop() {
   if (!coordinator_.joinable()) return;
   context_->tracer->stop();
   stopping_ = true;
-  parking_.ring();
+  coordinator_bell_.ring();
   bell_->ring();
   coordinator_.join();
   const std::lock_guard lock(progress_);
@@ -112,7 +112,7 @@ void Engine::stop() {
 }
 
 template <typename IsOver, typename BeforeSleep, typename NowAndThen>
-void Engine::drive(const Patience& patience, IsOver is_over, BeforeSleep before_sleep,
+void Engine::drive(const Backoff& backoff, IsOver is_over, BeforeSleep before_sleep,
                    NowAndThen now_and_then) {
   Clock::time_point now = Clock::now();
   Clock::time_point last_progress = now;
@@ -120,17 +120,17 @@ void Engine::drive(const Patience& patience, IsOver is_over, BeforeSleep before_
   while (!is_over()) {
     const Clock::duration idle = now - last_progress;
     bool progressed = false;
-    if (idle < patience.yield) {
-      if (const std::unique_lock lock(progress_, std::try_to_lock); lock) progressed = step();
-      if (!progressed) idle < patience.spin ? relax_cpu() : std::this_thread::yield();
+    if (idle < backoff.yield) {
+      if (const std::unique_lock lock(progress_, std::try_to_lock); lock) progressed = poll();
+      if (!progressed) idle < backoff.spin ? relax_cpu() : std::this_thread::yield();
     } else {
-      const std::uint32_t ticket = bell_->arm();
+      const std::uint32_t armed = bell_->arm();
       std::unique_lock lock(progress_);
       before_sleep();
-      progressed = step();
-      const Clock::duration limit = polling_ ? polling_interval(patience, idle) : kInterruptPeriod;
+      progressed = poll();
+      const Clock::duration limit = polling_ ? polling_interval(backoff, idle) : kInterruptPeriod;
       lock.unlock();
-      if (!progressed && !is_over()) bell_->sleep(ticket, limit);
+      if (!progressed && !is_over()) bell_->sleep(armed, limit);
     }
     now = Clock::now();
     if (progressed) last_progress = now;
@@ -151,10 +151,10 @@ void Engine::coordinate() {
   const auto is_needed = [this] { return !stopping_ && callers_ == 0 && has_work(); };
   while (!stopping_) {
     drive(
-        kCoordinatorPatience, [&] { return !is_needed(); }, [] {}, tick_if_due);
+        kCoordinatorBackoff, [&] { return !is_needed(); }, [] {}, tick_if_due);
     tick_if_due();
-    const std::uint32_t ticket = parking_.arm();
-    if (!stopping_ && !is_needed()) parking_.sleep(ticket, next_tick - Clock::now());
+    const std::uint32_t armed = coordinator_bell_.arm();
+    if (!stopping_ && !is_needed()) coordinator_bell_.sleep(armed, next_tick - Clock::now());
   }
 }
 
@@ -164,8 +164,9 @@ void Engine::tick() {
   if (!failure_ && watchdog_.is_on()) consult_watchdog();
   exchange_trace_messages();  // another rank may have started the timeline
   // Look for dead peers before the poll, so that whatever a peer did before it died still counts.
-  const RankSet gone = progressed_since_tick_ || watchdog_.has_finding() ? RankSet() : gone_peers();
-  if (!step(true) && !gone.empty()) {
+  const RankSet gone =
+      progressed_since_tick_ || watchdog_.has_breakdown() ? RankSet() : gone_peers();
+  if (!poll(true) && !gone.empty()) {
     fail(fmt::format("{} died or failed; look for {} own error, or for an out-of-memory kill",
                      gone.describe(), gone.size() == 1 ? "its" : "their"),
          shm::Liveness::kLostAPeer);
@@ -174,19 +175,19 @@ void Engine::tick() {
 }
 
 void Engine::consult_watchdog() {
-  using Cause = watchdog::Finding::Cause;
+  using Cause = watchdog::Hang::Cause;
   observer_.tick();
-  const auto finding = watchdog_.tick(observer_.now(), observer_.stuck_for());
-  if (!finding) return;
-  if (!finding->accused.empty()) {
+  const auto hang = watchdog_.tick(observer_.now(), observer_.stuck_for());
+  if (!hang) return;
+  if (!hang->culprits.empty()) {
     context_->supervisor.tell(
-        finding->cause == Cause::kLateness ? Milestone::kFoundLate : Milestone::kFoundSilent,
-        ranges_text(finding->accused.list()));
+        hang->cause == Cause::kLateness ? Milestone::kFoundLate : Milestone::kFoundSilent,
+        ranges_text(hang->culprits.list()));
   }
-  if (finding->cause != Cause::kBreakdown) return leave_all(finding->text);
+  if (hang->cause != Cause::kBreakdown) return leave_all(hang->text);
   // If no thread is waiting, nothing would raise the error, so it is logged.
-  if (!observer_.has_waiter()) context_->log.write(Log::Level::kError, finding->text);
-  fail(finding->text, shm::Liveness::kLostAPeer);
+  if (!observer_.has_waiter()) context_->log.write(Log::Level::kError, hang->text);
+  fail(hang->text, shm::Liveness::kLostAPeer);
 }
 
 void Engine::exchange_trace_messages() {
@@ -208,7 +209,7 @@ void Engine::drop_closed_workers() {
   if (!failure.empty()) leave_all(failure);
 }
 
-bool Engine::step(bool answer_when_idle) {
+bool Engine::poll(bool answer_when_idle) {
   if (woken_) {
     busy_ = true;  // first, so that has_work() never sees both false in between
     woken_ = false;
@@ -217,9 +218,9 @@ bool Engine::step(bool answer_when_idle) {
   try {
     if (context_->gpu->launches && !failure_) context_->gpu->launches->check();
     for (const auto& worker : workers_) {
-      ProcessSetWorker::Cue cue = waiters_.cue_for(*worker);
-      cue.answer_when_idle = answer_when_idle;
-      if (!worker->step(cue)) continue;
+      ProcessSetWorker::PollInput input = waiters_.poll_input_for(*worker);
+      input.answer_when_idle = answer_when_idle;
+      if (!worker->poll(input)) continue;
       progressed = true;
       waiters_.release(worker->stalemate());
     }
@@ -242,14 +243,14 @@ bool Engine::step(bool answer_when_idle) {
   if (busy != busy_) busy_ = busy;
   if (progressed) {
     progressed_since_tick_ = true;
-    bell_->ring();  // another thread may be asleep, waiting for what this step finished
+    bell_->ring();  // another thread may be asleep, waiting for what this poll finished
   }
   return progressed;
 }
 
 RankSet Engine::gone_peers() const {
   RankSet failed;
-  RankSet followed;
+  RankSet failed_after_a_peer;
   for (std::size_t local = 0; context_->liveness_table && local < context_->local_ranks.size();
        ++local) {
     const int rank = context_->local_ranks[local];
@@ -260,9 +261,9 @@ RankSet Engine::gone_peers() const {
     if (std::none_of(workers_.begin(), workers_.end(), is_needed_by)) continue;
     const shm::Liveness liveness = context_->liveness_table->liveness_of(local);
     if (liveness == shm::Liveness::kFailed) failed.merge(RankSet(rank));
-    if (liveness == shm::Liveness::kLostAPeer) followed.merge(RankSet(rank));
+    if (liveness == shm::Liveness::kLostAPeer) failed_after_a_peer.merge(RankSet(rank));
   }
-  return failed.empty() ? followed : failed;
+  return failed.empty() ? failed_after_a_peer : failed;
 }
 
 void Engine::fail(const std::string& reason, shm::Liveness liveness) {

@@ -70,15 +70,16 @@ class Engine {
  private:
   /// Polls with backoff until `is_over()`.
   template <typename IsOver, typename BeforeSleep, typename NowAndThen>
-  void drive(const Patience& patience, IsOver is_over, BeforeSleep before_sleep,
+  void drive(const Backoff& backoff, IsOver is_over, BeforeSleep before_sleep,
              NowAndThen now_and_then);
   void coordinate();
   void tick();
   [[nodiscard]] bool has_work() const { return woken_ || busy_; }
 
-  // These need the progress lock.
+  // The methods from here on need the progress lock.
+
   /// Polls each worker once, and returns whether any made progress.
-  bool step(bool answer_when_idle = false);
+  bool poll(bool answer_when_idle = false);
   void drop_closed_workers();
   void leave_all(const std::string& failure);
   void consult_watchdog();
@@ -89,10 +90,10 @@ class Engine {
 
   RankContext* context_;
   std::atomic<std::thread::id> leading_thread_{std::this_thread::get_id()};
-  shm::Doorbell own_bell_;  // used where there is no liveness table
-  shm::Doorbell* bell_;  // rung when a poll may make progress, also by peers
-  shm::Doorbell parking_;  // rung when the coordinator is needed
-  std::atomic<int> callers_{0};  // threads that are in wait()
+  shm::Doorbell own_bell_;          // used where there is no liveness table
+  shm::Doorbell* bell_;             // rung when a poll may make progress, also by peers
+  shm::Doorbell coordinator_bell_;  // rung when the coordinator is needed
+  std::atomic<int> callers_{0};     // threads that are in wait()
   std::atomic<bool> woken_{false};
   std::atomic<bool> busy_{false};
   std::atomic<bool> stopping_{false};

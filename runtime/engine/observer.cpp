@@ -17,22 +17,24 @@ void Observer::tick() {
   now_ += std::min(gap, kLongestTick);
 
   activity_ = waiters_->count();
-  for (const auto& worker : *workers_) activity_ += worker->steps();
+  for (const auto& worker : *workers_) activity_ += worker->progress_count();
   quiet_for_ = quiet_.update(activity_, true, now_);
 
   const LaunchThread* launches = gpu_->launches.get();
-  jammed_for_ = launches == nullptr ? Time()
-                                    : gpu_work_.update(launches->finished_count(),
-                                                       launches->has_work_in_flight(), now_);
-  const bool is_rendezvous = std::any_of(workers_->begin(), workers_->end(),
-                                         std::mem_fn(&ProcessSetWorker::awaits_members));
-  oldest_ = meeting_for_ = meeting_.update(waiters_->count(), is_rendezvous, now_);
+  stalled_for_ = launches == nullptr ? Time()
+                                     : gpu_work_.update(launches->finished_count(),
+                                                        launches->has_work_in_flight(), now_);
+  const bool is_any_in_rendezvous = std::any_of(workers_->begin(), workers_->end(),
+                                                std::mem_fn(&ProcessSetWorker::is_in_rendezvous));
+  oldest_ = in_rendezvous_for_ = rendezvous_.update(waiters_->count(), is_any_in_rendezvous, now_);
   for (const auto& worker : *workers_) {
-    jammed_for_ = std::max(
-        jammed_for_, rounds_[worker->id()].update(worker->steps(), worker->is_in_round(), now_));
+    stalled_for_ = std::max(
+        stalled_for_,
+        rounds_[worker->id()].update(worker->progress_count(), worker->is_in_round(), now_));
     const auto& pending = worker->pending();
-    for (auto one = pending.rbegin(); one != pending.rend() && !(*one)->noticed_at; ++one) {
-      (*one)->noticed_at = now_;
+    for (auto operation = pending.rbegin();
+         operation != pending.rend() && !(*operation)->noticed_at; ++operation) {
+      (*operation)->noticed_at = now_;
     }
     if (!pending.empty()) oldest_ = std::max(oldest_, age_of(*pending.front()));
   }
@@ -49,7 +51,7 @@ Status Observer::status() const {
                 .is_blocked = is_blocked(),
                 .activity = activity_,
                 .quiet_for = quiet_for_,
-                .jammed_for = jammed_for_};
+                .stalled_for = stalled_for_};
   std::map<const Completion*, const Waiter*> awaited;
   for (const Waiter* waiter : waiters_->all()) awaited.emplace(waiter->completion, waiter);
   for (const auto& worker : *workers_) {
@@ -58,7 +60,7 @@ Status Observer::status() const {
     if (const auto wait = awaited.find(&worker->opened()); wait != awaited.end()) {
       const std::string title = "a new group of " + status.members[worker->id()].describe();
       status.pending.push_back({worker->id(), title.substr(0, kLongestTitle), Kind::kBarrier, false,
-                                false, true, meeting_for_, wait->second->call_site});
+                                false, true, in_rendezvous_for_, wait->second->call_site});
     }
     for (const auto& operation : worker->pending()) {
       const auto wait = awaited.find(&operation->completion);

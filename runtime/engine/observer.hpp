@@ -17,7 +17,7 @@ class Observer {
   using Workers = std::vector<std::shared_ptr<ProcessSetWorker>>;
 
   Observer(const Workers& workers, const Waiters& waiters, const Submitters& submitters,
-           const Gpu& gpu)
+           const GpuContext& gpu)
       : workers_(&workers), waiters_(&waiters), submitters_(&submitters), gpu_(&gpu) {}
 
   void tick();
@@ -25,13 +25,13 @@ class Observer {
   /// These four describe the last tick(), and need the lock to have been held since then.
   [[nodiscard]] Time now() const { return now_; }
   /// The age of the oldest thing that this rank needs the others for.
-  [[nodiscard]] Time stuck_for() const { return std::max(oldest_, jammed_for_); }
+  [[nodiscard]] Time stuck_for() const { return std::max(oldest_, stalled_for_); }
   [[nodiscard]] bool has_waiter() const { return !waiters_->all().empty(); }
   [[nodiscard]] Status status() const;
 
  private:
   /// Measures how long a counter that should be moving has stood still.
-  class Stillness {
+  class StallTimer {
    public:
     Time update(std::uint64_t count, bool should_move, Time now) {
       if (std::exchange(count_, count) != count || !should_move) since_ = now;
@@ -49,19 +49,19 @@ class Observer {
   const Workers* workers_;
   const Waiters* waiters_;
   const Submitters* submitters_;
-  const Gpu* gpu_;
+  const GpuContext* gpu_;
 
   Clock::time_point last_tick_ = Clock::now();
   Time now_{};
   std::uint64_t activity_ = 0;
   Time quiet_for_{};
-  Time jammed_for_{};
+  Time stalled_for_{};
   Time oldest_{};
-  Time meeting_for_{};
-  Stillness quiet_;
-  Stillness meeting_;
-  Stillness gpu_work_;
-  std::map<int, Stillness> rounds_;  // by process set
+  Time in_rendezvous_for_{};
+  StallTimer quiet_;
+  StallTimer rendezvous_;
+  StallTimer gpu_work_;
+  std::map<int, StallTimer> rounds_;  // by process set
 };
 
 }  // namespace roundel::watchdog

@@ -4,8 +4,7 @@
 
 #include "ops/adasum/adasum_backend.hpp"
 #include "runtime/execution/executor.hpp"
-#include "runtime/execution/host_workspace.hpp"
-#include "runtime/execution/results.hpp"
+#include "runtime/execution/workspace.hpp"
 #include "runtime/execution/zero_contribution.hpp"
 #include "runtime/negotiation/signature.hpp"
 
@@ -43,7 +42,7 @@ void ProcessSetWorker::submit(std::shared_ptr<Operation> operation) {
   Operation& submitted = *operation;
   if (events_->is_on()) events_->submitted(submitted);
   submitted.position_in_worker = inbox_.insert(inbox_.end(), std::move(operation));
-  has_mail_ = true;
+  has_submissions_ = true;
 }
 
 void ProcessSetWorker::leave(Departure why, const std::string& failure) {
@@ -53,11 +52,11 @@ void ProcessSetWorker::leave(Departure why, const std::string& failure) {
   departure_ = why;
 }
 
-bool ProcessSetWorker::step(const Cue& cue) {
-  cue_ = cue;
+bool ProcessSetWorker::poll(const PollInput& input) {
+  input_ = input;
   stalemate_ = {};
   if (!task_ || !task_->poll()) return false;
-  ++steps_;
+  ++progress_count_;
   if (task_->done()) close(reason_for_closing());
   return true;
 }
@@ -92,7 +91,7 @@ void ProcessSetWorker::close(const std::string& reason) {
 }
 
 bool ProcessSetWorker::is_busy() const {
-  return task_ && (!between_rounds_ || negotiator_.has_pending() || is_called_on());
+  return task_ && (!between_rounds_ || negotiator_.has_pending() || has_requests());
 }
 
 bool ProcessSetWorker::has_work_on_gpu() const {
@@ -112,18 +111,18 @@ Task ProcessSetWorker::serve() {
 
   while (ballot_.leaving.empty()) {
     between_rounds_ = true;
-    co_await until([this] { return wants_to_vote(); });
+    co_await until([this] { return wants_round(); });
     between_rounds_ = false;
     cast();
     const trace::Nanoseconds begun = id_ == 0 && events_->is_on() ? trace::since_boot() : 0;
     co_await cpu_.channel->exchange(ballot_);
     ++rounds_;
-    if (begun != 0) events_->voted(rounds_, begun);
+    if (begun != 0) events_->round_ended(rounds_, begun);
     tally();
     if (ready_.empty()) continue;
     count_transfers(1);
     if (std::any_of(ready_.begin(), ready_.end(), has_absent_members))
-      co_await refuse_what_needs_the_absent();
+      co_await refuse_what_needs_joined_ranks();
     bool uses_gpu = false;
     for (Operation* operation : ready_) {
       uses_gpu = uses_gpu || operation->stream_sync;
@@ -139,7 +138,7 @@ Task ProcessSetWorker::serve() {
   co_await gpu_.close();
 }
 
-Task ProcessSetWorker::refuse_what_needs_the_absent() {
+Task ProcessSetWorker::refuse_what_needs_joined_ranks() {
   for (Operation*& operation : ready_) {
     if (!has_absent_members(operation)) continue;
     std::string refusal;
@@ -176,9 +175,9 @@ void ProcessSetWorker::count_transfers(int change) {
   if (meter_ != nullptr) meter_->count_transfers(change);
 }
 
-bool ProcessSetWorker::wants_to_vote() {
-  if (is_called_on() || negotiator_.has_news() || detector_.has_news(cue_.wait)) return true;
-  return (negotiator_.has_pending() || cue_.answer_when_idle || cue_.wait != 0) &&
+bool ProcessSetWorker::wants_round() {
+  if (has_requests() || negotiator_.has_news() || detector_.has_news(input_.wait)) return true;
+  return (negotiator_.has_pending() || input_.answer_when_idle || input_.wait != 0) &&
          cpu_.channel->peer_has_started_round();
 }
 
@@ -186,19 +185,19 @@ void ProcessSetWorker::cast() {
   // Read first, so that whatever was submitted before leave() is on the last ballot.
   ballot_.departure = departure_;
   if (ballot_.departure != Departure::kNone) ballot_.leaving = RankSet(context_->placement.rank);
-  std::list<std::shared_ptr<Operation>> mail;
+  std::list<std::shared_ptr<Operation>> submitted;
   {
     const std::lock_guard lock(inbox_mutex_);
-    mail.splice(mail.end(), inbox_);
-    has_mail_ = false;
+    submitted.splice(submitted.end(), inbox_);
+    has_submissions_ = false;
     if (ballot_.departure == Departure::kFailure) ballot_.failure = failure_to_tell_;
   }
-  for (const auto& operation : mail) negotiator_.add(operation);
-  accepted_.splice(accepted_.end(), mail);
+  for (const auto& operation : submitted) negotiator_.add(operation);
+  accepted_.splice(accepted_.end(), submitted);
 
   negotiator_.cast(ballot_);
-  ballot_.stance = detector_.cast(cue_.wait);
-  ballot_.can_defer = cue_.can_defer;
+  ballot_.wait_state = detector_.cast(input_.wait);
+  ballot_.can_defer = input_.can_defer;
 }
 
 void ProcessSetWorker::tally() {
@@ -250,9 +249,9 @@ void ProcessSetWorker::finish(Operation& operation, std::string error) {
     const std::lock_guard lock(inbox_mutex_);
     has_joined_ = false;
   }
-  const auto place = operation.position_in_worker;
+  const auto position = operation.position_in_worker;
   operation.completion.end(std::move(error));
-  accepted_.erase(place);
+  accepted_.erase(position);
 }
 
 void ProcessSetWorker::refuse(Operation& operation, std::string_view reason) {

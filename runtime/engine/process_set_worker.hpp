@@ -12,11 +12,45 @@
 
 #include "runtime/execution/cpu_communicator.hpp"
 #include "runtime/execution/gpu_dispatcher.hpp"
+#include "runtime/negotiation/ballot.hpp"
 #include "runtime/negotiation/negotiator.hpp"
-#include "runtime/negotiation/stalemate.hpp"
 #include "runtime/submission/operation.hpp"
 
 namespace roundel {
+
+/// Identifies one wait of this rank's program. 0 means that the program is not waiting.
+using WaitId = std::uint64_t;
+
+/// Detects a stalemate: every member of a process set is blocked, and no operation can become
+/// ready. That takes two quiet rounds in a row with the same waits, because the ballots of one
+/// round are cast at different times, and a member may have moved on since it cast its own. This is
+/// one member's state. One thread at a time.
+class StalemateDetector {
+ public:
+  /// Whether the other members have yet to hear of this wait.
+  [[nodiscard]] bool has_news(WaitId wait) const { return wait != 0 && wait != reported_; }
+
+  /// Returns what the next ballot is to say, given the wait that the program is in.
+  WaitState cast(WaitId wait) {
+    cast_ = wait;
+    if (wait == 0) return WaitState::kRunning;
+    return wait == suspected_ ? WaitState::kStillWaiting : WaitState::kWaiting;
+  }
+
+  /// Reads a round's merged ballot. Returns this rank's wait if it is in a stalemate, and else 0.
+  WaitId tally(const Ballot& total) {
+    const bool quiet = total.is_quiet();
+    const bool suspicious = quiet && total.wait_state == WaitState::kWaiting;
+    suspected_ = suspicious ? cast_ : 0;
+    reported_ = quiet && !suspicious ? cast_ : 0;
+    return total.wait_state == WaitState::kStillWaiting ? reported_ : 0;
+  }
+
+ private:
+  WaitId cast_ = 0;       // the wait that the last ballot told of
+  WaitId suspected_ = 0;  // the wait, if one quiet round has found every member blocked
+  WaitId reported_ = 0;   // the wait, if it needs no further round
+};
 
 /// One rank's state for one process set or process group, with the coroutine that negotiates and
 /// executes its operations. It has no thread: the Engine polls it. Any thread may call the methods
@@ -24,10 +58,10 @@ namespace roundel {
 class ProcessSetWorker {
  public:
   /// What the engine tells the worker with each poll.
-  struct Cue {
+  struct PollInput {
     bool answer_when_idle = false;  // true on a tick: enter a round even with nothing pending
-    WaitId wait = 0;  // the wait that blocks this rank's program, if any
-    bool can_defer = false;  // whether that wait has Defer::kWhenAllBlocked
+    WaitId wait = 0;                // the wait that blocks this rank's program, if any
+    bool can_defer = false;         // whether that wait has Defer::kWhenAllBlocked
   };
   /// A stalemate that a round has found.
   struct Stalemate {
@@ -53,7 +87,7 @@ class ProcessSetWorker {
 
   /// Advances the coroutine a little, and returns whether it made progress. If it throws, call
   /// close().
-  bool step(const Cue& cue);
+  bool poll(const PollInput& input);
   /// Fails every operation, now and later, with `reason`.
   void close(const std::string& reason);
   /// Whether it is in a round or a transfer, or has anything pending.
@@ -72,25 +106,29 @@ class ProcessSetWorker {
 
   /// These are for the watchdog. The operations are in the order of their submission.
   [[nodiscard]] const std::list<std::shared_ptr<Operation>>& pending() const { return accepted_; }
-  [[nodiscard]] bool has_run_before(const Operation& one) const { return negotiator_.knows(one); }
-  [[nodiscard]] bool awaits_members() const { return is_rendezvous(id_) && !opened_.done(); }
-  [[nodiscard]] bool is_in_round() const { return !between_rounds_ && !awaits_members(); }
+  [[nodiscard]] bool has_run_before(const Operation& operation) const {
+    return negotiator_.knows(operation);
+  }
+  [[nodiscard]] bool is_in_rendezvous() const { return is_rendezvous(id_) && !opened_.done(); }
+  [[nodiscard]] bool is_in_round() const { return !between_rounds_ && !is_in_rendezvous(); }
   /// Whether the worker will stay as it is until a member submits or leaves.
   [[nodiscard]] bool is_settled() const {
-    return awaits_members() || (between_rounds_ && !is_called_on() && !negotiator_.has_news());
+    return is_in_rendezvous() || (between_rounds_ && !has_requests() && !negotiator_.has_news());
   }
   /// How many polls have made progress.
-  [[nodiscard]] std::uint64_t steps() const { return steps_; }
+  [[nodiscard]] std::uint64_t progress_count() const { return progress_count_; }
 
  private:
   Task serve();
   [[nodiscard]] std::string reason_for_closing() const;
-  [[nodiscard]] bool is_called_on() const { return has_mail_ || departure_ != Departure::kNone; }
-  bool wants_to_vote();
+  [[nodiscard]] bool has_requests() const {
+    return has_submissions_ || departure_ != Departure::kNone;
+  }
+  bool wants_round();
   void cast();
   void tally();
   Operation& operation_for(const Verdict& verdict);
-  Task refuse_what_needs_the_absent();
+  Task refuse_what_needs_joined_ranks();
   Task run_on_gpu();
   void count_transfers(int change);
   void finish(Operation& operation, std::string error = {});
@@ -105,7 +143,7 @@ class ProcessSetWorker {
   Completion opened_;
   Completion closed_;
   std::atomic<Departure> departure_{Departure::kNone};
-  std::atomic<bool> has_mail_{false};
+  std::atomic<bool> has_submissions_{false};
 
   // The inbox holds submissions until the next ballot. Submitting threads take its mutex and not
   // the progress lock, so they never wait for a poll.
@@ -122,10 +160,10 @@ class ProcessSetWorker {
   Ballot ballot_;
   std::vector<Verdict> verdicts_;
   std::vector<Operation*> ready_;
-  Cue cue_;
+  PollInput input_;
   Stalemate stalemate_;
   bool between_rounds_ = false;
-  std::uint64_t steps_ = 0;
+  std::uint64_t progress_count_ = 0;
   std::uint64_t rounds_ = 0;
   CpuCommunicator cpu_;
   GpuDispatcher gpu_;

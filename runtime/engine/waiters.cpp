@@ -19,15 +19,15 @@ void Waiters::add(Waiter& waiter) {
   waiters_.push_back(&waiter);
 }
 
-ProcessSetWorker::Cue Waiters::cue_for(const ProcessSetWorker& worker) const {
-  ProcessSetWorker::Cue cue;
+ProcessSetWorker::PollInput Waiters::poll_input_for(const ProcessSetWorker& worker) const {
+  ProcessSetWorker::PollInput input;
   for (const Waiter* waiter : waiters_) {
-    if (cue.can_defer || !waiter->counts_in_stalemate || waiter->is_over()) continue;
+    if (input.can_defer || !waiter->counts_in_stalemate || waiter->is_over()) continue;
     if (!depends_only_on(*waiter, worker)) continue;
-    cue.wait = waiter->id;
-    cue.can_defer = waiter->defer == Defer::kWhenAllBlocked;
+    input.wait = waiter->id;
+    input.can_defer = waiter->defer == Defer::kWhenAllBlocked;
   }
-  return cue;
+  return input;
 }
 
 void Waiters::release(const ProcessSetWorker::Stalemate& stalemate) {

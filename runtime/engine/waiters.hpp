@@ -39,7 +39,7 @@ class Waiters {
 
   /// Finds the wait, if any, that keeps this rank from submitting more to `worker` until another
   /// member of that process set acts.
-  [[nodiscard]] ProcessSetWorker::Cue cue_for(const ProcessSetWorker& worker) const;
+  [[nodiscard]] ProcessSetWorker::PollInput poll_input_for(const ProcessSetWorker& worker) const;
   /// Defers the wait that is in the stalemate, if its Defer allows that.
   void release(const ProcessSetWorker::Stalemate& stalemate);
 

@@ -13,19 +13,19 @@ namespace roundel {
 namespace {
 
 /// Builds a CpuCommunicator for each kind of transport.
-struct Builder {
+struct CommunicatorBuilder {
   const RankContext& context;
   int process_set;
   const std::vector<int>& ranks;
 
-  [[nodiscard]] net::Peers peers(std::vector<int> group, Purpose purpose) const {
+  [[nodiscard]] net::Peers peers(std::vector<int> group, TagPurpose purpose) const {
     return {*context.transport, std::move(group), tag_for(process_set, purpose)};
   }
   [[nodiscard]] std::unique_ptr<ControlChannel> tree(std::vector<int> group,
-                                                     Purpose purpose) const {
+                                                     TagPurpose purpose) const {
     return std::make_unique<net::TreeChannel>(peers(std::move(group), purpose));
   }
-  [[nodiscard]] std::unique_ptr<Backend> direct(std::vector<int> group, Purpose purpose) const {
+  [[nodiscard]] std::unique_ptr<Backend> direct(std::vector<int> group, TagPurpose purpose) const {
     return std::make_unique<net::NetBackend>(peers(std::move(group), purpose),
                                              context.settings.mpi_chunk_size);
   }
@@ -43,7 +43,7 @@ struct Builder {
   }
 
   [[nodiscard]] CpuCommunicator through_mpi() const {
-    return {tree(ranks, Purpose::kVotes), direct(ranks, Purpose::kData), ranks.size() > 1,
+    return {tree(ranks, TagPurpose::kControl), direct(ranks, TagPurpose::kData), ranks.size() > 1,
             ranks.size() > 1 ? "MPI" : "no transport"};
   }
 
@@ -58,13 +58,14 @@ struct Builder {
     for (const std::size_t group_rank : layout.members_at(host->group_rank())) {
       rail.push_back(ranks[group_rank]);
     }
-    tiered::TieredBackend::Tiers tiers{
-        std::make_unique<shm::ShmBackend>(host),
-        host->group_rank() < layout.fewest_members() ? direct(rail, Purpose::kRailData) : nullptr,
-        direct(ranks, Purpose::kData)};
-    const std::size_t me = peers(ranks, Purpose::kData).group_rank();
+    tiered::TieredBackend::Tiers tiers{std::make_unique<shm::ShmBackend>(host),
+                                       host->group_rank() < layout.fewest_members()
+                                           ? direct(rail, TagPurpose::kRailData)
+                                           : nullptr,
+                                       direct(ranks, TagPurpose::kData)};
+    const std::size_t me = peers(ranks, TagPurpose::kData).group_rank();
     return {std::make_unique<tiered::TieredChannel>(
-                host, host->group_rank() == 0 ? tree(rail, Purpose::kLeaderVotes) : nullptr),
+                host, host->group_rank() == 0 ? tree(rail, TagPurpose::kLeaderControl) : nullptr),
             std::make_unique<tiered::TieredBackend>(layout, me, std::move(tiers),
                                                     context.settings.mpi_chunk_size),
             true, "shared memory within hosts and MPI between them"};
@@ -73,26 +74,27 @@ struct Builder {
 
 /// Waits until all members of a new process group have arrived. It also checks that they list the
 /// same ranks, since a member with another list would map a segment of another size.
-Task rendezvous(const Builder& build) {
+Task rendezvous(const CommunicatorBuilder& build) {
   const std::string members = RankSet::of(build.ranks).describe();
-  const std::size_t own = std::hash<std::string>()(fmt::format("{}", fmt::join(build.ranks, " ")));
-  std::size_t firsts = own;
-  const auto message = std::as_writable_bytes(std::span(&firsts, 1));
-  net::Peers peers = build.peers(build.ranks, Purpose::kSegment);
+  const std::size_t own_hash =
+      std::hash<std::string>()(fmt::format("{}", fmt::join(build.ranks, " ")));
+  std::size_t first_ranks_hash = own_hash;
+  const auto message = std::as_writable_bytes(std::span(&first_ranks_hash, 1));
+  net::Peers peers = build.peers(build.ranks, TagPurpose::kSegment);
   if (peers.group_rank() == 0) {
     for (std::size_t other = 1; other < peers.group_size(); ++other) peers.send(other, message);
   } else {
     peers.receive(0, message);
   }
   co_await peers.finish();
-  if (firsts != own) {
+  if (first_ranks_hash != own_hash) {
     throw CollectiveError(
         fmt::format("rank {} is making a group of {}, but rank {} one with other members. All must "
                     "pass the same ranks, and make their groups in the same order",
                     build.context.placement.rank, members, build.ranks.front()));
   }
   Claims nothing;
-  const std::unique_ptr<ControlChannel> everyone = build.tree(build.ranks, Purpose::kVotes);
+  const std::unique_ptr<ControlChannel> everyone = build.tree(build.ranks, TagPurpose::kControl);
   co_await everyone->exchange(nothing);
 }
 
@@ -100,7 +102,7 @@ Task rendezvous(const Builder& build) {
 
 Task connect(const RankContext& context, int process_set, const std::vector<int>& ranks,
              CpuCommunicator& cpu) {
-  const Builder build{context, process_set, ranks};
+  const CommunicatorBuilder build{context, process_set, ranks};
   if (is_rendezvous(process_set)) co_await rendezvous(build);
   const tiered::Hosts hosts(context.hosts_of(ranks));
   std::shared_ptr<shm::Segment> segment;
@@ -112,7 +114,7 @@ Task connect(const RankContext& context, int process_set, const std::vector<int>
   if (!context.liveness_table || !segment) {
     cpu = build.through_mpi();
   } else if (hosts.members_on.size() == 1) {
-    cpu = Builder::through_memory(build.lockstep(*context.liveness_table, segment));
+    cpu = CommunicatorBuilder::through_memory(build.lockstep(*context.liveness_table, segment));
   } else {
     cpu = build.through_both(build.lockstep(*context.liveness_table, segment), hosts);
   }

@@ -4,6 +4,7 @@
 #include "ops/backend.hpp"
 #include "runtime/execution/fusion.hpp"
 #include "runtime/execution/workspace.hpp"
+#include "runtime/submission/operation.hpp"
 
 namespace roundel {
 
@@ -16,6 +17,15 @@ struct FusionPolicy {
 
 /// The index of the global rank `rank` in `ranks`, which are sorted.
 std::size_t group_rank_of(int rank, std::span<const int> ranks);
+
+/// How many rows of an alltoall's or a reducescatter's input go to each group rank.
+std::vector<std::int64_t> rows_per_rank(const Request& request, std::size_t group_size);
+
+/// Fills in everything in `operation.result` but the data. It is collective, because the ranks
+/// exchange their row counts here. Those are left out of signatures, so that they can change
+/// without a cache miss.
+Task shape_result(Backend& host, Operation& operation, std::size_t group_rank,
+                  std::size_t group_size);
 
 /// Runs a process set's ready operations on a back end. It handles only the tensors that are in its
 /// workspace: those of the host, or those of the GPU. Backend's threading rule applies.
@@ -31,22 +41,22 @@ class Executor {
 
  private:
   /// The operation and the tensor that a Part was made from.
-  struct Origin {
+  struct PartSource {
     Operation* operation;
     const Operand* operand;  // null for an operation that has none
   };
 
   void list_parts(std::span<Operation* const> operations);
   Task run_elementwise(const Batch& batch);
-  Task run_by_rows(Operation& operation, const Part& part);
+  Task run_with_result(Operation& operation, const Part& part);
 
   Backend* backend_;
   Workspace* workspace_;
   std::vector<int> ranks_;
-  std::size_t me_;
+  std::size_t group_rank_;
   FusionPolicy fusion_;
   std::vector<Part> parts_;
-  std::vector<Origin> origins_;  // by part
+  std::vector<PartSource> sources_;  // by part
 };
 
 }  // namespace roundel

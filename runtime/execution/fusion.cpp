@@ -27,7 +27,7 @@ std::vector<Batch> fuse(std::span<const Part> parts, std::size_t threshold) {
     if (can_share && part.bytes < threshold && parts.size() > 1) {
       const auto match = std::find_if(open.begin(), open.end(), [&](const OpenBatch& batch) {
         return batch.sum.kind == part.kind && batch.sum.reduction == part.reduction &&
-               batch.sum.root == part.root && batch.sum.group == part.group;
+               batch.sum.root == part.root && batch.sum.fusion_key == part.fusion_key;
       });
       if (match != open.end() && match->sum.bytes + part.bytes <= threshold) {
         match->sum.bytes += part.bytes;

@@ -17,7 +17,7 @@ struct Part {
   int root = 0;
   std::size_t bytes = 0;
   /// Parts fuse only if this is equal. It keeps a grouped call's tensors apart from all others.
-  std::size_t group = 0;
+  std::size_t fusion_key = 0;
 };
 
 /// The indices of the parts that are fused into one call.

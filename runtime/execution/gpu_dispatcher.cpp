@@ -5,15 +5,64 @@
 #include <utility>
 
 #include "ops/adasum/adasum_backend.hpp"
+#include "ops/nccl/device.hpp"
 #include "ops/nccl/lone_backend.hpp"
 #include "ops/nccl/nccl_backend.hpp"
 #include "ops/nccl/staged_backend.hpp"
-#include "runtime/execution/device_workspace.hpp"
+#include "runtime/base/claims.hpp"
 #include "runtime/execution/executor.hpp"
-#include "runtime/gpu/survey.hpp"
+#include "runtime/execution/workspace.hpp"
 
 namespace roundel {
 namespace {
+
+// The keys of the claims in which members describe their GPUs.
+constexpr std::string_view kGpus = "gpus";
+constexpr std::string_view kNcclVersions = "versions";
+constexpr std::string_view kNcclProblems = "problems";
+
+/// Describes this rank's GPU and NCCL library. The claims of all members, once merged, are the
+/// survey from which they decide whether NCCL can be used. `host` is this rank's host id.
+Claims describe_gpu(const gpu::Device& device, int rank, int host) {
+  const RankSet self(rank);
+  Claims claims;
+  // A GPU is identified by host and PCI bus id, as NCCL does. Ordinals differ between processes.
+  const gpu::DeviceInfo info = device.info();
+  claims.add(kGpus, fmt::format("{}\nthe {} at {}", host, info.name, info.bus_id), self);
+  const gpu::nccl::Library& nccl = device.api().nccl();
+  if (nccl.problem.empty()) {
+    claims.add(kNcclVersions, gpu::nccl::version_text(nccl.version), self);
+  } else {
+    claims.add(kNcclProblems, nccl.problem, self);
+  }
+  return claims;
+}
+
+/// Says why the surveyed ranks have no common NCCL, and how to fix that. Empty if they have one.
+std::string why_nccl_is_missing(const Claims& survey) {
+  if (const auto problems = survey.subjects.find(kNcclProblems);
+      problems != survey.subjects.end()) {
+    return describe(problems->second, "has", "have") +
+           ". PyTorch's CUDA wheels bring one; or install it, and put its folder in "
+           "LD_LIBRARY_PATH";
+  }
+  const RanksByValue& versions = survey.subjects.find(kNcclVersions)->second;
+  if (versions.size() == 1) return {};
+  return fmt::format("the versions of NCCL differ: {}. Use one environment on every host",
+                     describe(versions, "has", "have"));
+}
+
+/// Says which of the surveyed ranks share a GPU, and how to fix that. Empty if none do.
+std::string why_gpus_are_shared(const Claims& survey) {
+  for (const auto& [gpu, ranks] : survey.subjects.find(kGpus)->second) {
+    if (ranks.size() == 1) continue;
+    return fmt::format(
+        "{} share one GPU ({}), which NCCL does not allow. Start one rank for each GPU, "
+        "call init() before using CUDA, and put tensors on hvd.device()",
+        ranks.describe(), gpu.substr(gpu.find('\n') + 1));
+  }
+  return {};
+}
 
 // The keys of the claims that members exchange to create a communicator or a result.
 constexpr std::string_view kUniqueId = "id";
@@ -97,10 +146,10 @@ struct GpuDispatcher::StagedPath {
         executor(*backend, workspace, ranks, context.placement.rank,
                  {context.settings.fusion_threshold}) {}
 
-  static std::unique_ptr<Backend> backend_for(const RankContext& context, std::size_t members,
+  static std::unique_ptr<Backend> backend_for(const RankContext& context, std::size_t group_size,
                                               std::size_t group_rank, Backend& host) {
     gpu::Staging& staging = *context.gpu->staging;
-    if (members == 1) return std::make_unique<gpu::LoneBackend>(staging.stream());
+    if (group_size == 1) return std::make_unique<gpu::LoneBackend>(staging.stream());
     return std::make_unique<gpu::StagedBackend>(host, staging, group_rank,
                                                 context.settings.gpu_buffer_size);
   }
@@ -143,7 +192,7 @@ Task GpuDispatcher::connect(std::string& refusal) {
 }
 
 Task GpuDispatcher::connect_nccl(std::string& refusal) {
-  Gpu& shared = *context_->gpu;
+  GpuContext& shared = *context_->gpu;
   const gpu::Device& device = shared.binding.device();
   const RankSet self(context_->placement.rank);
   Claims claims;
@@ -166,7 +215,7 @@ Task GpuDispatcher::connect_nccl(std::string& refusal) {
   // done that, so it must tell the others if the user has chosen algorithms.
   if (!shared.algorithms && gpu::nccl::are_algorithms_limited())
     claims.add(kUsersAlgorithms, {}, self);
-  co_await compare_notes(claims, refusal);
+  co_await exchange_claims(claims, refusal);
   if (!refusal.empty()) co_return;
 
   // The members must use the same algorithms, so one that asks for determinism decides for all.
@@ -189,7 +238,7 @@ Task GpuDispatcher::connect_nccl(std::string& refusal) {
 }
 
 void GpuDispatcher::connect_staged(std::string_view obstacle) {
-  Gpu& shared = *context_->gpu;
+  GpuContext& shared = *context_->gpu;
   if (!shared.staging) shared.staging = std::make_unique<gpu::Staging>(shared.binding.device());
   staged_ = std::make_unique<StagedPath>(*context_, *ranks_, group_rank(), *cpu_->backend);
   if (!obstacle.empty() && !std::exchange(shared.has_fallen_back, true) && group_rank() == 0) {
@@ -206,10 +255,10 @@ Task GpuDispatcher::allocate_result(Operation& operation, std::string& refusal) 
   } catch (const CollectiveError& error) {
     claims.add(kProblems, error.what(), RankSet(context_->placement.rank));
   }
-  co_await compare_notes(claims, refusal);
+  co_await exchange_claims(claims, refusal);
 }
 
-Task GpuDispatcher::compare_notes(Claims& claims, std::string& refusal) {
+Task GpuDispatcher::exchange_claims(Claims& claims, std::string& refusal) {
   co_await cpu_->channel->exchange(claims);
   if (const auto problems = claims.subjects.find(kProblems); problems != claims.subjects.end()) {
     refusal = describe(problems->second, "found that", "found that");

@@ -43,7 +43,7 @@ class GpuDispatcher {
   Task connect_nccl(std::string& refusal);
   void connect_staged(std::string_view obstacle);
   /// Merges the members' claims. If any member reports a problem, `refusal` describes it.
-  Task compare_notes(Claims& claims, std::string& refusal);
+  Task exchange_claims(Claims& claims, std::string& refusal);
   /// Agrees on the task's position in the LaunchOrder, and waits for the launch thread to run it.
   Task launch_in_order(Task task);
   [[nodiscard]] std::size_t group_rank() const;

@@ -1,7 +1,11 @@
 // Workspaces: how an Executor allocates and copies memory, on the host or on the GPU.
 #pragma once
 
+#include <functional>
+
+#include "ops/buffer_pool.hpp"
 #include "ops/byte_list.hpp"
+#include "ops/cpu/strided_copy.hpp"
 #include "runtime/submission/operation.hpp"
 
 namespace roundel {
@@ -24,6 +28,62 @@ class Workspace {
 
   virtual void copy(const TensorView& from, const TensorView& to) = 0;
   virtual void copy(const ByteList& from, const ByteList& to) = 0;
+};
+
+/// The workspace of tensors in host memory. It calls `on_done` as each operation ends.
+class HostWorkspace final : public Workspace {
+ public:
+  using OnDone = std::function<void(Operation&)>;
+
+  HostWorkspace(BufferPool& pool, OnDone on_done) : pool_(&pool), on_done_(std::move(on_done)) {}
+
+  [[nodiscard]] bool holds(const Operand& operand) const override {
+    return operand.device == kHost;
+  }
+
+  void begin(Operation& /*operation*/) override {}
+  void end(Operation& operation) override { on_done_(operation); }
+
+  std::shared_ptr<std::byte> allocate_scratch(std::size_t size) override {
+    return pool_->lend(size);
+  }
+  std::byte* memory_for_result(Operation& operation) override {
+    operation.result.data = pool_->lend(operation.result.size);
+    return operation.result.data.get();
+  }
+
+  void copy(const TensorView& from, const TensorView& to) override { cpu::strided_copy(from, to); }
+  void copy(const ByteList& from, const ByteList& to) override { from.copy_to(to, 0, from.size()); }
+
+ private:
+  BufferPool* pool_;
+  OnDone on_done_;
+};
+
+/// The workspace of GPU tensors, whose copies are enqueued on one stream.
+class DeviceWorkspace final : public Workspace {
+ public:
+  explicit DeviceWorkspace(gpu::Stream stream) : stream_(std::move(stream)) {}
+
+  [[nodiscard]] bool holds(const Operand& operand) const override {
+    return operand.device != kHost;
+  }
+
+  void begin(Operation& operation) override { operation.stream_sync->begin(stream_); }
+  void end(Operation& operation) override { operation.stream_sync->end(stream_); }
+
+  std::shared_ptr<std::byte> allocate_scratch(std::size_t size) override {
+    return stream_.borrow(size);
+  }
+  std::byte* memory_for_result(Operation& operation) override {
+    return operation.stream_sync->result();
+  }
+
+  void copy(const TensorView& from, const TensorView& to) override { stream_.copy(from, to); }
+  void copy(const ByteList& from, const ByteList& to) override { stream_.copy(from, to); }
+
+ private:
+  gpu::Stream stream_;
 };
 
 }  // namespace roundel

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "runtime/execution/results.hpp"
+#include "runtime/execution/executor.hpp"
 #include "runtime/negotiation/signature.hpp"
 
 namespace roundel {
@@ -24,7 +24,7 @@ void place_tensors(Request& request, bool on_gpu, AllocateZeros allocate_zeros) 
 }
 
 bool has_rows_for(const RankSet& absent, const Request& request, std::span<const int> ranks) {
-  const std::vector<std::int64_t> rows = rows_for_members(request, ranks.size());
+  const std::vector<std::int64_t> rows = rows_per_rank(request, ranks.size());
   for (std::size_t group_rank = 0; group_rank < ranks.size(); ++group_rank) {
     if (rows[group_rank] != 0 && absent.contains(ranks[group_rank])) return true;
   }

@@ -44,13 +44,13 @@ class LaunchOrder {
 
  private:
   /// A launch's position in the order: this rank's proposal, until it is settled.
-  struct Place {
+  struct Position {
     Time time;
     bool is_settled;
   };
 
   Time clock_ = 0;
-  std::map<int, Place> waiting_;  // by set, which breaks ties
+  std::map<int, Position> waiting_;  // by set, which breaks ties
 };
 
 }  // namespace roundel

@@ -15,7 +15,7 @@ constexpr std::chrono::milliseconds kWatchPeriod{10};
 /// How long the thread yields before it sleeps. A non-blocking NCCL call runs on one of NCCL's
 /// threads, which may need this thread's core.
 constexpr std::chrono::microseconds kYieldTime{500};
-constexpr std::chrono::seconds kPatienceAtStop{5};
+constexpr std::chrono::seconds kStopTimeout{5};
 constexpr std::size_t kMostNamed = 3;
 
 std::string describe(const Operation& operation) {
@@ -66,7 +66,7 @@ void LaunchThread::abort(const std::string& reason) {
 bool LaunchThread::stop() {
   abort("Roundel has been shut down on this rank");
   std::unique_lock lock(mutex_);
-  is_left_behind_ = !changed_.wait_for(lock, kPatienceAtStop, [this] { return has_ended_; });
+  is_left_behind_ = !changed_.wait_for(lock, kStopTimeout, [this] { return has_ended_; });
   if (thread_.joinable()) is_left_behind_ ? thread_.detach() : thread_.join();
   return !is_left_behind_;
 }
@@ -94,7 +94,7 @@ void LaunchThread::run() {
   } catch (const std::exception& error) {
     abort(describe_failure(error.what()));
   }
-  give_up(failure_);
+  abort_nccl(failure_);
   const std::lock_guard lock(mutex_);
   has_ended_ = true;
   changed_.notify_one();
@@ -123,7 +123,7 @@ void LaunchThread::finish(Launch& launch) {
       std::this_thread::yield();
     } else {
       check_work_in_flight();
-      std::this_thread::sleep_for(polling_interval(kCoordinatorPatience, idle));
+      std::this_thread::sleep_for(polling_interval(kCoordinatorBackoff, idle));
     }
   }
   launch.is_done = true;
@@ -138,18 +138,18 @@ void LaunchThread::notify() {
 void LaunchThread::check_work_in_flight() {
   std::erase_if(communicators_, [](const auto& communicator) { return !communicator->is_open(); });
   // Read the events before the errors, so that work which ended by failing is not taken for done.
-  const auto unfinished = std::find_if(in_flight_.begin(), in_flight_.end(), [](const auto& one) {
-    return !one->stream_sync->has_passed();
-  });
+  const auto unfinished =
+      std::find_if(in_flight_.begin(), in_flight_.end(),
+                   [](const auto& operation) { return !operation->stream_sync->has_passed(); });
   for (const auto& communicator : communicators_) communicator->check_health();
   finished_count_ += static_cast<std::uint64_t>(unfinished - in_flight_.begin());
   in_flight_.erase(in_flight_.begin(), unfinished);
   has_work_in_flight_ = !in_flight_.empty();
 }
 
-void LaunchThread::give_up(const std::string& reason) {
+void LaunchThread::abort_nccl(const std::string& reason) {
   // The abort lets the program's stream go on with invalid data, so the failure is reported first.
-  for (const auto& operation : in_flight_) operation->stream_sync->lose(reason);
+  for (const auto& operation : in_flight_) operation->stream_sync->mark_lost(reason);
   if (const std::lock_guard lock(mutex_); !in_flight_.empty() && !is_left_behind_) {
     log_->write(Log::Level::kError, reason + ". GPU results that were under way are not valid");
   }
@@ -163,8 +163,9 @@ void LaunchThread::give_up(const std::string& reason) {
 std::string LaunchThread::describe_failure(std::string_view cause) const {
   if (in_flight_.empty()) return fmt::format("on rank {}, {}", rank_, cause);
   // Skip operations that have finished since the last check, but always name at least one.
-  auto next = std::find_if(in_flight_.begin(), std::prev(in_flight_.end()),
-                           [](const auto& one) { return one->stream_sync->is_in_use(); });
+  auto next =
+      std::find_if(in_flight_.begin(), std::prev(in_flight_.end()),
+                   [](const auto& operation) { return operation->stream_sync->is_in_use(); });
   std::vector<std::string> names;
   while (next != in_flight_.end() && names.size() < kMostNamed) names.push_back(describe(**next++));
   const auto more = in_flight_.end() - next;

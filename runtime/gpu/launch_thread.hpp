@@ -24,7 +24,7 @@ class LaunchThread {
   /// A coroutine that makes NCCL calls on the launch thread. `task` must own everything that it
   /// uses, because after a failure it may outlive whoever waits for it.
   struct Launch {
-    explicit Launch(Task work) : task(std::move(work)) {}
+    explicit Launch(Task coroutine) : task(std::move(coroutine)) {}
 
     Task task;
     std::atomic<bool> is_done{false};
@@ -64,7 +64,7 @@ class LaunchThread {
   void finish(Launch& launch);
   void check_work_in_flight();
   void notify();
-  void give_up(const std::string& reason);
+  void abort_nccl(const std::string& reason);
   [[nodiscard]] std::string describe_failure(std::string_view cause) const;
 
   gpu::Device device_;

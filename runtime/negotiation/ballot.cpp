@@ -17,7 +17,7 @@ void Ballot::encode(std::string& bytes) const {
   leaving.encode(bytes);
   wire::put_raw(bytes, departure);
   if (departure == Departure::kFailure) wire::put_text(bytes, failure);
-  wire::put_raw(bytes, stance);
+  wire::put_raw(bytes, wait_state);
   wire::put_raw(bytes, can_defer);
 }
 
@@ -46,7 +46,7 @@ void Ballot::merge(std::string_view encoded) {
   if (their_departure == Departure::kFailure) {
     failure = std::max(failure, std::string(reader.text()));
   }
-  stance = std::min(stance, reader.raw<Stance>());
+  wait_state = std::min(wait_state, reader.raw<WaitState>());
   can_defer = reader.raw<bool>() || can_defer;
 }
 

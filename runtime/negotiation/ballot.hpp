@@ -15,7 +15,7 @@ inline constexpr CacheIndex kNotCached = 0;
 
 /// Whether a rank's program is blocked in a wait. kStillWaiting means that it is in the same wait
 /// as in the previous round, which found all members waiting. See StalemateDetector.
-enum class Stance : std::uint8_t { kRunning, kWaiting, kStillWaiting };
+enum class WaitState : std::uint8_t { kRunning, kWaiting, kStillWaiting };
 
 /// Why a rank is closing a process set. Of several reasons, the one listed last wins.
 enum class Departure : std::uint8_t { kNone, kShutdown, kRemoval, kFailure };
@@ -47,7 +47,7 @@ class Ballot final : public Mergeable {
   /// Maximum. The error message, if `departure` is kFailure.
   std::string failure;
   /// Minimum. So it is kRunning unless every member is blocked.
-  Stance stance = Stance::kRunning;
+  WaitState wait_state = WaitState::kRunning;
   /// OR. Whether a waiting rank would defer its wait to end a stalemate.
   bool can_defer = false;
 };

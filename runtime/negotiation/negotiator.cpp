@@ -18,6 +18,36 @@ constexpr std::uint64_t bit_of(CacheIndex index) { return std::uint64_t{1} << (i
 
 }  // namespace
 
+CacheIndex OperationCache::find(const std::string& key) const {
+  const auto found = indices_.find(key);
+  return found == indices_.end() ? kNotCached : found->second;
+}
+
+CacheIndex OperationCache::victim() const {
+  return by_age_.empty() || !is_full() ? kNotCached : by_age_.front();
+}
+
+void OperationCache::insert(const std::string& key, const std::string& signature) {
+  if (is_full()) return;
+  bytes_ += key.size() + signature.size();
+  if (free_.empty()) {
+    free_.push_back(static_cast<CacheIndex>(entries_.size()));
+    entries_.emplace_back();
+  }
+  const CacheIndex index = free_.back();
+  free_.pop_back();
+  entries_[index] = {key, signature, by_age_.insert(by_age_.end(), index)};
+  indices_.emplace(key, index);
+}
+
+void OperationCache::erase(CacheIndex index) {
+  const Entry entry = std::move(entries_[index]);
+  bytes_ -= entry.key.size() + entry.signature.size();
+  indices_.erase(entry.key);
+  by_age_.erase(entry.age);
+  free_.push_back(index);
+}
+
 Negotiator::Negotiator(int rank, std::size_t group_size, std::size_t cache_capacity)
     : self_(rank), group_size_(group_size), cache_(cache_capacity) {}
 
@@ -54,7 +84,7 @@ void Negotiator::cast(Ballot& ballot) {
 
   for (std::size_t kind = 0; kind < unnamed_.size(); ++kind) {
     ballot.unnamed[kind].clear();
-    for (const Pending& proposal : unnamed_[kind]) {
+    for (const ProposalPtr& proposal : unnamed_[kind]) {
       if (ballot.unnamed[kind].size() == kMostUnnamed) break;
       ballot.unnamed[kind].push_back(cache_.find(proposal->signature));
     }
@@ -62,7 +92,7 @@ void Negotiator::cast(Ballot& ballot) {
 
   ballot.announced.subjects.clear();
   while (!unannounced_.empty() && ballot.announced.subjects.size() < kMostAnnounced) {
-    const Pending proposal = std::move(unannounced_.front());
+    const ProposalPtr proposal = std::move(unannounced_.front());
     unannounced_.pop_front();
     ballot.announced.add(proposal->key, proposal->signature, self_);
     announced_.emplace(proposal->key, proposal);
@@ -85,21 +115,21 @@ void Negotiator::tally(const Ballot& total, std::vector<Verdict>& verdicts) {
 }
 
 void Negotiator::tally_named(const Ballot& total, std::vector<Verdict>& verdicts) {
-  for (std::size_t at = 0; at < total.named.size(); ++at) {
-    for (std::uint64_t word = total.named[at]; word != 0; word &= word - 1) {
-      const auto index = static_cast<CacheIndex>(at * kWordBits +
+  for (std::size_t word_index = 0; word_index < total.named.size(); ++word_index) {
+    for (std::uint64_t word = total.named[word_index]; word != 0; word &= word - 1) {
+      const auto index = static_cast<CacheIndex>(word_index * kWordBits +
                                                  static_cast<std::size_t>(std::countr_zero(word)));
       cache_.touch(index);
-      verdicts.push_back({stop_voting_for(index), {}});
+      verdicts.push_back({take_cached(index), {}});
     }
   }
 }
 
 void Negotiator::tally_unnamed(const Ballot& total, std::vector<Verdict>& verdicts) {
   for (std::size_t kind = 0; kind < unnamed_.size(); ++kind) {
-    std::deque<Pending>& queue = unnamed_[kind];
+    std::deque<ProposalPtr>& queue = unnamed_[kind];
     for (const CacheIndex index : total.unnamed[kind]) {
-      Pending proposal = std::move(queue.front());
+      ProposalPtr proposal = std::move(queue.front());
       queue.pop_front();
       if (index == kNotCached) {
         announce_unnamed(std::move(proposal));
@@ -113,9 +143,9 @@ void Negotiator::tally_unnamed(const Ballot& total, std::vector<Verdict>& verdic
 }
 
 void Negotiator::tally_announced(const Ballot& total, std::vector<Verdict>& verdicts) {
-  for (const auto& [key, variants] : total.announced.subjects) {
+  for (const auto& [key, signatures] : total.announced.subjects) {
     evict(cache_.find(key));
-    for (const auto& [signature, ranks] : variants) incomplete_.add(key, signature, ranks);
+    for (const auto& [signature, ranks] : signatures) incomplete_.add(key, signature, ranks);
     settle(incomplete_.subjects.find(key), verdicts);
   }
 }
@@ -138,11 +168,12 @@ void Negotiator::tally_with_joined(const Ballot& total, std::vector<Verdict>& ve
   --pending_;
 }
 
-Negotiator::Subject Negotiator::settle(Subject claimed, std::vector<Verdict>& verdicts) {
-  auto& [key, variants] = *claimed;
+Negotiator::ClaimIterator Negotiator::settle(ClaimIterator claimed,
+                                             std::vector<Verdict>& verdicts) {
+  auto& [key, signatures] = *claimed;
   RankSet absent = joined_;
   std::size_t announcers = 0;
-  for (const auto& [signature, ranks] : variants) {
+  for (const auto& [signature, ranks] : signatures) {
     announcers += ranks.size();
     absent = absent.without(ranks);
   }
@@ -153,12 +184,12 @@ Negotiator::Subject Negotiator::settle(Subject claimed, std::vector<Verdict>& ve
     verdict.proposal = std::move(own.mapped());
     --pending_;
   } else {
-    const std::string& signature = variants.begin()->first;
+    const std::string& signature = signatures.begin()->first;
     verdict.proposal =
         std::make_shared<Proposal>(Proposal{static_cast<Kind>(signature.front()), key, signature});
   }
-  if (variants.size() > 1) {
-    verdict.disagreement = std::move(variants);
+  if (signatures.size() > 1) {
+    verdict.disagreement = std::move(signatures);
   } else if (joined_.empty()) {
     remember(*verdict.proposal);
   }
@@ -168,15 +199,15 @@ Negotiator::Subject Negotiator::settle(Subject claimed, std::vector<Verdict>& ve
 
 void Negotiator::announce_everything() {
   for (CacheIndex index = 0; index < by_index_.size(); ++index) {
-    if (by_index_[index]) unannounced_.push_back(stop_voting_for(index));
+    if (by_index_[index]) unannounced_.push_back(take_cached(index));
   }
-  for (std::deque<Pending>& queue : unnamed_) {
-    for (Pending& proposal : queue) announce_unnamed(std::move(proposal));
+  for (std::deque<ProposalPtr>& queue : unnamed_) {
+    for (ProposalPtr& proposal : queue) announce_unnamed(std::move(proposal));
     queue.clear();
   }
 }
 
-void Negotiator::announce_unnamed(Pending proposal) {
+void Negotiator::announce_unnamed(ProposalPtr proposal) {
   proposal->key = proposal->title();
   unannounced_.push_back(std::move(proposal));
 }
@@ -184,7 +215,7 @@ void Negotiator::announce_unnamed(Pending proposal) {
 void Negotiator::remember(const Proposal& proposal) {
   if (knows(proposal)) return;
   const CacheIndex victim = cache_.victim();
-  if (victim != kNotCached && lottery_() % kMissesPerReplacement != 0) return;
+  if (victim != kNotCached && admission_random_() % kMissesPerReplacement != 0) return;
   evict(victim);
   cache_.insert(proposal.cache_key(), proposal.signature);
 }
@@ -192,10 +223,10 @@ void Negotiator::remember(const Proposal& proposal) {
 void Negotiator::evict(CacheIndex index) {
   if (index == kNotCached) return;
   cache_.erase(index);
-  if (index < by_index_.size() && by_index_[index]) unannounced_.push_back(stop_voting_for(index));
+  if (index < by_index_.size() && by_index_[index]) unannounced_.push_back(take_cached(index));
 }
 
-Negotiator::Pending Negotiator::stop_voting_for(CacheIndex index) {
+Negotiator::ProposalPtr Negotiator::take_cached(CacheIndex index) {
   bits_[index / kWordBits] &= ~bit_of(index);
   return std::move(by_index_[index]);
 }

@@ -2,7 +2,7 @@
 //
 // Negotiation runs in rounds. Each member casts a ballot, the ballots are merged, and each member
 // tallies the same total with the same state. So all reach the same verdicts in the same order, and
-// no rank acts as a coordinator. An operation becomes ready in one of three ways:
+// no rank decides for the rest. An operation becomes ready in one of three ways:
 //   named, cached    Each member sets the bit of its cache index in every ballot, until the bit
 //                    survives the merge.
 //   unnamed, cached  Each member lists the cache indices of its oldest unnamed operations, until
@@ -19,18 +19,62 @@
 #pragma once
 
 #include <deque>
+#include <list>
 #include <memory>
 #include <random>
+#include <unordered_map>
 
-#include "runtime/negotiation/operation_cache.hpp"
+#include "runtime/negotiation/ballot.hpp"
 
 namespace roundel {
+
+/// An LRU cache of the operations that the ranks have agreed on before, like Horovod's response
+/// cache. Every rank makes the same changes in the same order, so a cache index means the same to
+/// all. One thread at a time.
+class OperationCache {
+ public:
+  /// The limit on the total size of keys and signatures. It bounds the memory of a program that
+  /// makes up a new name in every step.
+  static constexpr std::size_t kMostBytes = std::size_t{16} << 20;
+
+  explicit OperationCache(std::size_t capacity) : capacity_(capacity), entries_(1) {}
+
+  [[nodiscard]] CacheIndex find(const std::string& key) const;
+  [[nodiscard]] const std::string& signature(CacheIndex index) const {
+    return entries_[index].signature;
+  }
+
+  /// Marks an entry as the most recently used.
+  void touch(CacheIndex index) { by_age_.splice(by_age_.end(), by_age_, entries_[index].age); }
+
+  /// The entry to erase before the next insert(), or kNotCached while there is room.
+  [[nodiscard]] CacheIndex victim() const;
+  /// Does nothing if there is no room. `key` must be absent.
+  void insert(const std::string& key, const std::string& signature);
+  void erase(CacheIndex index);
+
+ private:
+  struct Entry {
+    std::string key;
+    std::string signature;
+    std::list<CacheIndex>::iterator age;
+  };
+
+  [[nodiscard]] bool is_full() const { return by_age_.size() >= capacity_ || bytes_ >= kMostBytes; }
+
+  std::size_t capacity_;
+  std::size_t bytes_ = 0;
+  std::vector<Entry> entries_;
+  std::vector<CacheIndex> free_;
+  std::list<CacheIndex> by_age_;
+  std::unordered_map<std::string, CacheIndex> indices_;
+};
 
 /// The outcome of a tally for one operation: every member has submitted it, or has joined.
 struct Verdict {
   std::shared_ptr<Proposal> proposal;
   /// Empty if all members sent the same signature; otherwise what each sent.
-  Variants disagreement;
+  RanksByValue disagreement;
   /// The members that have joined without submitting the operation. On those, `proposal` is a new
   /// one, with the key and signature that the others sent.
   RankSet absent{};
@@ -66,8 +110,8 @@ class Negotiator {
   [[nodiscard]] int last_to_join() const { return last_to_join_; }
 
  private:
-  using Pending = std::shared_ptr<Proposal>;
-  using Subject = decltype(Claims::subjects)::iterator;
+  using ProposalPtr = std::shared_ptr<Proposal>;
+  using ClaimIterator = decltype(Claims::subjects)::iterator;
 
   void tally_named(const Ballot& total, std::vector<Verdict>& verdicts);
   void tally_unnamed(const Ballot& total, std::vector<Verdict>& verdicts);
@@ -75,26 +119,27 @@ class Negotiator {
   void tally_with_joined(const Ballot& total, std::vector<Verdict>& verdicts);
   /// Gives a verdict on an entry of `incomplete_` and removes the entry, if the operation is ready.
   /// Returns the next entry.
-  Subject settle(Subject claimed, std::vector<Verdict>& verdicts);
+  ClaimIterator settle(ClaimIterator claimed, std::vector<Verdict>& verdicts);
   [[nodiscard]] bool bypasses_cache() const { return join_ || !joined_.empty(); }
   void announce_everything();
-  void announce_unnamed(Pending proposal);
+  void announce_unnamed(ProposalPtr proposal);
   void remember(const Proposal& proposal);
   void evict(CacheIndex index);
-  Pending stop_voting_for(CacheIndex index);
+  ProposalPtr take_cached(CacheIndex index);
 
   RankSet self_;
   std::size_t group_size_;
   OperationCache cache_;
-  std::minstd_rand lottery_;  // NOLINT(cert-msc32-c,cert-msc51-cpp): members must draw alike
-  Claims incomplete_;         // announced by some members only
+  std::minstd_rand
+      admission_random_;  // NOLINT(cert-msc32-c,cert-msc51-cpp): members must draw alike
+  Claims incomplete_;     // announced by some members only
 
   // Each pending proposal is in exactly one of these.
-  std::vector<Pending> by_index_;
-  std::array<std::deque<Pending>, kMatchedKinds> unnamed_;
-  std::deque<Pending> unannounced_;
-  std::unordered_map<std::string_view, Pending> announced_;
-  Pending join_;
+  std::vector<ProposalPtr> by_index_;
+  std::array<std::deque<ProposalPtr>, kMatchedKinds> unnamed_;
+  std::deque<ProposalPtr> unannounced_;
+  std::unordered_map<std::string_view, ProposalPtr> announced_;
+  ProposalPtr join_;
 
   RankSet joined_;
   int last_to_join_ = -1;

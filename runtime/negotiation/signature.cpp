@@ -136,7 +136,8 @@ Request request_of(std::string_view signature) {
   return request;
 }
 
-std::optional<std::string> explain_disagreement(const Variants& signatures, const Request& own) {
+std::optional<std::string> explain_disagreement(const RanksByValue& signatures,
+                                                const Request& own) {
   std::vector<std::pair<Description, RankSet>> sent;
   std::size_t most_tensors = 0;
   for (const auto& [signature, ranks] : signatures) {
@@ -144,12 +145,13 @@ std::optional<std::string> explain_disagreement(const Variants& signatures, cons
     most_tensors = std::max(most_tensors, sent.back().first.tensors.size());
   }
   const auto compare = [&](const std::function<std::string(const Description&)>& aspect) {
-    Variants variants;
-    for (const auto& [description, ranks] : sent) variants[aspect(description)].merge(ranks);
-    return variants.size() > 1 ? std::optional(describe(variants, "sent", "sent")) : std::nullopt;
+    RanksByValue values;
+    for (const auto& [description, ranks] : sent) values[aspect(description)].merge(ranks);
+    return values.size() > 1 ? std::optional(describe(values, "sent", "sent")) : std::nullopt;
   };
 
-  if (auto difference = compare([](const Description& one) { return one.arguments; })) {
+  if (auto difference =
+          compare([](const Description& description) { return description.arguments; })) {
     return "the arguments: " + *difference;
   }
   for (std::size_t index = 0; index < most_tensors; ++index) {
@@ -162,14 +164,16 @@ std::optional<std::string> explain_disagreement(const Variants& signatures, cons
       }
       return words;
     };
-    const auto text = [index](const Description& one) {
-      return index < one.tensors.size() ? one.tensors[index].text : "no such tensor";
+    const auto text = [index](const Description& description) {
+      return index < description.tensors.size() ? description.tensors[index].text
+                                                : "no such tensor";
     };
     if (const auto difference = compare(text)) return fmt::format("{}: {}", which(), *difference);
-    const auto place = [&](const Description& one) {
-      return text(one) + (one.tensors[index].is_on_gpu ? " on a GPU" : " on the CPU");
+    const auto location = [&](const Description& description) {
+      return text(description) +
+             (description.tensors[index].is_on_gpu ? " on a GPU" : " on the CPU");
     };
-    if (const auto difference = compare(place)) {
+    if (const auto difference = compare(location)) {
       return fmt::format("where {} is: {}. Move it with .to(hvd.device()) on every rank", which(),
                          *difference);
     }

@@ -19,6 +19,6 @@ Request request_of(std::string_view signature);
 
 /// Says how the signatures differ and what each rank sent. Returns nothing if they differ only in
 /// the tensors' memory layout, which a row-major copy makes up for. `own` is this rank's request.
-std::optional<std::string> explain_disagreement(const Variants& signatures, const Request& own);
+std::optional<std::string> explain_disagreement(const RanksByValue& signatures, const Request& own);
 
 }  // namespace roundel

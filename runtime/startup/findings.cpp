@@ -13,52 +13,54 @@ namespace roundel {
 namespace {
 
 /// A jsrun command with one resource set for the whole host, so that every rank sees every GPU.
-std::string jsrun_line(const Situation& at, int ranks) {
-  const std::string sets = fmt::format("jsrun -r1 -a{} -g{}", ranks, at.gpus);
-  if (at.lsf_cores < ranks) return sets + " -cALL_CPUS -brs";
-  return fmt::format("{} -c{} -bpacked:{}", sets, at.lsf_cores, at.lsf_cores / ranks);
+std::string jsrun_line(const RankResources& resources, int ranks) {
+  const std::string sets = fmt::format("jsrun -r1 -a{} -g{}", ranks, resources.gpus);
+  if (resources.lsf_cores < ranks) return sets + " -cALL_CPUS -brs";
+  return fmt::format("{} -c{} -bpacked:{}", sets, resources.lsf_cores, resources.lsf_cores / ranks);
 }
 
-std::string fix_for_idle_gpus(const Situation& at) {
-  if (at.origin.is_roundel_run) {
+std::string fix_for_idle_gpus(const RankResources& resources) {
+  if (resources.origin.is_roundel_run) {
     return "Leave out -np and the slot counts to use them all, or choose some with --gpus";
   }
-  switch (at.origin.starter) {
+  switch (resources.origin.starter) {
     case Starter::kJsrun:
       return fmt::format("jsrun's -a is the ranks in a resource set, so use `{}`, or `roundel run`",
-                         jsrun_line(at, at.gpus));
+                         jsrun_line(resources, resources.gpus));
     case Starter::kSrun:
       return fmt::format("Use `srun --ntasks-per-node={0} --gpus-per-node={0}`, or `roundel run`",
-                         at.gpus);
+                         resources.gpus);
     default:
       return "Start the job with `roundel run`, which makes one rank for each GPU, or name the "
              "ones that it is to have in CUDA_VISIBLE_DEVICES";
   }
 }
 
-std::string find_idle_gpus(const Situation& at) {
-  if (at.gpus <= at.local_size) return {};
-  return fmt::format("the host has {} GPUs but only {}{}. {}", at.gpus,
-                     counted(at.local_size, "rank"),
-                     at.local_size == 1 ? ", so local_rank() is always 0 and one GPU is used" : "",
-                     fix_for_idle_gpus(at));
+std::string find_idle_gpus(const RankResources& resources) {
+  if (resources.gpus <= resources.local_size) return {};
+  return fmt::format(
+      "the host has {} GPUs but only {}{}. {}", resources.gpus,
+      counted(resources.local_size, "rank"),
+      resources.local_size == 1 ? ", so local_rank() is always 0 and one GPU is used" : "",
+      fix_for_idle_gpus(resources));
 }
 
-std::string find_pinning(const Situation& at) {
+std::string find_pinning(const RankResources& resources) {
   // Slurm's default of one CPU for each task confines the whole job, and not only the rank.
-  const bool is_slurm = at.origin.starter == Starter::kSrun;
-  const int cores = is_slurm ? at.installed_cores : at.host_cores;
-  const int share = cores / at.local_size;
-  if (at.own_cores > 1 || share < 2 || !(is_slurm || at.origin.offers_mpi())) return {};
+  const bool is_slurm = resources.origin.starter == Starter::kSrun;
+  const int cores = is_slurm ? resources.installed_cores : resources.host_cores;
+  const int share = cores / resources.local_size;
+  if (resources.own_cores > 1 || share < 2 || !(is_slurm || resources.origin.offers_mpi()))
+    return {};
   std::string fix;
   if (is_slurm) {
     fix =
         fmt::format("Ask for more with --cpus-per-task (up to {}), of both sbatch and srun", share);
-  } else if (at.origin.is_roundel_run) {
+  } else if (resources.origin.is_roundel_run) {
     return {};  // roundel run has already shared out every core that it was given
-  } else if (at.origin.starter == Starter::kJsrun) {
-    fix =
-        fmt::format("Use `{}`, or `roundel run`", jsrun_line(at, std::max(at.local_size, at.gpus)));
+  } else if (resources.origin.starter == Starter::kJsrun) {
+    fix = fmt::format("Use `{}`, or `roundel run`",
+                      jsrun_line(resources, std::max(resources.local_size, resources.gpus)));
   } else {
     fix = fmt::format(
         "Start the job with `roundel run`, or with `mpirun --bind-to none` and OMP_NUM_THREADS={}",
@@ -70,21 +72,24 @@ std::string find_pinning(const Situation& at) {
       cores, fix);
 }
 
-std::string find_crowded_threads(const Situation& at) {
-  const int cpus = std::min(at.own_cpus * at.local_size, at.host_cpus);
-  const std::int64_t threads = std::int64_t{at.threads} * at.local_size;
-  if (at.threads == 1 || threads < std::max(2 * cpus, cpus + 3)) return {};
-  const int share = std::max(
-      1, std::min({at.own_cores, at.host_cores / at.local_size, at.host_cpus / at.local_size}));
+std::string find_crowded_threads(const RankResources& resources) {
+  const int cpus = std::min(resources.own_cpus * resources.local_size, resources.host_cpus);
+  const std::int64_t threads = std::int64_t{resources.threads} * resources.local_size;
+  if (resources.threads == 1 || threads < std::max(2 * cpus, cpus + 3)) return {};
+  const int share =
+      std::max(1, std::min({resources.own_cores, resources.host_cores / resources.local_size,
+                            resources.host_cpus / resources.local_size}));
   return fmt::format(
       "{} compute threads ({} with {}) share {}, and will wait for each other. Set "
       "OMP_NUM_THREADS={}, which `roundel run` does if it is unset",
-      threads, counted(at.local_size, "rank"), at.threads, counted(cpus, "CPU"), share);
+      threads, counted(resources.local_size, "rank"), resources.threads, counted(cpus, "CPU"),
+      share);
 }
 
 }  // namespace
 
-Situation Situation::here(const Environment& environment, int local_size, int threads) {
+RankResources RankResources::of_this_process(const Environment& environment, int local_size,
+                                             int threads) {
   const auto size = [](const auto& things) { return static_cast<int>(things.size()); };
   const Topology topology = Topology::load();
   const Cpus own = roundel::own_cpus();
@@ -107,10 +112,10 @@ Situation Situation::here(const Environment& environment, int local_size, int th
           .lsf_cores = lsf.empty() ? 0 : whole_number(lsf.back()).value_or(0)};
 }
 
-Findings examine(const Situation& situation) {
-  Findings findings{{"gpus", find_idle_gpus(situation)},
-                    {"pinning", find_pinning(situation)},
-                    {"threads", find_crowded_threads(situation)}};
+Findings examine(const RankResources& resources) {
+  Findings findings{{"gpus", find_idle_gpus(resources)},
+                    {"pinning", find_pinning(resources)},
+                    {"threads", find_crowded_threads(resources)}};
   std::erase_if(findings, [](const auto& finding) { return finding.second.empty(); });
   return findings;
 }

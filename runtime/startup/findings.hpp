@@ -6,20 +6,20 @@
 namespace roundel {
 
 /// The launcher that started a rank, and the CPUs and GPUs that the rank sees. A plain value.
-struct Situation {
+struct RankResources {
   Origin origin;
   int local_size = 1;
   int gpus = 0;
-  int threads = 1;  // that the rank computes with
+  int threads = 1;  // the rank's compute threads
   int own_cpus = 1;
   int own_cores = 1;
-  int host_cpus = 1;  // that the job may use
+  int host_cpus = 1;  // the host's CPUs that the job may use
   int host_cores = 1;
   int installed_cores = 1;
-  int lsf_cores = 0;  // that LSF has allotted on each compute host
+  int lsf_cores = 0;  // the cores that LSF has allotted on each compute host
 
   /// Inspects this process. `threads` is the framework's thread count, or 0 to take OpenMP's.
-  static Situation here(const Environment& environment, int local_size, int threads);
+  static RankResources of_this_process(const Environment& environment, int local_size, int threads);
 };
 
 /// Warnings about the launch, keyed by the kind of problem. They name no host, so that those of
@@ -27,7 +27,7 @@ struct Situation {
 using Findings = std::map<std::string, std::string, std::less<>>;
 
 /// Looks for idle GPUs, ranks pinned to a single core, and more compute threads than CPUs.
-Findings examine(const Situation& situation);
+Findings examine(const RankResources& resources);
 
 /// The error message for when a launcher started `origin.size` tasks, but each has a world of size
 /// 1. `library` is the MPI library's name.

@@ -11,7 +11,7 @@
 namespace roundel {
 namespace {
 
-constexpr std::string_view kErrorSubject = "errors";
+constexpr std::string_view kErrorsKey = "errors";
 
 std::string claim_of(const SettingInfo& setting, const Settings& settings) {
   if (setting.type == SettingInfo::Type::kPath)
@@ -28,8 +28,8 @@ void run_to_end(Task task) {
 }
 
 void warn_once_of_each(const Claims& findings, std::size_t size, const Log& log) {
-  for (const auto& [kind, variants] : findings.subjects) {
-    const auto& [text, ranks] = *variants.begin();
+  for (const auto& [kind, values] : findings.subjects) {
+    const auto& [text, ranks] = *values.begin();
     log.write(Log::Level::kWarning, ranks.size() == size ? text : ranks.describe() + ": " + text);
   }
 }
@@ -40,7 +40,7 @@ Claims claims_about(const Settings& settings, int rank) {
   const RankSet self(rank);
   Claims claims;
   claims.add("the version of Roundel", ROUNDEL_VERSION, self);
-  for (const std::string& error : settings.errors) claims.add(kErrorSubject, error, self);
+  for (const std::string& error : settings.errors) claims.add(kErrorsKey, error, self);
   for (const SettingInfo& setting : setting_table()) {
     if (!setting.must_agree) continue;
     claims.add(fmt::format("ROUNDEL_{0} (or HOROVOD_{0})", setting.name),
@@ -50,15 +50,15 @@ Claims claims_about(const Settings& settings, int rank) {
 }
 
 void check_settings(const Claims& merged) {
-  if (const auto bad = merged.subjects.find(kErrorSubject); bad != merged.subjects.end()) {
+  if (const auto bad = merged.subjects.find(kErrorsKey); bad != merged.subjects.end()) {
     throw UsageError("bad setting: " + describe(bad->second, "has", "have"));
   }
-  for (const auto& [subject, variants] : merged.subjects) {
-    if (variants.size() == 1) continue;
+  for (const auto& [key, values] : merged.subjects) {
+    if (values.size() == 1) continue;
     throw UsageError(fmt::format(
         "ranks disagree on {}: {}. Make it the same on every host (mpirun passes a variable on "
         "with -x NAME)",
-        subject, describe(variants, "has", "have")));
+        key, describe(values, "has", "have")));
   }
 }
 
@@ -69,7 +69,7 @@ RankContext::RankContext(std::unique_ptr<Transport> connection, const Environmen
       placement(Placement::of(transport->rank(), transport->hosts())),
       log(settings, placement.rank),
       supervisor(environment),
-      gpu(std::make_unique<Gpu>(std::move(load_api), placement.local_rank)) {
+      gpu(std::make_unique<GpuContext>(std::move(load_api), placement.local_rank)) {
   const std::vector<int> ranks = all_ranks();
   const std::vector<int>& hosts = transport->hosts();
   std::copy_if(ranks.begin(), ranks.end(), std::back_inserter(local_ranks), [&](int rank) {
@@ -82,7 +82,7 @@ RankContext::RankContext(std::unique_ptr<Transport> connection, const Environmen
   }
 
   Claims claims = claims_about(settings, placement.rank);
-  net::TreeChannel channel(net::Peers(*transport, ranks, tag_for(0, Purpose::kVotes)));
+  net::TreeChannel channel(net::Peers(*transport, ranks, tag_for(0, TagPurpose::kControl)));
   run_to_end(channel.exchange(claims));
   check_settings(claims);
 
@@ -93,7 +93,7 @@ RankContext::RankContext(std::unique_ptr<Transport> connection, const Environmen
   tracer = std::make_unique<trace::Tracer>(settings, placement, log, gpu->binding);
   const trace::Nanoseconds begun = trace::since_boot();
   run_to_end(channel.exchange(found));
-  tracer->events().voted(0, begun);
+  tracer->events().round_ended(0, begun);
   if (placement.rank == 0) warn_once_of_each(found, ranks.size(), log);
 
   if (settings.shared_memory == 0 || tiered::Hosts(hosts).members_on.size() == ranks.size()) return;
@@ -116,9 +116,9 @@ std::vector<int> RankContext::hosts_of(const std::vector<int>& ranks) const {
 }
 
 std::optional<std::size_t> RankContext::local_rank_of(int rank) const {
-  const auto place = std::lower_bound(local_ranks.begin(), local_ranks.end(), rank);
-  if (place == local_ranks.end() || *place != rank) return std::nullopt;
-  return place - local_ranks.begin();
+  const auto position = std::lower_bound(local_ranks.begin(), local_ranks.end(), rank);
+  if (position == local_ranks.end() || *position != rank) return std::nullopt;
+  return position - local_ranks.begin();
 }
 
 std::vector<int> RankContext::on_this_host(const std::vector<int>& ranks) const {
@@ -140,7 +140,7 @@ Task RankContext::share_segment(int process_set, const std::vector<int>& ranks, 
 
   shm::Segment::Address address;
   const auto message = std::as_writable_bytes(std::span(&address, 1));
-  net::Peers host(*transport, on_this_host(ranks), tag_for(process_set, Purpose::kSegment));
+  net::Peers host(*transport, on_this_host(ranks), tag_for(process_set, TagPurpose::kSegment));
   if (host.group_rank() == 0) {
     attempt(size);
     if (segment) address = segment->address();
@@ -151,7 +151,8 @@ Task RankContext::share_segment(int process_set, const std::vector<int>& ranks, 
   co_await host.finish();
   if (host.group_rank() != 0 && address.process != 0) attempt(address, size);
 
-  net::TreeChannel everyone(net::Peers(*transport, ranks, tag_for(process_set, Purpose::kVotes)));
+  net::TreeChannel everyone(
+      net::Peers(*transport, ranks, tag_for(process_set, TagPurpose::kControl)));
   co_await everyone.exchange(failures);
   if (failures.subjects.empty()) co_return;
   segment.reset();

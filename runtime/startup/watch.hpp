@@ -17,27 +17,27 @@ namespace roundel {
 class StartupWatch {
  public:
   using Seconds = std::chrono::duration<double>;
-  using Report = std::function<void(const std::string& message, bool is_past_limit)>;
+  using Reporter = std::function<void(const std::string& message, bool is_past_limit)>;
 
   /// What init() is waiting for.
-  enum class Step : std::uint8_t { kMpiInit, kOtherRanks, kFirstMessages, kSetUp };
+  enum class Stage : std::uint8_t { kMpiInit, kOtherRanks, kFirstMessages, kSetUp };
 
   /// Reports after `first_warning` and at each doubling of that time. Unless `limit` is 0, the last
   /// report comes at `limit`.
-  StartupWatch(Seconds patience, Seconds limit, Report report);
+  StartupWatch(Seconds first_warning, Seconds limit, Reporter report);
   StartupWatch(const StartupWatch&) = delete;
   StartupWatch& operator=(const StartupWatch&) = delete;
   ~StartupWatch();
 
-  void enter(Step step);
+  void enter(Stage stage);
 
  private:
-  void watch(Seconds patience, Seconds limit, const Report& report);
+  void watch(Seconds first_warning, Seconds limit, const Reporter& report);
 
   std::mutex mutex_;
   std::condition_variable ended_;
   bool has_ended_ = false;
-  Step step_ = Step::kMpiInit;
+  Stage stage_ = Stage::kMpiInit;
   std::thread thread_;
 };
 

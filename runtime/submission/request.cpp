@@ -44,9 +44,10 @@ void refuse_shared_destinations(const std::vector<Operand>& operands) {
   for (std::size_t next = 1; next < extents.size(); ++next) {
     if (extents[next].begin >= extents[next - 1].end) continue;
     const auto [first, second] = std::minmax(extents[next - 1].index, extents[next].index);
-    throw UsageError(fmt::format(
-        "tensors {} and {} of the group share memory, so they cannot both be reduced in place",
-        first + 1, second + 1));
+    throw UsageError(
+        fmt::format("tensors {} and {} of the grouped call share memory, so they cannot both be "
+                    "reduced in place",
+                    first + 1, second + 1));
   }
 }
 
@@ -61,17 +62,17 @@ void validate_alignment(const TensorView& tensor) {
                   scalar, info(tensor.dtype).name));
 }
 
-void validate_splits(const Request& request, std::int64_t members) {
+void validate_splits(const Request& request, std::int64_t group_size) {
   const std::int64_t rows = request.operands.front().input.shape.front();
   if (!request.splits) {
-    if (rows % members == 0) return;
-    throw UsageError(
-        fmt::format("{} rows cannot be split evenly among {} ranks; pass splits", rows, members));
+    if (rows % group_size == 0) return;
+    throw UsageError(fmt::format("{} rows cannot be split evenly among {} ranks; pass splits", rows,
+                                 group_size));
   }
   const std::vector<std::int64_t>& splits = *request.splits;
-  if (std::ssize(splits) != members) {
+  if (std::ssize(splits) != group_size) {
     throw UsageError(
-        fmt::format("splits has {} entries, but there are {} ranks", splits.size(), members));
+        fmt::format("splits has {} entries, but there are {} ranks", splits.size(), group_size));
   }
   std::int64_t left = rows;
   for (const std::int64_t split : splits) {
@@ -87,10 +88,11 @@ void validate_splits(const Request& request, std::int64_t members) {
 }  // namespace
 
 void validate(const Request& request, std::span<const int> ranks) {
-  const auto members = static_cast<int>(ranks.size());
+  const auto group_size = static_cast<int>(ranks.size());
   for (const Operand& operand : request.operands) {
     if (reduces(request.kind)) {
-      Reduction::of(operand.input.dtype, request.op, request.prescale, request.postscale, members);
+      Reduction::of(operand.input.dtype, request.op, request.prescale, request.postscale,
+                    group_size);
     }
     if (operand.device != kHost) {
       validate_alignment(operand.input);
@@ -112,11 +114,12 @@ void validate(const Request& request, std::span<const int> ranks) {
       !std::binary_search(ranks.begin(), ranks.end(), request.root)) {
     throw UsageError(
         request.process_set == 0
-            ? fmt::format("root_rank is {}, but ranks go from 0 to {}", request.root, members - 1)
+            ? fmt::format("root_rank is {}, but ranks go from 0 to {}", request.root,
+                          group_size - 1)
             : fmt::format("root_rank is {}, but the process set has the global ranks [{}]",
                           request.root, fmt::join(ranks, ", ")));
   }
-  if (request.kind == Kind::kAlltoall) validate_splits(request, members);
+  if (request.kind == Kind::kAlltoall) validate_splits(request, group_size);
 }
 
 }  // namespace roundel

@@ -35,7 +35,7 @@ struct Request {
   std::string name;  // empty for an unnamed operation
   /// Any number for allreduce and broadcast, one for the other kinds that move data.
   std::vector<Operand> operands;
-  /// Unless it is empty, the process set must have these ranks.
+  /// The ranks that a compiled graph expects the process set to have. Empty means any.
   std::vector<int> expected_ranks;
   /// Whether to leave the labels out of the signature. It is for names that a framework numbers by
   /// itself, which may differ between ranks.

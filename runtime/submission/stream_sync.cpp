@@ -50,7 +50,7 @@ void StreamSync::end(const gpu::Stream& ours) {
   state_ = State::kEnded;
 }
 
-void StreamSync::lose(std::string reason) {
+void StreamSync::mark_lost(std::string reason) {
   lost_because_ = std::move(reason);
   state_ = State::kLost;
 }

@@ -38,7 +38,7 @@ class StreamSync {
   /// Ends phase 2: records `done` on our stream.
   void end(const gpu::Stream& ours);
   /// Records that the work has been aborted. Unlike the rest of phase 2, it may come after phase 3.
-  void lose(std::string reason);
+  void mark_lost(std::string reason);
 
   /// Does phase 3. Throws CollectiveError if the work is known to have been aborted.
   void make_stream_wait(gpu::StreamHandle consumer) const;

@@ -44,11 +44,12 @@ std::string json_string(std::string_view text) {
 
 std::string span_name(Kind kind) {
   std::string name(name_of(kind));
-  for (char& letter : name) letter = letter == ' ' ? '_' : static_cast<char>(std::toupper(letter));
+  for (char& character : name)
+    character = character == ' ' ? '_' : static_cast<char>(std::toupper(character));
   return name;
 }
 
-void Event::encode(std::string& bytes) const {
+void TimelineEvent::encode(std::string& bytes) const {
   wire::put_raw(bytes, type);
   wire::put_number(bytes, id);
   wire::put_raw(bytes, time);
@@ -57,8 +58,8 @@ void Event::encode(std::string& bytes) const {
   wire::put_text(bytes, text);
 }
 
-std::vector<Event> Event::decode_all(std::string_view bytes) {
-  std::vector<Event> events;
+std::vector<TimelineEvent> TimelineEvent::decode_all(std::string_view bytes) {
+  std::vector<TimelineEvent> events;
   for (wire::Reader reader(bytes); !reader.is_at_end();) {
     events.push_back({reader.raw<Type>(), reader.number(), reader.raw<Nanoseconds>(),
                       reader.number<Nanoseconds>(), reader.raw<Kind>(),
@@ -73,23 +74,23 @@ void EventBuffer::submitted(Operation& operation) {
     return;
   }
   operation.trace_id = ++operations_;
-  add({Event::Type::kSubmitted, operation.trace_id, since_boot(), 0, operation.kind,
+  add({TimelineEvent::Type::kSubmitted, operation.trace_id, since_boot(), 0, operation.kind,
        operation.request.name});
 }
 
 void EventBuffer::ready(const Operation& operation) {
   const bool is_adasum = reduces(operation.kind) && operation.request.op == ReduceOp::kAdasum;
-  add({Event::Type::kReady, operation.trace_id, since_boot(), 0, operation.kind,
+  add({TimelineEvent::Type::kReady, operation.trace_id, since_boot(), 0, operation.kind,
        is_adasum ? "ADASUM" : span_name(operation.kind)});
 }
 
 void EventBuffer::done(const Operation& operation, std::string_view path, std::string_view error) {
-  add({Event::Type::kDone, operation.trace_id, since_boot(), 0, operation.kind,
+  add({TimelineEvent::Type::kDone, operation.trace_id, since_boot(), 0, operation.kind,
        error.empty() ? arguments_of(operation, path) : R"("error":)" + json_string(error)});
 }
 
-void EventBuffer::voted(std::uint64_t round, Nanoseconds begun) {
-  if (size_ <= kMostBytes) add({Event::Type::kVoted, round, since_boot(), begun});
+void EventBuffer::round_ended(std::uint64_t round, Nanoseconds begun) {
+  if (size_ <= kMostBytes) add({TimelineEvent::Type::kRoundEnded, round, since_boot(), begun});
 }
 
 std::string EventBuffer::take() {
@@ -98,7 +99,7 @@ std::string EventBuffer::take() {
   return std::exchange(bytes_, {});
 }
 
-void EventBuffer::add(const Event& event) {
+void EventBuffer::add(const TimelineEvent& event) {
   const std::lock_guard lock(mutex_);
   event.encode(bytes_);
   size_ = bytes_.size();

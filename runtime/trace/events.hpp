@@ -17,15 +17,15 @@ inline Nanoseconds since_boot() {
 }
 
 /// A change in the state of an operation, or the end of a round of negotiation. A plain value.
-struct Event {
+struct TimelineEvent {
   enum class Type : std::uint8_t {
-    kSubmitted,  // `text` is the operation's name
-    kReady,      // `text` is the span's name
-    kDone,       // `text` is JSON for the span's arguments
-    kVoted,  // of the global process set, started at `begun`; round 0 is init()'s
+    kSubmitted,   // `text` is the operation's name
+    kReady,       // `text` is the span's name
+    kDone,        // `text` is JSON for the span's arguments
+    kRoundEnded,  // of the global process set, started at `begun`; round 0 is init()'s
   };
 
-  Type type = Type::kVoted;
+  Type type = Type::kRoundEnded;
   std::uint64_t id = 0;  // of the operation or the round
   Nanoseconds time = 0;
   Nanoseconds begun = 0;
@@ -33,7 +33,7 @@ struct Event {
   std::string text{};
 
   void encode(std::string& bytes) const;
-  static std::vector<Event> decode_all(std::string_view bytes);
+  static std::vector<TimelineEvent> decode_all(std::string_view bytes);
 };
 
 /// Collects this rank's encoded events until the Tracer takes them. Any thread may call anything.
@@ -50,13 +50,13 @@ class EventBuffer {
   void submitted(Operation& operation);
   void ready(const Operation& operation);
   void done(const Operation& operation, std::string_view path, std::string_view error);
-  void voted(std::uint64_t round, Nanoseconds begun);
+  void round_ended(std::uint64_t round, Nanoseconds begun);
 
   std::string take();
   [[nodiscard]] bool has_overflowed() const { return has_overflowed_; }
 
  private:
-  void add(const Event& event);
+  void add(const TimelineEvent& event);
 
   std::atomic<bool> is_on_{false};
   std::atomic<bool> has_overflowed_{false};

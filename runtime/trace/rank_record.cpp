@@ -14,9 +14,9 @@ template <typename Row, typename Values, std::size_t Count>
 Json columns(const Series<Row>& series, Values Row::*values,
              const std::array<std::string_view, Count>& names) {
   Json table;
-  for (std::size_t at = 0; at < Count; ++at) {
-    Json& column = table[std::string(names[at])] = Json::array();
-    for (const Row& row : series.rows()) column.push_back((row.*values)[at]);
+  for (std::size_t index = 0; index < Count; ++index) {
+    Json& column = table[std::string(names[index])] = Json::array();
+    for (const Row& row : series.rows()) column.push_back((row.*values)[index]);
   }
   return table;
 }
@@ -53,8 +53,8 @@ std::string RankRecord::json() {
   Json readings = columns(readings_, &Readings::values, kGaugeNames);
   readings["seconds"] = column(readings_, &Readings::seconds);
   Json after_last_step;
-  for (std::size_t at = 0; at < kPhaseNames.size(); ++at) {
-    after_last_step[std::string(kPhaseNames[at])] = record.after_last_step[at];
+  for (std::size_t index = 0; index < kPhaseNames.size(); ++index) {
+    after_last_step[std::string(kPhaseNames[index])] = record.after_last_step[index];
   }
   const Json whole{
       {"rank", rank_},

@@ -58,12 +58,13 @@ class Sensors::Nvml {
 };
 
 void Readings::merge(const Readings& other) {
-  for (std::size_t at = 0; at < values.size(); ++at) {
-    const double theirs = other.values[at];
+  for (std::size_t index = 0; index < values.size(); ++index) {
+    const double theirs = other.values[index];
     if (std::isnan(theirs)) continue;
-    values[at] = std::isnan(values[at])
-                     ? theirs
-                     : std::lerp(values[at], theirs, other.seconds / (seconds + other.seconds));
+    values[index] =
+        std::isnan(values[index])
+            ? theirs
+            : std::lerp(values[index], theirs, other.seconds / (seconds + other.seconds));
   }
   seconds += other.seconds;
 }

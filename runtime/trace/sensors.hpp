@@ -27,7 +27,7 @@ inline constexpr std::array<std::string_view, 7> kGaugeNames{
 
 /// One reading of every gauge, or the time-weighted mean of several. A plain value.
 struct Readings {
-  double seconds = 0;                               // that it covers
+  double seconds = 0;                               // the time that it covers
   std::array<double, kGaugeNames.size()> values{};  // NaN where there is no such sensor
 
   void merge(const Readings& other);

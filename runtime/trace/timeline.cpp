@@ -34,7 +34,7 @@ void Timeline::open(const std::filesystem::path& path, bool marks_cycles, Nanose
   close();
   file_ = std::move(file);
   path_ = path;
-  origin_ = now;
+  start_time_ = now;
   const auto since_epoch = std::chrono::system_clock::now().time_since_epoch();
   unwritten_ = fmt::format(
       "[\n"
@@ -59,15 +59,15 @@ void Timeline::close() {
   }
 }
 
-void Timeline::add(int rank, std::string_view host, const std::vector<Event>& events) {
+void Timeline::add(int rank, std::string_view host, const std::vector<TimelineEvent>& events) {
   Source& source = sources_[rank];
   source.host = host;
-  for (const Event& event : events) {
-    if (event.type != Event::Type::kVoted) continue;
+  for (const TimelineEvent& event : events) {
+    if (event.type != TimelineEvent::Type::kRoundEnded) continue;
     rank == 0 ? note_own_round(event) : follow_clock(source, event);
   }
-  for (const Event& event : events) {
-    if (event.type != Event::Type::kVoted) advance(rank, event);
+  for (const TimelineEvent& event : events) {
+    if (event.type != TimelineEvent::Type::kRoundEnded) advance(rank, event);
   }
 }
 
@@ -90,36 +90,36 @@ void Timeline::flush() {
   throw UsageError(error);
 }
 
-void Timeline::note_own_round(const Event& round) {
+void Timeline::note_own_round(const TimelineEvent& round) {
   own_rounds_[round.id] = round;
   // Round 0 is never dropped, since a rank whose first events arrive late still needs it.
   if (own_rounds_.size() > kMostRoundsKept) own_rounds_.erase(std::next(own_rounds_.begin()));
-  if (!marks_cycles_ || path_.empty() || round.begun < origin_) return;
+  if (!marks_cycles_ || path_.empty() || round.begun < start_time_) return;
   write(fmt::format(R"({{"ph":"i","name":"CYCLE_START","ts":{:.3f},"s":"g"}})",
-                    in_microseconds(round.begun - origin_)));
+                    in_microseconds(round.begun - start_time_)));
 }
 
-void Timeline::follow_clock(Source& source, const Event& round) const {
+void Timeline::follow_clock(Source& source, const TimelineEvent& round) const {
   const auto own = own_rounds_.find(round.id);
   if (own == own_rounds_.end()) return;
   source.offset =
       std::clamp(source.offset, round.begun - own->second.time, round.time - own->second.begun);
 }
 
-void Timeline::advance(int rank, const Event& event) {
+void Timeline::advance(int rank, const TimelineEvent& event) {
   Source& source = sources_[rank];
   const Nanoseconds time = event.time - source.offset;
-  if (event.type == Event::Type::kSubmitted) {
+  if (event.type == TimelineEvent::Type::kSubmitted) {
     Span span{event.kind, event.text, "NEGOTIATE_" + span_name(event.kind)};
     return begin(rank, source.spans.emplace(event.id, std::move(span)).first->second, time);
   }
   Span& span = source.spans.at(event.id);
   if (!std::exchange(span.is_ready, true)) {
     write_on_track(rank, span, time, R"("ph":"E")");
-    span.title = event.type == Event::Type::kReady ? event.text : "ERROR";
+    span.title = event.type == TimelineEvent::Type::kReady ? event.text : "ERROR";
     begin(rank, span, time);
   }
-  if (event.type != Event::Type::kDone) return;
+  if (event.type != TimelineEvent::Type::kDone) return;
   write_on_track(rank, span, time, fmt::format(R"("ph":"E","args":{{{}}})", event.text));
   if (span.row != nullptr) span.row->tracks[rank].is_busy = false;
   source.spans.erase(event.id);
@@ -127,7 +127,7 @@ void Timeline::advance(int rank, const Event& event) {
 
 /// Gives the span a row. Spans on a track must not overlap, so an operation whose row is busy gets
 /// another, with a number after its name.
-void Timeline::place(int rank, Span& span) {
+void Timeline::assign_row(int rank, Span& span) {
   std::string stem = fmt::format("{}.{}", name_of(span.kind), span.name);
   const bool has_own_row = !span.name.empty() && (rows_.size() < kMostRows || rows_.contains(stem));
   if (!has_own_row) stem = fmt::format("{}.noname", name_of(span.kind));
@@ -157,7 +157,7 @@ Timeline::Row& Timeline::row_named(const std::string& name) {
 
 void Timeline::begin(int rank, Span& span, Nanoseconds time) {
   if (path_.empty()) return;
-  if (span.row == nullptr) place(rank, span);
+  if (span.row == nullptr) assign_row(rank, span);
   write_on_track(rank, span, time, fmt::format(R"("ph":"B","name":"{}")", span.title));
 }
 
@@ -165,7 +165,7 @@ void Timeline::write_on_track(int rank, const Span& span, Nanoseconds time,
                               std::string_view fields) {
   if (span.row == nullptr) return;
   Track& track = span.row->tracks[rank];
-  track.latest = std::max(track.latest, time - origin_);  // the offset may have moved
+  track.latest = std::max(track.latest, time - start_time_);  // the offset may have moved
   write(fmt::format(R"({{{},"ts":{:.3f},"pid":{}{}}})", fields, in_microseconds(track.latest),
                     span.row->id, thread_field(rank, track.id)));
 }

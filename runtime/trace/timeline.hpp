@@ -29,7 +29,7 @@ class Timeline {
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
 
   /// Adds a rank's events. Rank 0's must be added before other ranks' events of the same rounds.
-  void add(int rank, std::string_view host, const std::vector<Event>& events);
+  void add(int rank, std::string_view host, const std::vector<TimelineEvent>& events);
   /// Writes what has been added. If that fails, it restores the file to its state after the last
   /// flush, closes it, and throws UsageError.
   void flush();
@@ -52,32 +52,32 @@ class Timeline {
     std::string name;
     std::string title;  // of the span that is open
     bool is_ready = false;
-    Row* row = nullptr;  // while a file is open
+    Row* row = nullptr;  // null unless a file is open
   };
   /// What is known of one rank.
   struct Source {
     std::string host;
-    Nanoseconds offset = 0;  // of its clock, ahead of ours
+    Nanoseconds offset = 0;  // how far its clock is ahead of rank 0's
     std::map<std::uint64_t, Span> spans;
   };
 
-  void note_own_round(const Event& round);
-  void follow_clock(Source& source, const Event& round) const;
-  void advance(int rank, const Event& event);
-  void place(int rank, Span& span);
+  void note_own_round(const TimelineEvent& round);
+  void follow_clock(Source& source, const TimelineEvent& round) const;
+  void advance(int rank, const TimelineEvent& event);
+  void assign_row(int rank, Span& span);
   Row& row_named(const std::string& name);
   void begin(int rank, Span& span, Nanoseconds time);
   void write_on_track(int rank, const Span& span, Nanoseconds time, std::string_view fields);
   void write(std::string_view record);
 
   std::map<int, Source> sources_;
-  std::map<std::uint64_t, Event> own_rounds_;
+  std::map<std::uint64_t, TimelineEvent> own_rounds_;
 
   std::filesystem::path path_;
   std::ofstream file_;
   std::uintmax_t written_ = 0;  // up to the closing bracket
   std::string unwritten_;
-  Nanoseconds origin_ = 0;
+  Nanoseconds start_time_ = 0;
   bool marks_cycles_ = false;
   std::map<std::string, Row> rows_;
   int last_id_ = 0;

@@ -13,15 +13,15 @@ namespace {
 
 using std::chrono::milliseconds;
 
-constexpr milliseconds kHurriedPeriod{2};
+constexpr milliseconds kFlushPeriod{2};
 constexpr milliseconds kTimelinePeriod{20};
 constexpr milliseconds kSamplePeriod{500};
 constexpr milliseconds kLongestRecordPeriod{30'000};
-constexpr milliseconds kPatienceForAnswers{3000};
+constexpr milliseconds kFlushTimeout{3000};
 
 /// A rank's message to rank 0. It does not own its strings.
-struct Parcel {
-  std::uint64_t call_answered;
+struct TraceUpdate {
+  std::uint64_t flush_answered;
   bool is_last;
   std::string_view host;
   std::string_view events;
@@ -29,13 +29,13 @@ struct Parcel {
 
   [[nodiscard]] std::string encode() const {
     std::string bytes;
-    wire::put_number(bytes, call_answered);
+    wire::put_number(bytes, flush_answered);
     wire::put_raw(bytes, is_last);
     for (const std::string_view text : {host, events, record}) wire::put_text(bytes, text);
     return bytes;
   }
 
-  static Parcel decode(std::string_view bytes) {
+  static TraceUpdate decode(std::string_view bytes) {
     wire::Reader reader(bytes);
     return {reader.number(), reader.raw<bool>(), reader.text(), reader.text(), reader.text()};
   }
@@ -73,12 +73,12 @@ Tracer::Tracer(const Settings& settings, const Placement& placement, Log log, Gp
     if (rank_ == 0) report_.emplace(settings.report);
     records_.resize(peers_.size());
   }
-  notice_.wants_events = names_a_file(settings.timeline);
-  events_.turn(notice_.wants_events);
-  if (rank_ != 0 || !notice_.wants_events) return;
+  ack_.wants_events = names_a_file(settings.timeline);
+  events_.turn(ack_.wants_events);
+  if (rank_ != 0 || !ack_.wants_events) return;
   timeline_.open(std::filesystem::absolute(settings.timeline), settings.timeline_mark_cycles != 0,
                  since_boot());
-  call_all();  // HOROVOD_TIMELINE may be set on this rank alone
+  request_flush();  // HOROVOD_TIMELINE may be set on this rank alone
 }
 
 Tracer::~Tracer() { stop(); }
@@ -89,7 +89,7 @@ void Tracer::begin(std::function<void()> visit_transport) {
 }
 
 void Tracer::exchange_messages(Transport& transport) {
-  std::unique_lock lock(post_mutex_);
+  std::unique_lock lock(queue_mutex_);
   for (OobMessage& message : std::exchange(outbox_, {})) {
     transport.send_oob(OobQueue::kTrace, message.peer, std::move(message.text));
   }
@@ -105,10 +105,10 @@ void Tracer::start_timeline(const std::string& path, bool marks_cycles) {
   const std::filesystem::path file = std::filesystem::absolute(path);
   std::unique_lock lock(mutex_);
   if (rank_ == 0) {
-    if (!timeline_.path().empty() && timeline_.path() != file) await_answers(lock);
+    if (!timeline_.path().empty() && timeline_.path() != file) flush_and_wait(lock);
     timeline_.open(file, marks_cycles, since_boot());
-    notice_.wants_events = true;
-    call_all();
+    ack_.wants_events = true;
+    request_flush();
   }
   has_started_timeline_ = true;
   events_.turn(true);
@@ -118,31 +118,30 @@ void Tracer::start_timeline(const std::string& path, bool marks_cycles) {
 void Tracer::stop_timeline() {
   std::unique_lock lock(mutex_);
   has_started_timeline_ = false;
-  const bool was_on = rank_ == 0 && std::exchange(notice_.wants_events, false);
-  events_.turn(notice_.wants_events);
+  const bool was_on = rank_ == 0 && std::exchange(ack_.wants_events, false);
+  events_.turn(ack_.wants_events);
   if (!was_on) return;
-  await_answers(lock);
+  flush_and_wait(lock);
   timeline_.close();
 }
 
 void Tracer::leave() {
-  if (const std::lock_guard send_oob(post_mutex_); !has_thread_) return;
+  if (const std::lock_guard queues(queue_mutex_); !has_thread_) return;
   std::unique_lock lock(mutex_);
   is_leaving_ = true;
   if (rank_ == 0) {
-    notice_.is_last = true;
-    return await_answers(lock);
+    ack_.is_last = true;
+    return flush_and_wait(lock);
   }
-  is_in_a_hurry_ = true;
+  is_flushing_ = true;
   wake();
-  progress_.wait_for(lock, kPatienceForAnswers, [this] {
-    return self_.has_left && notice_.parcels_received == self_.parcels;
-  });
+  progress_.wait_for(lock, kFlushTimeout,
+                     [this] { return self_.has_left && ack_.updates_received == self_.updates; });
 }
 
 void Tracer::stop() {
   {
-    const std::lock_guard lock(post_mutex_);
+    const std::lock_guard lock(queue_mutex_);
     is_stopping_ = true;
   }
   news_.notify_one();
@@ -150,7 +149,7 @@ void Tracer::stop() {
 }
 
 void Tracer::wake() {
-  const std::lock_guard lock(post_mutex_);
+  const std::lock_guard lock(queue_mutex_);
   if (is_stopping_) return;
   if (!std::exchange(has_thread_, true)) {
     thread_ = start_thread("roundel trace", [this] { serve(); });
@@ -162,82 +161,81 @@ void Tracer::wake() {
 void Tracer::serve() {
   for (bool is_last = false; !is_last;) {
     visit_transport_();
-    std::unique_lock send_oob(post_mutex_);
+    std::unique_lock queues(queue_mutex_);
     std::vector<OobMessage> messages = std::exchange(inbox_, {});
     is_last = is_stopping_;
     has_news_ = false;
-    send_oob.unlock();
+    queues.unlock();
 
     std::unique_lock lock(mutex_);
     if (is_last) next_record_ = {};
-    rank_ == 0 ? work_as_rank_0(std::move(messages)) : work_as_other_rank(messages);
+    rank_ == 0 ? serve_on_rank_0(std::move(messages)) : serve_on_other_rank(messages);
     if (events_.has_overflowed() && !std::exchange(has_warned_of_overflow_, true)) {
       log_.write(Log::Level::kWarning, "the timeline has fallen behind, and leaves out operations");
     }
     const milliseconds period =
-        is_in_a_hurry_ ? kHurriedPeriod : (events_.is_on() ? kTimelinePeriod : kTick);
+        is_flushing_ ? kFlushPeriod : (events_.is_on() ? kTimelinePeriod : kTick);
     lock.unlock();
     progress_.notify_all();
 
-    send_oob.lock();
-    news_.wait_for(send_oob, period, [this] { return has_news_ || is_stopping_; });
+    queues.lock();
+    news_.wait_for(queues, period, [this] { return has_news_ || is_stopping_; });
   }
   visit_transport_();
 }
 
-void Tracer::work_as_rank_0(std::vector<OobMessage> messages) {
-  const bool is_called_for = is_in_a_hurry_ && peers_[0].call_answered < notice_.call;
-  const std::string own_record = record_if_due(is_called_for);
+void Tracer::serve_on_rank_0(std::vector<OobMessage> messages) {
+  const bool is_flush_due = is_flushing_ && peers_[0].flush_answered < ack_.flush;
+  const std::string own_record = record_if_due(is_flush_due);
   messages.insert(messages.begin(),
-                  {0, Parcel{notice_.call, false, host_, events_.take(), own_record}.encode()});
+                  {0, TraceUpdate{ack_.flush, false, host_, events_.take(), own_record}.encode()});
   for (const auto& [rank, text] : messages) {
-    const Parcel parcel = Parcel::decode(text);
+    const TraceUpdate update = TraceUpdate::decode(text);
     Peer& peer = peers_[static_cast<std::size_t>(rank)];
-    peer = {peer.parcels + 1, parcel.call_answered, parcel.is_last};
-    timeline_.add(rank, parcel.host, Event::decode_all(parcel.events));
-    if (report_ && !parcel.record.empty()) {
-      records_[static_cast<std::size_t>(rank)] = parcel.record;
+    peer = {peer.updates + 1, update.flush_answered, update.is_last};
+    timeline_.add(rank, update.host, TimelineEvent::decode_all(update.events));
+    if (report_ && !update.record.empty()) {
+      records_[static_cast<std::size_t>(rank)] = update.record;
       are_records_new_ = true;
     }
-    if (rank != 0) notify(rank);
+    if (rank != 0) send_ack(rank);
   }
   try {
     timeline_.flush();
   } catch (const UsageError& error) {
     log_.write(Log::Level::kError, fmt::format("{}. The job goes on without it", error.what()));
-    notice_.wants_events = false;
+    ack_.wants_events = false;
     events_.turn(false);
-    call_all();
+    request_flush();
   }
   if (!own_record.empty()) write_report();
 }
 
-void Tracer::work_as_other_rank(const std::vector<OobMessage>& messages) {
+void Tracer::serve_on_other_rank(const std::vector<OobMessage>& messages) {
   for (const OobMessage& message : messages) {
-    const auto notice = wire::Reader(message.text).raw<Notice>();
-    if (std::tie(notice.call, notice.parcels_received) <
-        std::tie(notice_.call, notice_.parcels_received)) {
+    const auto ack = wire::Reader(message.text).raw<Ack>();
+    if (std::tie(ack.flush, ack.updates_received) < std::tie(ack_.flush, ack_.updates_received)) {
       continue;
     }
-    notice_ = notice;
-    events_.turn(!notice.is_last && (notice.wants_events || has_started_timeline_));
+    ack_ = ack;
+    events_.turn(!ack.is_last && (ack.wants_events || has_started_timeline_));
   }
-  if (self_.has_left || notice_.parcels_received < self_.parcels) return;
-  const bool is_last = is_leaving_ || notice_.is_last;
-  const bool is_called_for = is_last || self_.call_answered < notice_.call;
+  if (self_.has_left || ack_.updates_received < self_.updates) return;
+  const bool is_last = is_leaving_ || ack_.is_last;
+  const bool is_flush_due = is_last || self_.flush_answered < ack_.flush;
   const std::string events = events_.take();
-  const std::string record = record_if_due(is_called_for);
-  if (!is_called_for && events.empty() && record.empty()) return;
-  self_ = {self_.parcels + 1, notice_.call, is_last};
-  send(0, Parcel{notice_.call, is_last, host_, events, record}.encode());
+  const std::string record = record_if_due(is_flush_due);
+  if (!is_flush_due && events.empty() && record.empty()) return;
+  self_ = {self_.updates + 1, ack_.flush, is_last};
+  send(0, TraceUpdate{ack_.flush, is_last, host_, events, record}.encode());
 }
 
 /// Returns this rank's record as JSON if it is time to send one, and else nothing. The period grows
 /// with the job's age, so the report of a killed job lacks at most the last eighth of its run.
-std::string Tracer::record_if_due(bool is_called_for) {
+std::string Tracer::record_if_due(bool is_flush_due) {
   if (!record_) return {};
   const Clock::time_point now = Clock::now();
-  const bool is_due = is_called_for || now >= next_record_;
+  const bool is_due = is_flush_due || now >= next_record_;
   if (now >= next_sample_ || (is_leaving_ && now >= next_sample_ - kSamplePeriod + kTick)) {
     record_->sample();
     next_sample_ = now + (meter_->is_warm() ? kSamplePeriod : milliseconds(0));
@@ -260,34 +258,35 @@ void Tracer::write_report() {
              fmt::format("cannot write {}: {}", report_->data.native(), error_text(errno)));
 }
 
-void Tracer::notify(int rank) {
-  Notice notice = notice_;
-  notice.parcels_received = peers_[static_cast<std::size_t>(rank)].parcels;
+void Tracer::send_ack(int rank) {
+  Ack ack = ack_;
+  ack.updates_received = peers_[static_cast<std::size_t>(rank)].updates;
   std::string text;
-  wire::put_raw(text, notice);
+  wire::put_raw(text, ack);
   send(rank, std::move(text));
 }
 
-void Tracer::call_all() {
-  ++notice_.call;
+void Tracer::request_flush() {
+  ++ack_.flush;
   for (int rank = 1; rank < size_; ++rank) {
-    if (!peers_[static_cast<std::size_t>(rank)].has_left) notify(rank);
+    if (!peers_[static_cast<std::size_t>(rank)].has_left) send_ack(rank);
   }
 }
 
-void Tracer::await_answers(std::unique_lock<std::mutex>& lock) {
-  call_all();
-  is_in_a_hurry_ = true;
+void Tracer::flush_and_wait(std::unique_lock<std::mutex>& lock) {
+  request_flush();
+  is_flushing_ = true;
   wake();
-  progress_.wait_for(lock, kPatienceForAnswers, [this, call = notice_.call] {
-    return std::ranges::all_of(
-        peers_, [call](const Peer& peer) { return peer.has_left || peer.call_answered >= call; });
+  progress_.wait_for(lock, kFlushTimeout, [this, flush = ack_.flush] {
+    return std::ranges::all_of(peers_, [flush](const Peer& peer) {
+      return peer.has_left || peer.flush_answered >= flush;
+    });
   });
-  is_in_a_hurry_ = false;
+  is_flushing_ = false;
 }
 
 void Tracer::send(int rank, std::string text) {
-  const std::lock_guard lock(post_mutex_);
+  const std::lock_guard lock(queue_mutex_);
   outbox_.push_back({rank, std::move(text)});
   has_news_ = true;
   news_.notify_one();

@@ -54,16 +54,16 @@ class Tracer {
 
  private:
   /// Rank 0's message to another rank.
-  struct Notice {
-    std::uint64_t parcels_received = 0;
-    std::uint64_t call = 0;  // the number of the latest request for a flush
+  struct Ack {
+    std::uint64_t updates_received = 0;
+    std::uint64_t flush = 0;  // the number of the latest request for a flush
     bool wants_events = false;
     bool is_last = false;
   };
   /// How far one rank has got.
   struct Peer {
-    std::uint64_t parcels = 0;
-    std::uint64_t call_answered = 0;
+    std::uint64_t updates = 0;
+    std::uint64_t flush_answered = 0;
     bool has_left = false;
   };
 
@@ -71,13 +71,13 @@ class Tracer {
   void serve();
 
   // These need `mutex_`.
-  void work_as_rank_0(std::vector<OobMessage> messages);
-  void work_as_other_rank(const std::vector<OobMessage>& messages);
-  std::string record_if_due(bool is_called_for);
+  void serve_on_rank_0(std::vector<OobMessage> messages);
+  void serve_on_other_rank(const std::vector<OobMessage>& messages);
+  std::string record_if_due(bool is_flush_due);
   void write_report();
-  void notify(int rank);
-  void call_all();
-  void await_answers(std::unique_lock<std::mutex>& lock);
+  void send_ack(int rank);
+  void request_flush();
+  void flush_and_wait(std::unique_lock<std::mutex>& lock);
   void send(int rank, std::string text);
 
   int rank_;
@@ -88,9 +88,8 @@ class Tracer {
   std::unique_ptr<StepMeter> meter_;
   std::function<void()> visit_transport_;
 
-  // This guards the members below it. It is held only briefly, so the progress lock may be held
-  // too.
-  std::mutex post_mutex_;
+  // Guards the queues and the thread. It is held only briefly, even under the progress lock.
+  std::mutex queue_mutex_;
   std::condition_variable news_;
   std::vector<OobMessage> inbox_;
   std::vector<OobMessage> outbox_;
@@ -101,12 +100,12 @@ class Tracer {
 
   std::mutex mutex_;  // guards the rest, and is held through writes to files
   std::condition_variable progress_;
-  Notice notice_;  // the latest that was sent or received
+  Ack ack_;  // the latest that was sent or received
   std::optional<RankRecord> record_;
   Clock::time_point begun_ = Clock::now();
   Clock::time_point next_sample_ = begun_;
   Clock::time_point next_record_ = begun_;
-  bool is_in_a_hurry_ = false;
+  bool is_flushing_ = false;
   bool has_warned_of_overflow_ = false;
 
   Peer self_;  // only on ranks other than 0

@@ -16,62 +16,64 @@ constexpr std::size_t kMostRows = 12;
 constexpr std::size_t kMostTitlesInRow = 6;
 
 /// Identifies an operation across ranks, by its process set and title.
-using Subject = std::pair<int, std::string>;
+using OperationKey = std::pair<int, std::string>;
 
-std::string words_for(const Subject& subject) {
-  const auto& [set, title] = subject;
+std::string words_for(const OperationKey& key) {
+  const auto& [set, title] = key;
   return set == 0 || is_rendezvous(set) ? title : fmt::format("{} in {}", title, name_of_set(set));
 }
 
 /// For each pending operation, the members that are known not to have submitted it.
-std::map<Subject, RankSet> find_absentees(const Statuses& statuses) {
-  std::map<Subject, RankSet> submitters;
+std::map<OperationKey, RankSet> find_absentees(const Statuses& statuses) {
+  std::map<OperationKey, RankSet> submitters;
   std::map<int, RankSet> members;
   std::map<int, RankSet> joined;
   RankSet listed_all;
   for (const auto& [rank, status] : statuses) {
     members.insert(status.members.begin(), status.members.end());
     if (status.unlisted == 0 || status.is_blocked) listed_all.merge(RankSet(rank));
-    for (const Status::Pending& one : status.pending) {
-      submitters[{one.set, one.title}].merge(RankSet(rank));
-      if (one.kind == Kind::kJoin) joined[one.set].merge(RankSet(rank));
+    for (const Status::PendingOperation& operation : status.pending) {
+      submitters[{operation.set, operation.title}].merge(RankSet(rank));
+      if (operation.kind == Kind::kJoin) joined[operation.set].merge(RankSet(rank));
     }
   }
-  for (auto& [subject, ranks] : submitters) {
-    const RankSet absent = members[subject.first].without(ranks).without(joined[subject.first]);
+  for (auto& [key, ranks] : submitters) {
+    const RankSet absent = members[key.first].without(ranks).without(joined[key.first]);
     ranks = absent.shared_with(listed_all);
   }
   return submitters;
 }
 
 /// A row of the deadlock table: the ranks that wait for one operation at one line of the program.
-struct Row {
-  const Status::Pending* wait;
+struct WaitRow {
+  const Status::PendingOperation* wait;
   RankSet ranks;
 
-  [[nodiscard]] bool is(const Status::Pending& other) const {
+  [[nodiscard]] bool is(const Status::PendingOperation& other) const {
     return wait->set == other.set && wait->title == other.title &&
            wait->call_site.line == other.call_site.line;
   }
 };
 
-std::vector<Row> rows_of(const Statuses& statuses, const RankSet& ranks) {
-  std::vector<Row> rows;
+std::vector<WaitRow> rows_of(const Statuses& statuses, const RankSet& ranks) {
+  std::vector<WaitRow> rows;
   for (const int rank : ranks.list()) {
-    for (const Status::Pending& one : statuses.at(rank).pending) {
-      if (!one.is_awaited) continue;
-      auto row = std::find_if(rows.begin(), rows.end(), [&](const Row& r) { return r.is(one); });
-      if (row == rows.end()) row = rows.insert(row, {&one, {}});
+    for (const Status::PendingOperation& operation : statuses.at(rank).pending) {
+      if (!operation.is_awaited) continue;
+      auto row = std::find_if(rows.begin(), rows.end(),
+                              [&](const WaitRow& other) { return other.is(operation); });
+      if (row == rows.end()) row = rows.insert(row, {&operation, {}});
       row->ranks.merge(RankSet(rank));
     }
   }
   return rows;
 }
 
-std::string table_of(const std::vector<Row>& rows, const std::map<Subject, RankSet>& absentees) {
+std::string table_of(const std::vector<WaitRow>& rows,
+                     const std::map<OperationKey, RankSet>& absentees) {
   std::vector<std::vector<std::string>> lines{{"Who", "Waits for", "At", "Not submitted by"}};
   for (std::size_t index = 0; index < std::min(rows.size(), kMostRows); ++index) {
-    const Status::Pending& wait = *rows[index].wait;
+    const Status::PendingOperation& wait = *rows[index].wait;
     const RankSet& absent = absentees.at({wait.set, wait.title});
     lines.push_back({rows[index].ranks.describe(), words_for({wait.set, wait.title}),
                      wait.call_site.line.empty() ? "-" : wait.call_site.line,
@@ -83,11 +85,12 @@ std::string table_of(const std::vector<Row>& rows, const std::map<Subject, RankS
   return table;
 }
 
-std::string likely_cause(const std::vector<Row>& rows) {
+std::string likely_cause(const std::vector<WaitRow>& rows) {
   const auto all = [&](auto holds) {
-    return std::all_of(rows.begin(), rows.end(), [&](const Row& row) { return holds(*row.wait); });
+    return std::all_of(rows.begin(), rows.end(),
+                       [&](const WaitRow& row) { return holds(*row.wait); });
   };
-  const Status::Pending& first = *rows.front().wait;
+  const Status::PendingOperation& first = *rows.front().wait;
   // A condition that guards every rank's call cannot be what made them diverge.
   const bool guards_differ =
       !all([&](auto& wait) { return wait.call_site.guard == first.call_site.guard; });
@@ -107,8 +110,8 @@ std::string likely_cause(const std::vector<Row>& rows) {
            "Operations match by name, so give every rank's call the same one";
   }
   if (guards_differ) {
-    const Row& row = *std::find_if(rows.begin(), rows.end(), [](const Row& one) {
-      return !one.wait->call_site.guard.empty();
+    const WaitRow& row = *std::find_if(rows.begin(), rows.end(), [](const WaitRow& other) {
+      return !other.wait->call_site.guard.empty();
     });
     return fmt::format(
         "on {}, the collective is under {}. Every rank must make the call: move it out of the "
@@ -152,7 +155,7 @@ RankSet find_deadlock(const Statuses& before, const Statuses& now, Time grace) {
 }
 
 std::string explain_deadlock(const Statuses& statuses, const RankSet& deadlocked) {
-  const std::vector<Row> rows = rows_of(statuses, deadlocked);
+  const std::vector<WaitRow> rows = rows_of(statuses, deadlocked);
   return fmt::format(
       "deadlock: {} wait for each other, and nothing can become ready.\n{}"
       "Likely cause: {}.",
@@ -160,23 +163,23 @@ std::string explain_deadlock(const Statuses& statuses, const RankSet& deadlocked
 }
 
 Lateness find_lateness(const Statuses& statuses, Time age) {
-  std::map<Subject, Time> ages;
+  std::map<OperationKey, Time> ages;
   RankSet waiting;
   for (const auto& [rank, status] : statuses) {
     if (status.is_blocked) waiting.merge(RankSet(rank));
-    for (const Status::Pending& one : status.pending) {
-      Time& oldest = ages[{one.set, one.title}];
-      oldest = std::max(oldest, one.age);
+    for (const Status::PendingOperation& operation : status.pending) {
+      Time& oldest = ages[{operation.set, operation.title}];
+      oldest = std::max(oldest, operation.age);
     }
   }
   RankSet absent;
   Time longest{};
   std::map<int, std::vector<std::string>> lacking;
-  for (const auto& [subject, ranks] : find_absentees(statuses)) {
-    if (ages[subject] < age || ranks.empty()) continue;
-    longest = std::max(longest, ages[subject]);
+  for (const auto& [key, ranks] : find_absentees(statuses)) {
+    if (ages[key] < age || ranks.empty()) continue;
+    longest = std::max(longest, ages[key]);
     absent.merge(ranks);
-    for (const int rank : ranks.list()) lacking[rank].push_back(words_for(subject));
+    for (const int rank : ranks.list()) lacking[rank].push_back(words_for(key));
   }
   Lateness lateness{absent.without(waiting), "Missing ranks:", longest};
   if (lateness.ranks.empty()) lateness.ranks = absent;
@@ -193,12 +196,12 @@ Lateness find_lateness(const Statuses& statuses, Time age) {
   return lateness;
 }
 
-RankSet find_jam(const Statuses& statuses, Time age) {
-  RankSet jammed;
+RankSet find_stalled_transfers(const Statuses& statuses, Time age) {
+  RankSet stalled;
   for (const auto& [rank, status] : statuses) {
-    if (status.jammed_for >= age) jammed.merge(RankSet(rank));
+    if (status.stalled_for >= age) stalled.merge(RankSet(rank));
   }
-  return jammed;
+  return stalled;
 }
 
 }  // namespace roundel::watchdog

@@ -29,6 +29,6 @@ struct Lateness {
 Lateness find_lateness(const Statuses& statuses, Time age);
 
 /// Finds the ranks whose round, transfer or GPU work has made no progress for `age` or more.
-RankSet find_jam(const Statuses& statuses, Time age);
+RankSet find_stalled_transfers(const Statuses& statuses, Time age);
 
 }  // namespace roundel::watchdog

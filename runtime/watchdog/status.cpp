@@ -7,9 +7,11 @@ void Status::encode(std::string& bytes) const {
     (wire::put_number(bytes, static_cast<std::uint64_t>(numbers)), ...);
   };
   put(pending.size());
-  for (const Pending& one : pending) {
-    put(one.set, one.kind, one.is_named, one.is_repeat, one.is_awaited, one.age.count());
-    for (const std::string* text : {&one.title, &one.call_site.line, &one.call_site.guard}) {
+  for (const PendingOperation& operation : pending) {
+    put(operation.set, operation.kind, operation.is_named, operation.is_repeat,
+        operation.is_awaited, operation.age.count());
+    for (const std::string* text :
+         {&operation.title, &operation.call_site.line, &operation.call_site.guard}) {
       wire::put_text(bytes, *text);
     }
   }
@@ -18,7 +20,7 @@ void Status::encode(std::string& bytes) const {
     put(set);
     ranks.encode(bytes);
   }
-  put(unlisted, is_blocked, activity, quiet_for.count(), jammed_for.count());
+  put(unlisted, is_blocked, activity, quiet_for.count(), stalled_for.count());
 }
 
 Status Status::decode(wire::Reader& reader) {
@@ -27,16 +29,18 @@ Status Status::decode(wire::Reader& reader) {
   };
   Status status;
   for (auto left = reader.number(); left > 0; --left) {
-    Pending& one = status.pending.emplace_back();
-    take(one.set, one.kind, one.is_named, one.is_repeat, one.is_awaited, one.age);
-    for (std::string* text : {&one.title, &one.call_site.line, &one.call_site.guard})
+    PendingOperation& operation = status.pending.emplace_back();
+    take(operation.set, operation.kind, operation.is_named, operation.is_repeat,
+         operation.is_awaited, operation.age);
+    for (std::string* text :
+         {&operation.title, &operation.call_site.line, &operation.call_site.guard})
       *text = reader.text();
   }
   for (auto left = reader.number(); left > 0; --left) {
     const int set = reader.number<int>();
     status.members[set] = RankSet::decode(reader);
   }
-  take(status.unlisted, status.is_blocked, status.activity, status.quiet_for, status.jammed_for);
+  take(status.unlisted, status.is_blocked, status.activity, status.quiet_for, status.stalled_for);
   return status;
 }
 

@@ -21,7 +21,7 @@ struct CallSite {
 /// What one rank has pending, and whether it is making progress. A plain value.
 struct Status {
   /// An operation that the rank has submitted, and that is not yet done.
-  struct Pending {
+  struct PendingOperation {
     int set = 0;
     std::string title;
     Kind kind = Kind::kBarrier;
@@ -33,7 +33,7 @@ struct Status {
   };
 
   /// The operations that a thread waits for, and the oldest of the rest.
-  std::vector<Pending> pending;
+  std::vector<PendingOperation> pending;
   std::size_t unlisted = 0;  // how many more operations are pending
   /// The members of each process set in which the rank has something under way, by the set's id.
   std::map<int, RankSet> members;
@@ -44,7 +44,7 @@ struct Status {
   Time quiet_for{};  // the time since `activity` last changed
   /// The time without progress in a round, a transfer or GPU work. None of those waits for the
   /// program, so they should always move.
-  Time jammed_for{};
+  Time stalled_for{};
 
   void encode(std::string& bytes) const;
   static Status decode(wire::Reader& reader);

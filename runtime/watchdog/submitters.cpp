@@ -10,9 +10,9 @@ namespace {
 thread_local bool is_helper = false;
 thread_local std::uint64_t last_enrolled_with = 0;
 
-std::shared_ptr<const std::thread::id>& own_pass() {
-  thread_local std::shared_ptr<const std::thread::id> pass;
-  return pass;
+std::shared_ptr<const std::thread::id>& own_token() {
+  thread_local std::shared_ptr<const std::thread::id> token;
+  return token;
 }
 
 std::uint64_t new_id() {
@@ -33,23 +33,23 @@ Submitters::Submitters() : id_(new_id()) {}
 void Submitters::enrol() {
   if (last_enrolled_with == id_ || is_helper) return;
   last_enrolled_with = id_;
-  own_pass() = std::make_shared<const std::thread::id>(std::this_thread::get_id());
+  own_token() = std::make_shared<const std::thread::id>(std::this_thread::get_id());
   const std::lock_guard lock(mutex_);
-  std::erase_if(passes_, [](const Pass& pass) { return pass.expired(); });
-  passes_.emplace_back(own_pass());
+  std::erase_if(tokens_, [](const ThreadToken& token) { return token.expired(); });
+  tokens_.emplace_back(own_token());
 }
 
 void Submitters::retire() {
   if (last_enrolled_with != id_) return;
   last_enrolled_with = 0;
-  own_pass().reset();
+  own_token().reset();
 }
 
 std::vector<std::thread::id> Submitters::alive() const {
   std::vector<std::thread::id> threads;
   const std::lock_guard lock(mutex_);
-  for (const Pass& pass : passes_) {
-    if (const auto thread = pass.lock()) threads.push_back(*thread);
+  for (const ThreadToken& token : tokens_) {
+    if (const auto thread = token.lock()) threads.push_back(*thread);
   }
   return threads;
 }

@@ -40,11 +40,11 @@ class Submitters {
   [[nodiscard]] std::vector<std::thread::id> alive() const;
 
  private:
-  using Pass = std::weak_ptr<const std::thread::id>;  // expires with its thread
+  using ThreadToken = std::weak_ptr<const std::thread::id>;  // expires with its thread
 
   std::uint64_t id_;
   mutable std::mutex mutex_;
-  std::vector<Pass> passes_;
+  std::vector<ThreadToken> tokens_;
 };
 
 }  // namespace roundel::watchdog

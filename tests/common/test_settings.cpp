@@ -26,7 +26,7 @@ TEST_CASE("sizes are read as people write them") {
   CHECK(Settings::read({{"ROUNDEL_FUSION_THRESHOLD", ""}}).fusion_threshold == 134217728);
 }
 
-TEST_CASE("Horovod's spelling counts, and ours counts for more") {
+TEST_CASE("a HOROVOD_ variable is read, and a ROUNDEL_ one overrides it") {
   Environment environment{{"HOROVOD_CACHE_CAPACITY", "7"}, {"HOROVOD_LOG_LEVEL", "DEBUG"}};
   CHECK(Settings::read(environment).cache_capacity == 7);
   CHECK(kLogLevels.at(Settings::read(environment).log_level) == "debug");
@@ -53,7 +53,7 @@ TEST_CASE("a misspelt variable gets a warning") {
             "ROUNDEL_FUSION is not a setting, and is ignored. Check its spelling, or unset it"});
 }
 
-TEST_CASE("so does the ring setting, where the user's NCCL_ALGO says otherwise") {
+TEST_CASE("ROUNDEL_NCCL_RING gets a warning if NCCL_ALGO contradicts it") {
   CHECK(Settings::read({{"ROUNDEL_NCCL_RING", "1"}, {"NCCL_ALGO", "RING"}}).warnings.empty());
   CHECK(Settings::read({{"NCCL_ALGO", "Tree"}}).warnings.empty());
   CHECK(Settings::read({{"ROUNDEL_NCCL_RING", "1"}, {"NCCL_ALGO", "Tree"}}).warnings.size() == 1);

@@ -28,7 +28,7 @@ ROUNDEL_API int local_size();
 ROUNDEL_API int cross_rank();
 ROUNDEL_API int cross_size();
 
-/// A group of ranks. The default is all of them.
+/// The handle of a group of ranks that collectives can run on. The default is all ranks.
 struct ProcessSet {
   int id = 0;
 };

@@ -127,8 +127,9 @@ TEST_CASE_FIXTURE(Job, "a process set holds only its members") {
   const roundel::ProcessSet last = roundel::add_process_set({size - 1});
   std::vector<int> values{rank};
   if (rank == size - 1) {
-    roundel::allreduce(std::span(values), {.op = ReduceOp::kSum, .process_set = last});
-    CHECK(values[0] == rank);
+    roundel::allreduce(std::span(values),
+                       {.op = ReduceOp::kSum, .postscale = 2, .process_set = last});
+    CHECK(values[0] == 2 * rank);
   } else {
     CHECK_THROWS_AS(roundel::barrier(last), roundel::UsageError);
   }

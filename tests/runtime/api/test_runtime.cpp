@@ -33,8 +33,9 @@ void check_usable(Runtime& runtime) {
 TEST_CASE("placement follows the hosts, even or not") {
   const std::vector hosts{0, 1, 1, 0, 1};
   const auto of = [&](int rank) {
-    const Placement place = Placement::of(rank, hosts);
-    return std::array{place.local_rank, place.local_size, place.cross_rank, place.cross_size};
+    const Placement placement = Placement::of(rank, hosts);
+    return std::array{placement.local_rank, placement.local_size, placement.cross_rank,
+                      placement.cross_size};
   };
   CHECK(of(0) == std::array{0, 2, 0, 2});
   CHECK(of(1) == std::array{0, 3, 1, 2});
@@ -182,7 +183,7 @@ TEST_CASE("shutdown does not wait for ranks that are busy elsewhere") {
   }
 }
 
-TEST_CASE("a rank that goes without a word is named") {
+TEST_CASE("a rank that exits without shutdown() is named") {
   auto transports = thread_transports({0, 0, 0});
   std::latch started(3);
   run_threads(3, [&](std::size_t rank) {
@@ -223,7 +224,7 @@ TEST_CASE("process sets are checked, removed, and their numbers reused") {
   });
 }
 
-TEST_CASE("a wait gives way in a stalemate, also one that spans process sets") {
+TEST_CASE("a wait is deferred in a stalemate, also one that spans process sets") {
   on_each_path([](Runtime& runtime, int rank) {
     for (const int other_set : {0, runtime.add_process_set({0, 1})}) {
       Floats gradients{1};
@@ -241,7 +242,7 @@ TEST_CASE("a wait gives way in a stalemate, also one that spans process sets") {
   });
 }
 
-TEST_CASE("members alone make groups, beside process sets, and their slots are used again") {
+TEST_CASE("only its members create a process group, and its tag index is reused") {
   on_each_path([](Runtime& runtime, int rank) {
     const std::chrono::hours limit(1);
     const auto total_in = [&](int set) {
@@ -264,7 +265,7 @@ TEST_CASE("members alone make groups, beside process sets, and their slots are u
   });
 }
 
-TEST_CASE("a group fails for a member that has left, but not for another rank that has") {
+TEST_CASE("a process group fails for a member that has left, but not for another rank that has") {
   run_ranks({0, 1, 2}, {}, [](Runtime& runtime) {
     const int rank = runtime.placement().rank;
     const std::chrono::hours limit(1);
@@ -277,7 +278,7 @@ TEST_CASE("a group fails for a member that has left, but not for another rank th
   });
 }
 
-TEST_CASE("a group fails if its members have different lists") {
+TEST_CASE("a process group fails if its members have different lists") {
   std::latch over(3);
   auto transports = thread_transports({0, 0, 0});
   run_threads(3, [&](std::size_t rank) {
@@ -292,7 +293,7 @@ TEST_CASE("a group fails if its members have different lists") {
   });
 }
 
-TEST_CASE("a group fails when its time is up") {
+TEST_CASE("a process group fails when its time is up") {
   std::latch over(2);
   auto transports = thread_transports({0, 1});
   run_threads(2, [&](std::size_t rank) {
@@ -305,7 +306,7 @@ TEST_CASE("a group fails when its time is up") {
   });
 }
 
-TEST_CASE("a wait does not give way to a rank that is only late") {
+TEST_CASE("a wait is not deferred for a rank that is only late") {
   on_each_path([](Runtime& runtime, int rank) {
     const int pair = runtime.add_process_set({1, 2});
     Floats values{1};

@@ -14,7 +14,7 @@ Part sum(std::size_t bytes, DType dtype = DType::kFloat32) {
 
 }  // namespace
 
-TEST_CASE("like parts fuse past unlike ones") {
+TEST_CASE("matching parts fuse even with others between them") {
   Part scaled = sum(4);
   scaled.reduction.postscale = 2;
   const std::vector<Part> parts{sum(4),

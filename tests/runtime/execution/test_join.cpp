@@ -19,13 +19,13 @@ int join(Runtime& runtime) {
 
 }  // namespace
 
-TEST_CASE("ranks leave the work one by one, on every path, and again in another order") {
+TEST_CASE("ranks call join() one by one, on every path, and again in another order") {
   for (const std::vector<int>& hosts : {std::vector{0, 0, 0, 0}, {0, 1, 2, 3}, {0, 0, 2, 2}}) {
     run_ranks(hosts, {}, [](Runtime& runtime) {
       for (int epoch = 0; epoch < 4; ++epoch) {
-        const int place = (runtime.placement().rank + epoch) % 4;
-        for (int step = 0; step < 3 * place; ++step) {
-          const int at_work = 3 - step / 3;
+        const int position = (runtime.placement().rank + epoch) % 4;
+        for (int step = 0; step < 3 * position; ++step) {
+          const int not_joined = 3 - step / 3;
           std::vector<float> named(20'000, 1);
           std::vector<float> unnamed{1};
           std::vector<float> rows(2, 1);
@@ -36,10 +36,10 @@ TEST_CASE("ranks leave the work one by one, on every path, and again in another 
           const Work gathered = runtime.submit(gather, Then::kWait);
           gathered.wait();
           early.wait();
-          CHECK(named.back() == at_work);
-          CHECK(unnamed[0] == at_work);
-          CHECK(gathered.operation->result.shape[0] == 2 * at_work);
-          CHECK(early.operation->absent.size() == 4 - at_work);
+          CHECK(named.back() == not_joined);
+          CHECK(unnamed[0] == not_joined);
+          CHECK(gathered.operation->result.shape[0] == 2 * not_joined);
+          CHECK(early.operation->absent.size() == 4 - not_joined);
         }
         CHECK(join(runtime) == (7 - epoch) % 4);
       }
@@ -70,10 +70,10 @@ TEST_CASE("a joined rank makes its zeros on its GPU, although it has never used 
         const GpuVector first(program, std::vector<float>(301, 1));
         const GpuVector second(program, {2, 3, 4});
         std::vector<float> on_host{5};
-        Request group = sum_of(on_host);
-        group.operands.push_back(first.operand());
-        group.operands.push_back(second.operand());
-        program.wait(me.runtime.submit(group, Then::kWait));
+        Request grouped = sum_of(on_host);
+        grouped.operands.push_back(first.operand());
+        grouped.operands.push_back(second.operand());
+        program.wait(me.runtime.submit(grouped, Then::kWait));
         CHECK(first.read() == std::vector<float>(301, 2));
         CHECK(second.read() == std::vector<float>{4, 6, 8});
         CHECK(on_host[0] == 10);
@@ -91,7 +91,8 @@ TEST_CASE("a joined rank makes its zeros on its GPU, although it has never used 
                 (kind == Kind::kAllgather ? std::vector<float>{4, 6, 8, 4, 6, 8} : own_total));
         }
       }
-      CHECK(join(me.runtime) != 1);
+      const int last = join(me.runtime);
+      CHECK((last == 0 || last == 2));
     });
   }
 }

@@ -12,22 +12,22 @@ namespace roundel::test {
 /// alltoall, so the others wait in a kernel only if `is_connected`, and otherwise on the host.
 /// Every rank of one host must call it, and the runtime is unusable afterwards.
 inline void check_abort(Runtime& runtime, const GpuProgram& program, bool is_connected) {
-  const Placement& place = runtime.placement();
-  const GpuVector values(program, std::vector<float>(static_cast<std::size_t>(place.size)));
+  const Placement& placement = runtime.placement();
+  const GpuVector values(program, std::vector<float>(static_cast<std::size_t>(placement.size)));
   program.wait(runtime.submit(values.sum(), Then::kWait));
   // A second communicator, which must not keep the abort of the first from ending.
-  const int pair = place.size > 2 ? runtime.add_process_set({1, 2}) : 0;
-  if (pair != 0 && (place.rank == 1 || place.rank == 2)) {
+  const int pair = placement.size > 2 ? runtime.add_process_set({1, 2}) : 0;
+  if (pair != 0 && (placement.rank == 1 || placement.rank == 2)) {
     program.wait(runtime.submit(values.sum({}, pair), Then::kWait));
   }
   Request request = values.sum("doomed");
   request.kind = Kind::kAlltoall;
-  request.splits.emplace(place.size, 1);
+  request.splits.emplace(placement.size, 1);
   if (is_connected) program.wait(runtime.submit(request, Then::kWait));
   program.synchronize();
   runtime.submit({}, Then::kWait).wait();
 
-  if (place.rank == 0) {
+  if (placement.rank == 0) {
     // One element, repeated so often that no GPU has room for the contiguous copy.
     request.operands[0].input.shape = {std::int64_t{1} << 42};
     request.operands[0].input.strides = {0};
@@ -39,7 +39,7 @@ inline void check_abort(Runtime& runtime, const GpuProgram& program, bool is_con
     program.wait(work);
   };
   // The others learn of the failure from the liveness table or from NCCL, whichever is first.
-  CHECK_THROWS_WITH_AS(run(), doctest::Contains(place.rank == 0 ? "has no room for" : "rank"),
+  CHECK_THROWS_WITH_AS(run(), doctest::Contains(placement.rank == 0 ? "has no room for" : "rank"),
                        CollectiveError);
   program.synchronize();
 }

@@ -4,7 +4,7 @@ namespace roundel::test {
 
 int count_misordered_sums(Runtime& runtime, const GpuProgram& program, int steps,
                           std::size_t largest, std::size_t backlog_count) {
-  const Placement& place = runtime.placement();
+  const Placement& placement = runtime.placement();
   const auto term = [](int rank, int step) { return static_cast<float>((rank + 1) * (step + 1)); };
   const auto filled = [&](std::size_t count, float value) {
     return GpuVector(program, std::vector(count, value));
@@ -18,35 +18,35 @@ int count_misordered_sums(Runtime& runtime, const GpuProgram& program, int steps
   for (const std::size_t count : counts) {
     tensors.push_back(filled(count, -1));
     for (int step = 0; step < steps; ++step) {
-      terms.push_back(filled(count, term(place.rank, step)));
+      terms.push_back(filled(count, term(placement.rank, step)));
       sums.push_back(filled(count, -1));
     }
   }
 
-  std::minstd_rand random(static_cast<unsigned>(place.rank) + 1);
-  const auto at = [steps](std::size_t tensor, int step) { return tensor * steps + step; };
+  std::minstd_rand random(static_cast<unsigned>(placement.rank) + 1);
+  const auto index_of = [steps](std::size_t tensor, int step) { return tensor * steps + step; };
   for (int step = 0; step < steps; ++step) {
     std::vector<Work> works;
     for (std::size_t tensor = 0; tensor < tensors.size(); ++tensor) {
       for (auto copies = random() % 8; copies-- > 0;) {
         program.stream().copy(backlog.bytes(), backlog_copy.bytes());
       }
-      program.stream().copy(terms[at(tensor, step)].bytes(), tensors[tensor].bytes());
+      program.stream().copy(terms[index_of(tensor, step)].bytes(), tensors[tensor].bytes());
       works.push_back(runtime.submit(tensors[tensor].sum(std::to_string(tensor)),
                                      random() % 2 == 0 ? Then::kCompute : Then::kWait));
     }
     for (std::size_t tensor = 0; tensor < tensors.size(); ++tensor) {
       program.wait(works[tensor]);
-      program.stream().copy(tensors[tensor].bytes(), sums[at(tensor, step)].bytes());
+      program.stream().copy(tensors[tensor].bytes(), sums[index_of(tensor, step)].bytes());
     }
   }
 
   int wrong = 0;
   for (int step = 0; step < steps; ++step) {
     float total = 0;
-    for (int rank = 0; rank < place.size; ++rank) total += term(rank, step);
+    for (int rank = 0; rank < placement.size; ++rank) total += term(rank, step);
     for (std::size_t tensor = 0; tensor < tensors.size(); ++tensor) {
-      wrong += sums[at(tensor, step)].read() == std::vector(counts[tensor], total) ? 0 : 1;
+      wrong += sums[index_of(tensor, step)].read() == std::vector(counts[tensor], total) ? 0 : 1;
     }
   }
   return wrong;

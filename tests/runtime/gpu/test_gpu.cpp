@@ -137,29 +137,29 @@ TEST_CASE("a lone tensor is averaged where it lies, with no kernel of ours") {
   });
 }
 
-TEST_CASE("tensors that are ready together fuse, but a group's bits do not depend on it") {
+TEST_CASE("tensors that are ready together fuse, but a grouped call's bits do not depend on it") {
   GpuWorld{.hosts = {0, 0, 0}}.run([](GpuRank me) {
     const GpuProgram program(me.runtime, me.gpu);
     std::mt19937 random(static_cast<unsigned>(me.rank));
     Floats values(300);
     for (float& value : values) value = std::normal_distribution<float>()(random);
-    const auto sum_of_group = [&](std::size_t bystanders) {
+    const auto sum_of_grouped_call = [&](std::size_t bystanders) {
       const GpuVector first(program, values);
       const GpuVector second(program, values);
-      Request group = first.sum("group");
-      group.operands.push_back(second.operand());
+      Request grouped = first.sum("group");
+      grouped.operands.push_back(second.operand());
       std::vector<GpuVector> others;
       for (std::size_t i = 0; i < bystanders; ++i) others.emplace_back(program, values);
-      std::vector<Work> works{me.runtime.submit(group, Then::kWait)};
+      std::vector<Work> works{me.runtime.submit(grouped, Then::kWait)};
       for (const GpuVector& other : others) {
         works.push_back(me.runtime.submit(other.sum(std::to_string(works.size())), Then::kWait));
       }
       for (const Work& work : works) program.wait(work);
       return second.read();
     };
-    const Floats alone = sum_of_group(0);
+    const Floats alone = sum_of_grouped_call(0);
     // The coordinator's tick can split a round, so fusion gets several chances.
-    for (int attempt = 0; attempt < 5; ++attempt) CHECK(sum_of_group(4) == alone);
+    for (int attempt = 0; attempt < 5; ++attempt) CHECK(sum_of_grouped_call(4) == alone);
     const std::vector<NcclCall> calls = me.gpu.network().calls();
     CHECK(std::any_of(calls.begin(), calls.end(),
                       [&](const NcclCall& call) { return call.count == 4 * values.size(); }));

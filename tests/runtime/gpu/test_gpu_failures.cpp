@@ -173,7 +173,8 @@ TEST_CASE("an abort ends although several communicators have work that is stuck"
   });
 }
 
-TEST_CASE("a result that one GPU has no room for fails on all, and spares what is with it") {
+TEST_CASE(
+    "a result that one GPU has no room for fails on all, and the rest of its round succeeds") {
   const auto configure = [](int rank, Simulation& setup) {
     if (rank == 1) setup.capacity = 10'000;
   };

@@ -24,7 +24,7 @@ std::vector<std::vector<std::pair<int, int>>> launches_of(const std::vector<std:
   std::vector<std::vector<std::pair<int, int>>> launches(kRanks);
   std::map<int, std::map<int, Member>> members;             // by set, then rank
   std::map<std::pair<int, int>, LaunchOrder::Time> latest;  // by set and number
-  for (int step = 0; step < 20'000; ++step) {
+  for (int move = 0; move < 20'000; ++move) {
     const auto set = static_cast<int>(random() % sets.size());
     const int rank = sets[set][random() % sets[set].size()];
     Member& me = members[set][rank];
@@ -53,7 +53,7 @@ TEST_CASE("the ranks' orders of launches are parts of one order, and none is lef
     auto launches = launches_of(sets, random);
     // Run them as NCCL would: a launch ends only once it is first on every member.
     std::size_t ended = 0;
-    for (std::size_t pass = 0; pass < sets.size() * kLaunchesPerSet; ++pass) {
+    for (std::size_t sweep = 0; sweep < sets.size() * kLaunchesPerSet; ++sweep) {
       for (int set = 0; set < std::ssize(sets); ++set) {
         const auto is_first = [&](int rank) {
           return !launches[rank].empty() && launches[rank].front().first == set;

@@ -14,9 +14,9 @@ namespace {
 using Titles = std::vector<std::string>;
 
 /// The negotiators of a whole process set, whose ballots are merged by a loop.
-class Assembly {
+class SimulatedGroup {
  public:
-  Assembly(int size, std::size_t capacity) {
+  SimulatedGroup(int size, std::size_t capacity) {
     for (int rank = 0; rank < size; ++rank) members_.emplace_back(rank, size, capacity);
   }
 
@@ -50,7 +50,7 @@ class Assembly {
   std::size_t rounds = 0;
   std::size_t announcements = 0;
   std::size_t longest_ballot = 0;
-  std::vector<Variants> disagreements;
+  std::vector<RanksByValue> disagreements;
 
  private:
   Titles round() {
@@ -94,49 +94,49 @@ class Assembly {
 TEST_CASE("with thousands of ranks, a known step takes one round and as few bytes as with two") {
   std::set<std::size_t> ballot_sizes;
   for (const int size : {2, 3000}) {
-    Assembly assembly(size, 64);
+    SimulatedGroup group(size, 64);
     for (int step = 0; step < 2; ++step) {
-      for (int tensor = 0; tensor < 20; ++tensor) assembly.add_everywhere(std::to_string(tensor));
-      assembly.add_everywhere("");
-      CHECK(assembly.settle().size() == 21);
-      CHECK(assembly.announcements == (step == 0 ? 21 : 0));
+      for (int tensor = 0; tensor < 20; ++tensor) group.add_everywhere(std::to_string(tensor));
+      group.add_everywhere("");
+      CHECK(group.settle().size() == 21);
+      CHECK(group.announcements == (step == 0 ? 21 : 0));
     }
-    CHECK(assembly.rounds == 1);
-    ballot_sizes.insert(assembly.longest_ballot);
+    CHECK(group.rounds == 1);
+    ballot_sizes.insert(group.longest_ballot);
   }
   CHECK(ballot_sizes.size() == 1);
 }
 
 TEST_CASE("an operation that some ranks lack holds up no other, and causes no more rounds") {
-  Assembly assembly(3, 8);
-  assembly.add(0, "late");
-  assembly.add(1, "late");
-  assembly.add_everywhere("prompt");
-  CHECK(assembly.settle() == Titles{"prompt"});
-  CHECK(assembly.rounds == 1);
-  assembly.add(2, "late");
-  CHECK(assembly.settle() == Titles{"late"});
+  SimulatedGroup group(3, 8);
+  group.add(0, "late");
+  group.add(1, "late");
+  group.add_everywhere("prompt");
+  CHECK(group.settle() == Titles{"prompt"});
+  CHECK(group.rounds == 1);
+  group.add(2, "late");
+  CHECK(group.settle() == Titles{"late"});
 }
 
 TEST_CASE("unnamed operations of alternating shapes all come from the cache") {
-  Assembly assembly(2, 8);
+  SimulatedGroup group(2, 8);
   for (int call = 0; call < 21; ++call) {
-    assembly.add_everywhere("", std::to_string(call % 3));
-    CHECK(assembly.settle() == Titles{"unnamed allreduce #" + std::to_string(call + 1)});
-    CHECK(assembly.announcements == (call < 3 ? 1 : 0));
+    group.add_everywhere("", std::to_string(call % 3));
+    CHECK(group.settle() == Titles{"unnamed allreduce #" + std::to_string(call + 1)});
+    CHECK(group.announcements == (call < 3 ? 1 : 0));
   }
 }
 
 TEST_CASE("a loop that is too long for the cache still hits it, and a new loop takes it over") {
-  Assembly assembly(2, 100);
+  SimulatedGroup group(2, 100);
   const auto announcements_after = [&](int steps, const std::string& prefix, int operations) {
     std::size_t last = 0;
     for (int step = 0; step < steps; ++step) {
       last = 0;
       for (int index = 0; index < operations; ++index) {
-        assembly.add_everywhere(prefix + std::to_string(index));
-        assembly.settle();
-        last += assembly.announcements;
+        group.add_everywhere(prefix + std::to_string(index));
+        group.settle();
+        last += group.announcements;
       }
     }
     return last;
@@ -158,29 +158,29 @@ TEST_CASE("the cache is bounded in bytes too") {
 
 TEST_CASE("a disagreement is found even when the cache knows the operation") {
   for (const char* key : {"named", ""}) {
-    Assembly assembly(4, 8);
+    SimulatedGroup group(4, 8);
     for (const char* signature : {"b", "a"}) {
-      assembly.add_everywhere(key, signature);
-      assembly.settle();
+      group.add_everywhere(key, signature);
+      group.settle();
     }
-    for (const std::size_t rank : {0U, 1U, 3U}) assembly.add(rank, key, "a");
-    CHECK(assembly.settle().empty());
-    assembly.add(2, key, "b");
-    CHECK(assembly.settle().size() == 1);
-    REQUIRE(assembly.disagreements.size() == 1);
-    CHECK(assembly.disagreements[0].begin()->second.describe() == "ranks 0-1, 3");
-    CHECK(assembly.disagreements[0].rbegin()->second.describe() == "rank 2");
+    for (const std::size_t rank : {0U, 1U, 3U}) group.add(rank, key, "a");
+    CHECK(group.settle().empty());
+    group.add(2, key, "b");
+    CHECK(group.settle().size() == 1);
+    REQUIRE(group.disagreements.size() == 1);
+    CHECK(group.disagreements[0].begin()->second.describe() == "ranks 0-1, 3");
+    CHECK(group.disagreements[0].rbegin()->second.describe() == "rank 2");
   }
 }
 
 TEST_CASE("more operations than a ballot holds all become ready") {
-  Assembly assembly(2, 16);
+  SimulatedGroup group(2, 16);
   for (int index = 0; index < 3000; ++index) {
-    assembly.add(0, std::to_string(index));
-    assembly.add(1, std::to_string(2999 - index));
-    assembly.add_everywhere("");
+    group.add(0, std::to_string(index));
+    group.add(1, std::to_string(2999 - index));
+    group.add_everywhere("");
   }
-  const Titles ready = assembly.settle();
+  const Titles ready = group.settle();
   CHECK(std::set(ready.begin(), ready.end()).size() == 6000);
 }
 
@@ -188,7 +188,7 @@ TEST_CASE("in any order and with any cache, an operation is ready exactly when a
   for (const std::size_t capacity : {0U, 1U, 3U, 64U}) {
     constexpr std::size_t kRanks = 4;
     std::mt19937 random(static_cast<unsigned>(capacity));
-    Assembly assembly(kRanks, capacity);
+    SimulatedGroup group(kRanks, capacity);
     std::map<std::string, std::set<std::size_t>> holders;
     std::map<std::string, std::size_t> uses;
     for (int step = 0; step < 3000; ++step) {
@@ -197,13 +197,12 @@ TEST_CASE("in any order and with any cache, an operation is ready exactly when a
         const std::string key = std::to_string(random() % 8);
         const std::size_t rank = random() % kRanks;
         // The signature changes now and then, as a last batch's shape does.
-        if (holders[key].insert(rank).second)
-          assembly.add(rank, key, std::to_string(uses[key] / 5));
+        if (holders[key].insert(rank).second) group.add(rank, key, std::to_string(uses[key] / 5));
         if (holders[key].size() == kRanks) complete.insert(key);
       }
-      const Titles ready = assembly.settle();
+      const Titles ready = group.settle();
       REQUIRE(std::set(ready.begin(), ready.end()) == complete);
-      REQUIRE(assembly.disagreements.empty());
+      REQUIRE(group.disagreements.empty());
       for (const std::string& key : complete) {
         holders.erase(key);
         ++uses[key];
@@ -217,7 +216,7 @@ TEST_CASE("with joins at any moment, an operation is ready once each rank has it
     constexpr std::size_t kRanks = 4;
     using Ranks = std::set<std::size_t>;
     std::mt19937 random(static_cast<unsigned>(capacity));
-    Assembly assembly(kRanks, capacity);
+    SimulatedGroup group(kRanks, capacity);
     std::map<std::string, Ranks> holders;
     std::array<int, kRanks> unnamed{};
     Ranks joined;
@@ -228,14 +227,14 @@ TEST_CASE("with joins at any moment, an operation is ready once each rank has it
         const std::size_t move = random() % 24;
         if (joined.contains(rank)) continue;
         if (move == 0) {
-          assembly.join(rank);
+          group.join(rank);
           joined.insert(rank);
           joining.insert(rank);
         } else if (move < 8) {
-          assembly.add(rank, "");
+          group.add(rank, "");
           holders["unnamed allreduce #" + std::to_string(++unnamed[rank])].insert(rank);
         } else if (holders[std::to_string(move % 5)].insert(rank).second) {
-          assembly.add(rank, std::to_string(move % 5));
+          group.add(rank, std::to_string(move % 5));
         }
       }
       std::set<std::string> complete;
@@ -243,11 +242,11 @@ TEST_CASE("with joins at any moment, an operation is ready once each rank has it
         entry.second.insert(joined.begin(), joined.end());
         return entry.second.size() == kRanks && complete.insert(entry.first).second;
       });
-      const Titles ready = assembly.settle();
+      const Titles ready = group.settle();
       if (joined.size() == kRanks) {
         REQUIRE(ready.back() == "join");
-        REQUIRE(assembly.last_to_join() == *joining.rbegin());
-        REQUIRE(!assembly.has_pending());
+        REQUIRE(group.last_to_join() == *joining.rbegin());
+        REQUIRE(!group.has_pending());
         complete.insert("join");
         joined = {};
         unnamed = {};
@@ -259,16 +258,16 @@ TEST_CASE("with joins at any moment, an operation is ready once each rank has it
 }
 
 TEST_CASE("a join waits behind more operations than a ballot holds") {
-  Assembly assembly(2, 16);
-  for (int index = 0; index < 3000; ++index) assembly.add(0, "");
-  assembly.join(0);
-  assembly.join(1);
-  const Titles ready = assembly.settle();
+  SimulatedGroup group(2, 16);
+  for (int index = 0; index < 3000; ++index) group.add(0, "");
+  group.join(0);
+  group.join(1);
+  const Titles ready = group.settle();
   CHECK(ready.size() == 3001);
   CHECK(ready.back() == "join");
 }
 
-TEST_CASE("a set of ranks without another") {
+TEST_CASE("RankSet::without() is the difference of two sets") {
   std::mt19937 random(0);
   for (int trial = 0; trial < 200; ++trial) {
     std::array<RankSet, 3> sets;  // two, and their difference

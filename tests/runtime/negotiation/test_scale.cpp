@@ -19,7 +19,7 @@ namespace roundel::test {
 namespace {
 
 constexpr std::size_t kRanksOnHost = 6;
-constexpr std::size_t kSlotBytes = 1024;
+constexpr std::size_t kChunkBytes = 1024;
 
 /// What negotiation has cost one rank.
 struct Cost {
@@ -58,8 +58,8 @@ class QueueTransport final : public Transport {
     return queue.empty() ? std::nullopt : std::optional(queue.front().size());
   }
 
-  void send_oob(OobQueue /*box*/, int /*to*/, std::string /*text*/) override { unused(); }
-  std::optional<OobMessage> receive_oob(OobQueue /*box*/) override { unused(); }
+  void send_oob(OobQueue /*queue*/, int /*to*/, std::string /*text*/) override { unused(); }
+  std::optional<OobMessage> receive_oob(OobQueue /*queue*/) override { unused(); }
   void abandon() override { unused(); }
 
  private:
@@ -116,10 +116,10 @@ struct SimulatedRank {
     negotiator.add(proposal);
     std::vector<Verdict> verdicts;
     while (negotiator.has_news()) {
-      CountedBallot vote(cost);
-      negotiator.cast(vote.ballot);
-      co_await channel->exchange(vote);
-      negotiator.tally(vote.ballot, verdicts);
+      CountedBallot counted(cost);
+      negotiator.cast(counted.ballot);
+      co_await channel->exchange(counted);
+      negotiator.tally(counted.ballot, verdicts);
     }
     if (verdicts.size() == 1 && verdicts[0].proposal == proposal) ++agreed;
   }
@@ -138,14 +138,14 @@ struct StepCost {
 };
 
 /// A simulated cluster of hosts with kRanksOnHost ranks each.
-class Machine {
+class Cluster {
  public:
-  explicit Machine(std::size_t hosts) {
+  explicit Cluster(std::size_t hosts) {
     std::vector<int> leaders(hosts);
     std::iota(leaders.begin(), leaders.end(), 0);
     for (const int host : leaders) {
       const auto segment =
-          std::make_shared<shm::Segment>(shm::Lockstep::bytes_for(kRanksOnHost, kSlotBytes));
+          std::make_shared<shm::Segment>(shm::Lockstep::bytes_for(kRanksOnHost, kChunkBytes));
       for (std::size_t local = 0; local < kRanksOnHost; ++local) {
         SimulatedRank& rank = ranks_.emplace_back(ranks_.size(), hosts * kRanksOnHost);
         std::unique_ptr<ControlChannel> tree;
@@ -155,7 +155,7 @@ class Machine {
         }
         rank.channel = std::make_unique<tiered::TieredChannel>(
             std::make_shared<shm::Lockstep>(segment, local, std::vector(kRanksOnHost, &bell_),
-                                            kSlotBytes),
+                                            kChunkBytes),
             std::move(tree));
       }
     }
@@ -206,9 +206,9 @@ TEST_CASE("a step's negotiation costs a rank no more among 27,600 than among 600
   std::map<std::size_t, StepCost> first;
   std::map<std::size_t, StepCost> steady;
   for (const std::size_t hosts : {100U, 1000U, 4600U}) {
-    Machine machine(hosts);
-    const Cost root = (first[hosts] = machine.take_step()).root;
-    const Cost most = (steady[hosts] = machine.take_step()).most;
+    Cluster cluster(hosts);
+    const Cost root = (first[hosts] = cluster.take_step()).root;
+    const Cost most = (steady[hosts] = cluster.take_step()).most;
     fmt::print("{} | {}, {} | {}, {}, {}\n", hosts * kRanksOnHost, root.bytes, root.merges,
                most.bytes, most.merges, most.messages);
     CHECK(most == steady[100].most);

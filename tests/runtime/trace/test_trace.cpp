@@ -11,9 +11,9 @@ namespace roundel::test {
 namespace {
 
 using nlohmann::json;
-using trace::Event;
 using trace::Phase;
 using trace::StepMeter;
+using trace::TimelineEvent;
 
 json json_in(const std::filesystem::path& file) { return json::parse(std::ifstream(file)); }
 
@@ -24,7 +24,7 @@ std::size_t count_events(const json& events, const char* field, const char* valu
 
 Clock::time_point pretend_time;
 Clock::time_point pretend_now() { return pretend_time; }
-void pass(int seconds) { pretend_time += std::chrono::seconds(seconds); }
+void advance_clock(int seconds) { pretend_time += std::chrono::seconds(seconds); }
 
 struct Total {
   std::uint64_t sum;
@@ -45,23 +45,23 @@ TEST_CASE("a series stays bounded, and each row has exactly its entries") {
   }
 }
 
-TEST_CASE("the meter books each second of a step to its phase") {
+TEST_CASE("the meter counts each second of a step in its phase") {
   StepMeter meter(pretend_now);
   for (int step = 0; step < 5; ++step) {
-    pass(2);
+    advance_clock(2);
     meter.enter(Phase::kData);
-    pass(1);
+    advance_clock(1);
     meter.enter(Phase::kEvaluation);
-    pass(4);
+    advance_clock(4);
     meter.begin_forward(32);
     meter.count_transfers(1);  // overlaps with compute, so it does not count
-    pass(3);
+    advance_clock(3);
     meter.count_transfers(-1);
     {
       const StepMeter::Blocked blocked(&meter);
-      pass(5);
+      advance_clock(5);
       meter.count_transfers(1);
-      pass(6);
+      advance_clock(6);
       meter.count_transfers(-1);
     }
     meter.end_step(7);
@@ -73,7 +73,7 @@ TEST_CASE("the meter books each second of a step to its phase") {
   CHECK(record.steps.rows()[1].samples == 32);
 }
 
-TEST_CASE("with no probe, the pace is set by an allreduce that keeps recurring") {
+TEST_CASE("with no probe, an allreduce that keeps recurring marks the steps") {
   for (const int others : {0, 3, 200}) {
     const ScratchFolder folder;
     run_ranks({0}, {{"ROUNDEL_REPORT", folder.path / "report.html"}}, [&](Runtime& runtime) {
@@ -123,13 +123,16 @@ TEST_CASE("a clock that is far off and drifts is followed to within a round") {
   const auto theirs = [](trace::Nanoseconds time) { return time + time / 5000 - 9'000'000'000; };
   constexpr trace::Nanoseconds kSecond = 1'000'000'000;
   for (std::uint64_t round = 1; round <= 200; ++round) {
-    const trace::Nanoseconds met = static_cast<trace::Nanoseconds>(round) * kSecond;
+    const trace::Nanoseconds round_time = static_cast<trace::Nanoseconds>(round) * kSecond;
     const auto latency = [&] { return static_cast<trace::Nanoseconds>(random() % 50'000); };
-    timeline.add(0, "a", {{Event::Type::kVoted, round, met + latency(), met - latency()}});
+    timeline.add(0, "a",
+                 {{TimelineEvent::Type::kRoundEnded, round, round_time + latency(),
+                   round_time - latency()}});
     timeline.add(1, "b",
-                 {{Event::Type::kVoted, round, theirs(met + latency()), theirs(met - latency())},
-                  {Event::Type::kSubmitted, round, theirs(met)},
-                  {Event::Type::kDone, round, theirs(met)}});
+                 {{TimelineEvent::Type::kRoundEnded, round, theirs(round_time + latency()),
+                   theirs(round_time - latency())},
+                  {TimelineEvent::Type::kSubmitted, round, theirs(round_time)},
+                  {TimelineEvent::Type::kDone, round, theirs(round_time)}});
   }
   timeline.flush();
   double round = 0;
@@ -145,9 +148,10 @@ TEST_CASE("a timeline has a bounded number of rows, whose spans never overlap") 
   trace::Timeline timeline;
   timeline.open(folder.path / "trace", false, 0);
   for (std::uint64_t id = 1; id < trace::Timeline::kMostRows + 50; ++id) {
-    timeline.add(0, "a",
-                 {{Event::Type::kSubmitted, id, 0, 0, Kind::kAllreduce, std::to_string(id)}});
-    if (id > 1) timeline.add(0, "a", {{Event::Type::kDone, id - 1}});
+    timeline.add(
+        0, "a",
+        {{TimelineEvent::Type::kSubmitted, id, 0, 0, Kind::kAllreduce, std::to_string(id)}});
+    if (id > 1) timeline.add(0, "a", {{TimelineEvent::Type::kDone, id - 1}});
   }
   timeline.flush();
   std::ifstream file(folder.path / "trace");
@@ -162,8 +166,9 @@ TEST_CASE("a timeline that is cut at any page lacks only its closing bracket") {
   trace::Timeline timeline;
   timeline.open(folder.path / "trace", false, 0);
   for (std::uint64_t id = 1; id < 200; ++id) {
-    timeline.add(0, "a",
-                 {{Event::Type::kSubmitted, id, 0, 0, Kind::kAllreduce, std::string(id, 'n')}});
+    timeline.add(
+        0, "a",
+        {{TimelineEvent::Type::kSubmitted, id, 0, 0, Kind::kAllreduce, std::string(id, 'n')}});
     if (id % 7 == 0) timeline.flush();
   }
   std::string text;

@@ -14,7 +14,7 @@ namespace {
 using namespace std::chrono_literals;
 using doctest::Contains;
 
-Status waiting_for(Status::Pending operation, const std::vector<int>& members) {
+Status waiting_for(Status::PendingOperation operation, const std::vector<int>& members) {
   Status status;
   operation.is_awaited = true;
   status.members[operation.set] = RankSet::of(members);
@@ -24,12 +24,13 @@ Status waiting_for(Status::Pending operation, const std::vector<int>& members) {
   return status;
 }
 
-Status::Pending named(const std::string& name, CallSite call_site = {}, bool is_repeat = false) {
+Status::PendingOperation named(const std::string& name, CallSite call_site = {},
+                               bool is_repeat = false) {
   return {0,   "allreduce '" + name + "'", Kind::kAllreduce, true, is_repeat, true,
           10s, std::move(call_site)};
 }
 
-doctest::String cause_of(Status::Pending first, Status::Pending second) {
+doctest::String cause_of(Status::PendingOperation first, Status::PendingOperation second) {
   const Statuses both{{0, waiting_for(std::move(first), {0, 1})},
                       {1, waiting_for(std::move(second), {0, 1})}};
   const std::string text = explain_deadlock(both, RankSet::of({0, 1}));
@@ -38,43 +39,43 @@ doctest::String cause_of(Status::Pending first, Status::Pending second) {
 
 /// The watchdogs of a whole job, on one thread and a simulated clock. A message arrives a tick
 /// after it is sent.
-class Kennel {
+class SimulatedJob {
  public:
-  explicit Kennel(int size) : statuses(size), findings(size), boxes_(size) {
+  explicit SimulatedJob(int size) : statuses(size), hangs(size), inboxes_(size) {
     for (int rank = 0; rank < size; ++rank) {
-      posts_.push_back(std::make_unique<Post>(*this, rank));
-      dogs_.emplace_back(*posts_.back(), Limits::from(settings_), log_,
-                         [this, rank] { return statuses[rank]; });
+      transports_.push_back(std::make_unique<OobTransport>(*this, rank));
+      watchdogs_.emplace_back(*transports_.back(), Timeouts::from(settings_), log_,
+                              [this, rank] { return statuses[rank]; });
     }
   }
 
   void run_for(Time time) {
     for (const Time end = now_ + time; now_ < end; now_ += kTick) {
-      for (auto& [to, message] : std::exchange(in_transit_, {})) boxes_[to].push_back(message);
-      for (int rank = 0; rank < std::ssize(dogs_); ++rank) {
-        if (frozen.contains(rank) || findings[rank]) continue;
-        for (Status::Pending& one : statuses[rank].pending) one.age = now_;
+      for (auto& [to, message] : std::exchange(in_transit_, {})) inboxes_[to].push_back(message);
+      for (int rank = 0; rank < std::ssize(watchdogs_); ++rank) {
+        if (frozen.contains(rank) || hangs[rank]) continue;
+        for (Status::PendingOperation& one : statuses[rank].pending) one.age = now_;
         statuses[rank].quiet_for = now_;
-        findings[rank] = dogs_[rank].tick(now_, statuses[rank].pending.empty() ? 0s : now_);
+        hangs[rank] = watchdogs_[rank].tick(now_, statuses[rank].pending.empty() ? 0s : now_);
       }
     }
   }
 
   [[nodiscard]] std::vector<std::string> warnings() const { return log_.warnings(); }
-  [[nodiscard]] std::ptrdiff_t count_findings() const {
-    return std::ranges::count_if(findings, [](const auto& one) { return one.has_value(); });
+  [[nodiscard]] std::ptrdiff_t count_hangs() const {
+    return std::ranges::count_if(hangs, [](const auto& one) { return one.has_value(); });
   }
 
   std::vector<Status> statuses;
-  std::vector<std::optional<Finding>> findings;
+  std::vector<std::optional<Hang>> hangs;
   RankSet frozen;
   std::size_t messages = 0;
 
  private:
   /// A transport that carries only out-of-band messages.
-  class Post final : public Transport {
+  class OobTransport final : public Transport {
    public:
-    Post(Kennel& world, int rank) : world_(&world), rank_(rank) {}
+    OobTransport(SimulatedJob& world, int rank) : world_(&world), rank_(rank) {}
 
     [[nodiscard]] int rank() const override { return rank_; }
     [[nodiscard]] const std::vector<int>& hosts() const override { throw std::logic_error(""); }
@@ -88,33 +89,33 @@ class Kennel {
     }
     std::optional<std::size_t> probe(int /*from*/, int /*tag*/) override { return {}; }
     void abandon() override {}
-    void send_oob(OobQueue /*box*/, int to, std::string text) override {
+    void send_oob(OobQueue /*inbox*/, int to, std::string text) override {
       ++world_->messages;
       world_->in_transit_.emplace_back(to, OobMessage{rank_, std::move(text)});
     }
-    std::optional<OobMessage> receive_oob(OobQueue /*box*/) override {
-      std::vector<OobMessage>& box = world_->boxes_[rank_];
-      if (box.empty()) return std::nullopt;
-      OobMessage message = std::move(box.back());
-      box.pop_back();
+    std::optional<OobMessage> receive_oob(OobQueue /*inbox*/) override {
+      std::vector<OobMessage>& inbox = world_->inboxes_[rank_];
+      if (inbox.empty()) return std::nullopt;
+      OobMessage message = std::move(inbox.back());
+      inbox.pop_back();
       return message;
     }
 
    private:
-    Kennel* world_;
+    SimulatedJob* world_;
     int rank_;
   };
 
   Settings settings_ = Settings::read({{"ROUNDEL_LOG_LEVEL", "fatal"}});
   Log log_{settings_, 0};
   Time now_{};
-  std::vector<std::vector<OobMessage>> boxes_;
+  std::vector<std::vector<OobMessage>> inboxes_;
   std::vector<std::pair<int, OobMessage>> in_transit_;
-  std::vector<std::unique_ptr<Post>> posts_;
-  std::vector<Watchdog> dogs_;
+  std::vector<std::unique_ptr<OobTransport>> transports_;
+  std::vector<Watchdog> watchdogs_;
 };
 
-void make_all_wait_but(Kennel& world, int exception) {
+void make_all_wait_but(SimulatedJob& world, int exception) {
   std::vector<int> all(world.statuses.size());
   std::iota(all.begin(), all.end(), 0);
   for (const int rank : all) {
@@ -125,7 +126,7 @@ void make_all_wait_but(Kennel& world, int exception) {
 }  // namespace
 
 TEST_CASE("a deadlock is of ranks that stay blocked, and need nobody who may move") {
-  Status::Pending in_pair = named("a");
+  Status::PendingOperation in_pair = named("a");
   in_pair.set = 1;
   Statuses now{{0, waiting_for(named("x"), {0, 1, 2, 3})},
                {1, waiting_for(in_pair, {1, 2})},
@@ -160,7 +161,7 @@ TEST_CASE("the table has a row for each wait, and the cause fits it") {
 }
 
 TEST_CASE("a rank that waits for a late one is listed, but not called late") {
-  Status::Pending in_pair = named("inner");
+  Status::PendingOperation in_pair = named("inner");
   in_pair.set = 1;
   const Statuses statuses{{0, waiting_for(named("outer"), {0, 1, 2, 3})},
                           {1, waiting_for(in_pair, {1, 2})},
@@ -174,10 +175,10 @@ TEST_CASE("a rank that waits for a late one is listed, but not called late") {
   CHECK(find_lateness(statuses, 11s).ranks.empty());
 }
 
-TEST_CASE("by default a late rank is named each minute, in few letters, and nothing ends") {
+TEST_CASE("by default a late rank is named each minute, in few messages, and nothing ends") {
   constexpr int kSize = 200;
   for (const int late : {0, 77}) {
-    Kennel world(kSize);
+    SimulatedJob world(kSize);
     make_all_wait_but(world, late);
     world.run_for(4s);
     CHECK(world.messages == 0);
@@ -186,44 +187,44 @@ TEST_CASE("by default a late rank is named each minute, in few letters, and noth
     world.run_for(66s);
     REQUIRE(world.warnings().size() == 2);
     CHECK(world.warnings()[0].starts_with("rank " + std::to_string(late) + " is late"));
-    CHECK(world.count_findings() == 0);
+    CHECK(world.count_hangs() == 0);
     CHECK(world.messages < 125 * 3 * kSize);
   }
 }
 
 TEST_CASE("by default a deadlock is found after ten seconds") {
-  Kennel world(20);
+  SimulatedJob world(20);
   make_all_wait_but(world, -1);
   world.statuses[5].pending[0].title = "allreduce 'los'";
   world.run_for(10s);
-  CHECK(world.count_findings() == 0);
+  CHECK(world.count_hangs() == 0);
   world.run_for(2s);
-  CHECK(world.findings[0].value_or(Finding()).text.starts_with("deadlock: ranks 0-19"));
+  CHECK(world.hangs[0].value_or(Hang()).text.starts_with("deadlock: ranks 0-19"));
 }
 
 TEST_CASE("by default silence is named after ten seconds, and ends the rest after a minute") {
   for (const std::vector<int>& frozen : {std::vector{0, 1}, {13}}) {
-    Kennel world(20);
+    SimulatedJob world(20);
     make_all_wait_but(world, -1);
     world.frozen = RankSet::of(frozen);
     world.run_for(60s);
-    CHECK(world.count_findings() == 0);
+    CHECK(world.count_hangs() == 0);
     REQUIRE(world.warnings().size() == 1);
     CHECK(world.warnings()[0].starts_with(world.frozen.describe()));
     world.run_for(10s);
-    CHECK(world.count_findings() == 20 - std::ssize(frozen));
-    CHECK(world.findings[19].value_or(Finding()).accused.list() == frozen);
+    CHECK(world.count_hangs() == 20 - std::ssize(frozen));
+    CHECK(world.hangs[19].value_or(Hang()).culprits.list() == frozen);
   }
 }
 
-TEST_CASE("a rank that thaws in time is forgiven") {
-  Kennel world(3);
+TEST_CASE("a frozen rank that resumes in time does not end the job") {
+  SimulatedJob world(3);
   make_all_wait_but(world, 1);
   world.frozen = RankSet(1);
   world.run_for(50s);
   world.frozen = {};
   world.run_for(100s);
-  CHECK(world.count_findings() == 0);
+  CHECK(world.count_hangs() == 0);
 }
 
 }  // namespace roundel::watchdog
@@ -265,7 +266,7 @@ TEST_CASE("the wait of a helper thread is that of the thread it works for") {
   });
 }
 
-TEST_CASE("a patient wait is no deadlock while the program may yet go on") {
+TEST_CASE("a wait with blocks_after is no deadlock while the program may yet go on") {
   run_ranks({0, 0}, {{"ROUNDEL_DEADLOCK_SECONDS", "1"}}, [](Runtime& runtime) {
     std::vector<float> first{1};
     std::vector<float> second{1};

@@ -1,4 +1,4 @@
-#include "runtime/doctor/trial.hpp"
+#include "runtime/doctor/allreduce_check.hpp"
 
 #include <algorithm>
 #include <cstdint>
@@ -52,7 +52,7 @@ void wait_for(const std::optional<gpu::Stream>& stream, const Work& last) {
 
 }  // namespace
 
-Trial try_allreduce(Runtime& runtime, int device, std::size_t bytes, int calls) {
+AllreduceCheck check_allreduce(Runtime& runtime, int device, std::size_t bytes, int calls) {
   std::optional<gpu::Stream> stream;
   if (device != kHost) stream.emplace(gpu::Device(gpu::load_api(), device));
   std::vector<float> values(bytes / sizeof(float));

@@ -6,13 +6,13 @@
 namespace roundel::doctor {
 
 /// The outcome of check_allreduce(). A plain value.
-struct Trial {
+struct AllreduceCheck {
   double seconds = 0;  // the median of the calls
   bool is_right = false;
 };
 
 /// Sums `bytes` of floats across all ranks, `calls` times. `device` is a GPU's ordinal or kHost. It
 /// is collective.
-Trial try_allreduce(Runtime& runtime, int device, std::size_t bytes, int calls);
+AllreduceCheck check_allreduce(Runtime& runtime, int device, std::size_t bytes, int calls);
 
 }  // namespace roundel::doctor
