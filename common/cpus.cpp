@@ -34,7 +34,8 @@ Cpus own_cpus() {
 }
 
 Cpus permitted_cpus() {
-  // Asked for every CPU, the kernel grants those of the cgroup, wherever that is mounted.
+  // When a thread asks for every CPU, the kernel grants those of its cgroup. That works wherever
+  // the cgroup's files are mounted.
   Cpus cpus(kMostCpus);
   std::iota(cpus.begin(), cpus.end(), 0);
   std::thread([&cpus] {

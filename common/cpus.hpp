@@ -9,11 +9,12 @@ namespace roundel {
 
 using Cpus = std::vector<int>;  // sorted
 
-/// Those that this thread may run on now.
+/// The CPUs in this thread's affinity mask.
 Cpus own_cpus();
-/// Those that it could be moved to, within its container or the scheduler's allocation.
+/// The CPUs that this thread could be moved to, within its container or the scheduler's allocation.
 Cpus permitted_cpus();
-/// Applies to this thread, and to what it starts from now on.
+/// Sets the affinity of this thread, and so of the threads and processes that it starts from now
+/// on.
 void pin_to(const Cpus& cpus);
 
 /// How many CPUs' worth of time a container allows, rounded up, if it has a limit.

@@ -1,4 +1,4 @@
-// The environment as a value, so that whatever depends on it can be tested.
+// The environment variables as a map, so that code which depends on them can be tested.
 #pragma once
 
 #include <map>
@@ -12,9 +12,9 @@ using Environment = std::map<std::string, std::string, std::less<>>;
 Environment current_environment();
 std::string own_host_name();
 
-/// Empty if it is not set.
+/// The variable's value, or empty if it is not set.
 std::string_view value_of(const Environment& environment, std::string_view name);
-/// Nothing unless it is a whole number.
+/// The variable's value, if that is a whole number.
 std::optional<int> number_in(const Environment& environment, std::string_view name);
 
 }  // namespace roundel

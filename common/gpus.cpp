@@ -10,12 +10,12 @@
 namespace roundel {
 namespace {
 
-// Opening it could take a second to wake the GPU.
+// Checks permissions only, since opening the device file could take a second to wake the GPU.
 bool may_use(const std::filesystem::path& device_file) {
   return access(device_file.c_str(), R_OK | W_OK) == 0;
 }
 
-/// The driver describes a GPU in lines such as "Device Minor: 3".
+/// Parses the driver's description of a GPU, which has lines such as "Device Minor: 3".
 Environment read_information(const std::filesystem::path& file) {
   Environment fields;
   std::ifstream lines(file);
@@ -53,7 +53,7 @@ std::vector<std::string> visible_gpus(const Environment& environment, int device
     const std::optional<int> index = whole_number(entry);
     const bool exists = index ? devices == 0 || *index < devices
                               : entry.starts_with("GPU-") || entry.starts_with("MIG-");
-    if (!exists) break;  // as CUDA does
+    if (!exists) break;  // CUDA also stops at the first invalid entry
     gpus.emplace_back(entry);
   }
   return gpus;

@@ -24,12 +24,12 @@ void SupervisorLine::tell(Milestone milestone, std::string_view text) const {
 }
 
 bool SupervisorLine::have_hosts_changed() const {
-  const int caller = name_.empty() ? -1 : socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-  if (caller < 0) return false;
+  const int probe = name_.empty() ? -1 : socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+  if (probe < 0) return false;
   const SupervisorAddress flag(name_ + std::string(kNewHostsSuffix));
-  const bool is_raised = connect(caller, flag.get(), flag.size) == 0;
-  close(caller);
-  return is_raised;
+  const bool is_bound = connect(probe, flag.get(), flag.size) == 0;
+  close(probe);
+  return is_bound;
 }
 
 }  // namespace roundel

@@ -8,10 +8,11 @@
 namespace roundel {
 namespace {
 
-struct Family {
+/// The names of the variables that one launcher sets.
+struct LauncherVariables {
   Starter starter;
   std::string_view name;
-  std::string_view mark;  // set by this starter, and by none that could run inside it
+  std::string_view mark;  // set by this launcher, and by none that could run inside it
   std::string_view rank;
   std::string_view size;
   std::string_view local_rank;
@@ -19,7 +20,7 @@ struct Family {
 };
 
 // Innermost first. jsrun sets Open MPI's variables too, and mpirun starts its daemons with srun.
-constexpr std::array<Family, 11> kFamilies{{
+constexpr std::array<LauncherVariables, 11> kLaunchers{{
     {Starter::kTorchrun, "torchrun", "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_RANK",
      "LOCAL_WORLD_SIZE"},
     {Starter::kJsrun, "jsrun", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE",
@@ -41,16 +42,17 @@ constexpr std::array<Family, 11> kFamilies{{
      "LOCAL_WORLD_SIZE"},
 }};
 
-bool is_behind(const Family& family, const Environment& environment) {
-  if (!environment.contains(family.mark)) return false;
-  if (family.starter == Starter::kByHand) return environment.contains(family.rank);
-  // What is typed into the shell of `srun --pty` is not one of the step's tasks.
-  if (family.starter == Starter::kSrun && environment.contains("SLURM_PTY_PORT") &&
+bool has_started_us(const LauncherVariables& launcher, const Environment& environment) {
+  if (!environment.contains(launcher.mark)) return false;
+  if (launcher.starter == Starter::kByHand) return environment.contains(launcher.rank);
+  // A command that is typed into the shell of `srun --pty` is not one of the job step's tasks.
+  if (launcher.starter == Starter::kSrun && environment.contains("SLURM_PTY_PORT") &&
       !environment.contains(kStarterVariable)) {
     return false;
   }
   const std::optional<int> used = number_in(environment, kStarterVariable);
-  return !used || *used == static_cast<int>(family.starter) || family.starter == Starter::kTorchrun;
+  return !used || *used == static_cast<int>(launcher.starter) ||
+         launcher.starter == Starter::kTorchrun;
 }
 
 int slurm_local_size(const Environment& environment) {
@@ -64,24 +66,26 @@ int slurm_local_size(const Environment& environment) {
 }  // namespace
 
 std::string_view name_of(Starter starter) {
-  const auto* family = std::find_if(kFamilies.begin(), kFamilies.end(),
-                                    [&](const Family& one) { return one.starter == starter; });
-  return family == kFamilies.end() ? "no launcher" : family->name;
+  const auto* launcher =
+      std::find_if(kLaunchers.begin(), kLaunchers.end(),
+                   [&](const LauncherVariables& one) { return one.starter == starter; });
+  return launcher == kLaunchers.end() ? "no launcher" : launcher->name;
 }
 
 Origin Origin::of(const Environment& environment) {
-  const auto* family = std::find_if(kFamilies.begin(), kFamilies.end(),
-                                    [&](const Family& one) { return is_behind(one, environment); });
-  if (family == kFamilies.end()) return {};
+  const auto* launcher =
+      std::find_if(kLaunchers.begin(), kLaunchers.end(),
+                   [&](const LauncherVariables& one) { return has_started_us(one, environment); });
+  if (launcher == kLaunchers.end()) return {};
   const auto read = [&](std::string_view name) { return number_in(environment, name).value_or(0); };
-  return {.starter = family->starter,
+  return {.starter = launcher->starter,
           .is_roundel_run = environment.contains(kStarterVariable),
-          // Hydra's name for it when it talks over a port.
-          .rank = number_in(environment, family->rank).value_or(read("PMI_ID")),
-          .size = read(family->size),
-          .local_rank = read(family->local_rank),
-          .local_size = family->starter == Starter::kSrun ? slurm_local_size(environment)
-                                                          : read(family->local_size)};
+          // Hydra puts the rank in PMI_ID when it talks over a port.
+          .rank = number_in(environment, launcher->rank).value_or(read("PMI_ID")),
+          .size = read(launcher->size),
+          .local_rank = read(launcher->local_rank),
+          .local_size = launcher->starter == Starter::kSrun ? slurm_local_size(environment)
+                                                            : read(launcher->local_size)};
 }
 
 bool Origin::offers_mpi() const {
@@ -89,7 +93,7 @@ bool Origin::offers_mpi() const {
     case Starter::kNone:
     case Starter::kTorchrun:
     case Starter::kByHand: return false;
-    // Open MPI 4 aborts in a step that has no PMI, and a lone task needs none.
+    // Open MPI 4 aborts in a job step that has no PMI, and a single task needs none.
     case Starter::kSrun: return size != 1;
     default: return true;
   }

@@ -1,4 +1,4 @@
-// What started this process, and as which task, by the variables that it left.
+// Which launcher started this process, and as which rank, read from the launcher's variables.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +8,7 @@
 
 namespace roundel {
 
+/// A kind of launcher.
 enum class Starter : std::uint8_t {
   kNone,
   kTorchrun,
@@ -18,21 +19,22 @@ enum class Starter : std::uint8_t {
   kFlux,
   kSrun,
   kOtherPmi,
-  kByHand,  // RANK and WORLD_SIZE, from nothing that we know
+  kByHand,  // RANK and WORLD_SIZE are set, but by no launcher that we know
 };
 
 std::string_view name_of(Starter starter);
 
-/// `roundel run` gives every rank the variables of Open MPI and torchrun, so it says here, as a
-/// number, which starter it really used.
+/// The variable in which `roundel run` records, as a number, the Starter that it really used. The
+/// other variables cannot tell, since it gives every rank those of both Open MPI and torchrun.
 inline constexpr const char* kStarterVariable = "_ROUNDEL_STARTER";
 
-/// For a build that meets another MPI than its own. roundel/__init__.py has the same words.
+/// Advice for when Roundel was built with a different MPI. roundel/__init__.py has the same words.
 inline constexpr std::string_view kHowToRebuild =
     "To build Roundel for another MPI, put that one's mpicxx first on the PATH, and in Roundel's "
     "source folder run: pip install --force-reinstall --no-deps --no-cache-dir .";
 
-/// A plain value. A size that the starter does not tell is 0.
+/// This process's launcher, and the rank and size that the launcher gave it. A size that the
+/// launcher does not tell is 0. A plain value.
 struct Origin {
   Starter starter = Starter::kNone;
   bool is_roundel_run = false;
@@ -41,14 +43,15 @@ struct Origin {
   int local_rank = 0;
   int local_size = 1;
 
-  /// Starters nest, so this looks for the innermost, and takes all values from that one.
+  /// Launchers nest, so this finds the innermost, and takes all values from its variables.
   static Origin of(const Environment& environment);
 
-  /// Whether there is an MPI world to join.
+  /// Whether the launcher has set up an MPI world for MPI_Init to connect to.
   [[nodiscard]] bool offers_mpi() const;
 };
 
-/// Slurm's counts by node: "4(x2),1" is 4, 4 and 1. Nothing for other text, or for over `most`.
+/// Expands Slurm's counts by node: "4(x2),1" is 4, 4 and 1. Returns nothing for other text, or for
+/// more than `most` nodes.
 std::optional<std::vector<int>> parse_slurm_counts(std::string_view text, std::size_t most);
 
 }  // namespace roundel

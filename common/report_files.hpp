@@ -6,21 +6,22 @@
 
 namespace roundel {
 
-/// A plain value.
+/// The absolute paths of a report's HTML page and of its JSON data. A plain value.
 struct ReportFiles {
   /// How the JSON of every report begins, that of `roundel scale` included.
   static constexpr std::string_view kOpening = R"({"format": "roundel-)";
 
   explicit ReportFiles(const std::filesystem::path& page_path);
 
-  /// Why they cannot be written, or nothing. JSON that is not a report's is never replaced.
+  /// Why the files cannot be written, or empty. JSON that is not a report's is never replaced.
   [[nodiscard]] std::string problem() const;
 
   std::filesystem::path page;
   std::filesystem::path data;
 };
 
-/// Readers see the old file or the new one, whole. If it returns false, errno says why.
+/// Replaces a file atomically: readers see all of the old text or all of the new. If it returns
+/// false, errno says why.
 bool replace_file(const std::filesystem::path& path, std::string_view text);
 
 }  // namespace roundel

@@ -19,7 +19,8 @@ constexpr std::string_view kPrefix = "ROUNDEL_";
 
 constexpr std::size_t kMostSeconds = 2'000'000'000;
 
-/// These are from the launcher to the program, and mean nothing to the runtime.
+/// ROUNDEL_* variables that the launcher sets for the program. They are not settings of the
+/// runtime.
 constexpr std::array<std::string_view, 3> kOtherVariables{"STATE_DIR", "RESTART_COUNT", "TRIAL"};
 
 constexpr std::array<SettingInfo, 23> kTable{{

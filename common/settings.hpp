@@ -1,4 +1,4 @@
-// The ROUNDEL_* environment variables. A test holds docs/settings.md to the table behind this.
+// The ROUNDEL_* environment variables. A test checks docs/settings.md against setting_table().
 #pragma once
 
 #include <array>
@@ -10,7 +10,8 @@
 
 namespace roundel {
 
-/// Immutable once read. Switches are 0 or 1, and a choice is the index of its word.
+/// The values of the settings. Switches are 0 or 1, and a choice is the index of its word.
+/// Immutable once read.
 struct Settings {
   std::size_t fusion_threshold = 0;
   std::size_t cache_capacity = 0;
@@ -49,6 +50,7 @@ inline constexpr std::array<std::string_view, 6> kLogLevels{"trace",   "debug", 
 enum class GpuPath : std::uint8_t { kAuto, kNccl, kHost };
 inline constexpr std::array<std::string_view, 3> kGpuPaths{"auto", "nccl", "host"};
 
+/// One setting's name, type, default, limits and help.
 struct SettingInfo {
   enum class Type : std::uint8_t { kSize, kCount, kSwitch, kChoice, kPath };
 
@@ -58,7 +60,7 @@ struct SettingInfo {
   std::string_view fallback;
   std::size_t least;
   std::size_t most;
-  bool must_agree;  // for a path: on whether there is one
+  bool must_agree;  // across ranks; for a path, only on whether one is set
   std::string_view help;
   std::span<const std::string_view> choices{};
   std::string Settings::*path = nullptr;  // in place of `field`

@@ -16,8 +16,8 @@ std::string_view trimmed(std::string_view text) {
 
 std::string lower_case(std::string_view text) {
   std::string result(text);
-  for (char& letter : result) {
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  for (char& character : result) {
+    character = static_cast<char>(std::tolower(static_cast<unsigned char>(character)));
   }
   return result;
 }
@@ -80,9 +80,9 @@ std::string in_columns(const std::vector<std::vector<std::string>>& rows) {
   for (const auto& row : rows) {
     widths.resize(std::max(widths.size(), row.size()), 1);
     for (std::size_t at = 0; at < row.size(); ++at) {
-      const auto letters =
+      const auto characters =
           std::ranges::count_if(row[at], [](char byte) { return (byte & 0xC0) != 0x80; });
-      widths[at] = std::max(widths[at], letters);
+      widths[at] = std::max(widths[at], characters);
     }
   }
   std::string text;

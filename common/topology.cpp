@@ -55,8 +55,8 @@ Topology Topology::load(Scope scope) {
   const std::unique_ptr<hwloc_topology, void (*)(hwloc_topology_t)> owner(topology,
                                                                           hwloc_topology_destroy);
   hwloc_topology_set_flags(topology, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED);
-  // Linux has told hwloc all that we need. The first of these would move this thread to each CPU in
-  // turn, and the second only looks up the devices' names.
+  // hwloc learns all that we need from Linux. Its x86 component would move this thread to each CPU
+  // in turn, and its pci component only looks up the devices' names.
   for (const char* component : {"x86", "pci"}) {
     hwloc_topology_set_components(topology, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, component);
   }

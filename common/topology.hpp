@@ -23,18 +23,19 @@ struct PciGpu {
   Cpus socket_cpus;
 };
 
-/// The whole host, whatever part of it this process may use. A plain value.
+/// The cores and GPUs of the whole host, whatever part of it this process may use. A plain value.
 struct Topology {
   enum class Scope : std::uint8_t { kCores, kCoresAndGpus };
 
   std::vector<Core> cores;   // those of a socket, and of a NUMA node, are next to each other
   std::vector<PciGpu> gpus;  // in the order of their bus ids
 
-  /// Finding the GPUs scans the PCI bus, which is the slow part. HWLOC_XMLFILE and hwloc's other
-  /// variables apply.
+  /// Asks hwloc. Finding the GPUs scans the PCI bus, which is the slow part. HWLOC_XMLFILE and
+  /// hwloc's other variables apply.
   static Topology load(Scope scope = Scope::kCores);
 
-  /// Groups `cpus` by core. A CPU that hwloc does not know, as in some sandboxes, is a core alone.
+  /// Sorts `cpus` into their cores. A CPU that hwloc does not know, as in some sandboxes, counts as
+  /// a core of its own.
   [[nodiscard]] std::vector<Core> cores_of(const Cpus& cpus) const;
 };
 

@@ -7,22 +7,25 @@
 #include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/installation.hpp"
-#include "launcher/plan/driver.hpp"
+#include "launcher/plan/mpi_launcher.hpp"
 
 namespace roundel::launcher {
 namespace {
 
+/// One checkbox. It is ticked if `why_empty` is empty.
 struct Box {
   std::string name;
   std::string why_empty;
 };
 
+/// A list of checkboxes, with its title in the text and its key in the JSON.
 struct Checklist {
   std::string title;
   std::string key;
   std::vector<Box> boxes;
 };
 
+/// Everything that --check-build prints.
 struct BuildReport {
   std::vector<Checklist> checklists;
   std::vector<std::pair<std::string, std::string>> versions;  // empty for what is absent
@@ -30,7 +33,7 @@ struct BuildReport {
   Words notes;
 };
 
-/// The first that is not empty.
+/// Returns `one`, or `other` if `one` is empty.
 std::string either(std::string_view one, std::string_view other) {
   return std::string(one.empty() ? other : one);
 }
@@ -43,7 +46,7 @@ BuildReport inspect_build() {
     return std::string(value_of(facts, name));
   };
   BuildReport report;
-  Driver mpirun;
+  MpiLauncher mpirun;
   try {
     mpirun = find_mpirun(environment);
   } catch (const LaunchError& error) {

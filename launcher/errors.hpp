@@ -1,3 +1,4 @@
+// The launcher's two exceptions. main() turns each into a message and an exit status.
 #pragma once
 
 #include <stdexcept>

@@ -10,7 +10,7 @@
 namespace roundel::launcher {
 namespace {
 
-/// The program prints a line of the form name=value for each.
+/// Runs a command that prints a line of the form name=value for each fact.
 Facts ask_for_facts(const Words& command, const Environment& environment) {
   const Captured answer = capture(command, environment);
   if (answer.status != 0) {

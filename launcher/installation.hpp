@@ -1,5 +1,5 @@
-// What is installed beside this program. Other programs are asked, since this one links neither
-// MPI, CUDA nor Python, and has to work when those are broken.
+// Finds out what is installed beside this program. It asks other programs, since the launcher links
+// none of MPI, CUDA and Python, and has to work when those are broken.
 #pragma once
 
 #include "common/environment.hpp"
@@ -7,19 +7,21 @@
 
 namespace roundel::launcher {
 
-/// By name, such as "mpi". "problem" says why there are none.
+/// Facts about the installation by name, such as "mpi". If there are none, "problem" says why.
 using Facts = Environment;
 
-/// Imports a module of the package. Throws LaunchError if there is no Python.
+/// A command that imports a module of the roundel package. Throws LaunchError if there is no
+/// Python.
 Words python_command(std::string_view module, const Environment& environment);
 
-/// From roundel/_installation.py.
+/// The facts that roundel/_installation.py prints.
 Facts ask_python(const Environment& environment);
 
-/// The program that links the runtime, set to use the NCCL that a training script would.
+/// The command for roundel-doctor, which links the runtime. It is set to use the NCCL that a
+/// training script would.
 Words doctor_command(const Facts& python);
 
-/// From runtime/doctor/facts.cpp.
+/// The facts that runtime/doctor/facts.cpp prints.
 Facts ask_runtime(const Facts& python, const Environment& environment);
 
 }  // namespace roundel::launcher

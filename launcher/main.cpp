@@ -1,4 +1,4 @@
-// The `roundel` command.
+// The `roundel` command: picks the subcommand, and turns exceptions into exit statuses.
 #include <fcntl.h>
 #include <fmt/format.h>
 
@@ -10,8 +10,8 @@
 #include "launcher/check_build.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/experiments/scale.hpp"
-#include "launcher/experiments/slot.hpp"
 #include "launcher/experiments/sweep.hpp"
+#include "launcher/experiments/worker.hpp"
 #include "launcher/installation.hpp"
 #include "launcher/job/console.hpp"
 #include "launcher/rank/supervisor.hpp"
@@ -46,7 +46,7 @@ int doctor(Options options, bool has_flags) {
     if (has_flags)
       throw BadInput("under a launcher, doctor takes no flags: those are for running it alone");
     const Facts python = find_gpus(environment).empty() ? Facts() : ask_python(environment);
-    become(doctor_command(python), environment);
+    exec_program(doctor_command(python), environment);
   }
   options.command = {own_path(), "doctor"};
   options.tags_output = false;
@@ -74,7 +74,7 @@ int dispatch(Words arguments) {
   const std::string name = arguments.front();
   if (name == "-h" || name == "--help" || name == "help") return reply(kUsage);
   if (name == kRankCommand || name == kSurveyCommand) return supervise_rank(name == kSurveyCommand);
-  if (name == kSlotCommand) return serve_as_slot();
+  if (name == kWorkerCommand) return run_sweep_worker();
   if (name == "report") return report(arguments);
   const bool is_flag = name.starts_with('-');
   const Words subcommands{"run", "scale", "sweep", "report", "doctor"};
@@ -98,9 +98,9 @@ int dispatch(Words arguments) {
   return run(std::move(options));
 }
 
-void undo_odd_inheritance() {
+void reset_inherited_state() {
   std::signal(SIGCHLD, SIG_DFL);
-  // A socket of ours would otherwise take the place of a closed standard stream.
+  // A socket of ours would otherwise get the descriptor of a closed standard stream.
   for (int stream = 0; stream <= STDERR_FILENO; ++stream) {
     if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDWR);
   }
@@ -112,7 +112,7 @@ void undo_odd_inheritance() {
 int main(int count, char** arguments) {
   namespace launcher = roundel::launcher;
   try {
-    launcher::undo_odd_inheritance();
+    launcher::reset_inherited_state();
     return launcher::dispatch({arguments + 1, arguments + count});
   } catch (const std::exception& error) {
     launcher::say(std::string("error: ") + error.what());

@@ -50,7 +50,7 @@ void Report::publish_after(int job_status) const {
 
 std::filesystem::file_time_type Report::last_written() const {
   std::error_code absent;
-  // NFS looks for another host's changes when a folder is opened.
+  // Opening the folder makes NFS look for another host's changes.
   const std::filesystem::directory_iterator folder(files_.data.parent_path(), absent);
   return last_write_time(files_.data, absent);
 }

@@ -6,7 +6,7 @@
 
 namespace roundel::launcher {
 
-/// Immutable.
+/// One report that the user has asked for. Immutable.
 class Report {
  public:
   /// Throws BadInput if the files cannot be written.
@@ -14,10 +14,10 @@ class Report {
 
   [[nodiscard]] const ReportFiles& files() const { return files_; }
   void ask_ranks_for_it(Options& options) const;
-  /// Whether the data has been written since this was made.
+  /// Whether the data has been written since this object was made.
   [[nodiscard]] bool is_fresh() const { return last_written() != written_before_; }
 
-  /// Makes the page and prints the verdict, or says why not.
+  /// Makes the page and prints its summary, or says why it cannot.
   bool publish() const;  // NOLINT(modernize-use-nodiscard): a job's status does not depend on it
   void publish_after(int job_status) const;
 

@@ -12,8 +12,9 @@
 namespace roundel::launcher {
 namespace {
 
-/// roundel.run() names a file here, for the rank that is to blame and what became of it.
-constexpr const char* kVerdictVariable = "_ROUNDEL_VERDICT";
+/// roundel.run() names a file in this variable. It gets the rank that failed first, and the message
+/// about it.
+constexpr const char* kFailureFileVariable = "_ROUNDEL_VERDICT";
 
 std::optional<Report> report_for(const Options& options) {
   const Environment environment = current_environment();
@@ -37,15 +38,15 @@ int exit_status_after(int signal, int status) {
 }
 
 int run(Options options) {
-  const std::string verdict(value_of(current_environment(), kVerdictVariable));
-  // A notebook's kernel may be killed while it waits.
-  if (!verdict.empty()) prctl(PR_SET_PDEATHSIG, SIGTERM);
+  const std::string failure_file(value_of(current_environment(), kFailureFileVariable));
+  // The caller may be a notebook's kernel, and the job must end if that is killed.
+  if (!failure_file.empty()) prctl(PR_SET_PDEATHSIG, SIGTERM);
   const std::optional<Report> report = report_for(options);
   if (report) report->ask_ranks_for_it(options);
   const Outcome outcome = run_with_restarts(std::move(options));
   if (report && outcome.has_started) report->publish_after(outcome.status);
-  if (!verdict.empty() && outcome.failure) {
-    std::ofstream(verdict) << outcome.failure->rank << ' ' << outcome.failure->message;
+  if (!failure_file.empty() && outcome.failure) {
+    std::ofstream(failure_file) << outcome.failure->rank << ' ' << outcome.failure->message;
   }
   return exit_status_after(outcome.stopped_by, outcome.status);
 }

@@ -1,4 +1,4 @@
-// `roundel run`.
+// `roundel run`: one job, with its restarts and its report.
 #pragma once
 
 #include "launcher/input/options.hpp"
@@ -8,7 +8,8 @@ namespace roundel::launcher {
 /// Returns the exit status.
 int run(Options options);
 
-/// Returns `status`, unless this process should rather die of the `signal` that ended its work.
+/// Returns `status`, unless the `signal` that ended the job was SIGINT and the status says so. This
+/// process then dies of SIGINT itself.
 int exit_status_after(int signal, int status);
 
 }  // namespace roundel::launcher

@@ -5,17 +5,57 @@
 
 #include <algorithm>
 
+#include "common/text.hpp"
+#include "launcher/errors.hpp"
 #include "launcher/job/console.hpp"
-#include "launcher/plan/description.hpp"
+#include "launcher/plan/command.hpp"
 #include "launcher/plan/job_environment.hpp"
-#include "launcher/rank/setting.hpp"
+#include "launcher/rank/setup.hpp"
 #include "launcher/rank/supervisor.hpp"
 #include "launcher/system/scratch_file.hpp"
 
 namespace roundel::launcher {
 namespace {
 
-/// In an elastic job a host may be down, and its driver may then wait for ever.
+std::string assignment(const Environment::value_type& variable) {
+  return variable.first + "=" + join_shell_words({&variable.second, 1}) + " ";
+}
+
+/// The text that --dry-run prints. It never shows the value of a variable from the user's
+/// environment.
+std::string describe_plan(const MpiLauncher& mpi_launcher, const Options& options,
+                          const HostShares& shares, const Command& command,
+                          std::string_view file_path) {
+  std::string text =
+      fmt::format("{} on {}, started by {}{}\n", counted(count_ranks(shares), "rank"),
+                  counted(shares.size(), "host"), mpi_launcher.name(),
+                  mpi_launcher.version.empty() ? "" : " of " + mpi_launcher.version);
+  int first = 0;
+  for (const HostShare& share : shares) {
+    text += share.ranks == 1
+                ? fmt::format("  {}: rank {}", share.host, first)
+                : fmt::format("  {}: ranks {}-{}", share.host, first, first + share.ranks - 1);
+    text += options.gpus.empty() ? "\n" : fmt::format(", GPUs {}\n", ranges_text(options.gpus));
+    first += share.ranks;
+  }
+
+  text += "Command:\n  ";
+  if (!command.unset.empty()) text += "env ";
+  for (const std::string& name : command.unset) text += fmt::format("-u {} ", name);
+  for (const auto& variable : command.set) text += assignment(variable);
+  text += join_shell_words(command.arguments) + "\n";
+  if (!command.file.empty()) {
+    text += fmt::format("{} holds:\n", file_path);
+    for (const auto line : split(trimmed(command.file), '\n')) text += fmt::format("  {}\n", line);
+  }
+  if (options.command.empty()) return text;
+  text += "Each rank runs:\n  ";
+  for (const auto& variable : options.variables) text += assignment(variable);
+  return text + join_shell_words(options.command) + "\n";
+}
+
+/// The start timeout of an elastic job. A host may be down, and the MPI launcher may then wait for
+/// ever.
 constexpr int kElasticStartSeconds = 120;
 
 void make_room_for_descriptors(rlim_t wanted) {
@@ -37,33 +77,33 @@ Runner::Runner(Options options)
       this_host_(environment_),
       allocation_(Allocation::read(environment_, has_program("jsrun"))) {
   unify_own_names();
-  use(choose_driver(options_, allocation_, environment_));
-  environment_[Invitation::kVariable] = "";  // each launch has its own
+  use(choose_mpi_launcher(options_, allocation_, environment_));
+  environment_[ConnectInfo::kVariable] = "";  // each launch has its own
 }
 
-void Runner::use(Driver driver) {
-  driver_ = std::move(driver);
-  environment_[kStarterVariable] = std::to_string(static_cast<int>(driver_.starter()));
+void Runner::use(MpiLauncher mpi_launcher) {
+  mpi_launcher_ = std::move(mpi_launcher);
+  environment_[kStarterVariable] = std::to_string(static_cast<int>(mpi_launcher_.starter()));
 }
 
 Layout Runner::layout() {
   if (needs_gpus_counted(options_, allocation_) && !options_.dry_run) count_gpus();
-  return lay_out(options_, allocation_, [this](const Shares& hosts) { return survey(hosts); });
+  return lay_out(options_, allocation_, [this](const HostShares& hosts) { return survey(hosts); });
 }
 
-Outcome Runner::run(Lookout* lookout) {
+Outcome Runner::run(JobHook* hook) {
   if (!options_.is_restart) say_notes();
   const auto [shares, note] = layout();
   if (!note.empty()) say(note);
   if (!options_.gpus.empty() && is_local(shares)) check_gpus();
-  if (!options_.dry_run) return launch(options_, shares, kRankCommand, lookout);
+  if (!options_.dry_run) return launch(options_, shares, kRankCommand, hook);
   const std::string file = scratch_path();
   const Command command = plan(options_, shares, kRankCommand, file);
-  write_all(STDOUT_FILENO, describe_plan(driver_, options_, shares, command, file));
+  write_all(STDOUT_FILENO, describe_plan(mpi_launcher_, options_, shares, command, file));
   return {};
 }
 
-Outcome Runner::try_hosts() { return call_on(layout().shares); }
+Outcome Runner::try_hosts() { return run_survey(layout().shares); }
 
 bool Runner::stays_on_this_host() const {
   const auto is_here = [this](const auto& host) { return this_host_.is(host.name); };
@@ -74,13 +114,13 @@ bool Runner::stays_on_this_host() const {
 
 void Runner::say_notes() const {
   for (const std::string& note : options_.notes) say(note);
-  if (!driver_.note.empty()) say(driver_.note);
-  if (!options_.ssh_arguments.empty() && driver_.name() != "mpirun") {
-    say(fmt::format("the ssh flags have no effect: {} does not use ssh", driver_.name()));
+  if (!mpi_launcher_.note.empty()) say(mpi_launcher_.note);
+  if (!options_.ssh_arguments.empty() && mpi_launcher_.name() != "mpirun") {
+    say(fmt::format("the ssh flags have no effect: {} does not use ssh", mpi_launcher_.name()));
   }
 }
 
-Outcome Runner::call_on(const Shares& hosts) const {
+Outcome Runner::run_survey(const HostShares& hosts) const {
   Options plain = options_;
   plain.command.clear();
   plain.binding_arguments.reset();
@@ -88,7 +128,8 @@ Outcome Runner::call_on(const Shares& hosts) const {
   return launch(plain, hosts, kSurveyCommand, nullptr);
 }
 
-/// Among other hosts, Open MPI 4 knows this one only by its real name.
+/// Merges the names by which the user has listed this host. In a list with other hosts, Open MPI 4
+/// knows this one only by its real name.
 void Runner::unify_own_names() {
   Hosts& hosts = options_.hosts;
   hosts = merge_aliases(std::move(hosts), [this](auto name) { return this_host_.is(name); });
@@ -102,9 +143,9 @@ bool Runner::has_program(std::string_view name) const {
   return !find_program(name, value_of(environment_, "PATH")).empty();
 }
 
-bool Runner::is_local(const Shares& shares) const {
+bool Runner::is_local(const HostShares& shares) const {
   return std::all_of(shares.begin(), shares.end(),
-                     [this](const Share& share) { return this_host_.is(share.host); });
+                     [this](const HostShare& share) { return this_host_.is(share.host); });
 }
 
 std::string Runner::scratch_path() const {
@@ -120,72 +161,77 @@ void Runner::check_gpus() const {
 }
 
 void Runner::count_gpus() {
-  Shares all;
+  HostShares all;
   for (const Node& node : allocation_.nodes) all.push_back({node.name, 1, node.slots});
-  // An mpirun's step leaves its own node out, and so must know the counts to ask for its GPUs.
+  // The survey uses srun even if the job uses mpirun. mpirun's job step leaves its own node out,
+  // and so needs these very counts to ask for its GPUs.
   Runner by_srun = *this;
   const std::string srun = find_program("srun", value_of(environment_, "PATH"));
-  if (!srun.empty()) by_srun.use({.kind = Driver::Kind::kSrun, .program = srun, .plugin = "none"});
-  const std::vector<Shape> shapes = by_srun.survey(all);
-  if (std::all_of(shapes.begin(), shapes.end(), [](Shape shape) { return shape.gpus == 0; }))
+  if (!srun.empty())
+    by_srun.use({.kind = MpiLauncher::Kind::kSrun, .program = srun, .plugin = "none"});
+  const std::vector<Hardware> surveyed = by_srun.survey(all);
+  if (std::all_of(surveyed.begin(), surveyed.end(),
+                  [](Hardware hardware) { return hardware.gpus == 0; }))
     return;
-  for (std::size_t at = 0; at < shapes.size(); ++at) allocation_.nodes[at].gpus = shapes[at].gpus;
+  for (std::size_t at = 0; at < surveyed.size(); ++at)
+    allocation_.nodes[at].gpus = surveyed[at].gpus;
 }
 
-std::vector<Shape> Runner::survey(const Shares& hosts) const {
+std::vector<Hardware> Runner::survey(const HostShares& hosts) const {
   if (is_local(hosts) || options_.dry_run) {
-    Shape shape = shape_of_this_host(environment_);
+    Hardware hardware = hardware_of_this_host(environment_);
     if (!is_local(hosts)) {
       say("a real run asks each host for its GPUs; this takes them to be like this one");
-      if (shape.gpus == 0) shape.gpus = number_in(environment_, "SLURM_GPUS_ON_NODE").value_or(0);
+      if (hardware.gpus == 0)
+        hardware.gpus = number_in(environment_, "SLURM_GPUS_ON_NODE").value_or(0);
     }
-    return {hosts.size(), shape};
+    return {hosts.size(), hardware};
   }
-  const Outcome outcome = call_on(hosts);
+  const Outcome outcome = run_survey(hosts);
   if (outcome.status != 0 || outcome.stopped_by != 0) {
     throw LaunchError("could not ask the hosts how many GPUs they have");
   }
-  std::vector<Shape> shapes;
-  shapes.reserve(hosts.size());
-  for (const Hello& hello : outcome.hellos) shapes.push_back(hello.shape);
-  return shapes;
+  std::vector<Hardware> surveyed;
+  surveyed.reserve(hosts.size());
+  for (const Hello& hello : outcome.hellos) surveyed.push_back(hello.hardware);
+  return surveyed;
 }
 
-Command Runner::plan(const Options& options, const Shares& shares, const char* subcommand,
+Command Runner::plan(const Options& options, const HostShares& shares, const char* subcommand,
                      const std::string& file) const {
   const auto own = std::ranges::find_if(
-      shares, [this](const Share& share) { return this_host_.is(share.host); });
-  return command_for({driver_, options, allocation_, shares, environment_,
+      shares, [this](const HostShare& share) { return this_host_.is(share.host); });
+  return command_for({mpi_launcher_, options, allocation_, shares, environment_,
                       Words{own_path(), subcommand}, file, has_program("ssh"),
                       own == shares.end() ? "" : own->host});
 }
 
-Outcome Runner::launch(const Options& options, const Shares& shares, const char* subcommand,
-                       Lookout* lookout) const {
+Outcome Runner::launch(const Options& options, const HostShares& shares, const char* subcommand,
+                       JobHook* hook) const {
   const std::string path = scratch_path();
   const Command command = plan(options, shares, subcommand, path);
   if (options.verbose)
-    write_all(STDERR_FILENO, describe_plan(driver_, options, shares, command, path));
+    write_all(STDERR_FILENO, describe_plan(mpi_launcher_, options, shares, command, path));
   make_room_for_descriptors(count_ranks(shares) * (options.output_folder.empty() ? 1 : 3) + 64);
   std::optional<ScratchFile> file;
   if (!command.file.empty()) file.emplace(path, command.file);
 
-  Lobby lobby(options, is_local(shares));
+  Listener listener(options, is_local(shares));
   Environment environment = environment_;
-  environment[Invitation::kVariable] = lobby.invitation().text();
+  environment[ConnectInfo::kVariable] = listener.connect_info().text();
   for (const std::string& name : command.unset) environment.erase(name);
   for (const auto& [name, value] : command.set) environment[name] = value;
 
   std::error_code deleted;
   const Terminals terminals{isatty(STDOUT_FILENO) != 0, isatty(STDERR_FILENO) != 0};
-  Start start = start_for(options, driver_, environment_, terminals);
+  Start start = start_for(options, mpi_launcher_, environment_, terminals);
   start.folder = std::filesystem::current_path(deleted);
   int timeout = number_in(environment_, "ROUNDEL_START_TIMEOUT")
                     .value_or(number_in(environment_, "HOROVOD_START_TIMEOUT").value_or(0));
   if (timeout == 0 && options.is_elastic()) timeout = kElasticStartSeconds;
-  return run_job({options, shares, driver_.name(), command.arguments, std::move(environment),
-                  std::move(start), timeout, lookout},
-                 std::move(lobby));
+  return run_job({options, shares, mpi_launcher_.name(), command.arguments, std::move(environment),
+                  std::move(start), timeout, hook},
+                 std::move(listener));
 }
 
 }  // namespace roundel::launcher

@@ -16,9 +16,10 @@ std::string read_end_of(const std::string& path) {
   return text;
 }
 
-std::string_view last_words_in(std::string_view output) {
+std::string_view error_line_in(std::string_view output) {
   std::vector<std::string_view> lines = split(trimmed(output), '\n');
-  // The launcher's own last line has the rank's error only if that had peers to tell.
+  // The last line is the launcher's. It includes the rank's error only if the rank had peers. If it
+  // has just the exit status, the line before it says more.
   const std::string_view last = lines.back();
   const bool has_only_status = last.starts_with("roundel: rank ") &&
                                last.rfind(':') == last.find(':') &&

@@ -10,17 +10,17 @@
 namespace roundel::launcher {
 namespace {
 
-bool is_in_name(unsigned char letter) {
-  return std::isalnum(letter) != 0 || letter >= 0x80 || letter == '_' || letter == '/' ||
-         letter == '@' || letter == '-' || letter == '.';
+bool is_in_name(unsigned char character) {
+  return std::isalnum(character) != 0 || character >= 0x80 || character == '_' ||
+         character == '/' || character == '@' || character == '-' || character == '.';
 }
 
 bool is_digit_at(std::string_view text, std::size_t at) {
   return at < text.size() && std::isdigit(text[at] & 0xFF) != 0;
 }
 
-void skip_any_of(std::string_view& text, std::string_view letters) {
-  text.remove_prefix(std::min(text.find_first_not_of(letters), text.size()));
+void skip_any_of(std::string_view& text, std::string_view characters) {
+  text.remove_prefix(std::min(text.find_first_not_of(characters), text.size()));
 }
 
 std::string without_colours(std::string_view text) {
@@ -49,13 +49,13 @@ std::string_view number_in_front(std::string_view text) {
   }
   const std::string_view rest = text.substr(length);
   if (length == 0 || rest.empty()) return text.substr(0, length);
-  // "info" is no infinity, and 12:30 or 1.2.3 no number. A unit may follow digits.
+  // "info" must not be read as inf, nor 12:30 or 1.2.3 as a number. A unit may follow digits.
   const bool goes_on = (rest[0] == ':' || rest[0] == '.') && is_digit_at(rest, 1);
   const bool is_word = std::isalpha(text[length - 1]) != 0 && std::isalpha(rest[0] & 0xFF) != 0;
   return goes_on || is_word ? "" : text.substr(0, length);
 }
 
-/// Such as "0.5", "tensor(0.5)" or "tf.Tensor([0.5], ...)".
+/// The scalar that `text` begins with, printed as "0.5", "tensor(0.5)" or "tf.Tensor([0.5], ...)".
 std::string_view scalar_in_front(std::string_view text) {
   for (const std::string_view wrapper : {"tensor(", "tf.Tensor(", "Array(", "array(", "np.float16(",
                                          "np.float32(", "np.float64(", "np.int32(", "np.int64("}) {
@@ -67,7 +67,8 @@ std::string_view scalar_in_front(std::string_view text) {
   return is_number(number) && text.substr(number.size()).starts_with(']') ? number : "";
 }
 
-/// `text` follows a name. Empty if it has no number for it.
+/// The number at the start of `text`, which is what follows a name, or empty. With `needs_sign`, a
+/// '=' or ':' must come first.
 std::string_view number_after_name(std::string_view text, bool needs_sign) {
   const std::size_t size = text.size();
   skip_any_of(text, "'\" \t");
@@ -83,7 +84,7 @@ std::string_view last_number_after(std::string_view name, std::string_view log) 
     if (at > 0 && is_in_name(log[at - 1])) continue;
     const std::string_view rest = log.substr(at + name.size());
     const std::string_view number = number_after_name(rest, false);
-    // After "loss=None", an earlier epoch's would pass for the result.
+    // Stop at "loss=None", or an earlier epoch's loss would be taken for the result.
     if (!number.empty() || rest.starts_with('=')) return number;
   }
   return {};
@@ -92,10 +93,11 @@ std::string_view last_number_after(std::string_view name, std::string_view log) 
 bool names_source_file(std::string_view name) {
   constexpr std::array<std::string_view, 8> kEndings{".py", ".c", ".cc",  ".cpp",
                                                      ".cu", ".h", ".hpp", ".cuh"};
-  return std::ranges::any_of(kEndings, [&](auto ending) { return name.ends_with(ending); });
+  return std::ranges::any_of(kEndings, [&](auto job_end) { return name.ends_with(job_end); });
 }
 
-/// Names that recur, as in "train loss: 1, val loss: 2", get the word before them.
+/// The names and numbers on a line. A name that recurs, as in "train loss: 1, val loss: 2", is
+/// extended by the word before it.
 Pairs pairs_in(std::string_view line) {
   Pairs pairs;
   Words longer_names;
@@ -122,7 +124,8 @@ Pairs pairs_in(std::string_view line) {
   return pairs;
 }
 
-/// Python follows a warning with the line of source that it is about.
+/// Whether a line is a warning or is Roundel's own. Python follows a warning with the line of
+/// source that it is about, and that line counts too.
 bool is_diagnostic(std::string_view line, std::string_view line_before) {
   const auto has = [](std::string_view text, std::string_view part) {
     return text.find(part) != std::string_view::npos;

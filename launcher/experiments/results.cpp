@@ -26,9 +26,9 @@ void add_values(Words& row, const Words& names, const Pairs& pairs) {
 
 std::string without_controls(std::string_view text) {
   std::string shown;
-  for (const unsigned char letter : text) {
-    shown += std::iscntrl(letter) == 0 ? std::string(1, static_cast<char>(letter))
-                                       : fmt::format("\\x{:02x}", letter);
+  for (const unsigned char character : text) {
+    shown += std::iscntrl(character) == 0 ? std::string(1, static_cast<char>(character))
+                                          : fmt::format("\\x{:02x}", character);
   }
   return shown;
 }
@@ -42,10 +42,10 @@ std::string csv_cell(std::string text) {
 
 }  // namespace
 
-Table tabulate(const std::vector<Entry>& entries) {
+Table tabulate(const std::vector<TrialRecord>& entries) {
   Words parameters;
   Words metrics;
-  for (const Entry& entry : entries) {
+  for (const TrialRecord& entry : entries) {
     add_names(parameters, entry.trial.parameters);
     if (entry.end) add_names(metrics, entry.end->metrics);
   }

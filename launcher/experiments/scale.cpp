@@ -35,7 +35,7 @@ std::vector<int> rank_counts_of(Options options) {
   return counts;
 }
 
-/// Null if there is none yet.
+/// The report's JSON, or null if none has been written yet.
 Json data_of(const Report& report) {
   if (!report.is_fresh()) return {};
   Json data = Json::parse(std::ifstream(report.files().data), nullptr, false);
@@ -57,7 +57,7 @@ bool has_enough(const Json& data, int steps, double least_seconds) {
   });
 }
 
-/// `roundel run` in a process of its own, with its output in a file.
+/// Forks a process that does what `roundel run` would, with its output in the file `log`.
 pid_t start_job(Options job, const std::string& log) {
   const Descriptor file(open(log.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
   if (!file.is_open())
@@ -74,6 +74,7 @@ pid_t start_job(Options job, const std::string& log) {
   }
 }
 
+/// Runs the settings one after another, and collects their reports into one.
 class Scale {
  public:
   explicit Scale(Options options)
@@ -122,7 +123,7 @@ class Scale {
     const std::string log = folder / (number + ".log");
     const Report report((folder / (number + ".html")).native());
     report.ask_ranks_for_it(job);
-    job.grace_seconds = 0;  // so that it saves nothing for the next setting to resume from
+    job.grace_seconds = 0;  // the job must save no checkpoint for the next one to resume from
 
     std::string outcome = measure(start_job(std::move(job), log), report, signals);
     if (stopped_by_ != 0) return;
@@ -131,7 +132,7 @@ class Scale {
       outcome = "out of memory";
       say(fmt::format("{}; see {}", outcome, log));
     } else if (outcome != "measured") {
-      say(fmt::format("{}: {}; see {}", outcome, cited(last_words_in(output)), log));
+      say(fmt::format("{}: {}; see {}", outcome, cited(error_line_in(output)), log));
     }
     has_measured_ = has_measured_ || outcome == "measured";
     has_failed_ = has_failed_ || (outcome != "measured" && outcome != "out of memory");
@@ -197,7 +198,7 @@ class Scale {
 }  // namespace
 
 bool tells_of_no_memory(std::string_view log) {
-  // Of PyTorch and this launcher, of Python, NumPy and C++, and of TensorFlow and JAX.
+  // The messages of PyTorch and this launcher, of Python, NumPy and C++, and of TensorFlow and JAX.
   constexpr std::array<std::string_view, 9> kSigns{
       "out of memory",      "can't allocate memory", "cannot allocate memory",
       "alloc_failed",       "memoryerror",           "bad_alloc",

@@ -1,4 +1,4 @@
-// `roundel sweep`.
+// `roundel sweep`: runs independent trials on every GPU or core, and resumes after a kill.
 #pragma once
 
 #include "launcher/plan/layout.hpp"
@@ -6,7 +6,7 @@
 namespace roundel::launcher {
 
 /// How many trials a host runs at once, unless the user has said. Throws BadInput.
-int count_slots(const Options& options, const Share& host, const Shape& shape);
+int count_workers(const Options& options, const HostShare& host, const Hardware& hardware);
 
 /// Returns the exit status. Throws BadInput or LaunchError.
 int sweep(const Options& options);

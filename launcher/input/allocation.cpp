@@ -37,7 +37,7 @@ Nodes parse_slurm_nodes(std::string_view list) {
   return nodes;
 }
 
-/// "4", "a100:4" or "a100:2,v100:2".
+/// Adds up the GPUs in "4", "a100:4" or "a100:2,v100:2".
 int parse_gpu_count(std::string_view text) {
   int total = 0;
   for (const std::string_view kind : split(text, ',')) {
@@ -58,7 +58,8 @@ int parse_tres_gpus(std::string_view text) {
   return total;
 }
 
-/// In a heterogeneous job, salloc describes the first component only by variables with a suffix.
+/// Gives the variables of a heterogeneous job's first component their usual names. salloc sets them
+/// only with a suffix.
 Environment with_first_component(Environment environment) {
   constexpr std::string_view kSuffix = "_HET_GROUP_0";
   Environment first;
@@ -75,7 +76,7 @@ Nodes read_slurm(const Environment& environment) {
   const auto parse_counts = [&nodes](std::string_view text) {
     const auto counts = parse_slurm_counts(text, kMostHosts);
     if (!counts) throw BadInput(cited(text) + " is no list of counts, such as 4(x2),1");
-    // Inside a step, some of them describe the step and not the job.
+    // Inside a job step, some of these lists describe the job step and not the whole job.
     return counts->size() == nodes.size() ? *counts : std::vector<int>();
   };
   const auto cpus = parse_variable(environment, "SLURM_JOB_CPUS_PER_NODE", parse_counts);
@@ -102,17 +103,17 @@ Nodes nodes_from(const Hosts& hosts) {
   return nodes;
 }
 
-/// A line for each slot.
+/// Reads a file that repeats each host's name once for each of its slots.
 Nodes read_node_file(std::string_view path) {
   return nodes_from(parse_host_file(read_text_file(std::string(path), "node file"), path));
 }
 
-/// Names, each followed by its slots if `has_counts`.
+/// Parses a list of host names, each followed by its slots if `has_counts`.
 Nodes parse_lsf_words(std::string_view text, bool has_counts) {
   const std::vector<std::string_view> words = words_of(text);
   const std::size_t stride = has_counts ? 2 : 1;
   Nodes nodes;
-  std::unordered_map<std::string_view, std::size_t> places;
+  std::unordered_map<std::string_view, std::size_t> positions;
   for (std::size_t at = 0; at < words.size(); at += stride) {
     check_host_name(words[at]);
     const std::optional<int> slots =
@@ -120,9 +121,9 @@ Nodes parse_lsf_words(std::string_view text, bool has_counts) {
     if (!slots || *slots < 1 || *slots > kMostRanksOnHost) {
       throw BadInput(fmt::format("{} is not followed by its count of slots", cited(words[at])));
     }
-    const auto [place, is_new] = places.try_emplace(words[at], nodes.size());
+    const auto [position, is_new] = positions.try_emplace(words[at], nodes.size());
     if (is_new) nodes.push_back({std::string(words[at]), 0, {}});
-    nodes[place->second].slots += *slots;
+    nodes[position->second].slots += *slots;
   }
   return nodes;
 }

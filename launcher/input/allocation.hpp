@@ -10,7 +10,7 @@ namespace roundel::launcher {
 
 enum class Scheduler : std::uint8_t { kNone, kSlurm, kLsf, kPbs };
 
-/// A plain value.
+/// One host of an allocation. A plain value.
 struct Node {
   std::string name;
   int slots = 1;            // CPUs under Slurm and LSF, and lines of the node file under PBS
@@ -19,18 +19,18 @@ struct Node {
   bool operator==(const Node&) const = default;
 };
 
-/// A plain value.
+/// The scheduler that this process runs under, if any, and the batch job's hosts. A plain value.
 struct Allocation {
   Scheduler scheduler = Scheduler::kNone;
   std::vector<Node> nodes;
-  bool has_gpu_total = false;  // Slurm's --gpus, which it spreads as it likes
+  bool has_gpu_total = false;  // the job has Slurm's --gpus, a total that may be spread unevenly
   int components = 1;          // of a heterogeneous Slurm job; `nodes` are those of the first
 
-  /// Whether each of these is one of `nodes`.
+  /// Whether every one of `hosts` is in the allocation.
   [[nodiscard]] bool holds(const Hosts& hosts) const;
 
-  /// Reads the files that the variables name. Where there is a jsrun, LSF's launch node is left
-  /// out. Throws BadInput, naming the variable.
+  /// Reads the scheduler's variables, and the files that they name. Where there is a jsrun, LSF's
+  /// launch node is left out. Throws BadInput, naming the variable.
   static Allocation read(const Environment& environment, bool has_jsrun);
 };
 

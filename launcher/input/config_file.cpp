@@ -16,6 +16,7 @@ constexpr std::string_view kControllerKey = "controller";
 
 std::string_view section_of(const Tuning& tuning) { return split(tuning.key, '.').front(); }
 
+/// Walks the YAML, and checks each key and value against tuning_table().
 class ConfigReader {
  public:
   explicit ConfigReader(std::string_view source) : source_(source) {}
@@ -35,7 +36,7 @@ class ConfigReader {
     throw BadInput(fmt::format("{}:{}: {}", source_, std::max(mark.line, 0) + 1, problem));
   }
 
-  /// `section` is empty at the top.
+  /// Reads one mapping. `section` is empty for the file's top level.
   void read_section(const YAML::Node& node, const std::string& section) {
     if (node.IsNull()) return;
     if (!node.IsMap()) {

@@ -1,4 +1,4 @@
-// horovodrun's YAML file.
+// Parses horovodrun's YAML file, which --config-file names.
 #pragma once
 
 #include <cstdint>
@@ -7,9 +7,10 @@
 
 namespace roundel::launcher {
 
+/// The value of the file's `controller` key.
 enum class Controller : std::uint8_t { kAny, kMpi, kGloo };
 
-/// A plain value.
+/// What a config file sets. A plain value.
 struct Config {
   Controller controller = Controller::kAny;
   Tunings tunings;

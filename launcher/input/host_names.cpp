@@ -14,13 +14,14 @@ namespace {
 
 constexpr std::size_t kLongestHostName = 253;  // as in DNS
 
+/// A range in brackets, such as 08-10, and the width to which its numbers are padded.
 struct NumberRun {
   std::int64_t first;
   std::int64_t last;
   std::size_t width;
 };
 
-/// Text, and the brackets that follow it, if any do.
+/// A piece of a pattern: literal text, and the ranges in the brackets that follow it, if any do.
 struct NamePart {
   std::string_view text;
   std::vector<NumberRun> runs;
@@ -97,8 +98,8 @@ void refuse_ipv6_address(std::string_view word) {
 }
 
 void check_host_name(std::string_view name) {
-  const auto is_allowed = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 || letter == '_' || letter == '-' || letter == '.';
+  const auto is_allowed = [](unsigned char character) {
+    return std::isalnum(character) != 0 || character == '_' || character == '-' || character == '.';
   };
   if (name.empty()) throw BadInput("a host's name is missing");
   refuse_ipv6_address(name);

@@ -21,7 +21,7 @@ int parse_slots(std::string_view text) {
   return *slots;
 }
 
-/// What follows a name: "slots=4", with Open MPI's "max_slots=8" beside it or in its place.
+/// Parses what follows a name: "slots=4", with Open MPI's "max_slots=8" beside it or in its place.
 std::optional<int> parse_slot_fields(std::string_view fields) {
   std::optional<int> slots;
   std::optional<int> most;
@@ -43,9 +43,9 @@ std::optional<int> parse_slot_fields(std::string_view fields) {
 }
 
 /// Adds up the mentions of each host.
-class HostTally {
+class HostCounter {
  public:
-  explicit HostTally(Repeats repeats) : repeats_(repeats) {}
+  explicit HostCounter(Repeats repeats) : repeats_(repeats) {}
 
   void add_line(std::string_view line) {
     const std::vector<std::string_view> entries = split_host_list(line);
@@ -56,11 +56,11 @@ class HostTally {
   }
 
   Hosts finish() && {
-    const bool counts_mentions = std::any_of(tallies_.begin(), tallies_.end(),
+    const bool counts_mentions = std::any_of(totals_.begin(), totals_.end(),
                                              [](const Mentions& one) { return one.bare > 1; });
     Hosts hosts;
-    hosts.reserve(tallies_.size());
-    for (Mentions& one : tallies_) {
+    hosts.reserve(totals_.size());
+    for (Mentions& one : totals_) {
       const bool is_open = one.slots == 0 && !counts_mentions;
       hosts.push_back(
           {std::move(one.name), is_open ? std::nullopt : std::optional(one.slots + one.bare)});
@@ -69,10 +69,11 @@ class HostTally {
   }
 
  private:
+  /// The totals for one host.
   struct Mentions {
     std::string name;
     int slots = 0;
-    int bare = 0;  // those that had no count
+    int bare = 0;  // the number of mentions that had no count
   };
 
   void add_entry(std::string_view entry) {
@@ -87,10 +88,10 @@ class HostTally {
   }
 
   void add(const std::string& name, std::optional<int> slots) {
-    const auto [place, is_new] = index_.try_emplace(lower_case(name), tallies_.size());
-    if (is_new) tallies_.push_back({name});
+    const auto [position, is_new] = index_.try_emplace(lower_case(name), totals_.size());
+    if (is_new) totals_.push_back({name});
     if (!is_new && repeats_ == Repeats::kAreIgnored) return;
-    Mentions& mentions = tallies_[place->second];
+    Mentions& mentions = totals_[position->second];
     (slots ? mentions.slots : mentions.bare) += slots.value_or(1);
     if (mentions.slots + mentions.bare > kMostRanksOnHost) {
       throw BadInput(fmt::format("{} goes past the limit of {} slots", name, kMostRanksOnHost));
@@ -99,24 +100,24 @@ class HostTally {
 
   Repeats repeats_;
   std::size_t room_ = kMostHosts;
-  std::vector<Mentions> tallies_;
+  std::vector<Mentions> totals_;
   std::unordered_map<std::string, std::size_t> index_;
 };
 
 }  // namespace
 
 Hosts parse_host_file(std::string_view text, std::string_view source, Repeats repeats) {
-  HostTally tally(repeats);
+  HostCounter counter(repeats);
   for (int number = 0; std::string_view line : lines_of(text, source)) {
     ++number;
     try {
       line = trimmed(line.substr(0, line.find('#')));
-      if (!line.empty()) tally.add_line(line);
+      if (!line.empty()) counter.add_line(line);
     } catch (const BadInput& error) {
       throw BadInput(fmt::format("{}:{}: {}", source, number, error.what()));
     }
   }
-  Hosts hosts = std::move(tally).finish();
+  Hosts hosts = std::move(counter).finish();
   if (hosts.empty()) throw BadInput(fmt::format("{} names no host", source));
   return hosts;
 }
@@ -138,13 +139,13 @@ Hosts merge_aliases(Hosts hosts, const std::function<bool(std::string_view)>& is
 }
 
 Hosts parse_host_flag(std::string_view text) {
-  HostTally tally(Repeats::kAddSlots);
+  HostCounter counter(Repeats::kAddSlots);
   try {
-    tally.add_line(text);
+    counter.add_line(text);
   } catch (const BadInput& error) {
     throw BadInput(fmt::format("-H: {}", error.what()));
   }
-  return std::move(tally).finish();
+  return std::move(counter).finish();
 }
 
 }  // namespace roundel::launcher

@@ -52,7 +52,8 @@ std::vector<int> parse_gpus(std::string_view text) {
   return *gpus;
 }
 
-/// Launchers pass these on to ssh and to their daemons as shell text.
+/// Refuses text that would need quoting: MPI launchers pass it on to ssh and to their daemons as
+/// shell text.
 std::string plain_word(std::string_view text) {
   const std::string path(text.substr(text.starts_with("~/") ? 1 : 0));
   if (join_shell_words({&path, 1}) != path || text.starts_with('-')) {
@@ -61,7 +62,7 @@ std::string plain_word(std::string_view text) {
   return std::string(text);
 }
 
-/// Leaves out which flags exclude which.
+/// A format for --help that leaves out which flags exclude which.
 class BriefHelp final : public CLI::Formatter {
  public:
   std::string make_option_opts(const CLI::Option* option) const override {
@@ -108,7 +109,8 @@ class FlagParser {
   }
 
  private:
-  /// The last of several wins, as in horovodrun, unless the caller says otherwise.
+  /// Declares a flag that takes a value. If it is repeated the last wins, as in horovodrun, unless
+  /// the caller changes the option that this returns.
   CLI::Option* value(const std::string& names, const std::string& type, const std::string& help,
                      std::function<void(const std::string&)> take) {
     const auto take_all = [take = std::move(take), names](const CLI::results_t& texts) {
@@ -263,7 +265,7 @@ class FlagParser {
   }
 
   void declare(const Tuning& tuning) {
-    const std::string group = tuning.why_ignored.empty() ? group_ : "";  // which hides it
+    const std::string group = tuning.why_ignored.empty() ? group_ : "";  // "" hides it from --help
     const auto add = [&](std::string_view names, std::string_view state) {
       const auto take = [=, this, &tuning](const CLI::results_t& texts) {
         given_.push_back({&tuning, tuning.is_switch() ? std::string(state) : texts.back(),
@@ -307,9 +309,9 @@ class FlagParser {
       options_.notes.emplace_back("controller: gloo has no effect: Roundel always uses MPI");
     }
     if (wants_mpirun_ || config.controller == Controller::kMpi) {
-      options_.wish = Options::Wish::kMpirun;
+      options_.launcher_choice = Options::LauncherChoice::kMpirun;
     }
-    if (wants_jsrun_) options_.wish = Options::Wish::kJsrun;
+    if (wants_jsrun_) options_.launcher_choice = Options::LauncherChoice::kJsrun;
     if (options_.tcp) options_.variables["NCCL_IB_DISABLE"] = "1";
     if (options_.interfaces.empty()) return;
     for (const char* name : {"NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"}) {
@@ -340,6 +342,7 @@ class FlagParser {
     }
   }
 
+  /// A flag of tuning_table() that was on the command line.
   struct Given {
     const Tuning* tuning;
     std::string value;
@@ -355,7 +358,7 @@ class FlagParser {
   std::vector<int> cooldown_;
   bool wants_mpirun_ = false;
   bool wants_jsrun_ = false;
-  std::vector<Given> given_;  // kept until the config file has been read, since they win over it
+  std::vector<Given> given_;  // applied after the config file, since flags win over it
 };
 
 }  // namespace

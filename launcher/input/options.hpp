@@ -1,4 +1,4 @@
-// What the user has asked `roundel` for.
+// The command line of `roundel`, parsed.
 #pragma once
 
 #include <cstdint>
@@ -11,13 +11,14 @@ namespace roundel::launcher {
 
 /// When a job is started again, and on how many ranks. A plain value.
 struct Recovery {
+  /// The limits on how long a failed host is left out.
   struct Cooldown {
     int least_seconds;
     int most_seconds;
   };
 
-  std::optional<int> max_restarts;  // after failures
-  std::optional<int> reset_limit;   // after those and changes of hosts
+  std::optional<int> max_restarts;  // counts restarts after failures
+  std::optional<int> reset_limit;   // counts restarts after failures and after changes of hosts
   std::optional<int> min_ranks;
   std::optional<int> max_ranks;
   std::optional<int> timeout_seconds;  // of a wait for hosts
@@ -25,7 +26,7 @@ struct Recovery {
   std::string state_folder;
 };
 
-/// For `roundel scale` and `roundel sweep`. A plain value.
+/// The flags of `roundel scale` and `roundel sweep`. A plain value.
 struct Experiments {
   Grid grid;
 
@@ -42,9 +43,10 @@ struct Experiments {
   bool retries_failed = false;
 };
 
-/// A plain value.
+/// Everything that the flags, the host file and the config file ask for. A plain value.
 struct Options {
-  enum class Wish : std::uint8_t { kAny, kMpirun, kJsrun };
+  /// The MPI launcher that the user asks for, with --mpi or --jsrun.
+  enum class LauncherChoice : std::uint8_t { kAny, kMpirun, kJsrun };
 
   Words command;
   /// The help or the version, if that is all that was asked for.
@@ -58,13 +60,13 @@ struct Options {
   Hosts hosts;
   std::string discovery_script;
   std::optional<int> slots_per_host;
-  std::vector<int> gpus;  // places among those visible on each host
+  std::vector<int> gpus;  // indices into the GPUs that are visible on each host
 
-  Wish wish = Wish::kAny;
+  LauncherChoice launcher_choice = LauncherChoice::kAny;
   Words ssh_arguments;
   Words interfaces;
   bool tcp = false;
-  int control_port = 0;  // any
+  int control_port = 0;  // 0 for any free port
   Words mpi_arguments;
   std::optional<Words> binding_arguments;
 
@@ -87,7 +89,8 @@ struct Options {
   Words notes;            // on flags that have no effect
 };
 
-/// `arguments` follow `roundel NAME`. Reads the files that they name. Throws BadInput.
+/// Parses the `arguments` that follow `roundel NAME`, and reads the files that they name. Throws
+/// BadInput.
 Options parse_options(std::string_view name, const Words& arguments);
 
 }  // namespace roundel::launcher

@@ -11,6 +11,7 @@
 namespace roundel::launcher {
 namespace {
 
+/// The full name that a spelling stands for, and how many values that flag takes.
 struct FoundFlag {
   std::string name;
   int values;
@@ -60,7 +61,7 @@ CommandLine respell(const Words& arguments, std::span<const FlagSpelling> flags)
     std::optional<FoundFlag> flag = find_flag(name, flags);
     Words values;
     if (flag && equals != std::string::npos) values.push_back(word.substr(equals + 1));
-    if (!flag && word[1] != '-') {  // -p22
+    if (!flag && word[1] != '-') {  // a short flag with its value attached, as in -p22
       flag = find_flag(word.substr(0, 2), flags);
       values.push_back(word.substr(word.starts_with("-np") ? 3 : 2));
       if (flag && flag->values != 1) flag.reset();

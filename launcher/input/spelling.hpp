@@ -1,17 +1,18 @@
-// horovodrun's flags follow Python's argparse, which allows more than CLI11 does.
+// Rewrites a command line into the form that CLI11 parses. horovodrun's flags follow Python's
+// argparse, which accepts more spellings than CLI11 does.
 #pragma once
 
 #include "launcher/input/words.hpp"
 
 namespace roundel::launcher {
 
-/// A plain value.
+/// The names of one flag, and how many values it takes. A plain value.
 struct FlagSpelling {
   Words names;  // with their dashes
   int values = 0;
 };
 
-/// A plain value.
+/// A command line, split into Roundel's flags and the user's command. A plain value.
 struct CommandLine {
   Words flags;  // each by a full name, and followed by its values
   Words command;

@@ -35,7 +35,7 @@ std::vector<std::string_view> lines_of(std::string_view text, std::string_view s
     std::string_view& line = lines.emplace_back(text.substr(0, text.find_first_of("\r\n")));
     text.remove_prefix(line.size());
     text.remove_prefix(text.starts_with("\r\n") ? 2 : std::min<std::size_t>(text.size(), 1));
-    // Files that were joined have one at the start of each part.
+    // Files that were concatenated have a mark at the start of each part.
     if (line.starts_with(kByteOrderMark)) line.remove_prefix(kByteOrderMark.size());
     if (line.find('\0') != std::string_view::npos) {
       throw BadInput(

@@ -16,7 +16,8 @@ std::string without_dashes(std::string_view flag) {
   return std::string(flag.substr(std::min(flag.find_first_not_of('-'), flag.size())));
 }
 
-/// What word processors put in, and no program would take for what it looks like.
+/// Refuses the dashes, quotes and spaces that word processors put in. They look like the plain
+/// ones, but no program would take them for those.
 void refuse_typography(std::string_view word) {
   constexpr std::array<std::pair<std::string_view, std::string_view>, 7> kLookalikes{{
       {"\u2013", "dash"},
@@ -116,7 +117,7 @@ Pairs parameters_in(const Words& words) {
   return pairs;
 }
 
-/// A comma in brackets belongs to its value, as in "[64,64],[128]".
+/// Splits at commas. A comma in brackets belongs to its value, as in "[64,64],[128]".
 std::vector<std::string_view> split_values(std::string_view text) {
   std::vector<std::string_view> values;
   std::size_t start = 0;
@@ -155,7 +156,7 @@ void add_variation(Grid& grid, std::string_view text) {
 
 std::vector<Words> parse_trial_file(std::string_view text, std::string_view source) {
   std::vector<Words> trials;
-  std::string pending;  // of lines that end in a backslash
+  std::string pending;  // the text so far of lines that end in a backslash
   std::size_t number = 0;
   std::size_t first = 0;
   const auto finish_line = [&] {

@@ -132,7 +132,8 @@ Environment Tunings::variables() const {
   Environment variables;
   for (const auto& [tuning, choice] : choices_) {
     if (tuning->variable.empty() || !(tuning->needs.empty() || is_on(tuning->needs))) continue;
-    // Programs read Horovod's spelling, and ours would win over it if the user had set that.
+    // Both names are set: programs read HOROVOD_*, and a ROUNDEL_* that the user had set would
+    // otherwise win over the flag.
     variables[fmt::format("HOROVOD_{}", tuning->variable)] = choice.value;
     if (tuning->why_ignored.empty()) {
       variables[fmt::format("ROUNDEL_{}", tuning->variable)] = choice.value;

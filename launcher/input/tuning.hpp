@@ -9,8 +9,9 @@
 
 namespace roundel::launcher {
 
-/// One row of the table. Immutable.
+/// One of those flags, with its config key and its variable. Immutable.
 struct Tuning {
+  /// The kind of value that the flag takes.
   enum class Type : std::uint8_t {
     kSwitch,
     kInvertedSwitch,  // the variable is 0 for on
@@ -27,8 +28,8 @@ struct Tuning {
   std::string_view key;        // "section.key" in a config file
   std::string_view variable;   // without HOROVOD_
   Type type;
-  std::string_view help;           // for one that has an effect
-  std::string_view why_ignored{};  // for one that has none
+  std::string_view help;           // for a flag that has an effect
+  std::string_view why_ignored{};  // for a flag that has none
   std::string_view needs{};        // a variable without which this one is not set
 
   [[nodiscard]] bool is_switch() const {
@@ -38,18 +39,19 @@ struct Tuning {
 
 std::span<const Tuning> tuning_table();
 
-/// What the user has chosen. A plain value.
+/// The values that the user has given to those flags and keys. A plain value.
 class Tunings {
  public:
-  /// A switch takes "true" or "false". `name` is how the user wrote it, for messages. It replaces
-  /// an earlier choice. Throws BadInput for a bad value.
+  /// Records a value, in place of any earlier one. A switch takes "true" or "false". `name` is how
+  /// the user wrote the flag or key, for messages. Throws BadInput for a bad value.
   void set(const Tuning& tuning, std::string_view value, std::string name);
 
   [[nodiscard]] Environment variables() const;
-  /// A sentence for each reason why some of them have no effect.
+  /// Messages that name the flags which have no effect, one for each reason.
   [[nodiscard]] Words notes() const;
 
  private:
+  /// A value, and the flag or key that gave it.
   struct Choice {
     std::string value;  // of the variable
     std::string name;

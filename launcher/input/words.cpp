@@ -14,9 +14,10 @@ namespace roundel::launcher {
 namespace {
 
 std::string shell_quoted(std::string_view word) {
-  const auto is_plain = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 ||
-           std::string_view("_-+=.,:/@%").find(static_cast<char>(letter)) != std::string_view::npos;
+  const auto is_plain = [](unsigned char character) {
+    return std::isalnum(character) != 0 ||
+           std::string_view("_-+=.,:/@%").find(static_cast<char>(character)) !=
+               std::string_view::npos;
   };
   if (!word.empty() && std::all_of(word.begin(), word.end(), is_plain)) return std::string(word);
   return fmt::format("'{}'", fmt::join(split(word, '\''), R"('\'')"));
@@ -25,10 +26,10 @@ std::string shell_quoted(std::string_view word) {
 std::size_t edit_distance(std::string_view from, std::string_view to) {
   std::vector<std::size_t> row(to.size() + 1);
   std::iota(row.begin(), row.end(), 0);
-  for (const char letter : from) {
+  for (const char character : from) {
     std::size_t diagonal = row[0]++;
     for (std::size_t column = 1; column < row.size(); ++column) {
-      const std::size_t replaced = diagonal + (letter == to[column - 1] ? 0 : 1);
+      const std::size_t replaced = diagonal + (character == to[column - 1] ? 0 : 1);
       diagonal = row[column];
       row[column] = std::min({replaced, row[column] + 1, row[column - 1] + 1});
     }
@@ -43,24 +44,24 @@ Words split_shell_words(std::string_view text) {
   bool is_in_word = false;
   char quote = 0;
   for (std::size_t at = 0; at < text.size(); ++at) {
-    const char letter = text[at];
-    if (quote == 0 && kBlanks.find(letter) != std::string_view::npos) {
+    const char character = text[at];
+    if (quote == 0 && kBlanks.find(character) != std::string_view::npos) {
       is_in_word = false;
       continue;
     }
     if (!std::exchange(is_in_word, true)) words.emplace_back();
     const bool escapes =
-        letter == '\\' && at + 1 < text.size() &&
+        character == '\\' && at + 1 < text.size() &&
         (quote == 0 ||
          (quote == '"' && std::string_view("\"\\$`").find(text[at + 1]) != std::string_view::npos));
     if (escapes) {
       words.back() += text[++at];
-    } else if (quote == 0 && (letter == '\'' || letter == '"')) {
-      quote = letter;
-    } else if (letter == quote) {
+    } else if (quote == 0 && (character == '\'' || character == '"')) {
+      quote = character;
+    } else if (character == quote) {
       quote = 0;
     } else {
-      words.back() += letter;
+      words.back() += character;
     }
   }
   if (quote != 0) throw BadInput(fmt::format("{} has a quote that is not closed", cited(text)));
@@ -76,9 +77,9 @@ std::string join_shell_words(std::span<const std::string> words) {
 std::string cited(std::string_view text) {
   constexpr std::size_t kMostShown = 80;
   std::string shown;
-  for (const unsigned char letter : text.substr(0, kMostShown)) {
-    shown += std::isprint(letter) != 0 ? std::string(1, static_cast<char>(letter))
-                                       : fmt::format("\\x{:02x}", letter);
+  for (const unsigned char character : text.substr(0, kMostShown)) {
+    shown += std::isprint(character) != 0 ? std::string(1, static_cast<char>(character))
+                                          : fmt::format("\\x{:02x}", character);
   }
   return fmt::format("'{}{}'", shown, text.size() > kMostShown ? "..." : "");
 }

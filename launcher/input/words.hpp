@@ -9,12 +9,13 @@ namespace roundel::launcher {
 
 using Words = std::vector<std::string>;
 
-/// Honours quotes and backslashes, and expands nothing. Throws BadInput for an open quote.
+/// Splits as a shell would, honouring quotes and backslashes, but expands nothing. Throws BadInput
+/// for an open quote.
 Words split_shell_words(std::string_view text);
 /// Text that a shell would split into the same words.
 std::string join_shell_words(std::span<const std::string> words);
 
-/// In quotes, cut short, and with nothing that a terminal would act on.
+/// Quotes text for a message: cut short, and with unprintable bytes escaped.
 std::string cited(std::string_view text);
 /// "; did you mean X?" if one of `known` is close to `word`, and otherwise nothing.
 std::string suggestion(std::string_view word, std::span<const std::string> known);

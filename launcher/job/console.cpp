@@ -55,7 +55,7 @@ Console::Console(const Options& options, int ranks)
       has_timestamps_(options.timestamps),
       rank_width_(std::to_string(ranks - 1).size()) {
   for (const int descriptor : {STDOUT_FILENO, STDERR_FILENO}) {
-    screens_.emplace_back(
+    mergers_.emplace_back(
         isatty(descriptor) != 0, [this](int rank) { return tag(rank); },
         [this](int target, std::string_view text) { emit(target, text); });
     if (do_streams_share_a_file()) break;
@@ -81,32 +81,32 @@ void Console::open_files(const std::string& folder, int ranks, int mode) {
 std::string Console::tag(int rank) const {
   const std::string time = has_timestamps_ ? timestamp() : "";
   if (rank == kLauncher) return time + std::string(kOwnTag);
-  return rank == kDriver || !has_tags_ ? time : fmt::format("{}[{:{}}] ", time, rank, rank_width_);
+  return rank == kMpiLauncher || !has_tags_ ? time
+                                            : fmt::format("{}[{:{}}] ", time, rank, rank_width_);
 }
 
 void Console::write(int rank, int descriptor, std::string_view text) {
   const bool is_output = descriptor == STDOUT_FILENO;
-  (is_output ? screens_.front() : screens_.back()).write({rank, descriptor}, text, now());
+  (is_output ? mergers_.front() : mergers_.back()).write({rank, descriptor}, text, now());
   if (rank >= 0 && !files_.empty()) {
     emit(files_[2 * static_cast<std::size_t>(rank) + (is_output ? 0 : 1)].get(), text);
   }
 }
 
-bool Console::wait_for_room(int descriptor) {
-  constexpr int kMillisecondsBetweenLooks = 500;
+bool Console::wait_until_writable(int descriptor) {
+  constexpr int kPollMilliseconds = 500;
   for (pollfd room{descriptor, POLLOUT, 0};;) {
-    if (poll(&room, 1, stalled_.contains(descriptor) ? 0 : kMillisecondsBetweenLooks) > 0)
-      return true;
-    if (is_in_hurry_ || is_told_to_end()) break;
+    if (poll(&room, 1, stalled_.contains(descriptor) ? 0 : kPollMilliseconds) > 0) return true;
+    if (drops_slow_output_ || is_told_to_end()) break;
   }
   stalled_.insert(descriptor);
   return false;
 }
 
 void Console::emit(int descriptor, std::string_view text) {
-  // A pipe that has any room has this much, so no write blocks.
+  // A pipe that is writable has room for PIPE_BUF bytes, so no write blocks.
   while (!text.empty()) {
-    if (!wait_for_room(descriptor)) return;
+    if (!wait_until_writable(descriptor)) return;
     const std::string_view piece = text.substr(0, PIPE_BUF);
     if (!write_all(descriptor, piece)) return note_failed_write();
     text.remove_prefix(piece.size());
@@ -127,15 +127,15 @@ void Console::note(std::string_view message) {
 
 Time Console::flush() {
   Time next = kNever;
-  for (Screen& screen : screens_) next = std::min(next, screen.flush(now()));
+  for (LineMerger& merger : mergers_) next = std::min(next, merger.flush(now()));
   return next;
 }
 
 void Console::finish() {
-  for (Screen& screen : screens_) screen.finish();
+  for (LineMerger& merger : mergers_) merger.finish();
 }
 
-std::pair<int, int> Console::room() const {
+std::pair<int, int> Console::terminal_size() const {
   winsize size{};
   if (ioctl(STDERR_FILENO, TIOCGWINSZ, &size) != 0) ioctl(STDOUT_FILENO, TIOCGWINSZ, &size);
   const int columns = size.ws_col == 0 ? 80 : size.ws_col;

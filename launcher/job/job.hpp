@@ -1,57 +1,58 @@
-// One launch, from starting the driver to the end of the last rank.
+// One launch, from starting the MPI launcher to the end of the last rank.
 #pragma once
 
-#include "launcher/job/lobby.hpp"
-#include "launcher/job/roster.hpp"
+#include "launcher/job/listener.hpp"
+#include "launcher/job/rank_status_table.hpp"
 
 namespace roundel::launcher {
 
-/// Keeps an eye on the hosts from within a job's event loop.
-class Lookout {
+/// Extra work that runs inside a job's event loop: following an elastic job's hosts, or handing out
+/// a sweep's trials.
+class JobHook {
  public:
-  virtual ~Lookout() = default;
+  virtual ~JobHook() = default;
 
-  /// Returns when to call look() at the latest.
+  /// Adds the hook's descriptors to `poll`. Returns the latest time at which to call update().
   virtual Time watch(Poll& poll) = 0;
-  /// After each round: what the user should be told.
-  virtual Words look() = 0;
+  /// Called after each poll. Returns the messages to show the user.
+  virtual Words update() = 0;
   /// Whether the job would be laid out differently if it started now.
-  [[nodiscard]] virtual bool has_news() const = 0;
+  [[nodiscard]] virtual bool have_hosts_changed() const = 0;
 };
 
-/// It borrows, for the length of a call.
+/// The arguments of run_job(). It borrows its references for the length of that call.
 struct Launch {
   const Options& options;
-  const Shares& shares;
-  std::string_view driver_name;
-  Words driver_arguments;
-  Environment driver_environment;
-  /// All but what is known only once the ranks have called in.
+  const HostShares& shares;
+  std::string_view mpi_launcher_name;
+  Words mpi_launcher_arguments;
+  Environment mpi_launcher_environment;
+  /// The kStart message, less what is known only once the supervisors have connected.
   Start start;
   int start_timeout = 0;  // in seconds; 0 is none
-  Lookout* lookout = nullptr;
+  JobHook* hook = nullptr;
 };
 
-/// A plain value.
+/// How a launch ended, with what is needed to decide on a restart. A plain value.
 struct Outcome {
   int status = 0;
-  std::optional<Failure> failure;  // if a rank is to blame
+  std::optional<Failure> failure;  // if a rank caused the job to fail
   std::vector<Hello> hellos;       // by rank, if the status is 0
   int stopped_by = 0;              // the signal that ended it, if one did
-  Shares shares{};
+  HostShares shares{};
   bool has_started = false;
-  bool has_had_signal = false;  // to end, or a warning
-  bool is_cancelled = false;    // a signal to end came, if only after a failure
+  bool has_had_signal = false;  // a terminating signal, or a scheduler's warning signal
+  bool is_cancelled = false;    // a terminating signal came, even if after a failure
   bool is_for_new_hosts = false;
   bool lacks_shared_folder = false;
   std::vector<int> lost_ranks{};
 };
 
-/// Those by which a user or a scheduler ends a job.
+/// The signals by which a user or a scheduler ends a job.
 std::vector<int> signals_to_end();
 
-/// It says itself why a job has failed. Signals are held back from its first call on, and handled
-/// only during one.
-Outcome run_job(Launch launch, Lobby lobby);
+/// Runs a job to its end, and prints why if it fails. From the first call on, signals stay blocked,
+/// and they are handled only during a call.
+Outcome run_job(Launch launch, Listener listener);
 
 }  // namespace roundel::launcher

@@ -55,8 +55,8 @@ template <typename Body, typename Of>
 concept Is = std::is_same_v<std::remove_const_t<Body>, Of>;
 
 void list_fields(Is<Hello> auto& hello, auto& coder) {
-  coder(hello.version, hello.rank, hello.size, hello.host, hello.free_port, hello.shape.gpus,
-        hello.shape.numa_nodes, hello.shape.cores, hello.lacks_shared_folder);
+  coder(hello.version, hello.rank, hello.size, hello.host, hello.free_port, hello.hardware.gpus,
+        hello.hardware.numa_nodes, hello.hardware.cores, hello.lacks_shared_folder);
 }
 
 void list_fields(Is<Start> auto& start, auto& coder) {
@@ -91,15 +91,15 @@ std::string random_token() {
   return fmt::format("{:016x}{:016x}", bits[0], bits[1]);
 }
 
-std::string Invitation::text() const {
+std::string ConnectInfo::text() const {
   return fmt::format("{}/{}/{}/{}", greeting, secret, port, fmt::join(addresses, "/"));
 }
 
-std::optional<Invitation> Invitation::parse(std::string_view text) {
+std::optional<ConnectInfo> ConnectInfo::parse(std::string_view text) {
   const std::vector<std::string_view> parts = split(text, '/');
   if (parts.size() < 4) return {};
-  return Invitation{std::string(parts[0]), std::string(parts[1]),
-                    whole_number(parts[2]).value_or(0), Words(parts.begin() + 3, parts.end())};
+  return ConnectInfo{std::string(parts[0]), std::string(parts[1]),
+                     whole_number(parts[2]).value_or(0), Words(parts.begin() + 3, parts.end())};
 }
 
 std::string Hello::encode() const { return encoded(*this); }

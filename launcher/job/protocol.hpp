@@ -1,7 +1,7 @@
 // What `roundel run` and the supervisor of each rank say to each other, over one TCP connection:
 //
 //   launcher                supervisor
-//   kGreeting        ->                        so that the secret goes to nobody else
+//   kGreeting        ->                        proves who it is, before the secret is sent
 //                    <-     kSecret, kHello
 //   kStart           ->                        once every rank has said hello
 //   kSignal          ->
@@ -10,8 +10,8 @@
 //                    <-     end of data        once nothing of the rank is left
 //   end of data      ->                        once that holds for all
 //
-// The driver only starts the supervisors. Each kind has its own ways with odd arguments, signals,
-// partial lines and exit statuses, and so none of those goes through it.
+// The MPI launcher only starts the supervisors. mpirun, srun and jsrun differ in how they treat odd
+// arguments, signals, partial lines and exit statuses, so all of those go over this connection.
 #pragma once
 
 #include "launcher/plan/layout.hpp"
@@ -19,6 +19,7 @@
 
 namespace roundel::launcher {
 
+/// The first byte of a message.
 enum class MessageKind : char {
   kGreeting = 'G',
   kSecret = 'P',
@@ -32,15 +33,15 @@ enum class MessageKind : char {
   kExit = 'X',
 };
 
-// All that follows are plain values, apart from Connection.
-
+/// One framed message. A plain value.
 struct Message {
   MessageKind kind;
   std::string body;
 };
 
-/// How a supervisor finds the launcher. It travels in the environment, which others cannot read.
-struct Invitation {
+/// What a client needs to reach the launcher's Listener and to authenticate. It travels in the
+/// environment, which other users cannot read. A plain value.
+struct ConnectInfo {
   static constexpr const char* kVariable = "_ROUNDEL_INVITATION";
 
   std::string greeting;
@@ -49,33 +50,36 @@ struct Invitation {
   Words addresses;
 
   [[nodiscard]] std::string text() const;
-  static std::optional<Invitation> parse(std::string_view text);
+  static std::optional<ConnectInfo> parse(std::string_view text);
 };
 
-/// Unguessable, and safe in a file's name.
+/// 128 random bits in hexadecimal: unguessable, and safe in a file's name.
 std::string random_token();
 
+/// The body of kHello, in which a supervisor says which rank and host it is. A plain value.
 struct Hello {
-  /// Names a file that the launcher has put in a folder which all hosts must share.
+  /// The variable that names a file which the launcher has put in the state folder. A supervisor
+  /// that cannot see the file sets `lacks_shared_folder`.
   static constexpr const char* kProbeVariable = "_ROUNDEL_PROBE";
 
   std::string version;
   int rank = 0;
   int size = 0;
   std::string host;
-  int free_port = 0;  // from rank 0
-  Shape shape;        // in a survey
+  int free_port = 0;  // for MASTER_PORT; only rank 0 sends one
+  Hardware hardware;  // only in a survey, a launch that just asks the hosts for their hardware
   bool lacks_shared_folder = false;
 
   [[nodiscard]] std::string encode() const;
   static Hello decode(std::string_view body);
 };
 
+/// The body of kStart: the command to run, and how to run it. A plain value.
 struct Start {
   Words command;  // empty in a survey
   std::string folder;
   Environment variables;
-  Words unset;  // what the driver may have made up
+  Words unset;  // variables to remove, which the MPI launcher may have set by itself
   std::vector<int> gpus;
   bool shares_cores = true;
   int allotted_cpus = 0;
@@ -88,16 +92,18 @@ struct Start {
   static Start decode(std::string_view body);
 };
 
+/// The body of kExit: how a rank or a trial ended. A plain value.
 struct RankExit {
   Exit exit;
-  /// It had been told to end by somebody other than the launcher.
+  /// Whether something other than the launcher had told it to end.
   bool was_interrupted = false;
 
   [[nodiscard]] std::string encode() const;
   static RankExit decode(std::string_view body);
 };
 
-/// Frames messages on a socket.
+/// Sends and receives messages on a socket. Each is framed by a byte for its kind and four for its
+/// size.
 class Connection {
  public:
   Connection() = default;
@@ -105,16 +111,17 @@ class Connection {
 
   [[nodiscard]] const Descriptor& socket() const { return socket_; }
   [[nodiscard]] bool is_open() const { return socket_.is_open(); }
-  /// Whether the other side has ended its data, or broken the rules.
+  /// Whether the peer has closed its side, the socket has failed, or a message was too long.
   [[nodiscard]] bool has_ended() const { return has_ended_; }
 
-  /// Blocks while the other side is behind. A failure shows as has_ended(), after a read.
+  /// Blocks while the socket's buffer is full. A failure shows as has_ended(), after a read().
   void send(MessageKind kind, std::string_view body) const;
   void end_sending() const;
 
   /// Call this when the socket is readable, and then next() until it gives nothing.
   void read();
-  /// Ends the connection at a message whose body is over `most_bytes`.
+  /// Takes the next whole message, if one has arrived. A body of over `most_bytes` ends the
+  /// connection.
   std::optional<Message> next(std::size_t most_bytes = 64 << 20);
 
  private:

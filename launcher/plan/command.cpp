@@ -8,7 +8,7 @@
 namespace roundel::launcher {
 namespace {
 
-using Kind = Driver::Kind;
+using Kind = MpiLauncher::Kind;
 
 // Linux limits one argument to 128 KiB.
 constexpr std::size_t kMostHostsInArgument = 400;
@@ -19,18 +19,19 @@ void append(Words& words, const Words& more) {
 
 std::string comma_list(const Words& words) { return fmt::format("{}", fmt::join(words, ",")); }
 
-/// `pattern` has the host as {0} and its ranks as {1}.
-std::string list_hosts(const Shares& shares, std::string_view pattern, std::string_view separator) {
+/// Formats each host by `pattern`, which has the host's name as {0} and its ranks as {1}.
+std::string list_hosts(const HostShares& shares, std::string_view pattern,
+                       std::string_view separator) {
   Words entries;
-  for (const Share& share : shares) {
+  for (const HostShare& share : shares) {
     entries.push_back(fmt::format(fmt::runtime(pattern), share.host, share.ranks));
   }
   return fmt::format("{}", fmt::join(entries, separator));
 }
 
-std::string line_for_each_rank(const Shares& shares) {
+std::string line_for_each_rank(const HostShares& shares) {
   std::string text;
-  for (const Share& share : shares) {
+  for (const HostShare& share : shares) {
     for (int rank = 0; rank < share.ranks; ++rank) text += share.host + "\n";
   }
   return text;
@@ -38,19 +39,21 @@ std::string line_for_each_rank(const Shares& shares) {
 
 bool is_whole_allocation(const Plan& plan) {
   return std::equal(plan.shares.begin(), plan.shares.end(), plan.allocation.nodes.begin(),
-                    plan.allocation.nodes.end(),
-                    [](const Share& share, const Node& node) { return share.host == node.name; });
+                    plan.allocation.nodes.end(), [](const HostShare& share, const Node& node) {
+                      return share.host == node.name;
+                    });
 }
 
-/// Those that mean the same on another host. Only their names go on the command line.
+/// The names of the variables that mean the same on another host, and so are forwarded. Their
+/// values never go on the command line.
 Words portable_names(const Environment& environment, const Words& unset) {
   Words names;
   for (const auto& variable : environment) {
     const std::string& name = variable.first;
     if (std::ranges::count(unset, name) > 0) continue;
     const bool is_identifier =
-        !name.empty() && std::all_of(name.begin(), name.end(), [](unsigned char letter) {
-          return std::isalnum(letter) != 0 || letter == '_';
+        !name.empty() && std::all_of(name.begin(), name.end(), [](unsigned char character) {
+          return std::isalnum(character) != 0 || character == '_';
         });
     if (is_identifier && !name.ends_with("CUDA_VISIBLE_DEVICES") && !name.starts_with("SSH_") &&
         !name.starts_with("BASH_FUNC_") && name != "HOSTNAME" && name != "OLDPWD" && name != "_") {
@@ -61,7 +64,7 @@ Words portable_names(const Environment& environment, const Words& unset) {
 }
 
 void add_open_mpi_network(const Plan& plan, Words& line) {
-  const bool is_5 = plan.driver.kind == Kind::kOpenMpi5;
+  const bool is_5 = plan.mpi_launcher.kind == Kind::kOpenMpi5;
   const std::string daemons = is_5 ? "--prtemca" : "--mca";
   const std::string shell = is_5 ? "plm_ssh_" : "plm_rsh_";
   const auto set_unless_user_has = [&](const std::string& name, const std::string& value) {
@@ -71,7 +74,7 @@ void add_open_mpi_network(const Plan& plan, Words& line) {
       append(line, {daemons, name, value});
     }
   };
-  // It refuses to start without a remote shell, even if it has no use for one.
+  // Open MPI refuses to start without a remote shell, even if it has no use for one.
   if (!plan.has_ssh && plan.shares.size() == 1) set_unless_user_has(shell + "agent", "false");
   if (!plan.options.ssh_arguments.empty()) {
     append(line, {daemons, shell + "args",
@@ -91,13 +94,14 @@ void add_open_mpi_network(const Plan& plan, Words& line) {
     append(line, {"--mca", "btl_tcp_if_include", names});
     append(line, {daemons, is_5 ? "prte_if_include" : "oob_tcp_if_include", names});
   }
-  if (plan.options.tcp && plan.driver.kind == Kind::kSpectrum) line.emplace_back("-tcp");
+  if (plan.options.tcp && plan.mpi_launcher.kind == Kind::kSpectrum) line.emplace_back("-tcp");
 }
 
-/// Whatever the order of -H, Open MPI 4 gives the first ranks to its own host, and 5 follows the
-/// order of a scheduler's allocation.
+/// Whether mpirun would number the hosts differently from the plan. Whatever the order of -H, Open
+/// MPI 4 gives the first ranks to its own host, and 5 follows the order of a scheduler's
+/// allocation.
 bool would_reorder_hosts(const Plan& plan) {
-  if (plan.driver.kind != Kind::kOpenMpi5) {
+  if (plan.mpi_launcher.kind != Kind::kOpenMpi5) {
     return !plan.own_host.empty() && plan.own_host != plan.shares[0].host;
   }
   return plan.allocation.scheduler != Scheduler::kNone && !is_whole_allocation(plan);
@@ -125,14 +129,14 @@ void plan_open_mpi(const Plan& plan, Command& command) {
     append(line, {"-x", name});
   }
   append(line, plan.options.mpi_arguments);
-  // It would sleep twice for a second after a failure, when the ranks have already been ended.
+  // mpirun would sleep twice for a second after a failure, when the ranks have already been ended.
   if (!plan.environment.contains("OMPI_MCA_odls_base_sigkill_timeout")) {
     command.set["OMPI_MCA_odls_base_sigkill_timeout"] = "0";
   }
 }
 
 void plan_hydra(const Plan& plan, Command& command) {
-  const bool is_intel = plan.driver.kind == Kind::kIntel;
+  const bool is_intel = plan.mpi_launcher.kind == Kind::kIntel;
   const Options& options = plan.options;
   Words& line = command.arguments;
   if (is_even(plan.shares) && plan.shares.size() <= kMostHostsInArgument) {
@@ -164,12 +168,12 @@ void plan_hydra(const Plan& plan, Command& command) {
 
 void plan_srun(const Plan& plan, Command& command) {
   Words& line = command.arguments;
-  if (!plan.driver.plugin.empty()) line.push_back("--mpi=" + plan.driver.plugin);
+  if (!plan.mpi_launcher.plugin.empty()) line.push_back("--mpi=" + plan.mpi_launcher.plugin);
   line.push_back(fmt::format("--ntasks={}", count_ranks(plan.shares)));
   const bool overcommits =
       std::any_of(plan.shares.begin(), plan.shares.end(),
-                  [](const Share& share) { return share.ranks > share.allotted_cpus; });
-  // When it overcommits, it goes by the nodes' CPUs and not by --ntasks-per-node.
+                  [](const HostShare& share) { return share.ranks > share.allotted_cpus; });
+  // When srun overcommits, it goes by the nodes' CPUs and not by --ntasks-per-node.
   if (is_even(plan.shares) && is_whole_allocation(plan) &&
       !(overcommits && plan.shares.size() > 1)) {
     append(line,
@@ -181,35 +185,35 @@ void plan_srun(const Plan& plan, Command& command) {
     command.file = line_for_each_rank(plan.shares);
   }
   if (overcommits) line.emplace_back("--overcommit");
-  // The defaults of these are the site's, or sbatch's.
+  // These are spelt out because the site, or sbatch, may have changed their defaults.
   append(line,
          {"--cpu-bind=none", "--kill-on-bad-exit=1", "--wait=0", "--export=ALL", "--input=0"});
 }
 
 /// All the job's GPUs on the hosts where srun starts something, or 0 if that is not known.
-int count_gpus_of_step(const Plan& plan) {
-  // Open MPI's mpirun is its own host's daemon.
-  const std::string spared = plan.driver.starter() == Starter::kOpenMpi ? plan.own_host : "";
+int count_gpus_of_job_step(const Plan& plan) {
+  // Open MPI's mpirun acts as the daemon of its own host, so srun starts nothing there.
+  const std::string spared = plan.mpi_launcher.starter() == Starter::kOpenMpi ? plan.own_host : "";
   std::map<std::string_view, int> gpus;
   for (const Node& node : plan.allocation.nodes) gpus[node.name] = node.gpus.value_or(0);
   int total = 0;
-  for (const Share& share : plan.shares) total += share.host == spared ? 0 : gpus[share.host];
+  for (const HostShare& share : plan.shares) total += share.host == spared ? 0 : gpus[share.host];
   return total;
 }
 
 /// Sets the variables that srun reads. An mpirun needs them too, since under Slurm it starts its
 /// daemons with srun, and the ranks get what their daemon was given.
-void prepare_slurm_step(const Plan& plan, Command& command) {
-  // Unless a step asks for GPUs, it inherits the job's count for each task, which hides some of a
-  // node's; or the job's total, which is too many for some of the nodes.
-  if (const int gpus = count_gpus_of_step(plan);
+void prepare_job_step(const Plan& plan, Command& command) {
+  // A job step that does not ask for GPUs inherits the job's request. A count for each task would
+  // hide some of a node's GPUs, and the job's total is too many for a subset of its nodes.
+  if (const int gpus = count_gpus_of_job_step(plan);
       gpus > 0 && !plan.environment.contains("SLURM_GPUS_PER_NODE")) {
     command.set["SLURM_GPUS"] = std::to_string(gpus);
   }
-  // A step that we are in already would otherwise hold what this one needs.
+  // If we are inside a job step already, it would otherwise hold the resources that this one needs.
   if (plan.environment.contains("SLURM_STEP_ID")) command.set["SLURM_OVERLAP"] = "1";
-  // The job's division into tasks is not ours, and would show each rank only its own GPU. Undoing
-  // that with --gpu-bind=none makes Slurm 22.05 leave CUDA_VISIBLE_DEVICES unset.
+  // The batch job's division into tasks is not ours, and would show each rank only its own GPU. The
+  // variables are unset because --gpu-bind=none makes Slurm 22.05 leave CUDA_VISIBLE_DEVICES unset.
   for (const auto& variable : plan.environment) {
     for (const char* stem :
          {"SLURM_NTASKS_PER_", "SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK",
@@ -220,13 +224,14 @@ void prepare_slurm_step(const Plan& plan, Command& command) {
   }
 }
 
-/// An ERF file that gives every rank the whole of its host, for the supervisors to share out.
-std::string explicit_resources(const Shares& shares) {
+/// The text of jsrun's explicit resource file (ERF). It gives every rank the whole of its host,
+/// which the supervisors then divide.
+std::string explicit_resources(const HostShares& shares) {
   std::string text =
       "overlapping_rs: allow\ncpu_index_using: logical\n"
       "oversubscribe_cpu: allow\noversubscribe_gpu: allow\noversubscribe_mem: allow\n";
   int rank = 0;
-  for (const Share& share : shares) {
+  for (const HostShare& share : shares) {
     for (const int end = rank + share.ranks; rank < end; ++rank) {
       text +=
           fmt::format("rank: {}: {{ hostname: {}; cpu: * ; gpu: * ; mem: * }}\n", rank, share.host);
@@ -258,9 +263,9 @@ void plan_jsrun(const Plan& plan, Command& command) {
 
 Command command_for(const Plan& plan) {
   Command command;
-  command.arguments.push_back(plan.driver.program);
-  if (plan.allocation.scheduler == Scheduler::kSlurm) prepare_slurm_step(plan, command);
-  switch (plan.driver.starter()) {
+  command.arguments.push_back(plan.mpi_launcher.program);
+  if (plan.allocation.scheduler == Scheduler::kSlurm) prepare_job_step(plan, command);
+  switch (plan.mpi_launcher.starter()) {
     case Starter::kHydra: plan_hydra(plan, command); break;
     case Starter::kSrun: plan_srun(plan, command); break;
     case Starter::kJsrun: plan_jsrun(plan, command); break;

@@ -24,12 +24,13 @@ void refuse_nesting(const Origin& origin) {
 Environment job_environment(Environment own, const Options& options) {
   const Origin origin = Origin::of(own);
   refuse_nesting(origin);
-  const bool is_in_step = origin.offers_mpi() || origin.starter == Starter::kSrun;
-  std::erase_if(own, [is_in_step](const auto& variable) {
+  const bool is_in_job_step = origin.offers_mpi() || origin.starter == Starter::kSrun;
+  std::erase_if(own, [is_in_job_step](const auto& variable) {
     const std::string& name = variable.first;
     const bool is_pmi =
         name.starts_with("PMI_") || (name.starts_with("PMIX_") && !name.starts_with("PMIX_MCA_"));
-    return name.starts_with("_ROUNDEL_") || name == "TORCHELASTIC_RUN_ID" || (is_pmi && is_in_step);
+    return name.starts_with("_ROUNDEL_") || name == "TORCHELASTIC_RUN_ID" ||
+           (is_pmi && is_in_job_step);
   });
   // PBS sets this by itself, to all the CPUs of the host.
   if (own.contains("PBS_NODEFILE") && value_of(own, "OMP_NUM_THREADS") == value_of(own, "NCPUS")) {
@@ -39,7 +40,7 @@ Environment job_environment(Environment own, const Options& options) {
   return own;
 }
 
-Start start_for(const Options& options, const Driver& driver, const Environment& job,
+Start start_for(const Options& options, const MpiLauncher& mpi_launcher, const Environment& job,
                 Terminals terminals) {
   Start start;
   start.command = options.command;
@@ -49,17 +50,18 @@ Start start_for(const Options& options, const Driver& driver, const Environment&
   start.errors_go_to_terminal = terminals.errors;
   for (const char* name : {
            "PATH",         // mpirun may put its own folder, and so another Python, first
-           "MASTER_ADDR",  // the user's, over ours
+           "MASTER_ADDR",  // the user's values win over the launcher's
            "MASTER_PORT",
-           "SLURM_CPUS_PER_TASK",  // scripts read it, but it is kept from srun
+           "SLURM_CPUS_PER_TASK",  // scripts read it, but it is hidden from srun
        }) {
     if (!value_of(job, name).empty()) start.variables[name] = value_of(job, name);
   }
-  // A rank's standard output is always a terminal, but nobody could turn its pages.
+  // A rank's standard output is always a terminal, but a pager there could get no keystrokes.
   start.variables["PAGER"] = start.variables["GIT_PAGER"] = "cat";
   if (!terminals.output) start.variables["TERM"] = "dumb";
   for (const char* name : {"OMP_NUM_THREADS", "OMP_PLACES"}) {
-    if (driver.starter() == Starter::kJsrun && !job.contains(name)) start.unset.emplace_back(name);
+    if (mpi_launcher.starter() == Starter::kJsrun && !job.contains(name))
+      start.unset.emplace_back(name);
   }
   return start;
 }

@@ -13,8 +13,9 @@
 namespace roundel::launcher {
 namespace {
 
+/// A host that may get ranks.
 struct Candidate {
-  Share share;
+  HostShare share;
   std::optional<int> slots;  // that the user gave
   std::optional<int> gpus;   // that the scheduler gave
   int weight = 1;
@@ -22,7 +23,7 @@ struct Candidate {
 
 using Candidates = std::vector<Candidate>;
 
-/// One step of srun's stays within a component, so the other components would be left idle.
+/// A job step of srun's stays within one component, so the other components would be left idle.
 void refuse_heterogeneous_job(const Options& options, const Allocation& allocation) {
   if (allocation.components < 2 || (!options.hosts.empty() && allocation.holds(options.hosts)))
     return;
@@ -57,8 +58,8 @@ Candidates candidates_of(const Options& options, const Allocation& allocation) {
   return candidates;
 }
 
-/// In proportion to the weights. What is left over goes to the largest remainders, first host
-/// first.
+/// Divides `ranks` among the hosts in proportion to their weights. What is left over goes to the
+/// largest remainders, first host first.
 void spread(std::int64_t ranks, std::vector<Candidate*> open) {
   std::int64_t total = 0;
   for (const Candidate* one : open) total += one->weight;
@@ -93,27 +94,29 @@ void place_given_count(int ranks, Candidates& candidates) {
   spread(left, std::move(open));
 }
 
-/// Returns what the counts that we chose were based on, if there were any.
+/// Gives each host its slots, or else a rank for each GPU or NUMA node. Returns the rule that it
+/// chose, in words, if any host had no slots.
 std::string place_by_hardware(const Options& options, Candidates& candidates,
                               const Survey& survey) {
-  std::vector<std::pair<Candidate*, Shape>> open;
-  Shares unknown;
+  std::vector<std::pair<Candidate*, Hardware>> open;
+  HostShares unknown;
   for (Candidate& one : candidates) {
     if (!options.gpus.empty()) one.gpus = static_cast<int>(options.gpus.size());
     one.share.ranks = one.slots.value_or(0);
     if (one.slots) continue;
-    open.emplace_back(&one, Shape{one.gpus.value_or(0)});
+    open.emplace_back(&one, Hardware{one.gpus.value_or(0)});
     if (!one.gpus) unknown.push_back({one.share.host, 1, one.share.allotted_cpus});
   }
   if (open.empty()) return {};
-  const std::vector<Shape> found = unknown.empty() ? std::vector<Shape>() : survey(unknown);
+  const std::vector<Hardware> found = unknown.empty() ? std::vector<Hardware>() : survey(unknown);
   auto next = found.begin();
   std::size_t with_gpus = 0;
-  for (auto& [one, shape] : open) {
-    if (!one->gpus) shape = *next++;
-    with_gpus += shape.gpus > 0 ? 1 : 0;
+  for (auto& [one, hardware] : open) {
+    if (!one->gpus) hardware = *next++;
+    with_gpus += hardware.gpus > 0 ? 1 : 0;
   }
-  for (auto& [one, shape] : open) one->share.ranks = with_gpus > 0 ? shape.gpus : shape.numa_nodes;
+  for (auto& [one, hardware] : open)
+    one->share.ranks = with_gpus > 0 ? hardware.gpus : hardware.numa_nodes;
   const std::string scope = open.size() < candidates.size() ? "where no count is given, " : "";
   if (with_gpus == 0) {
     return scope + "one for each NUMA node, since no GPU is visible; -np sets the count";
@@ -124,14 +127,14 @@ std::string place_by_hardware(const Options& options, Candidates& candidates,
 
 }  // namespace
 
-int count_ranks(const Shares& shares) {
+int count_ranks(const HostShares& shares) {
   return std::accumulate(shares.begin(), shares.end(), 0,
-                         [](int sum, const Share& share) { return sum + share.ranks; });
+                         [](int sum, const HostShare& share) { return sum + share.ranks; });
 }
 
-bool is_even(const Shares& shares) {
+bool is_even(const HostShares& shares) {
   return std::all_of(shares.begin(), shares.end(),
-                     [&](const Share& share) { return share.ranks == shares.front().ranks; });
+                     [&](const HostShare& share) { return share.ranks == shares.front().ranks; });
 }
 
 bool needs_gpus_counted(const Options& options, const Allocation& allocation) {

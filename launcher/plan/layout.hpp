@@ -8,41 +8,42 @@
 
 namespace roundel::launcher {
 
-/// A plain value.
-struct Shape {
+/// The counts of a host's hardware that decide how many ranks it gets. A plain value.
+struct Hardware {
   int gpus = 0;
   int numa_nodes = 1;
   int cores = 1;
 };
 
 /// One host's part of a job. A plain value.
-struct Share {
+struct HostShare {
   std::string host;
   int ranks = 0;
   int allotted_cpus = 0;  // by the scheduler; 0 if that is not known
 
-  bool operator==(const Share&) const = default;
+  bool operator==(const HostShare&) const = default;
 };
 
-/// Ranks are numbered host by host.
-using Shares = std::vector<Share>;
+/// The hosts of a job, in order. Ranks are numbered host by host.
+using HostShares = std::vector<HostShare>;
 
-int count_ranks(const Shares& shares);
-bool is_even(const Shares& shares);
+int count_ranks(const HostShares& shares);
+bool is_even(const HostShares& shares);
 
-/// A plain value.
+/// The result of lay_out(). A plain value.
 struct Layout {
-  Shares shares;
-  std::string note;  // on a count that we chose
+  HostShares shares;
+  std::string note;  // explains the count of ranks, if the user did not give it
 };
 
-/// The shape of each host, in order. It is called only for hosts whose count depends on that.
-using Survey = std::function<std::vector<Shape>(const Shares&)>;
+/// Asks hosts for their hardware, and returns the answers in order. It is called only for the hosts
+/// whose count of ranks depends on the answer.
+using Survey = std::function<std::vector<Hardware>(const HostShares&)>;
 
 /// Whether the plan may go wrong unless every node's `gpus` is filled in first.
 bool needs_gpus_counted(const Options& options, const Allocation& allocation);
 
-/// The user's hosts come before the allocation's, and those before this host.
+/// Places the ranks on the user's hosts, or else on the allocation's, or else on this host.
 Layout lay_out(const Options& options, const Allocation& allocation, const Survey& survey);
 
 }  // namespace roundel::launcher

@@ -1,5 +1,5 @@
 // The only part of the launcher that differs between builds for Open MPI and for MPICH.
-#include "launcher/plan/driver.hpp"
+#include "launcher/plan/mpi_launcher.hpp"
 
 namespace roundel::launcher {
 

@@ -1,5 +1,5 @@
-// Slurm signals the launcher, the task and the rank itself all at once. A handler that is saving a
-// checkpoint must not be entered three times.
+// Removes duplicate signals. Slurm signals the launcher, its own task and the rank all at once, and
+// a handler that is saving a checkpoint must not be entered three times.
 #pragma once
 
 #include <csignal>
@@ -9,17 +9,19 @@
 
 namespace roundel::launcher {
 
-/// Merges the copies of one signal. A rank gets SIGTERM only once. A plain value.
+/// Decides when a supervisor passes a signal on to its rank, merging the copies of one signal. A
+/// rank gets SIGTERM only once. A plain value.
 class SignalRelay {
  public:
   /// How long a signal waits to see whether the rank has had it directly.
   static constexpr std::chrono::milliseconds kDelay{50};
-  /// Within this, another of the same number is a copy.
-  static constexpr std::chrono::milliseconds kEcho{500};
+  /// Within this time of a delivery, the same signal again is a duplicate.
+  static constexpr std::chrono::milliseconds kDuplicateWindow{500};
 
   void request(int number, Time time) {
     const auto last = delivered_.find(number);
-    if (last != delivered_.end() && (number == SIGTERM || time < last->second + kEcho)) return;
+    if (last != delivered_.end() && (number == SIGTERM || time < last->second + kDuplicateWindow))
+      return;
     due_.try_emplace(number, time + kDelay);
   }
 
@@ -34,7 +36,7 @@ class SignalRelay {
     return next;
   }
 
-  /// The caller delivers them.
+  /// Returns the signals that are due, which the caller must deliver.
   std::vector<int> take_due(Time time) {
     std::vector<int> numbers;
     for (const auto& [number, due] : due_) {

@@ -1,6 +1,6 @@
-// Drivers end a task with SIGKILL, which would orphan the rank's own children. So there are two
-// processes: the driver's task only passes signals on, and the supervisor proper is its child, in a
-// session of its own. Whichever outlives the other clears up.
+// MPI launchers end a task with SIGKILL, which would orphan the rank's own children. So there are
+// two processes. The task that the MPI launcher started only relays signals, and the supervisor is
+// its child, in a session of its own. Whichever outlives the other kills what is left of the rank.
 #include "launcher/rank/supervisor.hpp"
 
 #include <fmt/format.h>
@@ -12,8 +12,8 @@
 
 #include "common/milestone.hpp"
 #include "launcher/errors.hpp"
-#include "launcher/job/lobby.hpp"
-#include "launcher/rank/setting.hpp"
+#include "launcher/job/listener.hpp"
+#include "launcher/rank/setup.hpp"
 #include "launcher/rank/signal_relay.hpp"
 #include "launcher/system/hardware.hpp"
 #include "launcher/system/network.hpp"
@@ -21,7 +21,7 @@
 namespace roundel::launcher {
 namespace {
 
-constexpr int kTaskHasGone = SIGPWR;
+constexpr int kParentDied = SIGPWR;
 constexpr std::chrono::seconds kGraceWithoutLauncher{2};
 // For helpers, such as a `tee`, that end by themselves once the rank has.
 constexpr std::chrono::seconds kWaitForLastOutput{1};
@@ -29,7 +29,8 @@ constexpr int kMostLastReads = 1000;
 
 constexpr std::array<int, 6> kPassedOn{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 
-/// The task passes a signal on as another, which cannot merge with one that came directly.
+/// The real-time signal as which the parent relays `number`. The kernel cannot merge it with a copy
+/// that came directly, so the supervisor can tell the two apart.
 int relayed(int number) { return SIGRTMIN + number; }
 
 Resources find_resources(const Start& start, const Environment& environment) {
@@ -61,12 +62,13 @@ Descriptor bind_to(const std::string& name) {
   return bound;
 }
 
+/// The event loop of the process that is a rank's parent.
 class Supervisor {
  public:
   explicit Supervisor(Signals signals) : signals_(std::move(signals)) {}
 
   int run(bool is_survey) {
-    const std::optional<Start> start = call_in(is_survey);
+    const std::optional<Start> start = connect_and_wait_for_start(is_survey);
     if (!start) return 1;
     if (is_survey) {
       report({});
@@ -79,24 +81,25 @@ class Supervisor {
       }
     }
     while (!exit_) wait_for_rank();
-    clear_up();
+    clean_up();
     launcher_.end_sending();
-    // The driver answers a failure by killing the other ranks, which is the launcher's to do.
+    // After a failure, wait until the launcher has closed the connection. If we exited now, the MPI
+    // launcher would kill the other ranks, with no grace period.
     while (exit_->status() != 0 && !launcher_.has_ended() && !is_orphaned_) wait(kNever);
     return exit_->status();
   }
 
  private:
-  std::optional<Start> call_in(bool is_survey) {
-    const auto invitation = Invitation::parse(value_of(environment_, Invitation::kVariable));
-    if (!invitation) throw BadInput("this subcommand is for `roundel run` to start");
-    launcher_ = call_launcher(*invitation);
+  std::optional<Start> connect_and_wait_for_start(bool is_survey) {
+    const auto connect_info = ConnectInfo::parse(value_of(environment_, ConnectInfo::kVariable));
+    if (!connect_info) throw BadInput("this subcommand is for `roundel run` to start");
+    launcher_ = connect_to_launcher(*connect_info);
     const Hello hello{ROUNDEL_VERSION,
                       origin_.rank,
                       origin_.size,
                       own_host_name(),
                       origin_.rank == 0 && !is_survey ? free_port() : 0,
-                      is_survey ? shape_of_this_host(environment_) : Shape(),
+                      is_survey ? hardware_of_this_host(environment_) : Hardware(),
                       lacks_shared_folder(environment_)};
     launcher_.send(MessageKind::kHello, hello.encode());
     while (!launcher_.has_ended() && !was_interrupted_) {
@@ -113,11 +116,11 @@ class Supervisor {
 
   void start_rank(const Start& start) {
     grace_ = std::chrono::seconds(start.grace_seconds);
-    RankSetting setting =
-        settle_rank(start, origin_, find_resources(start, environment_), environment_);
-    if (!setting.cpus.empty()) pin_to(setting.cpus);
+    RankSetup setup =
+        plan_rank_setup(start, origin_, find_resources(start, environment_), environment_);
+    if (!setup.cpus.empty()) pin_to(setup.cpus);
     milestones_ = bind_to(name_);
-    setting.environment[kSupervisorVariable] = name_;
+    setup.environment[kSupervisorVariable] = name_;
     if (origin_.local_rank == 0 && !start.folder.empty() &&
         access(start.folder.c_str(), X_OK) != 0) {
       launcher_.send(MessageKind::kErrors,
@@ -128,11 +131,11 @@ class Supervisor {
     Pipe output = Pipe::open_terminal(start.columns, start.rows);
     Pipe errors =
         start.errors_go_to_terminal ? Pipe::open_terminal(start.columns, start.rows) : Pipe::open();
-    rank_ = spawn({start.command, std::move(setting.environment), STDIN_FILENO, output.writer.get(),
+    rank_ = spawn({start.command, std::move(setup.environment), STDIN_FILENO, output.writer.get(),
                    errors.writer.get(), SIGKILL});
     output_ = std::move(output.reader);
     errors_ = std::move(errors.reader);
-    obey_launcher();
+    handle_launcher_messages();
   }
 
   void wait_for_rank() {
@@ -141,7 +144,7 @@ class Supervisor {
     if (now() >= kill_at_) kill_rank();
   }
 
-  void clear_up() {
+  void clean_up() {
     // A wrapper script dies of a signal at once, while the program in it is still saving.
     if (is_ending_) kill_at_ = std::min(kill_at_, now() + grace_);
     while (is_ending_ && !was_killed_ && rank_ != 0 && kill(-rank_, 0) == 0) wait_for_rank();
@@ -149,8 +152,8 @@ class Supervisor {
     while (has_open_streams() && now() < deadline) wait(deadline);
     kill_descendants();
     rank_ = 0;  // the number may now be given to another process
-    // Not by the clock, since the launcher's reader may be slow. Only a writer that could not be
-    // killed would outlast the count.
+    // These reads are limited by count and not by time, since the launcher's reader may be slow.
+    // Only a writer that could not be killed would outlast the count.
     for (int reads = 0; reads < kMostLastReads && has_open_streams(); ++reads) {
       if (!wait(now())) break;
     }
@@ -166,7 +169,7 @@ class Supervisor {
     poll.on(signals_.descriptor(), [this] { take_signals(); });
     poll.on(launcher_.has_ended() ? -1 : launcher_.socket().get(), [this] {
       launcher_.read();
-      obey_launcher();
+      handle_launcher_messages();
     });
     return poll.wait_until(deadline);
   }
@@ -179,7 +182,7 @@ class Supervisor {
     }
   }
 
-  void obey_launcher() {
+  void handle_launcher_messages() {
     while (const std::optional<Message> message = launcher_.next()) {
       if (message->kind == MessageKind::kSignal) pass_on(message->body[0]);
       if (message->kind == MessageKind::kNewHosts && !new_hosts_flag_.is_open()) {
@@ -194,18 +197,19 @@ class Supervisor {
       const int number = *received;
       if (number == SIGCHLD) {
         if (const std::optional<Exit> ended = reap(rank_)) report(*ended);
-        // The other ranks can tell only while they wait for it in a collective.
+        // Report a stop here, since other ranks notice one only while they wait in a collective.
         if (rank_ != 0 && !exit_ && has_been_stopped(rank_) && !is_suspended_) {
           launcher_.send(MessageKind::kErrors, "roundel: a signal has stopped this rank\n");
         }
-      } else if (number == kTaskHasGone) {
+      } else if (number == kParentDied) {
         is_orphaned_ = true;
         end_rank(grace_);
       } else if (number >= SIGRTMIN) {
         was_interrupted_ = was_interrupted_ || !is_warning(number - SIGRTMIN);
         pass_on(number - SIGRTMIN);
       } else if (number != SIGPIPE) {
-        // Whoever signals this process directly signals them all.
+        // A signal that comes directly was sent to every process of the job, so the rank has it
+        // too.
         relay_.note_delivery(number, now());
         if (!is_warning(number)) was_interrupted_ = is_ending_ = true;
       }
@@ -218,7 +222,7 @@ class Supervisor {
       is_suspended_ = number == SIGSTOP;
       return signal_rank(number);
     }
-    if (number == SIGTERM && is_failing_ && !exit_) return;  // it ends by itself, and in order
+    if (number == SIGTERM && is_failing_ && !exit_) return;  // it is already exiting cleanly
     is_ending_ = is_ending_ || !is_warning(number);
     relay_.request(number, now());
   }
@@ -238,7 +242,7 @@ class Supervisor {
 
   void signal_rank(int number) const {
     if (rank_ == 0) return;
-    // A warning would end the program's data loaders.
+    // A warning signal goes to the main process only, since it would kill data loaders.
     if (!is_warning(number)) kill(-rank_, number);
     if (is_warning(number) && !exit_) kill(rank_, number);
   }
@@ -271,7 +275,9 @@ class Supervisor {
   bool is_orphaned_ = false;
 };
 
-int stand_in_for(pid_t supervisor, Signals& signals) {
+/// The loop of the supervisor's parent, which is the MPI launcher's task. Returns the supervisor's
+/// exit status.
+int relay_signals_to(pid_t supervisor, Signals& signals) {
   std::optional<Exit> exit;
   while (!exit) {
     Poll poll;
@@ -290,15 +296,16 @@ int stand_in_for(pid_t supervisor, Signals& signals) {
 }  // namespace
 
 int supervise_rank(bool is_survey) {
-  std::vector<int> numbers{SIGCHLD, SIGPIPE, kTaskHasGone};
+  std::vector<int> numbers{SIGCHLD, SIGPIPE, kParentDied};
   for (const int number : kPassedOn) numbers.insert(numbers.end(), {number, relayed(number)});
   Signals signals(numbers);
   const pid_t task = getpid();
-  adopt_orphans();
-  if (const pid_t child = checked(fork(), "fork"); child != 0) return stand_in_for(child, signals);
+  become_subreaper();
+  if (const pid_t child = checked(fork(), "fork"); child != 0)
+    return relay_signals_to(child, signals);
   setsid();
-  adopt_orphans();
-  prctl(PR_SET_PDEATHSIG, kTaskHasGone);
+  become_subreaper();
+  prctl(PR_SET_PDEATHSIG, kParentDied);
   return getppid() == task ? Supervisor(std::move(signals)).run(is_survey) : 1;
 }
 

@@ -1,9 +1,11 @@
-// What the driver starts for each rank. It starts the user's command, and answers for it.
+// The supervisor, which the MPI launcher starts for each rank. It pins and starts the user's
+// command, relays its output and signals, and reports how it ended.
 #pragma once
 
 namespace roundel::launcher {
 
-/// The subcommands under which it runs. In a survey it only describes its host.
+/// The hidden subcommands under which a supervisor runs. In a survey it only reports its host's
+/// hardware.
 inline constexpr const char* kRankCommand = "_rank";
 inline constexpr const char* kSurveyCommand = "_survey";
 

@@ -6,13 +6,13 @@
 
 namespace roundel::launcher {
 
-void HostPool::offer(const Shares& hosts) {
-  std::map<std::string, std::size_t> seniority;
-  for (const Share& old : hosts_) seniority.emplace(old.host, seniority.size());
-  for (const Share& one : hosts) seniority.emplace(one.host, seniority.size());
+void HostPool::set_hosts(const HostShares& hosts) {
+  std::map<std::string, std::size_t> position_of;
+  for (const HostShare& old : hosts_) position_of.emplace(old.host, position_of.size());
+  for (const HostShare& one : hosts) position_of.emplace(one.host, position_of.size());
   hosts_ = hosts;
-  std::sort(hosts_.begin(), hosts_.end(), [&](const Share& one, const Share& other) {
-    return seniority[one.host] < seniority[other.host];
+  std::sort(hosts_.begin(), hosts_.end(), [&](const HostShare& one, const HostShare& other) {
+    return position_of[one.host] < position_of[other.host];
   });
 }
 
@@ -24,16 +24,16 @@ std::string HostPool::ban(const std::string& host, Time time) {
   const int seconds = std::min(cooldown_->least_seconds << std::min(++ban.count, kMostDoublings),
                                cooldown_->most_seconds);
   ban.end = time + std::chrono::seconds(seconds);
-  // So that on its return it does not push out a host that has worked meanwhile.
+  // The host goes last, so that on its return it does not push out one that has worked meanwhile.
   std::stable_partition(hosts_.begin(), hosts_.end(),
-                        [&](const Share& one) { return one.host != host; });
+                        [&](const HostShare& one) { return one.host != host; });
   return fmt::format("{} is left out for {} s", host, seconds);
 }
 
-Shares HostPool::plan(Time time) const {
-  Shares shares;
+HostShares HostPool::plan(Time time) const {
+  HostShares shares;
   int room = max_ranks_;
-  for (const Share& one : hosts_) {
+  for (const HostShare& one : hosts_) {
     const auto ban = bans_.find(one.host);
     const int ranks = ban != bans_.end() && time < ban->second.end ? 0 : std::min(one.ranks, room);
     if (ranks > 0) shares.push_back({one.host, ranks});

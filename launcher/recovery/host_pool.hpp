@@ -8,23 +8,25 @@
 
 namespace roundel::launcher {
 
-/// A plain value.
+/// The hosts that are available, and the blacklist of those that have failed. A plain value.
 class HostPool {
  public:
   explicit HostPool(const Recovery& recovery)
       : max_ranks_(recovery.max_ranks.value_or(kMostRanks)), cooldown_(recovery.cooldown) {}
 
-  /// All the hosts that there are now, each with its slots as its ranks.
-  void offer(const Shares& hosts);
-  /// For good, or for a cooldown that doubles each time. Returns that, in words.
+  /// Replaces the list of available hosts. Each one's `ranks` is its count of slots.
+  void set_hosts(const HostShares& hosts);
+  /// Blacklists a host for good, or for a cooldown that doubles each time. Returns a message that
+  /// says so.
   std::string ban(const std::string& host, Time time);
 
-  /// The job that would start at `time`.
-  [[nodiscard]] Shares plan(Time time) const;
+  /// The hosts and ranks of a job that would start at `time`.
+  [[nodiscard]] HostShares plan(Time time) const;
   /// When the next ban ends, after `time`.
   [[nodiscard]] Time next_return(Time time) const;
 
  private:
+  /// How often a host has been blacklisted, and until when.
   struct Ban {
     int count = 0;
     Time end{};
@@ -32,7 +34,7 @@ class HostPool {
 
   int max_ranks_;
   std::optional<Recovery::Cooldown> cooldown_;
-  Shares hosts_;
+  HostShares hosts_;
   std::map<std::string, Ban> bans_;
 };
 

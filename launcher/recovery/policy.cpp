@@ -15,7 +15,7 @@ Decision give_up_because(std::string_view reason) {
   return {false, {fmt::format("the job is not started again: {}", reason)}};
 }
 
-const std::string& host_of(int rank, const Shares& shares) {
+const std::string& host_of(int rank, const HostShares& shares) {
   auto share = shares.begin();
   while (rank >= share->ranks) rank -= share++->ranks;
   return share->host;
@@ -23,7 +23,7 @@ const std::string& host_of(int rank, const Shares& shares) {
 
 }  // namespace
 
-Decision RestartPolicy::decide(const Outcome& outcome, const Reserves* reserves, Time time) {
+Decision RestartPolicy::decide(const Outcome& outcome, const ElasticState* elastic, Time time) {
   if (outcome.status == 0 || outcome.is_cancelled) return {};
   if (outcome.has_had_signal || is_warning(outcome.status - 128)) {
     return give_up_because("it has had a scheduler's warning signal");
@@ -33,12 +33,13 @@ Decision RestartPolicy::decide(const Outcome& outcome, const Reserves* reserves,
         fmt::format("it has had the {} of --reset-limit", counted(restarts_, "restart")));
   }
   Decision decision =
-      outcome.is_for_new_hosts ? Decision{true} : after_failure(outcome, reserves, time);
+      outcome.is_for_new_hosts ? Decision{true} : after_failure(outcome, elastic, time);
   if (decision.restarts) ++restarts_;
   return decision;
 }
 
-Decision RestartPolicy::after_failure(const Outcome& outcome, const Reserves* reserves, Time time) {
+Decision RestartPolicy::after_failure(const Outcome& outcome, const ElasticState* elastic,
+                                      Time time) {
   if (outcome.status == 126 || outcome.status == 127) {
     return give_up_because("its command cannot be run");
   }
@@ -46,33 +47,33 @@ Decision RestartPolicy::after_failure(const Outcome& outcome, const Reserves* re
     return give_up_because(
         fmt::format("it has had the {} of --max-restarts", counted(failures_ - 1, "restart")));
   }
-  return reserves == nullptr ? Decision{true} : leave_out_hosts(outcome, *reserves, time);
+  return elastic == nullptr ? Decision{true} : leave_out_hosts(outcome, *elastic, time);
 }
 
 // Without --max-restarts this is Horovod's rule, and each failure costs a host. With it, a host is
 // spared unless it was lost or has failed twice in a row.
-Decision RestartPolicy::leave_out_hosts(const Outcome& outcome, const Reserves& reserves,
+Decision RestartPolicy::leave_out_hosts(const Outcome& outcome, const ElasticState& elastic,
                                         Time time) {
   const bool has_budget = recovery_.max_restarts.has_value();
   std::set<std::string> suspects;
-  for (const int rank : outcome.lost_ranks) suspects.insert(host_of(rank, reserves.in_use));
-  // Its supervisor may still answer, over another network than the ranks use.
+  for (const int rank : outcome.lost_ranks) suspects.insert(host_of(rank, elastic.in_use));
+  // A silent rank's host counts as lost. Its supervisor may still answer, over another network than
+  // the ranks use.
   if (suspects.empty() && outcome.failure && outcome.failure->was_silent)
-    suspects.insert(host_of(outcome.failure->rank, reserves.in_use));
+    suspects.insert(host_of(outcome.failure->rank, elastic.in_use));
   const bool are_lost = !suspects.empty();
-  if (std::exchange(was_last_a_failure_, !are_lost) && !are_lost && !reserves.has_got_further &&
+  if (std::exchange(was_last_a_failure_, !are_lost) && !are_lost && !elastic.has_made_progress &&
       !has_budget) {
     return give_up_because(
         "it has failed twice with no commit in between, so no host seems to blame. "
         "--max-restarts would go on trying");
   }
-  if (!are_lost && outcome.failure)
-    suspects.insert(host_of(outcome.failure->rank, reserves.in_use));
-  const std::string culprit = suspects.empty() ? "" : *suspects.begin();
-  const bool is_repeated = std::exchange(last_culprit_, culprit) == culprit;
+  if (!are_lost && outcome.failure) suspects.insert(host_of(outcome.failure->rank, elastic.in_use));
+  const std::string failed_host = suspects.empty() ? "" : *suspects.begin();
+  const bool is_repeated = std::exchange(last_failed_host_, failed_host) == failed_host;
   if (has_budget && !are_lost && !is_repeated) return {true};
 
-  HostPool rest = reserves.pool;
+  HostPool rest = elastic.pool;
   Decision decision{true};
   for (const std::string& host : suspects) decision.notes.push_back(rest.ban(host, time));
   const int ranks_left = count_ranks(rest.plan(time));
@@ -80,9 +81,9 @@ Decision RestartPolicy::leave_out_hosts(const Outcome& outcome, const Reserves& 
   // A program's own error is no reason to keep the other hosts idle until more come.
   const bool is_worth_a_wait =
       (are_lost || !has_budget) &&
-      (recovery_.cooldown || (reserves.has_discovery && ranks_left > 0 && !has_exited));
-  if (!suspects.empty() && (ranks_left >= reserves.min_ranks || is_worth_a_wait)) {
-    reserves.pool = std::move(rest);
+      (recovery_.cooldown || (elastic.has_discovery && ranks_left > 0 && !has_exited));
+  if (!suspects.empty() && (ranks_left >= elastic.min_ranks || is_worth_a_wait)) {
+    elastic.pool = std::move(rest);
     return decision;
   }
   if (has_budget) return {true};

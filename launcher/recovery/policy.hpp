@@ -6,38 +6,39 @@
 
 namespace roundel::launcher {
 
-/// A plain value.
+/// Whether to restart, and what to tell the user. A plain value.
 struct Decision {
   bool restarts = false;
   Words notes{};
 };
 
-/// What an elastic job has to fall back on. It borrows, for the length of a call.
-struct Reserves {
+/// What the policy needs to know of an elastic job. It borrows its references for the length of a
+/// call.
+struct ElasticState {
   HostPool& pool;
-  const Shares& in_use;  // under the pool's names
+  const HostShares& in_use;  // the hosts of the last launch, under the pool's names
   int min_ranks;
   bool has_discovery;
-  bool has_got_further;  // than the launch before
+  bool has_made_progress;  // the last launch made a commit, or ran for a long time
 };
 
-/// A plain value.
+/// Counts a job's failures and restarts, and decides what follows each launch. A plain value.
 class RestartPolicy {
  public:
   explicit RestartPolicy(Recovery recovery) : recovery_(std::move(recovery)) {}
 
-  /// For a job whose ranks had started. `reserves` is null unless it is elastic.
-  Decision decide(const Outcome& outcome, const Reserves* reserves, Time time);
+  /// Decides after a launch whose ranks had started. `elastic` is null unless the job is elastic.
+  Decision decide(const Outcome& outcome, const ElasticState* elastic, Time time);
   [[nodiscard]] int restarts() const { return restarts_; }
 
  private:
-  Decision after_failure(const Outcome& outcome, const Reserves* reserves, Time time);
-  Decision leave_out_hosts(const Outcome& outcome, const Reserves& reserves, Time time);
+  Decision after_failure(const Outcome& outcome, const ElasticState* elastic, Time time);
+  Decision leave_out_hosts(const Outcome& outcome, const ElasticState& elastic, Time time);
 
   Recovery recovery_;
   int restarts_ = 0;
   int failures_ = 0;
-  std::string last_culprit_;  // a host
+  std::string last_failed_host_;  // where the last failure was
   bool was_last_a_failure_ = false;
 };
 

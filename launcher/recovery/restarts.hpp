@@ -1,4 +1,5 @@
-// A job from its first launch to its last. MPI's worlds do not shrink, so each is a new one.
+// Runs a job from its first launch to its last. An MPI world cannot shrink, so each restart is a
+// new launch.
 #pragma once
 
 #include "launcher/job/job.hpp"

@@ -19,9 +19,10 @@ using Time = std::chrono::steady_clock::time_point;
 inline constexpr Time kNever = Time::max();
 inline Time now() { return std::chrono::steady_clock::now(); }
 
-/// Returns `result`, unless it is negative.
+/// Returns the `result` of a system call, or throws for errno if it is negative.
 int checked(int result, const char* call);
 
+/// Owns a file descriptor, and closes it.
 class Descriptor {
  public:
   Descriptor() = default;
@@ -38,7 +39,7 @@ class Descriptor {
   [[nodiscard]] bool is_open() const { return number_ >= 0; }
   [[nodiscard]] int get() const { return number_; }
 
-  /// What has arrived. At the end of the data, or after an error, it closes this.
+  /// Reads what has arrived. At the end of the data, or after an error, it closes the descriptor.
   std::string read_some();
 
  private:
@@ -48,22 +49,24 @@ class Descriptor {
 /// Blocks until all is written. If that fails it returns false, and errno says why.
 bool write_all(int descriptor, std::string_view bytes);
 
-/// Neither end survives exec.
+/// The two ends of a pipe or a pseudo-terminal. Both are closed on exec.
 struct Pipe {
   static Pipe open();
-  /// A raw terminal, at which programs do not hold their output back; or else a pipe.
+  /// Opens a raw pseudo-terminal, at which programs do not buffer their output, or a pipe if that
+  /// fails.
   static Pipe open_terminal(int columns, int rows);
 
   Descriptor reader;
   Descriptor writer;
 };
 
-/// One round of an event loop.
+/// One iteration of an event loop: a call of poll(), with a handler for each descriptor.
 class Poll {
  public:
   /// A descriptor that is closed is skipped.
   void on(int descriptor, std::function<void()> handler, short events = POLLIN);
-  /// Calls the handlers of those that are ready, in order, and says whether there were any.
+  /// Waits, calls the handlers of the descriptors that are ready, in order, and returns whether
+  /// there were any.
   bool wait_until(Time deadline);
 
  private:
@@ -71,7 +74,8 @@ class Poll {
   std::vector<std::function<void()>> handlers_;
 };
 
-/// Blocks the signals, beyond its own life, and makes them readable instead.
+/// A signalfd: it blocks the signals and makes them readable instead. They stay blocked after it is
+/// destroyed.
 class Signals {
  public:
   explicit Signals(const std::vector<int>& numbers);

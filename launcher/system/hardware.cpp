@@ -11,7 +11,7 @@ namespace roundel::launcher {
 
 Words find_gpus(const Environment& environment) {
   int devices = count_gpu_devices();
-  // WSL has none, and elsewhere the driver may not have made them yet.
+  // WSL has no device files, and elsewhere the driver may not have made them yet.
   if (devices == 0 && !environment.contains("CUDA_VISIBLE_DEVICES")) {
     const std::string program = find_program("nvidia-smi", value_of(environment, "PATH"));
     const std::string list = program.empty() ? "" : capture({program, "-L"}, environment).output;
@@ -21,7 +21,7 @@ Words find_gpus(const Environment& environment) {
   return visible_gpus(environment, devices);
 }
 
-Shape shape_of_this_host(const Environment& environment) {
+Hardware hardware_of_this_host(const Environment& environment) {
   const std::vector<Core> cores = Topology::load().cores_of(own_cpus());
   const auto count = static_cast<int>(cores.size());
   return {static_cast<int>(find_gpus(environment).size()), count_numa_nodes(cores),

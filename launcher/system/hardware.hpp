@@ -1,4 +1,4 @@
-// This host, as the launcher needs to know it.
+// This host's GPUs, cores and names.
 #pragma once
 
 #include "launcher/plan/layout.hpp"
@@ -8,9 +8,9 @@ namespace roundel::launcher {
 /// As visible_gpus(), but it asks nvidia-smi where there are no device files.
 Words find_gpus(const Environment& environment);
 
-Shape shape_of_this_host(const Environment& environment);
+Hardware hardware_of_this_host(const Environment& environment);
 
-/// The names and addresses by which users refer to it. Immutable.
+/// The names and addresses by which users may refer to this host. Immutable.
 class ThisHost {
  public:
   explicit ThisHost(const Environment& environment);

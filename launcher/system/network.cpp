@@ -112,11 +112,11 @@ Descriptor start_connecting(const std::string& address, int port) {
 
 int port_of(const Descriptor& socket) { return ntohs(endpoint_of(socket, getsockname).sin_port); }
 
-std::string near_address(const Descriptor& socket) {
+std::string local_address(const Descriptor& socket) {
   return address_text(endpoint_of(socket, getsockname));
 }
 
-std::string far_address(const Descriptor& socket) {
+std::string peer_address(const Descriptor& socket) {
   return address_text(endpoint_of(socket, getpeername));
 }
 

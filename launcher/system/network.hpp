@@ -1,4 +1,4 @@
-// TCP over IPv4, with addresses as text. No socket blocks, or survives exec.
+// TCP over IPv4, with addresses as text. Every socket is non-blocking, and is closed on exec.
 #pragma once
 
 #include "launcher/input/words.hpp"
@@ -8,22 +8,23 @@ namespace roundel::launcher {
 
 inline constexpr const char* kLoopback = "127.0.0.1";
 
-/// Of the interfaces that are up, loopback last. If `interfaces` names some, only those count, and
-/// it throws BadInput if none of them has one.
+/// The addresses of the interfaces that are up, loopback last. If `interfaces` names some, only
+/// those count, and it throws BadInput if none of them has an address.
 Words own_addresses(const Words& interfaces);
 
-/// Port 0 is any. Throws LaunchError.
+/// Opens a listening socket. Port 0 means any free port. Throws LaunchError.
 Descriptor listen_on(bool is_loopback_only, int port);
-/// Closed if nobody is waiting.
+/// Accepts a connection. The descriptor is closed if none is waiting.
 Descriptor accept_from(const Descriptor& listener);
-/// The outcome shows when the socket is read. It is closed, with errno set, if that is known now.
+/// Starts to connect; a failure shows when the socket is read. If it fails at once, the descriptor
+/// is closed and errno is set.
 Descriptor start_connecting(const std::string& address, int port);
 
 int port_of(const Descriptor& socket);
-std::string near_address(const Descriptor& socket);
-std::string far_address(const Descriptor& socket);
+std::string local_address(const Descriptor& socket);
+std::string peer_address(const Descriptor& socket);
 
-/// One that nothing on this host is using.
+/// A port that nothing on this host is using.
 int free_port();
 
 }  // namespace roundel::launcher

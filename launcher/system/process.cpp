@@ -55,7 +55,7 @@ std::string find_program(std::string_view name, std::string_view folders) {
   return {};
 }
 
-void become(const Words& arguments, const Environment& environment) {
+void exec_program(const Words& arguments, const Environment& environment) {
   Words words = arguments;
   Words entries;
   for (const auto& [name, value] : environment)
@@ -78,7 +78,7 @@ pid_t spawn(const Spawn& request) {
   const pid_t parent = getpid();
   const pid_t child = checked(fork(), "fork");
   if (child != 0) {
-    if (!request.leads_session) setpgid(child, child);  // before anyone signals the group
+    if (!request.leads_session) setpgid(child, child);  // before it is signalled
     return child;
   }
   request.leads_session ? setsid() : setpgid(0, 0);
@@ -89,7 +89,7 @@ pid_t spawn(const Spawn& request) {
   dup2(request.errors, STDERR_FILENO);
   // A shell ignores these in what it starts with &, and Python then would too.
   for (const int number : {SIGINT, SIGQUIT}) std::signal(number, SIG_DFL);
-  become(request.arguments, request.environment);
+  exec_program(request.arguments, request.environment);
 }
 
 Exit Exit::from_wait_status(int status) {
@@ -126,7 +126,7 @@ bool has_been_stopped(pid_t child) {
   return waitid(P_PID, child, &change, WSTOPPED | WNOHANG) == 0 && change.si_pid == child;
 }
 
-void adopt_orphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
+void become_subreaper() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
 
 void kill_descendants() {
   // Each generation becomes our children as the one before it dies.
@@ -150,7 +150,7 @@ Capture::Capture(const Words& arguments, const Environment& environment)
 
 Capture::~Capture() {
   if (id_ == 0) return;
-  kill(id_, SIGKILL);  // it may not lead its group yet
+  kill(id_, SIGKILL);  // it may not lead its process group yet
   killpg(id_, SIGKILL);
   waitpid(id_, nullptr, 0);
 }

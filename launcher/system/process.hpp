@@ -12,13 +12,13 @@ namespace roundel::launcher {
 
 std::filesystem::path own_path();
 
-/// A scheduler warns a program with these two signals, where the others end it.
+/// Whether this is a warning signal, by which a scheduler announces that it will soon end the job.
 inline bool is_warning(int signal) { return signal == SIGUSR1 || signal == SIGUSR2; }
 
-/// In `folders`, which are separated by colons. Empty if it is in none.
+/// The path of an executable in `folders`, which are separated by colons. Empty if it is in none.
 std::string find_program(std::string_view name, std::string_view folders);
 
-/// A plain value.
+/// The arguments of spawn(). A plain value.
 struct Spawn {
   Words arguments;
   Environment environment;
@@ -26,15 +26,16 @@ struct Spawn {
   int output = STDOUT_FILENO;
   int errors = STDERR_FILENO;
   int signal_when_orphaned = 0;
-  /// Either way it leads a process group. A session also cuts it off from the terminal.
+  /// Whether the child gets a session of its own, which cuts it off from the terminal. It always
+  /// leads a process group.
   bool leads_session = false;
 };
 
-/// The child has no signal blocked. If it cannot run the program, it says why on `errors` and
-/// exits as a shell would.
+/// Forks and runs a program, with no signal blocked. If the child cannot run it, it says why on
+/// `errors` and exits as a shell would.
 pid_t spawn(const Spawn& request);
-/// The same, in place of this process.
-[[noreturn]] void become(const Words& arguments, const Environment& environment);
+/// Runs a program in the same way, in place of this process.
+[[noreturn]] void exec_program(const Words& arguments, const Environment& environment);
 
 /// How a process ended. A plain value.
 struct Exit {
@@ -42,34 +43,36 @@ struct Exit {
   int signal = 0;
 
   static Exit from_wait_status(int status);
-  /// As a shell gives it.
+  /// The exit status as a shell gives it.
   [[nodiscard]] int status() const { return signal == 0 ? code : 128 + signal; }
 };
 
-/// Such as "SIGKILL".
+/// A signal's name, such as "SIGKILL".
 std::string signal_name(int number);
 
-/// Collects every child that has ended, and gives the end of `child` if it is among them.
+/// Reaps every child that has ended, and returns the exit of `child` if it is among them.
 std::optional<Exit> reap(pid_t child);
 
-/// The same, but it leaves other children to those who wait for them.
+/// Reaps `child` if it has ended, and leaves other children to the code that waits for them.
 std::optional<Exit> reap_only(pid_t child);
 
 /// Whether a signal has stopped `child` since the last call.
 bool has_been_stopped(pid_t child);
 
 /// From now on, the orphans among this process's descendants become its children.
-void adopt_orphans();
-/// Needs adopt_orphans(). It gives up on those that will not die within two seconds.
+void become_subreaper();
+/// Kills every descendant, and gives up on those that do not die within two seconds. It needs
+/// become_subreaper().
 void kill_descendants();
 
+/// The exit status and the output of a program. A plain value.
 struct Captured {
   int status = 0;
   std::string output;
   std::string errors;
 };
 
-/// A program that runs beside an event loop, with its output kept. It is killed with this.
+/// A program that runs beside an event loop, with its output captured. The destructor kills it.
 class Capture {
  public:
   Capture(const Words& arguments, const Environment& environment);
@@ -77,9 +80,10 @@ class Capture {
   Capture& operator=(const Capture&) = delete;
   ~Capture();
 
-  /// Returns when to ask for the result at the latest.
+  /// Adds the program's output to `poll`. Returns the latest time at which to call result().
   Time watch(Poll& poll);
-  /// Once it has ended. Throws LaunchError if it has run for a minute.
+  /// The result, once the program has ended. Throws LaunchError if it has run for a minute, or
+  /// printed 64 MiB.
   std::optional<Captured> result();
 
  private:

@@ -1,3 +1,4 @@
+// A temporary file, such as the host list that an MPI launcher reads.
 #pragma once
 
 #include <fcntl.h>
@@ -10,7 +11,7 @@
 
 namespace roundel::launcher {
 
-/// A new file that only this user can read, and that goes with this.
+/// A new file that only this user can read. The destructor deletes it.
 class ScratchFile {
  public:
   /// Throws LaunchError.

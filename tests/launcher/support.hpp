@@ -1,4 +1,4 @@
-// Shared by the launcher's tests.
+// Helpers that the launcher's tests share.
 #pragma once
 
 #include <doctest/doctest.h>
@@ -15,16 +15,16 @@ inline Options options_from(std::string_view line) {
 }
 
 /// Seeded choices for property tests. One thread at a time.
-class Dice {
+class Rng {
  public:
-  explicit Dice(unsigned seed) : engine_(seed) {}
+  explicit Rng(unsigned seed) : engine_(seed) {}
 
   int from(int least, int most) { return std::uniform_int_distribution(least, most)(engine_); }
   std::string one_of(const Words& choices) {
     return choices[from(0, static_cast<int>(choices.size()) - 1)];
   }
   /// Up to `most` of the pieces, joined.
-  std::string jumble(const Words& pieces, int most) {
+  std::string concatenation(const Words& pieces, int most) {
     std::string text;
     for (int left = from(0, most); left > 0; --left) text += one_of(pieces);
     return text;

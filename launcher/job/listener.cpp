@@ -1,0 +1,101 @@
+#include "launcher/job/listener.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <utility>
+
+#include "launcher/errors.hpp"
+#include "launcher/system/network.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+constexpr std::size_t kLongestToken = 64;
+
+/// Compares in constant time, so that the timing does not show where the two differ.
+bool is_secret(std::string_view given, std::string_view secret) {
+  if (given.size() != secret.size()) return false;
+  int difference = 0;
+  for (std::size_t at = 0; at < secret.size(); ++at) difference |= given[at] ^ secret[at];
+  return difference == 0;
+}
+
+}  // namespace
+
+Listener::Listener(const Options& options, bool is_local)
+    : socket_(listen_on(is_local, is_local ? 0 : options.control_port)),
+      connect_info_{random_token(), random_token(), port_of(socket_),
+                    is_local ? Words{kLoopback} : own_addresses(options.interfaces)} {}
+
+void Listener::watch(Poll& poll, const Admit& admit) {
+  clients_.remove_if([](const Client& client) {
+    return !client.connection.is_open() || client.connection.has_ended();
+  });
+  for (Client& client : clients_) {
+    poll.on(client.connection.socket().get(),
+            [this, &client, &admit] { read_from(client, admit); });
+  }
+  poll.on(socket_.get(), [this] { accept_clients(); });
+}
+
+void Listener::accept_clients() {
+  for (Descriptor socket; (socket = accept_from(socket_)).is_open();) {
+    clients_.push_back({Connection(std::move(socket))});
+    clients_.back().connection.send(MessageKind::kGreeting, connect_info_.greeting);
+  }
+}
+
+void Listener::read_from(Client& client, const Admit& admit) const {
+  Connection& connection = client.connection;
+  connection.read();
+  if (!client.knows_secret) {
+    const std::optional<Message> first = connection.next(kLongestToken);
+    if (!first) return;
+    client.knows_secret = is_secret(first->body, connect_info_.secret);
+    if (!client.knows_secret) connection = {};
+  }
+  if (const std::optional<Message> second = connection.next()) {
+    admit(std::exchange(connection, {}), Hello::decode(second->body));
+  }
+}
+
+Connection connect_to_launcher(const ConnectInfo& connect_info) {
+  using namespace std::chrono_literals;
+  // An address on a network that this host is not on may never answer, so the attempts overlap.
+  constexpr auto kHeadStart = 200ms;
+  const Time deadline = now() + 30s;
+  std::list<Connection> attempts;
+  Connection greeted;
+  auto address = connect_info.addresses.begin();
+  for (Time next = now(); !greeted.is_open() && now() < deadline;) {
+    attempts.remove_if([](const Connection& one) { return !one.is_open() || one.has_ended(); });
+    const bool has_more = address != connect_info.addresses.end();
+    if (has_more && (attempts.empty() || now() >= next)) {
+      attempts.emplace_back(start_connecting(*address++, connect_info.port));
+      next = now() + kHeadStart;
+      continue;
+    }
+    if (attempts.empty()) break;
+    Poll poll;
+    for (Connection& attempt : attempts) {
+      poll.on(attempt.socket().get(), [&] {
+        attempt.read();
+        const std::optional<Message> first = attempt.next(kLongestToken);
+        if (first && first->body == connect_info.greeting) greeted = std::move(attempt);
+        if (first) attempt = {};
+      });
+    }
+    poll.wait_until(has_more ? next : deadline);
+  }
+  if (!greeted.is_open()) {
+    throw LaunchError(fmt::format(
+        "{} cannot reach `roundel run` on port {} of {}. If a firewall is in between, name a port "
+        "that it lets through with --control-port, or start the job from one of its own hosts",
+        own_host_name(), connect_info.port, fmt::join(connect_info.addresses, ", ")));
+  }
+  greeted.send(MessageKind::kSecret, connect_info.secret);
+  return greeted;
+}
+
+}  // namespace roundel::launcher

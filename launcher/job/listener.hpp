@@ -1,0 +1,44 @@
+// The launcher's TCP listener, and the call by which a supervisor or a sweep's worker connects to
+// it.
+#pragma once
+
+#include <list>
+
+#include "launcher/job/protocol.hpp"
+
+namespace roundel::launcher {
+
+/// Accepts connections and authenticates them. Anyone may connect, but nothing that a client sends
+/// is decoded until it has sent the secret.
+class Listener {
+ public:
+  /// Takes over the connection of a client that has sent the secret and its Hello.
+  using Admit = std::function<void(Connection, const Hello&)>;
+
+  /// For a job on this host alone it listens on loopback only.
+  Listener(const Options& options, bool is_local);
+
+  [[nodiscard]] const ConnectInfo& connect_info() const { return connect_info_; }
+  /// Adds the sockets to `poll`. `admit` must outlive the call of poll.wait_until().
+  void watch(Poll& poll, const Admit& admit);
+
+ private:
+  /// A connection that has not yet been admitted.
+  struct Client {
+    Connection connection;
+    bool knows_secret = false;
+  };
+
+  void accept_clients();
+  void read_from(Client& client, const Admit& admit) const;
+
+  Descriptor socket_;
+  ConnectInfo connect_info_;
+  std::list<Client> clients_;
+};
+
+/// Connects to a Listener, checks its greeting, and sends the secret. Throws LaunchError if no
+/// address answers.
+Connection connect_to_launcher(const ConnectInfo& connect_info);
+
+}  // namespace roundel::launcher

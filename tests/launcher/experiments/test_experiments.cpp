@@ -1,0 +1,143 @@
+// Tests of the parts of `roundel sweep` and `roundel scale`: trials, metrics, workers and tables.
+#include "launcher/experiments/metrics.hpp"
+#include "launcher/experiments/results.hpp"
+#include "launcher/experiments/scale.hpp"
+#include "launcher/experiments/sweep.hpp"
+#include "launcher/experiments/worker.hpp"
+#include "tests/launcher/support.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+using Lines = std::vector<Words>;
+
+Options sweep_from(std::string_view line) {
+  return parse_options("sweep", split_shell_words(line));
+}
+
+Lines lines_in(std::string_view text) { return parse_trial_file(text, "trials"); }
+
+}  // namespace
+
+TEST_CASE("a trial file reads the same whatever its line ends, comments and spacing") {
+  Rng rng(9);
+  const Words pieces{"--lr", "0.1", "a b", "#", "it's", "\"", "\\", "é", "$HOME", "|", "="};
+  for (int trial = 0; trial < 300; ++trial) {
+    const std::string end = rng.one_of({"\n", "\r\n", "\r"});
+    Lines lines(rng.from(1, 4));
+    std::string text = rng.one_of({"", "\xEF\xBB\xBF"});
+    for (Words& line : lines) {
+      text += rng.concatenation({end, "  " + end, "# don't \\" + end}, 2);
+      for (int left = rng.from(1, 4); left > 0; --left) {
+        text += rng.one_of({" ", "\t", " \\" + end + " "});
+        text += join_shell_words({&line.emplace_back(rng.concatenation(pieces, 3)), 1});
+      }
+      text += rng.one_of({"", " ", " # it's \"best"}) + end;
+    }
+    CAPTURE(text);
+    CHECK(lines_in(text) == lines);
+  }
+  CHECK(lines_in("--colour a#b") == Lines{{"--colour", "a#b"}});
+  // Unlike in a shell, a space that nobody can see does not undo a backslash.
+  CHECK(lines_in("a \\ \nb") == Lines{Words{"a", "b"}});
+}
+
+TEST_CASE("a bad line of a trial file is cited") {
+  CHECK_REFUSED(lines_in("a\r\n\r\n--name \"b\r\nc"), "trials:3: '--name \"b' has a quote");
+  CHECK_REFUSED(lines_in("a\n\u2013lr 1"), "trials:2: '\\xe2\\x80\\x93lr' has a typographic dash");
+  CHECK_REFUSED(lines_in("--name=\u201Ca\u201D"), "typographic quote");
+  CHECK_REFUSED(lines_in("--lr\u00A01"), "no-break space");
+  CHECK_REFUSED(lines_in("--lr 1 > log"), "'>' is for a shell");
+  CHECK_REFUSED(lines_in("--lr 1|tee"), "'|tee' is for a shell");
+  CHECK_REFUSED(lines_in("caf\xE9"), "trials:1: 'caf\\xe9' is not UTF-8");
+  CHECK_REFUSED(lines_in(std::string("a\0b\0", 4)), "UTF-16");
+  CHECK_REFUSED(lines_in("# nothing\n"), "lists no trial");
+}
+
+TEST_CASE("a grid is crossed with the lines, and its values are added or filled in") {
+  const Grid grid = sweep_from("--vary lr=1,2 --vary -b=3 --vary seed=4").experiments.grid;
+  const auto trials =
+      list_trials({"run", "s={seed}"}, lines_in("x --a -1 2 --on --c=d e=f\n--lr 9"), grid);
+  REQUIRE(trials.size() == 4);
+  CHECK(join_shell_words(trials[1].command) == "run s=4 x --a -1 2 --on --c=d e=f --lr 2 -b 3");
+  CHECK(as_text(trials[1].parameters) == "argument=x a=-1 2 on=true c=d e=f lr=2 b=3 seed=4");
+  CHECK(as_text(trials[2].parameters) == "lr=1 b=3 seed=4");
+
+  CHECK(sweep_from("--vary w=[1,(2,3)],:),4").experiments.grid[0].values ==
+        Words{"[1,(2,3)]", ":)", "4"});
+  CHECK_REFUSED(sweep_from("--vary w=[1,2"), "not closed");
+  CHECK_REFUSED(sweep_from("--vary lr"), "not of the form");
+  CHECK_REFUSED(sweep_from("--vary lr=1,"), "empty value");
+  CHECK_REFUSED(sweep_from("--vary lr=1 --vary --lr=2"), "varied twice");
+  CHECK_REFUSED(sweep_from("--stagger nan"), "not a number of seconds");
+  CHECK_REFUSED(list_trials({}, {{}}, Grid(17, {"a", {"0", "1"}})), "limit of 100000");
+}
+
+TEST_CASE("metrics are found as programs print them") {
+  const auto found = [](std::string_view log, const Words& names = {}) {
+    return as_text(find_metrics(log, names));
+  };
+  CHECK(found("loss=3\n[0] val/loss: 1e-3, acc = 98.5%\ndone at time: 12:30\n") ==
+        "val/loss=1e-3 acc=98.5");
+  CHECK(found("{'loss': tensor(-0.5), \"f1\": nan, 'level': info}") == "loss=-0.5 f1=nan");
+  CHECK(found("loss 2\rloss 1\rval_loss 7 loss curve loss2 5", {"loss"}) == "loss=1");
+  CHECK(found("test accuracy: 97.2%", {"test accuracy", "absent"}) == "test accuracy=97.2");
+  CHECK(found("version: 1.2.3\nepoch 3").empty());
+  CHECK(found("train loss: 1, val loss: 2, best f1=3") == "train loss=1 val loss=2 f1=3");
+  CHECK(found("\x1b[1;32mloss\x1b[0m=\x1b[1m2\x1b[0m ppl=1,234.5") == "loss=2 ppl=1,234.5");
+  CHECK(found("a=tensor([1.5]) b=tf.Tensor(2, shape=()) c=[3, 4] d=[5,6]") == "a=1.5 b=2");
+  CHECK(found("loss=9\nloss=None", {"loss"}).empty());
+  CHECK(found("loss=9\nINFO train.py:88] loss=1 saved=/roundel-runs/9.pt") == "loss=1");
+}
+
+TEST_CASE("a diagnostic after the last metric does not take its place") {
+  for (const std::string line :
+       {"[W1229 ProcessGroupNCCL.cpp:1496] Warning: world_size=2", "I0000 compiler.h:188] Compiled",
+        "a.py:12: UserWarning: num_workers=2\n  DataLoader(data, num_workers=2)",
+        "[1] b.py:3: FutureWarning: no\n[1]   load(path, retries=2)", "roundel: ranks: 2",
+        "[0] [roundel rank 0] info: threads=2"}) {
+    CHECK(as_text(find_metrics("loss=1\n" + line + "\n", {})) == "loss=1");
+  }
+}
+
+TEST_CASE("a sweep's workers follow the GPUs, or else the cores") {
+  const auto workers = [](std::string_view flags, int gpus, int allotted = 0) {
+    return count_workers(sweep_from(flags), {"a", 1, allotted}, {gpus, 1, 16});
+  };
+  CHECK(workers("", 4) == 4);
+  CHECK(workers("--gpus 1-3 --per-gpu 5", 4) == 15);
+  CHECK(workers("-np 2", 5) == 2);
+  CHECK(workers("-np 4", 0) == 4);
+  CHECK(workers("", 0, 6) == 6);
+  CHECK_REFUSED(workers("--per-gpu 2", 0), "a shows no GPU");
+}
+
+TEST_CASE("a trial has its worker's GPUs and threads, and no part in the allocation's tasks") {
+  const Environment sweep{{"SLURM_NTASKS", "8"},
+                          {"SLURM_JOB_NODELIST", "a,b"},
+                          {"SLURM_JOB_ID", "7"},
+                          {"CUDA_VISIBLE_DEVICES", "0"}};
+  const Environment worker{
+      {"LOCAL_RANK", "3"}, {"OMP_NUM_THREADS", "6"}, {kTrialRanksVariable, "2"}};
+  CHECK(trial_environment(sweep, worker, {"4", "5", "6", "7", "8"}) ==
+        Environment{{"CUDA_VISIBLE_DEVICES", "6,7"},
+                    {"OMP_NUM_THREADS", "3"},
+                    {"PYTHONUNBUFFERED", "1"},
+                    {"SLURM_JOB_ID", "7"},
+                    {"TERM", "dumb"}});
+}
+
+TEST_CASE("names stay text in a table and in CSV") {
+  const Table table{{"@name", "b"}, {"-1e-3", " =cmd|x"}, {"-a", "\x1b[2J\n"}};
+  CHECK(as_csv(table) == "'@name,b\r\n-1e-3,' =cmd|x\r\n'-a,\"\x1b[2J\n\"\r\n");
+  CHECK(as_text(table) == "@name  b\n-1e-3   =cmd|x\n-a     \\x1b[2J\\x0a\n");
+}
+
+TEST_CASE("running out of memory is told from other failures") {
+  CHECK(tells_of_no_memory("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB"));
+  CHECK(tells_of_no_memory("DefaultCPUAllocator: can't allocate memory: you tried to allocate"));
+  CHECK(tells_of_no_memory("XlaRuntimeError: RESOURCE_EXHAUSTED"));
+  CHECK(!tells_of_no_memory("rank 1 died or failed; look for an out-of-memory kill"));
+}
+
+}  // namespace roundel::launcher
