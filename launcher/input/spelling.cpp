@@ -19,8 +19,9 @@ struct FoundFlag {
 
 std::optional<FoundFlag> find_flag(std::string name, std::span<const FlagSpelling> flags) {
   static const std::map<std::string, std::string> aliases{
-      {"-np", "--num-proc"},       {"--np", "--num-proc"},
-      {"-hostfile", "--hostfile"}, {"-prefix-timestamp", "--prefix-output-with-timestamp"},
+      {"-np", "--num-proc"},
+      {"-hostfile", "--hostfile"},
+      {"-prefix-timestamp", "--prefix-output-with-timestamp"},
       {"-cb", "--check-build"},
   };
   if (const auto alias = aliases.find(name); alias != aliases.end()) name = alias->second;
@@ -43,6 +44,7 @@ std::optional<FoundFlag> find_flag(std::string name, std::span<const FlagSpellin
   for (const FlagSpelling& flag : flags) {
     known.insert(known.end(), flag.names.begin(), flag.names.end());
   }
+  known.emplace_back("-np");
   const std::string hint = suggestion(name, known);
   throw BadInput(fmt::format("there is no flag {}{}", cited(name),
                              hint.empty() ? "; the command's own flags go after it" : hint));

@@ -40,6 +40,7 @@ TEST_CASE("flags are spelt as for horovodrun, and end where the command starts")
 TEST_CASE("a bad flag is named") {
   for (const auto& [line, message] : std::vector<std::pair<const char*, const char*>>{
            {"--hostfle x", "did you mean --hostfile?"},
+           {"--np 3", "did you mean -np?"},
            {"--epochs 3", "the command's own flags go after it"},
            {"--host x", "could be any of"},
            {"-np", "-np takes 1 value"},
