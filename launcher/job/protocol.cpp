@@ -7,80 +7,108 @@
 
 #include <array>
 #include <cstdint>
+#include <cstring>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "common/text.hpp"
-#include "runtime/base/wire.hpp"
+#include "launcher/errors.hpp"
 
 namespace roundel::launcher {
 namespace {
 
 constexpr std::size_t kHeaderSize = 1 + sizeof(std::uint32_t);
 
-// Each message lists its fields once, for both of these.
+// The bodies of kHello, kStart and kExit are MessagePack maps. CBOR would not do: its strings can
+// nest, and nlohmann-json recurses into them with no callback at which to stop.
+using Packed = nlohmann::json;
 
-struct Encoder {
-  void operator()(const auto&... fields) { (put(fields), ...); }
+/// Checks a body before it is parsed. The parser recurses for each level of nesting, and makes a
+/// 16-byte value of a single byte, so both the depth and the number of values are limited.
+class BodyLimits final : public Packed::json_sax_t {
+ public:
+  bool start_object(std::size_t /*size*/) override { return enter(); }
+  bool start_array(std::size_t /*size*/) override { return enter(); }
+  bool end_object() override { return leave(); }
+  bool end_array() override { return leave(); }
 
-  void put(int number) { wire::put_number(bytes, static_cast<unsigned>(number)); }
-  void put(const std::string& text) { wire::put_text(bytes, text); }
-  void put(const Environment::value_type& pair) { (*this)(pair.first, pair.second); }
-  template <typename List, typename = typename List::iterator>
-  void put(const List& list) {
-    wire::put_number(bytes, list.size());
-    for (const auto& item : list) put(item);
+  bool key(string_t& /*name*/) override { return count(); }
+  bool boolean(bool /*value*/) override { return count(); }
+  bool number_integer(number_integer_t /*value*/) override { return count(); }
+  bool number_unsigned(number_unsigned_t /*value*/) override { return count(); }
+  bool binary(binary_t& /*value*/) override { return count(); }
+
+  // No message has these.
+  bool null() override { return false; }
+  bool string(string_t& /*value*/) override { return false; }
+  bool number_float(number_float_t /*value*/, const string_t& /*text*/) override { return false; }
+  bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
+                   const Packed::exception& /*error*/) override {
+    return false;
   }
 
-  std::string bytes;
+ private:
+  static constexpr int kMostDepth = 3;         // the body, its variables, and a name with its value
+  static constexpr int kMostValues = 1 << 20;  // more arguments than Linux lets a command have
+
+  bool count() { return ++values_ <= kMostValues; }
+  bool enter() { return ++depth_ <= kMostDepth && count(); }
+  bool leave() { return depth_-- > 0; }
+
+  int depth_ = 0;
+  int values_ = 0;
 };
 
-struct Decoder {
-  void operator()(auto&... fields) { (take(fields), ...); }
-
-  void take(int& number) { number = reader.number<int>(); }
-  void take(bool& flag) { flag = reader.number() != 0; }
-  void take(std::string& text) { text = reader.text(); }
-  void take(Environment& variables) {
-    for (auto left = reader.number(); left > 0; --left) take(variables[std::string(reader.text())]);
-  }
-  template <typename Item>
-  void take(std::vector<Item>& list) {
-    for (auto left = reader.number(); left > 0; --left) take(list.emplace_back());
-  }
-
-  wire::Reader reader;
-};
-
-template <typename Body, typename Of>
-concept Is = std::is_same_v<std::remove_const_t<Body>, Of>;
-
-void list_fields(Is<Hello> auto& hello, auto& coder) {
-  coder(hello.version, hello.rank, hello.size, hello.host, hello.free_port, hello.hardware.gpus,
-        hello.hardware.numa_nodes, hello.hardware.cores, hello.lacks_shared_folder);
+/// Arguments, variables and paths are arbitrary bytes, but a MessagePack string must be UTF-8. So
+/// all text travels as binary.
+Packed pack(const std::string& text) {
+  return Packed::binary(std::vector<std::uint8_t>(text.begin(), text.end()));
 }
 
-void list_fields(Is<Start> auto& start, auto& coder) {
-  coder(start.command, start.folder, start.variables, start.unset, start.gpus, start.shares_cores,
-        start.allotted_cpus, start.grace_seconds, start.columns, start.rows,
-        start.errors_go_to_terminal);
+Packed pack(const Words& words) {
+  Packed list = Packed::array();
+  for (const std::string& word : words) list.push_back(pack(word));
+  return list;
 }
 
-void list_fields(Is<RankExit> auto& report, auto& coder) {
-  coder(report.exit.code, report.exit.signal, report.was_interrupted);
+Packed pack(const Environment& variables) {
+  Packed list = Packed::array();
+  for (const auto& [name, value] : variables) list.push_back(pack(Words{name, value}));
+  return list;
 }
 
-std::string encoded(const auto& body) {
-  Encoder encoder;
-  list_fields(body, encoder);
-  return encoder.bytes;
+std::string unpack_text(const Packed& packed) {
+  return {packed.get_binary().begin(), packed.get_binary().end()};
 }
 
-template <typename Body>
-Body decoded(std::string_view bytes) {
-  Body body;
-  Decoder decoder{wire::Reader(bytes)};
-  list_fields(body, decoder);
+Words unpack_words(const Packed& list) {
+  Words words;
+  for (const Packed& word : list) words.push_back(unpack_text(word));
+  return words;
+}
+
+Environment unpack_variables(const Packed& list) {
+  Environment variables;
+  for (const Packed& pair : list) variables[unpack_text(pair.at(0))] = unpack_text(pair.at(1));
+  return variables;
+}
+
+std::string encode_body(const Packed& fields) {
+  std::string body;
+  Packed::to_msgpack(fields, body);
   return body;
+}
+
+/// Parses `body`, and returns what `read` makes of its fields.
+auto decode_body(std::string_view body, auto read) {
+  try {
+    if (BodyLimits limits; Packed::sax_parse(body, &limits, Packed::input_format_t::msgpack)) {
+      return read(Packed::from_msgpack(body));
+    }
+  } catch (const Packed::exception&) {
+    // A field is missing, or has the wrong type.
+  }
+  throw LaunchError("a control message is malformed; do all hosts run one Roundel build?");
 }
 
 }  // namespace
@@ -102,19 +130,77 @@ std::optional<ConnectInfo> ConnectInfo::parse(std::string_view text) {
                      whole_number(parts[2]).value_or(0), Words(parts.begin() + 3, parts.end())};
 }
 
-std::string Hello::encode() const { return encoded(*this); }
-Hello Hello::decode(std::string_view body) { return decoded<Hello>(body); }
+std::string Hello::encode() const {
+  return encode_body({{"version", pack(version)},
+                      {"rank", rank},
+                      {"size", size},
+                      {"host", pack(host)},
+                      {"free_port", free_port},
+                      {"gpus", hardware.gpus},
+                      {"numa_nodes", hardware.numa_nodes},
+                      {"cores", hardware.cores},
+                      {"lacks_shared_folder", lacks_shared_folder}});
+}
 
-std::string Start::encode() const { return encoded(*this); }
-Start Start::decode(std::string_view body) { return decoded<Start>(body); }
+Hello Hello::decode(std::string_view body) {
+  return decode_body(body, [](const Packed& fields) {
+    return Hello{.version = unpack_text(fields.at("version")),
+                 .rank = fields.at("rank"),
+                 .size = fields.at("size"),
+                 .host = unpack_text(fields.at("host")),
+                 .free_port = fields.at("free_port"),
+                 .hardware = {fields.at("gpus"), fields.at("numa_nodes"), fields.at("cores")},
+                 .lacks_shared_folder = fields.at("lacks_shared_folder")};
+  });
+}
 
-std::string RankExit::encode() const { return encoded(*this); }
-RankExit RankExit::decode(std::string_view body) { return decoded<RankExit>(body); }
+std::string Start::encode() const {
+  return encode_body({{"command", pack(command)},
+                      {"folder", pack(folder)},
+                      {"variables", pack(variables)},
+                      {"unset", pack(unset)},
+                      {"gpus", gpus},
+                      {"shares_cores", shares_cores},
+                      {"allotted_cpus", allotted_cpus},
+                      {"grace_seconds", grace_seconds},
+                      {"columns", columns},
+                      {"rows", rows},
+                      {"errors_go_to_terminal", errors_go_to_terminal}});
+}
+
+Start Start::decode(std::string_view body) {
+  return decode_body(body, [](const Packed& fields) {
+    return Start{.command = unpack_words(fields.at("command")),
+                 .folder = unpack_text(fields.at("folder")),
+                 .variables = unpack_variables(fields.at("variables")),
+                 .unset = unpack_words(fields.at("unset")),
+                 .gpus = fields.at("gpus").get<std::vector<int>>(),
+                 .shares_cores = fields.at("shares_cores"),
+                 .allotted_cpus = fields.at("allotted_cpus"),
+                 .grace_seconds = fields.at("grace_seconds"),
+                 .columns = fields.at("columns"),
+                 .rows = fields.at("rows"),
+                 .errors_go_to_terminal = fields.at("errors_go_to_terminal")};
+  });
+}
+
+std::string RankExit::encode() const {
+  return encode_body(
+      {{"code", exit.code}, {"signal", exit.signal}, {"was_interrupted", was_interrupted}});
+}
+
+RankExit RankExit::decode(std::string_view body) {
+  return decode_body(body, [](const Packed& fields) {
+    return RankExit{.exit = {fields.at("code"), fields.at("signal")},
+                    .was_interrupted = fields.at("was_interrupted")};
+  });
+}
 
 void Connection::send(MessageKind kind, std::string_view body) const {
   if (!is_open()) return;
-  std::string bytes(1, static_cast<char>(kind));
-  wire::put_raw(bytes, htonl(static_cast<std::uint32_t>(body.size())));
+  const std::uint32_t size = htonl(static_cast<std::uint32_t>(body.size()));
+  std::string bytes(kHeaderSize, static_cast<char>(kind));
+  std::memcpy(&bytes[1], &size, sizeof size);
   write_all(socket_.get(), bytes.append(body));
 }
 
@@ -134,7 +220,9 @@ void Connection::read() {
 std::optional<Message> Connection::next(std::size_t most_bytes) {
   const std::string_view rest = std::string_view(received_).substr(taken_);
   if (rest.size() < kHeaderSize) return {};
-  const std::size_t size = ntohl(wire::Reader(rest.substr(1)).raw<std::uint32_t>());
+  std::uint32_t size = 0;
+  std::memcpy(&size, &rest[1], sizeof size);
+  size = ntohl(size);
   if (size > most_bytes) has_ended_ = true;
   if (size > most_bytes || rest.size() < kHeaderSize + size) return {};
   taken_ += kHeaderSize + size;

@@ -12,6 +12,9 @@
 //
 // The MPI launcher only starts the supervisors. mpirun, srun and jsrun differ in how they treat odd
 // arguments, signals, partial lines and exit statuses, so all of those go over this connection.
+//
+// Output travels as raw bytes. Hello, Start and RankExit are MessagePack, and their decode() throws
+// LaunchError for a body that is malformed.
 #pragma once
 
 #include "launcher/plan/layout.hpp"

@@ -18,7 +18,8 @@ std::string Rendezvous::admit(Connection connection, const Hello& hello) {
         hello.host);
   }
   const auto size = std::ssize(connections);
-  if (hello.size != size || hello.rank >= size || connections[hello.rank].is_open()) {
+  if (hello.size != size || hello.rank < 0 || hello.rank >= size ||
+      connections[hello.rank].is_open()) {
     return fmt::format(
         "a rank {} of {} has started, but the plan has ranks 0 to {}, once each; see --mpi-args "
         "and --binding-args",
