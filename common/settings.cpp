@@ -36,7 +36,7 @@ constexpr std::array<SettingInfo, 23> kTable{{
     {"SHARED_MEMORY", &Settings::shared_memory, Type::kSwitch, "1", 0, 1, true,
      "Use shared memory among the ranks of a host. 0 sends everything through MPI."},
     {"SHM_CHUNK_SIZE", &Settings::shm_chunk_size, Type::kSize, "128K", 64, kGiB, true,
-     "Bytes that a rank moves through shared memory in one step. It reserves three times this."},
+     "Bytes that a rank moves through shared memory at a time. It reserves three times this."},
     {"MPI_CHUNK_SIZE", &Settings::mpi_chunk_size, Type::kSize, "4M", 64, kGiB, true,
      "Bytes that a rank has in flight through MPI in each direction."},
     {"GPU_PATH", &Settings::gpu_path, Type::kChoice, "auto", 0, kGpuPaths.size() - 1, true,

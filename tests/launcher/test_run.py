@@ -209,7 +209,7 @@ def test_no_process_is_left_behind(victim, sent, status, last_line):
     launch.wait_until(lambda: {*map(state_of, processes + line)} == {"Z"})
 
 
-def test_a_success_leaves_no_daemon_and_keeps_a_helpers_last_words():
+def test_a_success_leaves_no_daemon_and_keeps_a_helpers_last_output():
     script = "setsid sleep 600 >&- 2>&- & echo $!; (sleep 0.2; echo late) &"
     daemon, late = shell_lines(script, "-np", 1)
     assert (state_of(daemon), late) == ("Z", "late")

@@ -1,4 +1,4 @@
-"""`roundel sweep`. tests/launcher/test_experiments.cpp has its parts."""
+"""`roundel sweep`. tests/launcher/experiments/test_experiments.cpp has its parts."""
 
 import csv
 import itertools
