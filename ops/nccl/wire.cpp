@@ -79,10 +79,12 @@ Wire Wire::of(const Reduction& reduction, std::size_t group_size, bool half_sums
 }
 
 // NCCL multiplies each term by 1/N rounded to the type. That is exact for a power of two, short of
-// underflow. A float16 average does not normally get here, since packing scales its terms.
+// underflow. It can replace only an unpacking that divides by N, and a float16 one does not: its
+// terms have been divided already, or have skipped that because the prescale factor cancels it.
 Wire Wire::averaged_by_nccl(std::size_t group_size) const {
   Wire wire = *this;
-  if (unpack.divisor != 1 && !unpack.scales && std::has_single_bit(group_size) &&
+  const bool only_divides = !unpack.scales && unpack.factor * static_cast<double>(group_size) == 1;
+  if (unpack.divisor != 1 && only_divides && std::has_single_bit(group_size) &&
       !is_integer(unpack.wire)) {
     wire.op = nccl::Op::kAverage;
     wire.unpack = pack;

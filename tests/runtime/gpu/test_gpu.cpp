@@ -16,7 +16,8 @@ void check_sum_of_ones(GpuRank me) {
 }
 
 /// Reduces one element from each rank, and checks the result against the oracle.
-void check_arithmetic(GpuRank me, DType dtype, ReduceOp op, const std::vector<Bytes>& terms) {
+void check_arithmetic(GpuRank me, DType dtype, ReduceOp op, const std::vector<Bytes>& terms,
+                      double prescale = 1, double postscale = 1) {
   const GpuProgram program(me.runtime, me.gpu);
   const Bytes& own = terms[static_cast<std::size_t>(me.rank)];
   const std::shared_ptr<std::byte> memory = program.allocate(own.size());
@@ -24,10 +25,12 @@ void check_arithmetic(GpuRank me, DType dtype, ReduceOp op, const std::vector<By
   Request request;
   request.kind = Kind::kAllreduce;
   request.op = op;
+  request.prescale = prescale;
+  request.postscale = postscale;
   request.operands.push_back({{memory.get(), dtype, {}, {}}, {}, {}, program.ordinal()});
   program.wait(me.runtime.submit(request, Then::kWait));
   CHECK(same_elements(dtype, program.download(memory.get(), own.size()),
-                      expected_reduction(dtype, {op}, terms)));
+                      expected_reduction(dtype, {op, prescale, postscale}, terms)));
 }
 
 template <typename Bits>
@@ -180,6 +183,29 @@ TEST_CASE("NCCL's own arithmetic does not show through") {
       check_arithmetic(me, DType::kFloat32, op, elements<float>({1, NAN, -1}));
     }
   });
+}
+
+TEST_CASE("a half average keeps scale factors that cancel its division") {
+  // 3 and 5 in each type. With factors that are powers of two, every result is exact.
+  const std::map<DType, std::vector<Bytes>> pairs{
+      {DType::kFloat16, elements<std::uint16_t>({0x4200, 0x4500})},
+      {DType::kBFloat16, elements<std::uint16_t>({0x4040, 0x40A0})}};
+  for (const std::size_t size : {2U, 4U}) {
+    GpuWorld{.hosts = std::vector<int>(size), .environment = {{"ROUNDEL_NCCL_HALF_SUMS", "1"}}}.run(
+        [&](GpuRank me) {
+          for (const auto& [dtype, pair] : pairs) {
+            std::vector<Bytes> terms;
+            while (terms.size() < size) terms.push_back(pair[terms.size() % 2]);
+            for (const double prescale : {0.5, 1.0, 2.0, 4.0}) {
+              for (const double postscale : {0.5, 1.0, 2.0, 4.0}) {
+                CAPTURE(prescale);
+                CAPTURE(postscale);
+                check_arithmetic(me, dtype, ReduceOp::kAverage, terms, prescale, postscale);
+              }
+            }
+          }
+        });
+  }
 }
 
 TEST_CASE("each release of NCCL serves two process sets, and no rank touches another's GPU") {
