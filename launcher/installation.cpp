@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "common/origin.hpp"
+#include "common/launch_info.hpp"
 #include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/system/process.hpp"

@@ -21,7 +21,7 @@ Facts ask_python(const Environment& environment);
 /// training script would.
 Words doctor_command(const Facts& python);
 
-/// The facts that runtime/doctor/facts.cpp prints.
+/// The facts that runtime/doctor/main.cpp prints.
 Facts ask_runtime(const Facts& python, const Environment& environment);
 
 }  // namespace roundel::launcher

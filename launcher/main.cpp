@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "common/origin.hpp"
+#include "common/launch_info.hpp"
 #include "launcher/check_build.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/experiments/scale.hpp"
@@ -41,8 +41,8 @@ int reply(std::string_view text) { return write_all(STDOUT_FILENO, text) ? 0 : 1
 int doctor(Options options, bool has_flags) {
   if (!options.command.empty()) throw BadInput("doctor takes flags only, and no command");
   const Environment environment = current_environment();
-  const Starter starter = Origin::of(environment).starter;
-  if (starter != Starter::kNone && starter != Starter::kByHand) {
+  const LauncherKind launcher_kind = LaunchInfo::of(environment).launcher_kind;
+  if (launcher_kind != LauncherKind::kNone && launcher_kind != LauncherKind::kManual) {
     if (has_flags)
       throw BadInput("under a launcher, doctor takes no flags: those are for running it alone");
     const Facts python = find_gpus(environment).empty() ? Facts() : ask_python(environment);

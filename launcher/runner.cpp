@@ -83,7 +83,8 @@ Runner::Runner(Options options)
 
 void Runner::use(MpiLauncher mpi_launcher) {
   mpi_launcher_ = std::move(mpi_launcher);
-  environment_[kStarterVariable] = std::to_string(static_cast<int>(mpi_launcher_.starter()));
+  environment_[kLauncherKindVariable] =
+      std::to_string(static_cast<int>(mpi_launcher_.launcher_kind()));
 }
 
 Layout Runner::layout() {

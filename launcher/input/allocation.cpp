@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "common/origin.hpp"
+#include "common/launch_info.hpp"
 #include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/input/text_file.hpp"

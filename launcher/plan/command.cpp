@@ -175,7 +175,7 @@ void plan_srun(const Plan& plan, Command& command) {
                   [](const HostShare& share) { return share.ranks > share.allotted_cpus; });
   // When srun overcommits, it goes by the nodes' CPUs and not by --ntasks-per-node.
   if (is_even(plan.shares) && is_whole_allocation(plan) &&
-      !(overcommits && plan.shares.size() > 1)) {
+      (!overcommits || plan.shares.size() <= 1)) {
     append(line,
            {fmt::format("--nodes={}", plan.shares.size()),
             fmt::format("--ntasks-per-node={}", plan.shares[0].ranks), "--distribution=block"});
@@ -193,7 +193,8 @@ void plan_srun(const Plan& plan, Command& command) {
 /// All the job's GPUs on the hosts where srun starts something, or 0 if that is not known.
 int count_gpus_of_job_step(const Plan& plan) {
   // Open MPI's mpirun acts as the daemon of its own host, so srun starts nothing there.
-  const std::string spared = plan.mpi_launcher.starter() == Starter::kOpenMpi ? plan.own_host : "";
+  const std::string spared =
+      plan.mpi_launcher.launcher_kind() == LauncherKind::kOpenMpi ? plan.own_host : "";
   std::map<std::string_view, int> gpus;
   for (const Node& node : plan.allocation.nodes) gpus[node.name] = node.gpus.value_or(0);
   int total = 0;
@@ -265,10 +266,10 @@ Command command_for(const Plan& plan) {
   Command command;
   command.arguments.push_back(plan.mpi_launcher.program);
   if (plan.allocation.scheduler == Scheduler::kSlurm) prepare_job_step(plan, command);
-  switch (plan.mpi_launcher.starter()) {
-    case Starter::kHydra: plan_hydra(plan, command); break;
-    case Starter::kSrun: plan_srun(plan, command); break;
-    case Starter::kJsrun: plan_jsrun(plan, command); break;
+  switch (plan.mpi_launcher.launcher_kind()) {
+    case LauncherKind::kHydra: plan_hydra(plan, command); break;
+    case LauncherKind::kSrun: plan_srun(plan, command); break;
+    case LauncherKind::kJsrun: plan_jsrun(plan, command); break;
     default: plan_open_mpi(plan, command);
   }
   append(command.arguments, plan.task);

@@ -7,24 +7,25 @@
 namespace roundel::launcher {
 namespace {
 
-void refuse_nesting(const Origin& origin) {
+void refuse_nesting(const LaunchInfo& launch) {
   // One task of srun's is how people get a shell on a compute node.
-  const bool is_rank = origin.starter == Starter::kSrun || origin.starter == Starter::kTorchrun
-                           ? origin.size > 1 || origin.is_roundel_run
-                           : origin.offers_mpi() && origin.starter != Starter::kOtherPmi;
+  const bool is_rank =
+      launch.launcher_kind == LauncherKind::kSrun || launch.launcher_kind == LauncherKind::kTorchrun
+          ? launch.size > 1 || launch.is_roundel_run
+          : launch.offers_mpi() && launch.launcher_kind != LauncherKind::kOtherPmi;
   if (!is_rank) return;
   throw BadInput(
       fmt::format("this process is already a task of {}, and each task would start a whole job. "
                   "Use only one of the two",
-                  origin.is_roundel_run ? "`roundel run`" : name_of(origin.starter)));
+                  launch.is_roundel_run ? "`roundel run`" : name_of(launch.launcher_kind)));
 }
 
 }  // namespace
 
 Environment job_environment(Environment own, const Options& options) {
-  const Origin origin = Origin::of(own);
-  refuse_nesting(origin);
-  const bool is_in_job_step = origin.offers_mpi() || origin.starter == Starter::kSrun;
+  const LaunchInfo launch = LaunchInfo::of(own);
+  refuse_nesting(launch);
+  const bool is_in_job_step = launch.offers_mpi() || launch.launcher_kind == LauncherKind::kSrun;
   std::erase_if(own, [is_in_job_step](const auto& variable) {
     const std::string& name = variable.first;
     const bool is_pmi =
@@ -60,7 +61,7 @@ Start start_for(const Options& options, const MpiLauncher& mpi_launcher, const E
   start.variables["PAGER"] = start.variables["GIT_PAGER"] = "cat";
   if (!terminals.output) start.variables["TERM"] = "dumb";
   for (const char* name : {"OMP_NUM_THREADS", "OMP_PLACES"}) {
-    if (mpi_launcher.starter() == Starter::kJsrun && !job.contains(name))
+    if (mpi_launcher.launcher_kind() == LauncherKind::kJsrun && !job.contains(name))
       start.unset.emplace_back(name);
   }
   return start;

@@ -12,7 +12,7 @@ namespace {
 using Kind = MpiLauncher::Kind;
 
 bool suits_the_build(const MpiLauncher& mpirun) {
-  return (mpirun.starter() == Starter::kHydra) == is_built_with_mpich();
+  return (mpirun.launcher_kind() == LauncherKind::kHydra) == is_built_with_mpich();
 }
 
 MpiLauncher ask_mpirun(const std::string& program, const Environment& environment) {
@@ -49,13 +49,13 @@ MpiLauncher choose_under_slurm(const std::string& srun, const Environment& envir
 
 }  // namespace
 
-Starter MpiLauncher::starter() const {
+LauncherKind MpiLauncher::launcher_kind() const {
   switch (kind) {
     case Kind::kMpich:
-    case Kind::kIntel: return Starter::kHydra;
-    case Kind::kSrun: return Starter::kSrun;
-    case Kind::kJsrun: return Starter::kJsrun;
-    default: return Starter::kOpenMpi;
+    case Kind::kIntel: return LauncherKind::kHydra;
+    case Kind::kSrun: return LauncherKind::kSrun;
+    case Kind::kJsrun: return LauncherKind::kJsrun;
+    default: return LauncherKind::kOpenMpi;
   }
 }
 

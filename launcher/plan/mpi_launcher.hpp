@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "common/origin.hpp"
+#include "common/launch_info.hpp"
 #include "launcher/input/allocation.hpp"
 #include "launcher/input/options.hpp"
 
@@ -20,7 +20,7 @@ struct MpiLauncher {
   std::string plugin{};   // for srun's --mpi; empty leaves that to the user's SLURM_MPI_TYPE
   std::string note{};     // a message, if it is not the launcher that the user may expect
 
-  [[nodiscard]] Starter starter() const;
+  [[nodiscard]] LauncherKind launcher_kind() const;
   /// "mpirun", "srun" or "jsrun".
   [[nodiscard]] std::string_view name() const;
 };

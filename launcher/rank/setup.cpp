@@ -120,7 +120,7 @@ std::string select_gpus(const std::vector<int>& wanted, const Words& visible) {
   return fmt::format("{}", fmt::join(chosen, ","));
 }
 
-RankSetup plan_rank_setup(const Start& start, const Origin& origin, const Resources& resources,
+RankSetup plan_rank_setup(const Start& start, const LaunchInfo& launch, const Resources& resources,
                           Environment environment) {
   environment.erase(ConnectInfo::kVariable);
   for (const std::string& name : start.unset) environment.erase(name);
@@ -129,10 +129,10 @@ RankSetup plan_rank_setup(const Start& start, const Origin& origin, const Resour
   const auto set_both = [&](const char* torchs, const char* open_mpis, int value) {
     environment[torchs] = environment[open_mpis] = std::to_string(value);
   };
-  set_both("RANK", "OMPI_COMM_WORLD_RANK", origin.rank);
-  set_both("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", origin.size);
-  set_both("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", origin.local_rank);
-  set_both("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", origin.local_size);
+  set_both("RANK", "OMPI_COMM_WORLD_RANK", launch.rank);
+  set_both("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", launch.size);
+  set_both("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", launch.local_rank);
+  set_both("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", launch.local_size);
   environment.try_emplace("PYTHONUNBUFFERED", "1");
 
   if (!start.gpus.empty()) {
@@ -143,10 +143,10 @@ RankSetup plan_rank_setup(const Start& start, const Origin& origin, const Resour
     environment["CUDA_VISIBLE_DEVICES"] = select_gpus(start.gpus, resources.gpus);
   }
 
-  const int ranks = std::max(origin.local_size, origin.local_rank + 1);
+  const int ranks = std::max(launch.local_size, launch.local_rank + 1);
   const int cores = count_usable_cores(start, resources, ranks);
   std::vector<Core> own;
-  if (start.shares_cores) own = cores_for(origin.local_rank, ranks, resources, environment);
+  if (start.shares_cores) own = cores_for(launch.local_rank, ranks, resources, environment);
   if (trimmed(value_of(environment, "OMP_NUM_THREADS")).empty()) {
     const int threads =
         own.empty() ? cores / ranks : std::min(cores / ranks, static_cast<int>(own.size()));

@@ -256,7 +256,7 @@ class Supervisor {
   Signals signals_;
   SignalRelay relay_;
   Environment environment_ = current_environment();
-  Origin origin_ = Origin::of(environment_);
+  LaunchInfo origin_ = LaunchInfo::of(environment_);
   Connection launcher_;
   Descriptor output_;
   Descriptor errors_;

@@ -57,7 +57,7 @@ double coefficient(double dot, double squared_norm) {
 }
 
 DotProducts products_of(const SlicePair& pair) {
-  return with_vectors(pair, [](auto a, auto b) {
+  return with_vectors(pair, [](const auto& a, const auto& b) {
     const auto& wide_a = a.template cast<double>();
     const auto& wide_b = b.template cast<double>();
     return DotProducts{wide_a.squaredNorm(), wide_a.dot(wide_b), wide_b.squaredNorm()};
@@ -66,7 +66,7 @@ DotProducts products_of(const SlicePair& pair) {
 
 /// Overwrites `pair.a` with its slice of the result. `whole` has the whole vectors' dot products.
 void combine(const SlicePair& pair, const DotProducts& whole) {
-  with_vectors(pair, [&whole](auto a, auto b) {
+  with_vectors(pair, [&whole](auto a, const auto& b) {
     a = (coefficient(whole.ab, whole.aa) * a.template cast<double>() +
          coefficient(whole.ab, whole.bb) * b.template cast<double>())
             .template cast<typename decltype(a)::Scalar>();

@@ -7,8 +7,8 @@
 #include <cstdlib>
 #include <utility>
 
+#include "common/launch_info.hpp"
 #include "common/milestone.hpp"
-#include "common/origin.hpp"
 #include "ops/net/lone_transport.hpp"
 #include "runtime/base/threads.hpp"
 #include "runtime/startup/watch.hpp"
@@ -35,8 +35,8 @@ void claim_rank(const Environment& environment) {
 }
 
 // Open MPI 4 aborts in MPI_Init, with advice to rebuild it, unless it has Slurm's old libpmi.
-void warn_of_missing_pmi(const Environment& environment, const Origin& origin, const Log& log) {
-  if (origin.starter == Starter::kSrun && origin.local_rank == 0 &&
+void warn_of_missing_pmi(const Environment& environment, const LaunchInfo& launch, const Log& log) {
+  if (launch.launcher_kind == LauncherKind::kSrun && launch.local_rank == 0 &&
       !environment.contains("PMIX_RANK") && !environment.contains("PMI_RANK") &&
       mpi::library_name().starts_with("Open MPI v4")) {
     log.write(Log::Level::kWarning,
@@ -61,7 +61,7 @@ StartupWatch::Reporter report_slow_start(Settings settings, int rank) {
 std::shared_ptr<Runtime> init_runtime(const Environment& environment, const WaitOptions& options,
                                       int threads, const mpi::Membership& membership,
                                       bool is_first) {
-  const Origin origin = Origin::of(environment);
+  const LaunchInfo launch = LaunchInfo::of(environment);
   const SupervisorLine supervisor(environment);
   const bool was_started = mpi::is_started();
   if (membership.communicator && !was_started) {
@@ -69,7 +69,7 @@ std::shared_ptr<Runtime> init_runtime(const Environment& environment, const Wait
                      mpi::library_name() +
                      "; build mpi4py for that one: pip install --no-binary mpi4py mpi4py");
   }
-  const bool uses_mpi = was_started || origin.offers_mpi() || !membership.is_default();
+  const bool uses_mpi = was_started || launch.offers_mpi() || !membership.is_default();
   std::optional<StartupWatch> watch;
   std::unique_ptr<Transport> transport;
   if (uses_mpi) {
@@ -77,8 +77,8 @@ std::shared_ptr<Runtime> init_runtime(const Environment& environment, const Wait
     supervisor.tell(Milestone::kInInit);
     const Settings settings = Settings::read(environment);
     watch.emplace(kFirstWarning, StartupWatch::Seconds(settings.start_timeout),
-                  report_slow_start(settings, origin.rank));
-    if (!was_started) warn_of_missing_pmi(environment, origin, Log(settings, origin.rank));
+                  report_slow_start(settings, launch.rank));
+    if (!was_started) warn_of_missing_pmi(environment, launch, Log(settings, launch.rank));
     mpi::start(settings.mpi_threads_disable == 0);
     watch->enter(was_started ? Stage::kOtherRanks : Stage::kFirstMessages);
     transport = mpi::connect(options.check_interrupt, membership);
@@ -89,8 +89,8 @@ std::shared_ptr<Runtime> init_runtime(const Environment& environment, const Wait
   }
   const Placement placement = Placement::of(transport->rank(), transport->hosts());
   const int world_size = uses_mpi ? mpi::world_size() : 1;
-  if (origin.size > 1 && world_size == 1) {
-    throw CollectiveError(explain_lone_tasks(origin, mpi::library_name()));
+  if (launch.size > 1 && world_size == 1) {
+    throw CollectiveError(explain_lone_tasks(launch, mpi::library_name()));
   }
   // A job on a subset of MPI's world is not examined: it cannot tell what else is on its hosts.
   const Findings findings =
@@ -181,7 +181,7 @@ void report_fatal_error(const std::string& error, int status) {
   const std::string reason = fmt::format("rank {} has failed with {}", runtime.placement().rank,
                                          error.substr(0, error.find('\n')));
   // `roundel run` prints the error itself, whereas other launchers report only the exit status.
-  if (!Origin::of(environment).is_roundel_run) runtime.log().write(Log::Level::kError, reason);
+  if (!LaunchInfo::of(environment).is_roundel_run) runtime.log().write(Log::Level::kError, reason);
   runtime.fail_everywhere(reason);
 }
 

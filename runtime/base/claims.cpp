@@ -17,12 +17,12 @@ typename Map::mapped_type& entry(Map& map, std::string_view key) {
 }  // namespace
 
 void Claims::add(std::string_view key, std::string_view value, const RankSet& ranks) {
-  entry(entry(subjects, key), value).merge(ranks);
+  entry(entry(by_key, key), value).merge(ranks);
 }
 
 void Claims::encode(std::string& bytes) const {
-  wire::put_number(bytes, subjects.size());
-  for (const auto& [key, values] : subjects) {
+  wire::put_number(bytes, by_key.size());
+  for (const auto& [key, values] : by_key) {
     wire::put_text(bytes, key);
     wire::put_number(bytes, values.size());
     for (const auto& [value, ranks] : values) {
@@ -39,7 +39,7 @@ void Claims::merge(std::string_view encoded) {
 
 void Claims::merge(wire::Reader& reader) {
   for (auto keys_left = reader.number(); keys_left > 0; --keys_left) {
-    RanksByValue& values = entry(subjects, reader.text());
+    RanksByValue& values = entry(by_key, reader.text());
     for (auto values_left = reader.number(); values_left > 0; --values_left) {
       RankSet& ranks = entry(values, reader.text());
       ranks.merge(RankSet::decode(reader));

@@ -7,7 +7,7 @@
 #include "common/settings.hpp"
 
 namespace spdlog {
-class logger;
+class logger;  // NOLINT(readability-identifier-naming): spdlog's name
 }
 
 namespace roundel {

@@ -222,7 +222,7 @@ void ProcessSetWorker::tally() {
   if (context_->log.shows(Log::Level::kDebug) && !ballot_.is_quiet()) {
     context_->log.write(Log::Level::kDebug,
                         fmt::format("{}: {} ready, {} announced", name_of_set(id_), ready_.size(),
-                                    ballot_.announced.subjects.size()));
+                                    ballot_.announced.by_key.size()));
   }
 }
 

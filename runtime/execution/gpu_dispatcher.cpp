@@ -40,13 +40,12 @@ Claims describe_gpu(const gpu::Device& device, int rank, int host) {
 
 /// Says why the surveyed ranks have no common NCCL, and how to fix that. Empty if they have one.
 std::string why_nccl_is_missing(const Claims& survey) {
-  if (const auto problems = survey.subjects.find(kNcclProblems);
-      problems != survey.subjects.end()) {
+  if (const auto problems = survey.by_key.find(kNcclProblems); problems != survey.by_key.end()) {
     return describe(problems->second, "has", "have") +
            ". PyTorch's CUDA wheels bring one; or install it, and put its folder in "
            "LD_LIBRARY_PATH";
   }
-  const RanksByValue& versions = survey.subjects.find(kNcclVersions)->second;
+  const RanksByValue& versions = survey.by_key.find(kNcclVersions)->second;
   if (versions.size() == 1) return {};
   return fmt::format("the versions of NCCL differ: {}. Use one environment on every host",
                      describe(versions, "has", "have"));
@@ -54,7 +53,7 @@ std::string why_nccl_is_missing(const Claims& survey) {
 
 /// Says which of the surveyed ranks share a GPU, and how to fix that. Empty if none do.
 std::string why_gpus_are_shared(const Claims& survey) {
-  for (const auto& [gpu, ranks] : survey.subjects.find(kGpus)->second) {
+  for (const auto& [gpu, ranks] : survey.by_key.find(kGpus)->second) {
     if (ranks.size() == 1) continue;
     return fmt::format(
         "{} share one GPU ({}), which NCCL does not allow. Start one rank for each GPU, "
@@ -219,7 +218,7 @@ Task GpuDispatcher::connect_nccl(std::string& refusal) {
   if (!refusal.empty()) co_return;
 
   // The members must use the same algorithms, so one that asks for determinism decides for all.
-  if (claims.subjects.contains(kDeterministic) && !claims.subjects.contains(kUsersAlgorithms)) {
+  if (claims.by_key.contains(kDeterministic) && !claims.by_key.contains(kUsersAlgorithms)) {
     shared.is_deterministic = true;
     if (!shared.algorithms) shared.algorithms.emplace(gpu::nccl::kRepeatableOnly);
   }
@@ -227,7 +226,7 @@ Task GpuDispatcher::connect_nccl(std::string& refusal) {
     shared.launches = std::make_unique<LaunchThread>(device, context_->placement.rank,
                                                      context_->log, shared.wake_engine);
   }
-  wire::Reader id(claims.subjects.find(kUniqueId)->second.begin()->first);
+  wire::Reader id(claims.by_key.find(kUniqueId)->second.begin()->first);
   nccl_ =
       std::make_shared<NcclPath>(*context_, *ranks_, group_rank(), id.raw<gpu::nccl::UniqueId>());
   shared.uses_nccl = true;
@@ -260,7 +259,7 @@ Task GpuDispatcher::allocate_result(Operation& operation, std::string& refusal) 
 
 Task GpuDispatcher::exchange_claims(Claims& claims, std::string& refusal) {
   co_await cpu_->channel->exchange(claims);
-  if (const auto problems = claims.subjects.find(kProblems); problems != claims.subjects.end()) {
+  if (const auto problems = claims.by_key.find(kProblems); problems != claims.by_key.end()) {
     refusal = describe(problems->second, "found that", "found that");
   }
 }

@@ -68,9 +68,9 @@ Task check_absences(const Operation& operation, std::span<const int> ranks, int 
     Claims senders;
     if (has_rows_for(absent, request, ranks)) senders.add("", "", RankSet(rank));
     co_await channel.exchange(senders);
-    if (senders.subjects.empty()) co_return;
+    if (senders.by_key.empty()) co_return;
     refusal = fmt::format("{}, so rows from {} would be lost. Give a joined rank a split of 0",
-                          joined(), senders.subjects.begin()->second.begin()->second.describe());
+                          joined(), senders.by_key.begin()->second.begin()->second.describe());
   }
 }
 

@@ -51,7 +51,7 @@ void Ballot::merge(std::string_view encoded) {
 }
 
 bool Ballot::is_quiet() const {
-  return named.empty() && announced.subjects.empty() && joining.empty() &&
+  return named.empty() && announced.by_key.empty() && joining.empty() &&
          std::all_of(unnamed.begin(), unnamed.end(),
                      [](const std::vector<CacheIndex>& indices) { return indices.empty(); });
 }

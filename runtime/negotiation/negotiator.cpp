@@ -90,8 +90,8 @@ void Negotiator::cast(Ballot& ballot) {
     }
   }
 
-  ballot.announced.subjects.clear();
-  while (!unannounced_.empty() && ballot.announced.subjects.size() < kMostAnnounced) {
+  ballot.announced.by_key.clear();
+  while (!unannounced_.empty() && ballot.announced.by_key.size() < kMostAnnounced) {
     const ProposalPtr proposal = std::move(unannounced_.front());
     unannounced_.pop_front();
     ballot.announced.add(proposal->key, proposal->signature, self_);
@@ -143,10 +143,10 @@ void Negotiator::tally_unnamed(const Ballot& total, std::vector<Verdict>& verdic
 }
 
 void Negotiator::tally_announced(const Ballot& total, std::vector<Verdict>& verdicts) {
-  for (const auto& [key, signatures] : total.announced.subjects) {
+  for (const auto& [key, signatures] : total.announced.by_key) {
     evict(cache_.find(key));
     for (const auto& [signature, ranks] : signatures) incomplete_.add(key, signature, ranks);
-    settle(incomplete_.subjects.find(key), verdicts);
+    settle(incomplete_.by_key.find(key), verdicts);
   }
 }
 
@@ -155,8 +155,8 @@ void Negotiator::tally_with_joined(const Ballot& total, std::vector<Verdict>& ve
   joined_.merge(total.joining);
   tally_announced(total, verdicts);
   if (total.joining.empty()) return;
-  auto& subjects = incomplete_.subjects;
-  for (auto next = subjects.begin(); next != subjects.end();) next = settle(next, verdicts);
+  auto& by_key = incomplete_.by_key;
+  for (auto next = by_key.begin(); next != by_key.end();) next = settle(next, verdicts);
   if (joined_.size() < group_size_) return;
 
   // All have joined, so nothing is pending. The members have made different numbers of unnamed
@@ -194,7 +194,7 @@ Negotiator::ClaimIterator Negotiator::settle(ClaimIterator claimed,
     remember(*verdict.proposal);
   }
   verdicts.push_back(std::move(verdict));
-  return incomplete_.subjects.erase(claimed);
+  return incomplete_.by_key.erase(claimed);
 }
 
 void Negotiator::announce_everything() {

@@ -111,7 +111,7 @@ class Negotiator {
 
  private:
   using ProposalPtr = std::shared_ptr<Proposal>;
-  using ClaimIterator = decltype(Claims::subjects)::iterator;
+  using ClaimIterator = decltype(Claims::by_key)::iterator;
 
   void tally_named(const Ballot& total, std::vector<Verdict>& verdicts);
   void tally_unnamed(const Ballot& total, std::vector<Verdict>& verdicts);
@@ -130,9 +130,8 @@ class Negotiator {
   RankSet self_;
   std::size_t group_size_;
   OperationCache cache_;
-  std::minstd_rand
-      admission_random_;  // NOLINT(cert-msc32-c,cert-msc51-cpp): members must draw alike
-  Claims incomplete_;     // announced by some members only
+  std::minstd_rand admission_random_;  // unseeded, since members must draw alike
+  Claims incomplete_;                  // announced by some members only
 
   // Each pending proposal is in exactly one of these.
   std::vector<ProposalPtr> by_index_;

@@ -20,14 +20,14 @@ std::string jsrun_line(const RankResources& resources, int ranks) {
 }
 
 std::string fix_for_idle_gpus(const RankResources& resources) {
-  if (resources.origin.is_roundel_run) {
+  if (resources.launch.is_roundel_run) {
     return "Leave out -np and the slot counts to use them all, or choose some with --gpus";
   }
-  switch (resources.origin.starter) {
-    case Starter::kJsrun:
+  switch (resources.launch.launcher_kind) {
+    case LauncherKind::kJsrun:
       return fmt::format("jsrun's -a is the ranks in a resource set, so use `{}`, or `roundel run`",
                          jsrun_line(resources, resources.gpus));
-    case Starter::kSrun:
+    case LauncherKind::kSrun:
       return fmt::format("Use `srun --ntasks-per-node={0} --gpus-per-node={0}`, or `roundel run`",
                          resources.gpus);
     default:
@@ -47,18 +47,18 @@ std::string find_idle_gpus(const RankResources& resources) {
 
 std::string find_pinning(const RankResources& resources) {
   // Slurm's default of one CPU for each task confines the whole job, and not only the rank.
-  const bool is_slurm = resources.origin.starter == Starter::kSrun;
+  const bool is_slurm = resources.launch.launcher_kind == LauncherKind::kSrun;
   const int cores = is_slurm ? resources.installed_cores : resources.host_cores;
   const int share = cores / resources.local_size;
-  if (resources.own_cores > 1 || share < 2 || !(is_slurm || resources.origin.offers_mpi()))
+  if (resources.own_cores > 1 || share < 2 || !(is_slurm || resources.launch.offers_mpi()))
     return {};
   std::string fix;
   if (is_slurm) {
     fix =
         fmt::format("Ask for more with --cpus-per-task (up to {}), of both sbatch and srun", share);
-  } else if (resources.origin.is_roundel_run) {
+  } else if (resources.launch.is_roundel_run) {
     return {};  // roundel run has already shared out every core that it was given
-  } else if (resources.origin.starter == Starter::kJsrun) {
+  } else if (resources.launch.launcher_kind == LauncherKind::kJsrun) {
     fix = fmt::format("Use `{}`, or `roundel run`",
                       jsrun_line(resources, std::max(resources.local_size, resources.gpus)));
   } else {
@@ -100,7 +100,7 @@ RankResources RankResources::of_this_process(const Environment& environment, int
     threads = whole_number(trimmed(outer)).value_or(size(own));
   }
   const std::vector<std::string_view> lsf = words_of(value_of(environment, "LSB_MCPU_HOSTS"));
-  return {.origin = Origin::of(environment),
+  return {.launch = LaunchInfo::of(environment),
           .local_size = local_size,
           .gpus = size(visible_gpus(environment, count_gpu_devices())),
           .threads = threads,
@@ -120,28 +120,28 @@ Findings examine(const RankResources& resources) {
   return findings;
 }
 
-std::string explain_lone_tasks(const Origin& origin, std::string_view library) {
-  if (!origin.offers_mpi()) {
+std::string explain_lone_tasks(const LaunchInfo& launch, std::string_view library) {
+  if (!launch.offers_mpi()) {
     return fmt::format(
         "{} says that there are {} processes, but no MPI launcher started them, so each would "
         "train alone. Start the job with `roundel run -np {} COMMAND`, which sets RANK and "
         "WORLD_SIZE too; for one process, unset those",
-        name_of(origin.starter), origin.size, origin.size);
+        name_of(launch.launcher_kind), launch.size, launch.size);
   }
   std::string fix = fmt::format("Put that MPI's own mpirun first on the PATH. {}", kHowToRebuild);
-  if (origin.starter == Starter::kSrun) {
+  if (launch.launcher_kind == LauncherKind::kSrun) {
     fix = fmt::format("Use `srun --mpi={}` (see `srun --mpi=list`), or `roundel run --mpi`",
                       library.starts_with("Open MPI") ? "pmix" : "pmi2");
     if (library.starts_with("Intel")) {
       fix += ". Under srun, Intel MPI also needs I_MPI_PMI_LIBRARY to name Slurm's libpmi2.so";
     }
-  } else if (origin.starter == Starter::kJsrun) {
+  } else if (launch.launcher_kind == LauncherKind::kJsrun) {
     fix = fmt::format("Load the module of Spectrum MPI, and build with it. {}", kHowToRebuild);
   }
   return fmt::format(
       "{} started {} tasks, but MPI gives a world of 1, so each would train alone: Roundel's MPI, "
       "{}, cannot talk to it. {}",
-      name_of(origin.starter), origin.size, library, fix);
+      name_of(launch.launcher_kind), launch.size, library, fix);
 }
 
 }  // namespace roundel

@@ -1,13 +1,13 @@
 // The checks in init() for ways of launching a job that waste the hardware, each with its fix.
 #pragma once
 
-#include "common/origin.hpp"
+#include "common/launch_info.hpp"
 
 namespace roundel {
 
 /// The launcher that started a rank, and the CPUs and GPUs that the rank sees. A plain value.
 struct RankResources {
-  Origin origin;
+  LaunchInfo launch;
   int local_size = 1;
   int gpus = 0;
   int threads = 1;  // the rank's compute threads
@@ -29,8 +29,8 @@ using Findings = std::map<std::string, std::string, std::less<>>;
 /// Looks for idle GPUs, ranks pinned to a single core, and more compute threads than CPUs.
 Findings examine(const RankResources& resources);
 
-/// The error message for when a launcher started `origin.size` tasks, but each has a world of size
+/// The error message for when a launcher started `launch.size` tasks, but each has a world of size
 /// 1. `library` is the MPI library's name.
-std::string explain_lone_tasks(const Origin& origin, std::string_view library);
+std::string explain_lone_tasks(const LaunchInfo& launch, std::string_view library);
 
 }  // namespace roundel

@@ -28,7 +28,7 @@ void run_to_end(Task task) {
 }
 
 void warn_once_of_each(const Claims& findings, std::size_t size, const Log& log) {
-  for (const auto& [kind, values] : findings.subjects) {
+  for (const auto& [kind, values] : findings.by_key) {
     const auto& [text, ranks] = *values.begin();
     log.write(Log::Level::kWarning, ranks.size() == size ? text : ranks.describe() + ": " + text);
   }
@@ -50,10 +50,10 @@ Claims claims_about(const Settings& settings, int rank) {
 }
 
 void check_settings(const Claims& merged) {
-  if (const auto bad = merged.subjects.find(kErrorsKey); bad != merged.subjects.end()) {
+  if (const auto bad = merged.by_key.find(kErrorsKey); bad != merged.by_key.end()) {
     throw UsageError("bad setting: " + describe(bad->second, "has", "have"));
   }
-  for (const auto& [key, values] : merged.subjects) {
+  for (const auto& [key, values] : merged.by_key) {
     if (values.size() == 1) continue;
     throw UsageError(fmt::format(
         "ranks disagree on {}: {}. Make it the same on every host (mpirun passes a variable on "
@@ -154,14 +154,14 @@ Task RankContext::share_segment(int process_set, const std::vector<int>& ranks, 
   net::TreeChannel everyone(
       net::Peers(*transport, ranks, tag_for(process_set, TagPurpose::kControl)));
   co_await everyone.exchange(failures);
-  if (failures.subjects.empty()) co_return;
+  if (failures.by_key.empty()) co_return;
   segment.reset();
   if (placement.rank == ranks.front()) {
     log.write(
         Log::Level::kWarning,
         fmt::format("shared memory cannot be had ({}), so {} uses MPI "
                     "alone, which is slower. Run the ranks of a host as one user, in one container",
-                    describe(failures.subjects.begin()->second, "failed at", "failed at"),
+                    describe(failures.by_key.begin()->second, "failed at", "failed at"),
                     name_of_set(process_set)));
   }
 }

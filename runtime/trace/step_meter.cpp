@@ -138,7 +138,7 @@ void StepMeter::end_phase_on_gpu(PhaseEnd& end) {
 }
 
 void StepMeter::account_for_passed_events() {
-  // NOLINTBEGIN(bugprone-unchecked-optional-access): every entry of on_gpu_ has an event
+  // Every entry of on_gpu_ has an event.
   for (; on_gpu_.size() > 1; on_gpu_.pop_front()) {
     gpu::Event& from = *on_gpu_[0].event;
     const gpu::Event& to = *on_gpu_[1].event;
@@ -146,7 +146,6 @@ void StepMeter::account_for_passed_events() {
     account_for(on_gpu_[1], std::max(to.seconds_since(from), 0.0));  // their streams may differ
     spare_events_.push_back(std::move(from));
   }
-  // NOLINTEND(bugprone-unchecked-optional-access)
 }
 
 void StepMeter::account_for(const PhaseEnd& end, double seconds) {

@@ -3,28 +3,28 @@
 
 #include "common/cpus.hpp"
 #include "common/gpus.hpp"
-#include "common/origin.hpp"
+#include "common/launch_info.hpp"
 #include "tests/support/file_tree.hpp"
 
 namespace roundel::test {
 
 TEST_CASE("the innermost launcher is the one that counts") {
   Environment environment{{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "8"}};
-  CHECK(Origin::of(environment).starter == Starter::kNone);  // a batch script
+  CHECK(LaunchInfo::of(environment).launcher_kind == LauncherKind::kNone);  // a batch script
   environment = {{"SLURM_STEP_NUM_TASKS", "9"},
                  {"SLURM_PROCID", "8"},
                  {"PMI_RANK", "8"},
                  {"SLURM_NODEID", "2"},
                  {"SLURM_STEP_TASKS_PER_NODE", "4(x2),1"}};
-  CHECK(Origin::of(environment).starter == Starter::kSrun);
-  CHECK(Origin::of(environment).local_size == 1);
+  CHECK(LaunchInfo::of(environment).launcher_kind == LauncherKind::kSrun);
+  CHECK(LaunchInfo::of(environment).local_size == 1);
   environment.insert({{"OMPI_COMM_WORLD_SIZE", "4"}, {"OMPI_COMM_WORLD_RANK", "3"}});
-  CHECK(Origin::of(environment).rank == 3);
-  environment[kStarterVariable] = std::to_string(static_cast<int>(Starter::kSrun));
-  CHECK(Origin::of(environment).rank == 8);
+  CHECK(LaunchInfo::of(environment).rank == 3);
+  environment[kLauncherKindVariable] = std::to_string(static_cast<int>(LauncherKind::kSrun));
+  CHECK(LaunchInfo::of(environment).rank == 8);
   environment["TORCHELASTIC_RUN_ID"] = "x";
-  CHECK(!Origin::of(environment).offers_mpi());
-  CHECK(Origin::of({{"WORLD_SIZE", "3"}}).size == 1);
+  CHECK(!LaunchInfo::of(environment).offers_mpi());
+  CHECK(LaunchInfo::of({{"WORLD_SIZE", "3"}}).size == 1);
 }
 
 TEST_CASE("a container's quota is read from either kind of cgroup") {

@@ -1,4 +1,4 @@
-"""Under a stand-in for jsrun, which cannot be installed."""
+"""Under an imitation of jsrun, which cannot be installed."""
 
 import re
 import sys

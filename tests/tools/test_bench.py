@@ -67,7 +67,7 @@ def test_it_measures_the_report_and_the_sweep(tmp_path):
         assert f"The {title} adds {figures['Roundel'][f'report {title}'] - 1:+.1%}" in output
     for runner in "Roundel", "xargs":
         assert 0 < figures[runner]["sweep"] < 1
-        assert f"{runner} keeps 2 slots {figures[runner]['sweep']:.1%} busy" in output
+        assert f"{runner} keeps 2 workers {figures[runner]['sweep']:.1%} busy" in output
 
 
 def test_a_hosts_traffic_does_not_grow_with_its_ranks(tmp_path):

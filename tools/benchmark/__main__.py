@@ -143,7 +143,7 @@ def report_knobs(args: argparse.Namespace) -> Figures:
 def report_sweep(args: argparse.Namespace) -> Figures:
     shares = compare_with_xargs(args.ranks, args.seconds / 4, args.repeats)
     for runner, busy in shares.items():
-        print(f"{runner} keeps {args.ranks} slots {busy:.1%} busy with {TRIALS} trials.")
+        print(f"{runner} keeps {args.ranks} workers {busy:.1%} busy with {TRIALS} trials.")
     return {runner: {"sweep": busy} for runner, busy in shares.items()}
 
 

@@ -8,7 +8,7 @@
 namespace roundel::launcher {
 namespace {
 
-using LauncherKind = MpiLauncher::Kind;
+using MpiKind = MpiLauncher::Kind;
 
 const Allocation kTwoSlurmNodes{Scheduler::kSlurm, {{"a", 8, {}}, {"b", 8, {}}}};
 
@@ -29,7 +29,7 @@ std::string placed(const Layout& layout) {
   return text;
 }
 
-Command planned(LauncherKind kind, std::string_view flags, const Allocation& allocation = {},
+Command planned(MpiKind kind, std::string_view flags, const Allocation& allocation = {},
                 const Environment& environment = {{"A", "secret"}}) {
   return command_for({{kind, "go", "", "pmix"},
                       options_from(flags),
@@ -88,17 +88,17 @@ TEST_CASE("any count is placed in full, with each host within one rank of its fa
 }
 
 TEST_CASE("each mpirun is known by its version") {
-  const auto check = [](const char* output, LauncherKind kind, const char* version) {
+  const auto check = [](const char* output, MpiKind kind, const char* version) {
     CHECK(recognise_mpirun("m", output).kind == kind);
     CHECK(recognise_mpirun("m", output).version == version);
   };
-  check("mpirun (Open MPI) 4.1.4\n\nReport bugs", LauncherKind::kOpenMpi4, "Open MPI 4.1.4");
-  check("mpiexec (OpenRTE) 4.0.3\n", LauncherKind::kOpenMpi4, "Open MPI 4.0.3");
-  check("mpirun (Open MPI) 5.0.11\n", LauncherKind::kOpenMpi5, "Open MPI 5.0.11");
-  check("mpirun (IBM Spectrum MPI) 10.4.0.03rtm0\n", LauncherKind::kSpectrum,
+  check("mpirun (Open MPI) 4.1.4\n\nReport bugs", MpiKind::kOpenMpi4, "Open MPI 4.1.4");
+  check("mpiexec (OpenRTE) 4.0.3\n", MpiKind::kOpenMpi4, "Open MPI 4.0.3");
+  check("mpirun (Open MPI) 5.0.11\n", MpiKind::kOpenMpi5, "Open MPI 5.0.11");
+  check("mpirun (IBM Spectrum MPI) 10.4.0.03rtm0\n", MpiKind::kSpectrum,
         "Spectrum MPI 10.4.0.03rtm0");
-  check("HYDRA build details:\n    Version:    4.0.2\n", LauncherKind::kMpich, "MPICH 4.0.2");
-  check("Intel(R) MPI Library for Linux* OS, Version 2021.9 Build", LauncherKind::kIntel,
+  check("HYDRA build details:\n    Version:    4.0.2\n", MpiKind::kMpich, "MPICH 4.0.2");
+  check("Intel(R) MPI Library for Linux* OS, Version 2021.9 Build", MpiKind::kIntel,
         "Intel MPI 2021.9");
   CHECK_THROWS_AS(recognise_mpirun("m", "mpiexec version 1.2.4"), LaunchError);
 }
@@ -112,23 +112,23 @@ TEST_CASE("the commands for Open MPI and Spectrum MPI") {
       "--mca plm_rsh_args '-p 22' --mca orte_keep_fqdn_hostnames 1 --mca btl_tcp_if_include ib0 "
       "--mca oob_tcp_if_include ib0 ";
   const std::string end = "-x A -x 'B=c d' task";
-  CHECK(line_of(planned(LauncherKind::kOpenMpi4, flags)) == start + four + end);
-  CHECK(line_of(planned(LauncherKind::kSpectrum, flags)) == start + four + "-tcp " + end);
-  CHECK(line_of(planned(LauncherKind::kOpenMpi5, flags)) ==
+  CHECK(line_of(planned(MpiKind::kOpenMpi4, flags)) == start + four + end);
+  CHECK(line_of(planned(MpiKind::kSpectrum, flags)) == start + four + "-tcp " + end);
+  CHECK(line_of(planned(MpiKind::kOpenMpi5, flags)) ==
         start +
             "--prtemca plm_ssh_args '-p 22' --prtemca prte_keep_fqdn_hostnames 1 "
             "--mca btl_tcp_if_include ib0 --prtemca prte_if_include ib0 " +
             end);
   const Environment local{
       {"BASH_FUNC_f%%", ""}, {"CUDA_VISIBLE_DEVICES", "1"}, {"a*", ""}, {"Z", ""}};
-  CHECK(line_of(planned(LauncherKind::kOpenMpi4, "-np 2 --binding-args='--bind-to core'",
-                        kTwoSlurmNodes, local)) ==
+  CHECK(line_of(planned(MpiKind::kOpenMpi4, "-np 2 --binding-args='--bind-to core'", kTwoSlurmNodes,
+                        local)) ==
         "go --allow-run-as-root -np 2 -H a:1,b:1 --oversubscribe --bind-to core -x Z task");
-  const Command reversed = planned(LauncherKind::kOpenMpi5, "-H b:2,a:1", kTwoSlurmNodes);
+  const Command reversed = planned(MpiKind::kOpenMpi5, "-H b:2,a:1", kTwoSlurmNodes);
   CHECK(line_of(reversed).ends_with(
       "--hostfile FILE --oversubscribe --bind-to none --map-by seq -x A task"));
   CHECK(reversed.file == "b\nb\na\n");
-  const Command large = planned(LauncherKind::kOpenMpi4, "-H n[1-5000]:2");
+  const Command large = planned(MpiKind::kOpenMpi4, "-H n[1-5000]:2");
   CHECK(line_of(large) ==
         "go --allow-run-as-root -np 10000 --hostfile FILE --bind-to none --map-by slot "
         "--mca plm_rsh_no_tree_spawn 1 -x A task");
@@ -136,9 +136,9 @@ TEST_CASE("the commands for Open MPI and Spectrum MPI") {
 }
 
 TEST_CASE("the commands for Hydra") {
-  CHECK(line_of(planned(LauncherKind::kMpich, "-H a:2,b:2")) ==
+  CHECK(line_of(planned(MpiKind::kMpich, "-H a:2,b:2")) ==
         "go -hosts a,b -ppn 2 -bind-to none -genvlist A -np 4 task");
-  const Command intel = planned(LauncherKind::kIntel, "-H a:2,b:1 -i key");
+  const Command intel = planned(MpiKind::kIntel, "-H a:2,b:1 -i key");
   CHECK(line_of(intel) ==
         "go -machinefile FILE -bootstrap ssh -bootstrap-exec-args '-i key' -genvlist A -np 3 task");
   CHECK(intel.file == "a:2\nb:1\n");
@@ -148,14 +148,14 @@ TEST_CASE("the commands for Hydra") {
 TEST_CASE("the commands for srun") {
   const std::string end =
       "--cpu-bind=none --kill-on-bad-exit=1 --wait=0 --export=ALL --input=0 task";
-  const Command even = planned(LauncherKind::kSrun, "-np 4", kTwoSlurmNodes,
+  const Command even = planned(MpiKind::kSrun, "-np 4", kTwoSlurmNodes,
                                {{"SLURM_GPUS_PER_TASK", "1"}, {"SLURM_CPUS_PER_TASK", "8"}});
   CHECK(line_of(even) ==
         "go --mpi=pmix --ntasks=4 --nodes=2 --ntasks-per-node=2 "
         "--distribution=block " +
             end);
   CHECK(even.unset == Words{"SLURM_CPUS_PER_TASK", "SLURM_GPUS_PER_TASK"});
-  const Command uneven = planned(LauncherKind::kSrun, "-H b:9,a:1", kTwoSlurmNodes);
+  const Command uneven = planned(MpiKind::kSrun, "-H b:9,a:1", kTwoSlurmNodes);
   CHECK(line_of(uneven) ==
         "go --mpi=pmix --ntasks=10 --distribution=arbitrary --nodelist=FILE --overcommit " + end);
   CHECK(uneven.file == "b\nb\nb\nb\nb\nb\nb\nb\nb\na\n");
@@ -163,7 +163,7 @@ TEST_CASE("the commands for srun") {
 
 TEST_CASE("srun never gets --nodes with an arbitrary distribution, which Slurm 23.11.4 refuses") {
   for (const char* flags : {"-np 3", "-np 8 -H a:8", "-np 18", "-H b:1,a:1"}) {
-    const std::string line = line_of(planned(LauncherKind::kSrun, flags, kTwoSlurmNodes));
+    const std::string line = line_of(planned(MpiKind::kSrun, flags, kTwoSlurmNodes));
     CAPTURE(line);
     CHECK(line.find("--distribution=arbitrary") != std::string::npos);
     CHECK(line.find("--nodes") == std::string::npos);
@@ -172,8 +172,7 @@ TEST_CASE("srun never gets --nodes with an arbitrary distribution, which Slurm 2
 
 TEST_CASE("under Slurm an mpirun's daemons are not held to what the job gives one task") {
   const Environment job{{"A", ""}, {"SLURM_GPUS_PER_TASK", "1"}, {"SLURM_TRES_PER_TASK", "cpu=8"}};
-  for (const LauncherKind kind :
-       {LauncherKind::kOpenMpi4, LauncherKind::kOpenMpi5, LauncherKind::kIntel}) {
+  for (const MpiKind kind : {MpiKind::kOpenMpi4, MpiKind::kOpenMpi5, MpiKind::kIntel}) {
     const Command command = planned(kind, "-np 4", kTwoSlurmNodes, job);
     CHECK(command.unset == Words{"SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK"});
     CHECK(line_of(command).find("SLURM_") == std::string::npos);
@@ -193,9 +192,9 @@ TEST_CASE("a heterogeneous job is refused, unless the hosts of its first compone
 
 TEST_CASE("the commands for jsrun") {
   const Allocation summit = Allocation::read({{"LSB_MCPU_HOSTS", "batch1 1 a 42 b 42"}}, true);
-  CHECK(line_of(planned(LauncherKind::kJsrun, "-np 12 --mpi-args=-gpu", summit)) ==
+  CHECK(line_of(planned(MpiKind::kJsrun, "-np 12 --mpi-args=-gpu", summit)) ==
         "go -n 2 -r 1 -a 6 -c ALL_CPUS -g ALL_GPUS -b rs --smpiargs=-gpu task");
-  const Command uneven = planned(LauncherKind::kJsrun, "-np 3", summit);
+  const Command uneven = planned(MpiKind::kJsrun, "-np 3", summit);
   CHECK(line_of(uneven) == "go --erf_input FILE task");
   CHECK(uneven.file ==
         "overlapping_rs: allow\ncpu_index_using: logical\n"

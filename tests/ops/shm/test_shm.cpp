@@ -91,7 +91,7 @@ TEST_CASE("algorithms that follow one another never race for a buffer") {
         claims.add("subject", std::string(iteration % 200 * me + me, 'x'),
                    RankSet(static_cast<int>(me)));
         run_sleeping(channel.exchange(claims), bells[me]);
-        CHECK(claims.subjects["subject"].size() == group_size);
+        CHECK(claims.by_key["subject"].size() == group_size);
       }
     });
   }

@@ -152,6 +152,7 @@ TEST_CASE("tensors that are ready together fuse, but a grouped call's bits do no
       Request grouped = first.sum("group");
       grouped.operands.push_back(second.operand());
       std::vector<GpuVector> others;
+      others.reserve(bystanders);
       for (std::size_t i = 0; i < bystanders; ++i) others.emplace_back(program, values);
       std::vector<Work> works{me.runtime.submit(grouped, Then::kWait)};
       for (const GpuVector& other : others) {

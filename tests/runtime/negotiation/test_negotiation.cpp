@@ -66,7 +66,7 @@ class SimulatedGroup {
     std::string bytes;
     total.encode(bytes);
     longest_ballot = std::max(longest_ballot, bytes.size());
-    announcements += total.announced.subjects.size();
+    announcements += total.announced.by_key.size();
     ++rounds;
 
     std::set<Titles> opinions;

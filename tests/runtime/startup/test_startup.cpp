@@ -10,8 +10,8 @@ namespace roundel::test {
 namespace {
 
 /// One of six ranks on a Summit node, started as its guide says.
-RankResources on_summit(Starter starter) {
-  return {.origin = {starter},
+RankResources on_summit(LauncherKind launcher_kind) {
+  return {.launch = {launcher_kind},
           .local_size = 6,
           .gpus = 6,
           .threads = 7,
@@ -32,12 +32,12 @@ doctest::String only_finding(const RankResources& resources) {
 }  // namespace
 
 TEST_CASE("idle GPUs are found, with the corrected line") {
-  RankResources resources = on_summit(Starter::kJsrun);
+  RankResources resources = on_summit(LauncherKind::kJsrun);
   CHECK(examine(resources).empty());
   resources.local_size = 1;  // jsrun -bpacked:7 -g6 -a1 -c42 -r1
   CHECK(only_finding(resources) == doctest::Contains("local_rank() is always 0"));
   CHECK(only_finding(resources) == doctest::Contains("`jsrun -r1 -a6 -g6 -c42 -bpacked:7`"));
-  resources.origin.starter = Starter::kSrun;
+  resources.launch.launcher_kind = LauncherKind::kSrun;
   CHECK(only_finding(resources) == doctest::Contains("--ntasks-per-node=6 --gpus-per-node=6"));
   resources.local_size = 6;
   resources.gpus = 1;  // each is shown its own
@@ -45,18 +45,18 @@ TEST_CASE("idle GPUs are found, with the corrected line") {
 }
 
 TEST_CASE("pinning to one core is found only where there are cores to spare") {
-  RankResources resources = on_summit(Starter::kOpenMpi);
+  RankResources resources = on_summit(LauncherKind::kOpenMpi);
   resources.own_cores = resources.threads = 1;
   CHECK(only_finding(resources) ==
         doctest::Contains("`mpirun --bind-to none` and OMP_NUM_THREADS=7"));
   resources.host_cores = 11;
   CHECK(examine(resources).empty());
-  resources.origin.starter = Starter::kSrun;
+  resources.launch.launcher_kind = LauncherKind::kSrun;
   CHECK(only_finding(resources) == doctest::Contains("--cpus-per-task (up to 7)"));
 }
 
 TEST_CASE("far more threads than cores is a finding, but more ranks than cores is not") {
-  RankResources resources = on_summit(Starter::kOpenMpi);
+  RankResources resources = on_summit(LauncherKind::kOpenMpi);
   resources.own_cpus = resources.threads = 168;
   resources.own_cores = 42;
   CHECK(only_finding(resources) ==

@@ -328,7 +328,7 @@ template <typename Work>
 Status SimulatedGpu::enqueue(StreamHandle stream, Work work) {
   Queue* queue = queue_of(stream);
   if (queue == nullptr) return kInvalidValue;
-  queue->push([queue, work] { work(*queue); });
+  queue->push([queue, work = std::move(work)] { work(*queue); });
   return Status::kSuccess;
 }
 

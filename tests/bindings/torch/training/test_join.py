@@ -1,4 +1,4 @@
-"""join(): ranks with less data stand in for the others, and catch up with them afterwards."""
+"""join(): ranks with less data contribute zeros, and catch up with the others afterwards."""
 
 import functools
 import gc

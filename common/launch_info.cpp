@@ -1,4 +1,4 @@
-#include "common/origin.hpp"
+#include "common/launch_info.hpp"
 
 #include <algorithm>
 #include <array>
@@ -10,7 +10,7 @@ namespace {
 
 /// The names of the variables that one launcher sets.
 struct LauncherVariables {
-  Starter starter;
+  LauncherKind launcher_kind;
   std::string_view name;
   std::string_view mark;  // set by this launcher, and by none that could run inside it
   std::string_view rank;
@@ -21,38 +21,38 @@ struct LauncherVariables {
 
 // Innermost first. jsrun sets Open MPI's variables too, and mpirun starts its daemons with srun.
 constexpr std::array<LauncherVariables, 11> kLaunchers{{
-    {Starter::kTorchrun, "torchrun", "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_RANK",
+    {LauncherKind::kTorchrun, "torchrun", "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_RANK",
      "LOCAL_WORLD_SIZE"},
-    {Starter::kJsrun, "jsrun", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE",
-     "JSM_NAMESPACE_LOCAL_RANK", "JSM_NAMESPACE_LOCAL_SIZE"},
-    {Starter::kOpenMpi, "Open MPI's mpirun", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK",
+    {LauncherKind::kJsrun, "jsrun", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_RANK",
+     "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_RANK", "JSM_NAMESPACE_LOCAL_SIZE"},
+    {LauncherKind::kOpenMpi, "Open MPI's mpirun", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK",
      "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"},
-    {Starter::kHydra, "Hydra's mpirun", "MPI_LOCALRANKID", "PMI_RANK", "PMI_SIZE",
+    {LauncherKind::kHydra, "Hydra's mpirun", "MPI_LOCALRANKID", "PMI_RANK", "PMI_SIZE",
      "MPI_LOCALRANKID", "MPI_LOCALNRANKS"},
-    {Starter::kPals, "Cray's mpiexec", "PALS_RANKID", "PALS_RANKID", "PMI_SIZE",
+    {LauncherKind::kPals, "Cray's mpiexec", "PALS_RANKID", "PALS_RANKID", "PMI_SIZE",
      "PALS_LOCAL_RANKID", "PMI_LOCAL_SIZE"},
-    {Starter::kFlux, "Flux", "FLUX_TASK_RANK", "FLUX_TASK_RANK", "FLUX_JOB_SIZE",
+    {LauncherKind::kFlux, "Flux", "FLUX_TASK_RANK", "FLUX_TASK_RANK", "FLUX_JOB_SIZE",
      "FLUX_TASK_LOCAL_ID", ""},
-    {Starter::kSrun, "srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS",
+    {LauncherKind::kSrun, "srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS",
      "SLURM_LOCALID", ""},
-    {Starter::kOtherPmi, "the launcher", "PMIX_RANK", "PMIX_RANK", "", "", ""},
-    {Starter::kOtherPmi, "the launcher", "PMI_RANK", "PMI_RANK", "PMI_SIZE", "", ""},
-    {Starter::kOtherPmi, "the launcher", "PMI_ID", "PMI_ID", "PMI_SIZE", "", ""},
-    {Starter::kByHand, "WORLD_SIZE", "WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK",
+    {LauncherKind::kOtherPmi, "the launcher", "PMIX_RANK", "PMIX_RANK", "", "", ""},
+    {LauncherKind::kOtherPmi, "the launcher", "PMI_RANK", "PMI_RANK", "PMI_SIZE", "", ""},
+    {LauncherKind::kOtherPmi, "the launcher", "PMI_ID", "PMI_ID", "PMI_SIZE", "", ""},
+    {LauncherKind::kManual, "WORLD_SIZE", "WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK",
      "LOCAL_WORLD_SIZE"},
 }};
 
 bool has_started_us(const LauncherVariables& launcher, const Environment& environment) {
   if (!environment.contains(launcher.mark)) return false;
-  if (launcher.starter == Starter::kByHand) return environment.contains(launcher.rank);
+  if (launcher.launcher_kind == LauncherKind::kManual) return environment.contains(launcher.rank);
   // A command that is typed into the shell of `srun --pty` is not one of the job step's tasks.
-  if (launcher.starter == Starter::kSrun && environment.contains("SLURM_PTY_PORT") &&
-      !environment.contains(kStarterVariable)) {
+  if (launcher.launcher_kind == LauncherKind::kSrun && environment.contains("SLURM_PTY_PORT") &&
+      !environment.contains(kLauncherKindVariable)) {
     return false;
   }
-  const std::optional<int> used = number_in(environment, kStarterVariable);
-  return !used || *used == static_cast<int>(launcher.starter) ||
-         launcher.starter == Starter::kTorchrun;
+  const std::optional<int> used = number_in(environment, kLauncherKindVariable);
+  return !used || *used == static_cast<int>(launcher.launcher_kind) ||
+         launcher.launcher_kind == LauncherKind::kTorchrun;
 }
 
 int slurm_local_size(const Environment& environment) {
@@ -65,36 +65,37 @@ int slurm_local_size(const Environment& environment) {
 
 }  // namespace
 
-std::string_view name_of(Starter starter) {
-  const auto* launcher =
-      std::find_if(kLaunchers.begin(), kLaunchers.end(),
-                   [&](const LauncherVariables& one) { return one.starter == starter; });
+std::string_view name_of(LauncherKind launcher_kind) {
+  const auto* launcher = std::find_if(
+      kLaunchers.begin(), kLaunchers.end(),
+      [&](const LauncherVariables& one) { return one.launcher_kind == launcher_kind; });
   return launcher == kLaunchers.end() ? "no launcher" : launcher->name;
 }
 
-Origin Origin::of(const Environment& environment) {
+LaunchInfo LaunchInfo::of(const Environment& environment) {
   const auto* launcher =
       std::find_if(kLaunchers.begin(), kLaunchers.end(),
                    [&](const LauncherVariables& one) { return has_started_us(one, environment); });
   if (launcher == kLaunchers.end()) return {};
   const auto read = [&](std::string_view name) { return number_in(environment, name).value_or(0); };
-  return {.starter = launcher->starter,
-          .is_roundel_run = environment.contains(kStarterVariable),
+  return {.launcher_kind = launcher->launcher_kind,
+          .is_roundel_run = environment.contains(kLauncherKindVariable),
           // Hydra puts the rank in PMI_ID when it talks over a port.
           .rank = number_in(environment, launcher->rank).value_or(read("PMI_ID")),
           .size = read(launcher->size),
           .local_rank = read(launcher->local_rank),
-          .local_size = launcher->starter == Starter::kSrun ? slurm_local_size(environment)
-                                                            : read(launcher->local_size)};
+          .local_size = launcher->launcher_kind == LauncherKind::kSrun
+                            ? slurm_local_size(environment)
+                            : read(launcher->local_size)};
 }
 
-bool Origin::offers_mpi() const {
-  switch (starter) {
-    case Starter::kNone:
-    case Starter::kTorchrun:
-    case Starter::kByHand: return false;
+bool LaunchInfo::offers_mpi() const {
+  switch (launcher_kind) {
+    case LauncherKind::kNone:
+    case LauncherKind::kTorchrun:
+    case LauncherKind::kManual: return false;
     // Open MPI 4 aborts in a job step that has no PMI, and a single task needs none.
-    case Starter::kSrun: return size != 1;
+    case LauncherKind::kSrun: return size != 1;
     default: return true;
   }
 }

@@ -9,7 +9,7 @@
 namespace roundel {
 
 /// A kind of launcher.
-enum class Starter : std::uint8_t {
+enum class LauncherKind : std::uint8_t {
   kNone,
   kTorchrun,
   kJsrun,
@@ -19,14 +19,14 @@ enum class Starter : std::uint8_t {
   kFlux,
   kSrun,
   kOtherPmi,
-  kByHand,  // RANK and WORLD_SIZE are set, but by no launcher that we know
+  kManual,  // RANK and WORLD_SIZE are set, but by no launcher that we know
 };
 
-std::string_view name_of(Starter starter);
+std::string_view name_of(LauncherKind launcher_kind);
 
-/// The variable in which `roundel run` records, as a number, the Starter that it really used. The
-/// other variables cannot tell, since it gives every rank those of both Open MPI and torchrun.
-inline constexpr const char* kStarterVariable = "_ROUNDEL_STARTER";
+/// The variable in which `roundel run` records, as a number, the LauncherKind that it really used.
+/// The other variables cannot tell, since it gives every rank those of both Open MPI and torchrun.
+inline constexpr const char* kLauncherKindVariable = "_ROUNDEL_STARTER";
 
 /// Advice for when Roundel was built with a different MPI. roundel/__init__.py has the same words.
 inline constexpr std::string_view kHowToRebuild =
@@ -35,8 +35,8 @@ inline constexpr std::string_view kHowToRebuild =
 
 /// This process's launcher, and the rank and size that the launcher gave it. A size that the
 /// launcher does not tell is 0. A plain value.
-struct Origin {
-  Starter starter = Starter::kNone;
+struct LaunchInfo {
+  LauncherKind launcher_kind = LauncherKind::kNone;
   bool is_roundel_run = false;
   int rank = 0;
   int size = 1;
@@ -44,7 +44,7 @@ struct Origin {
   int local_size = 1;
 
   /// Launchers nest, so this finds the innermost, and takes all values from its variables.
-  static Origin of(const Environment& environment);
+  static LaunchInfo of(const Environment& environment);
 
   /// Whether the launcher has set up an MPI world for MPI_Init to connect to.
   [[nodiscard]] bool offers_mpi() const;
