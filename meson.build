@@ -27,12 +27,12 @@ add_project_arguments(
   '-DROUNDEL_VERSION="@0@"'.format(meson.project_version()),
   # A fused multiply-add rounds differently, and results must not depend on the CPU.
   '-ffp-contract=off',
-  # With log.cpp's choice for spdlog, this keeps their libraries out of what a wheel needs.
+  # log.cpp uses spdlog as headers only too, so a wheel needs neither library.
   '-DFMT_HEADER_ONLY',
   language: 'cpp',
 )
 if compiler.get_id() == 'gcc'
-  # It takes the files of a unity build for headers.
+  # g++ mistakes the files of a unity build for headers.
   add_project_arguments('-Wno-subobject-linkage', language: 'cpp')
 endif
 if compiler.get_id() == 'gcc' and compiler.version().version_compare('<13')
@@ -56,6 +56,9 @@ if get_option('mpi')
     'yaml': ['yaml-cpp', '>=0.7', 'libyaml-cpp-dev', 'yaml-cpp'],
   }
 endif
+if get_option('python')
+  wanted += {'dlpack': ['', '', 'libdlpack-dev', 'dlpack']}
+endif
 if get_option('tests')
   wanted += {'doctest': ['doctest', '>=2.4.9', 'doctest-dev', 'doctest']}
 endif
@@ -71,6 +74,10 @@ foreach key, spec : wanted
   if key == 'mpi'
     subdir('ops/mpi')
     found = mpi
+  elif key == 'dlpack'
+    # It is one header, with no pkg-config file. Releases before 0.5 lack this name.
+    has_dlpack = compiler.has_header_symbol('dlpack/dlpack.h', 'kDLCUDAHost')
+    found = has_dlpack ? declare_dependency() : dependency('', required: false)
   elif key == 'doctest' and compiler.has_header('doctest/doctest.h')
     found = declare_dependency()  # Debian 13 ships no pkg-config file for it
   else

@@ -1,4 +1,5 @@
-// roundel._core. Its types are declared in roundel/_core.pyi.
+// The extension module roundel._core: the runtime's API, as Python functions. roundel/_core.pyi
+// declares their types.
 #include <fmt/format.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -9,10 +10,9 @@
 #include "bindings/native/compiled/call.hpp"
 #include "bindings/native/compiled/tensorflow.hpp"
 #include "bindings/native/compiled/xla.hpp"
-#include "bindings/native/pending.hpp"
 #include "bindings/native/streams.hpp"
 #include "bindings/native/threads.hpp"
-#include "bindings/native/trace.hpp"
+#include "bindings/native/work.hpp"
 #include "runtime/api/instance.hpp"
 
 namespace roundel::python {
@@ -22,7 +22,8 @@ using namespace nb::literals;  // NOLINT(google-build-using-namespace): only "na
 
 using Labels = std::optional<std::vector<std::string>>;
 
-/// For what users pass on: nanobind's own message would show them this module's signatures.
+/// Converts an argument that the user passed. nanobind's own error would quote this module's
+/// signatures, which users never see.
 template <typename T>
 T argument(nb::handle value, std::string_view name, std::string_view expected) {
   T result{};
@@ -31,16 +32,17 @@ T argument(nb::handle value, std::string_view name, std::string_view expected) {
       fmt::format("{} must be {}, but is {}", name, expected, nb::repr(value).c_str()).c_str());
 }
 
-/// Collects a request and what keeps its tensors alive.
-class Call {
+/// Builds a Request from Python arguments, and keeps its tensors alive.
+class Submission {
  public:
-  Call(Kind kind, nb::handle name, int process_set) : runtime_(instance::usable()) {
+  Submission(Kind kind, nb::handle name, int process_set) : runtime_(instance::usable()) {
     request_.kind = kind;
     if (!name.is_none()) request_.name = argument<std::string>(name, "name", "a string");
     request_.process_set = process_set;
   }
 
-  explicit Call(Request request) : runtime_(instance::usable()), request_(std::move(request)) {}
+  explicit Submission(Request request)
+      : runtime_(instance::usable()), request_(std::move(request)) {}
 
   Request& request() { return request_; }
 
@@ -70,8 +72,8 @@ class Call {
     }
   }
 
-  Pending submit(bool wait_follows) {
-    Pending::release_dropped();
+  PyWork submit(bool wait_follows) {
+    PyWork::release_dropped();
     classify_this_thread();
     if (gpu_ != kHost) request_.stream = current_stream(gpu_);
     return {runtime_->submit(std::move(request_), wait_follows ? Then::kWait : Then::kCompute),
@@ -85,73 +87,75 @@ class Call {
   int gpu_ = kHost;
 };
 
-Pending allreduce(const nb::list& tensors, const std::optional<nb::list>& outputs, nb::handle op,
-                  nb::handle prescale, nb::handle postscale, nb::handle name, int process_set,
-                  bool wait_follows, Labels labels, bool is_compressed) {
-  Call call(Kind::kAllreduce, name, process_set);
-  call.request().allows_half_sums = is_compressed;
-  call.reduce_with(op, prescale, postscale);
-  call.add_elementwise(tensors, outputs, std::move(labels));
-  return call.submit(wait_follows);
+PyWork allreduce(const nb::list& tensors, nb::handle op, nb::handle name, int process_set,
+                 nb::handle prescale, nb::handle postscale, const std::optional<nb::list>& outputs,
+                 bool wait_follows, Labels labels, bool is_compressed) {
+  Submission submission(Kind::kAllreduce, name, process_set);
+  submission.request().allows_half_sums = is_compressed;
+  submission.reduce_with(op, prescale, postscale);
+  submission.add_elementwise(tensors, outputs, std::move(labels));
+  return submission.submit(wait_follows);
 }
 
-Pending broadcast(const nb::list& tensors, const std::optional<nb::list>& outputs,
-                  nb::handle root_rank, nb::handle name, int process_set, bool wait_follows,
-                  Labels labels) {
-  Call call(Kind::kBroadcast, name, process_set);
-  call.request().root = argument<int>(root_rank, "root_rank", "a rank");
-  call.add_elementwise(tensors, outputs, std::move(labels));
-  return call.submit(wait_follows);
+PyWork broadcast(const nb::list& tensors, nb::handle root_rank, nb::handle name, int process_set,
+                 const std::optional<nb::list>& outputs, bool wait_follows, Labels labels) {
+  Submission submission(Kind::kBroadcast, name, process_set);
+  submission.request().root = argument<int>(root_rank, "root_rank", "a rank");
+  submission.add_elementwise(tensors, outputs, std::move(labels));
+  return submission.submit(wait_follows);
 }
 
-Pending allgather(nb::handle tensor, nb::handle name, int process_set, bool wait_follows) {
-  Call call(Kind::kAllgather, name, process_set);
-  call.add_input(tensor);
-  return call.submit(wait_follows);
+PyWork allgather(nb::handle tensor, nb::handle name, int process_set, bool wait_follows) {
+  Submission submission(Kind::kAllgather, name, process_set);
+  submission.add_input(tensor);
+  return submission.submit(wait_follows);
 }
 
-Pending alltoall(nb::handle tensor, std::optional<std::vector<std::int64_t>> splits,
-                 nb::handle name, int process_set, bool wait_follows) {
-  Call call(Kind::kAlltoall, name, process_set);
-  call.request().splits = std::move(splits);
-  call.add_input(tensor);
-  return call.submit(wait_follows);
+PyWork alltoall(nb::handle tensor, std::optional<std::vector<std::int64_t>> splits, nb::handle name,
+                int process_set, bool wait_follows) {
+  Submission submission(Kind::kAlltoall, name, process_set);
+  submission.request().splits = std::move(splits);
+  submission.add_input(tensor);
+  return submission.submit(wait_follows);
 }
 
-Pending reducescatter(nb::handle tensor, nb::handle op, nb::handle prescale, nb::handle postscale,
-                      nb::handle name, int process_set, bool wait_follows, bool is_compressed) {
-  Call call(Kind::kReducescatter, name, process_set);
-  call.request().allows_half_sums = is_compressed;
-  call.reduce_with(op, prescale, postscale);
-  call.add_input(tensor);
-  return call.submit(wait_follows);
+PyWork reducescatter(nb::handle tensor, nb::handle op, nb::handle name, int process_set,
+                     nb::handle prescale, nb::handle postscale, bool wait_follows,
+                     bool is_compressed) {
+  Submission submission(Kind::kReducescatter, name, process_set);
+  submission.request().allows_half_sums = is_compressed;
+  submission.reduce_with(op, prescale, postscale);
+  submission.add_input(tensor);
+  return submission.submit(wait_follows);
 }
 
-/// What a graph would run, run at once.
-Pending start_call(const std::string& json, const nb::list& tensors,
-                   const std::optional<nb::list>& outputs,
-                   std::optional<std::vector<std::int64_t>> splits) {
+/// Starts, outside any graph, the collective that `json` describes.
+PyWork start_call(const std::string& json, const nb::list& tensors,
+                  const std::optional<nb::list>& outputs,
+                  std::optional<std::vector<std::int64_t>> splits) {
   Request request = compiled::Call::parse(json).request;
   request.splits = std::move(splits);
   Labels labels;
   for (Operand& operand : std::exchange(request.operands, {})) {
     (labels ? *labels : labels.emplace()).push_back(std::move(operand.label));
   }
-  Call call(std::move(request));
-  if (is_elementwise(call.request().kind)) {
-    call.add_elementwise(tensors, outputs, std::move(labels));
+  Submission submission(std::move(request));
+  if (is_elementwise(submission.request().kind)) {
+    submission.add_elementwise(tensors, outputs, std::move(labels));
   } else {
-    call.add_input(tensors[0]);
-    if (labels) call.request().operands.front().label = labels->front();
+    submission.add_input(tensors[0]);
+    if (labels) submission.request().operands.front().label = labels->front();
   }
-  return call.submit(true);
+  return submission.submit(true);
 }
 
-Pending barrier(int process_set) {
-  return Call(Kind::kBarrier, nb::none(), process_set).submit(true);
+PyWork barrier(int process_set) {
+  return Submission(Kind::kBarrier, nb::none(), process_set).submit(true);
 }
 
-Pending join(int process_set) { return Call(Kind::kJoin, nb::none(), process_set).submit(true); }
+PyWork join(int process_set) {
+  return Submission(Kind::kJoin, nb::none(), process_set).submit(true);
+}
 
 bool has_cuda() {
   try {
@@ -188,7 +192,7 @@ void define_lifecycle(nb::module_& module) {
       "threads"_a = 0, "world_ranks"_a = std::vector<int>(), "communicator"_a = nb::none(), no_gil);
   module.def("mpi_allows_all_threads", [] {
     instance::usable();
-    mpi::start();  // a lone process has not, and the caller is about to use it
+    mpi::start();  // a job of one process has not started MPI, which the caller will use
     return mpi::allows_all_threads();
   });
   module.def("lead_from_this_thread", [] { instance::usable()->lead_from_this_thread(); });
@@ -197,30 +201,31 @@ void define_lifecycle(nb::module_& module) {
       const nb::gil_scoped_release released;
       instance::stop(interruptible());
     }
-    Pending::release_dropped();
+    PyWork::release_dropped();
   });
   module.def("is_initialized", instance::is_running);
   module.def(
       "add_process_set",
       [](nb::handle ranks) {
-        auto members = argument<std::vector<int>>(ranks, "a process set", "a list of ranks");
+        auto listed = argument<std::vector<int>>(ranks, "a process set", "a list of ranks");
         const nb::gil_scoped_release released;
-        return instance::usable()->add_process_set(std::move(members), interruptible());
+        return instance::usable()->add_process_set(std::move(listed), interruptible());
       },
       "ranks"_a);
   module.def(
       "remove_process_set",
       [](int id) { instance::usable()->remove_process_set(id, interruptible()); }, "id"_a, no_gil);
   module.def(
-      "add_group",
+      "add_process_group",
       [](std::vector<int> ranks, double seconds) {
         return instance::usable()->add_process_group(
             std::move(ranks), std::chrono::duration<double>(seconds), interruptible());
       },
       "ranks"_a, "seconds"_a, no_gil);
   module.def(
-      "remove_group", [](int id) { instance::usable()->remove_process_group(id, interruptible()); },
-      "id"_a, no_gil);
+      "remove_process_group",
+      [](int id) { instance::usable()->remove_process_group(id, interruptible()); }, "id"_a,
+      no_gil);
 }
 
 void define_recovery(nb::module_& module) {
@@ -238,7 +243,7 @@ void define_recovery(nb::module_& module) {
              [] { SupervisorLine(current_environment()).tell(Milestone::kRestarting); });
 }
 
-void define_facts(nb::module_& module) {
+void define_queries(nb::module_& module) {
   module.attr("__version__") = ROUNDEL_VERSION;
   nb::class_<Placement>(module, "Placement")
       .def_ro("rank", &Placement::rank)
@@ -269,42 +274,43 @@ void define_gpu(nb::module_& module) {
 }
 
 void define_operations(nb::module_& module) {
-  nb::enum_<Defer>(module, "GiveWay")
+  nb::enum_<Defer>(module, "Defer")
       .value("NEVER", Defer::kNever)
-      .value("IN_STALEMATE", Defer::kWhenAllBlocked)
-      .value("IN_DEADLOCK", Defer::kAsLastResort);
-  nb::class_<Pending>(module, "Pending")
-      .def("done", &Pending::done)
-      .def("wait", [](Pending& pending) { pending.wait(Defer::kNever); })
-      .def("wait_or_give_way", &Pending::wait, "when"_a)
-      .def("result_shape", [](const Pending& pending) { return pending.result().shape; })
-      .def("rows_from", [](const Pending& pending) { return pending.result().rows_from; })
-      .def("is_refused", &Pending::is_refused)
-      .def("absent_ranks", &Pending::absent_ranks)
-      .def("last_to_join", &Pending::last_to_join)
-      .def("is_on_gpu", &Pending::is_on_gpu)
-      .def("host_result", &Pending::host_result)
-      .def("host_result_as_dlpack", &Pending::host_result_as_dlpack)
-      .def("move_gpu_result_to", &Pending::move_gpu_result_to, "tensor"_a);
+      .value("WHEN_ALL_BLOCKED", Defer::kWhenAllBlocked)
+      .value("AS_LAST_RESORT", Defer::kAsLastResort);
+  nb::class_<PyWork>(module, "Work")
+      .def("done", &PyWork::done)
+      .def("wait", [](PyWork& work) { work.wait(Defer::kNever); })
+      .def("wait_or_defer", &PyWork::wait, "when"_a)
+      .def("result_shape", [](const PyWork& work) { return work.result().shape; })
+      .def("rows_from", [](const PyWork& work) { return work.result().rows_from; })
+      .def("is_refused", &PyWork::is_refused)
+      .def("absent_ranks", &PyWork::absent_ranks)
+      .def("last_to_join", &PyWork::last_to_join)
+      .def("is_on_gpu", &PyWork::is_on_gpu)
+      .def("host_result", &PyWork::host_result)
+      .def("host_result_as_dlpack", &PyWork::host_result_as_dlpack)
+      .def("move_gpu_result_to", &PyWork::move_gpu_result_to, "tensor"_a);
 
-  module.def("allreduce", allreduce, "tensors"_a, "outputs"_a.none(), "op"_a.none(),
-             "prescale"_a.none(), "postscale"_a.none(), "name"_a.none(), "process_set"_a,
-             "wait_follows"_a, "labels"_a = nb::none(), "is_compressed"_a = false);
-  module.def("broadcast", broadcast, "tensors"_a, "outputs"_a.none(), "root_rank"_a.none(),
-             "name"_a.none(), "process_set"_a, "wait_follows"_a, "labels"_a = nb::none());
+  module.def("allreduce", allreduce, "tensors"_a, "op"_a.none(), "name"_a.none(), "process_set"_a,
+             "prescale"_a.none() = 1.0, "postscale"_a.none() = 1.0, "outputs"_a = nb::none(),
+             "wait_follows"_a = true, "labels"_a = nb::none(), "is_compressed"_a = false);
+  module.def("broadcast", broadcast, "tensors"_a, "root_rank"_a.none(), "name"_a.none(),
+             "process_set"_a, "outputs"_a = nb::none(), "wait_follows"_a = true,
+             "labels"_a = nb::none());
   module.def("allgather", allgather, "tensor"_a, "name"_a.none(), "process_set"_a,
-             "wait_follows"_a);
+             "wait_follows"_a = true);
   module.def("alltoall", alltoall, "tensor"_a, "splits"_a.none(), "name"_a.none(), "process_set"_a,
-             "wait_follows"_a);
-  module.def("reducescatter", reducescatter, "tensor"_a, "op"_a.none(), "prescale"_a.none(),
-             "postscale"_a.none(), "name"_a.none(), "process_set"_a, "wait_follows"_a,
-             "is_compressed"_a);
+             "wait_follows"_a = true);
+  module.def("reducescatter", reducescatter, "tensor"_a, "op"_a.none(), "name"_a.none(),
+             "process_set"_a, "prescale"_a.none() = 1.0, "postscale"_a.none() = 1.0,
+             "wait_follows"_a = true, "is_compressed"_a = false);
   module.def("barrier", barrier, "process_set"_a);
   module.def("join", join, "process_set"_a);
 }
 
 void define_compiled_calls(nb::module_& module) {
-  module.def("start_call", start_call, "call"_a, "tensors"_a, "outputs"_a.none(),
+  module.def("start_call", start_call, "call"_a, "tensors"_a, "outputs"_a = nb::none(),
              "splits"_a = nb::none());
   module.def("register_with_tensorflow", compiled::register_with_tensorflow, "lends_callbacks"_a);
   module.def(
@@ -316,6 +322,76 @@ void define_compiled_calls(nb::module_& module) {
       "is_for_gpu"_a);
 }
 
+using trace::Phase;
+using trace::StepMeter;
+
+/// The runtime's StepMeter, as the report's PyTorch hooks hold it. The hooks outlive the runtime,
+/// and the workers of a data loader inherit them; in both cases use() does nothing. It is
+/// immutable.
+class MeterHandle {
+ public:
+  MeterHandle() {
+    const std::shared_ptr<Runtime> runtime = instance::usable();
+    if (runtime->tracer().meter() != nullptr) runtime_ = runtime;
+  }
+
+  template <typename Action>
+  void use(Action action) const {
+    if (instance::is_forked_child()) return;
+    if (const std::shared_ptr<Runtime> runtime = runtime_.lock()) {
+      action(*runtime->tracer().meter());
+    }
+  }
+
+ private:
+  std::weak_ptr<Runtime> runtime_;
+};
+
+void follow_stream(const MeterHandle& handle, int ordinal, std::uintptr_t address) {
+  handle.use([&](StepMeter& meter) {
+    try {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has no other type for it
+      meter.follow({{gpu::load_api(), ordinal}, reinterpret_cast<gpu::StreamHandle>(address)});
+    } catch (const CollectiveError&) {  // NOLINT(bugprone-empty-catch): use the host's clock
+    }
+  });
+}
+
+template <Phase Entered>
+void enter_phase(const MeterHandle& handle) {
+  handle.use([](StepMeter& meter) { meter.enter(Entered); });
+}
+
+void define_tracing(nb::module_& module) {
+  module.def("start_timeline", [](const nb::bytes& path, bool marks_cycles) {
+    const std::string text(path.c_str(), path.size());
+    const nb::gil_scoped_release no_gil;
+    instance::usable()->tracer().start_timeline(text, marks_cycles);
+  });
+  module.def(
+      "stop_timeline", [] { instance::usable()->tracer().stop_timeline(); },
+      nb::call_guard<nb::gil_scoped_release>());
+  module.def("report_path", [] {
+    const std::string path = instance::get()->settings().report;
+    return nb::bytes(path.data(), path.size());
+  });
+  nb::class_<MeterHandle>(module, "Meter")
+      .def(nb::init<>())
+      .def("enter_data", enter_phase<Phase::kData>)
+      .def("enter_other", enter_phase<Phase::kOther>)
+      .def("enter_compute", enter_phase<Phase::kCompute>)
+      .def("enter_evaluation", enter_phase<Phase::kEvaluation>)
+      .def("begin_forward",
+           [](const MeterHandle& handle, std::uint64_t samples) {
+             handle.use([=](StepMeter& meter) { meter.begin_forward(samples); });
+           })
+      .def("end_step",
+           [](const MeterHandle& handle, std::uint64_t parameters) {
+             handle.use([=](StepMeter& meter) { meter.end_step(parameters); });
+           })
+      .def("follow", follow_stream);
+}
+
 }  // namespace
 }  // namespace roundel::python
 
@@ -325,7 +401,7 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's expansion is nanobind's
   roundel::python::define_errors(module);
   roundel::python::define_lifecycle(module);
   roundel::python::define_recovery(module);
-  roundel::python::define_facts(module);
+  roundel::python::define_queries(module);
   roundel::python::define_gpu(module);
   roundel::python::define_operations(module);
   roundel::python::define_compiled_calls(module);

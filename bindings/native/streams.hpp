@@ -1,4 +1,4 @@
-// Asks the framework which stream it is working on. Needs the GIL.
+// Asks the framework for its current CUDA stream. Both functions need the GIL.
 #pragma once
 
 #include <nanobind/nanobind.h>

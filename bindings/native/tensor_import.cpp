@@ -1,24 +1,34 @@
 #include "bindings/native/tensor_import.hpp"
 
+#include <dlpack/dlpack.h>
 #include <fmt/format.h>
 #include <nanobind/stl/string.h>
 
 #include <algorithm>
+#include <cstring>
 
 namespace roundel::python {
 namespace {
 
-/// DLPack 1.3's C exchange table, which exports a tensor without making a capsule.
+#if DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 3
+/// DLPack's C exchange table, which exports a tensor without making a capsule.
+using ExchangeTable = DLPackExchangeAPI;
+#else
+/// The start of DLPack 1.3's DLPackExchangeAPI, for headers that lack it, such as Debian 12's.
 struct ExchangeTable {
-  std::uint32_t major_version;
-  std::uint32_t minor_version;
-  void* older_table;
-  void* allocate;
-  void* export_owned;
-  void* import_owned;
-  int (*export_borrowed)(void* object, nb::dlpack::dltensor* out);
-  void* current_stream;
+  struct {
+    struct {
+      std::uint32_t major;
+      std::uint32_t minor;
+    } version;
+    void* prev_api;
+  } header;
+  void* managed_tensor_allocator;
+  void* managed_tensor_from_py_object_no_sync;
+  void* managed_tensor_to_py_object_no_sync;
+  int (*dltensor_from_py_object_no_sync)(void* object, DLTensor* out);
 };
+#endif
 
 const ExchangeTable* exchange_table_of(nb::handle type) {
   // The GIL guards this. Holding the types keeps their addresses from being reused.
@@ -30,7 +40,9 @@ const ExchangeTable* exchange_table_of(nb::handle type) {
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
     table = static_cast<ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-    if (table->major_version != 1 || table->export_borrowed == nullptr) table = nullptr;
+    if (table->header.version.major != 1 || table->dltensor_from_py_object_no_sync == nullptr) {
+      table = nullptr;
+    }
   }
   known->emplace_back(nb::borrow(type), table);
   return table;
@@ -48,17 +60,20 @@ std::string attribute_text(nb::handle object, const char* name) {
       attribute_text(object, "dtype"), attribute_text(object, "device")));
 }
 
-DType dtype_from(nb::dlpack::dtype dtype, nb::handle object) {
+DType dtype_from(DLDataType given, nb::handle object) {
+  const nb::dlpack::dtype dtype{given.code, given.bits, given.lanes};
   for (std::size_t index = 0; index < kDTypes.size(); ++index) {
     if (dlpack_type_of(static_cast<DType>(index)) == dtype) return static_cast<DType>(index);
   }
   refuse(object);
 }
 
-ImportedTensor describe(const nb::dlpack::dltensor& tensor, nb::handle object) {
-  const int device = tensor.device.device_type;
-  const bool is_on_gpu = device == nb::device::cuda::value;
-  if (!is_on_gpu && device != nb::device::cpu::value && device != nb::device::cuda_host::value) {
+ImportedTensor describe(const DLTensor& tensor, nb::handle object) {
+  // The exporter may be newer than our header, and use a value that the enumeration lacks.
+  std::int32_t device = 0;
+  std::memcpy(&device, &tensor.device.device_type, sizeof(device));
+  const bool is_on_gpu = device == kDLCUDA;
+  if (!is_on_gpu && device != kDLCPU && device != kDLCUDAHost) {
     throw UsageError(
         fmt::format("the tensor is on device {}, but only CPU and CUDA tensors can be sent",
                     attribute_text(object, "device")));
@@ -92,16 +107,16 @@ ImportedTensor import_by_protocol(nb::handle object, Access access, Keepalive& k
   }
   keepalive.arrays.push_back(array);
   return describe({array.data_handle(),
-                   {array.device_type(), array.device_id()},
+                   {static_cast<DLDeviceType>(array.device_type()), array.device_id()},
                    static_cast<std::int32_t>(array.ndim()),
-                   array.dtype(),
+                   {array.dtype().code, array.dtype().bits, array.dtype().lanes},
                    const_cast<std::int64_t*>(array.shape_ptr()),
                    const_cast<std::int64_t*>(array.stride_ptr()),
                    array.byte_offset()},
                   object);
 }
 
-ImportedTensor import_disguised(const nb::tuple& pair, Access access, Keepalive& keepalive) {
+ImportedTensor import_with_dtype(const nb::tuple& pair, Access access, Keepalive& keepalive) {
   ImportedTensor tensor = import_by_protocol(pair[0], access, keepalive);
   const auto name = nb::cast<std::string>(pair[1]);
   const auto* match = std::find_if(kDTypes.begin(), kDTypes.end(), [&](const DTypeInfo& known) {
@@ -129,7 +144,7 @@ nb::dlpack::dtype dlpack_type_of(DType dtype) {
 
 ImportedTensor import_tensor(nb::handle object, Access access, Keepalive& keepalive) {
   if (nb::isinstance<nb::tuple>(object)) {
-    return import_disguised(nb::borrow<nb::tuple>(object), access, keepalive);
+    return import_with_dtype(nb::borrow<nb::tuple>(object), access, keepalive);
   }
   if (nb::isinstance<nb::list>(object) && nb::len(object) == 2) {
     const auto pair = nb::borrow<nb::list>(object);
@@ -139,8 +154,8 @@ ImportedTensor import_tensor(nb::handle object, Access access, Keepalive& keepal
   const ExchangeTable* table = exchange_table_of(object.type());
   if (table == nullptr) return import_by_protocol(object, access, keepalive);
 
-  nb::dlpack::dltensor tensor;
-  if (table->export_borrowed(object.ptr(), &tensor) != 0) {
+  DLTensor tensor{};
+  if (table->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
     const nb::python_error error;
     const std::string reason = nb::str(error.value()).c_str();
     throw UsageError("cannot send this tensor: " + reason.substr(0, reason.find('\n')));

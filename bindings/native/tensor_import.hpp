@@ -1,4 +1,4 @@
-// Sees a framework's tensor through DLPack or the buffer protocol, with no framework header.
+// Imports a framework's tensor through DLPack or the buffer protocol, with no framework header.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -18,16 +18,18 @@ struct Keepalive {
 
 enum class Access : std::uint8_t { kRead, kWrite };
 
+/// A tensor's memory and layout, and the GPU that it is on, if any.
 struct ImportedTensor {
   TensorView view;
   int device = kHost;
 };
 
-/// `object` is a tensor; or a tuple of one and the name of the dtype that its bits really have; or
-/// a list of one and the owner of its memory. Throws UsageError for what cannot be used.
+/// Describes `object`, which is one of: a tensor; a tuple (tensor, dtype name), for bits that are
+/// exported under another dtype; or a list [tensor, owner of its memory]. Throws UsageError if it
+/// cannot be sent.
 ImportedTensor import_tensor(nb::handle object, Access access, Keepalive& keepalive);
 
-/// For an output, which must be on the `device` of its input.
+/// Imports an output tensor, which must be on the `device` of its input.
 TensorView import_on(int device, nb::handle object, Keepalive& keepalive);
 
 nb::dlpack::dtype dlpack_type_of(DType dtype);

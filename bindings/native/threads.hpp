@@ -7,12 +7,13 @@
 
 namespace roundel::python {
 
-/// Needs the GIL. Call it before a thread submits or waits.
+/// Tells the watchdog if this thread is a framework's helper, and not one of the program's. Call
+/// it, with the GIL, before a thread submits or waits.
 void classify_this_thread();
 
-/// Takes the GIL.
+/// Finds the line of the user's program that is waiting. It acquires the GIL.
 watchdog::CallSite locate_caller();
-/// The same for a wait that nothing may end, since it cannot keep its tensors alive.
+/// The same, for a wait that no exception may end because it cannot keep its tensors alive.
 watchdog::CallSite try_to_locate_caller() noexcept;
 
 }  // namespace roundel::python

@@ -11,7 +11,7 @@
 namespace roundel::compiled {
 namespace {
 
-constexpr int kGracesBeforeBlocked = 5;
+constexpr int kGracePeriodsBeforeBlocked = 5;
 
 Kind kind_named(const std::string& name) {
   for (const Kind kind : {Kind::kAllreduce, Kind::kBroadcast, Kind::kAllgather, Kind::kAlltoall,
@@ -49,11 +49,11 @@ Call Call::parse(std::string_view json) {
   }
 }
 
-WaitOptions executors_wait(const Runtime& runtime) {
+WaitOptions executor_wait_options(const Runtime& runtime) {
   WaitOptions options;
   options.locate = python::try_to_locate_caller;
   options.blocks_after =
-      kGracesBeforeBlocked * std::chrono::seconds(runtime.settings().deadlock_seconds);
+      kGracePeriodsBeforeBlocked * std::chrono::seconds(runtime.settings().deadlock_seconds);
   return options;
 }
 

@@ -1,24 +1,25 @@
-// What TensorFlow's kernel and XLA's handler share. Neither holds the GIL.
+// The code that TensorFlow's kernel and XLA's handler share. Neither of them holds the GIL.
 #pragma once
 
 #include "runtime/api/runtime.hpp"
 
 namespace roundel::compiled {
 
-/// A collective as roundel/_compiled.py writes it into a graph. Immutable.
+/// A collective in a graph, parsed from the JSON that roundel/_compiled.py writes.
 struct Call {
-  /// Throws UsageError if the text is something else.
+  /// Throws UsageError if the text is not such JSON.
   static Call parse(std::string_view json);
 
-  Request request;  // its operands have only their labels
-  bool is_scoped = false;
+  Request request;         // its operands have only their labels
+  bool is_scoped = false;  // whether the operation takes the full name of its graph node
 };
 
-/// The executor, or the program beside it, may still be working towards a collective that a peer
-/// waits for. So the rank counts as blocked only after several times the watchdog's grace.
-WaitOptions executors_wait(const Runtime& runtime);
+/// Options for a wait inside a graph's executor. Other nodes, or the program itself, may still be
+/// computing the input of a collective that a peer waits for. So the rank counts as blocked only
+/// after several of the watchdog's grace periods.
+WaitOptions executor_wait_options(const Runtime& runtime);
 
-/// TensorFlow and XLA number their errors alike.
+/// An error code. TensorFlow and XLA use the same numbers.
 enum class Code : std::uint8_t {
   kOk = 0,
   kUnknown = 2,
@@ -26,6 +27,7 @@ enum class Code : std::uint8_t {
   kFailedPrecondition = 9,
 };
 
+/// The outcome of a collective, in the form that both frameworks take.
 struct Status {
   Code code = Code::kOk;
   std::string message;
@@ -35,7 +37,7 @@ struct Status {
 Status status_of(const Operation& operation);
 Status status_of(const std::exception& error);
 
-/// `codes` are the framework's numbers for kDTypes.
+/// A framework's number for each of kDTypes.
 using DTypeCodes = std::array<int, kDTypes.size()>;
 TensorView row_major_view(void* data, int code, const DTypeCodes& codes,
                           std::vector<std::int64_t> shape);

@@ -4,11 +4,15 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <list>
+#include <mutex>
 
 #include "bindings/native/compiled/call.hpp"
-#include "bindings/native/compiled/finisher.hpp"
 #include "bindings/native/compiled/tensorflow_abi.hpp"
 #include "runtime/api/instance.hpp"
+#include "runtime/base/threads.hpp"
 
 namespace roundel::compiled::tf {
 namespace {
@@ -16,7 +20,8 @@ namespace {
 constexpr const char* kOpType = "RoundelCollective";
 constexpr DTypeCodes kTfCodes{ROUNDEL_TF_DTYPES};
 
-/// Filled in before TensorFlow knows of the kernel, and constant from then on.
+/// The functions of TensorFlow's C API. They are loaded before the kernel is registered, and
+/// constant from then on.
 struct {
 #define ROUNDEL_DECLARE(name, ...) std::add_pointer_t<__VA_ARGS__> name;
   ROUNDEL_TF_FUNCTIONS(ROUNDEL_DECLARE)  // NOLINT(readability-identifier-naming)
@@ -73,8 +78,9 @@ TensorView view_of(const Tensor& tensor) {
                         std::move(shape));
 }
 
-/// The context holds its inputs and outputs until the kernel is done, so these keep no reference.
-/// One would also keep TensorFlow from reusing an input's memory for an output.
+/// Views an input. The context holds its inputs and outputs until the kernel is done, so no view
+/// keeps a reference, which would also stop TensorFlow from reusing an input's memory for an
+/// output.
 TensorView input_of(Context* context, int index) {
   TF_Tensor* tensor = nullptr;
   checked(api.GetInput, context, index, &tensor);
@@ -153,7 +159,7 @@ Request bind_tensors(Request request, Context* context) {
   return request;
 }
 
-/// The rows, and how many came from each member.
+/// Writes the kernel's two outputs: the rows, and how many came from each rank.
 void deliver_result(const Operation& operation, Context* context) {
   const Result& result = operation.result;
   const DType dtype = operation.request.operands.front().input.dtype;
@@ -162,6 +168,7 @@ void deliver_result(const Operation& operation, Context* context) {
   std::copy(result.rows_from.begin(), result.rows_from.end(), static_cast<std::int64_t*>(counts));
 }
 
+/// Returns a done callback that can still be called after start_kernel() has returned.
 std::function<void()> keep(Done* done) {
   // In those releases it is libstdc++'s std::function, on the caller's stack.
   if (lends_callbacks) return std::move(*reinterpret_cast<std::function<void()>*>(done));
@@ -172,6 +179,73 @@ void end_kernel(const Status& status, Context* context, const std::function<void
   if (status.code != Code::kOk) api.OpKernelContext_Failure(context, make_status(status).get());
   done();
 }
+
+/// A thread that waits for operations and runs their callbacks, so that the threads of
+/// TensorFlow's executor never block. It is thread-safe. The one instance is never destroyed.
+class CompletionThread {
+ public:
+  static CompletionThread& get() {
+    static auto* const instance = new CompletionThread;
+    return *instance;
+  }
+
+  /// Runs `callback` on this thread once `work` is done, even if earlier work is not.
+  void add(Work work, std::function<void(const Operation&)> callback) {
+    const std::shared_ptr<Runtime> runtime = work.runtime;
+    {
+      const std::lock_guard lock(mutex_);
+      added_.push_back({std::move(work), std::move(callback)});
+      has_added_ = true;
+    }
+    arrival_.notify_one();
+    runtime->wake();  // in case this thread is asleep in wait_for_any()
+  }
+
+ private:
+  struct Entry {
+    Work work;
+    std::function<void(const Operation&)> callback;
+  };
+
+  CompletionThread() {
+    start_thread("roundel finish", [this] { serve(); }).detach();
+  }
+
+  [[noreturn]] void serve() {
+    watchdog::become_helper_thread();
+    std::list<Entry> in_flight;
+    while (true) {
+      {
+        std::unique_lock lock(mutex_);
+        arrival_.wait(lock, [&] { return !in_flight.empty() || !added_.empty(); });
+        in_flight.splice(in_flight.end(), added_);
+        has_added_ = false;
+      }
+      wait_for_any(in_flight);
+      in_flight.remove_if([](const Entry& entry) {
+        if (!entry.work.done()) return false;
+        entry.callback(*entry.work.operation);
+        return true;
+      });
+    }
+  }
+
+  /// Returns when an entry is done, or a new one has been added.
+  void wait_for_any(const std::list<Entry>& in_flight) {
+    const Work& oldest = in_flight.front().work;
+    WaitOptions options = executor_wait_options(*oldest.runtime);
+    options.or_until = [&] {
+      return has_added_ || std::any_of(in_flight.begin(), in_flight.end(),
+                                       [](const Entry& entry) { return entry.work.done(); });
+    };
+    oldest.wait_for_end(options);
+  }
+
+  std::mutex mutex_;
+  std::condition_variable arrival_;
+  std::list<Entry> added_;
+  std::atomic<bool> has_added_{false};
+};
 
 void start_kernel(void* kernel, Context* context, Done* callback) {
   const std::function<void()> done = keep(callback);
@@ -188,9 +262,9 @@ void start_kernel(void* kernel, Context* context, Done* callback) {
   try {
     const watchdog::HelperScope helping;
     const std::shared_ptr<Runtime> runtime = instance::usable();
-    Finisher& finisher = Finisher::get();
+    CompletionThread& completions = CompletionThread::get();
     Request request = bind_tensors(*static_cast<const Request*>(kernel), context);
-    finisher.add(runtime->submit(std::move(request), Then::kWait), finish);
+    completions.add(runtime->submit(std::move(request), Then::kWait), finish);
   } catch (const std::exception& error) {
     end_kernel(status_of(error), context, done);
   }

@@ -1,5 +1,5 @@
 // The part of TensorFlow's C API that we use, declared here so that no build depends on a release.
-// tests/bindings/native/abi.cpp holds it to the real headers.
+// The tests' abi.cpp checks it against the real headers.
 #pragma once
 
 #include <cstddef>

@@ -17,7 +17,8 @@ TensorView tensor_at(const Buffers& buffers, std::size_t index) {
                         {buffer.dims, buffer.dims + buffer.rank});
 }
 
-/// XLA refuses a handler that is much older than itself, but we use nothing that has changed.
+/// Answers XLA's query for the handler's version, if the frame is one. XLA refuses a handler that
+/// is much older than itself, so we claim XLA's own minor version: nothing that we use has changed.
 bool answer_version_query(const CallFrame& frame) {
   Extension* extension = frame.header.extension;
   if (extension == nullptr || extension->type != kMetadataExtension) return false;
@@ -43,7 +44,7 @@ Request request_in(const CallFrame& frame, int device) {
   return request;
 }
 
-void hand_over_result(const Operation& operation, const TensorView& output) {
+void copy_result_to(const Operation& operation, const TensorView& output) {
   if (operation.result.shape != output.shape) {
     throw CollectiveError(operation.title() +
                           " failed: a rank has joined and sent no rows, but under jit the shape of "
@@ -56,7 +57,7 @@ void hand_over_result(const Operation& operation, const TensorView& output) {
   }
 }
 
-/// XLA has made the program's GPU the current one.
+/// Returns this rank's GPU, and throws if XLA has made another one current for the arrays.
 int checked_gpu(GpuBinding& binding) {
   const int own = binding.choose();
   if (own == kHost) throw CollectiveError("the arrays are on a GPU, but CUDA shows Roundel none");
@@ -75,12 +76,12 @@ Status run(const CallFrame& frame, std::optional<gpu::StreamHandle> stream) {
   request.stream = stream.value_or(nullptr);
   const Work work = runtime->submit(std::move(request), Then::kWait);
   // It cannot end early, for Ctrl-C say: XLA would free the buffers.
-  work.wait_for_end(executors_wait(*runtime));
+  work.wait_for_end(executor_wait_options(*runtime));
 
   const Operation& operation = *work.operation;
   if (Status status = status_of(operation); status.code != Code::kOk) return status;
   if (operation.stream_sync) operation.stream_sync->make_stream_wait(*stream);
-  if (has_result(operation.kind)) hand_over_result(operation, tensor_at(frame.results, 0));
+  if (has_result(operation.kind)) copy_result_to(operation, tensor_at(frame.results, 0));
   return {};
 }
 

@@ -1,5 +1,6 @@
-// The custom call behind roundel.jax. It takes a token and the tensors, returns the same, and has
-// the call as its one attribute. It waits, which is safe because the token orders the calls.
+// The XLA custom call behind roundel.jax. It takes a token and the tensors, and returns the same.
+// Its one attribute is the Call, as JSON. It blocks, which cannot deadlock because the token gives
+// the calls one order on all ranks.
 #pragma once
 
 #include "bindings/native/compiled/xla_abi.hpp"

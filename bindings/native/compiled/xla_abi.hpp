@@ -1,6 +1,6 @@
 // The part of XLA's foreign function interface that we use, declared here so that no build depends
 // on a release. Its major version 0 only ever appends to these structs.
-// tests/bindings/native/abi.cpp holds them to the real header.
+// The tests' abi.cpp checks them against the real header.
 #pragma once
 
 #include <cstddef>
@@ -20,7 +20,7 @@ struct Extension {
   Extension* next;
 };
 
-/// How each of the others begins.
+/// The fields with which most of the structs below begin.
 struct Header {
   std::size_t struct_size;
   Extension* extension;

@@ -1,4 +1,4 @@
-#include "bindings/native/pending.hpp"
+#include "bindings/native/work.hpp"
 
 #include <list>
 
@@ -9,6 +9,7 @@
 namespace roundel::python {
 namespace {
 
+/// An operation whose PyWork was destroyed while its tensors might still be in use.
 struct Dropped {
   [[nodiscard]] bool is_in_use() const {
     return !operation->completion.done() ||
@@ -35,10 +36,10 @@ WaitOptions interruptible(Defer defer) {
   return {run_signal_handlers, defer, locate_caller};
 }
 
-Pending::Pending(Work work, Keepalive keepalive)
+PyWork::PyWork(Work work, Keepalive keepalive)
     : work_(std::move(work)), keepalive_(std::move(keepalive)) {}
 
-Pending::~Pending() {
+PyWork::~PyWork() {
   if (!work_.operation) return;
   // A forked child keeps the operation too: destroying its events would call CUDA.
   if (!done() || (is_on_gpu() && (!is_ordered_ || instance::is_forked_child()))) {
@@ -46,7 +47,7 @@ Pending::~Pending() {
   }
 }
 
-bool Pending::wait(Defer defer) {
+bool PyWork::wait(Defer defer) {
   if (!done() || is_on_gpu()) instance::refuse_forked_child();
   if (!done()) {
     classify_this_thread();
@@ -63,27 +64,27 @@ bool Pending::wait(Defer defer) {
   return true;
 }
 
-std::vector<int> Pending::absent_ranks() const { return work_.operation->absent.list(); }
+std::vector<int> PyWork::absent_ranks() const { return work_.operation->absent.list(); }
 
-const Result& Pending::result() const {
+const Result& PyWork::result() const {
   const Result& result = work_.operation->result;
   if (!done() || !work_.operation->completion.error().empty() || result.shape.empty())
     throw UsageError("the operation has no result");
   return result;
 }
 
-nb::capsule Pending::owner_of_host_result() const {
+nb::capsule PyWork::owner_of_host_result() const {
   if (is_on_gpu()) throw UsageError("the result is on the GPU");
   using Memory = std::shared_ptr<std::byte>;
   return {new Memory(result().data),
           [](void* held) noexcept { delete static_cast<Memory*>(held); }};
 }
 
-nb::ndarray<nb::memview, std::uint8_t> Pending::host_result() const {
+nb::ndarray<nb::memview, std::uint8_t> PyWork::host_result() const {
   return {result().data.get(), {result().size}, owner_of_host_result()};
 }
 
-nb::ndarray<> Pending::host_result_as_dlpack(bool bool_as_bytes) const {
+nb::ndarray<> PyWork::host_result_as_dlpack(bool bool_as_bytes) const {
   const std::vector<std::size_t> shape(result().shape.begin(), result().shape.end());
   const DType dtype = work_.operation->request.operands.front().input.dtype;
   return {result().data.get(),
@@ -95,7 +96,7 @@ nb::ndarray<> Pending::host_result_as_dlpack(bool bool_as_bytes) const {
           nb::device::cpu::value};
 }
 
-void Pending::move_gpu_result_to(nb::handle tensor) const {
+void PyWork::move_gpu_result_to(nb::handle tensor) const {
   const Operand& source = work_.operation->request.operands.front();
   Keepalive keepalive;
   const TensorView view = import_on(source.device, tensor, keepalive);
@@ -106,7 +107,7 @@ void Pending::move_gpu_result_to(nb::handle tensor) const {
   work_.operation->stream_sync->take_result(view.data, current_stream(source.device));
 }
 
-void Pending::release_dropped() {
+void PyWork::release_dropped() {
   if (dropped().empty() || instance::is_forked_child()) return;
   // Moved out first: releasing a tensor can run Python code that drops more.
   std::list<Dropped> ended;

@@ -1,4 +1,4 @@
-// An operation in flight, as Python holds it.
+// The handle that Python gets for an operation in flight.
 #pragma once
 
 #include "bindings/native/tensor_import.hpp"
@@ -9,16 +9,17 @@ namespace roundel::python {
 /// Options for a wait that runs without the GIL and still answers Ctrl-C.
 WaitOptions interruptible(Defer defer = Defer::kNever);
 
-/// Needs the GIL. If it is dropped while its tensors may be in use, as after Ctrl-C, they stay
-/// alive until they are not.
-class Pending {
+/// A Work, with the Python objects that own its tensors. Python knows it as _core.Work. Every
+/// method needs the GIL. If it is destroyed while its tensors may be in use, as after Ctrl-C, they
+/// stay alive until release_dropped() finds them idle.
+class PyWork {
  public:
-  Pending(Work work, Keepalive keepalive);
-  Pending(Pending&&) = default;
-  ~Pending();
+  PyWork(Work work, Keepalive keepalive);
+  PyWork(PyWork&&) = default;
+  ~PyWork();
 
   [[nodiscard]] bool done() const { return work_.done(); }
-  /// See Ticket::wait(). It makes the current stream wait for the work on GPU tensors.
+  /// See Work::wait(). For GPU tensors, it makes the current stream wait for the operation.
   bool wait(Defer defer);
   [[nodiscard]] bool is_on_gpu() const { return work_.operation->stream_sync != nullptr; }
   [[nodiscard]] bool is_refused() const { return done() && work_.operation->is_refused; }
@@ -31,10 +32,11 @@ class Pending {
   [[nodiscard]] nb::ndarray<nb::memview, std::uint8_t> host_result() const;
   /// The same with its shape and type, as a capsule.
   [[nodiscard]] nb::ndarray<> host_result_as_dlpack(bool bool_as_bytes) const;
-  /// A copy, since only memory of the framework's own follows its rules between streams.
+  /// Copies a GPU result into a tensor that the framework has allocated, since its allocator tracks
+  /// the use of streams only for its own memory.
   void move_gpu_result_to(nb::handle tensor) const;
 
-  /// Lets go of the tensors of dropped operations that no longer use them.
+  /// Releases the tensors of dropped operations that no longer use them.
   static void release_dropped();
 
  private:
@@ -42,8 +44,9 @@ class Pending {
 
   Work work_;
   Keepalive keepalive_;
-  /// The submitter's stream now waits for the work, which makes it just another of its kernels: a
-  /// caching allocator may reuse the tensors on that stream at once.
+  /// Whether the submitter's stream has been made to wait for the operation. The operation is then
+  /// ordered like any kernel of that stream, so a caching allocator may reuse its tensors there at
+  /// once.
   bool is_ordered_ = false;
 };
 
