@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 
 
 def assign(costs: Sequence[float], loads: Mapping[int, float]) -> list[int]:
-    """The rank for each cost, from those that have `loads` already.
+    """Return the rank that gets each piece of work, given the ranks' `loads` so far.
 
-    The dearest go first, each to the rank that has least, which is within 4/3 of the best.
+    The costliest piece goes first, each to the least loaded rank. The highest load is then within
+    4/3 of the best possible.
     """
     owners = [0] * len(costs)
     ranks = sorted((load, 0, rank) for rank, load in loads.items())
-    for place in sorted(range(len(costs)), key=lambda place: -costs[place]):
-        load, count, owners[place] = ranks[0]
-        heapq.heapreplace(ranks, (load + costs[place], count + 1, owners[place]))
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        load, count, owners[index] = ranks[0]
+        heapq.heapreplace(ranks, (load + costs[index], count + 1, owners[index]))
     return owners

@@ -4,7 +4,7 @@ import atexit
 import os
 from typing import Final
 
-from roundel import _build, _core, _handles, _process_sets, _report, _start
+from roundel import _build, _core, _process_sets, _session, _start
 from roundel._build import *  # noqa: F403
 from roundel._core import CollectiveError, HorovodInternalError
 from roundel._handles import poll, synchronize
@@ -56,7 +56,7 @@ Product: Final = 5
 
 
 def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> None:
-    """Join the job; every rank calls this. With no launcher, the job is this one process.
+    """Start Roundel; every rank calls this. With no launcher, the job is this one process.
 
     Args:
         comm: Which of the launched processes form the job, if not all: a list of their ranks, in
@@ -68,13 +68,11 @@ def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> N
 
 @atexit.register
 def shutdown() -> None:
-    """Leave the job; runs by itself at exit. Other ranks' operations that need this one fail."""
+    """Stop Roundel, which also happens at exit. Peers' operations that need this rank fail."""
     try:
         _core.shutdown()
     finally:
-        _handles.forget_all()
-        _process_sets.forget_all()
-        _report.finish()
+        _session.end()
 
 
 def is_initialized() -> bool:
@@ -118,7 +116,7 @@ def is_homogeneous() -> bool:
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
-    """Return once every member has called it."""
+    """Return once every rank of the process set has called it."""
     _core.barrier(_process_sets.id_of(process_set)).wait()
 
 
@@ -126,7 +124,7 @@ def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False)
     """Record every rank's operations in a Chrome trace, which rank 0 writes.
 
     Args:
-        file_path: It is replaced, unless it is the file that is being recorded, which goes on.
+        file_path: The trace, which is overwritten. If it is being recorded, that just continues.
         mark_cycles: Whether to mark each round of negotiation.
     """
     _core.start_timeline(os.fsencode(file_path), bool(mark_cycles))

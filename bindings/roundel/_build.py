@@ -1,4 +1,4 @@
-"""Horovod's questions about what was built and what is in use."""
+"""Horovod's queries for which back ends were built, and which are in use."""
 
 from roundel import _core, _start
 

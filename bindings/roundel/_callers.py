@@ -1,4 +1,4 @@
-"""Where in the user's program a thread is, for warnings and for waits that have become long."""
+"""Finds the line of the user's program that a thread is at, for warnings and stall reports."""
 
 import ast
 import functools
@@ -21,40 +21,43 @@ _LONGEST_CONDITION = 80
 
 def is_helper() -> bool:
     """Whether this is one of the threads on which PyTorch runs backward() for a GPU."""
-    torch = sys.modules.get("torch")
-    is_in_backward = hasattr(torch, "_C") and torch._C._current_graph_task_id() != -1  # type: ignore[union-attr]
-    return is_in_backward and isinstance(threading.current_thread(), threading._DummyThread)
+    has_torch = hasattr(sys.modules.get("torch"), "compiler")  # unless it is too old for Roundel
+    if not has_torch or not isinstance(threading.current_thread(), threading._DummyThread):
+        return False
+    from roundel._compat.torch import current_task
+
+    return current_task() != -1
 
 
 def locate() -> tuple[str, str]:
-    """The line, and the condition on the rank that it or one of its callers is under, if any."""
-    places = _places_from(sys._getframe())
-    if is_helper() or not places:  # the threads of XLA and TensorFlow run no Python
-        places += _places_from(sys._current_frames().get(threading.main_thread().ident or 0))
+    """Return the caller's `file:line`, and the `if` on the rank that it is inside, if any."""
+    calls = _calls_from(sys._getframe())
+    if is_helper() or not calls:  # the threads of XLA and TensorFlow run no Python
+        calls += _calls_from(sys._current_frames().get(threading.main_thread().ident or 0))
     # A program that has been installed as a package looks like a library.
-    own = [place for place in places if not _is_library(place[0])] or [
-        place for place in places if not _IN_FRAMEWORK.search(place[0])
+    own = [call for call in calls if not _is_library(call[0])] or [
+        call for call in calls if not _IN_FRAMEWORK.search(call[0])
     ]
     if not own:
         return "", ""
-    return _shown(*own[0]), next(filter(None, (_guard_of(*place) for place in own)), "")
+    return _shown(*own[0]), next(filter(None, (_guard_of(*call) for call in own)), "")
 
 
-def program_places() -> list[tuple[str, int]]:
-    """The calls that led here, innermost first, but for those of libraries."""
-    return [place for place in _places_from(sys._getframe()) if not _is_library(place[0])]
+def program_lines() -> list[tuple[str, int]]:
+    """The (path, line) of each call that led here, innermost first, leaving out libraries."""
+    return [call for call in _calls_from(sys._getframe()) if not _is_library(call[0])]
 
 
 def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
-    """At the program's own line, however many libraries lie between."""
+    """Give a warning that points at the user's own line, however many libraries lie between."""
     stack = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
-    own = {path for path, _ in program_places()}
+    own = {path for path, _ in program_lines()}
     level = next((level for level, path in enumerate(stack, 1) if path in own), 2)
     warnings.warn(message, category, stacklevel=level)
 
 
 def statements_around(path: str, line: int) -> list[ast.stmt]:
-    """Outer ones first."""
+    """The statements that contain a line of a file, outermost first."""
     statements = (node for node in ast.walk(tree_of(path)) if isinstance(node, ast.stmt))
     return [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]
 
@@ -72,13 +75,13 @@ def _is_library(path: str) -> bool:
     return "-packages" + os.sep in path
 
 
-def _places_from(frame: FrameType | None) -> list[tuple[str, int]]:
-    """Innermost first."""
+def _calls_from(frame: FrameType | None) -> list[tuple[str, int]]:
+    """The (path, line) of each frame, innermost first, outside Roundel and the standard library."""
     stack = traceback.walk_stack(frame) if frame else ()
-    places = [(caller.f_code.co_filename, line or 0) for caller, line in stack]
+    calls = [(caller.f_code.co_filename, line or 0) for caller, line in stack]
     return [
         (path, line)
-        for path, line in places
+        for path, line in calls
         if not path.startswith(_OURS) and ("-packages" in path or not path.startswith(_STANDARD))
     ]
 
@@ -89,6 +92,7 @@ def _shown(path: str, line: int) -> str:
 
 @functools.lru_cache(256)
 def _guard_of(path: str, line: int) -> str:
+    """Describe the innermost `if` on the rank that contains a line, or return "" if none does."""
     guard = ""
     for node in statements_around(path, line):
         if not isinstance(node, ast.If):

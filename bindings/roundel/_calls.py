@@ -1,4 +1,4 @@
-"""Hands a framework's tensors to the runtime, and its results back."""
+"""Passes a framework's tensors to the runtime, and turns the results into its tensors."""
 
 from collections.abc import Sequence
 from typing import Generic, Protocol, TypeVar
@@ -6,7 +6,7 @@ from typing import Generic, Protocol, TypeVar
 from roundel import _core
 from roundel._basics import Adasum
 from roundel._handles import wait_for_all
-from roundel._naming import member_name
+from roundel._naming import name_in_grouped_call
 from roundel._process_sets import ProcessSet, id_of
 
 T = TypeVar("T")
@@ -26,25 +26,26 @@ class Framework(Protocol[T]):
 
     def empty_like(self, tensor: T) -> T: ...
 
-    def adopt(self, pending: _core.Pending, like: T) -> T:
-        """The result of a finished operation, with the dtype and device of `like`."""
+    def adopt(self, work: _core.Work, like: T) -> T:
+        """Return a finished operation's result as a tensor with the dtype and device of `like`."""
 
     def int32_vector(self, values: list[int], beside: object) -> T:
-        """On the device of `beside` if that is a tensor, and otherwise on the host."""
+        """Return a tensor on the device of `beside` if that is a tensor, or else on the host."""
 
 
 class AdasumError(_core.CollectiveError, ValueError):
-    """A bad argument, to which Horovod answers with its own error."""
+    """Adasum was misused. It is a CollectiveError too, since that is what Horovod raises."""
 
 
 class NoRowsError(_core.CollectiveError, IndexError, ValueError):
-    """A bad argument, to which Horovod answers with either of the first two."""
+    """allgather was given a 0-d tensor. Horovod raises a CollectiveError or an IndexError."""
 
 
 class Calls(Generic[T]):
-    """A `start_` method returns at once. The others wait, and return new tensors.
+    """The collectives on one framework's tensors, below their public signatures.
 
-    A framework that differentiates overrides those others.
+    A `start_` method returns at once. The others wait and return new tensors, and a framework with
+    autograd overrides them to record gradients.
     """
 
     def __init__(self, framework: Framework[T]) -> None:
@@ -59,13 +60,21 @@ class Calls(Generic[T]):
         process_set: ProcessSet,
         is_async: bool,
         is_compressed: bool = False,
-    ) -> _core.Pending:
+    ) -> _core.Work:
         sources, targets = self._export(tensors, outputs, is_async)
         op, before, after = arithmetic
         set_id = id_of(process_set)
         try:
             return _core.allreduce(
-                sources, targets, op, before, after, name, set_id, not is_async, None, is_compressed
+                sources,
+                op,
+                name,
+                set_id,
+                prescale=before,
+                postscale=after,
+                outputs=targets,
+                wait_follows=not is_async,
+                is_compressed=is_compressed,
             )
         except ValueError as error:
             raise (AdasumError(*error.args) if op == Adasum else error) from None
@@ -79,10 +88,12 @@ class Calls(Generic[T]):
 
     def start_broadcast(
         self, tensor: T, output: T | None, root_rank: int, address: Address, is_async: bool
-    ) -> _core.Pending:
+    ) -> _core.Work:
         sources, targets = self._export([tensor], None if output is None else [output], is_async)
         name, process_set = address
-        return _core.broadcast(sources, targets, root_rank, name, id_of(process_set), not is_async)
+        return _core.broadcast(
+            sources, root_rank, name, id_of(process_set), outputs=targets, wait_follows=not is_async
+        )
 
     def broadcast(self, tensor: T, root_rank: int, address: Address) -> T:
         output = self.framework.empty_like(tensor)
@@ -91,12 +102,15 @@ class Calls(Generic[T]):
 
     def start_allgather(
         self, tensors: Sequence[T], address: Address, is_async: bool
-    ) -> list[_core.Pending]:
-        members = self._members(tensors, address, is_async)
+    ) -> list[_core.Work]:
+        operations = self._per_tensor(tensors, address, is_async)
         for tensor in tensors:
             if getattr(tensor, "ndim", None) == 0:
                 raise NoRowsError("allgather: the tensor is 0-d and has no rows; reshape it to 1-d")
-        return [_core.allgather(source, name, id_, not is_async) for source, name, id_ in members]
+        return [
+            _core.allgather(source, name, id_, wait_follows=not is_async)
+            for source, name, id_ in operations
+        ]
 
     def allgather(self, tensors: Sequence[T], address: Address) -> list[T]:
         return self.results(self.start_allgather(tensors, address, False), tensors)
@@ -104,23 +118,23 @@ class Calls(Generic[T]):
     def allgather_and_count(
         self, tensors: Sequence[T], address: Address
     ) -> tuple[list[T], list[list[int]]]:
-        """The results, and for each the number of rows from each member."""
-        pendings = self.start_allgather(tensors, address, False)
-        return self.results(pendings, tensors), [pending.rows_from() for pending in pendings]
+        """Return the results, and for each the number of rows from each rank."""
+        works = self.start_allgather(tensors, address, False)
+        return self.results(works, tensors), [work.rows_from() for work in works]
 
     def start_alltoall(
         self, tensor: T, splits: list[int] | None, address: Address, is_async: bool
-    ) -> _core.Pending:
+    ) -> _core.Work:
         source = self.framework.readable(tensor, is_async)
         name, process_set = address
-        return _core.alltoall(source, splits, name, id_of(process_set), not is_async)
+        return _core.alltoall(source, splits, name, id_of(process_set), wait_follows=not is_async)
 
     def alltoall(
         self, tensor: T, splits: list[int] | None, address: Address
     ) -> tuple[T, list[int]]:
-        pending = self.start_alltoall(tensor, splits, address, False)
-        pending.wait()
-        return self.framework.adopt(pending, tensor), pending.rows_from()
+        work = self.start_alltoall(tensor, splits, address, False)
+        work.wait()
+        return self.framework.adopt(work, tensor), work.rows_from()
 
     def start_reducescatter(
         self,
@@ -129,29 +143,36 @@ class Calls(Generic[T]):
         address: Address,
         is_async: bool,
         is_compressed: bool = False,
-    ) -> list[_core.Pending]:
+    ) -> list[_core.Work]:
         if arithmetic[0] == Adasum:
             raise AdasumError("Adasum combines whole tensors, so it is for allreduce only")
         op, before, after = arithmetic
         return [
             _core.reducescatter(
-                source, op, before, after, name, set_id, not is_async, is_compressed
+                source,
+                op,
+                name,
+                set_id,
+                prescale=before,
+                postscale=after,
+                wait_follows=not is_async,
+                is_compressed=is_compressed,
             )
-            for source, name, set_id in self._members(tensors, address, is_async)
+            for source, name, set_id in self._per_tensor(tensors, address, is_async)
         ]
 
     def reducescatter(
         self, tensors: Sequence[T], arithmetic: Arithmetic, address: Address, is_compressed: bool
     ) -> list[T]:
-        pendings = self.start_reducescatter(tensors, arithmetic, address, False, is_compressed)
-        return self.results(pendings, tensors)
+        works = self.start_reducescatter(tensors, arithmetic, address, False, is_compressed)
+        return self.results(works, tensors)
 
-    def results(self, pendings: Sequence[_core.Pending], likes: Sequence[T]) -> list[T]:
-        if len(pendings) == 1:
-            pendings[0].wait()
-            return [self.framework.adopt(pendings[0], likes[0])]
-        wait_for_all(pendings)
-        return list(map(self.framework.adopt, pendings, likes))
+    def results(self, works: Sequence[_core.Work], likes: Sequence[T]) -> list[T]:
+        if len(works) == 1:
+            works[0].wait()
+            return [self.framework.adopt(works[0], likes[0])]
+        wait_for_all(works)
+        return list(map(self.framework.adopt, works, likes))
 
     def _export(
         self, tensors: Sequence[T], outputs: Sequence[T] | None, is_async: bool
@@ -162,15 +183,19 @@ class Calls(Generic[T]):
         sources = [framework.readable(tensor, is_async) for tensor in tensors]
         return sources, [framework.writable(output, False) for output in outputs]
 
-    def _members(
+    def _per_tensor(
         self, tensors: Sequence[T], address: Address, is_async: bool
     ) -> list[tuple[object, str | None, int]]:
-        """A group that allocates its results is an operation for each tensor."""
+        """Return the source, name and set id of each tensor's own operation."""
         name, process_set = address
         set_id, count = id_of(process_set), len(tensors)
         if count == 1:
             return [(self.framework.readable(tensors[0], is_async), name, set_id)]
         return [
-            (self.framework.readable(tensor, is_async), member_name(name, index, count), set_id)
+            (
+                self.framework.readable(tensor, is_async),
+                name_in_grouped_call(name, index, count),
+                set_id,
+            )
             for index, tensor in enumerate(tensors)
         ]

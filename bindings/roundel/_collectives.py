@@ -1,4 +1,4 @@
-"""The collectives' public forms, once for all frameworks. Arguments are in Horovod's order."""
+"""The public collectives that PyTorch and NumPy share. Arguments are in Horovod's order."""
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -35,7 +35,7 @@ def _with_compression(
 
 
 class Collectives(Generic[T]):
-    """A framework's module exports these methods as functions.
+    """The public collectives, which a framework's module exports as functions.
 
     A trailing underscore means in place. An `_async` form returns a handle for `synchronize` and
     `poll`; until then its tensors must be left alone.
@@ -80,11 +80,10 @@ class Collectives(Generic[T]):
             arithmetic = op, prescale_factor, postscale_factor
             self._calls.start_allreduce([tensor], None, arithmetic, name, process_set, False).wait()
             return tensor
-        # Straight to the runtime, since each call in between is a tenth of a small allreduce.
+        # Straight to the runtime, since each call in between is a tenth of a small allreduce. The
+        # factors are positional, since as keywords they would add 1%.
         tensors, set_id = [self._framework.writable(tensor, False)], id_of(process_set)
-        _core.allreduce(
-            tensors, None, op, prescale_factor, postscale_factor, name, set_id, True
-        ).wait()
+        _core.allreduce(tensors, op, name, set_id, prescale_factor, postscale_factor).wait()
         return tensor
 
     def allreduce_async(
@@ -100,10 +99,8 @@ class Collectives(Generic[T]):
         """Start `allreduce` and return a handle."""
         output = self._framework.empty_like(tensor)
         arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
-        pending = self._calls.start_allreduce(
-            [tensor], [output], arithmetic, name, process_set, True
-        )
-        return track(pending, output)
+        work = self._calls.start_allreduce([tensor], [output], arithmetic, name, process_set, True)
+        return track(work, output)
 
     def allreduce_async_(
         self,
@@ -117,8 +114,8 @@ class Collectives(Generic[T]):
     ) -> int:
         """Start `allreduce_` and return a handle."""
         arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
-        pending = self._calls.start_allreduce([tensor], None, arithmetic, name, process_set, True)
-        return track(pending, tensor)
+        work = self._calls.start_allreduce([tensor], None, arithmetic, name, process_set, True)
+        return track(work, tensor)
 
     def grouped_allreduce(
         self,
@@ -149,10 +146,10 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> tuple[T, ...]:
         """`grouped_allreduce` in place."""
-        group = tuple(tensors)
+        inputs = tuple(tensors)
         arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
-        self._calls.start_allreduce(group, None, arithmetic, name, process_set, False).wait()
-        return group
+        self._calls.start_allreduce(inputs, None, arithmetic, name, process_set, False).wait()
+        return inputs
 
     def grouped_allreduce_async(
         self,
@@ -165,11 +162,11 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `grouped_allreduce` and return one handle."""
-        group = tuple(tensors)
-        outputs = tuple(self._framework.empty_like(tensor) for tensor in group)
+        inputs = tuple(tensors)
+        outputs = tuple(self._framework.empty_like(tensor) for tensor in inputs)
         arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
-        pending = self._calls.start_allreduce(group, outputs, arithmetic, name, process_set, True)
-        return track(pending, outputs)
+        work = self._calls.start_allreduce(inputs, outputs, arithmetic, name, process_set, True)
+        return track(work, outputs)
 
     def grouped_allreduce_async_(
         self,
@@ -182,10 +179,10 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `grouped_allreduce_` and return one handle."""
-        group = tuple(tensors)
+        inputs = tuple(tensors)
         arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
-        pending = self._calls.start_allreduce(group, None, arithmetic, name, process_set, True)
-        return track(pending, group)
+        work = self._calls.start_allreduce(inputs, None, arithmetic, name, process_set, True)
+        return track(work, inputs)
 
     def broadcast(
         self,
@@ -217,8 +214,8 @@ class Collectives(Generic[T]):
     ) -> int:
         """Start `broadcast` and return a handle."""
         output = self._framework.empty_like(tensor)
-        pending = self._calls.start_broadcast(tensor, output, root_rank, (name, process_set), True)
-        return track(pending, output)
+        work = self._calls.start_broadcast(tensor, output, root_rank, (name, process_set), True)
+        return track(work, output)
 
     def broadcast_async_(
         self,
@@ -228,8 +225,8 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `broadcast_` and return a handle."""
-        pending = self._calls.start_broadcast(tensor, None, root_rank, (name, process_set), True)
-        return track(pending, tensor)
+        work = self._calls.start_broadcast(tensor, None, root_rank, (name, process_set), True)
+        return track(work, tensor)
 
     def allgather(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
@@ -241,8 +238,8 @@ class Collectives(Generic[T]):
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> int:
         """Start `allgather` and return a handle."""
-        pendings = self._calls.start_allgather([tensor], (name, process_set), True)
-        return track_all(pendings, lambda: self._calls.results(pendings, [tensor])[0])
+        works = self._calls.start_allgather([tensor], (name, process_set), True)
+        return track_all(works, lambda: self._calls.results(works, [tensor])[0])
 
     def grouped_allgather(
         self,
@@ -260,9 +257,9 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `grouped_allgather` and return one handle."""
-        group = [*tensors]
-        pendings = self._calls.start_allgather(group, (name, process_set), True)
-        return track_all(pendings, lambda: tuple(self._calls.results(pendings, group)))
+        inputs = [*tensors]
+        works = self._calls.start_allgather(inputs, (name, process_set), True)
+        return track_all(works, lambda: tuple(self._calls.results(works, inputs)))
 
     @overload
     def alltoall(
@@ -285,9 +282,9 @@ class Collectives(Generic[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> T | tuple[T, T]:
-        """Send member i the next `splits[i]` rows, or an equal share, and return what arrives.
+        """Send group rank i the next `splits[i]` rows, or an equal share, and return what arrives.
 
-        With `splits`, the result is a pair: the rows, and how many came from each member.
+        With `splits`, the result is a pair: the rows, and how many came from each rank.
         """
         address = name, process_set
         rows, counts = self._calls.alltoall(tensor, _whole_numbers(splits), address)
@@ -302,13 +299,13 @@ class Collectives(Generic[T]):
     ) -> int:
         """Start `alltoall` and return a handle, whose result is always the pair."""
         address = name, process_set
-        pending = self._calls.start_alltoall(tensor, _whole_numbers(splits), address, True)
+        work = self._calls.start_alltoall(tensor, _whole_numbers(splits), address, True)
 
         def result() -> tuple[T, T]:
-            counts = self._framework.int32_vector(pending.rows_from(), splits)
-            return self._framework.adopt(pending, tensor), counts
+            counts = self._framework.int32_vector(work.rows_from(), splits)
+            return self._framework.adopt(work, tensor), counts
 
-        return track_all([pending], result)
+        return track_all([work], result)
 
     def reducescatter(
         self,
@@ -336,8 +333,8 @@ class Collectives(Generic[T]):
     ) -> int:
         """Start `reducescatter` and return a handle."""
         arithmetic, address = (op, prescale_factor, postscale_factor), (name, process_set)
-        pendings = self._calls.start_reducescatter([tensor], arithmetic, address, True)
-        return track_all(pendings, lambda: self._calls.results(pendings, [tensor])[0])
+        works = self._calls.start_reducescatter([tensor], arithmetic, address, True)
+        return track_all(works, lambda: self._calls.results(works, [tensor])[0])
 
     def grouped_reducescatter(
         self,
@@ -364,7 +361,7 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
     ) -> int:
         """Start `grouped_reducescatter` and return one handle."""
-        group = [*tensors]
+        inputs = [*tensors]
         arithmetic, address = (op, prescale_factor, postscale_factor), (name, process_set)
-        pendings = self._calls.start_reducescatter(group, arithmetic, address, True)
-        return track_all(pendings, lambda: tuple(self._calls.results(pendings, group)))
+        works = self._calls.start_reducescatter(inputs, arithmetic, address, True)
+        return track_all(works, lambda: tuple(self._calls.results(works, inputs)))

@@ -1,4 +1,4 @@
-"""mpi4py's communicators. It is never imported here, since importing it starts MPI."""
+"""Reads mpi4py's communicators. It never imports mpi4py, since that would start MPI."""
 
 import sys
 from typing import Any
@@ -18,9 +18,10 @@ def handle_of(communicator: Any) -> int:
 
 
 def job_ranks_of(communicator: Any, job: Any) -> list[int] | None:
-    """The members' ranks in the job, or None if one is outside it. COMM_NULL has none.
+    """The ranks in the job of a communicator's members, or None if one of them is outside it.
 
     `job` is what init() was given: a communicator, or a list of world ranks that may be empty.
+    COMM_NULL has no members.
     """
     if not communicator:
         return []

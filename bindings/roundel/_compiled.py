@@ -1,4 +1,4 @@
-"""A collective as a value, which a graph can hold and native/compiled/call.cpp reads."""
+"""Describes a collective as JSON, which a graph can hold and native/compiled/call.cpp reads."""
 
 import dataclasses
 import json
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from roundel._basics import Adasum, Average, Max, Min, Product, Sum
-from roundel._process_sets import ProcessSet, id_of, members_of, place_in
+from roundel._process_sets import ProcessSet, group_rank_in, id_of, members_of
 
 Kind = Literal["allreduce", "broadcast", "allgather", "alltoall", "reducescatter"]
 DTYPES = {
@@ -20,11 +20,13 @@ DTYPES = {
 
 @dataclasses.dataclass(frozen=True)
 class Call:
+    """All the arguments of a collective but its tensors. It is immutable: `but()` makes a copy."""
+
     kind: Kind
     name: str  # empty to match by the order of the calls
     set_id: int
-    ranks: Sequence[int]  # of that set, since a graph may outlive it and another get its id
-    place: int  # this rank's, among the members
+    ranks: Sequence[int]  # of that set: a graph may outlive it, and another set reuse its id
+    place: int  # this rank's group rank, under the key that saved graphs have
     op: int = Sum
     prescale: float = 1.0
     postscale: float = 1.0
@@ -38,8 +40,8 @@ class Call:
     def of(kind: Kind, name: str | None, process_set: ProcessSet) -> "Call":
         if not isinstance(name, str | None):
             raise TypeError(f"name must be a string, but is {name!r}")
-        ranks, place = tuple(members_of(process_set)), place_in(process_set)
-        return Call(kind, name or "", id_of(process_set), ranks, place)
+        ranks, group_rank = tuple(members_of(process_set)), group_rank_in(process_set)
+        return Call(kind, name or "", id_of(process_set), ranks, group_rank)
 
     @staticmethod
     def broadcast(root_rank: int, name: str | None, process_set: ProcessSet) -> "Call":
@@ -69,7 +71,11 @@ class Call:
         return Call(kind, name, self.set_id, self.ranks, self.place, op, is_scoped=self.is_scoped)
 
     @property
-    def members(self) -> int:
+    def group_rank(self) -> int:
+        return self.place
+
+    @property
+    def group_size(self) -> int:
         return len(self.ranks)
 
     @property

@@ -1,17 +1,22 @@
-"""What a compressor is, and the two that narrow floats."""
+"""Compressors, which shrink a tensor for a collective and restore it afterwards."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
 
 
 class Compresses(Protocol):
+    """The type of a `compression=` argument."""
+
     def compress(self, tensor: Any) -> tuple[Any, Any]: ...
 
     def decompress(self, tensor: Any, ctx: Any) -> Any: ...
 
 
 class Compressor:
-    """Any object with these two methods will do. It must give one shape and dtype on every rank."""
+    """The base of compressors, though any object with these two methods will do.
+
+    `compress` must give the same shape and dtype on every rank.
+    """
 
     @staticmethod
     def compress(tensor: Any) -> tuple[Any, Any]:
@@ -37,7 +42,10 @@ class NoneCompressor(Compressor):
 
 
 class NarrowingCompressor(Compressor):
-    """Sends floats in a type of 16 bits. A framework supplies that, and the two static methods."""
+    """Sends floats in a 16-bit type.
+
+    A framework's subclass gives `dtype`, `is_float` and `cast`.
+    """
 
     dtype: ClassVar[Any]
 
@@ -61,7 +69,7 @@ class NarrowingCompressor(Compressor):
 def with_compression(
     compression: Compresses, tensors: list[Any], reduce: Callable[..., list[Any]], *arguments: Any
 ) -> list[Any]:
-    """`reduce(tensors, *arguments)`, on their compressed forms."""
+    """Compress the tensors, call `reduce(tensors, *arguments)`, and decompress its results."""
     check_compression(compression)
     compressed = [compression.compress(tensor) for tensor in tensors]
     totals = reduce([tensor for tensor, _ in compressed], *arguments)

@@ -11,18 +11,22 @@ from typing import NoReturn
 
 from roundel import _core
 
-_last_exit: tuple[object, FrameType, int] | None = None  # its status, and where the program was
+# The status of the last sys.exit(), and the outermost frame with its instruction at that time. Like
+# the hooks here, it belongs to the process, so shutdown() leaves it.
+_last_exit: tuple[object, FrameType, int] | None = None
 
 
 @functools.cache
 def watch() -> None:
-    """Call it from init().
+    """Install the hooks that notice a failure of the main thread. init() calls it.
 
-    Python joins the program's threads before it runs `atexit`, which may take for ever, and any
-    library may replace `sys.excepthook`. This hook comes before the one and despite the other.
+    Python waits for the program's threads before it runs `atexit`, which may take for ever, and any
+    library may replace `sys.excepthook`. So we use the exit hook of `threading`, which runs before
+    that wait and does not depend on `sys.excepthook`.
     """
     with contextlib.suppress(RuntimeError):  # the main thread has ended already
-        # These join their workers from the same hook, and the last to register runs first.
+        # These modules wait for their workers in the same hook. The last to register runs first, so
+        # they must be imported before we register.
         import concurrent.futures.process
         import concurrent.futures.thread  # noqa: F401
 
@@ -31,19 +35,19 @@ def watch() -> None:
 
 
 def report(error: BaseException, status: int = 1) -> None:
-    """From here on the process has two seconds, unless it is the only rank."""
+    """Tell the job that this rank has failed. Unless it is alone, it then has two seconds left."""
     for stream in sys.stdout, sys.stderr:
         with contextlib.suppress(Exception):
             stream.flush()
     lines = traceback.format_exception_only(error)
-    # Those of a SyntaxError begin with the offending source.
+    # The lines of a SyntaxError begin with the offending source.
     text = "".join(lines[-1:] if isinstance(error, SyntaxError) else lines).strip()
     text = text.removeprefix("roundel._core.").encode(errors="replace").decode()
     _core.report_fatal_error(text, status % 256 or 1)
 
 
 def _note_exits(exit_now: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
-    """Python keeps the status to itself until all threads have ended."""
+    """Wrap sys.exit() to note its status, which Python hides until all threads have ended."""
 
     @functools.wraps(exit_now)
     def note_and_exit(status: object = None, /) -> NoReturn:

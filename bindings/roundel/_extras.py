@@ -1,4 +1,4 @@
-"""The packages that only an integration needs. Nothing here imports them."""
+"""Finds the optional packages and their versions, without importing them."""
 
 import importlib.metadata
 import importlib.util
@@ -21,7 +21,7 @@ _OTHER_DISTRIBUTIONS = {
 
 
 def version_of(package: str) -> str:
-    """Empty if it is not installed, or has come by other means than pip's or conda's."""
+    """A package's version, or "" if neither pip nor conda has installed it."""
     names = package, *_OTHER_DISTRIBUTIONS.get(package, ())
     for folder in sys.path:
         for name in names:
@@ -42,7 +42,7 @@ def why_too_old(package: str) -> str:
 
 
 def nccl_libraries() -> list[Path]:
-    """The frameworks' wheels bring their own NCCL, which is then the one that Roundel uses."""
+    """The copies of NCCL that the frameworks' wheels have brought, which Roundel uses too."""
     nvidia = importlib.util.find_spec("nvidia")
     folders = (nvidia and nvidia.submodule_search_locations) or ()
     return [library for folder in folders for library in Path(folder).glob("*/lib/libnccl.so.2")]

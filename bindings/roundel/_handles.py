@@ -1,21 +1,18 @@
-"""The integers that asynchronous calls return."""
+"""The integer handles that asynchronous calls return, with poll() and synchronize()."""
 
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from roundel import _core
+from roundel import _core, _session
 
+# It lasts as long as the process, so that a handle from before shutdown() never names a new call.
 _numbers = itertools.count(1)
-# An operation and its result, or a list of them and the function that makes theirs. They are not
-# kept as pairs: with many in flight, an object for each would set off full garbage collections.
-_awaited: dict[int, _core.Pending | list[_core.Pending]] = {}
-_results: dict[int, Any] = {}
 
 
 def poll(handle: int) -> bool:
     """Whether `synchronize(handle)` would return at once."""
-    awaited = _awaited.get(handle)
+    awaited = _session.current.works.get(handle)
     if awaited is None:
         raise ValueError(f"{handle!r} is not a handle, or has been synchronized already")
     return all(one.done() for one in awaited) if isinstance(awaited, list) else awaited.done()
@@ -23,8 +20,9 @@ def poll(handle: int) -> bool:
 
 def synchronize(handle: int) -> Any:
     """Wait for an asynchronous call and return its result; None for a handle already used."""
-    result: Any = _results.get(handle)
-    awaited = _awaited.get(handle)
+    session = _session.current
+    result: Any = session.results.get(handle)
+    awaited = session.works.get(handle)
     if awaited is None:
         return None
     try:
@@ -33,42 +31,38 @@ def synchronize(handle: int) -> Any:
         else:
             awaited.wait()
     except _core.CollectiveError:
-        # And not after Ctrl-C, when the operation is still in flight and its handle still good.
+        # Ctrl-C does not come here: the operation is then still in flight, and its handle valid.
         _forget(handle)
         raise
     _forget(handle)
     return result() if isinstance(awaited, list) else result
 
 
-def wait_for_all(pendings: Sequence[_core.Pending]) -> None:
-    """All end before the first error is raised, so that their names are free again."""
+def wait_for_all(works: Sequence[_core.Work]) -> None:
+    """Wait for every operation, and only then raise the first error, so all names are free."""
     errors = []
-    for pending in pendings:
+    for work in works:
         try:
-            pending.wait()
+            work.wait()
         except _core.CollectiveError as error:
             errors.append(error)
     if errors:
         raise errors.pop(0)
 
 
-def track(pending: _core.Pending, result: object) -> int:
-    handle = next(_numbers)
-    _results[handle], _awaited[handle] = result, pending
+def track(work: _core.Work, result: object) -> int:
+    handle, session = next(_numbers), _session.current
+    session.results[handle], session.works[handle] = result, work
     return handle
 
 
-def track_all(pendings: Sequence[_core.Pending], make_result: Callable[[], object]) -> int:
-    handle = next(_numbers)
-    _results[handle], _awaited[handle] = make_result, list(pendings)
+def track_all(works: Sequence[_core.Work], make_result: Callable[[], object]) -> int:
+    handle, session = next(_numbers), _session.current
+    session.results[handle], session.works[handle] = make_result, list(works)
     return handle
-
-
-def forget_all() -> None:
-    _awaited.clear()
-    _results.clear()
 
 
 def _forget(handle: int) -> None:
-    _awaited.pop(handle, None)
-    _results.pop(handle, None)
+    session = _session.current
+    session.works.pop(handle, None)
+    session.results.pop(handle, None)

@@ -5,7 +5,7 @@ from roundel._process_sets import ProcessSet, global_process_set, id_of, members
 
 
 def join(device: int = -1, process_set: ProcessSet = global_process_set) -> int:
-    """Stand in for the other ranks' collectives, with zeros or no rows, until all have joined.
+    """Contribute zeros, or no rows, to the other ranks' collectives until all have joined.
 
     Returns the rank that joined last. `device` is accepted and not needed.
     """
@@ -13,7 +13,7 @@ def join(device: int = -1, process_set: ProcessSet = global_process_set) -> int:
 
 
 def sets_within(process_set: ProcessSet) -> list[ProcessSet]:
-    """The set, and then by id this rank's other sets that lie within it."""
+    """The set itself, and then this rank's other sets that lie within it, in order of id."""
     members, rank = set(members_of(process_set)), _core.placement().rank
     return [process_set] + [
         one for one in registered() if rank in members_of(one) and set(members_of(one)) < members
@@ -21,9 +21,9 @@ def sets_within(process_set: ProcessSet) -> list[ProcessSet]:
 
 
 def join_within(process_set: ProcessSet) -> list[tuple[ProcessSet, int]]:
-    """Join them all, and return each with the rank that was last in it."""
+    """Join each of `sets_within(process_set)`, and return each with the last rank to join it."""
     sets = sets_within(process_set)
-    pendings = [_core.join(id_of(one)) for one in sets]
-    for pending in pendings:
-        pending.wait()
-    return [(one, pending.last_to_join()) for one, pending in zip(sets, pendings, strict=True)]
+    works = [_core.join(id_of(one)) for one in sets]
+    for work in works:
+        work.wait()
+    return [(one, work.last_to_join()) for one, work in zip(sets, works, strict=True)]

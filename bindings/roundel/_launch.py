@@ -58,7 +58,7 @@ def run(
             pickle.dump(sys.path if python == sys.executable else sys.path[:1], file)
             cloudpickle.dump((fn, tuple(args), dict(kwargs or {})), file)
         worker = [python, "-m", "roundel._worker", str(scratch)]
-        status, last_errors = _launch([*words, "--", *worker], scratch / "verdict")
+        status, last_errors = _launch([*words, "--", *worker], scratch / "failure")
         if status != 0:
             _raise_failure(scratch, status, last_errors)
         return _read_results(scratch)
@@ -70,7 +70,7 @@ def _may_have_other_hosts(flags: Sequence[str]) -> bool:
 
 
 def find_launcher() -> str:
-    """The one that was installed with this package: a notebook's PATH often lacks it."""
+    """The `roundel` command that was installed with this package, which the PATH may lack."""
     import importlib.metadata  # slow to import, and every rank imports this module
 
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -80,12 +80,12 @@ def find_launcher() -> str:
     return shutil.which("roundel") or "roundel"
 
 
-def _launch(arguments: list[str], verdict: Path) -> tuple[int, str]:
+def _launch(arguments: list[str], failure_file: Path) -> tuple[int, str]:
     """Return the launcher's status and the end of its standard error."""
     last_errors: collections.deque[str] = collections.deque(maxlen=4096)
     with subprocess.Popen(
         [find_launcher(), "run", *arguments],
-        env={**os.environ, "_ROUNDEL_VERDICT": str(verdict)},
+        env={**os.environ, "_ROUNDEL_VERDICT": str(failure_file)},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -129,10 +129,10 @@ def _echo(source: io.BufferedReader, target: TextIO, kept: "collections.deque[st
 
 
 def _raise_failure(scratch: Path, status: int, last_errors: str) -> None:
-    if not (scratch / "verdict").exists():
+    if not (scratch / "failure").exists():
         kind = ValueError if status == _USAGE_ERROR else RuntimeError
         raise kind(last_errors.strip() or f"the launcher ended with status {status}")
-    rank, message = (scratch / "verdict").read_text().split(" ", 1)
+    rank, message = (scratch / "failure").read_text().split(" ", 1)
     if not (scratch / f"traceback.{rank}").exists():
         raise RuntimeError(f"{message}. The job's last errors:\n{last_errors.strip()}")
     cause = None

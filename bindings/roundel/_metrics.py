@@ -43,7 +43,7 @@ def _exact(value: Any) -> np.ndarray[Any, Any]:
 
 
 def _sum(terms: list[Any]) -> np.ndarray[Any, Any]:
-    """Rounded once, so that it does not depend on how the terms are grouped."""
+    """Add the terms with one rounding, so that the sum does not depend on their order."""
     shapes = {np.shape(term) for term in terms if np.ndim(term) or term != 0}
     if len(shapes) > 1:
         raise ValueError(

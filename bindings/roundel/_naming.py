@@ -1,29 +1,47 @@
-"""The names under which an optimizer's operations meet those of the other ranks."""
+"""Names for the operations of optimizers and loaders, which must be the same on all ranks."""
 
 import hashlib
 from collections import Counter
-
-from roundel._process_sets import ProcessSet
-
-twins: Counter[str] = Counter()  # how many optimizers have had each stem
+from dataclasses import dataclass, field
 
 
-def stem_of(process_set: ProcessSet, labels: list[str]) -> str:
-    return f"DistributedOptimizer.{digest((process_set.ranks, labels))}"
+@dataclass(eq=False)
+class Names:
+    """The counters from which one session names its optimizers and loaders.
 
+    Each session starts them from zero, so ranks match again whatever each did before. An optimizer
+    that the program keeps across shutdown() goes on using those of the session that wrapped it.
+    Its name cannot clash with a newer optimizer's, because names include the session's number.
+    """
 
-def next_name(stem: str) -> str:
-    """Call it at an optimizer's first use, since a rank may wrap one that the others never see."""
-    twins[stem] += 1
-    return f"{stem}.{twins[stem]}"
+    session: int = 0  # init() makes it the same on all ranks, and higher than any that they had
+    optimizers: Counter[str] = field(default_factory=Counter)  # how many have had each stem
+    reductions: Counter[str] = field(default_factory=Counter)  # so far, by the optimizer's name
+    loaders: int = 0
+
+    def stem_of(self, ranks: list[int] | None, labels: list[str]) -> str:
+        """The start of the name of an optimizer with these ranks and parameter names."""
+        identity = (ranks, labels, self.session) if self.session else (ranks, labels)
+        return f"DistributedOptimizer.{digest(identity)}"
+
+    def next_optimizer(self, stem: str) -> str:
+        """Call it at an optimizer's first use: a rank may wrap one that the others never see."""
+        self.optimizers[stem] += 1
+        return f"{stem}.{self.optimizers[stem]}"
+
+    def next_loader(self) -> str:
+        self.loaders += 1
+        return (
+            f"{self.loaders} (after init {self.session + 1})" if self.session else str(self.loaders)
+        )
 
 
 def bucket_name(name: str, index: int) -> str:
     return f"{name}.bucket{index}"
 
 
-def member_name(name: str | None, index: int, count: int) -> str | None:
-    """For a group that is an operation for each of its tensors."""
+def name_in_grouped_call(name: str | None, index: int, count: int) -> str | None:
+    """The name of one tensor's operation, in a grouped call that makes one for each tensor."""
     is_numbered = count > 1 and isinstance(name, str) and name
     return f"{name}_{index + 1}of{count}" if is_numbered else name
 

@@ -15,14 +15,14 @@ from roundel._balance import assign
 from roundel._objects import allgather_object
 
 _NAME = "Objective"
-_PROBES = 1 << 14  # of the elements of x, by which the ranks compare it
+_PROBES = 1 << 14  # how many elements of x the ranks compare
 
 
 class Objective:
-    """Call it with `x` for the sum of `fn(x, data)` over all data sets, as (value, gradient).
+    """A function of `x` that sums `fn(x, data)` over all data sets, as (value, gradient).
 
-    Every rank makes it, which calls `init()`, and makes the same calls. All get the same bits, so
-    an optimizer that runs on every rank takes the same path on each.
+    Every rank constructs it, which calls `init()`, and calls it with the same arguments. All get
+    the same bits, so an optimizer that runs on every rank takes the same path on each.
 
     Args:
         fn: Returns a data set's value and gradient. Further arguments of a call are passed on.
@@ -32,7 +32,7 @@ class Objective:
         load: Turns an item into the data set. It is called once, and only by the item's owner.
 
     Attributes:
-        owned: The places in `datasets` of those that this rank evaluates.
+        owned: The indices in `datasets` of the items that this rank evaluates.
     """
 
     def __init__(
@@ -67,7 +67,9 @@ class Objective:
         _raise_everywhere(failure, "load")
 
     def __call__(self, x: Any, *args: Any) -> tuple[float, Any]:
-        """The gradient has the shape of `x`, and its kind: a tensor on its device, or an array."""
+        """Return the value and the gradient, which is like `x`: an array, or a tensor on its
+        device.
+        """
         gradient = _zeros_like(x)
         value, failure = 0.0, None
         digest = _digest_of(x)  # before fn can change it
@@ -80,7 +82,7 @@ class Objective:
             failure = index, error
         scalars = np.array([value, failure is not None, digest], np.float64)
         parts, labels = [scalars, gradient], ["value", "gradient"]
-        _core.allreduce(parts, None, _basics.Sum, 1, 1, _NAME, 0, True, labels).wait()
+        _core.allreduce(parts, _basics.Sum, _NAME, process_set=0, labels=labels).wait()
         value, failures, digests = scalars.tolist()
         if failures:
             _raise_everywhere(failure, "fn")
@@ -116,7 +118,10 @@ def _costs_of(items: Sequence[Any], cost: Any) -> list[float]:
 
 
 def _check_same_items(items: Sequence[object]) -> None:
-    """Of those that are names. Hosts may keep their files in different folders."""
+    """Raise unless all ranks list the same items. Only file names can be compared.
+
+    Their folders are ignored, since hosts may keep the files in different ones.
+    """
     own = [os.path.basename(one) if isinstance(one, str | os.PathLike) else None for one in items]
     every = allgather_object(own, _NAME)
     if len(set(counts := list(map(len, every)))) > 1:
@@ -157,12 +162,12 @@ def _zeros_like(x: Any) -> Any:
 
 
 def _fresh(x: Any) -> Any:
-    """Or else x.grad would add up over this rank's data sets."""
+    """Return `x` as a new leaf, or else x.grad would add up over this rank's data sets."""
     return x.detach().requires_grad_() if _is_tensor(x) and x.requires_grad else x
 
 
 def _digest_of(x: Any) -> int:
-    """Small enough that its sum over ranks is exact."""
+    """A checksum of `x`, small enough that its sum over the ranks is exact in float64."""
     flat = (x.detach().resolve_conj() if _is_tensor(x) else np.asarray(x)).reshape(-1)
     probes: Any = flat[:: len(flat) // _PROBES | 1]
     if _is_tensor(probes):

@@ -13,7 +13,7 @@ from roundel._process_sets import ProcessSet, global_process_set, id_of, members
 
 @dataclass
 class _Unpicklable:
-    """Sent in an object's place, since the others are waiting and must hear of it too."""
+    """What a rank sends if it cannot pickle its object, so that the waiting ranks raise too."""
 
     rank: int
     reason: str
@@ -50,17 +50,17 @@ def allgather_object(
 
 
 def gather_bytes(data: bytes, name: str, process_set: ProcessSet) -> list[memoryview]:
-    """Each member's. Where only one has any, this is a broadcast that needs no length."""
-    pending = _core.allgather(data, name, id_of(process_set), True)
-    pending.wait()
-    return blocks_of(pending)
+    """Return each rank's bytes. If only one has any, this is a broadcast that needs no length."""
+    work = _core.allgather(data, name, id_of(process_set))
+    work.wait()
+    return blocks_of(work)
 
 
-def blocks_of(pending: _core.Pending) -> list[memoryview]:
+def blocks_of(work: _core.Work) -> list[memoryview]:
     """The result of a finished allgather or alltoall of bytes, by sender."""
-    joined = pending.host_result()
-    ends = itertools.accumulate(pending.rows_from(), initial=0)
-    return [joined[begin:end] for begin, end in itertools.pairwise(ends)]
+    whole = work.host_result()
+    ends = itertools.accumulate(work.rows_from(), initial=0)
+    return [whole[begin:end] for begin, end in itertools.pairwise(ends)]
 
 
 def _exchange(obj: Any, name: str, process_set: ProcessSet) -> list[memoryview]:

@@ -1,4 +1,4 @@
-"""The arguments that every framework's optimizer has, checked."""
+"""Checks the arguments that the DistributedOptimizer of every framework takes."""
 
 import math
 import numbers
@@ -14,12 +14,14 @@ from roundel._compression import Compresses, check_compression
 from roundel._process_sets import ProcessSet, members_of
 
 Groups = int | Sequence[Sequence[Any]] | None
-# Tells parameters apart, where a framework's own are not hashable or have several faces.
+# Gives a parameter's identity, where parameters are not hashable or several objects wrap one.
 Key = Callable[[Any], Hashable]
 
 
 @dataclass(frozen=True, eq=False)
 class Options:
+    """How an optimizer's gradients are to be reduced."""
+
     compression: Compresses
     op: int
     predivide: float
@@ -77,15 +79,15 @@ def checked_groups(groups: Groups, num_groups: int, key: Key = id) -> Groups:
     return lists
 
 
-def places_in_groups(
+def indices_in_groups(
     groups: Groups, params: Sequence[Any], key: Key
 ) -> int | list[list[int]] | None:
-    """The groups by their members' places in `params`, without those that it lacks."""
+    """Horovod's `groups`, with each parameter as its index in `params`, or left out if absent."""
     if groups is None or isinstance(groups, int):
         return groups
-    place_of = {key(param): place for place, param in enumerate(params)}
+    index_of = {key(param): index for index, param in enumerate(params)}
     keys = [map(key, group) for group in groups]
-    return [[place_of[one] for one in group if one in place_of] for group in keys]
+    return [[index_of[one] for one in group if one in index_of] for group in keys]
 
 
 def _is_tensor(value: object) -> bool:

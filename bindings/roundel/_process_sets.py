@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from roundel import _core
+from roundel import _core, _session
 from roundel._communicators import is_communicator
 
 
@@ -31,12 +31,12 @@ class ProcessSet:
             ) from None
 
     def size(self) -> int | None:
-        """The number of members, or None while the set is not registered."""
+        """The number of ranks in the set, or None while the set is not registered."""
         return None if self.process_set_id is None else len(members_of(self))
 
     def rank(self) -> int | None:
-        """This rank's place among the members, or None while the set is not registered."""
-        return None if self.process_set_id is None else place_in(self)
+        """This rank's index in the set, or None while the set is not registered."""
+        return None if self.process_set_id is None else group_rank_in(self)
 
     def included(self) -> bool | None:
         """Whether this rank is a member, or None while the ranks are not known."""
@@ -49,11 +49,9 @@ class ProcessSet:
         )
 
 
+# Programs import this object, so it lasts as long as the process. Each init() sets its ranks.
 global_process_set = ProcessSet([])
 global_process_set.process_set_id = 0
-
-# A program may have several objects for one set.
-_registered: dict[int, list[ProcessSet]] = {}
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
@@ -64,7 +62,8 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     if not set_id:
         return False
     _core.remove_process_set(set_id)
-    _forget(set_id)
+    for one in _session.current.process_sets.pop(set_id, ()):
+        one.process_set_id = None
     return True
 
 
@@ -86,7 +85,7 @@ def members_of(process_set: ProcessSet) -> list[int]:
     return process_set.ranks
 
 
-def place_in(process_set: ProcessSet) -> int:
+def group_rank_in(process_set: ProcessSet) -> int:
     rank, members = _core.placement().rank, members_of(process_set)
     if rank not in members:
         raise ValueError(f"rank {rank} is not in {process_set}")
@@ -95,21 +94,12 @@ def place_in(process_set: ProcessSet) -> int:
 
 def registered() -> list[ProcessSet]:
     """One object for each set, by id."""
-    return [global_process_set, *(_registered[set_id][0] for set_id in sorted(_registered))]
+    by_id = _session.current.process_sets
+    return [global_process_set, *(by_id[set_id][0] for set_id in sorted(by_id))]
 
 
 def register(process_set: ProcessSet, set_id: int, ranks: list[int]) -> None:
     process_set.process_set_id, process_set.ranks = set_id, ranks
-    objects = _registered.setdefault(set_id, [])
+    objects = _session.current.process_sets.setdefault(set_id, [])
     if process_set not in objects:
         objects.append(process_set)
-
-
-def forget_all() -> None:
-    for set_id in list(_registered):
-        _forget(set_id)
-
-
-def _forget(set_id: int) -> None:
-    for process_set in _registered.pop(set_id, ()):
-        process_set.process_set_id = None

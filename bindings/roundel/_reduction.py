@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from roundel import _core
-from roundel._basics import Max
 from roundel._compiled import Call
 from roundel._compression import NoneCompressor, with_compression
+from roundel._maximum import start_max
 from roundel._naming import bucket_name
 from roundel._options import Groups, Options
 from roundel._process_sets import id_of, members_of
@@ -18,7 +18,10 @@ _ABSENT, _SPARSE, _DENSE = range(3)
 
 
 class Tensors:
-    """What it needs of a framework. The defaults suit one with no sparse gradients or overlap."""
+    """The operations that a Reduction needs of a framework.
+
+    The defaults suit a framework that has no sparse gradients, and no overlap with backward.
+    """
 
     def is_tracing(self) -> bool:
         raise NotImplementedError
@@ -27,7 +30,7 @@ class Tensors:
         raise NotImplementedError
 
     def densify(self, gradient: Any) -> Any:
-        """Returns a dense one as it is."""
+        """Return the gradient as a dense tensor, which it may be already."""
         raise NotImplementedError
 
     def placeholder(self) -> Any:
@@ -35,7 +38,7 @@ class Tensors:
         raise NotImplementedError
 
     def zeros(self, variable: Any, is_sparse: bool) -> Any:
-        """Not called while tracing."""
+        """Return a zero gradient for the variable. It is not called while tracing."""
         raise NotImplementedError
 
     def is_sparse(self, gradient: Any) -> bool:
@@ -45,7 +48,7 @@ class Tensors:
         raise NotImplementedError
 
     def buckets(self, variables: list[Any], groups: Groups) -> list[list[int]]:
-        """Several are of use only where one can leave while others are being computed."""
+        """Return the indices in each bucket. Several help only if they can overlap backward."""
         return [list(range(len(variables)))]
 
     def key(self, variable: Any) -> Hashable:
@@ -61,26 +64,26 @@ class Tensors:
     def mismatch(self, message: str) -> Exception:
         return _core.CollectiveError(message)
 
-    def wait(self, pending: _core.Pending) -> None:
-        """Raises the framework's own errors."""
-        pending.wait()
+    def wait(self, work: _core.Work) -> None:
+        """Wait for an operation, and raise its failure as the framework's own error."""
+        work.wait()
 
 
 def label_of(variable: Any) -> str:
-    """The eager tensors of TensorFlow have no name."""
+    """A variable's name, for errors. The eager tensors of TensorFlow have none."""
     return str(getattr(variable, "path", None) or getattr(variable, "name", "a tensor"))
 
 
 def as_layers(layers: Any) -> list[Any]:
-    group = [] if layers is None else layers if isinstance(layers, list | tuple) else [layers]
-    if not all(hasattr(layer, "trainable_variables") for layer in group):
+    listed = [] if layers is None else layers if isinstance(layers, list | tuple) else [layers]
+    if not all(hasattr(layer, "trainable_variables") for layer in listed):
         raise ValueError(f"local_layers must be a layer or a list of layers, but is {layers!r}")
-    return list(group)
+    return list(listed)
 
 
 @dataclass(eq=False)
 class Reduction:
-    """Gradients are matched between ranks by their places. One thread at a time."""
+    """Reduces lists of gradients, which ranks match by index. It is for one thread at a time."""
 
     tensors: Tensors
     options: Options
@@ -97,9 +100,9 @@ class Reduction:
         return len(members) > 1 and _core.placement().rank in members
 
     def align(self, gradients: Sequence[Any], variables: Sequence[Any], name: str) -> list[Any]:
-        """Gives a gradient the form that it has on other ranks: zeros for None, dense for sparse.
+        """Give each gradient the form that it has on other ranks: zeros for None, dense for sparse.
 
-        A trace cannot wait to hear of those, so there a difference is an error.
+        A trace cannot wait for the other ranks' forms, so there a difference is an error later.
         """
         tensors, aligned = self.tensors, list(gradients)
         if self.options.sparse_as_dense:
@@ -107,45 +110,46 @@ class Reduction:
         if tensors.is_tracing():
             return aligned
         shared = self._shared(variables)
-        forms = np.array([self._form(aligned[place]) for place in shared], np.uint8)
+        forms = np.array([self._form(aligned[index]) for index in shared], np.uint8)
         set_id, labels = id_of(self.options.process_set), ["a flag for each variable"]
-        pending = _core.allreduce([forms], None, Max, 1, 1, f"{name}.forms", set_id, True, labels)
-        tensors.wait(pending)
-        for place, form in zip(shared, forms, strict=True):
-            gradient = aligned[place]
+        work = start_max(forms, f"{name}.forms", set_id, labels)
+        tensors.wait(work)
+        for index, form in zip(shared, forms, strict=True):
+            gradient = aligned[index]
             if form != _ABSENT and gradient is None:
-                aligned[place] = tensors.zeros(variables[place], is_sparse=form == _SPARSE)
+                aligned[index] = tensors.zeros(variables[index], is_sparse=form == _SPARSE)
             elif form == _DENSE:
-                aligned[place] = tensors.densify(gradient)
+                aligned[index] = tensors.densify(gradient)
         return aligned
 
     def reduce(
         self, gradients: Sequence[Any], variables: Sequence[Any], name: str, is_scoped: bool = False
     ) -> list[Any]:
-        """Takes aligned gradients."""
+        """Return the reduced gradients. They must have been through `align()`."""
         tensors, options = self.tensors, self.options
         call = Call.of("allreduce", name, options.process_set).reducing(*options.arithmetic)
         is_compressed = options.compression is not NoneCompressor
         call = call.but(is_compressed=is_compressed, labels_may_differ=True, is_scoped=is_scoped)
         reduced, local = list(gradients), self.local_keys()
-        for place, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
+        for index, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
             if gradient is not None and tensors.key(variable) in local:
                 if self.scales_local_gradients:
-                    reduced[place] = tensors.scale(gradient, 1 / call.members)
+                    reduced[index] = tensors.scale(gradient, 1 / call.group_size)
             elif tensors.is_sparse(gradient):
-                own = call.but(name=f"{name}.sparse{place}", labels=[label_of(variable)])
-                reduced[place] = tensors.sparse_allreduce(gradient, own)
-        for index, places in enumerate(self._buckets(variables)):
-            dense = {place: gradients[place] for place in places}
-            dense = {place: one for place, one in dense.items() if self._form(one) == _DENSE}
-            # An empty tensor holds the place of any other, so that a mismatch is found and named.
-            sent = [dense[place] if place in dense else tensors.placeholder() for place in places]
-            labels = [label_of(variables[place]) for place in places]
-            own = call.but(name=bucket_name(name, index), labels=labels)
+                own = call.but(name=f"{name}.sparse{index}", labels=[label_of(variable)])
+                reduced[index] = tensors.sparse_allreduce(gradient, own)
+        for number, indices in enumerate(self._buckets(variables)):
+            dense = {index: gradients[index] for index in indices}
+            dense = {index: one for index, one in dense.items() if self._form(one) == _DENSE}
+            # A missing or sparse gradient is sent as an empty tensor, so that the runtime finds and
+            # names a mismatch with another rank.
+            sent = [dense[index] if index in dense else tensors.placeholder() for index in indices]
+            labels = [label_of(variables[index]) for index in indices]
+            own = call.but(name=bucket_name(name, number), labels=labels)
             totals = with_compression(options.compression, sent, tensors.allreduce, own)
-            for place, total in zip(places, totals, strict=True):
-                if place in dense:
-                    reduced[place] = total
+            for index, total in zip(indices, totals, strict=True):
+                if index in dense:
+                    reduced[index] = total
         return reduced
 
     def _form(self, gradient: Any) -> int:
@@ -155,9 +159,9 @@ class Reduction:
 
     def _shared(self, variables: Sequence[Any]) -> list[int]:
         local, key = self.local_keys(), self.tensors.key
-        return [place for place, variable in enumerate(variables) if key(variable) not in local]
+        return [index for index, variable in enumerate(variables) if key(variable) not in local]
 
     def _buckets(self, variables: Sequence[Any]) -> list[list[int]]:
-        places = self._shared(variables)
-        buckets = self.tensors.buckets([variables[place] for place in places], self.options.groups)
-        return [[places[index] for index in bucket] for bucket in buckets if bucket]
+        indices = self._shared(variables)
+        buckets = self.tensors.buckets([variables[index] for index in indices], self.options.groups)
+        return [[indices[number] for number in bucket] for bucket in buckets if bucket]

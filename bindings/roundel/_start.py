@@ -5,7 +5,14 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from roundel import _callers, _communicators, _core, _exit, _report  # noqa: F401 - _core calls the first
+from roundel import (
+    _callers,  # noqa: F401 - _core calls it
+    _communicators,
+    _core,
+    _exit,
+    _report,
+    _session,
+)
 from roundel._objects import allgather_object
 from roundel._process_sets import ProcessSet, global_process_set, register, registered
 
@@ -13,24 +20,24 @@ Ranks = list[int]
 Comm = Iterable[int] | Any | None
 ProcessSets = Iterable[ProcessSet] | str | None
 
-_job: Any = []  # init()'s communicator or world ranks
-has_started = False
+has_started = False  # whether this process has ever called init(), which mpi_enabled() reports
 
 
 def start(comm: Comm, process_sets: ProcessSets, threads: int = 0) -> None:
-    global _job, has_started
-    wanted = _listed(process_sets)
+    """The part of init() that all frameworks share. `threads` is how many this rank computes on."""
+    global has_started
+    wanted, session = _listed(process_sets), _session.current
     is_new = not _core.is_initialized()
     if is_new:
         if _communicators.is_communicator(comm):
-            _core.init(threads, [], _communicators.handle_of(comm))
-            _job = global_process_set.mpi_comm = comm
+            _core.init(threads, communicator=_communicators.handle_of(comm))
+            session.comm = global_process_set.mpi_comm = comm
         else:
             world_ranks = _world_ranks(comm)
-            _core.init(threads, world_ranks)
-            _job, global_process_set.mpi_comm = world_ranks, None
+            _core.init(threads, world_ranks=world_ranks)
+            session.comm, global_process_set.mpi_comm = world_ranks, None
         global_process_set.ranks = list(range(_core.placement().size))
-        has_started = True
+        session.is_started = has_started = True
         _report.begin()
         if _core.placement().size > 1:
             _exit.watch()
@@ -74,10 +81,13 @@ def _world_ranks(comm: Comm) -> Ranks:
 
 
 def _register_all(wanted: Sequence[ProcessSet], is_local: bool, may_exist: bool) -> None:
-    """Those made from communicators come first. A split one stands for all of its parts."""
+    """Register the sets, starting with those made from communicators.
+
+    A communicator that came from a split registers a set for each part of that split.
+    """
     split = [one for one in wanted if one.mpi_comm is not None]
     plain = [one for one in wanted if one.mpi_comm is None]
-    parts = [_communicators.job_ranks_of(one.mpi_comm, _job) for one in split]
+    parts = [_communicators.job_ranks_of(one.mpi_comm, _session.current.comm) for one in split]
     lists = [one.ranks or [] for one in plain]
     all_parts = [] if is_local else _compare_with_others(parts, lists)
     # Each group of ranks, with this rank's object for it.
@@ -103,8 +113,15 @@ def _register_all(wanted: Sequence[ProcessSet], is_local: bool, may_exist: bool)
 
 
 def _compare_with_others(parts: list[Ranks | None], lists: list[Ranks]) -> list[list[Ranks]]:
-    """Return all the parts of each communicator, by lowest rank."""
-    reports = allgather_object((parts, lists), "process sets")
+    """Raise unless all ranks ask for the same sets, and agree on the session's number.
+
+    Returns the parts of each communicator, ordered by their lowest ranks.
+    """
+    names = _session.current.names
+    gathered = allgather_object((names.session, (parts, lists)), "process sets")
+    # Ranks that have formed smaller jobs may have called init() different numbers of times.
+    names.session = max(one[0] for one in gathered if one is not None)
+    reports = [one and one[1] for one in gathered]
     for rank, report in enumerate(reports):
         if report is None:
             raise _core.CollectiveError(

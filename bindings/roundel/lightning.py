@@ -17,11 +17,12 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, distributed, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DataLoader, DistributedSampler
 
 import roundel.torch as hvd
 from roundel import _callers
+from roundel._compat.lightning import wants_sync_batch_norm
+from roundel._compat.torch import BatchNorm, children_of
 from roundel.torch._data.dealing import Dealer
 from roundel.torch._distributed.rendezvous import ensure_default_group, launch_command
 from roundel.torch._prepare import broadcast_module, distribute
@@ -56,7 +57,7 @@ class RoundelStrategy(ParallelStrategy):
 
     @property
     def parallel_devices(self) -> list[torch.device] | None:
-        """Lightning counts this host's ranks by it."""
+        """A device for each rank of this host, since Lightning counts the ranks by this list."""
         return None if self._device is None else [self._device] * hvd.local_size()
 
     @parallel_devices.setter
@@ -86,12 +87,12 @@ class RoundelStrategy(ParallelStrategy):
         self._seed = self.broadcast(int(os.environ.get("PL_GLOBAL_SEED", 0)))
 
     def setup(self, trainer: Trainer) -> None:
-        if trainer.state.fn == TrainerFn.FITTING and self._layer_sync is not None:
+        if trainer.state.fn == TrainerFn.FITTING and wants_sync_batch_norm(self):
             self._norm_layers = [
                 (parent, name, child)
                 for parent in self._module.modules()
-                for name, child in parent._modules.items()
-                if isinstance(child, _BatchNorm)
+                for name, child in children_of(parent).items()
+                if isinstance(child, BatchNorm)
             ]
             hvd.SyncBatchNorm.convert_sync_batchnorm(self._module)
         super().setup(trainer)
@@ -102,7 +103,10 @@ class RoundelStrategy(ParallelStrategy):
                     distribute(optimizer, [self._module], **self._options)
 
     def teardown(self) -> None:
-        """The model is to load without Roundel. The old layers share the new ones' tensors."""
+        """Put back the stock batch norm layers, so that the model loads without Roundel.
+
+        They share their tensors with the synchronised layers.
+        """
         while self._norm_layers:
             parent, name, layer = self._norm_layers.pop()
             setattr(parent, name, layer.train(getattr(parent, name).training))
@@ -156,7 +160,7 @@ class RoundelStrategy(ParallelStrategy):
 
 
 def _choose_among(devices: list[torch.device]) -> torch.device:
-    """`devices=4` starts four processes under Lightning's own strategies, and none here."""
+    """Pick this rank's device. Unlike in Lightning's strategies, `devices=4` starts no process."""
     is_cuda, count = devices[0].type == "cuda", len(devices)
     if count == hvd.local_size():
         return devices[hvd.local_rank()]
@@ -172,7 +176,7 @@ def _choose_among(devices: list[torch.device]) -> torch.device:
 
 
 class _Environment(ClusterEnvironment):
-    """Given outright, or else Lightning would guess from the scheduler's variables."""
+    """Tells Lightning the ranks, which it would otherwise guess from the scheduler's variables."""
 
     creates_processes_externally = True
     main_address = ""
@@ -195,7 +199,7 @@ class _Environment(ClusterEnvironment):
         return hvd.cross_rank()
 
     def set_world_size(self, size: int) -> None:
-        """The launcher has."""
+        """Does nothing, since the launcher has set it."""
 
     def set_global_rank(self, rank: int) -> None:
-        """The launcher has."""
+        """Does nothing, since the launcher has set it."""

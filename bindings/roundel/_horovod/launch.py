@@ -93,7 +93,7 @@ def _renamed(old_name: str, old: Any, new: Any) -> Any:
 
 
 def run_commandline() -> None:
-    """Become `roundel run`, with this process's arguments."""
+    """The `horovodrun` command: replace this process by `roundel run`, with its arguments."""
     if sys.argv[1:] in (["-v"], ["--version"]):
         print(VERSION)
         return

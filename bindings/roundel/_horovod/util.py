@@ -2,15 +2,11 @@
 
 import contextlib
 import importlib.util
-import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterator
 
 from roundel import _build
-
-T = TypeVar("T")
 
 _FRAMEWORKS = "keras", "tensorflow", "torch"
 _LAUNCHER_PREFIXES = "HOROVOD_", "OMPI_COMM_WORLD_", "PMI_"
@@ -22,7 +18,7 @@ def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
 
 
 def gpu_available(ext_base_name: str, verbose: bool = False) -> bool:
-    """Whether it can send GPU tensors too."""
+    """Whether `horovod.<ext_base_name>` can be imported, and can send GPU tensors."""
     return extension_available(ext_base_name) and _build.cuda_built()
 
 
@@ -37,19 +33,15 @@ ddl_built = _taking_verbose(_build.ddl_built)
 ccl_built = _taking_verbose(_build.ccl_built)
 
 
-def split_list(l: Sequence[T], n: int) -> list[Sequence[T]]:  # noqa: E741
-    """`n` consecutive runs, of which the first ones take the remainder."""
-    length, longer = divmod(len(l), n)
-    ends = [run * length + min(run, longer) for run in range(n + 1)]
-    return [l[begin:end] for begin, end in itertools.pairwise(ends)]
-
-
 def num_rank_is_power_2(num_rank: int) -> bool:
     return num_rank > 0 and num_rank & (num_rank - 1) == 0
 
 
 def is_version_greater_equal_than(ver: str, target: str) -> bool:
-    """`target` is three numbers, such as "2.1.0". A pre-release comes before its release."""
+    """Whether `ver` is at least `target`, which is three numbers such as "2.1.0".
+
+    A pre-release comes before its release.
+    """
     wanted = re.fullmatch(r"(\d+)\.(\d+)\.(\d+)", str(target))
     found = re.match(r"v?(\d+)(?:\.(\d+))?(?:\.(\d+))?[.\-_]?(a|b|rc|dev)?", str(ver))
     if wanted is None or found is None:
@@ -76,7 +68,7 @@ def env(**kwargs: str | None) -> Iterator[None]:
 
 
 def get_env_rank_and_size() -> tuple[int, int]:
-    """What the launcher says, which needs no `init`."""
+    """The rank and the size, from the launcher's variables. It needs no `init`."""
     for prefix in _LAUNCHER_PREFIXES:
         if f"{prefix}RANK" in os.environ and f"{prefix}SIZE" in os.environ:
             return int(os.environ[f"{prefix}RANK"]), int(os.environ[f"{prefix}SIZE"])

@@ -1,4 +1,4 @@
-"""A job's saved states, of which one rank writes and reads each. Every rank makes every call."""
+"""Writes and reads the files of checkpoints and elastic commits, on behalf of all ranks."""
 
 import pickle
 import platform
@@ -24,21 +24,26 @@ class DamageError(Exception):
 
 @dataclass
 class Found:
+    """A file that has been read, and the rank that read it."""
+
     path: Path
     reader: int
     contents: Any  # None on the other ranks
 
 
 class Archive:
-    """The files are zip archives, whose checksums show damage. `name` is for operations."""
+    """A series of saved states, each written or read by one rank. Every method is collective.
+
+    The files are zip archives, whose checksums show damage. `name` names the collectives.
+    """
 
     def __init__(self, series: Series, keep: int | None, name: str) -> None:
         self._series, self._keep, self._name = series, keep, name
-        self._newest = 0  # that any host is known to have
+        self._newest = 0  # the highest number that any host is known to have
         self._damaged: set[int] = set()
 
     def write(self, own: bytes, fill: Callable[[BinaryIO, list[bytes]], None]) -> Path:
-        """Rank 0 calls `fill` with each rank's `own`."""
+        """Write a new file and return its path. Rank 0 calls `fill` with every rank's `own`."""
         blocks = self._gather(own)
 
         def write_and_prune() -> Path:
@@ -52,15 +57,15 @@ class Archive:
                     f"rank 0 on {platform.node()} cannot write {path}: {error.strerror or error}. "
                     "The earlier files are whole",
                 ) from None
-            sound = [one for one in self._series.numbers() if one not in self._damaged]
-            for number in sound[self._keep :] if self._keep else ():
+            undamaged = [one for one in self._series.numbers() if one not in self._damaged]
+            for number in undamaged[self._keep :] if self._keep else ():
                 self._series.remove(number)
             return path
 
         return self.on_rank(0, write_and_prune)
 
     def read(self, load: Callable[[Path], Any]) -> Found | None:
-        """The newest sound file on any host, since rank 0 may be on another than it was."""
+        """Load the newest undamaged file on any host, since rank 0 may have moved to another."""
         holders = self._find_holders()
         self._newest = max([self._newest, *holders])
         faults: list[str] = []
@@ -88,14 +93,17 @@ class Archive:
         return None
 
     def scatter(self, blocks: list[bytes], reader: int) -> tuple[bytes, int]:
-        """This rank's of the reader's blocks, or the first if it has none; and their count."""
+        """Return this rank's block of those that `reader` has, and how many blocks there are.
+
+        A rank beyond the last block gets the first.
+        """
         size = _core.placement().size
         count: int = broadcast_object(len(blocks), reader, self._name)
-        dealt = [blocks[rank if rank < count else 0] if blocks else b"" for rank in range(size)]
-        return b"".join(self._exchange(dealt)), count
+        by_rank = [blocks[rank if rank < count else 0] if blocks else b"" for rank in range(size)]
+        return b"".join(self._exchange(by_rank)), count
 
     def on_rank(self, rank: int, action: Callable[[], Result]) -> Result:
-        """One rank acts, and all get its result or its error."""
+        """Run `action` on one rank, and give all ranks its result or its exception."""
         result, error = None, None
         if _core.placement().rank == rank:
             try:
@@ -126,14 +134,14 @@ class Archive:
 
     def _exchange(self, blocks: list[bytes]) -> list[bytes]:
         splits, set_id = list(map(len, blocks)), id_of(global_process_set)
-        pending = _core.alltoall(b"".join(blocks), splits, self._name, set_id, True)
-        pending.wait()
-        if absent := pending.absent_ranks():
+        work = _core.alltoall(b"".join(blocks), splits, self._name, set_id)
+        work.wait()
+        if absent := work.absent_ranks():
             raise _core.CollectiveError(
                 f"{self._name} takes every rank, and rank {absent[0]} has called join(); with "
                 "uneven batches, make the call after join()"
             )
-        return list(map(bytes, blocks_of(pending)))
+        return list(map(bytes, blocks_of(work)))
 
 
 def _portable(error: Exception | None) -> Exception | None:
@@ -145,7 +153,7 @@ def _portable(error: Exception | None) -> Exception | None:
 
 
 def _verify(path: Path) -> None:
-    with path.open("rb") as file:  # not being allowed to is no damage
+    with path.open("rb") as file:  # a PermissionError does not mean damage
         try:
             with zipfile.ZipFile(file) as archive:
                 bad_part = archive.testzip()

@@ -23,18 +23,22 @@ FORMAT_VERSION = 1
 
 _NAME = "elastic commit"
 _PROTOCOL = 4
-_states = itertools.count(1)  # a script runs from the top, so its states come in the same order
+# Numbers the states' files. A restarted script makes its states in the same order, and may call
+# shutdown() between two of them, so the count lasts as long as the process.
+_states = itertools.count(1)
 
 
 @dataclass
 class Commit:
+    """The contents of a commit, as one rank needs them."""
+
     shared: dict[str, Any]
-    own: dict[str, Any]  # rank 0's, on a rank that the job did not have then
+    own: dict[str, Any]  # this rank's part, or rank 0's if the job had fewer ranks then
     size: int
 
 
 class Commits:
-    """Those of one state in one function. Every rank makes every call."""
+    """The commits of one state within one `@run` function. Every method is collective."""
 
     def __init__(self, folder: str) -> None:
         series = Series(Path(folder).absolute(), f"state{next(_states)}", ".zip")
@@ -70,7 +74,7 @@ class Commits:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """A GPU tensor would come back on the GPU that it was on, and not on its reader's."""
+    """Pickles GPU tensors from the host, so that they load onto the reader's GPU."""
 
     def __init__(self, file: Any) -> None:
         super().__init__(file, _PROTOCOL)
@@ -81,6 +85,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _Unpickler(pickle.Unpickler):
+    """Puts the GPU tensors that _Pickler wrote onto the current GPU, if there is one."""
+
     def persistent_load(self, pid: Any) -> Any:
         return pid.cuda() if sys.modules["torch"].cuda.is_available() else pid
 

@@ -7,12 +7,13 @@ from array import array
 from collections.abc import Iterable
 from typing import Any
 
-from roundel import _basics, _core
+from roundel import _core
+from roundel._maximum import start_max
 from roundel._process_sets import global_process_set, id_of
 
 _WARNINGS = signal.SIGUSR1, signal.SIGUSR2
 
-_open: list["Preemption"] = []
+_open: list["Preemption"] = []  # signal handlers belong to the process, so shutdown() leaves these
 
 
 class Preemption:
@@ -28,17 +29,17 @@ class Preemption:
         self._previous = {number: signal.signal(number, self._hear) for number in set(signals)}
         _open.append(self)
         # Schedulers signal every process of a job, which would kill a loader's workers. A handler
-        # does not survive exec, but this thread's mask does; another thread takes the signals.
+        # does not survive exec, but a signal mask does. So this thread blocks the signals for its
+        # children to inherit, and another thread receives them.
         self._closed = threading.Event()
         threading.Thread(target=self._take_signals, name="roundel signals", daemon=True).start()
         warnings = self._previous.keys() & _WARNINGS
         self._blocked = warnings - signal.pthread_sigmask(signal.SIG_BLOCK, warnings)
 
     def requested(self) -> bool:
-        """Whether any rank has had one. Every rank calls this, and all get the same answer."""
+        """Whether any rank has had a signal. Every rank calls this, and all get the same answer."""
         heard = array("b", [self._has_heard])
-        set_id = id_of(global_process_set)
-        _core.allreduce([heard], None, _basics.Max, 1.0, 1.0, "Preemption", set_id, True).wait()
+        start_max(heard, "Preemption", id_of(global_process_set)).wait()
         if heard[0]:
             _core.report_preemption()  # the launcher may have had no signal itself
         return bool(heard[0])

@@ -14,7 +14,7 @@ KINDS = random.Random, np.random.Generator, np.random.RandomState
 
 
 def state_of(generator: Any) -> str:
-    """`generator` is of one of KINDS, or the module `random` or `numpy.random`."""
+    """Return a generator's state. It is one of KINDS, or the module `random` or `numpy.random`."""
     if hasattr(generator, "getstate"):
         state = generator.getstate()
     elif isinstance(generator, np.random.Generator):
@@ -35,10 +35,11 @@ def set_state(generator: Any, text: str) -> None:
 
 
 def for_this_rank(saved: Any, saved_size: int, describe_now: Callable[[], Any]) -> Any:
-    """Collective. A rank that the job did not have has been given rank 0's `saved` state.
+    """Return the random state with which this rank resumes. It is collective.
 
-    It keeps that for the generators which the program has seeded alike on both, as for a shuffle
-    that all must agree on, and otherwise its own. `describe_now` gives those parts of such a state.
+    A rank that is new to the job has been given rank 0's `saved` state. It takes that for the
+    generators which the program has seeded alike on both ranks, as for a shuffle that all must
+    agree on, and keeps its own for the rest. `describe_now` returns the current states.
     """
     if _core.placement().size <= saved_size:
         return saved

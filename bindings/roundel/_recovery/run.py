@@ -1,4 +1,4 @@
-"""elastic.run."""
+"""The decorator `elastic.run`, which resumes a training function from its last commit."""
 
 import functools
 import inspect
@@ -8,9 +8,8 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from roundel import _core
-from roundel._horovod.exceptions import HostsUpdatedInterrupt
 from roundel._process_sets import global_process_set, id_of
-from roundel._recovery.state import State
+from roundel._recovery.state import HostsUpdatedInterrupt, State
 
 Result = TypeVar("Result")
 
@@ -58,7 +57,7 @@ def run_fn(func: Callable[..., Result], reset: Callable[[], object]) -> Callable
 
 
 def _identity_of(func: Callable[..., object]) -> Hashable:
-    """The same for a function that is defined afresh in a loop, and not for two of one name."""
+    """A key that stays the same if a loop defines the function again, whatever its name."""
     func = inspect.unwrap(func)
     if isinstance(func, functools.partial):
         return _identity_of(func.func)
@@ -66,9 +65,9 @@ def _identity_of(func: Callable[..., object]) -> Hashable:
 
 
 def _will_all_retry() -> bool:
-    """Not if one has gone, or has not had the error and waits for something else."""
+    """Whether every rank has had the error too. If not, one has exited or waits elsewhere."""
     try:
-        pending = _core.allgather(b"", "elastic retry", id_of(global_process_set), True)
-        return pending.wait_or_give_way(_core.GiveWay.IN_DEADLOCK)
+        work = _core.allgather(b"", "elastic retry", id_of(global_process_set))
+        return work.wait_or_defer(_core.Defer.AS_LAST_RESORT)
     except _core.CollectiveError:
         return False

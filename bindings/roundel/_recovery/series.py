@@ -1,4 +1,4 @@
-"""A folder's numbered files, each of which is there whole or not at all. It is one process's."""
+"""Numbered files in a folder, each of which is written atomically."""
 
 import contextlib
 import io
@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 
 class _Output(io.BufferedWriter):
-    """Holds back the first error: torch.save() would turn it into another, or abort."""
+    """A file that holds back its first OSError, which torch.save() would disguise, or abort on."""
 
     error: OSError | None = None
 
@@ -31,6 +31,8 @@ class _Output(io.BufferedWriter):
 
 
 class Series:
+    """The files `stem-000001.suffix` and so on in one folder. Only one process may write them."""
+
     def __init__(self, folder: Path, stem: str, suffix: str) -> None:
         self._folder, self._stem, self._suffix = folder, stem, suffix
 
@@ -38,7 +40,7 @@ class Series:
         return self._folder / f"{self._stem}-{number:06}{self._suffix}"
 
     def numbers(self) -> list[int]:
-        """Newest first."""
+        """The numbers of the files that exist, newest first."""
         try:
             names = os.listdir(self._folder)
         except (FileNotFoundError, NotADirectoryError):
@@ -72,7 +74,7 @@ class Series:
         self.path(number).unlink(missing_ok=True)
 
     def _sync_folder(self) -> None:
-        """The new name must be on the disk before an older file goes."""
+        """Flush the folder, so that a new file's name is on the disk before an older file goes."""
         with contextlib.suppress(OSError):  # not every file system can
             folder = os.open(self._folder, os.O_RDONLY)
             try:

@@ -1,20 +1,27 @@
-"""What an elastic job resumes from."""
+"""State and ObjectState: what an elastic job saves, and resumes from."""
 
 import warnings
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from roundel import _basics, _core
-from roundel._horovod.exceptions import HostsUpdatedInterrupt
 from roundel._objects import broadcast_object
 from roundel._recovery import randomness
 from roundel._recovery.commits import Commit, Commits
 
 
+class HostsUpdatedInterrupt(RuntimeError):  # noqa: N818 - Horovod's name
+    """Raised by `commit()` or `check_host_updates()` when the hosts of an elastic job change."""
+
+    def __init__(self, skip_sync: bool) -> None:
+        super().__init__(skip_sync)
+        self.skip_sync = skip_sync
+
+
 class State:
     """The base of elastic states. A subclass defines `save`, `restore` and `sync`.
 
-    What a restart brings back is the attributes that `save()` assigns to.
+    A restart brings back the attributes that `save()` assigns to.
     """
 
     def __init__(
@@ -29,7 +36,7 @@ class State:
         self._is_moving = False  # the launcher has other hosts for the job
         self._has_just_written = False
         self._commit_count = 0
-        self._commits: Commits | None = None  # of the function that it was last passed to
+        self._commits: Commits | None = None  # of the `@run` function that last got this state
         self._commits_by_function: dict[Hashable, Commits | None] = {}
         self._assigned_by_save: set[str] = set()
 
@@ -47,7 +54,7 @@ class State:
         news = self._has_notice, self._commits is not None and _core.have_hosts_changed()
         self._has_notice = False
         has_notice, self._is_moving = broadcast_object(news, 0, "check_host_updates")
-        # Here, and not where the interrupt is caught: by then it has ended the loader's pass.
+        # Save here, since by the time the interrupt is caught it has ended the loader's pass.
         if self._is_moving and not self._has_just_written:
             self._save_and_write()
         if has_notice or self._is_moving:
@@ -58,7 +65,7 @@ class State:
         self._has_notice = True
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
-        """They are called when the job has resumed, perhaps with another number of ranks."""
+        """Add functions to call when the job has resumed, perhaps with another number of ranks."""
         self._reset_callbacks.extend(callbacks)
 
     def on_reset(self) -> None:
@@ -95,7 +102,7 @@ class State:
             self._commits.write(self._describe_shared, self._describe_own())
 
     def _resume_in(self, function: Hashable) -> Commit | None:
-        """At a function's first call, puts what the ranks share of its last commit in place."""
+        """At a function's first call, restore the shared part of its last commit."""
         is_first_call = function not in self._commits_by_function
         if is_first_call:
             self._commits_by_function[function] = Commits.open()

@@ -1,4 +1,4 @@
-"""For the `roundel` command, which passes the path of the page."""
+"""Makes a report's page. The `roundel` command runs it, with the path of the page."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Why a run is slow. docs/report.md states these rules, and a change here changes that page."""
+"""Diagnoses why a run is slow. docs/report.md states these rules, and must change with them."""
 
 import statistics
 from collections import defaultdict
@@ -29,6 +29,8 @@ _SHARE_VALIDATION = (
 
 @dataclass(frozen=True)
 class Finding:
+    """One cause of slowness, with the evidence for it and what to do."""
+
     kind: str
     title: str
     evidence: str
@@ -39,7 +41,7 @@ class Finding:
 
 
 def diagnose(run: Run) -> tuple[Finding, list[Finding]]:
-    """Return the verdict, and all that is wrong, with the verdict first."""
+    """Return the verdict, and the list of all findings, which starts with the verdict."""
     if run.steps < _FEWEST_STEPS:
         return _too_short(run), []
     idle = _idle_ranks(run)
@@ -53,7 +55,7 @@ def diagnose(run: Run) -> tuple[Finding, list[Finding]]:
     found += _communication_bound(run), None if idle else _idle_at_the_end(run)
     findings = sorted(filter(None, found), key=lambda finding: -finding.share)
     if small := _small_model(run):
-        # No mending of a step this short is worth as much as running several side by side.
+        # With a step this short, no tuning gains as much as running several jobs side by side.
         is_short = run.ranks[0].typical("total") < 2 * _SHORT_SECONDS
         findings.insert(0 if is_short else len(findings), small)
     if crowded := _oversubscribed(run):
@@ -126,16 +128,16 @@ def _straggler(run: Run) -> Finding | None:
         for at, row in enumerate(slow.rows)
     ]
     share = _share_lost(run, rest, lag["own"])
-    place = max(("outside", "compute", "evaluation"), key=lag.__getitem__)
+    worst = max(("outside", "compute", "evaluation"), key=lag.__getitem__)
     if share < _LOSS_TO_ONE_RANK or statistics.fmean(is_late) < _STEADY:
         return None
-    if place == "evaluation" and not _all_evaluate_in_each_step(run):
+    if worst == "evaluation" and not _all_evaluate_in_each_step(run):
         return None
     evidence = (
         f"It takes {duration(lag['own'])} longer than the others over a step, and they lose "
         f"{share:.0%} of their time waiting for it."
     )
-    if place == "outside":
+    if worst == "outside":
         evidence += " The difference is outside the model."
         advice = "Look at its share of the data, at its disk, and at what only it logs or saves."
     else:
@@ -164,7 +166,7 @@ def _straggler(run: Run) -> Finding | None:
 
 
 def _all_evaluate_in_each_step(run: Run) -> bool:
-    """As they do with a teacher or a frozen backbone, which is no validation."""
+    """Whether every step runs a model without gradients, such as a teacher or a frozen backbone."""
     return all(rank.typical("evaluation") > 0 for rank in run.ranks)
 
 

@@ -1,4 +1,4 @@
-"""One HTML file that needs no other. It is built as a tree, so all text stays text."""
+"""Builds a self-contained HTML page. It is built as a tree, so all text is escaped."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -35,7 +35,7 @@ th:first-child, td:first-child { text-align: left }
 
 
 def add(parent: Element, tag: str, text: str | None = None, **attributes: object) -> Element:
-    """In a name, `_` stands for `-`, or at the end for nothing."""
+    """Append an element. In an attribute's name `_` stands for `-`, and a final `_` is dropped."""
     named = {name.rstrip("_").replace("_", "-"): _attribute(v) for name, v in attributes.items()}
     element = SubElement(parent, tag, named)
     element.text = text and printable(text)
@@ -47,6 +47,8 @@ def _attribute(value: object) -> str:
 
 
 class Page:
+    """An HTML page, to which each method appends."""
+
     def __init__(self, title: str) -> None:
         self._root = Element("html", lang="en")
         head = add(self._root, "head")
@@ -57,7 +59,7 @@ class Page:
         self.body = add(self._root, "body")
 
     def card(self, title: str, evidence: str, advice: str, is_good: bool = False) -> None:
-        """The first is the verdict."""
+        """Append a finding. The first one is the verdict, and gets the main heading."""
         heading = "h1" if self.body.find("section") is None else "h2"
         section = add(self.body, "section", class_="good" if is_good else "bad")
         add(section, heading, title)
@@ -96,6 +98,8 @@ class Page:
 
 @dataclass
 class Report:
+    """All that a report outputs."""
+
     page: Page
     data: dict[str, Any]  # to add to the JSON
     lines: list[str]  # for the terminal

@@ -19,6 +19,8 @@ _LONGEST_LABEL = 24  # in letters of one width, so that any name fits
 
 @dataclass
 class Line:
+    """One labelled line of a plot."""
+
     name: str
     colour: str
     points: Sequence[tuple[float, float]]
@@ -29,14 +31,14 @@ def ticks_up_to(top: float) -> list[float]:
     """Round numbers from 0, the last of which is at least `top`."""
     top = top or 1
     unit = 10.0 ** math.floor(math.log10(top / 5))
-    step = next(unit * factor for factor in (1, 2, 5, 10) if 5 * unit * factor >= top)
-    return [step * index for index in range(math.ceil(top / step - 1e-9) + 1)]
+    spacing = next(unit * factor for factor in (1, 2, 5, 10) if 5 * unit * factor >= top)
+    return [spacing * index for index in range(math.ceil(top / spacing - 1e-9) + 1)]
 
 
 def draw_bars(
     parent: Element, bars: dict[str, list[float]], colours: dict[str, str], unit: str
 ) -> None:
-    """Each bar has a part for each colour."""
+    """Draw stacked horizontal bars, each with a segment for each colour."""
     left, width, pitch = 190, 780, 26 if len(bars) <= 16 else 15
     bottom = pitch * len(bars)
     svg = add(add(parent, "figure"), "svg", viewBox=f"0 0 1000 {bottom + 22}", role="img")
@@ -61,7 +63,7 @@ def draw_bars(
 
 
 class Plot:
-    """Axes that start at 0. Where `labels` are given, x is a place among them."""
+    """A plot whose axes start at 0. If `labels` are given, x is an index into them."""
 
     def __init__(
         self,
@@ -99,7 +101,7 @@ class Plot:
         return " ".join(f"{self._x(x):.1f},{self._y(y):.1f}" for x, y in points)
 
     def line(self, line: Line, lift: int = 0) -> None:
-        """`lift` keeps its crosses clear of those of other lines."""
+        """Draw a line. `lift` raises its crosses clear of those of other lines."""
         path = self._path(line.points)
         drawn = add(
             self._svg, "polyline", points=path, fill="none", stroke=line.colour, stroke_width=2
@@ -113,7 +115,7 @@ class Plot:
             add(self._svg, "text", f"✕ {meaning}", style=f"fill: {line.colour}", **where)
 
     def stack(self, edges: Sequence[float], layers: dict[str, list[float]]) -> None:
-        """A layer for each colour, with a value between each two edges."""
+        """Draw stacked areas: a layer for each colour, with a value between each two edges."""
         floor = [(x, 0.0) for pair in itertools.pairwise(edges) for x in pair]
         for colour, values in layers.items():
             roof = [(x, y + values[at // 2]) for at, (x, y) in enumerate(floor)]

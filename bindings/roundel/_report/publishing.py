@@ -1,4 +1,4 @@
-"""From the JSON file to the page, the lines in the terminal, and the JSON with its verdict."""
+"""Turns a report's JSON file into the page and the terminal's lines, and adds the verdict."""
 
 import json
 import sys
@@ -14,7 +14,7 @@ _MAKERS = {"roundel-report": run_page.make, "roundel-scale": scale_page.make}
 
 
 def publish(page_path: Path) -> bool:
-    """Return whether it has worked. Either way it says so on standard error."""
+    """Make the report, and return whether that worked. Either way, say so on standard error."""
     data_path = page_path.with_suffix(".json")
     try:
         data = _read(data_path)

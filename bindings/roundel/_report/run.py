@@ -1,4 +1,4 @@
-"""What the ranks have recorded, brought to the same steps so that they can be compared."""
+"""Reads what the ranks have recorded, and aligns it by step so that they can be compared."""
 
 import statistics
 from collections.abc import Iterable
@@ -46,7 +46,11 @@ class Split:
 
 @dataclass(frozen=True)
 class Row:
-    """Consecutive steps of one rank, and the one of them that has the lowest lot."""
+    """The totals of consecutive steps of one rank, and one of those steps as a random sample.
+
+    Each step has a hash of its number, the same on all ranks. `lot` is the lowest in the row, and
+    `drawn` is the split of the step that had it.
+    """
 
     steps: int
     samples: int
@@ -69,6 +73,8 @@ class Row:
 
 @dataclass
 class Rank:
+    """One rank's record."""
+
     record: dict[str, Any]
     rows: list[Row] = field(default_factory=list)
 
@@ -93,7 +99,7 @@ class Rank:
         return Split(**self.record["after_last_step"])
 
     def typical(self, phase: str) -> float:
-        """The median over the steps, which a rare long one does not move."""
+        """A phase's median over the sampled steps, which a rare long step does not move."""
         return float(statistics.median(getattr(row.drawn, phase) for row in self.rows))
 
     def series(self, gauge: str) -> list[tuple[float, float]]:
@@ -113,7 +119,7 @@ class Rank:
 
 
 class Run:
-    """`ranks` are those that took steps, and all have the same rows."""
+    """A whole job's record. `ranks` has those that took steps, with rows for the same steps."""
 
     def __init__(self, data: dict[str, Any]) -> None:
         self.size: int = data["size"]
@@ -139,12 +145,12 @@ class Run:
 
     @cached_property
     def least_in_model(self) -> float:
-        """A typical step's seconds there, on the rank that takes fewest."""
+        """The seconds that a typical step spends in the model, on the fastest rank."""
         return min(rank.typical("model") for rank in self.ranks)
 
     @cached_property
     def waiting_for_input(self) -> float:
-        """The part of the mean wait that the last rank of a step had lost outside the model."""
+        """The part of the mean wait that is due to the last rank's time outside the model."""
         outside = own = 0.0
         for across in zip(*(rank.rows for rank in self.ranks), strict=True):
             steps = [row.drawn for row in across]
@@ -170,12 +176,15 @@ def _rows_of(table: dict[str, Any], width: int) -> list[Row]:
     counts = table["steps"], table["samples"], table["bytes"]
     columns = *counts, splits(table["seconds"]), table["lot"], splits(table["drawn"])
     rows = [Row(*values) for values in zip(*columns, strict=True)]
-    group = width // table["width"]
-    return [Row.merge(rows[at : at + group]) for at in range(0, len(rows), group)]
+    merged = width // table["width"]
+    return [Row.merge(rows[at : at + merged]) for at in range(0, len(rows), merged)]
 
 
 def _cut_to_common_steps(ranks: list[Rank]) -> None:
-    """The records were made at different moments. A rank that stopped early is left out."""
+    """Keep the rows that all ranks have, since each saved its record at a different moment.
+
+    A rank that stopped early is left out.
+    """
     most = max((len(rank.rows) for rank in ranks), default=0)
     stayers = [rank for rank in ranks if len(rank.rows) >= most // 4]
     rows = zip(*(rank.rows for rank in stayers), strict=False)
@@ -185,7 +194,11 @@ def _cut_to_common_steps(ranks: list[Rank]) -> None:
 
 
 def _count_excess_communication_as_waiting(ranks: list[Rank]) -> None:
-    """A transfer cannot end before its last member has come, and that one waits for nobody."""
+    """Count as waiting any communication time beyond the least that a rank has.
+
+    A transfer cannot end before the last rank has come, and that rank waits for nobody. So its time
+    is the true cost of the transfer.
+    """
     rows = list(zip(*(rank.rows for rank in ranks), strict=True))
     least = [min(across, key=lambda row: row.seconds.communication) for across in rows]
     least_drawn = [min(row.drawn.communication for row in across) for across in rows]

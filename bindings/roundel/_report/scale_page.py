@@ -74,18 +74,20 @@ def _table(scaling: Scaling) -> list[list[str]]:
 
 
 def _show_plots(page: Page, scaling: Scaling) -> None:
-    """Against the batch size or another parameter that varies, and else against the ranks."""
+    """Plot speed against the batch size or another varied parameter, or else against the ranks."""
     points = scaling.points
     axis = scaling.batch_name or next(iter(points[0].parameters), None)
 
-    def place(point: Point) -> str:
+    def label_of(point: Point) -> str:
         return str(point.ranks) if axis is None else point.parameters[axis]
 
-    labels = list(dict.fromkeys(map(place, points)))
-    groups: dict[str, list[Point]] = {}
+    labels = list(dict.fromkeys(map(label_of, points)))
+    by_line: dict[str, list[Point]] = {}
     for point in points:
-        groups.setdefault("measured" if axis is None else _described(point, axis), []).append(point)
-    colours = dict(zip(groups, itertools.cycle(COLOURS)))
+        by_line.setdefault("measured" if axis is None else _described(point, axis), []).append(
+            point
+        )
+    colours = dict(zip(by_line, itertools.cycle(COLOURS)))
     page.heading("Speed")
     if axis is not None:
         page.legend(colours)
@@ -99,12 +101,12 @@ def _show_plots(page: Page, scaling: Scaling) -> None:
                 name,
                 colours[name],
                 [
-                    (labels.index(place(p)), factor * getattr(p, field))
-                    for p in group
+                    (labels.index(label_of(p)), factor * getattr(p, field))
+                    for p in its_points
                     if p.throughput
                 ],
-                [(labels.index(place(p)), p.outcome) for p in group if not p.throughput],
+                [(labels.index(label_of(p)), p.outcome) for p in its_points if not p.throughput],
             )
-            for name, group in groups.items()
+            for name, its_points in by_line.items()
         ]
         draw_lines(plots, title, axis or "ranks", lines, labels, top)

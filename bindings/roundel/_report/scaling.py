@@ -18,6 +18,8 @@ _OF_ALL_RANKS = re.compile("global|total", re.IGNORECASE)
 
 @dataclass
 class Point:
+    """One setting that `roundel scale` has tried, and its measurements."""
+
     ranks: int
     parameters: dict[str, str]
     outcome: str  # "measured", or why not
@@ -32,6 +34,8 @@ class Point:
 
 @dataclass
 class Scaling:
+    """All the points, and the best of them."""
+
     points: list[Point]
     unit: str
     batch_name: str | None
@@ -91,7 +95,11 @@ def _point_of(setting: dict[str, Any]) -> Point:
 
 
 def _believe_the_flag_if_need_be(points: list[Point], batch_name: str) -> str:
-    """Samples are counted by the first dimension of the model's input, which may be a length."""
+    """Take the samples per step from the batch-size flag if the count is missing or implausible.
+
+    The count is the first dimension of the model's input, which may be a sequence length instead.
+    Returns a sentence that states the assumption, or "" if none was made.
+    """
     sizes = [point.parameters[batch_name] for point in points]
     seen = {(point.ranks, point.samples_per_step) for point in points}
     ignores_flag = len(set(sizes)) > 1 and len(seen) == len({point.ranks for point in points})

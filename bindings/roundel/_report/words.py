@@ -1,4 +1,4 @@
-"""Figures, as the report's sentences give them."""
+"""Formats numbers and text for the report."""
 
 
 def duration(seconds: float) -> str:
@@ -8,7 +8,7 @@ def duration(seconds: float) -> str:
 
 
 def figure(number: float) -> str:
-    """Three digits, or all before the point."""
+    """A number with three significant digits, or with all of those before the point."""
     return f"{number:,.0f}" if abs(number) >= 99.95 else f"{number:.3g}"
 
 
@@ -25,5 +25,5 @@ def counted(count: int, noun: str) -> str:
 
 
 def printable(text: str) -> str:
-    """With nothing that a terminal would act on, or that a page cannot hold."""
+    """Escape the characters that a terminal would act on, or that a page cannot hold."""
     return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)

@@ -1,4 +1,4 @@
-"""RoundelCallback."""
+"""The callback that makes a fastai Learner data-parallel."""
 
 import contextlib
 import copy
@@ -13,6 +13,7 @@ from fastai.torch_core import find_bs, to_detach
 from fastcore.basics import noop
 
 import roundel.torch as hvd
+from roundel._compat.fastai import LR_FINDER_FILE, set_device, training_metrics, validation_metrics
 from roundel.fastai._loader import shard
 from roundel.fastai._metrics import MetricsOverRanks
 from roundel.torch._distributed.rendezvous import ensure_default_group
@@ -20,7 +21,7 @@ from roundel.torch._prepare import broadcast_module, distribute
 
 
 class _Gradients(torch.optim.Optimizer):
-    """What DistributedOptimizer hooks, since fastai's optimizers are not PyTorch's."""
+    """A no-op optimizer for DistributedOptimizer to hook, since fastai's are not PyTorch's."""
 
     no_sync: Any
 
@@ -54,7 +55,7 @@ class RoundelCallback(Callback):  # type: ignore[misc]
         self._is_accumulating = False
 
     def before_fit(self) -> None:
-        """It also comes before `validate()` and `get_preds()`."""
+        """Move and broadcast the model. fastai also calls it for `validate()` and `get_preds()`."""
         learn = self.learn
         self._finish()  # a fit that raised has had no after_fit
         learn.to_detach = functools.partial(to_detach, gather=False)
@@ -65,19 +66,19 @@ class RoundelCallback(Callback):  # type: ignore[misc]
             _move(learn, hvd.device())
         broadcast_module(learn.model)
         if hasattr(learn, "lr_finder"):
-            learn.n_epoch = (
-                learn.lr_finder.num_it + 1
-            )  # it stops itself, but has counted on one rank
+            # It chose its epochs for an unsharded loader. It stops itself, so allow enough.
+            learn.n_epoch = learn.lr_finder.num_it + 1
         if hvd.rank() != 0:
             self._silence()
 
     def before_epoch(self) -> None:
         finder = getattr(self.learn, "lr_finder", None)
         if finder is not None and self.learn.epoch == 0:
-            # Afterwards it goes back to the weights in a folder that is each rank's own.
+            # lr_find() later restores the weights from a folder of each rank's own, so all must
+            # save.
             os.environ["RANK"] = "0"
             try:
-                self.learn.save(f"{finder.tmp_p}/_tmp")
+                self.learn.save(f"{finder.tmp_p}/{LR_FINDER_FILE}")
             finally:
                 os.environ["RANK"] = str(hvd.rank())
 
@@ -89,14 +90,14 @@ class RoundelCallback(Callback):  # type: ignore[misc]
             self._gradients = _Gradients(list(params), {})
             distribute(self._gradients, [learn.model], **self._options)
         learn.dl = shard(learn.dl, is_training=True)
-        self._metrics_of_pass = MetricsOverRanks(learn, learn.recorder._train_mets[1:])
+        self._metrics_of_pass = MetricsOverRanks(learn, training_metrics(learn.recorder))
 
     def before_validate(self) -> None:
         learn = self.learn
         if not self._is_predicting():
             hvd.average_batch_norm(learn.model)
             learn.dl = shard(learn.dl, is_training=False)
-            self._metrics_of_pass = MetricsOverRanks(learn, learn.recorder._valid_mets)
+            self._metrics_of_pass = MetricsOverRanks(learn, validation_metrics(learn.recorder))
 
     def before_backward(self) -> None:
         assert self._gradients is not None
@@ -161,10 +162,10 @@ class RoundelCallback(Callback):  # type: ignore[misc]
 
 
 def _move(learn: Any, device: torch.device) -> None:
-    """What was made or loaded before init() is on GPU 0, on every rank."""
+    """Move a Learner to `device`. What was made before init() is on GPU 0, on every rank."""
     for loader in learn.dls.loaders:
         getattr(loader, "to", noop)(device)
-    vars(learn.dls)["_device"] = device
+    set_device(learn.dls, device)
     learn.model.to(device)
     for state in getattr(learn.opt, "state", {}).values():
         on_gpu = {key: one for key, one in state.items() if getattr(one, "is_cuda", False)}

@@ -19,7 +19,7 @@ from roundel.torch._data.samplers import length_of
 
 
 def shard(loader: Any, is_training: bool) -> Any:
-    """Collective."""
+    """Return a loader that yields this rank's share of `loader`. It is collective."""
     if isinstance(loader, DataLoader) and loader.indexed and loader.n is not None:
         return _Shard(loader, is_training)
     if torch_loader.is_sharded(loader):
@@ -33,7 +33,7 @@ def shard(loader: Any, is_training: bool) -> Any:
 
 
 class _Shard:
-    """The loader does all of the work, with other indices."""
+    """Wraps a fastai loader, and gives it only this rank's indices in each pass."""
 
     def __init__(self, loader: Any, is_training: bool) -> None:
         self._loader = loader
@@ -73,7 +73,7 @@ class _Shard:
 
 
 def _share_statistics(loader: Any) -> None:
-    """Normalize() takes its own from one random batch."""
+    """Give every Normalize() the statistics of rank 0, since each took them from a random batch."""
     for transform in getattr(loader.after_batch, "fs", ()):
         if isinstance(transform, Normalize) and isinstance(transform.mean, torch.Tensor):
             own = transform.mean, transform.std

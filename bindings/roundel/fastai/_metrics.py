@@ -10,10 +10,10 @@ import roundel.torch as hvd
 
 
 class MetricsOverRanks:
-    """For one pass over a loader.
+    """Combines the ranks' metrics, for one pass over a loader.
 
-    Means are merged at the end. There is no telling how any other metric's state would merge, so
-    those are shown the other ranks' batches.
+    Means are merged at the end. There is no general way to merge any other metric's state, so those
+    metrics are fed the other ranks' batches too.
     """
 
     def __init__(self, learn: Any, metrics: Iterable[Any]) -> None:
@@ -41,7 +41,7 @@ class MetricsOverRanks:
             metric.count = sum(count for _, count in parts)
 
     def _exchange(self, batch: dict[str, Any] | None) -> bool:
-        """Returns whether any rank had one."""
+        """Feed the metrics the other ranks' batches, and return whether any rank had one."""
         batches = hvd.allgather_object(batch, "fastai's predictions")
         attributes = vars(self._learn)
         own = {name: attributes.get(name) for name in self._fields}

@@ -15,13 +15,13 @@ from roundel.jax._ragged import gather_now
 
 Tree = TypeVar("Tree")
 
-# Calls come in one order, so one name serves. With none they would be matched together with the
-# unnamed calls of NumPy, which do not wait for JAX.
+# JAX's calls come in one order, so one name serves for all. Unnamed, they would share a count with
+# NumPy's unnamed calls, which do not wait for JAX's asynchronous dispatch.
 _NAME = "jax"
 
 
 class _Leaves:
-    """A tree taken apart. A random key travels as its integers."""
+    """A pytree's arrays, and the structure to rebuild it. A random key is sent as its integers."""
 
     def __init__(self, tree: Any, call: Call) -> None:
         pairs, self._structure = jax.tree_util.tree_flatten_with_path(tree)
@@ -45,7 +45,7 @@ class _Leaves:
         kind = self.call.kind
         if _is_key(leaf) and kind == "allreduce":
             raise TypeError(f"allreduce: {label} is a random key, which cannot be reduced")
-        if _would_wrap_round(leaf):
+        if _would_overflow(leaf):
             raise ValueError(
                 f"{kind}: {label} does not fit into JAX's 32 bits; send it with roundel.numpy, or "
                 "turn on jax_enable_x64"
@@ -67,7 +67,7 @@ def _is_key(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _would_wrap_round(leaf: Any) -> bool:
+def _would_overflow(leaf: Any) -> bool:
     if not isinstance(leaf, int | np.ndarray | np.generic):
         return False
     given = np.asarray(leaf)

@@ -7,6 +7,8 @@ from roundel._compression import NarrowingCompressor, NoneCompressor
 
 
 class _Narrowing(NarrowingCompressor):
+    """The NarrowingCompressor for JAX's arrays."""
+
     @staticmethod
     def is_float(tensor: jax.Array) -> bool:
         return jnp.issubdtype(tensor.dtype, jnp.floating)

@@ -1,4 +1,4 @@
-"""Joining and leaving the job. JAX runs behind Python, so calls that wait let it catch up first."""
+"""init() for JAX, and the wrapper that orders a blocking call after JAX's dispatched work."""
 
 import atexit
 import contextlib
@@ -13,16 +13,16 @@ from typing import ParamSpec, TypeVar
 import jax
 
 from roundel import _core, _exit, _extras, _start
-from roundel.jax._primitive import catch_up
+from roundel.jax._primitive import wait_for_dispatched
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-@atexit.register  # after shutdown() was, so it runs before that
-def _catch_up_at_exit() -> None:
+@atexit.register  # registered after shutdown(), so it runs before it
+def _wait_at_exit() -> None:
     try:
-        catch_up()
+        wait_for_dispatched()
     except jax.errors.JaxRuntimeError as error:
         if not hasattr(sys, "last_value"):  # the program has not died of it
             traceback.print_exception(error)
@@ -31,7 +31,7 @@ def _catch_up_at_exit() -> None:
 
 
 def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> None:
-    """Join the job; every rank calls this. With no launcher, the job is this one process.
+    """Start Roundel; every rank calls this. With no launcher, the job is this one process.
 
     Where there are GPUs, JAX is left with the one that the local rank points at.
     """
@@ -54,9 +54,11 @@ def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> N
 
 
 def in_order(function: Callable[P, T]) -> Callable[P, T]:
+    """Make a function first wait for the collectives that JAX has dispatched and not yet run."""
+
     @functools.wraps(function)
     def after_jax(*arguments: P.args, **options: P.kwargs) -> T:
-        catch_up()
+        wait_for_dispatched()
         return function(*arguments, **options)
 
     return after_jax

@@ -1,4 +1,4 @@
-"""The transformation for Optax."""
+"""The Optax transformation that averages gradients over the ranks."""
 
 import functools
 from collections.abc import Callable
@@ -52,7 +52,7 @@ def average_gradients(
 
 
 def _average(tree: Any, **options: Any) -> Any:
-    """An integer's gradient, of dtype float0, holds no values."""
+    """Average a tree, but for leaves of dtype float0: the gradients of integers, with no values."""
 
     def is_empty(leaf: Any) -> bool:
         return bool(getattr(leaf, "dtype", None) == jax.dtypes.float0)
@@ -62,7 +62,10 @@ def _average(tree: Any, **options: Any) -> Any:
 
 
 def _averaged(average: Callable[[Any], Any], loss: Callable[..., Any]) -> Callable[..., Any]:
-    """The weights are equal already. To average them makes the derivative an average as well."""
+    """Wrap a loss function so that its value and its derivative are averages over the ranks.
+
+    The weights are equal already. They are averaged only so that the derivative is.
+    """
 
     @functools.wraps(loss)  # Optax reads the signature
     def mean_loss(params: Any, *arguments: Any, **options: Any) -> Any:

@@ -12,13 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import dispatch, effects  # JAX has no public way to an ordered effect
-from jax._src.core import abstract_token
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from roundel import _core
 from roundel._basics import Adasum, Average, Sum
+from roundel._compat.jax import Effect, abstract_token, register_effects, runtime_tokens
 from roundel._compiled import Call
 
 _TARGET = "roundel_collective"
@@ -26,33 +25,28 @@ _primitive = core.Primitive(_TARGET)
 _primitive.multiple_results = True
 
 
-class _Collective(effects.Effect):
+class _Collective(Effect):
+    """The effect of a collective. JAX quotes its repr when it refuses a sharded function."""
+
     def __repr__(self) -> str:
         return "Roundel's collectives, which need one device: start a rank for each, or keep to one"
 
 
 class _InOrder(_Collective):
-    pass
+    """The ordered form of that effect."""
 
 
 _IN_ORDER = _InOrder()
 # With an ordered effect alone, a function that was compiled ahead of time would lose its token.
 _EFFECTS = {_IN_ORDER, _Collective()}
-effects.ordered_effects.add_type(_InOrder)
-for _allowed in (
-    effects.lowerable_effects,
-    effects.control_flow_allowed_effects,
-    effects.custom_derivatives_allowed_effects,
-    effects.remat_allowed_effects,
-):
-    _allowed.add_type(_Collective)
+register_effects(_Collective, ordered=_InOrder)
 
 jax.ffi.register_ffi_target(_TARGET, _core.xla_handler(is_for_gpu=False), platform="cpu")
 jax.ffi.register_ffi_target(_TARGET, _core.xla_handler(is_for_gpu=True), platform="CUDA")
 
 
 def run(call: Call, arrays: Sequence[Any]) -> list[jax.Array]:
-    """An allreduce, a broadcast or an allgather of them all, as one operation."""
+    """Run an allreduce, a broadcast or an allgather of all the arrays, as one operation."""
     return _primitive.bind(*arrays, call=call.but(labels=tuple(call.labels))) if arrays else []
 
 
@@ -61,29 +55,29 @@ def _compiled(call: Call, *arrays: Any) -> list[jax.Array]:
     return run(call, arrays)
 
 
-def catch_up() -> None:
-    """Waits for the collectives that this thread has left to JAX, and raises their error."""
-    token = dispatch.runtime_tokens.current_tokens.get(_IN_ORDER)
+def wait_for_dispatched() -> None:
+    """Wait for the collectives that this thread has dispatched through JAX, and raise any error."""
+    token = runtime_tokens.current_tokens.get(_IN_ORDER)
     try:
         if token is not None:
             token.block_until_ready()
     except jax.errors.JaxRuntimeError:
-        dispatch.runtime_tokens.clear()  # or the token would fail every later call
+        runtime_tokens.clear()  # or the token would fail every later call
         raise
 
 
 def _run_now(*arrays: Any, call: Call) -> list[jax.Array]:
-    catch_up()
+    wait_for_dispatched()
     with jax.disable_jit(False):
         results: list[jax.Array] = _compiled(call, *arrays)
-    catch_up()
+    wait_for_dispatched()
     return results
 
 
 def _shapes(*inputs: Any, call: Call) -> tuple[list[Any], set[_Collective]]:
     if call.is_elementwise:
         return [one.update(weak_type=False) for one in inputs], _EFFECTS
-    shapes = [(one.shape[0] * call.members, *one.shape[1:]) for one in inputs]
+    shapes = [(one.shape[0] * call.group_size, *one.shape[1:]) for one in inputs]
     outputs = [
         jax.core.ShapedArray(shape, one.dtype) for shape, one in zip(shapes, inputs, strict=True)
     ]
@@ -101,7 +95,7 @@ def _lower(context: Any, *operands: Any, call: Call) -> Any:
     )
     in_place = range(1, len(operands) + 1) if call.is_elementwise else ()
     rule = jax.ffi.ffi_lowering(
-        _TARGET, has_side_effect=True, operand_output_aliases={place: place for place in in_place}
+        _TARGET, has_side_effect=True, operand_output_aliases={index: index for index in in_place}
     )
     token, *results = rule(
         with_token, context.tokens_in.get(_IN_ORDER), *operands, call=call.text()
@@ -117,13 +111,13 @@ def _gather_as_bytes(call: Call, *arrays: jax.Array) -> list[jax.Array]:
     (rows,) = run(call.but(labels=[f"{label}, as bytes"]), [jnp.concatenate(parts)[None]])
     ends = itertools.pairwise(itertools.accumulate(map(len, parts), initial=0))
     return [
-        rows[:, begin:end].view(array.dtype).reshape(call.members * len(array), *array.shape[1:])
+        rows[:, begin:end].view(array.dtype).reshape(call.group_size * len(array), *array.shape[1:])
         for array, (begin, end) in zip(arrays, ends, strict=True)
     ]
 
 
-def _labels_at(call: Call, places: list[int]) -> list[str]:
-    return [call.labels[place] for place in places] if call.labels else []
+def _labels_at(call: Call, indices: list[int]) -> list[str]:
+    return [call.labels[index] for index in indices] if call.labels else []
 
 
 def _push_forward(primals: Sequence[Any], tangents: Sequence[Any], call: Call) -> Any:
@@ -133,13 +127,13 @@ def _push_forward(primals: Sequence[Any], tangents: Sequence[Any], call: Call) -
             "its input"
         )
     outputs = run(call, primals)
-    # By dtype, on which ranks agree, and not by which tangents this rank knows to be zero.
-    places = [place for place, one in enumerate(outputs) if jnp.issubdtype(one.dtype, jnp.inexact)]
-    sent = [ad.instantiate_zeros(tangents[place]) for place in places]
-    pushed = dict(zip(places, run(call.but(labels=_labels_at(call, places)), sent), strict=True))
+    # Choose by dtype, on which ranks agree, and not by which tangents this rank knows are zero.
+    indices = [index for index, one in enumerate(outputs) if jnp.issubdtype(one.dtype, jnp.inexact)]
+    sent = [ad.instantiate_zeros(tangents[index]) for index in indices]
+    pushed = dict(zip(indices, run(call.but(labels=_labels_at(call, indices)), sent), strict=True))
     return outputs, [
-        pushed[place] if place in pushed else np.zeros(one.shape, jax.dtypes.float0)
-        for place, one in enumerate(outputs)
+        pushed[index] if index in pushed else np.zeros(one.shape, jax.dtypes.float0)
+        for index, one in enumerate(outputs)
     ]
 
 
@@ -148,9 +142,9 @@ def _transpose(cotangents: Sequence[Any], *inputs: Any, call: Call) -> list[Any]
     back = back.but(labels=call.labels, is_compressed=call.is_compressed)
     totals = run(back, [ad.instantiate_zeros(one) for one in cotangents])
     if call.kind == "allgather":
-        totals = [jnp.split(total, call.members)[call.place] for total in totals]
+        totals = [jnp.split(total, call.group_size)[call.group_rank] for total in totals]
     elif call.kind == "broadcast" and _core.placement().rank != call.root:
-        # And not new zeros, which would cut the graph.
+        # Fresh zeros would disconnect the allreduce from the graph.
         totals = [jnp.where(False, total, 0) for total in totals]
     pairs = zip(inputs, totals, strict=True)
     return [total if ad.is_undefined_primal(one) else None for one, total in pairs]

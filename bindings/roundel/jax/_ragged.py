@@ -1,4 +1,4 @@
-"""An allgather outside any trace. It goes by way of the host, so no row count needs a program."""
+"""An allgather outside any trace, through the host, so that new row counts compile nothing."""
 
 import itertools
 import math
@@ -9,13 +9,13 @@ import numpy as np
 
 from roundel import _core
 from roundel._compiled import Call
-from roundel.jax._primitive import catch_up
+from roundel.jax._primitive import wait_for_dispatched
 from roundel.numpy._framework import FRAMEWORK as NUMPY
 
 
 def gather_now(call: Call, arrays: list[jax.Array]) -> list[jax.Array]:
-    """Each rank sends its row counts, and then the bytes of its arrays."""
-    catch_up()
+    """Gather arrays whose row counts may differ. Each rank sends its counts, and then its bytes."""
+    wait_for_dispatched()
     owns = [np.array([len(array) for array in arrays], np.int64), *map(np.asarray, arrays)]
     packed = np.concatenate([own.reshape(-1).view(np.uint8) for own in owns])
     label = ", ".join(
@@ -24,11 +24,11 @@ def gather_now(call: Call, arrays: list[jax.Array]) -> list[jax.Array]:
     )
     text = call.but(labels=[f"{label}, as bytes"]).text()
     try:
-        pending = _core.start_call(text, [NUMPY.readable(packed, False)], None)
-        pending.wait()
+        work = _core.start_call(text, [NUMPY.readable(packed, False)])
+        work.wait()
     except _core.CollectiveError as error:
         raise jax.errors.JaxRuntimeError(str(error)) from None
-    blocks = np.split(NUMPY.adopt(pending, packed), np.cumsum(pending.rows_from())[:-1])
+    blocks = np.split(NUMPY.adopt(work, packed), np.cumsum(work.rows_from())[:-1])
     by_rank = [_unpack(block, arrays) for block in blocks if len(block)]  # none from a joined rank
     return [jnp.asarray(np.concatenate(parts)) for parts in zip(*by_rank, strict=True)]
 

@@ -30,7 +30,7 @@ __all__ = [
 ]
 __all__ += _basics.__all__
 
-# The back end's own, which choose its GPU and keep in step with it.
+# These come from the back end, which chooses the GPU and orders them after its own work.
 Compression = _BACKEND.binding.Compression
 average_metric = _BACKEND.binding.average_metric
 init = _BACKEND.binding.init

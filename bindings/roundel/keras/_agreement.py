@@ -1,10 +1,11 @@
-"""Ranks that apply the same gradients stay equal only if they start so, and share a rate."""
+"""Keeps ranks equal: with the same gradients, they also need the same weights and rate."""
 
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from roundel import _callers
+from roundel._compat.keras import variables_of
 from roundel._reduction import Reduction
 from roundel.keras import _weights
 from roundel.keras._backends import BACKEND
@@ -14,11 +15,14 @@ _STATISTICS = "/moving_mean", "/moving_variance"
 
 
 class Agreement:
-    """Of one optimizer. Its methods are collective. One thread at a time."""
+    """Synchronises and checks the weights and the learning rate of one optimizer.
+
+    Its methods are collective, and for one thread at a time.
+    """
 
     def __init__(self, optimizer: Any, reduction: Reduction, name: Callable[[], str]) -> None:
-        self.is_reached = False
-        self.announced_root: int | None = None  # of a callback that has come too early
+        self.is_synced = False
+        self.announced_root: int | None = None  # of a broadcast callback that has yet to send
         self.kept_by_callback: set[Hashable] = set()
         self.model: Callable[[], Any] = lambda: None
         self._optimizer = optimizer
@@ -28,33 +32,35 @@ class Agreement:
     def belongs_to(self, model: Any) -> None:
         self.model = weakref.ref(model)
 
-    def reach_from_a_step(self) -> None:
-        """Does nothing where the variables have no values yet, or only traced ones."""
+    def sync_weights_from_step(self) -> None:
+        """`sync_weights()`, unless the variables have no values yet, or only traced ones."""
         optimizer, trainable, others = self._parts()
-        BACKEND.outside_trace(self.reach, [*optimizer.variables, *trainable, *others])
+        BACKEND.outside_trace(self.sync_weights, [*optimizer.variables, *trainable, *others])
 
-    def reach(self) -> None:
-        """All take one rank's weights and state, with a warning if they differed."""
+    def sync_weights(self) -> None:
+        """Give all ranks the weights and the state of one, with a warning if they differed."""
         name, process_set = f"{self._name()}.weights", self._reduction.options.process_set
         optimizer, trainable, others = self._parts()
         local = self._reduction.local_keys() | self.kept_by_callback
         local |= BACKEND.TENSORS.kept_by_tapes()
-        lowest = min(_weights.roll_call(None, name, process_set))
+        lowest = min(_weights.gather_by_rank(None, name, process_set))
         root = lowest if self.announced_root is None else self.announced_root
         weights = _weights.all_but(local, [*trainable, *others])
         changed = _weights.copy_from(root, weights, name, process_set)
         changed += _weights.copy_state_from(root, optimizer, trainable, local, name, process_set)
         changed = [label for label in changed if not label.endswith(_STATISTICS)]
-        by_rank = _weights.roll_call(changed[:1], name, process_set)
+        by_rank = _weights.gather_by_rank(changed[:1], name, process_set)
         differing = [label for labels in by_rank.values() for label in labels]
         if differing and self.announced_root is None:
             self._warn(differing[0], root)
-        self.is_reached, self.announced_root = True, None
+        self.is_synced, self.announced_root = True, None
 
     def check_rates(self) -> None:
         parts = getattr(self._optimizer, "optimizers", [self._optimizer])  # of a MultiOptimizer
         own = ", ".join(f"{float(_weights.on_host(part.learning_rate)):.8g}" for part in parts)
-        rates = _weights.roll_call(own, f"{self._name()}.rate", self._reduction.options.process_set)
+        rates = _weights.gather_by_rank(
+            own, f"{self._name()}.rate", self._reduction.options.process_set
+        )
         first, rate = next(iter(rates.items()))
         for rank, other in rates.items():
             if other != rate:
@@ -67,7 +73,7 @@ class Agreement:
     def _parts(self) -> tuple[Any, list[Any], list[Any]]:
         model = self.model()
         if model is None:
-            return self._optimizer, list(self._optimizer._trainable_variables), []
+            return self._optimizer, list(variables_of(self._optimizer)), []
         return model.optimizer, model.trainable_variables, model.non_trainable_weights
 
     def _warn(self, label: str, root: int) -> None:

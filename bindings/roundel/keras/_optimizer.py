@@ -83,7 +83,7 @@ def PartialDistributedOptimizer(  # noqa: N802
     backward_passes_per_step: int = 1,
     average_aggregated_gradients: bool = False,
 ) -> Any:
-    """The same, but the variables of `local_layers`, a layer or several, are each rank's own."""
+    """`DistributedOptimizer`, but each rank keeps its own variables for `local_layers`."""
     layers = as_layers(local_layers)
     DistributedOptimizer(
         optimizer,
@@ -140,7 +140,7 @@ def _checked(optimizer: Any) -> Any:
 
 
 def _accumulate(optimizer: Any, passes: int) -> None:
-    """By Keras's own means, so that the saved optimizer has only variables that Keras knows."""
+    """Turn on Keras's own accumulation, so that a saved optimizer has only variables it knows."""
     own = optimizer.gradient_accumulation_steps
     if own not in (None, passes):
         raise ValueError(

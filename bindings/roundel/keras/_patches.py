@@ -1,6 +1,6 @@
-"""What Keras does without asking the optimizer.
+"""Wraps the methods of Keras in which ranks must agree, but which never call the optimizer.
 
-Each method is wrapped once, and does as before unless the optimizer is distributed.
+Each is wrapped once for the process, and acts as before unless the optimizer is distributed.
 """
 
 import copy
@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 
+from roundel._compat.keras import RESOLVE_AUTO_JIT
 from roundel.keras import _weights
 from roundel.keras._backends import BACKEND
 from roundel.keras._replica import Replica, replica_of
@@ -26,19 +27,19 @@ def _replica_in(model: Any) -> Replica | None:
 
 
 def _agree_on_overflow(scaler: Any, is_finite: Any) -> Any:
-    """A rank that skipped the step alone would leave the others waiting."""
+    """Make all ranks skip a step if one overflows, or the others would wait for that one."""
     parts = getattr(scaler.inner_optimizer, "optimizers", ())  # of a MultiOptimizer
     replica = next(filter(None, map(_shared_replica, (scaler, *parts))), None)
     return is_finite if replica is None else replica.is_finite_everywhere(is_finite)
 
 
 def _do_without_xla(model: Any, uses_xla: bool) -> bool:
-    """With a GPU, jit_compile="auto" turns on XLA, which in TensorFlow cannot carry a reduction."""
+    """Keep jit_compile="auto" from turning on XLA, which in TensorFlow cannot run a collective."""
     return uses_xla and _replica_in(model) is None
 
 
 def _forget_older_trace(model: Any, result: Any) -> Any:
-    """The model may have trained before its optimizer was wrapped."""
+    """Trace the training step again, since the model may have trained before it was distributed."""
     replica = _replica_in(model)
     if replica is None or model in replica.retraced_models:
         return result
@@ -48,12 +49,12 @@ def _forget_older_trace(model: Any, result: Any) -> Any:
 
 
 def _begin_fit(callbacks: Any, _: None) -> None:
-    """After the program's callbacks, one of which may broadcast from any rank."""
+    """Synchronise the weights, after the program's callbacks have had their chance to broadcast."""
     model = callbacks.model
     replica = _replica_in(model)
     if replica and _weights.is_built_everywhere(model, replica.reduction.options.process_set):
         replica.agreement.belongs_to(model)
-        replica.agreement.reach()
+        replica.agreement.sync_weights()
 
 
 def _begin_epoch(callbacks: Any, _: None) -> None:
@@ -62,15 +63,18 @@ def _begin_epoch(callbacks: Any, _: None) -> None:
 
 
 def _end_lone_batch(model: Any, logs: Any) -> Any:
-    """On JAX the step itself sees no values."""
+    """Synchronise the weights after train_on_batch(), since on JAX the step sees only tracers."""
     replica = _replica_in(model)
-    if replica and not replica.agreement.is_reached:
-        replica.agreement.reach()
+    if replica and not replica.agreement.is_synced:
+        replica.agreement.sync_weights()
     return logs
 
 
 def _deep_copy(original: Any, memo: dict[int, Any]) -> Any:
-    """Keras copies by saving and loading, which alone would give a stock optimizer and layers."""
+    """Copy a model or an optimizer, and keep it distributed.
+
+    Keras copies by saving and loading, which alone would give a stock optimizer and stock layers.
+    """
     with keras.saving.custom_object_scope({"BatchNormalization": SyncBatchNormalization}):
         twin = copy._reconstruct(original, memo, *original.__reduce_ex__(4))  # type: ignore[attr-defined]
     if replica := replica_of(getattr(original, "optimizer", original)):
@@ -80,6 +84,7 @@ def _deep_copy(original: Any, memo: dict[int, Any]) -> Any:
 
 
 def _follow(owner: type, name: str, then: Callable[[Any, Any], Any]) -> None:
+    """Wrap a method so that its result goes through `then(self, result)`."""
     stock = getattr(owner, name)
     follow = BACKEND.as_written(then)
 
@@ -98,5 +103,5 @@ def install() -> None:
     _follow(keras.callbacks.CallbackList, "on_train_begin", _begin_fit)
     _follow(keras.callbacks.CallbackList, "on_epoch_begin", _begin_epoch)
     if keras.backend.backend() == "tensorflow":
-        _follow(keras.Model, "_resolve_auto_jit_compile", _do_without_xla)
+        _follow(keras.Model, RESOLVE_AUTO_JIT, _do_without_xla)
     keras.Model.__deepcopy__ = keras.optimizers.Optimizer.__deepcopy__ = _deep_copy

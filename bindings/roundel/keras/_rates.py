@@ -6,12 +6,13 @@ from typing import Any
 import keras
 
 from roundel import _basics
+from roundel._compat.keras import velocities_of
 
 Logs = dict[str, Any] | None
 
 
 class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """From `start_epoch` until before `end_epoch`, the rate is `initial_lr * multiplier(epoch)`.
+    """Sets the rate to `initial_lr * multiplier(epoch)`, from `start_epoch` up to `end_epoch`.
 
     Args:
         initial_lr: The rate that is multiplied.
@@ -84,10 +85,10 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
         optimizer.learning_rate = self.initial_lr * factor
         if not (self.momentum_correction and getattr(optimizer, "momentum", None) and before):
             return
-        # The velocity holds past gradients times their rates. A compiled step has the momentum as a
-        # constant, but to scale the velocity comes to the same as to scale that for one batch.
+        # The velocity holds past gradients times their rates. Horovod scales the momentum for one
+        # batch, but a compiled step has that as a constant. Scaling the velocity is equivalent.
         ratio = self._rate() / before
-        for velocity in getattr(optimizer, "momentums", getattr(optimizer, "_momentums", ())):
+        for velocity in velocities_of(optimizer):
             if velocity is not None and ratio != 1:
                 velocity.assign(velocity * ratio)
 
@@ -104,7 +105,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         verbose: int = 0,
     ) -> None:
         def multiplier(epoch: float) -> float:
-            batches = self.model.steps_per_execution  # a callback hears of the first only
+            batches = self.model.steps_per_execution  # callbacks run for only the first of them
             done = min((epoch + batches / self._steps()) / warmup_epochs, 1)
             return (1 + done * (_basics.size() - 1)) / _basics.size()
 

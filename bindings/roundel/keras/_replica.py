@@ -10,8 +10,9 @@ from typing import Any
 import keras
 from keras import ops
 
+from roundel import _session
 from roundel._basics import Max
-from roundel._naming import next_name, stem_of
+from roundel._compat.keras import accumulators_of, passes_of, variables_of
 from roundel._reduction import Reduction
 from roundel.keras._agreement import Agreement
 from roundel.keras._backends import BACKEND
@@ -21,13 +22,16 @@ _is_applying = contextvars.ContextVar("is_applying", default=False)
 
 
 def replica_of(optimizer: Any) -> "Replica | None":
-    """It is on the inner optimizer, so that it sees gradients after they have been unscaled."""
+    """The Replica of a distributed optimizer, or else None.
+
+    It is on a loss scaler's inner optimizer, so that it sees gradients after they are unscaled.
+    """
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     return getattr(getattr(inner, "apply", None), "replica", None)
 
 
 class Replica:
-    """One thread at a time."""
+    """Hooks one optimizer's apply() to reduce its gradients. It is for one thread at a time."""
 
     def __init__(self, optimizer: Any, reduction: Reduction, weight_of_a_pass: int) -> None:
         self.optimizer = optimizer
@@ -35,10 +39,11 @@ class Replica:
         self.agreement = Agreement(optimizer, reduction, self.name)
         self.retraced_models: weakref.WeakSet[Any] = weakref.WeakSet()
         self._weight_of_a_pass = weight_of_a_pass
+        self._names = _session.current.names
         self._name = ""
 
     def hook(self, outer: Any) -> None:
-        """On the object, so that its class, and what is saved of it, stay those of Keras.
+        """Replace apply() on the object, so that its class and its saved form stay stock.
 
         `outer` is the optimizer as the program has it, which may be a loss scaler around ours.
         """
@@ -55,7 +60,7 @@ class Replica:
         self.optimizer.register_local_var = outer.register_local_var = self.register_local_var
 
     def hook_copy(self, optimizer: Any, weights: Iterable[tuple[Any, Any]]) -> None:
-        """`weights` pairs a model's with those of its copy."""
+        """Hook a deep copy of the optimizer. `weights` pairs a model's with those of its copy."""
         key, local = BACKEND.TENSORS.key, self.reduction.local_keys()
         copies = [copy for original, copy in weights if key(original) in local]
         reduction = dataclasses.replace(
@@ -65,12 +70,15 @@ class Replica:
         Replica(inner, reduction, self._weight_of_a_pass).hook(optimizer)
 
     def register_local_var(self, var: Any) -> None:
-        """Leave its gradient unreduced."""
+        """Leave this variable's gradient unreduced."""
         self.reduction.local_variables.append(var)
 
     def name(self) -> str:
-        # Of no labels: Keras numbers its names by all that this rank has built.
-        self._name = self._name or next_name(stem_of(self.reduction.options.process_set, []))
+        # The variables' names are left out, since Keras numbers them by all that this rank has
+        # built.
+        if not self._name:
+            stem = self._names.stem_of(self.reduction.options.process_set.ranks, [])
+            self._name = self._names.next_optimizer(stem)
         return self._name
 
     def is_finite_everywhere(self, is_finite: Any) -> Any:
@@ -82,7 +90,7 @@ class Replica:
 
     def _apply(self, stock: Callable[..., Any], gradients: list[Any], given: Any) -> Any:
         optimizer = self.optimizer
-        variables = list(optimizer._trainable_variables if given is None else given)
+        variables = list(variables_of(optimizer) if given is None else given)
         if len(variables) != len(gradients):
             if given is None:
                 return stock(optimizer, gradients)  # which explains
@@ -91,8 +99,8 @@ class Replica:
             with keras.name_scope(optimizer.name, caller=optimizer):
                 optimizer.build(variables)
         has_peers = self.reduction.has_peers()
-        if has_peers and not self.agreement.is_reached:
-            self.agreement.reach_from_a_step()
+        if has_peers and not self.agreement.is_synced:
+            self.agreement.sync_weights_from_step()
         if has_peers:
             gradients = self.reduction.align(gradients, variables, self.name())
         if self._weight_of_a_pass != 1:  # Keras takes the mean of the passes
@@ -109,29 +117,26 @@ class Replica:
             _is_applying.reset(before)
 
     def _reduce_on_last_pass(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
-        """Keras accumulates, and then divides. The last pass takes the sum out and reduces it."""
+        """On an accumulation's last pass, take the sums out of Keras and return them reduced."""
         optimizer, tensors = self.optimizer, BACKEND.TENSORS
         if any(getattr(variable, "overwrite_with_gradient", False) for variable in variables):
             raise ValueError("float8 training cannot be distributed together with accumulation")
-        places = [place for place, gradient in enumerate(gradients) if gradient is not None]
-        owns = [tensors.densify(gradients[place]) for place in places]
-        sums = [
-            optimizer._accumulated_gradients[optimizer._get_variable_index(variables[place])]
-            for place in places
-        ]
+        indices = [index for index, gradient in enumerate(gradients) if gradient is not None]
+        owns = [tensors.densify(gradients[index]) for index in indices]
+        sums = accumulators_of(optimizer, [variables[index] for index in indices])
 
         def reduce_sums() -> list[Any]:
             totals = {
-                place: ops.add(own, so_far)
-                for place, own, so_far in zip(places, owns, sums, strict=True)
+                index: ops.add(own, so_far)
+                for index, own, so_far in zip(indices, owns, sums, strict=True)
             }
-            sent = [totals.get(place) for place in range(len(gradients))]
+            sent = [totals.get(index) for index in range(len(gradients))]
             reduced = BACKEND.reduce(self.reduction, sent, variables, self.name())
-            return [reduced[place] for place in places]
+            return [reduced[index] for index in indices]
 
-        steps = optimizer.gradient_accumulation_steps
-        is_last = ops.equal(ops.mod(ops.add(optimizer._iterations, 1), steps), 0)
-        results = dict(zip(places, ops.cond(is_last, reduce_sums, lambda: owns), strict=True))
+        passes = optimizer.gradient_accumulation_steps
+        is_last = ops.equal(ops.mod(ops.add(passes_of(optimizer), 1), passes), 0)
+        results = dict(zip(indices, ops.cond(is_last, reduce_sums, lambda: owns), strict=True))
         for so_far in sums:
             so_far.assign(ops.where(is_last, ops.zeros_like(so_far.value), so_far.value))
-        return [results.get(place) for place in range(len(gradients))]
+        return [results.get(index) for index in range(len(gradients))]

@@ -6,12 +6,19 @@ import keras
 from keras import ops
 
 from roundel import _basics, _core
+from roundel._compat.keras import (
+    is_finding_shapes,
+    local_moments,
+    overrides_moments,
+    reduction_axes_of,
+)
 from roundel._process_sets import global_process_set
 from roundel.keras._backends import BACKEND
 
 
+@overrides_moments
 class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[misc]
-    """Takes its statistics over all ranks' batches, which may differ in size.
+    """Batch normalisation with statistics over all ranks' batches, which may differ in size.
 
     It is saved as the stock layer, so a model opens without Roundel. `load_model` brings it back.
     """
@@ -22,11 +29,11 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[m
         super().__init__(**options)
         self.supports_jit = keras.backend.backend() != "tensorflow"
 
-    def _moments(self, inputs: Any, mask: Any) -> tuple[Any, Any]:
+    def moments(self, inputs: Any, mask: Any) -> tuple[Any, Any]:
         # Keras also calls layers to find their shapes, which one rank may do alone.
-        if not _core.is_initialized() or _basics.size() == 1 or _is_finding_shapes():
-            return super()._moments(inputs, mask)  # type: ignore[no-any-return]
-        axes = self._reduction_axes
+        if not _core.is_initialized() or _basics.size() == 1 or is_finding_shapes():
+            return local_moments(self, inputs, mask)
+        axes = reduction_axes_of(self)
         counts = ops.ones_like(inputs)
         if mask is not None:
             counts = counts * ops.cast(ops.expand_dims(mask, -1), inputs.dtype)
@@ -41,10 +48,6 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[m
         squares = ops.sum(ops.square(inputs - mean) * counts, axes, keepdims=True)
         variance = _sum_over_ranks(squares, "variance") / count
         return ops.reshape(mean, [-1]), ops.reshape(variance, [-1])
-
-
-def _is_finding_shapes() -> bool:
-    return bool(keras.src.backend.common.symbolic_scope.in_symbolic_scope())
 
 
 @BACKEND.as_written

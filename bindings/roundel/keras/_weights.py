@@ -1,4 +1,4 @@
-"""Makes the ranks' variables equal. It happens once in a while, so it goes by way of the host."""
+"""Copies variables from one rank to the others. That is rare, so it goes through the host."""
 
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -28,20 +28,20 @@ def on_host(value: Any) -> np.ndarray[Any, Any]:
 
 def is_built_everywhere(model: Any, process_set: ProcessSet) -> bool:
     is_built = model.built or (model.weights and all(layer.built for layer in model.layers))
-    return all(roll_call(bool(is_built), "fit", process_set).values())
+    return all(gather_by_rank(bool(is_built), "fit", process_set).values())
 
 
 @BACKEND.in_order
-def roll_call(fact: Any, name: str, process_set: ProcessSet) -> dict[int, Any]:
-    """Each member's fact, by global rank, but for those that have joined."""
-    facts = zip(members_of(process_set), allgather_object([fact], name, process_set), strict=True)
-    return {rank: fact[0] for rank, fact in facts if fact is not None}
+def gather_by_rank(value: Any, name: str, process_set: ProcessSet) -> dict[int, Any]:
+    """Return each rank's `value`, by global rank, leaving out ranks that have joined."""
+    values = zip(members_of(process_set), allgather_object([value], name, process_set), strict=True)
+    return {rank: value[0] for rank, value in values if value is not None}
 
 
 def copy_from(root: int, variables: list[Any], name: str, process_set: ProcessSet) -> list[str]:
-    """Returns the labels of those that have changed on this rank."""
+    """Broadcast the variables, and return the labels of those that have changed on this rank."""
     call = Call.broadcast(root, name, process_set).but(labels_may_differ=True)
-    counts = roll_call(len(variables), name, process_set)
+    counts = gather_by_rank(len(variables), name, process_set)
     if len(set(counts.values())) > 1:
         raise BACKEND.TENSORS.mismatch(
             f"{name}: the ranks have different numbers of variables, by rank: {counts}. Every rank "
@@ -49,15 +49,15 @@ def copy_from(root: int, variables: list[Any], name: str, process_set: ProcessSe
         )
     sizes = [4 * int(np.prod(variable.shape)) for variable in variables]
     changed = []
-    for places in cut_into_buckets(sizes, _core.bucket_size()):
-        group = [variables[place] for place in places]
-        owns = [on_host(variable) for variable in group]
+    for indices in cut_into_buckets(sizes, _core.bucket_size()):
+        bucket = [variables[index] for index in indices]
+        owns = [on_host(variable) for variable in bucket]
         roots = [np.empty_like(own, order="C") for own in owns]
         sources = [NUMPY.readable(own, False) for own in owns]
         targets = [NUMPY.writable(array, False) for array in roots]
-        text = call.but(labels=[*map(label_of, group)]).text()
-        BACKEND.TENSORS.wait(_core.start_call(text, sources, targets))
-        for variable, own, value in zip(group, owns, roots, strict=True):
+        text = call.but(labels=[*map(label_of, bucket)]).text()
+        BACKEND.TENSORS.wait(_core.start_call(text, sources, outputs=targets))
+        for variable, own, value in zip(bucket, owns, roots, strict=True):
             if own.tobytes() != value.tobytes():
                 variable.assign(value)
                 changed.append(label_of(variable))
@@ -72,10 +72,10 @@ def copy_state_from(
     name: str,
     process_set: ProcessSet,
 ) -> list[str]:
-    """The same for an optimizer's, which a rank that has loaded a checkpoint may have alone."""
-    if any(roll_call(optimizer.built, name, process_set).values()) and not optimizer.built:
+    """`copy_from` for an optimizer's variables, which only some ranks may have built so far."""
+    if any(gather_by_rank(optimizer.built, name, process_set).values()) and not optimizer.built:
         optimizer.build(trainable)
-    # Only its name tells which variable a slot belongs to.
+    # Only its name tells which variable a state variable belongs to.
     own = [one for one in trainable if BACKEND.TENSORS.key(one) in local]
     prefixes = tuple(label_of(variable).replace("/", "_") + "_" for variable in own)
     shared = [one for one in optimizer.variables if not one.name.startswith(prefixes)]

@@ -43,7 +43,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
         self._local_variables = list(local_variables or ())
 
     def register_local_var(self, var: Any) -> None:
-        """Leave it as it is on each rank."""
+        """Leave this variable as it is on each rank."""
         self._local_variables.append(var)
 
     def on_train_begin(self, logs: Logs = None) -> None:
@@ -90,7 +90,9 @@ class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[misc]
         logs = {} if logs is None else logs
         arrays = {key: _weights.on_host(value) for key, value in logs.items()}
         own = {key: array for key, array in arrays.items() if array.dtype.kind in "biuf"}
-        everyone = _weights.roll_call(own, "MetricAverageCallback", _ranks_that_train(self.model))
+        everyone = _weights.gather_by_rank(
+            own, "MetricAverageCallback", _ranks_that_train(self.model)
+        )
         for key in dict.fromkeys(key for metrics in everyone.values() for key in metrics):
             values = [metrics[key] for metrics in everyone.values() if key in metrics]
             mean = np.mean(values, axis=0, dtype=np.float64)

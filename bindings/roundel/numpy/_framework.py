@@ -19,11 +19,13 @@ def _exported(array: Array) -> object:
 
 
 def _has_odd_strides(array: Array) -> bool:
-    """A field of a record can have strides that are no whole number of elements."""
-    return not array.flags.c_contiguous and any(step % array.itemsize for step in array.strides)
+    """Whether a stride is no whole number of elements, as in a field of a record array."""
+    return not array.flags.c_contiguous and any(stride % array.itemsize for stride in array.strides)
 
 
 class _NumPy:
+    """The Framework for NumPy arrays."""
+
     def readable(self, tensor: Array, outlives_call: bool) -> object:
         array = np.asarray(tensor)
         return _exported(array.copy() if _has_odd_strides(array) else array)
@@ -38,9 +40,9 @@ class _NumPy:
     def empty_like(self, tensor: Array) -> Array:
         return np.empty_like(tensor, subok=False)
 
-    def adopt(self, pending: _core.Pending, like: Array) -> Array:
-        flat = np.frombuffer(pending.host_result(), np.asarray(like).dtype)
-        return flat.reshape(pending.result_shape())
+    def adopt(self, work: _core.Work, like: Array) -> Array:
+        flat = np.frombuffer(work.host_result(), np.asarray(like).dtype)
+        return flat.reshape(work.result_shape())
 
     def int32_vector(self, values: list[int], beside: object) -> Array:
         return np.array(values, np.int32)

@@ -9,8 +9,7 @@ _extras.require("tensorflow", "roundel.tensorflow")
 
 from roundel._metrics import average_metric
 from roundel._recovery.preemption import Preemption
-from roundel.tensorflow import _gradients as _gradients  # registers them
-from roundel.tensorflow._collectives import (
+from roundel._tensorflow.collectives import (
     allgather,
     allreduce,
     alltoall,
@@ -22,8 +21,8 @@ from roundel.tensorflow._collectives import (
     grouped_reducescatter,
     reducescatter,
 )
-from roundel.tensorflow._compression import Compression
-from roundel.tensorflow._job import (  # type: ignore[assignment]  # in place of those above
+from roundel._tensorflow.compression import Compression
+from roundel._tensorflow.job import (  # type: ignore[assignment]  # in place of those above
     allgather_object,
     broadcast_object,
     broadcast_object_fn,
@@ -35,8 +34,8 @@ from roundel.tensorflow._job import (  # type: ignore[assignment]  # in place of
     rank_op,
     size_op,
 )
+from roundel._tensorflow.tape import DistributedGradientTape, PartialDistributedGradientTape
 from roundel.tensorflow._optimizer import DistributedOptimizer
-from roundel.tensorflow._tape import DistributedGradientTape, PartialDistributedGradientTape
 
 __all__ = [
     "Compression",

@@ -1,11 +1,11 @@
 """Makes batch norm's running statistics the same on all ranks."""
 
 import torch
-from torch.nn.modules.batchnorm import _NormBase
 
 from roundel._basics import Max, Sum
 from roundel._calls import Calls
 from roundel._collectives import Collectives
+from roundel._compat.torch import NormBase
 from roundel._process_sets import ProcessSet, global_process_set, members_of
 from roundel.torch._framework import FRAMEWORK
 
@@ -23,7 +23,7 @@ def average_batch_norm(
     layers = [
         (layer.running_mean, layer.running_var, layer.num_batches_tracked)
         for layer in model.modules()
-        if isinstance(layer, _NormBase)
+        if isinstance(layer, NormBase)
         and layer.running_mean is not None
         and layer.running_var is not None
     ]

@@ -6,6 +6,8 @@ from roundel._compression import NarrowingCompressor, NoneCompressor
 
 
 class _Narrowing(NarrowingCompressor):
+    """The NarrowingCompressor for PyTorch's tensors."""
+
     @staticmethod
     def is_float(tensor: torch.Tensor) -> bool:
         return tensor.is_floating_point()

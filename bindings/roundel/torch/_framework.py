@@ -15,11 +15,12 @@ except ModuleNotFoundError as error:
 if not hasattr(torch.Tensor, "register_post_accumulate_grad_hook"):
     raise ImportError(f"roundel.torch needs PyTorch 2.1 or newer, but this is {torch.__version__}")
 
+from roundel._compat.torch import from_dlpack_capsule
+
 _Tensor = torch.Tensor
 _STRIDED = torch.strided
-_from_dlpack = torch._C._from_dlpack  # for a capsule, torch.from_dlpack() comes to this
 # Old releases refuse to export bool through DLPack.
-_DISGUISES_BOOL = not hasattr(_Tensor, "__dlpack_c_exchange_api__")
+_SENDS_BOOL_AS_BYTES = not hasattr(_Tensor, "__dlpack_c_exchange_api__")
 
 
 def _refusal(tensor: object) -> Exception:
@@ -34,12 +35,14 @@ def _refusal(tensor: object) -> Exception:
 
 
 class _Torch:
+    """The Framework for PyTorch's tensors."""
+
     def readable(self, tensor: torch.Tensor, outlives_call: bool) -> object:
         if not isinstance(tensor, _Tensor):
             raise _refusal(tensor)
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
-        elif tensor.layout is _STRIDED and not (outlives_call or _DISGUISES_BOOL):
+        elif tensor.layout is _STRIDED and not (outlives_call or _SENDS_BOOL_AS_BYTES):
             return tensor
         return self.writable(tensor, outlives_call)
 
@@ -51,7 +54,7 @@ class _Torch:
             or tensor.is_neg()
         ):
             raise _refusal(tensor)
-        if _DISGUISES_BOOL and tensor.dtype is torch.bool:
+        if _SENDS_BOOL_AS_BYTES and tensor.dtype is torch.bool:
             return tensor.view(torch.uint8), "bool"
         if not outlives_call:
             return tensor
@@ -63,14 +66,14 @@ class _Torch:
             raise _refusal(tensor)
         return torch.empty_like(tensor)
 
-    def adopt(self, pending: _core.Pending, like: torch.Tensor) -> torch.Tensor:
-        if pending.is_on_gpu():
-            rows = torch.empty(pending.result_shape(), dtype=like.dtype, device=like.device)
-            pending.move_gpu_result_to(self.writable(rows, False))
+    def adopt(self, work: _core.Work, like: torch.Tensor) -> torch.Tensor:
+        if work.is_on_gpu():
+            rows = torch.empty(work.result_shape(), dtype=like.dtype, device=like.device)
+            work.move_gpu_result_to(self.writable(rows, False))
             return rows
-        if _DISGUISES_BOOL and like.dtype is torch.bool:
-            return _from_dlpack(pending.host_result_as_dlpack(True)).view(torch.bool)
-        return _from_dlpack(pending.host_result_as_dlpack(False))
+        if _SENDS_BOOL_AS_BYTES and like.dtype is torch.bool:
+            return from_dlpack_capsule(work.host_result_as_dlpack(True)).view(torch.bool)
+        return from_dlpack_capsule(work.host_result_as_dlpack(False))
 
     def int32_vector(self, values: list[int], beside: object) -> torch.Tensor:
         device = beside.device if isinstance(beside, _Tensor) else "cpu"

@@ -5,13 +5,12 @@ import warnings
 
 import torch
 
-from roundel import _core, _start
-
-_has_warned_of_torchs_nccl = False
+from roundel import _core, _session, _start
+from roundel._compat import torch as compat
 
 
 def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> None:
-    """Join the job; every rank calls this. With no launcher, the job is this one process.
+    """Start Roundel; every rank calls this. With no launcher, the job is this one process.
 
     Where there are GPUs, it makes `device()` the current one.
 
@@ -22,7 +21,7 @@ def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> N
     """
     # PyTorch's count of threads is not always OpenMP's.
     _start.start(comm, process_sets, torch.get_num_threads())
-    # A job may have no use for a GPU that is full or unusable. One that has, hears of it then.
+    # A job may have no use for a GPU that is full or unusable. If it has, that use will raise.
     with contextlib.suppress(RuntimeError):
         own = device()
         if own.type == "cuda":
@@ -41,16 +40,11 @@ def device() -> torch.device:
     return torch.device("cpu") if ordinal is None else torch.device("cuda", ordinal)
 
 
-def stream_address(ordinal: int) -> int:
-    # The private call is what compiled PyTorch code uses: the public one builds an object.
-    return torch._C._cuda_getCurrentRawStream(ordinal)
-
-
 def _stream_for_collective(ordinal: int) -> int:
     # Asked at every collective, since either side may start to use NCCL at any time.
-    global _has_warned_of_torchs_nccl
-    if not _has_warned_of_torchs_nccl and _torch_has_nccl_group() and _core.uses_nccl():
-        _has_warned_of_torchs_nccl = True
+    warnings_given = _session.current.warnings_given
+    if "two NCCL users" not in warnings_given and _torch_has_nccl_group() and _core.uses_nccl():
+        warnings_given.add("two NCCL users")
         warnings.warn(
             "torch.distributed has an NCCL process group, and Roundel uses NCCL too. If both have "
             "collectives under way at once, as with DistributedDataParallel, FSDP or "
@@ -61,14 +55,14 @@ def _stream_for_collective(ordinal: int) -> int:
         )
     if torch.are_deterministic_algorithms_enabled():
         _core.make_nccl_deterministic()
-    return stream_address(ordinal)
+    return compat.stream_address(ordinal)
 
 
 def _torch_has_nccl_group() -> bool:
     distributed = torch.distributed
     if not (distributed.is_available() and distributed.is_initialized()):
         return False
-    groups = list(distributed.distributed_c10d._world.pg_map)
+    groups = compat.process_groups()
     return any("nccl" in distributed.get_backend_config(group) for group in groups)
 
 

@@ -1,7 +1,7 @@
 """Gradients of the collectives that wait and return new tensors.
 
 The rules are Horovod's, and not all are the adjoint: see docs/collectives.md. A backward pass makes
-unnamed collectives, so every member must run it.
+unnamed collectives, so every rank must run it.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,16 +13,18 @@ from torch import Tensor
 from roundel import _core
 from roundel._basics import Average, Sum
 from roundel._calls import Address, Arithmetic, Calls
-from roundel._process_sets import members_of, place_in
-from roundel.torch._compile import never_compiled
+from roundel._compat.torch import never_compiled
+from roundel._process_sets import group_rank_in, members_of
 
-# From the gradients of a group's outputs, by their places in it, to those of its inputs.
+# Maps the gradients of a call's outputs, keyed by their indices, to those of its inputs.
 Rule = Callable[[dict[int, Tensor]], Sequence[Tensor]]
 
 _AVERAGE = Average, 1.0, 1.0
 
 
 class DifferentiableCalls(Calls[Tensor]):
+    """The blocking collectives, recorded for autograd when an input requires a gradient."""
+
     @never_compiled
     def allreduce(
         self,
@@ -36,8 +38,8 @@ class DifferentiableCalls(Calls[Tensor]):
             return outputs
 
         def rule(gradients: dict[int, Tensor]) -> list[Tensor]:
-            group = list(gradients.values())
-            return self.allreduce(group, arithmetic, _unnamed(address), is_compressed)
+            incoming = list(gradients.values())
+            return self.allreduce(incoming, arithmetic, _unnamed(address), is_compressed)
 
         return _attach(rule, tensors, outputs)
 
@@ -50,7 +52,7 @@ class DifferentiableCalls(Calls[Tensor]):
         def rule(gradients: dict[int, Tensor]) -> list[Tensor]:
             (mean,) = self.allreduce([gradients[0]], _AVERAGE, _unnamed(address), False)
             is_root = torch.tensor(_core.placement().rank == root_rank)
-            return [mean.where(is_root, 0)]  # and not new zeros, which would cut the graph
+            return [mean.where(is_root, 0)]  # fresh zeros would disconnect the graph
 
         return _attach(rule, [tensor], [output])[0]
 
@@ -70,7 +72,7 @@ class DifferentiableCalls(Calls[Tensor]):
 
         def rule(gradients: dict[int, Tensor]) -> list[Tensor]:
             means = self.allreduce(list(gradients.values()), _AVERAGE, _unnamed(address), False)
-            own = place_in(address[1])
+            own = group_rank_in(address[1])
             pairs = zip(gradients, means, strict=True)
             return [mean.split(counts[index])[own] for index, mean in pairs]
 
@@ -130,7 +132,7 @@ def _unnamed(address: Address) -> Address:
 
 
 def _with_joined_rows(gathered: Tensor, rows: int, came: list[int]) -> Tensor:
-    """Put zeros where the shares of members that have joined belong."""
+    """Put zeros where the shares of ranks that have joined belong."""
     if len(gathered) == rows:
         return gathered
     shares = gathered.new_zeros(rows, *gathered.shape[1:]).tensor_split(len(came))
@@ -139,16 +141,16 @@ def _with_joined_rows(gathered: Tensor, rows: int, came: list[int]) -> Tensor:
 
 
 def _attach(rule: Rule, inputs: Sequence[Tensor], outputs: list[Tensor]) -> list[Tensor]:
-    # By dtype, on which ranks agree, and not by requires_grad, on which they need not.
-    places = [
-        place
-        for place, tensor in enumerate(inputs)
+    # Choose by dtype, on which ranks agree, and not by requires_grad, on which they need not.
+    indices = [
+        index
+        for index, tensor in enumerate(inputs)
         if tensor.is_floating_point() or tensor.is_complex()
     ]
-    results = {place: outputs[place].detach() for place in places}
-    attached = _Finished.apply(rule, results, *(inputs[place] for place in places))
-    for place, output in zip(places, attached, strict=True):
-        outputs[place] = output
+    results = {index: outputs[index].detach() for index in indices}
+    attached = _Finished.apply(rule, results, *(inputs[index] for index in indices))
+    for index, output in zip(indices, attached, strict=True):
+        outputs[index] = output
     return outputs
 
 
@@ -159,10 +161,10 @@ class _Finished(torch.autograd.Function):
     def forward(
         ctx: Any, rule: Rule, results: dict[int, Tensor], *_inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.rule, ctx.places = rule, list(results)
+        ctx.rule, ctx.indices = rule, list(results)
         return tuple(results.values())
 
     @staticmethod
     @never_compiled
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.rule(dict(zip(ctx.places, gradients, strict=True)))
+        return None, None, *ctx.rule(dict(zip(ctx.indices, gradients, strict=True)))

@@ -89,12 +89,13 @@ def prepare(
 
 
 def broadcast_module(model: nn.Module) -> None:
-    """Unlike `state_dict()`, this has the buffers that are not saved, and nothing but tensors."""
+    """Copy rank 0's parameters and buffers, including the buffers that `state_dict()` omits."""
     named = itertools.chain(model.named_parameters(), model.named_buffers())
     broadcast_parameters([pair for pair in named if pair[1].layout is torch.strided], 0)
 
 
 def distribute(optimizer: Optimizer, models: Sequence[nn.Module], **options: Any) -> None:
+    """Give an optimizer rank 0's state, and wrap it unless it has been wrapped already."""
     if is_wrapped(optimizer):
         broadcast_optimizer_state(optimizer, 0)
         return
@@ -107,13 +108,13 @@ def distribute(optimizer: Optimizer, models: Sequence[nn.Module], **options: Any
 
 
 def _move(optimizer: Optimizer) -> None:
-    """Its state, and the parameters that belong to no model."""
+    """Move an optimizer's state, and any parameters that belong to no model, to the device."""
     if device().type == "cpu":
         return
     for param in params_of(optimizer):
         param.data = param.data.to(device())
-    shards = shards_of(optimizer)  # which has run there already, if they are dealt
-    if optimizer.state and not (shards is not None and shards.are_dealt()):
+    shards = shards_of(optimizer)  # if they have owners, it has stepped on the device already
+    if optimizer.state and not (shards is not None and shards.have_owners()):
         optimizer.load_state_dict(optimizer.state_dict())  # which knows what stays on the host
 
 
@@ -132,7 +133,7 @@ def _check(
         )
     if "process_set" in options:
         raise TypeError("prepare() is for all ranks; use DistributedOptimizer for a process set")
-    for place, one in enumerate(objects, 1):
+    for number, one in enumerate(objects, 1):
         if isinstance(one, DataLoader):
             check_loader(one, split)
         elif isinstance(one, nn.DataParallel | nn.parallel.DistributedDataParallel):
@@ -142,6 +143,6 @@ def _check(
                 raise ValueError("the model has lazy parameters; run one forward pass first")
         elif not isinstance(one, Optimizer | LRScheduler | ReduceLROnPlateau):
             raise TypeError(
-                f"argument {place} is a {type(one).__name__}, but prepare() takes models, "
+                f"argument {number} is a {type(one).__name__}, but prepare() takes models, "
                 "optimizers and DataLoaders"
             )

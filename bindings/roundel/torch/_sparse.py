@@ -6,6 +6,7 @@ import torch
 
 from roundel._basics import Average
 from roundel._calls import Address, Calls
+from roundel._compat.torch import raw_indices, raw_values
 from roundel._process_sets import ProcessSet, global_process_set, members_of
 from roundel.torch._framework import FRAMEWORK
 
@@ -23,6 +24,8 @@ def sparse_allreduce_async(
 
 
 class SparseAllreduce:
+    """A sparse allreduce in flight. Calling it waits, and returns the result."""
+
     def __init__(self, tensor: torch.Tensor, op: int, address: Address) -> None:
         if not isinstance(tensor, torch.Tensor) or not tensor.is_sparse:
             raise ValueError("expected a sparse COO tensor; use allreduce(), or to_sparse_coo()")
@@ -30,13 +33,13 @@ class SparseAllreduce:
         self._divisor = len(members_of(address[1])) if op == Average else 1
         # The third has no rows, and makes ranks whose shapes differ fail together.
         shape = torch.empty(0, *tensor.shape, dtype=torch.uint8, device="cpu")
-        self._parts = [tensor._indices().t(), tensor.detach()._values(), shape]
-        self.pendings = _calls.start_allgather(self._parts, address, True)
+        self._parts = [raw_indices(tensor).t(), raw_values(tensor.detach()), shape]
+        self.works = _calls.start_allgather(self._parts, address, True)
         self._result: torch.Tensor | None = None
 
     def __call__(self) -> torch.Tensor:
         if self._result is None:
-            indices, values, _ = _calls.results(self.pendings, self._parts)
+            indices, values, _ = _calls.results(self.works, self._parts)
             if self._divisor != 1:
                 is_whole = not (values.is_floating_point() or values.is_complex())
                 values = values.div(self._divisor, rounding_mode="trunc" if is_whole else None)

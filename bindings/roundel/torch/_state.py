@@ -43,4 +43,4 @@ def broadcast_parameters(
 def broadcast_named(tensors: NamedTensors, root_rank: int, name: str, set_id: int) -> None:
     exported = [FRAMEWORK.writable(tensor, False) for _, tensor in tensors]
     labels = [label for label, _ in tensors]
-    _core.broadcast(exported, None, root_rank, name, set_id, True, labels).wait()
+    _core.broadcast(exported, root_rank, name, set_id, labels=labels).wait()

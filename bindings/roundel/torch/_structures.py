@@ -31,14 +31,16 @@ class _TensorLifter(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _TensorAllocator(pickle.Unpickler):
+    """Unpickles what _TensorLifter wrote, with an empty tensor to receive each one's data."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.tensors: list[torch.Tensor] = []
 
     def persistent_load(self, pid: Any) -> torch.Tensor:
         shape, strides, dtype, is_cuda = pid
-        place = device() if is_cuda else "cpu"
-        self.tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=place))
+        target = device() if is_cuda else "cpu"
+        self.tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=target))
         return self.tensors[-1]
 
 
@@ -69,7 +71,7 @@ def broadcast_structure(value: Any, root_rank: int, name: str, process_set: Proc
 def broadcast_gradients(
     params: list[torch.Tensor], root_rank: int, name: str, process_set: ProcessSet
 ) -> None:
-    """Make every member's gradients those of the root, which may have clipped or dropped some."""
+    """Make every rank's gradients those of the root, which may have clipped or dropped some."""
     # The dense ones go in place, and are only marked here.
     outline = [
         gradient if (gradient := param.grad) is None or gradient.is_sparse else "dense"

@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 
 from roundel._basics import Sum
+from roundel._compat.torch import BatchNorm, checks_input, children_of
 from roundel._process_sets import ProcessSet, global_process_set, members_of
 from roundel.torch._framework import FRAMEWORK
 from roundel.torch._gradients import DifferentiableCalls
@@ -14,10 +14,11 @@ _calls = DifferentiableCalls(FRAMEWORK)
 _STOCK_KINDS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
-class SyncBatchNorm(_BatchNorm):
+@checks_input
+class SyncBatchNorm(BatchNorm):
     """`torch.nn.BatchNorm1d`, `2d` or `3d` on the batches of all ranks, whose sizes may differ.
 
-    In training, every member must run each such layer, forward and backward, in the same order.
+    In training, every rank must run each such layer, forward and backward, in the same order.
     """
 
     # None for all ranks, so that a pickled model holds no set of a job that has ended.
@@ -53,16 +54,16 @@ class SyncBatchNorm(_BatchNorm):
         if module in done:
             return done[module]
         done[module] = module
-        if isinstance(module, _BatchNorm) and not isinstance(module, SyncBatchNorm):
+        if isinstance(module, BatchNorm) and not isinstance(module, SyncBatchNorm):
             _check_convertible(module)
             layer = done[module] = cls(module.num_features, process_set=process_set)
             vars(layer).update(vars(module))  # options, mode, tensors and hooks
-        for name, child in list(module._modules.items()):
+        for name, child in list(children_of(module).items()):
             if child is not None:
-                module._modules[name] = cls._convert(child, process_set, done)
+                children_of(module)[name] = cls._convert(child, process_set, done)
         return done[module]
 
-    def _check_input_dim(self, input: Tensor) -> None:
+    def check_input(self, input: Tensor) -> None:
         if input.dim() < 2 or input.shape[1] != self.num_features:
             raise ValueError(
                 f"expected an input of shape [batch, {self.num_features}, ...], but it is "
@@ -74,7 +75,7 @@ class SyncBatchNorm(_BatchNorm):
         uses_batch = self.training or self.running_mean is None
         if not uses_batch or len(members_of(process_set)) == 1:
             return super().forward(input)
-        self._check_input_dim(input)
+        self.check_input(input)
         wide = input.to(torch.promote_types(input.dtype, torch.float32))
         count, mean, variance = _statistics(wide, process_set)
         if self.training and self.track_running_stats:
@@ -99,7 +100,7 @@ class SyncBatchNorm(_BatchNorm):
                 running.lerp_(current.to(running.dtype), weight)
 
 
-def _check_convertible(layer: _BatchNorm) -> None:
+def _check_convertible(layer: BatchNorm) -> None:
     if any(map(is_lazy, [*layer.parameters(), *layer.buffers()])):
         raise ValueError("the model has lazy layers; run one forward pass before converting it")
     if all(type(layer).forward is not kind.forward for kind in _STOCK_KINDS):

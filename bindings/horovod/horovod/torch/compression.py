@@ -1,4 +1,4 @@
 from roundel._compression import Compressor, NoneCompressor
-from roundel.torch._compression import BF16Compressor, Compression, FP16Compressor
+from roundel.torch._compression import Compression, FP16Compressor
 
-__all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
+__all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]

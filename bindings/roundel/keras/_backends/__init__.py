@@ -13,7 +13,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Backend(Protocol):
-    """Each module here is one."""
+    """What Roundel needs of a back end of Keras. Each module in this package implements it."""
 
     TENSORS: Tensors
     binding: Any  # the framework's own module of Roundel
@@ -22,13 +22,13 @@ class Backend(Protocol):
         """Keeps a compiler that rewrites Python out of the function."""
 
     def in_order(self, function: F) -> F:
-        """Makes it wait for the collectives that the framework has yet to run."""
+        """Makes the function first wait for the collectives that the framework has yet to run."""
 
     def outside_trace(self, action: Callable[[], None], variables: list[Any]) -> None:
-        """Runs it on the variables' present values, if they have any."""
+        """Runs `action` on the variables' present values, if they have any."""
 
     def allreduce(self, tensor: Any, op: int, name: str, process_set: ProcessSet) -> Any:
-        """Differentiable."""
+        """An allreduce that the framework can differentiate."""
 
     def reduce(
         self, reduction: Reduction, gradients: list[Any], variables: list[Any], name: str

@@ -1,3 +1,5 @@
+"""The Backend for Keras on JAX."""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +18,8 @@ __all__ = ["binding", "in_order"]
 
 
 class _Jax(Tensors):
+    """The Tensors of JAX, on which Keras's step is always traced."""
+
     def is_tracing(self) -> bool:
         return True
 

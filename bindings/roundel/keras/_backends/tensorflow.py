@@ -1,14 +1,16 @@
+"""The Backend for Keras on TensorFlow."""
+
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-import roundel.tensorflow as binding
+import roundel._tensorflow as binding
 from roundel._compiled import Call
 from roundel._process_sets import ProcessSet
+from roundel._tensorflow.once import reduce_once as reduce
+from roundel._tensorflow.tensors import TENSORS, as_written, unwrapped
 from roundel.keras._backends import F
-from roundel.tensorflow._once import reduce_once as reduce
-from roundel.tensorflow._tensors import TENSORS, as_written, unwrapped
 
 __all__ = ["TENSORS", "as_written", "binding", "reduce"]
 
@@ -18,7 +20,7 @@ def in_order(function: F) -> F:
 
 
 def outside_trace(action: Callable[[], None], variables: list[Any]) -> None:
-    # Those that a first trace makes get their values before the second.
+    # Variables that the first trace creates get their values before the second trace.
     with tf.init_scope():
         if all(unwrapped(variable).is_initialized() for variable in variables):
             action()

@@ -1,3 +1,5 @@
+"""The Backend for Keras on PyTorch."""
+
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -7,17 +9,19 @@ import torch
 import roundel.torch as binding
 from roundel import _core
 from roundel._basics import Average
+from roundel._compat.torch import never_compiled as as_written
 from roundel._compiled import Call
 from roundel._process_sets import ProcessSet
 from roundel._reduction import Reduction, Tensors
 from roundel.keras._backends import F
-from roundel.torch._compile import never_compiled as as_written
 from roundel.torch._framework import FRAMEWORK
 
 __all__ = ["as_written", "binding"]
 
 
 class _Torch(Tensors):
+    """The Tensors of PyTorch, with allreduces into new tensors."""
+
     def is_tracing(self) -> bool:
         return False
 
@@ -34,15 +38,15 @@ class _Torch(Tensors):
         totals = [FRAMEWORK.empty_like(tensor) for tensor in tensors]
         sources = [FRAMEWORK.readable(tensor, False) for tensor in tensors]
         targets = [FRAMEWORK.writable(total, False) for total in totals]
-        _core.start_call(call.text(), sources, targets).wait()
+        _core.start_call(call.text(), sources, outputs=targets).wait()
         return totals
 
 
 class _InPlace(_Torch):
+    """The same, with allreduces in place."""
+
     def allreduce(self, tensors: list[Any], call: Call) -> list[Any]:
-        _core.start_call(
-            call.text(), [FRAMEWORK.writable(one, False) for one in tensors], None
-        ).wait()
+        _core.start_call(call.text(), [FRAMEWORK.writable(one, False) for one in tensors]).wait()
         return tensors
 
 
@@ -52,7 +56,7 @@ TENSORS = _Torch()
 def reduce(
     reduction: Reduction, gradients: list[Any], variables: list[Any], name: str
 ) -> list[Any]:
-    """`.grad` is averaged in place, as DDP does it. To average it twice would do no harm."""
+    """Reduce the gradients. `.grad` is averaged in place, as in DDP, which is safe to repeat."""
     pairs = zip(gradients, variables, strict=True)
     if reduction.options.op == Average and all(one is owner.value.grad for one, owner in pairs):
         reduction = dataclasses.replace(reduction, tensors=_InPlace())

@@ -8,23 +8,16 @@ from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, Subset
-from torch.utils.data.dataloader import (
-    _MultiProcessingDataLoaderIter,
-    _SingleProcessDataLoaderIter,
-)
 
-from roundel import _callers
+from roundel import _callers, _session
+from roundel._compat.torch import LOADER_ITERATORS, IteratorState, batches_yielded, never_compiled
 from roundel._objects import allgather_object
-from roundel._process_sets import ProcessSet, place_in
-from roundel.torch._compile import never_compiled
+from roundel._process_sets import ProcessSet, group_rank_in
 from roundel.torch._data.fingerprint import Fingerprint
 from roundel.torch._data.loop_source import loop_divides_by_rank
 
 _STEP = 2  # by which a loop has got further than a peek at the data
-_ITERATORS = _SingleProcessDataLoaderIter, _MultiProcessingDataLoaderIter
 _ABOUT_RANK = re.compile("rank|shard|world", re.IGNORECASE)
-
-_has_warned = False
 
 
 @dataclass
@@ -53,7 +46,6 @@ class SamplerCheck:
 
     def after_step(self, steps: int) -> bool:
         """Collective. Returns whether it has finished; `join()` may take it past its step."""
-        global _has_warned
         if steps < _STEP:
             return False
         if self._hook is not None:
@@ -63,9 +55,10 @@ class SamplerCheck:
             with contextlib.suppress(Exception):  # the program's objects may do anything
                 sighting = self._look()
             sightings = allgather_object(sighting, "the loaders", self._process_set)
-            if _read_the_same_data(sightings) and not _has_warned:
-                _has_warned = True
-                if place_in(self._process_set) == 0:
+            warnings_given = _session.current.warnings_given
+            if _read_the_same_data(sightings) and "forgotten sampler" not in warnings_given:
+                warnings_given.add("forgotten sampler")
+                if group_rank_in(self._process_set) == 0:
                     _warn(len(sightings), sightings[0].samples)
         return True
 
@@ -77,14 +70,16 @@ class SamplerCheck:
             self._gradient = flat[:: len(flat) // 256 | 1].clone()
 
     def _look(self) -> _Sighting | None:
-        live: list[Any] = [one for one in gc.get_referrers(*_ITERATORS) if type(one) in _ITERATORS]
-        in_use = [one for one in live if getattr(one, "_num_yielded", 0) >= _STEP]
+        live: list[Any] = [
+            one for one in gc.get_referrers(*LOADER_ITERATORS) if type(one) in LOADER_ITERATORS
+        ]
+        in_use = [one for one in live if batches_yielded(one) >= _STEP]
         # A loop that takes more batches than it trains on may be leaving them to other ranks.
-        if len(in_use) != 1 or in_use[0]._num_yielded > self._passes:
+        if len(in_use) != 1 or batches_yielded(in_use[0]) > self._passes:
             return None
-        (iterator,) = in_use
+        iterator = IteratorState.of(in_use[0])
         sampler = _plain_sampler_of(iterator)
-        inner = iterator._dataset
+        inner = iterator.dataset
         while isinstance(inner, Subset):
             inner = inner.dataset
         if sampler is None or _asks_for_rank(inner) or loop_divides_by_rank():
@@ -92,21 +87,21 @@ class SamplerCheck:
         seed = None
         if type(sampler) is RandomSampler:
             generator = sampler.generator
-            seed = iterator._base_seed if generator is None else generator.initial_seed()
+            seed = iterator.base_seed if generator is None else generator.initial_seed()
         gradient = [] if self._gradient is None else self._gradient.tolist()
         # No sample is read, since that may open a file which the workers would then share.
-        fingerprint = Fingerprint(iterator._dataset)
+        fingerprint = Fingerprint(iterator.dataset)
         data = fingerprint.of_all(), fingerprint.of_rows(len(inner)) is not None
-        return _Sighting(len(sampler), iterator._num_yielded, gradient, seed, *data)
+        return _Sighting(len(sampler), batches_yielded(in_use[0]), gradient, seed, *data)
 
 
-def _plain_sampler_of(iterator: Any) -> RandomSampler | SequentialSampler | None:
-    batches = iterator._index_sampler
-    batches = getattr(batches, "_index_sampler", batches)  # Checkpoint's stand-in
+def _plain_sampler_of(iterator: IteratorState) -> RandomSampler | SequentialSampler | None:
+    batches = iterator.index_sampler
+    batches = getattr(batches, "_wrapped", batches)  # Checkpoint's stand-in
     sampler: Any = batches.sampler if type(batches) is BatchSampler else batches
     if type(sampler) not in (RandomSampler, SequentialSampler):
         return None
-    is_whole = sampler.data_source is iterator._dataset and len(sampler) == len(iterator._dataset)
+    is_whole = sampler.data_source is iterator.dataset and len(sampler) == len(iterator.dataset)
     return sampler if is_whole else None
 
 

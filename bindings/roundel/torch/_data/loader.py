@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -18,23 +17,26 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from roundel import _basics, _callers
+from roundel import _basics, _callers, _session
+from roundel._compat.torch import KEPT_ITERATOR, index_sampler_of
 from roundel._objects import allgather_object
 from roundel.torch._data.dealing import Dealer
 from roundel.torch._data.moving import moved
 from roundel.torch._data.order import ShardedSampler, has_plain_batches, refuse_rebuilding
 from roundel.torch._data.sameness import check_same_data
-from roundel.torch._data.samplers import length_of, samplers_of, shard_count
+from roundel.torch._data.samplers import (
+    KeepsOwnEpoch,
+    is_followed,
+    length_of,
+    samplers_of,
+    shard_count,
+)
 from roundel.torch._data.streams import SharedStream, in_step
 from roundel.torch._gpu import device
-from roundel.torch._recovery.position import is_followed
-from roundel.torch._recovery.sampler import ElasticSampler
 
 Split = Literal["interleaved", "contiguous", "own"]
 
 _KEY = "_roundel_shard"
-
-_numbers = itertools.count(1)
 
 
 def is_sharded(loader: object) -> bool:
@@ -67,7 +69,7 @@ def shard(
 ) -> DataLoader[Any]:
     """Collective. `models` tell when a loader for training is being used to evaluate."""
     sharded = copy.copy(loader)
-    sharded._iterator = None
+    setattr(sharded, KEPT_ITERATOR, None)
     vars(sharded)[_KEY] = _Shard(sharded, is_training, split, models, moves_batches)
     sharded.__class__ = _sharded_class(type(loader))  # type: ignore[arg-type]
     return sharded
@@ -82,7 +84,7 @@ class _Shard:
         models: Sequence[torch.nn.Module],
         moves_batches: bool,
     ) -> None:
-        self._number = next(_numbers)
+        self._number = _session.current.names.next_loader()
         self._is_training = is_training
         self._moves_batches = moves_batches
         self._models = [weakref.ref(model) for model in models]
@@ -181,12 +183,12 @@ def _dealer_for(loader: DataLoader[Any], is_training: bool, split: Split) -> Dea
 
 
 def _drops_last(loader: DataLoader[Any]) -> bool:
-    return bool(getattr(loader._index_sampler, "drop_last", False))
+    return bool(getattr(index_sampler_of(loader), "drop_last", False))
 
 
 def _needs_epochs(owner: object) -> bool:
     """An ElasticSampler's epoch is part of the state that the program commits."""
-    is_ours = isinstance(owner, ElasticSampler | ShardedSampler)
+    is_ours = isinstance(owner, KeepsOwnEpoch | ShardedSampler)
     return not is_ours and callable(getattr(owner, "set_epoch", None))
 
 
@@ -233,7 +235,7 @@ def _sharded_class(base: Any) -> Any:
             return super().__len__() if length is None else length
 
         def __reduce_ex__(self, _protocol: object) -> Any:
-            return *self._roundel_maker, vars(self) | {"_iterator": None}
+            return *self._roundel_maker, vars(self) | {KEPT_ITERATOR: None}
 
     Sharded.__name__ = Sharded.__qualname__ = base.__name__
     return Sharded

@@ -10,7 +10,7 @@ _ABOUT_SHARES = re.compile(r"rank|world|chunk|shard|\.size\(\)", re.IGNORECASE)
 
 def loop_divides_by_rank() -> bool:
     """Whether the innermost loop around this call, or a function that it names, takes a share."""
-    for path, line in _callers.program_places():
+    for path, line in _callers.program_lines():
         around = _callers.statements_around(path, line)
         if loops := [one for one in around if isinstance(one, ast.For | ast.While)]:
             code = [loops[-1], *_functions_named_in(loops[-1], _callers.tree_of(path))]

@@ -4,6 +4,16 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+POSITION_KEY = "_roundel_position"  # the attribute of a loader whose position is being saved
+
+
+class KeepsOwnEpoch:
+    """Marks a sampler whose `set_epoch()` a prepared loader must leave to the program."""
+
+
+def is_followed(loader: DataLoader[Any]) -> bool:
+    return POSITION_KEY in vars(loader)
+
 
 def samplers_of(loader: DataLoader[Any]) -> list[Any]:
     """Outermost first."""

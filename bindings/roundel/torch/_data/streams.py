@@ -133,5 +133,5 @@ def in_step(start: Callable[[], Iterator[Any]], drops_last: bool) -> Iterator[An
 
 def _count_ranks(*flags: bool) -> list[int]:
     counts = np.array(flags, np.int32)
-    _core.allreduce([counts], None, Sum, 1, 1, "the end of a prepared loader", 0, True).wait()
+    _core.allreduce([counts], Sum, "the end of a prepared loader", process_set=0).wait()
     return list(map(int, counts))

@@ -10,7 +10,7 @@ def register() -> None:
 
     from roundel.torch._distributed import rendezvous
 
-    register_rendezvous_handler("roundel", rendezvous.meet)
+    register_rendezvous_handler("roundel", rendezvous.handle_rendezvous)
     torch.distributed.Backend.register_backend(
-        "roundel", rendezvous.make_group, extended_api=True, devices=["cpu", "cuda"]
+        "roundel", rendezvous.make_process_group, extended_api=True, devices=["cpu", "cuda"]
     )

@@ -1,7 +1,7 @@
-"""The store behind init_method="roundel://".
+"""The key-value store behind init_method="roundel://".
 
-Roundel has no use for one, but a group with another back end has. So rank 0 serves it, and the
-others connect at their first use: a job whose hosts cannot reach it fails only if it has to.
+Roundel itself needs none, but a process group with another back end does. So rank 0 serves one, and
+the others connect at their first use: a job whose hosts cannot reach it fails only then.
 """
 
 import functools
@@ -11,18 +11,20 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from torch._C._distributed_c10d import HashStore, Store, TCPStore
+from torch.distributed import HashStore, Store, TCPStore
 
 from roundel import _basics
 from roundel._objects import broadcast_object
 
 _TIME_TO_CONNECT = timedelta(seconds=30)
 
-_stores: list[Store] = []  # PyTorch holds only the C++ half of a Python store
+# Keeps the store alive, since PyTorch holds only the C++ part of one that is written in Python.
+# PyTorch's default process group may outlive our shutdown(), so this belongs to the process.
+_stores: list[Store] = []
 
 
 def share_store() -> Store:
-    """Collective."""
+    """Start the store on rank 0, and return it or a client of it. It is collective."""
     if _basics.size() == 1:
         return HashStore()
     server = address = None
@@ -39,7 +41,7 @@ def share_store() -> Store:
 def _serve(is_one_host: bool) -> TCPStore:
     if not is_one_host:
         return TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    listener = socket.create_server(("127.0.0.1", 0))  # its own would be on every interface
+    listener = socket.create_server(("127.0.0.1", 0))  # TCPStore would listen on every interface
     host, port = listener.getsockname()
     options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
     return TCPStore(host, port, is_master=True, **options)
@@ -50,6 +52,8 @@ def _forwarded(name: str) -> Callable[..., Any]:
 
 
 class _LazyClient(Store):
+    """A client of a TCPStore that connects at its first use."""
+
     def __init__(self, host: str, port: int) -> None:
         super().__init__()
         self._address = host, port

@@ -12,20 +12,20 @@ from torch import Tensor, distributed
 from torch.futures import Future
 
 from roundel import _core
+from roundel._compat.torch import COMPILER_WRAPPERS, current_node, never_compiled, queue_callback
 from roundel._handles import wait_for_all
-from roundel.torch._compile import never_compiled
-from roundel.torch._training.passes import current_node, queue_callback
 
-_GO_BETWEENS = "roundel.", "torch._compile", "torch._dynamo.eval_frame"
+_WRAPPER_MODULES = "roundel.", *COMPILER_WRAPPERS
 
-# When old releases call a group from C++, they keep only their own half of the Work, whose wait()
-# never ends. So each is held here until its first use; a program may also never use one.
+# When old releases call a process group from C++, they keep only the C++ part of the Work, whose
+# wait() then never ends. So each Work is held here until its first use, and the number is capped
+# because a program may never use one. PyTorch owns these objects, so shutdown() leaves them.
 _MOST_HELD = 64 if torch.__version__ < "2.8" else 0
 _unused: deque["Work"] = deque(maxlen=_MOST_HELD)
 
 
 class Work(distributed.Work):
-    """One thread at a time.
+    """The torch.distributed handle of one or more operations. It is for one thread at a time.
 
     No thread of the engine runs Python, so a future has to be completed by its caller. That also
     keeps the collectives of its callbacks in one order on all ranks.
@@ -33,13 +33,13 @@ class Work(distributed.Work):
 
     def __init__(
         self,
-        pendings: Sequence[_core.Pending],
+        operations: Sequence[_core.Work],
         outputs: Sequence[Tensor],
         deliver: Callable[[], None] | None = None,
     ) -> None:
         """`deliver` fills the outputs, where the operation itself has not."""
         super().__init__()
-        self._pendings = pendings
+        self._operations = operations
         self._outputs = list(outputs)
         self._deliver = deliver
         self._delivered: torch.cuda.Event | None = None
@@ -49,9 +49,9 @@ class Work(distributed.Work):
 
     @never_compiled
     def wait(self, timeout: object = None) -> bool:
-        """The watchdog takes the place of the timeout."""
-        self._let_go()
-        wait_for_all(self._pendings)
+        """Wait, and fill the outputs. `timeout` is ignored, since the watchdog finds hangs."""
+        self._release()
+        wait_for_all(self._operations)
         self._has_waited = True
         deliver, self._deliver = self._deliver, None
         if deliver is not None:
@@ -63,7 +63,7 @@ class Work(distributed.Work):
         return True
 
     def is_completed(self) -> bool:
-        return all(pending.done() for pending in self._pendings) and self.wait()
+        return all(operation.done() for operation in self._operations) and self.wait()
 
     def result(self) -> list[Tensor]:
         self.wait()
@@ -77,7 +77,7 @@ class Work(distributed.Work):
             if not (gpus or self._has_waited) and _is_ddps_own_hook():
                 queue_callback(self._complete_future)  # ahead of the one in which DDP waits
             else:
-                # On a GPU the host waits only for the vote, and the program's stream for nothing.
+                # On a GPU the host waits only for negotiation, and the program's stream not at all.
                 with torch.cuda.stream(_side_stream(*gpus)) if gpus else contextlib.nullcontext():
                     self._complete_future()
         return self._future
@@ -86,7 +86,7 @@ class Work(distributed.Work):
         assert self._future is not None
         self._future.set_result(self.result())
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         if _unused:
             with contextlib.suppress(ValueError):
                 _unused.remove(self)
@@ -96,10 +96,13 @@ class Work(distributed.Work):
 
 
 def _is_ddps_own_hook() -> bool:
-    """It is C++ that autograd calls, whereas a hook in Python may wait for the future at once."""
+    """Whether the caller is DDP's C++ hook, which waits for the future only as backward ends.
+
+    A hook that is written in Python may wait for it at once.
+    """
     frames = traceback.walk_stack(sys._getframe())
     modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-    caller = next((one for one in modules if not one.startswith(_GO_BETWEENS)), None)
+    caller = next((one for one in modules if not one.startswith(_WRAPPER_MODULES)), None)
     return current_node() is not None and caller in ("torch.autograd", "torch.autograd.graph")
 
 

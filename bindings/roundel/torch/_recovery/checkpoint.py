@@ -1,4 +1,4 @@
-"""Checkpoint. The format of its files is in docs/recovery.md."""
+"""Saves and resumes a PyTorch run. The format of the files is in docs/recovery.md."""
 
 import contextlib
 import io
@@ -83,7 +83,7 @@ class Checkpoint:
         return self._archive.write(own, fill)
 
     def restore(self) -> Path | None:
-        """Load the newest sound file, and return its path, or None if there is no file yet.
+        """Load the newest undamaged file, and return its path, or None if there is no file yet.
 
         Call it just before the loop, since it also sets the random state.
         """
@@ -127,7 +127,7 @@ class Checkpoint:
         live = vars(self)[name]
         if (shards := shards_of(live)) is not None:
             live.load_state_dict(state)
-            shards.deal_out_state()
+            shards.keep_own_state()
         elif is_stateful(live):
             live.load_state_dict(like(live.state_dict(), state))
         # The program may hold these under names of its own.
@@ -161,7 +161,10 @@ def _load_block(block: bytes) -> Any:
 
 @contextlib.contextmanager
 def _checksums() -> Iterator[None]:
-    """From PyTorch 2.6 on a program can turn them off, and its files would then look damaged."""
+    """Turn on torch.save()'s checksums, without which a file would look damaged.
+
+    From PyTorch 2.6 on, a program can turn them off.
+    """
     serialization = torch.serialization
     if not hasattr(serialization, "get_crc32_options") or serialization.get_crc32_options():
         yield

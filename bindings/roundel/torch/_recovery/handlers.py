@@ -16,7 +16,10 @@ from roundel.torch._training.sharding import whole_state_dict
 
 
 class StateHandler:
-    """A restart brings back all of a handler's attributes but `value`, and calls `restore()`."""
+    """Saves, restores and synchronises one value of a TorchState.
+
+    A restart brings back all of a handler's attributes but `value`, and calls `restore()`.
+    """
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -40,6 +43,8 @@ class StateHandler:
 
 
 class _StateDictHandler(StateHandler):
+    """The handler for any object with `state_dict()` and `load_state_dict()`."""
+
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         # This name is in the files of commits.
@@ -60,7 +65,7 @@ class _StateDictHandler(StateHandler):
 
 
 class ModelStateHandler(_StateDictHandler):
-    """For a `torch.nn.Module`."""
+    """The handler for a `torch.nn.Module`."""
 
     def sync(self) -> None:
         entries = self.value.state_dict().items()
@@ -68,18 +73,19 @@ class ModelStateHandler(_StateDictHandler):
 
 
 class OptimizerStateHandler(_StateDictHandler):
-    """For a `torch.optim.Optimizer`."""
+    """The handler for a `torch.optim.Optimizer`."""
 
     def sync(self) -> None:
         broadcast_optimizer_state(self.value, 0)
 
 
 class SamplerStateHandler(_StateDictHandler):
-    """For an `ElasticSampler`."""
+    """The handler for an `ElasticSampler`."""
 
 
 Registry = list[tuple[type, type[StateHandler]]]
 
+# The program may set it before init(), so it belongs to the process.
 _registry: Registry = [
     (torch.nn.Module, ModelStateHandler),
     (torch.optim.Optimizer, OptimizerStateHandler),
@@ -93,7 +99,7 @@ def get_handler_registry() -> Registry:
 
 
 def set_handler_registry(registry: Iterable[tuple[type, type[StateHandler]]]) -> None:
-    """For the states that are made from now on."""
+    """Replace those pairs, for the states that are made from now on."""
     global _registry
     _registry = list(registry)
 

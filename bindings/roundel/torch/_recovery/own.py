@@ -28,7 +28,7 @@ def is_only_own(value: object) -> bool:
 
 
 class OwnState:
-    """Random generators, places in the data, and buffers such as batch norm's statistics."""
+    """One rank's random generators, loader positions, and buffers such as batch norm's."""
 
     def __init__(self) -> None:
         self._entries: dict[str, Any] = {}
@@ -51,7 +51,7 @@ class OwnState:
                 position_of(previous).hand_over_to(position)
 
     def describe(self) -> dict[str, Any]:
-        """Collective."""
+        """Return this rank's state, to be saved. It is collective."""
         entries = {name: position_of(one).state() for name, one in self._loaders.items()}
         entries |= self._generator_states()
         for name, value in self._entries.items():
@@ -74,7 +74,10 @@ class OwnState:
         }
 
     def adopt(self, own: Mapping[str, Any], saved_size: int) -> None:
-        """Collective; call it last. A rank that the job did not have then is given rank 0's."""
+        """Load what `describe()` returned. It is collective, and must follow the shared state.
+
+        A rank that is new to the job is given rank 0's.
+        """
         own = for_this_rank(own, saved_size, self._random_state)
         for name, state in own["entries"].items():
             value = self._entries.get(name)

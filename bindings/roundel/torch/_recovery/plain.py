@@ -11,7 +11,7 @@ import torch
 
 
 def plain(name: str, value: Any) -> Any:
-    """Raises TypeError for what has no such form."""
+    """Return `value` in a form that `weights_only=True` loads, or raise TypeError."""
     result = _convert(value, lambda tensor: tensor.detach())
     outline = io.BytesIO()
     try:
@@ -19,7 +19,7 @@ def plain(name: str, value: Any) -> Any:
         torch.load(io.BytesIO(outline.getvalue()), weights_only=True)
     except Exception:
         raise TypeError(
-            f"{name} holds {_first_stranger(result)}, which torch.load(weights_only=True) would "
+            f"{name} holds {_first_unsupported(result)}, which torch.load(weights_only=True) would "
             "refuse. A checkpoint takes tensors, numbers, text, lists, tuples and dicts, and "
             "objects with state_dict() and load_state_dict(), each under a name of its own"
         ) from None
@@ -64,11 +64,11 @@ def _is_method(value: object) -> bool:
     return isinstance(getattr(value, "__self__", None), torch.optim.lr_scheduler.LRScheduler)
 
 
-def _first_stranger(value: Any) -> str:
+def _first_unsupported(value: Any) -> str:
     if isinstance(value, dict):
         value = [*value, *value.values()]
     if type(value) in (list, tuple):
-        return next(filter(None, map(_first_stranger, value)), "")
+        return next(filter(None, map(_first_unsupported, value)), "")
     if value is None or type(value) in (bool, int, float, str) or isinstance(value, torch.Tensor):
         return ""
     return f"an object of type {type(value).__name__}"

@@ -17,25 +17,20 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from roundel import _core
-from roundel.torch._data.samplers import samplers_of
+from roundel._compat.torch import INDEX_SAMPLER, KEPT_ITERATOR
+from roundel.torch._data.samplers import POSITION_KEY, samplers_of
 from roundel.torch._recovery import randomness
-
-_KEY = "_roundel_position"
 
 Snapshot = dict[str, Any]  # of the global generators, and the loader's own
 
 
 def position_of(loader: DataLoader[Any]) -> "Position":
     """From the first call on, the loader is of a subclass that counts its batches."""
-    if _KEY not in vars(loader):
-        vars(loader)[_KEY] = Position(loader)
+    if POSITION_KEY not in vars(loader):
+        vars(loader)[POSITION_KEY] = Position(loader)
         loader.__class__ = _counting_class(type(loader))  # type: ignore[arg-type]
-    position: Position = vars(loader)[_KEY]
+    position: Position = vars(loader)[POSITION_KEY]
     return position
-
-
-def is_followed(loader: DataLoader[Any]) -> bool:
-    return _KEY in vars(loader)
 
 
 def loaders_of(sampler: object) -> list[DataLoader[Any]]:
@@ -98,7 +93,7 @@ class Position:
         self._saved = state
         self._passes.clear()
         if self._keeps_workers():
-            self._loader._iterator = None  # its workers have other seeds
+            setattr(self._loader, KEPT_ITERATOR, None)  # its workers have other seeds
 
     def hand_over_to(self, other: "Position") -> None:
         """For a program that makes a new loader for each epoch."""
@@ -114,7 +109,7 @@ class Position:
         with self._undo_seeding:
             if saved and saved["at_seeding"] and (new.is_resumed or self._keeps_workers()):
                 self._undo_seeding.enter_context(self._as_at(saved["at_seeding"], new.is_resumed))
-            if not self._keeps_workers() or self._loader._iterator is None:
+            if not self._keeps_workers() or getattr(self._loader, KEPT_ITERATOR) is None:
                 self._at_seeding = self._snapshot()
             new.at_seeding = self._at_seeding
             batches = _Batches(self, new, start)
@@ -225,13 +220,13 @@ class _Order:
     """In the place of a loader's source of indices."""
 
     def __init__(self, position: Position, index_sampler: Any) -> None:
-        self._position, self._index_sampler = position, index_sampler
+        self._position, self._wrapped = position, index_sampler
 
     def __iter__(self) -> Iterator[Any]:
-        return self._position.order(self._index_sampler)
+        return self._position.order(self._wrapped)
 
     def __len__(self) -> int:
-        return len(self._index_sampler)
+        return len(self._wrapped)
 
 
 @functools.cache
@@ -240,14 +235,14 @@ def _counting_class(base: Any) -> Any:
         def __iter__(self) -> Iterator[Any]:
             return position_of(self).begin_pass(super().__iter__)
 
-        @property
-        def _index_sampler(self) -> _Order:
-            return _Order(position_of(self), super()._index_sampler)
-
         def __reduce_ex__(self, _protocol: object) -> Any:
-            state = {name: value for name, value in vars(self).items() if name != _KEY}
+            state = {name: value for name, value in vars(self).items() if name != POSITION_KEY}
             return *getattr(base, "_roundel_maker", (object.__new__, (base,))), state
 
+    def index_sampler(loader: Any) -> _Order:
+        return _Order(position_of(loader), getattr(super(Counting, loader), INDEX_SAMPLER))
+
+    setattr(Counting, INDEX_SAMPLER, property(index_sampler))
     Counting.__name__ = Counting.__qualname__ = base.__name__
     return Counting
 

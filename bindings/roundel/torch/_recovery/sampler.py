@@ -1,4 +1,4 @@
-"""ElasticSampler."""
+"""The sampler of an elastic job, which can resume an epoch on another number of ranks."""
 
 import itertools
 import random
@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sized
 from torch.utils.data import Sampler
 
 from roundel import _basics
+from roundel.torch._data.samplers import KeepsOwnEpoch
 
 
-class ElasticSampler(Sampler[int]):
+class ElasticSampler(Sampler[int], KeepsOwnEpoch):
     """Shares what is left of an epoch among the ranks, however many there are now.
 
     Call `record_batch()` after each batch, and `set_epoch()` at the end of each epoch.
@@ -51,7 +52,10 @@ class ElasticSampler(Sampler[int]):
         self._pad_with(list(itertools.islice(itertools.cycle(self.remaining_indices), lacking)))
 
     def _pad_with(self, padding: list[int]) -> None:
-        """A resumed epoch would pad with other samples, and so is given those that it had."""
+        """Set the padding.
+
+        A resumed epoch is given the saved one, as it would choose other samples.
+        """
         if len(self.remaining_indices) + len(padding) == self.total_size:
             self._padding = padding
             self.indices = (self.remaining_indices + padding)[self.rank :: self.num_replicas]

@@ -1,4 +1,4 @@
-"""TorchState."""
+"""The elastic state of a PyTorch job."""
 
 from typing import Any
 

@@ -6,8 +6,8 @@ import torch
 
 from roundel import _core
 from roundel._basics import Adasum
+from roundel._compat.torch import never_compiled
 from roundel._process_sets import id_of
-from roundel.torch._compile import never_compiled
 from roundel.torch._training import give_way
 from roundel.torch._training.buckets import plan_buckets
 from roundel.torch._training.hooking import Call
@@ -39,8 +39,8 @@ class AdasumStep:
         for bucket in plan_buckets(named, _core.bucket_size()):
             sent = [compression.compress(p.detach() - starts[p]) for p in bucket.params]
             updates: list[object] = [update for update, _ in sent]
-            sums = _core.allreduce(updates, None, Adasum, 1, 1, name, set_id, True, bucket.labels)
-            if not sums.wait_or_give_way(_core.GiveWay.IN_DEADLOCK):
+            sums = _core.allreduce(updates, Adasum, name, set_id, labels=bucket.labels)
+            if not sums.wait_or_defer(_core.Defer.AS_LAST_RESORT):
                 give_way.refuse_scaler_with_adasum()
                 sums.wait()
             for param, (update, context) in zip(bucket.params, sent, strict=True):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from roundel._buckets import cut_into_buckets
-from roundel._options import Groups, places_in_groups
+from roundel._options import Groups, indices_in_groups
 from roundel.torch._state import NamedTensors
 
 
@@ -21,5 +21,5 @@ def plan_buckets(named: NamedTensors, size: int, groups: Groups = None) -> Seque
     sizes = [param.numel() * param.element_size() for param in params]
     return [
         Bucket([params[place] for place in places], [named[place][0] for place in places])
-        for places in cut_into_buckets(sizes, size, places_in_groups(groups, params, id))
+        for places in cut_into_buckets(sizes, size, indices_in_groups(groups, params, id))
     ]

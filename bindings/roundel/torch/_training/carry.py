@@ -15,7 +15,8 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from roundel._basics import Average, Sum
-from roundel._process_sets import ProcessSet, place_in
+from roundel._compat.torch import version_of
+from roundel._process_sets import ProcessSet, group_rank_in
 
 
 @dataclass
@@ -27,10 +28,11 @@ class _Total:
     copy: torch.Tensor | None = None
 
     def is_in(self, gradient: torch.Tensor) -> bool:
-        return self.gradient() is gradient and self.version_at_step in (None, gradient._version)
+        return self.gradient() is gradient and self.version_at_step in (None, version_of(gradient))
 
 
-# By parameter and not by optimizer, because optimizers may share one.
+# By parameter and not by optimizer, because optimizers may share one. They last as long as the
+# parameters do, across shutdown() too.
 _totals = WeakIdKeyDictionary()
 _copies = WeakIdKeyDictionary()  # of totals that have been added to, or sent again
 
@@ -41,13 +43,13 @@ class Carry:
     def __init__(self, op: int, process_set: ProcessSet) -> None:
         self._op = op
         self.can_yield = op in (Average, Sum)
-        self._takes_out = op == Sum and place_in(process_set) != 0
+        self._takes_out = op == Sum and group_rank_in(process_set) != 0
         self.is_active = self._takes_out
 
     def note_step(self, param: torch.Tensor) -> None:
         total = _totals.get(param)
         if total is not None and param.grad is not None:
-            total.version_at_step = param.grad._version
+            total.version_at_step = version_of(param.grad)
 
     def before_accumulation(self, param: torch.Tensor) -> None:
         # Only a copy for now: the hook also runs for autograd.grad(), which accumulates nothing.

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from roundel._compat.torch import HOOKS_SUFFIX, global_step_hooks
 from roundel.torch._training.hooking import takes_hooks
 from roundel.torch._training.options import params_of
 
@@ -55,15 +55,14 @@ def _find_coupling(optimizer: Optimizer) -> str:
 
 @contextlib.contextmanager
 def _without_global_hooks() -> Iterator[None]:
-    """Or the report, for one, would take the trial's steps for the program's."""
-    tables: list[dict[int, Any]] = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
-    saved = [dict(table) for table in tables]
+    """Remove the global step hooks for a while, or the report would count the trial's steps."""
+    saved = [dict(table) for table in global_step_hooks]
     try:
-        for table in tables:
+        for table in global_step_hooks:
             table.clear()
         yield
     finally:
-        for table, hooks in zip(tables, saved, strict=True):
+        for table, hooks in zip(global_step_hooks, saved, strict=True):
             table.update(hooks)
 
 
@@ -75,9 +74,9 @@ class _Trial:
         self._part = range(len(self._params))[part]
         self._starts = [param.detach().clone() for param in self._params]
         for step in range(_STEPS):
-            for place in self._part:
-                noise = _noise_like(self._params[place], _STEPS * place + step + 1)
-                self._params[place].grad = noise * _SCALES[place % 2]
+            for index in self._part:
+                noise = _noise_like(self._params[index], _STEPS * index + step + 1)
+                self._params[index].grad = noise * _SCALES[index % 2]
             small.step()
         saved = small.state_dict()
         self._states = [small.state.get(param) for param in self._params]
@@ -94,23 +93,23 @@ class _Trial:
 
 
 def _small_copy(optimizer: Optimizer) -> tuple[Optimizer, list[torch.Tensor]]:
-    stand_ins: dict[int, Any] = {}  # by the id of the original, as deepcopy takes them
+    substitutes: dict[int, Any] = {}  # by the id of the original, as deepcopy takes them
     params = []
     for param in params_of(optimizer):
         corner = tuple(slice(_LONGEST_SIDE) for _ in param.shape)
-        stand_ins[id(param)] = small = _noise_like(param[corner], 0).requires_grad_()
+        substitutes[id(param)] = small = _noise_like(param[corner], 0).requires_grad_()
         params.append(small)
         for value in optimizer.state.get(param, {}).values():
             if isinstance(value, torch.Tensor) and value.shape == param.shape:
-                stand_ins[id(value)] = value.detach()[corner].clone()
+                substitutes[id(value)] = value.detach()[corner].clone()
     # Hooks and a scheduler's wrapper belong to the original.
     attributes: dict[str, Any] = {
-        name: OrderedDict() if name.endswith("_hooks") else value
+        name: OrderedDict() if name.endswith(HOOKS_SUFFIX) else value
         for name, value in vars(optimizer).items()
         if name != "step"
     }
     small_optimizer = object.__new__(type(optimizer))
-    vars(small_optimizer).update(copy.deepcopy(attributes, stand_ins))
+    vars(small_optimizer).update(copy.deepcopy(attributes, substitutes))
     for group in small_optimizer.param_groups:
         if "lr" in group and not group["lr"]:  # as at the start of a warm-up
             group["lr"] = 1e-2

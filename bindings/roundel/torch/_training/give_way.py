@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from roundel._compat.torch import has_scaled
 from roundel._core import CollectiveError
 from roundel.torch._training.snapshots import Change, Snapshot
 
@@ -73,6 +74,6 @@ def _scaler_in_use() -> bool:
     # A scaler never tells the optimizer of itself, and skips step() when it finds an overflow.
     scaler = scaler_class()
     return any(
-        issubclass(type(candidate), scaler) and candidate._scale is not None
+        issubclass(type(candidate), scaler) and has_scaled(candidate)
         for candidate in gc.get_objects()
     )

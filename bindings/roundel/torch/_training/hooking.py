@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import torch
 from torch.torch_version import TorchVersion
 
+from roundel._compat.torch import PRE_HOOKS
+
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 Closure = Callable[[], Any]
-
-PRE_HOOKS, POST_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
 
 # In older releases, the first use of torch.compile strips the hooks from every optimizer class.
 _HOOKS_LAST = TorchVersion(torch.__version__) >= "2.4"

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from roundel import _core
+from roundel import _core, _session
 from roundel._join import join_within, sets_within
 from roundel._objects import allgather_object, broadcast_object
-from roundel._process_sets import ProcessSet, global_process_set, id_of, members_of, place_in
+from roundel._process_sets import ProcessSet, global_process_set, group_rank_in, id_of, members_of
 from roundel.torch import _gpu
 from roundel.torch._training import naming
 from roundel.torch._training.companions import Companions
@@ -17,7 +17,7 @@ from roundel.torch._training.replica import Replica
 
 
 def join(device: int = -1, process_set: ProcessSet = global_process_set) -> int:
-    """Stand in for the other ranks' collectives, with zeros or no rows, until all have joined.
+    """Contribute zeros, or no rows, to the other ranks' collectives until all have joined.
 
     Returns the rank that joined last. Ranks that missed steps then have its weights, optimizer
     state, schedulers and `GradScaler`. `device` is accepted and not needed.
@@ -49,7 +49,11 @@ class _Card(NamedTuple):
     @staticmethod
     def of(replica: Replica) -> "_Card":
         parameters = replica.parameters
-        looks = type(parameters.optimizer()).__name__, parameters.first_looks
+        looks = (
+            type(parameters.optimizer()).__name__,
+            parameters.first_looks,
+            parameters.names.session,
+        )
         if not parameters.is_named():
             return _Card("", looks)
         return _Card(parameters.name(), looks, parameters.first_round, parameters.rounds())
@@ -57,13 +61,17 @@ class _Card(NamedTuple):
 
 def _catch_up(process_set: ProcessSet, last: int) -> None:
     members, own = members_of(process_set), Replica.all_in(process_set)
-    report = [_Card.of(replica) for replica in own], naming.rounds
+    # An optimizer that was kept across shutdown() still counts with its own session's names.
+    all_names = {_session.current.names, *(replica.parameters.names for replica in own)}
+    used: Counter[str] = sum((names.reductions for names in all_names), Counter())
+    report = [_Card.of(replica) for replica in own], used
     decks, seen = zip(*allgather_object(report, "join", process_set), strict=True)
     unclaimed = [dict(enumerate(deck)) for deck in decks]
     for card in decks[members.index(last)]:
         if not card.name:
             continue
-        naming.reserve(card.name)
+        for names in all_names:
+            naming.reserve(names, card.name)
         places = [_claim(card, *each) for each in zip(unclaimed, seen, members, strict=True)]
         rounds = {
             rank: deck[place].rounds
@@ -74,7 +82,7 @@ def _catch_up(process_set: ProcessSet, last: int) -> None:
             continue
         # Another is ahead of the last only by the round in which it handed over its gradients.
         root = max(rounds, key=lambda rank: (rounds[rank], rank == last))
-        place = places[place_in(process_set)]
+        place = places[group_rank_in(process_set)]
         if place is not None:
             own[place].parameters.adopt_name(card.name, card.first_round, rounds[root])
             _copy_training_state(own[place], root)

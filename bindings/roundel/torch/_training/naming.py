@@ -1,17 +1,13 @@
 """An optimizer's name, from those of its parameters."""
 
-from collections import Counter
-
-from roundel._naming import next_name, stem_of, twins
+from roundel._naming import Names
 from roundel._objects import allgather_object
 from roundel._process_sets import ProcessSet
 from roundel.torch._state import NamedTensors
 from roundel.torch._training.watch import watch_of
 
-rounds: Counter[str] = Counter()  # that this rank has taken part in, by name
 
-
-def name_for(named: NamedTensors, process_set: ProcessSet, given: str = "") -> str:
+def name_for(names: Names, named: NamedTensors, process_set: ProcessSet, given: str = "") -> str:
     """The same on every rank, whatever else each has wrapped, and in whatever order.
 
     Optimizers with equal parameter names are told apart by the order of these calls, so make it at
@@ -19,26 +15,26 @@ def name_for(named: NamedTensors, process_set: ProcessSet, given: str = "") -> s
     parameters share a name.
     """
     known = watch_of(named[0][1]).round_names
-    identity = tuple(id(param) for _, param in named)
+    identity = names.session, *(id(param) for _, param in named)
     if given:
         known[identity] = given
     elif identity not in known:
-        known[identity] = next_name(_stem_of(named, process_set))
+        known[identity] = names.next_optimizer(_stem_of(names, named, process_set))
     return known[identity]
 
 
-def catch_up(named: NamedTensors, process_set: ProcessSet) -> None:
+def catch_up(names: Names, named: NamedTensors, process_set: ProcessSet) -> None:
     """Collective. The next such name is then the same, though some rank has had a twin alone."""
-    stem = _stem_of(named, process_set)
-    counts = allgather_object(twins[stem], "DistributedOptimizer.twins", process_set)
-    twins[stem] = max(count or 0 for count in counts)
+    stem = _stem_of(names, named, process_set)
+    counts = allgather_object(names.optimizers[stem], "DistributedOptimizer.twins", process_set)
+    names.optimizers[stem] = max(count or 0 for count in counts)
 
 
-def _stem_of(named: NamedTensors, process_set: ProcessSet) -> str:
-    return stem_of(process_set, [label for label, _ in named])
+def _stem_of(names: Names, named: NamedTensors, process_set: ProcessSet) -> str:
+    return names.stem_of(process_set.ranks, [label for label, _ in named])
 
 
-def reserve(name: str) -> None:
+def reserve(names: Names, name: str) -> None:
     """For a rank that did not see the others give that name."""
     stem, number = name.rsplit(".", 1)
-    twins[stem] = max(twins[stem], int(number))
+    names.optimizers[stem] = max(names.optimizers[stem], int(number))

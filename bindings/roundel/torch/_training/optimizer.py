@@ -28,6 +28,7 @@ from roundel.torch._training.step import ReducingStep
 
 OptimizerT = TypeVar("OptimizerT", bound=torch.optim.Optimizer)
 
+# An optimizer stays hooked across shutdown(), so this lasts as long as the optimizers do.
 _wrapped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
@@ -102,7 +103,7 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name
             reducer.parameters if reducer else Parameters(optimizer, options), reducer
         )
         if root_rank is not None:
-            naming.catch_up(replica.parameters.named(), process_set)
+            naming.catch_up(replica.parameters.names, replica.parameters.named(), process_set)
             replica.copy_from(root_rank)
         if shard:
             shard_step(optimizer, replica)

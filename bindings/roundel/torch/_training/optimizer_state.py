@@ -30,7 +30,7 @@ def broadcast_state_of(
     root_rank: int,
     process_set: ProcessSet,
 ) -> None:
-    """`params` are the optimizer's, in an order that all members share."""
+    """Broadcast the state. `params` are the optimizer's, in an order that all ranks share."""
     set_id, groups = id_of(process_set), optimizer.param_groups
     group_of = {param: number for number, group in enumerate(groups) for param in group["params"]}
     # The labels make ranks whose optimizers differ fail together, before anything has changed.
@@ -42,15 +42,15 @@ def broadcast_state_of(
     broadcast_named(outline, root_rank, "broadcast_optimizer_state.outline", set_id)
 
     options = [{key: value for key, value in group.items() if key != "params"} for group in groups]
-    place_of = {param: index for index, param in enumerate(params)}
+    position_of = {param: index for index, param in enumerate(params)}
     # Some optimizers also keep entries that belong to no parameter.
     state = [
-        (place_of.get(key), None if key in place_of else key, value)
+        (position_of.get(key), None if key in position_of else key, value)
         for key, value in optimizer.state.items()
     ]
     shards = shards_of(optimizer)
     # Shards are one state already, of which the root has only a part.
-    sent = options, None if shards is not None and shards.are_dealt() else state
+    sent = options, None if shards is not None and shards.have_owners() else state
     options, received = broadcast_structure(
         sent, root_rank, "broadcast_optimizer_state", process_set
     )
@@ -65,5 +65,5 @@ def broadcast_state_of(
     if shards is not None:
         shards.forget_owners()
     optimizer.state.clear()
-    for place, key, value in received:
-        optimizer.state[key if place is None else params[place]] = value
+    for position, key, value in received:
+        optimizer.state[key if position is None else params[position]] = value

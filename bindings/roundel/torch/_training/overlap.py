@@ -2,10 +2,9 @@
 
 import torch
 
-from roundel.torch._gpu import stream_address
+from roundel._compat import torch as compat
+from roundel._compat.torch import storage_address, storage_use_count
 from roundel.torch._training.plan import Plan
-
-_storage_uses = getattr(torch._C, "_storage_Use_Count", None)
 
 
 class Overlap:
@@ -42,7 +41,7 @@ class Overlap:
 
     def _follow_stream(self, ordinal: int) -> None:
         """A bucket waits for the stream that sends it, which must so wait for those before it."""
-        if self._stream is None or self._stream.cuda_stream != stream_address(ordinal):
+        if self._stream is None or self._stream.cuda_stream != compat.stream_address(ordinal):
             previous, self._stream = self._stream, torch.cuda.current_stream(ordinal)
             if previous is not None:
                 self._stream.wait_stream(previous)
@@ -57,7 +56,10 @@ def _give_own_memory(param: torch.Tensor) -> None:
     if gradient is None or gradient.is_sparse:
         return
     # Two uses are the gradient's and that of the storage object made here. PyTorch 2.1 cannot tell.
-    if _storage_uses is None or _storage_uses(gradient.untyped_storage()._cdata) > 2:
+    if (
+        storage_use_count is None
+        or storage_use_count(storage_address(gradient.untyped_storage())) > 2
+    ):
         param.grad = gradient.clone()
         if gradient.is_cuda:  # which another stream may have allocated
             gradient.record_stream(torch.cuda.current_stream(gradient.get_device()))

@@ -4,7 +4,7 @@ import weakref
 
 import torch
 
-from roundel import _core
+from roundel import _core, _session
 from roundel._naming import digest
 from roundel.torch._training import naming
 from roundel.torch._training.carry import Carry
@@ -21,6 +21,7 @@ class Parameters:
         self.all: list[torch.Tensor] = []  # another list only when the parameters are others
         self._optimizer = weakref.ref(optimizer)
         self._outline: list[int] = []
+        self.names = _session.current.names
         self._name = ""
         self.first_round = 0  # which tells apart the optimizers that share a name
         self.refresh()
@@ -44,20 +45,22 @@ class Parameters:
     def name(self) -> str:
         """Fixed by the first call."""
         if not self._name:
-            self._name = naming.name_for(self.named(), self.options.process_set)
-            self.first_round = naming.rounds[self._name]
+            self._name = naming.name_for(self.names, self.named(), self.options.process_set)
+            self.first_round = self.names.reductions[self._name]
         return self._name
 
     def rounds(self) -> int:
-        return naming.rounds[self.name()]
+        return self.names.reductions[self.name()]
 
     def count_round(self) -> None:
-        naming.rounds[self.name()] += 1
+        self.names.reductions[self.name()] += 1
 
     def adopt_name(self, name: str, first_round: int, rounds: int) -> None:
         """For a rank that has missed rounds, perhaps all of them."""
-        self._name = self._name or naming.name_for(self.named(), self.options.process_set, name)
-        self.first_round, naming.rounds[name] = first_round, rounds
+        self._name = self._name or naming.name_for(
+            self.names, self.named(), self.options.process_set, name
+        )
+        self.first_round, self.names.reductions[name] = first_round, rounds
 
     def refresh(self) -> bool:
         """Catch up with the optimizer, and say whether anything changed."""

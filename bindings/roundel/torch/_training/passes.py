@@ -4,15 +4,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Protocol
 
-import torch
-
+from roundel._compat.torch import current_node, current_task, never_compiled, queue_callback
 from roundel._core import CollectiveError
-from roundel.torch._compile import never_compiled
-
-current_task = torch._C._current_graph_task_id
-current_node = torch._C._current_autograd_node
-# A callback queued by a callback runs after all those queued during the pass.
-queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
 
 class PassListener(Protocol):

@@ -5,7 +5,7 @@ import sys
 from roundel import _core
 from roundel._compression import NoneCompressor
 from roundel._naming import bucket_name
-from roundel._process_sets import members_of, place_in
+from roundel._process_sets import group_rank_in, members_of
 from roundel.torch._state import NamedTensors
 from roundel.torch._training.buckets import plan_buckets
 from roundel.torch._training.carry import Carry
@@ -39,4 +39,4 @@ class Plan:
         # Those that buckets leave out, since all members have seen their gradients to be sparse.
         self.sparse = {param for param in self.params if watch_of(param).is_sparse}
         # Higher for a lower member, so that Max finds the lowest.
-        self.seniority = len(self.ranks) - place_in(options.process_set)
+        self.seniority = len(self.ranks) - group_rank_in(options.process_set)

@@ -7,16 +7,16 @@ from typing import ClassVar
 import torch
 
 from roundel import _core
-from roundel._core import CollectiveError, GiveWay
+from roundel._compat.torch import current_task, never_compiled, queue_callback
+from roundel._core import CollectiveError, Defer
 from roundel._objects import broadcast_object
-from roundel.torch._compile import never_compiled
 from roundel.torch._structures import broadcast_gradients
 from roundel.torch._training import agreement, give_way
 from roundel.torch._training.accumulation import Accumulation
 from roundel.torch._training.options import Options
 from roundel.torch._training.overlap import Overlap
 from roundel.torch._training.parameters import WatchedParameters
-from roundel.torch._training.passes import current_task, queue_callback, report_end_to
+from roundel.torch._training.passes import report_end_to
 from roundel.torch._training.round import Round
 from roundel.torch._training.snapshots import Snapshot
 from roundel.torch._training.totals import Totals
@@ -30,6 +30,7 @@ class Reducer:
     """
 
     # The last pass that ran some optimizer's round here while other ranks joined it from step().
+    # Autograd numbers the passes for the whole process, so shutdown() need not reset it.
     _uneven_task: ClassVar[int | None] = None
 
     def __init__(self, optimizer: torch.optim.Optimizer, options: Options, passes: int) -> None:
@@ -111,7 +112,7 @@ class Reducer:
 
     def finish_before_join(self) -> None:
         """If the others need this member for something else first, the round waits in flight."""
-        if self._round is None or self._finish(GiveWay.IN_STALEMATE) is not None:
+        if self._round is None or self._finish(Defer.WHEN_ALL_BLOCKED) is not None:
             return
         if any(param.grad is not None and param.grad.is_sparse for param in self.parameters.all):
             raise CollectiveError(
@@ -219,7 +220,7 @@ class Reducer:
         if self._round is None:  # the other thread has seen to it
             return
         if self._round.is_cut_short:
-            self._finish(GiveWay.NEVER)
+            self._finish(Defer.NEVER)
         elif self._round.has_sent(param):
             # Reentrant checkpointing accumulates twice into a shared parameter, here after its
             # bucket has left. The round has to end first; another follows.
@@ -246,7 +247,7 @@ class Reducer:
     @never_compiled
     def _finish_after_backward(self) -> None:
         self._reduced_in = current_task()
-        finished = self._finish(GiveWay.IN_STALEMATE)
+        finished = self._finish(Defer.WHEN_ALL_BLOCKED)
         if finished is None or finished.rank_to_follow is not None:
             Reducer._uneven_task = self._reduced_in
         if finished is None:
@@ -257,7 +258,7 @@ class Reducer:
 
     def _finish_in_step(self, is_part_way: bool = False) -> Round:
         is_routine = self._has_stepped and not is_part_way
-        finished = self._finish(GiveWay.NEVER if is_routine else GiveWay.IN_DEADLOCK)
+        finished = self._finish(Defer.NEVER if is_routine else Defer.AS_LAST_RESORT)
         if finished is None and is_part_way:
             give_way.refuse_scaler_out_of_step()
         if finished is None and self._has_stepped:
@@ -277,7 +278,7 @@ class Reducer:
             )
         return finished
 
-    def _finish(self, when: GiveWay) -> Round | None:
+    def _finish(self, when: Defer) -> Round | None:
         """Return the round once it has ended, or None if the wait gave way."""
         current = self._open_round()
         try:

@@ -22,6 +22,7 @@ from roundel.torch._training.reducer import Reducer
 
 _ROUNDINGS = 64  # about four times what 256 steps gather at random
 
+# It lasts as long as the optimizers do, so that join() finds those kept across shutdown().
 _replicas: list["weakref.ref[Replica]"] = []  # oldest first
 
 
@@ -163,7 +164,7 @@ def _compare(
     A tensor takes that member's values if `mends(those values, gap)` says so.
     """
     set_id, rank = id_of(process_set), _core.placement().rank
-    roll_call = _core.allreduce([], None, Max, 1.0, 1.0, name, set_id, True)
+    roll_call = _core.allreduce([], Max, name, set_id)
     roll_call.wait()
     root = min(set(members_of(process_set)) - set(roll_call.absent_ranks()))
     place_of = {tensor: place for place, (_, tensor) in enumerate(named)}
@@ -173,7 +174,7 @@ def _compare(
         own = [tensor.detach() for tensor in bucket.params]
         copies = own if rank == root else [torch.empty_like(tensor) for tensor in own]
         exported = [FRAMEWORK.writable(tensor, False) for tensor in copies]
-        _core.broadcast(exported, None, root, name, set_id, True, bucket.labels).wait()
+        _core.broadcast(exported, root, name, set_id, labels=bucket.labels).wait()
         for label, tensor, roots in zip(bucket.labels, bucket.params, copies, strict=True):
             gap = 0.0 if rank == root else _gap(tensor.detach(), roots)
             is_mended = gap != 0 and mends(roots, gap)

@@ -9,6 +9,7 @@ import torch
 
 from roundel import _core
 from roundel._basics import Max, Sum
+from roundel._maximum import start_max
 from roundel._process_sets import id_of
 from roundel.torch._training.plan import Plan
 from roundel.torch._training.sparse import reduce_sparse
@@ -66,14 +67,14 @@ class Round:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._set_id = id_of(plan.options.process_set)
-        self._status: tuple[array[int], _core.Pending] | None = None
-        self._sent: dict[int, _core.Pending] = {}
+        self._status: tuple[array[int], _core.Work] | None = None
+        self._sent: dict[int, _core.Work] = {}
         # Dense tensors that went in place of gradients which are absent or sparse.
         self._stand_ins: dict[torch.Tensor, torch.Tensor] = {}
         self._compressed: list[tuple[torch.Tensor, tuple[torch.Tensor, Any]]] = []
         self._yields = False
-        self._sequel: Iterator[_core.Pending] | None = None
-        self._awaited: _core.Pending | None = None
+        self._sequel: Iterator[_core.Work] | None = None
+        self._awaited: _core.Work | None = None
 
     def has_sent(self, param: torch.Tensor) -> bool:
         return self.plan.bucket_of.get(param) in self._sent
@@ -134,11 +135,11 @@ class Round:
         with contextlib.suppress(ValueError):
             self._send_fillers()
 
-    def finish(self, give_way: _core.GiveWay) -> bool:
+    def finish(self, give_way: _core.Defer) -> bool:
         """Wait for the round, or return False if the wait gave way. It can be called again."""
         assert self._status is not None
         status, pending = self._status
-        if not pending.wait_or_give_way(give_way):
+        if not pending.wait_or_defer(give_way):
             return False
         if status[_CUT_SHORT]:
             self._discard(status)
@@ -157,7 +158,7 @@ class Round:
             self.rates_differ = status[_RATES] + status[_NOT_RATES] != _ALL_BITS
         return True
 
-    def _reduce(self, status: "array[int]", absent: list[int], give_way: _core.GiveWay) -> bool:
+    def _reduce(self, status: "array[int]", absent: list[int], give_way: _core.Defer) -> bool:
         plan = self.plan
         if status[_REPLACED] and plan.options.op == Sum:
             raise _core.CollectiveError(
@@ -177,7 +178,7 @@ class Round:
             self._sequel = self._exchange_the_rest(kinds, absent, some_yield)
             self._awaited = next(self._sequel, None)
         while self._sequel is not None and self._awaited is not None:
-            if not self._awaited.wait_or_give_way(give_way):
+            if not self._awaited.wait_or_defer(give_way):
                 return False
             self._awaited = next(self._sequel, None)
         self.any_yielded, self.any_joining = some_yield, status[_JOINING] != 0
@@ -190,14 +191,14 @@ class Round:
 
     def _exchange_the_rest(
         self, kinds: "array[int]", absent: list[int], some_yield: bool
-    ) -> Iterator[_core.Pending]:
+    ) -> Iterator[_core.Work]:
         """Unlike buckets, these are sent late, by members that may have given way meanwhile."""
         plan = self.plan
         sent_zeros = array("b", [rank in absent for rank in plan.ranks])
         if some_yield:
             sent_zeros[-plan.seniority] = self._yields
             name = f"{plan.name}.yields"
-            yield _core.allreduce([sent_zeros], None, Max, 1.0, 1.0, name, self._set_id, True)
+            yield start_max(sent_zeros, name, self._set_id)
         self.lost_share = plan.carry.lost_share(sent_zeros)
         sparse = [
             param
@@ -244,15 +245,14 @@ class Round:
         op, before, after = plan.arithmetic
         self._sent[index] = _core.allreduce(
             tensors,
-            None,
             op,
-            before,
-            after,
             name,
             self._set_id,
-            wait_follows,
-            labels,
-            plan.is_compressed,
+            prescale=before,
+            postscale=after,
+            wait_follows=wait_follows,
+            labels=labels,
+            is_compressed=plan.is_compressed,
         )
         if compressed:
             self._compressed += zip(gradients, compressed, strict=True)
@@ -264,8 +264,9 @@ class Round:
             for param in plan.params
         ]
         status = array("i", header + kinds)
+        # start_max(), without the Python call, since this runs twice in every step.
         pending = _core.allreduce(
-            [status], None, Max, 1.0, 1.0, plan.status_name, self._set_id, True, _STATUS_LABELS
+            [status], Max, plan.status_name, self._set_id, labels=_STATUS_LABELS
         )
         self._status = status, pending
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from roundel._compat.torch import version_of
 from roundel._core import CollectiveError
 from roundel._objects import allgather_object
 from roundel._process_sets import members_of
@@ -16,7 +17,7 @@ _Plain = bool | int | float | str | None
 
 
 class DriftCheck:
-    """For the thread that calls step()."""
+    """Compares the ranks' weights, options and state. It is for the thread that calls step()."""
 
     def __init__(self, replica: Replica, shards: Shards) -> None:
         self._replica = replica
@@ -40,7 +41,7 @@ class DriftCheck:
         self._writes_so_far = self._count_writes()
 
     def compare(self) -> None:
-        """Collective."""
+        """Raise if the ranks differ. It is collective."""
         self._replica.refuse_drift(f"before step {self._replica.steps + 1}")
         process_set = self._parameters.options.process_set
         name = f"{self._parameters.name()}.outline"
@@ -57,10 +58,10 @@ class DriftCheck:
                     )
 
     def _count_writes(self) -> int:
-        return sum(param._version for param in self._parameters.all)
+        return sum(map(version_of, self._parameters.all))
 
     def _outline(self) -> Iterator[tuple[str, _Plain]]:
-        """The options, and the state that is not yet dealt out."""
+        """The options, and the state that has no owner yet."""
         optimizer, unowned = self._parameters.optimizer(), set(self._shards.unowned())
         for number, group in enumerate(optimizer.param_groups):
             for key, value in group.items():
@@ -76,8 +77,8 @@ def _summaries(what: str, value: Any) -> Iterator[tuple[str, _Plain]]:
     if isinstance(value, torch.Tensor):
         yield f"the magnitude of {what}", float(value.detach().abs().double().sum())
     elif isinstance(value, tuple | list):
-        for place, part in enumerate(value):
-            yield from _summaries(f"item {place} of {what}", part)
+        for index, part in enumerate(value):
+            yield from _summaries(f"item {index} of {what}", part)
     elif isinstance(value, _Plain):
         yield what, value
 

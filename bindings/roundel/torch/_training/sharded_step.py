@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from roundel.torch._compile import never_compiled
-from roundel.torch._training.hooking import POST_HOOKS, PRE_HOOKS, with_closure
+from roundel._compat.torch import POST_HOOKS, PRE_HOOKS, never_compiled
+from roundel.torch._training.hooking import with_closure
 from roundel.torch._training.replica import Replica
 from roundel.torch._training.shard_drift import DriftCheck
 from roundel.torch._training.sharding import Shards
 
 
 def shard_step(optimizer: torch.optim.Optimizer, replica: Replica) -> None:
-    """Hooks and closures are run outside the update, so they see every gradient and weight."""
+    """Replace step(). Hooks and closures run outside the update, so they see every gradient."""
     inner, shards = optimizer.step, Shards(replica.parameters)
     drift = DriftCheck(replica, shards)
 
@@ -27,7 +27,7 @@ def shard_step(optimizer: torch.optim.Optimizer, replica: Replica) -> None:
         for hook in hooks[PRE_HOOKS].values():
             args, kwargs = hook(self, args, kwargs) or (args, kwargs)
         args, kwargs = with_closure(_called_ahead, args, kwargs) or (args, kwargs)
-        if shards.call_roll(drift.has_cause()):
+        if shards.check_ranks(drift.has_cause()):
             drift.compare()
         with shards.updating_own():
             vars(self).update({kind: {} for kind in hooks})

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from roundel import _core
 from roundel._balance import assign
-from roundel._basics import Max
+from roundel._compat.torch import tree_map_only
 from roundel._handles import wait_for_all
+from roundel._maximum import start_max
 from roundel._process_sets import id_of, members_of
 from roundel.torch._framework import FRAMEWORK
 from roundel.torch._state import NamedTensors
@@ -36,7 +36,7 @@ class Shards:
         self._has_gathered = False  # whether the others' states are here too, on the host
         vars(parameters.optimizer())[_ATTRIBUTE] = self
 
-    def are_dealt(self) -> bool:
+    def have_owners(self) -> bool:
         return bool(self._owners)
 
     def unowned(self) -> list[torch.Tensor]:
@@ -53,16 +53,16 @@ class Shards:
                 "state_dict() on rank 0; or give hvd.Checkpoint the optimizer itself"
             )
 
-    def call_roll(self, flag: bool = False) -> bool:
+    def check_ranks(self, flag: bool = False) -> bool:
         """Collective: raise unless all can take part, and return whether any has set `flag`."""
         self._parameters.refresh()
         state = self._parameters.optimizer().state
-        undealt = sum(1 for key, entry in state.items() if entry and key not in self._owners)
-        counts = array("q", [len(self._owners), -len(self._owners), undealt, -undealt, flag])
+        unowned = sum(1 for key, entry in state.items() if entry and key not in self._owners)
+        counts = array("q", [len(self._owners), -len(self._owners), unowned, -unowned, flag])
         name, set_id = f"{self._parameters.name()}.owners", id_of(self._process_set)
-        roll_call = _core.allreduce([counts], None, Max, 1.0, 1.0, name, set_id, True)
-        roll_call.wait()
-        if absent := roll_call.absent_ranks():
+        work = start_max(counts, name, set_id)
+        work.wait()
+        if absent := work.absent_ranks():
             raise _core.CollectiveError(
                 f"rank {absent[0]} has called join(), but with shard=True it alone can update its "
                 "parameters. Give every rank the same number of steps, as prepare() does, or leave "
@@ -78,30 +78,30 @@ class Shards:
 
     def gather(self, to: int | None) -> None:
         """Collective: until its next step, rank `to` has the whole state. None is every rank."""
-        self.call_roll()
+        self.check_ranks()
         params, state = self._parameters.all, self._parameters.optimizer().state
         name, is_wanted = f"{self._parameters.name()}.shard", to in (None, self._rank)
         # An owner at a time, so that a GPU holds two shards at most.
         for owner in sorted(set(self._owners.values())):
-            places = [at for at, param in enumerate(params) if self._owners.get(param) == owner]
-            shard = {at: state[params[at]] for at in places if params[at] in state}
+            indices = [at for at, param in enumerate(params) if self._owners.get(param) == owner]
+            shard = {at: state[params[at]] for at in indices if params[at] in state}
             shard = broadcast_structure(shard, owner, name, self._process_set)
             if is_wanted and owner != self._rank:
                 for at, entry in shard.items():
                     state[params[at]] = tree_map_only(torch.Tensor, torch.Tensor.cpu, entry)
         self._has_gathered |= is_wanted
 
-    def deal_out_state(self) -> None:
+    def keep_own_state(self) -> None:
         """Keep only this rank's part of a state that every rank has just loaded."""
         self._parameters.refresh()
         state = self._parameters.optimizer().state
-        self._deal([param for param in self._parameters.all if state.get(param)])
+        self._assign_owners([param for param in self._parameters.all if state.get(param)])
 
     @contextlib.contextmanager
     def updating_own(self) -> Iterator[None]:
-        """Collective, after call_roll(): hide others' gradients, and then take their weights."""
+        """Collective, after check_ranks(): hide others' gradients, and then take their weights."""
         updated = [pair for pair in self._parameters.named() if pair[1].grad is not None]
-        self._deal([param for _, param in updated])
+        self._assign_owners([param for _, param in updated])
         hidden = {param: param.grad for _, param in updated if self._owners[param] != self._rank}
         try:
             for param in hidden:
@@ -114,7 +114,7 @@ class Shards:
         for param in hidden:  # or only its owner would notice a backward pass with old weights
             torch.autograd.graph.increment_version(param)
 
-    def _deal(self, params: list[torch.Tensor]) -> None:
+    def _assign_owners(self, params: list[torch.Tensor]) -> None:
         new = [param for param in params if param not in self._owners]
         if not new and not self._has_gathered:
             return
@@ -137,7 +137,7 @@ class Shards:
             labels.append(label)
         wait_for_all(
             [
-                _core.broadcast(weights, None, owner, f"{name}.{owner}", set_id, True, labels)
+                _core.broadcast(weights, owner, f"{name}.{owner}", set_id, labels=labels)
                 for owner, (weights, labels) in shards.items()
             ]
         )

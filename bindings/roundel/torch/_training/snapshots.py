@@ -6,6 +6,8 @@ import weakref
 
 import torch
 
+from roundel._compat.torch import foreach_norm, raw_values, version_of
+
 
 class Change(enum.Enum):
     NONE = enum.auto()
@@ -20,7 +22,7 @@ class Snapshot:
         self._marks = [
             (param, None, 0)
             if (gradient := param.grad) is None
-            else (param, weakref.ref(gradient), gradient._version)
+            else (param, weakref.ref(gradient), version_of(gradient))
             for param in params
         ]
 
@@ -33,7 +35,7 @@ class Snapshot:
                     change = Change.IN_PLACE
             elif marked is None or marked() is not gradient:
                 return Change.REPLACED
-            elif gradient._version != version:
+            elif version_of(gradient) != version:
                 change = Change.IN_PLACE
         return change
 
@@ -76,11 +78,11 @@ def norm_of(params: list[torch.Tensor]) -> float:
 def _norms_of(params: list[torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
     with torch.no_grad():
         values = {
-            param: gradient.coalesce()._values() if gradient.is_sparse else gradient
+            param: raw_values(gradient.coalesce()) if gradient.is_sparse else gradient
             for param in params
             if (gradient := param.grad) is not None
         }
-        norms = torch._foreach_norm(list(values.values())) if values else ()
+        norms = foreach_norm(list(values.values())) if values else ()
     return dict(zip(values, norms, strict=True))
 
 

@@ -12,6 +12,7 @@ import torch
 
 from roundel import _core
 from roundel._basics import Max, Min
+from roundel._maximum import start_max
 from roundel._process_sets import id_of
 from roundel.torch._sparse import SparseAllreduce
 from roundel.torch._training.plan import Plan
@@ -20,7 +21,7 @@ from roundel.torch._training.watch import watch_of
 
 def reduce_sparse(
     plan: Plan, params: list[torch.Tensor], stand_ins: Mapping[torch.Tensor, torch.Tensor]
-) -> Iterator[_core.Pending]:
+) -> Iterator[_core.Work]:
     """Run it after the buckets, waiting for what it yields.
 
     `stand_ins` have the buckets' totals for the gradients that did not go as they are.
@@ -30,7 +31,7 @@ def reduce_sparse(
         raise _core.CollectiveError("with op=Min or op=Max, sparse gradients need sparse_as_dense")
     name, set_id = f"{plan.name}.sparse", id_of(options.process_set)
     layouts = array("i", [number for param in params for number in _layout_of(param.grad)])
-    yield _core.allreduce([layouts], None, Max, 1.0, 1.0, name, set_id, True)
+    yield start_max(layouts, name, set_id)
     dimensions = [max(count, 1) for count in layouts[::2]]
 
     reductions = {}
@@ -39,7 +40,7 @@ def reduce_sparse(
         address = f"{name}{index}", options.process_set
         reductions[param] = SparseAllreduce(own, options.op, address)
     for reduction in reductions.values():
-        yield from reduction.pendings
+        yield from reduction.works
 
     for param, sparse_dim, is_dense in zip(params, dimensions, layouts[1::2], strict=True):
         bucketed = stand_ins.get(param, param.grad)

@@ -7,9 +7,9 @@ import torch
 
 from roundel import _core
 from roundel._callers import warn
+from roundel._compat.torch import never_compiled
 from roundel._objects import allgather_object
 from roundel._process_sets import id_of
-from roundel.torch._compile import never_compiled
 from roundel.torch._gpu import device
 from roundel.torch._training.controls import Controls
 from roundel.torch._training.hooking import Call, with_closure
@@ -86,5 +86,5 @@ def _reduce_loss(loss: Any, name: str, options: Options) -> Any:
     if total is None:
         total = torch.zeros(shape, dtype=dtype, device=device() if is_cuda else "cpu")
     set_id = id_of(options.process_set)
-    _core.allreduce([total], None, options.op, 1.0, 1.0, name, set_id, True).wait()
+    _core.allreduce([total], options.op, name, set_id).wait()
     return total if is_tensor else total.item()

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from roundel.torch._compile import never_compiled
+from roundel._compat.torch import never_compiled
 
 
 class Listener(Protocol):
@@ -31,7 +31,7 @@ class Watch:
 
     def __init__(self, param: torch.Tensor) -> None:
         self.owner: Callable[[], Listener | None] = _nobody
-        # The names of the optimizers that start with this parameter, by all their parameters.
+        # The names of the optimizers that start with this parameter, by session and parameters.
         self.round_names: dict[tuple[int, ...], str] = {}
         self.is_sparse = False  # whether its last reduced gradient was
         self._param = weakref.ref(param)
@@ -63,7 +63,7 @@ class Watch:
             owner.after_accumulation(param)
 
 
-_watches = WeakIdKeyDictionary()
+_watches = WeakIdKeyDictionary()  # hooks stay on the parameters across shutdown(), so this does too
 
 
 def watch_of(param: torch.Tensor) -> Watch:

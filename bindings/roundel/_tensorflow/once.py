@@ -10,9 +10,11 @@ from roundel._basics import Max, Sum
 from roundel._compiled import Call
 from roundel._process_sets import id_of
 from roundel._reduction import Reduction
-from roundel.tensorflow._tensors import TENSORS, local_sources, unwrapped
+from roundel._tensorflow.tensors import TENSORS, local_sources, unwrapped
 
-# By id, since neither tensors nor variables can be hashed. With each goes its process set's id.
+# The results of allreduces, and the variables whose gradients a tape has reduced. The key is the
+# object's id, since neither can be hashed, and its process set's id. An entry describes the
+# program's object and lasts as long as that does, across shutdown() too.
 _gradients: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
 _variables: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
 
@@ -22,7 +24,7 @@ def _key(value: Any, set_id: int) -> tuple[int, int]:
 
 
 def note_results(tensors: Sequence[Any], set_id: int) -> None:
-    """Of an allreduce."""
+    """Remember that these tensors are the results of an allreduce."""
     for tensor in tensors:
         _gradients[_key(tensor, set_id)] = tensor
 
@@ -43,38 +45,39 @@ def reduce_once(
     variables: Sequence[Any],
     name: str,
 ) -> list[Any]:
-    """`reduction.reduce`, of the gradients that need it."""
+    """Call `reduction.reduce` on only those gradients that have not been reduced yet."""
     set_id = id_of(reduction.options.process_set)
-    places = [
-        place
-        for place, (gradient, variable) in enumerate(zip(gradients, variables, strict=True))
+    indices = [
+        index
+        for index, (gradient, variable) in enumerate(zip(gradients, variables, strict=True))
         if _key(gradient, set_id) not in _gradients and TENSORS.key(variable) not in local_sources
     ]
-    if len(places) < len(gradients) and all(gradients[place] is None for place in places):
+    if len(indices) < len(gradients) and all(gradients[index] is None for index in indices):
         return gradients
-    own, theirs = [gradients[place] for place in places], [variables[place] for place in places]
+    own, theirs = [gradients[index] for index in indices], [variables[index] for index in indices]
     totals = reduction.reduce(own, theirs, name)
-    # A gradient that was clipped after the tape is a new tensor. To average it again does no harm,
-    # but to sum it would, and the only sign is that the ranks agree on it.
+    # A gradient that was clipped after the tape is a new tensor. Averaging it again does no harm,
+    # but summing it would. The only sign that it has been reduced is that the ranks agree on it.
     if reduction.options.op == Sum:
         call = Call.of("allreduce", f"{name}.agreement", reduction.options.process_set)
         suspects = [
-            index
-            for index, variable in enumerate(theirs)
-            if own[index] is not None and _key(variable, set_id) in _variables
+            at
+            for at, variable in enumerate(theirs)
+            if own[at] is not None and _key(variable, set_id) in _variables
         ]
         if suspects:
-            agree = _do_ranks_agree([own[index] for index in suspects], call)
-            for index in suspects:
-                totals[index] = tf.where(
-                    agree, TENSORS.densify(own[index]), TENSORS.densify(totals[index])
-                )
-    by_place = dict(zip(places, totals, strict=True))
-    return [by_place.get(place, gradient) for place, gradient in enumerate(gradients)]
+            agree = _do_ranks_agree([own[at] for at in suspects], call)
+            for at in suspects:
+                totals[at] = tf.where(agree, TENSORS.densify(own[at]), TENSORS.densify(totals[at]))
+    by_index = dict(zip(indices, totals, strict=True))
+    return [by_index.get(index, gradient) for index, gradient in enumerate(gradients)]
 
 
 def _do_ranks_agree(gradients: list[Any], call: Call) -> tf.Tensor:
-    """By a sum of the bits, which unlike one of floats does not depend on the number of threads."""
+    """Whether all ranks have the same gradients, judged by integer sums of their bits.
+
+    Unlike a sum of floats, such a sum does not depend on the number of threads.
+    """
     values = [one.values if TENSORS.is_sparse(one) else one for one in gradients]
     bits = [tf.cast(tf.bitcast(tf.cast(one, tf.float32), tf.int32), tf.int64) for one in values]
     sums = tf.stack([tf.reduce_sum(one) for one in bits])

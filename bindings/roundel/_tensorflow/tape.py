@@ -9,14 +9,16 @@ from roundel._compression import Compresses, NoneCompressor
 from roundel._options import Groups, Options, checked_groups
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel._reduction import Reduction, as_layers
-from roundel.tensorflow import _once
-from roundel.tensorflow._tensors import TENSORS, as_written
+from roundel._tensorflow import once
+from roundel._tensorflow.tensors import TENSORS, as_written
 
 _NAME = "DistributedGradientTape"
 Pairs = list[tuple[Any, Any]]
 
 
 class _DistributedTape(tf.GradientTape):  # type: ignore[misc]
+    """A view of a GradientTape whose `gradient()` reduces over the ranks."""
+
     __slots__ = ("_reduction",)
 
     def __init__(self, tape: tf.GradientTape, reduction: Reduction) -> None:
@@ -25,7 +27,7 @@ class _DistributedTape(tf.GradientTape):  # type: ignore[misc]
         self._reduction = reduction
 
     def register_local_source(self, source: Any) -> None:
-        """Leave its gradient unreduced."""
+        """Leave this source's gradient unreduced."""
         self._reduction.local_variables.append(source)
 
     @as_written
@@ -44,7 +46,7 @@ class _DistributedTape(tf.GradientTape):  # type: ignore[misc]
         if reduction.has_peers():
             gradients = reduction.align(gradients, flat, _NAME)
             gradients = reduction.reduce(gradients, flat, _NAME, is_scoped=not use_generic_names)
-            _once.note_reduced(gradients, flat, reduction)
+            once.note_reduced(gradients, flat, reduction)
         return tf.nest.pack_sequence_as(sources, gradients)
 
     @as_written
@@ -119,7 +121,7 @@ def PartialDistributedGradientTape(  # noqa: N802
     local_layers: Any = None,
     scale_local_gradients: bool = True,
 ) -> _DistributedTape:
-    """The same, but the variables of `local_layers`, a layer or several, are each rank's own."""
+    """`DistributedGradientTape`, but the gradients of `local_layers` are not reduced."""
     tape = DistributedGradientTape(
         gradtape,
         compression=compression,

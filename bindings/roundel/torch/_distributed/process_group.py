@@ -4,7 +4,6 @@ import contextlib
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -13,8 +12,8 @@ from torch import Tensor, distributed
 from roundel import _core
 from roundel._basics import Average, Max, Min, Product, Sum
 from roundel._calls import Address, Arithmetic, Calls
+from roundel._compat.torch import never_compiled, with_private_methods
 from roundel._process_sets import ProcessSet, id_of
-from roundel.torch._compile import never_compiled
 from roundel.torch._distributed.work import Work
 from roundel.torch._framework import FRAMEWORK
 from roundel.torch._sparse import SparseAllreduce
@@ -28,7 +27,7 @@ _calls = Calls(FRAMEWORK)
 
 
 def _uncompiled(cls: type[T]) -> type[T]:
-    """C++ calls the collectives back from compiled code, which would then try to trace them."""
+    """Make the collectives `never_compiled`: C++ calls them from within compiled code."""
     for name, method in list(vars(cls).items()):
         if getattr(method, "__annotations__", {}).get("return") is Work:
             setattr(cls, name, never_compiled(method))
@@ -37,29 +36,36 @@ def _uncompiled(cls: type[T]) -> type[T]:
 
 # The base's stubs describe overloads that PyTorch itself never calls.
 # mypy: disable-error-code="override, assignment"
+@with_private_methods
 @_uncompiled
-class Group(distributed.ProcessGroup):
-    """Operations are unnamed, and so match in the order of the calls, as PyTorch has it."""
+class RoundelProcessGroup(distributed.ProcessGroup):
+    """The process group of the back end "roundel".
 
-    def __init__(self, members: ProcessSet, ranks: list[int], name: str) -> None:
-        """`ranks` are global, in the group's order."""
+    Its operations are unnamed, so they match in the order of the calls, as PyTorch expects.
+    """
+
+    def __init__(self, process_set: ProcessSet, ranks: list[int], name: str) -> None:
+        """`ranks` are the global ranks, in the order of their group ranks."""
         super().__init__(ranks.index(_core.placement().rank), len(ranks))
-        self._members = members
-        self._address: Address = None, members
+        self._process_set = process_set
+        self._address: Address = None, process_set
         self._ranks = ranks
         self._ascending = sorted(range(len(ranks)), key=ranks.__getitem__)  # a process set's order
         self._name = name
         self._description = "undefined"
         self._undelivered: dict[object, Work] = {}
-        # DDP's join() hands the count of ranks to C++, which keeps only its own half of a Work.
+        # Keeps recent one-element allreduces alive. DDP's join() hands the Work of its count of
+        # ranks to C++, which holds only the C++ part of that object.
         self._counts: deque[Work] = deque(maxlen=64)
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None, *, op: Any = None) -> Work:
         tensors, arithmetic = _listed(tensors), _arithmetic_of(opts if op is None else op)
         if len(tensors) == 1 and tensors[0].is_sparse:
             return self._allreduce_sparse(tensors[0], arithmetic)
-        pending = _calls.start_allreduce(tensors, None, arithmetic, *self._address, _is_async(opts))
-        work = Work([pending], tensors)
+        operation = _calls.start_allreduce(
+            tensors, None, arithmetic, *self._address, _is_async(opts)
+        )
+        work = Work([operation], tensors)
         if tensors and tensors[0].numel() == 1 and _is_async(opts):
             self._counts.append(work)
         return work
@@ -79,9 +85,9 @@ class Group(distributed.ProcessGroup):
     def barrier(self, opts: Any = None) -> Work:
         undelivered, self._undelivered = self._undelivered, {}
         for work in undelivered.values():
-            with contextlib.suppress(_core.CollectiveError):  # which is for its own wait() to raise
+            with contextlib.suppress(_core.CollectiveError):  # the caller's own wait() raises it
                 work.wait()
-        return Work([_core.barrier(id_of(self._members))], [])
+        return Work([_core.barrier(id_of(self._process_set))], [])
 
     def allgather(self, outputs: Any, inputs: Tensors | Tensor, opts: Any = None) -> Work:
         if isinstance(inputs, Tensor):
@@ -99,7 +105,7 @@ class Group(distributed.ProcessGroup):
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
         if any(part.numel() != parts[0].numel() for parts in inputs for part in parts):
             raise ValueError("reduce_scatter: the tensors of the list must be of one size")
-        return self._reduce_scatter(outputs, [self._joined(parts) for parts in inputs], opts)
+        return self._reduce_scatter(outputs, [self._concatenated(parts) for parts in inputs], opts)
 
     def reduce_scatter_single(self, output: Tensor, source: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [source], opts)
@@ -107,7 +113,7 @@ class Group(distributed.ProcessGroup):
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        if self._ranks != self._members.ranks:
+        if self._ranks != self._process_set.ranks:
             return self.reduce_scatter(outputs, [self._parts_of(one) for one in inputs], opts)
         return self._reduce_scatter(outputs, [one.reshape(-1) for one in inputs], opts)
 
@@ -143,17 +149,15 @@ class Group(distributed.ProcessGroup):
     recv = recv_anysource = send
 
     # The names that older releases call.
-    _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
-    _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
     def shutdown(self) -> None:
-        members = self._members
-        if members.process_set_id and _core.is_initialized():
-            _core.remove_group(members.process_set_id)
-            members.process_set_id = None
+        process_set = self._process_set
+        if process_set.process_set_id and _core.is_initialized():
+            _core.remove_process_group(process_set.process_set_id)
+            process_set.process_set_id = None
 
     # The base class looks all of these up in a back end written in C++, which this group lacks.
 
@@ -166,20 +170,11 @@ class Group(distributed.ProcessGroup):
     def getGroupDesc(self) -> str:  # noqa: N802
         return self._description
 
-    def _set_group_desc(self, description: str) -> None:
+    def set_description(self, description: str) -> None:
         self._description = description
 
     group_name = property(getGroupName)
     group_desc = property(getGroupDesc)
-
-    @property
-    def _device_types(self) -> list[torch.device]:
-        # While the group is being made, any would bring a flight recorder that needs such a one.
-        is_made = self in distributed.distributed_c10d._world.pg_map
-        return [torch.device("cpu"), torch.device("cuda")] if is_made else []
-
-    def _get_backend(self, device: torch.device) -> Any:
-        return SimpleNamespace(supports_splitting=False, supports_coalescing=False)
 
     def _allreduce_sparse(self, tensor: Tensor, arithmetic: Arithmetic) -> Work:
         if arithmetic not in ((Sum, 1.0, 1.0), (Average, 1.0, 1.0)):
@@ -190,19 +185,19 @@ class Group(distributed.ProcessGroup):
         def deliver() -> None:
             tensor.copy_(total().coalesce())
 
-        return self._delivering(total.pendings, [tensor], deliver)
+        return self._delivering(total.works, [tensor], deliver)
 
     def _allgather(
         self, targets: Sequence[Tensors], inputs: Tensors, outputs: Tensors, opts: Any
     ) -> Work:
         flat = [one.reshape(-1) for one in inputs]
-        pendings = _calls.start_allgather(flat, self._address, _is_async(opts))
+        operations = _calls.start_allgather(flat, self._address, _is_async(opts))
 
         def deliver() -> None:
-            for pending, like, parts in zip(pendings, flat, targets, strict=True):
-                self._spread(pending, like, parts)
+            for operation, like, parts in zip(operations, flat, targets, strict=True):
+                self._spread(operation, like, parts)
 
-        return self._delivering(pendings, outputs, deliver)
+        return self._delivering(operations, outputs, deliver)
 
     def _reduce_scatter(self, outputs: Tensors, flat: Tensors, opts: Any) -> Work:
         for output, source in zip(outputs, flat, strict=True):
@@ -212,38 +207,44 @@ class Group(distributed.ProcessGroup):
                     f"{self.size()} times the output's {output.numel()}"
                 )
         arithmetic, is_async = _arithmetic_of(opts), _is_async(opts)
-        pendings = _calls.start_reducescatter(flat, arithmetic, self._address, is_async)
+        operations = _calls.start_reducescatter(flat, arithmetic, self._address, is_async)
 
         def deliver() -> None:
-            for output, rows in zip(outputs, _calls.results(pendings, flat), strict=True):
+            for output, rows in zip(outputs, _calls.results(operations, flat), strict=True):
                 _fill(output, rows)
 
-        return self._delivering(pendings, outputs, deliver)
+        return self._delivering(operations, outputs, deliver)
 
     def _alltoall(self, targets: Tensors, sources: Tensors, outputs: Tensors, opts: Any) -> Work:
-        flat, counts = self._joined(sources), [sources[at].numel() for at in self._ascending]
-        pending = _calls.start_alltoall(flat, counts, self._address, _is_async(opts))
-        return self._delivering([pending], outputs, lambda: self._spread(pending, flat, targets))
+        flat, counts = self._concatenated(sources), [sources[at].numel() for at in self._ascending]
+        operation = _calls.start_alltoall(flat, counts, self._address, _is_async(opts))
+        return self._delivering(
+            [operation], outputs, lambda: self._spread(operation, flat, targets)
+        )
 
     def _delivering(
-        self, pendings: Sequence[_core.Pending], outputs: Tensors, deliver: Callable[[], None]
+        self, operations: Sequence[_core.Work], outputs: Tensors, deliver: Callable[[], None]
     ) -> Work:
-        """Some programs end their asynchronous calls with a barrier, and never wait."""
+        """Return a Work whose wait() calls `deliver` to fill the outputs.
+
+        barrier() does so too, since some programs end their asynchronous calls with one and never
+        wait.
+        """
 
         def deliver_and_forget() -> None:
             self._undelivered.pop(deliver, None)
             deliver()
 
-        work = self._undelivered[deliver] = Work(pendings, outputs, deliver_and_forget)
+        work = self._undelivered[deliver] = Work(operations, outputs, deliver_and_forget)
         return work
 
-    def _joined(self, parts: Tensors) -> Tensor:
+    def _concatenated(self, parts: Tensors) -> Tensor:
         self._check_count(parts)
         return torch.cat([parts[at].detach().reshape(-1) for at in self._ascending])
 
-    def _spread(self, pending: _core.Pending, like: Tensor, targets: Tensors) -> None:
+    def _spread(self, operation: _core.Work, like: Tensor, targets: Tensors) -> None:
         self._check_count(targets)
-        parts = FRAMEWORK.adopt(pending, like).split(pending.rows_from())
+        parts = FRAMEWORK.adopt(operation, like).split(operation.rows_from())
         for at, part in zip(self._ascending, parts, strict=True):
             if part.numel() != targets[at].numel():
                 raise ValueError(
@@ -253,13 +254,13 @@ class Group(distributed.ProcessGroup):
             _fill(targets[at], part)
 
     def _parts_of(self, tensor: Tensor) -> Tensors:
-        """A view for each member."""
+        """Split a tensor into a view for each rank."""
         if tensor.ndim and len(tensor) % self.size() == 0:
             return tensor.tensor_split(self.size())
         return tensor.view(self.size(), math.prod(tensor.shape) // self.size()).unbind()
 
-    def _only(self, member: int | None, tensor: Tensor) -> Tensors:
-        return [tensor if one == member else tensor.new_empty(0) for one in range(self.size())]
+    def _only(self, group_rank: int | None, tensor: Tensor) -> Tensors:
+        return [tensor if one == group_rank else tensor.new_empty(0) for one in range(self.size())]
 
     def _check_count(self, tensors: Tensors) -> None:
         if len(tensors) != self.size():
@@ -267,7 +268,7 @@ class Group(distributed.ProcessGroup):
 
 
 def _listed(tensors: Tensors | Tensor) -> Tensors:
-    """A program that calls the group itself may pass a bare one, as DDP's join() does."""
+    """Wrap a bare tensor in a list. Direct callers of the group, as DDP's join(), may pass one."""
     return [tensors] if isinstance(tensors, Tensor) else tensors
 
 

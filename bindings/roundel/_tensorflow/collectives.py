@@ -8,13 +8,13 @@ import tensorflow as tf
 from roundel._basics import Average
 from roundel._compiled import Call
 from roundel._compression import Compresses, NoneCompressor, with_compression
-from roundel._naming import member_name
+from roundel._naming import name_in_grouped_call
 from roundel._options import resolve_op
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel._reduction import label_of
-from roundel.tensorflow._bridge import invalid, run
-from roundel.tensorflow._once import note_results
-from roundel.tensorflow._tensors import allreduce_slices, as_written, unwrapped
+from roundel._tensorflow.bridge import invalid, run
+from roundel._tensorflow.once import note_results
+from roundel._tensorflow.tensors import allreduce_slices, as_written, unwrapped
 
 
 def _as_tensor(value: Any) -> Any:
@@ -22,7 +22,7 @@ def _as_tensor(value: Any) -> Any:
 
 
 def _named(call: Call, first: Any, ignore_name_scope: bool) -> Call:
-    """A graph runs in no fixed order, so there an unnamed call is named after its input."""
+    """Name a call in a graph, which runs in no fixed order. The default is its input's name."""
     if tf.executing_eagerly():
         return call
     # A tensor from outside the function has no name, but its constant or placeholder inside has.
@@ -33,7 +33,7 @@ def _named(call: Call, first: Any, ignore_name_scope: bool) -> Call:
 
 def _run_each(tensors: list[Any], call: Call) -> list[tf.Tensor]:
     return [
-        run(call.but(name=member_name(call.name, index, len(tensors))), [tensor])[0]
+        run(call.but(name=name_in_grouped_call(call.name, index, len(tensors))), [tensor])[0]
         for index, tensor in enumerate(tensors)
     ]
 
@@ -48,8 +48,9 @@ def _allreduce(
     dense = [tensor for tensor in tensors if not isinstance(tensor, tf.IndexedSlices)]
     own = call.but(is_compressed=compression is not NoneCompressor)
     totals = iter(with_compression(compression, dense, lambda sent: run(own, sent)))
+    count = len(tensors)
     results = [
-        allreduce_slices(tensor, call.but(name=member_name(call.name, index, len(tensors))))
+        allreduce_slices(tensor, call.but(name=name_in_grouped_call(call.name, index, count)))
         if isinstance(tensor, tf.IndexedSlices)
         else next(totals)
         for index, tensor in enumerate(tensors)
@@ -120,8 +121,8 @@ def grouped_allgather(
     process_set: ProcessSet = global_process_set,
 ) -> list[tf.Tensor]:
     """`allgather` of several tensors, of any shapes and dtypes."""
-    call, group = Call.of("allgather", name, process_set), [*map(tf.convert_to_tensor, tensors)]
-    return group and _run_each(group, _named(call, group[0], ignore_name_scope))
+    call, inputs = Call.of("allgather", name, process_set), [*map(tf.convert_to_tensor, tensors)]
+    return inputs and _run_each(inputs, _named(call, inputs[0], ignore_name_scope))
 
 
 @as_written
@@ -147,20 +148,20 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
     """Give the variables the values that they have on `root_rank`, and return them."""
-    group = list(variables)
-    own = [unwrapped(variable) for variable in group]
+    inputs = list(variables)
+    own = [unwrapped(variable) for variable in inputs]
     for variable in own:
         if not isinstance(variable, tf.Variable):
             raise ValueError(
                 f"only variables can be changed in place, not {type(variable).__name__}"
             )
     call = _broadcast_call(root_rank, name or "broadcast_variables", process_set)
-    call = call.but(labels=[*map(label_of, group)], labels_may_differ=True, is_scoped=True)
+    call = call.but(labels=[*map(label_of, inputs)], labels_may_differ=True, is_scoped=True)
     # value() would give a variable of mixed precision in the type of the computation.
     values = [tf.raw_ops.ReadVariableOp(resource=one.handle, dtype=one.dtype) for one in own]
     for variable, value in zip(own, run(call, values), strict=True):
         variable.assign(value)
-    return group
+    return inputs
 
 
 @as_written
@@ -170,7 +171,7 @@ def broadcast_variables(
     process_set: ProcessSet = global_process_set,
     inplace: bool = False,
 ) -> None:
-    """`broadcast_`, whatever `inplace` is."""
+    """Give the variables the values that they have on `root_rank`. `inplace` has no effect."""
     broadcast_(variables, root_rank, None, process_set)
 
 
@@ -190,9 +191,9 @@ def alltoall(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Send member i the next `splits[i]` rows, or an equal share, and return what arrives.
+    """Send group rank i the next `splits[i]` rows, or an equal share, and return what arrives.
 
-    With `splits`, the result is a pair: the rows, and how many came from each member.
+    With `splits`, the result is a pair: the rows, and how many came from each rank.
     """
     own = tf.convert_to_tensor(tensor)
     call = _named(Call.of("alltoall", name, process_set), own, ignore_name_scope)

@@ -1,4 +1,4 @@
-"""Joining the job, facts about it as tensors, and objects."""
+"""init(), join(), the ranks and sizes as tensors, and the collectives on Python objects."""
 
 import functools
 from collections.abc import Callable
@@ -8,16 +8,17 @@ import numpy as np
 import tensorflow as tf
 
 from roundel import _basics, _callers, _core, _objects, _start
+from roundel._compat.tensorflow import is_under_xla
 from roundel._process_sets import ProcessSet, global_process_set, members_of, registered
-from roundel.tensorflow import _bridge
-from roundel.tensorflow._tensors import as_written
+from roundel._tensorflow import bridge
+from roundel._tensorflow.tensors import as_written
 
 PROCESS_SET_ERROR_INIT = -1
 PROCESS_SET_ERROR_UNKNOWN_SET = -2
 
 
 def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> None:
-    """Join the job; every rank calls this. With no launcher, the job is this one process.
+    """Start Roundel; every rank calls this. With no launcher, the job is this one process.
 
     Where TensorFlow sees several GPUs, it is left with the one that the local rank points at. The
     program may choose again, until it makes its first tensor.
@@ -36,7 +37,8 @@ def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> N
 
 
 def _when_run(fact: Callable[[], int], name: str | None) -> tf.Tensor:
-    if tf.executing_eagerly() or _bridge.is_under_xla():
+    """Return `fact()` as a tensor, which a graph evaluates again each time that it runs."""
+    if tf.executing_eagerly() or is_under_xla():
         return tf.constant(fact(), tf.int32, name=name)
     value = tf.numpy_function(lambda: np.int32(fact()), [], tf.int32, name=name)
     value.set_shape([])
@@ -53,7 +55,7 @@ def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
 
     def size() -> int:
         if (process_set := _set_with(process_set_id)) is None:
-            raise _bridge.invalid(f"size_op: there is no process set {process_set_id!r}")
+            raise bridge.invalid(f"size_op: there is no process set {process_set_id!r}")
         return len(members_of(process_set))
 
     return _when_run(size, name)
@@ -94,20 +96,20 @@ def local_size_op(name: str | None = None) -> tf.Tensor:
 
 @as_written
 def join(process_set: ProcessSet = global_process_set) -> tf.Tensor:
-    """Stand in for the other ranks' collectives, with zeros or no rows, until all have joined.
+    """Contribute zeros, or no rows, to the other ranks' collectives until all have joined.
 
     Returns the rank that joined last.
     """
     last = functools.partial(_basics.join, process_set=process_set)
     if tf.executing_eagerly():
         return _when_run(last, None)
-    _bridge.refuse_what_cannot_carry("join")
+    bridge.check_graph_is_supported("join")
     graph = tf.compat.v1.get_default_graph()
     with tf.control_dependencies(
-        [op for op in graph.get_operations() if op.type == _bridge.OP_TYPE]
+        [op for op in graph.get_operations() if op.type == bridge.OP_TYPE]
     ):
         joined = _when_run(last, "join")
-    _bridge.last_join[graph] = joined.op.name
+    bridge.last_join[graph] = joined.op.name
     return joined
 
 

@@ -10,13 +10,14 @@ from roundel import _core
 from roundel._basics import Average, Sum
 from roundel._buckets import cut_into_buckets
 from roundel._compiled import Call
-from roundel._options import Groups, places_in_groups
+from roundel._options import Groups, indices_in_groups
 from roundel._reduction import Tensors
-from roundel.tensorflow import _bridge
+from roundel._tensorflow import bridge
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-local_sources: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()  # by key
+# The variables that a tape has kept local, by key. An entry lasts as long as its variable does.
+local_sources: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
 
 def as_written(function: F) -> F:
@@ -36,13 +37,13 @@ def allreduce_slices(slices: tf.IndexedSlices, call: Call) -> tf.IndexedSlices:
             "with tf.convert_to_tensor(), or pass sparse_as_dense=True"
         )
     gather = call.but(kind="allgather")
-    values, _ = _bridge.run(gather, [slices.values])
+    values, _ = bridge.run(gather, [slices.values])
     # Their dtype follows the batch's, and so could differ between ranks.
     own_indices = tf.cast(slices.indices, tf.int64)
-    indices, _ = _bridge.run(gather.but(name=call.name and f"{call.name}.indices"), [own_indices])
+    indices, _ = bridge.run(gather.but(name=call.name and f"{call.name}.indices"), [own_indices])
     if call.op == Average:
         divide = tf.truncatediv if values.dtype.is_integer else tf.divide
-        values = divide(values, tf.cast(call.members, values.dtype))
+        values = divide(values, tf.cast(call.group_size, values.dtype))
     return tf.IndexedSlices(values, tf.cast(indices, slices.indices.dtype), slices.dense_shape)
 
 
@@ -53,6 +54,8 @@ def _bytes_of(source: Any) -> int:
 
 
 class _TensorFlow(Tensors):
+    """The Tensors of TensorFlow, eager or in a graph."""
+
     def is_tracing(self) -> bool:
         return not tf.executing_eagerly()
 
@@ -60,8 +63,8 @@ class _TensorFlow(Tensors):
         if not self.is_tracing():
             return super().buckets(variables, groups)
         sizes = [_bytes_of(unwrapped(variable)) for variable in variables]
-        places = places_in_groups(groups, variables, self.key)
-        return cut_into_buckets(sizes, _core.bucket_size(), places)
+        indices = indices_in_groups(groups, variables, self.key)
+        return cut_into_buckets(sizes, _core.bucket_size(), indices)
 
     def key(self, variable: Any) -> Hashable:
         return id(unwrapped(variable))
@@ -82,8 +85,8 @@ class _TensorFlow(Tensors):
     def mismatch(self, message: str) -> Exception:
         return tf.errors.FailedPreconditionError(None, None, message)  # type: ignore[no-any-return]
 
-    def wait(self, pending: _core.Pending) -> None:
-        _bridge.wait(pending)
+    def wait(self, work: _core.Work) -> None:
+        bridge.wait(work)
 
     def scale(self, gradient: Any, factor: float) -> Any:
         return tf.math.scalar_mul(factor, gradient)
@@ -97,7 +100,7 @@ class _TensorFlow(Tensors):
     def allreduce(self, tensors: list[Any], call: Call) -> list[Any]:
         # Keras numbers its scopes by what this rank has built before.
         with tf.name_scope(""):
-            return _bridge.run(call, tensors)
+            return bridge.run(call, tensors)
 
     def sparse_allreduce(self, gradient: Any, call: Call) -> Any:
         with tf.name_scope(""):

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from roundel import _core
+from roundel._compat.tensorflow import is_under_xla, record_gradient, run_independently
 from roundel._compiled import DTYPES, Call
 from roundel._extras import release_in
 from roundel.numpy._framework import FRAMEWORK as NUMPY
@@ -18,16 +19,17 @@ from roundel.numpy._framework import FRAMEWORK as NUMPY
 OP_TYPE = "RoundelCollective"
 _ALIGNMENT = 64  # TensorFlow copies an array that has less
 
-last_join: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()  # a node's name
+# The name of each graph's last join node. It lasts as long as the graph, across shutdown() too.
+last_join: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
 
 _core.register_with_tensorflow(lends_callbacks=release_in(tf.__version__) < (2, 22))
 
 
 def run(call: Call, inputs: Sequence[Any]) -> list[tf.Tensor]:
-    """An elementwise call gives a tensor for each input.
+    """Run a collective, and return its outputs.
 
-    Any other gives its rows, and how many came from each member. An alltoall's second input, if
-    any, is its splits.
+    An elementwise one gives a tensor for each input. Any other gives its rows, and how many came
+    from each rank. An alltoall's second input, if any, is its splits.
     """
     tensors = [tf.convert_to_tensor(one) for one in inputs]
     for tensor in tensors:
@@ -41,7 +43,7 @@ def run(call: Call, inputs: Sequence[Any]) -> list[tf.Tensor]:
     else:
         call, node = _add_node(call, tensors)
         tensors, outputs = list(node.inputs), list(node.outputs)
-    tf.__internal__.record_gradient(OP_TYPE, tensors, ("call", call.text()), outputs)
+    record_gradient(OP_TYPE, tensors, ("call", call.text()), outputs)
     return outputs
 
 
@@ -49,21 +51,16 @@ def invalid(message: str) -> Exception:
     return tf.errors.InvalidArgumentError(None, None, message)  # type: ignore[no-any-return]
 
 
-def wait(pending: _core.Pending) -> None:
+def wait(work: _core.Work) -> None:
     try:
-        pending.wait()
+        work.wait()
     except _core.CollectiveError as error:
-        kind = tf.errors.FailedPreconditionError if pending.is_refused() else tf.errors.UnknownError
+        kind = tf.errors.FailedPreconditionError if work.is_refused() else tf.errors.UnknownError
         raise kind(None, None, str(error)) from None
 
 
-def is_under_xla() -> bool:
-    graph = tf.compat.v1.get_default_graph()
-    return tf.__internal__.get_enclosing_xla_context() is not None or _is_compiled(graph)
-
-
-def refuse_what_cannot_carry(what: str) -> None:
-    """Call it while tracing."""
+def check_graph_is_supported(what: str) -> None:
+    """Raise if the graph that is being traced cannot run a collective: under XLA, or in TF1."""
     if is_under_xla():
         raise ValueError(
             f"{what} cannot run inside a function that TensorFlow compiles with XLA. Pass "
@@ -75,12 +72,6 @@ def refuse_what_cannot_carry(what: str) -> None:
             f"{what}: Roundel does not run in TF1 graphs and sessions; use tf.function, and do not "
             "call disable_eager_execution()"
         )
-
-
-def _is_compiled(graph: Any) -> bool:
-    from tensorflow.python.ops import control_flow_util
-
-    return bool(control_flow_util.GraphOrParentsInXlaContext(graph))
 
 
 @contextlib.contextmanager
@@ -100,10 +91,10 @@ def _run_now(call: Call, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
     sources = [NUMPY.readable(array, False) for array in arrays]
     targets = [NUMPY.writable(result, False) for result in results]
     with _errors_of_tensorflow():
-        pending = _core.start_call(call.text(), sources, targets, splits)
-    wait(pending)
+        work = _core.start_call(call.text(), sources, outputs=targets, splits=splits)
+    wait(work)
     if not call.is_elementwise:
-        results = [NUMPY.adopt(pending, arrays[0]), np.array(pending.rows_from(), np.int64)]
+        results = [NUMPY.adopt(work, arrays[0]), np.array(work.rows_from(), np.int64)]
     return [tf.constant(result) for result in results]
 
 
@@ -114,9 +105,9 @@ def _aligned_like(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
 
 
 def _add_node(call: Call, tensors: list[tf.Tensor]) -> tuple[Call, tf.Operation]:
-    refuse_what_cannot_carry(f"{call.kind} '{call.name}'")
+    check_graph_is_supported(f"{call.kind} '{call.name}'")
     graph = tf.compat.v1.get_default_graph()
-    # A node's name has few characters to choose from, and the graph numbers those that repeat.
+    # A node's name allows few characters, and the graph numbers names that repeat.
     name = graph.unique_name(re.sub(r"^[^A-Za-z0-9.]|[^\w./-]|/$", "_", call.name, flags=re.ASCII))
     call = call.but(name=name if call.is_scoped else name.rsplit("/", 1)[-1])
     shapes = _shapes_of_outputs(call, tensors)
@@ -132,8 +123,7 @@ def _add_node(call: Call, tensors: list[tf.Tensor]) -> tuple[Call, tf.Operation]
     for output, shape in zip(node.outputs, shapes, strict=True):
         output.set_shape(shape)
     # tf.function would otherwise chain stateful nodes in the order in which this rank traced them.
-    if (order := getattr(graph, "experimental_acd_manager", None)) is not None:
-        order.run_independently(node)
+    run_independently(node)
     return call, node
 
 
@@ -149,6 +139,6 @@ def _shapes_of_outputs(call: Call, tensors: list[tf.Tensor]) -> list[Any]:
     shape = tensors[0].shape
     rows = None
     if call.kind == "reducescatter" and shape.rank and shape[0] is not None:
-        rows = math.ceil((shape[0] - call.place) / call.members)
-    counts = 0 if call.kind == "reducescatter" else call.members
+        rows = math.ceil((shape[0] - call.group_rank) / call.group_size)
+    counts = 0 if call.kind == "reducescatter" else call.group_size
     return [tf.TensorShape([rows]).concatenate(shape[1:]) if shape.rank else None, [counts]]

@@ -6,6 +6,8 @@ from roundel._compression import NarrowingCompressor, NoneCompressor
 
 
 class _Narrowing(NarrowingCompressor):
+    """The NarrowingCompressor for TensorFlow's tensors."""
+
     @staticmethod
     def is_float(tensor: tf.Tensor) -> bool:
         return bool(tensor.dtype.is_floating)

@@ -1,0 +1,167 @@
+"""The private names of PyTorch, from 2.1 on.
+
+What runs in every step is an alias or an `attrgetter`, so that it costs no Python call.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from operator import attrgetter, methodcaller
+from types import SimpleNamespace
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.nn.modules import batchnorm
+from torch.nn.modules import module as _module
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils import _pytree
+from torch.utils.data import DataLoader, dataloader
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Autograd. DDP and FSDP rest on these too.
+
+current_task = torch._C._current_graph_task_id  # the number of the backward pass, or -1 outside one
+current_node = torch._C._current_autograd_node
+# A callback queued by a callback runs after all those queued during the pass.
+queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+
+# Tensors
+
+from_dlpack_capsule = torch._C._from_dlpack  # torch.from_dlpack(), without its Python wrapper
+version_of: Callable[[Tensor], int] = attrgetter("_version")  # it counts in-place writes
+# Unlike indices() and values(), these work on a sparse tensor that is not coalesced.
+raw_indices: Callable[[Tensor], Tensor] = methodcaller("_indices")
+raw_values: Callable[[Tensor], Tensor] = methodcaller("_values")
+foreach_norm: Callable[[list[Tensor]], Sequence[Tensor]] = torch._foreach_norm
+tree_map_only = _pytree.tree_map_only
+# The count of references to the storage at an address. PyTorch 2.1 lacks it.
+storage_use_count: Callable[[int], int] | None = getattr(torch._C, "_storage_Use_Count", None)
+storage_address: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
+# The current stream of a GPU, as compiled code asks for it: the public call builds an object.
+# A build without CUDA lacks it, and has no tensor for which it would be called.
+stream_address: Callable[[int], int] = vars(torch._C).get("_cuda_getCurrentRawStream")  # type: ignore[assignment]
+
+# Modules
+
+BatchNorm = batchnorm._BatchNorm
+NormBase = batchnorm._NormBase  # of batch norm and instance norm
+# Unlike named_children(), this dict can be changed, and lists a shared child under each name.
+children_of: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_modules")
+global_forward_pre_hooks: dict[int, Any] = _module._global_forward_pre_hooks
+global_forward_hooks: dict[int, Any] = _module._global_forward_hooks
+
+
+def checks_input(cls: type[R]) -> type[R]:
+    """Makes BatchNorm's forward() call the subclass's `check_input()`."""
+    cls._check_input_dim = vars(cls)["check_input"]  # type: ignore[attr-defined]
+    return cls
+
+
+# Optimizers
+
+# The attributes in which an optimizer keeps its step hooks.
+PRE_HOOKS, POST_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+HOOKS_SUFFIX = "_hooks"  # of those, and of its other dicts of hooks
+global_step_hooks: list[dict[int, Any]] = [
+    _global_optimizer_pre_hooks,
+    _global_optimizer_post_hooks,
+]
+
+
+def has_scaled(scaler: Any) -> bool:
+    """Whether a GradScaler has scaled a loss yet."""
+    return scaler._scale is not None
+
+
+# Data loaders
+
+LoaderIterator = dataloader._BaseDataLoaderIter
+LOADER_ITERATORS = (
+    dataloader._SingleProcessDataLoaderIter,
+    dataloader._MultiProcessingDataLoaderIter,
+)
+# The attribute in which a loader keeps its iterator, and with it the persistent workers.
+KEPT_ITERATOR = "_iterator"
+# The property that gives a loader's batch sampler, or its sampler if it makes no batches.
+INDEX_SAMPLER = "_index_sampler"
+index_sampler_of: Callable[[DataLoader[Any]], Any] = attrgetter(INDEX_SAMPLER)
+
+
+class IteratorState(NamedTuple):
+    """What the iterator of a DataLoader knows."""
+
+    dataset: Any
+    index_sampler: Any
+    base_seed: int
+
+    @staticmethod
+    def of(iterator: Any) -> "IteratorState":
+        return IteratorState(iterator._dataset, iterator._index_sampler, iterator._base_seed)
+
+
+def batches_yielded(iterator: Any) -> int:
+    """It is 0 for an iterator whose constructor has not finished."""
+    return getattr(iterator, "_num_yielded", 0)
+
+
+# torch.compile
+
+is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+# The modules whose frames lie between a `never_compiled` function and its caller.
+COMPILER_WRAPPERS = "torch._compile", "torch._dynamo.eval_frame"
+_frames = torch._C._dynamo.eval_frame
+
+
+def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
+    """Keeps torch.compile out of a function, where it would gain nothing and warn of much.
+
+    This is torch.compiler.disable without its slow import. Where PyTorch allows, it also adds no
+    wrapper, since one around each hook and call is a noticeable part of a small model's step.
+    """
+    if hasattr(_frames, "set_code_exec_strategy"):
+        skip = _frames._FrameAction.SKIP  # for its own frame, and for all that it calls
+        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+        vars(function)["_torchdynamo_disable"] = True  # or a caller's graph would inline it
+        return function
+    disabled = _disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return call
+
+
+# torch.distributed, which a build may lack
+
+
+def process_groups() -> list[Any]:
+    """All the process groups that have been created and not destroyed."""
+    return list(torch.distributed.distributed_c10d._world.pg_map)
+
+
+def with_private_methods(cls: type[R]) -> type[R]:
+    """Adds the private methods that PyTorch calls to a ProcessGroup that is written in Python."""
+
+    def device_types(group: Any) -> list[torch.device]:
+        # While the group is being created, a device here would make PyTorch attach a flight
+        # recorder, which needs a back end written in C++.
+        is_created = group in torch.distributed.distributed_c10d._world.pg_map
+        return [torch.device("cpu"), torch.device("cuda")] if is_created else []
+
+    def get_backend(group: Any, device: torch.device) -> Any:
+        return SimpleNamespace(supports_splitting=False, supports_coalescing=False)
+
+    for name, method in {
+        "_allgather_base": vars(cls)["all_gather_single"],  # older releases call these two
+        "_reduce_scatter_base": vars(cls)["reduce_scatter_single"],
+        "_set_group_desc": vars(cls)["set_description"],
+        "_device_types": property(device_types),
+        "_get_backend": get_backend,
+    }.items():
+        setattr(cls, name, method)
+    return cls

@@ -1,0 +1,47 @@
+"""The Python state that lasts from init() to shutdown().
+
+Three kinds of state last longer, and each says so where it is defined: that of the process, such
+as exit hooks and patches; weak tables that describe the program's own objects, which it may keep
+across shutdown(); and counters whose values must never repeat, such as that of the handles.
+"""
+
+import contextlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from roundel import _core
+from roundel._naming import Names
+
+
+@dataclass(eq=False)
+class Session:
+    """What one init() has set up, and the calls since have added."""
+
+    names: Names = field(default_factory=Names)
+    is_started: bool = False
+    comm: Any = field(default_factory=list)  # init()'s communicator, or its list of world ranks
+    # The ProcessSet objects by id, but for the global one. A program may have several for one set.
+    process_sets: dict[int, list[Any]] = field(default_factory=dict)
+    # By handle: an operation and its result, or a list of operations and the function that makes
+    # their result. A pair for each would set off full garbage collections with many in flight.
+    works: dict[int, _core.Work | list[_core.Work]] = field(default_factory=dict)
+    results: dict[int, Any] = field(default_factory=dict)
+    warnings_given: set[str] = field(default_factory=set)  # of those that are given only once
+    on_shutdown: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+
+# Until init(), it is the session that init() will start. Always read it as `_session.current`.
+current = Session()
+
+
+def end() -> None:
+    """Drop the current session. Call it once the runtime has shut down."""
+    global current
+    ended = current
+    if not ended.is_started:
+        return
+    current = Session(Names(ended.names.session + 1))
+    for objects in ended.process_sets.values():
+        for process_set in objects:
+            process_set.process_set_id = None
+    ended.on_shutdown.close()

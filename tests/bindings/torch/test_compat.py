@@ -1,0 +1,219 @@
+"""What Roundel relies on in each private name of PyTorch."""
+
+import copy
+import sys
+import traceback
+
+import pytest
+import torch
+from torch import distributed, nn
+from torch.utils.data import DataLoader
+
+import roundel.torch as hvd
+from roundel._compat import torch as compat
+from support.ranks import TWO, on
+
+
+def test_autograd_numbers_its_passes_and_runs_callbacks_at_their_end():
+    seen, tasks = [], []
+
+    def outer_callback():
+        seen.append(("outer", compat.current_node()))
+        compat.queue_callback(lambda: seen.append("inner"))
+
+    def hook(_gradient):
+        tasks.append(compat.current_task())
+        seen.append(compat.current_node() is not None)
+        compat.queue_callback(outer_callback)
+        compat.queue_callback(lambda: seen.append("second"))
+
+    weight = torch.ones(1, requires_grad=True)
+    weight.register_hook(hook)
+    for _ in range(2):
+        (weight * 2).backward()
+    assert seen == [True, ("outer", None), "second", "inner"] * 2
+    assert compat.current_task() == -1 < tasks[0] < tasks[1]
+
+
+def test_a_capsule_becomes_a_tensor_without_a_copy():
+    tensor = torch.ones(2)
+    same = compat.from_dlpack_capsule(torch.utils.dlpack.to_dlpack(tensor))
+    assert same.data_ptr() == tensor.data_ptr()
+
+
+def test_the_version_counts_writes_in_place():
+    tensor = torch.ones(2)
+    before = compat.version_of(tensor)
+    tensor.sum()
+    assert compat.version_of(tensor) == before
+    tensor.mul_(1)
+    assert compat.version_of(tensor) > before
+
+
+def test_a_sparse_tensor_shows_its_parts_uncoalesced():
+    tensor = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], [3], check_invariants=False)
+    assert compat.raw_indices(tensor).tolist() == [[1, 1]]
+    assert compat.raw_values(tensor).tolist() == [2, 3]
+
+
+def test_foreach_norm_gives_the_2_norm_of_each():
+    assert list(map(float, compat.foreach_norm([torch.tensor([3.0, 4]), torch.ones(1)]))) == [5, 1]
+
+
+def test_tree_map_only_leaves_other_leaves():
+    assert compat.tree_map_only(int, str, {"a": [1, 2.0]}) == {"a": ["1", 2.0]}
+
+
+@pytest.mark.skipif(torch.__version__ < "2.2", reason="it cannot count")
+def test_a_view_counts_as_a_use_of_the_storage():
+    def uses():
+        return compat.storage_use_count(compat.storage_address(tensor.untyped_storage()))
+
+    tensor = torch.ones(2)
+    assert uses() == 2
+    view = tensor[None]
+    assert uses() == 3
+    del view
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="a build without CUDA")
+def test_the_address_of_the_current_stream():
+    assert callable(compat.stream_address)
+    if torch.cuda.is_available():
+        with torch.cuda.stream(stream := torch.cuda.Stream(0)):
+            assert compat.stream_address(0) == stream.cuda_stream
+
+
+def test_the_bases_of_the_norm_layers():
+    for kind in nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm:
+        assert issubclass(kind, compat.BatchNorm)
+    assert issubclass(compat.BatchNorm, compat.NormBase)
+    assert issubclass(nn.InstanceNorm2d, compat.NormBase)
+    assert not issubclass(nn.InstanceNorm2d, compat.BatchNorm)
+
+
+def test_batch_norm_asks_a_subclass_to_check_its_input():
+    @compat.checks_input
+    class Layer(compat.BatchNorm):
+        def check_input(self, batch):
+            raise LookupError(batch.shape)
+
+    with pytest.raises(LookupError):
+        Layer(2)(torch.ones(3, 2))
+
+
+def test_children_are_listed_under_every_name_and_can_be_replaced():
+    shared, other = nn.ReLU(), nn.Tanh()
+    model = nn.Sequential(shared, shared)
+    assert dict(compat.children_of(model)) == {"0": shared, "1": shared}
+    compat.children_of(model)["1"] = other
+    assert model[1] is other
+
+
+def test_global_forward_hooks_can_be_added_to_their_tables(monkeypatch):
+    seen = []
+    monkeypatch.setitem(compat.global_forward_pre_hooks, -1, lambda *call: seen.append(len(call)))
+    monkeypatch.setitem(compat.global_forward_hooks, -1, lambda *call: seen.append(len(call)))
+    nn.ReLU()(torch.ones(1))
+    assert seen == [2, 3]
+
+
+def test_step_hooks_are_kept_in_these_tables():
+    from torch.optim.optimizer import (
+        register_optimizer_step_post_hook,
+        register_optimizer_step_pre_hook,
+    )
+
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=1)
+    optimizer.register_step_pre_hook(min)
+    optimizer.register_step_post_hook(max)
+    optimizer.register_state_dict_pre_hook(abs)
+    tables = {
+        name: [*one.values()]
+        for name, one in vars(optimizer).items()
+        if name.endswith(compat.HOOKS_SUFFIX)
+    }
+    assert (tables[compat.PRE_HOOKS], tables[compat.POST_HOOKS]) == ([min], [max])
+    assert [abs] in tables.values()
+    with register_optimizer_step_pre_hook(min), register_optimizer_step_post_hook(max):
+        assert [[*table.values()][-1] for table in compat.global_step_hooks] == [min, max]
+
+
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="it needs a GPU")
+def test_a_scaler_tells_whether_it_has_scaled():
+    scaler = torch.amp.GradScaler("cpu")
+    assert not compat.has_scaled(scaler)
+    scaler.scale(torch.ones(1))
+    assert compat.has_scaled(scaler)
+
+
+def test_a_loaders_iterator_shows_what_it_reads_and_how_far():
+    loader = DataLoader(range(8), batch_size=2)
+    torch.manual_seed(1)
+    iterator = iter(loader)
+    next(iterator)
+    assert type(iterator) is compat.LOADER_ITERATORS[0]
+    assert type(iterator).__next__ is compat.LoaderIterator.__next__
+    assert compat.batches_yielded(iterator) == 1
+    state = compat.IteratorState.of(iterator)
+    assert state[:2] == (loader.dataset, loader.batch_sampler)
+    torch.manual_seed(2)
+    assert compat.IteratorState.of(iter(loader)).base_seed != state.base_seed
+
+
+def test_a_loader_keeps_its_persistent_workers_in_one_attribute():
+    loader = DataLoader(range(1), num_workers=1, persistent_workers=True)
+    assert getattr(loader, compat.KEPT_ITERATOR) is None
+    iterator = iter(loader)
+    assert getattr(loader, compat.KEPT_ITERATOR) is iterator
+    assert type(iterator) is compat.LOADER_ITERATORS[1]
+    assert type(iterator).__next__ is compat.LoaderIterator.__next__
+
+
+def test_a_loader_takes_its_indices_from_one_property():
+    batched, unbatched = DataLoader(range(4), 2), DataLoader(range(4), None)
+    assert compat.index_sampler_of(batched) is batched.batch_sampler
+    assert compat.index_sampler_of(unbatched) is unbatched.sampler
+    other = copy.copy(batched)
+    other.__class__ = type("Other", (DataLoader,), {compat.INDEX_SAMPLER: [[3, 0]]})
+    assert [batch.tolist() for batch in other] == [[3, 0]]
+
+
+def test_torch_compile_stays_out_of_a_function_that_is_never_compiled():
+    callers = []
+
+    @compat.never_compiled
+    def plain(tensor):
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+        modules = (frame.f_globals["__name__"] for frame in frames)
+        wrappers = "roundel.", *compat.COMPILER_WRAPPERS
+        callers.append(next(one for one in modules if not one.startswith(wrappers)))
+        return tensor + 10 * compat.is_compiling()
+
+    @torch.compile(backend="eager")
+    def compiled(tensor):
+        return plain(tensor + compat.is_compiling())
+
+    assert compiled(torch.zeros(1)).item() == 1
+    assert callers == [__name__]
+
+
+@on(TWO)
+def test_pytorch_lists_a_process_group_and_finds_its_private_methods():
+    @compat.with_private_methods
+    class Bare:
+        all_gather_single = reduce_scatter_single = set_description = None
+
+    # Each must still be a method of PyTorch's, where the release has it at all.
+    added = {name for name in vars(Bare) if name[0] == "_" != name[1]}
+    lacking = {name for name in added if not hasattr(distributed.ProcessGroup, name)}
+    assert lacking <= ({"_set_group_desc"} if torch.__version__ < "2.4" else set())
+
+    distributed.init_process_group("roundel", "roundel://")
+    assert distributed.group.WORLD in compat.process_groups()
+    gathered = torch.zeros(2)
+    distributed.group.WORLD._allgather_base(gathered, torch.tensor([float(hvd.rank())])).wait()
+    assert gathered.tolist() == [0, 1]
+    assert distributed.group.WORLD._device_types == [torch.device("cpu"), torch.device("cuda")]
+    distributed.destroy_process_group()
+    assert compat.process_groups() == []
