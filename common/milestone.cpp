@@ -12,7 +12,7 @@ SupervisorAddress::SupervisorAddress(std::string_view name) {
   size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
 }
 
-void SupervisorLine::tell(Milestone milestone, std::string_view text) const {
+void SupervisorClient::report(Milestone milestone, std::string_view text) const {
   const int sender = name_.empty() ? -1 : socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
   if (sender < 0) return;
   const SupervisorAddress supervisor(name_);
@@ -23,7 +23,7 @@ void SupervisorLine::tell(Milestone milestone, std::string_view text) const {
   close(sender);
 }
 
-bool SupervisorLine::have_hosts_changed() const {
+bool SupervisorClient::have_hosts_changed() const {
   const int probe = name_.empty() ? -1 : socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
   if (probe < 0) return false;
   const SupervisorAddress flag(name_ + std::string(kNewHostsSuffix));

@@ -46,13 +46,13 @@ struct SupervisorAddress {
 
 /// A rank's client for its supervisor. Its methods never block or fail, and do nothing under other
 /// launchers than `roundel run`. Any thread may call them.
-class SupervisorLine {
+class SupervisorClient {
  public:
-  explicit SupervisorLine(const Environment& environment)
+  explicit SupervisorClient(const Environment& environment)
       : name_(value_of(environment, kSupervisorVariable)) {}
 
   /// Reports a milestone.
-  void tell(Milestone milestone, std::string_view text = {}) const;
+  void report(Milestone milestone, std::string_view text = {}) const;
   /// Whether the launcher has found that an elastic job's hosts have changed.
   [[nodiscard]] bool have_hosts_changed() const;
 

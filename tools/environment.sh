@@ -85,7 +85,7 @@ relax_open_mpi() {
 activate_venv() {
   need_system_packages g++ pkg-config python3-dev python3-venv libopenmpi-dev openmpi-bin \
     libhwy-dev libspdlog-dev libfmt-dev libeigen3-dev libcli11-dev libyaml-cpp-dev \
-    nlohmann-json3-dev libhwloc-dev
+    nlohmann-json3-dev libhwloc-dev libdlpack-dev
   if [[ ! -x $VENV/bin/pip ]]; then
     say "Creating the virtual environment .venv"
     python3 -m venv "$VENV"

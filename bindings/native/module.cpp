@@ -236,11 +236,11 @@ void define_recovery(nb::module_& module) {
   });
   module.def("report_fatal_error", instance::report_fatal_error, "error"_a, "status"_a);
   module.def("report_preemption",
-             [] { SupervisorLine(current_environment()).tell(Milestone::kPreempted); });
+             [] { SupervisorClient(current_environment()).report(Milestone::kPreempted); });
   module.def("have_hosts_changed",
-             [] { return SupervisorLine(current_environment()).have_hosts_changed(); });
+             [] { return SupervisorClient(current_environment()).have_hosts_changed(); });
   module.def("ask_for_restart",
-             [] { SupervisorLine(current_environment()).tell(Milestone::kRestarting); });
+             [] { SupervisorClient(current_environment()).report(Milestone::kRestarting); });
 }
 
 void define_queries(nb::module_& module) {

@@ -66,8 +66,8 @@ bool PyWork::wait(Defer defer) {
 
 std::vector<int> PyWork::absent_ranks() const { return work_.operation->absent.list(); }
 
-const Result& PyWork::result() const {
-  const Result& result = work_.operation->result;
+const OperationResult& PyWork::result() const {
+  const OperationResult& result = work_.operation->result;
   if (!done() || !work_.operation->completion.error().empty() || result.shape.empty())
     throw UsageError("the operation has no result");
   return result;

@@ -28,7 +28,7 @@ class PyWork {
   [[nodiscard]] int last_to_join() const { return work_.operation->last_to_join; }
 
   /// These are for an allgather, alltoall or reducescatter that has succeeded.
-  [[nodiscard]] const Result& result() const;
+  [[nodiscard]] const OperationResult& result() const;
   [[nodiscard]] nb::ndarray<nb::memview, std::uint8_t> host_result() const;
   /// The same with its shape and type, as a capsule.
   [[nodiscard]] nb::ndarray<> host_result_as_dlpack(bool bool_as_bytes) const;

@@ -62,7 +62,7 @@ std::shared_ptr<Runtime> init_runtime(const Environment& environment, const Wait
                                       int threads, const mpi::Membership& membership,
                                       bool is_first) {
   const LaunchInfo launch = LaunchInfo::of(environment);
-  const SupervisorLine supervisor(environment);
+  const SupervisorClient supervisor(environment);
   const bool was_started = mpi::is_started();
   if (membership.communicator && !was_started) {
     throw UsageError("comm is a communicator of another MPI library than Roundel's, which is " +
@@ -74,7 +74,7 @@ std::shared_ptr<Runtime> init_runtime(const Environment& environment, const Wait
   std::unique_ptr<Transport> transport;
   if (uses_mpi) {
     claim_rank(environment);
-    supervisor.tell(Milestone::kInInit);
+    supervisor.report(Milestone::kInInit);
     const Settings settings = Settings::read(environment);
     watch.emplace(kFirstWarning, StartupWatch::Seconds(settings.start_timeout),
                   report_slow_start(settings, launch.rank));
@@ -99,7 +99,7 @@ std::shared_ptr<Runtime> init_runtime(const Environment& environment, const Wait
           : Findings();
   auto runtime =
       std::make_shared<Runtime>(std::move(transport), environment, gpu::load_api, findings);
-  supervisor.tell(Milestone::kInitialized);
+  supervisor.report(Milestone::kInitialized);
   return runtime;
 }
 
@@ -124,7 +124,7 @@ State& state() {
 
 // Tells the supervisor that this rank is leaving. The other ranks' operations are about to fail,
 // and `roundel run` must not blame them.
-void announce_departure() { SupervisorLine(current_environment()).tell(Milestone::kLeaving); }
+void announce_departure() { SupervisorClient(current_environment()).report(Milestone::kLeaving); }
 
 void stop_at_exit(int status, void* /*unused*/) {
   if (state().forked) return;
@@ -171,7 +171,7 @@ void report_fatal_error(const std::string& error, int status) {
   const std::lock_guard lock(state().access);
   if (!state().has_had_peers) return;
   const Environment environment = current_environment();
-  SupervisorLine(environment).tell(Milestone::kFailing, error);
+  SupervisorClient(environment).report(Milestone::kFailing, error);
   start_thread("roundel exit", [status] {
     std::this_thread::sleep_for(kTimeToExit);
     std::_Exit(status);

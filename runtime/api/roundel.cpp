@@ -27,7 +27,7 @@ Handle start(Request request, detail::Mode mode) {
 detail::Rows run_for_rows(Request request) {
   const Work work = instance::usable()->submit(std::move(request), Then::kWait);
   work.wait();
-  const Result& result = work.operation->result;
+  const OperationResult& result = work.operation->result;
   return {result.data, result.shape.front(), result.rows_from};
 }
 

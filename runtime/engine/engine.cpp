@@ -180,7 +180,7 @@ void Engine::consult_watchdog() {
   const auto hang = watchdog_.tick(observer_.now(), observer_.stuck_for());
   if (!hang) return;
   if (!hang->culprits.empty()) {
-    context_->supervisor.tell(
+    context_->supervisor.report(
         hang->cause == Cause::kLateness ? Milestone::kFoundLate : Milestone::kFoundSilent,
         ranges_text(hang->culprits.list()));
   }

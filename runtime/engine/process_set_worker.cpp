@@ -73,8 +73,8 @@ std::string ProcessSetWorker::reason_for_closing() const {
 
 void ProcessSetWorker::close(const std::string& reason) {
   if (task_ && departure_ == Departure::kNone && ballot_.departure != Departure::kRemoval) {
-    context_->supervisor.tell(accepted_.empty() ? Milestone::kPeerFailed
-                                                : Milestone::kPeerFailedMidOperation);
+    context_->supervisor.report(accepted_.empty() ? Milestone::kPeerFailed
+                                                  : Milestone::kPeerFailedMidOperation);
   }
   // The back end must stop using the callers' buffers before their operations are marked as done.
   task_.reset();

@@ -59,7 +59,7 @@ Task shape_result(Backend& host, Operation& operation, std::size_t group_rank,
                   std::size_t group_size) {
   const Request& request = operation.request;
   const TensorView& input = request.operands.front().input;
-  Result& result = operation.result;
+  OperationResult& result = operation.result;
   std::vector<std::int64_t> rows_to = rows_per_rank(request, group_size);
   result.shape = input.shape;
   if (request.kind == Kind::kReducescatter) {
@@ -169,7 +169,7 @@ Task Executor::run_with_result(Operation& operation, const Part& part) {
   void* data = staged ? staged->view.data : tensor.data;
   const std::size_t row_bytes =
       count_of(std::span(tensor.shape).subspan(1)) * size_of(tensor.dtype);
-  const Result& result = operation.result;
+  const OperationResult& result = operation.result;
   std::byte* const output = workspace_->memory_for_result(operation);
 
   const std::vector<ByteList> outgoing =

@@ -85,7 +85,7 @@ struct RankContext {
   Settings settings;
   Placement placement;
   Log log;
-  SupervisorLine supervisor;
+  SupervisorClient supervisor;
   std::unique_ptr<GpuContext> gpu;
   std::unique_ptr<trace::Tracer> tracer;
   std::shared_ptr<BufferPool> buffers = std::make_shared<BufferPool>();

@@ -33,7 +33,7 @@ class Completion {
 };
 
 /// The row-major output of an allgather, alltoall or reducescatter.
-struct Result {
+struct OperationResult {
   std::shared_ptr<std::byte> data;  // null if the result is on the GPU, in the StreamSync
   std::size_t size = 0;             // in bytes
   std::vector<std::int64_t> shape;
@@ -45,7 +45,7 @@ struct Result {
 /// the work has been enqueued on a stream.
 struct Operation : Proposal {
   Request request;
-  Result result;
+  OperationResult result;
   Completion completion;
   std::unique_ptr<StreamSync> stream_sync;  // null unless it has GPU tensors
 

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import roundel.torch as hvd
-from roundel.torch._data import forgotten
+from roundel import _session
 from support import launch
 from support.ranks import THREE, TWO, on
 from support.training import assert_same_on_all_ranks, in_float64, torch_distributed
@@ -77,7 +77,7 @@ def test_the_accuracy_is_that_of_one_process():
 def test_the_forgotten_sampler_is_warned_of_and_the_fix_halves_the_steps():
     steps_in_an_epoch = load("forgotten_sampler")["steps_in_an_epoch"]
     for is_fixed, ranks_sharing in (False, 1), (True, 2):
-        forgotten._has_warned = False
+        _session.current.warnings_given.clear()
         torch.manual_seed(hvd.rank())
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

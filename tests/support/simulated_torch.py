@@ -162,6 +162,7 @@ def with_cuda():
 def on_gpu():
     """Also a decorator. SIMULATED_EXPORT=capsule plays a PyTorch that has no exchange table."""
     import roundel.torch as hvd
+    from roundel._compat import torch as compat
 
     with with_cuda():
         hvd.init()
@@ -174,7 +175,7 @@ def on_gpu():
         (torch.Tensor, "get_device", _ordinal_of),
         (torch.Tensor, "record_stream", lambda _tensor, _stream: None),
         (torch.cuda, "current_stream", current_stream),
-        (torch._C, "_cuda_getCurrentRawStream", lambda _: current_stream().cuda_stream),
+        (compat, "stream_address", lambda _: current_stream().cuda_stream),
     ]
     with contextlib.ExitStack() as stack:
         for owner, name, value in replacements:

@@ -76,7 +76,7 @@ TensorView row_major_view(void* data, int code, const DTypeCodes& codes,
   return {data, static_cast<DType>(match - codes.begin()), std::move(shape), std::move(strides)};
 }
 
-void copy_result(const Result& result, void* destination) {
+void copy_result(const OperationResult& result, void* destination) {
   if (result.size != 0) std::memcpy(destination, result.data.get(), result.size);
 }
 

@@ -43,6 +43,6 @@ TensorView row_major_view(void* data, int code, const DTypeCodes& codes,
                           std::vector<std::int64_t> shape);
 
 /// Copies the result of an allgather, alltoall or reducescatter in host memory.
-void copy_result(const Result& result, void* destination);
+void copy_result(const OperationResult& result, void* destination);
 
 }  // namespace roundel::compiled

@@ -161,7 +161,7 @@ Request bind_tensors(Request request, Context* context) {
 
 /// Writes the kernel's two outputs: the rows, and how many came from each rank.
 void deliver_result(const Operation& operation, Context* context) {
-  const Result& result = operation.result;
+  const OperationResult& result = operation.result;
   const DType dtype = operation.request.operands.front().input.dtype;
   copy_result(result, new_output(context, 0, dtype, result.shape));
   void* counts = new_output(context, 1, DType::kInt64, {std::ssize(result.rows_from)});

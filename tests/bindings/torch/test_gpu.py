@@ -16,8 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import roundel.numpy
 import roundel.torch as hvd
 from roundel import _core
+from roundel._compat.torch import queue_callback
 from roundel._compiled import Call
-from roundel.torch._training.passes import queue_callback
 from support import launch
 from support.ranks import Job, on
 from support.simulated_torch import InStreamOrder, Stream, current_stream, gpu, on_gpu, with_cuda

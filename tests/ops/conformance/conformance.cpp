@@ -105,7 +105,7 @@ class ConformanceCase {
       CHECK(same_elements(expected.matrix->view().dtype, expected.matrix->read(), expected.bytes));
     }
     if (is_elementwise(request.kind) || request.kind == Kind::kBarrier) return;
-    const Result& result = operation.result;
+    const OperationResult& result = operation.result;
     const DType dtype = request.operands[0].input.dtype;
     CHECK(result.shape == result_shape_);
     CHECK(result.rows_from == rows_from_);

@@ -15,7 +15,7 @@ from torch.utils.data import (
 )
 
 import roundel.torch as hvd
-from roundel.torch._data import forgotten
+from roundel import _session
 from support.ranks import ONE, THREE, on
 from support.training import make_model, sgd
 
@@ -25,7 +25,7 @@ DATA = TensorDataset(INPUTS)
 
 def warnings_from(make_batches, seed, reads_batches=True):
     """How many the whole job gets, in two epochs."""
-    forgotten._has_warned = False
+    _session.current.warnings_given.clear()
     model = make_model()
     optimizer = hvd.DistributedOptimizer(sgd(model), root_rank=0)
     torch.manual_seed(seed)
@@ -110,11 +110,11 @@ def test_a_loop_that_slices_each_batch_gets_none_even_if_the_orders_differ():
     def share_of(batch):
         return batch[hvd.rank() :: hvd.size()]
 
-    forgotten._has_warned = False
+    _session.current.warnings_given.clear()
     model = make_model()
     optimizer = hvd.DistributedOptimizer(sgd(model), root_rank=0)
     torch.manual_seed(hvd.rank())
     for (batch,) in shuffled(DATA):
         model(share_of(batch)).mean().backward()
         optimizer.step()
-    assert not forgotten._has_warned
+    assert not _session.current.warnings_given

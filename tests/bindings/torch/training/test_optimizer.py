@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
+from roundel import _session
 from roundel.torch._training import naming
 from support.ranks import ONE, THREE, TWO, Job, on
 from support.training import (
@@ -584,7 +585,7 @@ def test_a_group_added_later_is_made_equal_too():
 def test_twins_wrapped_with_root_rank_may_first_be_used_in_any_order():
     if hvd.rank() == 1:  # as if it had once used such an optimizer alone
         named = [(f"parameter {n}", one) for n, one in enumerate(make_model().parameters())]
-        naming.name_for(named, hvd.global_process_set)
+        naming.name_for(_session.current.names, named, hvd.global_process_set)
 
     def train(world):
         pair = nn.ModuleList([make_model(1), make_model(2)])

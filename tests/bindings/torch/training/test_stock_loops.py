@@ -46,7 +46,7 @@ def clip(model):
 def sent_buckets():
     """Yields a function that lists the tensors of each bucket so far."""
     with mock.patch("roundel._core.allreduce", wraps=_core.allreduce) as spy:
-        yield lambda: [call.args[0] for call in spy.call_args_list if "bucket" in call.args[5]]
+        yield lambda: [call.args[0] for call in spy.call_args_list if "bucket" in call.args[2]]
 
 
 def elements_in(buckets):
