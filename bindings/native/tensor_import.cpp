@@ -154,7 +154,7 @@ ImportedTensor import_tensor(nb::handle object, Access access, Keepalive& keepal
   const ExchangeTable* table = exchange_table_of(object.type());
   if (table == nullptr) return import_by_protocol(object, access, keepalive);
 
-  DLTensor tensor{};
+  DLTensor tensor{};  // NOLINT(bugprone-invalid-enum-default-initialization): filled in next
   if (table->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
     const nb::python_error error;
     const std::string reason = nb::str(error.value()).c_str();

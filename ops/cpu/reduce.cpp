@@ -4,8 +4,6 @@
 #include <cstring>
 #include <limits>
 
-#include "ops/cpu/reduce_simd.hpp"
-
 namespace roundel::cpu {
 namespace {
 

@@ -3,6 +3,8 @@
 
 #include <optional>
 #include <span>
+#include <string_view>
+#include <vector>
 
 #include "ops/byte_list.hpp"
 #include "ops/reduction.hpp"
@@ -35,5 +37,19 @@ struct ListPosition {
 /// `input` instead of from its pointer. The pointers in `sources` are overwritten.
 void reduce_lists(const Reduction& reduction, std::span<const std::byte*> sources, std::size_t own,
                   ListPosition input, ListPosition output, Sharing sharing, std::size_t count);
+
+/// reduce() for floats, and for the unscaled sum, minimum and maximum of integers, on the best
+/// instruction set that this CPU has. Every instruction set gives the same bits, NaN payloads
+/// aside.
+void reduce_simd(const Reduction& reduction, Sources sources, std::byte* output, Sharing sharing,
+                 std::size_t count);
+
+/// The name of the instruction set in use.
+const char* simd_target();
+
+/// The instruction sets that both this CPU and the build support, best first.
+std::vector<std::string_view> simd_targets();
+/// Switches to simd_targets()[index]. It is for tests, and no other thread may be in a kernel.
+void use_simd_target(std::size_t index);
 
 }  // namespace roundel::cpu

@@ -1,5 +1,5 @@
-// The SIMD kernels of reduce_simd.hpp and streams.hpp, and the choice among instruction sets.
-#include "ops/cpu/reduce_simd.hpp"
+// The SIMD kernels of reduce.hpp and streams.hpp, and the choice among instruction sets.
+#include "ops/cpu/reduce.hpp"
 
 #include <algorithm>
 #include <cstring>

@@ -15,7 +15,7 @@
 #include "common/gpus.hpp"
 #include "common/text.hpp"
 #include "common/topology.hpp"
-#include "ops/cpu/reduce_simd.hpp"
+#include "ops/cpu/reduce.hpp"
 #include "ops/mpi/mpi_transport.hpp"
 #include "ops/nccl/device.hpp"
 #include "runtime/api/instance.hpp"

@@ -4,7 +4,7 @@
 #include <system_error>
 #include <thread>
 
-#include "ops/cpu/reduce_simd.hpp"
+#include "ops/cpu/reduce.hpp"
 #include "ops/net/tree_channel.hpp"
 #include "ops/tiered/hosts.hpp"
 

@@ -80,12 +80,12 @@ Work mpi_work(const std::string& call, std::vector<float>& first, std::vector<fl
 Work floor_work(std::size_t count, MPI_Win& window, const World& world) {
   float* own = nullptr;
   MPI_Win_allocate_shared(static_cast<MPI_Aint>(count * sizeof(float)), sizeof(float),
-                          MPI_INFO_NULL, MPI_COMM_WORLD, &own, &window);
+                          MPI_INFO_NULL, MPI_COMM_WORLD, static_cast<void*>(&own), &window);
   std::vector<float*> buffers(world.size);
   for (int rank = 0; rank < world.size; ++rank) {
     MPI_Aint bytes = 0;
     int unit = 0;
-    MPI_Win_shared_query(window, rank, &bytes, &unit, &buffers[rank]);
+    MPI_Win_shared_query(window, rank, &bytes, &unit, static_cast<void*>(&buffers[rank]));
   }
   const auto run = [=] {
     const std::size_t begin = count * world.rank / world.size;
@@ -144,6 +144,7 @@ void measure_row(const std::string& call, std::size_t count, double budget, cons
 
 }  // namespace
 
+// NOLINTNEXTLINE(bugprone-exception-escape): its arguments come from the benchmark, not from a user
 int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
   World world;

@@ -7,7 +7,6 @@
 #include <numeric>
 
 #include "ops/cpu/reduce.hpp"
-#include "ops/cpu/reduce_simd.hpp"
 #include "ops/cpu/streams.hpp"
 #include "tests/support/oracle.hpp"
 
