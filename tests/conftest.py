@@ -53,9 +53,16 @@ def pytest_pycollect_makemodule(module_path, parent):
     return None
 
 
+def _worker_group_of(item):
+    """Tests with the same group run one after another, on one of pytest's workers."""
+    if job := job_of(item):
+        return f"job-{job}"  # they share a launch
+    # These two mostly wait. Large groups are started first, so they then overlap the jobs.
+    folder = item.path.parent.name
+    return folder if folder in ("faults", "launcher") else item.path.stem
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker gets all the tests that share a launch, or a module's fixtures."""
     for item in items:
-        job = job_of(item)
-        item.add_marker(pytest.mark.xdist_group(f"job-{job}" if job else item.path.stem))
+        item.add_marker(pytest.mark.xdist_group(_worker_group_of(item)))

@@ -4,6 +4,7 @@ roundel run -np 2 python tests/in_rank.py tests/bindings/test_objective.py::test
 """
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -33,7 +34,11 @@ class Rank:
         import roundel.numpy as hvd
 
         pytest.register_assert_rewrite("support")
+        # The garbage collector would otherwise scan the frameworks' modules again and again.
+        gc.disable()
         bodies = [body_at(address) for address in self._addresses]
+        gc.freeze()
+        gc.enable()
         hvd.init()
         rank = hvd.rank()
         for index, body in enumerate(bodies):
