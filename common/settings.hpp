@@ -47,6 +47,7 @@ struct Settings {
 inline constexpr std::array<std::string_view, 6> kLogLevels{"trace",   "debug", "info",
                                                             "warning", "error", "fatal"};
 
+/// Which back end carries GPU tensors.
 enum class GpuPath : std::uint8_t { kAuto, kNccl, kHost };
 inline constexpr std::array<std::string_view, 3> kGpuPaths{"auto", "nccl", "host"};
 

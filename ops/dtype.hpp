@@ -9,6 +9,7 @@
 
 namespace roundel {
 
+/// The kind of number that a dtype holds.
 enum class Category : std::uint8_t { kBool, kSigned, kUnsigned, kFloat, kComplex };
 
 /// The name, size in bytes and category of a dtype.

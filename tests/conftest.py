@@ -40,10 +40,16 @@ class RanksOnlyModule(pytest.File):
     """A module whose tests are found in its text."""
 
     def collect(self):
-        for node in ast.parse(self.path.read_text()).body:
-            if isinstance(node, ast.FunctionDef) and node.name.startswith("test_"):
-                for job in RANKS_ONLY[self.path.parent.name]:
-                    yield RankItem.from_parent(self, function_name=node.name, job=job)
+        module = ast.parse(self.path.read_text())
+        for node in ast.walk(module):
+            is_function = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+            if not (is_function and node.name.startswith("test_")):
+                continue
+            is_marked = any("pytest." in ast.unparse(one) for one in node.decorator_list)
+            if node not in module.body or is_marked:
+                raise self.CollectError(f"{node.name} must be at the top level, and have no mark")
+            for job in RANKS_ONLY[self.path.parent.name]:
+                yield RankItem.from_parent(self, function_name=node.name, job=job)
 
 
 def pytest_pycollect_makemodule(module_path, parent):

@@ -1,6 +1,6 @@
 """Runs the bodies of tests as one rank of a job. support/ranks.py starts it, and so can you:
 
-roundel run -np 2 python tests/in_rank.py tests/bindings/test_objective.py::test_name
+roundel run -np 2 python tests/in_rank.py FILE::TEST
 """
 
 import argparse
@@ -44,7 +44,7 @@ class Rank:
         for index, body in enumerate(bodies):
             print(f"rank {rank} starts {self._addresses[index]}", flush=True)
             try:
-                body()
+                assert body() is None, "a generator or a coroutine would not run"
                 hvd.barrier()
             except BaseException:
                 if self._reports is None:

@@ -16,6 +16,7 @@ struct Keepalive {
   std::vector<nb::ndarray<nb::ro>> arrays;
 };
 
+/// Whether the runtime will write to an imported tensor.
 enum class Access : std::uint8_t { kRead, kWrite };
 
 /// A tensor's memory and layout, and the GPU that it is on, if any.

@@ -30,7 +30,7 @@ class PyWork {
   /// These are for an allgather, alltoall or reducescatter that has succeeded.
   [[nodiscard]] const OperationResult& result() const;
   [[nodiscard]] nb::ndarray<nb::memview, std::uint8_t> host_result() const;
-  /// The same with its shape and type, as a capsule.
+  /// The host result as a DLPack capsule, with its shape and dtype.
   [[nodiscard]] nb::ndarray<> host_result_as_dlpack(bool bool_as_bytes) const;
   /// Copies a GPU result into a tensor that the framework has allocated, since its allocator tracks
   /// the use of streams only for its own memory.

@@ -80,7 +80,7 @@ class Collectives(Generic[T]):
             arithmetic = op, prescale_factor, postscale_factor
             self._calls.start_allreduce([tensor], None, arithmetic, name, process_set, False).wait()
             return tensor
-        # Straight to the runtime, since each call in between is a tenth of a small allreduce. The
+        # Straight to the runtime: each Python call on the way adds 10% to a small allreduce. The
         # factors are positional, since as keywords they would add 1%.
         tensors, set_id = [self._framework.writable(tensor, False)], id_of(process_set)
         _core.allreduce(tensors, op, name, set_id, prescale_factor, postscale_factor).wait()

@@ -11,6 +11,7 @@ def start_max(
 ) -> _core.Work:
     """Start to replace each number in the array `values` by its maximum over the process set.
 
-    The caller should wait next. A rank that has joined contributes zeros.
+    Call `wait()` on the result at once, since the coordinator thread is not woken for it. A rank
+    that has joined contributes zeros.
     """
     return _core.allreduce([values], Max, name, set_id, labels=labels)

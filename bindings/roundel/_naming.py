@@ -14,7 +14,7 @@ class Names:
     Its name cannot clash with a newer optimizer's, because names include the session's number.
     """
 
-    session: int = 0  # init() makes it the same on all ranks, and higher than any that they had
+    session: int = 0  # init() sets it to the highest among the ranks, which no rank has used yet
     optimizers: Counter[str] = field(default_factory=Counter)  # how many have had each stem
     reductions: Counter[str] = field(default_factory=Counter)  # so far, by the optimizer's name
     loaders: int = 0
@@ -25,7 +25,10 @@ class Names:
         return f"DistributedOptimizer.{digest(identity)}"
 
     def next_optimizer(self, stem: str) -> str:
-        """Call it at an optimizer's first use: a rank may wrap one that the others never see."""
+        """Return the next unused name with this stem.
+
+        Call it at an optimizer's first use: a rank may wrap one that the others never see.
+        """
         self.optimizers[stem] += 1
         return f"{stem}.{self.optimizers[stem]}"
 

@@ -8,6 +8,7 @@
 
 namespace roundel::launcher {
 
+/// The batch scheduler that made the allocation.
 enum class Scheduler : std::uint8_t { kNone, kSlurm, kLsf, kPbs };
 
 /// One host of an allocation. A plain value.

@@ -253,7 +253,8 @@ class Job {
       mute_mpi_launcher();
       end_ranks(number, grace());
     } else if (number == SIGINT && now() > interrupted_at_ + milliseconds(200)) {
-      kill_ranks();  // a second Ctrl-C; the delay ignores `timeout`, which sends each signal twice
+      // A second Ctrl-C. One that comes too soon is ignored: timeout(1) sends each signal twice.
+      kill_ranks();
     }
   }
 

@@ -14,10 +14,11 @@ struct Failure {
   int rank;
   int status;
   std::string message;
-  bool is_ranks_own = true;  // false if the MPI launcher or the scheduler ended it, or it is lost
-  std::string error{};       // the uncaught exception that the rank reported, if any
-  bool has_exited = false;   // it exited with a status, and was not killed, silent or lost
-  bool was_silent = false;   // it did not answer other ranks, though its supervisor may answer
+  /// False if the MPI launcher or the scheduler killed the rank, or its supervisor disconnected.
+  bool is_ranks_own = true;
+  std::string error{};      // the uncaught exception that the rank reported, if any
+  bool has_exited = false;  // it exited with a status, and was not killed, silent or lost
+  bool was_silent = false;  // it did not answer other ranks, though its supervisor may answer
 };
 
 /// The status of every rank, from which it finds the rank that failed first. One rank's failure

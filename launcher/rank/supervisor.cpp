@@ -1,3 +1,5 @@
+// The supervisor's event loop, and the parent process that relays signals to it.
+//
 // MPI launchers end a task with SIGKILL, which would orphan the rank's own children. So there are
 // two processes. The task that the MPI launcher started only relays signals, and the supervisor is
 // its child, in a session of its own. Whichever outlives the other kills what is left of the rank.
@@ -23,7 +25,7 @@ namespace {
 
 constexpr int kParentDied = SIGPWR;
 constexpr std::chrono::seconds kGraceWithoutLauncher{2};
-// For helpers, such as a `tee`, that end by themselves once the rank has.
+// How long to let a rank's leftover children, such as `tee`, exit by themselves.
 constexpr std::chrono::seconds kWaitForLastOutput{1};
 constexpr int kMostLastReads = 1000;
 
@@ -242,7 +244,8 @@ class Supervisor {
 
   void signal_rank(int number) const {
     if (rank_ == 0) return;
-    // A warning signal goes to the main process only, since it would kill data loaders.
+    // A scheduler's preemption signal goes to the main process only, since it would kill a loader's
+    // workers.
     if (!is_warning(number)) kill(-rank_, number);
     if (is_warning(number) && !exit_) kill(rank_, number);
   }

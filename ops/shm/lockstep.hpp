@@ -36,7 +36,8 @@
 
 namespace roundel::shm {
 
-/// Whether a barrier turns the rings. They stay while ranks pass the same slices back and forth.
+/// Whether a barrier turns the rings. They do not turn while ranks reuse the same slices, as in the
+/// two-shot allreduce.
 enum class Ring : std::uint8_t { kTurn, kStay };
 
 /// One rank's handle to the barrier and the rings of its group. One thread at a time.

@@ -54,7 +54,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   /// Fails the operations of every rank with `reason`, now and later. It does not wait.
   void fail_everywhere(const std::string& reason) { engine_.fail_everywhere(reason); }
 
-  /// Every rank must call these two, in the same order, even if it is not a member of the set.
+  /// These add and remove a process set. Every rank must call them in the same order, member or
+  /// not.
   int add_process_set(std::vector<int> ranks, const WaitOptions& options = {});
   void remove_process_set(int id, const WaitOptions& options = {});
 
@@ -80,7 +81,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   };
 
   void open(int id, std::vector<int> ranks, const WaitOptions& options);
-  /// Opens a temporary group with tag index 0, in which `ranks` can agree on a free tag index.
+  /// Opens a temporary group with tag index 0, in which `ranks` can agree on a free tag index. See
+  /// base/set_ids.hpp.
   void open_rendezvous(const std::vector<int>& ranks, std::chrono::duration<double> limit,
                        const WaitOptions& options);
   /// Finds a tag index that no member is using, and closes the temporary group.

@@ -7,6 +7,7 @@
 
 namespace roundel {
 
+/// The log's record of the warnings that it has given.
 struct Log::Warnings {
   static constexpr std::size_t kMost = 32;
 

@@ -1,10 +1,10 @@
 // The loop that takes one process set's operations from submission to completion: cast a ballot,
 // tally the total, execute what is ready, and repeat.
 //
-// A member enters a round when it has news, or when another member has started one and it has
-// something pending. A member with nothing pending need not hurry, since nothing can be ready
-// without it, so it answers on the next tick. So an idle process set costs nothing, and a blocking
-// call takes a single round.
+// A member enters a round when it has something new for its ballot, or when another member has
+// started one and it has something pending. A member with nothing pending need not hurry, since
+// nothing can be ready without it, so it answers on the next tick. So an idle process set costs
+// nothing, and a blocking call takes a single round.
 #pragma once
 
 #include <mutex>
@@ -27,7 +27,8 @@ using WaitId = std::uint64_t;
 /// one member's state. One thread at a time.
 class StalemateDetector {
  public:
-  /// Whether the other members have yet to hear of this wait.
+  /// Whether this wait still needs a round, to tell the other members of it or to confirm a
+  /// stalemate.
   [[nodiscard]] bool has_news(WaitId wait) const { return wait != 0 && wait != reported_; }
 
   /// Returns what the next ballot is to say, given the wait that the program is in.
@@ -47,7 +48,7 @@ class StalemateDetector {
   }
 
  private:
-  WaitId cast_ = 0;       // the wait that the last ballot told of
+  WaitId cast_ = 0;       // the wait that was reported in the last ballot
   WaitId suspected_ = 0;  // the wait, if one quiet round has found every member blocked
   WaitId reported_ = 0;   // the wait, if it needs no further round
 };
@@ -95,7 +96,7 @@ class ProcessSetWorker {
   /// Whether NCCL may still be waiting for the members, although their operations count as done.
   [[nodiscard]] bool has_work_on_gpu() const;
   [[nodiscard]] bool needs_polling() const { return cpu_.needs_polling || gpu_.needs_polling(); }
-  /// Whether a round has shown that nothing which `wait` could be waiting for is ready.
+  /// Whether a round since `wait` began has found no operation ready.
   [[nodiscard]] bool has_reported(WaitId wait) const { return !detector_.has_news(wait); }
   /// The stalemate that the last poll found, if any.
   [[nodiscard]] const Stalemate& stalemate() const { return stalemate_; }

@@ -21,7 +21,8 @@ struct Waiter {
   const Completion* completion;
   const ProcessSetWorker* worker;
   Defer defer;
-  std::thread::id thread{};  // the thread that it blocks; for a helper, the leading thread
+  /// The thread that this wait blocks. A framework's own thread waits on behalf of the leading one.
+  std::thread::id thread{};
   bool counts_in_stalemate = false;
   WaitId id = 0;
   watchdog::CallSite call_site{};

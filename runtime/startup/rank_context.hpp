@@ -3,7 +3,7 @@
 
 #include "common/milestone.hpp"
 #include "ops/buffer_pool.hpp"
-#include "ops/nccl/algorithms.hpp"
+#include "ops/nccl/nccl_library.hpp"
 #include "ops/nccl/staging.hpp"
 #include "ops/shm/liveness_table.hpp"
 #include "ops/task.hpp"

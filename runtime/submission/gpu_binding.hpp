@@ -23,7 +23,7 @@ class GpuBinding {
   /// The GPU's ordinal, or kHost if none is visible. It creates no context. Throws CollectiveError
   /// if CUDA cannot be used.
   int choose();
-  /// Throws CollectiveError in a build without CUDA.
+  /// The table of CUDA and NCCL functions. Throws CollectiveError in a build without CUDA.
   gpu::Api& api() { return load_api_(); }
   /// The GPU that the calling thread has made current, if any.
   std::optional<int> current() { return load_api_().current_device(); }

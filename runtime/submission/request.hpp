@@ -47,7 +47,7 @@ struct Request {
   bool allows_half_sums = false;                    // see Reduction
   int root = 0;                                     // a global rank
   std::optional<std::vector<std::int64_t>> splits;  // alltoall's rows for each group rank
-  std::string change;                               // what kChangeSets is to do, in words
+  std::string change;                               // kChangeSets: a description that ranks compare
   /// The framework's stream. The work enqueued on it so far produces the GPU tensors.
   gpu::StreamHandle stream = nullptr;
 };

@@ -1,5 +1,7 @@
 """Starting jobs from tests, always under a timeout."""
 
+import contextlib
+import fcntl
 import functools
 import os
 import re
@@ -107,24 +109,30 @@ def with_first_on_path(folder):
     return f"{folder}:{os.environ['PATH']}"
 
 
+@contextlib.contextmanager
+def locked(name):
+    """Gives build/NAME, and keeps pytest's other workers from building there meanwhile."""
+    folder = ROOT / "build" / name
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{folder}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield folder
+
+
 def path_for_fastai():
     """A PYTHONPATH with the last PyTorch under which fastai 2.8 can be imported."""
-    folder = ROOT / "build/torch-for-fastai"
-    if not any(folder.glob("torch-2.15.*.dist-info")):
-        options = "--quiet", "--no-deps", "--upgrade", "--target", folder
-        succeed(
-            [sys.executable, "-m", "uv", "pip", "install", *options, "torch==2.15.*"], timeout=900
-        )
+    with locked("torch-for-fastai") as folder:
+        if not any(folder.glob("torch-2.15.*.dist-info")):
+            install = sys.executable, "-m", "uv", "pip", "install", "--no-deps", "--upgrade"
+            succeed([*install, "--target", folder, "torch==2.15.*"], timeout=900)
     return f"{folder}:{ROOT / 'tests'}"
 
 
 def build_wheels(folder):
     """Of roundel and roundel-horovod, from what tools/test has compiled."""
-    options = "--no-deps", "--no-build-isolation", f"-Cbuild-dir={ROOT}/build/wheel"
-    succeed(
-        [sys.executable, "-m", "pip", "wheel", *options, ROOT, ROOT / "bindings/horovod"],
-        cwd=folder,
-    )
+    build = sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation"
+    with locked("wheel") as compiled:
+        succeed([*build, f"-Cbuild-dir={compiled}", ROOT, ROOT / "bindings/horovod"], cwd=folder)
     return sorted(folder.glob("*.whl"))
 
 
@@ -142,19 +150,18 @@ def create_conda_environment(prefix, *packages):
 
 def open_mpi_5():
     """Its prefix. Programs built with Open MPI 4 run on it, given its library."""
-    prefix = ROOT / "build/openmpi5"
-    if not (prefix / "bin/mpirun").exists():
-        create_conda_environment(prefix, "openmpi=5")
+    with locked("openmpi5") as prefix:
+        if not (prefix / "bin/mpirun").exists():
+            create_conda_environment(prefix, "openmpi=5")
     return prefix
 
 
 def real_horovod():
     """Its prefix, which tools/bench shares. It has an MPI and a Python of its own."""
-    prefix = ROOT / "build/bench/horovod"
-    if not (prefix / "bin/horovodrun").exists():
-        create_conda_environment(
-            prefix, "horovod=0.28.1", "pytorch=2.1.*=cpu*", "numpy<2", "mpi4py"
-        )
+    with locked("bench/horovod") as prefix:
+        if not (prefix / "bin/horovodrun").exists():
+            packages = "horovod=0.28.1", "pytorch=2.1.*=cpu*", "numpy<2", "mpi4py"
+            create_conda_environment(prefix, *packages)
     return prefix
 
 

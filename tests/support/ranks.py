@@ -62,13 +62,13 @@ def on(*jobs):
     def decorate(body):
         cases = [pytest.param(job, marks=job.marks) for job in jobs]
 
-        @pytest.mark.parametrize("job", cases, ids=str)
         def test(job, request):
             _check(request.node, job)
 
         test.__name__, test.body = body.__name__, body
+        test.pytestmark = list(getattr(body, "pytestmark", []))
         test.__wrapped__, test.__signature__ = inspect.unwrap(body), inspect.signature(test)
-        return test
+        return pytest.mark.parametrize("job", cases, ids=str)(test)
 
     return decorate
 
@@ -117,7 +117,9 @@ def _run(job, addresses):
         is_last = address == addresses[-1]
         has_ended_job = None in by_rank or (is_last and finished.returncode != 0)
         ending = f"the job ended with {finished.returncode}:\n{finished.stdout}" * has_ended_job
-        _failures[job, address] = "\n".join(filter(None, by_rank)) or ending
+        # A rank whose own assertion failed comes before those whose collectives failed with it.
+        causes_first = sorted(filter(None, by_rank), key=lambda text: "AssertionError" not in text)
+        _failures[job, address] = "\n".join(causes_first) or ending
         if _failures[job, address]:
             return
 

@@ -15,4 +15,5 @@ def test_a_failure_on_one_rank_shows_its_values_and_spares_the_next_test():
         ("PASSED", "test_after[2]"),
         ("FAILED", "test_fails_on_rank_1[2]"),
     ], output
-    assert re.search(r"rank 1: Traceback.*AssertionError: assert \(1 \+ 40\) == 40", output, re.S)
+    first = r"_ test_fails_on_rank_1\S* _+\nrank 1: Traceback"
+    assert re.search(rf"{first}.*AssertionError: assert \(1 \+ 40\) == 40", output, re.S), output

@@ -23,7 +23,8 @@ MPI_AND_COMPILERS = (
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
     built = tmp_path_factory.mktemp("built") / "bundle"
-    launch.succeed([TOOL, "--bundle", built], timeout=900)
+    with launch.locked("wheel"):
+        launch.succeed([TOOL, "--bundle", built], timeout=900)
     return built.rename(tmp_path_factory.mktemp("moved") / "a bundle")
 
 

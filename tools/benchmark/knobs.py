@@ -68,7 +68,7 @@ def _time_block(library: HorovodLike, begin: Callable[[], Sample], setting: str 
     return slowest_rank(library, statistics.median(times))
 
 
-def main(rounds: int, keys: list[str]) -> None:
+def main(repetitions: int, keys: list[str]) -> None:
     torch.set_num_threads(1)
     os.environ["ROUNDEL_REPLICA_CHECK_STEPS"] = "0"  # or a block would be all early steps
     library = HorovodLike("roundel")
@@ -76,7 +76,7 @@ def main(rounds: int, keys: list[str]) -> None:
     for key in keys:
         begin, settings = _workload(ROWS[key], library), _choices(ROWS[key])
         before = _time_block(library, begin)
-        for turn in range(rounds):
+        for turn in range(repetitions):
             for setting in random.Random(turn).sample(settings, len(settings)):
                 other, after = _time_block(library, begin, setting), _time_block(library, begin)
                 default = statistics.geometric_mean([before, after])

@@ -21,7 +21,7 @@ from benchmark.models import make_workload, step_timer
 FILES = {"report": "report.html", "timeline": "timeline.json"}
 WARM_UP_STEPS = 20
 STEPS = 40
-BLOCKS_IN_A_ROUND = 6
+BLOCKS_IN_A_REPETITION = 6
 
 
 class Job:
@@ -59,10 +59,10 @@ def _share_of_trace_thread(job: Job, feature: str, steps: int) -> float:
     return (_seconds_of_trace_thread() - before) / seconds
 
 
-def main(rounds: int) -> None:
+def main(repetitions: int) -> None:
     torch.set_num_threads(1)
     os.environ["_ROUNDEL_LAUNCHER_MAKES_PAGE"] = "1"  # so that no block ends with a verdict
-    turns = rounds * BLOCKS_IN_A_ROUND
+    turns = repetitions * BLOCKS_IN_A_REPETITION
     ratios: dict[str, list[float]] = {feature: [] for feature in FILES}
     with tempfile.TemporaryDirectory() as folder:
         job = Job(folder)

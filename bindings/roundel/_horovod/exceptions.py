@@ -1,4 +1,8 @@
-"""An exception of Horovod's that programs import in order to catch it."""
+"""The exceptions of Horovod's that programs import in order to catch them."""
+
+from roundel._recovery.state import HostsUpdatedInterrupt
+
+__all__ = ["HorovodVersionMismatchError", "HostsUpdatedInterrupt"]
 
 
 class HorovodVersionMismatchError(ImportError):

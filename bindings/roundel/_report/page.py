@@ -97,7 +97,7 @@ class Page:
 
 
 @dataclass
-class Report:
+class RenderedReport:
     """All that a report outputs."""
 
     page: Page

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from roundel._report.findings import Finding, diagnose
-from roundel._report.page import Page, Report
+from roundel._report.page import Page, RenderedReport
 from roundel._report.plots import COLOURS, Line, Plot, draw_bars, draw_lines
 from roundel._report.run import Rank, Run, Split
 from roundel._report.words import counted, duration, figure, size
@@ -30,7 +30,7 @@ _MOST_BARS = 32
 _MOST_HISTORIES = 4
 
 
-def make(data: dict[str, Any]) -> Report:
+def make(data: dict[str, Any]) -> RenderedReport:
     run = Run(data)
     verdict, findings = diagnose(run)
     page = Page(f"Roundel: {verdict.title}")
@@ -49,7 +49,7 @@ def make(data: dict[str, Any]) -> Report:
         "steps": run.steps,
         "summary": [_summary(rank) for rank in run.ranks],
     }
-    return Report(page, summary, lines)
+    return RenderedReport(page, summary, lines)
 
 
 def _outline(run: Run) -> str:

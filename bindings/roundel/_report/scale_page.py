@@ -5,13 +5,13 @@ import shlex
 from dataclasses import asdict
 from typing import Any
 
-from roundel._report.page import Page, Report
+from roundel._report.page import Page, RenderedReport
 from roundel._report.plots import COLOURS, Line, draw_lines
 from roundel._report.scaling import Point, Scaling, compare
 from roundel._report.words import counted, duration, figure
 
 
-def make(data: dict[str, Any]) -> Report:
+def make(data: dict[str, Any]) -> RenderedReport:
     scaling = compare(data["settings"])
     title, evidence, advice = _verdict(scaling)
     page = Page(f"Roundel: {title}")
@@ -30,7 +30,7 @@ def make(data: dict[str, Any]) -> Report:
         "points": [asdict(point) for point in scaling.points],
         "recommended": scaling.recommended and asdict(scaling.recommended),
     }
-    return Report(page, results, [f"{title}. {evidence}", advice], text)
+    return RenderedReport(page, results, [f"{title}. {evidence}", advice], text)
 
 
 def _described(point: Point, without: str | None = None) -> str:

@@ -76,11 +76,11 @@ def _deep_copy(original: Any, memo: dict[int, Any]) -> Any:
     Keras copies by saving and loading, which alone would give a stock optimizer and stock layers.
     """
     with keras.saving.custom_object_scope({"BatchNormalization": SyncBatchNormalization}):
-        twin = copy._reconstruct(original, memo, *original.__reduce_ex__(4))  # type: ignore[attr-defined]
+        clone = copy._reconstruct(original, memo, *original.__reduce_ex__(4))  # type: ignore[attr-defined]
     if replica := replica_of(getattr(original, "optimizer", original)):
-        weights = zip(getattr(original, "weights", ()), getattr(twin, "weights", ()), strict=True)
-        replica.hook_copy(getattr(twin, "optimizer", twin), weights)
-    return twin
+        weights = zip(getattr(original, "weights", ()), getattr(clone, "weights", ()), strict=True)
+        replica.hook_copy(getattr(clone, "optimizer", clone), weights)
+    return clone
 
 
 def _follow(owner: type, name: str, then: Callable[[Any, Any], Any]) -> None:

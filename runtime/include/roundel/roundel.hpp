@@ -157,10 +157,10 @@ template <detail::Writable T, std::size_t kExtent>
 
 /// Reduces several buffers in place as one operation.
 template <detail::Writable T>
-void grouped_allreduce(const std::vector<std::span<T>>& group, const Options& options = {}) {
+void grouped_allreduce(const std::vector<std::span<T>>& buffers, const Options& options = {}) {
   std::vector<detail::TensorView> views;
-  views.reserve(group.size());
-  for (const std::span<T> values : group) views.push_back(detail::view_of(values));
+  views.reserve(buffers.size());
+  for (const std::span<T> values : buffers) views.push_back(detail::view_of(values));
   detail::allreduce(std::move(views), {}, options, detail::Mode::kBlocking).wait();
 }
 

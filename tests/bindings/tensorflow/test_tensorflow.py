@@ -1,6 +1,7 @@
 """roundel.tensorflow, with NumPy or one process as the oracle."""
 
 import functools
+import pickle
 import time
 from unittest import mock
 
@@ -466,3 +467,13 @@ def test_the_example_learns():
     model = digits["train"](epochs=3)
     assert digits["accuracy"](model) > 0.8
     assert_same_everywhere(model.get_weights())
+
+
+def test_the_compressors_that_a_stored_state_names_are_found():
+    for name, expected in (
+        ("FP16Compressor", hvd.Compression.fp16),
+        ("BF16Compressor", hvd.Compression.bf16),
+        ("Compression", hvd.Compression),
+    ):
+        as_released = f"croundel.tensorflow._compression\n{name}\np0\n.".encode()
+        assert pickle.loads(as_released) is expected

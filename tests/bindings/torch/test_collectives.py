@@ -1,4 +1,4 @@
-"""What roundel.torch adds to the collectives that test_numpy.py covers."""
+"""What roundel.torch adds to the collectives that numpy/test_collectives.py covers."""
 
 import copy
 

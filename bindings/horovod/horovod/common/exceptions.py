@@ -1,5 +1,4 @@
 from roundel._basics import HorovodInternalError
-from roundel._horovod.exceptions import HorovodVersionMismatchError
-from roundel._recovery.state import HostsUpdatedInterrupt
+from roundel._horovod.exceptions import HorovodVersionMismatchError, HostsUpdatedInterrupt
 
 __all__ = ["HorovodInternalError", "HorovodVersionMismatchError", "HostsUpdatedInterrupt"]
