@@ -35,9 +35,10 @@ need_system_packages() {
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# Installs tools/requirements/NAME.txt for each NAME, unless that very file has been installed.
-# INSTALLER is the command that does it.
+# The command that installs Python packages. set_up_for_tests uses uv in its place.
 INSTALLER=(python -m pip install)
+
+# Installs tools/requirements/NAME.txt for each NAME, unless that very file has been installed.
 need_python_packages() {
   local name missing=()
   for name in "$@"; do

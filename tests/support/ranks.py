@@ -39,8 +39,8 @@ class Job:
 
     @property
     def marks(self):
-        marks = {"full": self.is_full, "external": self.has_torch_for_fastai}
-        return [getattr(pytest.mark, name) for name, applies in marks.items() if applies]
+        full = [pytest.mark.full] if self.is_full else []
+        return [*full, pytest.mark.external] if self.has_torch_for_fastai else full
 
     def __str__(self):
         """Such as "3", "2+1" for two hosts, or "3-nccl"."""
