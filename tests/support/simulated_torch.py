@@ -147,6 +147,12 @@ class InStreamOrder(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
+def _copy_to_list(tensor, tolist=torch.Tensor.tolist):
+    """tolist() of a GPU tensor waits for a copy. Of these it reads memory, unseen by any mode."""
+    gpu.synchronize(current_stream().cuda_stream)
+    return tolist(tensor)
+
+
 @contextlib.contextmanager
 def with_cuda():
     """Only the calls that choose a GPU."""
@@ -173,6 +179,7 @@ def on_gpu():
         (torch.Tensor, "__dlpack__", _export_capsule),
         (torch.Tensor, "is_cuda", True),
         (torch.Tensor, "get_device", _ordinal_of),
+        (torch.Tensor, "tolist", _copy_to_list),
         (torch.Tensor, "record_stream", lambda _tensor, _stream: None),
         (torch.cuda, "current_stream", current_stream),
         (compat, "stream_address", lambda _: current_stream().cuda_stream),
