@@ -128,8 +128,7 @@ def train(model: nn.Module, dataset: Dataset[Sample], epochs: int, workers: int 
             optimizer.step()
             total += loss.item()
         mean = hvd.average_metric(total, len(loader))
-        if hvd.rank() == 0:
-            print(f"epoch {epoch}: loss {mean:.3f}")
+        hvd.print(f"epoch {epoch}: loss {mean:.3f}")
 
 
 def peak_megabytes() -> int:
@@ -156,8 +155,7 @@ def main() -> None:
         model = small_detector(dataset.classes)
     train(model, dataset, args.epochs, args.workers)
     peaks = hvd.allgather_object(peak_megabytes())
-    if hvd.rank() == 0:
-        print(f"peak memory of each rank, in MiB: {peaks}")
+    hvd.print(f"peak memory of each rank, in MiB: {peaks}")
 
 
 if __name__ == "__main__":

@@ -32,7 +32,6 @@ def train(dataset: TensorDataset, epochs: int = 10) -> nn.Module:
 
 @torch.no_grad()
 def accuracy(model: nn.Module, dataset: TensorDataset) -> float:
-    hvd.average_batch_norm(model)  # each rank has seen other batches
     model.eval()
     correct = seen = 0
     for images, labels in hvd.prepare(DataLoader(dataset, batch_size=64), evaluation=True):
@@ -44,8 +43,7 @@ def accuracy(model: nn.Module, dataset: TensorDataset) -> float:
 def main() -> None:
     training, test = digits()
     result = accuracy(train(training), test)
-    if hvd.rank() == 0:
-        print(f"test accuracy: {result:.2%} of {len(test)} digits")
+    hvd.print(f"test accuracy: {result:.2%} of {len(test)} digits")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ Every step takes the same text on any number of ranks, so they all give the same
 
 import argparse
 import contextlib
+import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -69,34 +70,37 @@ def cut_sequences(tokens: list[int], options: argparse.Namespace) -> torch.Tenso
     return torch.tensor(tokens).unfold(0, options.length + 1, options.length)
 
 
+def summed_loss(model: Any, tokens: torch.Tensor) -> torch.Tensor:
+    if not len(tokens):  # the model takes no empty batch
+        return 0 * summed_loss(model, tokens.new_zeros(1, 2))
+    logits = model(tokens[:, :-1]).logits.flatten(0, 1)
+    return torch.nn.functional.cross_entropy(logits, tokens[:, 1:].flatten(), reduction="sum")
+
+
 def train(model: Any, sequences: torch.Tensor, options: argparse.Namespace) -> None:
     adamw = torch.optim.AdamW(model.parameters(), lr=options.learning_rate)
     optimizer: Any = hvd.DistributedOptimizer(adamw, model.named_parameters(), root_rank=0)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, options.steps)
     same_on_all_ranks = torch.Generator().manual_seed(0)
-    # The optimizer averages over ranks, whose shares of a batch need not be equal.
-    scale = hvd.size() / (options.batch_size * options.length)
 
     model.train()
     for step in range(1, options.steps + 1):
         batch = torch.randperm(len(sequences), generator=same_on_all_ranks)[: options.batch_size]
         share = sequences[batch[hvd.rank() :: hvd.size()]].to(hvd.device())
-        micro_batches = share.split(options.micro_batch_size)
+        # The ranks' shares need not be equal, but all run as many passes as the largest needs.
+        passes = math.ceil(options.batch_size / hvd.size() / options.micro_batch_size)
+        micro_batches = share.tensor_split(passes)
         optimizer.zero_grad()
         step_loss = torch.zeros((), device=hvd.device())
         for tokens in micro_batches:
-            logits = model(tokens[:, :-1]).logits.flatten(0, 1)
-            targets = tokens[:, 1:].flatten()
-            loss = torch.nn.functional.cross_entropy(logits, targets, reduction="sum") * scale
+            loss = hvd.average_loss(summed_loss(model, tokens), share[:, 1:].numel())
             with contextlib.nullcontext() if tokens is micro_batches[-1] else optimizer.no_sync():
                 loss.backward()
             step_loss += loss.detach()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), options.clip)
         optimizer.step()
         schedule.step()
-        mean_loss = hvd.allreduce(step_loss)
-        if hvd.rank() == 0:
-            print(f"step {step}: loss {mean_loss:.5f}, gradient norm {norm:.4f}")
+        hvd.print(f"step {step}: loss {step_loss:.5f}, gradient norm {norm:.4f}")
 
 
 def main() -> None:

@@ -54,14 +54,14 @@ def train(model: LanguageModel, text: bytes, epochs: int) -> None:
         model.hidden, total = None, 0.0
         for inputs, targets in loader:
             optimizer.zero_grad()
-            loss = nn.functional.cross_entropy(model(inputs), targets)
+            summed = nn.functional.cross_entropy(model(inputs), targets, reduction="sum")
+            loss = hvd.average_loss(summed, targets.numel())  # over all ranks' tokens
             loss.backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             total += loss.item()
-        bits = hvd.average_metric(total, len(loader)) / math.log(2)
-        if hvd.rank() == 0:
-            print(f"epoch {epoch}: {bits:.2f} bits per byte, in {len(loader)} steps")
+        bits = total / len(loader) / math.log(2)
+        hvd.print(f"epoch {epoch}: {bits:.2f} bits per byte, in {len(loader)} steps")
 
 
 def main() -> None:

@@ -7,10 +7,20 @@ across shutdown(); and counters whose values must never repeat, such as that of 
 
 import contextlib
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from roundel import _core
 from roundel._naming import Names
+
+Part = TypeVar("Part")
+
+
+class Batch(NamedTuple):
+    """The place in the data of the batch that a loop over a prepared loader has last been given."""
+
+    loader: Any  # its share, which has a name and a number
+    epoch: int
+    number: int
 
 
 @dataclass(eq=False)
@@ -28,6 +38,18 @@ class Session:
     results: dict[int, Any] = field(default_factory=dict)
     warnings_given: set[str] = field(default_factory=set)  # of those that are given only once
     on_shutdown: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    calls_of_prepare: int = 0
+    steps: int = 0  # of all distributed optimizers
+    batch: Batch | None = None  # while such a loop is training
+    carries_state: bool = False  # whether that loader has split="contiguous"
+    parts: dict[type, Any] = field(default_factory=dict)
+
+    def part(self, kind: type[Part]) -> Part:
+        """The session's one object of a class that needs a framework. It is made at first use."""
+        if kind not in self.parts:
+            self.parts[kind] = kind()
+        part: Part = self.parts[kind]
+        return part
 
 
 # Until init(), it is the session that init() will start. Always read it as `_session.current`.

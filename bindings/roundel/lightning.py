@@ -25,7 +25,8 @@ from roundel._compat.lightning import wants_sync_batch_norm
 from roundel._compat.torch import BatchNorm, children_of
 from roundel.torch._data.dealing import Dealer
 from roundel.torch._distributed.rendezvous import ensure_default_group, launch_command
-from roundel.torch._prepare import broadcast_module, distribute
+from roundel.torch._prepare import broadcast_module
+from roundel.torch._training.prepared import distribute
 
 __all__ = ["RoundelStrategy"]
 

@@ -162,8 +162,9 @@ def test_the_same_wheel_passes_the_pytorch_tests_on_the_oldest_supported_release
     install_the_same_wheel(prefix, "hypothesis", "mpi4py")
 
     tests = "tests/bindings/torch", "tests/bindings/test_objective.py", "tests/bindings/horovod"
-    # FSDP2 came with 2.6, and the simulated GPU plays a current PyTorch.
-    selection = "-m", "not full", "-k", "not fully_shard and not test_gpu.py"
+    # FSDP2 came with 2.6, and the simulated GPU plays a current PyTorch. So do the
+    # libraries that the tests with that word in their name use.
+    selection = "-m", "not full", "-k", "not fully_shard and not test_gpu.py and not library"
     command = python, "-m", "pytest", "-q", *selection, *tests
     launch.succeed(command, timeout=1800, cwd=launch.ROOT)
 

@@ -3,9 +3,10 @@
 What runs in every step is an alias or an `attrgetter`, so that it costs no Python call.
 """
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter, methodcaller
 from types import SimpleNamespace
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -17,7 +18,7 @@ from torch.nn.modules import batchnorm
 from torch.nn.modules import module as _module
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
-from torch.utils.data import DataLoader, dataloader
+from torch.utils.data import dataloader
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,6 +38,7 @@ version_of: Callable[[Tensor], int] = attrgetter("_version")  # it counts in-pla
 raw_indices: Callable[[Tensor], Tensor] = methodcaller("_indices")
 raw_values: Callable[[Tensor], Tensor] = methodcaller("_values")
 foreach_norm: Callable[[list[Tensor]], Sequence[Tensor]] = torch._foreach_norm
+foreach_copy: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
 tree_map_only = _pytree.tree_map_only
 # The count of references to the storage at an address. PyTorch 2.1 lacks it.
 storage_use_count: Callable[[int], int] | None = getattr(torch._C, "_storage_Use_Count", None)
@@ -51,6 +53,11 @@ BatchNorm = batchnorm._BatchNorm
 NormBase = batchnorm._NormBase  # of batch norm and instance norm
 # Unlike named_children(), this dict can be changed, and lists a shared child under each name.
 children_of: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_modules")
+# A module's own buffers by name, None included. Holding this dict does not hold its parameters.
+buffers_of: Callable[[torch.nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
+unsaved_buffers_of: Callable[[torch.nn.Module], set[str]] = attrgetter(
+    "_non_persistent_buffers_set"
+)
 global_forward_pre_hooks: dict[int, Any] = _module._global_forward_pre_hooks
 global_forward_hooks: dict[int, Any] = _module._global_forward_hooks
 
@@ -88,7 +95,36 @@ LOADER_ITERATORS = (
 KEPT_ITERATOR = "_iterator"
 # The property that gives a loader's batch sampler, or its sampler if it makes no batches.
 INDEX_SAMPLER = "_index_sampler"
-index_sampler_of: Callable[[DataLoader[Any]], Any] = attrgetter(INDEX_SAMPLER)
+
+
+@contextlib.contextmanager
+def tell_workers_at_reset(iterator: Any, message: object) -> Iterator[None]:
+    """Persistent workers unpickle `message` as the next pass starts, before they read anything.
+
+    It takes the place of a seed that only DataPipes use, and that is set anew for those.
+    """
+    attributes = {} if iterator is None else vars(iterator)
+    attributes["_shared_seed"] = message
+    try:
+        yield
+    finally:
+        if attributes["_shared_seed"] is message:
+            attributes["_shared_seed"] = None
+
+
+def has_worker_ended(state: dict[str, Any]) -> bool:
+    """Whether in a StatefulDataLoader's state a worker has read its stream to the end."""
+    workers = state.get("_snapshot", {}).get("_worker_snapshots", {}).values()
+    return any((one["fetcher_state"] or {}).get("fetcher_ended") for one in workers)
+
+
+def batches_in_torchdata_state(state: dict[str, Any]) -> int | None:
+    """How many a StatefulDataLoader had given, or None if its pass had ended."""
+    if state["_iterator_finished"]:
+        return None
+    if "_snapshot" in state:
+        return int(state["_snapshot"]["_snapshot_step"] + state["_steps_since_snapshot"])
+    return int(state["_num_yielded"])
 
 
 class IteratorState(NamedTuple):
@@ -142,6 +178,26 @@ def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
 def process_groups() -> list[Any]:
     """All the process groups that have been created and not destroyed."""
     return list(torch.distributed.distributed_c10d._world.pg_map)
+
+
+def before_init_process_group(action: Callable[[], None]) -> None:
+    """Has every call of `init_process_group()` run `action` first, for the rest of the process.
+
+    A program may have imported the function by name already. So it stays the same object, and
+    what changes is the function that its logging decorator calls.
+    """
+    decorated = torch.distributed.init_process_group
+    cell = dict(zip(decorated.__code__.co_freevars, decorated.__closure__ or (), strict=True))[
+        "func"
+    ]
+    inner = cell.cell_contents
+
+    @functools.wraps(inner)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        action()
+        return inner(*args, **kwargs)
+
+    cell.cell_contents = call
 
 
 def with_private_methods(cls: type[R]) -> type[R]:

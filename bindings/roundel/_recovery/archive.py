@@ -62,7 +62,7 @@ class Archive:
                 self._series.remove(number)
             return path
 
-        return self.on_rank(0, write_and_prune)
+        return on_rank(0, write_and_prune, self._name)
 
     def read(self, load: Callable[[Path], Any]) -> Found | None:
         """Load the newest undamaged file on any host, since rank 0 may have moved to another."""
@@ -81,7 +81,7 @@ class Archive:
 
         for number, reader in sorted(holders.items(), reverse=True):
             path = self._series.path(number)
-            if fault := self.on_rank(reader, lambda: try_to_load(path)):  # noqa: B023
+            if fault := on_rank(reader, lambda: try_to_load(path), self._name):  # noqa: B023
                 faults.append(fault)
                 self._damaged.add(number)
                 continue
@@ -101,19 +101,6 @@ class Archive:
         count: int = broadcast_object(len(blocks), reader, self._name)
         by_rank = [blocks[rank if rank < count else 0] if blocks else b"" for rank in range(size)]
         return b"".join(self._exchange(by_rank)), count
-
-    def on_rank(self, rank: int, action: Callable[[], Result]) -> Result:
-        """Run `action` on one rank, and give all ranks its result or its exception."""
-        result, error = None, None
-        if _core.placement().rank == rank:
-            try:
-                result = action()
-            except Exception as raised:
-                error = raised
-        result, copy = broadcast_object((result, _portable(error)), rank, self._name)
-        if copy is not None:
-            raise error or copy
-        return cast(Result, result)
 
     def _find_holders(self) -> dict[int, int]:
         """For each number, the lowest rank that sees its file."""
@@ -142,6 +129,20 @@ class Archive:
                 "uneven batches, make the call after join()"
             )
         return list(map(bytes, blocks_of(work)))
+
+
+def on_rank(rank: int, action: Callable[[], Result], name: str) -> Result:
+    """Run `action` on one rank, and give all ranks its result or its exception."""
+    result, error = None, None
+    if _core.placement().rank == rank:
+        try:
+            result = action()
+        except Exception as raised:
+            error = raised
+    result, copy = broadcast_object((result, _portable(error)), rank, name)
+    if copy is not None:
+        raise error or copy
+    return cast(Result, result)
 
 
 def _portable(error: Exception | None) -> Exception | None:

@@ -5,6 +5,7 @@ import io
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -55,29 +56,33 @@ class Series:
         self._folder.mkdir(parents=True, exist_ok=True)
         for abandoned in self._folder.glob(f".{self._stem}-*.partial"):
             abandoned.unlink(missing_ok=True)
-        partial = self._folder / f".{self._stem}-{secrets.token_hex(4)}.partial"
-        try:
-            with _Output(io.FileIO(partial, "x")) as file:
-                try:
-                    fill(file)
-                    file.flush()
-                finally:
-                    if file.error is not None:
-                        raise file.error
-                os.fsync(file.fileno())
-            partial.rename(self.path(number))
-        finally:
-            partial.unlink(missing_ok=True)
-        self._sync_folder()
+        write_atomically(self.path(number), self._stem, fill)
 
     def remove(self, number: int) -> None:
         self.path(number).unlink(missing_ok=True)
 
-    def _sync_folder(self) -> None:
-        """Flush the folder, so that a new file's name is on the disk before an older file goes."""
-        with contextlib.suppress(OSError):  # not every file system can
-            folder = os.open(self._folder, os.O_RDONLY)
+
+def write_atomically(path: Path, stem: str, fill: Callable[[BinaryIO], None]) -> None:
+    """Write `.stem-*.partial` beside `path`, and rename it once it is on the disk."""
+    partial = path.with_name(f".{stem[:100]}-{secrets.token_hex(4)}.partial")
+    try:
+        with _Output(io.FileIO(partial, "x")) as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(path, partial)  # so that a private file stays so
             try:
-                os.fsync(folder)
+                fill(file)
+                file.flush()
             finally:
-                os.close(folder)
+                if file.error is not None:
+                    raise file.error
+            os.fsync(file.fileno())
+        partial.rename(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    # So that a new file's name is on the disk before an older file goes.
+    with contextlib.suppress(OSError):  # not every file system can
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

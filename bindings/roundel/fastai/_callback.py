@@ -17,7 +17,8 @@ from roundel._compat.fastai import LR_FINDER_FILE, set_device, training_metrics,
 from roundel.fastai._loader import shard
 from roundel.fastai._metrics import MetricsOverRanks
 from roundel.torch._distributed.rendezvous import ensure_default_group
-from roundel.torch._prepare import broadcast_module, distribute
+from roundel.torch._prepare import broadcast_module
+from roundel.torch._training.prepared import distribute
 
 
 class _Gradients(torch.optim.Optimizer):

@@ -11,9 +11,16 @@ from roundel._recovery.preemption import Preemption
 from roundel.torch import _distributed, elastic
 from roundel.torch._batch_norm_buffers import average_batch_norm
 from roundel.torch._compression import Compression
+from roundel.torch._data.gathering import gather_predictions
+from roundel.torch._data.randomness import same_randomness
 from roundel.torch._gpu import device
 from roundel.torch._gpu import init as init  # in place of the one above
 from roundel.torch._gradients import DifferentiableCalls as _DifferentiableCalls
+from roundel.torch._loss import average_loss
+from roundel.torch._main_process import main_process_first, save
+from roundel.torch._main_process import (
+    print as print,  # not in __all__, where it would hide Python's
+)
 from roundel.torch._prepare import prepare
 from roundel.torch._recovery.checkpoint import Checkpoint
 from roundel.torch._sparse import sparse_allreduce_async
@@ -39,6 +46,7 @@ __all__ = [
     "alltoall",
     "alltoall_async",
     "average_batch_norm",
+    "average_loss",
     "average_metric",
     "broadcast",
     "broadcast_",
@@ -49,6 +57,7 @@ __all__ = [
     "check_replicas",
     "device",
     "elastic",
+    "gather_predictions",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",
@@ -57,9 +66,12 @@ __all__ = [
     "grouped_allreduce_async_",
     "grouped_reducescatter",
     "grouped_reducescatter_async",
+    "main_process_first",
     "prepare",
     "reducescatter",
     "reducescatter_async",
+    "same_randomness",
+    "save",
     "sparse_allreduce_async",
 ]
 __all__ += _basics.__all__

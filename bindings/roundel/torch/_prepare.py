@@ -8,16 +8,21 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
-from roundel.torch._data.loader import Split, check_loader, shard
+from roundel import _basics, _session
+from roundel.torch._data.loader import check_loader, shard
+from roundel.torch._data.shares import Split
+from roundel.torch._distributed.implicit import provide_default_group
 from roundel.torch._gpu import device, init
 from roundel.torch._state import broadcast_parameters
-from roundel.torch._training.optimizer import DistributedOptimizer, is_wrapped
-from roundel.torch._training.optimizer_state import broadcast_optimizer_state
+from roundel.torch._sync_batch_norm import SyncBatchNorm
+from roundel.torch._training.optimizer import is_wrapped
 from roundel.torch._training.options import params_of
+from roundel.torch._training.prepared import distribute, follow_models, look_at_schedules
+from roundel.torch._training.schedules import is_scheduler
 from roundel.torch._training.sharding import shards_of
+from roundel.torch._training.strays import strays
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -60,7 +65,7 @@ def prepare(
     share, on that device, with the batch size that it had.
 
     Args:
-        objects: Any number of each. Schedulers may be among them, and need nothing.
+        objects: Any number of each. Schedulers may be among them, and come back as they are.
         evaluation: Give out each sample exactly once, though ranks then differ in their steps.
         split: "interleaved" gives the batches of one process with N times the batch size.
             "contiguous" gives each rank an unbroken run of batches, for a model that carries state
@@ -70,6 +75,10 @@ def prepare(
     """
     _check(objects, evaluation, split, options)
     init()
+    _session.current.calls_of_prepare += 1
+    is_shared = _basics.size() > 1
+    if is_shared:
+        provide_default_group()
     models = [one for one in objects if isinstance(one, nn.Module)]
     # Loaders go first, so that a refusal leaves the rest as it was.
     results = [
@@ -81,10 +90,19 @@ def prepare(
     for model in models:
         model.to(device())
         broadcast_module(model)
+        if is_shared:
+            _synchronise_batch_norm(model)
+            strays().add(model)
+    if is_shared and models and not evaluation:
+        follow_models(models)
     for optimizer in objects:
         if isinstance(optimizer, Optimizer):
             _move(optimizer)
             distribute(optimizer, models, **options)
+            if is_shared:
+                strays().inherit(options)
+    if is_shared:
+        look_at_schedules(list(filter(is_scheduler, objects)))
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -94,17 +112,11 @@ def broadcast_module(model: nn.Module) -> None:
     broadcast_parameters([pair for pair in named if pair[1].layout is torch.strided], 0)
 
 
-def distribute(optimizer: Optimizer, models: Sequence[nn.Module], **options: Any) -> None:
-    """Give an optimizer rank 0's state, and wrap it unless it has been wrapped already."""
-    if is_wrapped(optimizer):
-        broadcast_optimizer_state(optimizer, 0)
-        return
-    names = {param: f"parameter {index}" for index, param in enumerate(params_of(optimizer))}
-    for number, model in enumerate(models):
-        prefix = f"model {number}" if len(models) > 1 else ""
-        names |= {param: name for name, param in model.named_parameters(prefix)}
-    named = [(name, param) for param, name in names.items()]
-    DistributedOptimizer(optimizer, **{"named_parameters": named, "root_rank": 0, **options})
+def _synchronise_batch_norm(model: nn.Module) -> None:
+    """PyTorch's SyncBatchNorm refuses a CPU's tensors, so its layers become Roundel's."""
+    for layer in model.modules():
+        if type(layer) is nn.SyncBatchNorm and layer.process_group is None:
+            layer.__class__ = SyncBatchNorm  # type: ignore[assignment]
 
 
 def _move(optimizer: Optimizer) -> None:
@@ -141,8 +153,8 @@ def _check(
         elif isinstance(one, nn.Module):
             if any(map(is_lazy, itertools.chain(one.parameters(), one.buffers()))):
                 raise ValueError("the model has lazy parameters; run one forward pass first")
-        elif not isinstance(one, Optimizer | LRScheduler | ReduceLROnPlateau):
+        elif not isinstance(one, Optimizer) and not is_scheduler(one):
             raise TypeError(
                 f"argument {number} is a {type(one).__name__}, but prepare() takes models, "
-                "optimizers and DataLoaders"
+                "optimizers, DataLoaders and schedulers"
             )

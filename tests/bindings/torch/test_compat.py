@@ -1,13 +1,14 @@
 """What Roundel relies on in each private name of PyTorch."""
 
 import copy
+import os
 import sys
 import traceback
 
 import pytest
 import torch
 from torch import distributed, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import ChainDataset, DataLoader, IterableDataset
 
 import roundel.torch as hvd
 from roundel._compat import torch as compat
@@ -172,11 +173,64 @@ def test_a_loader_keeps_its_persistent_workers_in_one_attribute():
 
 def test_a_loader_takes_its_indices_from_one_property():
     batched, unbatched = DataLoader(range(4), 2), DataLoader(range(4), None)
-    assert compat.index_sampler_of(batched) is batched.batch_sampler
-    assert compat.index_sampler_of(unbatched) is unbatched.sampler
+    assert getattr(batched, compat.INDEX_SAMPLER) is batched.batch_sampler
+    assert getattr(unbatched, compat.INDEX_SAMPLER) is unbatched.sampler
     other = copy.copy(batched)
     other.__class__ = type("Other", (DataLoader,), {compat.INDEX_SAMPLER: [[3, 0]]})
     assert [batch.tolist() for batch in other] == [[3, 0]]
+
+
+class Exported(IterableDataset):
+    def __iter__(self):
+        return iter([os.environ.get("MESSAGE", "none")])
+
+
+class Export:
+    def __reduce__(self):
+        return exec, ("import os; os.environ['MESSAGE'] = 'unpickled'",)
+
+
+def test_persistent_workers_unpickle_a_message_before_they_start_a_stream():
+    loader = DataLoader(Exported(), None, num_workers=1, persistent_workers=True)
+    assert list(loader) == ["none"]
+    with compat.tell_workers_at_reset(getattr(loader, compat.KEPT_ITERATOR), Export()):
+        assert list(loader) == ["unpickled"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_torchdata_library_tells_how_far_a_pass_has_got(workers):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    loader = StatefulDataLoader(range(3), num_workers=workers, snapshot_every_n_steps=2)
+    assert [compat.batches_in_torchdata_state(loader.state_dict()) for _ in loader] == [1, 2, 3]
+    assert compat.batches_in_torchdata_state(loader.state_dict()) is None
+
+
+def test_the_torchdata_library_tells_that_a_worker_has_reached_the_end():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    loader = StatefulDataLoader(ChainDataset([Exported()] * 3), 2, num_workers=1)
+    assert [compat.has_worker_ended(loader.state_dict()) for _ in loader] == [False, True]
+
+
+def test_a_module_keeps_its_buffers_in_a_dict_and_copies_go_in_one_call():
+    module = nn.Module()
+    module.register_buffer("saved", None)
+    module.register_buffer("unsaved", torch.zeros(2), persistent=False)
+    table = compat.buffers_of(module)
+    module.saved = torch.zeros(1)
+    assert [*table] == ["saved", "unsaved"]
+    assert compat.unsaved_buffers_of(module) == {"unsaved"}
+    compat.foreach_copy([*table.values()], torch.arange(3).double().split([1, 2]))
+    assert (module.saved.tolist(), module.unsaved.tolist()) == ([0], [1, 2])
+
+
+def test_an_action_comes_before_init_process_group_however_it_was_imported():
+    calls, imported = [], distributed.init_process_group
+    compat.before_init_process_group(lambda: calls.append(distributed.is_initialized()))
+    imported("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    distributed.destroy_process_group()
+    assert calls == [False]
 
 
 def test_torch_compile_stays_out_of_a_function_that_is_never_compiled():

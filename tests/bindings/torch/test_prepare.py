@@ -6,7 +6,6 @@ import dataclasses
 import itertools
 import pickle
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -32,7 +31,7 @@ from roundel.torch._data.dealing import Dealer
 from roundel.torch._data.moving import moved
 from support import launch
 from support.ranks import ONE, THREE, TWO, TWO_HOSTS, on
-from support.training import assert_same_on_all_ranks, make_model, no_warnings, sgd, shared_folder
+from support.training import assert_same_on_all_ranks, make_model, no_warnings, sgd
 
 
 def epoch_of(loader):
@@ -95,7 +94,7 @@ def test_dealing_keeps_its_promises(count, size, batch_size, is_training, drops,
         assert len(set(map(len, shares))) == 1
     if not (is_training and drops):
         assert set(dealt) == set(range(count))
-    if dealers[0].is_exact(count):
+    if not is_training or count % (size * batch_size if drops or is_contiguous else size) == 0:
         assert sorted(dealt) == list(range(count))
     if is_contiguous:
         assert all(set(np.diff(flat(share))) <= {1} for share in shares)
@@ -251,27 +250,96 @@ class ByHand(Unseeded):
         return iter(range(hvd.rank(), self.count * hvd.size(), hvd.size()))
 
 
-@on(TWO)
-def test_data_that_was_sharded_by_hand_or_split_unseeded_is_not_lost_in_silence():
-    def warnings_from(data, **options):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            list(hvd.prepare(DataLoader(data, 9, **options)))
-        assert all('split="own"' in str(one.message) for one in caught)
-        return flat(hvd.allgather_object([one.filename for one in caught]))
+class Augmented(Transformed):
+    """With a generator of its own, which no seed reaches, and often no effect."""
 
-    data, own = torch.arange(120), range(hvd.rank(), 120, 2)
-    assert warnings_from(TensorDataset(data[own])) == [__file__]
-    assert warnings_from(data, sampler=ByHand(60)) == [__file__]
-    assert warnings_from(Transformed([f"/scratch{hvd.rank()}/{n}.png" for n in range(40)])) == []
-    assert warnings_from(data, sampler=np.random.default_rng().permutation(120).tolist()) == []
-    for dataset, sampler in (
-        (Transformed(Subset(data, own)), None),
-        (data, own),
-        (data, Unseeded(4 + hvd.rank())),
+    def __getitem__(self, index):
+        return self.inner[index] + (random.SystemRandom().random() < 0.5), torch.rand(1)
+
+
+class Guarded(Dataset):
+    """Its rows are far too large to copy, and only a worker may open it."""
+
+    def __init__(self, fill):
+        self.volumes = np.broadcast_to(np.float32(fill), (40, 1 << 17, 1 << 17))
+
+    def __len__(self):
+        return len(self.volumes)
+
+    def __getitem__(self, index):
+        assert get_worker_info() is not None
+        return self.volumes[index]
+
+
+@on(TWO, THREE)
+def test_data_that_the_ranks_have_divided_is_not_divided_again():
+    rank, size = hvd.rank(), hvd.size()
+    data, own = torch.arange(120), range(rank, 120, size)
+    by_name = {str(number): number + rank for number in range(6)}
+    for dataset, options in (
+        (TensorDataset(data[own]), {}),
+        (Transformed(Subset(data, own)), {}),
+        (Transformed(data[own]), {"num_workers": 1}),
+        (Guarded(rank), {"num_workers": 1}),
+        (by_name, {"sampler": [*by_name]}),
+        (data[own], {"sampler": DistributedSampler(own, size, rank)}),
+        (data, {"sampler": own}),
+        (data, {"sampler": ByHand(120 // size)}),
+        (data[: 3 * size], {"sampler": ByHand(3)}),
+        (data, {"sampler": Unseeded(4 + rank)}),
     ):
-        with pytest.raises(ValueError, match=r'ranks 0 and 1 .*different.* split="own"'):
-            hvd.prepare(DataLoader(dataset, sampler=sampler))
+        with pytest.raises(ValueError, match=r'different.* split="own"'):
+            list(hvd.prepare(DataLoader(dataset, **options)))
+
+    items = list(range(12))
+    loader = hvd.prepare(DataLoader(items, 2))
+    list(loader)
+    random.Random(rank).shuffle(items)
+    with pytest.raises(ValueError, match="load different samples"):
+        list(loader)
+
+
+@on(TWO)
+def test_data_that_is_the_same_is_not_taken_for_divided():
+    data = torch.arange(40)
+    with no_warnings():
+        hvd.prepare(DataLoader(Guarded(1), num_workers=1))
+        list(hvd.prepare(DataLoader(Transformed([f"/disk{hvd.rank()}/{n}.png" for n in data]), 9)))
+        list(
+            hvd.prepare(DataLoader(data, sampler=np.random.default_rng().permutation(40).tolist()))
+        )
+        list(hvd.prepare(DataLoader(data * (1 + 1e-7 * hvd.rank()))))
+        list(hvd.prepare(DataLoader(torch.full([4], torch.nan))))
+        for _ in range(5):
+            list(hvd.prepare(DataLoader(Augmented(data), 9)))
+
+
+@on(TWO)
+def test_a_sampler_whose_shards_make_no_whole_is_refused():
+    data, rank = range(24), hvd.rank()
+    for message, sampler in (
+        ("made for 4 ranks", DistributedSampler(data, 4, rank)),
+        (r"given the ranks \[0, 0\]", DistributedSampler(data, 2, 0)),
+        (r"given the seeds \[0, 1\]", DistributedSampler(data, 2, rank, seed=rank)),
+    ):
+        with pytest.raises(ValueError, match=message):
+            hvd.prepare(DataLoader(data, sampler=sampler))
+    with pytest.raises(ValueError, match="made for 4 ranks"):
+        hvd.prepare(DataLoader(data, sampler=DistributedSampler(data, 4, rank)), evaluation=True)
+
+
+@on(TWO)
+def test_a_loader_that_has_started_its_sampler_already_is_refused():
+    class Everlasting(DataLoader):
+        def __init__(self):
+            super().__init__(range(8))
+            self.batches = super().__iter__()
+
+        def __iter__(self):
+            yield from self.batches
+
+    with pytest.raises(TypeError, match="Everlasting does not start its sampler"):
+        list(hvd.prepare(Everlasting()))
 
 
 def test_a_rank_that_evaluates_alone_is_told_so():
@@ -382,40 +450,43 @@ def test_batch_norm_gets_the_statistics_of_all_ranks_data():
 
 
 @on(TWO)
-def test_evaluating_with_a_loader_for_training_warns_once_if_it_repeats_samples():
-    model, even, odd = hvd.prepare(nn.Linear(1, 1), DataLoader(range(4)), DataLoader(range(5)))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        list(odd)
-        model.eval()
-        list(even)
-        assert not caught
-        list(odd), list(odd)
-    assert ["evaluation=True" in str(one.message) for one in caught] == [True]
+def test_evaluating_with_a_loader_for_training_is_refused():
+    model = nn.Linear(1, 1)
+    model, optimizer, loader = hvd.prepare(model, sgd(model), DataLoader(range(4)))
+    list(loader)
+    with torch.no_grad(), pytest.raises(ValueError, match="evaluation=True"):
+        list(loader)
+    model.eval()
+    with pytest.raises(ValueError, match="evaluation=True"):
+        list(loader)
+    for _ in loader:  # as with frozen norm layers
+        optimizer.step()
 
 
-@on(TWO)
-def test_a_checkpoint_resumes_a_prepared_loader_where_it_was():
-    for make in (
-        lambda: DataLoader(range(12), 2, shuffle=True),
-        lambda: DataLoader(range(12), 2, sampler=ByEpoch(12)),
-        lambda: DataLoader(Stream(12, shuffles=True), 2),
+@on(ONE, TWO, THREE)
+def test_predictions_are_gathered_in_the_order_of_the_data_set():
+    data = torch.arange(11)
+    longest_first = [[10, 3], [9], [0, 1, 2, 8], [7, 4], [5, 6]]
+    for loader, split in (
+        (DataLoader(data, 2), "interleaved"),
+        (DataLoader(data, 2, shuffle=True), "interleaved"),
+        (DataLoader(data, 2), "contiguous"),
+        (DataLoader(data, batch_sampler=longest_first), "interleaved"),
+        (DataLoader(data, 2, sampler=DistributedSampler(data, hvd.size(), hvd.rank())), "own"),
+        (DataLoader(data.tensor_split(hvd.size())[hvd.rank()], 2), "own"),
+        (DataLoader(Stream(11), 2), "interleaved"),
     ):
-        for stop in 4, 6:  # within the second epoch, and after it
-            with shared_folder() as folder:
-                loader = hvd.prepare(make())
-                checkpoint, seen = hvd.Checkpoint(folder, loader=loader), []
-                for _ in range(3):
-                    for batch in loader:
-                        seen.append(batch.tolist())
-                        if len(seen) == stop == 4:
-                            checkpoint.save()
-                    if len(seen) == stop == 6:
-                        checkpoint.save()
-                loader = hvd.prepare(make())
-                hvd.Checkpoint(folder, loader=loader).restore()
-                passes = 2 if stop == 4 else 1
-                assert [batch.tolist() for _ in range(passes) for batch in loader] == seen[stop:]
+        loader = hvd.prepare(loader, evaluation=True, split=split)
+        squares = torch.cat([batch**2 for batch in loader])
+        assert torch.equal(hvd.gather_predictions(squares, loader), data**2)
+    assert hvd.gather_predictions(squares.numpy(), loader).tolist() == (data**2).tolist()
+
+    loader = hvd.prepare(DataLoader(["a", "b"], 4), evaluation=True)
+    assert hvd.gather_predictions(flat(loader), loader) == ["a", "b"]
+    with pytest.raises(ValueError, match=r"rank 0 has had \d sample.s., but passes 3"):
+        hvd.gather_predictions([1, 2, 3], loader)
+    with pytest.raises(ValueError, match="evaluation=True"):
+        hvd.gather_predictions([], hvd.prepare(DataLoader(data)))
 
 
 @on(THREE)

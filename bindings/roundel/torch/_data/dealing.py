@@ -56,11 +56,6 @@ class Dealer:
         each = -(-count // self.size)
         return [this_round[at % count] for at in range(self.rank * each, (self.rank + 1) * each)]
 
-    def is_exact(self, count: int) -> bool:
-        """Whether that many units are each dealt once."""
-        whole = self.round_size if self.drops_last or self.is_contiguous else self.size
-        return not self.is_training or count % whole == 0
-
     def check_enough(self, count: int, unit: str, advice: str = _FOR_EVALUATION) -> None:
         if count == 0:
             raise ValueError("the loader is empty: its data set gives no batch")

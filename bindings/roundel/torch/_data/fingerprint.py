@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import itertools
+import math
 import numbers
 import os
 from collections.abc import Iterable, Sequence
@@ -28,6 +29,10 @@ class Fingerprint:
     def of_all(self) -> bytes:
         return digest_of(leaf for leaf, _ in self._leaves)
 
+    def values(self) -> list[object]:
+        """The numbers and texts that it has read, in order."""
+        return [_without_folder(leaf) for leaf, _ in self._leaves]
+
     def of_rows(self, count: int) -> bytes | None:
         """Of what is in containers of that length, if any is. Hosts may differ in their folders."""
         rows = [leaf for leaf, lengths in self._leaves if count in lengths]
@@ -51,8 +56,7 @@ def digest_of(values: Iterable[object]) -> bytes:
 
 def _parts_of(value: Any) -> Sequence[object]:
     if isinstance(value, np.ndarray) or _is_dense_tensor(value):
-        flat = (_probe(value) if value.ndim else value).reshape(-1)
-        return [*value.shape, *flat[:: len(flat) // _PROBES**2 | 1].tolist()]
+        return [*value.shape, *_some_elements(value)]
     if isinstance(value, list | tuple | range):
         return [len(value), *_probe(value)]
     if isinstance(value, dict):
@@ -64,6 +68,16 @@ def _parts_of(value: Any) -> Sequence[object]:
         return [np.asarray(value)]
     is_data = not isinstance(value, type) and type(value).__module__ != "builtins"
     return _parts_of(dict(getattr(value, "__dict__", {}))) if is_data else []
+
+
+def _some_elements(array: Any) -> list[object]:
+    """They are picked by index, since reshaping a slice would copy all of its rows."""
+    count = math.prod(array.shape)
+    if not array.ndim or not count:
+        return [array.item()] if count else []
+    places = np.arange(0, count, count // _PROBES**2 | 1)
+    elements: list[object] = array[np.unravel_index(places, tuple(array.shape))].tolist()
+    return elements
 
 
 def _has_rows(value: Any) -> bool:

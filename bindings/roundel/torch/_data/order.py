@@ -1,34 +1,36 @@
 """A map-style loader's indices: every rank takes its share of the order that rank 0 draws."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch.utils.data import BatchSampler, SequentialSampler
 
-from roundel import _basics
 from roundel._objects import broadcast_object
 from roundel.torch._data.dealing import Dealer
-from roundel.torch._data.sameness import warn_if_disjoint
+from roundel.torch._data.sameness import check_not_sharded_by_hand
+from roundel.torch._data.samplers import Sharding, is_stock
 
 _UNITS_AT_ONCE = 1 << 16  # since a sampler may have no end
 
 
 def first_ranks_order(
-    units: Iterable[Any], at_once: int = _UNITS_AT_ONCE, samples: int | None = None
+    units: Iterable[Any],
+    at_once: int = _UNITS_AT_ONCE,
+    check: Callable[[list[Any], list[Any]], None] | None = None,
 ) -> Iterator[Any]:
     """Collective. Every rank draws, so that generators which were seeded alike stay so.
 
-    Given the number of `samples`, it looks out for a sampler that shards by hand.
+    `check` gets the first units that this rank has drawn, and rank 0's.
     """
     remaining = iter(units)
     while True:
         own = [_compact(unit) for unit in itertools.islice(remaining, at_once)]
         agreed = broadcast_object(own, 0, "the order of a prepared loader")
-        if samples and _basics.rank() == 1:
-            warn_if_disjoint(own, agreed, samples)
-        samples = None
+        if check is not None:
+            check(own, agreed)
+            check = None
         yield from agreed
         if len(agreed) < at_once:
             return
@@ -44,8 +46,8 @@ def _compact(unit: Any) -> Any:
 
 
 def has_plain_batches(index_sampler: object) -> bool:
-    """Whether they mean nothing in themselves, and so may be cut anew."""
-    return type(index_sampler) is BatchSampler
+    """Whether it only cuts a sampler's order into pieces, which may as well be cut elsewhere."""
+    return isinstance(index_sampler, BatchSampler) and is_stock(index_sampler)
 
 
 def refuse_rebuilding() -> NoReturn:
@@ -55,7 +57,7 @@ def refuse_rebuilding() -> NoReturn:
     )
 
 
-class ShardedSampler:
+class ShardedSampler(Sharding):
     """In the place of a loader's batch sampler, or of its sampler if it makes no batches."""
 
     def __init__(
@@ -66,6 +68,8 @@ class ShardedSampler:
         self.sampler = sampler
         self._dealer = dealer
         self._samples_to_check = samples
+        self.passes = 0  # that have been started
+        self.on_order: Callable[[list[Any]], object] | None = None  # for the next pass alone
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("batch_size", "drop_last", "set_epoch"):
@@ -73,6 +77,7 @@ class ShardedSampler:
         return getattr(self.sampler, name)
 
     def __iter__(self) -> Iterator[Any]:
+        self.passes += 1
         if has_plain_batches(self.sampler):
             yield from self._dealer.deal(self._agreed(self.sampler.sampler, self._samples()))
         else:
@@ -93,9 +98,17 @@ class ShardedSampler:
         return itertools.chain.from_iterable(self.sampler)
 
     def _agreed(self, source: object, units: Iterable[Any]) -> Iterable[Any]:
-        if self._dealer.size == 1 or type(source) is SequentialSampler:
+        on_order, self.on_order = self.on_order, None
+        if self._dealer.size == 1 or (type(source) is SequentialSampler and on_order is None):
             return units
-        if hasattr(source, "state_dict"):  # which must not run ahead of the loop
-            return first_ranks_order(units, self._dealer.round_size)
         samples, self._samples_to_check = self._samples_to_check, None
-        return first_ranks_order(units, samples=samples)
+
+        def check(own: list[Any], agreed: list[Any]) -> None:
+            if samples and not is_stock(source):
+                check_not_sharded_by_hand(own, agreed, samples)
+            if on_order is not None:
+                on_order(agreed)
+
+        # One that keeps its own place must not run ahead of the loop.
+        at_once = self._dealer.round_size if hasattr(source, "state_dict") else _UNITS_AT_ONCE
+        return first_ranks_order(units, at_once, check)

@@ -1,26 +1,105 @@
-"""Lets the global generators give another sequence, for a while."""
+"""Random generators: their state, in a form that `weights_only=True` loads, and seeds for them."""
 
+import contextlib
 import random
-from typing import Any
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from roundel._objects import broadcast_object
+from roundel._recovery import randomness
+
+T = TypeVar("T")
+Seeds = dict[str, int]  # for some of the global generators, by their names in global_state()
+
+KINDS = torch.Generator, *randomness.KINDS
+ON_CPU = "python", "numpy", "torch"
+
+_SEEDERS: dict[str, Callable[[int], object]] = {
+    "python": random.seed,
+    "numpy": np.random.seed,
+    "torch": torch.default_generator.manual_seed,
+    "gpu": torch.cuda.manual_seed,
+}
+_END: Any = object()
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    return randomness.state_of(generator)
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(state)
+    else:
+        randomness.set_state(generator, state)
+
+
+def cpu_state() -> dict[str, Any]:
+    return {**randomness.global_state(), "torch": torch.get_rng_state()}
+
+
+def global_state() -> dict[str, Any]:
+    """Of Python, NumPy, PyTorch's CPU, and the current GPU."""
+    gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    return {**cpu_state(), "gpu": gpu}
+
+
+def set_global_state(state: dict[str, Any]) -> None:
+    randomness.set_global_state(state)
+    torch.set_rng_state(state["torch"])
+    if state["gpu"] is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["gpu"])
+
+
+def seed_from(state: str | torch.Tensor) -> int:
+    """A seed that follows from a generator's state. Unlike a draw, it leaves the state alone."""
+    return zlib.crc32(state.encode() if isinstance(state, str) else bytes(state.tolist()))
+
+
+def seeds_from(states: dict[str, Any]) -> Seeds:
+    return {name: seed_from(state) for name, state in states.items() if state is not None}
+
+
+def mixed(seeds: Seeds | int, *numbers: int) -> Seeds:
+    """Other seeds for each choice of numbers. One seed stands for all generators on the CPU."""
+    by_name = dict.fromkeys(ON_CPU, seeds) if isinstance(seeds, int) else seeds
+    # Python's and NumPy's, or the CPU's and the GPU's, must not end up with the same seed.
+    places = {name: place for place, name in enumerate(_SEEDERS)}
+    return {name: hash((seed, places[name], *numbers)) % 2**32 for name, seed in by_name.items()}
+
+
+def seed_generators(seeds: Seeds) -> None:
+    for name, seed in seeds.items():
+        _SEEDERS[name](seed)
 
 
 class OtherRandomness:
-    """A context that can be entered many times. The program's own sequences go on after it.
+    """Lets the CPU's global generators give other sequences, in a context that can be reused.
 
-    Entered inside itself, it gives the program's again.
+    The program's own sequences go on after it. Entered inside itself, it gives those again.
     """
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seeds: Seeds) -> None:
         self._other: tuple[Any, Any, torch.Tensor] = (
-            random.Random(seed).getstate(),
-            np.random.RandomState(seed % (1 << 32)).get_state(),
-            torch.Generator().manual_seed(seed).get_state(),
+            random.Random(seeds["python"]).getstate(),
+            np.random.RandomState(seeds["numpy"]).get_state(),
+            torch.Generator().manual_seed(seeds["torch"]).get_state(),
         )
+
+    def around_each(self, items: Iterator[T]) -> Iterator[T]:
+        """What it takes to make the items is drawn here, whatever the program draws in between."""
+        while True:
+            with self:
+                item = next(items, _END)
+            if item is _END:
+                return
+            yield item
 
     def _swap(self, *_exception: object) -> None:
         python, numpy, pytorch = self._other
@@ -32,7 +111,30 @@ class OtherRandomness:
     __enter__ = __exit__ = _swap
 
 
-def shared_randomness(generator: torch.Generator | None = None) -> OtherRandomness:
-    """Collective. Rank 0's `generator`, or its global one, gives all ranks their seed."""
+def shared_seed(generator: torch.Generator | None = None) -> int:
+    """Collective. A draw from rank 0's `generator`, or from its global one."""
     own = int(torch.randint(1 << 32, (), generator=generator, device="cpu"))
-    return OtherRandomness(broadcast_object(own, 0, "the seed of a prepared loader"))
+    seed: int = broadcast_object(own, 0, "a seed that all ranks share")
+    return seed
+
+
+@contextlib.contextmanager
+def same_randomness() -> Iterator[None]:
+    """In this block, Python, NumPy and PyTorch draw the same numbers on all ranks.
+
+    Every rank calls it. It is for what must agree after training has begun, such as the split of
+    the next fold. Each rank's own sequences go on after it.
+    """
+    seeds, own = mixed(shared_seed()), global_state()
+    if own["gpu"] is not None:
+        seeds["gpu"] = seeds["torch"] ^ 1
+    seed_generators(seeds)
+    try:
+        yield
+    finally:
+        set_global_state(own)
+
+
+def shared_randomness(generator: torch.Generator | None = None) -> OtherRandomness:
+    """Collective. Sequences that are the same on all ranks."""
+    return OtherRandomness(dict.fromkeys(ON_CPU, shared_seed(generator)))

@@ -12,7 +12,8 @@ import torch
 from roundel._process_sets import global_process_set
 from roundel._recovery.archive import Archive
 from roundel._recovery.series import Series
-from roundel.torch._recovery.own import OwnState, is_only_own, is_stateful
+from roundel.torch._data.samplers import is_stateful
+from roundel.torch._recovery.own import OwnState, is_only_own
 from roundel.torch._recovery.plain import like, plain
 from roundel.torch._structures import broadcast_structure
 from roundel.torch._training.sharding import shards_of, whole_state_dict
@@ -43,7 +44,7 @@ class Checkpoint:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise ValueError(f"keep must be 1 or more, or None for all, but is {keep!r}")
         series = Series(Path(directory).expanduser().absolute(), "checkpoint", ".pt")
-        vars(self).update(_archive=Archive(series, keep, "Checkpoint"), _own=OwnState())
+        vars(self).update(_archive=Archive(series, keep, "Checkpoint"), _own=OwnState(self))
         for name, value in entries.items():
             if name in _RESERVED or name.startswith("_"):
                 raise ValueError(f"a checkpoint's entry cannot be named {name!r}")

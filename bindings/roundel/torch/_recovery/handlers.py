@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from roundel._process_sets import global_process_set
-from roundel.torch._recovery.own import is_stateful
+from roundel.torch._data.samplers import is_stateful
 from roundel.torch._recovery.sampler import ElasticSampler
 from roundel.torch._state import broadcast_parameters
 from roundel.torch._structures import broadcast_structure

@@ -1,5 +1,9 @@
 """The part of a job's state that differs between ranks."""
 
+import gc
+import itertools
+import numbers
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,18 +11,19 @@ import torch
 from torch.utils.data import DataLoader, Sampler
 
 from roundel import _core
+from roundel._compat.torch import version_of
 from roundel._process_sets import global_process_set
 from roundel._recovery.randomness import for_this_rank
-from roundel.torch._data.samplers import samplers_of
-from roundel.torch._recovery import randomness
-from roundel.torch._recovery.position import loaders_of, position_of
+from roundel.torch._data import randomness
+from roundel.torch._data.loader import is_sharded, load_position, position_of
+from roundel.torch._data.samplers import is_stateful, samplers_of
+from roundel.torch._data.separation import separation
+from roundel.torch._data.stateful import saves_itself
 from roundel.torch._recovery.sampler import ElasticSampler
 from roundel.torch._structures import broadcast_structure
+from roundel.torch._training.options import params_of
 
-
-def is_stateful(value: object) -> bool:
-    methods = getattr(value, "state_dict", None), getattr(value, "load_state_dict", None)
-    return all(map(callable, methods)) and not isinstance(value, type)
+_MOST_VALUES = 100  # of a dict that are looked at with each batch, since it may be a long log
 
 
 def is_only_own(value: object) -> bool:
@@ -30,13 +35,15 @@ def is_only_own(value: object) -> bool:
 class OwnState:
     """One rank's random generators, loader positions, and buffers such as batch norm's."""
 
-    def __init__(self) -> None:
+    def __init__(self, owner: object) -> None:
+        """`owner` is the Checkpoint or TorchState, whose attributes are the program's values."""
+        self._owner = weakref.ref(owner)
         self._entries: dict[str, Any] = {}
         self._loaders: dict[str, DataLoader[Any]] = {}  # whose positions are kept
 
     def track(self, name: str, value: object) -> None:
-        found = loaders_of(value) if isinstance(value, Sampler) else [value]
-        loaders = [one for one in found if isinstance(one, DataLoader) and not is_stateful(one)]
+        found = _loaders_of(value) if isinstance(value, Sampler) else [value]
+        loaders = [one for one in found if isinstance(one, DataLoader) and _is_followed(one)]
         if isinstance(value, Sampler) and len(loaders) != 1 and not is_stateful(value):
             raise TypeError(
                 f"{name} is a sampler that {len(loaders)} DataLoaders use, and only a loader "
@@ -47,15 +54,47 @@ class OwnState:
         if len(loaders) == 1:
             self._loaders[name] = loaders[0]
             position = position_of(loaders[0])
+            if weakref.ref(self) not in position.watchers:
+                position.watchers.append(weakref.ref(self))
             if previous is not None:
                 position_of(previous).hand_over_to(position)
 
+    def epochs(self) -> object:
+        """The program's counts of epochs: numbers with that word in their name, in a dict too."""
+        values = getattr(self._owner(), "__dict__", {})
+        tables = [
+            values,
+            *(one for name, one in values.items() if type(one) is dict and name[0] != "_"),
+        ]
+        return [
+            value
+            for table in tables
+            for name, value in itertools.islice(table.items(), _MOST_VALUES)
+            if isinstance(value, numbers.Integral) and "epoch" in str(name).lower()
+        ]
+
+    def training(self) -> object:
+        """The counts of writes to the optimizers' parameters and gradients, if there are any."""
+        optimizers = (
+            one for one in self._entries.values() if isinstance(one, torch.optim.Optimizer)
+        )
+        return [
+            (
+                version_of(param),
+                None if param.grad is None else (id(param.grad), version_of(param.grad)),
+            )
+            for optimizer in optimizers
+            for param in params_of(optimizer)
+        ] or None
+
     def describe(self) -> dict[str, Any]:
         """Return this rank's state, to be saved. It is collective."""
-        entries = {name: position_of(one).state() for name, one in self._loaders.items()}
+        if separation().has_begun:
+            separation().separate()  # if the program has just seeded all ranks alike again
+        entries = {name: position_of(one).state_dict() for name, one in self._loaders.items()}
         entries |= self._generator_states()
         for name, value in self._entries.items():
-            if isinstance(value, DataLoader) and is_stateful(value):
+            if isinstance(value, DataLoader) and name not in self._loaders:
                 entries[name] = value.state_dict()  # type: ignore[attr-defined]
         buffers = self._buffers()
         firsts = {name: buffer.cpu() for name, buffer in buffers.items()} if _is_first() else None
@@ -82,7 +121,8 @@ class OwnState:
         for name, state in own["entries"].items():
             value = self._entries.get(name)
             if name in self._loaders:
-                position_of(self._loaders[name]).load(state)
+                if not load_position(self._loaders[name], state):
+                    del self._loaders[name]
             elif isinstance(value, randomness.KINDS):
                 randomness.set_state(value, state)
             elif isinstance(value, DataLoader):
@@ -95,6 +135,7 @@ class OwnState:
             if saved is not None and saved.shape == buffer.shape:
                 buffer.copy_(saved)
         randomness.set_global_state(own["random"])
+        separation().after_restore()
 
     def _random_state(self) -> dict[str, Any]:
         loaders = {name: position_of(one).random_state() for name, one in self._loaders.items()}
@@ -121,6 +162,20 @@ class OwnState:
                     if id(tensor) in buffers and tensor.layout is torch.strided:
                         found[f"{name}.{key}"] = tensor.detach()
         return found
+
+
+def _is_followed(loader: DataLoader[Any]) -> bool:
+    return is_sharded(loader) or not saves_itself(loader)
+
+
+def _loaders_of(sampler: object) -> list[DataLoader[Any]]:
+    """A sampler has no link to them, so they are searched for."""
+    return [
+        candidate
+        for candidate in gc.get_objects()
+        if issubclass(type(candidate), DataLoader)
+        and any(one is sampler for one in samplers_of(candidate))
+    ]
 
 
 def _is_first() -> bool:

@@ -23,7 +23,7 @@ class TorchState(ObjectState):
         **kwargs: Any,
     ) -> None:
         handlers: dict[str, StateHandler] = {}
-        own, values = OwnState(), {}
+        own, values = OwnState(self), {}
         for name, value in {"model": model, "optimizer": optimizer, **kwargs}.items():
             if (handler := handler_for(value)) is not None:
                 handlers[name] = handler

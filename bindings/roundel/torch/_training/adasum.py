@@ -5,11 +5,12 @@ from typing import Any
 import torch
 
 from roundel import _core
-from roundel._basics import Adasum
+from roundel._basics import Adasum, Max
 from roundel._compat.torch import never_compiled
 from roundel._process_sets import id_of
 from roundel.torch._training import give_way
 from roundel.torch._training.buckets import plan_buckets
+from roundel.torch._training.buffers import buffers
 from roundel.torch._training.hooking import Call
 from roundel.torch._training.replica import Replica
 
@@ -47,5 +48,10 @@ class AdasumStep:
                 param.detach().copy_(
                     starts.pop(param).add_(compression.decompress(update, context))
                 )
+        if set_id == 0 and not buffers().is_empty():
+            roll_call = _core.allreduce([], Max, name, set_id)
+            roll_call.wait()
+            for work in buffers().exchange(name, roll_call.absent_ranks()):
+                work.wait()
         parameters.count_round()
         self._replica.after_step()

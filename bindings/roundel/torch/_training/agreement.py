@@ -4,14 +4,17 @@ The status of a round says when there is cause for a closer look, so these cost 
 """
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from roundel import _session
 from roundel._basics import Sum
 from roundel._core import CollectiveError
 from roundel._objects import allgather_object
+from roundel.torch._data.in_step import SKIP_FIX
 from roundel.torch._training.give_way import SCALER_FIX
 from roundel.torch._training.plan import Plan
 from roundel.torch._training.snapshots import Change, MeasuredSnapshot, norm_of
@@ -44,6 +47,16 @@ def check_rates(rates: tuple[float, ...], plan: Plan) -> None:
             "value that all share, such as hvd.allreduce(loss), and after loading a checkpoint on "
             "one rank call broadcast_optimizer_state()."
         )
+
+
+def check_batches(plan: Plan) -> None:
+    batch = _session.current.batch
+    place = batch and f"batch {batch.number} of pass {batch.epoch + 1} over {batch.loader.name}"
+    raise CollectiveError(
+        "the ranks are at different places in the data, so this step would pair one's batch with "
+        f"another's last: {_disagreement(_gather(place, plan), operator.eq, 'is at {}')}. A rank "
+        f"has skipped a batch, as with `continue`. {SKIP_FIX}."
+    )
 
 
 def check_reduced_gradients(plan: Plan) -> None:

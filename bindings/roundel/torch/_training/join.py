@@ -11,6 +11,7 @@ from roundel._objects import allgather_object, broadcast_object
 from roundel._process_sets import ProcessSet, global_process_set, group_rank_in, id_of, members_of
 from roundel.torch import _gpu
 from roundel.torch._training import naming
+from roundel.torch._training.buffers import buffers
 from roundel.torch._training.companions import Companions
 from roundel.torch._training.reducer import Reducer
 from roundel.torch._training.replica import Replica
@@ -35,6 +36,8 @@ def join(device: int = -1, process_set: ProcessSet = global_process_set) -> int:
     # By id, so that sets which overlap do not wait for each other in a circle.
     for one_set, last in sorted(joined, key=lambda pair: id_of(pair[0])):
         _catch_up(one_set, last)
+        if id_of(one_set) == 0:
+            buffers().copy_from(last)
     return joined[0][1]
 
 

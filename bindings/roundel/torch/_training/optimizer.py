@@ -36,6 +36,10 @@ def is_wrapped(optimizer: torch.optim.Optimizer) -> bool:
     return optimizer in _wrapped
 
 
+def wrapped_optimizers() -> list[torch.optim.Optimizer]:
+    return list(_wrapped)
+
+
 def DistributedOptimizer(  # noqa: N802 - Horovod's name
     optimizer: OptimizerT,
     named_parameters: Iterable[tuple[str, torch.Tensor]] | None = None,

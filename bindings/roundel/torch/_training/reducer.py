@@ -168,6 +168,8 @@ class Reducer:
                 give_way.refuse_scaler_out_of_step()
                 is_part_way = False
         self._has_stepped = True
+        if last.batches_differ:
+            agreement.check_batches(plan)
         if last.reduced or self._rank_to_follow is not None:
             agreement.check_overflow(parameters.optimizer(), plan)
         if self._rank_to_follow is not None:

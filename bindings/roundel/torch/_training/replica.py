@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from roundel import _core
+from roundel import _core, _session
 from roundel._basics import Max
 from roundel._callers import warn
 from roundel._objects import allgather_object
@@ -16,6 +16,7 @@ from roundel.torch._data.forgotten import SamplerCheck
 from roundel.torch._framework import FRAMEWORK
 from roundel.torch._state import NamedTensors, broadcast_named
 from roundel.torch._training.buckets import plan_buckets
+from roundel.torch._training.buffers import buffers as prepared_buffers
 from roundel.torch._training.optimizer_state import broadcast_state_of
 from roundel.torch._training.parameters import Parameters
 from roundel.torch._training.reducer import Reducer
@@ -106,8 +107,11 @@ class Replica:
 
     def after_step(self) -> None:
         self.steps = steps = self.steps + 1
+        _session.current.steps += 1
         if self._sampler_check is not None and self._sampler_check.after_step(steps):
             self._sampler_check = None
+        if self.parameters.options.process_set.process_set_id == 0 and is_check_step(steps, 256):
+            prepared_buffers().refresh()
         if self.is_check_step(steps):
             self.refuse_drift(f"after step {steps}")
 
@@ -115,9 +119,7 @@ class Replica:
         return self._check_steps != 0
 
     def is_check_step(self, step: int) -> bool:
-        """Steps 1, 2, 4 and so on, when most mistakes show, and then evenly."""
-        period = self._check_steps
-        return period != 0 and not (step & (step - 1) if step < period else step % period)
+        return is_check_step(step, self._check_steps)
 
     def refuse_drift(self, when: str) -> None:
         """Collective."""
@@ -134,14 +136,19 @@ class Replica:
                 "Something acts on the weights, the gradients or the optimizer differently on each "
                 "rank: a checkpoint that only one rank loaded (follow it with "
                 "broadcast_parameters and broadcast_optimizer_state), other options, random "
-                "noise, a GradScaler with another scale, or an embedding with max_norm. If that is "
-                "meant, set ROUNDEL_REPLICA_CHECK_STEPS=0."
+                "noise (draw it in hvd.same_randomness()), a GradScaler with another scale, or an "
+                "embedding with max_norm. If that is meant, set ROUNDEL_REPLICA_CHECK_STEPS=0."
             )
 
     def _compare(self, mends: Callable[[torch.Tensor, float], bool]) -> _Difference | None:
         parameters = self.parameters
         name, process_set = f"{parameters.name()}.weights", parameters.options.process_set
         return _compare(parameters.named(), name, process_set, mends)
+
+
+def is_check_step(step: int, period: int) -> bool:
+    """Steps 1, 2, 4 and so on, when most mistakes show, and then evenly."""
+    return period != 0 and not (step & (step - 1) if step < period else step % period)
 
 
 def _is_rounding(weight: torch.Tensor, gap: float) -> bool:

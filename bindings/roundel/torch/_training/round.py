@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from roundel import _core
+from roundel import _core, _session
 from roundel._basics import Max, Sum
 from roundel._maximum import start_max
 from roundel._process_sets import id_of
+from roundel.torch._training.buffers import buffers
 from roundel.torch._training.plan import Plan
 from roundel.torch._training.sparse import reduce_sparse
 
@@ -29,8 +30,10 @@ from roundel.torch._training.sparse import reduce_sparse
     _YIELDS,
     _RATES,  # a hash, and its complement, which gives the least
     _NOT_RATES,
+    _BATCH,  # likewise, of the batch's place in the data. Both are 0 without a prepared loader
+    _NOT_BATCH,
     _HEADER,
-) = range(13)
+) = range(15)
 _ABSENT, _DENSE, _SPARSE = range(3)
 _ALL_BITS = 2**31 - 1
 _STATUS_LABELS = [f"{_HEADER} numbers and one for each trainable parameter"]
@@ -62,7 +65,7 @@ class Round:
     rank_to_follow: int | None = None  # whose gradients all must take before they step
     lost_share = 0.0  # see Carry
     any_yielded = any_joining = False
-    any_changed = any_grown = rates_differ = False
+    any_changed = any_grown = rates_differ = batches_differ = False
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -117,7 +120,11 @@ class Round:
         bits = hash(rates) & _ALL_BITS
         seniority = leads * self.plan.seniority
         self._yields = report.yields
-        self._send_status([0, seniority, False, False, True, *report, bits, _ALL_BITS - bits])
+        header = [0, seniority, False, False, True, *report, bits, _ALL_BITS - bits, 0, 0]
+        if (batch := _session.current.batch) is not None:
+            bits = hash((batch.loader.number, batch.epoch, batch.number)) & _ALL_BITS
+            header[_BATCH:] = bits, _ALL_BITS - bits
+        self._send_status(header)
 
     def cut_short(self) -> None:
         """Give up a round whose backward pass raised. Does nothing once the status is sent."""
@@ -156,6 +163,7 @@ class Round:
             self.all_stepping = True
             self.any_changed, self.any_grown = status[_CHANGED] != 0, status[_GROWN] != 0
             self.rates_differ = status[_RATES] + status[_NOT_RATES] != _ALL_BITS
+            self.batches_differ = status[_BATCH] + status[_NOT_BATCH] > _ALL_BITS
         return True
 
     def _reduce(self, status: "array[int]", absent: list[int], give_way: _core.Defer) -> bool:
@@ -174,7 +182,8 @@ class Round:
                 self.send_bucket(index, True)
         self._wait_for_buckets()
         kinds = status[_HEADER:]
-        if self._sequel is None and (absent or some_yield or plan.sparse or _SPARSE in kinds):
+        has_more = absent or some_yield or plan.sparse or _SPARSE in kinds or self._has_buffers()
+        if self._sequel is None and has_more:
             self._sequel = self._exchange_the_rest(kinds, absent, some_yield)
             self._awaited = next(self._sequel, None)
         while self._sequel is not None and self._awaited is not None:
@@ -207,6 +216,11 @@ class Round:
         ]
         if sparse:
             yield from reduce_sparse(plan, sparse, self._stand_ins)
+        if self._has_buffers():
+            yield from buffers().exchange(plan.name, absent)
+
+    def _has_buffers(self) -> bool:
+        return self._set_id == 0 and not buffers().is_empty()
 
     def _discard(self, status: "array[int]") -> None:
         """See off the buckets of a failed pass, which cannot be called back."""

@@ -31,6 +31,7 @@ class Watch:
 
     def __init__(self, param: torch.Tensor) -> None:
         self.owner: Callable[[], Listener | None] = _nobody
+        self.on_gradient: Callable[[], None] | None = None  # if it is a prepared model's
         # The names of the optimizers that start with this parameter, by session and parameters.
         self.round_names: dict[tuple[int, ...], str] = {}
         self.is_sparse = False  # whether its last reduced gradient was
@@ -58,6 +59,8 @@ class Watch:
 
     @never_compiled
     def _after(self, param: torch.Tensor) -> None:
+        if self.on_gradient is not None:
+            self.on_gradient()  # which may find it a new owner
         owner = self.owner()
         if owner is not None:
             owner.after_accumulation(param)
@@ -71,6 +74,17 @@ def watch_of(param: torch.Tensor) -> Watch:
     if watch is None:
         watch = _watches[param] = Watch(param)
     return watch
+
+
+def is_prepared(param: torch.Tensor) -> bool:
+    watch: Watch | None = _watches.get(param)
+    return watch is not None and watch.on_gradient is not None
+
+
+def is_reduced(param: torch.Tensor) -> bool:
+    """Or will be, once it has an optimizer."""
+    watch: Watch | None = _watches.get(param)
+    return watch is not None and (watch.on_gradient is not None or watch.owner() is not None)
 
 
 def _register(param: torch.Tensor, add_hook: Callable[[], object]) -> None:

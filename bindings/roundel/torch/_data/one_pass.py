@@ -1,0 +1,241 @@
+"""One `for` loop over a loader, run in such a way that it can be taken up again later.
+
+A pass draws its order from the program's generators, as a plain loader does, and notes their
+states. All later draws come from generators of its own. So a resumed pass makes the same order from
+the noted states, and skips the indices that the loop has had. A stream has none, and is read again.
+"""
+
+import collections
+import contextlib
+import copy
+import functools
+import itertools
+import pickle
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from roundel import _basics
+from roundel._compat.torch import KEPT_ITERATOR, LoaderIterator, tell_workers_at_reset
+from roundel.torch._data import randomness, workers
+from roundel.torch._data.fingerprint import Fingerprint, digest_of
+from roundel.torch._data.randomness import OtherRandomness, mixed, seeds_from
+from roundel.torch._data.samplers import generators_of, overriding, owners_of, stateful_samplers_of
+from roundel.torch._data.shares import Share
+from roundel.torch._data.stateful import keeps_place, own_state
+
+Snapshot = dict[str, Any]  # of the global generators, and the loader's own
+Start = Callable[[], Iterator[Any]]
+
+
+class Pass:
+    """Its public attributes are what a saved state holds of it."""
+
+    def __init__(self, loader: DataLoader[Any], share: Share, number: int) -> None:
+        self._loader = weakref.proxy(loader)  # or its workers would last until a collection
+        self._share = share
+        self._is_stream = isinstance(loader.dataset, IterableDataset)
+        self._keeps_place = keeps_place(loader)
+        self._alike: Snapshot | None = None  # what it starts from, if all ranks are to draw alike
+        self._first_states: list[bytes] | None = None  # of the samplers that have a state_dict()
+        self._states_before: dict[int, list[bytes]] = {}  # each batch that a worker is ahead with
+
+        self.number = number  # of the passes before it
+        self.batches = 0  # that the loop has had
+        self.is_resumed = False
+        self.may_be_spent = False  # a sampler has been loaded with its place at the last one's end
+        self.skips = True  # on resuming, unless a sampler or the data set has kept its own place
+        self.at_seeding: Snapshot | None = None  # as it started
+        self.at_ordering: Snapshot | None = None  # as it drew its first indices
+        self.first_batch: str | None = None  # a digest, for a stream
+        self.at_start: Any = None  # a stateful loader's own state, if it has workers
+        # Persistent workers keep the seed that they were started with.
+        self.worker_seed: int | None = None
+        own = loader.generator or torch.default_generator
+        self.seed = randomness.seed_from(own.get_state())
+        if keeps_workers(loader):
+            self.seed = hash((self.seed, number))
+
+    def start(self, start: Start) -> Iterator[Any]:
+        """Returns the batches that are left. `start` is the plain loader's `__iter__`."""
+        if not self.is_resumed:
+            self._first_states = self._sampler_states()
+            self._alike = self._share.draw_alike(self._loader, self._snapshot)
+            self.at_seeding = self._alike or self._snapshot()
+            if self._alike is not None:
+                self.seed = randomness.seed_from(self._alike["global"]["torch"])
+        # A map-style loader whose class has an __iter__ of its own may not ask for indices either.
+        is_read = self._is_stream or (self.at_ordering is None and self.batches > 0)
+        is_replayed = is_read and (self.is_resumed or self._alike is not None)
+        with contextlib.ExitStack() as stack:
+            if is_replayed and self.at_seeding is not None:
+                stack.enter_context(self._as_at(self.at_seeding, rewinds_generators=False))
+            begin = functools.partial(self._begin, start, self.is_resumed and not is_read)
+            source = self._share.batches(self._loader, begin, self.is_resumed and not self.skips)
+            return self._read_up_to_place(source) if is_read else source
+
+    def order(self, index_sampler: Iterable[Any]) -> Iterator[Any]:
+        """The indices that the plain loader is to load."""
+        if self._is_stream:
+            return itertools.starmap(self._seeded_for_stream, enumerate(index_sampler))
+        return self._order(index_sampler)
+
+    def samplers_at_place(self) -> tuple[list[Any], bool]:
+        """Their states as of the loop's place, and whether those are still as at the start."""
+        states = self._states_before.get(self.batches) or self._sampler_states()
+        return list(map(pickle.loads, states)), not states or states == self._first_states
+
+    def _begin(self, start: Start, has_drawn: bool) -> Iterator[Any]:
+        """Starts the plain loader, which draws a seed for its workers unless they are running."""
+        loader = self._loader
+        settings: dict[str, Any] = {"in_order": True}
+        if keeps_workers(loader):
+            if self.worker_seed is None:
+                draw = torch.empty((), dtype=torch.int64, device="cpu")
+                self.worker_seed = int(draw.random_(generator=loader.generator))
+            settings["generator"] = torch.Generator().manual_seed(self.worker_seed)
+        elif has_drawn:
+            settings["generator"] = torch.Generator().manual_seed(self.seed)
+        kept = None
+        if self._seeds_batches():
+            seeds = mixed(self.seed, _basics.rank(), -1 - self.batches)
+            first = functools.partial(workers.start_for_batches, loader.worker_init_fn, seeds)
+            settings["worker_init_fn"] = first
+        elif self._is_stream and keeps_workers(loader) and not self._keeps_place:
+            first = functools.partial(workers.start_for_passes, loader.worker_init_fn, self.number)
+            settings["worker_init_fn"], kept = first, getattr(loader, KEPT_ITERATOR)
+        message = workers.SeededPass(self.number)
+        with overriding(loader, settings), tell_workers_at_reset(kept, message):
+            source = start()
+            if (
+                self._is_stream
+                and self._keeps_place
+                and loader.num_workers
+                and self.at_start is None
+            ):
+                self.at_start = copy.deepcopy(own_state(loader))
+            if isinstance(source, LoaderIterator):
+                return source
+            # A subclass's generator starts the plain loader only when it is asked for a batch.
+            return itertools.chain(list(itertools.islice(source, 1)), source)
+
+    def _read_up_to_place(self, source: Iterator[Any]) -> Iterator[Any]:
+        head = list(itertools.islice(source, 1))
+        if self.skips:
+            first = digest_of(Fingerprint(head).values()).hex()
+            if self.first_batch not in (None, first):
+                raise ValueError(
+                    "this iterable data set gives other samples than when the state was saved, so "
+                    "there is no finding the saved place in it. Seed what it draws from, or keep "
+                    "the loader out of the checkpoint, to start its pass anew"
+                )
+            self.first_batch = first
+        if self._is_stream and not self._share.has_own_randomness and self.at_seeding is not None:
+            seeds = mixed(seeds_from(self.at_seeding["global"]), self._share.salt())
+            source = OtherRandomness(seeds).around_each(source)
+        batches = itertools.chain(head, source)
+        _drain(itertools.islice(batches, self.batches * self.skips))
+        return batches
+
+    def _order(self, index_sampler: Iterable[Any]) -> Iterator[Any]:
+        skipped = self.batches * self.skips
+        self.at_ordering = self.at_ordering or self._alike
+        with contextlib.ExitStack() as stack:
+            if self.at_ordering is None:
+                self.at_ordering = self._snapshot()
+            else:
+                states = self._sampler_states()  # which may include a generator's
+                stack.enter_context(self._as_at(self.at_ordering, rewinds_generators=True))
+                for sampler, state in zip(stateful_samplers_of(self._loader), states, strict=True):
+                    if not self.skips and generators_of([sampler]):
+                        sampler.load_state_dict(pickle.loads(state))
+            for _ in range(1 + self.may_be_spent):
+                indices = self._share.order(self._loader, index_sampler)
+                if self._loader.num_workers and stateful_samplers_of(self._loader):
+                    indices = self._noting_states(indices, self.batches - skipped)
+                if head := list(itertools.islice(indices, 1)):
+                    break
+        if not self._share.draws_at_once(self._loader):
+            later = OtherRandomness(mixed(seeds_from(self.at_ordering["global"])))
+            indices = later.around_each(indices)
+        left = itertools.islice(itertools.chain(head, indices), skipped, None)
+        if not self._seeds_batches():
+            yield from left
+            return
+        for number, batch in enumerate(left, self.batches):
+            yield workers.Seeded(batch, mixed(self.seed, _basics.rank(), number))
+
+    def _seeds_batches(self) -> bool:
+        """In evaluation, a `worker_init_fn` may be there to give every pass the same numbers."""
+        is_free = self._share.is_training or self._loader.worker_init_fn is None
+        return is_free and not self._is_stream and self._loader.num_workers > 0
+
+    def _seeded_for_stream(self, number: int, indices: Any) -> Any:
+        count, salt = self._loader.num_workers, self._share.salt()
+        is_first = number < max(count, 1)  # of a worker's
+        # Workers that were started alike on all ranks part after their first batch.
+        parts = salt and self._share.is_alike() and not is_first and number < 2 * count
+        # A stream that is not read again on resuming needs a seed for every batch.
+        is_due = self._keeps_place and (keeps_workers(self._loader) or not is_first)
+        if not parts and not is_due:
+            return indices
+        seeds = mixed(self._share.stream_seed(self.seed), 0 if is_first else salt, number)
+        if count:
+            return workers.Seeded(indices, seeds)
+        randomness.seed_generators(seeds)  # the pass's own, which stand in while it reads
+        return indices
+
+    def _noting_states(self, indices: Iterator[Any], first: int) -> Iterator[Any]:
+        """Workers take indices ahead of the loop, and so move a sampler past the loop's place."""
+        for number in itertools.count(first):
+            before = self._sampler_states()
+            batch = list(itertools.islice(indices, 1))
+            if self._sampler_states() != before:  # or else it is the program that moves it on
+                self._states_before[number] = before
+            self._states_before.pop(self.batches - 1, None)
+            if not batch:
+                return
+            yield from batch
+
+    def _sampler_states(self) -> list[bytes]:
+        return [pickle.dumps(one.state_dict()) for one in stateful_samplers_of(self._loader)]
+
+    @contextlib.contextmanager
+    def _as_at(self, then: Snapshot, rewinds_generators: bool) -> Iterator[None]:
+        """A sampler's generators may have run ahead of the loop, and so be better left rewound."""
+        now = self._snapshot()
+        self._put_back(then)
+        try:
+            yield
+        finally:
+            self._put_back(now | {"generators": []} if rewinds_generators else now)
+
+    def _snapshot(self) -> Snapshot:
+        return snapshot_of(self._loader)
+
+    def _put_back(self, snapshot: Snapshot) -> None:
+        randomness.set_global_state(snapshot["global"])
+        set_generators(self._loader, snapshot["generators"])
+
+
+def keeps_workers(loader: DataLoader[Any]) -> bool:
+    return bool(loader.persistent_workers and loader.num_workers > 0)
+
+
+def snapshot_of(loader: DataLoader[Any]) -> Snapshot:
+    """A map-style data set's generators have no part in the order, and so are left out."""
+    owners = owners_of(loader)
+    own = generators_of(owners if isinstance(loader.dataset, IterableDataset) else owners[:-1])
+    return {"global": randomness.global_state(), "generators": list(map(randomness.state_of, own))}
+
+
+def set_generators(loader: DataLoader[Any], states: list[Any]) -> None:
+    for generator, state in zip(generators_of(owners_of(loader)), states, strict=False):
+        randomness.set_state(generator, state)
+
+
+def _drain(items: Iterator[Any]) -> None:
+    collections.deque(items, maxlen=0)

@@ -1,0 +1,294 @@
+"""The one owner of a loader's order, epoch, position and seeds."""
+
+import collections
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from roundel import _basics, _session
+from roundel._compat.torch import KEPT_ITERATOR
+from roundel.torch._data import randomness, stateful
+from roundel.torch._data.one_pass import Pass, Start, keeps_workers, set_generators, snapshot_of
+from roundel.torch._data.samplers import (
+    KeepsOwnEpoch,
+    epoch_of,
+    epoch_owners_of,
+    generators_of,
+    owners_of,
+    stateful_samplers_of,
+)
+from roundel.torch._data.shares import Share
+
+_END = object()
+
+
+class Progress(Protocol):
+    """What a Checkpoint knows of the program, from which it shows how a loop was left."""
+
+    def epochs(self) -> object:
+        """Changes when the program counts an epoch."""
+
+    def training(self) -> object:
+        """Changes with a backward pass or a step. It is None if there is no optimizer."""
+
+
+@dataclass(eq=False)
+class _Loop:
+    """A pass, and what the program was doing at the time."""
+
+    of: Pass
+    epochs: list[int | None]  # of the samplers and the data set, as it began
+    training: list[object]  # likewise
+    counted: list[object]  # the program's epochs, at its last batch
+    epochs_after: list[int | None] | None = None  # once it has been left
+
+
+class Position:
+    """Only the loader knows where the loop is, since workers take indices ahead of it."""
+
+    def __init__(self, loader: DataLoader[Any], share: Share) -> None:
+        self._reference = weakref.ref(loader)  # or its workers would last until a collection
+        self.share = share
+        self.watchers: list[weakref.ref[Progress]] = []
+        self.newest: Pass | None = None
+        self._passes = 0
+        self._worker_seed: int | None = None
+        self._live: list[_Loop] = []  # the last to have moved is the last
+        self._left: _Loop | None = None  # by `break`
+        self._saved: dict[str, Any] | None = None  # for the next pass to resume
+        # Persistent workers take a stateful stream's state from one pass to the next, and tell it
+        # only as a pass starts. So the last pass is noted, to be read again.
+        self._before: dict[str, Any] | None = None
+
+    @property
+    def _loader(self) -> DataLoader[Any]:
+        loader = self._reference()
+        assert loader is not None
+        return loader
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._saved is not None:
+            return self._saved
+        loader, loop = self._loader, self._unfinished()
+        state = {
+            "batches": None,
+            "global_batch": self._global_batch(),
+            "rank": [_basics.rank(), _basics.size()],
+            "passes": self._passes,
+            "epochs": self._epochs(),
+            "samplers": [one.state_dict() for one in stateful_samplers_of(loader)],
+            "generators": list(map(randomness.state_of, generators_of(owners_of(loader)))),
+            "worker_seed": self._worker_seed,
+            "at_seeding": None,
+            "at_ordering": None,
+        }
+        if loop is not None:
+            place = self._place_in(loop)
+            return state | place | stateful.state_within_pass(loader, loop.of.at_start)
+        if self._before is not None:
+            state |= {"before": state | self._before, "loader": self._before["at_start"]}
+        return state | stateful.state_between_passes(loader)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        loader = self._loader
+        if "epochs" not in state:
+            state = self._upgraded(state)
+        self._passes, self._worker_seed = state["passes"], state["worker_seed"]
+        for owner, epoch in zip(epoch_owners_of(loader), state["epochs"], strict=False):
+            if epoch is not None or (self.share.counts_epochs and self._passes):
+                owner.set_epoch(self._passes if epoch is None else epoch)
+        for sampler, saved in zip(stateful_samplers_of(loader), state["samplers"], strict=False):
+            sampler.load_state_dict(saved)
+        set_generators(loader, state["generators"])
+        stateful.load(loader, state)
+        self._saved, self._live, self._left = state, [], None
+        if keeps_workers(loader):
+            setattr(loader, KEPT_ITERATOR, None)  # its workers have other seeds
+
+    def resume_after(self, batches: int | None) -> None:
+        """For a state that tells only how far the loop had got."""
+        self._saved = self.state_dict() | {"batches": batches, "skips": True, "first_batch": None}
+        self._saved["at_ordering"] = snapshot_of(self._loader)
+        if isinstance(self._loader.dataset, IterableDataset):
+            self._saved = None  # the state was not of the iterator that the loop used
+
+    def random_state(self) -> dict[str, Any]:
+        """The random parts of `state_dict()`, as they would be for a pass that began now."""
+        now = snapshot_of(self._loader)
+        generators = list(map(randomness.state_of, generators_of(owners_of(self._loader))))
+        return {"generators": generators, "at_seeding": now, "at_ordering": now}
+
+    def hand_over_to(self, other: "Position") -> None:
+        """For a program that makes a new loader for each epoch."""
+        if self._saved is not None and other is not self:
+            other.load_state_dict(self._saved)
+
+    def begin_pass(self, start: Start) -> Iterator[Any]:
+        """Collective, for a prepared loader."""
+        loader, saved = self._loader, self._saved
+        self._saved = self._left = None
+        if saved is not None and saved["batches"] is not None and saved["epochs"] != self._epochs():
+            self._passes += 1  # the program has set another epoch
+            stateful.forget(loader)
+            saved = None
+        self.share.begin_pass(loader, self._passes)
+        if saved is not None and "before" in saved:
+            rest = self._new_pass(saved["before"]).start(start)
+            collections.deque(rest if saved["before"]["is_finished"] else (), maxlen=0)
+        new = self._new_pass(saved)
+        new.may_be_spent = saved is not None and bool(saved["samplers"]) and not new.is_resumed
+        loop = _Loop(new, self._epochs(), self._training(), self._counted())
+        source = new.start(start)
+        self._worker_seed = new.worker_seed
+        self._live.append(loop)
+        return _Batches(self, loop, source)
+
+    def order(self, index_sampler: Iterable[Any]) -> Iterator[Any]:
+        return iter(index_sampler) if self.newest is None else self.newest.order(index_sampler)
+
+    def note_batch(self, loop: _Loop) -> None:
+        this_pass = loop.of
+        this_pass.batches += 1
+        loop.counted = self._counted()
+        if loop in self._live[:-1]:
+            self._live.remove(loop)
+            self._live.append(loop)
+        # Another thread would be reading ahead of the loop, by as much as it happens to.
+        if self.share.is_in_step and threading.current_thread() is threading.main_thread():
+            _session.current.batch = _session.Batch(self.share, this_pass.number, this_pass.batches)
+
+    def note_end(self, loop: _Loop, is_finished: bool) -> None:
+        """The epoch moves on here, so that a `set_epoch()` of the program's has the last word."""
+        if loop not in self._live:
+            return
+        was_last = loop is self._live[-1]
+        # The iterator of a peek at the data may be kept, but its pass is over too.
+        self._live = [
+            one for one in self._live if one is not loop and (one.of.batches > 1 or not is_finished)
+        ]
+        if (batch := _session.current.batch) is not None and batch.loader is self.share:
+            _session.current.batch = None
+        if not is_finished and not loop.of.batches:
+            return
+        self._passes += 1
+        if loop.of.at_start is not None and keeps_workers(self._loader):
+            ending = {"at_start": loop.of.at_start, "is_finished": is_finished}
+            self._before = self._place_in(loop) | ending
+        for owner, epoch in zip(epoch_owners_of(self._loader), loop.epochs, strict=False):
+            is_ours = self.share.counts_epochs and not isinstance(owner, KeepsOwnEpoch)
+            if is_ours and epoch_of(owner) == epoch:  # or else the program has set it
+                owner.set_epoch(self._passes if epoch is None else epoch + 1)
+        if was_last and not is_finished and _has_changed(loop.training, self._training(), loop):
+            self._left, loop.epochs_after = loop, self._epochs()
+
+    def _place_in(self, loop: _Loop) -> dict[str, Any]:
+        samplers, skips = loop.of.samplers_at_place()
+        return {
+            "batches": loop.of.batches,
+            "passes": loop.of.number,
+            "epochs": loop.epochs,
+            "samplers": samplers,
+            "skips": skips,
+            "seed": loop.of.seed,
+            "at_seeding": loop.of.at_seeding,
+            "at_ordering": loop.of.at_ordering,
+            "first_batch": loop.of.first_batch,
+        }
+
+    def _unfinished(self) -> _Loop | None:
+        """The pass that a resumed run is to go on with, if any."""
+        live, left = self._live[-1] if self._live else None, self._left
+        if left is not None and (left.counted, left.epochs_after) != (
+            self._counted(),
+            self._epochs(),
+        ):
+            left = None  # the program has moved on to the next epoch
+        if live is None or live.of.batches > 1:
+            return live or left
+        if left is not None and left.of.batches > 1:
+            return left
+        return live if _has_changed(live.training, self._training(), live) else left
+
+    def _new_pass(self, saved: dict[str, Any] | None) -> Pass:
+        self.newest = new = Pass(self._loader, self.share, self._passes)
+        new.worker_seed = self._worker_seed
+        if saved is None or saved["batches"] is None:
+            return new
+        new.is_resumed, new.skips = True, saved["skips"]
+        new.batches = saved["batches"] * saved["global_batch"] // self._global_batch()
+        new.seed = saved.get("seed", new.seed)
+        new.at_seeding, new.at_ordering = saved["at_seeding"], saved["at_ordering"]
+        new.at_start = saved.get("at_start")
+        here = [_basics.rank(), _basics.size()], self._global_batch()
+        if (saved.get("rank"), saved["global_batch"]) == here:
+            new.first_batch = saved["first_batch"]
+        return new
+
+    def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Format 1 as it was first written, with one epoch and no seeds."""
+        loader, start = self._loader, state["at_seeding"]
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        epochs = [
+            epoch
+            if state["epoch"] is None or epoch is None or owner is loader.dataset
+            else state["epoch"]
+            for owner, epoch in zip(epoch_owners_of(loader), self._epochs(), strict=True)
+        ]
+        has_workers = start is not None and keeps_workers(loader)
+        return state | {
+            "passes": state["epoch"] or 0,
+            "epochs": epochs,
+            "skips": is_stream or not stateful_samplers_of(loader),
+            "worker_seed": randomness.seed_from(start["global"]["torch"]) if has_workers else None,
+        }
+
+    def _epochs(self) -> list[int | None]:
+        return list(map(epoch_of, epoch_owners_of(self._loader)))
+
+    def _counted(self) -> list[object]:
+        return [watcher.epochs() for one in self.watchers if (watcher := one()) is not None]
+
+    def _training(self) -> list[object]:
+        marks = (watcher.training() for one in self.watchers if (watcher := one()) is not None)
+        return [mark for mark in marks if mark is not None]
+
+    def _global_batch(self) -> int:
+        batch_size = getattr(self._loader.batch_sampler, "batch_size", None) or 1
+        return _basics.size() * int(batch_size)
+
+
+def _has_changed(before: list[object], now: list[object], loop: _Loop) -> bool:
+    """Whether a pass has been trained on, and is not a peek. With no optimizer, any may have."""
+    return not now or before != now or loop.of.is_resumed
+
+
+class _Batches:
+    """In the place of a loader's iterator. The loop is left when the program lets go of it."""
+
+    def __init__(self, position: Position, loop: _Loop, source: Iterator[Any]) -> None:
+        self._position, self._loop, self._source = position, loop, source
+        self._loader = position._loader  # which must outlive the pass
+
+    def __iter__(self) -> "_Batches":
+        return self
+
+    def __next__(self) -> Any:
+        batch = next(self._source, _END)
+        if batch is _END:
+            self._position.note_end(self._loop, is_finished=True)
+            if self._loop.of.batches and not self._loop.of.is_resumed:
+                self._position.share.finish_pass()
+            raise StopIteration
+        self._position.note_batch(self._loop)
+        return self._position.share.deliver(batch)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __del__(self) -> None:
+        if self._position._reference() is not None:  # which a collection may have cleared
+            self._position.note_end(self._loop, is_finished=False)

@@ -1,0 +1,41 @@
+"""The default process group that prepare() makes, and that gives way to one of the program's own.
+
+Libraries such as TorchMetrics synchronise only if torch.distributed is up, and otherwise report one
+rank's share as if it were the whole.
+"""
+
+import functools
+import sys
+from typing import Any
+
+from torch import distributed
+
+from roundel import _session
+from roundel._compat.torch import before_init_process_group
+
+# PyTorch's default group belongs to the process, so this does too.
+_ours: list[Any] = []
+
+
+def provide_default_group() -> None:
+    """Collective."""
+    if not distributed.is_available() or distributed.is_initialized():
+        return
+    _listen()
+    report_exception = sys.excepthook
+    distributed.init_process_group("roundel", "roundel://")
+    sys.excepthook = (
+        report_exception  # PyTorch's tags each line with the rank, as our launcher does
+    )
+    _ours[:] = [distributed.group.WORLD]
+    _session.current.on_shutdown.callback(_give_way)
+
+
+@functools.cache
+def _listen() -> None:
+    before_init_process_group(_give_way)
+
+
+def _give_way() -> None:
+    if _ours and _ours.pop() is distributed.group.WORLD:
+        distributed.destroy_process_group()

@@ -1,0 +1,149 @@
+"""Finds weights that are being trained apart on each rank, where no DistributedOptimizer sees them.
+
+The program may be reducing those gradients itself, or through DDP. So what counts is the result: a
+checksum of the weights must be the same on all ranks.
+"""
+
+import math
+import pickle
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from roundel import _core, _session
+from roundel._compat.torch import current_task
+from roundel._objects import blocks_of
+from roundel._process_sets import global_process_set
+from roundel.torch._training.options import params_of
+from roundel.torch._training.replica import Replica, is_check_step
+
+_IF_MEANT = "If each rank is meant to train weights of its own, set ROUNDEL_REPLICA_CHECK_STEPS=0."
+
+
+class UpdateCheck:
+    """For a prepared model that changes between two backward passes, though no optimizer steps."""
+
+    def __init__(self, model: nn.Module, before_pass: Callable[[], None]) -> None:
+        self._model = weakref.ref(model)
+        self._before_pass = before_pass
+        self._session = _session.current
+        self._period = _core.replica_check_steps()
+        self._task = -1
+        self._passes = 0
+        self._before: tuple[list[weakref.ref[torch.Tensor]], torch.Tensor, list[int]] | None = None
+
+    def note_gradient(self) -> None:
+        """Called by autograd, for each parameter."""
+        if (task := current_task()) == self._task or self._session is not _session.current:
+            return
+        self._task = task
+        self._before_pass()
+        self._passes += 1
+        if self._before is not None:
+            self._compare(*self._before)
+        if is_check_step(self._passes, self._period) and (model := self._model()) is not None:
+            params = [param for param in model.parameters() if _can_sum(param)]
+            self._before = list(map(weakref.ref, params)), _checksums(params), _steps_of(params)
+
+    def _compare(
+        self, known: list[weakref.ref[torch.Tensor]], sums: torch.Tensor, steps: list[int]
+    ) -> None:
+        self._before = None
+        params = [param for one in known if (param := one()) is not None]
+        if len(params) < len(known):
+            return
+        idle = [at for at, count in enumerate(_steps_of(params)) if count == steps[at]]
+        now = _checksums([params[at] for at in idle])
+        if idle and not torch.equal(now, sums[idle].to(now.device)) and _ranks_differ(now):
+            raise _core.CollectiveError(
+                "a prepared model's weights are being updated by hand, or in a backward hook, with "
+                "gradients that have not been reduced, and the ranks have drifted apart. Update "
+                f"them after backward(), with an optimizer that prepare() has had. {_IF_MEANT}"
+            )
+
+
+class CopyCheck:
+    """For an optimizer that has nothing to do with a prepared model, as for a deep copy of one.
+
+    It is let be while it works on one batch, as in an adversarial attack or meta-learning.
+    """
+
+    def __init__(self, optimizer: Optimizer, shapes: Sequence[Counter[torch.Size]]) -> None:
+        own = Counter(param.shape for param in params_of(optimizer))
+        self._fits_a_model = any(not own - one for one in shapes)
+        self._period = _core.replica_check_steps()
+        self._batch: _session.Batch | None = None
+        self._batches = 0  # that it has stepped with
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        batch, before = _session.current.batch, self._batch
+        self._batch = batch
+        # With no prepared loader, nothing says that its data differs, unless it is a copy.
+        if batch == before and not (batch is None and self._fits_a_model):
+            return
+        self._batches += 1
+        if not is_check_step(self._batches - 1, self._period) or self._batches == 1:
+            return
+        params = [one for one in params_of(optimizer) if isinstance(one, nn.Parameter)]
+        if (params := list(filter(_can_sum, params))) and _ranks_differ(_checksums(params)):
+            raise _core.CollectiveError(
+                f"this {type(optimizer).__name__} steps with gradients that have not been reduced, "
+                "and the ranks' weights have drifted apart. A deep copy of a prepared model, or "
+                "one that has been loaded anew, is not prepared: pass it to prepare(), with its "
+                f"optimizer. {_IF_MEANT}"
+            )
+
+
+class _Exchange:
+    """Whether the session's checksums have once found the other ranks to be doing other things."""
+
+    is_alone = False
+
+
+def _ranks_differ(sums: torch.Tensor) -> bool:
+    """It does not wait for ranks that are blocked elsewhere, since one may be training alone."""
+    exchange = _session.current.part(_Exchange)
+    if exchange.is_alone:
+        return False
+    exchange.is_alone = True
+    try:
+        work = _core.allgather(pickle.dumps(sums.flatten().tolist()), "checksums of weights", 0)
+        if not work.wait_or_defer(_core.Defer.WHEN_ALL_BLOCKED):
+            return False
+    except _core.CollectiveError:  # the others have ended
+        return False
+    exchange.is_alone = False
+    first, *others = (pickle.loads(block) for block in blocks_of(work) if block)
+    return any(len(one) != len(first) or any(map(_differ, one, first)) for one in others)
+
+
+def _differ(one: float, other: float) -> bool:
+    """Hosts with other CPUs may round the same update in other ways."""
+    return math.isfinite(one + other) and not math.isclose(one, other, rel_tol=1e-6, abs_tol=1e-7)
+
+
+def _can_sum(param: torch.Tensor) -> bool:
+    is_plain = type(param.data) is torch.Tensor and param.layout is torch.strided
+    return is_plain and param.requires_grad
+
+
+def _checksums(params: Sequence[torch.Tensor]) -> torch.Tensor:
+    """For each, the sum of its positive elements and that of its negative ones."""
+    rows = []
+    for param in params:
+        real = torch.view_as_real(param.data) if param.is_complex() else param.data
+        sums = [part.sum(dtype=torch.float64) for part in (real.clamp(min=0), real.clamp(max=0))]
+        rows.append(torch.stack(sums).to(params[0].device))
+    return torch.stack(rows) if rows else torch.empty(0)
+
+
+def _steps_of(params: Sequence[torch.Tensor]) -> list[int]:
+    """How many steps the distributed optimizers of each have taken."""
+    steps: Counter[int] = Counter()
+    for replica in Replica.all_in(global_process_set):
+        steps.update(dict.fromkeys(map(id, replica.parameters.all), replica.steps))
+    return [steps[id(param)] for param in params]

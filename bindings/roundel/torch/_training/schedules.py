@@ -1,0 +1,113 @@
+"""Refuses a learning-rate schedule that was sized from a loader before prepare() shortened it.
+
+Stepped at each batch, it would stop at 1/N of its course. It cannot be stretched for the program,
+since a schedule of a fixed number of steps may have the very same length, and is right as it is.
+"""
+
+import functools
+import gc
+import inspect
+import itertools
+import math
+import numbers
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+from torch.optim import Optimizer
+
+from roundel import _basics, _session
+from roundel._session import Batch
+from roundel.torch._training.agreement import rates_of
+
+_UNKNOWN = math.inf  # for the length of a schedule that cannot be read
+_COUNTERS = "optimizer", "last_epoch", "step_count"
+_DEPTH = 8
+
+
+def is_scheduler(value: object) -> bool:
+    """PyTorch's, and those of timm and others, which have no common base."""
+    has_optimizer = isinstance(getattr(value, "optimizer", None), Optimizer)
+    return has_optimizer and callable(getattr(value, "step", None))
+
+
+class ScheduleCheck:
+    """For one optimizer. It watches the steps of the first pass over a prepared loader."""
+
+    def __init__(self) -> None:
+        self._prepared_at = _session.current.calls_of_prepare
+        self._seen_at = math.inf  # the first call of prepare() at which it had a schedule
+        self._schedulers: list[tuple[weakref.ref[Any], list[float]]] = []
+        self._last: tuple[Batch, list[object]] | None = None
+        self.is_settled = False
+
+    def look(self, optimizer: Optimizer, passed: Sequence[Any]) -> None:
+        """Call it in every prepare(), with the schedulers that it was given."""
+        is_scheduled = any("initial_lr" in group for group in optimizer.param_groups)
+        if self.is_settled or self._last is not None or self._schedulers or not is_scheduled:
+            return
+        own = [one for one in passed if one.optimizer is optimizer] or _search(optimizer)
+        self._schedulers = [(weakref.ref(one), sorted({*_lengths_in(one, _DEPTH)})) for one in own]
+        self._seen_at = _session.current.calls_of_prepare if own else math.inf
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        if (batch := _session.current.batch) is None:
+            return
+        share, last = batch.loader, self._last
+        is_older = self._seen_at <= min(
+            max(self._prepared_at, share.prepared_at), share.measured_at
+        )
+        if not is_older or not share.whole_length or (last and last[0][:2] != batch[:2]):
+            self.is_settled = True
+            return
+        counts = [getattr(one(), "last_epoch", rates_of(optimizer)) for one, _ in self._schedulers]
+        self._last = batch, counts
+        if last is None or last[0] == batch:
+            return
+        epoch = share.whole_length / (batch.number - last[0].number)  # in steps, before prepare()
+        for (one, lengths), before, now in zip(self._schedulers, last[1], counts, strict=True):
+            if one() is not None and before != now and _has_whole_epochs(lengths, epoch):
+                raise ValueError(
+                    f"this {type(one()).__name__} is stepped at each batch, and may have been "
+                    f"sized from the loader before prepare() cut an epoch to 1/{_basics.size()} of "
+                    "its steps. It would then never reach its end. Make the scheduler after "
+                    "prepare(), and count its steps from the len() of the loader that comes back"
+                )
+
+
+def _search(optimizer: Optimizer) -> list[Any]:
+    """A program need not pass its schedulers, and an optimizer has no link to them."""
+    holders = [one for one in gc.get_objects() if hasattr(type(one), "step")]
+    return [one for one in holders if getattr(one, "__dict__", {}).get("optimizer") is optimizer]
+
+
+def _has_whole_epochs(lengths: list[float], epoch: float) -> bool:
+    """A warm-up may have been taken off the length, and an epoch rounded either way."""
+    least, most = max(math.floor(epoch), 1), math.ceil(epoch)
+    totals = itertools.chain(lengths, map(sum, itertools.combinations(lengths, 2)))
+    return any(one == _UNKNOWN or math.ceil(one / most) * least <= one for one in totals)
+
+
+def _lengths_in(value: Any, depth: int) -> Iterator[float]:
+    """The numbers in a scheduler that could be counts of steps."""
+    parts: Any = ()
+    if isinstance(value, numbers.Real):
+        number = float(value)
+        yield from [number] * (number >= 2 and number.is_integer())
+    elif value is None or isinstance(value, str | ModuleType | type) or inspect.isroutine(value):
+        if inspect.isfunction(value):
+            used = inspect.getclosurevars(value)
+            parts = [*used.nonlocals.values(), *used.globals.values(), value.__defaults__]
+    elif isinstance(value, functools.partial):
+        parts = [*value.args, *value.keywords.values()]
+    elif isinstance(value, Mapping):
+        parts = value.items()
+    elif isinstance(value, list | tuple):
+        parts = value
+    elif is_scheduler(value):
+        parts = [one for name, one in vars(value).items() if not name.endswith(_COUNTERS)]
+    else:  # such as the program's options, or the loader itself
+        yield _UNKNOWN
+    for part in parts if depth else ():
+        yield from _lengths_in(part, depth - 1)

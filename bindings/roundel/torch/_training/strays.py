@@ -1,0 +1,137 @@
+"""Sees to it that no prepared model is trained with gradients that have not been reduced.
+
+An optimizer that is made for a prepared model is wrapped at the next backward pass. Any other way
+of training it, or a copy of it, is checked by its result: see drift.py.
+"""
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from roundel import _session
+from roundel._compat.torch import current_task, is_compiling, never_compiled
+from roundel._core import CollectiveError
+from roundel.torch._state import broadcast_named
+from roundel.torch._training.drift import CopyCheck, UpdateCheck
+from roundel.torch._training.optimizer import is_wrapped, wrapped_optimizers
+from roundel.torch._training.options import params_of
+from roundel.torch._training.prepared import wrap
+from roundel.torch._training.watch import is_prepared, watch_of
+
+_INHERITED = "compression", "gradient_predivide_factor", "op", "sparse_as_dense"
+
+
+class Strays:
+    """There is one for each session, from the first time that prepare() gets a model."""
+
+    def __init__(self) -> None:
+        self.options: dict[str, Any] = {}
+        self._models: list[weakref.ref[nn.Module]] = []
+        self._shapes: list[Counter[torch.Size]] = []  # of each model, which may be gone by now
+        # Those that are yet to be wrapped, oldest first, each with the ones wrapped before it.
+        self._fresh: weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[Optimizer]]
+        self._fresh = weakref.WeakKeyDictionary()
+        # Those that leave the reduction to another, as one does that is inside a Lookahead.
+        self._covered: weakref.WeakKeyDictionary[Optimizer, weakref.ref[Optimizer]]
+        self._covered = weakref.WeakKeyDictionary()
+        self._others: weakref.WeakKeyDictionary[Optimizer, CopyCheck] = weakref.WeakKeyDictionary()
+        self._install()
+
+    def add(self, model: nn.Module) -> None:
+        self._models = [one for one in self._models if one() not in (None, model)]
+        self._models.append(weakref.ref(model))
+        self._shapes.append(Counter(param.shape for param in model.parameters()))
+        self._watch(model)
+
+    def inherit(self, options: dict[str, Any]) -> None:
+        self.options = {name: options[name] for name in _INHERITED if name in options}
+
+    def _install(self) -> None:
+        # PyTorch tells of every step, but not of a new optimizer. At its first step it would be too
+        # late, since the gradients have been clipped by then.
+        original = Optimizer.add_param_group
+
+        @functools.wraps(original)
+        def add_param_group(optimizer: Optimizer, param_group: dict[str, Any]) -> None:
+            original(optimizer, param_group)
+            if not is_compiling():
+                self._note_group(optimizer)
+
+        Optimizer.add_param_group = add_param_group  # type: ignore[method-assign, assignment]
+        undo = _session.current.on_shutdown
+        undo.callback(setattr, Optimizer, "add_param_group", original)
+        undo.callback(register_optimizer_step_pre_hook(self._before_step).remove)
+        undo.callback(self._fresh.clear)
+
+    def _watch(self, model: nn.Module) -> None:
+        check = UpdateCheck(model, self._wrap_fresh)
+        for param in model.parameters():
+            watch_of(param).on_gradient = check.note_gradient
+
+    def _note_group(self, optimizer: Optimizer) -> None:
+        """Collective, if the group has parameters that a prepared model has gained since."""
+        params = optimizer.param_groups[-1]["params"]
+        if unknown := {param for param in params if not is_prepared(param)}:
+            for model in self._models_alive():
+                if new := [pair for pair in model.named_parameters() if pair[1] in unknown]:
+                    broadcast_named(new, 0, "a prepared model's new parameters", 0)
+                    self._watch(model)
+        if not is_wrapped(optimizer) and any(map(is_prepared, params)):
+            self._fresh.setdefault(optimizer, weakref.WeakSet(wrapped_optimizers()))
+
+    def _wrap_fresh(self) -> None:
+        for optimizer, cover in [*self._covered.items()]:
+            if cover() is None:
+                del self._covered[optimizer]
+                self._fresh[optimizer] = weakref.WeakSet()
+        for optimizer, older in [*self._fresh.items()]:
+            del self._fresh[optimizer]
+            newer = [one for one in wrapped_optimizers() if one not in older]
+            if not is_wrapped(optimizer) and not self._is_covered(optimizer, newer):
+                own = set(params_of(optimizer))
+                models = [one for one in self._models_alive() if own & set(one.parameters())]
+                wrap(optimizer, models, **self.options)
+
+    def _is_covered(self, optimizer: Optimizer, others: Sequence[Optimizer]) -> bool:
+        lacking = {param for param in params_of(optimizer) if param.requires_grad}
+        for other in others:
+            before, lacking = len(lacking), lacking.difference(params_of(other))
+            if before and not lacking:
+                self._covered[optimizer] = weakref.ref(other)
+                return True
+        return False
+
+    @never_compiled
+    def _before_step(self, optimizer: Optimizer, _args: object, _kwargs: object) -> None:
+        if is_wrapped(optimizer):
+            return
+        if optimizer in self._others:
+            self._others[optimizer].before_step(optimizer)
+            return
+        if current_task() == -1:
+            self._wrap_fresh()  # which its closure's backward pass would do too late
+            if is_wrapped(optimizer) or optimizer in self._covered:
+                return
+        if not any(map(is_prepared, params_of(optimizer))):
+            self._others[optimizer] = CopyCheck(optimizer, self._shapes)
+            self._others[optimizer].before_step(optimizer)
+        elif current_task() != -1 or not self._is_covered(optimizer, wrapped_optimizers()):
+            raise CollectiveError(
+                f"this {type(optimizer).__name__} is about to update a prepared model with "
+                "gradients that have not been reduced, so the ranks would drift apart. Pass it to "
+                "prepare(), and call step() after backward()"
+            )
+
+    def _models_alive(self) -> list[nn.Module]:
+        return [model for one in self._models if (model := one()) is not None]
+
+
+def strays() -> Strays:
+    return _session.current.part(Strays)
