@@ -5,7 +5,7 @@ import numbers
 import os
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from roundel._balance import assign
 from roundel._objects import allgather_object
 
 _NAME = "Objective"
-_PROBES = 1 << 14  # how many elements of x the ranks compare
+_MARKS = 4  # how many parts of a data set's array or list the ranks compare
 
 
 class Objective:
@@ -118,20 +118,46 @@ def _costs_of(items: Sequence[Any], cost: Any) -> list[float]:
 
 
 def _check_same_items(items: Sequence[object]) -> None:
-    """Raise unless all ranks list the same items. Only file names can be compared.
-
-    Their folders are ignored, since hosts may keep the files in different ones.
-    """
-    own = [os.path.basename(one) if isinstance(one, str | os.PathLike) else None for one in items]
-    every = allgather_object(own, _NAME)
+    """Raise unless all ranks list the same items, as far as their names and numbers show."""
+    every = allgather_object([list(_marks_of(one)) for one in items], _NAME)
     if len(set(counts := list(map(len, every)))) > 1:
         raise ValueError(f"every rank must pass all of the data sets, but they pass {counts}")
-    for index, names in enumerate(zip(*every, strict=True)):
-        if len(set(names) - {None}) > 1:
-            raise ValueError(
-                f"the ranks must list the data sets in one order, but number {index} is "
-                f"{list(names)} on them; sort the list"
-            )
+    for index, (first, *others) in enumerate(zip(*every, strict=True)):
+        for rank, other in enumerate(others, 1):
+            for pair in zip(first, other, strict=False):
+                if not _are_alike(*pair):
+                    raise ValueError(
+                        f"the ranks must list the same data sets in one order, but number {index} "
+                        f"has {pair[0]!r} on rank 0 and {pair[1]!r} on rank {rank}. Pass all of "
+                        "them on every rank, sorted, and seed random data alike"
+                    )
+
+
+def _marks_of(item: Any, depth: int = 3) -> Iterator[object]:
+    """A few of the names and numbers in an item, without folders, in which hosts may differ."""
+    if isinstance(item, str | os.PathLike):
+        yield os.path.basename(item)
+    elif isinstance(item, numbers.Number):
+        yield item.item() if isinstance(item, np.generic) else item
+    elif isinstance(item, np.ndarray) or _is_dense_tensor(item):
+        yield tuple(item.shape)
+        count = math.prod(item.shape)
+        for at in range(0, count, count // _MARKS + 1):
+            element = item[tuple(map(int, np.unravel_index(at, item.shape)))]
+            yield from _marks_of(element.item() if _is_tensor(element) else element, 0)
+    elif isinstance(item, dict) and depth:
+        yield from _marks_of([item[key] for key in sorted(item, key=str)], depth)
+    elif isinstance(item, list | tuple) and depth:
+        yield len(item)
+        for part in item[:: len(item) // _MARKS + 1]:
+            yield from _marks_of(part, depth - 1)
+
+
+def _are_alike(one: Any, other: Any) -> bool:
+    """Hosts with other CPUs may round computed data in other ways."""
+    if isinstance(one, float | complex) and isinstance(other, float | complex):
+        return bool(np.isclose(one, other, rtol=1e-4, atol=1e-6, equal_nan=True))
+    return bool(one == other)
 
 
 def _raise_everywhere(failure: tuple[int, Exception] | None, function: str) -> None:
@@ -147,6 +173,10 @@ def _raise_everywhere(failure: tuple[int, Exception] | None, function: str) -> N
 def _is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _is_dense_tensor(value: Any) -> bool:
+    return _is_tensor(value) and value.layout is sys.modules["torch"].strided
 
 
 def _zeros_like(x: Any) -> Any:
@@ -168,11 +198,10 @@ def _fresh(x: Any) -> Any:
 
 def _digest_of(x: Any) -> int:
     """A checksum of `x`, small enough that its sum over the ranks is exact in float64."""
-    flat = (x.detach().resolve_conj() if _is_tensor(x) else np.asarray(x)).reshape(-1)
-    probes: Any = flat[:: len(flat) // _PROBES | 1]
-    if _is_tensor(probes):
-        probes = (probes.float() if probes.element_size() < 4 else probes).cpu().numpy()
-    return zlib.crc32(probes.tobytes())
+    flat: Any = (x.detach().resolve_conj() if _is_tensor(x) else np.asarray(x)).reshape(-1)
+    if _is_tensor(flat):
+        flat = (flat.float() if flat.element_size() < 4 else flat).cpu().numpy()
+    return zlib.crc32(np.ascontiguousarray(flat).view(np.uint8).data)
 
 
 def _checked(result: Any, like: Any) -> tuple[float, Any]:

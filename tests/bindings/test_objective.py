@@ -86,6 +86,8 @@ def test_a_failure_on_one_rank_raises_on_all_and_is_survived():
         objective(np.full(2, 9.0))
     with raises("different values of x"):
         objective(np.full(2, 5.0 + (hvd.rank() == 2)))
+    with raises("different values of x"):
+        objective(np.where(np.arange(10**5) == 12345, hvd.rank(), 5.0))
     assert objective(np.full(2, 4.0))[1].tolist() == [12, 12]
     with fails(OSError, "load failed for data set 0: FileNotFoundError", 0):
         roundel.Objective(fragile, ["/no/such/file"], load=open)
@@ -98,11 +100,19 @@ def test_bad_arguments_are_named():
         ("cost has 1 numbers, for 2", [1, 2], [1]),
         ("data set 1 costs nan", [1, 2], [1, np.nan]),
         (r"all of the data sets, but they pass \[1, 2, 3\]", range(1 + hvd.rank()), None),
-        ("one order, but number 0 is", ["x/a", "x/b"][:: 1 if hvd.rank() else -1], None),
+        ("number 0 has 'b' on rank 0 and 'a'", ["x/a", "x/b"][:: 1 if hvd.rank() else -1], None),
+        ("number 1 has '0' on rank 0 and '1'", [("a", 1), (str(hvd.rank()), 1)], None),
+        ("number 0 has 0 on rank 0 and 1", [hvd.rank()], None),
+        ("seed random data alike", [load(hvd.rank())], None),
+        ("seed random data alike", [{"x": torch.full([2, 3], hvd.rank() / 2)}], None),
     ):
         with pytest.raises(ValueError, match=message):
             roundel.Objective(misfit, datasets, cost=cost)
     roundel.Objective(misfit, [f"/scratch{hvd.rank()}/a"])
+    rounded = np.array([[np.nan, 1 + 1e-7 * hvd.rank()]], np.float32)
+    roundel.Objective(
+        misfit, [rounded, np.empty(0), np.array(2), torch.eye(2).to_sparse(), object()]
+    )
     with pytest.raises(TypeError, match="datasets is a set"):
         roundel.Objective(misfit, {"a", "b"})
     with pytest.raises(TypeError, match=r"must return \(value, gradient\)"):
