@@ -103,10 +103,20 @@ class RoundelCallback(Callback):  # type: ignore[misc]
     def before_backward(self) -> None:
         assert self._gradients is not None
         learn = self.learn
+        own = find_bs(learn.yb)
+        total = int(
+            hvd.allreduce(torch.tensor(own, device="cpu"), op=hvd.Sum, name="fastai's batch")
+        )
+        weight = own * hvd.size() / total  # so that the mean over ranks is that over samples
         # Callbacks that stop at a loss which is too high or NaN must stop on all ranks.
-        learn.loss = hvd.allreduce(learn.loss.detach().mean(), name="fastai's loss")
+        learn.loss = hvd.allreduce(learn.loss.detach().mean() * weight, name="fastai's loss")
         other = getattr(learn, "gradient_accumulation", None)
-        self._is_accumulating = other is not None and other.count + find_bs(learn.yb) < other.n_acc
+        self._is_accumulating = other is not None and other.count + total < other.n_acc
+        if other is not None:
+            # It has weighted the loss by this rank's samples, and is about to count only those.
+            weight = hvd.size()
+            other.count += total - own
+        learn.loss_grad = learn.loss_grad * weight
         if self._is_accumulating:
             self._during_backward.enter_context(self._gradients.no_sync())
 

@@ -1,7 +1,8 @@
 """This rank's share of one of fastai's loaders, which are not PyTorch's."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -69,7 +70,25 @@ class _Shard:
             return [index for batch in self._dealer.deal(order) for index in batch]
 
         attributes["get_idxs"] = own_indices
-        yield from self._loader
+        if not self._dealer.is_training or hvd.size() == 1:
+            yield from self._loader
+            return
+        own_loading = {name: attributes[name] for name in ["do_item"] if name in attributes}
+        attributes["do_item"] = functools.partial(_never_skipped, self._loader.do_item)
+        try:
+            yield from self._loader
+        finally:
+            attributes.pop("do_item", None)
+            attributes.update(own_loading)
+
+
+def _never_skipped(load: Callable[[Any], Any], index: Any) -> Any:
+    if (item := load(index)) is None:
+        raise ValueError(
+            f"item {index} was skipped, as by SkipItemException, which would leave the ranks with "
+            "different numbers of steps. Take such items out before you make the loaders"
+        )
+    return item
 
 
 def _share_statistics(loader: Any) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import itertools
 import os
 import random
 import runpy
@@ -13,6 +14,7 @@ import pandas
 import pytest
 import torch
 from fastai.data.core import DataLoaders, Datasets
+from fastai.data.load import SkipItemException
 from fastai.learner import Learner, Metric
 from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import DiceMulti, RocAucBinary, accuracy
@@ -58,16 +60,15 @@ def make_learner(batch_size=4, held_out=25, **options):
 
 
 def compare(make, train, batch_size=4):
-    """`train(learner, scale)` is told how many ranks' batches are in one of the learner's."""
     seed(hvd.rank())
     together = make(batch_size).add_cb(RoundelCallback())
     with no_warnings():
-        train(together, 1)
+        train(together)
     seed(0)
     with mock.patch.dict(os.environ, WORLD_SIZE="0"):
         alone = make(batch_size * hvd.size())
         with alone.no_bar(), alone.no_logging():
-            train(alone, hvd.size())
+            train(alone)
     torch.testing.assert_close(together.model.state_dict(), alone.model.state_dict())
     assert_same_on_all_ranks(together.model.parameters())
     ours, theirs = (
@@ -79,7 +80,7 @@ def compare(make, train, batch_size=4):
 
 
 def test_freezing_unfreezing_and_every_kind_of_metric_match_one_process():
-    def train(learner, _scale):
+    def train(learner):
         learner.recorder.train_metrics = True
         body = learner.model[0][0].weight
         learner.freeze()
@@ -95,11 +96,42 @@ def test_freezing_unfreezing_and_every_kind_of_metric_match_one_process():
 
 
 def test_accumulation_clipping_and_a_rank_with_nothing_to_validate():
-    def train(learner, scale):
-        extras = callbacks.GradientAccumulation(12 * scale), callbacks.GradientClip(0.1)
+    def train(learner):
+        extras = callbacks.GradientAccumulation(20), callbacks.GradientClip(0.1)
         learner.fit(3, 0.05, cbs=extras)
 
     compare(lambda size: make_learner(size, 1, metrics=[accuracy, LargestInput()]), train)
+
+
+def test_ranks_count_by_the_sizes_of_their_batches():
+    def make(batch_size):
+        ends = [0, *itertools.accumulate([2, 7, 3, 5, 1, 6])]
+        ends = ends[:: batch_size // 4]  # one process has the batches of all ranks in one
+        batches = [[*range(*pair)] for pair in itertools.pairwise(ends)]
+        learner = make_learner(metrics=accuracy)
+        learner.dls.train = torch.utils.data.DataLoader(SAMPLES, batch_sampler=batches)
+        return learner
+
+    for extras in [], [callbacks.GradientAccumulation(10)]:
+        compare(make, lambda learner: learner.fit(2, 0.05, cbs=extras))  # noqa: B023
+
+
+def test_an_item_can_be_skipped_in_validation_but_not_in_training():
+    def skip_large(item):
+        if item[0][0] > 0:
+            raise SkipItemException
+        return item
+
+    def make(batch_size):
+        learner = make_learner(batch_size, metrics=[accuracy, RocAucBinary()])
+        learner.dls.valid.after_item = skip_large
+        return learner
+
+    learner = compare(make, lambda learner: learner.fit(1, 0.05))
+    learner.dls.train.after_item = lambda _item: skip_large([[1]])
+    with pytest.raises(ValueError, match=r"SkipItemException.*Take such items out"):
+        learner.fit(1)
+    assert list(learner.dls.train) == []  # which is fastai's own loader again
 
 
 def test_one_rank_shows_progress_and_saves_and_predictions_stay_local():
@@ -199,7 +231,7 @@ def test_too_little_data_an_unseeded_split_and_sharding_are_named():
 def test_the_example_matches_one_process():
     example = runpy.run_path(str(launch.ROOT / "examples/fastai_digits.py"))
 
-    def train(learner, _scale):
+    def train(learner):
         # fastai's losses work in float32, where a mean of 48 rounds unlike three means of 16.
         learner.loss_func = lambda *batch: nn.functional.cross_entropy(*batch).float()
         example["train"](learner, 1)
