@@ -21,12 +21,12 @@ class Classifier(lightning.LightningModule):
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         loss = nn.functional.cross_entropy(self.layers(batch[0]), batch[1])
-        self.log("loss", loss, on_step=False, on_epoch=True, sync_dist=True)
+        self.log("loss", loss, on_step=False, on_epoch=True)
         return loss
 
     def validation_step(self, batch: list[Tensor]) -> None:
         is_right = self.layers(batch[0]).argmax(1) == batch[1]
-        self.log("accuracy", is_right.float().mean(), prog_bar=True, sync_dist=True)
+        self.log("accuracy", is_right.float().mean(), prog_bar=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), lr=0.01)
@@ -35,7 +35,7 @@ class Classifier(lightning.LightningModule):
 def digits() -> tuple[TensorDataset, TensorDataset]:
     pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
     images = pixels.float() / 16
-    return TensorDataset(images[:1440], labels[:1440]), TensorDataset(images[-348:], labels[-348:])
+    return TensorDataset(images[:1440], labels[:1440]), TensorDataset(images[1440:], labels[1440:])
 
 
 def train(model: Classifier, **options: Any) -> lightning.Trainer:

@@ -1,13 +1,7 @@
-"""Roundel for Lightning: `Trainer(strategy=RoundelStrategy())`."""
+"""The strategy that makes a Trainer data-parallel."""
 
-from roundel._extras import require
-
-require("lightning", "roundel.lightning")
-
-# ruff: noqa: E402
 import contextlib
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -17,18 +11,20 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, distributed, nn
-from torch.utils.data import DataLoader, DistributedSampler
 
 import roundel.torch as hvd
 from roundel import _callers
 from roundel._compat.lightning import wants_sync_batch_norm
 from roundel._compat.torch import BatchNorm, children_of
-from roundel.torch._data.dealing import Dealer
+from roundel.lightning._hooks import Hooks
+from roundel.lightning._loaders import Loaders
+from roundel.lightning._logs import combine_logs
+from roundel.lightning._metrics import allow_uneven_states
+from roundel.lightning._requeue import Requeue
+from roundel.lightning._uneven import UnevenSteps, gather_rows, refuse_collective
 from roundel.torch._distributed.rendezvous import ensure_default_group, launch_command
 from roundel.torch._prepare import broadcast_module
 from roundel.torch._training.prepared import distribute
-
-__all__ = ["RoundelStrategy"]
 
 T = TypeVar("T")
 
@@ -41,7 +37,7 @@ class RoundelStrategy(ParallelStrategy):
     """
 
     strategy_name = "roundel"
-    is_distributed = True  # so that Lightning shards the loaders
+    is_distributed = True  # so that Lightning passes sync_dist on
 
     def __init__(self, **options: Any) -> None:
         hvd.init()
@@ -49,7 +45,10 @@ class RoundelStrategy(ParallelStrategy):
         super().__init__(cluster_environment=_Environment())
         rank_zero_only.rank = hvd.rank()  # type: ignore[attr-defined]
         self._options = options
-        self._seed = 0
+        self._run_hooks = Hooks()  # these four are for the current run
+        self._loaders: Loaders | None = None
+        self._uneven_steps: UnevenSteps | None = None
+        self._requeue: Requeue | None = None
         self._norm_layers: list[tuple[nn.Module, str, nn.Module]] = []  # with parent and name
 
     @property
@@ -79,15 +78,21 @@ class RoundelStrategy(ParallelStrategy):
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        return {"num_replicas": hvd.size(), "rank": hvd.rank(), "seed": self._seed}
+        return {"num_replicas": hvd.size(), "rank": hvd.rank()}
 
     def setup_environment(self) -> None:
         super().setup_environment()
         ensure_default_group()  # through which torchmetrics gathers its states
-        # Shards cover the data only if all ranks shuffle alike, however each has been seeded.
-        self._seed = self.broadcast(int(os.environ.get("PL_GLOBAL_SEED", 0)))
+        allow_uneven_states()
+        trainer = self._module.trainer
+        self._loaders = Loaders(trainer, self._run_hooks)
+        self._uneven_steps = UnevenSteps(trainer, self._run_hooks)
+        self._requeue = Requeue(trainer, self._run_hooks)
+        combine_logs(trainer, self._run_hooks)
 
     def setup(self, trainer: Trainer) -> None:
+        assert self._requeue is not None
+        self._requeue.resume()
         if trainer.state.fn == TrainerFn.FITTING and wants_sync_batch_norm(self):
             self._norm_layers = [
                 (parent, name, child)
@@ -104,10 +109,8 @@ class RoundelStrategy(ParallelStrategy):
                     distribute(optimizer, [self._module], **self._options)
 
     def teardown(self) -> None:
-        """Put back the stock batch norm layers, so that the model loads without Roundel.
-
-        They share their tensors with the synchronised layers.
-        """
+        self._run_hooks.close()
+        # The stock layers, which share their tensors with ours, let the model load without Roundel.
         while self._norm_layers:
             parent, name, layer = self._norm_layers.pop()
             setattr(parent, name, layer.train(getattr(parent, name).training))
@@ -116,12 +119,17 @@ class RoundelStrategy(ParallelStrategy):
     def model_to_device(self) -> None:
         self._module.to(self.root_device)
 
-    def process_dataloader(self, dataloader: object) -> object:
-        sampler = dataloader.sampler if isinstance(dataloader, DataLoader) else None
-        if isinstance(sampler, DistributedSampler) and self._module.trainer.training:
-            count = len(sampler.dataset)  # type: ignore[arg-type]
-            Dealer(hvd.rank(), hvd.size(), 1, True).check_enough(count, "sample(s)", "")
-        return dataloader
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        if self._loaders is not None:
+            self._loaders.save_positions(checkpoint)
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        super().load_model_state_dict(checkpoint, strict)
+        if self._loaders is not None and self._module.trainer.state.fn == TrainerFn.FITTING:
+            self._loaders.load_positions(checkpoint)
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
@@ -139,6 +147,7 @@ class RoundelStrategy(ParallelStrategy):
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not isinstance(tensor, Tensor):
             return tensor
+        self._need_all_ranks()
         op = reduce_op or "sum"
         if isinstance(op, str):
             op = getattr(distributed.ReduceOp, "AVG" if op.lower() == "mean" else op.upper())
@@ -148,12 +157,24 @@ class RoundelStrategy(ParallelStrategy):
         distributed.all_reduce(result, op, group)
         return result
 
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        self._need_all_ranks()
+        if tensor.ndim and not sync_grads and group in (None, distributed.group.WORLD):
+            return gather_rows(tensor)
+        return super().all_gather(tensor, group, sync_grads)
+
     def barrier(self, name: str | None = None) -> None:
+        self._need_all_ranks()
         hvd.barrier()
 
     def broadcast(self, obj: T, src: int = 0) -> T:
+        self._need_all_ranks()
         result: T = hvd.broadcast_object(obj, src)
         return result
+
+    def _need_all_ranks(self) -> None:
+        if self._uneven_steps is not None and self._uneven_steps.is_in_one:
+            refuse_collective()
 
     @property
     def _module(self) -> Any:

@@ -1,0 +1,162 @@
+"""What Lightning's loops go through in place of a loader: this rank's share of it."""
+
+import contextlib
+import math
+from array import array
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from roundel._maximum import start_max
+from roundel._objects import allgather_object
+from roundel._recovery import randomness
+from roundel.torch._data.samplers import length_of
+
+NO_BATCH = object()  # in a step of evaluation for which only other ranks have samples
+
+
+@contextlib.contextmanager
+def explaining_own_split() -> Iterator[None]:
+    """The refusal of data that the ranks have divided already is worded for `prepare()`."""
+    try:
+        yield
+    except ValueError as error:
+        if 'split="own"' not in str(error):
+            raise
+        raise ValueError(
+            f'{error}. Under Lightning, give the Trainer hvd.prepare(loader, split="own"), with '
+            "evaluation=True unless it is for training. Trainer(use_distributed_sampler=False) "
+            "says the same of all loaders"
+        ) from None
+
+
+class Share:
+    """The part of `whole` that `loader` yields on this rank."""
+
+    def __init__(self, whole: Any, loader: Any) -> None:
+        self.whole = whole
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("dataset", "sampler", "batch_sampler"):  # all that Lightning looks at
+            raise AttributeError(name)
+        return getattr(self._loader if hasattr(self.whole, name) else self.whole, name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        """A generator, since Lightning calls `iter()` before it sets the sampler's epoch."""
+        with explaining_own_split():
+            yield from self._loader
+
+
+class EvaluationShare(Share):
+    """Has the same steps on all ranks, though no sample is repeated: it fills up with NO_BATCH."""
+
+    def __init__(self, whole: Any, loader: Any, can_fill_up: bool) -> None:
+        super().__init__(whole, loader)
+        self._can_fill_up = can_fill_up
+        self._lengths = allgather_object(length_of(loader), "the length of a loader")
+
+    def __len__(self) -> int:
+        if None in self._lengths:
+            raise TypeError("the loader has no length")
+        return int(max(self._lengths))
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = super().__iter__()
+        while True:
+            batch = next(batches, NO_BATCH)
+            flags = array("b", [batch is not NO_BATCH, batch is NO_BATCH])
+            start_max(flags, "the end of a loader", 0).wait()
+            is_any_left, is_any_lacking = flags
+            if not is_any_left:
+                return
+            if is_any_lacking and not self._can_fill_up:
+                raise ValueError(
+                    "the data leaves some ranks no batch for this step, which a step that takes "
+                    "`dataloader_iter` cannot sit out; let it take `batch`"
+                )
+            yield batch
+
+
+class ResumableShare(Share):
+    """For training, with a loader that has a `state_dict()`.
+
+    `positions` has a checkpoint's state for each such loader, and the first pass takes its own.
+    """
+
+    def __init__(self, whole: Any, loader: Any, trainer: Trainer, positions: list[Any]) -> None:
+        super().__init__(whole, loader)
+        self._trainer = trainer
+        self._positions = positions
+        self._is_in_pass = False
+        self._before_last_batch: dict[str, Any] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        # With no length to go by, Lightning reads one batch ahead to see the end coming.
+        limit = self._trainer.limit_train_batches
+        is_read_ahead = length_of(self) is None and not isinstance(limit, int)
+        if self._positions:
+            self._resume(self._positions.pop(0), is_read_ahead)
+        self._is_in_pass, self._before_last_batch = True, None
+        position = None
+        for batch in super().__iter__():
+            if is_read_ahead:
+                self._before_last_batch, position = position, self._loader.state_dict()
+            yield batch
+        self._is_in_pass, self._before_last_batch = False, None
+
+    def state_dict(self) -> dict[str, Any]:
+        is_ahead = self._before_last_batch and self._trainer.num_training_batches == math.inf
+        state = self._before_last_batch if is_ahead else self._loader.state_dict()
+        return {"loader": state, "is_in_pass": self._is_in_pass, "random": _random_state()}
+
+    def load_state_dict(self, state: Any) -> None:
+        """Lightning calls this only for a checkpoint that another strategy wrote."""
+        self._loader.load_state_dict(state)
+
+    def _resume(self, position: dict[str, Any], is_read_ahead: bool) -> None:
+        self._loader.load_state_dict(position["loader"])
+        batches_done = self._trainer.fit_loop.epoch_loop.batch_progress.current.completed
+        if position["is_in_pass"] and batches_done == 0 and not is_read_ahead:
+            # Lightning ends an epoch by counting, so the loader has not heard of that one's end.
+            next(iter(self._loader), None)
+        # Or a seeded program would shuffle its next epoch as it did its first.
+        _set_random_state(position["random"])
+
+
+class LoaderView:
+    """What `trainer.train_dataloader` and the like give the program.
+
+    It is the program's loader, so one rank may look into it alone, but with the share's length.
+    """
+
+    def __init__(self, share: Share) -> None:
+        self.share = share
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "share":  # as while it is being copied
+            raise AttributeError(name)
+        return getattr(self.share.whole, name)
+
+    def __len__(self) -> int:
+        return len(self.share)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.share.whole
+
+
+def _random_state() -> dict[str, Any]:
+    gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    return {**randomness.global_state(), "torch": torch.get_rng_state(), "gpu": gpu}
+
+
+def _set_random_state(state: dict[str, Any]) -> None:
+    randomness.set_global_state(state)
+    torch.set_rng_state(state["torch"])
+    if state["gpu"] is not None and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state["gpu"])
