@@ -38,7 +38,13 @@ inline constexpr std::array<DTypeInfo, 15> kDTypes{{
     {"complex128", 16, Category::kComplex},
 }};
 
-constexpr const DTypeInfo& info(DType dtype) { return kDTypes[static_cast<std::size_t>(dtype)]; }
+/// The type in which 64-bit integers are summed for an average. No tensor has it.
+inline constexpr DType kInt128{kDTypes.size()};
+inline constexpr DTypeInfo kInt128Info{"int128", 16, Category::kSigned};
+
+constexpr const DTypeInfo& info(DType dtype) {
+  return dtype == kInt128 ? kInt128Info : kDTypes[static_cast<std::size_t>(dtype)];
+}
 constexpr std::size_t size_of(DType dtype) { return info(dtype).size; }
 constexpr bool is_integer(DType dtype) {
   return info(dtype).category == Category::kSigned || info(dtype).category == Category::kUnsigned;

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <bit>
 #include <cmath>
 
 namespace roundel {
@@ -53,18 +54,26 @@ Reduction Reduction::of(DType dtype, ReduceOp op, double prescale, double postsc
   return {dtype, dtype, combine, divisor, prescale, postscale};
 }
 
+int Reduction::headroom_for(std::size_t terms) const {
+  return divisor == 1 || is_integer(input) ? 1 : static_cast<int>(std::bit_ceil(terms));
+}
+
 DType Reduction::accumulator() const {
   if (input == DType::kFloat16 || input == DType::kBFloat16) return DType::kFloat32;
-  if (!is_integer(input) || !scales_total()) return input;
+  if (!is_integer(input)) return input;
+  if (output == kInt128 || (divisor != 1 && size_of(output) == 8)) return kInt128;
+  if (!scales_total()) return input;
   return info(input).category == Category::kSigned ? DType::kInt64 : DType::kUInt64;
 }
 
-Reduction Reduction::first_stage() const {
-  return {input, accumulator(), combine, 1, prescale, 1.0};
+Reduction Reduction::first_stage(std::size_t most_terms) const {
+  return {input, accumulator(), combine, headroom_for(most_terms), prescale, 1.0};
 }
 
-Reduction Reduction::last_stage() const {
-  return {accumulator(), output, combine, divisor, 1.0, postscale};
+Reduction Reduction::last_stage(std::size_t most_terms) const {
+  Reduction stage{accumulator(), output, combine, divisor, 1.0, postscale};
+  stage.headroom = headroom_for(most_terms);
+  return stage;
 }
 
 std::string_view name_of(ReduceOp op) {

@@ -34,7 +34,7 @@ core_library = static_library(
   'execution/executor.cpp',
   'execution/fusion.cpp',
   'execution/gpu_dispatcher.cpp',
-  'execution/zero_contribution.cpp',
+  'execution/identity_contribution.cpp',
   'gpu/launch_thread.cpp',
   'negotiation/ballot.cpp',
   'negotiation/negotiator.cpp',

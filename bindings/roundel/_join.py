@@ -5,7 +5,7 @@ from roundel._process_sets import ProcessSet, global_process_set, id_of, members
 
 
 def join(device: int = -1, process_set: ProcessSet = global_process_set) -> int:
-    """Contribute zeros, or no rows, to the other ranks' collectives until all have joined.
+    """Take part in the other ranks' collectives, with no data, until all have joined.
 
     Returns the rank that joined last. `device` is accepted and not needed.
     """

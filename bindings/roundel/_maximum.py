@@ -12,6 +12,6 @@ def start_max(
     """Start to replace each number in the array `values` by its maximum over the process set.
 
     Call `wait()` on the result at once, since the coordinator thread is not woken for it. A rank
-    that has joined contributes zeros.
+    that has joined is left out.
     """
     return _core.allreduce([values], Max, name, set_id, labels=labels)

@@ -7,6 +7,8 @@
 namespace roundel::cpu {
 namespace {
 
+__extension__ using Int128 = __int128;
+
 constexpr std::size_t kBlock = 512;  // elements that reduce_wide() handles at a time
 
 /// Calls `visit` with a zero of the type of `size` bytes that has Wide's signedness.
@@ -56,7 +58,7 @@ Wide combine(Combine how, Wide total, Wide next) {
 template <typename Wide>
 void store(const Reduction& reduction, std::span<Wide> totals, std::byte* output) {
   const bool scaled = reduction.postscale != 1.0;
-  const double factor = reduction.postscale / reduction.divisor;
+  const double factor = reduction.total_factor();
   // A plain average divides exactly; 1/N as a double would lose bits and can be off by one.
   if (!scaled && reduction.divisor != 1) {
     for (Wide& total : totals) total /= static_cast<Wide>(reduction.divisor);
@@ -88,11 +90,60 @@ void reduce_in(const Reduction& reduction, Sources sources, std::byte* output, s
   }
 }
 
-/// reduce() for integers that are scaled, averaged or multiplied, carried out in 64 bits.
+/// Turns the total of an average of 64-bit integers into the result.
+template <typename T>
+T divide_total(const Reduction& reduction, Int128 total) {
+  if (reduction.postscale != 1.0) {
+    return saturate<T>(static_cast<double>(total) * reduction.total_factor());
+  }
+  // Most totals fit in 64 bits, where division is faster.
+  const auto narrow = static_cast<T>(total);
+  return narrow == total ? narrow / static_cast<T>(reduction.divisor)
+                         : static_cast<T>(total / reduction.divisor);
+}
+
+/// An average of 64-bit integers, or a stage of one, in which case In or Out is Int128.
+template <typename In, typename Out>
+void average_as(const Reduction& reduction, Sources sources, std::byte* output, std::size_t count) {
+  for (std::size_t i = 0; i < count; ++i) {
+    Int128 total = 0;
+    for (const std::byte* source : sources) {
+      In term;
+      std::memcpy(&term, source + i * sizeof term, sizeof term);
+      if constexpr (!std::is_same_v<In, Int128>) {
+        const double prescale = reduction.prescale;
+        if (prescale != 1.0) term = saturate<In>(static_cast<double>(term) * prescale);
+      }
+      total += term;
+    }
+    if constexpr (std::is_same_v<Out, Int128>) {
+      std::memcpy(output + i * sizeof total, &total, sizeof total);
+    } else {
+      const Out result = divide_total<Out>(reduction, total);
+      std::memcpy(output + i * sizeof result, &result, sizeof result);
+    }
+  }
+}
+
+template <typename T>
+void average_in_128_bits(Reduction reduction, Sources sources, std::byte* output,
+                         std::size_t count) {
+  if (reduction.input == kInt128) return average_as<Int128, T>(reduction, sources, output, count);
+  if (reduction.output == kInt128) return average_as<T, Int128>(reduction, sources, output, count);
+  average_as<T, T>(reduction, sources, output, count);
+}
+
+/// reduce() for integers that are scaled, averaged or multiplied, carried out in 64 or 128 bits.
 /// Scaling truncates toward zero and saturates; sums and products wrap.
 void reduce_wide(const Reduction& reduction, Sources sources, std::byte* output, std::byte* mirror,
                  std::size_t count) {
-  if (info(reduction.input).category == Category::kSigned) {
+  if (reduction.accumulator() == kInt128) {
+    if (reduction.input == DType::kUInt64 || reduction.output == DType::kUInt64) {
+      average_in_128_bits<std::uint64_t>(reduction, sources, output, count);
+    } else {
+      average_in_128_bits<std::int64_t>(reduction, sources, output, count);
+    }
+  } else if (info(reduction.input).category == Category::kSigned) {
     reduce_in<std::int64_t>(reduction, sources, output, count);
   } else {
     reduce_in<std::uint64_t>(reduction, sources, output, count);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <limits>
 #include <tuple>
 
 #include "ops/buffer.hpp"
@@ -59,6 +60,48 @@ HWY_INLINE hn::Vec<D> load_term(D d, const std::byte* source, bool scaled, hn::V
   return value;
 }
 
+template <class V>
+HWY_INLINE auto is_finite(V values) {
+  const hn::DFromV<V> d;
+  return hn::Le(hn::Abs(values), hn::Set(d, std::numeric_limits<hn::TFromD<decltype(d)>>::max()));
+}
+
+/// The sum of the vectors at byte `at`, each multiplied by `shrink` first.
+template <class In, class D>
+HWY_INLINE hn::Vec<D> shrunk_sum(D d, const ReduceArguments& args, std::size_t at,
+                                 hn::TFromD<D> shrink) {
+  const auto prescale = hn::Set(d, static_cast<hn::TFromD<D>>(args.reduction.prescale));
+  const auto term_of = [&](const std::byte* source) HWY_ATTR {
+    return hn::Mul(load_term<In>(d, source + at, true, prescale), hn::Set(d, shrink));
+  };
+  auto total = term_of(args.sources.front());
+  for (const std::byte* source : args.sources.subspan(1)) total = hn::Add(total, term_of(source));
+  return total;
+}
+
+/// Computes and stores the average at element `i`, where some lane of it is not finite. Those lanes
+/// are summed again with each term divided by a power of two, so that the sum cannot overflow. The
+/// others are not, since tiny terms would underflow.
+template <class In, class Out, class D>
+HWY_NOINLINE void average_with_headroom(D d, const ReduceArguments& args, std::size_t i) {
+  using Lane = hn::TFromD<D>;
+  const Reduction& reduction = args.reduction;
+  const auto headroom = static_cast<Lane>(reduction.headroom_for(args.sources.size()));
+  const auto factor = static_cast<Lane>(reduction.total_factor());
+  const auto plain = hn::Mul(shrunk_sum<In>(d, args, i * In::kSize, 1), hn::Set(d, factor));
+  const auto total = shrunk_sum<In>(d, args, i * In::kSize, 1 / headroom);
+  auto average = hn::Mul(total, hn::Set(d, factor * headroom));
+  if (reduction.postscale == 1.0) {
+    // The average of finite terms is finite, though the rounding of 1/N can push it past the limit.
+    const auto most = hn::Set(d, std::numeric_limits<Lane>::max());
+    average =
+        hn::IfThenElse(is_finite(total), hn::Max(hn::Min(average, most), hn::Neg(most)), average);
+  }
+  const auto packed = Out::pack(d, hn::IfThenElse(is_finite(plain), plain, average));
+  store(packed, args.output + i * Out::kSize);
+  if (args.sharing.mirror != nullptr) store(packed, args.sharing.mirror + i * Out::kSize);
+}
+
 /// Reduces whole vectors from element `first` on, as `streams` interleaved streams of equal length.
 /// Returns the first element that is left over.
 template <class In, class Out, Combine kCombine, class D>
@@ -77,7 +120,8 @@ std::size_t reduce_vectors(D d, const ReduceArguments& args, std::size_t first,
   const bool scales_terms = reduction.prescale != 1.0;
   const bool scales_total = reduction.scales_total();
   const auto prescale = hn::Set(d, static_cast<Lane>(reduction.prescale));
-  const auto postscale = hn::Set(d, static_cast<Lane>(reduction.postscale / reduction.divisor));
+  const auto postscale = hn::Set(d, static_cast<Lane>(reduction.total_factor()));
+  const bool averages = reduction.divisor != 1;
 
   const std::size_t stream = (count - first) / streams / hn::Lanes(d) * hn::Lanes(d);
   const std::size_t end = first + streams * stream;
@@ -96,6 +140,12 @@ std::size_t reduce_vectors(D d, const ReduceArguments& args, std::size_t first,
       }
       if constexpr (hwy::IsFloat<Lane>()) {
         if (scales_total) total = hn::Mul(total, postscale);
+        if constexpr (kCombine == Combine::kSum) {
+          if (averages && HWY_UNLIKELY(!hn::AllTrue(d, is_finite(total)))) {
+            average_with_headroom<In, Out>(d, args, i);
+            continue;
+          }
+        }
       }
       const auto packed = Out::pack(d, total);
       store(packed, output + i * Out::kSize);

@@ -67,6 +67,18 @@ void Communicator::abort(std::span<const std::shared_ptr<Communicator>> all) {
   }
 }
 
+nccl::Op Communicator::premultiplied_sum(nccl::Type type, std::uint64_t scalar) {
+  const std::pair key(type, scalar);
+  if (!premultiplied_sums_.contains(key)) {
+    nccl::Op op{};
+    // NCCL reads the first bytes of the scalar, and every host of a GPU is little-endian.
+    check(table_->red_op_create_pre_mul_sum(&op, &scalar, type, nccl::Residence::kHostImmediate,
+                                            comm_));
+    premultiplied_sums_[key] = op;
+  }
+  return premultiplied_sums_[key];
+}
+
 bool Communicator::is_in_progress() {
   nccl::Result state = nccl::Result::kSuccess;
   check(table_->comm_get_async_error(comm_, &state));

@@ -1,6 +1,8 @@
 // An NCCL communicator. It is non-blocking where the loaded release does that safely.
 #pragma once
 
+#include <map>
+
 #include "ops/nccl/stream.hpp"
 #include "ops/task.hpp"
 
@@ -29,6 +31,10 @@ class Communicator {
   Task close();
   /// Aborts all work in flight, whose buffers then hold garbage. Never throws.
   static void abort(std::span<const std::shared_ptr<Communicator>> all);
+
+  /// Returns the operator that multiplies each term by a scalar and then sums. `scalar` has the
+  /// bits of one element of `type`. The operator lasts as long as the communicator.
+  nccl::Op premultiplied_sum(nccl::Type type, std::uint64_t scalar);
 
   /// Calls an NCCL function, with the communicator and the stream after `arguments`.
   template <typename Function, typename... Arguments>
@@ -66,6 +72,7 @@ class Communicator {
   std::size_t group_size_;
   std::size_t group_rank_;
   nccl::Comm comm_ = nullptr;
+  std::map<std::pair<nccl::Type, std::uint64_t>, nccl::Op> premultiplied_sums_;
 };
 
 }  // namespace roundel::gpu

@@ -42,8 +42,11 @@ enum class Type : int {
   kBFloat16 = 9,
 };
 
-/// ncclRedOp_t.
-enum class Op : int { kSum = 0, kProduct = 1, kMax = 2, kMin = 3, kAverage = 4 };
+/// ncclRedOp_t. Those that a communicator creates have other values.
+enum class Op : int { kSum = 0, kProduct = 1, kMax = 2, kMin = 3 };
+
+/// ncclScalarResidence_t.
+enum class Residence : int { kHostImmediate = 1 };
 
 /// ncclUniqueId.
 struct UniqueId {
@@ -75,6 +78,8 @@ struct Table {
   Result (*comm_finalize)(Comm);
   Result (*comm_destroy)(Comm);
   Result (*comm_abort)(Comm);
+
+  Result (*red_op_create_pre_mul_sum)(Op*, void* scalar, Type, Residence, Comm);
 
   Result (*group_start)();
   Result (*group_end)();

@@ -34,8 +34,8 @@ Task NcclBackend::allreduce(Reduction reduction, const ByteList& input, const By
   for (std::size_t first = 0; first < count; first += capacity) {
     const Window window{first, std::min(capacity, count - first), buffer_.data()};
     pack(stream(), wire.pack, input, window);
-    communicator_->issue(&Table::all_reduce, window.buffer, window.buffer, window.count, wire.type,
-                         wire.op);
+    communicator_->issue(&Table::all_reduce, window.buffer, window.buffer,
+                         wire.count_for(window.count), wire.type, wire.op);
     co_await communicator_->finish_call();
     unpack(stream(), wire.unpack, output, window);
   }
@@ -80,8 +80,8 @@ Task NcclBackend::reducescatter(Reduction reduction, std::span<const ByteList> b
     }
     stream().convert(wire.pack, std::move(runs));
     const Window own = window_of(communicator_->group_rank());
-    communicator_->issue(&Table::reduce_scatter, buffer_.data(), own.buffer, length, wire.type,
-                         wire.op);
+    communicator_->issue(&Table::reduce_scatter, buffer_.data(), own.buffer, wire.count_for(length),
+                         wire.type, wire.op);
     co_await communicator_->finish_call();
     unpack(stream(), wire.unpack, output, own);
   }
@@ -126,7 +126,9 @@ Task NcclBackend::alltoall(std::span<const ByteList> outgoing, std::span<const B
 
 Task NcclBackend::reduce_directly(decltype(&Table::all_reduce) function, Wire wire,
                                   const void* input, const ByteList& output) {
-  wire = wire.averaged_by_nccl(communicator_->group_size());
+  if (wire.pack.shrink != 1) {
+    wire.op = communicator_->premultiplied_sum(wire.type, wire.shrink_as_element());
+  }
   std::byte* const totals = start_of(output);
   const std::size_t count = output.size() / size_of(wire.pack.wire);
   communicator_->issue(function, input, totals, count, wire.type, wire.op);

@@ -15,7 +15,7 @@ namespace roundel::gpu {
 /// must divide their lists into buffers in the same way. Communicator's threading rule applies.
 class NcclBackend final : public Backend {
  public:
-  /// `buffer` is the fusion buffer. It is on the device, has 8 bytes or more for each rank, and is
+  /// `buffer` is the fusion buffer. It is on the device, has 16 bytes or more for each rank, and is
   /// used on no other stream.
   NcclBackend(Communicator& communicator, std::span<std::byte> buffer, bool half_sums)
       : communicator_(&communicator), buffer_(buffer), half_sums_(half_sums) {}

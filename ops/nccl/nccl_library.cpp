@@ -30,6 +30,7 @@ Library load_library(const char* name) {
   resolve(table.comm_finalize, "ncclCommFinalize");
   resolve(table.comm_destroy, "ncclCommDestroy");
   resolve(table.comm_abort, "ncclCommAbort");
+  resolve(table.red_op_create_pre_mul_sum, "ncclRedOpCreatePreMulSum");
   resolve(table.group_start, "ncclGroupStart");
   resolve(table.group_end, "ncclGroupEnd");
   resolve(table.all_reduce, "ncclAllReduce");

@@ -106,6 +106,14 @@ void Stream::clear(std::span<std::byte> bytes) const {
   if (!bytes.empty()) device_.call(&Api::clear, bytes.data(), bytes.size(), handle());
 }
 
+void Stream::fill(std::span<std::byte> bytes, std::uint64_t word) const {
+  convert({.mode = Conversion::Mode::kFill,
+           .tensor = DType::kUInt64,
+           .wire = DType::kUInt64,
+           .filler = word},
+          {{bytes.data(), bytes.data(), bytes.size() / sizeof word}});
+}
+
 void Stream::copy(const ByteList& from, const ByteList& to) const {
   for (std::size_t done = 0; done < from.size();) {
     const std::span<std::byte> source = from.run_at(done);

@@ -64,6 +64,8 @@ class Stream {
   [[nodiscard]] std::shared_ptr<std::byte> borrow(std::size_t size) const;
 
   void clear(std::span<std::byte> bytes) const;
+  /// Repeats `word` over `bytes`, which are whole, aligned words.
+  void fill(std::span<std::byte> bytes, std::uint64_t word) const;
   /// Either side may be in host memory. Bytes that the two lists share are skipped.
   void copy(const ByteList& from, const ByteList& to) const;
   /// Both tensors are on the device, and have the same shape and dtype.

@@ -1,13 +1,12 @@
 #include "ops/nccl/wire.hpp"
 
-#include <bit>
-
 namespace roundel::gpu {
 namespace {
 
 using Mode = Conversion::Mode;
 
 nccl::Type nccl_type(DType dtype) {
+  if (dtype == kInt128) return nccl::Type::kInt64;  // two of them: see Limbs
   switch (dtype) {
     case DType::kInt8: return nccl::Type::kInt8;
     case DType::kUInt8: return nccl::Type::kUInt8;
@@ -63,33 +62,30 @@ Wire Wire::of(const Reduction& reduction, std::size_t group_size, bool half_sums
                         .nan_is_least = reduction.combine == Combine::kMin};
   Wire wire{nccl_type(type), nccl_op(reduction.combine), copy, copy};
 
-  // A float16 sum can overflow where the average does not. Dividing the terms by a power of two
-  // prevents that, and is exact short of underflow.
-  const double headroom =
-      type == DType::kFloat16 ? std::bit_ceil(static_cast<unsigned>(reduction.divisor)) : 1;
-  wire.pack.factor = reduction.prescale / headroom;
-  wire.pack.scales = wire.pack.factor != 1.0;
-  if (type != reduction.input || wire.pack.scales) wire.pack.mode = Mode::kPack;
+  // NCCL cannot be asked to try again after an overflow, so the terms of a float average always get
+  // their headroom first.
+  const int headroom = reduction.headroom_for(group_size);
+  wire.pack.factor = reduction.prescale;
+  wire.pack.scales = reduction.prescale != 1.0;
+  wire.pack.shrink = 1 / static_cast<float>(headroom);
+  if (!wire.is_direct() || headroom != 1) wire.pack.mode = Mode::kPack;
 
   wire.unpack.scales = reduction.postscale != 1.0;
   wire.unpack.divisor = reduction.divisor;
-  wire.unpack.factor = reduction.postscale * headroom / reduction.divisor;
-  if (type != reduction.input || reduction.scales_total()) wire.unpack.mode = Mode::kUnpack;
+  wire.unpack.factor = reduction.total_factor() * headroom;
+  if (type != reduction.input || wire.unpack.scales || reduction.divisor != headroom) {
+    wire.unpack.mode = Mode::kUnpack;
+  }
   return wire;
 }
 
-// NCCL multiplies each term by 1/N rounded to the type. That is exact for a power of two, short of
-// underflow. It can replace only an unpacking that divides by N, and a float16 one does not: its
-// terms have been divided already, or have skipped that because the prescale factor cancels it.
-Wire Wire::averaged_by_nccl(std::size_t group_size) const {
-  Wire wire = *this;
-  const bool only_divides = !unpack.scales && unpack.factor * static_cast<double>(group_size) == 1;
-  if (unpack.divisor != 1 && only_divides && std::has_single_bit(group_size) &&
-      !is_integer(unpack.wire)) {
-    wire.op = nccl::Op::kAverage;
-    wire.unpack = pack;
+std::uint64_t Wire::shrink_as_element() const {
+  switch (pack.wire) {
+    case DType::kFloat16: return narrow<Float16>(pack.shrink).bits;
+    case DType::kBFloat16: return narrow<BFloat16>(pack.shrink).bits;
+    case DType::kFloat32: return same_bits<std::uint32_t>(pack.shrink);
+    default: return same_bits<std::uint64_t>(double{pack.shrink});
   }
-  return wire;
 }
 
 }  // namespace roundel::gpu

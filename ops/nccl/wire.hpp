@@ -18,11 +18,15 @@ struct Wire {
   /// With `half_sums`, half types are summed in their own type and not in float32.
   static Wire of(const Reduction& reduction, std::size_t group_size, bool half_sums);
 
-  /// Whether NCCL can read the tensor directly, with no conversion first.
-  [[nodiscard]] bool is_direct() const { return pack.mode == Conversion::Mode::kCopy; }
-  /// Returns this direct format with ncclAvg doing the division, where that gives the same result.
-  /// The tensor then needs no pass of our kernel at all.
-  [[nodiscard]] Wire averaged_by_nccl(std::size_t group_size) const;
+  /// The count that NCCL is given for so many of a tensor's elements.
+  [[nodiscard]] std::size_t count_for(std::size_t elements) const {
+    return pack.wire == kInt128 ? 2 * elements : elements;
+  }
+
+  /// Whether NCCL can read the tensor directly, if it multiplies by `pack.shrink` itself.
+  [[nodiscard]] bool is_direct() const { return pack.wire == pack.tensor && !pack.scales; }
+  /// `pack.shrink` in the wire's float type, in the low bits.
+  [[nodiscard]] std::uint64_t shrink_as_element() const;
 };
 
 }  // namespace roundel::gpu

@@ -30,6 +30,13 @@ struct Hosts {
     return fewest;
   }
 
+  /// The most ranks that any host has.
+  [[nodiscard]] std::size_t most_members() const {
+    std::size_t most = 0;
+    for (const auto& members : members_on) most = std::max(most, members.size());
+    return most;
+  }
+
   /// The group ranks at `local_index`, on the hosts that have one, in the order of hosts.
   [[nodiscard]] std::vector<std::size_t> members_at(std::size_t local_index) const {
     std::vector<std::size_t> result;

@@ -29,6 +29,7 @@ TieredBackend::TieredBackend(Hosts hosts, std::size_t group_rank, Tiers tiers, s
       host_(hosts_.host_of[group_rank]),
       local_index_(hosts_.local_index_of[group_rank]),
       local_size_(hosts_.members_on[host_].size()),
+      largest_host_(hosts_.most_members()),
       rails_(hosts_.fewest_members()),
       tiers_(std::move(tiers)),
       chunk_(chunk) {}
@@ -49,9 +50,10 @@ Task TieredBackend::allreduce(Reduction reduction, const ByteList& input, const 
     const std::size_t bytes = terms[local_index_].size() / element * wide;
     const ByteList partial(partials_.reserve(bytes), bytes);
 
-    co_await tiers_.host->reducescatter(reduction.first_stage(), terms, partial);
+    co_await tiers_.host->reducescatter(reduction.first_stage(largest_host_), terms, partial);
     if (tiers_.rail) {
-      co_await tiers_.rail->allreduce(reduction.last_stage(), partial, totals[local_index_]);
+      co_await tiers_.rail->allreduce(reduction.last_stage(largest_host_), partial,
+                                      totals[local_index_]);
     }
     co_await tiers_.host->allgather(totals[local_index_], totals);
   }
@@ -82,9 +84,10 @@ Task TieredBackend::reducescatter(Reduction reduction, std::span<const ByteList>
     std::vector<ByteList> incoming(local_size_);
     incoming[0] = output.slice(offset, window);
 
-    co_await tiers_.host->reducescatter(reduction.first_stage(), terms, all_partials);
+    co_await tiers_.host->reducescatter(reduction.first_stage(largest_host_), terms, all_partials);
     if (is_leader()) {
-      co_await tiers_.rail->reducescatter(reduction.last_stage(), partials, all_totals);
+      co_await tiers_.rail->reducescatter(reduction.last_stage(largest_host_), partials,
+                                          all_totals);
     }
     co_await tiers_.host->alltoall(totals, incoming);
   }

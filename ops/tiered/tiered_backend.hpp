@@ -42,6 +42,7 @@ class TieredBackend final : public Backend {
   std::size_t host_;
   std::size_t local_index_;
   std::size_t local_size_;
+  std::size_t largest_host_;  // in ranks
   std::size_t rails_;
   Tiers tiers_;
   std::size_t chunk_;

@@ -4,8 +4,8 @@
 
 #include "ops/adasum/adasum_backend.hpp"
 #include "runtime/execution/executor.hpp"
+#include "runtime/execution/identity_contribution.hpp"
 #include "runtime/execution/workspace.hpp"
-#include "runtime/execution/zero_contribution.hpp"
 #include "runtime/negotiation/signature.hpp"
 
 namespace roundel {
@@ -230,10 +230,10 @@ Operation& ProcessSetWorker::operation_for(const Verdict& verdict) {
   if (!verdict.absent.contains(context_->placement.rank)) {
     return static_cast<Operation&>(*verdict.proposal);
   }
-  Operation& zero_contribution =
-      *accepted_.emplace_back(zero_contribution_for(*verdict.proposal, context_->gpu->binding));
-  zero_contribution.position_in_worker = std::prev(accepted_.end());
-  return zero_contribution;
+  Operation& contribution =
+      *accepted_.emplace_back(identity_contribution_for(*verdict.proposal, context_->gpu->binding));
+  contribution.position_in_worker = std::prev(accepted_.end());
+  return contribution;
 }
 
 void ProcessSetWorker::finish(Operation& operation, std::string error) {

@@ -199,7 +199,7 @@ Task GpuDispatcher::connect_nccl(std::string& refusal) {
   try {
     if (!shared.nccl_resources) {
       const std::size_t size =
-          std::max(context_->settings.gpu_buffer_size, context_->placement.size * sizeof(double));
+          std::max(context_->settings.gpu_buffer_size, context_->placement.size * size_of(kInt128));
       shared.nccl_resources = std::make_shared<NcclResources>(
           NcclResources{gpu::Stream(device), device.allocate_fusion_buffer(size), size});
     }

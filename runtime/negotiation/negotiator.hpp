@@ -13,7 +13,7 @@
 // An announcement evicts its key from the cache, which makes the members that had set its bit
 // announce it too. That is how a changed shape, or a disagreement, is detected.
 //
-// A member that calls join() contributes zeros to whatever the others submit, until all have
+// A member that calls join() takes part with no data in whatever the others submit, until all have
 // joined. It first announces everything that it has pending. Meanwhile nobody uses the cache, and
 // an operation is ready once every member has either announced it or joined.
 #pragma once

@@ -33,7 +33,7 @@ class GpuBinding {
   /// Creates the StreamSync of a request that has GPU tensors, and fixes the choice of GPU. Throws
   /// UsageError if the tensors are on another GPU, and CollectiveError if this one cannot be used.
   std::unique_ptr<StreamSync> begin_stream_sync(const Request& request);
-  /// The same for a zero contribution, which has no stream of the framework's to wait for.
+  /// The same for an identity contribution, which has no stream of the framework's to wait for.
   std::unique_ptr<StreamSync> begin_internal_stream_sync();
 
   /// The rank's GPU. A StreamSync must have been created first.

@@ -52,9 +52,9 @@ struct Operation : Proposal {
   /// Whether it failed only because the members' requests do not match. Its process set stays
   /// usable.
   bool is_refused = false;
-  RankSet absent;         // the members that had called join(), and contributed zeros
+  RankSet absent;         // the members that had called join(), and so had no data
   int last_to_join = -1;  // the result of a join
-  Buffer zeros;           // the memory of a zero contribution's host tensors
+  Buffer identities;      // the memory of an identity contribution's host tensors
 
   /// The ranks' tensors differ in memory layout, so all must send theirs in row-major order.
   bool needs_row_major = false;

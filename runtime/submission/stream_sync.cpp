@@ -36,6 +36,11 @@ std::byte* StreamSync::allocate_zeros(std::size_t size) {
   return zeros_.data();
 }
 
+void StreamSync::fill(std::span<std::byte> part, std::uint64_t word) {
+  allocation_stream_.fill(part, word);
+  mark_ready_after_allocation();
+}
+
 void StreamSync::mark_ready_after_allocation() {
   allocation_stream_.wait(ready_);
   allocation_stream_.record(ready_);

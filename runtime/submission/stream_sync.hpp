@@ -28,8 +28,10 @@ class StreamSync {
 
   /// These two allocate device memory, and throw CollectiveError if there is no room.
   void allocate_result(std::size_t size);
-  /// Allocates the tensors of a zero contribution. The memory lasts as long as this object.
+  /// Allocates the tensors of an identity contribution. The memory lasts as long as this object.
   std::byte* allocate_zeros(std::size_t size);
+  /// Repeats `word` over a part of that memory, in place of the zeros.
+  void fill(std::span<std::byte> part, std::uint64_t word);
   /// Records that the device may touch the tensors from now on, even if the operation fails.
   void commit() { state_ = State::kCommitted; }
   /// Starts phase 2: makes our stream wait for `ready`. A second call does nothing.

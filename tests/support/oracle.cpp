@@ -53,32 +53,42 @@ T truncated(double value) {
 template <typename T>
 T reduce_integers(const Arithmetic& how, const std::vector<T>& values) {
   using Wide = std::conditional_t<std::is_signed_v<T>, std::int64_t, std::uint64_t>;
+  __extension__ using Exact = __int128;
   Wide total = 0;
+  Exact exact_sum = 0;
   for (std::size_t rank = 0; rank < values.size(); ++rank) {
     T value = values[rank];
     if (how.prescale != 1) value = truncated<T>(static_cast<double>(value) * how.prescale);
     const Wide term = value;  // NOLINT(bugprone-signed-char-misuse): a number, not a character
+    exact_sum += term;
     if (rank == 0 || (how.op == ReduceOp::kMin && term < total) ||
         (how.op == ReduceOp::kMax && term > total)) {
       total = term;
     } else if (how.op == ReduceOp::kProduct) {
       __builtin_mul_overflow(total, term, &total);
-    } else if (how.op == ReduceOp::kSum || how.op == ReduceOp::kAverage) {
+    } else if (how.op == ReduceOp::kSum) {
       __builtin_add_overflow(total, term, &total);
     }
   }
-  const Wide ranks = how.op == ReduceOp::kAverage ? static_cast<Wide>(values.size()) : 1;
-  if (how.postscale == 1) return static_cast<T>(total / ranks);
-  return truncated<T>(static_cast<double>(total) * (how.postscale / static_cast<double>(ranks)));
+  const bool averages = how.op == ReduceOp::kAverage;
+  const Exact dividend = averages ? exact_sum : total;
+  const Exact ranks = averages ? values.size() : 1;
+  if (how.postscale == 1) return static_cast<T>(dividend / ranks);
+  return truncated<T>(static_cast<double>(dividend) * (how.postscale / static_cast<double>(ranks)));
 }
 
 template <typename T>
-T reduce_floats(const Arithmetic& how, const std::vector<T>& values) {
-  using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+/// Combines the prescaled terms, each divided by `unit`.
+template <typename T>
+Accumulator<T> total_of(const Arithmetic& how, const std::vector<T>& values, Accumulator<T> unit) {
+  using Wide = Accumulator<T>;
   Wide total = 0;
   for (std::size_t rank = 0; rank < values.size(); ++rank) {
-    const auto term = static_cast<Wide>(
-        static_cast<T>(static_cast<Wide>(values[rank]) * static_cast<Wide>(how.prescale)));
+    const auto scaled =
+        static_cast<T>(static_cast<Wide>(values[rank]) * static_cast<Wide>(how.prescale));
+    const Wide term = static_cast<Wide>(scaled) / unit;
     if (rank == 0 || std::isnan(term) || (how.op == ReduceOp::kMin && term < total) ||
         (how.op == ReduceOp::kMax && term > total)) {
       total = term;
@@ -88,8 +98,22 @@ T reduce_floats(const Arithmetic& how, const std::vector<T>& values) {
       total += term;
     }
   }
+  return total;
+}
+
+template <typename T>
+T reduce_floats(const Arithmetic& how, const std::vector<T>& values) {
+  using Wide = Accumulator<T>;
   const double ranks = how.op == ReduceOp::kAverage ? static_cast<double>(values.size()) : 1;
-  return static_cast<T>(total * static_cast<Wide>(how.postscale / ranks));
+  const auto factor = static_cast<Wide>(how.postscale / ranks);
+  const Wide result = total_of(how, values, 1) * factor;
+  if (how.op != ReduceOp::kAverage || std::isfinite(result)) return static_cast<T>(result);
+  // An average is computed as if the exponent had no upper limit. Counting in a large unit does so.
+  constexpr Wide kUnit = 1 << 20;
+  constexpr Wide kMost = std::numeric_limits<Wide>::max() / kUnit;
+  const Wide units = total_of(how, values, kUnit) * factor;
+  const bool must_fit = how.postscale == 1 && std::isfinite(units);
+  return static_cast<T>((must_fit ? std::clamp(units, -kMost, kMost) : units) * kUnit);
 }
 
 }  // namespace

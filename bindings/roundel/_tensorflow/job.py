@@ -96,7 +96,7 @@ def local_size_op(name: str | None = None) -> tf.Tensor:
 
 @as_written
 def join(process_set: ProcessSet = global_process_set) -> tf.Tensor:
-    """Contribute zeros, or no rows, to the other ranks' collectives until all have joined.
+    """Take part in the other ranks' collectives, with no data, until all have joined.
 
     Returns the rank that joined last.
     """

@@ -10,8 +10,8 @@
 #include <limits>
 #include <type_traits>
 
+#include "ops/dtype.hpp"
 #include "ops/nccl/kernels/grid.hpp"
-#include "roundel/types.hpp"
 
 namespace roundel::gpu {
 
@@ -119,10 +119,38 @@ ROUNDEL_HOST_DEVICE Real value_of(KeyOf<Real> key) {
   return same_bits<Real>(reverse_negatives(key));
 }
 
+/// The wire format of kInt128, which NCCL lacks: the number high * 2^32 + low. A 64-bit integer
+/// fills only 32 bits of each *limb*, so NCCL can sum the limbs separately, with no carries.
+struct alignas(16) Limbs {
+  static constexpr std::int64_t kBase = std::int64_t{1} << 32;
+
+  std::int64_t high;
+  std::int64_t low;  // never negative
+
+  template <typename T>
+  static ROUNDEL_HOST_DEVICE Limbs of(T value) {
+    return {static_cast<std::int64_t>(value >> 32), static_cast<std::uint32_t>(value)};
+  }
+
+  [[nodiscard]] ROUNDEL_HOST_DEVICE double as_double() const {
+    return static_cast<double>(high) * static_cast<double>(kBase) + static_cast<double>(low);
+  }
+
+  /// Long division, toward zero. Returns the bits of the quotient, which must fit in 64.
+  [[nodiscard]] ROUNDEL_HOST_DEVICE std::uint64_t divided_by(std::int64_t divisor) const {
+    const std::int64_t upper = high + low / kBase;
+    const std::int64_t quotient = upper / divisor - (upper % divisor < 0 ? 1 : 0);  // rounded down
+    const std::int64_t rest = (upper - quotient * divisor) * kBase + low % kBase;
+    const bool rounds_up = upper < 0 && rest % divisor != 0;
+    return (static_cast<std::uint64_t>(quotient) << 32) +
+           static_cast<std::uint64_t>(rest / divisor + (rounds_up ? 1 : 0));
+  }
+};
+
 /// The cast and scaling that the kernel applies to each element. `wire` is the type that NCCL sees:
 /// the type `tensor` itself, a wider one, or the integer type of a float's sort keys (see key_of).
 struct Conversion {
-  enum class Mode : std::uint8_t { kCopy, kPack, kUnpack };
+  enum class Mode : std::uint8_t { kCopy, kFill, kPack, kUnpack };
 
   Mode mode = Mode::kCopy;
   std::uint8_t word_size = 1;  // for kCopy, which moves untyped words of this many bytes
@@ -133,30 +161,48 @@ struct Conversion {
   /// An integer total is divided by this, in integer arithmetic, unless `scales` is set.
   std::int32_t divisor = 1;
   double factor = 1.0;
+  /// Packing multiplies a float by this last of all, so that the sum of an average cannot overflow.
+  float shrink = 1;
+  std::uint64_t filler = 0;  // for kFill, which writes this to every 64-bit word
 
   template <typename Wire, typename T>
   [[nodiscard]] ROUNDEL_HOST_DEVICE Wire pack(T value) const {
     if constexpr (std::is_integral_v<T>) {
-      return scales ? saturate<T>(static_cast<double>(value) * factor) : value;
+      if (scales) value = saturate<T>(static_cast<double>(value) * factor);
+      if constexpr (std::is_same_v<Wire, Limbs>) {
+        return Limbs::of(value);
+      } else {
+        return value;
+      }
     } else {
       if (scales) value = narrow<T>(widen(value) * static_cast<Widened<T>>(factor));
       if constexpr (std::is_integral_v<Wire>) {
         return key_of(widen(value), nan_is_least);
       } else {
-        return narrow<Wire>(widen(value));
+        return narrow<Wire>(widen(value) * shrink);
       }
     }
   }
 
   template <typename T, typename Wire>
   [[nodiscard]] ROUNDEL_HOST_DEVICE T unpack(Wire total) const {
-    if constexpr (std::is_integral_v<T>) {
+    if constexpr (std::is_same_v<Wire, Limbs>) {
+      return scales ? saturate<T>(total.as_double() * factor)
+                    : static_cast<T>(total.divided_by(divisor));
+    } else if constexpr (std::is_integral_v<T>) {
       if (scales) return saturate<T>(static_cast<double>(total) * factor);
       return static_cast<T>(divisor == 1 ? total : total / static_cast<Wire>(divisor));
     } else if constexpr (std::is_integral_v<Wire>) {
       return unpack<T>(value_of<Widened<T>>(total));
     } else {
-      return narrow<T>(widen(total) * static_cast<Widened<T>>(factor));
+      using Real = Widened<T>;
+      const Real sum = widen(total);
+      Real result = sum * static_cast<Real>(factor);
+      // The average of finite terms is finite, though the rounding of 1/N can push it past the
+      // limit.
+      if (!scales && result > kMost<Real> && sum <= kMost<Real>) result = kMost<Real>;
+      if (!scales && result < -kMost<Real> && sum >= -kMost<Real>) result = -kMost<Real>;
+      return narrow<T>(result);
     }
   }
 };
@@ -186,6 +232,20 @@ struct TileShare {
     }
   }
 
+  /// This takes one element at a time. Long division of many at once would need more registers,
+  /// which every launch of the kernel would then reserve.
+  template <typename T>
+  ROUNDEL_HOST_DEVICE void convert_limbs(const Conversion& how) const {
+    for (std::uint32_t index = first; index < end && index - first < kTileElements;
+         index += kBlockThreads) {
+      if (how.mode == Conversion::Mode::kPack) {
+        static_cast<Limbs*>(to)[index] = how.pack<Limbs>(static_cast<const T*>(from)[index]);
+      } else {
+        static_cast<T*>(to)[index] = how.unpack<T>(static_cast<const Limbs*>(from)[index]);
+      }
+    }
+  }
+
   template <typename T, typename Wire>
   ROUNDEL_HOST_DEVICE void convert(const Conversion& how) const {
     if (how.mode == Conversion::Mode::kPack) {
@@ -203,6 +263,8 @@ struct TileShare {
       if (how.wire != DType::kInt64 && how.wire != DType::kUInt64) {
         return convert<T, std::conditional_t<sizeof(T) == 2, Int32, T>>(how);
       }
+    } else if (how.wire == kInt128) {
+      return convert_limbs<T>(how);
     }
     convert<T, std::conditional_t<kSigned, std::int64_t, std::uint64_t>>(how);
   }
@@ -224,6 +286,9 @@ struct TileShare {
         using Word = decltype(word);
         stream<Word, Word>([](Word value) { return value; });
       });
+    }
+    if (how.mode == Conversion::Mode::kFill) {
+      return stream<std::uint64_t, std::uint64_t>([&how](std::uint64_t) { return how.filler; });
     }
     switch (how.tensor) {
       case DType::kInt8: return convert_integers<std::int8_t>(how);

@@ -288,7 +288,8 @@ def joining():
     WORLD.Barrier()
     for _ in range(RANK):
         for name in "Average", "Sum", "Min":
-            result = hvd.allreduce(data(torch.float32, 6), name=name, op=getattr(hvd, name))
+            # Horovod takes the minimum with a joined rank's zeros, which these values are below.
+            result = hvd.allreduce(data(torch.float32, 6) - 2, name=name, op=getattr(hvd, name))
             note(f"join {len(seen['exact'])}", result)
     note("last to join", hvd.join())
 

@@ -3,6 +3,7 @@
 import functools
 import threading
 import warnings
+from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
@@ -58,6 +59,22 @@ def test_every_op_on_every_real_dtype():
         result = hvd.allreduce(inputs[hvd.rank()])
         tolerance = 0 if result.dtype.kind in "iu" else float(ml_dtypes.finfo(dtype).eps)
         np.testing.assert_allclose(result.astype("f8"), mean.astype(dtype).astype("f8"), tolerance)
+
+
+@on(*JOBS)
+def test_an_average_fits_wherever_its_terms_do():
+    rank, size = hvd.rank(), hvd.size()
+    for dtype in "int64", "uint64":
+        limits = np.iinfo(dtype)
+        terms = [[limits.max - other**2, limits.min + other**2] for other in range(size)]
+        means = [int(Fraction(sum(column), size)) for column in zip(*terms, strict=True)]
+        check(hvd.allreduce(np.array(terms[rank], dtype)), np.array(means, dtype))
+        check(hvd.reducescatter(np.array([terms[rank]] * size, dtype)), np.array([means], dtype))
+    for dtype in "f2", "f4", "f8", ml_dtypes.bfloat16:
+        limits = ml_dtypes.finfo(dtype)
+        same = np.array([limits.max, limits.min, limits.smallest_normal], dtype)
+        for mean in hvd.allreduce(same), hvd.reducescatter(np.stack([same] * size))[0]:
+            np.testing.assert_allclose(mean.astype("f8"), same.astype("f8"), 2 * float(limits.eps))
 
 
 @on(*JOBS)

@@ -2,6 +2,7 @@
 
 #include <doctest/doctest.h>
 
+#include <deque>
 #include <numeric>
 
 #include "tests/support/oracle.hpp"
@@ -242,6 +243,37 @@ void shuffle_named(std::vector<ConformanceCase>& cases, Random& random) {
   cases = std::move(rest);
 }
 
+/// Reduces so many copies of a vector in one operation, and returns the result of the first.
+Bytes reduce_vector(Runtime& runtime, const GpuProgram* gpu, Kind kind, const Arithmetic& how,
+                    DType dtype, const Bytes& values, std::size_t copies = 1) {
+  Request request;
+  request.kind = kind;
+  request.op = how.op;
+  request.prescale = how.prescale;
+  request.postscale = how.postscale;
+  std::deque<Matrix> vectors;
+  while (vectors.size() < copies) {
+    const Matrix& vector = vectors.emplace_back(dtype, values.size() / size_of(dtype), 1, 0, gpu);
+    vector.write(values);
+    request.operands.push_back({vector.view(), {}, {}, gpu != nullptr ? gpu->ordinal() : kHost});
+  }
+  const Work work = runtime.submit(request, Then::kWait);
+  work.wait();
+  if (gpu != nullptr) gpu->wait(work);
+  if (kind == Kind::kAllreduce) return vectors.front().read();
+  if (gpu != nullptr) return gpu->result_of(*work.operation);
+  const OperationResult& result = work.operation->result;
+  return {result.data.get(), result.data.get() + result.size};
+}
+
+/// `count` copies of the bytes of `value`.
+template <typename T>
+Bytes repeated(T value, std::size_t count) {
+  const std::vector<T> values(count, value);
+  const auto bytes = std::as_bytes(std::span(values));
+  return {bytes.begin(), bytes.end()};
+}
+
 }  // namespace
 
 Environment tiny_chunks() {
@@ -285,6 +317,65 @@ void check_conformance(Runtime& runtime, const std::map<int, std::vector<int>>& 
       works[index].wait();
       if (gpu != nullptr) gpu->wait(works[index]);
       cases[index].check(*works[index].operation);
+    }
+  }
+}
+
+void check_large_averages(Runtime& runtime, const GpuProgram* gpu) {
+  const auto ranks = static_cast<std::size_t>(runtime.placement().size);
+  const bool is_first = runtime.placement().rank == 0;
+  const auto check = [&]<typename T>(DType dtype, T own, T average) {
+    INFO(info(dtype).name);
+    const Arithmetic how{ReduceOp::kAverage};
+    for (const std::size_t share : {2U, 300U}) {
+      const Bytes values = repeated(own, share * ranks);
+      // On a GPU, one tensor goes to NCCL as it is, and two are packed.
+      for (const std::size_t copies : {1U, 2U}) {
+        CHECK(reduce_vector(runtime, gpu, Kind::kAllreduce, how, dtype, values, copies) ==
+              repeated(average, share * ranks));
+      }
+      CHECK(reduce_vector(runtime, gpu, Kind::kReducescatter, how, dtype, values) ==
+            repeated(average, share));
+    }
+  };
+  // The first rank is 1 nearer to zero than the others, and the division is toward zero.
+  check(DType::kInt64, is_first ? INT64_MAX - 1 : INT64_MAX, INT64_MAX - 1);
+  check(DType::kInt64, is_first ? INT64_MIN + 1 : INT64_MIN, INT64_MIN + 1);
+  check(DType::kUInt64, is_first ? UINT64_MAX - 1 : UINT64_MAX, UINT64_MAX - 1);
+  // The largest powers of two, whose sums are exact in any order.
+  check(DType::kFloat32, 0x1p127F, 0x1p127F);
+  check(DType::kFloat64, -0x1p1023, -0x1p1023);
+  check(DType::kComplex64, -0x1p127F, -0x1p127F);
+  check(DType::kComplex128, 0x1p1023, 0x1p1023);
+  check(DType::kFloat16, std::uint16_t{0x7800}, std::uint16_t{0x7800});
+  check(DType::kBFloat16, std::uint16_t{0x7F00}, std::uint16_t{0x7F00});
+}
+
+void check_without_rank_1(Runtime& runtime, const GpuProgram* gpu) {
+  const auto ranks = static_cast<std::size_t>(runtime.placement().size);
+  const auto rank = static_cast<std::size_t>(runtime.placement().rank);
+  constexpr std::size_t kShare = 37;
+  Random random(4);
+  for (std::size_t index = 0; index < kDTypes.size(); ++index) {
+    const auto dtype = static_cast<DType>(index);
+    if (info(dtype).category == Category::kComplex) continue;
+    for (const Arithmetic how : {Arithmetic{ReduceOp::kMin},
+                                 {ReduceOp::kMax},
+                                 {ReduceOp::kProduct},
+                                 {ReduceOp::kMin, -2},
+                                 {ReduceOp::kMax, 0.5, 2},
+                                 {ReduceOp::kProduct, 1, 2}}) {
+      if (dtype == DType::kBool && (how.prescale != 1 || how.postscale != 1)) continue;
+      INFO(info(dtype).name, " ", name_of(how.op), " ", how.prescale, " ", how.postscale);
+      std::vector<Bytes> terms(ranks);
+      for (Bytes& term : terms) term = exact_elements(dtype, kShare * ranks, random);
+      const Bytes own = terms[rank];
+      terms.erase(terms.begin() + 1);
+      const Bytes expected = expected_reduction(dtype, how, terms);
+      CHECK(reduce_vector(runtime, gpu, Kind::kAllreduce, how, dtype, own, 2) == expected);
+      CHECK(reduce_vector(runtime, gpu, Kind::kReducescatter, how, dtype, own) ==
+            rows_of(expected, static_cast<std::int64_t>(rank), 1,
+                    static_cast<std::int64_t>(kShare * size_of(dtype))));
     }
   }
 }

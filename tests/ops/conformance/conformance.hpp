@@ -17,6 +17,13 @@ void check_conformance(Runtime& runtime, const std::map<int, std::vector<int>>& 
                        std::uint64_t seed, int waves, bool sums_in_rank_order,
                        const GpuProgram* gpu = nullptr);
 
+/// Checks that allreduce and reducescatter average values whose sum would overflow, in every dtype.
+void check_large_averages(Runtime& runtime, const GpuProgram* gpu = nullptr);
+
+/// Checks that the ranks other than 1 get the Min, Max and Product of their own values alone. Rank
+/// 1 must be in join().
+void check_without_rank_1(Runtime& runtime, const GpuProgram* gpu = nullptr);
+
 /// Checks that a float sum which rounds gives the same bits on every rank, and again when repeated.
 void check_same_bits_everywhere(Runtime& runtime);
 

@@ -16,6 +16,7 @@ void conform(const std::vector<int>& hosts, bool sums_in_rank_order,
   run_ranks(hosts, environment, [&](Runtime& runtime) {
     check_conformance(runtime, {{0, ranks}}, 100 * hosts.size(), 50, sums_in_rank_order);
     check_same_bits_everywhere(runtime);
+    if (ranks.size() > 1) check_large_averages(runtime);
   });
 }
 

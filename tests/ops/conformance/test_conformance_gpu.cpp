@@ -22,6 +22,7 @@ void conform_on_gpus(const GpuWorld& world, bool through_nccl) {
   world.run([&](GpuRank me) {
     const GpuProgram program(me.runtime, me.gpu);
     check_conformance(me.runtime, {{0, ranks}}, 900 + ranks.size(), 30, !through_nccl, &program);
+    if (ranks.size() > 1) check_large_averages(me.runtime, &program);
     CHECK(me.runtime.uses_nccl() == through_nccl);
   });
 }

@@ -109,8 +109,9 @@ TEST_CASE("every SIMD target matches the scalar reference, for every dtype and o
 
           INFO(info(dtype).name, " ", name_of(op), " variant ", variant);
           CHECK(same_elements(dtype, run_kernel(reduction, terms), expected));
-          const Bytes partial = run_kernel(reduction.first_stage(), terms);
-          CHECK(same_elements(dtype, run_kernel(reduction.last_stage(), {partial}), expected));
+          const Bytes partial = run_kernel(reduction.first_stage(terms.size()), terms);
+          CHECK(same_elements(dtype, run_kernel(reduction.last_stage(terms.size()), {partial}),
+                              expected));
         }
       }
     }
@@ -162,6 +163,32 @@ TEST_CASE("averages do not overflow their type, and integer ones are exact") {
   check_one<std::int32_t>(DType::kInt32, ReduceOp::kAverage, std::vector(49, 1), 1);
   const std::int64_t odd = (std::int64_t{1} << 60) + 1;
   check_one<std::int64_t>(DType::kInt64, ReduceOp::kAverage, {odd, odd, odd}, odd);
+}
+
+TEST_CASE("the average of the largest or the tiniest floats is neither infinite nor zero") {
+  const auto check = []<typename T>(DType dtype, T /*type*/) {
+    using Limits = std::numeric_limits<T>;
+    // Each vector has both kinds, so that the remedy for the one must not touch the other.
+    std::vector<T> values;
+    for (int repeat = 0; repeat < 11; ++repeat) {
+      values.insert(values.end(), {Limits::max(), Limits::denorm_min(), Limits::lowest()});
+    }
+    for (std::size_t ranks = 2; ranks <= 64; ++ranks) {
+      const Bytes bytes =
+          run_kernel(Reduction::of(dtype, ReduceOp::kAverage, 1, 1, static_cast<int>(ranks)),
+                     std::vector(ranks, bytes_of(values)));
+      std::vector<T> averages(values.size());
+      std::memcpy(averages.data(), bytes.data(), bytes.size());
+      CAPTURE(ranks);
+      CHECK(std::ranges::equal(averages, values, [](T average, T value) {
+        return std::abs(average / value - 1) <= 2 * Limits::epsilon();
+      }));
+    }
+  };
+  on_each_target([&] {
+    check(DType::kFloat32, float{});
+    check(DType::kFloat64, double{});
+  });
 }
 
 TEST_CASE("half types accumulate in float32") {

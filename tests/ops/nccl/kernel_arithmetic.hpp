@@ -22,13 +22,21 @@ inline Bytes reduce_on_the_wire(const RunKernel& convert, const Reduction& reduc
   const std::size_t count = terms[0].size() / size_of(reduction.input);
   std::vector<std::string> packed;
   for (const Bytes& term : terms) {
-    const std::span on_wire(packed.emplace_back(count * size_of(wire.type), 0));
+    const std::span on_wire(packed.emplace_back(wire.count_for(count) * size_of(wire.type), 0));
     convert(wire.pack, term, std::as_writable_bytes(on_wire), count);
   }
   const std::string total = reduce_like_nccl(wire.type, wire.op, packed);
   Bytes result(terms[0].size());
   convert(wire.unpack, std::as_bytes(std::span(total)), result, count);
   return result;
+}
+
+/// The documented result of NCCL's average of two floats that travel in their own type: each term
+/// is halved first, which rounds those that are tiny.
+inline Bytes sum_of_halves(DType dtype, const Arithmetic& how, std::vector<Bytes> terms) {
+  for (Bytes& term : terms)
+    term = expected_reduction(dtype, {ReduceOp::kSum, how.prescale}, {term});
+  return expected_reduction(dtype, {ReduceOp::kSum, 0.5, how.postscale}, terms);
 }
 
 /// Checks every dtype, op and kind of scaling, on arbitrary bit patterns.
@@ -49,8 +57,12 @@ inline void check_kernel_arithmetic(const RunKernel& convert) {
         for (Bytes& term : terms) term = arbitrary_elements(dtype, 3000, random);
         const Reduction reduction =
             Reduction::of(dtype, op, how.prescale, how.postscale, static_cast<int>(terms.size()));
-        CHECK(same_elements(dtype, reduce_on_the_wire(convert, reduction, terms),
-                            expected_reduction(dtype, how, terms)));
+        const bool is_widened =
+            dtype == DType::kFloat16 || (dtype == DType::kBFloat16 && how.postscale != 1);
+        const bool is_halved = op == ReduceOp::kAverage && !any_order && !is_widened;
+        CHECK(same_elements(
+            dtype, reduce_on_the_wire(convert, reduction, terms),
+            is_halved ? sum_of_halves(dtype, how, terms) : expected_reduction(dtype, how, terms)));
       }
     }
   }

@@ -17,6 +17,13 @@ using gpu::ConvertBatch;
 using gpu::kTileElements;
 using gpu::same_bits;
 
+void convert_on_host(const gpu::Conversion& how, std::span<const std::byte> from,
+                     std::span<std::byte> to, std::size_t count) {
+  ConvertBatch batch{how};
+  batch.add(from.data(), to.data(), static_cast<std::uint32_t>(count));
+  test::run_kernel(batch);
+}
+
 template <typename Ours, typename Eigens>
 void check_half_type() {
   int wrong = 0;
@@ -47,12 +54,23 @@ TEST_CASE("the kernels convert half types as Eigen does") {
 }
 
 TEST_CASE("pack, NCCL and unpack do the documented arithmetic on any bits") {
-  check_kernel_arithmetic([](const gpu::Conversion& how, std::span<const std::byte> from,
-                             std::span<std::byte> to, std::size_t count) {
-    ConvertBatch batch{how};
-    batch.add(from.data(), to.data(), static_cast<std::uint32_t>(count));
-    run_kernel(batch);
-  });
+  check_kernel_arithmetic(convert_on_host);
+}
+
+TEST_CASE("NCCL's average of the largest floats is finite, and that of infinities is not") {
+  using Limits = std::numeric_limits<float>;
+  const std::array values{Limits::max(), Limits::lowest(), Limits::infinity(), -Limits::infinity()};
+  const auto bytes = std::as_bytes(std::span(values));
+  for (int ranks = 2; ranks <= 64; ++ranks) {
+    const Bytes result = reduce_on_the_wire(
+        convert_on_host, Reduction::of(DType::kFloat32, ReduceOp::kAverage, 1, 1, ranks),
+        std::vector(static_cast<std::size_t>(ranks), Bytes(bytes.begin(), bytes.end())));
+    std::array<float, 4> averages{};
+    std::memcpy(averages.data(), result.data(), result.size());
+    CAPTURE(ranks);
+    CHECK(std::abs(averages[0] / values[0] - 1) <= 2 * Limits::epsilon());
+    CHECK(averages == std::array{averages[0], -averages[0], values[2], values[3]});
+  }
 }
 
 TEST_CASE("a full batch moves every element of every run, and nothing between them") {
@@ -84,7 +102,8 @@ TEST_CASE("the last block of the longest run lies beyond 32 bits of bytes") {
   REQUIRE(memory != MAP_FAILED);
   const std::span values(static_cast<double*>(memory), kCount);
   values.back() = values[kCount - kTileElements - 1] = 3;
-  ConvertBatch batch{gpu::Wire::of({DType::kFloat64, DType::kFloat64, {}, 2}, 2, false).unpack};
+  ConvertBatch batch{
+      gpu::Wire::of({DType::kFloat64, DType::kFloat64, {}, 1, 1, 0.5}, 2, false).unpack};
   batch.add(memory, memory, kCount);
   batch.run(batch.blocks() - 1, gpu::kBlockThreads - 1);
   CHECK(values.back() == 1.5);

@@ -1,9 +1,10 @@
-// join(): ranks that have run out of data contribute zeros until the others have too.
+// join(): ranks that have run out of data take part in the others' operations without any.
 #include <doctest/doctest.h>
 
 #include <cstring>
 #include <latch>
 
+#include "tests/ops/conformance/conformance.hpp"
 #include "tests/support/gpu_world.hpp"
 
 namespace roundel::test {
@@ -45,6 +46,43 @@ TEST_CASE("ranks call join() one by one, on every path, and again in another ord
       }
     });
   }
+}
+
+TEST_CASE("a joined rank is left out of Min, Max and Product, on every path") {
+  for (const std::vector<int>& hosts : {std::vector{0, 0}, {0, 0, 0}, {0, 1, 2}, {0, 0, 2}}) {
+    run_ranks(hosts, {}, [](Runtime& runtime) {
+      if (runtime.placement().rank != 1) check_without_rank_1(runtime);
+      join(runtime);
+    });
+  }
+  for (const char* path : {"nccl", "host"}) {
+    GpuWorld{.hosts = {0, 0, 0}, .environment = {{"ROUNDEL_GPU_PATH", path}}}.run([](GpuRank me) {
+      if (me.rank != 1) {
+        const GpuProgram program(me.runtime, me.gpu);
+        check_without_rank_1(me.runtime, &program);
+      }
+      join(me.runtime);
+    });
+  }
+}
+
+TEST_CASE("a prescale factor does not bring a joined rank back into a reduction") {
+  run_ranks({0, 0}, {}, [](Runtime& runtime) {
+    if (runtime.placement().rank == 0) {
+      std::vector<float> values{5};
+      Request request = sum_of(values);
+      request.op = ReduceOp::kProduct;
+      request.prescale = 2;
+      CHECK_THROWS_WITH_AS(runtime.submit(request, Then::kWait).wait(),
+                           doctest::Contains("rank 1 has called join(), and a Product with a"),
+                           CollectiveError);
+      request.op = ReduceOp::kMin;
+      request.prescale = 0;
+      runtime.submit(request, Then::kWait).wait();
+      CHECK(values[0] == 0);
+    }
+    join(runtime);
+  });
 }
 
 TEST_CASE("a rank in join() can submit nothing, and hears when another shuts down") {

@@ -140,6 +140,19 @@ TEST_CASE("a lone tensor is averaged where it lies, with no kernel of ours") {
   });
 }
 
+TEST_CASE(
+    "a lone tensor is not packed for an average of three either, but only scaled afterwards") {
+  GpuWorld{.hosts = {0, 0, 0}}.run([](GpuRank me) {
+    const GpuProgram program(me.runtime, me.gpu);
+    const GpuVector lone(program, Floats(5000, static_cast<float>(me.rank)));
+    Request request = lone.sum();
+    request.op = ReduceOp::kAverage;
+    program.wait(me.runtime.submit(request, Then::kWait));
+    CHECK(lone.read() == Floats(5000, 1));
+    CHECK(me.gpu.kernels_launched() == 1);
+  });
+}
+
 TEST_CASE("tensors that are ready together fuse, but a grouped call's bits do not depend on it") {
   GpuWorld{.hosts = {0, 0, 0}}.run([](GpuRank me) {
     const GpuProgram program(me.runtime, me.gpu);

@@ -46,7 +46,8 @@ std::size_t size_of(Type type) {
   return with_type(type, [](auto value) { return sizeof value; });
 }
 
-std::string reduce_like_nccl(Type type, Op op, const std::vector<std::string>& terms) {
+std::string reduce_like_nccl(Type type, Op op, const std::vector<std::string>& terms,
+                             const std::string& scalar) {
   std::string totals = terms.front();
   const std::size_t group_size = terms.size();
   with_type(type, [&]<typename T>(T total) {
@@ -55,13 +56,12 @@ std::string reduce_like_nccl(Type type, Op op, const std::vector<std::string>& t
         const std::size_t group_rank = (at * group_size / totals.size() + hop) % group_size;
         T term;
         std::memcpy(static_cast<void*>(&term), &terms[group_rank][at], sizeof(T));
-        if constexpr (!std::is_integral_v<T>) {
-          if (op == Op::kAverage) term *= static_cast<T>(1.0 / static_cast<double>(group_size));
+        if (!scalar.empty()) {
+          T factor;
+          std::memcpy(static_cast<void*>(&factor), scalar.data(), sizeof(T));
+          term = combine(Op::kProduct, term, factor);
         }
         total = hop == 0 ? term : combine(op, total, term);
-      }
-      if constexpr (std::is_integral_v<T>) {
-        if (op == Op::kAverage) total /= static_cast<T>(group_size);
       }
       std::memcpy(&totals[at], &total, sizeof(T));
     }

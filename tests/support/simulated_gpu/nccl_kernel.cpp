@@ -23,9 +23,9 @@ std::string header_of(const NcclCall& call) {
 std::string result_of(const NcclCall& call, const std::vector<std::string>& received) {
   std::string concatenated;
   switch (call.kind) {
-    case Kind::kAllReduce: return reduce_like_nccl(call.type, call.op, received);
+    case Kind::kAllReduce: return reduce_like_nccl(call.type, call.op, received, call.scalar);
     case Kind::kReduceScatter:
-      return reduce_like_nccl(call.type, call.op, received)
+      return reduce_like_nccl(call.type, call.op, received, call.scalar)
           .substr(call.group_rank * call.output_size(), call.output_size());
     case Kind::kBroadcast: return received[static_cast<std::size_t>(call.peer)];
     default:

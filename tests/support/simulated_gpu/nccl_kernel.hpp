@@ -32,6 +32,7 @@ struct NcclCall {
   std::size_t group_size = 0;
   std::size_t group_rank = 0;
   std::string communicator{};
+  std::string scalar{};  // the bytes of a premultiplied sum's factor
   std::vector<std::filesystem::path> outgoing_files{};
   std::vector<std::filesystem::path> incoming_files{};  // by group rank, for a collective
 

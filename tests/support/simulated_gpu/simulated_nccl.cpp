@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "tests/support/simulated_gpu/message_files.hpp"
+#include "tests/support/simulated_gpu/nccl_arithmetic.hpp"
 
 namespace roundel::test {
 namespace {
@@ -69,6 +70,10 @@ gpu::nccl::Table SimulatedNccl::table() {
       .comm_finalize = [](Comm comm) { return state_of(comm).owner->finalize(state_of(comm)); },
       .comm_destroy = [](Comm comm) { return state_of(comm).owner->close(state_of(comm), false); },
       .comm_abort = [](Comm comm) { return state_of(comm).owner->close(state_of(comm), true); },
+      .red_op_create_pre_mul_sum =
+          [](Op* op, void* scalar, Type type, gpu::nccl::Residence /*on the host*/, Comm comm) {
+            return state_of(comm).owner->create_op(state_of(comm), op, type, scalar);
+          },
       .group_start =
           [] {
             ++group().depth;
@@ -200,6 +205,16 @@ bool SimulatedNccl::have_all_arrived(CommState& communicator, const std::string&
   return true;
 }
 
+Result SimulatedNccl::create_op(CommState& communicator, Op* op, Type type, const void* scalar) {
+  const std::lock_guard lock(mutex_);
+  if (!is_usable(communicator)) return Result::kInvalidUsage;
+  // No two communicators give out the same number, so one that is used on another is caught.
+  static std::atomic<int> last{100};
+  *op = static_cast<Op>(++last);
+  communicator.created_ops[*op] = {type, {static_cast<const char*>(scalar), size_of(type)}};
+  return Result::kSuccess;
+}
+
 Result SimulatedNccl::launch(CommState& communicator, StreamHandle stream,
                              std::vector<NcclCall> calls) {
   std::unique_lock lock(mutex_);
@@ -218,6 +233,14 @@ Result SimulatedNccl::launch(CommState& communicator, StreamHandle stream,
         communicator.connected.insert(call.is_collective() ? -1 : call.peer).second;
     if (connects && (!call.is_collective() || version >= kConnectsCollectivesLate)) {
       is_in_background = true;
+    }
+    if (call.op > Op::kMin) {
+      const auto created = communicator.created_ops.find(std::exchange(call.op, Op::kSum));
+      if (created == communicator.created_ops.end() || created->second.first != call.type) {
+        gpu_->violate("an operator was used with another communicator or type than its own");
+      } else {
+        call.scalar = created->second.second;
+      }
     }
     call.communicator = communicator.id;
     call.group_size = communicator.processes.size();

@@ -40,6 +40,8 @@ class SimulatedNccl {
     std::string last_error;
     /// The peers of its sends and receives so far. NCCL connects each at its first use.
     std::set<int> connected;
+    /// The premultiplied sums that have been created on it, with their types and scalars.
+    std::map<gpu::nccl::Op, std::pair<gpu::nccl::Type, std::string>> created_ops;
     std::thread::id caller;  // of the call that is in progress
     /// Says whether the call that is in progress has now ended.
     std::function<bool()> pending;
@@ -63,6 +65,8 @@ class SimulatedNccl {
               const gpu::nccl::Config& config);
   /// Polls a barrier among the communicator's ranks, at which they also exchange their GPUs' ids.
   bool have_all_arrived(CommState& communicator, const std::string& call_name);
+  Result create_op(CommState& communicator, gpu::nccl::Op* op, gpu::nccl::Type type,
+                   const void* scalar);
   Result launch(CommState& communicator, gpu::StreamHandle stream, std::vector<NcclCall> calls);
   Result finalize(CommState& communicator);
   Result close(CommState& communicator, bool aborts);

@@ -6,6 +6,7 @@ import itertools
 import sys
 import time
 
+import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
@@ -43,7 +44,10 @@ def test_every_collective_goes_on_without_the_first_rank():
     for _ in range(2):
         if rank != 0:
             assert hvd.allreduce(ones).eq((size - 1) / size).all()
-            assert hvd.allreduce(ones, op=hvd.Min).eq(0).all()
+            assert hvd.allreduce(ones, op=hvd.Min).eq(1).all()
+            assert hvd.allreduce(-ones, op=hvd.Max).eq(-1).all()
+            assert hvd.reducescatter(2 * ones, op=hvd.Product).eq(2 ** (size - 1)).all()
+            assert hvd.allreduce(ones.bool(), op=hvd.Min).all()
             assert hvd.allreduce(ones, op=hvd.Adasum).eq(1).all()
             image = torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
             totals = hvd.grouped_allreduce([image, ones.long()], op=hvd.Sum)

@@ -1,4 +1,4 @@
-// Zero contributions: how a rank that has called join() takes part in the others' operations.
+// Identity contributions: how a rank that has called join() takes part in the others' operations.
 #pragma once
 
 #include "ops/control_channel.hpp"
@@ -7,10 +7,11 @@
 
 namespace roundel {
 
-/// Builds an operation with the proposal's signature, whose tensors are zeros. For allgather and
-/// alltoall they have no rows. Throws CollectiveError if it needs a GPU, and there is none or no
+/// Builds an operation with the proposal's signature, whose tensors change no result: they hold the
+/// identity of the reduction, such as 0 for a sum. For allgather and alltoall they have no rows.
+/// Throws CollectiveError if it needs a GPU, and there is none or no
 /// room on it.
-std::shared_ptr<Operation> zero_contribution_for(const Proposal& proposal, GpuBinding& binding);
+std::shared_ptr<Operation> identity_contribution_for(const Proposal& proposal, GpuBinding& binding);
 
 /// Checks that the operation makes sense although some members have joined. If it does not, as when
 /// a broadcast's root has joined, every member gets the same reason in `refusal`. It is collective
