@@ -42,8 +42,10 @@ def allreduce_slices(slices: tf.IndexedSlices, call: Call) -> tf.IndexedSlices:
     own_indices = tf.cast(slices.indices, tf.int64)
     indices, _ = bridge.run(gather.but(name=call.name and f"{call.name}.indices"), [own_indices])
     if call.op == Average:
-        divide = tf.truncatediv if values.dtype.is_integer else tf.divide
-        values = divide(values, tf.cast(call.group_size, values.dtype))
+        # Each term is divided before the rows are added, so integers become floats, as with `/`.
+        if values.dtype.is_integer:
+            values = tf.cast(values, tf.float32 if values.dtype.size <= 2 else tf.float64)
+        values /= call.group_size
     return tf.IndexedSlices(values, tf.cast(indices, slices.indices.dtype), slices.dense_shape)
 
 

@@ -18,7 +18,7 @@ def sparse_allreduce_async(
 ) -> Callable[[], torch.Tensor]:
     """Start to reduce a sparse COO tensor. Call the result to wait for it; it is not coalesced.
 
-    Any op other than `Average` acts as `Sum`.
+    Any op other than `Average` acts as `Sum`. The average of integers is in floats.
     """
     return SparseAllreduce(tensor, op, (name, process_set))
 
@@ -30,7 +30,7 @@ class SparseAllreduce:
         if not isinstance(tensor, torch.Tensor) or not tensor.is_sparse:
             raise ValueError("expected a sparse COO tensor; use allreduce(), or to_sparse_coo()")
         self._shape = tensor.shape
-        self._divisor = len(members_of(address[1])) if op == Average else 1
+        self._divisor = len(members_of(address[1])) if op == Average else None
         # The third has no rows, and makes ranks whose shapes differ fail together.
         shape = torch.empty(0, *tensor.shape, dtype=torch.uint8, device="cpu")
         self._parts = [raw_indices(tensor).t(), raw_values(tensor.detach()), shape]
@@ -40,9 +40,8 @@ class SparseAllreduce:
     def __call__(self) -> torch.Tensor:
         if self._result is None:
             indices, values, _ = _calls.results(self.works, self._parts)
-            if self._divisor != 1:
-                is_whole = not (values.is_floating_point() or values.is_complex())
-                values = values.div(self._divisor, rounding_mode="trunc" if is_whole else None)
+            if self._divisor is not None:
+                values = values / self._divisor
             self._result = torch.sparse_coo_tensor(
                 indices.t().contiguous(), values, self._shape, check_invariants=False
             )

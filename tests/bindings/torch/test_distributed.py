@@ -42,6 +42,12 @@ def calls_in(group):
         function(output, *arguments, group=group, async_op=True, **options).wait()
         results.append(output)
 
+    # Both hide their writes from autograd, which would otherwise raise.
+    saved = own(1).requires_grad_().relu()
+    call(dist.all_reduce, saved.detach())
+    call(dist.broadcast, saved.detach(), root)
+    saved.backward()
+
     for op in "SUM", "PRODUCT", "MIN", "MAX":
         call(dist.all_reduce, own(2, 3), getattr(dist.ReduceOp, op))
     call(dist.broadcast, own(3), root)
@@ -108,6 +114,8 @@ def test_mistakes_and_missing_calls_are_named():
         number = "1" if hasattr(dist.ProcessGroup, "shutdown") else r"\d+"
         with raises(f"in rank 1's group {number} failed"):
             dist.all_reduce(torch.ones(hvd.rank()), group=group)
+    with pytest.raises(ValueError, match=r"average of a sparse torch\.int64 tensor is in floats"):
+        dist.all_reduce(torch.tensor([1]).to_sparse(), dist.ReduceOp.AVG)
     with pytest.raises(ValueError, match="has no BXOR"):
         dist.all_reduce(torch.ones(1, dtype=torch.int32), dist.ReduceOp.BXOR)
     with pytest.raises(NotImplementedError, match=r'new_group\(backend="gloo"\)'):

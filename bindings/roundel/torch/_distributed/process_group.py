@@ -23,6 +23,7 @@ Tensors = Sequence[Tensor]
 
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
 
+# These hide their writes from autograd, as Gloo and NCCL do. FSDP counts on that.
 _calls = Calls(FRAMEWORK)
 
 
@@ -179,6 +180,11 @@ class RoundelProcessGroup(distributed.ProcessGroup):
     def _allreduce_sparse(self, tensor: Tensor, arithmetic: Arithmetic) -> Work:
         if arithmetic not in ((Sum, 1.0, 1.0), (Average, 1.0, 1.0)):
             raise ValueError("a sparse tensor can be reduced with SUM or AVG only")
+        if arithmetic[0] == Average and not (tensor.is_floating_point() or tensor.is_complex()):
+            raise ValueError(
+                f"the average of a sparse {tensor.dtype} tensor is in floats, and cannot be "
+                "written in place; use SUM, or convert the tensor first"
+            )
         total = SparseAllreduce(tensor, arithmetic[0], self._address)
 
         @torch.no_grad()
