@@ -45,7 +45,8 @@ class Calls(Generic[T]):
     """The collectives on one framework's tensors, below their public signatures.
 
     A `start_` method returns at once. The others wait and return new tensors, and a framework with
-    autograd overrides them to record gradients.
+    autograd overrides them to record gradients. `outputs=None` means in place, which such a
+    framework hears of through the `note_` methods.
     """
 
     def __init__(self, framework: Framework[T]) -> None:
@@ -65,7 +66,7 @@ class Calls(Generic[T]):
         op, before, after = arithmetic
         set_id = id_of(process_set)
         try:
-            return _core.allreduce(
+            work = _core.allreduce(
                 sources,
                 op,
                 name,
@@ -78,6 +79,14 @@ class Calls(Generic[T]):
             )
         except ValueError as error:
             raise (AdasumError(*error.args) if op == Adasum else error) from None
+        if outputs is None:
+            self.note_allreduce_in_place(tensors, arithmetic, process_set)
+        return work
+
+    def note_allreduce_in_place(
+        self, tensors: Sequence[T], arithmetic: Arithmetic, process_set: ProcessSet
+    ) -> None:
+        """Called once an allreduce that overwrites the tensors has started."""
 
     def allreduce(
         self, tensors: Sequence[T], arithmetic: Arithmetic, address: Address, is_compressed: bool
@@ -91,9 +100,15 @@ class Calls(Generic[T]):
     ) -> _core.Work:
         sources, targets = self._export([tensor], None if output is None else [output], is_async)
         name, process_set = address
-        return _core.broadcast(
+        work = _core.broadcast(
             sources, root_rank, name, id_of(process_set), outputs=targets, wait_follows=not is_async
         )
+        if output is None:
+            self.note_broadcast_in_place(tensor, root_rank, process_set)
+        return work
+
+    def note_broadcast_in_place(self, tensor: T, root_rank: int, process_set: ProcessSet) -> None:
+        """Called once a broadcast that overwrites the tensor has started, on the root too."""
 
     def broadcast(self, tensor: T, root_rank: int, address: Address) -> T:
         output = self.framework.empty_like(tensor)

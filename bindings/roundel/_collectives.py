@@ -76,14 +76,16 @@ class Collectives(Generic[T]):
         """`allreduce` in place."""
         if average is not None or op is None:
             op = resolve_op(average, op)
+        arithmetic = op, prescale_factor, postscale_factor
         if op == Adasum:
-            arithmetic = op, prescale_factor, postscale_factor
             self._calls.start_allreduce([tensor], None, arithmetic, name, process_set, False).wait()
             return tensor
         # Straight to the runtime: each Python call on the way adds 10% to a small allreduce. The
         # factors are positional, since as keywords they would add 1%.
         tensors, set_id = [self._framework.writable(tensor, False)], id_of(process_set)
-        _core.allreduce(tensors, op, name, set_id, prescale_factor, postscale_factor).wait()
+        work = _core.allreduce(tensors, op, name, set_id, prescale_factor, postscale_factor)
+        self._calls.note_allreduce_in_place((tensor,), arithmetic, process_set)
+        work.wait()
         return tensor
 
     def allreduce_async(

@@ -35,6 +35,7 @@ class Call:
     labels: Sequence[str] = ()
     labels_may_differ: bool = False
     is_scoped: bool = False  # TensorFlow's kernel takes its node's full name in place of `name`
+    follows_horovod: bool = False  # in its gradient
 
     @staticmethod
     def of(kind: Kind, name: str | None, process_set: ProcessSet) -> "Call":
@@ -68,7 +69,8 @@ class Call:
     def backward(self, kind: Kind, op: int = Sum) -> "Call":
         """A call among the same ranks, for the gradient of this one."""
         name = self.name and f"{self.name}.gradient"
-        return Call(kind, name, self.set_id, self.ranks, self.place, op, is_scoped=self.is_scoped)
+        call = Call(kind, name, self.set_id, self.ranks, self.place, op)
+        return call.but(is_scoped=self.is_scoped, follows_horovod=self.follows_horovod)
 
     @property
     def group_rank(self) -> int:

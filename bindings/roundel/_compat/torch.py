@@ -34,6 +34,19 @@ queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
 from_dlpack_capsule = torch._C._from_dlpack  # torch.from_dlpack(), without its Python wrapper
 version_of: Callable[[Tensor], int] = attrgetter("_version")  # it counts in-place writes
+base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")  # None unless it is a view
+
+
+def _increment_each_version(tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        if not tensor.is_inference():  # those have no version
+            torch.autograd.graph.increment_version(tensor)
+
+
+# Counts a write that PyTorch has not seen. Older releases take one tensor at a time.
+increment_versions: Callable[[Sequence[Tensor]], None] = (
+    torch._C._increment_version if torch.__version__ >= "2.6" else _increment_each_version
+)
 # Unlike indices() and values(), these work on a sparse tensor that is not coalesced.
 raw_indices: Callable[[Tensor], Tensor] = methodcaller("_indices")
 raw_values: Callable[[Tensor], Tensor] = methodcaller("_values")

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from roundel._basics import Average
-from roundel._compiled import Call
+from roundel._compiled import Call, Kind
 from roundel._compression import Compresses, NoneCompressor, with_compression
 from roundel._naming import name_in_grouped_call
 from roundel._options import resolve_op
@@ -57,87 +57,6 @@ def _allreduce(
     ]
     note_results(results, call.set_id)
     return results
-
-
-@as_written
-def allreduce(
-    tensor: Any,
-    average: bool | None = None,
-    device_dense: str = "",
-    device_sparse: str = "",
-    compression: Compresses = NoneCompressor,
-    op: int | None = None,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    name: str | None = None,
-    process_set: ProcessSet = global_process_set,
-    ignore_name_scope: bool = False,
-) -> Any:
-    """Return the reduction of every rank's tensor: the average, unless `op` says otherwise.
-
-    `IndexedSlices` are gathered, and stay sparse.
-    """
-    call = Call.of("allreduce", name, process_set)
-    call = call.reducing(resolve_op(average, op), prescale_factor, postscale_factor)
-    return _allreduce([tensor], call, compression, ignore_name_scope)[0]
-
-
-@as_written
-def grouped_allreduce(
-    tensors: Iterable[Any],
-    average: bool | None = None,
-    device_dense: str = "",
-    device_sparse: str = "",
-    compression: Compresses = NoneCompressor,
-    op: int | None = None,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: ProcessSet = global_process_set,
-    ignore_name_scope: bool = False,
-    name: str | None = None,
-) -> list[Any]:
-    """`allreduce` of tensors of any shapes and dtypes. The dense ones are one operation."""
-    call = Call.of("allreduce", name, process_set)
-    call = call.reducing(resolve_op(average, op), prescale_factor, postscale_factor)
-    return _allreduce(tensors, call, compression, ignore_name_scope)
-
-
-@as_written
-def allgather(
-    tensor: Any,
-    name: str | None = None,
-    ignore_name_scope: bool = False,
-    process_set: ProcessSet = global_process_set,
-) -> tf.Tensor:
-    """Return every rank's rows, stacked in rank order. The row counts may differ."""
-    return grouped_allgather([tensor], name, ignore_name_scope, process_set)[0]
-
-
-@as_written
-def grouped_allgather(
-    tensors: Iterable[Any],
-    name: str | None = None,
-    ignore_name_scope: bool = False,
-    process_set: ProcessSet = global_process_set,
-) -> list[tf.Tensor]:
-    """`allgather` of several tensors, of any shapes and dtypes."""
-    call, inputs = Call.of("allgather", name, process_set), [*map(tf.convert_to_tensor, tensors)]
-    return inputs and _run_each(inputs, _named(call, inputs[0], ignore_name_scope))
-
-
-@as_written
-def broadcast(
-    tensor: Any,
-    root_rank: int,
-    name: str | None = None,
-    ignore_name_scope: bool = False,
-    process_set: ProcessSet = global_process_set,
-) -> tf.Tensor:
-    """Return a copy of the tensor of `root_rank`, which is a global rank."""
-    own = tf.convert_to_tensor(tensor)
-    return run(
-        _named(_broadcast_call(root_rank, name, process_set), own, ignore_name_scope), [own]
-    )[0]
 
 
 @as_written
@@ -217,36 +136,130 @@ def _reducescatter(
     return with_compression(compression, tensors, _run_each, call)
 
 
-@as_written
-def reducescatter(
-    tensor: Any,
-    device_dense: str = "",
-    compression: Compresses = NoneCompressor,
-    op: int = Average,
-    name: str | None = None,
-    process_set: ProcessSet = global_process_set,
-    ignore_name_scope: bool = False,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-) -> tf.Tensor:
-    """Return this rank's rows of the reduction. The first ranks get any remainder."""
-    call = Call.of("reducescatter", name, process_set)
-    call = call.reducing(op, prescale_factor, postscale_factor)
-    return _reducescatter([tensor], call, compression, ignore_name_scope)[0]
+class Collectives:
+    """The collectives whose gradients differ between roundel.tensorflow and horovod.tensorflow."""
 
+    def __init__(self, follows_horovod: bool) -> None:
+        self._follows_horovod = follows_horovod
 
-@as_written
-def grouped_reducescatter(
-    tensors: Iterable[Any],
-    device_dense: str = "",
-    compression: Compresses = NoneCompressor,
-    op: int = Average,
-    process_set: ProcessSet = global_process_set,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-) -> list[tf.Tensor]:
-    """`reducescatter` of several tensors, of any shapes and dtypes."""
-    call = Call.of("reducescatter", None, process_set)
-    return _reducescatter(
-        tensors, call.reducing(op, prescale_factor, postscale_factor), compression, False
-    )
+    def _call(self, kind: Kind, name: str | None, process_set: ProcessSet) -> Call:
+        return Call.of(kind, name, process_set).but(follows_horovod=self._follows_horovod)
+
+    @as_written
+    def allreduce(
+        self,
+        tensor: Any,
+        average: bool | None = None,
+        device_dense: str = "",
+        device_sparse: str = "",
+        compression: Compresses = NoneCompressor,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+        ignore_name_scope: bool = False,
+    ) -> Any:
+        """Return the reduction of every rank's tensor: the average, unless `op` says otherwise.
+
+        `IndexedSlices` are gathered, and stay sparse. The average of integer ones is in floats.
+        """
+        call = self._call("allreduce", name, process_set)
+        call = call.reducing(resolve_op(average, op), prescale_factor, postscale_factor)
+        return _allreduce([tensor], call, compression, ignore_name_scope)[0]
+
+    @as_written
+    def grouped_allreduce(
+        self,
+        tensors: Iterable[Any],
+        average: bool | None = None,
+        device_dense: str = "",
+        device_sparse: str = "",
+        compression: Compresses = NoneCompressor,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+        ignore_name_scope: bool = False,
+        name: str | None = None,
+    ) -> list[Any]:
+        """`allreduce` of tensors of any shapes and dtypes. The dense ones are one operation."""
+        call = self._call("allreduce", name, process_set)
+        call = call.reducing(resolve_op(average, op), prescale_factor, postscale_factor)
+        return _allreduce(tensors, call, compression, ignore_name_scope)
+
+    @as_written
+    def allgather(
+        self,
+        tensor: Any,
+        name: str | None = None,
+        ignore_name_scope: bool = False,
+        process_set: ProcessSet = global_process_set,
+    ) -> tf.Tensor:
+        """Return every rank's rows, stacked in rank order. The row counts may differ."""
+        return self.grouped_allgather([tensor], name, ignore_name_scope, process_set)[0]
+
+    @as_written
+    def grouped_allgather(
+        self,
+        tensors: Iterable[Any],
+        name: str | None = None,
+        ignore_name_scope: bool = False,
+        process_set: ProcessSet = global_process_set,
+    ) -> list[tf.Tensor]:
+        """`allgather` of several tensors, of any shapes and dtypes."""
+        call, inputs = (
+            self._call("allgather", name, process_set),
+            [*map(tf.convert_to_tensor, tensors)],
+        )
+        return inputs and _run_each(inputs, _named(call, inputs[0], ignore_name_scope))
+
+    @as_written
+    def broadcast(
+        self,
+        tensor: Any,
+        root_rank: int,
+        name: str | None = None,
+        ignore_name_scope: bool = False,
+        process_set: ProcessSet = global_process_set,
+    ) -> tf.Tensor:
+        """Return a copy of the tensor of `root_rank`, which is a global rank."""
+        own = tf.convert_to_tensor(tensor)
+        call = _broadcast_call(root_rank, name, process_set)
+        call = call.but(follows_horovod=self._follows_horovod)
+        return run(_named(call, own, ignore_name_scope), [own])[0]
+
+    @as_written
+    def reducescatter(
+        self,
+        tensor: Any,
+        device_dense: str = "",
+        compression: Compresses = NoneCompressor,
+        op: int = Average,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+        ignore_name_scope: bool = False,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> tf.Tensor:
+        """Return this rank's rows of the reduction. The first ranks get any remainder."""
+        call = self._call("reducescatter", name, process_set)
+        call = call.reducing(op, prescale_factor, postscale_factor)
+        return _reducescatter([tensor], call, compression, ignore_name_scope)[0]
+
+    @as_written
+    def grouped_reducescatter(
+        self,
+        tensors: Iterable[Any],
+        device_dense: str = "",
+        compression: Compresses = NoneCompressor,
+        op: int = Average,
+        process_set: ProcessSet = global_process_set,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> list[tf.Tensor]:
+        """`reducescatter` of several tensors, of any shapes and dtypes."""
+        call = self._call("reducescatter", None, process_set)
+        return _reducescatter(
+            tensors, call.reducing(op, prescale_factor, postscale_factor), compression, False
+        )

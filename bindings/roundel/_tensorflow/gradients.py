@@ -1,13 +1,15 @@
-"""The collectives' gradients. The rules are Horovod's: see docs/collectives.md."""
+"""The collectives' gradients: the derivatives of the sum of the ranks' losses."""
 
 from typing import Any
 
 import tensorflow as tf
 
 from roundel import _core
-from roundel._basics import Average, Sum
 from roundel._compiled import Call
+from roundel._derivatives import check_differentiable, op_for_copies, reducescatter_factor
 from roundel._tensorflow.bridge import OP_TYPE, run
+
+_REMEDY = "put tf.stop_gradient() around it"
 
 
 @tf.RegisterGradient(OP_TYPE)  # type: ignore[untyped-decorator]
@@ -31,20 +33,22 @@ def _gradient(node: Any, *gradients: Any) -> list[tf.Tensor | None]:
 
 
 def _allreduce(call: Call, node: Any, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
+    if not call.follows_horovod:
+        check_differentiable("allreduce", call.op, _REMEDY)
     back = call.backward("allreduce").reducing(call.op, call.prescale, call.postscale)
     return run(back.but(is_compressed=call.is_compressed), gradients)
 
 
 def _broadcast(call: Call, node: Any, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
     is_root = _core.placement().rank == call.root
-    means = run(call.backward("allreduce", Average), gradients)
+    totals = run(call.backward("allreduce", op_for_copies(call.follows_horovod)), gradients)
     # Fresh zeros would disconnect the allreduce from the graph.
-    return [tf.where(is_root, mean, tf.zeros_like(mean)) for mean in means]
+    return [tf.where(is_root, total, tf.zeros_like(total)) for total in totals]
 
 
 def _allgather(call: Call, node: Any, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
-    (mean,) = run(call.backward("allreduce", Average), gradients)
-    return [tf.split(mean, node.outputs[1], num=call.group_size)[call.group_rank]]
+    (total,) = run(call.backward("allreduce", op_for_copies(call.follows_horovod)), gradients)
+    return [tf.split(total, node.outputs[1], num=call.group_size)[call.group_rank]]
 
 
 def _alltoall(call: Call, node: Any, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -53,10 +57,10 @@ def _alltoall(call: Call, node: Any, gradients: list[tf.Tensor]) -> list[tf.Tens
 
 
 def _reducescatter(call: Call, node: Any, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
-    if call.op not in (Average, Sum):
-        raise NotImplementedError("reducescatter has a gradient for Average and Sum only")
-    factor = call.prescale * call.postscale * (call.group_size if call.op == Sum else 1)
-    gathered, came = run(call.backward("allgather"), [gradients[0] * factor])
+    check_differentiable("reducescatter", call.op, _REMEDY)
+    factor = reducescatter_factor(call.op, call.group_size, call.follows_horovod)
+    scaled = tf.convert_to_tensor(gradients[0]) * (call.prescale * call.postscale * factor)
+    gathered, came = run(call.backward("allgather"), [scaled])
     # Zeros go where the shares of ranks that have joined belong.
     shape = tf.shape(node.inputs[0], tf.int64)
     size = call.group_size

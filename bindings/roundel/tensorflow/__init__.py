@@ -9,18 +9,8 @@ _extras.require("tensorflow", "roundel.tensorflow")
 
 from roundel._metrics import average_metric
 from roundel._recovery.preemption import Preemption
-from roundel._tensorflow.collectives import (
-    allgather,
-    allreduce,
-    alltoall,
-    broadcast,
-    broadcast_,
-    broadcast_variables,
-    grouped_allgather,
-    grouped_allreduce,
-    grouped_reducescatter,
-    reducescatter,
-)
+from roundel._tensorflow.collectives import Collectives as _Collectives
+from roundel._tensorflow.collectives import alltoall, broadcast_, broadcast_variables
 from roundel._tensorflow.compression import Compression
 from roundel._tensorflow.job import (  # type: ignore[assignment]  # in place of those above
     allgather_object,
@@ -66,6 +56,15 @@ __all__ = [
     "size_op",
 ]
 __all__ += _basics.__all__
+
+_collectives = _Collectives(follows_horovod=False)
+allreduce = _collectives.allreduce
+grouped_allreduce = _collectives.grouped_allreduce
+allgather = _collectives.allgather
+grouped_allgather = _collectives.grouped_allgather
+broadcast = _collectives.broadcast
+reducescatter = _collectives.reducescatter
+grouped_reducescatter = _collectives.grouped_reducescatter
 
 
 def __getattr__(name: str) -> _Any:

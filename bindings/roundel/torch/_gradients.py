@@ -1,7 +1,7 @@
-"""Gradients of the collectives that wait and return new tensors.
+"""What autograd learns of the collectives: their gradients, and their writes in place.
 
-The rules are Horovod's, and not all are the adjoint: see docs/collectives.md. A backward pass makes
-unnamed collectives, so every rank must run it.
+A gradient is the derivative of the sum of the ranks' losses. A backward pass makes unnamed
+collectives, so every rank must run it.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,19 +11,25 @@ import torch
 from torch import Tensor
 
 from roundel import _core
-from roundel._basics import Average, Sum
-from roundel._calls import Address, Arithmetic, Calls
-from roundel._compat.torch import never_compiled
-from roundel._process_sets import group_rank_in, members_of
+from roundel._calls import Address, Arithmetic, Calls, Framework
+from roundel._compat.torch import base_of, increment_versions, never_compiled
+from roundel._derivatives import check_differentiable, op_for_copies, reducescatter_factor
+from roundel._process_sets import ProcessSet, group_rank_in, members_of
 
 # Maps the gradients of a call's outputs, keyed by their indices, to those of its inputs.
 Rule = Callable[[dict[int, Tensor]], Sequence[Tensor]]
 
-_AVERAGE = Average, 1.0, 1.0
+_REMEDY = "detach() its input"
 
 
 class DifferentiableCalls(Calls[Tensor]):
-    """The blocking collectives, recorded for autograd when an input requires a gradient."""
+    """The collectives, recorded for autograd when an input requires a gradient."""
+
+    def __init__(self, framework: Framework[Tensor], follows_horovod: bool = False) -> None:
+        """With `follows_horovod`, the gradients are Horovod's and not the true derivatives."""
+        super().__init__(framework)
+        self._follows_horovod = follows_horovod
+        self._over_copies = op_for_copies(follows_horovod), 1.0, 1.0
 
     @never_compiled
     def allreduce(
@@ -36,25 +42,61 @@ class DifferentiableCalls(Calls[Tensor]):
         outputs = Calls.allreduce(self, tensors, arithmetic, address, is_compressed)
         if not _is_recorded(tensors):
             return outputs
-
-        def rule(gradients: dict[int, Tensor]) -> list[Tensor]:
-            incoming = list(gradients.values())
-            return self.allreduce(incoming, arithmetic, _unnamed(address), is_compressed)
-
+        rule = self._allreduce_rule(arithmetic, address[1], is_compressed)
         return _attach(rule, tensors, outputs)
+
+    @never_compiled
+    def note_allreduce_in_place(
+        self, tensors: Sequence[Tensor], arithmetic: Arithmetic, process_set: ProcessSet
+    ) -> None:
+        increment_versions(tensors)
+        for tensor in tensors:
+            if tensor.requires_grad and self._extends_history_of(tensor):
+                _Overwritten.apply(tensor, self._allreduce_rule(arithmetic, process_set, False))
+
+    def _allreduce_rule(
+        self, arithmetic: Arithmetic, process_set: ProcessSet, is_compressed: bool
+    ) -> Rule:
+        def rule(gradients: dict[int, Tensor]) -> list[Tensor]:
+            if not self._follows_horovod:
+                check_differentiable("allreduce", arithmetic[0], _REMEDY)
+            incoming = list(gradients.values())
+            return self.allreduce(incoming, arithmetic, (None, process_set), is_compressed)
+
+        return rule
 
     @never_compiled
     def broadcast(self, tensor: Tensor, root_rank: int, address: Address) -> Tensor:
         output = Calls.broadcast(self, tensor, root_rank, address)
         if not _is_recorded([tensor]):
             return output
+        return _attach(self._broadcast_rule(root_rank, address[1]), [tensor], [output])[0]
 
+    @never_compiled
+    def note_broadcast_in_place(
+        self, tensor: Tensor, root_rank: int, process_set: ProcessSet
+    ) -> None:
+        increment_versions((tensor,))
+        if tensor.requires_grad and self._extends_history_of(tensor):
+            _Overwritten.apply(tensor, self._broadcast_rule(root_rank, process_set))
+
+    def _broadcast_rule(self, root_rank: int, process_set: ProcessSet) -> Rule:
         def rule(gradients: dict[int, Tensor]) -> list[Tensor]:
-            (mean,) = self.allreduce([gradients[0]], _AVERAGE, _unnamed(address), False)
+            (total,) = self.allreduce([gradients[0]], self._over_copies, (None, process_set), False)
             is_root = torch.tensor(_core.placement().rank == root_rank)
-            return [mean.where(is_root, 0)]  # fresh zeros would disconnect the graph
+            return [total.where(is_root, 0)]  # fresh zeros would disconnect the graph
 
-        return _attach(rule, [tensor], [output])[0]
+        return rule
+
+    def _extends_history_of(self, tensor: Tensor) -> bool:
+        """Whether a write in place becomes a step of the tensor's graph, as with `mul_()`.
+
+        A leaf, such as a parameter, or a view of one, just gets a new value. Horovod's programs
+        count on gradients that pass through such a write unchanged.
+        """
+        base = base_of(tensor)
+        is_leaf = (tensor if base is None else base).is_leaf
+        return torch.is_grad_enabled() and not is_leaf and not self._follows_horovod
 
     @never_compiled
     def allgather(self, tensors: Sequence[Tensor], address: Address) -> list[Tensor]:
@@ -71,10 +113,11 @@ class DifferentiableCalls(Calls[Tensor]):
             return outputs, counts
 
         def rule(gradients: dict[int, Tensor]) -> list[Tensor]:
-            means = self.allreduce(list(gradients.values()), _AVERAGE, _unnamed(address), False)
+            incoming = list(gradients.values())
+            totals = self.allreduce(incoming, self._over_copies, _unnamed(address), False)
             own = group_rank_in(address[1])
-            pairs = zip(gradients, means, strict=True)
-            return [mean.split(counts[index])[own] for index, mean in pairs]
+            pairs = zip(gradients, totals, strict=True)
+            return [total.split(counts[index])[own] for index, total in pairs]
 
         return _attach(rule, tensors, outputs), counts
 
@@ -109,9 +152,9 @@ class DifferentiableCalls(Calls[Tensor]):
 
         def rule(gradients: dict[int, Tensor]) -> list[Tensor]:
             op, before, after = arithmetic
-            if op not in (Average, Sum):
-                raise NotImplementedError("reducescatter has a gradient for Average and Sum only")
-            factor = before * after * (len(members_of(address[1])) if op == Sum else 1)
+            check_differentiable("reducescatter", op, _REMEDY)
+            size = len(members_of(address[1]))
+            factor = before * after * reducescatter_factor(op, size, self._follows_horovod)
             scaled = [gradient * factor for gradient in gradients.values()]
             wholes, counts = self.allgather_and_count(scaled, _unnamed(address))
             pairs = zip(gradients, wholes, counts, strict=True)
@@ -168,3 +211,18 @@ class _Finished(torch.autograd.Function):
     @never_compiled
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.rule(dict(zip(ctx.indices, gradients, strict=True)))
+
+
+class _Overwritten(torch.autograd.Function):
+    """The graph's node for a collective that writes over its input."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, rule: Rule) -> Tensor:
+        ctx.rule = rule
+        ctx.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    @never_compiled
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.rule({0: gradient})[0], None

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 
 from roundel import _core
+from roundel._compat.torch import increment_versions
 from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel.torch._framework import FRAMEWORK
 
@@ -38,9 +39,11 @@ def broadcast_parameters(
             )
         named.append((str(name), tensor))
     broadcast_named(named, root_rank, "broadcast_parameters", id_of(process_set))
+    increment_versions([tensor for _, tensor in named])
 
 
 def broadcast_named(tensors: NamedTensors, root_rank: int, name: str, set_id: int) -> None:
+    """Broadcast in place. Unlike the public calls, it does not tell autograd."""
     exported = [FRAMEWORK.writable(tensor, False) for _, tensor in tensors]
     labels = [label for label, _ in tensors]
     _core.broadcast(exported, root_rank, name, set_id, labels=labels).wait()

@@ -10,6 +10,7 @@ import pytest
 import horovod
 import horovod.torch
 import roundel.torch
+from roundel._horovod import torch as with_horovods_gradients
 from support import launch
 
 HOROVODRUN = launch.ROUNDEL.with_name("horovodrun")
@@ -22,7 +23,8 @@ def test_it_has_every_name_of_roundel_torch_and_nothing_but_aliases():
         (horovod.torch.elastic, roundel.torch.elastic),
     ):
         for name in {*ours.__all__} - {"elastic"}:
-            assert getattr(alias, name) is getattr(ours, name)
+            source = with_horovods_gradients if name in with_horovods_gradients.__all__ else ours
+            assert getattr(alias, name) is getattr(source, name)
     nodes = [
         node for path in SOURCES.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))
     ]

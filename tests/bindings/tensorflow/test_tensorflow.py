@@ -14,6 +14,7 @@ import horovod.keras
 import horovod.tensorflow.keras
 import roundel.keras
 import roundel.tensorflow as hvd
+from roundel._horovod import tensorflow as with_horovods_gradients
 from support.frameworks import (
     DTYPES,
     all_but_the_first,
@@ -85,7 +86,62 @@ def test_collectives_whose_rows_differ():
         assert_equal(counts, np.full(size, rank, "int32"))
 
 
-def test_gradients_follow_horovods_rules():
+def test_gradients_are_those_of_the_sum_of_the_ranks_losses():
+    def loss_of(rank, outputs):
+        return tf.reduce_sum(tf.sin(outputs)) * (rank + 1)
+
+    def gradients(x, process_set):
+        within, factors = (
+            {"process_set": process_set},
+            {"prescale_factor": 2, "postscale_factor": 3},
+        )
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(x)
+            outputs = [
+                hvd.allgather(x[: rank + 1], **within),
+                hvd.grouped_allgather([x, x**2], **within)[1],
+                hvd.broadcast(x, 1, **within),
+                tf.gather(hvd.reducescatter(x, op=hvd.Sum, **within), [0]),
+                hvd.grouped_reducescatter([x], **within, **factors)[0],
+            ]
+            losses = [loss_of(rank, output) for output in outputs]
+        return [tf.convert_to_tensor(tape.gradient(loss, x)) for loss in losses]
+
+    def in_one_process(ranks):
+        xs = {other: tf.constant(values(other, 6, dtype="float64")) for other in ranks}
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(xs)
+            shares = tf.split(sum(xs.values()), len(ranks))
+            outputs = [
+                [tf.concat([x[: other + 1] for other, x in xs.items()], 0)] * len(ranks),
+                [tf.concat([x**2 for x in xs.values()], 0)] * len(ranks),
+                [xs[1]] * len(ranks),
+                [share[:1] for share in shares],
+                [6 * share / len(ranks) for share in shares],
+            ]
+            totals = [sum(map(loss_of, ranks, each)) for each in outputs]
+        return [tape.gradient(total, xs[rank], unconnected_gradients="zero") for total in totals]
+
+    rank = hvd.rank()
+    own = tf.constant(values(rank, 6, dtype="float64"))
+    expected = in_one_process(range(hvd.size()))
+    for mode in MODES:
+        assert_close(mode(gradients)(own, hvd.global_process_set), expected, 1e-12)
+    with all_but_the_first() as others:
+        if rank:
+            assert_close(gradients(own, others), in_one_process(others.ranks), 1e-12)
+
+    for op in hvd.Min, hvd.Max, hvd.Product, hvd.Adasum:
+        with tf.GradientTape() as tape:
+            tape.watch(own)
+            result = hvd.allreduce(own, op=op)
+        with pytest.raises(NotImplementedError, match=r"Average and Sum only.*stop_gradient"):
+            tape.gradient(result, own)
+
+
+def test_gradients_of_horovod_tensorflow_follow_horovods_rules():
+    hvd = horovod.tensorflow
+
     def gradients(x):
         with tf.GradientTape(persistent=True) as tape:
             tape.watch(x)
@@ -96,6 +152,7 @@ def test_gradients_follow_horovods_rules():
                 hvd.allgather(x[: rank + 1]),
                 hvd.alltoall(x, splits=[1] * size)[0],
                 hvd.reducescatter(x, op=hvd.Sum),
+                hvd.allreduce(x, op=hvd.Max),
             ]
             losses = [tf.reduce_sum(output) * (rank + 1) for output in outputs]
         return [tf.convert_to_tensor(tape.gradient(loss, x)) for loss in losses]
@@ -112,12 +169,16 @@ def test_gradients_follow_horovods_rules():
         weights.mean() * (places <= rank),
         np.pad(weights, (0, 4 - size)),
         owners * size,
+        np.full(4, weights.max()),
     ]
     for mode in MODES:
         assert_close(mode(gradients)(tf.ones(4)), expected)
 
+
+def test_a_gradient_has_a_gradient():
+    size = hvd.size()
     cubed = tf.function(lambda x: hvd.allreduce(x**3, op=hvd.Sum))
-    x = tf.Variable(weights[rank])
+    x = tf.Variable(hvd.rank() + 1.0, dtype=tf.float64)
     with tf.GradientTape() as outer:
         with tf.GradientTape() as inner:
             y = cubed(x)
@@ -139,6 +200,16 @@ def test_indexed_slices_stay_sparse():
         assert_close(found, [expected, everyones(2).mean(0), expected])
     with pytest.raises(NotImplementedError, match="sparse_as_dense"):
         hvd.allreduce(sparse, op=hvd.Max)
+
+
+def test_the_average_of_integer_slices_is_in_floats():
+    def average(rows):
+        return tf.convert_to_tensor(hvd.allreduce(tf.IndexedSlices(rows, tf.range(2), [2])))
+
+    for mode, dtype in zip(MODES, (tf.int8, tf.int64), strict=True):
+        found = mode(average)(tf.constant([1, hvd.rank()], dtype))
+        assert found.dtype == (tf.ones([], dtype) / tf.ones([], dtype)).dtype
+        assert_close([found], [[1, (hvd.size() - 1) / 2]])
 
 
 def test_ranks_may_reach_a_graphs_collectives_in_any_order():
@@ -267,7 +338,7 @@ def test_join():
         x = tf.Variable(tf.ones(2 * size))
         with tf.GradientTape() as tape:
             share = hvd.reducescatter(x)
-        assert_close([tape.gradient(share, x)], [np.arange(2 * size) < 2])
+        assert_close([tape.gradient(share, x)], [(np.arange(2 * size) < 2) / size])
     assert hvd.join() == 0
 
 
@@ -452,7 +523,10 @@ def test_horovods_modules_are_aliases():
         (horovod.keras.callbacks, roundel.keras.callbacks),
     ):
         for name in {*ours.__all__} - {"callbacks"}:
-            assert getattr(alias, name) is getattr(ours, name)
+            differs = ours is hvd and name in with_horovods_gradients.__all__
+            assert getattr(alias, name) is getattr(
+                with_horovods_gradients if differs else ours, name
+            )
     assert horovod.tensorflow.SyncBatchNormalization is roundel.keras.SyncBatchNormalization
     assert horovod.keras.load_model is roundel.keras.load_model
     optimizer = keras.optimizers.SGD()

@@ -155,7 +155,7 @@ def test_gradients_that_horovod_refuses():
         return torch.autograd.grad(output.sum(), weight, create_graph=True)[0]
 
     check(gradient(hvd.allreduce(weight, op=hvd.Sum)), torch.full([size + 1], float(size)))
-    check(gradient(hvd.allgather(weight).relu_()), torch.ones(size + 1))
+    check(gradient(hvd.allgather(weight).relu_()), torch.full([size + 1], float(size)))
     check(gradient(hvd.alltoall(weight, [1] * size)[0]), torch.tensor([1.0] * size + [0]))
     mixed = hvd.grouped_allreduce([torch.tensor(True), weight, weight * 2], op=hvd.Sum)
     check(gradient(mixed[2]), torch.full([size + 1], 2.0 * size))
@@ -190,6 +190,10 @@ def test_sparse_allreduce():
         result = hvd.sparse_allreduce_async(tensor, None, hvd.Sum)()
         assert result.sparse_dim() == sparse_dim
         check(result.to_dense(), hvd.allreduce(tensor.to_dense(), op=hvd.Sum))
+    average = hvd.sparse_allreduce_async(
+        torch.tensor([1, 3 * hvd.rank()]).to_sparse(), None, hvd.Average
+    )
+    torch.testing.assert_close(average().to_dense(), torch.tensor([1, 1.5 * (hvd.size() - 1)]))
     with pytest.raises(ValueError, match="expected a sparse COO tensor"):
         hvd.sparse_allreduce_async(torch.ones(2), "dense", hvd.Sum)
     if hvd.size() > 1:

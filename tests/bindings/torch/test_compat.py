@@ -51,6 +51,20 @@ def test_the_version_counts_writes_in_place():
     assert compat.version_of(tensor) > before
 
 
+def test_versions_can_be_incremented_and_an_inference_tensor_is_passed_over():
+    with torch.inference_mode():
+        unversioned = torch.ones(1)
+    tensors = torch.ones(1), torch.ones(1)
+    compat.increment_versions((unversioned, *tensors))
+    assert list(map(compat.version_of, tensors)) == [1, 1]
+
+
+def test_a_view_of_a_view_has_the_first_tensor_as_its_base():
+    tensor = torch.ones(2)
+    assert compat.base_of(tensor[None][0]) is tensor
+    assert compat.base_of(tensor) is None
+
+
 def test_a_sparse_tensor_shows_its_parts_uncoalesced():
     tensor = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], [3], check_invariants=False)
     assert compat.raw_indices(tensor).tolist() == [[1, 1]]

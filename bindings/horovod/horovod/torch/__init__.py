@@ -1,4 +1,4 @@
-from roundel.torch import *  # noqa: F403
+from horovod.torch.mpi_ops import *  # noqa: F403
 
 # isort: split
 # In place of the one above, which lacks the submodules.

@@ -63,7 +63,7 @@ def test_every_collective_goes_on_without_the_first_rank():
 
             weight = torch.ones(2 * size, requires_grad=True)
             hvd.reducescatter(weight).sum().backward()
-            assert weight.grad.tolist() == [0, 0] + [1] * (2 * size - 2)
+            assert weight.grad.tolist() == pytest.approx([0, 0] + [1 / size] * (2 * size - 2))
         if rank == 1:  # which ends only once every other rank has joined
             assert hvd.allreduce(ones, op=hvd.Sum).eq(1).all()
         assert hvd.join() == 1
