@@ -16,7 +16,8 @@ namespace {
 /// A 64-bit word that is filled with copies of `value`.
 template <typename T>
 std::uint64_t word_of(T value) {
-  std::array<T, sizeof(std::uint64_t) / sizeof(T)> copies;
+  constexpr std::size_t kWordBytes = 8;
+  std::array<T, kWordBytes / sizeof(T)> copies;
   copies.fill(value);
   return std::bit_cast<std::uint64_t>(copies);
 }
