@@ -10,7 +10,7 @@ import pytest
 
 from support.launch import ROOT
 
-FRAMEWORKS = "fastai", "jax", "keras", "lightning", "tensorflow", "torch"
+FRAMEWORKS = "fastai", "jax", "keras", "lightning", "tensorflow", "torch", "torchmetrics"
 # Private names of the standard library, which are not a framework's.
 STANDARD = {
     *("_DummyThread", "_current_frames", "_exit", "_fields", "_getframe"),

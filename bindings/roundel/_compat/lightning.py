@@ -1,4 +1,4 @@
-"""The private names of Lightning, from 2.6 on, and of the TorchMetrics that comes with it."""
+"""The private names of Lightning, from 2.6 on."""
 
 from typing import Any
 
@@ -151,21 +151,6 @@ def show_values(entry: Any, step: Tensor | None, epoch: Tensor | None) -> None:
         entry._forward_cache = step
     if epoch is not None:
         entry._computed = epoch
-
-
-# TorchMetrics
-
-STATE_GATHERING = torchmetrics.Metric, "_sync_dist"  # (dist_sync_fn, process_group=)
-
-
-def reductions_of(metric: torchmetrics.Metric) -> dict[str, Any]:
-    """The `dist_reduce_fx` of each state, as a function or None."""
-    return metric._reductions
-
-
-def forget_result(metric: torchmetrics.Metric) -> None:
-    """Make the next `compute()` gather again, as it does after an `update()`."""
-    metric._computed = None
 
 
 # Requeueing

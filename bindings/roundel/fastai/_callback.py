@@ -96,7 +96,6 @@ class RoundelCallback(Callback):  # type: ignore[misc]
     def before_validate(self) -> None:
         learn = self.learn
         if not self._is_predicting():
-            hvd.average_batch_norm(learn.model)
             learn.dl = shard(learn.dl, is_training=False)
             self._metrics_of_pass = MetricsOverRanks(learn, validation_metrics(learn.recorder))
 

@@ -19,6 +19,7 @@ from torchmetrics import Metric
 
 import roundel.torch as hvd
 from roundel._compat import lightning as compat
+from roundel._compat.torchmetrics import forget_result
 from roundel._maximum import start_max
 from roundel._objects import gather_bytes
 from roundel._process_sets import global_process_set
@@ -149,8 +150,8 @@ class _Log:
     def _show(self, key: str, rows: np.ndarray) -> None:
         entry = self.results[key]
         if not entry.is_tensor and key not in self._fresh:
-            compat.forget_result(entry)
-            compat.forget_result(entry.value)
+            forget_result(entry)
+            forget_result(entry.value)
         dtype = torch.float64 if rows[:, 4].max() == 8 else torch.float32
         device = self._trainer.strategy.root_device
         step, epoch = (

@@ -6,12 +6,11 @@ from array import array
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 
 from roundel._maximum import start_max
 from roundel._objects import allgather_object
-from roundel._recovery import randomness
+from roundel.torch._data.randomness import global_state, set_global_state
 from roundel.torch._data.samplers import length_of
 
 NO_BATCH = object()  # in a step of evaluation for which only other ranks have samples
@@ -113,7 +112,7 @@ class ResumableShare(Share):
     def state_dict(self) -> dict[str, Any]:
         is_ahead = self._before_last_batch and self._trainer.num_training_batches == math.inf
         state = self._before_last_batch if is_ahead else self._loader.state_dict()
-        return {"loader": state, "is_in_pass": self._is_in_pass, "random": _random_state()}
+        return {"loader": state, "is_in_pass": self._is_in_pass, "random": global_state()}
 
     def load_state_dict(self, state: Any) -> None:
         """Lightning calls this only for a checkpoint that another strategy wrote."""
@@ -126,7 +125,7 @@ class ResumableShare(Share):
             # Lightning ends an epoch by counting, so the loader has not heard of that one's end.
             next(iter(self._loader), None)
         # Or a seeded program would shuffle its next epoch as it did its first.
-        _set_random_state(position["random"])
+        set_global_state(position["random"])
 
 
 class LoaderView:
@@ -148,15 +147,3 @@ class LoaderView:
 
     def __iter__(self) -> Iterator[Any]:
         yield from self.share.whole
-
-
-def _random_state() -> dict[str, Any]:
-    gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-    return {**randomness.global_state(), "torch": torch.get_rng_state(), "gpu": gpu}
-
-
-def _set_random_state(state: dict[str, Any]) -> None:
-    randomness.set_global_state(state)
-    torch.set_rng_state(state["torch"])
-    if state["gpu"] is not None and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(state["gpu"])

@@ -19,11 +19,11 @@ from roundel._compat.torch import BatchNorm, children_of
 from roundel.lightning._hooks import Hooks
 from roundel.lightning._loaders import Loaders
 from roundel.lightning._logs import combine_logs
-from roundel.lightning._metrics import allow_uneven_states
 from roundel.lightning._requeue import Requeue
 from roundel.lightning._uneven import UnevenSteps, gather_rows, refuse_collective
 from roundel.torch._distributed.rendezvous import ensure_default_group, launch_command
 from roundel.torch._prepare import broadcast_module
+from roundel.torch._torchmetrics import allow_uneven_states
 from roundel.torch._training.prepared import distribute
 
 T = TypeVar("T")
@@ -138,11 +138,8 @@ class RoundelStrategy(ParallelStrategy):
                 stack.enter_context(getattr(optimizer, "no_sync", contextlib.nullcontext)())
             yield
 
-    def on_validation_start(self) -> None:
-        hvd.average_batch_norm(self._module)
-
     def on_train_end(self) -> None:
-        hvd.average_batch_norm(self._module)
+        hvd.average_batch_norm(self._module)  # weight averaging ends with passes that take no step
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not isinstance(tensor, Tensor):

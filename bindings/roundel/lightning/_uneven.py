@@ -13,6 +13,7 @@ from torchmetrics import Metric
 
 import roundel.torch as hvd
 from roundel._compat import lightning as compat
+from roundel._compat.torchmetrics import forget_result
 from roundel._maximum import start_max
 from roundel.lightning._hooks import Hooks, evaluation_loops
 from roundel.lightning._shares import NO_BATCH
@@ -45,7 +46,7 @@ class UnevenSteps:
             )
         if any(lacks):
             for metric in self._metrics():
-                compat.forget_result(metric)  # the others' update() has made them forget theirs
+                forget_result(metric)  # the others' update() has made them forget theirs
             compat.sit_out_step(loop, loader)
         else:
             with self._without_collectives() if is_uneven else contextlib.nullcontext():

@@ -12,7 +12,6 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.trainer.states import RunningStage
 from torch.utils.data import DataLoader
-from torchmetrics.utilities.data import dim_zero_cat
 
 from roundel._compat import lightning as compat
 from support.lightning import DATA, Model, alone
@@ -143,19 +142,6 @@ def test_entries_are_read_after_each_batch_and_epoch_and_computed_only_between_e
     with spy_on(after_batch) as batches, spy_on(after_epoch) as epochs:
         trainer.validate(Logs(), DataLoader(VALUES, 2), verbose=False)
     assert (batches.call_count, epochs.call_count, calls) == (2, 1, [0, 0, 1])
-
-
-def test_a_metric_gathers_its_states_once_for_each_result():
-    metric = torchmetrics.CatMetric(distributed_available_fn=lambda: True)
-    assert compat.reductions_of(metric) == {"value": dim_zero_cat}
-    metric.update(1.0)
-    with mock.patch.object(*compat.STATE_GATHERING, autospec=True) as gather:
-        metric.compute(), metric.compute()
-        default = torchmetrics.utilities.distributed.gather_all_tensors
-        gather.assert_called_once_with(metric, default, process_group=None)
-        compat.forget_result(metric)
-        metric.compute()
-    assert gather.call_count == 2
 
 
 def test_checkpoints_for_a_requeue_are_numbered_and_can_be_resumed_late(tmp_path):

@@ -53,7 +53,7 @@ def has_plain_batches(index_sampler: object) -> bool:
 def refuse_rebuilding() -> NoReturn:
     raise ValueError(
         "a loader from prepare() is sharded already, and cannot be made again with another "
-        "sampler, as Lightning does; pass the loader that it came from"
+        "sampler, as some trainers do; pass the loader that it came from"
     )
 
 

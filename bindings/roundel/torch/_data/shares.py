@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
@@ -109,6 +110,10 @@ class PreparedShare(Share):
         return self._length
 
     def begin_pass(self, loader: DataLoader[Any], number: int) -> None:
+        if "torchmetrics" in sys.modules:  # the ranks' shares may differ in length
+            from roundel.torch._torchmetrics import allow_uneven_states
+
+            allow_uneven_states()
         modes = [model.training for one in self._models if (model := one()) is not None]
         may_evaluate = not torch.is_grad_enabled() or (modes and not any(modes))
         self._steps_at_start = _session.current.steps if may_evaluate else None

@@ -18,7 +18,7 @@ from roundel.torch._training.replica import Replica
 
 
 def join(device: int = -1, process_set: ProcessSet = global_process_set) -> int:
-    """Contribute zeros, or no rows, to the other ranks' collectives until all have joined.
+    """Take part in the other ranks' collectives with no data, until all have joined.
 
     Returns the rank that joined last. Ranks that missed steps then have its weights, optimizer
     state, schedulers and `GradScaler`. `device` is accepted and not needed.

@@ -98,10 +98,12 @@ class Replica:
         difference = self._compare(lambda *_: True)
         self._known_equal = self.parameters.all
         if difference is not None:
+            for param in self.parameters.all:
+                param.grad = None  # which came from the old weights
             warn(
                 f"the ranks have different weights ('{difference.label}' is the first that "
-                f"differs), so all now take those of rank {difference.root}. This step's "
-                "gradients came from the old ones. Pass root_rank= to DistributedOptimizer, or "
+                f"differs), so all now take those of rank {difference.root}. Gradients "
+                "from the old ones are dropped. Pass root_rank= to DistributedOptimizer, or "
                 "call broadcast_parameters(model.state_dict(), root_rank=0) before training."
             )
 

@@ -15,8 +15,8 @@ from roundel.torch._training.buffers import buffers
 from roundel.torch._training.plan import Plan
 from roundel.torch._training.sparse import reduce_sparse
 
-# The status is reduced with Max, so a member that has joined and sends zeros changes nothing. These
-# numbers come first, then for each parameter whether its gradient is absent, dense or sparse.
+# The status is reduced with Max, which leaves out a member that has joined. These numbers come
+# first, then for each parameter whether its gradient is absent, dense or sparse.
 (
     _BACKWARD,  # this and the next hold a member's seniority, and so give the lowest that sets them
     _LEADS,

@@ -394,11 +394,14 @@ def test_pytorchs_sync_batch_norm_is_synchronised():
 @on(TWO, THREE)
 def test_a_metrics_library_sees_all_ranks_samples():
     from torchmetrics import MeanMetric
+    from torchmetrics.retrieval import RetrievalMRR
 
-    metric = MeanMetric()
-    for batch in hvd.prepare(DataLoader(torch.arange(7.0), 2), evaluation=True):
-        metric.update(batch)
-    assert metric.compute() == 3
+    mean, listing, alone = MeanMetric(), RetrievalMRR(), RetrievalMRR(sync_on_compute=False)
+    data = torch.arange(7.0)  # which leaves the ranks different numbers of batches
+    for batch in hvd.prepare(DataLoader(data), evaluation=True):
+        mean.update(batch)
+        listing.update(batch, batch % 3 == 1, batch.long() % 2)
+    assert (mean.compute(), listing.compute()) == (3, alone(data, data % 3 == 1, data.long() % 2))
 
 
 @on(TWO)

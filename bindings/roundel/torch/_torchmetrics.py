@@ -10,14 +10,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.fabric.utilities import move_data_to_device
 from lightning_utilities import apply_to_collection
 from torch import Tensor, distributed
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from roundel._compat.lightning import STATE_GATHERING, reductions_of
+from roundel._compat.torchmetrics import STATE_GATHERING, reductions_of
 
 
 @functools.cache
@@ -45,7 +44,8 @@ def _gather_states(metric: Metric, group: Any) -> None:
     distributed.all_gather_object(every, (metric.update_called, own), group)
     ranks = [states for is_updated, states in every if is_updated] or [one for _, one in every]
     for name, reduce in reductions.items():
-        parts = move_data_to_device([states[name] for states in ranks], metric.device)
+        parts = [states[name] for states in ranks]
+        parts = apply_to_collection(parts, Tensor, lambda one: one.to(metric.device))
         is_list = not isinstance(parts[0], Tensor)
         state = [item for part in parts for item in part] if is_list else torch.stack(parts)
         setattr(metric, name, reduce(state) if reduce is not None and len(state) else state)
