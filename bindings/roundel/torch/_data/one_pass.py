@@ -63,8 +63,8 @@ class Pass:
         """Returns the batches that are left. `start` is the plain loader's `__iter__`."""
         if not self.is_resumed:
             self._first_states = self._sampler_states()
-            self._alike = self._share.draw_alike(self._loader, self._snapshot)
-            self.at_seeding = self._alike or self._snapshot()
+            self._alike = self._share.draw_alike(self._loader, self._generators_now)
+            self.at_seeding = self._alike or self._generators_now()
             if self._alike is not None:
                 self.seed = randomness.seed_from(self._alike["global"]["torch"])
         # A map-style loader whose class has an __iter__ of its own may not ask for indices either.
@@ -145,7 +145,7 @@ class Pass:
         self.at_ordering = self.at_ordering or self._alike
         with contextlib.ExitStack() as stack:
             if self.at_ordering is None:
-                self.at_ordering = self._snapshot()
+                self.at_ordering = self._generators_now()
             else:
                 states = self._sampler_states()  # which may include a generator's
                 stack.enter_context(self._as_at(self.at_ordering, rewinds_generators=True))
@@ -206,14 +206,14 @@ class Pass:
     @contextlib.contextmanager
     def _as_at(self, then: Snapshot, rewinds_generators: bool) -> Iterator[None]:
         """A sampler's generators may have run ahead of the loop, and so be better left rewound."""
-        now = self._snapshot()
+        now = self._generators_now()
         self._put_back(then)
         try:
             yield
         finally:
             self._put_back(now | {"generators": []} if rewinds_generators else now)
 
-    def _snapshot(self) -> Snapshot:
+    def _generators_now(self) -> Snapshot:
         return snapshot_of(self._loader)
 
     def _put_back(self, snapshot: Snapshot) -> None:

@@ -30,7 +30,7 @@ class UpdateCheck:
     def __init__(self, model: nn.Module, before_pass: Callable[[], None]) -> None:
         self._model = weakref.ref(model)
         self._before_pass = before_pass
-        self._session = _session.current
+        self._names = _session.current.names  # which tell that its session is still under way
         self._period = _core.replica_check_steps()
         self._task = -1
         self._passes = 0
@@ -38,7 +38,7 @@ class UpdateCheck:
 
     def note_gradient(self) -> None:
         """Called by autograd, for each parameter."""
-        if (task := current_task()) == self._task or self._session is not _session.current:
+        if (task := current_task()) == self._task or self._names is not _session.current.names:
             return
         self._task = task
         self._before_pass()
