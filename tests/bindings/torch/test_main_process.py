@@ -36,6 +36,10 @@ def test_a_saved_file_is_rank_0s_and_whole_or_as_it_was():
         with pytest.raises(OSError, match=r"rank 0 cannot write .*missing/model\.pt") as caught:
             hvd.save(1, folder / "missing/model.pt")
         assert caught.value.errno == errno.ENOENT
+        if hvd.rank() == 0:
+            os.mkfifo(folder / "pipe")
+        with pytest.raises(ValueError, match="name a file"):
+            hvd.save(1, folder / "pipe")
 
 
 @on(TWO_HOSTS)

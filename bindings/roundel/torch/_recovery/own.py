@@ -96,7 +96,7 @@ class OwnState:
         for name, value in self._entries.items():
             if isinstance(value, DataLoader) and name not in self._loaders:
                 entries[name] = value.state_dict()  # type: ignore[attr-defined]
-        buffers = self._buffers()
+        buffers = self._saved_buffers()
         firsts = {name: buffer.cpu() for name, buffer in buffers.items()} if _is_first() else None
         if _core.placement().size > 1:
             firsts = broadcast_structure(firsts, 0, "saved buffers", global_process_set)
@@ -130,7 +130,7 @@ class OwnState:
         for name, sampler in self._elastic_samplers().items():
             if name in own["paddings"] and saved_size == _core.placement().size:
                 sampler._pad_with(own["paddings"][name])
-        for name, buffer in self._buffers().items():
+        for name, buffer in self._saved_buffers().items():
             saved = own["buffers"].get(name)
             if saved is not None and saved.shape == buffer.shape:
                 buffer.copy_(saved)
@@ -153,7 +153,7 @@ class OwnState:
             if isinstance(one, ElasticSampler)
         }
 
-    def _buffers(self) -> dict[str, torch.Tensor]:
+    def _saved_buffers(self) -> dict[str, torch.Tensor]:
         found = {}
         for name, module in self._entries.items():
             if isinstance(module, torch.nn.Module):

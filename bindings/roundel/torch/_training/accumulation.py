@@ -16,7 +16,7 @@ class Accumulation:
         self.is_suspended = False  # by no_sync()
         self.was_dropped = False  # whether the program has cleared one since the last round
         self._parameters = parameters
-        self._snapshot: MeasuredSnapshot | None = None  # from the last pass, if it ran no round
+        self._after_pass: MeasuredSnapshot | None = None  # from the last pass, if it ran no round
         self._trainable: list[torch.Tensor] = []  # in that pass
         self._growth = 1.0  # by which the program has scaled the gradients between passes
 
@@ -29,22 +29,22 @@ class Accumulation:
     def add_pass(self) -> None:
         self.passes += 1
         self._trainable = self._parameters.plan().params
-        self._snapshot = MeasuredSnapshot(self._parameters.all)
+        self._after_pass = MeasuredSnapshot(self._parameters.all)
 
     def is_part_way(self) -> bool:
-        return self._snapshot is not None
+        return self._after_pass is not None
 
     def has_gradients(self) -> bool:
-        return self._snapshot is not None and not self._snapshot.is_dropped()
+        return self._after_pass is not None and not self._after_pass.is_dropped()
 
     def keep_frozen(self) -> None:
         """A parameter that was frozen part-way still has its gradient reduced."""
-        if self._snapshot is not None:
+        if self._after_pass is not None:
             self._parameters.set_owed(set(self._trainable))
 
     def resume(self, first: torch.Tensor) -> None:
         """Note what the program has done since the last pass. This one has changed only `first`."""
-        snapshot = self._snapshot
+        snapshot = self._after_pass
         if snapshot is None:
             return
         is_dropped = snapshot.is_dropped()
@@ -58,16 +58,16 @@ class Accumulation:
 
     def release(self) -> None:
         """Stop watching the gradients, which a round is about to change."""
-        self._snapshot = None
+        self._after_pass = None
 
     def accept_changes(self) -> None:
         """For a program that asks for the reduction, and so knows that they were its own."""
-        self._snapshot, self._growth = None, 1.0
+        self._after_pass, self._growth = None, 1.0
 
     def close(self) -> float:
         """Return by how much the program has scaled unreduced gradients since the last step."""
-        snapshot, growth = self._snapshot, self._growth
-        self._snapshot, self._growth = None, 1.0
+        snapshot, growth = self._after_pass, self._growth
+        self._after_pass, self._growth = None, 1.0
         if snapshot is None:
             return growth
         return growth * agreement.growth_of_unreduced(snapshot, self._parameters.plan())
