@@ -4,6 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from roundel import _seed_generators
 from roundel._basics import Average
 from roundel._compression import Compresses, NoneCompressor
 from roundel._options import Groups, Options, checked_groups
@@ -14,6 +15,9 @@ from roundel._tensorflow.tensors import TENSORS, as_written
 
 _NAME = "DistributedGradientTape"
 Pairs = list[tuple[Any, Any]]
+
+# This cannot wait for the first tape, which may be made after its forward pass has drawn masks.
+_seed_generators.install()
 
 
 class _DistributedTape(tf.GradientTape):  # type: ignore[misc]
