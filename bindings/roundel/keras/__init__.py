@@ -8,7 +8,7 @@ from roundel._basics import *  # noqa: F403
 _extras.require("keras", "roundel.keras")
 
 from roundel._recovery.preemption import Preemption
-from roundel.keras import callbacks
+from roundel.keras import _patches, callbacks
 from roundel.keras._backends import BACKEND as _BACKEND
 from roundel.keras._optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
 from roundel.keras._sync_batch_norm import SyncBatchNormalization
@@ -41,6 +41,8 @@ broadcast_object = _BACKEND.in_order(_basics.broadcast_object)
 join = _BACKEND.in_order(_basics.join)
 remove_process_set = _BACKEND.in_order(_basics.remove_process_set)
 shutdown = _BACKEND.in_order(_basics.shutdown)
+
+_patches.install()
 
 
 def __getattr__(name: str) -> _Any:

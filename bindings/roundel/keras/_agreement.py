@@ -32,28 +32,40 @@ class Agreement:
     def belongs_to(self, model: Any) -> None:
         self.model = weakref.ref(model)
 
+    def local_keys(self) -> set[Hashable]:
+        """The keys of the variables that each rank keeps for itself."""
+        local = self._reduction.local_keys() | self.kept_by_callback
+        return local | BACKEND.TENSORS.kept_by_tapes()
+
     def sync_weights_from_step(self) -> None:
-        """`sync_weights()`, unless the variables have no values yet, or only traced ones."""
+        """`sync_weights()`, once the variables have values. Tracers are checked instead."""
         optimizer, trainable, others = self._parts()
         BACKEND.outside_trace(self.sync_weights, [*optimizer.variables, *trainable, *others])
+        shared = _weights.all_but(self.local_keys(), trainable)
+        BACKEND.check_traced(shared, f"{self._name()}.check", self._reduction.options.process_set)
 
     def sync_weights(self) -> None:
         """Give all ranks the weights and the state of one, with a warning if they differed."""
         name, process_set = f"{self._name()}.weights", self._reduction.options.process_set
-        optimizer, trainable, others = self._parts()
-        local = self._reduction.local_keys() | self.kept_by_callback
-        local |= BACKEND.TENSORS.kept_by_tapes()
         lowest = min(_weights.gather_by_rank(None, name, process_set))
         root = lowest if self.announced_root is None else self.announced_root
-        weights = _weights.all_but(local, [*trainable, *others])
-        changed = _weights.copy_from(root, weights, name, process_set)
-        changed += _weights.copy_state_from(root, optimizer, trainable, local, name, process_set)
-        changed = [label for label in changed if not label.endswith(_STATISTICS)]
+        changed = [label for label in self.copy_from(root) if not label.endswith(_STATISTICS)]
         by_rank = _weights.gather_by_rank(changed[:1], name, process_set)
         differing = [label for labels in by_rank.values() for label in labels]
         if differing and self.announced_root is None:
             self._warn(differing[0], root)
         self.is_synced, self.announced_root = True, None
+
+    def copy_from(self, root: int) -> list[str]:
+        """Take the weights and the state of `root`, and return the labels of those that change."""
+        name, process_set = f"{self._name()}.weights", self._reduction.options.process_set
+        optimizer, trainable, others = self._parts()
+        local = self.local_keys()
+        weights = _weights.all_but(local, [*trainable, *others])
+        return [
+            *_weights.copy_from(root, weights, name, process_set),
+            *_weights.copy_state_from(root, optimizer, trainable, local, name, process_set),
+        ]
 
     def check_rates(self) -> None:
         parts = getattr(self._optimizer, "optimizers", [self._optimizer])  # of a MultiOptimizer
@@ -66,8 +78,9 @@ class Agreement:
             if other != rate:
                 raise BACKEND.TENSORS.mismatch(
                     f"the learning rate is {rate} on rank {first} but {other} on rank {rank}, "
-                    "so their weights would drift apart. Put callbacks.MetricAverageCallback() "
-                    "before any callback that sets it by a metric"
+                    "so their weights would drift apart. Give every rank the callbacks that set "
+                    "it. If one reads a value that another callback logs, put "
+                    "callbacks.MetricAverageCallback() between them"
                 )
 
     def _parts(self) -> tuple[Any, list[Any], list[Any]]:

@@ -10,7 +10,7 @@ from roundel._compression import Compresses, NoneCompressor
 from roundel._options import Groups, Options, checked_groups, checked_passes
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel._reduction import Reduction, as_layers
-from roundel.keras import _patches
+from roundel.keras import _saving
 from roundel.keras._backends import BACKEND
 from roundel.keras._replica import Replica, replica_of
 from roundel.keras._sync_batch_norm import SyncBatchNormalization
@@ -62,7 +62,6 @@ def DistributedOptimizer(  # noqa: N802
         _accumulate(inner, passes)
     reduction = Reduction(BACKEND.TENSORS, options, scale_local_gradients)
     Replica(inner, reduction, 1 if average_aggregated_gradients else passes).hook(optimizer)
-    _patches.install()
     return optimizer
 
 
@@ -110,14 +109,19 @@ def load_model(
     compression: Compresses = NoneCompressor,
     legacy_opts: bool = False,
 ) -> Any:
-    """Load a model with its optimizer distributed, and its `SyncBatchNormalization` layers."""
+    """Load a model with its optimizer distributed as it was, and its synchronised layers.
+
+    A file cannot hold a process set or local variables. If the optimizer had them, wrap it again.
+    """
     objects = {optimizer.__name__: optimizer for optimizer in custom_optimizers or ()}
     # In the older formats, this would take the place of every batch normalisation.
     if not str(filepath).endswith((".h5", ".hdf5")):
         objects["BatchNormalization"] = SyncBatchNormalization
     model = keras.models.load_model(filepath, objects | (custom_objects or {}))
+    _saving.restore_layers(model)
     if getattr(model, "optimizer", None) is not None:
-        DistributedOptimizer(model.optimizer, compression=compression)
+        if (options := _saving.saved_options(model.optimizer)) is not None:
+            DistributedOptimizer(model.optimizer, compression=compression, **options)
         if keras.backend.backend() == "tensorflow":
             model.jit_compile = False
     return model

@@ -1,6 +1,7 @@
 """Wraps the methods of Keras in which ranks must agree, but which never call the optimizer.
 
 Each is wrapped once for the process, and acts as before unless the optimizer is distributed.
+The exception is SeedGenerator, for which see roundel/_seed_generators.py.
 """
 
 import copy
@@ -10,20 +11,18 @@ from typing import Any
 
 import keras
 
-from roundel._compat.keras import RESOLVE_AUTO_JIT
-from roundel.keras import _weights
+from roundel import _seed_generators
+from roundel._compat.keras import FINAL_LOGS, MOMENTS, RESOLVE_AUTO_JIT, h5_configs
+from roundel.keras import _saving, _trainer
 from roundel.keras._backends import BACKEND
+from roundel.keras._peers import peers_of
 from roundel.keras._replica import Replica, replica_of
-from roundel.keras._sync_batch_norm import SyncBatchNormalization
+from roundel.keras._sync_batch_norm import SyncBatchNormalization, moments_of_stock_layer
 
 
 def _shared_replica(optimizer: Any) -> Replica | None:
     replica = replica_of(optimizer)
     return replica if replica is not None and replica.reduction.has_peers() else None
-
-
-def _replica_in(model: Any) -> Replica | None:
-    return _shared_replica(getattr(model, "optimizer", None))
 
 
 def _agree_on_overflow(scaler: Any, is_finite: Any) -> Any:
@@ -35,39 +34,7 @@ def _agree_on_overflow(scaler: Any, is_finite: Any) -> Any:
 
 def _do_without_xla(model: Any, uses_xla: bool) -> bool:
     """Keep jit_compile="auto" from turning on XLA, which in TensorFlow cannot run a collective."""
-    return uses_xla and _replica_in(model) is None
-
-
-def _forget_older_trace(model: Any, result: Any) -> Any:
-    """Trace the training step again, since the model may have trained before it was distributed."""
-    replica = _replica_in(model)
-    if replica is None or model in replica.retraced_models:
-        return result
-    replica.retraced_models.add(model)
-    replica.agreement.belongs_to(model)
-    return model.make_train_function(force=True)
-
-
-def _begin_fit(callbacks: Any, _: None) -> None:
-    """Synchronise the weights, after the program's callbacks have had their chance to broadcast."""
-    model = callbacks.model
-    replica = _replica_in(model)
-    if replica and _weights.is_built_everywhere(model, replica.reduction.options.process_set):
-        replica.agreement.belongs_to(model)
-        replica.agreement.sync_weights()
-
-
-def _begin_epoch(callbacks: Any, _: None) -> None:
-    if replica := _replica_in(callbacks.model):
-        replica.agreement.check_rates()
-
-
-def _end_lone_batch(model: Any, logs: Any) -> Any:
-    """Synchronise the weights after train_on_batch(), since on JAX the step sees only tracers."""
-    replica = _replica_in(model)
-    if replica and not replica.agreement.is_synced:
-        replica.agreement.sync_weights()
-    return logs
+    return uses_xla and peers_of(model) is None
 
 
 def _deep_copy(original: Any, memo: dict[int, Any]) -> Any:
@@ -95,13 +62,35 @@ def _follow(owner: type, name: str, then: Callable[[Any, Any], Any]) -> None:
     setattr(owner, name, method)
 
 
-@functools.cache
+def _surround(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Replace a method or a function by `around(stock, ...)`."""
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def function(*arguments: Any, **options: Any) -> Any:
+        return around(stock, *arguments, **options)
+
+    setattr(owner, name, function)
+
+
 def install() -> None:
+    model, callbacks = keras.Model, keras.callbacks.CallbackList
+    _seed_generators.install()
     _follow(keras.optimizers.LossScaleOptimizer, "check_finite", _agree_on_overflow)
-    _follow(keras.Model, "make_train_function", _forget_older_trace)
-    _follow(keras.Model, "train_on_batch", _end_lone_batch)
-    _follow(keras.callbacks.CallbackList, "on_train_begin", _begin_fit)
-    _follow(keras.callbacks.CallbackList, "on_epoch_begin", _begin_epoch)
+    _surround(model, "fit", _trainer.fit)
+    _surround(model, "evaluate", _trainer.evaluate)
+    _surround(model, FINAL_LOGS, _trainer.final_logs)
+    _surround(model, "train_on_batch", _trainer.train_on_batch)
+    _surround(model, "make_train_function", _trainer.make_train_function)
+    _surround(callbacks, "on_train_begin", _trainer.on_train_begin)
+    _surround(callbacks, "on_epoch_begin", _trainer.on_epoch_begin)
+    _surround(callbacks, "on_train_batch_end", _trainer.on_train_batch_end)
+    _surround(callbacks, "on_epoch_end", _trainer.on_epoch_end)
+    _surround(model, "get_compile_config", _saving.get_compile_config)
+    _surround(model, "compile_from_config", _saving.compile_from_config)
+    _surround(h5_configs, "model_metadata", _saving.model_metadata)
+    _surround(h5_configs, "model_from_config", _saving.model_from_config)
     if keras.backend.backend() == "tensorflow":
-        _follow(keras.Model, RESOLVE_AUTO_JIT, _do_without_xla)
-    keras.Model.__deepcopy__ = keras.optimizers.Optimizer.__deepcopy__ = _deep_copy
+        _follow(model, RESOLVE_AUTO_JIT, _do_without_xla)
+        setattr(keras.layers.BatchNormalization, MOMENTS, moments_of_stock_layer)
+    model.__deepcopy__ = keras.optimizers.Optimizer.__deepcopy__ = _deep_copy

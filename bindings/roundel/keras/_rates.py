@@ -9,6 +9,8 @@ from roundel import _basics
 from roundel._compat.keras import velocities_of
 
 Logs = dict[str, Any] | None
+# The key in a callback's `params` for the steps in an epoch of the rank that has the most.
+MOST_STEPS = "most_steps"
 
 
 class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -74,7 +76,8 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
             logs["lr"] = self._rate()
 
     def _steps(self) -> int:
-        return self.steps_per_epoch or self.params.get("steps") or 0
+        # Ranks with uneven shards must still set the same rate at each step.
+        return self.steps_per_epoch or self.params.get(MOST_STEPS) or self.params.get("steps") or 0
 
     def _rate(self) -> float:
         return float(keras.ops.convert_to_numpy(self.model.optimizer.learning_rate))

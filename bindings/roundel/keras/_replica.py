@@ -3,7 +3,6 @@
 import contextvars
 import dataclasses
 import functools
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,6 +13,7 @@ from roundel import _session
 from roundel._basics import Max
 from roundel._compat.keras import accumulators_of, passes_of, variables_of
 from roundel._reduction import Reduction
+from roundel.keras import _step
 from roundel.keras._agreement import Agreement
 from roundel.keras._backends import BACKEND
 
@@ -37,8 +37,8 @@ class Replica:
         self.optimizer = optimizer
         self.reduction = reduction
         self.agreement = Agreement(optimizer, reduction, self.name)
-        self.retraced_models: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._weight_of_a_pass = weight_of_a_pass
+        self.weight_of_a_pass = weight_of_a_pass
+        self.is_in_own_loop = False  # whether its last gradients came from outside Keras's trainer
         self._names = _session.current.names
         self._name = ""
 
@@ -67,7 +67,7 @@ class Replica:
             self.reduction, local_variables=[*self.reduction.local_variables, *copies]
         )
         inner = getattr(optimizer, "inner_optimizer", optimizer)
-        Replica(inner, reduction, self._weight_of_a_pass).hook(optimizer)
+        Replica(inner, reduction, self.weight_of_a_pass).hook(optimizer)
 
     def register_local_var(self, var: Any) -> None:
         """Leave this variable's gradient unreduced."""
@@ -99,12 +99,15 @@ class Replica:
             with keras.name_scope(optimizer.name, caller=optimizer):
                 optimizer.build(variables)
         has_peers = self.reduction.has_peers()
+        self.is_in_own_loop = _step.current.get() is None
+        if has_peers and self.is_in_own_loop:
+            BACKEND.separate_noise()
         if has_peers and not self.agreement.is_synced:
             self.agreement.sync_weights_from_step()
         if has_peers:
             gradients = self.reduction.align(gradients, variables, self.name())
-        if self._weight_of_a_pass != 1:  # Keras takes the mean of the passes
-            scale = functools.partial(BACKEND.TENSORS.scale, factor=self._weight_of_a_pass)
+        if self.weight_of_a_pass != 1:  # Keras takes the mean of the passes
+            scale = functools.partial(BACKEND.TENSORS.scale, factor=self.weight_of_a_pass)
             gradients = [None if one is None else scale(one) for one in gradients]
         if has_peers and optimizer.gradient_accumulation_steps:
             gradients = self._reduce_on_last_pass(gradients, variables)

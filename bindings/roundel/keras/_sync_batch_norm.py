@@ -12,7 +12,8 @@ from roundel._compat.keras import (
     overrides_moments,
     reduction_axes_of,
 )
-from roundel._process_sets import global_process_set
+from roundel._process_sets import ProcessSet, global_process_set
+from roundel.keras import _step
 from roundel.keras._backends import BACKEND
 
 
@@ -33,27 +34,37 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[m
         # Keras also calls layers to find their shapes, which one rank may do alone.
         if not _core.is_initialized() or _basics.size() == 1 or is_finding_shapes():
             return local_moments(self, inputs, mask)
-        axes = reduction_axes_of(self)
-        counts = ops.ones_like(inputs)
-        if mask is not None:
-            counts = counts * ops.cast(ops.expand_dims(mask, -1), inputs.dtype)
-            inputs = ops.where(counts > 0, inputs, 0)
-        sums = ops.stack(
-            [ops.sum(inputs, axes, keepdims=True), ops.sum(counts, axes, keepdims=True)]
-        )
-        total, count = ops.unstack(_sum_over_ranks(sums, "mean"), 2)
-        count = ops.maximum(count, 1)
-        mean = total / count
-        # A second exchange, since a sum of squares would lose the variance of values far from 0.
-        squares = ops.sum(ops.square(inputs - mean) * counts, axes, keepdims=True)
-        variance = _sum_over_ranks(squares, "variance") / count
-        return ops.reshape(mean, [-1]), ops.reshape(variance, [-1])
+        return _moments_over(global_process_set, self, inputs, mask)
+
+
+def moments_of_stock_layer(layer: Any, inputs: Any, mask: Any) -> tuple[Any, Any]:
+    """Honour `synchronized=True`, which in Keras itself has no effect without tf.distribute."""
+    step = _step.current.get()
+    if step is None or not layer.synchronized or is_finding_shapes():
+        return local_moments(layer, inputs, mask)
+    return _moments_over(step.process_set, layer, inputs, mask)
+
+
+def _moments_over(process_set: ProcessSet, layer: Any, inputs: Any, mask: Any) -> tuple[Any, Any]:
+    axes = reduction_axes_of(layer)
+    counts = ops.ones_like(inputs)
+    if mask is not None:
+        counts = counts * ops.cast(ops.expand_dims(mask, -1), inputs.dtype)
+        inputs = ops.where(counts > 0, inputs, 0)
+    sums = ops.stack([ops.sum(inputs, axes, keepdims=True), ops.sum(counts, axes, keepdims=True)])
+    total, count = ops.unstack(_sum_over_ranks(sums, "mean", process_set), 2)
+    count = ops.maximum(count, 1)
+    mean = total / count
+    # A second exchange, since a sum of squares would lose the variance of values far from 0.
+    squares = ops.sum(ops.square(inputs - mean) * counts, axes, keepdims=True)
+    variance = _sum_over_ranks(squares, "variance", process_set) / count
+    return ops.reshape(mean, [-1]), ops.reshape(variance, [-1])
 
 
 @BACKEND.as_written
-def _sum_over_ranks(tensor: Any, what: str) -> Any:
+def _sum_over_ranks(tensor: Any, what: str, process_set: ProcessSet) -> Any:
     name = f"SyncBatchNormalization.{what}"
-    return BACKEND.allreduce(tensor, _basics.Sum, name, global_process_set)
+    return BACKEND.allreduce(tensor, _basics.Sum, name, process_set)
 
 
 # Keras saves a layer under these.

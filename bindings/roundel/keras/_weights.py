@@ -1,4 +1,4 @@
-"""Copies variables from one rank to the others. That is rare, so it goes through the host."""
+"""Copies and averages variables among the ranks. That is rare, so it goes through the host."""
 
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -8,6 +8,7 @@ import numpy as np
 
 from roundel import _core
 from roundel._buckets import cut_into_buckets
+from roundel._compat.keras import passes_of
 from roundel._compiled import Call
 from roundel._objects import allgather_object
 from roundel._process_sets import ProcessSet, members_of
@@ -79,6 +80,23 @@ def copy_state_from(
     own = [one for one in trainable if BACKEND.TENSORS.key(one) in local]
     prefixes = tuple(label_of(variable).replace("/", "_") + "_" for variable in own)
     shared = [one for one in optimizer.variables if not one.name.startswith(prefixes)]
-    # Between two updates, these hold each rank's own sum.
-    shared = [one for one in shared if not one.name.endswith("gradient_accumulator")]
+    # Between two updates, these hold each rank's own sum. A rank that is at another pass than the
+    # root, as when only the root has loaded a checkpoint, has no sum of its own to keep.
+    passes = int(on_host(passes_of(getattr(optimizer, "inner_optimizer", optimizer))))
+    if len(set(gather_by_rank(passes, name, process_set).values())) == 1:
+        shared = [one for one in shared if not one.name.endswith("gradient_accumulator")]
     return copy_from(root, shared, name, process_set)
+
+
+def average(variables: list[Any], weight: float, name: str, process_set: ProcessSet) -> None:
+    """Replace each variable by its mean over the ranks, in which this rank has `weight`."""
+    if not variables:
+        return
+    totals = [weight * on_host(variable).astype(np.float64).ravel() for variable in variables]
+    weights = np.array([weight], np.float64)
+    call = Call.of("allreduce", name, process_set)
+    call = call.but(labels=[*map(label_of, variables), "a weight"], labels_may_differ=True)
+    arrays = [NUMPY.writable(array, False) for array in (*totals, weights)]
+    BACKEND.TENSORS.wait(_core.start_call(call.text(), arrays))
+    for variable, total in zip(variables, totals, strict=True):
+        variable.assign((total / weights).reshape(variable.shape))

@@ -4,12 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import keras
-import numpy as np
 
 from roundel._compiled import Call
-from roundel._process_sets import ProcessSet, global_process_set
-from roundel.keras import _weights
+from roundel.keras import _logs, _weights
 from roundel.keras._backends import BACKEND
+from roundel.keras._peers import ranks_that_train
 from roundel.keras._rates import LearningRateScheduleCallback, LearningRateWarmupCallback, Logs
 from roundel.keras._replica import replica_of
 
@@ -20,12 +19,6 @@ __all__ = [
     "LearningRateWarmupCallback",
     "MetricAverageCallback",
 ]
-
-
-def _ranks_that_train(model: Any) -> ProcessSet:
-    replica = replica_of(model.optimizer)
-    is_member = replica is not None and replica.reduction.options.process_set.included()
-    return replica.reduction.options.process_set if replica and is_member else global_process_set
 
 
 class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -49,7 +42,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
     def on_train_begin(self, logs: Logs = None) -> None:
         if self.broadcast_done:
             return
-        process_set = _ranks_that_train(self.model)
+        process_set = ranks_that_train(self.model)
         Call.broadcast(self.root_rank, None, process_set)  # refuses a bad root
         # A model may have optimizers beside compile()'s, whose state follows at their first steps.
         for replica in filter(None, map(replica_of, vars(self.model).values())):
@@ -69,7 +62,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
         local = {*map(BACKEND.TENSORS.key, self._local_variables), *BACKEND.TENSORS.kept_by_tapes()}
         if replica := replica_of(model.optimizer):
             local |= replica.reduction.local_keys()
-        root, process_set = self.root_rank, _ranks_that_train(model)
+        root, process_set = self.root_rank, ranks_that_train(model)
         _weights.copy_from(root, _weights.all_but(local, model.weights), name, process_set)
         if model.optimizer is not None:
             trainable = model.trainable_variables
@@ -78,9 +71,10 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
 
 
 class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """After each epoch, replaces each metric by its mean over the ranks that have it.
+    """After each epoch, replaces each logged value by its mean over the ranks that have it.
 
-    Put it before the callbacks that read metrics. `device` is unused.
+    With a distributed optimizer the model's own metrics are those of all ranks already, so it acts
+    only on what the callbacks before it have added. `device` is unused.
     """
 
     def __init__(self, device: str = "") -> None:
@@ -88,15 +82,7 @@ class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         logs = {} if logs is None else logs
-        arrays = {key: _weights.on_host(value) for key, value in logs.items()}
-        own = {key: array for key, array in arrays.items() if array.dtype.kind in "biuf"}
-        everyone = _weights.gather_by_rank(
-            own, "MetricAverageCallback", _ranks_that_train(self.model)
-        )
-        for key in dict.fromkeys(key for metrics in everyone.values() for key in metrics):
-            values = [metrics[key] for metrics in everyone.values() if key in metrics]
-            mean = np.mean(values, axis=0, dtype=np.float64)
-            logs[key] = mean if mean.ndim else float(mean)
+        logs |= _logs.mean_of(logs, 1, "MetricAverageCallback", ranks_that_train(self.model))
 
 
 class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[misc]

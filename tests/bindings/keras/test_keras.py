@@ -1,10 +1,7 @@
 """roundel.keras on whichever back end KERAS_BACKEND names, with stock Keras as the oracle."""
 
-import contextlib
 import copy
-import tempfile
 import zipfile
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -22,48 +19,7 @@ from support.frameworks import (
     example,
     no_warnings,
 )
-
-BACKEND = keras.backend.backend()
-ERROR = hvd.HorovodInternalError
-if BACKEND == "tensorflow":
-    ERROR = __import__("tensorflow").errors.FailedPreconditionError
-Broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback
-
-
-def make_model(seed=0, middle=(), is_built=True):
-    def dense(units, activation=None):
-        return layers.Dense(units, activation, kernel_initializer=keras.initializers.HeNormal(seed))
-
-    return keras.Sequential([*[keras.Input([3])] * is_built, dense(5, "tanh"), *middle, dense(2)])
-
-
-def sgd(rate=0.1, **options):
-    return keras.optimizers.SGD(rate, momentum=0.9, **options)
-
-
-def own(step):
-    return batch(hvd.rank(), step)
-
-
-def fit(model, optimizer, data, steps=range(4), **options):
-    """`data` gives the batch of each step."""
-    if optimizer is not None:
-        model.compile(optimizer, "mse")
-    batches = [data(step) for step in steps]
-    x, y = map(np.concatenate, zip(*batches, strict=True))
-    model.fit(x, y, len(batches[0][0]), shuffle=False, verbose=0, **options)
-    return model
-
-
-def state_of(model):
-    variables = *model.weights, *model.optimizer.variables
-    return [keras.ops.convert_to_numpy(variable) for variable in variables]
-
-
-@contextlib.contextmanager
-def own_folder():
-    with tempfile.TemporaryDirectory() as folder:
-        yield Path(folder)
+from support.keras_models import ERROR, Broadcast, fit, make_model, own, own_folder, sgd, state_of
 
 
 def test_fit_with_default_arguments_is_one_process_and_survives_a_save():
@@ -173,10 +129,14 @@ def test_accumulation():
         hvd.DistributedOptimizer(sgd(clipvalue=0.2, gradient_accumulation_steps=2)),
         hvd.DistributedOptimizer(sgd(0.05, clipvalue=0.4), backward_passes_per_step=2),
     ):
-        model = fit(make_model(), optimizer, own, range(3))
+        model = make_model()
+        model.compile(optimizer, "mse")
+        model.train_on_batch(*own(0))
         so_far = keras.ops.convert_to_numpy(optimizer._accumulated_gradients[0])
         assert len({*hvd.allgather_object(so_far.tobytes())}) == hvd.size()  # it has not been sent
         with no_warnings():
+            # After an epoch, any one rank's state is enough to go on from.
+            assert_same_everywhere(state_of(fit(model, None, own, range(1, 3))))
             assert_trained_as(fit(model, None, own, range(3, 6)).get_weights(), expected)
     with pytest.raises(ValueError, match="gradient_accumulation_steps=2; give only one"):
         hvd.DistributedOptimizer(optimizer, backward_passes_per_step=3)

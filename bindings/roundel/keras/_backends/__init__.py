@@ -27,6 +27,12 @@ class Backend(Protocol):
     def outside_trace(self, action: Callable[[], None], variables: list[Any]) -> None:
         """Runs `action` on the variables' present values, if they have any."""
 
+    def check_traced(self, variables: list[Any], name: str, process_set: ProcessSet) -> None:
+        """Makes the step fail if the variables differ between ranks, and are only tracers."""
+
+    def separate_noise(self) -> None:
+        """Gives this rank its own stream of the framework's global random numbers."""
+
     def allreduce(self, tensor: Any, op: int, name: str, process_set: ProcessSet) -> Any:
         """An allreduce that the framework can differentiate."""
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 import roundel._tensorflow as binding
 from roundel._compiled import Call
 from roundel._process_sets import ProcessSet
+from roundel._seed_generators import offset_of_rank
 from roundel._tensorflow.once import reduce_once as reduce
 from roundel._tensorflow.tensors import TENSORS, as_written, unwrapped
 from roundel.keras._backends import F
@@ -24,6 +25,17 @@ def outside_trace(action: Callable[[], None], variables: list[Any]) -> None:
     with tf.init_scope():
         if all(unwrapped(variable).is_initialized() for variable in variables):
             action()
+
+
+def check_traced(variables: list[Any], name: str, process_set: ProcessSet) -> None:
+    """Variables have values here, so `outside_trace` can make them equal."""
+
+
+def separate_noise() -> None:
+    # The global seed is left alone, since tf.data may shuffle by it before the ranks take shards.
+    graph = tf.compat.v1.get_default_graph()
+    if tf.inside_function() and graph.seed is not None:
+        graph.seed += offset_of_rank()
 
 
 def allreduce(tensor: Any, op: int, name: str, process_set: ProcessSet) -> Any:

@@ -13,6 +13,7 @@ from roundel._compat.torch import never_compiled as as_written
 from roundel._compiled import Call
 from roundel._process_sets import ProcessSet
 from roundel._reduction import Reduction, Tensors
+from roundel._seed_generators import offset_of_rank
 from roundel.keras._backends import F
 from roundel.torch._framework import FRAMEWORK
 
@@ -69,6 +70,18 @@ def in_order(function: F) -> F:
 
 def outside_trace(action: Callable[[], None], variables: list[Any]) -> None:
     action()
+
+
+def check_traced(variables: list[Any], name: str, process_set: ProcessSet) -> None:
+    """Variables have values here, so `outside_trace` can make them equal."""
+
+
+@as_written
+def separate_noise() -> None:
+    # The CPU's generator reads only the low 32 bits. The high ones mark a seed as this rank's own.
+    rank, seed = _core.placement().rank, torch.initial_seed()
+    if rank != 0 and seed >> 32 != rank:
+        torch.manual_seed(rank << 32 | (seed + offset_of_rank()) % 2**32)
 
 
 def allreduce(tensor: Any, op: int, name: str, process_set: ProcessSet) -> Any:
