@@ -60,7 +60,7 @@ def wrap_compiled_losses(model: Any, wrap: Callable[[Any], Any]) -> None:
 
     def wrap_all() -> None:
         entries = compiled._flat_losses
-        entries[:] = [entry._replace(loss=wrap(entry.loss)) for entry in entries]
+        entries[:] = [compiled.Loss(path, wrap(loss), *rest) for path, loss, *rest in entries]
 
     def build(y_true: Any, y_pred: Any) -> None:
         type(compiled).build(compiled, y_true, y_pred)

@@ -39,7 +39,13 @@ def peers_of(model: Any) -> Peers | None:
     """None, unless the model has a distributed optimizer and this rank shares it with others."""
     if model is None or not _core.is_initialized():
         return None
-    replicas = [one for one in replicas_in(model) if one.reduction.has_peers()]
+    replicas = [
+        replica
+        for replica in replicas_in(model)
+        # A model may still be evaluated after its process set has been removed.
+        if replica.reduction.options.process_set.process_set_id is not None
+        and replica.reduction.has_peers()
+    ]
     return Peers(model, replicas) if replicas else None
 
 

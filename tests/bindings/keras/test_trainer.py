@@ -10,6 +10,7 @@ from keras import callbacks, layers, losses, metrics, ops
 
 import roundel.keras as hvd
 from support.frameworks import (
+    all_but_the_first,
     assert_close,
     assert_same_everywhere,
     assert_trained_as,
@@ -329,6 +330,20 @@ def test_uneven_epochs_with_join_a_warm_up_and_accumulation():
     optimizer = hvd.DistributedOptimizer(sgd(), backward_passes_per_step=2)
     with pytest.raises(ERROR, match=r"within an accumulation of 2.*steps_per_epoch"):
         fit(make_model(), optimizer, own, range(4 if rank else 3))
+
+
+def test_a_process_set_fits_and_evaluates_without_the_other_ranks():
+    if is_a_repeat():
+        return
+    with all_but_the_first() as others:
+        if others.included():
+            model = fit(make_model(), hvd.DistributedOptimizer(sgd(), process_set=others), own)
+            score = model.evaluate(*own(9), verbose=0)
+    if hvd.rank() > 0:
+        expected = fit(make_model(), sgd(), lambda step: [part[4:] for part in combined(step)])
+        scores = [one.evaluate(*own(9), verbose=0) for one in (model, expected)]
+        assert_close(scores[:1], scores[1:])
+        assert_close([score], [expected.evaluate(*[part[4:] for part in combined(9)], verbose=0)])
 
 
 def test_what_layers_and_steps_keep_for_themselves():
