@@ -46,7 +46,8 @@ mask_of: Callable[[Any], Any] = keras.src.backend.common.masking.get_keras_mask
 
 def masked_weights(sample_weight: Any, mask: Any, dtype: str) -> Any:
     """The product of the two, of which either may be None. It is None if both are."""
-    return keras.src.losses.loss.apply_mask(sample_weight, mask, dtype, "sum")
+    weights = None if sample_weight is None else sample_weight * 1  # 3.11 works in place
+    return keras.src.losses.loss.apply_mask(weights, mask, dtype, "sum")
 
 
 def output_loss_names(model: Any) -> set[str]:

@@ -82,24 +82,29 @@ def make_train_function(stock: Method, model: Any, force: bool = False) -> Any:
     peers = peers_of(model)
     if peers is None:
         return stock(model, force)
-    name, step = peers.replicas[0].name(), model.train_step
-
-    def train_step(*arguments: Any) -> Any:
-        BACKEND.separate_noise()
-        return step(*arguments)
-
+    name = peers.replicas[0].name()
     # The model may have been traced before it was distributed, or with other options.
     if force or getattr(model.train_function, "name", None) != name:
         _losses.distribute(model)
-        with replacing(model, "train_step", train_step):
+        # TensorFlow's seed can be set only within the step's trace, and PyTorch's at any time.
+        with replacing(model, "train_step", _with_own_noise(model.train_step)):
             stock(model, force=True)
-        model.train_function = TrainFunction(model.train_function, name, peers.process_set)
+        function = _with_own_noise(model.train_function)
+        model.train_function = TrainFunction(function, name, peers.process_set)
     if replica := replica_of(model.optimizer):
         replica.agreement.belongs_to(model)
         # By now JAX has built the model, and its step will see only tracers.
         if _is_lone_batch.get() and not replica.agreement.is_synced:
             _sync_weights(peers)
     return model.train_function
+
+
+def _with_own_noise(function: Method) -> Method:
+    def step(*arguments: Any) -> Any:
+        BACKEND.separate_noise()
+        return function(*arguments)
+
+    return step
 
 
 def _sync_weights(peers: Peers) -> None:

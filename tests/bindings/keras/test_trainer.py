@@ -145,7 +145,8 @@ def test_the_loss_is_the_mean_over_all_ranks_tokens_weights_rows_and_steps():
 
     def arguments(words, classes, targets, weights):
         labels = [classes, targets, targets, targets]
-        return {"x": words, "y": labels, "sample_weight": [weights] * 3 + [weights[:, 0] * 0 + 1]}
+        by_output = [weights.copy() for _ in range(3)] + [np.ones(len(words), "float32")]
+        return {"x": words, "y": labels, "sample_weight": by_output}
 
     def make(optimizer):
         def embedding(**options):
@@ -206,7 +207,7 @@ def test_ranks_draw_their_own_noise_and_a_rerun_repeats():
         model = keras.Model(inputs, head(layers.concatenate(noisy)))
         optimizer = hvd.PartialDistributedOptimizer(sgd(), local_layers=head)
         model.compile(optimizer, lambda _, output: output)
-        split = ops.convert_to_numpy(keras.random.uniform([4]))
+        split = ops.convert_to_numpy(keras.random.uniform([4], seed=keras.random.SeedGenerator()))
         model.train_on_batch(np.ones((1, 32), "float32"), np.ones(1, "float32"))
         return split, head.get_weights()[0].reshape(-1, 32)
 
@@ -294,10 +295,10 @@ def test_each_destination_has_one_writer():
         def set_model(self, model):
             boards.append(self.log_dir)
 
-        def on_epoch_end(self, *_):
+        def on_epoch_end(self, *_, **__):
             pass
 
-        on_train_begin = on_train_end = on_epoch_end
+        on_train_begin = on_train_batch_end = on_train_end = on_epoch_end
 
     if is_a_repeat():
         return
