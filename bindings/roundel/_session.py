@@ -39,9 +39,10 @@ class Session:
     warnings_given: set[str] = field(default_factory=set)  # of those that are given only once
     on_shutdown: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     calls_of_prepare: int = 0
-    steps: int = 0  # of all distributed optimizers
-    batch: Batch | None = None  # while such a loop is training
-    carries_state: bool = False  # whether that loader has split="contiguous"
+    newest_models: list[Any] = field(default_factory=list)  # weakly, of the last that had any
+    reductions: int = 0  # of all distributed optimizers
+    batch: Batch | None = None  # while such a loop is under way
+    carries_state: bool = False  # whether the newest model has been trained with split="contiguous"
     parts: dict[type, Any] = field(default_factory=dict)
 
     def part(self, kind: type[Part]) -> Part:

@@ -5,6 +5,7 @@ from typing import Any
 import torchmetrics
 
 STATE_GATHERING = torchmetrics.Metric, "_sync_dist"  # (dist_sync_fn, process_group=)
+UPDATE_COUNT = "_update_count"  # an attribute that update() raises, and reset() sets to 0
 
 
 def reductions_of(metric: torchmetrics.Metric) -> dict[str, Any]:

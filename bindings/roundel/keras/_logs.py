@@ -84,7 +84,11 @@ def _combined(peers: Peers, logs: Logs, own: Arrays | None, states: list[Arrays]
     if own:
         by_variable = zip(model.metrics_variables, own, *states, strict=True)
         totals = [_total(one.aggregation, mine, values) for one, mine, *values in by_variable]
-        logged, before, after = _numbers_in(logs), _results(model, own), _results(model, totals)
+        logged, before, after = (
+            _numbers_in(logs),
+            _metric_results(model, own),
+            _metric_results(model, totals),
+        )
         # TensorFlow counts an output's loss by rows on some ranks, and by batches on any whose
         # batches vary in size. So those are left to be averaged.
         for key in (logged.keys() & before.keys()) - output_loss_names(model):
@@ -107,7 +111,7 @@ def _state_of(model: Any) -> Arrays:
     return [*map(on_host, metric_values_of(model))]
 
 
-def _results(model: Any, state: Arrays) -> Logs:
+def _metric_results(model: Any, state: Arrays) -> Logs:
     with keras.StatelessScope(list(zip(model.metrics_variables, state, strict=True))):
         return _numbers_in(_flat(model.get_metrics_result()))
 

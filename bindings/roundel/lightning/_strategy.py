@@ -1,6 +1,7 @@
 """The strategy that makes a Trainer data-parallel."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -25,6 +26,7 @@ from roundel.torch._distributed.rendezvous import ensure_default_group, launch_c
 from roundel.torch._prepare import broadcast_module
 from roundel.torch._torchmetrics import allow_uneven_states
 from roundel.torch._training.prepared import distribute
+from roundel.torch._training.schedules import lengths_of
 
 T = TypeVar("T")
 
@@ -137,6 +139,26 @@ class RoundelStrategy(ParallelStrategy):
             for optimizer in self.optimizers:
                 stack.enter_context(getattr(optimizer, "no_sync", contextlib.nullcontext)())
             yield
+
+    def on_train_start(self) -> None:
+        """Refuse a schedule that was sized from all of a loader, and would stop at 1/N."""
+        trainer, size = self._module.trainer, hvd.size()
+        epochs = trainer.max_epochs
+        for config in trainer.lr_scheduler_configs:
+            if config.interval != "step" or size == 1 or trainer.max_steps != -1 or epochs < 1:
+                continue
+            if not math.isfinite(trainer.num_training_batches):
+                continue
+            steps = trainer.estimated_stepping_batches
+            # In each epoch the ranks' last step stands for between 1 and N of the loader's.
+            least = max((steps - epochs) * size, steps + 1)
+            lengths = lengths_of(config.scheduler)
+            if steps not in lengths and any(least <= one <= steps * size for one in lengths):
+                raise ValueError(
+                    f"this {type(config.scheduler).__name__} seems sized for one process, but on "
+                    f"{size} ranks the run has {steps} steps, so it would never reach its end. "
+                    "Size it with self.trainer.estimated_stepping_batches"
+                )
 
     def on_train_end(self) -> None:
         hvd.average_batch_norm(self._module)  # weight averaging ends with passes that take no step

@@ -13,11 +13,12 @@ from roundel import _basics, _core
 from roundel._objects import allgather_object
 from roundel._recovery.archive import on_rank
 from roundel._recovery.series import write_atomically
+from roundel.torch._gpu import init
 
 
 def print(*values: object, **options: Any) -> None:
     """Python's `print()`, on rank 0 alone."""
-    if _basics.rank() == 0:
+    if _rank() == 0:
         builtins.print(*values, **options)
 
 
@@ -36,6 +37,7 @@ def save(obj: object, path: str | os.PathLike[str], **options: Any) -> None:
         except OSError as error:
             raise OSError(error.errno, f"rank 0 cannot write {path}: {error.strerror}") from None
 
+    _rank()
     on_rank(0, write, "save")
 
 
@@ -46,7 +48,7 @@ def main_process_first(*, local: bool = False) -> Iterator[None]:
     Every rank calls it. With `local`, the first rank of each host goes first. If the block fails
     there, the others raise CollectiveError.
     """
-    is_first = (_basics.local_rank() if local else _basics.rank()) == 0
+    is_first = _rank() == 0 or (local and _basics.local_rank() == 0)
     if not is_first:
         _wait_for_first()
         yield
@@ -57,6 +59,13 @@ def main_process_first(*, local: bool = False) -> Iterator[None]:
         allgather_object(f"{type(error).__name__}: {error}", "main_process_first")
         raise
     _wait_for_first()
+
+
+def _rank() -> int:
+    """These calls may come before prepare(), which would have started the job."""
+    if not _basics.is_initialized():
+        init()
+    return _basics.rank()
 
 
 def _wait_for_first() -> None:

@@ -1,6 +1,7 @@
 """prepare(): from one device to many in one call."""
 
 import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any, TypeVar, overload
 
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader
 from roundel import _basics, _session
 from roundel.torch._data.loader import check_loader, shard
 from roundel.torch._data.shares import Split
-from roundel.torch._distributed.implicit import provide_default_group
+from roundel.torch._distributed.implicit import adapt_torchmetrics, provide_default_group
 from roundel.torch._gpu import device, init
 from roundel.torch._state import broadcast_parameters
 from roundel.torch._sync_batch_norm import SyncBatchNorm
@@ -93,6 +94,8 @@ def prepare(
         if is_shared:
             _synchronise_batch_norm(model)
             strays().add(model)
+    if models:
+        _session.current.newest_models = list(map(weakref.ref, models))
     if is_shared and models and not evaluation:
         follow_models(models)
     for optimizer in objects:
@@ -102,7 +105,9 @@ def prepare(
             if is_shared:
                 strays().inherit(options)
     if is_shared:
-        look_at_schedules(list(filter(is_scheduler, objects)))
+        adapt_torchmetrics()
+        fresh = strays().fresh_optimizers() if _session.current.newest_models else []
+        look_at_schedules(list(filter(is_scheduler, objects)), fresh)
     return results[0] if len(results) == 1 else tuple(results)
 
 

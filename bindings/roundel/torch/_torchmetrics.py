@@ -3,6 +3,9 @@
 Its own way takes one collective for each item of a list, and so hangs if the lists differ in
 length, as those of MeanAveragePrecision and the retrieval metrics then do. Nor can it tell the
 dtype and shape of an empty list's items.
+
+Under prepare()'s own process group, data that every rank has gone through in full counts once, as
+it does in the one process that the program was written for.
 """
 
 import functools
@@ -16,7 +19,29 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from roundel._compat.torchmetrics import STATE_GATHERING, reductions_of
+from roundel import _session
+from roundel._compat.torchmetrics import STATE_GATHERING, UPDATE_COUNT, reductions_of
+
+_HAS_SHARE = "_roundel_has_share"  # set on a metric that a loop over a prepared loader has updated
+
+# The patches belong to the process, and so does this.
+_is_implicit: list[Callable[[object], bool]] = []
+
+
+def adapt(is_implicit: Callable[[object], bool]) -> None:
+    """`is_implicit` tells whether a process group is the one that prepare() has made."""
+    allow_uneven_states()
+    if _is_implicit:
+        return
+    _is_implicit.append(is_implicit)
+    stock = Metric.__setattr__
+
+    def set_attribute(metric: Metric, name: str, value: Any) -> None:
+        stock(metric, name, value)
+        if name == UPDATE_COUNT and (not value or _session.current.batch is not None):
+            vars(metric)[_HAS_SHARE] = bool(value)
+
+    Metric.__setattr__ = set_attribute  # type: ignore[method-assign, assignment]
 
 
 @functools.cache
@@ -41,14 +66,27 @@ def _gather_states(metric: Metric, group: Any) -> None:
     reductions = reductions_of(metric)
     own = {name: _compact(getattr(metric, name), reduce) for name, reduce in reductions.items()}
     every: list[Any] = [None] * distributed.get_world_size(group)
-    distributed.all_gather_object(every, (metric.update_called, own), group)
-    ranks = [states for is_updated, states in every if is_updated] or [one for _, one in every]
+    distributed.all_gather_object(
+        every, (metric.update_called, own, vars(metric).get(_HAS_SHARE)), group
+    )
+    ranks = [states for is_updated, states, _ in every if is_updated] or [one[1] for one in every]
+    may_be_whole = any(test(group) for test in _is_implicit) and not any(one[2] for one in every)
+    if may_be_whole and all(_are_alike(one, ranks[0]) for one in ranks[1:]):
+        ranks = ranks[:1]
     for name, reduce in reductions.items():
         parts = [states[name] for states in ranks]
         parts = apply_to_collection(parts, Tensor, lambda one: one.to(metric.device))
         is_list = not isinstance(parts[0], Tensor)
         state = [item for part in parts for item in part] if is_list else torch.stack(parts)
         setattr(metric, name, reduce(state) if reduce is not None and len(state) else state)
+
+
+def _are_alike(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    try:
+        torch.testing.assert_close(one, other, equal_nan=True)
+    except (AssertionError, TypeError):
+        return False
+    return True
 
 
 def _compact(state: Any, reduce: object) -> Any:

@@ -188,3 +188,24 @@ def test_the_example_matches_one_process():
     theirs.fit(example["Classifier"](), *loaders)
     assert_alike(ours, theirs)
     assert ours.callback_metrics["accuracy"] > 0.7
+
+
+@on(*JOBS)
+@leaving_no_group()
+def test_a_schedule_that_was_sized_from_the_whole_loader_is_refused():
+    loader = DataLoader(DATA, 4)
+
+    def last_rate(count_steps):
+        class Annealed(Model):
+            def configure_optimizers(self):
+                optimizer = torch.optim.SGD(self.parameters(), lr=0.2)
+                cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, count_steps(trainer))
+                return [optimizer], [{"scheduler": cosine, "interval": "step"}]
+
+        trainer = together(max_epochs=2)
+        trainer.fit(Annealed(), loader)
+        return trainer.optimizers[0].param_groups[0]["lr"]
+
+    assert last_rate(lambda trainer: trainer.estimated_stepping_batches) == pytest.approx(0)
+    with pytest.raises(ValueError, match=r"never reach its end.*estimated_stepping_batches"):
+        last_rate(lambda _: 2 * len(loader))

@@ -459,8 +459,12 @@ def test_evaluating_with_a_loader_for_training_is_refused():
     model.eval()
     with pytest.raises(ValueError, match="evaluation=True"):
         list(loader)
+    with pytest.raises(ValueError, match="evaluation=True"):
+        list(hvd.prepare(DataLoader(range(4))))
     for _ in loader:  # as with frozen norm layers
         optimizer.step()
+    for _ in loader:  # as for the Fisher information
+        model(torch.ones(1)).backward()
 
 
 @on(ONE, TWO, THREE)

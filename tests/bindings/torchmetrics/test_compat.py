@@ -19,3 +19,11 @@ def test_a_metric_gathers_its_states_once_for_each_result():
         compat.forget_result(metric)
         metric.compute()
     assert gather.call_count == 2
+
+
+def test_a_metric_counts_its_updates_in_an_attribute():
+    metric = torchmetrics.SumMetric()
+    metric.update(1.0)
+    assert getattr(metric, compat.UPDATE_COUNT) == 1
+    metric.reset()
+    assert getattr(metric, compat.UPDATE_COUNT) == 0

@@ -34,7 +34,8 @@ def check_loader(loader: DataLoader[Any], split: Split) -> None:
     if split == "contiguous" and isinstance(loader.dataset, IterableDataset):
         raise ValueError(
             'split="contiguous" needs a map-style data set. Make the iterable one read this '
-            'rank\'s part, and pass split="own"'
+            'rank\'s part, and pass split="own". Keep carried state in a plain attribute, or in a '
+            "buffer with persistent=False"
         )
 
 

@@ -39,6 +39,8 @@ class Pass:
         self._share = share
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._keeps_place = keeps_place(loader)
+        # Listed now, since `generator` is another one while the plain loader starts.
+        self._generators = generators_of_pass(loader)
         self._alike: Snapshot | None = None  # what it starts from, if all ranks are to draw alike
         self._first_states: list[bytes] | None = None  # of the samplers that have a state_dict()
         self._states_before: dict[int, list[bytes]] = {}  # each batch that a worker is ahead with
@@ -214,26 +216,30 @@ class Pass:
             self._put_back(now | {"generators": []} if rewinds_generators else now)
 
     def _generators_now(self) -> Snapshot:
-        return snapshot_of(self._loader)
+        return snapshot_of(self._generators)
 
     def _put_back(self, snapshot: Snapshot) -> None:
         randomness.set_global_state(snapshot["global"])
-        set_generators(self._loader, snapshot["generators"])
+        set_generators(self._generators, snapshot["generators"])
 
 
 def keeps_workers(loader: DataLoader[Any]) -> bool:
     return bool(loader.persistent_workers and loader.num_workers > 0)
 
 
-def snapshot_of(loader: DataLoader[Any]) -> Snapshot:
-    """A map-style data set's generators have no part in the order, and so are left out."""
+def generators_of_pass(loader: DataLoader[Any]) -> list[Any]:
+    """A map-style data set's have no part in the order, and so are left out."""
     owners = owners_of(loader)
-    own = generators_of(owners if isinstance(loader.dataset, IterableDataset) else owners[:-1])
-    return {"global": randomness.global_state(), "generators": list(map(randomness.state_of, own))}
+    return generators_of(owners if isinstance(loader.dataset, IterableDataset) else owners[:-1])
 
 
-def set_generators(loader: DataLoader[Any], states: list[Any]) -> None:
-    for generator, state in zip(generators_of(owners_of(loader)), states, strict=False):
+def snapshot_of(generators: list[Any]) -> Snapshot:
+    states = list(map(randomness.state_of, generators))
+    return {"global": randomness.global_state(), "generators": states}
+
+
+def set_generators(generators: list[Any], states: list[Any]) -> None:
+    for generator, state in zip(generators, states, strict=False):
         randomness.set_state(generator, state)
 
 

@@ -12,7 +12,14 @@ from torch.utils.data import DataLoader, IterableDataset
 from roundel import _basics, _session
 from roundel._compat.torch import KEPT_ITERATOR
 from roundel.torch._data import randomness, stateful
-from roundel.torch._data.one_pass import Pass, Start, keeps_workers, set_generators, snapshot_of
+from roundel.torch._data.one_pass import (
+    Pass,
+    Start,
+    generators_of_pass,
+    keeps_workers,
+    set_generators,
+    snapshot_of,
+)
 from roundel.torch._data.samplers import (
     KeepsOwnEpoch,
     epoch_of,
@@ -29,8 +36,8 @@ _END = object()
 class Progress(Protocol):
     """What a Checkpoint knows of the program, from which it shows how a loop was left."""
 
-    def epochs(self) -> object:
-        """Changes when the program counts an epoch."""
+    def epoch(self) -> int:
+        """The program's count of epochs, or 0."""
 
     def training(self) -> object:
         """Changes with a backward pass or a step. It is None if there is no optimizer."""
@@ -43,7 +50,8 @@ class _Loop:
     of: Pass
     epochs: list[int | None]  # of the samplers and the data set, as it began
     training: list[object]  # likewise
-    counted: list[object]  # the program's epochs, at its last batch
+    counted: int  # the program's epoch, at its last batch
+    uncounted: int = 0  # the passes before it that the program's epoch is behind by
     epochs_after: list[int | None] | None = None  # once it has been left
 
 
@@ -59,9 +67,10 @@ class Position:
         self._worker_seed: int | None = None
         self._live: list[_Loop] = []  # the last to have moved is the last
         self._left: _Loop | None = None  # by `break`
+        self._ended: _Loop | None = None  # the last to have been trained on, however it ended
         self._saved: dict[str, Any] | None = None  # for the next pass to resume
-        # Persistent workers take a stateful stream's state from one pass to the next, and tell it
-        # only as a pass starts. So the last pass is noted, to be read again.
+        # The last pass, if persistent workers read a stateful stream. torchdata cannot restore them
+        # as they are between passes, so a resumed run reads that pass again to bring them there.
         self._before: dict[str, Any] | None = None
 
     @property
@@ -74,7 +83,7 @@ class Position:
         if self._saved is not None:
             return self._saved
         loader, loop = self._loader, self._unfinished()
-        state = {
+        state: dict[str, Any] = {
             "batches": None,
             "global_batch": self._global_batch(),
             "rank": [_basics.rank(), _basics.size()],
@@ -103,22 +112,22 @@ class Position:
                 owner.set_epoch(self._passes if epoch is None else epoch)
         for sampler, saved in zip(stateful_samplers_of(loader), state["samplers"], strict=False):
             sampler.load_state_dict(saved)
-        set_generators(loader, state["generators"])
+        set_generators(generators_of(owners_of(loader)), state["generators"])
         stateful.load(loader, state)
-        self._saved, self._live, self._left = state, [], None
+        self._saved, self._live, self._left, self._ended = state, [], None, None
         if keeps_workers(loader):
             setattr(loader, KEPT_ITERATOR, None)  # its workers have other seeds
 
     def resume_after(self, batches: int | None) -> None:
         """For a state that tells only how far the loop had got."""
         self._saved = self.state_dict() | {"batches": batches, "skips": True, "first_batch": None}
-        self._saved["at_ordering"] = snapshot_of(self._loader)
+        self._saved["at_ordering"] = snapshot_of(generators_of_pass(self._loader))
         if isinstance(self._loader.dataset, IterableDataset):
             self._saved = None  # the state was not of the iterator that the loop used
 
     def random_state(self) -> dict[str, Any]:
         """The random parts of `state_dict()`, as they would be for a pass that began now."""
-        now = snapshot_of(self._loader)
+        now = snapshot_of(generators_of_pass(self._loader))
         generators = list(map(randomness.state_of, generators_of(owners_of(self._loader))))
         return {"generators": generators, "at_seeding": now, "at_ordering": now}
 
@@ -158,7 +167,7 @@ class Position:
             self._live.remove(loop)
             self._live.append(loop)
         # Another thread would be reading ahead of the loop, by as much as it happens to.
-        if self.share.is_in_step and threading.current_thread() is threading.main_thread():
+        if self.share.is_prepared and threading.current_thread() is threading.main_thread():
             _session.current.batch = _session.Batch(self.share, this_pass.number, this_pass.batches)
 
     def note_end(self, loop: _Loop, is_finished: bool) -> None:
@@ -182,7 +191,13 @@ class Position:
             is_ours = self.share.counts_epochs and not isinstance(owner, KeepsOwnEpoch)
             if is_ours and epoch_of(owner) == epoch:  # or else the program has set it
                 owner.set_epoch(self._passes if epoch is None else epoch + 1)
-        if was_last and not is_finished and _has_changed(loop.training, self._training(), loop):
+        if not _has_changed(loop.training, self._training(), loop):
+            return
+        # A program may leave its entry alone until it saves, and only then note the epoch.
+        if self._ended is not None and self._ended.counted == loop.counted:
+            loop.uncounted = self._ended.uncounted + 1
+        self._ended = loop
+        if was_last and not is_finished:
             self._left, loop.epochs_after = loop, self._epochs()
 
     def _place_in(self, loop: _Loop) -> dict[str, Any]:
@@ -202,11 +217,10 @@ class Position:
     def _unfinished(self) -> _Loop | None:
         """The pass that a resumed run is to go on with, if any."""
         live, left = self._live[-1] if self._live else None, self._left
-        if left is not None and (left.counted, left.epochs_after) != (
-            self._counted(),
-            self._epochs(),
-        ):
-            left = None  # the program has moved on to the next epoch
+        if left is not None:
+            is_counted = self._counted() > left.counted + left.uncounted
+            if is_counted or left.epochs_after != self._epochs():
+                left = None  # the program has moved on to the next epoch
         if live is None or live.of.batches > 1:
             return live or left
         if left is not None and left.of.batches > 1:
@@ -249,8 +263,8 @@ class Position:
     def _epochs(self) -> list[int | None]:
         return list(map(epoch_of, epoch_owners_of(self._loader)))
 
-    def _counted(self) -> list[object]:
-        return [watcher.epochs() for one in self.watchers if (watcher := one()) is not None]
+    def _counted(self) -> int:
+        return max((one.epoch() for each in self.watchers if (one := each())), default=0)
 
     def _training(self) -> list[object]:
         marks = (watcher.training() for one in self.watchers if (watcher := one()) is not None)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
@@ -32,6 +31,7 @@ from roundel.torch._data.samplers import (
     stateful_samplers_of,
 )
 from roundel.torch._data.separation import separation
+from roundel.torch._distributed.implicit import adapt_torchmetrics
 from roundel.torch._gpu import device
 
 Split = Literal["interleaved", "contiguous", "own"]
@@ -43,7 +43,7 @@ class Share:
 
     is_training = True
     counts_epochs = False  # whether set_epoch() is called for the program
-    is_in_step = False  # whether all ranks must step with the same batch of it
+    is_prepared = False
     has_own_randomness = False  # whether batches() reads a stream under generators of its own
 
     def begin_pass(self, loader: DataLoader[Any], number: int) -> None:
@@ -86,12 +86,14 @@ class Share:
 class PreparedShare(Share):
     """What the three ways of prepare() have in common."""
 
+    is_prepared = True
+
     def __init__(
         self, is_training: bool, models: Sequence[torch.nn.Module], moves_batches: bool
     ) -> None:
         self.name = f"prepared loader {_session.current.names.next_loader()}"
         self.number = _session.current.names.loaders
-        self.is_training = self.counts_epochs = self.is_in_step = is_training
+        self.is_training = self.counts_epochs = is_training
         self.carries_state = False
         self.whole_length: float | None = None  # in batches, of the loader that it came from
         # Counts of the calls of prepare(), which tell what a schedule may have been sized from.
@@ -100,7 +102,7 @@ class PreparedShare(Share):
         # In evaluation, for each batch of the newest pass, its samples' places in the data set.
         self.places: list[list[Any]] | None = None
         self._length: int | None = None  # if it is not what the loader's sampler says
-        self._steps_at_start: int | None = None  # of a pass that looks like an evaluation
+        self._reductions_at_start: int | None = None  # of a pass that looks like an evaluation
         self._models = [weakref.ref(model) for model in models]
         self._moves_batches = moves_batches
         self._device = torch.device("cpu")
@@ -110,33 +112,31 @@ class PreparedShare(Share):
         return self._length
 
     def begin_pass(self, loader: DataLoader[Any], number: int) -> None:
-        if "torchmetrics" in sys.modules:  # the ranks' shares may differ in length
-            from roundel.torch._torchmetrics import allow_uneven_states
-
-            allow_uneven_states()
-        modes = [model.training for one in self._models if (model := one()) is not None]
+        adapt_torchmetrics()
+        models = self._models or _session.current.newest_models
+        modes = [model.training for one in models if (model := one()) is not None]
         may_evaluate = not torch.is_grad_enabled() or (modes and not any(modes))
-        self._steps_at_start = _session.current.steps if may_evaluate else None
+        self._reductions_at_start = _session.current.reductions if may_evaluate else None
         # This also keeps a rank that goes through it alone from taking its share for the whole.
         name = f"a pass over {self.name}"
         if self.is_training:
             with naming_a_skip():
                 separation().compare(name)
-            _session.current.carries_state = self.carries_state
+            _session.current.carries_state |= self.carries_state
             separation().separate()
         else:
             allgather_object(None, name)
         self._device = device() if self._moves_batches else torch.device("cpu")
 
     def finish_pass(self) -> None:
-        is_evaluation = self._steps_at_start == _session.current.steps
-        self._steps_at_start = None
+        is_evaluation = self._reductions_at_start == _session.current.reductions
+        self._reductions_at_start = None
         if is_evaluation and self.is_training and _basics.size() > 1:
             raise ValueError(
-                "this loader was prepared for training, but the loop took no step. Each rank has "
-                "seen only its share, perhaps with samples repeated, so a metric would be wrong. "
-                "To evaluate, use the original loader, or prepare(loader, evaluation=True) and "
-                "average_metric()"
+                "this loader was prepared for training, but the loop did not train. Each rank has "
+                "seen only its share, perhaps with samples repeated, so a metric or a statistic "
+                "would be wrong. Use the original loader for this, or to share the work, "
+                "prepare(loader, evaluation=True) and average_metric()"
             )
 
     def deliver(self, batch: Any) -> Any:

@@ -31,6 +31,17 @@ def provide_default_group() -> None:
     _session.current.on_shutdown.callback(_give_way)
 
 
+def is_implicit(group: object) -> bool:
+    return bool(_ours) and _ours[0] is (group or distributed.group.WORLD)
+
+
+def adapt_torchmetrics() -> None:
+    if _ours and "torchmetrics" in sys.modules:
+        from roundel.torch._torchmetrics import adapt
+
+        adapt(is_implicit)
+
+
 @functools.cache
 def _listen() -> None:
     before_init_process_group(_give_way)

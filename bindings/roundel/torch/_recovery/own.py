@@ -1,7 +1,6 @@
 """The part of a job's state that differs between ranks."""
 
 import gc
-import itertools
 import numbers
 import weakref
 from collections.abc import Mapping
@@ -22,8 +21,6 @@ from roundel.torch._data.stateful import saves_itself
 from roundel.torch._recovery.sampler import ElasticSampler
 from roundel.torch._structures import broadcast_structure
 from roundel.torch._training.options import params_of
-
-_MOST_VALUES = 100  # of a dict that are looked at with each batch, since it may be a long log
 
 
 def is_only_own(value: object) -> bool:
@@ -59,19 +56,12 @@ class OwnState:
             if previous is not None:
                 position_of(previous).hand_over_to(position)
 
-    def epochs(self) -> object:
-        """The program's counts of epochs: numbers with that word in their name, in a dict too."""
+    def epoch(self) -> int:
+        """The entry named `epoch`, which may be in a dict."""
         values = getattr(self._owner(), "__dict__", {})
-        tables = [
-            values,
-            *(one for name, one in values.items() if type(one) is dict and name[0] != "_"),
-        ]
-        return [
-            value
-            for table in tables
-            for name, value in itertools.islice(table.items(), _MOST_VALUES)
-            if isinstance(value, numbers.Integral) and "epoch" in str(name).lower()
-        ]
+        tables = (one for name, one in values.items() if isinstance(one, dict) and name[0] != "_")
+        found = (table.get("epoch") for table in (values, *tables))
+        return next((int(one) for one in found if isinstance(one, numbers.Integral)), 0)
 
     def training(self) -> object:
         """The counts of writes to the optimizers' parameters and gradients, if there are any."""

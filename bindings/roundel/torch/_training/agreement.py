@@ -55,7 +55,8 @@ def check_batches(plan: Plan) -> None:
     raise CollectiveError(
         "the ranks are at different places in the data, so this step would pair one's batch with "
         f"another's last: {_disagreement(_gather(place, plan), operator.eq, 'is at {}')}. A rank "
-        f"has skipped a batch, as with `continue`. {SKIP_FIX}."
+        f"has skipped a batch, as with `continue`. {SKIP_FIX}. If the loop picks a loader at "
+        "random, draw in hvd.same_randomness()."
     )
 
 

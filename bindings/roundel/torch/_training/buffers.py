@@ -41,6 +41,7 @@ class Buffers:
         """Collective."""
         if all(known() is not model for known in self._models.values()):
             self.count += 1
+            _session.current.carries_state = False
             self._models[self.count] = weakref.ref(model)
         self.refresh()
 

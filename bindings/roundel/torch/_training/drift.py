@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from roundel import _core, _session
+from roundel import _callers, _core, _session
 from roundel._compat.torch import current_task
 from roundel._objects import blocks_of
 from roundel._process_sets import global_process_set
@@ -30,7 +30,7 @@ class UpdateCheck:
     def __init__(self, model: nn.Module, before_pass: Callable[[], None]) -> None:
         self._model = weakref.ref(model)
         self._before_pass = before_pass
-        self._names = _session.current.names  # which tell that its session is still under way
+        self._names = _session.current.names  # a new session has others, and ends this check
         self._period = _core.replica_check_steps()
         self._task = -1
         self._passes = 0
@@ -72,51 +72,44 @@ class CopyCheck:
     It is let be while it works on one batch, as in an adversarial attack or meta-learning.
     """
 
-    def __init__(self, optimizer: Optimizer, shapes: Sequence[Counter[torch.Size]]) -> None:
-        own = Counter(param.shape for param in params_of(optimizer))
-        self._fits_a_model = any(not own - one for one in shapes)
+    def __init__(self) -> None:
         self._period = _core.replica_check_steps()
-        self._batch: _session.Batch | None = None
+        self._place: object = None
         self._batches = 0  # that it has stepped with
 
     def before_step(self, optimizer: Optimizer) -> None:
-        batch, before = _session.current.batch, self._batch
-        self._batch = batch
-        # With no prepared loader, nothing says that its data differs, unless it is a copy.
-        if batch == before and not (batch is None and self._fits_a_model):
+        session, before = _session.current, self._place
+        self._place = session.batch or session.reductions
+        params = params_of(optimizer)
+        # Outside a loop over a prepared loader, any step of a model may be with another batch.
+        is_free = session.batch is None and any(isinstance(one, nn.Parameter) for one in params)
+        if self._place == before and not is_free:
             return
         self._batches += 1
-        if not is_check_step(self._batches - 1, self._period) or self._batches == 1:
+        if self._batches == 1 or not is_check_step(self._batches - 1, self._period):
             return
-        params = [one for one in params_of(optimizer) if isinstance(one, nn.Parameter)]
-        if (params := list(filter(_can_sum, params))) and _ranks_differ(_checksums(params)):
+        do_differ = _ranks_differ(_checksums(list(filter(_can_sum, params))))
+        if do_differ is None:
+            self._period = 0
+        elif do_differ:
             raise _core.CollectiveError(
                 f"this {type(optimizer).__name__} steps with gradients that have not been reduced, "
-                "and the ranks' weights have drifted apart. A deep copy of a prepared model, or "
-                "one that has been loaded anew, is not prepared: pass it to prepare(), with its "
-                f"optimizer. {_IF_MEANT}"
+                "and the ranks' weights have drifted apart. Pass it to prepare(), with its model "
+                "if it has one: a deep copy of a prepared model, or one that has been loaded anew, "
+                f"is not prepared. {_IF_MEANT}"
             )
 
 
-class _Exchange:
-    """Whether the session's checksums have once found the other ranks to be doing other things."""
-
-    is_alone = False
-
-
-def _ranks_differ(sums: torch.Tensor) -> bool:
-    """It does not wait for ranks that are blocked elsewhere, since one may be training alone."""
-    exchange = _session.current.part(_Exchange)
-    if exchange.is_alone:
-        return False
-    exchange.is_alone = True
+def _ranks_differ(sums: torch.Tensor) -> bool | None:
+    """None if the other ranks are blocked elsewhere, or have ended: one may be training alone."""
+    # The operation is then left in flight, so its name must match no later one's.
+    name = f"a checksum at {_callers.locate()[0]}, after {_session.current.reductions} reductions"
     try:
-        work = _core.allgather(pickle.dumps(sums.flatten().tolist()), "checksums of weights", 0)
+        work = _core.allgather(pickle.dumps(sums.flatten().tolist()), name, 0)
         if not work.wait_or_defer(_core.Defer.WHEN_ALL_BLOCKED):
-            return False
-    except _core.CollectiveError:  # the others have ended
-        return False
-    exchange.is_alone = False
+            return None
+    except (_core.CollectiveError, ValueError):  # the latter for that very name, left before
+        return None
     first, *others = (pickle.loads(block) for block in blocks_of(work) if block)
     return any(len(one) != len(first) or any(map(_differ, one, first)) for one in others)
 

@@ -54,6 +54,7 @@ class Parameters:
 
     def count_round(self) -> None:
         self.names.reductions[self.name()] += 1
+        _session.current.reductions += 1
 
     def adopt_name(self, name: str, first_round: int, rounds: int) -> None:
         """For a rank that has missed rounds, perhaps all of them."""

@@ -70,7 +70,10 @@ def wrap(optimizer: Optimizer, models: Sequence[nn.Module], **options: Any) -> N
         _hook(optimizer)
 
 
-def look_at_schedules(schedulers: Sequence[Any]) -> None:
+def look_at_schedules(schedulers: Sequence[Any], fresh: Sequence[Optimizer]) -> None:
+    """`fresh` optimizers are not wrapped yet, and will be at the next backward pass."""
+    for optimizer in fresh:
+        _hook(optimizer)
     for optimizer, hooks in [*_hooked.items()]:
         hooks.schedule.look(optimizer, schedulers)
 

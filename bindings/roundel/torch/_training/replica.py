@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from roundel import _core, _session
+from roundel import _core
 from roundel._basics import Max
 from roundel._callers import warn
 from roundel._objects import allgather_object
@@ -109,7 +109,6 @@ class Replica:
 
     def after_step(self) -> None:
         self.steps = steps = self.steps + 1
-        _session.current.steps += 1
         if self._sampler_check is not None and self._sampler_check.after_step(steps):
             self._sampler_check = None
         if self.parameters.options.process_set.process_set_id == 0 and is_check_step(steps, 256):

@@ -121,7 +121,7 @@ class Round:
         seniority = leads * self.plan.seniority
         self._yields = report.yields
         header = [0, seniority, False, False, True, *report, bits, _ALL_BITS - bits, 0, 0]
-        if (batch := _session.current.batch) is not None:
+        if (batch := _session.current.batch) is not None and batch.loader.is_training:
             bits = hash((batch.loader.number, batch.epoch, batch.number)) & _ALL_BITS
             header[_BATCH:] = bits, _ALL_BITS - bits
         self._send_status(header)

@@ -4,6 +4,7 @@ Stepped at each batch, it would stop at 1/N of its course. It cannot be stretche
 since a schedule of a fixed number of steps may have the very same length, and is right as it is.
 """
 
+import contextlib
 import functools
 import gc
 import inspect
@@ -48,11 +49,11 @@ class ScheduleCheck:
         if self.is_settled or self._last is not None or self._schedulers or not is_scheduled:
             return
         own = [one for one in passed if one.optimizer is optimizer] or _search(optimizer)
-        self._schedulers = [(weakref.ref(one), sorted({*_lengths_in(one, _DEPTH)})) for one in own]
+        self._schedulers = [(weakref.ref(one), lengths_of(one)) for one in own]
         self._seen_at = _session.current.calls_of_prepare if own else math.inf
 
     def before_step(self, optimizer: Optimizer) -> None:
-        if (batch := _session.current.batch) is None:
+        if (batch := _session.current.batch) is None or not batch.loader.is_training:
             return
         share, last = batch.loader, self._last
         is_older = self._seen_at <= min(
@@ -76,6 +77,12 @@ class ScheduleCheck:
                 )
 
 
+def lengths_of(scheduler: Any) -> list[float]:
+    """What its number of steps may be. A warm-up may have been taken off it."""
+    own = sorted({*_numbers_in(scheduler, _DEPTH)})
+    return [*own, *map(sum, itertools.combinations(own, 2))]
+
+
 def _search(optimizer: Optimizer) -> list[Any]:
     """A program need not pass its schedulers, and an optimizer has no link to them."""
     holders = [one for one in gc.get_objects() if hasattr(type(one), "step")]
@@ -83,21 +90,23 @@ def _search(optimizer: Optimizer) -> list[Any]:
 
 
 def _has_whole_epochs(lengths: list[float], epoch: float) -> bool:
-    """A warm-up may have been taken off the length, and an epoch rounded either way."""
-    least, most = max(math.floor(epoch), 1), math.ceil(epoch)
-    totals = itertools.chain(lengths, map(sum, itertools.combinations(lengths, 2)))
-    return any(one == _UNKNOWN or math.ceil(one / most) * least <= one for one in totals)
+    """The epoch may have been rounded either way, or the product."""
+    if _UNKNOWN in lengths:
+        return True
+    epochs = {max(math.floor(epoch), 1), math.ceil(epoch), epoch}
+    pairs = itertools.product(lengths, epochs)
+    return any(abs(total - max(round(total / one), 1) * one) < 1 for total, one in pairs)
 
 
-def _lengths_in(value: Any, depth: int) -> Iterator[float]:
-    """The numbers in a scheduler that could be counts of steps."""
+def _numbers_in(value: Any, depth: int, names: Sequence[str] = ()) -> Iterator[float]:
+    """Those that could be counts of steps. `names` are the attributes that a function reads."""
     parts: Any = ()
     if isinstance(value, numbers.Real):
         number = float(value)
         yield from [number] * (number >= 2 and number.is_integer())
-    elif value is None or isinstance(value, str | ModuleType | type) or inspect.isroutine(value):
-        if inspect.isfunction(value):
-            used = inspect.getclosurevars(value)
+    elif inspect.isfunction(value):
+        with contextlib.suppress(ValueError):  # it uses a variable that is set after prepare()
+            used, names = inspect.getclosurevars(value), value.__code__.co_names
             parts = [*used.nonlocals.values(), *used.globals.values(), value.__defaults__]
     elif isinstance(value, functools.partial):
         parts = [*value.args, *value.keywords.values()]
@@ -107,7 +116,8 @@ def _lengths_in(value: Any, depth: int) -> Iterator[float]:
         parts = value
     elif is_scheduler(value):
         parts = [one for name, one in vars(value).items() if not name.endswith(_COUNTERS)]
-    else:  # such as the program's options, or the loader itself
-        yield _UNKNOWN
+    elif not (isinstance(value, str | ModuleType | type | None) or inspect.isroutine(value)):
+        parts = [getattr(value, name) for name in names if hasattr(value, name)]
+        yield from [_UNKNOWN] * (not parts)
     for part in parts if depth else ():
-        yield from _lengths_in(part, depth - 1)
+        yield from _numbers_in(part, depth - 1, names)

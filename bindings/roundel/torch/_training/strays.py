@@ -6,7 +6,6 @@ of training it, or a copy of it, is checked by its result: see drift.py.
 
 import functools
 import weakref
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,8 +33,8 @@ class Strays:
     def __init__(self) -> None:
         self.options: dict[str, Any] = {}
         self._models: list[weakref.ref[nn.Module]] = []
-        self._shapes: list[Counter[torch.Size]] = []  # of each model, which may be gone by now
-        # Those that are yet to be wrapped, oldest first, each with the ones wrapped before it.
+        # New optimizers, to be wrapped at the next backward pass. Each has a note of the wrapped
+        # ones that existed before it: only a later one can be a wrapper around it.
         self._fresh: weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[Optimizer]]
         self._fresh = weakref.WeakKeyDictionary()
         # Those that leave the reduction to another, as one does that is inside a Lookahead.
@@ -47,8 +46,10 @@ class Strays:
     def add(self, model: nn.Module) -> None:
         self._models = [one for one in self._models if one() not in (None, model)]
         self._models.append(weakref.ref(model))
-        self._shapes.append(Counter(param.shape for param in model.parameters()))
-        self._watch(model)
+        self._watch(model, [*model.parameters()])
+
+    def fresh_optimizers(self) -> list[Optimizer]:
+        return [*self._fresh]
 
     def inherit(self, options: dict[str, Any]) -> None:
         self.options = {name: options[name] for name in _INHERITED if name in options}
@@ -70,19 +71,23 @@ class Strays:
         undo.callback(register_optimizer_step_pre_hook(self._before_step).remove)
         undo.callback(self._fresh.clear)
 
-    def _watch(self, model: nn.Module) -> None:
+    def _watch(self, model: nn.Module, params: Sequence[torch.Tensor]) -> None:
         check = UpdateCheck(model, self._wrap_fresh)
-        for param in model.parameters():
+        for param in params:
             watch_of(param).on_gradient = check.note_gradient
 
     def _note_group(self, optimizer: Optimizer) -> None:
-        """Collective, if the group has parameters that a prepared model has gained since."""
-        params = optimizer.param_groups[-1]["params"]
-        if unknown := {param for param in params if not is_prepared(param)}:
-            for model in self._models_alive():
-                if new := [pair for pair in model.named_parameters() if pair[1] in unknown]:
-                    broadcast_named(new, 0, "a prepared model's new parameters", 0)
-                    self._watch(model)
+        """Collective, if it adds parameters to a prepared model's, as a new head does.
+
+        Those have been drawn on each rank by itself, once training has begun.
+        """
+        params = params_of(optimizer)
+        if unknown := [param for param in params if not is_prepared(param)]:
+            owners = [one for one in self._models_alive() if set(params) & set(one.parameters())]
+            if owners:
+                named = [(f"new parameter {at}", param) for at, param in enumerate(unknown)]
+                broadcast_named(named, 0, "the parameters that join a prepared model's", 0)
+                self._watch(owners[0], unknown)
         if not is_wrapped(optimizer) and any(map(is_prepared, params)):
             self._fresh.setdefault(optimizer, weakref.WeakSet(wrapped_optimizers()))
 
@@ -120,7 +125,7 @@ class Strays:
             if is_wrapped(optimizer) or optimizer in self._covered:
                 return
         if not any(map(is_prepared, params_of(optimizer))):
-            self._others[optimizer] = CopyCheck(optimizer, self._shapes)
+            self._others[optimizer] = CopyCheck()
             self._others[optimizer].before_step(optimizer)
         elif current_task() != -1 or not self._is_covered(optimizer, wrapped_optimizers()):
             raise CollectiveError(

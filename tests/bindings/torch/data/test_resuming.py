@@ -7,7 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Sampler,
+)
 
 import roundel.torch as hvd
 from support.ranks import ONE, THREE, TWO, Job, on
@@ -145,6 +152,12 @@ def own(loader):
     return hvd.prepare(loader, split="own")
 
 
+def with_generator():
+    return RandomSampler(
+        range(COUNT), generator=torch.Generator().manual_seed(torch.initial_seed())
+    )
+
+
 def sharded():
     return DistributedSampler(range(COUNT), hvd.size(), hvd.rank())
 
@@ -169,6 +182,7 @@ PLAIN = {
 }
 WITH_WORKERS = {
     "workers": lambda: hvd.prepare(DataLoader(Noisy(), 3, shuffle=True, num_workers=2)),
+    "generator": lambda: hvd.prepare(DataLoader(Noisy(), 3, sampler=with_generator(), **WORKER)),
     "kept": lambda: hvd.prepare(DataLoader(Noisy(), 3, shuffle=True, **KEPT)),
     "own place": lambda: DataLoader(Noisy(), 6, sampler=Counting(), **WORKER),
     "stream, kept": lambda: hvd.prepare(DataLoader(NoisyStream(), 3, **KEPT)),
@@ -251,7 +265,7 @@ def test_a_prepared_loader_has_a_state_of_its_own():
 
 @on(ONE, TWO)
 def test_a_save_after_break_resumes_there_unless_the_program_has_moved_on():
-    def first_after(leave, stop=1, trains=True, prepares=True):
+    def first_after(leave, stop=1, trains=True, prepares=True, passes=1):
         """The number of the batch that a resumed run starts with."""
 
         def set_up(folder):
@@ -262,11 +276,12 @@ def test_a_save_after_break_resumes_there_unless_the_program_has_moved_on():
 
         with shared_folder() as folder:
             checkpoint = set_up(folder)
-            for step, _ in enumerate(checkpoint.loader):
-                if trains:
-                    checkpoint.optimizer.param_groups[0]["params"][0].sum().backward()
-                if step == stop:
-                    break
+            for _ in range(passes):
+                for step, _ in enumerate(checkpoint.loader):
+                    if trains:
+                        checkpoint.optimizer.param_groups[0]["params"][0].sum().backward()
+                    if step == stop:
+                        break
             leave(checkpoint)
             checkpoint.save()
             checkpoint = set_up(folder)
@@ -279,6 +294,8 @@ def test_a_save_after_break_resumes_there_unless_the_program_has_moved_on():
     assert first_after(lambda _: None, stop=0) == 1
     assert first_after(lambda one: setattr(one, "step", 2)) == 2
     assert first_after(lambda one: setattr(one, "epoch", 1)) == 0
+    assert first_after(lambda one: setattr(one, "epoch", 2), passes=3) == 2  # noted only now
+    assert first_after(lambda one: setattr(one, "epoch", 3), passes=3) == 0
     assert first_after(lambda one: list(one.loader)) == 0
     assert first_after(lambda _: None, stop=0, trains=False) == 0  # a peek
 

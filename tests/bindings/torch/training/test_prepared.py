@@ -1,5 +1,6 @@
 """What prepare() does for models, optimizers and schedules, against one plain process."""
 
+import argparse
 import copy
 import gc
 import io
@@ -200,7 +201,17 @@ def test_a_fresh_optimizer_may_take_a_closure_or_be_inside_another_or_be_prepare
         assert not hasattr(optimizer.inner, "no_sync")
         return model
 
+    def with_head(prepare, loader):
+        body, loader = prepare(make_model()[:4], loader)
+        torch.manual_seed(hvd.rank() * (prepare is hvd.prepare))
+        model = nn.Sequential(body, nn.Linear(8, 1).double())
+        optimizer = torch.optim.SGD([{"params": one.parameters()} for one in model[::-1]], 0.1)
+        for batch in loader:
+            step(model, optimizer, batch)
+        return model
+
     compare(with_closure)
+    compare(with_head)
     compare(wrapped)
 
 
@@ -224,7 +235,7 @@ def test_training_that_is_not_reduced_raises_in_its_first_steps():
     for other in copy.deepcopy(model), reloaded(model), nn.Linear(5, 1).double():
         optimizer, batches = sgd(other), iter(loader)
         step(other, optimizer, next(batches))
-        with raises("SGD steps with gradients that have not been reduced.* deep copy"):
+        with raises("SGD steps with gradients that have not been reduced.* a deep copy"):
             step(other, optimizer, next(batches))
     del batches
     other = copy.deepcopy(model)
@@ -232,6 +243,14 @@ def test_training_that_is_not_reduced_raises_in_its_first_steps():
     step(other, optimizer, DATA[hvd.rank() :: 9])
     with raises("SGD steps with gradients that have not been reduced"):
         step(other, optimizer, DATA[hvd.rank() :: 9])
+
+    model, log_alpha = make_model(), torch.zeros(1, requires_grad=True)
+    optimizers = hvd.prepare(model, sgd(model))[1], torch.optim.SGD([log_alpha], 0.1)
+    log_alpha.grad = torch.tensor([1.0 + hvd.rank()])
+    optimizers[1].step()
+    step(model, optimizers[0], DATA)
+    with raises("SGD steps with gradients that have not been reduced"):
+        optimizers[1].step()
 
     for has_optimizer in False, True:
         model = make_model()
@@ -275,6 +294,11 @@ def test_local_optimizers_that_do_no_harm_are_let_be():
         return model
 
     compare(train)
+    for batch in hvd.prepare(DataLoader(DATA[:6], 2), evaluation=True):
+        inner = make_model()
+        adapting = sgd(inner)
+        for _ in range(3):
+            step(inner, adapting, batch)
 
 
 class Stateful(nn.Module):
@@ -365,6 +389,14 @@ def test_any_librarys_schedule_that_was_sized_from_the_whole_loader_is_refused()
         with pytest.raises(ValueError, match=r"never reach its end. Make the scheduler after"):
             follow_schedule(make)
         assert follow_schedule(make, is_late=True) == pytest.approx(0, abs=1e-12)
+    model = hvd.prepare(make_model())
+    optimizer = sgd(model)
+    schedule = lr_scheduler.CosineAnnealingLR(optimizer, 24)
+    batches = iter(hvd.prepare(DataLoader(DATA, 2)))
+    step(model, optimizer, next(batches))
+    schedule.step()
+    with pytest.raises(ValueError, match="never reach its end"):
+        step(model, optimizer, next(batches))
     for options in {"passes": False}, {"every": 4}:
         with pytest.raises(ValueError, match="CosineAnnealingLR is stepped at each batch"):
             follow_schedule(lr_scheduler.CosineAnnealingLR, **options)
@@ -376,6 +408,11 @@ def test_a_schedule_of_a_fixed_number_of_steps_is_left_as_it_is():
     for passes in True, False:
         rate = follow_schedule(lambda one, _: lr_scheduler.LinearLR(one, 1, 0, 100), passes)
         assert rate == pytest.approx(0.02 * (1 - steps / 100))
+    options = argparse.Namespace(warm_up=100, unused=72)
+    rate = follow_schedule(
+        lambda one, _: lr_scheduler.LambdaLR(one, lambda at: at / options.warm_up)
+    )
+    assert rate == pytest.approx(0.02 * steps / 100)
 
 
 @on(TWO, THREE)
@@ -393,10 +430,16 @@ def test_pytorchs_sync_batch_norm_is_synchronised():
 
 @on(TWO, THREE)
 def test_a_metrics_library_sees_all_ranks_samples():
-    from torchmetrics import MeanMetric
+    from torchmetrics import MeanMetric, SumMetric
     from torchmetrics.retrieval import RetrievalMRR
 
     mean, listing, alone = MeanMetric(), RetrievalMRR(), RetrievalMRR(sync_on_compute=False)
+    count, whole, own = SumMetric(), SumMetric(), SumMetric()
+    for batch in hvd.prepare(DataLoader(range(6)), evaluation=True):
+        count.update(len(batch))
+    whole.update(torch.arange(6))
+    own.update(hvd.rank())
+    assert [one.compute() for one in (count, whole, own)] == [6, 15, sum(range(hvd.size()))]
     data = torch.arange(7.0)  # which leaves the ranks different numbers of batches
     for batch in hvd.prepare(DataLoader(data), evaluation=True):
         mean.update(batch)
