@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from roundel import _callers, _core, _session
 from roundel._compat.torch import current_task
+from roundel._naming import digest
 from roundel._objects import blocks_of
 from roundel._process_sets import global_process_set
 from roundel.torch._training.options import params_of
@@ -102,16 +103,26 @@ class CopyCheck:
 
 def _ranks_differ(sums: torch.Tensor) -> bool | None:
     """None if the other ranks are blocked elsewhere, or have ended: one may be training alone."""
-    # The operation is then left in flight, so its name must match no later one's.
-    name = f"a checksum at {_callers.locate()[0]}, after {_session.current.reductions} reductions"
+    name = (
+        f"a checksum at {_callers.locate()[0]}, after prepare() {_session.current.calls_of_prepare}"
+    )
+    every = _gather_if_all_come(sums.flatten().tolist(), name)
+    if every is None:
+        return None
+    if all(len(one) == len(every[0]) and not any(map(_differ, one, every[0])) for one in every):
+        return False
+    # A rank that was alone here earlier has left its checksums in flight. It will not confirm.
+    return None if _gather_if_all_come([], f"{name}, {digest(every)}") is None else True
+
+
+def _gather_if_all_come(values: list[float], name: str) -> list[list[float]] | None:
     try:
-        work = _core.allgather(pickle.dumps(sums.flatten().tolist()), name, 0)
+        work = _core.allgather(pickle.dumps(values), name, 0)
         if not work.wait_or_defer(_core.Defer.WHEN_ALL_BLOCKED):
             return None
-    except (_core.CollectiveError, ValueError):  # the latter for that very name, left before
+    except (_core.CollectiveError, ValueError):  # the latter for a name that is still in flight
         return None
-    first, *others = (pickle.loads(block) for block in blocks_of(work) if block)
-    return any(len(one) != len(first) or any(map(_differ, one, first)) for one in others)
+    return [pickle.loads(block) for block in blocks_of(work) if block]
 
 
 def _differ(one: float, other: float) -> bool:

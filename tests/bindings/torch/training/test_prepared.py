@@ -301,6 +301,24 @@ def test_local_optimizers_that_do_no_harm_are_let_be():
             step(inner, adapting, batch)
 
 
+@on(TWO)
+def test_one_rank_may_train_a_model_alone_and_later_all_the_same_one():
+    def train(seed):
+        model = make_model(seed)
+        optimizer = sgd(model)
+        for _ in range(3):
+            step(model, optimizer, DATA)
+        return model
+
+    hvd.prepare(make_model())
+    if hvd.rank() == 0:
+        train(1)
+    hvd.barrier()
+    assert_same_on_all_ranks(train(2).parameters())
+    hvd.shutdown()  # which drops the checksums that are left in flight
+    hvd.init()
+
+
 class Stateful(nn.Module):
     def __init__(self):
         super().__init__()
