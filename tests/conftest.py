@@ -48,8 +48,11 @@ class RanksOnlyModule(pytest.File):
             is_marked = any("pytest." in ast.unparse(one) for one in node.decorator_list)
             if node not in module.body or is_marked:
                 raise self.CollectError(f"{node.name} must be at the top level, and have no mark")
+            calls = (one for one in node.decorator_list if ast.unparse(one).startswith("first_on("))
+            back_ends = [argument.value for call in calls for argument in call.args]
             for job in RANKS_ONLY[self.path.parent.name]:
-                yield RankItem.from_parent(self, function_name=node.name, job=job)
+                if not back_ends or job.name in back_ends or job.is_full:
+                    yield RankItem.from_parent(self, function_name=node.name, job=job)
 
 
 def pytest_pycollect_makemodule(module_path, parent):

@@ -73,6 +73,11 @@ def on(*jobs):
     return decorate
 
 
+def first_on(*_back_ends):
+    """Leaves a test of Keras to --full on its other back ends. conftest.py reads it."""
+    return lambda body: body
+
+
 class RankItem(pytest.Item):
     """A test of a module that only the ranks import."""
 

@@ -30,11 +30,7 @@ from support.keras_models import (
     shared_folder,
     state_of,
 )
-
-
-def is_a_repeat():
-    """What is the same on every back end runs on PyTorch, which compiles nothing, and in --full."""
-    return BACKEND != "torch" and hvd.size() == 2
+from support.ranks import first_on
 
 
 def assert_logged_as(found, expected):
@@ -70,6 +66,7 @@ def classifier(optimizer):
     return model
 
 
+@first_on("torch", "tensorflow")
 def test_stock_callbacks_and_evaluate_see_all_ranks():
     def train(optimizer, data, validation, folder):
         stock = [
@@ -124,6 +121,7 @@ def test_stock_callbacks_and_evaluate_see_all_ranks():
     assert_close(evaluate(model, whole).values(), evaluate(expected, whole).values())
 
 
+@first_on("torch", "jax")
 def test_the_loss_is_the_mean_over_all_ranks_tokens_weights_rows_and_steps():
     class Penalty(layers.Layer):
         def call(self, x):
@@ -239,6 +237,7 @@ def test_a_nan_on_one_rank_stops_all_at_that_batch():
     assert_close(found[1], seen if rank == 0 else [])
 
 
+@first_on("torch")
 def test_callbacks_and_validation_on_the_first_rank_only():
     def train(optimizer, data, is_first, first=()):
         def evaluate(*_):
@@ -253,8 +252,6 @@ def test_callbacks_and_validation_on_the_first_rank_only():
         fit(model, None, data, range(2), callbacks=[*first, *stock * is_first], **options)
         return model, scores
 
-    if is_a_repeat():
-        return
     rank, whole = hvd.rank(), combined(0, held_out)
     optimizer = hvd.DistributedOptimizer(sgd())
     first = Broadcast(0), hvd.callbacks.MetricAverageCallback()
@@ -266,6 +263,7 @@ def test_callbacks_and_validation_on_the_first_rank_only():
     assert_close(model.get_weights()[-2:], expected.get_weights()[-2:])
 
 
+@first_on("torch")
 def test_one_rank_backs_up_and_all_resume():
     def interrupt(epoch, _):
         if epoch == 1:
@@ -276,8 +274,6 @@ def test_one_rank_backs_up_and_all_resume():
         stock = callbacks.BackupAndRestore(folder / "backup"), Broadcast(1), *others
         return fit(make_model(seed), optimizer, own, range(3), epochs=4, callbacks=stock)
 
-    if is_a_repeat():
-        return
     expected = fit(make_model(), sgd(gradient_accumulation_steps=2), combined, range(3), epochs=4)
     with shared_folder() as folder, no_warnings():
         with pytest.raises(InterruptedError):  # within an accumulation
@@ -288,6 +284,7 @@ def test_one_rank_backs_up_and_all_resume():
     assert_trained_as(state_of(model), state_of(expected))
 
 
+@first_on("torch")
 def test_each_destination_has_one_writer():
     class Board(callbacks.TensorBoard):
         """The stock one needs the tensorboard package. It writes as early as set_model()."""
@@ -300,8 +297,6 @@ def test_each_destination_has_one_writer():
 
         on_train_begin = on_train_batch_end = on_train_end = on_epoch_end
 
-    if is_a_repeat():
-        return
     rank, boards = hvd.rank(), []
     with shared_folder() as folder:
         places = [str(folder), str(folder / "late"), str(folder / str(rank))]
@@ -314,9 +309,8 @@ def test_each_destination_has_one_writer():
             fit(model, None, own, callbacks=[callbacks.ModelCheckpoint(folder / "model.keras")])
 
 
+@first_on("torch")
 def test_uneven_epochs_with_join_a_warm_up_and_accumulation():
-    if is_a_repeat():
-        return
     rank, last = hvd.rank(), hvd.size() - 1
     warm_up = hvd.callbacks.LearningRateWarmupCallback(0.1, 4)
     optimizer = hvd.DistributedOptimizer(sgd())
@@ -333,9 +327,8 @@ def test_uneven_epochs_with_join_a_warm_up_and_accumulation():
         fit(make_model(), optimizer, own, range(4 if rank else 3))
 
 
+@first_on("torch")
 def test_a_process_set_fits_and_evaluates_without_the_other_ranks():
-    if is_a_repeat():
-        return
     with all_but_the_first() as others:
         if others.included():
             model = fit(make_model(), hvd.DistributedOptimizer(sgd(), process_set=others), own)
@@ -347,6 +340,7 @@ def test_a_process_set_fits_and_evaluates_without_the_other_ranks():
         assert_close([score], [expected.evaluate(*[part[4:] for part in combined(9)], verbose=0)])
 
 
+@first_on("torch")
 def test_what_layers_and_steps_keep_for_themselves():
     class Memory(layers.Layer):
         def build(self, shape):
@@ -373,8 +367,6 @@ def test_what_layers_and_steps_keep_for_themselves():
             results = super().compute_metrics(x, y, y_pred, sample_weight)
             return {"nested": results, "rank": ops.convert_to_tensor(float(rank))}
 
-    if is_a_repeat():
-        return
     rank, ranks, memory = hvd.rank(), np.arange(hvd.size()), Memory()
     memory.given = np.float32(rank + 5)
     model = Logging([keras.Input([3]), layers.Dense(2), memory])
@@ -393,14 +385,13 @@ def test_what_layers_and_steps_keep_for_themselves():
     assert ops.convert_to_numpy(memory.last) == 5
 
 
+@first_on("torch")
 def test_a_reloaded_model_trains_as_before_or_raises():
     def make(norm, optimizer):
         model = make_model(middle=[norm, layers.BatchNormalization(trainable=False)])
         model.compile(optimizer, losses.MeanSquaredError())
         return model
 
-    if is_a_repeat():
-        return
     optimizer = hvd.DistributedOptimizer(sgd(0.01), op=hvd.Sum, backward_passes_per_step=2)
     model = make(hvd.SyncBatchNormalization(), optimizer)
     stock = sgd(0.02 * hvd.size(), gradient_accumulation_steps=2)

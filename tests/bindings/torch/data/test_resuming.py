@@ -17,7 +17,7 @@ from torch.utils.data import (
 )
 
 import roundel.torch as hvd
-from support.ranks import ONE, THREE, TWO, Job, on
+from support.ranks import ONE, TWO, Job, on
 from support.training import shared_folder
 
 STORED = Path(__file__).with_name("stored")
@@ -232,7 +232,7 @@ def check_resuming(kinds):
                     path.unlink()
 
 
-@on(ONE, TWO, THREE)
+@on(*ALL_RANKS)
 def test_a_resumed_run_sees_the_samples_and_noise_of_an_unbroken_one():
     check_resuming(PLAIN)
 

@@ -446,7 +446,7 @@ def test_pytorchs_sync_batch_norm_is_synchronised():
     compare(train)
 
 
-@on(TWO, THREE)
+@on(TWO, Job(3, is_full=True))
 def test_a_metrics_library_sees_all_ranks_samples():
     from torchmetrics import MeanMetric, SumMetric
     from torchmetrics.retrieval import RetrievalMRR
