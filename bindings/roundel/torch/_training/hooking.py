@@ -15,6 +15,7 @@ Closure = Callable[[], Any]
 
 # In older releases, the first use of torch.compile strips the hooks from every optimizer class.
 _HOOKS_LAST = TorchVersion(torch.__version__) >= "2.4"
+_WRAPPED_AROUND = "_roundel_before_step"
 
 
 class StepHooks(Protocol):
@@ -42,6 +43,14 @@ def hook_step(optimizer: torch.optim.Optimizer, hooks: StepHooks) -> None:
         return result
 
     vars(optimizer)["step"] = types.MethodType(step, optimizer)  # schedulers want a method
+    vars(optimizer).setdefault(_WRAPPED_AROUND, []).append(before)
+
+
+def join_step(optimizer: torch.optim.Optimizer, call: Call) -> Call:
+    """For an optimizer that has been hooked from within its step(), where a wrapper is too late."""
+    for before in vars(optimizer).get(_WRAPPED_AROUND, ()):
+        call = before(optimizer, *call)
+    return call
 
 
 def with_closure(

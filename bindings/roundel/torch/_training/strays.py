@@ -19,6 +19,7 @@ from roundel._compat.torch import current_task, is_compiling, never_compiled
 from roundel._core import CollectiveError
 from roundel.torch._state import broadcast_named
 from roundel.torch._training.drift import CopyCheck, UpdateCheck
+from roundel.torch._training.hooking import Call, join_step
 from roundel.torch._training.optimizer import is_wrapped, wrapped_optimizers
 from roundel.torch._training.options import params_of
 from roundel.torch._training.prepared import wrap
@@ -114,17 +115,22 @@ class Strays:
         return False
 
     @never_compiled
-    def _before_step(self, optimizer: Optimizer, _args: object, _kwargs: object) -> None:
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Call | None:
         if is_wrapped(optimizer):
-            return
+            return None
+        if optimizer not in self._others and current_task() == -1:
+            self._wrap_fresh()  # which its closure's backward pass would do too late
+            if is_wrapped(optimizer):
+                return join_step(optimizer, (args, kwargs))
+            if optimizer in self._covered:
+                return None
+        self._check(optimizer)
+        return None
+
+    def _check(self, optimizer: Optimizer) -> None:
         if optimizer in self._others:
             self._others[optimizer].before_step(optimizer)
-            return
-        if current_task() == -1:
-            self._wrap_fresh()  # which its closure's backward pass would do too late
-            if is_wrapped(optimizer) or optimizer in self._covered:
-                return
-        if not any(map(is_prepared, params_of(optimizer))):
+        elif not any(map(is_prepared, params_of(optimizer))):
             self._others[optimizer] = CopyCheck()
             self._others[optimizer].before_step(optimizer)
         elif current_task() != -1 or not self._is_covered(optimizer, wrapped_optimizers()):
