@@ -20,6 +20,7 @@ from support.frameworks import (
     no_warnings,
 )
 from support.keras_models import ERROR, Broadcast, fit, make_model, own, own_folder, sgd, state_of
+from support.ranks import first_on
 
 
 def test_fit_with_default_arguments_is_one_process_and_survives_a_save():
@@ -47,6 +48,7 @@ def test_fit_with_default_arguments_is_one_process_and_survives_a_save():
     assert_trained_as(state_of(resumed), state_of(fit(expected, None, combined, range(4, 8))))
 
 
+@first_on("torch")
 def test_wrapping_keeps_the_state_of_an_optimizer_that_has_run():
     model, expected = (fit(make_model(), sgd(), combined) for _ in range(2))
     hvd.DistributedOptimizer(hvd.DistributedOptimizer(model.optimizer, op=hvd.Sum))
@@ -55,6 +57,7 @@ def test_wrapping_keeps_the_state_of_an_optimizer_that_has_run():
     assert_trained_as(state_of(fit(model, None, own)), state_of(fit(expected, None, combined)))
 
 
+@first_on("torch", "jax")
 def test_weights_that_differ_are_made_equal():
     expected = state_of(fit(make_model(), sgd(), combined))
     with pytest.warns(RuntimeWarning, match=r"different weights \('.*kernel' is the first"):
@@ -66,6 +69,7 @@ def test_weights_that_differ_are_made_equal():
     assert_trained_as(state_of(model), expected)
 
 
+@first_on("torch")
 def test_frozen_weights_and_state_that_differ_are_made_equal():
     class Lazy(keras.Model):
         def __init__(self, seed):
@@ -95,6 +99,7 @@ def test_frozen_weights_and_state_that_differ_are_made_equal():
     assert_same_everywhere(state_of(model))
 
 
+@first_on("torch")
 def test_an_optimizer_of_optimizers():
     def several(wrap=lambda optimizer: optimizer):
         parts = keras.optimizers.OptimizerMap(wrap(sgd()), {".*bias": wrap(sgd(0.01))})
@@ -118,6 +123,7 @@ def test_rates_that_differ_raise():
         fit(make_model(), hvd.DistributedOptimizer(sgd()), own, callbacks=[schedule])
 
 
+@first_on("torch", "jax")
 def test_accumulation():
     def two_at_once(step):
         return tuple(
@@ -207,6 +213,7 @@ def test_gradients_from_elsewhere_local_variables_and_process_sets():
         assert step(optimizer, [keras.Variable(0.0)]) == [sum(range(2, size + 1)) if rank else 1]
 
 
+@first_on("torch")
 def test_models_that_differ_are_named():
     odd = layers.Dense(5 + hvd.rank(), name="odd")
     with pytest.raises(ERROR, match=r"'.*/kernel'.*float32\[6, 2\]"):
@@ -216,6 +223,7 @@ def test_models_that_differ_are_named():
         fit(make_model(middle=extra), hvd.DistributedOptimizer(sgd()), own)
 
 
+@first_on("torch")
 def test_the_rate_and_metric_callbacks():
     class Slope(layers.Layer):
         """With a loss that is its output, its weight has a gradient of 1."""
@@ -272,6 +280,7 @@ def test_plain_values():
     assert hvd.reducescatter(keras.ops.arange(size), op=hvd.Sum).tolist() == [rank * size]
 
 
+@first_on("tensorflow")
 def test_the_example_learns():
     model, accuracy = example("keras")["train"](epochs=3)
     assert accuracy > 0.8

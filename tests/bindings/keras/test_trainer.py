@@ -216,6 +216,7 @@ def test_ranks_draw_their_own_noise_and_a_rerun_repeats():
     assert_close(noise_of_first_step(), [split, noise], 0)
 
 
+@first_on("torch")
 def test_a_nan_on_one_rank_stops_all_at_that_batch():
     def poisoned(rank, step):
         x, y = batch(rank, step)

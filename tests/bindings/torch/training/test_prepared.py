@@ -18,6 +18,7 @@ import roundel.torch as hvd
 from support.ranks import ONE, THREE, TWO, Job, on
 from support.training import assert_same_on_all_ranks, make_model, no_warnings, raises, sgd
 
+SEVERAL = THREE, Job(2, is_full=True)
 DATA = torch.randn(48, 5, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
 
 
@@ -59,7 +60,7 @@ class Noise(Dataset):
         return torch.tensor(draws(), dtype=torch.float64)
 
 
-@on(TWO, THREE)
+@on(*SEVERAL)
 def test_ranks_draw_alike_until_training_starts_and_then_differently_but_repeatably():
     def train(workers):
         seed_all(0)
@@ -86,7 +87,7 @@ def test_ranks_draw_alike_until_training_starts_and_then_differently_but_repeata
     assert len(set(everyones(draws()))) == 3 * hvd.size()
 
 
-@on(TWO, THREE)
+@on(*SEVERAL)
 def test_a_loop_with_no_loader_draws_differently_from_its_first_forward_pass():
     model = nn.Sequential(nn.Linear(5, 64), nn.Dropout()).double()
     model, optimizer = hvd.prepare(model, sgd(model))
@@ -110,7 +111,7 @@ def test_generators_that_differ_already_are_left_alone():
     assert (draws()[1:], torch.initial_seed()) == (expected, hvd.rank())
 
 
-@on(TWO, THREE)
+@on(*SEVERAL)
 def test_a_shuffle_that_the_ranks_slice_themselves_stays_one_shuffle():
     class Sliced(Sampler):
         def __iter__(self):
@@ -127,7 +128,7 @@ def test_a_shuffle_that_the_ranks_slice_themselves_stays_one_shuffle():
         assert first != second
 
 
-@on(TWO, THREE)
+@on(*SEVERAL)
 def test_a_rank_that_skips_a_batch_raises_at_that_step():
     model = make_model()
     model, optimizer, loader = hvd.prepare(model, sgd(model), DataLoader(DATA, 2))
@@ -143,7 +144,7 @@ def test_a_rank_that_skips_a_batch_raises_at_that_step():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-@on(TWO, THREE)
+@on(*SEVERAL)
 def test_a_fresh_optimizer_for_a_prepared_model_is_reduced_before_it_clips():
     for keeps_old, collects in (True, False), (False, True), (False, hvd.rank() == 0):
 
@@ -169,7 +170,7 @@ def test_a_fresh_optimizer_for_a_prepared_model_is_reduced_before_it_clips():
         compare(train)
 
 
-@on(TWO, THREE)
+@on(*SEVERAL)
 def test_a_fresh_optimizer_may_take_a_closure_or_be_inside_another_or_be_prepared():
     class Outer(torch.optim.Optimizer):
         def __init__(self, inner):
@@ -215,7 +216,7 @@ def test_a_fresh_optimizer_may_take_a_closure_or_be_inside_another_or_be_prepare
     compare(wrapped)
 
 
-@on(TWO, THREE)
+@on(*SEVERAL)
 def test_training_that_is_not_reduced_raises_in_its_first_steps():
     def reloaded(model):
         file = io.BytesIO()
@@ -261,7 +262,7 @@ def test_training_that_is_not_reduced_raises_in_its_first_steps():
             model(DATA[hvd.rank()]).backward()
 
 
-@on(TWO, THREE)
+@on(*SEVERAL)
 def test_optimizers_that_step_in_backward_hooks_are_right_or_raise():
     def train(prepare, loader):
         model, loader = prepare(make_model(), loader)
@@ -332,7 +333,7 @@ class Stateful(nn.Module):
         return self.linear(self.norm(batch))
 
 
-@on(TWO, THREE)
+@on(*SEVERAL)
 def test_buffers_are_the_same_on_all_ranks_between_steps():
     rank, size = hvd.rank(), hvd.size()
     for options in {}, {"op": hvd.Adasum}, {"shard": True}, {"split": "contiguous"}:
@@ -420,7 +421,7 @@ def test_any_librarys_schedule_that_was_sized_from_the_whole_loader_is_refused()
             follow_schedule(lr_scheduler.CosineAnnealingLR, **options)
 
 
-@on(TWO, THREE)
+@on(*SEVERAL)
 def test_a_schedule_of_a_fixed_number_of_steps_is_left_as_it_is():
     steps = 3 * 24 // hvd.size()
     for passes in True, False:
@@ -433,7 +434,7 @@ def test_a_schedule_of_a_fixed_number_of_steps_is_left_as_it_is():
     assert rate == pytest.approx(0.02 * steps / 100)
 
 
-@on(TWO, THREE)
+@on(*SEVERAL)
 def test_pytorchs_sync_batch_norm_is_synchronised():
     def train(prepare, loader):
         norm = nn.SyncBatchNorm if prepare is hvd.prepare else nn.BatchNorm1d
