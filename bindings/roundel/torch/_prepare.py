@@ -96,14 +96,14 @@ def prepare(
             strays().add(model)
     if models:
         _session.current.newest_models = list(map(weakref.ref, models))
-    if is_shared and models and not evaluation:
+    optimizers = [one for one in objects if isinstance(one, Optimizer)]
+    if is_shared and models and not (evaluation or optimizers):  # or else distribute() does it
         follow_models(models)
-    for optimizer in objects:
-        if isinstance(optimizer, Optimizer):
-            _move(optimizer)
-            distribute(optimizer, models, **options)
-            if is_shared:
-                strays().inherit(options)
+    for optimizer in optimizers:
+        _move(optimizer)
+        distribute(optimizer, models, **options)
+    if is_shared and optimizers:
+        strays().inherit(options)
     if is_shared:
         adapt_torchmetrics()
         fresh = strays().fresh_optimizers() if _session.current.newest_models else []

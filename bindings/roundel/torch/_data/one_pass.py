@@ -12,7 +12,7 @@ import functools
 import itertools
 import pickle
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -24,11 +24,10 @@ from roundel.torch._data import randomness, workers
 from roundel.torch._data.fingerprint import Fingerprint, digest_of
 from roundel.torch._data.randomness import OtherRandomness, mixed, seeds_from
 from roundel.torch._data.samplers import generators_of, overriding, owners_of, stateful_samplers_of
-from roundel.torch._data.shares import Share
+from roundel.torch._data.shares import Share, Start
 from roundel.torch._data.stateful import keeps_place, own_state
 
 Snapshot = dict[str, Any]  # of the global generators, and the loader's own
-Start = Callable[[], Iterator[Any]]
 
 
 class Pass:
@@ -139,7 +138,7 @@ class Pass:
             seeds = mixed(seeds_from(self.at_seeding["global"]), self._share.salt())
             source = OtherRandomness(seeds).around_each(source)
         batches = itertools.chain(head, source)
-        _drain(itertools.islice(batches, self.batches * self.skips))
+        drain(itertools.islice(batches, self.batches * self.skips))
         return batches
 
     def _order(self, index_sampler: Iterable[Any]) -> Iterator[Any]:
@@ -243,5 +242,5 @@ def set_generators(generators: list[Any], states: list[Any]) -> None:
         randomness.set_state(generator, state)
 
 
-def _drain(items: Iterator[Any]) -> None:
+def drain(items: Iterator[Any]) -> None:
     collections.deque(items, maxlen=0)

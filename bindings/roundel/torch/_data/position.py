@@ -1,6 +1,5 @@
 """The one owner of a loader's order, epoch, position and seeds."""
 
-import collections
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
@@ -14,7 +13,7 @@ from roundel._compat.torch import KEPT_ITERATOR
 from roundel.torch._data import randomness, stateful
 from roundel.torch._data.one_pass import (
     Pass,
-    Start,
+    drain,
     generators_of_pass,
     keeps_workers,
     set_generators,
@@ -28,7 +27,7 @@ from roundel.torch._data.samplers import (
     owners_of,
     stateful_samplers_of,
 )
-from roundel.torch._data.shares import Share
+from roundel.torch._data.shares import Share, Start
 
 _END = object()
 
@@ -147,7 +146,8 @@ class Position:
         self.share.begin_pass(loader, self._passes)
         if saved is not None and "before" in saved:
             rest = self._new_pass(saved["before"]).start(start)
-            collections.deque(rest if saved["before"]["is_finished"] else (), maxlen=0)
+            if saved["before"]["is_finished"]:
+                drain(rest)
         new = self._new_pass(saved)
         new.may_be_spent = saved is not None and bool(saved["samplers"]) and not new.is_resumed
         loop = _Loop(new, self._epochs(), self._training(), self._counted())

@@ -79,6 +79,17 @@ def seed_generators(seeds: Seeds) -> None:
         _SEEDERS[name](seed)
 
 
+@contextlib.contextmanager
+def seeded_for_a_while(seeds: Seeds) -> Iterator[None]:
+    """Afterwards all the global generators are as they were before."""
+    before = global_state()
+    seed_generators(seeds)
+    try:
+        yield
+    finally:
+        set_global_state(before)
+
+
 class OtherRandomness:
     """Lets the CPU's global generators give other sequences, in a context that can be reused.
 
@@ -125,14 +136,11 @@ def same_randomness() -> Iterator[None]:
     Every rank calls it. It is for what must agree after training has begun, such as the split of
     the next fold. Each rank's own sequences go on after it.
     """
-    seeds, own = mixed(shared_seed()), global_state()
-    if own["gpu"] is not None:
+    seeds = mixed(shared_seed())
+    if torch.cuda.is_initialized():
         seeds["gpu"] = seeds["torch"] ^ 1
-    seed_generators(seeds)
-    try:
+    with seeded_for_a_while(seeds):
         yield
-    finally:
-        set_global_state(own)
 
 
 def shared_randomness(generator: torch.Generator | None = None) -> OtherRandomness:

@@ -231,10 +231,9 @@ class OwnShare(PreparedShare):
     """Data of which each rank has its part already. In training it is only kept in step."""
 
     def set_up(self, loader: DataLoader[Any], split: Split) -> None:
-        self._has_whole_data = split != "own" and not isinstance(loader.dataset, IterableDataset)
         self._is_uneven = False
         sameness.check_sharding_samplers(loader)
-        if self._has_whole_data:
+        if split != "own" and not isinstance(loader.dataset, IterableDataset):
             sameness.check_same_dataset(loader)
         if not self.is_training:
             _check_unpadded(loader)
@@ -282,11 +281,9 @@ class OwnShare(PreparedShare):
         if not may_slice or not self.is_alike():
             return None
         seeds = randomness.mixed(randomness.shared_seed())
-        now = randomness.global_state()
-        randomness.seed_generators({key: seeds[key] for key in separation().were_alike & {*seeds}})
-        alike = snapshot()
-        randomness.set_global_state(now)
-        return alike
+        alike = {key: seeds[key] for key in separation().were_alike & {*seeds}}
+        with randomness.seeded_for_a_while(alike):
+            return snapshot()
 
     def draws_at_once(self, loader: DataLoader[Any]) -> bool:
         return not self._is_uneven and super().draws_at_once(loader)

@@ -12,6 +12,7 @@ from torch import distributed
 
 from roundel import _session
 from roundel._compat.torch import before_init_process_group
+from roundel.torch._distributed.rendezvous import ensure_default_group
 
 # PyTorch's default group belongs to the process, so this does too.
 _ours: list[Any] = []
@@ -22,11 +23,10 @@ def provide_default_group() -> None:
     if not distributed.is_available() or distributed.is_initialized():
         return
     _listen()
+    # PyTorch's own hook would tag each line with the rank, which our launcher does already.
     report_exception = sys.excepthook
-    distributed.init_process_group("roundel", "roundel://")
-    sys.excepthook = (
-        report_exception  # PyTorch's tags each line with the rank, as our launcher does
-    )
+    ensure_default_group()
+    sys.excepthook = report_exception
     _ours[:] = [distributed.group.WORLD]
     _session.current.on_shutdown.callback(_give_way)
 

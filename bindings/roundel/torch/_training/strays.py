@@ -84,7 +84,7 @@ class Strays:
         """
         params = params_of(optimizer)
         if unknown := [param for param in params if not is_prepared(param)]:
-            owners = [one for one in self._models_alive() if set(params) & set(one.parameters())]
+            owners = self._models_trained_by(optimizer)
             if owners:
                 named = [(f"new parameter {at}", param) for at, param in enumerate(unknown)]
                 broadcast_named(named, 0, "the parameters that join a prepared model's", 0)
@@ -101,9 +101,7 @@ class Strays:
             del self._fresh[optimizer]
             newer = [one for one in wrapped_optimizers() if one not in older]
             if not is_wrapped(optimizer) and not self._is_covered(optimizer, newer):
-                own = set(params_of(optimizer))
-                models = [one for one in self._models_alive() if own & set(one.parameters())]
-                wrap(optimizer, models, **self.options)
+                wrap(optimizer, self._models_trained_by(optimizer), **self.options)
 
     def _is_covered(self, optimizer: Optimizer, others: Sequence[Optimizer]) -> bool:
         lacking = {param for param in params_of(optimizer) if param.requires_grad}
@@ -140,8 +138,10 @@ class Strays:
                 "prepare(), and call step() after backward()"
             )
 
-    def _models_alive(self) -> list[nn.Module]:
-        return [model for one in self._models if (model := one()) is not None]
+    def _models_trained_by(self, optimizer: Optimizer) -> list[nn.Module]:
+        own = set(params_of(optimizer))
+        alive = (model for one in self._models if (model := one()) is not None)
+        return [model for model in alive if not own.isdisjoint(model.parameters())]
 
 
 def strays() -> Strays:
