@@ -60,6 +60,22 @@ storage_address: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
 # A build without CUDA lacks it, and has no tensor for which it would be called.
 stream_address: Callable[[int], int] = vars(torch._C).get("_cuda_getCurrentRawStream")  # type: ignore[assignment]
 
+
+
+def rebuilder_of(dtype: torch.dtype) -> tuple[Callable[..., Tensor], Any, tuple[Any, ...]]:
+    """How a tensor is pickled: a function, a storage, and the arguments after its strides."""
+    function, arguments = torch.empty(0, dtype=dtype, device="cpu").__reduce_ex__(2)[:2]
+    return function, arguments[0], arguments[4:]  # type: ignore[return-value]
+
+
+def parts_of_storage(storage: Any) -> tuple[type, int, torch.UntypedStorage]:
+    """The class by which a file names a storage, the size of its elements, and its bytes."""
+    if isinstance(storage, torch.UntypedStorage):
+        return torch.UntypedStorage, 1, storage
+    kind = getattr(torch, storage._pickle_storage_type())
+    return kind, storage._element_size(), storage._untyped_storage
+
+
 # Modules
 
 BatchNorm = batchnorm._BatchNorm
@@ -186,6 +202,21 @@ def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
 
 
 # torch.distributed, which a build may lack
+
+
+def has_unreduced_gradients(module: Any) -> bool:
+    """Whether FSDP2 is holding gradients of this module back, for a later pass to reduce."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return False
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    return any(
+        group._partial_reduce_output is not None
+        or param.unsharded_accumulated_grad is not None
+        or getattr(vars(param).get("_unsharded_param"), "grad", None) is not None
+        for group in groups
+        for param in group.fsdp_params
+    )
 
 
 def process_groups() -> list[Any]:

@@ -1,27 +1,29 @@
 """The files that commit() writes. Their format is in docs/recovery.md."""
 
+import contextlib
 import io
 import itertools
 import os
 import pickle
 import sys
 import zipfile
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import cloudpickle
 
 from roundel import _core
-from roundel._objects import gather_bytes
-from roundel._process_sets import global_process_set
-from roundel._recovery.archive import Archive
+from roundel._recovery import records
+from roundel._recovery.archive import Archive, Contents, Found, Kind
 from roundel._recovery.series import Series
+from roundel._recovery.together import on_all_ranks
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+NAME = "elastic commit"
+ATTRIBUTES = "save()"  # the entry for what a State's own save() has assigned to
 
-_NAME = "elastic commit"
 _PROTOCOL = 4
 # Numbers the states' files. A restarted script makes its states in the same order, and may call
 # shutdown() between two of them, so the count lasts as long as the process.
@@ -30,11 +32,11 @@ _states = itertools.count(1)
 
 @dataclass
 class Commit:
-    """The contents of a commit, as one rank needs them."""
+    """A commit that is open, as one rank has it."""
 
-    shared: dict[str, Any]
-    own: dict[str, Any]  # this rank's part, or rank 0's if the job had fewer ranks then
-    size: int
+    found: Found
+    entries: dict[str, Any]  # rank 0's
+    blocks: list[dict[str, Any]]  # as in Found
 
 
 class Commits:
@@ -42,35 +44,31 @@ class Commits:
 
     def __init__(self, folder: str) -> None:
         series = Series(Path(folder).absolute(), f"state{next(_states)}", ".zip")
-        self._archive = Archive(series, 2, _NAME)
+        self._archive = Archive(series, 2, Kind(NAME, _is_commit, is_private=True))
+        self._archive.reserve()
 
     @staticmethod
     def open() -> "Commits | None":
         folder = os.environ.get("ROUNDEL_STATE_DIR")
         return Commits(folder) if folder else None
 
-    def write(self, describe_shared: Callable[[], dict[str, Any]], own: dict[str, Any]) -> None:
-        def fill(file: BinaryIO, blocks: list[bytes]) -> None:
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.writestr("format_version", str(FORMAT_VERSION))
-                with archive.open("shared", "w", force_zip64=True) as part:
-                    _Pickler(part).dump(describe_shared())
-                archive.writestr("per_rank", pickle.dumps(blocks, _PROTOCOL))
+    def write(self, entries: dict[str, Any], own: dict[str, Any], sources: records.Sources) -> None:
+        def fill(archive: zipfile.ZipFile, blocks: list[bytes]) -> None:
+            archive.writestr("format_version", str(FORMAT_VERSION))
+            with archive.open("shared", "w", force_zip64=True) as part:
+                _Pickler(part).dump(entries)
+            archive.writestr("per_rank", pickle.dumps(blocks, _PROTOCOL))
 
         block = io.BytesIO()
         _Pickler(block).dump(own)
-        self._archive.write(block.getvalue(), fill)
+        self._archive.write(block.getvalue(), sources, fill)
 
-    def read(self) -> Commit | None:
-        found = self._archive.read(_read_parts)
-        if found is None:
-            return None
-        shared, blocks = found.contents or (b"", [])
-        own, size = self._archive.scatter(blocks, found.reader)
-        shared = gather_bytes(shared, _NAME, global_process_set)[found.reader]
-        if _core.placement().rank == 0:
-            print(f"roundel: resuming from {found.path}", file=sys.stderr)
-        return Commit(_load(shared), _load(own), size)
+    @contextlib.contextmanager
+    def read(self) -> Iterator[Commit | None]:
+        with self._archive.read(_read_parts) as found:
+            if found is not None and _core.placement().rank == 0:
+                print(f"roundel: resuming from {found.path}", file=sys.stderr)
+            yield found and on_all_ranks(lambda: _commit_of(found), NAME)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -95,13 +93,24 @@ def _load(data: bytes | memoryview) -> Any:
     return _Unpickler(io.BytesIO(data)).load()
 
 
-def _read_parts(path: Path) -> tuple[bytes, list[bytes]]:
-    with zipfile.ZipFile(path) as archive:
-        names = archive.namelist()
-        version = archive.read("format_version").decode() if "format_version" in names else "none"
-        if version != str(FORMAT_VERSION):
-            raise ValueError(
-                f"{path} has format version {version}, and this Roundel reads {FORMAT_VERSION}; "
-                "upgrade it, or name another --state-dir"
-            )
-        return archive.read("shared"), pickle.loads(archive.read("per_rank"))
+def _commit_of(found: Found) -> Commit:
+    entries, blocks = _load(found.shared), list(map(_load, found.blocks))
+    if "changes" not in blocks[0]:  # format 1 has them in three groups
+        values, handlers = entries.get("values", {}), entries.get("handlers", {})
+        entries = {ATTRIBUTES: entries["attributes"], **values, **handlers}
+    return Commit(found, entries, blocks)
+
+
+def _is_commit(archive: zipfile.ZipFile) -> bool:
+    return {"format_version", "shared", "per_rank"} <= set(archive.namelist())
+
+
+def _read_parts(path: Path, archive: zipfile.ZipFile) -> Contents:
+    version = archive.read("format_version").decode() if _is_commit(archive) else "none"
+    if version not in ("1", str(FORMAT_VERSION)):
+        raise ValueError(
+            f"{path} has format version {version}, and this Roundel reads up to {FORMAT_VERSION}; "
+            "upgrade it, or name another --state-dir"
+        )
+    blocks = pickle.loads(archive.read("per_rank"))
+    return Contents(archive.read("shared"), blocks, records.sources_in(archive))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from roundel import _core
+from roundel._objects import blocks_of
 from roundel._process_sets import global_process_set, id_of
 from roundel._recovery.state import HostsUpdatedInterrupt, State
 
@@ -26,25 +27,28 @@ def run_fn(func: Callable[..., Result], reset: Callable[[], object]) -> Callable
     def resume(state: State, *args: Any, **kwargs: Any) -> Result:
         if not isinstance(state, State):
             raise TypeError(f"the first argument must be an elastic state, but is {state!r}")
-        commit = state._resume_in(_identity_of(func))
-        if commit is not None:
+        adopt_own = state._resume_in(_identity_of(func))
+        if adopt_own is not None:
             state.on_reset()
-        skips_sync, last_retry = False, None
+        skips_sync, last_retry, has_resumed = False, None, adopt_own is not None
         while True:
             try:
                 if not skips_sync:
-                    state.sync()
-                if commit is not None:
-                    state._adopt_own(commit.own, commit.size)
-                    commit = None
+                    state._sync_all_but_own()
+                if adopt_own is not None:
+                    adopt_own()
+                    adopt_own = None
                 return func(state, *args, **kwargs)
             except _core.CollectiveError as error:
                 is_stuck = last_retry == state._commit_count
-                if "ROUNDEL_RESTART_COUNT" in os.environ or is_stuck or not _will_all_retry():
+                if "ROUNDEL_RESTART_COUNT" in os.environ or is_stuck:
+                    raise
+                if not (counts := _commit_counts_of_all(state._commit_count)):
                     raise
                 warnings.warn(f"going back to the last commit after: {error}", RuntimeWarning, 2)
                 skips_sync, last_retry = False, state._commit_count
-                state.restore()
+                is_as_made = counts == {0} and not has_resumed  # and so from before the first sync
+                state._go_back_to_commit(len(counts) == 1 and not is_as_made)
             except HostsUpdatedInterrupt as interrupt:
                 if state._is_moving:
                     _core.ask_for_restart()
@@ -64,10 +68,12 @@ def _identity_of(func: Callable[..., object]) -> Hashable:
     return getattr(func, "__code__", None) or type(func).__qualname__
 
 
-def _will_all_retry() -> bool:
-    """Whether every rank has had the error too. If not, one has exited or waits elsewhere."""
+def _commit_counts_of_all(own: int) -> set[int]:
+    """It is empty unless every rank has had the error too: one has exited or waits elsewhere."""
     try:
-        work = _core.allgather(b"", "elastic retry", id_of(global_process_set))
-        return work.wait_or_defer(_core.Defer.AS_LAST_RESORT)
+        work = _core.allgather(str(own).encode(), "elastic retry", id_of(global_process_set))
+        if not work.wait_or_defer(_core.Defer.AS_LAST_RESORT):
+            return set()
     except _core.CollectiveError:
-        return False
+        return set()
+    return {int(bytes(block) or -1) for block in blocks_of(work)}

@@ -1,12 +1,14 @@
 """Numbered files in a folder, each of which is written atomically."""
 
 import contextlib
+import functools
 import io
 import os
 import re
 import secrets
 import shutil
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -31,42 +33,40 @@ class _Output(io.BufferedWriter):
             self.error = self.error or error
 
 
+@dataclass(frozen=True)
 class Series:
     """The files `stem-000001.suffix` and so on in one folder. Only one process may write them."""
 
-    def __init__(self, folder: Path, stem: str, suffix: str) -> None:
-        self._folder, self._stem, self._suffix = folder, stem, suffix
+    folder: Path
+    stem: str
+    suffix: str
 
     def path(self, number: int) -> Path:
-        return self._folder / f"{self._stem}-{number:06}{self._suffix}"
+        return self.folder / f"{self.stem}-{number:06}{self.suffix}"
 
     def numbers(self) -> list[int]:
         """The numbers of the files that exist, newest first."""
         try:
-            names = os.listdir(self._folder)
+            names = os.listdir(self.folder)
         except (FileNotFoundError, NotADirectoryError):
             return []
-        pattern = re.compile(
-            rf"{self._stem}-([0-9]{{6}}|[1-9][0-9]{{6,}}){re.escape(self._suffix)}"
-        )
+        pattern = re.compile(rf"{self.stem}-([0-9]{{6}}|[1-9][0-9]{{6,}}){re.escape(self.suffix)}")
         matches = filter(None, map(pattern.fullmatch, names))
         return sorted((int(match[1]) for match in matches), reverse=True)
 
-    def write(self, number: int, fill: Callable[[BinaryIO], None]) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        for abandoned in self._folder.glob(f".{self._stem}-*.partial"):
+    def write(self, number: int, fill: Callable[[BinaryIO], None], mode: int) -> None:
+        for abandoned in self.folder.glob(f".{self.stem}-{'[0-9a-f]' * 8}.partial"):
             abandoned.unlink(missing_ok=True)
-        write_atomically(self.path(number), self._stem, fill)
-
-    def remove(self, number: int) -> None:
-        self.path(number).unlink(missing_ok=True)
+        write_atomically(self.path(number), self.stem, fill, mode)
 
 
-def write_atomically(path: Path, stem: str, fill: Callable[[BinaryIO], None]) -> None:
+def write_atomically(
+    path: Path, stem: str, fill: Callable[[BinaryIO], None], mode: int = 0o666
+) -> None:
     """Write `.stem-*.partial` beside `path`, and rename it once it is on the disk."""
     partial = path.with_name(f".{stem[:100]}-{secrets.token_hex(4)}.partial")
     try:
-        with _Output(io.FileIO(partial, "x")) as file:
+        with _Output(io.FileIO(partial, "x", opener=functools.partial(os.open, mode=mode))) as file:
             with contextlib.suppress(FileNotFoundError):
                 shutil.copymode(path, partial)  # so that a private file stays so
             try:

@@ -1,13 +1,14 @@
 """State and ObjectState: what an elastic job saves, and resumes from."""
 
 import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any
 
 from roundel import _basics, _core
 from roundel._objects import broadcast_object
-from roundel._recovery import randomness
+from roundel._recovery import commits, differences, randomness, records
 from roundel._recovery.commits import Commit, Commits
+from roundel._recovery.together import on_all_ranks
 
 
 class HostsUpdatedInterrupt(RuntimeError):  # noqa: N818 - Horovod's name
@@ -39,6 +40,8 @@ class State:
         self._commits: Commits | None = None  # of the `@run` function that last got this state
         self._commits_by_function: dict[Hashable, Commits | None] = {}
         self._assigned_by_save: set[str] = set()
+        self._from_rank_0: Collection[str] = ()
+        self._unsynced: Collection[str] = ()  # the entries that the next sync() leaves alone
 
     def commit(self) -> None:
         """Save, write to the state folder if `run` has found one, and `check_host_updates()`."""
@@ -99,21 +102,58 @@ class State:
         }
         self._commit_count += 1
         if self._commits is not None:
-            self._commits.write(self._describe_shared, self._describe_own())
+            entries, own, sources = on_all_ranks(self._describe, commits.NAME)
+            own |= differences.describe(entries, self._may_differ(), commits.NAME)
+            self._commits.write(entries, own, sources)
 
-    def _resume_in(self, function: Hashable) -> Commit | None:
-        """At a function's first call, restore the shared part of its last commit."""
+    def _resume_in(self, function: Hashable) -> Callable[[], None] | None:
+        """At a function's first call, restore its last commit.
+
+        Return the function that sets the random state and the like, which is to come last.
+        """
         is_first_call = function not in self._commits_by_function
         if is_first_call:
             self._commits_by_function[function] = Commits.open()
         self._commits = self._commits_by_function[function]
-        commit = self._commits.read() if self._commits and is_first_call else None
-        if commit is not None:
-            self._adopt_shared(commit.shared)
-            self.restore()
-        return commit
+        if self._commits is None or not is_first_call:
+            return None
+        with self._commits.read() as commit:
+            if commit is None:
+                return None
+            block, found = commit.blocks[0], commit.found
+            waived = self._waived(block.get("differing", {}))
+            commit.entries = differences.resolve(commit.entries, block, waived, found)
+            own = self._adopt(commit)
+        self.restore()
+        self._unsynced = list(block.get("differing", ()))
+        return lambda: self._adopt_own(own, found.size)
 
-    def _describe_shared(self) -> dict[str, Any]:
+    def _sync_all_but_own(self) -> None:
+        try:
+            self.sync()
+        finally:
+            self._unsynced = ()
+
+    def _go_back_to_commit(self, is_same_everywhere: bool) -> None:
+        """If every rank goes back to the same commit, none needs anything of rank 0's."""
+        self.restore()
+        self._unsynced = self._names() if is_same_everywhere else ()
+
+    def _names(self) -> Collection[str]:
+        """Of the entries that the constructor was given."""
+        return ()
+
+    def _waived(self, differing: Collection[str]) -> Collection[str]:
+        """The entries of which a job of another size takes rank 0's."""
+        dropped = set(differing) - {*self._names(), commits.ATTRIBUTES}
+        return dropped.union(self._from_rank_0)
+
+    def _may_differ(self) -> Callable[[str, tuple[Any, ...]], bool]:
+        """What a program saves for itself is its own `sync()`'s to settle."""
+        return lambda name, _: name == commits.ATTRIBUTES
+
+    def _describe(self) -> tuple[dict[str, Any], dict[str, Any], records.Sources]:
+        """The entries, the state that is this rank's alone, and the records that both name."""
         if not self._assigned_by_save and not isinstance(self, ObjectState):
             warnings.warn(
                 f"{type(self).__name__}.save() has assigned to no attribute, so a restart would "
@@ -121,30 +161,37 @@ class State:
                 RuntimeWarning,
                 stacklevel=1,
             )
-        return {"attributes": {name: vars(self)[name] for name in self._assigned_by_save}}
+        attributes = {name: vars(self)[name] for name in sorted(self._assigned_by_save)}
+        return {commits.ATTRIBUTES: attributes}, {"random": randomness.global_state()}, {}
 
-    def _adopt_shared(self, shared: dict[str, Any]) -> None:
-        vars(self).update(shared["attributes"])
-        self._assigned_by_save |= shared["attributes"].keys()
+    def _adopt(self, commit: Commit) -> Any:
+        """Take the entries as the last save, and return what `_adopt_own()` needs."""
+        vars(self).update(commit.entries[commits.ATTRIBUTES])
+        self._assigned_by_save |= commit.entries[commits.ATTRIBUTES].keys()
+        return commit.blocks[0]
 
-    def _describe_own(self) -> dict[str, Any]:
-        return {"random": randomness.global_state()}
-
-    def _adopt_own(self, own: dict[str, Any], saved_size: int) -> None:
+    def _adopt_own(self, own: Any, saved_size: int) -> None:
         state = randomness.for_this_rank(own["random"], saved_size, randomness.global_state)
         randomness.set_global_state(state)
 
 
 class ObjectState(State):
-    """Its keyword arguments become attributes, and are the state. They must be picklable."""
+    """Its keyword arguments become attributes, and are the state. They must be picklable.
+
+    A restart gives each rank its own. If they differ, a job with another number of ranks is
+    refused, unless `from_rank_0` names them.
+    """
 
     def __init__(
         self,
         bcast_object: Callable[[Any], Any] = broadcast_object,
         get_rank: Callable[[], int] = _basics.rank,
+        *,
+        from_rank_0: Iterable[str] = (),
         **kwargs: Any,
     ) -> None:
         super().__init__(bcast_object, get_rank)
+        self._from_rank_0 = differences.checked_names(from_rank_0, kwargs)
         self._saved_state = kwargs
         vars(self).update(kwargs)
 
@@ -159,15 +206,22 @@ class ObjectState(State):
     def sync(self) -> None:
         """Give every rank what rank 0 has last saved."""
         if self._saved_state:
-            self._saved_state = self._bcast_object(self._saved_state)
+            saved = self._saved_state
+            own = {name: saved[name] for name in self._unsynced if name in saved}
+            self._saved_state = self._bcast_object(saved) | own
             vars(self).update(self._saved_state)
 
-    def _describe_shared(self) -> dict[str, Any]:
-        return {**super()._describe_shared(), "values": self._saved_state}
+    def _names(self) -> Collection[str]:
+        return list(self._saved_state)
 
-    def _adopt_shared(self, shared: dict[str, Any]) -> None:
-        super()._adopt_shared(shared)
-        self._saved_state.update(shared.get("values", {}))
+    def _describe(self) -> tuple[dict[str, Any], dict[str, Any], records.Sources]:
+        entries, own, sources = super()._describe()
+        return entries | self._saved_state, own, sources
+
+    def _adopt(self, commit: Commit) -> Any:
+        saved = commit.entries
+        self._saved_state |= {name: saved[name] for name in self._saved_state if name in saved}
+        return super()._adopt(commit)
 
     def __getattr__(self, name: str) -> Any:
         """Tells type checkers that there are attributes which they cannot see."""

@@ -11,9 +11,11 @@ import torch
 
 from roundel import _basics, _core
 from roundel._objects import allgather_object
-from roundel._recovery.archive import on_rank
 from roundel._recovery.series import write_atomically
+from roundel._recovery.together import on_rank
 from roundel.torch._gpu import init
+from roundel.torch._recovery.dtensors import is_dtensor, whole_of
+from roundel.torch._recovery.outlines import has_dtensors, mapped
 
 
 def print(*values: object, **options: Any) -> None:
@@ -26,7 +28,12 @@ def save(obj: object, path: str | os.PathLike[str], **options: Any) -> None:
     """`torch.save()` of rank 0's object. Every rank calls it, and it returns once that is on disk.
 
     The file is whole or as it was before, whenever the job is killed. A failure raises everywhere.
+    DTensors in dicts, lists and tuples are gathered first, so all ranks must pass those.
     """
+
+    def gathered(tensor: torch.Tensor) -> torch.Tensor | None:
+        whole = whole_of(tensor.detach()).cpu() if is_dtensor(tensor) else tensor
+        return whole if is_first else None
 
     def write() -> None:
         target = Path(path).expanduser().resolve()  # so that a link stays one
@@ -37,7 +44,9 @@ def save(obj: object, path: str | os.PathLike[str], **options: Any) -> None:
         except OSError as error:
             raise OSError(error.errno, f"rank 0 cannot write {path}: {error.strerror}") from None
 
-    _rank()
+    is_first = _rank() == 0
+    if has_dtensors(obj):
+        obj = mapped(obj, lambda _, tensor: gathered(tensor))
     on_rank(0, write, "save")
 
 

@@ -1,26 +1,26 @@
 """Saves and resumes a PyTorch run. The format of the files is in docs/recovery.md."""
 
 import contextlib
-import io
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 
-from roundel._process_sets import global_process_set
-from roundel._recovery.archive import Archive
+from roundel._recovery import differences
+from roundel._recovery.archive import Archive, Found
 from roundel._recovery.series import Series
+from roundel._recovery.together import on_all_ranks
 from roundel.torch._data.samplers import is_stateful
+from roundel.torch._recovery import checkpoint_file, objects
+from roundel.torch._recovery.outlines import Packer, Unpacker, mapped
 from roundel.torch._recovery.own import OwnState, is_only_own
 from roundel.torch._recovery.plain import like, plain
-from roundel.torch._structures import broadcast_structure
-from roundel.torch._training.sharding import shards_of, whole_state_dict
 
-FORMAT_VERSION = 1
-
-_RESERVED = "format_version", "per_rank", "restore", "save"
+_NAME = checkpoint_file.KIND.name
+_RESERVED = *checkpoint_file.RESERVED, "restore", "save"
 
 
 class Checkpoint:
@@ -33,25 +33,38 @@ class Checkpoint:
     Args:
         directory: Where rank 0 writes. The ranks need not share it.
         keep: How many of the newest files stay; None for all.
+        from_rank_0: Entries that may differ between the ranks, and of which a job with another
+            number of ranks is to take rank 0's. Without that, such a job is refused.
     """
 
     _archive: Archive
+    _from_rank_0: frozenset[str]
     _own: OwnState
 
     def __init__(
-        self, directory: str | os.PathLike[str], *, keep: int | None = 3, **entries: Any
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        keep: int | None = 3,
+        from_rank_0: Iterable[str] = (),
+        **entries: Any,
     ) -> None:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise ValueError(f"keep must be 1 or more, or None for all, but is {keep!r}")
         series = Series(Path(directory).expanduser().absolute(), "checkpoint", ".pt")
-        vars(self).update(_archive=Archive(series, keep, "Checkpoint"), _own=OwnState(self))
+        vars(self).update(
+            _archive=Archive(series, keep, checkpoint_file.KIND),
+            _from_rank_0=differences.checked_names(from_rank_0, entries),
+            _own=OwnState(self),
+        )
         for name, value in entries.items():
             if name in _RESERVED or name.startswith("_"):
                 raise ValueError(f"a checkpoint's entry cannot be named {name!r}")
             self._own.track(name, value)
             vars(self)[name] = value
             if not is_only_own(value) and not is_stateful(value):
-                plain(name, value)  # refused now, and not after the first epoch
+                # Refused now, and not after the first epoch.
+                plain(name, mapped(value, lambda *_: None))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if getattr(self, name) is not value:  # which raises for one that would not be restored
@@ -62,77 +75,77 @@ class Checkpoint:
         raise AttributeError(f"this checkpoint has no entry {name!r}; pass it to Checkpoint()")
 
     def save(self) -> Path:
-        """Write a new file, and return its path once it is on the disk. Call it between steps.
+        """Write a new file, and return its path once it is on the disk.
 
         Raises OSError on every rank if it cannot be written.
         """
-        own = _dump_block(plain("a loader's or a sampler's state", self._own.describe()))
-        # On every rank, since an object's state_dict() may be a collective.
-        shared = {
-            name: whole_state_dict(value, 0) if is_stateful(value) else value
-            for name, value in self._shared_entries().items()
-        }
+        packer, live = Packer(), self._entries()
 
-        def fill(file: BinaryIO, blocks: list[bytes]) -> None:
-            contents = {name: plain(name, state) for name, state in shared.items()}
-            per_rank = list(map(_load_block, blocks))
-            with _checksums():
-                torch.save(
-                    {"format_version": FORMAT_VERSION, **contents, "per_rank": per_rank}, file
-                )
+        def outline_all() -> tuple[dict[str, Any], dict[str, Any]]:
+            outlines = {name: _outline_of(one, name, packer) for name, one in live.items()}
+            own = self._own.describe(packer)
+            # Last, since the other ranks would miss a rank that raises between collectives.
+            checked = {name: plain(name, one) for name, one in outlines.items()}
+            return checked, plain("a loader's or a sampler's state", own)
 
-        return self._archive.write(own, fill)
+        entries, own = on_all_ranks(outline_all, _NAME)
+        buffers = {name: objects.buffers_in(one) for name, one in live.items()}
+        # A model that gathers its state on rank 0, as FSDP can, has none on the others.
+        models = {name for name, one in live.items() if isinstance(one, torch.nn.Module)}
+        compared = {name: one for name, one in entries.items() if name not in models or one}
+        own |= differences.describe(compared, lambda name, keys: keys in buffers[name], _NAME)
+        return self._archive.write(
+            checkpoint_file.dump(own),
+            packer.sources,
+            lambda archive, blocks: checkpoint_file.write(archive, entries, blocks),
+        )
 
     def restore(self) -> Path | None:
         """Load the newest undamaged file, and return its path, or None if there is no file yet.
 
         Call it just before the loop, since it also sets the random state.
         """
-        found = self._archive.read(self._load)
-        if found is None:
-            return None
-        shared, blocks = found.contents or (None, [])
-        own, saved_size = self._archive.scatter(blocks, found.reader)
-        shared = broadcast_structure(shared, found.reader, "Checkpoint", global_process_set)
-        for name, state in shared.items():
-            try:
-                self._install(name, state)
-            except (KeyError, RuntimeError, TypeError, ValueError) as error:
-                raise ValueError(f"{name} does not fit the one in {found.path}: {error}") from error
-        self._own.adopt(_load_block(own), saved_size)
-        return found.path
+        with self._archive.read(checkpoint_file.read) as found:
+            if found is None:
+                return None
+            blocks, unpacker = list(map(checkpoint_file.load, found.blocks)), Unpacker()
+            loads = on_all_ranks(lambda: self._expect(found, blocks, unpacker), _NAME)
+            found.deliver(unpacker.sinks)
+            on_all_ranks(lambda: [load() for load in loads], _NAME)
+            self._own.adopt_gradients(blocks, found)
+            self._own.adopt(blocks[0], found.size)
+            return found.path
 
-    def _shared_entries(self) -> dict[str, Any]:
+    def _entries(self) -> dict[str, Any]:
         entries = vars(self).items()
         return {name: one for name, one in entries if name[0] != "_" and not is_only_own(one)}
 
-    def _load(self, path: Path) -> tuple[dict[str, Any], list[bytes]]:
-        contents = torch.load(path, map_location="cpu", weights_only=True)
-        version = contents.get("format_version") if isinstance(contents, dict) else None
-        if version is None:
-            raise ValueError(f"{path} was not written by Checkpoint; name another directory")
-        if version != FORMAT_VERSION:
-            raise ValueError(
-                f"{path} has format version {version}, and this Roundel reads {FORMAT_VERSION}; "
-                "upgrade it"
-            )
-        entries = self._shared_entries()
-        for name, value in entries.items():
-            if is_stateful(value) and name not in contents:
-                held = ", ".join(key for key in contents if key not in _RESERVED)
-                raise ValueError(f"{path} has no entry {name!r}, but only: {held}")
-        shared = {name: contents[name] for name in entries if name in contents}
-        return shared, list(map(_dump_block, contents["per_rank"]))
+    def _expect(
+        self, found: Found, blocks: list[dict[str, Any]], unpacker: Unpacker
+    ) -> list[Callable[[], None]]:
+        """Return the functions that load the entries, once the records have arrived."""
+        live, firsts = self._entries(), checkpoint_file.load(found.shared)
+        waived = self._from_rank_0.union(blocks[0].get("differing", {}).keys() - live.keys())
+        saved = differences.resolve(firsts, blocks[0], waived, found)
+        for name, value in live.items():
+            if is_stateful(value) and saved.get(name) is None:
+                raise ValueError(f"{found.path} has no entry {name!r}, but only: {', '.join(saved)}")
+        self._own.make_room_for_gradients(blocks, found)
+        loads = []
+        for name in filter(saved.__contains__, live):
+            with _naming_misfit(name, found.path):
+                if is_stateful(live[name]):
+                    load = objects.expect_state(live[name], saved[name], unpacker)
+                else:
+                    value = objects.expect_value(live[name], saved[name], unpacker)
+                    load = functools.partial(self._install, name, value)
+            loads.append(_naming_misfit(name, found.path)(load))
+        return loads
 
-    def _install(self, name: str, state: Any) -> None:
-        live = vars(self)[name]
-        if (shards := shards_of(live)) is not None:
-            live.load_state_dict(state)
-            shards.keep_own_state()
-        elif is_stateful(live):
-            live.load_state_dict(like(live.state_dict(), state))
+    def _install(self, name: str, arrived: Callable[[], Any]) -> None:
+        live, state = vars(self)[name], arrived()
         # The program may hold these under names of its own.
-        elif isinstance(live, dict) and isinstance(state, dict):
+        if isinstance(live, dict) and isinstance(state, dict):
             state = like(live, state)
             live.clear()
             live.update(state)
@@ -144,34 +157,21 @@ class Checkpoint:
             vars(self)[name] = state
 
 
+def _outline_of(value: Any, name: str, packer: Packer) -> Any:
+    if is_stateful(value):
+        return objects.whole_outline_of(value, name, packer)
+    return packer.outline_of(value, name)
+
+
 def _is_same_kind_of_tensor(one: object, other: object) -> bool:
     if not (isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor)):
         return False
     return (one.shape, one.dtype) == (other.shape, other.dtype)
 
 
-def _dump_block(own: dict[str, Any]) -> bytes:
-    block = io.BytesIO()
-    torch.save(own, block)
-    return block.getvalue()
-
-
-def _load_block(block: bytes) -> Any:
-    return torch.load(io.BytesIO(block), map_location="cpu", weights_only=True)
-
-
 @contextlib.contextmanager
-def _checksums() -> Iterator[None]:
-    """Turn on torch.save()'s checksums, without which a file would look damaged.
-
-    From PyTorch 2.6 on, a program can turn them off.
-    """
-    serialization = torch.serialization
-    if not hasattr(serialization, "get_crc32_options") or serialization.get_crc32_options():
-        yield
-        return
-    serialization.set_crc32_options(True)
+def _naming_misfit(name: str, path: Path) -> Iterator[None]:
     try:
         yield
-    finally:
-        serialization.set_crc32_options(False)
+    except (KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"{name} does not fit the one in {path}: {error}") from error

@@ -1,6 +1,5 @@
 """How TorchState saves, restores and shares each kind of object."""
 
-import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,11 +7,13 @@ import torch
 
 from roundel._process_sets import global_process_set
 from roundel.torch._data.samplers import is_stateful
+from roundel.torch._recovery.copies import Copy
+from roundel.torch._recovery.dtensors import is_dtensor
+from roundel.torch._recovery.outlines import has_dtensors
 from roundel.torch._recovery.sampler import ElasticSampler
 from roundel.torch._state import broadcast_parameters
 from roundel.torch._structures import broadcast_structure
 from roundel.torch._training.optimizer_state import broadcast_optimizer_state
-from roundel.torch._training.sharding import whole_state_dict
 
 
 class StateHandler:
@@ -42,44 +43,48 @@ class StateHandler:
         self.save()
 
 
-class _StateDictHandler(StateHandler):
+class StateDictHandler(StateHandler):
     """The handler for any object with `state_dict()` and `load_state_dict()`."""
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
-        # This name is in the files of commits.
-        self._saved = copy.deepcopy(whole_state_dict(value, None))
+        self._saved: Copy | None = Copy(value)
 
     def save(self) -> None:
         self._saved = None  # so that there are never two copies
-        self._saved = copy.deepcopy(whole_state_dict(self.value, None))
+        self._saved = Copy(self.value)
 
     def restore(self) -> None:
-        # An optimizer may keep the tensors that it is given, and would then change the copy.
-        is_model = isinstance(self.value, torch.nn.Module)
-        self.value.load_state_dict(self._saved if is_model else copy.deepcopy(self._saved))
+        if self._saved is None:
+            raise RuntimeError("there is nothing to go back to, since the last save has failed")
+        self._saved.put_back(self.value)
 
     def sync(self) -> None:
-        state = broadcast_structure(self.value.state_dict(), 0, "TorchState", global_process_set)
-        self.value.load_state_dict(state)
+        state = self.value.state_dict()
+        if not has_dtensors(state):  # whose shards are one state already
+            state = broadcast_structure(state, 0, "TorchState", global_process_set)
+            self.value.load_state_dict(state)
 
 
-class ModelStateHandler(_StateDictHandler):
+class ModelStateHandler(StateDictHandler):
     """The handler for a `torch.nn.Module`."""
 
     def sync(self) -> None:
         entries = self.value.state_dict().items()
-        broadcast_parameters([entry for entry in entries if torch.is_tensor(entry[1])], 0)
+        broadcast_parameters(
+            [(key, one) for key, one in entries if torch.is_tensor(one) and not is_dtensor(one)], 0
+        )
 
 
-class OptimizerStateHandler(_StateDictHandler):
+class OptimizerStateHandler(StateDictHandler):
     """The handler for a `torch.optim.Optimizer`."""
 
     def sync(self) -> None:
-        broadcast_optimizer_state(self.value, 0)
+        if not has_dtensors(self.value.param_groups):
+            broadcast_optimizer_state(self.value, 0)
 
 
-class SamplerStateHandler(_StateDictHandler):
+class SamplerStateHandler(StateDictHandler):
     """The handler for an `ElasticSampler`."""
 
 
@@ -110,4 +115,4 @@ def handler_for(value: object) -> StateHandler | None:
             return handler(value)
     # A copy of a scheduler would drive a copy of its optimizer.
     is_shared = is_stateful(value) and not isinstance(value, torch.utils.data.DataLoader)
-    return _StateDictHandler(value) if is_shared else None
+    return StateDictHandler(value) if is_shared else None

@@ -3,7 +3,7 @@
 import gc
 import numbers
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,15 +11,16 @@ from torch.utils.data import DataLoader, Sampler
 
 from roundel import _core
 from roundel._compat.torch import version_of
-from roundel._process_sets import global_process_set
+from roundel._recovery.archive import Found
 from roundel._recovery.randomness import for_this_rank
 from roundel.torch._data import randomness
 from roundel.torch._data.loader import is_sharded, load_position, position_of
 from roundel.torch._data.samplers import is_stateful, samplers_of
 from roundel.torch._data.separation import separation
 from roundel.torch._data.stateful import saves_itself
+from roundel.torch._recovery import gradients
+from roundel.torch._recovery.outlines import Packer, Unpacker
 from roundel.torch._recovery.sampler import ElasticSampler
-from roundel.torch._structures import broadcast_structure
 from roundel.torch._training.options import params_of
 
 
@@ -30,7 +31,7 @@ def is_only_own(value: object) -> bool:
 
 
 class OwnState:
-    """One rank's random generators, loader positions, and buffers such as batch norm's."""
+    """One rank's random generators, loader positions and gradients."""
 
     def __init__(self, owner: object) -> None:
         """`owner` is the Checkpoint or TorchState, whose attributes are the program's values."""
@@ -47,6 +48,8 @@ class OwnState:
                 f"knows how far the loop has got. Make it first, and pass it in {name}'s place"
             )
         self._entries[name] = value
+        if isinstance(value, torch.optim.Optimizer):
+            gradients.follow_steps(value)
         previous = self._loaders.pop(name, None)
         if len(loaders) == 1:
             self._loaders[name] = loaders[0]
@@ -65,20 +68,17 @@ class OwnState:
 
     def training(self) -> object:
         """The counts of writes to the optimizers' parameters and gradients, if there are any."""
-        optimizers = (
-            one for one in self._entries.values() if isinstance(one, torch.optim.Optimizer)
-        )
         return [
             (
                 version_of(param),
                 None if param.grad is None else (id(param.grad), version_of(param.grad)),
             )
-            for optimizer in optimizers
+            for optimizer in self._optimizers().values()
             for param in params_of(optimizer)
         ] or None
 
-    def describe(self) -> dict[str, Any]:
-        """Return this rank's state, to be saved. It is collective."""
+    def describe(self, packer: Packer) -> dict[str, Any]:
+        """Return the outline of this rank's state, to be saved. It is collective."""
         if separation().has_begun:
             separation().separate()  # if the program has just seeded all ranks alike again
         entries = {name: position_of(one).state_dict() for name, one in self._loaders.items()}
@@ -86,24 +86,40 @@ class OwnState:
         for name, value in self._entries.items():
             if isinstance(value, DataLoader) and name not in self._loaders:
                 entries[name] = value.state_dict()  # type: ignore[attr-defined]
-        buffers = self._saved_buffers()
-        firsts = {name: buffer.cpu() for name, buffer in buffers.items()} if _is_first() else None
-        if _core.placement().size > 1:
-            firsts = broadcast_structure(firsts, 0, "saved buffers", global_process_set)
-        differing = {
-            name: buffer.cpu().clone()
-            for name, buffer in buffers.items()
-            if not _is_first() and not _are_equal(buffer, (firsts or {}).get(name))
-        }
+        pending = {name: gradients.describe(one) for name, one in self._optimizers().items()}
         return {
             "random": randomness.global_state(),
             "entries": entries,
-            "buffers": differing,
+            "gradients": packer.outline_of(pending, "gradients"),
             "paddings": {name: one._padding for name, one in self._elastic_samplers().items()},
         }
 
+    def make_room_for_gradients(self, blocks: Sequence[Mapping[str, Any]], found: Found) -> None:
+        """Clear the gradients, or raise if the saved ones cannot take their place."""
+        for name, optimizer in self._optimizers().items():
+            is_fine = (gradients.can_change_size(optimizer, one) for one in _saved(name, blocks))
+            if found.size != _core.placement().size and not all(is_fine):
+                raise ValueError(
+                    f"{found.path} was saved part-way through an accumulation of {name}, whose "
+                    f"gradients are not a sum over all ranks. Resume with {found.size} ranks"
+                )
+        for optimizer in self._optimizers().values():
+            gradients.clear(optimizer)
+
+    def adopt_gradients(self, blocks: Sequence[Mapping[str, Any]], found: Found) -> None:
+        """It is collective, and must follow the optimizers' states."""
+        unpacker, taken = Unpacker(), set[torch.Tensor]()
+        resumes = [
+            gradients.expect(optimizer, saved, found.size, unpacker, taken)
+            for name, optimizer in self._optimizers().items()
+            if (saved := _saved(name, blocks))
+        ]
+        found.deliver(unpacker.sinks)
+        for resume in resumes:
+            resume()
+
     def adopt(self, own: Mapping[str, Any], saved_size: int) -> None:
-        """Load what `describe()` returned. It is collective, and must follow the shared state.
+        """Load all but the gradients. It is collective, and must follow the shared state.
 
         A rank that is new to the job is given rank 0's.
         """
@@ -120,10 +136,8 @@ class OwnState:
         for name, sampler in self._elastic_samplers().items():
             if name in own["paddings"] and saved_size == _core.placement().size:
                 sampler._pad_with(own["paddings"][name])
-        for name, buffer in self._saved_buffers().items():
-            saved = own["buffers"].get(name)
-            if saved is not None and saved.shape == buffer.shape:
-                buffer.copy_(saved)
+        if "buffers" in own:
+            self._adopt_buffers(own["buffers"])
         randomness.set_global_state(own["random"])
         separation().after_restore()
 
@@ -143,15 +157,22 @@ class OwnState:
             if isinstance(one, ElasticSampler)
         }
 
-    def _saved_buffers(self) -> dict[str, torch.Tensor]:
-        found = {}
+    def _optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        entries = self._entries.items()
+        return {name: one for name, one in entries if isinstance(one, torch.optim.Optimizer)}
+
+    def _adopt_buffers(self, saved: Mapping[str, torch.Tensor]) -> None:
+        """Format 1 has a rank's own buffers here, and not among its changes."""
         for name, module in self._entries.items():
             if isinstance(module, torch.nn.Module):
-                buffers = set(map(id, module.buffers()))
-                for key, tensor in module.state_dict(keep_vars=True).items():
-                    if id(tensor) in buffers and tensor.layout is torch.strided:
-                        found[f"{name}.{key}"] = tensor.detach()
-        return found
+                for key, buffer in module.state_dict().items():
+                    own = saved.get(f"{name}.{key}")
+                    if own is not None and own.shape == buffer.shape:
+                        buffer.copy_(own)
+
+
+def _saved(name: str, blocks: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    return [block["gradients"][name] for block in blocks if name in block.get("gradients", ())]
 
 
 def _is_followed(loader: DataLoader[Any]) -> bool:
@@ -166,11 +187,3 @@ def _loaders_of(sampler: object) -> list[DataLoader[Any]]:
         if issubclass(type(candidate), DataLoader)
         and any(one is sampler for one in samplers_of(candidate))
     ]
-
-
-def _is_first() -> bool:
-    return _core.placement().rank == 0
-
-
-def _are_equal(buffer: torch.Tensor, other: torch.Tensor | None) -> bool:
-    return other is not None and torch.equal(buffer.cpu(), other)

@@ -3,20 +3,18 @@
 import copy
 import io
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 
-def plain(name: str, value: Any) -> Any:
-    """Return `value` in a form that `weights_only=True` loads, or raise TypeError."""
-    result = _convert(value, lambda tensor: tensor.detach())
-    outline = io.BytesIO()
+def plain(name: str, outline: Any) -> Any:
+    """Return the outline in a form that `weights_only=True` loads, or raise TypeError."""
+    result, file = _convert(outline), io.BytesIO()
     try:
-        torch.save(_convert(result, lambda _: None), outline)
-        torch.load(io.BytesIO(outline.getvalue()), weights_only=True)
+        torch.save(result, file)
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     except Exception:
         raise TypeError(
             f"{name} holds {_first_unsupported(result)}, which torch.load(weights_only=True) would "
@@ -39,20 +37,15 @@ def like(live: Any, loaded: Any) -> Any:
     return loaded
 
 
-def _convert(value: Any, convert_tensor: Callable[[torch.Tensor], Any]) -> Any:
-    def convert(item: Any) -> Any:
-        return _convert(item, convert_tensor)
-
-    if isinstance(value, torch.Tensor):
-        return convert_tensor(value)
+def _convert(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if type(value) in (list, tuple):
-        return type(value)(map(convert, value))
+        return type(value)(map(_convert, value))
     if not isinstance(value, dict):
         return value
     # A bound method, as some schedulers keep, is set up again by its object.
-    items = [(convert(key), convert(one)) for key, one in value.items() if not _is_method(one)]
+    items = [(_convert(key), _convert(one)) for key, one in value.items() if not _is_method(one)]
     if not isinstance(value, OrderedDict):
         return dict(items)
     ordered = OrderedDict(items)
@@ -69,6 +62,6 @@ def _first_unsupported(value: Any) -> str:
         value = [*value, *value.values()]
     if type(value) in (list, tuple):
         return next(filter(None, map(_first_unsupported, value)), "")
-    if value is None or type(value) in (bool, int, float, str) or isinstance(value, torch.Tensor):
+    if value is None or type(value) in (bool, int, float, str, torch.Tensor):
         return ""
     return f"an object of type {type(value).__name__}"

@@ -1,25 +1,35 @@
 """The elastic state of a PyTorch job."""
 
+import functools
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
 
+from roundel._recovery import commits, differences, records
 from roundel._recovery.state import ObjectState
-from roundel.torch._recovery.handlers import StateHandler, handler_for
+from roundel._recovery.together import on_all_ranks
+from roundel.torch._recovery import objects
+from roundel.torch._recovery.handlers import StateDictHandler, StateHandler, handler_for
+from roundel.torch._recovery.outlines import Keys, Packer, Unpacker
 from roundel.torch._recovery.own import OwnState, is_only_own
+
+_STATE = "_saved"  # the key in a commit, and the handler's attribute, for an object's state
 
 
 class TorchState(ObjectState):
     """What an elastic job resumes from. Each keyword argument becomes an attribute.
 
     Objects with `state_dict()` are restored in place, and so after a restart are DataLoaders,
-    samplers and random generators. Anything else is pickled.
+    samplers and random generators. Anything else is pickled. `from_rank_0` is as in ObjectState.
     """
 
     def __init__(
         self,
         model: torch.nn.Module | None = None,
         optimizer: torch.optim.Optimizer | None = None,
+        *,
+        from_rank_0: Iterable[str] = (),
         **kwargs: Any,
     ) -> None:
         handlers: dict[str, StateHandler] = {}
@@ -34,6 +44,7 @@ class TorchState(ObjectState):
             vars(self)[name] = value
         super().__init__(**values)
         self._own, self._handlers = own, handlers
+        self._from_rank_0 = differences.checked_names(from_rank_0, self._names())
 
     def __setattr__(self, name: str, value: Any) -> None:
         handler = vars(self).get("_handlers", {}).get(name)
@@ -57,30 +68,65 @@ class TorchState(ObjectState):
 
     def sync(self) -> None:
         """Give every rank the objects as rank 0 has them now, and the rest as it has saved them."""
-        for handler in self._handlers.values():
-            handler.sync()
+        for name, handler in self._handlers.items():
+            if name not in self._unsynced or not isinstance(handler, StateDictHandler):
+                handler.sync()
         super().sync()
 
-    def _describe_shared(self) -> dict[str, Any]:
-        handlers = {
-            name: {key: item for key, item in vars(handler).items() if item is not handler.value}
-            for name, handler in self._handlers.items()
-        }
-        return {**super()._describe_shared(), "handlers": handlers}
+    def _names(self) -> Collection[str]:
+        return [*super()._names(), *self._handlers]
 
-    def _adopt_shared(self, shared: dict[str, Any]) -> None:
-        saved = shared.get("handlers", {})
-        if missing := self._handlers.keys() - saved.keys():
+    def _may_differ(self) -> Callable[[str, Keys], bool]:
+        """So may buffers, and what a program's own handlers keep."""
+        inherited = super()._may_differ()
+        buffers = {name: objects.buffers_in(one.value) for name, one in self._built_in().items()}
+
+        def may_differ(name: str, keys: Keys) -> bool:
+            if name in buffers:
+                return keys[1:] in buffers[name] or keys[:1] not in ((), (_STATE,))
+            return name in self._handlers or inherited(name, keys)
+
+        return may_differ
+
+    def _describe(self) -> tuple[dict[str, Any], dict[str, Any], records.Sources]:
+        entries, packer = super()._describe()[0], Packer()
+        for name, handler in self._handlers.items():
+            attributes = vars(handler).items()
+            entries[name] = {key: one for key, one in attributes if one is not handler.value}
+        for name, handler in self._built_in().items():
+            # From the object, which is as its copy is, and has not left the device.
+            entries[name][_STATE] = objects.whole_outline_of(handler.value, name, packer)
+        return entries, self._own.describe(packer), packer.sources
+
+    def _adopt(self, commit: commits.Commit) -> Any:
+        unpacker, found = Unpacker(), commit.found
+        loads = on_all_ranks(functools.partial(self._expect, commit, unpacker), commits.NAME)
+        found.deliver(unpacker.sinks)
+        on_all_ranks(lambda: [load() for load in loads], commits.NAME)
+        self._own.adopt_gradients(commit.blocks, found)
+        for name, handler in self._handlers.items():
+            vars(handler).update(commit.entries[name])
+        for handler in self._built_in().values():
+            StateDictHandler.save(handler)
+        return super()._adopt(commit)
+
+    def _expect(self, commit: commits.Commit, unpacker: Unpacker) -> list[Callable[[], None]]:
+        """Return the functions that load the objects, once the records have arrived."""
+        saved = commit.entries
+        if missing := [name for name in self._handlers if not isinstance(saved.get(name), dict)]:
             raise ValueError(
                 f"the last commit has no {min(missing)!r}, so it is of another program; name "
                 "another --state-dir"
             )
-        for name, handler in self._handlers.items():
-            vars(handler).update(saved[name])
-        super()._adopt_shared(shared)
+        self._own.make_room_for_gradients(commit.blocks, commit.found)
+        return [
+            objects.expect_state(handler.value, saved[name].pop(_STATE), unpacker)
+            for name, handler in self._built_in().items()
+        ]
 
-    def _describe_own(self) -> dict[str, Any]:
-        return self._own.describe()
-
-    def _adopt_own(self, own: dict[str, Any], saved_size: int) -> None:
+    def _adopt_own(self, own: Any, saved_size: int) -> None:
         self._own.adopt(own, saved_size)
+
+    def _built_in(self) -> dict[str, StateDictHandler]:
+        handlers = self._handlers.items()
+        return {name: one for name, one in handlers if isinstance(one, StateDictHandler)}

@@ -1,10 +1,20 @@
 """The backward passes that have run no round, and what the program does to their gradients."""
 
+from typing import NamedTuple
+
 import torch
 
 from roundel.torch._training import agreement
 from roundel.torch._training.parameters import WatchedParameters
 from roundel.torch._training.snapshots import Change, MeasuredSnapshot
+
+
+class Progress(NamedTuple):
+    """How far an optimizer has got towards its next step."""
+
+    passes: int  # since the last round
+    is_pending: bool  # whether it has gradients that no step has used
+    are_totals: bool  # whether those have been reduced
 
 
 class Accumulation:

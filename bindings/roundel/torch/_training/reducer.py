@@ -12,7 +12,7 @@ from roundel._core import CollectiveError, Defer
 from roundel._objects import broadcast_object
 from roundel.torch._structures import broadcast_gradients
 from roundel.torch._training import agreement, give_way
-from roundel.torch._training.accumulation import Accumulation
+from roundel.torch._training.accumulation import Accumulation, Progress
 from roundel.torch._training.options import Options
 from roundel.torch._training.overlap import Overlap
 from roundel.torch._training.parameters import WatchedParameters
@@ -139,6 +139,24 @@ class Reducer:
         self._totals.note(parameters.all, 0)
         if has_stepped:
             self.expect_new_gradients()
+
+    def progress(self) -> Progress:
+        totals = self._totals.snapshot
+        if self._round is not None or self.accumulation.has_gradients():
+            return Progress(self.accumulation.passes, True, False)
+        are_totals = totals is not None and not totals.is_dropped()
+        return Progress(0, are_totals, are_totals)
+
+    def resume(self, progress: Progress) -> None:
+        """Go on from gradients that a checkpoint has just put back."""
+        self.catch_up_with_optimizer()
+        self.expect_new_gradients()
+        self.accumulation.accept_changes()
+        if progress.are_totals:
+            self._totals.note(self.parameters.all, 0)
+        elif progress.is_pending:
+            self.accumulation.add_pass()
+        self.accumulation.passes = progress.passes
 
     @never_compiled
     def synchronize(self) -> None:

@@ -12,11 +12,15 @@ from roundel._balance import assign
 from roundel._compat.torch import tree_map_only
 from roundel._handles import wait_for_all
 from roundel._maximum import start_max
+from roundel._objects import allgather_object
 from roundel._process_sets import id_of, members_of
 from roundel.torch._framework import FRAMEWORK
 from roundel.torch._state import NamedTensors
 from roundel.torch._structures import broadcast_structure
+from roundel.torch._training.options import params_of
 from roundel.torch._training.parameters import Parameters
+
+Owners = dict[torch.Tensor, int]  # a rank for each parameter
 
 _ATTRIBUTE = "_roundel_shards"
 
@@ -32,7 +36,7 @@ class Shards:
         self._parameters = parameters
         self._process_set = parameters.options.process_set
         self._rank = _core.placement().rank
-        self._owners: dict[torch.Tensor, int] = {}
+        self._owners: Owners = {}
         self._has_gathered = False  # whether the others' states are here too, on the host
         vars(parameters.optimizer())[_ATTRIBUTE] = self
 
@@ -76,11 +80,11 @@ class Shards:
             )
         return counts[4] != 0
 
-    def gather(self, to: int | None) -> None:
-        """Collective: until its next step, rank `to` has the whole state. None is every rank."""
+    def gather(self, to: int) -> None:
+        """Collective: until its next step, rank `to` has the whole state."""
         self.check_ranks()
         params, state = self._parameters.all, self._parameters.optimizer().state
-        name, is_wanted = f"{self._parameters.name()}.shard", to in (None, self._rank)
+        name, is_wanted = f"{self._parameters.name()}.shard", to == self._rank
         # An owner at a time, so that a GPU holds two shards at most.
         for owner in sorted(set(self._owners.values())):
             indices = [at for at, param in enumerate(params) if self._owners.get(param) == owner]
@@ -91,11 +95,48 @@ class Shards:
                     state[params[at]] = tree_map_only(torch.Tensor, torch.Tensor.cpu, entry)
         self._has_gathered |= is_wanted
 
-    def keep_own_state(self) -> None:
-        """Keep only this rank's part of a state that every rank has just loaded."""
+    def owners(self) -> Owners:
+        return dict(self._owners)
+
+    def own_state_dict(self) -> dict[str, Any]:
+        """The optimizer's `state_dict()`, without the entries that other ranks own."""
+        had_gathered, self._has_gathered = self._has_gathered, True
+        try:
+            return self._own_part(self._parameters.optimizer().state_dict(), self._owners)
+        finally:
+            self._has_gathered = had_gathered
+
+    def with_all_parts(self, outline: dict[str, Any]) -> dict[str, Any]:
+        """Collective: add the other ranks' entries to the outline of an `own_state_dict()`."""
+        self.check_ranks()
+        # By place in `all`, since the ranks' groups may be in other orders.
+        numbers = self._numbers_in(outline)
+        in_order, state = [numbers[param] for param in self._parameters.all], outline["state"]
+        own = {at: state[number] for at, number in enumerate(in_order) if number in state}
+        parts = allgather_object(own, f"{self._parameters.name()}.shard", self._process_set)
+        whole = {in_order[at]: entry for part in parts for at, entry in part.items()}
+        return outline | {"state": dict(sorted(whole.items())) | state}
+
+    def make_room_for(
+        self, state_dict: dict[str, Any], owners: Owners | None
+    ) -> tuple[dict[str, Any], Owners]:
+        """Drop the state. Return this rank's part of another, and the owners, dealt if None."""
         self._parameters.refresh()
-        state = self._parameters.optimizer().state
-        self._assign_owners([param for param in self._parameters.all if state.get(param)])
+        optimizer = self._parameters.optimizer()
+        sizes = [len(group["params"]) for group in optimizer.param_groups]
+        if (saved := [len(group["params"]) for group in state_dict["param_groups"]]) != sizes:
+            raise ValueError(f"its groups have {sizes} parameters, and the saved ones {saved}")
+        optimizer.state.clear()
+        self.forget_owners()
+        if owners is None:
+            numbers, state = self._numbers_in(state_dict), state_dict["state"]
+            self._assign_owners([one for one in self._parameters.all if state.get(numbers[one])])
+            owners = self._owners
+        return self._own_part(state_dict, owners), dict(owners)
+
+    def load_own(self, part: dict[str, Any], owners: Owners) -> None:
+        self._parameters.optimizer().load_state_dict(part)
+        self._owners = owners
 
     @contextlib.contextmanager
     def updating_own(self) -> Iterator[None]:
@@ -113,6 +154,15 @@ class Shards:
         self._share(updated)
         for param in hidden:  # or only its owner would notice a backward pass with old weights
             torch.autograd.graph.increment_version(param)
+
+    def _numbers_in(self, state_dict: dict[str, Any]) -> dict[torch.Tensor, int]:
+        numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
+        return dict(zip(params_of(self._parameters.optimizer()), numbers, strict=True))
+
+    def _own_part(self, state_dict: dict[str, Any], owners: Owners) -> dict[str, Any]:
+        numbers, entries = self._numbers_in(state_dict), state_dict["state"].items()
+        others = {numbers.get(param) for param, owner in owners.items() if owner != self._rank}
+        return state_dict | {"state": {key: one for key, one in entries if key not in others}}
 
     def _assign_owners(self, params: list[torch.Tensor]) -> None:
         new = [param for param in params if param not in self._owners]
@@ -147,12 +197,3 @@ def shards_of(optimizer: object) -> Shards | None:
     """It sees through wrappers that pass attributes on, as Lightning's does."""
     is_optimizer = isinstance(optimizer, torch.optim.Optimizer)
     return getattr(optimizer, _ATTRIBUTE, None) if is_optimizer else None
-
-
-def whole_state_dict(value: Any, to: int | None) -> Any:
-    """`value.state_dict()`. If that is sharded this is collective, and None on ranks but `to`."""
-    shards = shards_of(value)
-    if shards is None:
-        return value.state_dict()
-    shards.gather(to)
-    return value.state_dict() if to in (None, _core.placement().rank) else None

@@ -76,6 +76,11 @@ def watch_of(param: torch.Tensor) -> Watch:
     return watch
 
 
+def owner_of(param: torch.Tensor) -> Listener | None:
+    watch: Watch | None = _watches.get(param)
+    return None if watch is None else watch.owner()
+
+
 def is_prepared(param: torch.Tensor) -> bool:
     watch: Watch | None = _watches.get(param)
     return watch is not None and watch.on_gradient is not None

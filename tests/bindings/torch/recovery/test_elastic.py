@@ -159,7 +159,7 @@ def test_a_move_to_other_hosts_keeps_the_loaders_place():
                 program(moves_at)
         restart()
         seen = program(None)
-    assert seen == [0, 3, 6, 9, 12 + hvd.rank(), 15 + hvd.rank()]
+    assert seen == list(range(hvd.rank(), 18, 3))
 
 
 @on(THREE)

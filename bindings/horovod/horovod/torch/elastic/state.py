@@ -1,3 +1,5 @@
+from horovod.common.elastic import ObjectState
+from roundel.torch import elastic
 from roundel.torch._recovery.handlers import (
     ModelStateHandler,
     OptimizerStateHandler,
@@ -6,7 +8,6 @@ from roundel.torch._recovery.handlers import (
     get_handler_registry,
     set_handler_registry,
 )
-from roundel.torch.elastic import ObjectState, TorchState
 
 __all__ = [
     "ModelStateHandler",
@@ -18,3 +19,7 @@ __all__ = [
     "get_handler_registry",
     "set_handler_registry",
 ]
+
+
+class TorchState(elastic.TorchState, ObjectState):
+    """When the number of ranks changes all take rank 0's state, as Horovod's programs expect."""

@@ -1,0 +1,122 @@
+"""Finds where a rank's state differs from rank 0's, so that a file need hold no more than that."""
+
+import hashlib
+import io
+import sys
+import types
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import cloudpickle
+
+from roundel import _core
+from roundel._objects import allgather_object, broadcast_object
+from roundel._recovery.archive import Found
+from roundel._recovery.together import on_all_ranks
+
+# The keys that lead to a place within an entry, and what this rank has there.
+Change = tuple[tuple[Any, ...], Any]
+
+_DEPTH = 4  # enough to reach one tensor in the state of a handler's optimizer
+_SCALARS = frozenset({bool, int, float, str, type(None)})
+
+
+def describe(
+    entries: Mapping[str, Any], may_differ: Callable[[str, tuple[Any, ...]], bool], name: str
+) -> dict[str, Any]:
+    """Return what this rank must store beside rank 0's entries. It is collective.
+
+    `changes` turn those into this rank's. `differing` has the entries that any rank has changes
+    to, and whether they tie the job to its size, as all do but where `may_differ(entry, keys)`.
+    """
+    if _core.placement().size == 1:
+        return {"changes": {}, "differing": {}}
+    prints = on_all_ranks(lambda: {key: _tree_of(one, _DEPTH) for key, one in entries.items()}, name)
+    firsts = broadcast_object(prints, 0, name)
+    found = {key: list(_changes(one, prints[key], firsts.get(key))) for key, one in entries.items()}
+    changes = {key: ones for key, ones in found.items() if ones}
+    own = {key: not all(may_differ(key, at) for at, _ in ones) for key, ones in changes.items()}
+    differing: dict[str, bool] = {}
+    for ties in allgather_object(own, name):
+        differing |= {key: does or differing.get(key, False) for key, does in ties.items()}
+    return {"changes": changes, "differing": differing}
+
+
+def resolve(
+    firsts: dict[str, Any], block: Mapping[str, Any], from_rank_0: Collection[str], found: Found
+) -> dict[str, Any]:
+    """Return this rank's entries, given rank 0's and what `describe()` returned.
+
+    A job of another size takes rank 0's for those in `from_rank_0`, and raises if others tie it.
+    """
+    size, changes = _core.placement().size, block.get("changes", {})
+    waived = from_rank_0 if size != found.size else ()
+    ties = sorted(key for key, does in block.get("differing", {}).items() if does)
+    if size != found.size and (names := [key for key in ties if key not in waived]):
+        raise ValueError(
+            f"{found.path} was saved by {found.size} ranks that did not all have the same "
+            f"{' or '.join(map(repr, names))}, so {size} cannot go on from it. Resume with "
+            f"{found.size} ranks, or pass from_rank_0={ties} to give all ranks rank 0's"
+        )
+    kept = (key for key in changes if key not in waived)
+    return firsts | {key: _applied(firsts.get(key), changes[key]) for key in kept}
+
+
+def checked_names(from_rank_0: Iterable[str], entries: Collection[str]) -> frozenset[str]:
+    names = frozenset([from_rank_0] if isinstance(from_rank_0, str) else from_rank_0)
+    if unknown := names.difference(entries):
+        raise ValueError(f"from_rank_0 has {min(unknown)!r}, which is not among the entries")
+    return names
+
+
+def _applied(first: Any, changes: Iterable[Change]) -> Any:
+    for path, value in changes:
+        if not path:
+            return value
+        holder = first
+        for key in path[:-1]:
+            holder = holder[key]
+        holder[path[-1]] = value
+    return first
+
+
+def _fingerprint(value: object) -> str:
+    """Text that is the same for equal values, in whichever process they are."""
+    if type(value) in _SCALARS - {str}:
+        return repr(value)
+    pickled = io.BytesIO()
+    _CanonicalPickler(pickled).dump(value)
+    return hashlib.sha256(pickled.getbuffer()).hexdigest()[:16]
+
+
+def _tree_of(value: Any, depth: int) -> Any:
+    if depth and isinstance(value, dict) and set(map(type, value)) <= {str, int}:
+        return {key: _tree_of(item, depth - 1) for key, item in value.items()}
+    return _fingerprint(value)
+
+
+def _changes(value: Any, own: Any, first: Any, path: tuple[Any, ...] = ()) -> Iterator[Change]:
+    if own == first:
+        return
+    if isinstance(own, dict) and isinstance(first, dict) and own.keys() == first.keys():
+        for key in own:
+            yield from _changes(value[key], own[key], first[key], (*path, key))
+    else:
+        yield path, value
+
+
+class _CanonicalPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Leaves out what a pickle says of its process: addresses, hash order and shared strings."""
+
+    def persistent_id(self, value: Any) -> object:
+        if type(value) is str:
+            return value.encode(errors="surrogatepass")
+        if isinstance(value, set | frozenset):
+            return sorted(map(_fingerprint, value))
+        if isinstance(value, type | types.FunctionType):
+            return value.__qualname__.encode()
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+            saved = io.BytesIO()
+            torch.save(value.detach().to("cpu", copy=True), saved)
+            return hashlib.sha256(saved.getbuffer()).digest()
+        return None

@@ -1,0 +1,145 @@
+"""The gradients that no step has used yet, which a save part-way through an accumulation keeps."""
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from roundel import _core
+from roundel._basics import Average, Sum
+from roundel._compat.torch import never_compiled
+from roundel._process_sets import global_process_set
+from roundel.torch._recovery.dtensors import is_dtensor, laid_out_like
+from roundel.torch._recovery.outlines import Unpacker
+from roundel.torch._training.accumulation import Progress
+from roundel.torch._training.hooking import takes_hooks
+from roundel.torch._training.options import params_of
+from roundel.torch._training.reducer import Reducer
+from roundel.torch._training.snapshots import Change, Snapshot
+from roundel.torch._training.watch import owner_of
+
+# Stands for a gradient that zero_grad(set_to_none=False) has left. Unlike None, it makes a step
+# move a parameter that no pass has reached.
+_ZERO = "zero"
+
+# For optimizers that have no reducer to ask. The hooks stay as long as the optimizers do.
+_after_step: weakref.WeakKeyDictionary[torch.optim.Optimizer, Snapshot | None] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def follow_steps(optimizer: torch.optim.Optimizer) -> None:
+    """Note from now on which gradients a step has used, so that those need not be saved."""
+    if takes_hooks(optimizer) and optimizer not in _after_step and _reducer_of(optimizer) is None:
+        _after_step[optimizer] = None
+        optimizer.register_step_post_hook(_note_step)
+
+
+def describe(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """This rank's gradients, in the order of the groups, and its place in the accumulation."""
+    params, reducer = params_of(optimizer), _reducer_of(optimizer)
+    if reducer is not None:
+        progress = reducer.progress()
+    else:
+        snapshot = _after_step.get(optimizer)
+        is_pending = snapshot is None or snapshot.change() is not Change.NONE
+        progress = Progress(0, is_pending, False)
+    gradients = [_worth_saving(param.grad, progress.is_pending) for param in params]
+    is_pending = any(isinstance(one, torch.Tensor) for one in gradients)
+    return {
+        "progress": tuple(progress._replace(is_pending=is_pending)),
+        "gradients": gradients,
+        # Those of FSDP, like totals, are not reduced again, so they suit any number of ranks.
+        "is_final": [progress.are_totals or is_dtensor(one) for one in gradients],
+    }
+
+
+def clear(optimizer: torch.optim.Optimizer) -> None:
+    for param in params_of(optimizer):
+        param.grad = None
+
+
+def can_change_size(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> bool:
+    """Whether gradients can be shared out anew, which only a sum over the whole job allows."""
+    _, is_pending, are_totals = saved["progress"]
+    set_id = getattr(optimizer, "process_set", global_process_set).process_set_id
+    is_sum = getattr(optimizer, "op", Average) in (Average, Sum)
+    return bool(not is_pending or (set_id == 0 and (is_sum or are_totals)))
+
+
+def expect(
+    optimizer: torch.optim.Optimizer,
+    saved: Sequence[Mapping[str, Any]],
+    saved_size: int,
+    unpacker: Unpacker,
+    taken: set[torch.Tensor],
+) -> Callable[[], None]:
+    """Have cleared gradients filled, and return the function to call once they have arrived.
+
+    `saved` is what `describe()` gave on each rank that this one follows on from; for a rank that is
+    new, on rank 0. Their sum is weighted so that the reduction gives what it would have. `taken`
+    has the parameters that another optimizer has seen to.
+    """
+    placement, first = _core.placement(), saved[0]
+    is_sum = getattr(optimizer, "op", Average) == Sum
+    weight = 1.0 if is_sum else placement.size / saved_size
+    for index, param in enumerate(params_of(optimizer)[: len(first["gradients"])]):
+        if param in taken:
+            continue
+        taken.add(param)
+        parts, factor = [one["gradients"][index] for one in saved], weight
+        if first["is_final"][index]:
+            parts, factor = parts[:1], 1.0
+        elif placement.rank >= saved_size:
+            parts = [None if parts[0] is None or isinstance(parts[0], torch.Tensor) else _ZERO]
+        for part in parts:
+            if isinstance(part, str):
+                _add(param, 1.0, torch.zeros_like(param.detach(), dtype=_gradient_dtype(param)))
+            elif part is not None:
+                unpacker.when_arrived(part, functools.partial(_add, param, factor))
+
+    def resume() -> None:
+        progress = Progress(*first["progress"])
+        if (reducer := _reducer_of(optimizer)) is not None:
+            reducer.resume(progress)
+        elif optimizer in _after_step:
+            _after_step[optimizer] = None
+
+    return resume
+
+
+def _add(param: torch.Tensor, factor: float, part: torch.Tensor) -> None:
+    if not is_dtensor(part):
+        part = laid_out_like(param, part.to(_gradient_dtype(param)))
+    if factor != 1:
+        part = part * factor
+    if param.grad is None:
+        param.grad = part
+    else:
+        param.grad = part + param.grad if param.grad.is_sparse else param.grad.add_(part)
+
+
+def _gradient_dtype(param: torch.Tensor) -> torch.dtype:
+    return getattr(param, "grad_dtype", None) or param.dtype
+
+
+def _worth_saving(gradient: torch.Tensor | None, is_pending: bool) -> torch.Tensor | str | None:
+    if gradient is None:
+        return None
+    if not gradient.is_sparse and not is_dtensor(gradient) and not gradient.any():
+        return _ZERO
+    return gradient.detach() if is_pending else None
+
+
+def _reducer_of(optimizer: torch.optim.Optimizer) -> Reducer | None:
+    """It is found through the parameters, and so through any wrapper of the optimizer."""
+    owners = map(owner_of, params_of(optimizer))
+    return next((owner for owner in owners if isinstance(owner, Reducer)), None)
+
+
+@never_compiled
+def _note_step(optimizer: torch.optim.Optimizer, *_call: object) -> None:
+    if optimizer in _after_step:
+        _after_step[optimizer] = Snapshot(params_of(optimizer))

@@ -1,0 +1,190 @@
+"""Parts a state into an outline and the contents of its tensors, and puts the two together again.
+
+The outline is the state with a Form in each tensor's place. It is small enough to send whole, while
+the contents travel as records, so a rank never holds more than one extra tensor.
+"""
+
+import copy
+import functools
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from roundel._naming import digest
+from roundel._recovery import records
+from roundel.torch._gpu import device
+from roundel.torch._recovery.dtensors import is_dtensor, whole_of
+
+Keys = tuple[Any, ...]  # that lead to a place in a state
+
+_MARK = "roundel tensor"
+
+
+class Form(NamedTuple):
+    """A tensor without its contents. An outline has it as a plain tuple, which any load accepts."""
+
+    mark: str
+    record: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype_name: str
+    is_cuda: bool
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.dtype_name)
+        return dtype
+
+
+def is_form(value: object) -> bool:
+    return type(value) is tuple and len(value) > 0 and type(value[0]) is str and value[0] == _MARK
+
+
+def mapped(value: Any, convert: Callable[[Keys, Any], Any], keys: Keys = ()) -> Any:
+    """A copy of the dicts, lists and tuples in `value`, with each tensor and form converted."""
+    if isinstance(value, torch.Tensor) or is_form(value):
+        return convert(keys, value)
+    if isinstance(value, dict):
+        result = copy.copy(value)  # which keeps its class, and a model's versions of its modules
+        for key, item in value.items():
+            result[key] = mapped(item, convert, (*keys, key))
+        return result
+    if type(value) in (list, tuple) and not set(map(type, value)) <= {int, float, str}:
+        return type(value)(mapped(item, convert, (*keys, at)) for at, item in enumerate(value))
+    return value
+
+
+def has_dtensors(state: Any) -> bool:
+    found: list[bool] = []
+    mapped(state, lambda _, tensor: found.append(is_dtensor(tensor)))
+    return any(found)
+
+
+def found_at(state: Any, keys: Keys) -> Any:
+    """What `state` has at that place, or None."""
+    for key in keys:
+        if isinstance(state, dict):
+            state = state.get(key)
+        elif isinstance(state, list | tuple) and isinstance(key, int) and key < len(state):
+            state = state[key]
+        else:
+            return None
+    return state
+
+
+class Packer:
+    """Makes outlines, and collects the records that they name."""
+
+    def __init__(self) -> None:
+        self.sources: records.Sources = {}
+        self._forms: dict[object, tuple[Any, ...]] = {}  # so that tied weights are stored once
+
+    def outline_of(self, state: Any, name: str) -> Any:
+        """It is collective if there are DTensors."""
+        return mapped(state, self._form_of, (name,))
+
+    def _form_of(self, keys: Keys, value: Any) -> Any:
+        if is_form(value):
+            return value
+        tensor = value.detach()
+        if is_dtensor(tensor):
+            return self._add(keys, _Source(tensor))
+        is_ordinary = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+        if not is_ordinary or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
+            return tensor if tensor.is_meta else tensor.cpu()  # it stays in the outline
+        tensor = tensor.resolve_conj().resolve_neg()
+        place = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+        if place not in self._forms:
+            self._forms[place] = self._add(keys, _Source(tensor))
+        return self._forms[place]
+
+    def _add(self, keys: Keys, source: "_Source") -> tuple[Any, ...]:
+        looks, checksum = source.survey()
+        # Other ranks come to the same name if they have the same tensor at the same place.
+        record = f"{digest(keys)}{digest(looks)}{checksum:08x}"
+        self.sources[record] = source
+        return _MARK, record, *looks
+
+
+class Unpacker:
+    """Says what is to become of each record, before any arrives."""
+
+    def __init__(self) -> None:
+        self.sinks: records.Sinks = {}
+
+    def when_arrived(self, form: Any, action: Callable[[torch.Tensor], object]) -> None:
+        """Call `action` with the tensor, on the device of its kind if this rank has one."""
+        if is_form(form):
+            self.sinks.setdefault(Form(*form).record, []).append(_Sink(Form(*form), action))
+        else:
+            action(form)
+
+    def expect(self, outline: Any, place: Callable[[Keys, torch.Tensor], Any]) -> Callable[[], Any]:
+        """Return a function that gives the state, once the records have been through `place`."""
+        placed: dict[Keys, Any] = {}
+
+        def keep(keys: Keys, tensor: torch.Tensor) -> None:
+            placed[keys] = place(keys, tensor)
+
+        mapped(outline, lambda keys, form: self.when_arrived(form, functools.partial(keep, keys)))
+        return lambda: mapped(outline, lambda keys, _: placed.pop(keys))
+
+
+class _Source:
+    """A tensor's record. A DTensor is gathered when its turn comes, and let go after it."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+        self._bytes: torch.Tensor | None = None
+        self.size = tensor.numel() * tensor.element_size()
+
+    def survey(self) -> tuple[tuple[Any, ...], int]:
+        """The fields of its Form that follow the record's name, and a checksum."""
+        whole, checksum = _dense(whole_of(self._tensor)), 0
+        for piece in _bytes_of(whole).split(records.BUFFER_SIZE):
+            checksum = zlib.crc32(piece.cpu().numpy().data, checksum)
+        dtype_name = str(whole.dtype).removeprefix("torch.")
+        return (tuple(whole.shape), whole.stride(), dtype_name, whole.is_cuda), checksum
+
+    def read(self, start: int, stop: int) -> memoryview:
+        if self._bytes is None:
+            self._bytes = _bytes_of(_dense(whole_of(self._tensor)))
+        piece = self._bytes[start:stop]
+        if stop == self.size:
+            self._bytes = None
+        return piece.cpu().numpy().data
+
+    def take_part(self) -> None:
+        whole_of(self._tensor)
+
+
+class _Sink:
+    """Fills a tensor on the host, and then hands it on."""
+
+    def __init__(self, form: Form, action: Callable[[torch.Tensor], object]) -> None:
+        self._form, self._action = form, action
+
+    def write(self, start: int, data: memoryview) -> None:
+        form = self._form
+        if start == 0:
+            self._tensor = torch.empty_strided(
+                form.shape, form.strides, dtype=form.dtype, device="cpu"
+            )
+        room = _bytes_of(self._tensor).numpy().data
+        room[start : start + len(data)] = data
+        if start + len(data) == len(room):
+            tensor = vars(self).pop("_tensor")
+            self._action(tensor.to(device()) if form.is_cuda else tensor)
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or a copy if its memory has gaps or repeats."""
+    if tensor.is_contiguous() or tensor.stride() == torch.empty_like(tensor, device="meta").stride():
+        return tensor
+    return tensor.clone()
+
+
+def _bytes_of(dense: torch.Tensor) -> torch.Tensor:
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)

@@ -1,0 +1,288 @@
+"""A checkpoint or a commit has all that a job needs. The oracle is a loop that nothing stops."""
+
+import contextlib
+import ctypes
+import gc
+import itertools
+import os
+import re
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import roundel.torch as hvd
+from roundel._recovery import commits
+from support import launch
+from support.ranks import ONE, THREE, TWO, on
+
+
+@contextlib.contextmanager
+def shared_folder():
+    with tempfile.TemporaryDirectory() as name:
+        yield Path(hvd.broadcast_object(name))
+        hvd.barrier()
+
+
+def through_checkpoint(folder, entries, work):
+    checkpoint = hvd.Checkpoint(folder, **entries)
+    checkpoint.restore()
+    return work(checkpoint, checkpoint.save)
+
+
+def through_commit(folder, entries, work):
+    commits._states = itertools.count(1)  # as after a restart
+    with mock.patch.dict(os.environ, ROUNDEL_STATE_DIR=str(folder)):
+        state = hvd.elastic.TorchState(**entries)
+        return hvd.elastic.run(lambda state: work(state, state.commit))(state)
+
+
+def through_nothing(entries, work):
+    return work(mock.Mock(**entries), None)
+
+
+WAYS = through_checkpoint, through_commit
+
+
+def make_model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2))
+
+
+def loss_of(model, batch):
+    inputs = torch.randn(4, 3, generator=torch.Generator().manual_seed(batch * 10 + hvd.rank()))
+    return model(inputs).square().mean()
+
+
+def bits_of(state):
+    tensors = state.model.state_dict().values()
+    whole = [one.full_tensor() if hasattr(one, "full_tensor") else one for one in tensors]
+    return [one.tolist() for one in whole], state.total
+
+
+def loop_until(stop, no_sync=lambda _: contextlib.nullcontext(), set_to_none=True):
+    """Nine batches and a step for each three. It saves and returns after batch `stop`."""
+
+    def work(state, save):
+        while state.batch < 9:
+            state.batch += 1
+            is_last = state.batch % 3 == 0
+            with contextlib.nullcontext() if is_last else no_sync(state):
+                loss = loss_of(state.model, state.batch)
+                loss.backward()
+            state.total += loss.item()
+            if is_last:
+                nn.utils.clip_grad_norm_(state.model.parameters(), 0.5)
+                state.optimizer.step()
+            if state.batch == stop:  # where a used gradient has not been cleared yet
+                return save()
+            if is_last:
+                state.optimizer.zero_grad(set_to_none)
+        return bits_of(state)
+
+    return work
+
+
+def assert_resumes(make, stops=(3, 5), **options):
+    def entries():
+        model, optimizer = make()
+        return {"model": model, "optimizer": optimizer, "batch": 0, "total": 0.0}
+
+    expected = through_nothing(entries(), loop_until(None, **options))
+    for way, stop in itertools.product(WAYS, stops):
+        with shared_folder() as folder:
+            way(folder, entries(), loop_until(stop, **options))
+            assert way(folder, entries(), loop_until(None, **options)) == expected, (way, stop)
+
+
+def wrapped(**options):
+    def make():
+        model = make_model()
+        return model, hvd.DistributedOptimizer(torch.optim.Adam(model.parameters(), 0.1), **options)
+
+    return make
+
+
+@on(ONE, THREE)
+def test_a_save_part_way_through_an_accumulation_keeps_the_gradients():
+    assert_resumes(wrapped(backward_passes_per_step=3), stops=(1, 3, 5))
+    assert_resumes(wrapped(backward_passes_per_step=3, shard=True), stops=(2, 4))
+    assert_resumes(wrapped(), stops=[5], no_sync=lambda state: state.optimizer.no_sync())
+    for op in hvd.Average, hvd.Sum:  # every pass reduces, so what is saved is a total
+        assert_resumes(wrapped(op=op), stops=[5])
+
+
+@on(TWO)
+def test_adasums_ranks_keep_their_own_optimizer_states():
+    assert_resumes(wrapped(op=hvd.Adasum))
+
+
+@on(TWO)
+def test_a_zeroed_gradient_comes_back_and_a_used_one_does_not():
+    for way, set_to_none in itertools.product(WAYS, (False, None)):
+        with shared_folder() as folder:
+            model, optimizer = wrapped()()
+
+            def step_and_save(_state, save):
+                loss_of(model, 0).backward()  # noqa: B023
+                optimizer.step()  # noqa: B023
+                if set_to_none is not None:  # noqa: B023
+                    optimizer.zero_grad(set_to_none=False)  # noqa: B023
+                save()
+
+            way(folder, {"model": model, "optimizer": optimizer}, step_and_save)
+            model, optimizer = wrapped()()
+            loss_of(model, 1).backward()
+            way(folder, {"model": model, "optimizer": optimizer}, lambda *_: None)
+        gradient = model[2].bias.grad
+        assert gradient is None if set_to_none is None else gradient.tolist() == [0, 0]
+
+
+@on(THREE)
+def test_each_process_set_keeps_its_own_model():
+    sets = [hvd.add_process_set(ranks) for ranks in ([0], [1, 2])]
+    for shard in False, True:
+        make = wrapped(process_set=sets[hvd.rank() > 0], shard=shard, backward_passes_per_step=3)
+        assert_resumes(make, stops=[4])
+    for one in sets:
+        hvd.remove_process_set(one)
+
+
+@contextlib.contextmanager
+def fully_sharded(shape):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("roundel")
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
+
+    def make():
+        model = make_model()
+        for module in model[0], model:
+            fully_shard(module, mesh=mesh)
+        return model, torch.optim.Adam(model.parameters(), 0.1)
+
+    try:
+        yield make
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@on(THREE)
+def test_an_fsdp_model_and_its_optimizer_are_saved_whole():
+    with fully_sharded((3,)) as make, shared_folder() as folder:
+        assert_resumes(make)
+        model, optimizer = make()
+        loss_of(model, 0).backward()
+        optimizer.step()
+        path = hvd.Checkpoint(folder, model=model, optimizer=optimizer).save()
+        hvd.save({"model": model.state_dict()}, folder / "weights.pt")
+        expected = make_model()
+        plain = hvd.DistributedOptimizer(torch.optim.Adam(expected.parameters(), 0.1))
+        loss_of(expected, 0).backward()
+        plain.step()
+        saved = torch.load(path, weights_only=True)
+        torch.testing.assert_close(saved["optimizer"]["state"], plain.state_dict()["state"])
+        for one in saved, torch.load(folder / "weights.pt", weights_only=True):
+            torch.testing.assert_close(one["model"], expected.state_dict())
+
+        model.set_requires_gradient_sync(False)
+        loss_of(model, 1).backward()
+        with pytest.raises(RuntimeError, match="model has gradients that FSDP has not reduced"):
+            hvd.Checkpoint(folder, model=model).save()
+
+
+@on(TWO)
+def test_tensors_of_every_kind_come_back_and_open_with_torch_load():
+    def make(seed):
+        torch.manual_seed(seed)
+        base = torch.randn(3, 4)
+        return {
+            "transposed": base.t(),
+            "gaps": base[:, ::2],
+            "repeats": base[0].expand(2, 4),
+            "channels last": torch.randn(2, 3, 2, 2).to(memory_format=torch.channels_last),
+            "conjugate": torch.randn(2, dtype=torch.complex64).conj(),
+            "sparse": base.relu().to_sparse(),
+            "others": [base.bfloat16(), base > 0, base.sum(), base[:0], (base.long(), "text")],
+            "over a buffer": torch.randn(1_100_000),
+        }
+
+    def assert_same(one, other):
+        assert (one["others"][4][1], other["others"][4][1]) == ("text", "text")
+        strip = lambda state: state | {"others": [*state["others"][:4], state["others"][4][0]]}  # noqa: E731
+        torch.testing.assert_close(strip(one), strip(other), rtol=0, atol=0)
+
+    with shared_folder() as folder:
+        path = hvd.Checkpoint(folder, all=make(hvd.rank())).save()
+        for mmap in False, True:
+            assert_same(torch.load(path, weights_only=True, mmap=mmap)["all"], make(0))
+        restored = hvd.Checkpoint(folder, all={})
+        restored.restore()
+        assert_same(restored.all, make(hvd.rank()))
+        hvd.barrier()
+        if hvd.rank() == 0:  # as a program may, to mend a value
+            torch.save(torch.load(path, weights_only=True) | {"epoch": 7}, path)
+        restored = hvd.Checkpoint(folder, all={}, epoch=0)
+        restored.restore()
+        assert_same(restored.all, make(hvd.rank()))
+        assert restored.epoch == 7
+
+
+def mebibytes(field):
+    return int(Path("/proc/self/status").read_text().split(field)[1].split()[0]) >> 10
+
+
+def peak_of(action, base):
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")
+    action()
+    return mebibytes("VmHWM:") - base
+
+
+def measure_sharded_memory(folder):
+    """Prints the peak MiB above the weights in a step, and in each way to save and restore."""
+    ctypes.CDLL(None).mallopt(-3, 65536)  # so that freed memory goes back at once
+    hvd.init()
+
+    def make():
+        model = nn.ParameterList(torch.ones(1 << 19) for _ in range(48))  # 96 MiB
+        optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters()), shard=True)
+        gc.collect()
+        return {"model": model, "optimizer": optimizer}, mebibytes("VmRSS:")
+
+    def step():
+        sum((one * one).sum() for one in entries["model"]).backward()
+        entries["optimizer"].step()
+
+    def nothing(*_):
+        pass
+
+    entries, base = make()
+    peaks = [peak_of(step, base)]
+    for way in WAYS:
+        peaks.append(peak_of(lambda: way(folder, entries, lambda _, save: save()), base))  # noqa: B023
+    for way in WAYS:
+        entries = None
+        entries, base = make()
+        peaks.append(peak_of(lambda: way(folder, entries, nothing), base))  # noqa: B023
+        assert len(entries["optimizer"].state) == 48 // hvd.size()
+    print("peaks", *peaks)
+
+
+def run_on(ranks, call):
+    program = f"import bindings.torch.recovery.test_whole_state as t\nt.{call}"
+    return launch.succeed(launch.python_on(ranks, "-c", program))
+
+
+def test_with_shards_saving_and_restoring_take_no_more_memory_than_a_step(tmp_path):
+    output = run_on(2, f"measure_sharded_memory('{tmp_path}')")
+    lines = re.findall(r"peaks ([\d ]+)", output)
+    assert len(lines) == 2, output
+    for line in lines:
+        step, *others = map(int, line.split())
+        # The weights are 96 MiB, and the whole state 192.
+        assert step >= 192 and max(others) <= step + 24, output
