@@ -1,6 +1,6 @@
 """Kills ranks at seeded moments, and expects the bits of a run that was left alone.
 
-FAULTS=200 makes it longer, and `pytest -s` shows what it did.
+FAULTS=100 makes each job longer, and `pytest -s` shows what it did.
 """
 
 import collections
@@ -101,15 +101,17 @@ def digests(output):
 
 
 @pytest.mark.alone  # it looks at all of /dev/shm
-def test_no_fault_changes_the_result_or_leaves_anything_behind(one_host, tmp_path):
+@pytest.mark.parametrize("kind", ["sharded", pytest.param("sampler", marks=pytest.mark.full)])
+def test_no_fault_changes_the_result_or_leaves_anything_behind(one_host, tmp_path, kind):
     steps = (FAULTS + 1) * STEPS_A_LIFE
-    undisturbed = launch.finish(one_host.start(TRAINING, steps), launch.TIMEOUT + steps)
+    undisturbed = launch.finish(one_host.start(TRAINING, kind, steps), launch.TIMEOUT + steps)
     assert len(digests(undisturbed.stdout)) == 3, undisturbed.stdout
 
     segments = set(Path("/dev/shm").iterdir())
     marker = f"CAMPAIGN={tmp_path}"
     flags = "--max-restarts", FAULTS, "--state-dir", tmp_path / "state"
-    with one_host.start(TRAINING, steps, STEPS_A_LIFE, flags=flags, CAMPAIGN=tmp_path) as launcher:
+    script = TRAINING, kind, steps, STEPS_A_LIFE
+    with one_host.start(*script, flags=flags, CAMPAIGN=tmp_path) as launcher:
         try:
             campaign = Campaign(launcher, tmp_path / "state", marker)
             status = campaign.run()

@@ -25,4 +25,5 @@ def test_a_full_disk_raises_on_every_rank_and_spares_the_last_checkpoint(hosts):
     assert finished.stdout.count("] checkpoint-000001.pt 100000.0\n") == 3, finished.stdout
     error = r"OSError: .* rank 0 on host0 cannot write \S+000002.pt: No space left on device"
     assert re.search(error, finished.stdout.splitlines()[-1])
-    assert launch.succeed(hosts.on("host0", "ls", "-A", "/dev/shm/small/run")).count("\n") == 1
+    left = launch.succeed(hosts.on("host0", "ls", "-A", "/dev/shm/small/run")).split()
+    assert set(left) - {".roundel-lock"} == {"checkpoint-000001.pt"}

@@ -71,7 +71,7 @@ def test_the_work_of_a_job_that_keeps_failing_is_kept(one_host, tmp_path):
     assert refusal.endswith("it has had the 1 restart of --max-restarts")
     flags = advice.partition("to resume from the last commit, add: ")[2].split()
 
-    newest = max(Path(flags[1]).iterdir())
+    newest = max(Path(flags[1]).glob("*.zip"))
     newest.write_bytes(newest.read_bytes()[:-40])
     finished = one_host.run(COUNTING, tmp_path, 9, flags=flags)
     assert finished.returncode == 0, finished.stdout

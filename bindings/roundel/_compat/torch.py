@@ -61,11 +61,10 @@ storage_address: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
 stream_address: Callable[[int], int] = vars(torch._C).get("_cuda_getCurrentRawStream")  # type: ignore[assignment]
 
 
-
 def rebuilder_of(dtype: torch.dtype) -> tuple[Callable[..., Tensor], Any, tuple[Any, ...]]:
     """How a tensor is pickled: a function, a storage, and the arguments after its strides."""
     function, arguments = torch.empty(0, dtype=dtype, device="cpu").__reduce_ex__(2)[:2]
-    return function, arguments[0], arguments[4:]  # type: ignore[return-value]
+    return function, arguments[0], arguments[4:]
 
 
 def parts_of_storage(storage: Any) -> tuple[type, int, torch.UntypedStorage]:

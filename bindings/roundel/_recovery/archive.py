@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from roundel import _core, _session
 from roundel._objects import allgather_object, blocks_of
@@ -19,7 +19,7 @@ from roundel._process_sets import global_process_set, id_of
 from roundel._recovery import privacy, records, trials
 from roundel._recovery.lease import Leases
 from roundel._recovery.series import Series
-from roundel._recovery.together import on_rank
+from roundel._recovery.together import Result, on_rank
 
 _ZIP_ERRORS = zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError
 
@@ -157,7 +157,7 @@ class Archive:
                 "job a folder of its own",
             )
 
-    def _with_cause(self, path: Path, action: Callable[[], Any]) -> Any:
+    def _with_cause(self, path: Path, action: Callable[[], Result]) -> Result:
         try:
             return action()
         except OSError as error:
@@ -194,7 +194,7 @@ class Archive:
             if _core.placement().rank == 0:
                 print(
                     f"roundel: starting afresh, since {named} has only the files of "
-                    f"{len(folders)} trials. To go on from one, name its folder, as in {folders[0]}",
+                    f"{len(folders)} trials. To go on from one, name it, as in {folders[0]}",
                     file=sys.stderr,
                 )
             return []

@@ -68,7 +68,7 @@ class Commits:
         with self._archive.read(_read_parts) as found:
             if found is not None and _core.placement().rank == 0:
                 print(f"roundel: resuming from {found.path}", file=sys.stderr)
-            yield found and on_all_ranks(lambda: _commit_of(found), NAME)
+            yield None if found is None else on_all_ranks(lambda: _commit_of(found), NAME)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -31,7 +31,9 @@ def describe(
     """
     if _core.placement().size == 1:
         return {"changes": {}, "differing": {}}
-    prints = on_all_ranks(lambda: {key: _tree_of(one, _DEPTH) for key, one in entries.items()}, name)
+    prints = on_all_ranks(
+        lambda: {key: _tree_of(one, _DEPTH) for key, one in entries.items()}, name
+    )
     firsts = broadcast_object(prints, 0, name)
     found = {key: list(_changes(one, prints[key], firsts.get(key))) for key, one in entries.items()}
     changes = {key: ones for key, ones in found.items() if ones}

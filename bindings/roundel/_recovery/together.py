@@ -20,7 +20,7 @@ def on_rank(rank: int, action: Callable[[], Result], name: str) -> Result:
 
 
 def on_all_ranks(action: Callable[[], Result], name: str) -> Result:
-    """Run `action` on every rank, and return its own result unless any rank has had an exception."""
+    """Run `action` on every rank, and return its own result unless some rank has an exception."""
     result, error = _attempt(action)
     for rank, outcome in enumerate(allgather_object([_portable(error)], name)):
         if outcome is None:

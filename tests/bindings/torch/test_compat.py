@@ -13,6 +13,7 @@ from torch.utils.data import ChainDataset, DataLoader, IterableDataset
 import roundel.torch as hvd
 from roundel._compat import torch as compat
 from support.ranks import TWO, on
+from support.training import torch_distributed
 
 
 def test_autograd_numbers_its_passes_and_runs_callbacks_at_their_end():
@@ -285,3 +286,27 @@ def test_pytorch_lists_a_process_group_and_finds_its_private_methods():
     assert distributed.group.WORLD._device_types == [torch.device("cpu"), torch.device("cuda")]
     distributed.destroy_process_group()
     assert compat.process_groups() == []
+
+
+def test_a_tensor_is_pickled_as_a_function_of_a_storage():
+    rebuild, empty, rest = compat.rebuilder_of(torch.int16)
+    storage = torch.arange(6, dtype=torch.int16).__reduce_ex__(2)[1][0]
+    assert rebuild(storage, 0, (2, 3), (1, 2), *rest).tolist() == [[0, 2, 4], [1, 3, 5]]
+    assert compat.parts_of_storage(empty)[:2] == (torch.ShortStorage, 2)
+    assert compat.parts_of_storage(storage)[2].nbytes() == 12
+
+
+@on(TWO)
+@torch_distributed()
+def test_fully_shard_holds_gradients_back_until_a_pass_that_reduces():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model, seen = nn.Linear(2, 2), []
+    assert not compat.has_unreduced_gradients(model)
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    for reduces in False, True:
+        seen.append(compat.has_unreduced_gradients(model))
+        model.set_requires_gradient_sync(reduces)
+        model(torch.ones(2)).sum().backward()
+    assert [*seen, compat.has_unreduced_gradients(model)] == [False, True, False]

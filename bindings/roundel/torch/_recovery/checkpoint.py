@@ -129,7 +129,9 @@ class Checkpoint:
         saved = differences.resolve(firsts, blocks[0], waived, found)
         for name, value in live.items():
             if is_stateful(value) and saved.get(name) is None:
-                raise ValueError(f"{found.path} has no entry {name!r}, but only: {', '.join(saved)}")
+                raise ValueError(
+                    f"{found.path} has no entry {name!r}, but only: {', '.join(saved)}"
+                )
         self._own.make_room_for_gradients(blocks, found)
         loads = []
         for name in filter(saved.__contains__, live):

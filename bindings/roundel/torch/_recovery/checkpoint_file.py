@@ -50,7 +50,7 @@ def write(archive: zipfile.ZipFile, entries: dict[str, Any], blocks: list[bytes]
     archive.writestr(_OUTLINE, dump(outline))
     for record, storage in pickler.storages.items():
         with records.open_aligned(archive, f"{records.FOLDER}{record}") as member:
-            member.write(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy())
+            member.write(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy().data)
 
 
 def read(path: Path, archive: zipfile.ZipFile) -> Contents:

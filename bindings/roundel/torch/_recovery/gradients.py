@@ -47,12 +47,13 @@ def describe(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         is_pending = snapshot is None or snapshot.change() is not Change.NONE
         progress = Progress(0, is_pending, False)
     gradients = [_worth_saving(param.grad, progress.is_pending) for param in params]
-    is_pending = any(isinstance(one, torch.Tensor) for one in gradients)
+    is_pending = any(map(_has_values, gradients))
+    is_alone = _core.placement().size == 1 and getattr(optimizer, "op", Average) != Sum
     return {
         "progress": tuple(progress._replace(is_pending=is_pending)),
         "gradients": gradients,
-        # Those of FSDP, like totals, are not reduced again, so they suit any number of ranks.
-        "is_final": [progress.are_totals or is_dtensor(one) for one in gradients],
+        # These need no more reducing, and so suit any number of ranks as they are.
+        "is_final": [progress.are_totals or is_alone or is_dtensor(one) for one in gradients],
     }
 
 
@@ -61,12 +62,16 @@ def clear(optimizer: torch.optim.Optimizer) -> None:
         param.grad = None
 
 
-def can_change_size(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> bool:
-    """Whether gradients can be shared out anew, which only a sum over the whole job allows."""
-    _, is_pending, are_totals = saved["progress"]
-    set_id = getattr(optimizer, "process_set", global_process_set).process_set_id
+def check_fit(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any], saved_size: int) -> None:
+    """Raise unless the rest of the accumulation will reduce the gradients as they were meant."""
+    rows = zip(params_of(optimizer), saved["gradients"], saved["is_final"], strict=False)
+    unreduced = [param for param, one, is_final in rows if _has_values(one) and not is_final]
+    if any(map(is_dtensor, unreduced)):
+        raise ValueError("FSDP cannot take gradients that are yet to be reduced")
     is_sum = getattr(optimizer, "op", Average) in (Average, Sum)
-    return bool(not is_pending or (set_id == 0 and (is_sum or are_totals)))
+    set_id = getattr(optimizer, "process_set", global_process_set).process_set_id
+    if unreduced and saved_size != _core.placement().size and not (is_sum and set_id == 0):
+        raise ValueError(f"its gradients are not a sum over all ranks, so it needs {saved_size}")
 
 
 def expect(
@@ -93,7 +98,7 @@ def expect(
         if first["is_final"][index]:
             parts, factor = parts[:1], 1.0
         elif placement.rank >= saved_size:
-            parts = [None if parts[0] is None or isinstance(parts[0], torch.Tensor) else _ZERO]
+            parts = [_ZERO if isinstance(parts[0], str) else None]
         for part in parts:
             if isinstance(part, str):
                 _add(param, 1.0, torch.zeros_like(param.detach(), dtype=_gradient_dtype(param)))
@@ -101,9 +106,8 @@ def expect(
                 unpacker.when_arrived(part, functools.partial(_add, param, factor))
 
     def resume() -> None:
-        progress = Progress(*first["progress"])
         if (reducer := _reducer_of(optimizer)) is not None:
-            reducer.resume(progress)
+            reducer.resume(Progress(*first["progress"]))
         elif optimizer in _after_step:
             _after_step[optimizer] = None
 
@@ -119,6 +123,10 @@ def _add(param: torch.Tensor, factor: float, part: torch.Tensor) -> None:
         param.grad = part
     else:
         param.grad = part + param.grad if param.grad.is_sparse else param.grad.add_(part)
+
+
+def _has_values(saved: object) -> bool:
+    return saved is not None and not isinstance(saved, str)
 
 
 def _gradient_dtype(param: torch.Tensor) -> torch.dtype:

@@ -181,7 +181,10 @@ class _Sink:
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor, or a copy if its memory has gaps or repeats."""
-    if tensor.is_contiguous() or tensor.stride() == torch.empty_like(tensor, device="meta").stride():
+    if (
+        tensor.is_contiguous()
+        or tensor.stride() == torch.empty_like(tensor, device="meta").stride()
+    ):
         return tensor
     return tensor.clone()
 

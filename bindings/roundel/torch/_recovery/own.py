@@ -97,12 +97,14 @@ class OwnState:
     def make_room_for_gradients(self, blocks: Sequence[Mapping[str, Any]], found: Found) -> None:
         """Clear the gradients, or raise if the saved ones cannot take their place."""
         for name, optimizer in self._optimizers().items():
-            is_fine = (gradients.can_change_size(optimizer, one) for one in _saved(name, blocks))
-            if found.size != _core.placement().size and not all(is_fine):
+            try:
+                for saved in _saved(name, blocks):
+                    gradients.check_fit(optimizer, saved, found.size)
+            except ValueError as error:
                 raise ValueError(
-                    f"{found.path} was saved part-way through an accumulation of {name}, whose "
-                    f"gradients are not a sum over all ranks. Resume with {found.size} ranks"
-                )
+                    f"{found.path} is from part-way through an accumulation of {name}, and "
+                    f"{error}. Resume as it was saved, and save again after a step"
+                ) from None
         for optimizer in self._optimizers().values():
             gradients.clear(optimizer)
 

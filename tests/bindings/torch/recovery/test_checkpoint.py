@@ -106,7 +106,9 @@ def private_folder():
 
 
 def names_in(folder):
-    return hvd.broadcast_object(sorted(set(os.listdir(folder)) - {".roundel-lock"}) if hvd.rank() == 0 else None)
+    return hvd.broadcast_object(
+        sorted(set(os.listdir(folder)) - {".roundel-lock"}) if hvd.rank() == 0 else None
+    )
 
 
 @on(*JOBS)
@@ -240,7 +242,9 @@ def test_what_it_cannot_store_or_load_is_named_on_every_rank():
             hvd.Checkpoint(folder, model=nn.Linear(2, 1)).restore()
         if hvd.rank() == 0:
             torch.save({"format_version": 3}, folder / "checkpoint-000009.pt")
-        with pytest.raises(ValueError, match="has format version 3, and this Roundel reads up to 2"):
+        with pytest.raises(
+            ValueError, match="has format version 3, and this Roundel reads up to 2"
+        ):
             checkpoint.restore()
     with pytest.raises(OSError, match="cannot write /dev/null/run") as caught:
         hvd.Checkpoint("/dev/null/run").save()

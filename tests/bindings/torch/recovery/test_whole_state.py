@@ -2,11 +2,12 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import itertools
 import os
 import re
-import tempfile
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -15,16 +16,11 @@ import torch
 from torch import nn
 
 import roundel.torch as hvd
+from horovod.torch import elastic as horovods
 from roundel._recovery import commits
 from support import launch
 from support.ranks import ONE, THREE, TWO, on
-
-
-@contextlib.contextmanager
-def shared_folder():
-    with tempfile.TemporaryDirectory() as name:
-        yield Path(hvd.broadcast_object(name))
-        hvd.barrier()
+from support.training import shared_folder, torch_distributed
 
 
 def through_checkpoint(folder, entries, work):
@@ -33,10 +29,10 @@ def through_checkpoint(folder, entries, work):
     return work(checkpoint, checkpoint.save)
 
 
-def through_commit(folder, entries, work):
+def through_commit(folder, entries, work, kind=hvd.elastic.TorchState):
     commits._states = itertools.count(1)  # as after a restart
     with mock.patch.dict(os.environ, ROUNDEL_STATE_DIR=str(folder)):
-        state = hvd.elastic.TorchState(**entries)
+        state = kind(**entries)
         return hvd.elastic.run(lambda state: work(state, state.commit))(state)
 
 
@@ -52,8 +48,9 @@ def make_model():
     return nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2))
 
 
-def loss_of(model, batch):
-    inputs = torch.randn(4, 3, generator=torch.Generator().manual_seed(batch * 10 + hvd.rank()))
+def loss_of(model, batch, rank=None):
+    seed = batch * 10 + (hvd.rank() if rank is None else rank)
+    inputs = torch.randn(4, 3, generator=torch.Generator().manual_seed(seed))
     return model(inputs).square().mean()
 
 
@@ -86,11 +83,13 @@ def loop_until(stop, no_sync=lambda _: contextlib.nullcontext(), set_to_none=Tru
     return work
 
 
-def assert_resumes(make, stops=(3, 5), **options):
-    def entries():
-        model, optimizer = make()
-        return {"model": model, "optimizer": optimizer, "batch": 0, "total": 0.0}
+def entries_of(make):
+    model, optimizer = make()
+    return {"model": model, "optimizer": optimizer, "batch": 0, "total": 0.0}
 
+
+def assert_resumes(make, stops=(3, 5), **options):
+    entries = functools.partial(entries_of, make)
     expected = through_nothing(entries(), loop_until(None, **options))
     for way, stop in itertools.product(WAYS, stops):
         with shared_folder() as folder:
@@ -156,23 +155,19 @@ def fully_sharded(shape):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    torch.distributed.init_process_group("roundel")
-    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
-
     def make():
         model = make_model()
         for module in model[0], model:
             fully_shard(module, mesh=mesh)
         return model, torch.optim.Adam(model.parameters(), 0.1)
 
-    try:
+    with torch_distributed():
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
         yield make
-    finally:
-        torch.distributed.destroy_process_group()
 
 
 @on(THREE)
-def test_an_fsdp_model_and_its_optimizer_are_saved_whole():
+def test_a_model_from_fully_shard_and_its_optimizer_are_saved_whole():
     with fully_sharded((3,)) as make, shared_folder() as folder:
         assert_resumes(make)
         model, optimizer = make()
@@ -193,6 +188,80 @@ def test_an_fsdp_model_and_its_optimizer_are_saved_whole():
         loss_of(model, 1).backward()
         with pytest.raises(RuntimeError, match="model has gradients that FSDP has not reduced"):
             hvd.Checkpoint(folder, model=model).save()
+
+
+@contextlib.contextmanager
+def stored_files():
+    """Format 2, from `loop_until(5)` on two ranks, with shard=True and three passes to a step."""
+    with shared_folder() as folder:
+        for path in Path(__file__).with_name("stored-2").iterdir() if hvd.rank() == 0 else ():
+            shutil.copyfile(path, folder / path.name)
+            (folder / path.name).chmod(0o600)
+        hvd.barrier()
+        yield folder
+
+
+def weights_after_change_of_size():
+    model = make_model()
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    for batch in range(1, 10):
+        size = 2 if batch <= 5 else hvd.size()
+        (sum(loss_of(model, batch, rank) for rank in range(size)) / size).backward()
+        if batch % 3 == 0:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+    return list(model.state_dict().values())
+
+
+@on(ONE, TWO, THREE)
+def test_stored_files_from_part_way_go_on_at_any_count():
+    as_horovod = functools.partial(through_commit, kind=horovods.TorchState)
+    expected = weights_after_change_of_size()
+    for way, shard in (*itertools.product(WAYS, (False, True)), (as_horovod, False)):
+        entries = entries_of(wrapped(backward_passes_per_step=3, shard=shard))
+        with stored_files() as folder:
+            if hvd.size() != 2 and way is not as_horovod:
+                refusal = r"by 2 ranks that did not all have the same 'total'.*from_rank_0=\['total"
+                with pytest.raises(ValueError, match=refusal):
+                    way(folder, entries, loop_until(None))
+                entries["from_rank_0"] = ["total"]
+            totals = []
+
+            def work(state, save, totals=totals):
+                totals.append(state.total)
+                return loop_until(None)(state, save)
+
+            weights, _ = way(folder, entries, work)
+        torch.testing.assert_close(list(map(torch.tensor, weights)), expected)
+        assert len(set(hvd.allgather_object(totals[0]))) == (2 if hvd.size() == 2 else 1)
+
+
+@on(THREE)
+def test_gradients_that_are_no_sum_keep_to_their_rank_count():
+    with stored_files() as folder:
+        model, optimizer = wrapped(op=hvd.Max)()
+        with pytest.raises(ValueError, match="not a sum over all ranks, so it needs 2"):
+            hvd.Checkpoint(folder, model=model, optimizer=optimizer).restore()
+
+
+@on(THREE)
+def test_a_file_of_two_ranks_loads_into_fully_shard_on_three():
+    for shape in (3,), (3, 1):
+        with fully_sharded(shape) as make, stored_files() as folder:
+            model, optimizer = make()
+            checkpoint = hvd.Checkpoint(folder, model=model, optimizer=optimizer)
+            with pytest.raises(ValueError, match=r"part-way .* FSDP cannot take gradients"):
+                checkpoint.restore()
+            saved = torch.load(folder / "checkpoint-000001.pt", weights_only=True)
+            for own in saved["per_rank"]:
+                del own["gradients"]
+            hvd.save(saved, folder / "checkpoint-000002.pt")
+            checkpoint.restore()
+            state = optimizer.state[model[0].weight]
+            assert torch.equal(model[0].weight.full_tensor(), saved["model"]["0.weight"])
+            assert state["exp_avg"].placements == model[0].weight.placements
+            assert state["exp_avg"].full_tensor().equal(saved["optimizer"]["state"][0]["exp_avg"])
 
 
 @on(TWO)
@@ -285,4 +354,5 @@ def test_with_shards_saving_and_restoring_take_no_more_memory_than_a_step(tmp_pa
     for line in lines:
         step, *others = map(int, line.split())
         # The weights are 96 MiB, and the whole state 192.
-        assert step >= 192 and max(others) <= step + 24, output
+        assert step >= 192, output
+        assert max(others) <= step + 24, output

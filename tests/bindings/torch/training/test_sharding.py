@@ -335,6 +335,7 @@ def _train_alike(model, optimizer, steps):
         optimizer.step()
 
 
+@pytest.mark.full
 def test_a_checkpoint_of_three_shards_goes_on_as_two(tmp_path):
     for ranks, steps in (3, range(3)), (2, range(3, 6)):
         call = "import bindings.torch.training.test_sharding as t\n"
