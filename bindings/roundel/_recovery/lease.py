@@ -17,8 +17,8 @@ from pathlib import Path
 from roundel import _session
 
 FILE_NAME = ".roundel-lock"
-BEAT_SECONDS = 2.0
-SILENT_BEATS = 7  # after which the holder counts as dead
+BEAT_SECONDS = 1.0
+SILENT_BEATS = 14  # after which the holder counts as dead
 
 
 class Leases:
