@@ -57,6 +57,26 @@ class DrawnBoxes(Dataset[Sample]):
         return image, target_of(boxes, labels)
 
 
+def id_of(value: object) -> str:
+    """Tools save the same id as 7, 7.0 or "7"."""
+    return str(value).strip().removesuffix(".0")
+
+
+def by_id(entries: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {}
+    for one in entries:
+        if found.setdefault(id_of(one["id"]), one) != one:
+            raise ValueError(f"two entries have the id {one['id']}")
+    return found
+
+
+def is_crowd(annotation: dict[str, Any]) -> bool:
+    flag = id_of(annotation.get("iscrowd") or 0).lower()
+    if flag not in ("0", "1", "false", "true"):
+        raise ValueError(f"iscrowd is {flag!r}, and not 0 or 1")
+    return flag in ("1", "true")
+
+
 class Coco(Dataset[Sample]):
     def __init__(self, folder: Path, annotations: Path | None) -> None:
         found = [annotations] if annotations else sorted(folder.glob("**/*.json"))
@@ -71,21 +91,23 @@ class Coco(Dataset[Sample]):
             raise ValueError(f"{found[0]} lists {missing}, which is not there")
         if not self._images:
             raise ValueError(f"{found[0]} lists no images")
+        if not any(boxes for _, boxes, _ in self._images):
+            raise ValueError(f"{found[0]} has no box to learn from")
 
     def _read(self, index: dict[str, Any], folder: Path) -> None:
-        label_of = {one["id"]: label for label, one in enumerate(index["categories"], 1)}
-        images: dict[int, tuple[Path, list[list[float]], list[int]]] = {}
-        for one in index["images"]:
+        label_of = {key: label for label, key in enumerate(by_id(index["categories"]), 1)}
+        images: dict[str, tuple[Path, list[list[float]], list[int]]] = {}
+        for key, one in by_id(index["images"]).items():
             places = [folder / part / one["file_name"] for part in ("", "images", "data")]
-            images[one["id"]] = next(filter(Path.is_file, places), places[0]), [], []
+            images[key] = next(filter(Path.is_file, places), places[0]), [], []
         for one in index["annotations"]:
             left, top, width, height = box = [float(number) for number in one["bbox"]]
             if not all(map(math.isfinite, box)):
                 raise ValueError(f"a box is {box}")
-            if width > 0 and height > 0 and not one.get("iscrowd"):
-                _, boxes, labels = images[one["image_id"]]
+            if width > 0 and height > 0 and not is_crowd(one):
+                _, boxes, labels = images[id_of(one["image_id"])]
                 boxes.append([left, top, left + width, top + height])
-                labels.append(label_of[one["category_id"]])
+                labels.append(label_of[id_of(one["category_id"])])
         self._images, self.classes = list(images.values()), len(label_of) + 1
 
     def __len__(self) -> int:

@@ -151,6 +151,32 @@ def test_the_detector_reads_a_coco_folder_and_names_what_is_wrong_with_one(coco)
             example["Coco"](coco, coco / "other.json")
 
 
+def test_the_detector_reads_numbers_and_ids_that_are_saved_as_text(coco):
+    example = load("detect_objects")
+    index, drawn = json.loads((coco / "index.json").read_text()), example["DrawnBoxes"]()
+
+    def read(**parts):
+        (coco / "index.json").write_text(json.dumps(index | parts))
+        dataset = example["Coco"](coco, None)
+        return [dataset[n][1] for n in range(8)]
+
+    expected = [*(drawn[n][1] for n in range(7)), example["target_of"]([], [])]
+    for spell in str, float, "{}.0".format:
+        for part, entries in index.items():
+            respelt = json.loads(json.dumps(entries), parse_int=spell, parse_float=str)
+            torch.testing.assert_close(read(**{part: respelt}), expected)
+    boxes = index["annotations"]
+    words = [one | {"iscrowd": str(bool(one.get("iscrowd")))} for one in boxes]
+    torch.testing.assert_close(read(annotations=words), expected)
+    for message, parts in {
+        "iscrowd is 'some'": {"annotations": [boxes[0] | {"iscrowd": "some"}]},
+        "no box to learn from": {"annotations": [boxes[0] | {"iscrowd": "1"}]},
+        "have the id 100": {"images": [*index["images"], {"id": "100", "file_name": "1.png"}]},
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            read(**parts)
+
+
 def test_the_detector_learns_from_a_coco_folder(coco):
     command = sys.executable, path_of("detect_objects"), coco, "--epochs", 3
     output = launch.succeed([launch.ROUNDEL, "run", "-np", 2, *command])
