@@ -55,8 +55,14 @@ std::string_view number_in_front(std::string_view text) {
   return goes_on || is_word ? "" : text.substr(0, length);
 }
 
-/// The scalar that `text` begins with, printed as "0.5", "tensor(0.5)" or "tf.Tensor([0.5], ...)".
+/// The scalar that `text` begins with, printed as 0.5, '0.5', tensor(0.5) or tf.Tensor([0.5], ...).
 std::string_view scalar_in_front(std::string_view text) {
+  if (text.starts_with('\'') || text.starts_with('"')) {
+    // The number must fill its quotes, since '3d-unet' and '2024-05-01' are text.
+    std::string_view value = trimmed(text.substr(1, text.find(text[0], 1) - 1));
+    if (value.ends_with('%')) value.remove_suffix(1);
+    return number_in_front(value) == value ? value : "";
+  }
   for (const std::string_view wrapper : {"tensor(", "tf.Tensor(", "Array(", "array(", "np.float16(",
                                          "np.float32(", "np.float64(", "np.int32(", "np.int64("}) {
     if (text.starts_with(wrapper)) text.remove_prefix(wrapper.size());
@@ -78,6 +84,13 @@ std::string_view number_after_name(std::string_view text, bool needs_sign) {
   return scalar_in_front(text);
 }
 
+/// Whether `text`, which follows a name, gives it a value, as "=None" and "': null" do. A colon
+/// after a bare name may just be prose.
+bool gives_value(std::string_view text) {
+  constexpr std::array<std::string_view, 6> kSigns{"=", " = ", "':", "\":", ": None", ": null"};
+  return std::ranges::any_of(kSigns, [&](auto sign) { return text.starts_with(sign); });
+}
+
 std::string_view last_number_after(std::string_view name, std::string_view log) {
   for (std::size_t at = log.size();
        at > 0 && (at = log.rfind(name, at - 1)) != std::string_view::npos;) {
@@ -85,7 +98,7 @@ std::string_view last_number_after(std::string_view name, std::string_view log) 
     const std::string_view rest = log.substr(at + name.size());
     const std::string_view number = number_after_name(rest, false);
     // Stop at "loss=None", or an earlier epoch's loss would be taken for the result.
-    if (!number.empty() || rest.starts_with('=')) return number;
+    if (!number.empty() || gives_value(rest)) return number;
   }
   return {};
 }

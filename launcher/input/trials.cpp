@@ -36,14 +36,15 @@ void refuse_typography(std::string_view word) {
 }
 
 /// Calls `take` for each character that is neither quoted nor escaped, until that returns false.
+/// That includes each backslash outside quotes that escapes another.
 template <typename Take>
 void for_each_bare(std::string_view line, Take take) {
   char quote = 0;
   for (std::size_t at = 0; at < line.size(); ++at) {
+    if (quote == 0 && !take(at)) return;
     if (line[at] == '\\' && quote != '\'') {
       ++at;
     } else if (quote == 0) {
-      if (!take(at)) return;
       if (line[at] == '\'' || line[at] == '"') quote = line[at];
     } else if (line[at] == quote) {
       quote = 0;
@@ -51,14 +52,44 @@ void for_each_bare(std::string_view line, Take take) {
   }
 }
 
+bool begins_word(std::string_view line, std::size_t at) {
+  return at == 0 || line[at - 1] == ' ' || line[at - 1] == '\t';
+}
+
+/// Removes the comment. One that follows arguments must look like "# why", since "#fff" may be a
+/// value.
 std::string_view without_comment(std::string_view line) {
   std::size_t end = line.size();
   for_each_bare(line, [&](std::size_t at) {
-    if (line[at] != '#' || (at > 0 && line[at - 1] != ' ' && line[at - 1] != '\t')) return true;
+    if (line[at] != '#' || !begins_word(line, at)) return true;
     end = at;
     return false;
   });
-  return trimmed(line.substr(0, end));
+  const std::string_view arguments = trimmed(line.substr(0, end));
+  const std::vector<std::string_view> comment = words_of(line.substr(end));
+  if (!arguments.empty() && !comment.empty() &&
+      (comment.size() == 1 || comment[0].find_first_not_of('#') != std::string_view::npos)) {
+    throw BadInput(cited(comment[0]) +
+                   " may be a value or a comment; quote a value, and write a comment as # why");
+  }
+  return arguments;
+}
+
+/// Refuses a backslash that a shell would drop, but that is likelier to belong to a Windows path:
+/// one before a character that needs no escape, or at the end of a word.
+void refuse_path_backslashes(std::string_view line) {
+  for_each_bare(line, [&](std::size_t at) {
+    if (line[at] != '\\') return true;
+    const std::string_view rest = line.substr(at + 1);
+    const bool is_escape = rest.empty() ? begins_word(line, at)
+                                        : rest.find_first_of(" \t\\'\"#|&;<>$`()[],!?") == 0 &&
+                                              !rest.starts_with(" -");
+    if (is_escape) return true;
+    throw BadInput(
+        cited(line) +
+        " would lose a backslash. Put a path in single quotes, or use /. To go on to the "
+        "next line, put a space before the backslash");
+  });
 }
 
 void check_line(std::string_view line) {
@@ -74,7 +105,7 @@ void check_line(std::string_view line) {
     const std::string_view rest = line.substr(at);
     if (rest.starts_with("\u00A0")) throw BadInput(cited(line) + " has a no-break space");
     const std::string_view word = rest.substr(0, rest.find_first_of(kBlanks));
-    if (at == 0 || line[at - 1] == ' ' || line[at - 1] == '\t') refuse_typography(word);
+    if (begins_word(line, at)) refuse_typography(word);
     if (word.find_first_of("|&;<>") == 0) {
       throw BadInput(
           fmt::format("{} is for a shell, and none is used; quote it to pass it on", cited(word)));
@@ -159,29 +190,28 @@ std::vector<Words> parse_trial_file(std::string_view text, std::string_view sour
   std::string pending;  // the text so far of lines that end in a backslash
   std::size_t number = 0;
   std::size_t first = 0;
-  const auto finish_line = [&] {
-    try {
+  const std::vector<std::string_view> lines = lines_of(text, source);
+  try {
+    for (const std::string_view line : lines) {
+      ++number;
+      if (pending.empty()) first = number;
+      if (!pending.empty() && trimmed(line).starts_with('#')) {
+        throw BadInput("a comment follows a backslash, and would cut the trial in two; move it");
+      }
+      pending = std::string(without_comment(pending.append(line)));
+      refuse_path_backslashes(pending);
+      const bool goes_on = (pending.size() - pending.find_last_not_of('\\')) % 2 == 0;
+      if (goes_on) pending.pop_back();
+      if (goes_on && number < lines.size()) continue;
       check_line(pending);
-      if (Words words = split_shell_words(pending); !words.empty())
+      if (Words words = split_shell_words(std::exchange(pending, {})); !words.empty())
         trials.push_back(std::move(words));
       if (trials.size() > kMostTrials)
         throw BadInput(fmt::format("the limit is {} trials", kMostTrials));
-    } catch (const BadInput& error) {
-      throw BadInput(fmt::format("{}:{}: {}", source, first, error.what()));
     }
-    pending.clear();
-  };
-  for (const std::string_view line : lines_of(text, source)) {
-    ++number;
-    if (pending.empty()) first = number;
-    pending = std::string(without_comment(pending.append(line)));
-    if ((pending.size() - pending.find_last_not_of('\\')) % 2 == 1) {
-      finish_line();
-    } else {
-      pending.pop_back();
-    }
+  } catch (const BadInput& error) {
+    throw BadInput(fmt::format("{}:{}: {}", source, first, error.what()));
   }
-  finish_line();
   if (trials.empty()) throw BadInput(fmt::format("{} lists no trial", source));
   return trials;
 }

@@ -54,6 +54,26 @@ TEST_CASE("a bad line of a trial file is cited") {
   CHECK_REFUSED(lines_in("# nothing\n"), "lists no trial");
 }
 
+TEST_CASE("a backslash or a # that may be part of a value is cited, and not dropped") {
+  for (const char* line : {R"(--out runs\new\train)", R"(--out C:\2024)", R"(--in ..\..)",
+                           R"(--out runs\{trial})", R"(--in data\*.png)", R"(--out runs\ --lr 1)",
+                           "--out runs\\\n--out other", "--out runs\\"}) {
+    CAPTURE(line);
+    CHECK_REFUSED(lines_in(std::string("a\n") + line), "trials:2: ");
+    CHECK_REFUSED(lines_in(line), "would lose a backslash");
+  }
+  CHECK_REFUSED(lines_in("a\n--color #fff --lr 1"), "trials:2: '#fff' may be a value or a comment");
+  CHECK_REFUSED(lines_in("--separator #"), "'#' may be a value or a comment");
+  CHECK_REFUSED(lines_in("--color \\\n  #fff"), "trials:1: ");
+  CHECK_REFUSED(lines_in("--a 1 \\\n# --b 2 \\\n--c 3"), "trials:1: a comment follows a backslash");
+
+  // The expected words are those that bash gives.
+  CHECK(lines_in(R"('runs\new' "runs\new" runs\\new '#fff' \#fff wide\ net it\'s \$5 ## why)") ==
+        Lines{{R"(runs\new)", R"(runs\new)", R"(runs\new)", "#fff", "#fff", "wide net", "it's",
+               "$5"}});
+  CHECK(lines_in("#--lr 1\n  #off\n--lr 2 # runs\\new #1") == Lines{Words{"--lr", "2"}});
+}
+
 TEST_CASE("a grid is crossed with the lines, and its values are added or filled in") {
   const Grid grid = sweep_from("--vary lr=1,2 --vary -b=3 --vary seed=4").experiments.grid;
   const auto trials =
@@ -88,6 +108,20 @@ TEST_CASE("metrics are found as programs print them") {
   CHECK(found("a=tensor([1.5]) b=tf.Tensor(2, shape=()) c=[3, 4] d=[5,6]") == "a=1.5 b=2");
   CHECK(found("loss=9\nloss=None", {"loss"}).empty());
   CHECK(found("loss=9\nINFO train.py:88] loss=1 saved=/roundel-runs/9.pt") == "loss=1");
+}
+
+TEST_CASE("a number in quotes is a metric, as Transformers prints it, and other text is not") {
+  const std::string log =
+      "{'loss': '5.1', 'learning_rate': '5e-05'}\n"
+      "{'eval_loss': '4.278', 'net': '3d', 'day': '2024-05-01', \"top1\": \"9.5%\", 'note': ''}\n"
+      "100%|##########| 9/9 [00:01<00:00,  5.21it/s]\n";
+  CHECK(as_text(find_metrics(log, {})) == "eval_loss=4.278 top1=9.5");
+  CHECK(as_text(find_metrics(log, {"eval_loss", "loss", "learning_rate", "net"})) ==
+        "eval_loss=4.278 loss=5.1 learning_rate=5e-05");
+  for (const char* last : {"{'loss': None}", "{\"loss\": \"n/a\"}", "loss: None", "loss = None"}) {
+    CHECK(find_metrics(log + last, {"loss"}).empty());
+  }
+  CHECK(as_text(find_metrics(log + "loss: saved to a plot", {"loss"})) == "loss=5.1");
 }
 
 TEST_CASE("a diagnostic after the last metric does not take its place") {
