@@ -21,7 +21,8 @@ constexpr std::size_t kMostSeconds = 2'000'000'000;
 
 /// ROUNDEL_* variables that the launcher sets for the program. They are not settings of the
 /// runtime.
-constexpr std::array<std::string_view, 3> kOtherVariables{"STATE_DIR", "RESTART_COUNT", "TRIAL"};
+constexpr std::array<std::string_view, 4> kOtherVariables{"STATE_DIR", "RESTART_COUNT", "TRIAL",
+                                                          "TRIAL_SUBFOLDER"};
 
 constexpr std::array<SettingInfo, 23> kTable{{
     {"FUSION_THRESHOLD", &Settings::fusion_threshold, Type::kSize, "128M", 0, 1024 * kGiB, true,

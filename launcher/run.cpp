@@ -5,6 +5,7 @@
 #include <csignal>
 #include <fstream>
 
+#include "common/milestone.hpp"
 #include "common/text.hpp"
 #include "launcher/recovery/restarts.hpp"
 #include "launcher/report.hpp"
@@ -44,6 +45,8 @@ int run(Options options) {
   const std::optional<Report> report = report_for(options);
   if (report) report->ask_ranks_for_it(options);
   const Outcome outcome = run_with_restarts(std::move(options));
+  // If this job is a sweep's trial, its status of 0 must not be taken to mean that it has finished.
+  if (outcome.has_had_signal) SupervisorClient(current_environment()).report(Milestone::kPreempted);
   if (report && outcome.has_started) report->publish_after(outcome.status);
   if (!failure_file.empty() && outcome.failure) {
     std::ofstream(failure_file) << outcome.failure->rank << ' ' << outcome.failure->message;

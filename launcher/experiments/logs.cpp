@@ -1,19 +1,47 @@
 #include "launcher/experiments/logs.hpp"
 
+#include <fmt/format.h>
+
 #include <fstream>
 
 #include "common/text.hpp"
+#include "launcher/errors.hpp"
+#include "launcher/experiments/metrics.hpp"
 
 namespace roundel::launcher {
 
-std::string read_end_of(const std::string& path) {
-  constexpr std::streamoff kMostBytes = 1 << 20;
+std::string read_end_of(const std::string& path, int most_mib) {
+  const std::streamoff most_bytes = std::streamoff{most_mib} << 20;
   std::ifstream file(path, std::ios::binary | std::ios::ate);
   const std::streamoff size = std::max<std::streamoff>(file.tellg(), 0);
-  std::string text(static_cast<std::size_t>(std::min(size, kMostBytes)), '\0');
+  std::string text(static_cast<std::size_t>(std::min(size, most_bytes)), '\0');
   file.seekg(size - std::ssize(text)).read(text.data(), std::ssize(text));
-  if (size > kMostBytes) text.erase(0, text.find_first_of("\r\n"));
+  if (!file) throw LaunchError(fmt::format("cannot read {}: {}", path, error_text(errno)));
+  if (size > most_bytes) text.erase(0, text.find_first_of("\r\n"));
   return text;
+}
+
+Pairs metrics_in_log(const std::string& path, const Words& names) {
+  constexpr int kMostMiB = 256;
+  const Pairs metrics = find_metrics(read_end_of(path), names);
+  // A progress bar may have printed much since the last evaluation.
+  return metrics.size() < names.size() ? find_metrics(read_end_of(path, kMostMiB), names) : metrics;
+}
+
+void set_log_aside(const std::filesystem::path& path) {
+  const auto named = [&path](const auto& mark) {
+    return std::filesystem::path(path).replace_extension(fmt::format(".{}.log", mark));
+  };
+  try {
+    if (!exists(path)) return;
+    int number = 1;
+    while (exists(named(number))) ++number;
+    if (exists(named("previous"))) rename(named("previous"), named(number));
+    rename(path, named("previous"));
+  } catch (const std::filesystem::filesystem_error& error) {
+    throw LaunchError(
+        fmt::format("cannot rename {}: {}", error.path1().native(), error.code().message()));
+  }
 }
 
 std::string_view error_line_in(std::string_view output) {

@@ -1,12 +1,21 @@
-// Reading what a trial has printed.
+// The files that hold what trials have printed.
 #pragma once
 
-#include <string>
+#include <filesystem>
+
+#include "launcher/input/trials.hpp"
 
 namespace roundel::launcher {
 
-/// The last mebibyte of a file, from the start of a line. Empty if the file cannot be read.
-std::string read_end_of(const std::string& path);
+/// The last `most_mib` MiB of a file, from the start of a line. Throws LaunchError.
+std::string read_end_of(const std::string& path, int most_mib = 1);
+
+/// What find_metrics() gives for the end of a log. Throws LaunchError.
+Pairs metrics_in_log(const std::string& path, const Words& names);
+
+/// Makes room for a new log. The one at `path`, if any, becomes NAME.previous.log, and the one that
+/// had that name gets the first free one of NAME.1.log, NAME.2.log and so on. Throws LaunchError.
+void set_log_aside(const std::filesystem::path& path);
 
 /// The last line of a failed command's output that may name the cause.
 std::string_view error_line_in(std::string_view output);

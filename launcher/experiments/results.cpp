@@ -61,9 +61,10 @@ Table tabulate(const std::vector<TrialRecord>& entries) {
   headings.insert(headings.end(), closing.begin(), closing.end());
 
   Table table{headings};
-  for (const auto& [trial, number, end] : entries) {
-    Words& row = table.emplace_back(Words{std::to_string(number)});
-    add_values(row, parameters, trial.parameters);
+  for (const TrialRecord& entry : entries) {
+    const std::optional<TrialEnd>& end = entry.end;
+    Words& row = table.emplace_back(Words{std::to_string(entry.number)});
+    add_values(row, parameters, entry.trial.parameters);
     add_values(row, metrics, end ? end->metrics : Pairs());
     if (!end) {
       row.insert(row.end(), {"unfinished", "", ""});

@@ -1,9 +1,12 @@
-// A sweep's folder, and its record of the trials that have ended. docs/sweep.md has the format.
+// A sweep's folder, and its record of the trials. docs/sweep.md has the format.
 #pragma once
 
 #include <filesystem>
 #include <map>
+#include <span>
+#include <utility>
 
+#include "launcher/experiments/sources.hpp"
 #include "launcher/input/trials.hpp"
 #include "launcher/system/descriptor.hpp"
 
@@ -17,45 +20,55 @@ struct TrialEnd {
   Pairs metrics;
 };
 
-/// A trial of a sweep, with its number and, once it has ended, its result. A plain value.
+/// A trial of a sweep, with all that is known of it. A plain value.
 struct TrialRecord {
   Trial trial;
   int number = 0;  // from 1, and the same whenever the sweep is resumed
+  int ranks = 1;
+  int attempts = 0;  // how many times it has started
+  /// Its ROUNDEL_TRIAL_SUBFOLDER, which it gets when it first starts.
+  std::string subfolder{};
+  Sources sources{};
   std::optional<TrialEnd> end{};
 };
 
-/// Reads and writes a sweep's state.jsonl. The file is only appended to, so a kill can spoil no
-/// more than the last line, which is then dropped.
+/// Reads and writes a sweep's state.jsonl. Lines are only added, and each holds the whole record of
+/// a trial, so a damaged line costs no result but its own. A method that writes throws LaunchError.
 class SweepState {
  public:
-  static constexpr int kVersion = 1;
-
-  /// Locks the folder. Throws BadInput if it is in use, or is not a sweep's. With `is_read_only`,
-  /// nothing is made or changed.
+  /// Locks the folder. Throws BadInput if it is in use, is not a sweep's, or cannot be read. With
+  /// `is_read_only`, nothing is made or changed.
   SweepState(std::filesystem::path folder, bool is_read_only);
 
-  /// Numbers the trials, stores those that are new, and finds the results of those that have ended.
-  /// A trial is identified by its command and its ranks, so others can be added and removed around
-  /// it. Throws BadInput or LaunchError.
-  std::vector<TrialRecord> register_trials(std::vector<Trial> trials, int ranks);
-  /// Stores the result of a trial that has ended. Throws LaunchError.
-  void record(const TrialRecord& entry);
+  /// Hands over the records that the folder had when it was opened, by number. One whose command
+  /// was on a damaged line has none.
+  std::map<int, TrialRecord> take_records() { return std::exchange(records_, {}); }
+  /// Stores trials' records, in place of their earlier ones. Throws BadInput for a command that is
+  /// not UTF-8.
+  void record(std::span<const TrialRecord> entries);
+  /// Waits until all that is stored is on the disk.
+  void sync();
 
-  /// Counts the trials that have ended in this folder, but were not passed to register_trials().
-  [[nodiscard]] std::size_t count_ended_but_unlisted() const;
+  /// The numbers of the lines that could not be read.
+  [[nodiscard]] const std::vector<int>& damaged_lines() const { return damaged_lines_; }
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] std::filesystem::path log_of(const TrialRecord& entry) const;
 
  private:
-  void read(const std::string& text);
-  void append(const std::string& lines);
+  void open_and_lock();
+  /// Returns whether the text has a header.
+  bool read(std::string_view text);
+  void append(std::string lines);
+  [[noreturn]] void fail_to_write() const;
 
   std::filesystem::path folder_;
   std::filesystem::path path_ = folder_ / "state.jsonl";
   Descriptor file_;
-  std::multimap<std::pair<Words, int>, int> numbers_;
-  std::map<int, TrialEnd> ends_;
-  int last_number_ = 0;
+  std::uintmax_t size_ = 0;  // of the file, as this sweep last left it
+  bool is_mid_line_ = false;
+  std::map<int, TrialRecord> records_;
+  std::vector<int> damaged_lines_;
 };
 
 }  // namespace roundel::launcher

@@ -3,13 +3,18 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <sys/wait.h>
 
+#include <array>
 #include <csignal>
+#include <cstring>
 
+#include "common/milestone.hpp"
 #include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/job/listener.hpp"
 #include "launcher/system/hardware.hpp"
+#include "launcher/system/network.hpp"
 
 namespace roundel::launcher {
 namespace {
@@ -24,6 +29,47 @@ bool describes_allocation(std::string_view name, bool starts_mpi) {
   // for the variables that are removed here.
   return has("NODE") || has("HOST") || has("TASKS") || has("PROC") || has("STEP") ||
          has("LOCALID") || has("RANK") || (starts_mpi && has("JOBID"));
+}
+
+/// Stands in for a rank's supervisor, to hear from a trial that it has been pre-empted. The signal
+/// may have reached the trial alone, which then saves and exits with 0.
+class PreemptionSocket {
+ public:
+  PreemptionSocket() {
+    const SupervisorAddress address(name_);
+    const int on = 1;
+    checked(setsockopt(socket_.get(), SOL_SOCKET, SO_PASSCRED, &on, sizeof on), "setsockopt");
+    checked(bind(socket_.get(), address.get(), address.size), "bind");
+  }
+
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] int descriptor() const { return socket_.get(); }
+
+  /// Takes one milestone, and returns whether it is this user's report of a pre-emption. Any user
+  /// of the host can send to an abstract socket.
+  [[nodiscard]] bool take() const {
+    char milestone = 0;
+    iovec first_byte{&milestone, 1};
+    alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(ucred))> control{};
+    msghdr message{};
+    message.msg_iov = &first_byte;
+    message.msg_iovlen = 1;
+    message.msg_control = control.data();
+    message.msg_controllen = control.size();
+    if (recvmsg(socket_.get(), &message, 0) < 1) return false;
+    ucred sender{};
+    std::memcpy(&sender, control.data() + CMSG_LEN(0), sizeof sender);
+    return Milestone{milestone} == Milestone::kPreempted && sender.uid == getuid();
+  }
+
+ private:
+  std::string name_ = "roundel-" + random_token();
+  Descriptor socket_{socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)};
+};
+
+bool worker_has_children() {
+  siginfo_t ignored{};
+  return waitid(P_ALL, 0, &ignored, WEXITED | WNOHANG | WNOWAIT) == 0;
 }
 
 /// Runs each trial that the queue sends, relays its output and signals, and reports its exit.
@@ -48,13 +94,15 @@ class SweepWorker {
  private:
   void run_trial(const Start& start) {
     Pipe output = Pipe::open();
-    trial_ = spawn({start.command, trial_environment(start.variables, environment_, gpus_),
-                    nothing_.get(), output.writer.get(), output.writer.get(), SIGKILL});
+    Environment variables = trial_environment(start.variables, environment_, gpus_);
+    variables[kSupervisorVariable] = preemption_.name();
+    trial_ = spawn({start.command, std::move(variables), nothing_.get(), output.writer.get(),
+                    output.writer.get(), SIGKILL});
     output = {std::exchange(output_, std::move(output.reader)), {}};
     while (!exit_ && !queue_.has_ended()) wait(kNever);
     // A wrapper script dies of a signal at once, while the program in it is still saving.
     while (signal_ != 0 && output_.is_open() && !queue_.has_ended()) wait(kNever);
-    kill_descendants();
+    end_leftovers(std::chrono::seconds(start.grace_seconds));
     trial_ = 0;
     for (const Time limit = now() + std::chrono::seconds(1); now() < limit && wait(now());) {
       if (queue_.has_ended()) return;
@@ -63,8 +111,24 @@ class SweepWorker {
     queue_.send(MessageKind::kExit, RankExit{exit, signal_ != 0}.encode());
   }
 
+  /// Gives what the trial has left running time to end, since it may be a `tee` with the last
+  /// metric, or an upload. Then kills it.
+  void end_leftovers(std::chrono::seconds grace) {
+    const Time limit = now() + grace;
+    while (worker_has_children() && now() < limit && !queue_.has_ended()) wait(limit);
+    if (!worker_has_children()) return;
+    kill_descendants();
+    queue_.send(
+        MessageKind::kErrors,
+        fmt::format("left processes running, which were killed after the --grace-period of {} s",
+                    grace.count()));
+  }
+
   bool wait(Time deadline) {
     Poll poll;
+    poll.on(preemption_.descriptor(), [this] {
+      if (preemption_.take()) queue_.send(MessageKind::kMilestone, {});
+    });
     poll.on(output_.get(), [this] { queue_.send(MessageKind::kOutput, output_.read_some()); });
     poll.on(queue_.socket().get(), [this] { queue_.read(); });
     poll.on(signals_.descriptor(), [this] {
@@ -88,6 +152,7 @@ class SweepWorker {
   Environment environment_ = current_environment();
   Words gpus_ = find_gpus(environment_);
   Descriptor nothing_{open("/dev/null", O_RDONLY | O_CLOEXEC)};
+  PreemptionSocket preemption_;
   Connection queue_;
   Descriptor output_;
   pid_t trial_ = 0;
@@ -113,6 +178,9 @@ Environment trial_environment(Environment sweep, const Environment& worker, cons
     const int threads = number_in(worker, "OMP_NUM_THREADS").value_or(1);
     sweep["OMP_NUM_THREADS"] = std::to_string(std::max(threads / ranks, 1));
   }
+  // With one address for all, a trial's ranks could join another trial's store.
+  if (sweep.contains("MASTER_ADDR")) sweep["MASTER_ADDR"] = kLoopback;
+  if (sweep.contains("MASTER_PORT")) sweep["MASTER_PORT"] = std::to_string(free_port());
   sweep.try_emplace("PYTHONUNBUFFERED", "1");
   sweep["TERM"] = "dumb";
   return sweep;

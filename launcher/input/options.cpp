@@ -176,6 +176,13 @@ class FlagParser {
         ->take_all();
     name("--dir", "DIR", "For the logs, the results and what has finished", sweep.folder);
     flag("--retry-failed", "When resuming, run the trials that failed again", sweep.retries_failed);
+    value("--if-changed", "keep|rerun", "What to do with trials that ran before the script changed",
+          [&](auto& text) {
+            using enum Experiments::IfChanged;
+            if (text != "keep" && text != "rerun")
+              throw BadInput(cited(text) + " is not keep or rerun");
+            sweep.if_changed = text == "keep" ? kKeep : kRerun;
+          });
   }
 
   void declare_placement(bool is_one_job) {

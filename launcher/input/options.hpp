@@ -28,6 +28,9 @@ struct Recovery {
 
 /// The flags of `roundel scale` and `roundel sweep`. A plain value.
 struct Experiments {
+  /// What a sweep does with trials that ran before their script changed.
+  enum class IfChanged : std::uint8_t { kStop, kKeep, kRerun };
+
   Grid grid;
 
   std::vector<int> rank_counts;
@@ -41,6 +44,7 @@ struct Experiments {
   std::string folder;
   Words metrics;
   bool retries_failed = false;
+  IfChanged if_changed = IfChanged::kStop;
 };
 
 /// Everything that the flags, the host file and the config file ask for. A plain value.

@@ -7,8 +7,9 @@
 namespace roundel::launcher {
 
 /// Reads a whole file. Throws BadInput, calling the file a `kind`, if it cannot be read or is over
-/// 64 MiB.
-std::string read_text_file(const std::string& path, std::string_view kind);
+/// `most_mib` MiB.
+std::string read_text_file(const std::string& path, std::string_view kind,
+                           std::size_t most_mib = 64);
 
 /// Splits at LF, CR or CRLF, and drops byte-order marks. Throws BadInput for UTF-16.
 std::vector<std::string_view> lines_of(std::string_view text, std::string_view source);

@@ -1,6 +1,5 @@
-"""`roundel sweep`. tests/launcher/experiments/test_experiments.cpp has its parts."""
+"""`roundel sweep`. See also test_sweep_resume.py, and experiments/ for its parts."""
 
-import csv
 import itertools
 import os
 import shutil
@@ -14,27 +13,14 @@ from support import launch
 from support.launch import ROUNDEL
 from support.network import network
 from support.slurm import slurm
+from support.sweeps import logs, results, sweep
 
-STORED = Path(__file__).with_name("stored")
 JOINS = """
 import os, socket, roundel.numpy as hvd
 hvd.init()
 print("on", socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"))
 print("ranks =", hvd.allreduce(1, op=hvd.Sum))
 """
-
-
-def sweep(folder, *arguments, **variables):
-    return launch.start([ROUNDEL, "sweep", "--dir", "out", *arguments], variables, cwd=folder)
-
-
-def results(folder):
-    with open(folder / "out/results.csv", newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def logs(folder):
-    return [path.read_text() for path in sorted(folder.glob("out/logs/????.log"))]
 
 
 def test_a_grid_carries_on_past_a_failure_and_ends_with_a_table(tmp_path):
@@ -107,16 +93,19 @@ def test_it_resumes_without_repeating_what_has_finished(tmp_path, sent):
     assert [row["outcome"] for row in results(tmp_path)] == ["finished"] * 5
 
 
-def test_the_state_of_version_1_still_opens(tmp_path):
-    shutil.copytree(STORED / "sweep-1", tmp_path / "sweep-9c8ed851")
-    command = ROUNDEL, "sweep", "--vary", "lr=0.1,0.2,0.3", "echo", "loss=9"
-    output = launch.run(command, cwd=tmp_path).stdout
-    rows = [line.split()[:4] for line in output.splitlines() if line[0].isdigit()]
-    assert rows == [
-        ["1", "0.1", "0.5", "finished"],
-        ["2", "0.2", "failed", "with"],
-        ["3", "0.3", "9", "finished"],
-    ]
+def test_a_metric_is_found_however_much_is_printed_after_it(tmp_path):
+    trial = "sh", "-c", "echo \"{'eval_loss': '4.278'}\"; seq 300000"
+    launch.finish(sweep(tmp_path, "--metric", "eval_loss", "--vary", "n=1", *trial))
+    assert results(tmp_path)[0]["eval_loss"] == "4.278"
+
+
+def test_what_a_trial_leaves_running_has_the_grace_period(tmp_path):
+    trial = "sh", "-c", "echo loss=9; (sleep {wait}; echo loss=1) &"
+    flags = "--grace-period", 2, "--slots-per-host", 2, "--vary", "wait=0.2,600"
+    output = launch.finish(sweep(tmp_path, *flags, *trial)).stdout
+    assert [row["loss"] for row in results(tmp_path)] == ["1", "9"]
+    assert output.count("left processes running") == 1
+    assert "trial 2 (wait=600) left processes running" in output
 
 
 def test_trials_share_the_gpus_that_they_are_given_and_start_apart(tmp_path):

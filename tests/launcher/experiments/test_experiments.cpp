@@ -118,7 +118,7 @@ TEST_CASE("a number in quotes is a metric, as Transformers prints it, and other 
   CHECK(as_text(find_metrics(log, {})) == "eval_loss=4.278 top1=9.5");
   CHECK(as_text(find_metrics(log, {"eval_loss", "loss", "learning_rate", "net"})) ==
         "eval_loss=4.278 loss=5.1 learning_rate=5e-05");
-  for (const char* last : {"{'loss': None}", "{\"loss\": \"n/a\"}", "loss: None", "loss = None"}) {
+  for (const char* last : {"{'loss': None}", R"({"loss": "n/a"})", "loss: None", "loss = None"}) {
     CHECK(find_metrics(log + last, {"loss"}).empty());
   }
   CHECK(as_text(find_metrics(log + "loss: saved to a plot", {"loss"})) == "loss=5.1");
@@ -159,6 +159,12 @@ TEST_CASE("a trial has its worker's GPUs and threads, and no part in the allocat
                     {"PYTHONUNBUFFERED", "1"},
                     {"SLURM_JOB_ID", "7"},
                     {"TERM", "dumb"}});
+}
+
+TEST_CASE("trials do not share the sweep's MASTER_PORT") {
+  const Environment trial = trial_environment({{"MASTER_ADDR", "a"}, {"MASTER_PORT", "1"}}, {}, {});
+  CHECK(trial.at("MASTER_ADDR") == "127.0.0.1");
+  CHECK(trial.at("MASTER_PORT") != "1");
 }
 
 TEST_CASE("names stay text in a table and in CSV") {

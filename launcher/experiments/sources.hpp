@@ -1,0 +1,30 @@
+// The scripts and configuration files that a trial's command names, by whose digests a sweep
+// notices that they have changed. docs/sweep.md says which files count.
+#pragma once
+
+#include <filesystem>
+#include <map>
+
+#include "launcher/input/words.hpp"
+
+namespace roundel::launcher {
+
+/// A digest for each file, by its path as the command gives it. That of a Python or shell script
+/// also covers the project's scripts that it imports or runs.
+using Sources = std::map<std::string, std::string>;
+
+/// Finds the sources of commands. It remembers each digest, so make a new one to see later edits.
+class SourceReader {
+ public:
+  /// Throws BadInput if a source cannot be read.
+  Sources read(const Words& command);
+
+ private:
+  Sources known_;
+};
+
+/// Names the first of the `earlier` sources that has changed or gone, for a message. Empty if none
+/// has. A file that has appeared since does not count, as a trial may have written it.
+std::string changed_source(const Sources& earlier, const Sources& current);
+
+}  // namespace roundel::launcher
