@@ -203,19 +203,44 @@ def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
 # torch.distributed, which a build may lack
 
 
-def has_unreduced_gradients(module: Any) -> bool:
-    """Whether FSDP2 is holding gradients of this module back, for a later pass to reduce."""
-    if not hasattr(type(module), "_get_fsdp_state"):
-        return False
-    state = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
-    return any(
-        group._partial_reduce_output is not None
-        or param.unsharded_accumulated_grad is not None
-        or getattr(vars(param).get("_unsharded_param"), "grad", None) is not None
-        for group in groups
-        for param in group.fsdp_params
-    )
+def gradients_held_by_fsdp(params: Sequence[Tensor]) -> dict[Tensor, Tensor | None]:
+    """The local gradients that FSDP2 is keeping for a later pass to reduce.
+
+    None stands for one that it has half reduced, or will not simply average.
+    """
+    held: dict[Tensor, Tensor | None] = {}
+    for group, one in _fsdp_parameters_among(params):
+        gradient = one.unsharded_accumulated_grad
+        if gradient is None:
+            gradient = getattr(vars(one).get("_unsharded_param"), "grad", None)
+        factors = map(vars(group).get, ("gradient_divide_factor", "reduce_scatter_reduce_op"))
+        if group._partial_reduce_output is not None:
+            held[one.sharded_param] = None
+        elif gradient is not None:
+            is_plain = type(gradient) is Tensor and all(factor is None for factor in factors)
+            held[one.sharded_param] = gradient if is_plain else None
+    return held
+
+
+def drop_gradients_held_by_fsdp(params: Sequence[Tensor]) -> None:
+    for group, one in _fsdp_parameters_among(params):
+        group._partial_reduce_output = None
+        if "unsharded_accumulated_grad" in vars(one):
+            one.unsharded_accumulated_grad = None
+        if "_unsharded_param" in vars(one):
+            one._unsharded_param.grad = None
+
+
+def _fsdp_parameters_among(params: Sequence[Tensor]) -> Iterator[tuple[Any, Any]]:
+    registry, wanted = sys.modules.get("torch.distributed._composable_state"), set(map(id, params))
+    for module in list(registry._module_state_mapping) if registry else ():
+        if hasattr(type(module), "_get_fsdp_state"):
+            state = module._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            for group in filter(None, groups):
+                for one in group.fsdp_params:
+                    if id(one.sharded_param) in wanted:
+                        yield group, one
 
 
 def process_groups() -> list[Any]:

@@ -6,6 +6,7 @@ import errno
 import platform
 import sys
 import warnings
+import weakref
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -74,6 +75,18 @@ class Archive:
         """Make the folder and keep other jobs out of it from now on, as `write()` would."""
         on_rank(0, lambda: self._with_cause(self._series.folder, self._hold), self._name)
 
+    def reserve_if_free(self) -> None:
+        """The same for a job that may only want to read, and until this archive is dropped."""
+        if _core.placement().rank != 0:
+            return
+        try:
+            if self._hold():
+                leases = _session.current.part(Leases)
+                weakref.finalize(self, leases.release_if_unused, self._series.folder)
+        except OSError as error:
+            if error.errno == errno.EBUSY:
+                warnings.warn(f"this job cannot save: {error.strerror}", RuntimeWarning, 3)
+
     def write(
         self,
         own: bytes,
@@ -91,6 +104,7 @@ class Archive:
 
         def write_and_prune() -> Path:
             self._hold()
+            _session.current.part(Leases).note_use(self._series.folder)
             number = max([self._newest, *self._series.numbers()]) + 1
             self._series.write(number, fill_file, 0o600 if self._kind.is_private else 0o666)
             self._newest = number
@@ -119,8 +133,6 @@ class Archive:
         """Open the newest undamaged file on any host, since rank 0 may have moved to another."""
         if self._refusal is not None:  # so the files are that job's
             raise self._refusal
-        if _core.placement().rank == 0:
-            _session.current.part(Leases).look_at(self._series.folder)
         faults: list[str] = []
         for path, reader in self._candidates():
             with contextlib.ExitStack() as open_files:
@@ -140,14 +152,16 @@ class Archive:
             raise OSError(f"{'; '.join(faults)}. No other is left; move them away to start afresh")
         yield None
 
-    def _hold(self) -> None:
+    def _hold(self) -> bool:
+        """Return whether this process has not held the folder until now."""
         series, leases = self._series, _session.current.part(Leases)
         for folder in self._named.folder, series.folder:
             folder.mkdir(0o700 if self._kind.is_private else 0o777, parents=True, exist_ok=True)
             if self._kind.is_private:
                 privacy.check_folder(folder)
-        if not leases.take(series.folder) or not self._has_looked:
-            return
+        is_new = leases.take(series.folder)
+        if not is_new or not self._has_looked:
+            return is_new
         known = {series.path(number) for number in series.numbers() if number <= self._newest}
         if newer := [path for path in self._own_files() if path not in known]:
             leases.release(series.folder)
@@ -156,6 +170,7 @@ class Archive:
                 f"another job has saved {newer[0].name} there since this one started; give each "
                 "job a folder of its own",
             )
+        return True
 
     def _with_cause(self, path: Path, action: Callable[[], Result]) -> Result:
         try:
@@ -182,19 +197,19 @@ class Archive:
     def _candidates(self) -> list[tuple[Path, int]]:
         """The files to go on from, newest first, each with the lowest rank that sees it.
 
-        A job with none of its own takes those in the folder that it named, or else those of the one
-        trial that has saved there.
+        A job with none of its own takes those in the folder that it named. Failing that, one that
+        is not a trial itself takes those of the only trial that has saved there.
         """
         holders = self._find_holders()
         own, named = self._series.folder, self._named.folder
         self._newest = max([self._newest, *holders.get(own, ())])
         self._has_looked = True
         folders = [one for one in (own, named) if one in holders][:1] or list(holders)
-        if len(folders) > 1:
+        if len(folders) > 1 or (own != named and folders and folders[0] not in (own, named)):
             if _core.placement().rank == 0:
                 print(
-                    f"roundel: starting afresh, since {named} has only the files of "
-                    f"{len(folders)} trials. To go on from one, name it, as in {folders[0]}",
+                    f"roundel: starting afresh, since {named} has only the files of other sweeps' "
+                    f"trials. To go on from one, name its folder, such as {folders[0]}",
                     file=sys.stderr,
                 )
             return []

@@ -1,5 +1,6 @@
 """Finds where a rank's state differs from rank 0's, so that a file need hold no more than that."""
 
+import copy
 import hashlib
 import io
 import sys
@@ -49,18 +50,17 @@ def resolve(
 ) -> dict[str, Any]:
     """Return this rank's entries, given rank 0's and what `describe()` returned.
 
-    A job of another size takes rank 0's for those in `from_rank_0`, and raises if others tie it.
+    It takes rank 0's for those in `from_rank_0`, and raises if others tie the job to another size.
     """
     size, changes = _core.placement().size, block.get("changes", {})
-    waived = from_rank_0 if size != found.size else ()
     ties = sorted(key for key, does in block.get("differing", {}).items() if does)
-    if size != found.size and (names := [key for key in ties if key not in waived]):
+    if size != found.size and (names := [key for key in ties if key not in from_rank_0]):
         raise ValueError(
             f"{found.path} was saved by {found.size} ranks that did not all have the same "
             f"{' or '.join(map(repr, names))}, so {size} cannot go on from it. Resume with "
             f"{found.size} ranks, or pass from_rank_0={ties} to give all ranks rank 0's"
         )
-    kept = (key for key in changes if key not in waived)
+    kept = (key for key in changes if key not in from_rank_0)
     return firsts | {key: _applied(firsts.get(key), changes[key]) for key in kept}
 
 
@@ -72,17 +72,21 @@ def checked_names(from_rank_0: Iterable[str], entries: Collection[str]) -> froze
 
 
 def _applied(first: Any, changes: Iterable[Change]) -> Any:
-    for path, value in changes:
+    """The dicts on the way are copied, since rank 0 may have had one under two names."""
+
+    def with_change(holder: Any, path: tuple[Any, ...], value: Any) -> Any:
         if not path:
             return value
-        holder = first
-        for key in path[:-1]:
-            holder = holder[key]
-        holder[path[-1]] = value
+        result = copy.copy(holder)
+        result[path[0]] = with_change(holder[path[0]], path[1:], value)
+        return result
+
+    for path, value in changes:
+        first = with_change(first, path, value)
     return first
 
 
-def _fingerprint(value: object) -> str:
+def fingerprint(value: object) -> str:
     """Text that is the same for equal values, in whichever process they are."""
     if type(value) in _SCALARS - {str}:
         return repr(value)
@@ -94,7 +98,7 @@ def _fingerprint(value: object) -> str:
 def _tree_of(value: Any, depth: int) -> Any:
     if depth and isinstance(value, dict) and set(map(type, value)) <= {str, int}:
         return {key: _tree_of(item, depth - 1) for key, item in value.items()}
-    return _fingerprint(value)
+    return fingerprint(value)
 
 
 def _changes(value: Any, own: Any, first: Any, path: tuple[Any, ...] = ()) -> Iterator[Change]:
@@ -114,11 +118,12 @@ class _CanonicalPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is str:
             return value.encode(errors="surrogatepass")
         if isinstance(value, set | frozenset):
-            return sorted(map(_fingerprint, value))
+            return sorted(map(fingerprint, value))
         if isinstance(value, type | types.FunctionType):
             return value.__qualname__.encode()
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             saved = io.BytesIO()
-            torch.save(value.detach().to("cpu", copy=True), saved)
+            local = value.to_local() if hasattr(value, "to_local") else value  # a DTensor's shard
+            torch.save(local.detach().to("cpu", copy=True), saved)
             return hashlib.sha256(saved.getbuffer()).digest()
         return None

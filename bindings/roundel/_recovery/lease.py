@@ -28,23 +28,18 @@ class Leases:
         self._pid = os.getpid()
         self._holder = f"process {self._pid} on {platform.node()}\n{_process_table()}\n"
         self._files: set[Path] = set()
-        self._seen: dict[tuple[Path, str], float] = {}  # when another job's text was first read
+        self._used: set[Path] = set()  # the folders that have been written in
         self._ended = threading.Event()
-        self._beating = threading.Lock()
+        self._beating = threading.RLock()  # a finalizer may run within a beat
         threading.Thread(target=self._beat, name="roundel lease", daemon=True).start()
         _session.current.on_shutdown.callback(self._release_all)
-
-    def look_at(self, folder: Path) -> None:
-        """Start the clock on a lock that is there, so that `take()` need not wait later."""
-        with contextlib.suppress(OSError):
-            self._first_seen(folder / FILE_NAME, (folder / FILE_NAME).read_text(errors="replace"))
 
     def take(self, folder: Path) -> bool:
         """Hold the folder, or raise OSError. Return whether it was not held until now."""
         path = folder / FILE_NAME
         while not (text := _read(path) or "").startswith(self._holder):
             if path.exists():
-                _wait_until_dead(path, text, self._first_seen(path, text))
+                _wait_until_dead(path, text)
                 path.unlink(missing_ok=True)
             with contextlib.suppress(FileExistsError):  # another job was quicker
                 self._create(path)
@@ -59,8 +54,12 @@ class Leases:
             if (_read(path) or "").startswith(self._holder):
                 path.unlink()
 
-    def _first_seen(self, path: Path, text: str) -> float:
-        return self._seen.setdefault((path, text), time.monotonic())
+    def note_use(self, folder: Path) -> None:
+        self._used.add(folder)
+
+    def release_if_unused(self, folder: Path) -> None:
+        if folder not in self._used and os.getpid() == self._pid:
+            self.release(folder)
 
     def _create(self, path: Path) -> None:
         file = path.open("x")
@@ -103,9 +102,9 @@ def _read(path: Path) -> str | None:
         return None
 
 
-def _wait_until_dead(path: Path, text: str, since: float) -> None:
+def _wait_until_dead(path: Path, text: str) -> None:
     """Raise OSError if the job that wrote `text` shows that it is alive."""
-    deadline = since + SILENT_BEATS * BEAT_SECONDS
+    deadline = time.monotonic() + SILENT_BEATS * BEAT_SECONDS
     while time.monotonic() < deadline and not _has_exited_here(text):
         time.sleep(BEAT_SECONDS / 20)
         if (now := _read(path)) is None:

@@ -29,14 +29,14 @@ def check_file(path: Path, descriptor: int) -> None:
 def _check_mode(path: Path, status: os.stat_result) -> None:
     is_open_to_group = status.st_mode & stat.S_IWGRP and not _is_private_group(path, status.st_gid)
     if is_open_to_group or status.st_mode & stat.S_IWOTH:
+        # A commit's older sibling is as open as it is, and would be refused next.
+        stem, folder = path.name.rpartition("-")[0], shlex.quote(str(path.parent))
+        is_folder = stat.S_ISDIR(status.st_mode)
+        target = shlex.quote(str(path)) if is_folder else f"{folder}/{stem}-*{path.suffix}"
         raise _refusal(
             f"other users can write to {path}",
-            f"If you trust what is there, run: chmod -R go-w {shlex.quote(str(_folder_of(path)))}",
+            f"Name a folder of your own or, if you trust this one, run: chmod go-w {target}",
         )
-
-
-def _folder_of(path: Path) -> Path:
-    return path if path.is_dir() or path.parent.stat().st_mode & stat.S_ISVTX else path.parent
 
 
 def _is_private_group(path: Path, group_id: int) -> bool:

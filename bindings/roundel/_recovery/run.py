@@ -38,7 +38,9 @@ def run_fn(func: Callable[..., Result], reset: Callable[[], object]) -> Callable
                 if adopt_own is not None:
                     adopt_own()
                     adopt_own = None
-                return func(state, *args, **kwargs)
+                result = func(state, *args, **kwargs)
+                state._note_return()
+                return result
             except _core.CollectiveError as error:
                 is_stuck = last_retry == state._commit_count
                 if "ROUNDEL_RESTART_COUNT" in os.environ or is_stuck:

@@ -1,7 +1,8 @@
 """State and ObjectState: what an elastic job saves, and resumes from."""
 
+import contextlib
 import warnings
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any
 
 from roundel import _basics, _core
@@ -42,6 +43,7 @@ class State:
         self._assigned_by_save: set[str] = set()
         self._from_rank_0: Collection[str] = ()
         self._unsynced: Collection[str] = ()  # the entries that the next sync() leaves alone
+        self._at_return: dict[str, str] | None = None
 
     def commit(self) -> None:
         """Save, write to the state folder if `run` has found one, and `check_host_updates()`."""
@@ -121,14 +123,25 @@ class State:
             if commit is None:
                 return None
             block, found = commit.blocks[0], commit.found
-            waived = self._waived(block.get("differing", {}))
+            differing = block.get("differing", {})
+            waived = self._waived(differing, found.size != _core.placement().size)
             commit.entries = differences.resolve(commit.entries, block, waived, found)
             own = self._adopt(commit)
         self.restore()
-        self._unsynced = list(block.get("differing", ()))
+        self._unsynced = differing.keys() - waived
         return lambda: self._adopt_own(own, found.size)
 
+    def _note_return(self) -> None:
+        """A `@run` function has ended, and another may follow."""
+        self._at_return = self._fingerprints()
+
     def _sync_all_but_own(self) -> None:
+        if (before := self._at_return) is not None:
+            # What the last function left to each rank stays so, unless rank 0 has changed it since.
+            now, self._at_return = self._fingerprints(), None
+            same = {name for name, one in now.items() if before.get(name) == one}
+            own = broadcast_object(same - self._waived({}, False), 0, "sync")
+            self._unsynced = own.union(self._unsynced)
         try:
             self.sync()
         finally:
@@ -137,14 +150,18 @@ class State:
     def _go_back_to_commit(self, is_same_everywhere: bool) -> None:
         """If every rank goes back to the same commit, none needs anything of rank 0's."""
         self.restore()
-        self._unsynced = self._names() if is_same_everywhere else ()
+        self._unsynced = set(self._names()) - self._waived({}, False) if is_same_everywhere else ()
 
     def _names(self) -> Collection[str]:
         """Of the entries that the constructor was given."""
         return ()
 
-    def _waived(self, differing: Collection[str]) -> Collection[str]:
-        """The entries of which a job of another size takes rank 0's."""
+    def _fingerprints(self) -> dict[str, str]:
+        """Of the entries that a rank may keep as its own from one function to the next."""
+        return {}
+
+    def _waived(self, differing: Mapping[str, bool], is_resized: bool) -> set[str]:
+        """The entries of which every rank takes rank 0's."""
         dropped = set(differing) - {*self._names(), commits.ATTRIBUTES}
         return dropped.union(self._from_rank_0)
 
@@ -178,8 +195,8 @@ class State:
 class ObjectState(State):
     """Its keyword arguments become attributes, and are the state. They must be picklable.
 
-    A restart gives each rank its own. If they differ, a job with another number of ranks is
-    refused, unless `from_rank_0` names them.
+    A restart gives each rank its own, but for those that `from_rank_0` names. If the others
+    differ, a job with another number of ranks is refused.
     """
 
     def __init__(
@@ -207,12 +224,19 @@ class ObjectState(State):
         """Give every rank what rank 0 has last saved."""
         if self._saved_state:
             saved = self._saved_state
-            own = {name: saved[name] for name in self._unsynced if name in saved}
-            self._saved_state = self._bcast_object(saved) | own
+            shared = {name: one for name, one in saved.items() if name not in self._unsynced}
+            self._saved_state = saved | self._bcast_object(shared)
             vars(self).update(self._saved_state)
 
     def _names(self) -> Collection[str]:
         return list(self._saved_state)
+
+    def _fingerprints(self) -> dict[str, str]:
+        found = {}
+        for name, value in self._saved_state.items():
+            with contextlib.suppress(Exception):  # it is for a commit or a sync to refuse it
+                found[name] = differences.fingerprint(value)
+        return found
 
     def _describe(self) -> tuple[dict[str, Any], dict[str, Any], records.Sources]:
         entries, own, sources = super()._describe()

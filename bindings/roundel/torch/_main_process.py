@@ -15,7 +15,7 @@ from roundel._recovery.series import write_atomically
 from roundel._recovery.together import on_rank
 from roundel.torch._gpu import init
 from roundel.torch._recovery.dtensors import is_dtensor, whole_of
-from roundel.torch._recovery.outlines import has_dtensors, mapped
+from roundel.torch._recovery.outlines import has, mapped
 
 
 def print(*values: object, **options: Any) -> None:
@@ -45,7 +45,7 @@ def save(obj: object, path: str | os.PathLike[str], **options: Any) -> None:
             raise OSError(error.errno, f"rank 0 cannot write {path}: {error.strerror}") from None
 
     is_first = _rank() == 0
-    if has_dtensors(obj):
+    if has(obj, is_dtensor):
         obj = mapped(obj, lambda _, tensor: gathered(tensor))
     on_rank(0, write, "save")
 

@@ -302,11 +302,15 @@ def test_fully_shard_holds_gradients_back_until_a_pass_that_reduces():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    model, seen = nn.Linear(2, 2), []
-    assert not compat.has_unreduced_gradients(model)
+    model = nn.Linear(2, 2, bias=False)
     fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
-    for reduces in False, True:
-        seen.append(compat.has_unreduced_gradients(model))
+    params = [model.weight]
+    for reduces in True, False:
+        assert not compat.gradients_held_by_fsdp(params)
         model.set_requires_gradient_sync(reduces)
-        model(torch.ones(2)).sum().backward()
-    assert [*seen, compat.has_unreduced_gradients(model)] == [False, True, False]
+        model(torch.full((2,), float(hvd.rank()))).sum().backward()
+    assert compat.gradients_held_by_fsdp(params)[params[0]].tolist() == [[hvd.rank()] * 2] * 2
+    model.set_gradient_divide_factor(5)
+    assert compat.gradients_held_by_fsdp(params)[params[0]] is None
+    compat.drop_gradients_held_by_fsdp(params)
+    assert not compat.gradients_held_by_fsdp(params)

@@ -1,4 +1,4 @@
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from roundel._recovery import state
 from roundel._recovery.run import run_fn
@@ -8,7 +8,8 @@ __all__ = ["ObjectState", "State", "run_fn"]
 
 
 class ObjectState(state.ObjectState):
-    """When the number of ranks changes all take rank 0's values, as Horovod's programs expect."""
+    """A restart gives all ranks rank 0's values, as Horovod's programs expect."""
 
-    def _waived(self, differing: Collection[str]) -> Collection[str]:
-        return differing
+    def _waived(self, differing: Mapping[str, bool], is_resized: bool) -> set[str]:
+        ties = {name for name, does in differing.items() if does and is_resized}
+        return ties.union(self._saved_state, super()._waived(differing, is_resized))

@@ -41,6 +41,9 @@ class Progress(Protocol):
     def training(self) -> object:
         """Changes with a backward pass or a step. It is None if there is no optimizer."""
 
+    def begin_pass(self, is_resumed: bool) -> None:
+        """Called as the program starts on the loader."""
+
 
 @dataclass(eq=False)
 class _Loop:
@@ -117,6 +120,10 @@ class Position:
         if keeps_workers(loader):
             setattr(loader, KEPT_ITERATOR, None)  # its workers have other seeds
 
+    def will_resume(self) -> bool:
+        """Whether the next pass goes on from the middle of one."""
+        return self._saved is not None and self._saved["batches"] is not None
+
     def resume_after(self, batches: int | None) -> None:
         """For a state that tells only how far the loop had got."""
         self._saved = self.state_dict() | {"batches": batches, "skips": True, "first_batch": None}
@@ -150,6 +157,8 @@ class Position:
                 drain(rest)
         new = self._new_pass(saved)
         new.may_be_spent = saved is not None and bool(saved["samplers"]) and not new.is_resumed
+        for watcher in filter(None, (one() for one in self.watchers)):
+            watcher.begin_pass(new.is_resumed)
         loop = _Loop(new, self._epochs(), self._training(), self._counted())
         source = new.start(start)
         self._worker_seed = new.worker_seed

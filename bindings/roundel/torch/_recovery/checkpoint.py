@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import pickle
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -33,8 +34,8 @@ class Checkpoint:
     Args:
         directory: Where rank 0 writes. The ranks need not share it.
         keep: How many of the newest files stay; None for all.
-        from_rank_0: Entries that may differ between the ranks, and of which a job with another
-            number of ranks is to take rank 0's. Without that, such a job is refused.
+        from_rank_0: Entries of which every rank is to get rank 0's back. Each gets its own of the
+            others, and if those differ, a job with another number of ranks is refused.
     """
 
     _archive: Archive
@@ -95,7 +96,7 @@ class Checkpoint:
         compared = {name: one for name, one in entries.items() if name not in models or one}
         own |= differences.describe(compared, lambda name, keys: keys in buffers[name], _NAME)
         return self._archive.write(
-            checkpoint_file.dump(own),
+            pickle.dumps(own),
             packer.sources,
             lambda archive, blocks: checkpoint_file.write(archive, entries, blocks),
         )
@@ -105,10 +106,12 @@ class Checkpoint:
 
         Call it just before the loop, since it also sets the random state.
         """
+        if any(map(objects.optimizers_in, self._entries().values())):  # so it is going to save
+            self._archive.reserve_if_free()
         with self._archive.read(checkpoint_file.read) as found:
             if found is None:
                 return None
-            blocks, unpacker = list(map(checkpoint_file.load, found.blocks)), Unpacker()
+            blocks, unpacker = list(map(pickle.loads, found.blocks)), Unpacker()
             loads = on_all_ranks(lambda: self._expect(found, blocks, unpacker), _NAME)
             found.deliver(unpacker.sinks)
             on_all_ranks(lambda: [load() for load in loads], _NAME)
@@ -124,7 +127,7 @@ class Checkpoint:
         self, found: Found, blocks: list[dict[str, Any]], unpacker: Unpacker
     ) -> list[Callable[[], None]]:
         """Return the functions that load the entries, once the records have arrived."""
-        live, firsts = self._entries(), checkpoint_file.load(found.shared)
+        live, firsts = self._entries(), pickle.loads(found.shared)
         waived = self._from_rank_0.union(blocks[0].get("differing", {}).keys() - live.keys())
         saved = differences.resolve(firsts, blocks[0], waived, found)
         for name, value in live.items():

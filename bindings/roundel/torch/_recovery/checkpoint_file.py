@@ -27,36 +27,32 @@ RESERVED = "format_version", "per_rank"
 _OUTLINE = "archive/outline"
 
 
-def dump(value: Any) -> bytes:
-    """The bytes of an outline, which load without running any code."""
-    file = io.BytesIO()
-    torch.save(value, file)
-    return file.getvalue()
-
-
-def load(data: bytes) -> Any:
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-
-
 def write(archive: zipfile.ZipFile, entries: dict[str, Any], blocks: list[bytes]) -> None:
     """Write all but the records."""
-    outline = {"format_version": FORMAT_VERSION, **entries, "per_rank": list(map(load, blocks))}
+    outline = {
+        "format_version": FORMAT_VERSION,
+        **entries,
+        "per_rank": [*map(pickle.loads, blocks)],
+    }
     pickled = io.BytesIO()
     pickler = _Pickler(pickled)
     pickler.dump(mapped(outline, lambda _, one: _Tensor(Form(*one)) if is_form(one) else one))
     archive.writestr("archive/data.pkl", pickled.getbuffer())
     archive.writestr("archive/byteorder", sys.byteorder)
     archive.writestr("archive/version", "3\n")
-    archive.writestr(_OUTLINE, dump(outline))
+    saved = io.BytesIO()
+    torch.save(outline, saved)
+    archive.writestr(_OUTLINE, saved.getbuffer())
     for record, storage in pickler.storages.items():
         with records.open_aligned(archive, f"{records.FOLDER}{record}") as member:
             member.write(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy().data)
 
 
 def read(path: Path, archive: zipfile.ZipFile) -> Contents:
+    """It runs none of the file's code, so what it passes on is safe to unpickle."""
     has_outline = _OUTLINE in archive.namelist()
     if has_outline:
-        contents = load(archive.read(_OUTLINE))
+        contents = torch.load(io.BytesIO(archive.read(_OUTLINE)), "cpu", weights_only=True)
     else:  # format 1, or a file that a program has edited and saved again
         contents = torch.load(str(path), map_location="cpu", weights_only=True, mmap=True)
     version = contents.get("format_version") if isinstance(contents, dict) else None
@@ -68,12 +64,12 @@ def read(path: Path, archive: zipfile.ZipFile) -> Contents:
             "upgrade it"
         )
     entries = {name: one for name, one in contents.items() if name not in RESERVED}
-    blocks = list(map(dump, contents["per_rank"]))
+    blocks = list(map(pickle.dumps, contents["per_rank"]))
     if has_outline:
-        return Contents(dump(entries), blocks, records.sources_in(archive))
+        return Contents(pickle.dumps(entries), blocks, records.sources_in(archive))
     packer = Packer()
     entries = packer.outline_of(mapped(entries, functools.partial(_whole, path)), "")
-    return Contents(dump(entries), blocks, packer.sources)
+    return Contents(pickle.dumps(entries), blocks, packer.sources)
 
 
 def _is_checkpoint(archive: zipfile.ZipFile) -> bool:

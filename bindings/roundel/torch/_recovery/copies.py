@@ -11,7 +11,7 @@ import torch
 from roundel import _core
 from roundel._recovery import records
 from roundel.torch._recovery import gradients
-from roundel.torch._recovery.objects import expect_state, own_state_dict
+from roundel.torch._recovery.objects import expect_state, optimizers_in, own_state_dict
 from roundel.torch._recovery.outlines import Packer, Unpacker
 from roundel.torch._training.optimizer import wrapped_optimizers
 from roundel.torch._training.sharding import shards_of
@@ -26,8 +26,8 @@ class Copy:
     def __init__(self, value: Any) -> None:
         shards, self._archive = shards_of(value), None
         self._owners = None if shards is None else shards.owners()
-        is_optimizer = isinstance(value, torch.optim.Optimizer)
-        contents = own_state_dict(value), gradients.describe(value) if is_optimizer else None
+        pending = {key: gradients.describe(one) for key, one in optimizers_in(value).items()}
+        contents = own_state_dict(value), pending
         if any(map(shards_of, wrapped_optimizers())):
             packer = Packer()
             contents = packer.outline_of(contents, "")
@@ -38,8 +38,9 @@ class Copy:
         is_model = isinstance(value, torch.nn.Module)
         # An optimizer may keep the tensors that it is given, and would then change the copy.
         state = self._state if is_model else copy.deepcopy(self._state)
-        if self._gradients is not None:
-            gradients.clear(value)
+        optimizers = optimizers_in(value)
+        for optimizer in optimizers.values():
+            gradients.clear(optimizer)
         if self._archive is None:
             value.load_state_dict(state)
         else:
@@ -47,9 +48,11 @@ class Copy:
             load = expect_state(value, state, unpacker, self._owners)
             self._deliver(unpacker)
             load()
-        if self._gradients is not None:
-            unpacker, saved = Unpacker(), [copy.deepcopy(self._gradients)]
-            resume = gradients.expect(value, saved, _core.placement().size, unpacker, set())
+        for key in filter(self._gradients.__contains__, optimizers):
+            unpacker, saved = Unpacker(), [copy.deepcopy(self._gradients[key])]
+            resume = gradients.expect(
+                optimizers[key], saved, _core.placement().size, unpacker, set()
+            )
             self._deliver(unpacker)
             resume()
 

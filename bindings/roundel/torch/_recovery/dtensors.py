@@ -14,17 +14,25 @@ def whole_of(tensor: Any) -> torch.Tensor:
     """All of a tensor. For a DTensor it is collective among the ranks of its mesh."""
     if not is_dtensor(tensor):
         return torch.as_tensor(tensor)
-    whole = tensor.full_tensor()
+    # With CPU offload, the shards are not where the mesh can send them.
+    whole = tensor.to(tensor.device_mesh.device_type).full_tensor()
     return torch.as_tensor(whole.wait() if hasattr(whole, "wait") else whole)
 
 
 def laid_out_like(model: Any, whole: torch.Tensor) -> torch.Tensor:
     """`whole` on the device of `model`, and shared out as that is. It is collective likewise."""
-    whole = whole.to(model.device)
     if not is_dtensor(model):
-        return whole
+        return whole.to(model.device)
     module = sys.modules[type(model).__module__]
     # Without placements every rank gets all, as suits a summary such as Adafactor's rows.
     placements = model.placements if whole.shape == model.shape else None
     shared: torch.Tensor = module.distribute_tensor(whole, model.device_mesh, placements)
-    return shared
+    return shared.to(model.device)
+
+
+def averaged_like(model: Any, local: torch.Tensor) -> torch.Tensor:
+    """The mean of the mesh's tensors, shared out as the DTensor `model` is. It is collective."""
+    module, mesh = sys.modules[type(model).__module__], model.device_mesh
+    terms = module.DTensor.from_local(local / mesh.size(), mesh, [module.Partial()] * mesh.ndim)
+    mean: torch.Tensor = terms.redistribute(mesh, model.placements)
+    return mean.to(model.device)

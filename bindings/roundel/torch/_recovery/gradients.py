@@ -9,9 +9,14 @@ import torch
 
 from roundel import _core
 from roundel._basics import Average, Sum
-from roundel._compat.torch import never_compiled
+from roundel._compat.torch import (
+    drop_gradients_held_by_fsdp,
+    gradients_held_by_fsdp,
+    never_compiled,
+    version_of,
+)
 from roundel._process_sets import global_process_set
-from roundel.torch._recovery.dtensors import is_dtensor, laid_out_like
+from roundel.torch._recovery.dtensors import averaged_like, is_dtensor, laid_out_like
 from roundel.torch._recovery.outlines import Unpacker
 from roundel.torch._training.accumulation import Progress
 from roundel.torch._training.hooking import takes_hooks
@@ -40,26 +45,63 @@ def follow_steps(optimizer: torch.optim.Optimizer) -> None:
 def describe(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """This rank's gradients, in the order of the groups, and its place in the accumulation."""
     params, reducer = params_of(optimizer), _reducer_of(optimizer)
+    held = gradients_held_by_fsdp(params)
     if reducer is not None:
         progress = reducer.progress()
     else:
         snapshot = _after_step.get(optimizer)
-        is_pending = snapshot is None or snapshot.change() is not Change.NONE
+        is_pending = bool(held) or snapshot is None or snapshot.change() is not Change.NONE
         progress = Progress(0, is_pending, False)
-    gradients = [_worth_saving(param.grad, progress.is_pending) for param in params]
-    is_pending = any(map(_has_values, gradients))
-    is_alone = _core.placement().size == 1 and getattr(optimizer, "op", Average) != Sum
+    whole = [_with_held(param, held[param]) if param in held else param.grad for param in params]
+    gradients = [_worth_saving(gradient, progress.is_pending) for gradient in whole]
     return {
-        "progress": tuple(progress._replace(is_pending=is_pending)),
+        "progress": tuple(progress._replace(is_pending=any(map(_has_values, gradients)))),
         "gradients": gradients,
         # These need no more reducing, and so suit any number of ranks as they are.
-        "is_final": [progress.are_totals or is_alone or is_dtensor(one) for one in gradients],
+        "is_final": [progress.are_totals or is_dtensor(one) for one in gradients],
     }
 
 
+def note_same_on_all_ranks(optimizer: torch.optim.Optimizer, described: dict[str, Any]) -> None:
+    """An average leaves such gradients as they are. DDP's are so once it has reduced them."""
+    if getattr(optimizer, "op", Average) != Sum:
+        described["is_final"] = [True] * len(described["gradients"])
+
+
 def clear(optimizer: torch.optim.Optimizer) -> None:
-    for param in params_of(optimizer):
+    params = params_of(optimizer)
+    drop_gradients_held_by_fsdp(params)
+    for param in params:
         param.grad = None
+
+
+class Restored:
+    """The gradients that an optimizer has just been given, held until its loop goes on.
+
+    A loop that is resumed within an epoch first runs the lines above it again, and so their
+    zero_grad(), which an unbroken run would not have met there.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, progress: Progress) -> None:
+        self._optimizer, self._progress = optimizer, progress
+        self._marks = [(param, version_of(param), param.grad) for param in params_of(optimizer)]
+        self._snapshot = Snapshot(params_of(optimizer))
+
+    def put_back_if_cleared(self) -> None:
+        has_stepped = any(version_of(param) != version for param, version, _ in self._marks)
+        if has_stepped or self._snapshot.change() is not Change.IN_PLACE:
+            return
+        if survivors := self._snapshot.survivors():
+            if not any(map(_has_values, (_worth_saving(one.grad, True) for one in survivors))):
+                raise RuntimeError(
+                    "the run was saved part-way through an accumulation, and zero_grad("
+                    "set_to_none=False) has wiped those gradients before the loop could go on. "
+                    "Above the loop, call zero_grad() without that argument"
+                )
+            return
+        for param, _, gradient in self._marks:
+            param.grad = gradient
+        _resume(self._optimizer, self._progress)
 
 
 def check_fit(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any], saved_size: int) -> None:
@@ -105,13 +147,26 @@ def expect(
             elif part is not None:
                 unpacker.when_arrived(part, functools.partial(_add, param, factor))
 
-    def resume() -> None:
-        if (reducer := _reducer_of(optimizer)) is not None:
-            reducer.resume(Progress(*first["progress"]))
-        elif optimizer in _after_step:
-            _after_step[optimizer] = None
+    return functools.partial(_resume, optimizer, Progress(*first["progress"]))
 
-    return resume
+
+def _resume(optimizer: torch.optim.Optimizer, progress: Progress) -> None:
+    if (reducer := _reducer_of(optimizer)) is not None:
+        reducer.resume(progress)
+    elif optimizer in _after_step:
+        _after_step[optimizer] = None
+
+
+def _with_held(param: torch.Tensor, held: torch.Tensor | None) -> torch.Tensor:
+    """The gradient that FSDP would leave if it reduced now. It is collective."""
+    if held is None:
+        raise RuntimeError(
+            "FSDP is holding gradients back that cannot be saved, as with tensor parallelism, "
+            "set_requires_all_reduce(False) or a divide factor. Save after the step, or let every "
+            "pass reduce"
+        )
+    mean = averaged_like(param, held.detach().to(_gradient_dtype(param)))
+    return mean if param.grad is None else mean + param.grad
 
 
 def _add(param: torch.Tensor, factor: float, part: torch.Tensor) -> None:

@@ -9,7 +9,7 @@ from roundel._process_sets import global_process_set
 from roundel.torch._data.samplers import is_stateful
 from roundel.torch._recovery.copies import Copy
 from roundel.torch._recovery.dtensors import is_dtensor
-from roundel.torch._recovery.outlines import has_dtensors
+from roundel.torch._recovery.outlines import has
 from roundel.torch._recovery.sampler import ElasticSampler
 from roundel.torch._state import broadcast_parameters
 from roundel.torch._structures import broadcast_structure
@@ -61,7 +61,7 @@ class StateDictHandler(StateHandler):
 
     def sync(self) -> None:
         state = self.value.state_dict()
-        if not has_dtensors(state):  # whose shards are one state already
+        if not has(state, is_dtensor):  # whose shards are one state already
             state = broadcast_structure(state, 0, "TorchState", global_process_set)
             self.value.load_state_dict(state)
 
@@ -80,7 +80,7 @@ class OptimizerStateHandler(StateDictHandler):
     """The handler for a `torch.optim.Optimizer`."""
 
     def sync(self) -> None:
-        if not has_dtensors(self.value.param_groups):
+        if not has(self.value.param_groups, is_dtensor):
             broadcast_optimizer_state(self.value, 0)
 
 

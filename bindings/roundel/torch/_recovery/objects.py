@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from roundel._compat.torch import has_unreduced_gradients
+from roundel.torch._data.samplers import is_stateful
 from roundel.torch._recovery.dtensors import is_dtensor, laid_out_like
 from roundel.torch._recovery.outlines import Keys, Packer, Unpacker, found_at
 from roundel.torch._recovery.plain import like
@@ -21,13 +21,17 @@ def own_state_dict(value: Any) -> Any:
 
 def whole_outline_of(value: Any, name: str, packer: Packer) -> Any:
     """It is collective, as any object's `state_dict()` may be."""
-    if isinstance(value, torch.nn.Module) and any(map(has_unreduced_gradients, value.modules())):
-        raise RuntimeError(
-            f"{name} has gradients that FSDP has not reduced, and a file cannot hold those. Save "
-            "after the step, or accumulate without set_requires_gradient_sync(False)"
-        )
     outline, shards = packer.outline_of(own_state_dict(value), name), shards_of(value)
     return outline if shards is None else shards.with_all_parts(outline)
+
+
+def optimizers_in(value: object) -> dict[str, torch.optim.Optimizer]:
+    """The optimizer that it is or that it wraps, by what to add to its name."""
+    if isinstance(value, torch.optim.Optimizer):
+        return {"": value}
+    is_wrapper = is_stateful(value) and not hasattr(value, "get_last_lr")  # as a scheduler has
+    attributes = getattr(value, "__dict__", {}).items() if is_wrapper else ()
+    return {f".{key}": one for key, one in attributes if isinstance(one, torch.optim.Optimizer)}
 
 
 def buffers_in(value: object) -> set[Keys]:
@@ -60,10 +64,17 @@ def expect_state(
 
 
 def expect_value(live: Any, outline: Any, unpacker: Unpacker) -> Callable[[], Any]:
-    """Return the function that gives a new value, which has DTensors where `live` does."""
+    """Return the function that gives a new value, which has DTensors where `live` does.
+
+    Parameters in it stay the same objects, since an optimizer may have them.
+    """
 
     def place(keys: Keys, tensor: torch.Tensor) -> torch.Tensor:
         old = found_at(live, keys)
+        is_parameter = isinstance(old, torch.Tensor) and old.requires_grad and old.is_leaf
+        if is_parameter and (old.shape, old.layout) == (tensor.shape, tensor.layout):
+            old.detach().copy_(laid_out_like(old, tensor))
+            return old  # type: ignore[no-any-return]
         return laid_out_like(old, tensor) if is_dtensor(old) else tensor
 
     return unpacker.expect(outline, place)

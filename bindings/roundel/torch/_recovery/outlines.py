@@ -4,15 +4,15 @@ The outline is the state with a Form in each tensor's place. It is small enough 
 the contents travel as records, so a rank never holds more than one extra tensor.
 """
 
-import copy
 import functools
-import zlib
+import hashlib
+import operator
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from roundel._naming import digest
 from roundel._recovery import records
 from roundel.torch._gpu import device
 from roundel.torch._recovery.dtensors import is_dtensor, whole_of
@@ -43,23 +43,33 @@ def is_form(value: object) -> bool:
 
 
 def mapped(value: Any, convert: Callable[[Keys, Any], Any], keys: Keys = ()) -> Any:
-    """A copy of the dicts, lists and tuples in `value`, with each tensor and form converted."""
+    """`value` with each tensor and form in its dicts, lists and tuples converted, in a copy."""
     if isinstance(value, torch.Tensor) or is_form(value):
         return convert(keys, value)
     if isinstance(value, dict):
-        result = copy.copy(value)  # which keeps its class, and a model's versions of its modules
-        for key, item in value.items():
-            result[key] = mapped(item, convert, (*keys, key))
-        return result
-    if type(value) in (list, tuple) and not set(map(type, value)) <= {int, float, str}:
+        items = {key: mapped(item, convert, (*keys, key)) for key, item in value.items()}
+        if all(map(operator.is_, items.values(), value.values())):
+            return value
+        if type(value) is not OrderedDict:
+            return items
+        ordered = OrderedDict(items)
+        vars(ordered).update(vars(value))  # a model's has the versions of its modules
+        return ordered
+    if _is_sequence(value):
         return type(value)(mapped(item, convert, (*keys, at)) for at, item in enumerate(value))
     return value
 
 
-def has_dtensors(state: Any) -> bool:
-    found: list[bool] = []
-    mapped(state, lambda _, tensor: found.append(is_dtensor(tensor)))
-    return any(found)
+def has(state: Any, is_wanted: Callable[[object], bool]) -> bool:
+    """Whether there is such a thing in the dicts, lists and tuples of `state`."""
+    seen, stack = set(), [state]
+    while stack:
+        if is_wanted(value := stack.pop()):
+            return True
+        if id(value) not in seen and (isinstance(value, dict) or _is_sequence(value)):
+            seen.add(id(value))
+            stack.extend(value.values() if isinstance(value, dict) else value)
+    return False
 
 
 def found_at(state: Any, keys: Keys) -> Any:
@@ -101,9 +111,9 @@ class Packer:
         return self._forms[place]
 
     def _add(self, keys: Keys, source: "_Source") -> tuple[Any, ...]:
-        looks, checksum = source.survey()
+        looks, contents = source.survey()
         # Other ranks come to the same name if they have the same tensor at the same place.
-        record = f"{digest(keys)}{digest(looks)}{checksum:08x}"
+        record = hashlib.sha256(repr((keys, looks, contents)).encode()).hexdigest()[:32]
         self.sources[record] = source
         return _MARK, record, *looks
 
@@ -140,13 +150,13 @@ class _Source:
         self._bytes: torch.Tensor | None = None
         self.size = tensor.numel() * tensor.element_size()
 
-    def survey(self) -> tuple[tuple[Any, ...], int]:
-        """The fields of its Form that follow the record's name, and a checksum."""
-        whole, checksum = _dense(whole_of(self._tensor)), 0
+    def survey(self) -> tuple[tuple[Any, ...], bytes]:
+        """The fields of its Form that follow the record's name, and a hash of its contents."""
+        whole, contents = _dense(whole_of(self._tensor)), hashlib.sha256()
         for piece in _bytes_of(whole).split(records.BUFFER_SIZE):
-            checksum = zlib.crc32(piece.cpu().numpy().data, checksum)
+            contents.update(piece.cpu().numpy().data)
         dtype_name = str(whole.dtype).removeprefix("torch.")
-        return (tuple(whole.shape), whole.stride(), dtype_name, whole.is_cuda), checksum
+        return (tuple(whole.shape), whole.stride(), dtype_name, whole.is_cuda), contents.digest()
 
     def read(self, start: int, stop: int) -> memoryview:
         if self._bytes is None:
@@ -177,6 +187,11 @@ class _Sink:
         if start + len(data) == len(room):
             tensor = vars(self).pop("_tensor")
             self._action(tensor.to(device()) if form.is_cuda else tensor)
+
+
+def _is_sequence(value: Any) -> bool:
+    """A long list of numbers is not worth a look at each."""
+    return type(value) in (list, tuple) and not set(map(type, value)) <= {int, float, str}
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

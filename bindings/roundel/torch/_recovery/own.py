@@ -11,7 +11,9 @@ from torch.utils.data import DataLoader, Sampler
 
 from roundel import _core
 from roundel._compat.torch import version_of
+from roundel._objects import allgather_object
 from roundel._recovery.archive import Found
+from roundel._recovery.differences import fingerprint
 from roundel._recovery.randomness import for_this_rank
 from roundel.torch._data import randomness
 from roundel.torch._data.loader import is_sharded, load_position, position_of
@@ -19,8 +21,10 @@ from roundel.torch._data.samplers import is_stateful, samplers_of
 from roundel.torch._data.separation import separation
 from roundel.torch._data.stateful import saves_itself
 from roundel.torch._recovery import gradients
+from roundel.torch._recovery.objects import optimizers_in
 from roundel.torch._recovery.outlines import Packer, Unpacker
 from roundel.torch._recovery.sampler import ElasticSampler
+from roundel.torch._training.accumulation import Progress
 from roundel.torch._training.options import params_of
 
 
@@ -38,6 +42,8 @@ class OwnState:
         self._owner = weakref.ref(owner)
         self._entries: dict[str, Any] = {}
         self._loaders: dict[str, DataLoader[Any]] = {}  # whose positions are kept
+        self._pending: dict[str, Progress] = {}  # the accumulations that a file has had
+        self._restored: list[gradients.Restored] = []
 
     def track(self, name: str, value: object) -> None:
         found = _loaders_of(value) if isinstance(value, Sampler) else [value]
@@ -48,8 +54,8 @@ class OwnState:
                 f"knows how far the loop has got. Make it first, and pass it in {name}'s place"
             )
         self._entries[name] = value
-        if isinstance(value, torch.optim.Optimizer):
-            gradients.follow_steps(value)
+        for optimizer in optimizers_in(value).values():
+            gradients.follow_steps(optimizer)
         previous = self._loaders.pop(name, None)
         if len(loaders) == 1:
             self._loaders[name] = loaders[0]
@@ -77,6 +83,11 @@ class OwnState:
             for param in params_of(optimizer)
         ] or None
 
+    def begin_pass(self, is_resumed: bool) -> None:
+        restored, self._restored = self._restored, []
+        for one in restored if is_resumed else ():
+            one.put_back_if_cleared()
+
     def describe(self, packer: Packer) -> dict[str, Any]:
         """Return the outline of this rank's state, to be saved. It is collective."""
         if separation().has_begun:
@@ -86,11 +97,10 @@ class OwnState:
         for name, value in self._entries.items():
             if isinstance(value, DataLoader) and name not in self._loaders:
                 entries[name] = value.state_dict()  # type: ignore[attr-defined]
-        pending = {name: gradients.describe(one) for name, one in self._optimizers().items()}
         return {
             "random": randomness.global_state(),
             "entries": entries,
-            "gradients": packer.outline_of(pending, "gradients"),
+            "gradients": self._describe_gradients(packer),
             "paddings": {name: one._padding for name, one in self._elastic_samplers().items()},
         }
 
@@ -119,6 +129,8 @@ class OwnState:
         found.deliver(unpacker.sinks)
         for resume in resumes:
             resume()
+        described = blocks[0].get("gradients", {}).items()
+        self._pending = {name: Progress(*one["progress"]) for name, one in described}
 
     def adopt(self, own: Mapping[str, Any], saved_size: int) -> None:
         """Load all but the gradients. It is collective, and must follow the shared state.
@@ -140,6 +152,12 @@ class OwnState:
                 sampler._pad_with(own["paddings"][name])
         if "buffers" in own:
             self._adopt_buffers(own["buffers"])
+        is_mid_pass = any(position_of(one).will_resume() for one in self._loaders.values())
+        self._restored = [
+            gradients.Restored(optimizer, progress)
+            for name, optimizer in self._optimizers().items()
+            if is_mid_pass and (progress := self._pending.get(name)) and progress.is_pending
+        ]
         randomness.set_global_state(own["random"])
         separation().after_restore()
 
@@ -160,8 +178,29 @@ class OwnState:
         }
 
     def _optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        entries = self._entries.items()
-        return {name: one for name, one in entries if isinstance(one, torch.optim.Optimizer)}
+        found = {
+            name + suffix: optimizer
+            for name, value in self._entries.items()
+            for suffix, optimizer in optimizers_in(value).items()
+        }
+        # One that is an entry itself keeps that name.
+        entries = list(map(id, self._entries.values()))
+        return {
+            name: one
+            for name, one in found.items()
+            if name in self._entries or id(one) not in entries
+        }
+
+    def _describe_gradients(self, packer: Packer) -> dict[str, Any]:
+        optimizers = self._optimizers()
+        described = {name: gradients.describe(one) for name, one in optimizers.items()}
+        outlines: dict[str, Any] = packer.outline_of(described, "gradients")
+        own = {name: fingerprint(one["gradients"]) for name, one in outlines.items()}
+        by_rank = allgather_object(own, "saved gradients")
+        for name, optimizer in optimizers.items():
+            if all((other or {}).get(name) == own[name] for other in by_rank):
+                gradients.note_same_on_all_ranks(optimizer, outlines[name])
+        return outlines
 
     def _adopt_buffers(self, saved: Mapping[str, torch.Tensor]) -> None:
         """Format 1 has a rank's own buffers here, and not among its changes."""

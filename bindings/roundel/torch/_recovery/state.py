@@ -6,13 +6,17 @@ from typing import Any
 
 import torch
 
+from roundel._basics import Adasum
 from roundel._recovery import commits, differences, records
 from roundel._recovery.state import ObjectState
 from roundel._recovery.together import on_all_ranks
 from roundel.torch._recovery import objects
+from roundel.torch._recovery.dtensors import is_dtensor
 from roundel.torch._recovery.handlers import StateDictHandler, StateHandler, handler_for
-from roundel.torch._recovery.outlines import Keys, Packer, Unpacker
+from roundel.torch._recovery.outlines import Keys, Packer, Unpacker, has, is_form
 from roundel.torch._recovery.own import OwnState, is_only_own
+from roundel.torch._training.optimizer import wrapped_optimizers
+from roundel.torch._training.options import params_of
 
 _STATE = "_saved"  # the key in a commit, and the handler's attribute, for an object's state
 
@@ -71,10 +75,19 @@ class TorchState(ObjectState):
         for name, handler in self._handlers.items():
             if name not in self._unsynced or not isinstance(handler, StateDictHandler):
                 handler.sync()
-        super().sync()
+        unsynced, self._unsynced = self._unsynced, {*self._unsynced, *self._sharded_values()}
+        try:
+            super().sync()
+        finally:
+            self._unsynced = unsynced
 
     def _names(self) -> Collection[str]:
         return [*super()._names(), *self._handlers]
+
+    def _fingerprints(self) -> dict[str, str]:
+        """Objects stay a rank's own if they are trained apart, whatever has been done to them."""
+        apart = [name for name, one in self._built_in().items() if _is_trained_apart(one.value)]
+        return super()._fingerprints() | dict.fromkeys(apart, "")
 
     def _may_differ(self) -> Callable[[str, Keys], bool]:
         """So may buffers, and what a program's own handlers keep."""
@@ -96,6 +109,8 @@ class TorchState(ObjectState):
         for name, handler in self._built_in().items():
             # From the object, which is as its copy is, and has not left the device.
             entries[name][_STATE] = objects.whole_outline_of(handler.value, name, packer)
+        for name in self._sharded_values():
+            entries[name] = packer.outline_of(entries[name], name)
         return entries, self._own.describe(packer), packer.sources
 
     def _adopt(self, commit: commits.Commit) -> Any:
@@ -119,10 +134,19 @@ class TorchState(ObjectState):
                 "another --state-dir"
             )
         self._own.make_room_for_gradients(commit.blocks, commit.found)
-        return [
+        loads = [
             objects.expect_state(handler.value, saved[name].pop(_STATE), unpacker)
             for name, handler in self._built_in().items()
         ]
+        values = {
+            name: objects.expect_value(live, saved[name], unpacker)
+            for name, live in self._saved_state.items()
+            if has(saved.get(name), is_form)
+        }
+        return [*loads, lambda: saved.update({name: value() for name, value in values.items()})]
+
+    def _sharded_values(self) -> list[str]:
+        return [name for name, one in self._saved_state.items() if has(one, is_dtensor)]
 
     def _adopt_own(self, own: Any, saved_size: int) -> None:
         self._own.adopt(own, saved_size)
@@ -130,3 +154,14 @@ class TorchState(ObjectState):
     def _built_in(self) -> dict[str, StateDictHandler]:
         handlers = self._handlers.items()
         return {name: one for name, one in handlers if isinstance(one, StateDictHandler)}
+
+
+def _is_trained_apart(value: object) -> bool:
+    """Whether it is a process set's model or optimizer, or an optimizer with Adasum."""
+    params = set(value.parameters()) if isinstance(value, torch.nn.Module) else set()
+    optimizers: list[Any] = wrapped_optimizers()
+    return any(
+        one.process_set.process_set_id != 0 or (one.op == Adasum and one is value)
+        for one in optimizers
+        if one is value or not params.isdisjoint(params_of(one))
+    )

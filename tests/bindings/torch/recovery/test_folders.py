@@ -20,11 +20,15 @@ from support.training import shared_folder
 HOLDER = """
 import pathlib, sys
 from roundel._recovery import lease
-lease.BEAT_SECONDS = 0.05
+lease.BEAT_SECONDS, lease.SILENT_BEATS = 0.05, 1000
 lease.Leases().take(pathlib.Path(sys.argv[1]))
 print(flush=True)
 input()
 """
+
+
+def make_optimizer():
+    return torch.optim.SGD([torch.zeros(1)], 1)
 
 
 def count_to(target):
@@ -75,11 +79,26 @@ def test_a_second_live_job_is_refused_and_a_killed_one_is_no_obstacle():
             for call in checkpoint.save, checkpoint.restore:
                 with pytest.raises(OSError, match=refusal):
                     call()
+            with pytest.warns(RuntimeWarning, match=f"this job cannot save: {refusal}"):
+                hvd.Checkpoint(folder, optimizer=make_optimizer()).restore()
             with pytest.raises(OSError, match=refusal):
                 through_commit(folder, {"count": 0}, count_to(1))
             holder.kill()
         with mock.patch.object(lease, "SILENT_BEATS", 10**6):  # on one host there is no wait
             assert checkpoint.save().name == "checkpoint-000001.pt"
+
+
+@on(ONE)
+def test_a_job_that_trains_holds_the_folder_from_its_restore_on():
+    with shared_folder() as folder:
+        hvd.Checkpoint(folder, optimizer=make_optimizer()).restore()  # as to start from another run
+        assert not (folder / lease.FILE_NAME).exists()
+        checkpoint = hvd.Checkpoint(folder, optimizer=make_optimizer())
+        checkpoint.restore()
+        second = subprocess.run(
+            [sys.executable, "-c", HOLDER, folder], input=b"", capture_output=True
+        )
+        assert b"another job is using" in second.stderr
 
 
 @on(ONE)
@@ -111,8 +130,9 @@ def test_trials_resume_only_their_own_or_what_was_there_before_the_sweep():
 
     for way in WAYS:  # noqa: B007 - trial() uses it
         with shared_folder() as folder:
-            assert [trial("sweep-a/trial-1", 4), trial("sweep-a/trial-2", 5)] == [0, 0]
-            assert [trial("sweep-a/trial-1", 4), trial("sweep-b/trial-1", 0)] == [4, 0]
+            assert [trial("sweep-a/trial-1", 4), trial("sweep-b/trial-1", 0)] == [0, 0]
+            assert trial("", 0) == 4  # as to evaluate the only trial
+            assert [trial("sweep-a/trial-2", 5), trial("sweep-a/trial-1", 4)] == [0, 4]
             assert trial("", 2) == 0
             assert [trial("sweep-c/trial-1", 9), trial("sweep-c/trial-2", 9)] == [2, 2]
             assert trial("", 2) == 2

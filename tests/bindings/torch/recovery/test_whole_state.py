@@ -8,6 +8,8 @@ import itertools
 import os
 import re
 import shutil
+import warnings
+import zlib
 from pathlib import Path
 from unittest import mock
 
@@ -184,10 +186,154 @@ def test_a_model_from_fully_shard_and_its_optimizer_are_saved_whole():
         for one in saved, torch.load(folder / "weights.pt", weights_only=True):
             torch.testing.assert_close(one["model"], expected.state_dict())
 
-        model.set_requires_gradient_sync(False)
-        loss_of(model, 1).backward()
-        with pytest.raises(RuntimeError, match="model has gradients that FSDP has not reduced"):
-            hvd.Checkpoint(folder, model=model).save()
+
+@on(THREE)
+def test_gradients_that_fully_shard_holds_back_are_saved():
+    @contextlib.contextmanager
+    def no_sync(state):
+        state.model.set_requires_gradient_sync(False)
+        yield
+        state.model.set_requires_gradient_sync(True)
+
+    with fully_sharded((3,)) as make:
+        expected = through_nothing(entries_of(make), loop_until(None, no_sync))[0]
+        for way in WAYS:
+            with shared_folder() as folder:
+                entries = entries_of(make)
+                way(folder, entries, loop_until(5, no_sync))
+                # Into the same model, which must let go of what it holds.
+                weights = way(folder, entries, loop_until(None, no_sync))[0]
+            torch.testing.assert_close(*([*map(torch.tensor, one)] for one in (weights, expected)))
+
+
+@on(THREE)
+def test_a_value_with_tensors_from_fully_shard_stays_whole():
+    def work(state, save):
+        seen.append(state.average["0.bias"].full_tensor().tolist())
+        state.average = {key: one * 2 for key, one in state.average.items()}
+        save()
+
+    with fully_sharded((3,)) as make, shared_folder() as folder:
+        seen, bias = [], make_model()[0].bias
+        for way in *WAYS, *WAYS:
+            way(folder, {"average": dict(make()[0].state_dict())}, work)
+    assert seen == [bias.tolist()] * 2 + [(bias * 2).tolist()] * 2
+
+
+class Wrapper:
+    """Has an optimizer and is none, as the warm-up of many a transformer."""
+
+    def __init__(self, inner):
+        self.inner = inner
+        for name in "step", "zero_grad", "state_dict", "load_state_dict":
+            setattr(self, name, getattr(inner, name))
+
+
+@on(TWO)
+def test_an_optimizer_within_another_object_keeps_its_gradients():
+    def make():
+        model, optimizer = wrapped(backward_passes_per_step=3)()
+        return model, Wrapper(optimizer)
+
+    assert_resumes(make, stops=[5])
+
+
+@on(TWO)
+def test_zero_grad_above_the_loop_spares_restored_gradients():
+    def run(way, stop, set_to_none=True):
+        def work(state, save):
+            state.optimizer.zero_grad(set_to_none)
+            for batch in state.loader:
+                loss_of(state.model, batch).backward()
+                if batch % 3 == 2:
+                    state.optimizer.step()
+                    state.optimizer.zero_grad()
+                if batch == stop:
+                    return save()
+            return bits_of(state)
+
+        loader = torch.utils.data.DataLoader(range(6), None)
+        return way(entries_of(wrapped(backward_passes_per_step=3)) | {"loader": loader}, work)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "all 2 ranks read the whole data set")
+        expected = run(through_nothing, None)
+        for way in WAYS:
+            with shared_folder() as folder:
+                run(functools.partial(way, folder), 4)
+                with pytest.raises(RuntimeError, match="has wiped those gradients"):
+                    run(functools.partial(way, folder), None, set_to_none=False)
+                assert run(functools.partial(way, folder), None) == expected
+
+
+@on(TWO)
+def test_a_rank_gets_its_own_values_unless_the_program_asks_for_rank_0s():
+    def work(state, save):
+        if state.last is not None:
+            return state.best, state.last
+        state.last = {"loss": 1 + hvd.rank()}
+        state.best = {"loss": 0} if hvd.rank() else state.last  # one dict on rank 0 alone
+        return save()
+
+    firsts = {"loss": 1}, {"loss": 1}
+    own = ({"loss": 0}, {"loss": 2}) if hvd.rank() else firsts
+    cases = [(way, {}, own) for way in WAYS]
+    cases += [(way, {"from_rank_0": ["best", "last"]}, firsts) for way in WAYS]
+    cases += [(functools.partial(through_commit, kind=horovods.TorchState), {}, firsts)]
+    for way, options, expected in cases:
+        with shared_folder() as folder:
+            results = [way(folder, {"best": None, "last": None, **options}, work) for _ in "12"]
+        assert results[1] == expected
+
+
+@on(TWO)
+def test_tensors_with_one_crc_are_told_apart():
+    # Adding CRC-32's polynomial to a message leaves its checksum as it was.
+    pair = bytes(8), (0x1DB710641).to_bytes(8, "little")
+    assert zlib.crc32(pair[0]) == zlib.crc32(pair[1])
+    with shared_folder() as folder:
+        hvd.Checkpoint(folder, own=torch.tensor([*pair[hvd.rank()]], dtype=torch.uint8)).save()
+        restored = hvd.Checkpoint(folder, own=None)
+        restored.restore()
+    assert bytes(restored.own.tolist()) == pair[hvd.rank()]
+
+
+@on(TWO)
+def test_a_second_function_leaves_each_rank_what_the_first_gave_it():
+    def first(state):
+        loss_of(state.model, 0).backward()
+        state.optimizer.step()
+        state.total = state.rate = hvd.rank()
+        state.commit()
+        return bits_of(state)
+
+    sets = [hvd.add_process_set([rank]) for rank in range(2)]
+    entries = entries_of(wrapped(process_set=sets[hvd.rank()]))
+    state = hvd.elastic.TorchState(**entries, rate=0)
+    expected = hvd.elastic.run(first)(state)
+    if hvd.rank() == 0:
+        state.rate = 7
+    state.save()
+    assert (hvd.elastic.run(bits_of)(state), state.rate) == (expected, 7)
+    for one in sets:
+        hvd.remove_process_set(one)
+
+
+@on(ONE)
+def test_parameters_in_a_dict_stay_the_optimizers_and_odd_dicts_are_saved():
+    with shared_folder() as folder:
+        frozen = torch.fx.immutable_collections.immutable_dict(weight=torch.ones(2))
+        hvd.Checkpoint(folder, params=frozen).save()
+        params = {"weight": (weight := nn.Parameter(torch.zeros(2)))}
+        hvd.Checkpoint(folder, params=params).restore()
+        assert params["weight"] is weight
+        assert weight.tolist() == [1, 1]
+        cycle = {"frozen": frozen}
+        cycle["self"] = cycle
+        hvd.save(cycle, folder / "cycle.pt")
+        assert torch.load(folder / "cycle.pt", weights_only=False)["self"]["frozen"].keys() == {
+            "weight"
+        }
 
 
 @contextlib.contextmanager
@@ -234,7 +380,8 @@ def test_stored_files_from_part_way_go_on_at_any_count():
 
             weights, _ = way(folder, entries, work)
         torch.testing.assert_close(list(map(torch.tensor, weights)), expected)
-        assert len(set(hvd.allgather_object(totals[0]))) == (2 if hvd.size() == 2 else 1)
+        are_own = hvd.size() == 2 and way is not as_horovod
+        assert len(set(hvd.allgather_object(totals[0]))) == (2 if are_own else 1)
 
 
 @on(THREE)

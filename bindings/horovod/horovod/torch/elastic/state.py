@@ -22,4 +22,4 @@ __all__ = [
 
 
 class TorchState(elastic.TorchState, ObjectState):
-    """When the number of ranks changes all take rank 0's state, as Horovod's programs expect."""
+    """As in ObjectState, and when the number of ranks changes all take rank 0's objects too."""
