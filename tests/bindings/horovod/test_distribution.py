@@ -11,6 +11,7 @@ import horovod
 import horovod.torch
 import roundel.torch
 from roundel._horovod import torch as with_horovods_gradients
+from roundel._horovod import torch_elastic as with_horovods_resets
 from support import launch
 
 HOROVODRUN = launch.ROUNDEL.with_name("horovodrun")
@@ -23,7 +24,8 @@ def test_it_has_every_name_of_roundel_torch_and_nothing_but_aliases():
         (horovod.torch.elastic, roundel.torch.elastic),
     ):
         for name in {*ours.__all__} - {"elastic"}:
-            source = with_horovods_gradients if name in with_horovods_gradients.__all__ else ours
+            overrides = with_horovods_gradients, with_horovods_resets
+            source = next((one for one in overrides if name in one.__all__), ours)
             assert getattr(alias, name) is getattr(source, name)
     nodes = [
         node for path in SOURCES.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))

@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 
 from roundel import _core
+from roundel._callers import warn
 from roundel._compat.torch import current_task, never_compiled, queue_callback
 from roundel._core import CollectiveError, Defer
 from roundel._objects import broadcast_object
@@ -47,6 +48,7 @@ class Reducer:
         self._gave_way: Snapshot | None = None
         self._has_announced = False
         self._has_stepped = False
+        self._has_resumed_part_way = False  # since the last step
         self._reduced_in: int | None = None  # the pass that ran the last round since the last step
         self._rank_to_follow: int | None = None
         self._first: torch.Tensor | None = None  # the first to accumulate in the last pass
@@ -157,6 +159,7 @@ class Reducer:
         elif progress.is_pending:
             self.accumulation.add_pass()
         self.accumulation.passes = progress.passes
+        self._has_resumed_part_way = 0 < progress.passes < self.accumulation.passes_per_step
 
     @never_compiled
     def synchronize(self) -> None:
@@ -172,6 +175,10 @@ class Reducer:
         self._settle()
         parameters, is_part_way = self.parameters, self.accumulation.is_part_way()
         plan, rates = parameters.plan(), agreement.rates_of(parameters.optimizer())
+        if self._has_resumed_part_way:
+            self._has_resumed_part_way = False
+            if is_part_way and self._reduced_in is not None:
+                _warn_of_late_step()
         growth = self.accumulation.close()
         # Clipping over several optimizers spreads one uneven round to all the others' gradients.
         leads = self._reduced_in is not None and self._reduced_in == Reducer._uneven_task
@@ -326,3 +333,11 @@ class Reducer:
         elif self._rank_to_follow is None:
             self._rank_to_follow = current.rank_to_follow
         return current
+
+
+def _warn_of_late_step() -> None:
+    warn(
+        "the run was resumed part-way through an accumulation, and its first step has had more "
+        "than backward_passes_per_step passes. enumerate(loader) starts at 0 again; to step where "
+        "an unbroken run does, count the batches in an entry of the checkpoint."
+    )

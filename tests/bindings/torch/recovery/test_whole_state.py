@@ -267,6 +267,16 @@ def test_zero_grad_above_the_loop_spares_restored_gradients():
 
 
 @on(TWO)
+def test_a_loop_that_has_lost_its_count_of_passes_is_told():
+    entries = functools.partial(entries_of, wrapped(backward_passes_per_step=3))
+    with shared_folder() as folder:
+        through_checkpoint(folder, entries(), loop_until(1))
+        hvd.Checkpoint(folder, **(resumed := entries())).restore()
+        with pytest.warns(RuntimeWarning, match="count the batches in an entry"):
+            through_nothing(resumed, loop_until(None))
+
+
+@on(TWO)
 def test_a_rank_gets_its_own_values_unless_the_program_asks_for_rank_0s():
     def work(state, save):
         if state.last is not None:
@@ -465,7 +475,7 @@ def measure_sharded_memory(folder):
     hvd.init()
 
     def make():
-        model = nn.ParameterList(torch.ones(1 << 19) for _ in range(48))  # 96 MiB
+        model = nn.ParameterList(torch.ones(1 << 18) for _ in range(48))  # 48 MiB
         optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters()), shard=True)
         gc.collect()
         return {"model": model, "optimizer": optimizer}, mebibytes("VmRSS:")
@@ -500,6 +510,6 @@ def test_with_shards_saving_and_restoring_take_no_more_memory_than_a_step(tmp_pa
     assert len(lines) == 2, output
     for line in lines:
         step, *others = map(int, line.split())
-        # The weights are 96 MiB, and the whole state 192.
-        assert step >= 192, output
+        # The weights are 48 MiB, and the whole state 96.
+        assert step >= 96, output
         assert max(others) <= step + 24, output

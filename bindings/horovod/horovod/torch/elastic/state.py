@@ -1,5 +1,4 @@
-from horovod.common.elastic import ObjectState
-from roundel.torch import elastic
+from roundel._horovod.torch_elastic import ObjectState, TorchState
 from roundel.torch._recovery.handlers import (
     ModelStateHandler,
     OptimizerStateHandler,
@@ -19,7 +18,3 @@ __all__ = [
     "get_handler_registry",
     "set_handler_registry",
 ]
-
-
-class TorchState(elastic.TorchState, ObjectState):
-    """As in ObjectState, and when the number of ranks changes all take rank 0's objects too."""
