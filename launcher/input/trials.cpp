@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <span>
 
 #include "common/text.hpp"
 #include "launcher/errors.hpp"
@@ -35,19 +36,33 @@ void refuse_typography(std::string_view word) {
   }
 }
 
+bool is_one_of(char character, std::string_view set) {
+  return set.find(character) != std::string_view::npos;
+}
+
+bool is_flag(std::string_view word) {
+  const std::string name = without_dashes(word);
+  return word.starts_with('-') && !name.empty() && std::isdigit(name[0] & 0xFF) == 0 &&
+         name[0] != '.';
+}
+
+/// The index of the quote that closes the one at `open`, or else the line's size.
+std::size_t closing_quote(std::string_view line, std::size_t open) {
+  std::size_t at = open + 1;
+  while (at < line.size() && line[at] != line[open])
+    at += line[at] == '\\' && line[open] == '"' ? 2 : 1;
+  return std::min(at, line.size());
+}
+
 /// Calls `take` for each character that is neither quoted nor escaped, until that returns false.
-/// That includes each backslash outside quotes that escapes another.
+/// That includes each opening quote, and each backslash outside quotes that escapes another.
 template <typename Take>
 void for_each_bare(std::string_view line, Take take) {
-  char quote = 0;
-  for (std::size_t at = 0; at < line.size(); ++at) {
-    if (quote == 0 && !take(at)) return;
-    if (line[at] == '\\' && quote != '\'') {
+  for (std::size_t at = 0; at < line.size() && take(at); ++at) {
+    if (line[at] == '\\') {
       ++at;
-    } else if (quote == 0) {
-      if (line[at] == '\'' || line[at] == '"') quote = line[at];
-    } else if (line[at] == quote) {
-      quote = 0;
+    } else if (is_one_of(line[at], "'\"")) {
+      at = closing_quote(line, at);
     }
   }
 }
@@ -56,8 +71,21 @@ bool begins_word(std::string_view line, std::size_t at) {
   return at == 0 || line[at - 1] == ' ' || line[at - 1] == '\t';
 }
 
-/// Removes the comment. One that follows arguments must look like "# why", since "#fff" may be a
-/// value.
+bool begins_value(std::string_view line, std::size_t at) {
+  return begins_word(line, at) || line[at - 1] == '=';
+}
+
+/// Whether what follows a # may be more arguments: it begins with a flag, or it has some and the #
+/// stands where a flag's value would.
+bool may_be_arguments(std::string_view before, std::span<const std::string_view> after) {
+  const bool wants_value = is_flag(before) && !is_one_of('=', before);
+  return is_flag(after.front()) || (wants_value && std::ranges::any_of(after, [](auto word) {
+                                      return is_flag(word) || is_one_of('=', word) || word == "\\";
+                                    }));
+}
+
+/// Removes the comment. One that follows arguments must look like "# why", since "#fff" or a lone
+/// "#" may be a value.
 std::string_view without_comment(std::string_view line) {
   std::size_t end = line.size();
   for_each_bare(line, [&](std::size_t at) {
@@ -67,28 +95,68 @@ std::string_view without_comment(std::string_view line) {
   });
   const std::string_view arguments = trimmed(line.substr(0, end));
   const std::vector<std::string_view> comment = words_of(line.substr(end));
-  if (!arguments.empty() && !comment.empty() &&
-      (comment.size() == 1 || comment[0].find_first_not_of('#') != std::string_view::npos)) {
+  if (arguments.empty() || comment.empty()) return arguments;
+  if (comment.size() == 1 || comment[0].find_first_not_of('#') != std::string_view::npos) {
     throw BadInput(cited(comment[0]) +
                    " may be a value or a comment; quote a value, and write a comment as # why");
+  }
+  if (may_be_arguments(words_of(arguments).back(), std::span(comment).subspan(1))) {
+    throw BadInput(cited(line.substr(end)) +
+                   " may be arguments or a comment; write '#' for a value, and give a comment like "
+                   "this its own line");
   }
   return arguments;
 }
 
-/// Refuses a backslash that a shell would drop, but that is likelier to belong to a Windows path:
-/// one before a character that needs no escape, or at the end of a word.
-void refuse_path_backslashes(std::string_view line) {
+/// Whether the backslash at `at`, outside quotes, is surely meant as an escape. Before punctuation
+/// inside a word, as in runs\(old), it is as likely to belong to a Windows path or a pattern.
+bool is_plain_escape(std::string_view line, std::size_t at) {
+  const std::string_view rest = line.substr(at + 1);
+  if (rest.empty()) return begins_word(line, at);
+  if (rest[0] == '\\') return !begins_value(line, at);  // two at the start may be a network path
+  if (is_one_of(rest[0], "#|&;<>$`")) return begins_value(line, at);
+  return is_one_of(rest[0], " \t'\"") && !rest.starts_with(" -");
+}
+
+/// Whether text in double quotes has a backslash that a shell would drop, but that may be meant.
+bool loses_backslash(std::string_view quoted) {
+  for (std::size_t at = 0; (at = quoted.find('\\', at)) < quoted.size() - 1; at += 2) {
+    const char next = quoted[at + 1];
+    if (next == '\\' || (is_one_of(next, "$`") && !begins_value(quoted, at))) return true;
+  }
+  return false;
+}
+
+void refuse_lost_backslashes(std::string_view line) {
   for_each_bare(line, [&](std::size_t at) {
-    if (line[at] != '\\') return true;
-    const std::string_view rest = line.substr(at + 1);
-    const bool is_escape = rest.empty() ? begins_word(line, at)
-                                        : rest.find_first_of(" \t\\'\"#|&;<>$`()[],!?") == 0 &&
-                                              !rest.starts_with(" -");
-    if (is_escape) return true;
+    const bool is_lost =
+        line[at] == '"' ? loses_backslash(line.substr(at + 1, closing_quote(line, at) - at - 1))
+                        : line[at] == '\\' && !is_plain_escape(line, at);
+    if (!is_lost) return true;
+    throw BadInput(cited(line) +
+                   " would lose a backslash. Put the value in single quotes, or use / in a path. "
+                   "To go on to the "
+                   "next line, put a space before the backslash");
+  });
+}
+
+/// Refuses quotes that a shell would drop, but that may be part of a value, as in {"a":1} or it's.
+/// Quotes may enclose a word, what follows an =, or a part of a path. They may also meet another
+/// quote, as in 'it'\''s'.
+void refuse_lost_quotes(std::string_view line) {
+  int brackets = 0;
+  for_each_bare(line, [&](std::size_t at) {
+    if (is_one_of(line[at], "([{")) ++brackets;
+    if (is_one_of(line[at], ")]}") && brackets > 0) --brackets;
+    if (!is_one_of(line[at], "'\"")) return true;
+    const std::size_t after = closing_quote(line, at) + 1;
+    const bool opens_well = begins_value(line, at) || is_one_of(line[at - 1], "/'\"");
+    const bool closes_well =
+        after >= line.size() || (is_one_of(line[after], " \t/\\'\"") && line[after] != line[at]);
+    if (opens_well && closes_well && brackets == 0) return true;
     throw BadInput(
         cited(line) +
-        " would lose a backslash. Put a path in single quotes, or use /. To go on to the "
-        "next line, put a space before the backslash");
+        R"( would lose quotes that may be part of a value. Put the whole value in the other kind, as in '{"a":1}' or "['a','b']")");
   });
 }
 
@@ -112,12 +180,6 @@ void check_line(std::string_view line) {
     }
     return true;
   });
-}
-
-bool is_flag(std::string_view word) {
-  const std::string name = without_dashes(word);
-  return word.starts_with('-') && !name.empty() && std::isdigit(name[0] & 0xFF) == 0 &&
-         name[0] != '.';
 }
 
 /// Reads "--name a b", "--name=a", "name=a" and "--switch". Other words are the "argument".
@@ -154,8 +216,8 @@ std::vector<std::string_view> split_values(std::string_view text) {
   std::size_t start = 0;
   int depth = 0;
   for (std::size_t at = 0; at < text.size(); ++at) {
-    if (std::string_view("([{").find(text[at]) != std::string_view::npos) ++depth;
-    if (depth > 0 && std::string_view(")]}").find(text[at]) != std::string_view::npos) --depth;
+    if (is_one_of(text[at], "([{")) ++depth;
+    if (depth > 0 && is_one_of(text[at], ")]}")) --depth;
     if (depth > 0 || text[at] != ',') continue;
     values.push_back(text.substr(start, at - start));
     start = at + 1;
@@ -199,11 +261,12 @@ std::vector<Words> parse_trial_file(std::string_view text, std::string_view sour
         throw BadInput("a comment follows a backslash, and would cut the trial in two; move it");
       }
       pending = std::string(without_comment(pending.append(line)));
-      refuse_path_backslashes(pending);
+      refuse_lost_backslashes(pending);
       const bool goes_on = (pending.size() - pending.find_last_not_of('\\')) % 2 == 0;
       if (goes_on) pending.pop_back();
       if (goes_on && number < lines.size()) continue;
       check_line(pending);
+      refuse_lost_quotes(pending);
       if (Words words = split_shell_words(std::exchange(pending, {})); !words.empty())
         trials.push_back(std::move(words));
       if (trials.size() > kMostTrials)

@@ -74,6 +74,44 @@ TEST_CASE("a backslash or a # that may be part of a value is cited, and not drop
   CHECK(lines_in("#--lr 1\n  #off\n--lr 2 # runs\\new #1") == Lines{Words{"--lr", "2"}});
 }
 
+TEST_CASE("quotes that may be part of a value are cited, and not dropped") {
+  for (const char* line : {R"(--cfg {"a":1})", R"(--cfg { "a" : 1 })", R"(--cfg "{"a":1}")",
+                           R"(--cfg "{""a"":1}")", "--names ['a','b']", "--names 'a','b'",
+                           "--opt dict(name='a')", "--a it's --b it's", R"(--h 5" --w 6")"}) {
+    CAPTURE(line);
+    CHECK_REFUSED(lines_in(std::string("a\n") + line), "trials:2: ");
+    CHECK_REFUSED(lines_in(line), "would lose quotes");
+  }
+  // The expected words are those that bash gives.
+  CHECK(
+      lines_in(
+          R"(--name='wide net' '{"a":1}' "['a','b']" "{\"a\":1}" [1,2] '' a/"b c"/d 'it'"'"'s')") ==
+      Lines{{"--name=wide net", R"({"a":1})", "['a','b']", R"({"a":1})", "[1,2]", "", "a/b c/d",
+             "it's"}});
+}
+
+TEST_CASE("a backslash before punctuation, or in a network path, is cited") {
+  for (const char* line : {R"x(runs\(old))x", R"(runs\[1])", R"(C:\$Recycle)", R"("C:\$Recycle")",
+                           R"(runs\#2)", R"(runs\!old)", R"x(\(a\))x", R"("\\srv\share")",
+                           R"(--in=\\srv)", R"(--in "C:\a\" --out "C:\b\")"}) {
+    CAPTURE(line);
+    CHECK_REFUSED(lines_in(line), "would lose a backslash");
+  }
+  CHECK(
+      lines_in(R"x('runs\(old)' "runs\(old)" '\\srv\share' "costs \$5" --color=\#fff)x") ==
+      Lines{{R"x(runs\(old))x", R"x(runs\(old))x", R"(\\srv\share)", "costs $5", "--color=#fff"}});
+}
+
+TEST_CASE("a lone # is cited if arguments may follow it") {
+  for (const char* line : {"--sep # --lr 0.1", "--sep # in.csv -v", "--sep # lr=0.1",
+                           "--seps , # --lr 0.1", "--prefix ## --lr 0.1", "--sep # \\\n--lr 0.1"}) {
+    CAPTURE(line);
+    CHECK_REFUSED(lines_in(line), "may be arguments or a comment");
+  }
+  CHECK(lines_in("--sep '#' --lr 0.1 # why\n--amp # is faster\n--lr=1 # lr=2 and --amp diverge") ==
+        Lines{{"--sep", "#", "--lr", "0.1"}, {"--amp"}, {"--lr=1"}});
+}
+
 TEST_CASE("a grid is crossed with the lines, and its values are added or filled in") {
   const Grid grid = sweep_from("--vary lr=1,2 --vary -b=3 --vary seed=4").experiments.grid;
   const auto trials =
