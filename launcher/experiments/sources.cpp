@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <deque>
+#include <optional>
 #include <set>
 
 #include "common/text.hpp"
@@ -34,101 +36,190 @@ Words pieces_of(std::string text, std::string_view separators) {
   return {pieces.begin(), pieces.end()};
 }
 
-/// Adds the files that importing `module` from `folder` runs: its own, and its packages'.
-void add_module(Paths& files, Path folder, std::string_view module) {
-  for (const std::string& part : pieces_of(std::string(module), ".")) {
-    folder /= part;
-    for (const Path& file : {folder / "__init__.py", Path(folder.native() + ".py")}) {
-      if (is_readable_file(file)) files.push_back(file.lexically_normal());
+bool has_script_ending(std::string_view name) {
+  const std::size_t dot = name.rfind('.');
+  return dot != std::string_view::npos && is_listed(name.substr(dot), kScriptEndings);
+}
+
+/// Adds the files that `python -m module` runs in `folder`: the module's own, and its packages'.
+void add_main_module(Paths& files, const Path& folder, const std::string& module) {
+  for (Path path : {folder, folder / "src"}) {
+    for (const std::string& part : pieces_of(module + ".__main__", ".")) {
+      path /= part;
+      for (const Path& file : {path / "__init__.py", Path(path.native() + ".py")})
+        files.push_back(file.lexically_normal());
     }
   }
 }
 
-/// Adds the files that `python -m module` runs.
-void add_main_module(Paths& files, const std::string& module) {
-  for (const char* root : {"", "src"}) add_module(files, root, module + ".__main__");
+bool is_python_or_shell(const Path& file, std::string_view text) {
+  return is_listed(file.extension().native(), ".py .sh .bash") || text.starts_with("#!");
 }
 
-/// The modules that Python source may import. "from a import b" gives "a.b", as b may be a module.
-Words imports_in(std::string_view source) {
-  Words modules;
-  std::string statement;
-  for (const std::string_view line : split(source, '\n')) {
-    const std::string_view code = trimmed(line.substr(0, line.find('#')));
-    if (statement.empty() && !code.starts_with("import ") && !code.starts_with("from ")) continue;
-    statement.append(code).append(" ");
-    const bool is_in_brackets =
-        statement.find("import (") != std::string::npos && statement.find(')') == std::string::npos;
-    if (is_in_brackets || code.ends_with('\\')) continue;
-    const Words words = pieces_of(std::exchange(statement, {}), ",;()\\");
-    const bool is_from = words[0] == "from";
-    if (is_from && (words.size() < 3 || words[2] != "import")) continue;  // prose in a docstring
-    const std::string package = !is_from ? "" : words[1] + (words[1].ends_with('.') ? "" : ".");
-    for (std::size_t at = is_from ? 3 : 1; at < words.size(); ++at)
-      modules.push_back(package + words[at]);
-  }
-  return modules;
+/// The runs of characters that a path or a dotted name may have.
+Words terms_of(std::string_view text) {
+  std::string spaced(text);
+  std::ranges::replace_if(
+      spaced,
+      [](unsigned char one) {
+        return one < 0x80 && std::isalnum(one) == 0 && one != '_' && one != '-' && one != '.' &&
+               one != '/';
+      },
+      ' ');
+  return pieces_of(std::move(spaced), "");
 }
 
-/// Adds the files that `file` imports from its own package, or from one of `roots`.
-void add_imports(Paths& files, const Path& file, std::string_view source, const Paths& roots) {
-  for (const std::string& module : imports_in(source)) {
-    const std::size_t dots = std::min(module.find_first_not_of('.'), module.size());
-    Path package = file.parent_path();
-    for (std::size_t level = 1; level < dots; ++level) package /= "..";
-    for (const Path& root : dots > 0 ? Paths{package} : roots) add_module(files, root, module);
-  }
-}
-
-bool is_shell_script(const Path& file, std::string_view text) {
-  const std::string_view first_line = trimmed(text.substr(0, text.find('\n')));
-  return file.extension() == ".sh" || file.extension() == ".bash" ||
-         (first_line.starts_with("#!") && first_line.find("sh") != std::string_view::npos);
-}
-
-/// The scripts that a shell script names, and the modules that it gives to -m. Each is looked for
-/// in the current folder and beside the script.
-Paths scripts_named_in(const Path& file, std::string_view text) {
-  Paths files;
-  for (const std::string_view line : split(text, '\n')) {
-    if (trimmed(line).starts_with('#')) continue;
-    std::string before;
-    for (const std::string& word : pieces_of(std::string(line), "=;&|()'\"")) {
-      if (before == "-m") add_main_module(files, word);
-      before = word;
-      if (!is_listed(Path(word).extension().native(), kScriptEndings)) continue;
-      const Path path =
-          is_readable_file(word) ? Path(word) : file.parent_path() / Path(word).filename();
-      if (is_readable_file(path)) files.push_back(path.lexically_normal());
+/// Adds each name in a term. For "a/b.c" those are "a", "b.c", "b" and "c".
+void add_names_in(std::set<std::string>& names, std::string_view term) {
+  if (term.starts_with('-')) term.remove_prefix(1);  // as in ${SCRIPT:-train.py}
+  for (const char separator : {'/', '.'}) {
+    for (const std::string_view part : split(term, '/')) {
+      for (const std::string_view name : split(part, separator)) names.emplace(name);
     }
   }
-  return files;
 }
 
-/// The 64-bit FNV-1a hash of a file, and of the project's files that it imports or runs.
+/// Whether `names` has a file's name, or all the terms of one such as "my code".
+bool has_name(const std::set<std::string>& names, std::string_view name) {
+  return std::ranges::all_of(terms_of(name), [&](auto& term) { return names.contains(term); });
+}
+
+/// The words of a Python or shell script, outside its comment lines. The script is not parsed, so
+/// no way of writing an import hides it. The price is that a word may name a file by chance.
+struct ScriptWords {
+  std::set<std::string> names;
+  /// The terms that may say where code is, and the names in them. Other folders are not searched,
+  /// since scripts often copy themselves to the folder of their results.
+  std::set<std::string> places;
+
+  explicit ScriptWords(std::string_view text) {
+    if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
+    std::string code(text);
+    std::ranges::replace(code, '\r', '\n');
+    std::vector<std::string_view> statements;
+    for (const std::string_view line : split(code, '\n')) {
+      if (trimmed(line).starts_with('#')) continue;
+      for (const std::string_view part : split(line, ';'))
+        std::ranges::copy(split(part, '&'), std::back_inserter(statements));
+    }
+    // Going backwards, `cd $DIR` is seen before the `DIR=code` that it depends on.
+    std::for_each(statements.rbegin(), statements.rend(),
+                  [this](std::string_view one) { add(one); });
+  }
+
+ private:
+  void add(std::string_view statement) {
+    static const Words kCues = pieces_of(
+        "import from importlib.import_module import_module sys.path.insert sys.path.append "
+        "PYTHONPATH cd pushd",
+        "");
+    const Words terms = terms_of(statement);
+    const Words assigned = terms_of(statement.substr(0, statement.find('=') + 1));
+    const bool says_where = std::ranges::find_first_of(terms, kCues) != terms.end() ||
+                            (!assigned.empty() && places.contains(assigned.back()));
+    for (auto term = terms.begin(); term != terms.end(); ++term) {
+      add_names_in(names, *term);
+      if (says_where || has_script_ending(*term) || (term != terms.begin() && term[-1] == "-m")) {
+        places.insert(*term);
+        add_names_in(places, *term);
+      }
+    }
+  }
+};
+
+/// Finds the scripts that one source may import or run. It remembers the folders that it has been
+/// led to, and searches all of them for each later script.
+class ScriptFinder {
+ public:
+  explicit ScriptFinder(const Path& source) {
+    add_folder(".");
+    add_folder("src");
+    // These are the packages that `python -m` goes through, and the folder that it runs in.
+    Path above;
+    for (const Path& part : source.is_relative() ? source.parent_path() : Path())
+      add_folder(above /= part);
+  }
+
+  /// The scripts that `file` names, in an order that does not depend on where the project is.
+  Paths scripts_named_in(const Path& file, std::string_view text) {
+    const ScriptWords words(text);
+    std::error_code absent;
+    const Path beside = file.parent_path();
+    add_folder(beside);
+    add_folder(canonical(file, absent).parent_path());  // Python imports from a link's target
+    for (const Path place : words.places) {
+      if (!place.has_parent_path() && place != "..") continue;  // the search below finds it
+      const Path folder = has_script_ending(place.native()) ? place.parent_path() : place;
+      add_folder(folder);
+      add_folder(beside / folder.relative_path());  // as in "$(dirname "$0")/.."
+    }
+    Paths files;
+    // NOLINTNEXTLINE(modernize-loop-convert): the loop adds folders.
+    for (std::size_t at = 0; at < folders_.size(); ++at) search(folders_[at], words, files);
+    return files;
+  }
+
+ private:
+  /// A folder, and the sorted names of the scripts and folders in it.
+  struct Folder {
+    Path path;
+    std::set<std::string> scripts{};
+    std::set<std::string> folders{};
+  };
+
+  void add_folder(const Path& path) {
+    std::error_code error;
+    const Path real = canonical(path, error);
+    if (error || std::ranges::count(folders_, real, &Folder::path) > 0) return;
+    Folder& folder = folders_.emplace_back(Folder{real});
+    for (std::filesystem::directory_iterator entry(real, error); entry != end(entry);
+         entry.increment(error)) {
+      std::string name = entry->path().filename();
+      if (entry->is_directory(error)) {
+        folder.folders.insert(std::move(name));
+      } else if (has_script_ending(name)) {
+        folder.scripts.insert(std::move(name));
+      }
+    }
+  }
+
+  void search(const Folder& folder, const ScriptWords& words, Paths& files) {
+    for (const std::string& name : folder.scripts) {
+      const bool is_module =
+          name.ends_with(".py") && words.names.contains(name.substr(0, name.size() - 3));
+      if (is_module || has_name(words.names, name)) files.push_back(folder.path / name);
+    }
+    for (const std::string& name : folder.folders) {
+      if (!has_name(words.names, name)) continue;
+      const Path inner = folder.path / name;
+      if (!has_name(words.places, name) && !is_readable_file(inner / "__init__.py")) continue;
+      add_folder(inner);
+      files.insert(files.end(), {inner / "__init__.py", inner / "__main__.py"});
+    }
+  }
+
+  std::deque<Folder> folders_;  // a deque, so that adding one moves none
+};
+
+/// The 64-bit FNV-1a hash of a file, and of the project's scripts that it may import or run.
 std::string digest_of(const Path& source) {
   constexpr off_t kMostHashed = 16 << 20;  // a larger file is known by its size and time
   std::uint64_t hash = 14695981039346656037U;
   std::set<Path> seen;
-  Paths roots{source.parent_path(), "", "src"};
-  for (Paths files{source}; !files.empty();) {
+  std::optional<ScriptFinder> finder;
+  for (Paths files{absolute(source)}; !files.empty();) {
     const Path file = std::move(files.back());
     files.pop_back();
-    if (!seen.insert(file).second) continue;
+    if (!seen.insert(file).second || !is_readable_file(file)) continue;
     struct stat status {};
     stat(file.c_str(), &status);
     const std::string text = status.st_size > kMostHashed
                                  ? fmt::format("{} {}", status.st_size, status.st_mtime)
                                  : read_text_file(file, "trial's source");
     for (const unsigned char byte : text + '\0') hash = (hash ^ byte) * 1099511628211;
-    if (is_shell_script(file, text)) {
-      for (const Path& script : scripts_named_in(file, text)) {
-        files.push_back(script);
-        roots.push_back(script.parent_path());
-      }
-    } else if (file.extension() == ".py" || text.starts_with("#!")) {
-      add_imports(files, file, text, roots);
-    }
+    if (!is_python_or_shell(file, text)) continue;
+    if (!finder) finder.emplace(source);
+    std::ranges::copy(finder->scripts_named_in(file, text), std::back_inserter(files));
   }
   return fmt::format("{:016x}", hash);
 }
@@ -165,12 +256,19 @@ Paths sources_named_in(const Words& command) {
   if (program.has_parent_path() && !program.filename().native().starts_with("python"))
     files.push_back(program);
   std::string before;
+  Paths folders{""};  // the current folder, and those that the command goes to
+  const auto add = [&](const std::string& name) {
+    for (const Path& folder : folders) files.push_back(folder / name);
+  };
   for (const std::string& word : command) {
-    if (names_source(before, word)) files.emplace_back(word);
+    if (names_source(before, word)) add(word);
     // A word may hold several names, as in --config=a.yaml or sh -c 'python train.py'.
     for (const std::string& piece : pieces_of(word, "=,;&|@'\"")) {
-      if (names_source(before, piece)) files.emplace_back(piece);
-      if (before == "-m") add_main_module(files, piece);
+      if (names_source(before, piece)) add(piece);
+      if (before == "-m") {
+        for (const Path& folder : folders) add_main_module(files, folder, piece);
+      }
+      if (is_listed(before, "cd (cd pushd -C --chdir")) folders.push_back(folders.back() / piece);
       before = piece;
     }
   }

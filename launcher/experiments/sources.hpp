@@ -10,7 +10,7 @@
 namespace roundel::launcher {
 
 /// A digest for each file, by its path as the command gives it. That of a Python or shell script
-/// also covers the project's scripts that it imports or runs.
+/// also covers the project's scripts that its words name.
 using Sources = std::map<std::string, std::string>;
 
 /// Finds the sources of commands. It remembers each digest, so make a new one to see later edits.

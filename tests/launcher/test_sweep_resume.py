@@ -173,6 +173,41 @@ def test_scripts_their_imports_and_settings_are_watched_but_not_outputs(tmp_path
         (tmp_path / name).write_text(files.get(name, ""))
 
 
+@pytest.mark.parametrize(
+    ("command", "script", "used"),
+    [
+        ("python main.py", "try: import nets\nexcept ImportError: pass", "nets.py"),
+        ("python main.py", "\ufeffimport nets", "nets.py"),
+        ("python main.py", '"""Reads\nfrom a import (b\n"""\nimport nets', "nets.py"),
+        ("python main.py", "# why\rimport nets", "nets.py"),
+        ("python main.py", "importlib.import_module('real.m')", "real/m.py"),
+        ("python main.py", "sys.path.append('real')\nimport m", "real/m.py"),
+        ("python link.py", "", "real/m.py"),
+        ("sh main.sh", "cd real\npython t.py", "real/m.py"),
+        ("sh main.sh", 'DIR=real\ncd "$DIR"\npython -m t', "real/m.py"),
+        ("sh main.sh", "cd '../other-code' && python ${SCRIPT:-t.py}", "../other-code/t.py"),
+        ("sh main.sh", "cd 'my code'; python 'a+b.py'", "my code/a+b.py"),
+        ("sh -c 'cd real && python t.py'", "", "real/m.py"),
+    ],
+)
+def test_an_edit_is_noticed_however_the_script_reaches_the_file(tmp_path, command, script, used):
+    folder = tmp_path / "project"
+    script += "\ncp main.py copies"
+    files = {used: "", "real/t.py": "import m", "main.py": script, "main.sh": script}
+    for name, text in {**files, "trials": command, "copies/main.py": ""}.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    (folder / "link.py").symlink_to("real/t.py")
+    trials = "--slots-per-host", 1, "--file", "trials", "true"
+    assert run(folder, *trials).returncode == 0
+    # Neither a move nor the copy that a script keeps with its results is an edit.
+    folder = folder.rename(tmp_path / "moved")
+    (folder / "copies/main.py").write_text(script)
+    assert run(folder, *trials).returncode == 0
+    (folder / used).write_text("edited = True")
+    assert "changed after 1 trial " in run(folder, *trials).stdout
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_the_state_of_each_version_still_opens(tmp_path, version):
     shutil.copytree(STORED / f"sweep-{version}", tmp_path / "sweep-9c8ed851")
