@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <climits>
 #include <fstream>
 
 #include "common/text.hpp"
@@ -42,6 +43,22 @@ void set_log_aside(const std::filesystem::path& path) {
     throw LaunchError(
         fmt::format("cannot rename {}: {}", error.path1().native(), error.code().message()));
   }
+}
+
+Words StartNotices::paths_in(std::string_view piece) {
+  // bindings/roundel/_recovery/archive.py prints this. A rank's prefix or a progress bar may come
+  // before it on the line.
+  constexpr std::string_view kNotice = "roundel: starting from another run's ";
+  unread_ += piece;
+  const std::string_view lines = std::string_view(unread_).substr(0, unread_.rfind('\n') + 1);
+  Words paths;
+  for (std::size_t at = 0; (at = lines.find(kNotice, at)) != std::string_view::npos;) {
+    at += kNotice.size();
+    paths.emplace_back(lines.substr(at, lines.find_first_of("\r\n", at) - at));
+  }
+  const std::size_t kept = std::min(unread_.size() - lines.size(), kNotice.size() + PATH_MAX);
+  unread_.erase(0, unread_.size() - kept);
+  return paths;
 }
 
 std::string_view error_line_in(std::string_view output) {

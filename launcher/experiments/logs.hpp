@@ -17,6 +17,17 @@ Pairs metrics_in_log(const std::string& path, const Words& names);
 /// had that name gets the first free one of NAME.1.log, NAME.2.log and so on. Throws LaunchError.
 void set_log_aside(const std::filesystem::path& path);
 
+/// Finds where a trial says that it starts from another run's checkpoint or commit.
+class StartNotices {
+ public:
+  /// Takes the next piece of the output, which may end anywhere. Returns the paths that are named
+  /// on the lines which it completes.
+  Words paths_in(std::string_view piece);
+
+ private:
+  std::string unread_;  // the end of the last line, while that is incomplete
+};
+
 /// The last line of a failed command's output that may name the cause.
 std::string_view error_line_in(std::string_view output);
 

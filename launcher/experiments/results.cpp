@@ -24,15 +24,6 @@ void add_values(Words& row, const Words& names, const Pairs& pairs) {
   }
 }
 
-std::string without_controls(std::string_view text) {
-  std::string shown;
-  for (const unsigned char character : text) {
-    shown += std::iscntrl(character) == 0 ? std::string(1, static_cast<char>(character))
-                                          : fmt::format("\\x{:02x}", character);
-  }
-  return shown;
-}
-
 std::string csv_cell(std::string text) {
   const bool is_formula = trimmed(text).find_first_of("=+-@") == 0 && !is_number(text);
   if (is_formula || text.find_first_of("\t\r") == 0) text.insert(0, "'");
@@ -49,7 +40,10 @@ Table tabulate(const std::vector<TrialRecord>& entries) {
     add_names(parameters, entry.trial.parameters);
     if (entry.end) add_names(metrics, entry.end->metrics);
   }
-  const Words closing{"outcome", "seconds", "host"};
+  const bool has_outside_start =
+      std::ranges::any_of(entries, [](auto& entry) { return !entry.started_from.empty(); });
+  Words closing{"outcome", "seconds", "host"};
+  if (has_outside_start) closing.emplace_back("started from");
   Words headings{"trial"};
   for (const auto& [names, mark] : {std::pair(parameters, " (set)"), {metrics, " (printed)"}}) {
     for (std::string name : names) {
@@ -66,15 +60,25 @@ Table tabulate(const std::vector<TrialRecord>& entries) {
     Words& row = table.emplace_back(Words{std::to_string(entry.number)});
     add_values(row, parameters, entry.trial.parameters);
     add_values(row, metrics, end ? end->metrics : Pairs());
-    if (!end) {
+    if (end) {
+      row.insert(row.end(),
+                 {end->status == 0 ? "finished" : fmt::format("failed with {}", end->status),
+                  fmt::format("{:.1f}", end->seconds), end->host});
+    } else {
       row.insert(row.end(), {"unfinished", "", ""});
-      continue;
     }
-    row.insert(row.end(),
-               {end->status == 0 ? "finished" : fmt::format("failed with {}", end->status),
-                fmt::format("{:.1f}", end->seconds), end->host});
+    if (has_outside_start) row.push_back(fmt::format("{}", fmt::join(entry.started_from, ", ")));
   }
   return table;
+}
+
+std::string without_controls(std::string_view text) {
+  std::string shown;
+  for (const unsigned char character : text) {
+    shown += std::iscntrl(character) == 0 ? std::string(1, static_cast<char>(character))
+                                          : fmt::format("\\x{:02x}", character);
+  }
+  return shown;
 }
 
 std::string as_text(const Table& table) {

@@ -44,11 +44,13 @@ void refuse_or_announce(const std::set<std::string>& changed, std::size_t outdat
                   counted(outdated, "trial"), state.folder().native());
   if (choice == kStop) {
     throw BadInput(news +
-                   ". Add --if-changed rerun to start those afresh, or --if-changed keep if their "
+                   ". Add --if-changed rerun to run those again, or --if-changed keep if their "
                    "results and checkpoints still hold");
   }
-  say(news + (choice == kRerun ? "; those start afresh, with new numbers"
-                               : "; their results and checkpoints are kept"));
+  say(news +
+      (choice == kRerun
+           ? "; those run again with new numbers, and without the checkpoints that they saved"
+           : "; their results and checkpoints are kept"));
 }
 
 }  // namespace

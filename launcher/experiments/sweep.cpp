@@ -102,7 +102,7 @@ Outcome run_trials(const Options& options, SweepState& state, std::vector<TrialR
       std::ranges::count_if(entries, [](const TrialRecord& entry) { return !entry.end; }));
   const std::string folder = state.folder();
   if (left < entries.size()) {
-    say(fmt::format("{} of {} had ended in {}; to start afresh, remove it or use --dir",
+    say(fmt::format("{} of {} had ended in {}; to run all again, remove it or use --dir",
                     entries.size() - left, counted(entries.size(), "trial"), folder));
   }
   if (left == 0) return {};
@@ -141,8 +141,10 @@ bool show_results(const SweepState& state, const std::vector<TrialRecord>& entri
   std::size_t failed = 0;
   std::size_t unfinished = 0;
   std::size_t silent = 0;
+  std::size_t started_outside = 0;
   for (const TrialRecord& entry : entries) {
     const std::optional<TrialEnd>& end = entry.end;
+    started_outside += entry.started_from.empty() ? 0 : 1;
     unfinished += end ? 0 : 1;
     failed += end && end->status != 0 ? 1 : 0;
     silent +=
@@ -154,6 +156,12 @@ bool show_results(const SweepState& state, const std::vector<TrialRecord>& entri
     say(fmt::format("{} printed no {}. End with a line such as {}=0.25", counted(silent, "trial"),
                     metrics.size() > 1 ? "value for some metric" : "metric",
                     metrics.empty() ? "loss" : metrics[0]));
+  }
+  if (started_outside > 0) {
+    say(
+        fmt::format("{} started from another run's file, which the table names. If that was not "
+                    "meant, move the file away and use a new --dir",
+                    counted(started_outside, "trial")));
   }
   if (unlisted > 0) {
     say(fmt::format(

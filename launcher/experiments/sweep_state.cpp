@@ -35,6 +35,7 @@ std::string state_line_for(const TrialRecord& entry) {
     line.update(
         {{"attempts", entry.attempts}, {"subfolder", entry.subfolder}, {"sources", entry.sources}});
   }
+  if (!entry.started_from.empty()) line["started_from"] = entry.started_from;
   if (const std::optional<TrialEnd>& end = entry.end) {
     line.update({{"status", end->status}, {"seconds", end->seconds}, {"host", end->host}});
     line["metrics"] = StateLine::array();
@@ -53,7 +54,8 @@ TrialRecord record_after(TrialRecord entry, const StateLine& line) {
              line.at("ranks"),
              line.value("attempts", 0),
              line.value("subfolder", ""),
-             line.value("sources", Sources())};
+             line.value("sources", Sources()),
+             line.value("started_from", Words())};
   }
   if (line.contains("status"))
     entry.end = {line.at("status"), line.at("seconds"), line.at("host"), line.at("metrics")};

@@ -29,6 +29,8 @@ struct TrialRecord {
   /// Its ROUNDEL_TRIAL_SUBFOLDER, which it gets when it first starts.
   std::string subfolder{};
   Sources sources{};
+  /// The checkpoints and commits of other runs that its attempts have started from.
+  Words started_from{};
   std::optional<TrialEnd> end{};
 };
 

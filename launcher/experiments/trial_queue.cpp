@@ -5,7 +5,6 @@
 
 #include "common/text.hpp"
 #include "launcher/errors.hpp"
-#include "launcher/experiments/logs.hpp"
 #include "launcher/experiments/results.hpp"
 #include "launcher/plan/job_environment.hpp"
 
@@ -164,6 +163,8 @@ void TrialQueue::read_from(WorkerHandle& worker) {
     switch (message->kind) {
       case MessageKind::kOutput:
         if (!write_all(attempt.log.get(), message->body)) note_lost_output(attempt);
+        for (const std::string& path : attempt.notices.paths_in(message->body))
+          note_outside_start(*attempt.entry, path);
         break;
       case MessageKind::kErrors:
         lines_.push_back(fmt::format("{} {}", trial_title(*attempt.entry), message->body));
@@ -172,6 +173,20 @@ void TrialQueue::read_from(WorkerHandle& worker) {
       case MessageKind::kExit: end(worker, RankExit::decode(message->body)); break;
       default: break;
     }
+  }
+}
+
+/// Stores the path at once. If the sweep is killed, the next attempt resumes from the trial's own
+/// checkpoint, and does not name this one again.
+void TrialQueue::note_outside_start(TrialRecord& entry, const std::string& path) {
+  if (std::ranges::count(entry.started_from, path) > 0) return;
+  entry.started_from.push_back(path);
+  lines_.push_back(
+      fmt::format("{} starts from another run's {}", trial_title(entry), without_controls(path)));
+  try {
+    state_->record({&entry, 1});
+  } catch (const LaunchError& error) {
+    stop_starting(error.what());
   }
 }
 

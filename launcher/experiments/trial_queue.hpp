@@ -5,6 +5,7 @@
 #include <list>
 #include <set>
 
+#include "launcher/experiments/logs.hpp"
 #include "launcher/experiments/sweep_state.hpp"
 #include "launcher/job/job.hpp"
 
@@ -41,6 +42,7 @@ class TrialQueue final : public JobHook {
     Time begun{};
     /// Why the run gives no result, whatever its exit status. Empty if it gives one.
     std::string why_unfinished{};
+    StartNotices notices{};
   };
 
   /// The queue's connection to one worker, and the trial that the worker is running.
@@ -56,6 +58,7 @@ class TrialQueue final : public JobHook {
   bool accepts_sources(TrialRecord& entry, Sources current);
   void start(WorkerHandle& worker, TrialRecord& entry);
   void read_from(WorkerHandle& worker);
+  void note_outside_start(TrialRecord& entry, const std::string& path);
   void note_lost_output(Attempt& attempt);
   void end(WorkerHandle& worker, const RankExit& report);
   void record_result(const Attempt& attempt, const std::string& host, Exit exit);

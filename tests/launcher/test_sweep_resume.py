@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -25,6 +26,18 @@ if os.path.exists("preempt"):
         time.sleep(0.01)
     sys.exit()
 print("loss=1")
+"""
+COUNTS_ON = """
+import os, sys, roundel.numpy as hvd
+hvd.init()
+state = hvd.elastic.ObjectState(count=0)
+@hvd.elastic.run
+def count(state):
+    state.count += 1
+    state.commit()
+count(state)
+print(f"count={state.count}")
+sys.exit(os.path.exists("fail"))
 """
 
 
@@ -55,6 +68,26 @@ def test_each_trial_has_a_subfolder_that_only_its_own_attempts_share(tmp_path):
     shutil.rmtree(tmp_path / "out")
     run(tmp_path, *trials)
     assert len({*first, *logs(tmp_path)}) == 4
+
+
+def test_the_table_names_another_runs_file_that_a_trial_started_from(tmp_path):
+    (tmp_path / "count.py").write_text(COUNTS_ON)
+    command = "ROUNDEL_STATE_DIR=runs", sys.executable, "count.py"
+    (tmp_path / "trials").write_text("echo count: 0\n")
+    trials = "--retry-failed", "--file", "trials", "env"
+    run(tmp_path, *trials)
+    assert "started from" not in results(tmp_path)[0]
+
+    launch.succeed(["env", *command], cwd=tmp_path)
+    [outside] = tmp_path.glob("runs/*.zip")
+    (tmp_path / "trials").write_text("echo count: 0\n" + shlex.join(command))
+    (tmp_path / "fail").touch()
+    assert f"count.py) starts from another run's {outside}" in run(tmp_path, *trials).stdout
+    # The second attempt resumes from the trial's own commit, so only the state can tell of this.
+    (tmp_path / "fail").unlink()
+    assert "1 trial started from another run's file" in run(tmp_path, *trials).stdout
+    assert "another run's" not in logs(tmp_path)[1]
+    assert columns(tmp_path, "count", "started from") == [("0", ""), ("3", str(outside))]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

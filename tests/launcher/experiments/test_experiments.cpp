@@ -1,4 +1,5 @@
 // Tests of the parts of `roundel sweep` and `roundel scale`: trials, metrics, workers and tables.
+#include "launcher/experiments/logs.hpp"
 #include "launcher/experiments/metrics.hpp"
 #include "launcher/experiments/results.hpp"
 #include "launcher/experiments/scale.hpp"
@@ -169,6 +170,21 @@ TEST_CASE("a diagnostic after the last metric does not take its place") {
         "[1] b.py:3: FutureWarning: no\n[1]   load(path, retries=2)", "roundel: ranks: 2",
         "[0] [roundel rank 0] info: threads=2"}) {
     CHECK(as_text(find_metrics("loss=1\n" + line + "\n", {})) == "loss=1");
+  }
+}
+
+TEST_CASE("a start from another run's file is found wherever the output is cut") {
+  const std::string output = std::string(5000, '.') +
+                             "\rroundel: starting from another run's my runs/a.pt\nloss=1\n"
+                             "[0] roundel: starting from another run's b.zip\r\nloss=2\n";
+  for (const std::size_t size : {1, 7, 5020, 9000}) {
+    StartNotices notices;
+    Words paths;
+    for (std::size_t at = 0; at < output.size(); at += size) {
+      for (const std::string& path : notices.paths_in(output.substr(at, size)))
+        paths.push_back(path);
+    }
+    CHECK(paths == Words{"my runs/a.pt", "b.zip"});
   }
 }
 
