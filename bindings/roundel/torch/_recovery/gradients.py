@@ -85,13 +85,13 @@ class Restored:
     def __init__(self, optimizer: torch.optim.Optimizer, progress: Progress) -> None:
         self._optimizer, self._progress = optimizer, progress
         self._marks = [(param, version_of(param), param.grad) for param in params_of(optimizer)]
-        self._snapshot = Snapshot(params_of(optimizer))
+        self._as_given = Snapshot(params_of(optimizer))
 
     def put_back_if_cleared(self) -> None:
         has_stepped = any(version_of(param) != version for param, version, _ in self._marks)
-        if has_stepped or self._snapshot.change() is not Change.IN_PLACE:
+        if has_stepped or self._as_given.change() is not Change.IN_PLACE:
             return
-        if survivors := self._snapshot.survivors():
+        if survivors := self._as_given.survivors():
             if not any(map(_has_values, (_worth_saving(one.grad, True) for one in survivors))):
                 raise RuntimeError(
                     "the run was saved part-way through an accumulation, and zero_grad("
