@@ -9,6 +9,7 @@ import time
 
 from support import launch
 
+# Only the backfill scheduler starts a heterogeneous job, and by default it runs every 30 s.
 CONFIGURATION = """
 ClusterName=test
 SlurmctldHost=host0({controller})
@@ -26,7 +27,7 @@ TmpFS={folder}/tmp-%n
 MpiDefault=none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,bf_interval=1
 SlurmdParameters=config_overrides
 MailProg=/bin/true
 GresTypes=gpu

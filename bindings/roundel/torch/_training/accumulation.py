@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from roundel._callers import warn
 from roundel.torch._training import agreement
 from roundel.torch._training.parameters import WatchedParameters
 from roundel.torch._training.snapshots import Change, MeasuredSnapshot
@@ -29,9 +30,22 @@ class Accumulation:
         self._after_pass: MeasuredSnapshot | None = None  # from the last pass, if it ran no round
         self._trainable: list[torch.Tensor] = []  # in that pass
         self._growth = 1.0  # by which the program has scaled the gradients between passes
+        self._rounds_since_restore: int | None = None  # until a step, if that was part-way
 
     def pass_reduces(self) -> bool:
-        return self.passes + 1 >= self.passes_per_step and not self.is_suspended
+        # A restored loop may have lost its own count, and then may clip and step after any pass.
+        is_due = self.passes + 1 >= self.passes_per_step or bool(self._rounds_since_restore)
+        return is_due and not self.is_suspended
+
+    def go_on_from(self, passes: int) -> None:
+        """Take the count from a checkpoint."""
+        self.passes = passes
+        self._rounds_since_restore = 0 if 0 < passes < self.passes_per_step else None
+
+    def end_with_round(self) -> None:
+        self.passes, self._after_pass = 0, None
+        if self._rounds_since_restore is not None:
+            self._rounds_since_restore += 1
 
     def restart_count(self, *_optimizer: object) -> None:
         self.passes = 0
@@ -76,6 +90,13 @@ class Accumulation:
 
     def close(self) -> float:
         """Return by how much the program has scaled unreduced gradients since the last step."""
+        if (self._rounds_since_restore or 0) > 1:
+            warn(
+                "the run was resumed part-way through an accumulation, and its first step has had "
+                "more than backward_passes_per_step passes. enumerate(loader) starts at 0 again; "
+                "to step where an unbroken run does, count the batches in a checkpoint's entry."
+            )
+        self._rounds_since_restore = None
         snapshot, growth = self._after_pass, self._growth
         self._after_pass, self._growth = None, 1.0
         if snapshot is None:

@@ -7,7 +7,6 @@ from typing import ClassVar
 import torch
 
 from roundel import _core
-from roundel._callers import warn
 from roundel._compat.torch import current_task, never_compiled, queue_callback
 from roundel._core import CollectiveError, Defer
 from roundel._objects import broadcast_object
@@ -48,7 +47,6 @@ class Reducer:
         self._gave_way: Snapshot | None = None
         self._has_announced = False
         self._has_stepped = False
-        self._has_resumed_part_way = False  # since the last step
         self._reduced_in: int | None = None  # the pass that ran the last round since the last step
         self._rank_to_follow: int | None = None
         self._first: torch.Tensor | None = None  # the first to accumulate in the last pass
@@ -83,8 +81,7 @@ class Reducer:
             self._overlap.advance(None, False)
             self._overlap = None
         if self.accumulation.pass_reduces():
-            self.accumulation.restart_count()
-            self.accumulation.release()
+            self.accumulation.end_with_round()
             self._open_round().send_after_backward()
             # Behind every other optimizer's end_pass(), so that all send before any waits.
             queue_callback(self._finish_after_backward)
@@ -158,8 +155,7 @@ class Reducer:
             self._totals.note(self.parameters.all, 0)
         elif progress.is_pending:
             self.accumulation.add_pass()
-        self.accumulation.passes = progress.passes
-        self._has_resumed_part_way = 0 < progress.passes < self.accumulation.passes_per_step
+        self.accumulation.go_on_from(progress.passes)
 
     @never_compiled
     def synchronize(self) -> None:
@@ -175,10 +171,6 @@ class Reducer:
         self._settle()
         parameters, is_part_way = self.parameters, self.accumulation.is_part_way()
         plan, rates = parameters.plan(), agreement.rates_of(parameters.optimizer())
-        if self._has_resumed_part_way:
-            self._has_resumed_part_way = False
-            if is_part_way and self._reduced_in is not None:
-                _warn_of_late_step()
         growth = self.accumulation.close()
         # Clipping over several optimizers spreads one uneven round to all the others' gradients.
         leads = self._reduced_in is not None and self._reduced_in == Reducer._uneven_task
@@ -333,11 +325,3 @@ class Reducer:
         elif self._rank_to_follow is None:
             self._rank_to_follow = current.rank_to_follow
         return current
-
-
-def _warn_of_late_step() -> None:
-    warn(
-        "the run was resumed part-way through an accumulation, and its first step has had more "
-        "than backward_passes_per_step passes. enumerate(loader) starts at 0 again; to step where "
-        "an unbroken run does, count the batches in an entry of the checkpoint."
-    )

@@ -267,13 +267,18 @@ def test_zero_grad_above_the_loop_spares_restored_gradients():
 
 
 @on(TWO)
-def test_a_loop_that_has_lost_its_count_of_passes_is_told():
+def test_a_loop_that_has_lost_its_count_of_passes_loses_none_and_is_told():
     entries = functools.partial(entries_of, wrapped(backward_passes_per_step=3))
     with shared_folder() as folder:
         through_checkpoint(folder, entries(), loop_until(1))
         hvd.Checkpoint(folder, **(resumed := entries())).restore()
-        with pytest.warns(RuntimeWarning, match="count the batches in an entry"):
-            through_nothing(resumed, loop_until(None))
+        with pytest.warns(RuntimeWarning, match="count the batches in a checkpoint's entry"):
+            weights = through_nothing(resumed, loop_until(None))[0]
+    expected = entries()
+    loss_of(expected["model"], 1).backward()
+    expected["optimizer"].synchronize()
+    expected = through_nothing(expected, loop_until(None))[0]
+    torch.testing.assert_close(*([*map(torch.tensor, one)] for one in (weights, expected)))
 
 
 @on(TWO)
