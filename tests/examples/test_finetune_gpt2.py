@@ -32,6 +32,7 @@ def curve_of_one_process(transformers):
     return curve, model
 
 
+@pytest.mark.full
 def test_two_ranks_follow_the_curve_of_one_process(tmp_path):
     import transformers  # here, since it would add seconds to each collection of the tests
 

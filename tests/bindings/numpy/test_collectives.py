@@ -295,7 +295,7 @@ def test_a_name_in_flight_is_refused():
     assert hvd.synchronize(handle) == 2
 
 
-@on(TWO, Job(2, "ROUNDEL_SHARED_MEMORY=0", is_full=True, name="mpi"))
+@on(Job(2, is_full=True), Job(2, "ROUNDEL_SHARED_MEMORY=0", is_full=True, name="mpi"))
 def test_more_than_two_to_the_31_elements():
     count = 2**31 + 77
     marks = [0, 2**30, 2**31 - 1, 2**31, count - 1]

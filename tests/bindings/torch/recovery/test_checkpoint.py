@@ -112,8 +112,17 @@ def names_in(folder):
 
 
 @on(*JOBS)
-def test_a_run_continues_bit_for_bit_from_any_step_with_any_loader():
-    for kind in LOADERS:
+def test_a_run_continues_bit_for_bit_from_any_step():
+    assert_continues("sharded", "shuffled", "batch sampler", "stream", "elastic")
+
+
+@on(Job(1, is_full=True), Job((2, 1), is_full=True))  # data/test_resuming.py has workers too
+def test_so_it_does_with_workers():
+    assert_continues("workers", "generator", "persistent")
+
+
+def assert_continues(*kinds):
+    for kind in kinds:
         expected = Run(kind, 0).train()
         with private_folder() as folder:
             first = Run(kind, 0)
