@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <random>
 #include <system_error>
+#include <utility>
 
 namespace roundel::shm {
 namespace {
@@ -47,6 +48,7 @@ Segment::Segment(const Address& address, std::size_t size) : address_(address), 
   const int descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC);
   if (descriptor < 0) fail(errno, "opening " + path);
   map_or_close(descriptor);
+  stop_sharing();
 }
 
 void Segment::map_or_close(int descriptor) {
@@ -61,9 +63,13 @@ void Segment::map_or_close(int descriptor) {
   data_ = static_cast<std::byte*>(data);
 }
 
+void Segment::stop_sharing() {
+  if (descriptor_ >= 0) close(std::exchange(descriptor_, -1));
+}
+
 Segment::~Segment() {
   munmap(data_, size_);
-  close(descriptor_);
+  stop_sharing();
 }
 
 }  // namespace roundel::shm

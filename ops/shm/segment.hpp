@@ -7,11 +7,11 @@
 namespace roundel::shm {
 
 /// A mapping of a memfd that processes on one host share. It starts zeroed, is reserved in full,
-/// and stays mapped for as long as the object lives. The object is immutable, though its bytes are
-/// not. Both constructors throw std::system_error.
+/// and stays mapped for as long as the object lives. Any thread may call data(). Both constructors
+/// throw std::system_error.
 class Segment {
  public:
-  /// What another process needs to open a segment, through /proc, while its creator holds it.
+  /// What another process needs to open a segment, through /proc, until stop_sharing().
   struct Address {
     std::int32_t process = 0;
     std::int32_t descriptor = 0;
@@ -25,6 +25,8 @@ class Segment {
   ~Segment();
 
   [[nodiscard]] const Address& address() const { return address_; }
+  /// Closes the creator's descriptor, once all others have opened the segment. The mappings stay.
+  void stop_sharing();
   /// Aligned to a page.
   [[nodiscard]] std::byte* data() const { return data_; }
 

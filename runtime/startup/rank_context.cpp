@@ -154,6 +154,7 @@ Task RankContext::share_segment(int process_set, const std::vector<int>& ranks, 
   net::TreeChannel everyone(
       net::Peers(*transport, ranks, tag_for(process_set, TagPurpose::kControl)));
   co_await everyone.exchange(failures);
+  if (segment) segment->stop_sharing();  // or `ulimit -n` would limit the number of process sets
   if (failures.by_key.empty()) co_return;
   segment.reset();
   if (placement.rank == ranks.front()) {

@@ -1,5 +1,6 @@
 """Starting, stopping and dying, with real processes."""
 
+import itertools
 import os
 import resource
 import signal
@@ -35,6 +36,20 @@ def our_segments(process="self"):
 
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+@on(THREE_HOSTS)
+def test_process_sets_hold_no_descriptors():
+    def count_descriptors():
+        targets = [str(path.resolve()) for path in Path("/proc/self/fd").iterdir()]
+        return sum("socket:" not in target for target in targets)  # MPI connects when it needs to
+
+    before = count_descriptors()
+    sets = [hvd.add_process_set(ranks) for ranks in itertools.combinations(range(6), 5)]
+    assert count_descriptors() == before
+    for one in sets:
+        assert not one.included() or hvd.allreduce(1, op=hvd.Sum, process_set=one) == 5
+        hvd.remove_process_set(one)
 
 
 @on(TWO, THREE_HOSTS)
