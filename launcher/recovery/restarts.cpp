@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <set>
 
@@ -17,6 +18,18 @@
 
 namespace roundel::launcher {
 namespace {
+
+/// The files in a folder and its subfolders, where the trials of a sweep commit.
+std::vector<std::filesystem::path> files_under(const std::filesystem::path& folder) {
+  std::vector<std::filesystem::path> files;
+  std::error_code unreadable;
+  for (std::filesystem::recursive_directory_iterator entry(
+           folder, std::filesystem::directory_options::skip_permission_denied, unreadable);
+       entry != end(entry); entry.increment(unreadable)) {
+    if (!entry->is_directory(unreadable)) files.push_back(entry->path());
+  }
+  return files;
+}
 
 /// The folder in which the ranks' commit() saves their state.
 class StateFolder {
@@ -37,6 +50,9 @@ class StateFolder {
   void note_finished() { has_finished_ = true; }
 
  private:
+  /// The file by which a running job holds the folder. A killed one leaves it behind.
+  static constexpr const char* kLock = ".roundel-lock";
+
   std::filesystem::path path_;
   bool is_own_;
   bool has_finished_ = false;
@@ -50,8 +66,11 @@ StateFolder::StateFolder(const Options& options, const std::string& fallback)
   std::error_code failure;
   path_ = std::filesystem::absolute(is_own_ ? fallback : options.recovery.state_folder, failure);
   // Commits are pickles, so nobody else may put one there.
-  if (is_own_ && mkdir(path_.c_str(), S_IRWXU) != 0) failure = {errno, std::generic_category()};
-  if (!is_own_) create_directories(path_, failure);
+  if (!is_own_) create_directories((path_ / "").parent_path().parent_path(), failure);
+  if (!failure && mkdir(path_.c_str(), S_IRWXU) != 0) {
+    const std::error_code refusal(errno, std::generic_category());
+    if (is_own_ || !is_directory(path_, failure)) failure = refusal;
+  }
   if (!failure && access(path_.c_str(), W_OK) != 0) failure = {errno, std::generic_category()};
   if (failure) {
     throw BadInput(fmt::format("cannot keep the job's state in {}: {}. --state-dir names a folder",
@@ -66,9 +85,8 @@ StateFolder::StateFolder(const Options& options, const std::string& fallback)
 
 bool StateFolder::has_new_commit() {
   const std::size_t known = commits_.size();
-  std::error_code unreadable;
-  for (const auto& entry : std::filesystem::directory_iterator(path_, unreadable)) {
-    if (entry.path().extension() == ".zip") commits_.insert(entry.path().filename());
+  for (const std::filesystem::path& file : files_under(path_)) {
+    if (file.extension() == ".zip") commits_.insert(file);
   }
   return commits_.size() > known;
 }
@@ -77,7 +95,8 @@ StateFolder::~StateFolder() {
   probe_.reset();
   if (!is_own_) return;
   std::error_code ignored;
-  if (has_finished_ || is_empty(path_, ignored)) {
+  const auto is_lock = [](const std::filesystem::path& file) { return file.filename() == kLock; };
+  if (has_finished_ || std::ranges::all_of(files_under(path_), is_lock)) {
     remove_all(path_, ignored);
   } else {
     say("to resume from the last commit, add: --state-dir " +
