@@ -1,5 +1,6 @@
 """Preemption: the ranks agree on the step at which a scheduler's warning has come."""
 
+import atexit
 import os
 import signal
 import threading
@@ -49,6 +50,7 @@ class Preemption:
         if self not in _open:
             return
         _open.remove(self)
+        self._ignore_warnings()  # this drops one that no thread has taken yet
         signal.pthread_sigmask(signal.SIG_UNBLOCK, self._blocked)
         self._closed.set()
         self._hand_back(self._previous)
@@ -66,10 +68,22 @@ class Preemption:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _WARNINGS)
         self._closed.wait()
 
+    def _ignore_warnings(self) -> None:
+        for number in self._previous.keys() & _WARNINGS:
+            signal.signal(number, signal.SIG_IGN)
+
     def _hand_back(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             previous = self._previous[number]  # None if it was not set from Python
             signal.signal(number, signal.SIG_DFL if previous is None else previous)
+
+
+@atexit.register
+def _outlast_late_warnings() -> None:
+    # A rank may hear of a warning from the others and exit before its own arrives. Python takes its
+    # handlers away as it ends, so the signal would kill the rank and fail the job.
+    for preemption in _open:
+        preemption._ignore_warnings()
 
 
 def _let_child_be_terminated() -> None:
