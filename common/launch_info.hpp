@@ -48,6 +48,10 @@ struct LaunchInfo {
 
   /// Whether the launcher has set up an MPI world for MPI_Init to connect to.
   [[nodiscard]] bool offers_mpi() const;
+  /// Whether a launcher has started the job, and says that all its ranks are on this host.
+  [[nodiscard]] bool is_on_one_host() const {
+    return launcher_kind != LauncherKind::kNone && size > 0 && local_size == size;
+  }
 };
 
 /// Expands Slurm's counts by node: "4(x2),1" is 4, 4 and 1. Returns nothing for other text, or for

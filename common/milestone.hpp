@@ -21,18 +21,27 @@ enum class Milestone : char {
   kFoundLate = 't',    // the text lists the ranks that are past the stall limit
   kPreempted = 'p',    // the ranks have agreed that a scheduler has warned them
   kRestarting = 'r',   // the rank has saved its state, and exits to restart on the new hosts
+  kListening = 'q',    // the socket that sends this takes the supervisor's questions
+  kWork = 'w',         // the answer to one: the text names the work under way, or is empty
+  kExiting = 'x',      // the program's threads and exit handlers have all ended
 };
 
 /// The most bytes in a milestone's message. Longer text is cut short.
 inline constexpr std::size_t kLongestMilestone = 4096;
 
-/// The variable that names the supervisor's abstract datagram socket. An inherited descriptor would
-/// not survive wrapper scripts.
+/// The variable that holds NAME/SECRET for the supervisor's abstract datagram socket. An inherited
+/// descriptor would not survive wrapper scripts. Every user of the host can find the name and send
+/// to it, so each message begins with the secret.
 inline constexpr const char* kSupervisorVariable = "_ROUNDEL_SUPERVISOR";
 
-/// To tell the rank that the hosts have changed, the supervisor binds a second socket, whose name
-/// is the first one's with this suffix.
-inline constexpr std::string_view kNewHostsSuffix = "-hosts";
+/// To tell the rank that the hosts have changed, the supervisor binds a second socket. Its name is
+/// the secret's first characters, so that nobody else can bind it sooner.
+inline std::string_view name_of_new_hosts_flag(std::string_view secret) {
+  return secret.substr(0, secret.size() / 2);
+}
+
+/// The message for `work` that has outlasted the grace period.
+std::string describe_cut(std::string_view work, std::size_t grace_seconds);
 
 /// The address of an abstract Unix socket with a given name. A plain value.
 struct SupervisorAddress {
@@ -48,16 +57,22 @@ struct SupervisorAddress {
 /// launchers than `roundel run`. Any thread may call them.
 class SupervisorClient {
  public:
-  explicit SupervisorClient(const Environment& environment)
-      : name_(value_of(environment, kSupervisorVariable)) {}
+  explicit SupervisorClient(const Environment& environment);
 
   /// Reports a milestone.
   void report(Milestone milestone, std::string_view text = {}) const;
+  /// Opens a socket on which a byte arrives whenever the supervisor wants a kWork. The caller owns
+  /// it. Returns -1 if there is no supervisor.
+  [[nodiscard]] int listen_for_questions() const;
   /// Whether the launcher has found that an elastic job's hosts have changed.
   [[nodiscard]] bool have_hosts_changed() const;
 
  private:
+  [[nodiscard]] int connect_to(std::string_view name) const;
+  void send_on(int socket, Milestone milestone, std::string_view text) const;
+
   std::string name_;
+  std::string secret_;
 };
 
 }  // namespace roundel

@@ -24,7 +24,7 @@ constexpr std::size_t kMostSeconds = 2'000'000'000;
 constexpr std::array<std::string_view, 4> kOtherVariables{"STATE_DIR", "RESTART_COUNT", "TRIAL",
                                                           "TRIAL_SUBFOLDER"};
 
-constexpr std::array<SettingInfo, 23> kTable{{
+constexpr std::array<SettingInfo, 24> kTable{{
     {"FUSION_THRESHOLD", &Settings::fusion_threshold, Type::kSize, "128M", 0, 1024 * kGiB, true,
      "Most bytes of ready tensors that travel as one batch. 0 turns fusion off."},
     {"CACHE_CAPACITY", &Settings::cache_capacity, Type::kCount, "131072", 0, 1 << 20, true,
@@ -60,6 +60,8 @@ constexpr std::array<SettingInfo, 23> kTable{{
      kMostSeconds, true, "Time after which a late rank makes every rank raise. 0 is no limit."},
     {"STALL_CHECK_DISABLE", &Settings::stall_check_disable, Type::kSwitch, "0", 0, 1, true,
      "Turn off the warning and the limit for late ranks."},
+    {"GRACE_SECONDS", &Settings::grace_seconds, Type::kCount, "10", 0, 86400, false,
+     "Time that work under way, such as a checkpoint, gets when a job fails or is told to end."},
     {"START_TIMEOUT", &Settings::start_timeout, Type::kCount, "0", 0, 1000000, false,
      "Seconds after which an unfinished start-up ends the job. With 0 it is only reported."},
     {"MPI_THREADS_DISABLE", &Settings::mpi_threads_disable, Type::kSwitch, "0", 0, 1, false,

@@ -29,6 +29,7 @@ struct Settings {
   std::size_t stall_check_seconds = 0;
   std::size_t stall_shutdown_seconds = 0;
   std::size_t stall_check_disable = 0;
+  std::size_t grace_seconds = 0;
   std::size_t start_timeout = 0;
   std::size_t mpi_threads_disable = 0;
   std::size_t log_level = 0;

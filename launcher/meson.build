@@ -2,6 +2,19 @@ launcher_dependencies = [common, libraries['cli11'], libraries['json'], librarie
 
 is_for_debugging = get_option('optimization') == '0' or get_option('b_sanitize').contains('address')
 
+# This is loaded into mpirun, which has no sanitizer and may have another C++ library.
+loopback_library = shared_module(
+  'roundel_loopback',
+  'loopback/bind.cpp',
+  override_options: ['b_sanitize=none', 'unity=off'],
+)
+loopback_bytes = custom_target(
+  input: 'loopback/embed.s',
+  output: 'loopback_bytes.o',
+  depends: loopback_library,
+  command: [compiler.cmd_array(), '-Wa,-I@OUTDIR@', '-c', '@INPUT@', '-o', '@OUTPUT@'],
+)
+
 # It links neither MPI nor CUDA, so that it can explain why those do not load.
 launcher_library = static_library(
   'roundel_launcher',
@@ -37,12 +50,16 @@ launcher_library = static_library(
   'job/rank_status_table.cpp',
   'job/rendezvous.cpp',
   'job/stderr_tail.cpp',
+  'loopback/preload.cpp',
   'plan/command.cpp',
   'plan/job_environment.cpp',
   'plan/layout.cpp',
   'plan/mpi_launcher.cpp',
+  'rank/file_watch.cpp',
+  'rank/milestone_socket.cpp',
   'rank/setup.cpp',
   'rank/supervisor.cpp',
+  'rank/task.cpp',
   'recovery/elastic_hosts.cpp',
   'recovery/host_pool.cpp',
   'recovery/policy.cpp',
@@ -54,6 +71,8 @@ launcher_library = static_library(
   'system/hardware.cpp',
   'system/network.cpp',
   'system/process.cpp',
+  'system/process_tree.cpp',
+  loopback_bytes,
   dependencies: launcher_dependencies,
   # Nothing here is hot, and CLI11 and nlohmann-json are slow to optimise.
   override_options: ['optimization=' + (is_for_debugging ? '0' : '1')],

@@ -8,6 +8,7 @@
 #include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/job/console.hpp"
+#include "launcher/loopback/preload.hpp"
 #include "launcher/plan/command.hpp"
 #include "launcher/plan/job_environment.hpp"
 #include "launcher/rank/setup.hpp"
@@ -149,6 +150,13 @@ bool Runner::is_local(const HostShares& shares) const {
                      [this](const HostShare& share) { return this_host_.is(share.host); });
 }
 
+/// Whether mpirun starts every rank by itself, so that no daemon has to connect to it. It does not
+/// know this host by the name that only Slurm has for it.
+bool Runner::needs_no_network(const Options& options, const HostShares& shares) const {
+  return mpi_launcher_.name() == "mpirun" && options.interfaces.empty() && shares.size() == 1 &&
+         ThisHost(Environment()).is(shares[0].host);
+}
+
 std::string Runner::scratch_path() const {
   const std::string_view folder = value_of(environment_, "TMPDIR");
   return fmt::format("{}/roundel-{}", folder.empty() ? "/tmp" : folder,
@@ -217,7 +225,7 @@ Outcome Runner::launch(const Options& options, const HostShares& shares, const c
   std::optional<ScratchFile> file;
   if (!command.file.empty()) file.emplace(path, command.file);
 
-  Listener listener(options, is_local(shares));
+  Listener listener(options, is_local(shares), count_ranks(shares));
   Environment environment = environment_;
   environment[ConnectInfo::kVariable] = listener.connect_info().text();
   for (const std::string& name : command.unset) environment.erase(name);
@@ -227,6 +235,8 @@ Outcome Runner::launch(const Options& options, const HostShares& shares, const c
   const Terminals terminals{isatty(STDOUT_FILENO) != 0, isatty(STDERR_FILENO) != 0};
   Start start = start_for(options, mpi_launcher_, environment_, terminals);
   start.folder = std::filesystem::current_path(deleted);
+  std::optional<LoopbackPreload> preload;
+  if (needs_no_network(options, shares)) start.preload = preload.emplace().add_to(environment);
   int timeout = number_in(environment_, "ROUNDEL_START_TIMEOUT")
                     .value_or(number_in(environment_, "HOROVOD_START_TIMEOUT").value_or(0));
   if (timeout == 0 && options.is_elastic()) timeout = kElasticStartSeconds;

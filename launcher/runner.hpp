@@ -34,6 +34,7 @@ class Runner {
   void count_gpus();
   [[nodiscard]] bool has_program(std::string_view name) const;
   [[nodiscard]] bool is_local(const HostShares& shares) const;
+  [[nodiscard]] bool needs_no_network(const Options& options, const HostShares& shares) const;
   [[nodiscard]] Outcome run_survey(const HostShares& hosts) const;
   [[nodiscard]] Command plan(const Options& options, const HostShares& shares,
                              const char* subcommand, const std::string& file) const;

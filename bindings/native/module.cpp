@@ -13,6 +13,7 @@
 #include "bindings/native/streams.hpp"
 #include "bindings/native/threads.hpp"
 #include "bindings/native/work.hpp"
+#include "common/launch_info.hpp"
 #include "runtime/api/instance.hpp"
 
 namespace roundel::python {
@@ -235,6 +236,13 @@ void define_recovery(nb::module_& module) {
     }
   });
   module.def("report_fatal_error", instance::report_fatal_error, "error"_a, "status"_a);
+  module.def("report_work", instance::report_work, "threads"_a, "has_main_ended"_a);
+  module.def("listen_for_questions",
+             [] { return SupervisorClient(current_environment()).listen_for_questions(); });
+  module.def("size_on_one_host", [] {
+    const LaunchInfo launch = LaunchInfo::of(current_environment());
+    return launch.is_on_one_host() ? launch.size : 0;
+  });
   module.def("report_preemption",
              [] { SupervisorClient(current_environment()).report(Milestone::kPreempted); });
   module.def("have_hosts_changed",

@@ -2,18 +2,19 @@
 
 import contextlib
 import functools
+import gc
+import multiprocessing
 import sys
 import threading
 import traceback
 from collections.abc import Callable
-from types import FrameType
 from typing import NoReturn
 
-from roundel import _core
+from roundel import _core, _work_under_way
 
-# The status of the last sys.exit(), and the outermost frame with its instruction at that time. Like
-# the hooks here, it belongs to the process, so shutdown() leaves it.
-_last_exit: tuple[object, FrameType, int] | None = None
+# The exit that is ending the program. Like the hooks here, it belongs to the process, so shutdown()
+# leaves it.
+_uncaught_exits: list[SystemExit] = []
 
 
 @functools.cache
@@ -25,17 +26,18 @@ def watch() -> None:
     that wait and does not depend on `sys.excepthook`.
     """
     with contextlib.suppress(RuntimeError):  # the main thread has ended already
+        _work_under_way.answer_questions()
         # These modules wait for their workers in the same hook. The last to register runs first, so
         # they must be imported before we register.
         import concurrent.futures.process
         import concurrent.futures.thread  # noqa: F401
 
         threading._register_atexit(_on_end_of_main_thread)  # type: ignore[attr-defined]
-        sys.exit = _note_exits(sys.exit)
+        _note_uncaught_exits()
 
 
 def report(error: BaseException, status: int = 1) -> None:
-    """Tell the job that this rank has failed. Unless it is alone, it then has two seconds left."""
+    """Tell the job that this rank has failed. It then has the grace period left."""
     for stream in sys.stdout, sys.stderr:
         with contextlib.suppress(Exception):
             stream.flush()
@@ -43,35 +45,61 @@ def report(error: BaseException, status: int = 1) -> None:
     # The lines of a SyntaxError begin with the offending source.
     text = "".join(lines[-1:] if isinstance(error, SyntaxError) else lines).strip()
     text = text.removeprefix("roundel._core.").encode(errors="replace").decode()
+    _work_under_way.report()
     _core.report_fatal_error(text, status % 256 or 1)
 
 
-def _note_exits(exit_now: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
-    """Wrap sys.exit() to note its status, which Python hides until all threads have ended."""
+def _note_uncaught_exits() -> None:
+    """Have an uncaught SystemExit noted, whose status Python hides until all threads have ended.
+
+    No hook is called for one. But the interpreter reads its `code` when no frame is left, so that
+    attribute becomes a property, which otherwise behaves as it did.
+    """
+    (attributes,) = gc.get_referents(vars(SystemExit))  # the dict behind the read-only view
+    member = attributes["code"]
+
+    def read_code(error: SystemExit) -> object:
+        if sys._getframe().f_back is None:
+            _uncaught_exits.append(error)
+        return member.__get__(error)
+
+    attributes["code"] = property(read_code, member.__set__, member.__delete__)
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+    if sys.version_info < (3, 12):
+        sys.exit = _with_exception_object(sys.exit)
+
+
+def _with_exception_object(exit_now: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
+    """Wrap sys.exit(), for which old Pythons make an object only when a handler needs one."""
 
     @functools.wraps(exit_now)
-    def note_and_exit(status: object = None, /) -> NoReturn:
-        global _last_exit
-        if threading.current_thread() is threading.main_thread():
-            *_, (outermost, _) = traceback.walk_stack(sys._getframe())
-            _last_exit = status, outermost, outermost.f_lasti
-        exit_now(status)
+    def exit_with_object(status: object = None, /) -> NoReturn:
+        try:
+            exit_now(status)
+        except SystemExit:
+            raise
 
-    return note_and_exit
+    return exit_with_object
 
 
 def _on_end_of_main_thread() -> None:
     _core.retire_this_thread()
+    _work_under_way.note_end_of_main_thread()
     error = getattr(sys, "last_value", None)
     trace = getattr(sys, "last_traceback", None)
     # pytest and interactive shells also set these, for errors that they have caught.
     is_uncaught = trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
-    main = threading.main_thread()
-    is_held_up = any(not one.daemon and one is not main for one in threading.enumerate())
-    if is_uncaught and error is not None and (isinstance(error, Exception) or is_held_up):
+    if is_uncaught and error is not None and (isinstance(error, Exception) or _is_held_up()):
         report(error)
-    elif _last_exit is not None and is_held_up:
-        status, outermost, instruction = _last_exit
-        # A program that had caught the exit would have moved on.
-        if status not in (None, 0) and outermost.f_lasti == instruction:
-            report(SystemExit(status), status if isinstance(status, int) else 1)
+    elif _uncaught_exits and _is_held_up():
+        status = _uncaught_exits[0].code
+        if status not in (None, 0):
+            report(_uncaught_exits[0], status if isinstance(status, int) else 1)
+
+
+def _is_held_up() -> bool:
+    """Whether there is a thread or a child process that Python will wait for."""
+    main = threading.main_thread()
+    return any(not one.daemon and one is not main for one in threading.enumerate()) or any(
+        not child.daemon for child in multiprocessing.active_children()
+    )

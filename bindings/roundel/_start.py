@@ -39,7 +39,7 @@ def start(comm: Comm, process_sets: ProcessSets, threads: int = 0) -> None:
         global_process_set.ranks = list(range(_core.placement().size))
         session.is_started = has_started = True
         _report.begin()
-        if _core.placement().size > 1:
+        if _core.placement().size > 1 or "_ROUNDEL_SUPERVISOR" in os.environ:
             _exit.watch()
     # A later call may come from one rank alone, so it involves the others only if it has to.
     is_local = not is_new and all(

@@ -35,7 +35,7 @@ def main() -> None:
         with contextlib.suppress(Exception):
             (scratch / f"exception.{rank}").write_bytes(cloudpickle.dumps(error))
         _exit.report(error)
-        os._exit(1)  # a thread that the function has left running must not hold up the report
+        sys.exit(1)
 
 
 if __name__ == "__main__":

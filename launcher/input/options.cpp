@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <climits>
 
+#include "common/settings.hpp"
 #include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/input/config_file.hpp"
@@ -234,8 +235,8 @@ class FlagParser {
     flag("--tcp", "Keep NCCL and Spectrum MPI off InfiniBand", options_.tcp);
     count("--control-port", "N", "Where ranks on other hosts reach this command", 1, 65535,
           options_.control_port);
-    count("--grace-period", "SECONDS", "Between passing on SIGINT or SIGTERM and killing (10)", 0,
-          86400, options_.grace_seconds);
+    count("--grace-period", "SECONDS", "For work under way, after a failure or a signal (10)", 0,
+          86400, grace_seconds_);
   }
 
   void declare_recovery() {
@@ -311,6 +312,7 @@ class FlagParser {
     for (Given& one : given_) config.tunings.set(*one.tuning, one.value, std::move(one.name));
     options_.variables = config.tunings.variables();
     options_.notes = config.tunings.notes();
+    finish_grace_period();
     finish_recovery();
     if (config.controller == Controller::kGloo) {
       options_.notes.emplace_back("controller: gloo has no effect: Roundel always uses MPI");
@@ -324,6 +326,18 @@ class FlagParser {
     for (const char* name : {"NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"}) {
       options_.variables[name] = fmt::format("{}", fmt::join(options_.interfaces, ","));
     }
+  }
+
+  void finish_grace_period() {
+    constexpr const char* kVariable = "ROUNDEL_GRACE_SECONDS";
+    if (grace_seconds_) options_.variables[kVariable] = std::to_string(*grace_seconds_);
+    Environment environment = options_.variables;
+    environment.merge(current_environment());
+    std::erase_if(environment,
+                  [](const auto& one) { return !one.first.ends_with("_GRACE_SECONDS"); });
+    const Settings settings = Settings::read(environment);
+    if (!settings.errors.empty()) throw BadInput("bad setting: " + settings.errors.front());
+    options_.grace_seconds = static_cast<int>(settings.grace_seconds);
   }
 
   void finish_recovery() {
@@ -362,6 +376,7 @@ class FlagParser {
   std::optional<std::string> host_list_;
   std::optional<std::string> host_file_;
   std::optional<std::string> config_file_;
+  std::optional<int> grace_seconds_;
   std::vector<int> cooldown_;
   bool wants_mpirun_ = false;
   bool wants_jsrun_ = false;

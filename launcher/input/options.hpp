@@ -78,7 +78,7 @@ struct Options {
   std::string report;
   bool timestamps = false;
   bool tags_output = true;
-  int grace_seconds = 10;
+  int grace_seconds = 0;
 
   Experiments experiments;
   Recovery recovery;

@@ -19,8 +19,8 @@ using std::chrono::milliseconds;
 using std::chrono::seconds;
 
 constexpr seconds kStartWarningDelay{30};
-// Both count from a rank's failure: the most time until the other ranks get SIGTERM, and the time
-// until they get SIGKILL.
+// Both count from a rank's failure: the most time until the other ranks are wound down, and the
+// time until those with no work under way get SIGKILL.
 constexpr milliseconds kWaitForCause{1500};
 constexpr milliseconds kTimeAfterFailure{3500};
 constexpr seconds kWaitAfterSignal{5};        // for a process that has no reason to linger
@@ -54,7 +54,8 @@ class Job {
     if (!is_ending_) supervise();
     wait_for_mpi_launcher();
     console_.finish();
-    job_end_.failure = status_table_.first_failure();
+    // MPI ends the ranks that have lost their launcher, which is no failure of theirs.
+    if (!has_lost_mpi_launcher_) job_end_.failure = status_table_.first_failure();
     job_end_.mpi_launcher_status = mpi_launcher_.exit().value_or(Exit()).status();
     job_end_.is_restarting = status_table_.is_restarting();
     if (job_end_.signal == 0) job_end_.hints.push_back(status_table_.describe_unclean_exits());
@@ -162,6 +163,7 @@ class Job {
           status_table_.note_milestone(rank, static_cast<Milestone>(message->body[0]),
                                        message->body.substr(1));
           break;
+        case MessageKind::kNote: console_.note(status_table_.named(rank, message->body)); break;
         case MessageKind::kExit: {
           const RankExit report = RankExit::decode(message->body);
           status_table_.note_exit(rank, report);
@@ -172,8 +174,8 @@ class Job {
       }
     }
     // The wait starts again with each read, so that the time which a slow reader takes over the
-    // last output does not count.
-    if (abandon_at_ != kNever) abandon_at_ = now() + kWaitAfterSignal;
+    // last output does not count, nor that for which a supervisor sends kWaiting.
+    if (abandon_at_ != kNever) abandon_at_ = std::max(abandon_at_, now() + kWaitAfterSignal);
     if (!connection.has_ended()) return;
     status_table_.note_disconnected(rank);
     ++finished_;
@@ -190,7 +192,7 @@ class Job {
     if (console_.has_lost_reader()) {
       job_end_.signal = SIGPIPE;
       mute_mpi_launcher();
-      return end_ranks(SIGTERM, kTimeAfterFailure);
+      return wind_down(kTimeAfterFailure);
     }
     // Ranks that are restarting on new hosts are ended as after a failure, since a program may
     // catch the exception that should make it exit.
@@ -207,11 +209,12 @@ class Job {
       status_table_.note_terminating();
       const Time failed_at = terminate_at_ - kWaitForCause;
       const auto left = std::chrono::ceil<milliseconds>(failed_at + kTimeAfterFailure - now());
-      return end_ranks(SIGTERM, is_ranks_own ? left : grace());
+      return wind_down(is_ranks_own ? left : grace());
     }
     if (mpi_launcher_.exit().value_or(Exit()).status() != 0) {
+      has_lost_mpi_launcher_ = true;
       status_table_.note_terminating();
-      return end_ranks(SIGTERM, grace());
+      return wind_down(grace());
     }
     warn_of_missing_init();
   }
@@ -231,7 +234,12 @@ class Job {
 
   void on_signal(int number) {
     switch (number) {
-      case SIGCHLD: return mpi_launcher_.check();
+      case SIGCHLD:
+        if (mpi_launcher_.resume_if_stopped()) {
+          console_.note(fmt::format("a signal had stopped {}, so it has been continued",
+                                    launch_.mpi_launcher_name));
+        }
+        return mpi_launcher_.check();
       case SIGPIPE: return;
       case SIGTSTP:
         signal_ranks(SIGSTOP);
@@ -251,7 +259,7 @@ class Job {
       job_end_.signal = number;
       interrupted_at_ = now();
       mute_mpi_launcher();
-      end_ranks(number, grace());
+      end_ranks(number);
     } else if (number == SIGINT && now() > interrupted_at_ + milliseconds(200)) {
       // A second Ctrl-C. One that comes too soon is ignored: timeout(1) sends each signal twice.
       kill_ranks();
@@ -264,10 +272,19 @@ class Job {
     if (job_end_.has_started) rendezvous_.signal_ranks(number);
   }
 
-  void end_ranks(int signal, milliseconds wait) {
+  /// Has the supervisors end their ranks: within `wait`, or the grace period for work under way.
+  void wind_down(milliseconds wait) {
     is_ending_ = true;
     terminate_at_ = warn_at_ = kNever;
-    kill_at_ = now() + std::min(wait, grace());
+    wait = std::clamp(wait, milliseconds(0), grace());
+    abandon_at_ = now() + wait + kWaitAfterSignal;
+    rendezvous_.send_to_all(MessageKind::kWindDown, std::to_string(wait.count()));
+  }
+
+  void end_ranks(int signal) {
+    is_ending_ = true;
+    terminate_at_ = warn_at_ = kNever;
+    kill_at_ = now() + grace();
     signal_ranks(signal);
     signal_ranks(SIGCONT);
   }
@@ -325,6 +342,7 @@ class Job {
   bool is_ending_ = false;
   bool is_cancelled_ = false;
   bool has_had_warning_ = false;
+  bool has_lost_mpi_launcher_ = false;  // before any rank had failed
   bool has_warned_of_missing_init_ = false;
   bool has_told_of_hosts_ = false;
   bool lacks_shared_folder_ = false;

@@ -23,15 +23,17 @@ bool is_secret(std::string_view given, std::string_view secret) {
 
 }  // namespace
 
-Listener::Listener(const Options& options, bool is_local)
+Listener::Listener(const Options& options, bool is_local, std::size_t expected)
     : socket_(listen_on(is_local, is_local ? 0 : options.control_port)),
       connect_info_{random_token(), random_token(), port_of(socket_),
-                    is_local ? Words{kLoopback} : own_addresses(options.interfaces)} {}
+                    is_local ? Words{kLoopback} : own_addresses(options.interfaces)},
+      expected_(expected) {}
 
 void Listener::watch(Poll& poll, const Admit& admit) {
   clients_.remove_if([](const Client& client) {
     return !client.connection.is_open() || client.connection.has_ended();
   });
+  while (clients_.size() > expected_ + kMostStrangers) clients_.pop_front();
   for (Client& client : clients_) {
     poll.on(client.connection.socket().get(),
             [this, &client, &admit] { read_from(client, admit); });
@@ -40,13 +42,19 @@ void Listener::watch(Poll& poll, const Admit& admit) {
 }
 
 void Listener::accept_clients() {
-  for (Descriptor socket; (socket = accept_from(socket_)).is_open();) {
+  // A flood is taken in one at a time, so that our own clients are read before they are the oldest.
+  while (clients_.size() <= expected_ + kMostStrangers) {
+    Descriptor socket = accept_from(socket_);
+    if (!socket.is_open()) {
+      if (errno == EMFILE && !clients_.empty()) clients_.front().connection = {};
+      return;
+    }
     clients_.push_back({Connection(std::move(socket))});
     clients_.back().connection.send(MessageKind::kGreeting, connect_info_.greeting);
   }
 }
 
-void Listener::read_from(Client& client, const Admit& admit) const {
+void Listener::read_from(Client& client, const Admit& admit) {
   Connection& connection = client.connection;
   connection.read();
   if (!client.knows_secret) {
@@ -56,6 +64,7 @@ void Listener::read_from(Client& client, const Admit& admit) const {
     if (!client.knows_secret) connection = {};
   }
   if (const std::optional<Message> second = connection.next()) {
+    if (expected_ > 0) --expected_;
     admit(std::exchange(connection, {}), Hello::decode(second->body));
   }
 }

@@ -15,8 +15,12 @@ class Listener {
   /// Takes over the connection of a client that has sent the secret and its Hello.
   using Admit = std::function<void(Connection, const Hello&)>;
 
-  /// For a job on this host alone it listens on loopback only.
-  Listener(const Options& options, bool is_local);
+  /// How many connections may wait beside those that are expected. Beyond that, the oldest goes.
+  static constexpr std::size_t kMostStrangers = 32;
+
+  /// For a job on this host alone it listens on loopback only. At most `expected` clients are to
+  /// come.
+  Listener(const Options& options, bool is_local, std::size_t expected = 4096);
 
   [[nodiscard]] const ConnectInfo& connect_info() const { return connect_info_; }
   /// Adds the sockets to `poll`. `admit` must outlive the call of poll.wait_until().
@@ -30,11 +34,12 @@ class Listener {
   };
 
   void accept_clients();
-  void read_from(Client& client, const Admit& admit) const;
+  void read_from(Client& client, const Admit& admit);
 
   Descriptor socket_;
   ConnectInfo connect_info_;
-  std::list<Client> clients_;
+  std::size_t expected_;       // and not yet admitted
+  std::list<Client> clients_;  // oldest first
 };
 
 /// Connects to a Listener, checks its greeting, and sends the secret. Throws LaunchError if no

@@ -83,6 +83,10 @@ void MpiLauncherProcess::check() {
   if (!exit_) exit_ = reap_only(id_);
 }
 
+bool MpiLauncherProcess::resume_if_stopped() const {
+  return !exit_ && has_been_stopped(id_) && kill(-id_, SIGCONT) == 0;
+}
+
 void MpiLauncherProcess::send(int signal) const {
   if (!exit_) kill(signal == SIGKILL ? -id_ : id_, signal);
 }

@@ -19,6 +19,9 @@ class MpiLauncherProcess {
   void watch(Poll& poll);
   /// Reaps the process if it has ended. Call this on SIGCHLD.
   void check();
+  /// Continues the process if a signal has stopped it, and returns whether one had. No rank can
+  /// start or finalise MPI without it.
+  [[nodiscard]] bool resume_if_stopped() const;
   [[nodiscard]] const std::optional<Exit>& exit() const { return exit_; }
 
   void send(int signal) const;

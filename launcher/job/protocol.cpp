@@ -165,7 +165,8 @@ std::string Start::encode() const {
                       {"grace_seconds", grace_seconds},
                       {"columns", columns},
                       {"rows", rows},
-                      {"errors_go_to_terminal", errors_go_to_terminal}});
+                      {"errors_go_to_terminal", errors_go_to_terminal},
+                      {"preload", pack(preload)}});
 }
 
 Start Start::decode(std::string_view body) {
@@ -180,7 +181,8 @@ Start Start::decode(std::string_view body) {
                  .grace_seconds = fields.at("grace_seconds"),
                  .columns = fields.at("columns"),
                  .rows = fields.at("rows"),
-                 .errors_go_to_terminal = fields.at("errors_go_to_terminal")};
+                 .errors_go_to_terminal = fields.at("errors_go_to_terminal"),
+                 .preload = unpack_text(fields.at("preload"))};
   });
 }
 

@@ -6,7 +6,8 @@
 //   kStart           ->                        once every rank has said hello
 //   kSignal          ->
 //   kNewHosts        ->
-//                    <-     kOutput, kErrors, kMilestone, kExit
+//   kWindDown        ->                        the job has failed, so end the rank
+//                    <-     kOutput, kErrors, kMilestone, kNote, kWaiting, kExit
 //                    <-     end of data        once nothing of the rank is left
 //   end of data      ->                        once that holds for all
 //
@@ -30,9 +31,12 @@ enum class MessageKind : char {
   kStart = 'S',
   kSignal = 'K',
   kNewHosts = 'N',
+  kWindDown = 'W',  // the body is the milliseconds until a rank that has no work is killed
   kOutput = 'O',
   kErrors = 'E',
   kMilestone = 'M',
+  kNote = 'T',     // a message for the user about the rank
+  kWaiting = 'A',  // the supervisor is still giving the rank time
   kExit = 'X',
 };
 
@@ -90,6 +94,7 @@ struct Start {
   int columns = 80;
   int rows = 24;
   bool errors_go_to_terminal = false;
+  std::string preload{};  // an entry at the start of LD_PRELOAD that is for mpirun alone
 
   [[nodiscard]] std::string encode() const;
   static Start decode(std::string_view body);

@@ -47,6 +47,8 @@ class RankStatusTable {
   /// The ranks whose exit was never reported.
   [[nodiscard]] std::vector<int> lost_ranks() const;
 
+  /// A message such as "rank 2 on b " + `what`.
+  [[nodiscard]] std::string named(int rank, std::string_view what) const;
   /// Lists the ranks whose supervisors have not connected, as in "ranks 2-3 on b".
   [[nodiscard]] std::string describe_unconnected() const;
   [[nodiscard]] bool has_rank_in_init() const { return in_init_ > 0; }
@@ -89,7 +91,6 @@ class RankStatusTable {
   [[nodiscard]] bool is_in_watchdog_report(const RankStatus& entry) const;
   [[nodiscard]] std::optional<Failure> failure_from_watchdog() const;
   [[nodiscard]] std::optional<Failure> failure_of_first_rank() const;
-  [[nodiscard]] std::string named(int rank, std::string_view what) const;
   void note_leaving(RankStatus& entry);
   void note_failure(int rank);
   [[nodiscard]] std::string list(const std::function<bool(const RankStatus&)>& includes) const;

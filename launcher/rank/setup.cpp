@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "common/loopback.hpp"
 #include "common/text.hpp"
 #include "common/topology.hpp"
 #include "launcher/errors.hpp"
@@ -125,6 +126,11 @@ RankSetup plan_rank_setup(const Start& start, const LaunchInfo& launch, const Re
   environment.erase(ConnectInfo::kVariable);
   for (const std::string& name : start.unset) environment.erase(name);
   for (const auto& [name, value] : start.variables) environment[name] = value;
+  if (!start.preload.empty() && value_of(environment, "LD_PRELOAD").starts_with(start.preload) &&
+      environment["LD_PRELOAD"].erase(0, start.preload.size()).empty()) {
+    environment.erase("LD_PRELOAD");
+  }
+  environment.merge(loopback_variables(launch));
 
   const auto set_both = [&](const char* torchs, const char* open_mpis, int value) {
     environment[torchs] = environment[open_mpis] = std::to_string(value);

@@ -1,22 +1,22 @@
-// The supervisor's event loop, and the parent process that relays signals to it.
-//
-// MPI launchers end a task with SIGKILL, which would orphan the rank's own children. So there are
-// two processes. The task that the MPI launcher started only relays signals, and the supervisor is
-// its child, in a session of its own. Whichever outlives the other kills what is left of the rank.
 #include "launcher/rank/supervisor.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sys/prctl.h>
 
 #include <algorithm>
-#include <array>
 #include <csignal>
+#include <ranges>
 
-#include "common/milestone.hpp"
+#include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/job/listener.hpp"
+#include "launcher/rank/file_watch.hpp"
+#include "launcher/rank/milestone_socket.hpp"
 #include "launcher/rank/setup.hpp"
 #include "launcher/rank/signal_relay.hpp"
+#include "launcher/rank/task.hpp"
+#include "launcher/rank/wind_down.hpp"
 #include "launcher/system/hardware.hpp"
 #include "launcher/system/network.hpp"
 
@@ -24,16 +24,12 @@ namespace roundel::launcher {
 namespace {
 
 constexpr int kParentDied = SIGPWR;
-constexpr std::chrono::seconds kGraceWithoutLauncher{2};
+constexpr std::chrono::milliseconds kLookInterval{200};  // between looks for work under way
+constexpr std::chrono::seconds kAncestorInterval{1};     // between looks for a stopped ancestor
 // How long to let a rank's leftover children, such as `tee`, exit by themselves.
 constexpr std::chrono::seconds kWaitForLastOutput{1};
+constexpr std::chrono::seconds kWaitForNews{2};  // longer than the launcher looks for a cause
 constexpr int kMostLastReads = 1000;
-
-constexpr std::array<int, 6> kPassedOn{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
-
-/// The real-time signal as which the parent relays `number`. The kernel cannot merge it with a copy
-/// that came directly, so the supervisor can tell the two apart.
-int relayed(int number) { return SIGRTMIN + number; }
 
 Resources find_resources(const Start& start, const Environment& environment) {
   const bool pins_to_gpus =
@@ -57,17 +53,23 @@ bool lacks_shared_folder(const Environment& environment) {
          (access(probe.c_str(), F_OK) != 0 || access(probe.parent_path().c_str(), W_OK) != 0);
 }
 
-Descriptor bind_to(const std::string& name) {
-  const SupervisorAddress address(name);
-  Descriptor bound(socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  checked(bind(bound.get(), address.get(), address.size), "bind");
-  return bound;
+std::string describe_processes(const std::vector<ProcessInfo>& processes) {
+  constexpr std::size_t kMostNamed = 4;
+  Words names;
+  for (const ProcessInfo& process : processes | std::views::take(kMostNamed)) {
+    names.push_back(process.describe());
+  }
+  if (processes.size() > kMostNamed) {
+    names.push_back(fmt::format("and {} more", processes.size() - kMostNamed));
+  }
+  return fmt::format("{}", fmt::join(names, ", "));
 }
 
 /// The event loop of the process that is a rank's parent.
 class Supervisor {
  public:
-  explicit Supervisor(Signals signals) : signals_(std::move(signals)) {}
+  Supervisor(Signals signals, SegmentFolder segments)
+      : signals_(std::move(signals)), segments_(std::move(segments)) {}
 
   int run(bool is_survey) {
     const std::optional<Start> start = connect_and_wait_for_start(is_survey);
@@ -86,8 +88,14 @@ class Supervisor {
     clean_up();
     launcher_.end_sending();
     // After a failure, wait until the launcher has closed the connection. If we exited now, the MPI
-    // launcher would kill the other ranks, with no grace period.
-    while (exit_->status() != 0 && !launcher_.has_ended() && !is_orphaned_) wait(kNever);
+    // launcher would kill the other ranks, with no grace period. A rank that has caught a peer's
+    // failure may exit with 0 before the launcher tells us of it.
+    const Time news_ends = now() + kWaitForNews;
+    while (!launcher_.has_ended() && !is_orphaned_) {
+      const bool has_failed = exit_->status() != 0 || wind_down_;
+      if (!has_failed && now() >= news_ends) break;
+      wait(has_failed ? kNever : news_ends);
+    }
     return exit_->status();
   }
 
@@ -121,8 +129,7 @@ class Supervisor {
     RankSetup setup =
         plan_rank_setup(start, origin_, find_resources(start, environment_), environment_);
     if (!setup.cpus.empty()) pin_to(setup.cpus);
-    milestones_ = bind_to(name_);
-    setup.environment[kSupervisorVariable] = name_;
+    setup.environment[kSupervisorVariable] = milestones_.address();
     if (origin_.local_rank == 0 && !start.folder.empty() &&
         access(start.folder.c_str(), X_OK) != 0) {
       launcher_.send(MessageKind::kErrors,
@@ -141,7 +148,12 @@ class Supervisor {
   }
 
   void wait_for_rank() {
-    wait(std::min(kill_at_, relay_.next_due()));
+    wait(std::min({kill_at_, relay_.next_due(), look_at_}));
+    if (now() >= look_at_) {
+      look_at_ = now() + (wind_down_ ? kLookInterval : kAncestorInterval);
+      if (wind_down_ && !was_killed_) go_on_winding_down(*wind_down_);
+      resume_ancestors();
+    }
     for (const int number : relay_.take_due(now())) signal_rank(number);
     if (now() >= kill_at_) kill_rank();
   }
@@ -150,9 +162,16 @@ class Supervisor {
     // A wrapper script dies of a signal at once, while the program in it is still saving.
     if (is_ending_) kill_at_ = std::min(kill_at_, now() + grace_);
     while (is_ending_ && !was_killed_ && rank_ != 0 && kill(-rank_, 0) == 0) wait_for_rank();
-    const Time deadline = now() + kWaitForLastOutput;
-    while (has_open_streams() && now() < deadline) wait(deadline);
-    kill_descendants();
+    const Time begun = now();
+    while ((has_open_streams() && now() < begun + kWaitForLastOutput) ||
+           (!was_killed_ && now() < begun + grace_ && !find_work().empty())) {
+      launcher_.send(MessageKind::kWaiting, {});
+      wait(now() + kLookInterval);
+    }
+    if (const std::vector<ProcessInfo> left = kill_descendants(); !left.empty()) {
+      note("left these running, so they have been killed: " + describe_processes(left));
+    }
+    segments_.remove();
     rank_ = 0;  // the number may now be given to another process
     // These reads are limited by count and not by time, since the launcher's reader may be slow.
     // Only a writer that could not be killed would outlast the count.
@@ -165,7 +184,7 @@ class Supervisor {
 
   bool wait(Time deadline) {
     Poll poll;
-    poll.on(milestones_.get(), [this] { pass_on_milestones(); });
+    poll.on(milestones_.descriptor(), [this] { pass_on_milestones(); });
     poll.on(output_.get(), [this] { launcher_.send(MessageKind::kOutput, output_.read_some()); });
     poll.on(errors_.get(), [this] { launcher_.send(MessageKind::kErrors, errors_.read_some()); });
     poll.on(signals_.descriptor(), [this] { take_signals(); });
@@ -177,22 +196,60 @@ class Supervisor {
   }
 
   void pass_on_milestones() {
-    std::array<char, kLongestMilestone> text;
-    for (ssize_t size = 0; (size = recv(milestones_.get(), text.data(), text.size(), 0)) > 0;) {
-      is_failing_ = is_failing_ || static_cast<Milestone>(text[0]) == Milestone::kFailing;
-      launcher_.send(MessageKind::kMilestone, {text.data(), static_cast<std::size_t>(size)});
+    while (const std::optional<std::string> milestone = milestones_.next()) {
+      launcher_.send(MessageKind::kMilestone, *milestone);
     }
   }
 
   void handle_launcher_messages() {
     while (const std::optional<Message> message = launcher_.next()) {
       if (message->kind == MessageKind::kSignal) pass_on(message->body[0]);
-      if (message->kind == MessageKind::kNewHosts && !new_hosts_flag_.is_open()) {
-        new_hosts_flag_ = bind_to(name_ + std::string(kNewHostsSuffix));
+      if (message->kind == MessageKind::kNewHosts) milestones_.announce_new_hosts();
+      if (message->kind == MessageKind::kWindDown) {
+        signal_rank(SIGCONT);
+        const std::chrono::milliseconds wait(whole_number(message->body).value_or(0));
+        wind_down_.emplace(now(), wait, grace_);
+        look_at_ = now();
       }
     }
-    if (launcher_.has_ended()) end_rank(kGraceWithoutLauncher);
+    if (launcher_.has_ended()) end_rank();
   }
+
+  /// The work under way in the rank, or in the processes that it has left, in words, or nothing.
+  std::string find_work() {
+    // A process that outlives the rank and reads files is likely to be uploading its results.
+    if (exit_) return list_descendants().empty() ? "" : files_.look(FileWatch::Access::kAny);
+    const std::string files = files_.look(FileWatch::Access::kWriting);
+    const std::string threads = milestones_.ask_for_work();
+    return threads.empty() || files.empty() ? threads + files : threads + " and " + files;
+  }
+
+  void go_on_winding_down(WindDown& wind_down) {
+    launcher_.send(MessageKind::kWaiting, {});
+    const std::string work = find_work();
+    const int due = wind_down.take_due(!work.empty(), now());
+    if (!work.empty() && wind_down.is_grace_over(now()) && !std::exchange(has_named_work_, true)) {
+      note("is being ended: " + describe_cut(work, grace_.count()));
+    }
+    if (due != 0) pass_on(due);
+  }
+
+  /// Continues the task and the process that started it, which is mpirun or one of its daemons, if
+  /// either stays stopped. No rank can finalise MPI without them. When a scheduler suspends a job
+  /// it stops us too, so we never find them stopped twice in a row.
+  void resume_ancestors() {
+    const ProcessInfo task = ProcessInfo::read(getppid()).value_or(ProcessInfo());
+    const ProcessInfo starter = ProcessInfo::read(task.parent).value_or(ProcessInfo());
+    const ProcessInfo& suspect = task.state == 'T' ? task : starter;
+    const pid_t stopped = suspect.state == 'T' && !is_orphaned_ ? suspect.id : 0;
+    if (std::exchange(stopped_ancestor_, stopped) == stopped && stopped != 0 &&
+        kill(stopped, SIGCONT) == 0) {
+      note(fmt::format("needs {}, which a signal had stopped, so it has been continued",
+                       suspect.describe()));
+    }
+  }
+
+  void note(std::string_view message) const { launcher_.send(MessageKind::kNote, message); }
 
   void take_signals() {
     while (const std::optional<int> received = signals_.take()) {
@@ -205,7 +262,7 @@ class Supervisor {
         }
       } else if (number == kParentDied) {
         is_orphaned_ = true;
-        end_rank(grace_);
+        end_rank();
       } else if (number >= SIGRTMIN) {
         was_interrupted_ = was_interrupted_ || !is_warning(number - SIGRTMIN);
         pass_on(number - SIGRTMIN);
@@ -224,20 +281,21 @@ class Supervisor {
       is_suspended_ = number == SIGSTOP;
       return signal_rank(number);
     }
-    if (number == SIGTERM && is_failing_ && !exit_) return;  // it is already exiting cleanly
+    if (number == SIGTERM && milestones_.is_failing() && !exit_)
+      return;  // it is already exiting cleanly
     is_ending_ = is_ending_ || !is_warning(number);
     relay_.request(number, now());
   }
 
-  void end_rank(std::chrono::seconds wait) {
+  void end_rank() {
     was_interrupted_ = true;
     if (!is_ending_) pass_on(SIGTERM);
     signal_rank(SIGCONT);
-    kill_at_ = std::min(kill_at_, now() + wait);
+    kill_at_ = std::min(kill_at_, now() + grace_);
   }
 
   void kill_rank() {
-    signal_rank(SIGKILL);
+    if (!exit_) signal_rank(SIGKILL);  // or else clean_up() names what it kills
     was_killed_ = true;
     kill_at_ = kNever;
   }
@@ -257,44 +315,29 @@ class Supervisor {
   }
 
   Signals signals_;
+  SegmentFolder segments_;
   SignalRelay relay_;
   Environment environment_ = current_environment();
   LaunchInfo origin_ = LaunchInfo::of(environment_);
   Connection launcher_;
   Descriptor output_;
   Descriptor errors_;
-  std::string name_ = "roundel-" + random_token();
-  Descriptor milestones_;
-  Descriptor new_hosts_flag_;
+  MilestoneSocket milestones_;
+  FileWatch files_;
+  std::optional<WindDown> wind_down_;
   pid_t rank_ = 0;
   std::optional<Exit> exit_;
   std::chrono::seconds grace_{0};
   Time kill_at_ = kNever;
+  Time look_at_ = now() + kAncestorInterval;
+  pid_t stopped_ancestor_ = 0;
   bool is_suspended_ = false;  // by the launcher
-  bool is_failing_ = false;
+  bool has_named_work_ = false;
   bool is_ending_ = false;
   bool was_interrupted_ = false;  // by somebody other than the launcher
   bool was_killed_ = false;
   bool is_orphaned_ = false;
 };
-
-/// The loop of the supervisor's parent, which is the MPI launcher's task. Returns the supervisor's
-/// exit status.
-int relay_signals_to(pid_t supervisor, Signals& signals) {
-  std::optional<Exit> exit;
-  while (!exit) {
-    Poll poll;
-    poll.on(signals.descriptor(), [&] {
-      const int number = signals.take().value_or(SIGCHLD);
-      if (std::count(kPassedOn.begin(), kPassedOn.end(), number) > 0)
-        kill(supervisor, relayed(number));
-      exit = reap(supervisor);
-    });
-    poll.wait_until(kNever);
-  }
-  kill_descendants();
-  return exit->status();
-}
 
 }  // namespace
 
@@ -304,12 +347,20 @@ int supervise_rank(bool is_survey) {
   Signals signals(numbers);
   const pid_t task = getpid();
   become_subreaper();
-  if (const pid_t child = checked(fork(), "fork"); child != 0)
-    return relay_signals_to(child, signals);
+  const SegmentFolder segments;
+  if (const pid_t child = checked(fork(), "fork"); child != 0) {
+    const int status = relay_signals_to(child, signals);
+    segments.remove();
+    return status;
+  }
   setsid();
   become_subreaper();
   prctl(PR_SET_PDEATHSIG, kParentDied);
-  return getppid() == task ? Supervisor(std::move(signals)).run(is_survey) : 1;
+  const int status =
+      getppid() == task ? Supervisor(std::move(signals), segments).run(is_survey) : 1;
+  segments.remove();
+  if (getppid() == task) kill(task, SIGCONT);  // if it is stopped, it cannot pass our status on
+  return status;
 }
 
 }  // namespace roundel::launcher

@@ -120,6 +120,11 @@ std::string peer_address(const Descriptor& socket) {
   return address_text(endpoint_of(socket, getpeername));
 }
 
-int free_port() { return port_of(listen_on(false, 0)); }
+int free_port() {
+  const Descriptor probe = open_socket();
+  sockaddr_in endpoint = endpoint_at("0.0.0.0", 0);
+  checked(bind(probe.get(), generic(endpoint), sizeof endpoint), "bind");
+  return port_of(probe);
+}
 
 }  // namespace roundel::launcher

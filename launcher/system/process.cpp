@@ -6,8 +6,6 @@
 #include <sys/wait.h>
 
 #include <csignal>
-#include <fstream>
-#include <thread>
 
 #include "common/text.hpp"
 #include "launcher/errors.hpp"
@@ -23,21 +21,6 @@ std::vector<char*> pointers_to(Words& words) {
   for (std::string& word : words) pointers.push_back(word.data());
   pointers.push_back(nullptr);
   return pointers;
-}
-
-std::vector<pid_t> list_children() {
-  std::vector<pid_t> children;
-  std::error_code gone;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc", gone)) {
-    const std::optional<int> id = whole_number(entry.path().filename().native());
-    if (!id) continue;
-    std::string line;
-    std::getline(std::ifstream(entry.path() / "stat"), line, '\0');
-    // The state and the parent follow the name, which may hold anything.
-    const auto fields = words_of(std::string_view(line).substr(line.rfind(')') + 1));
-    if (fields.size() > 1 && whole_number(fields[1]) == getpid()) children.push_back(*id);
-  }
-  return children;
 }
 
 }  // namespace
@@ -124,17 +107,6 @@ std::optional<Exit> reap_only(pid_t child) {
 bool has_been_stopped(pid_t child) {
   siginfo_t change{};
   return waitid(P_PID, child, &change, WSTOPPED | WNOHANG) == 0 && change.si_pid == child;
-}
-
-void become_subreaper() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
-
-void kill_descendants() {
-  // Each generation becomes our children as the one before it dies.
-  for (const Time deadline = now() + 2s; now() < deadline; std::this_thread::sleep_for(2ms)) {
-    reap(0);
-    if (waitpid(-1, nullptr, WNOHANG) < 0) return;
-    for (const pid_t child : list_children()) kill(child, SIGKILL);
-  }
 }
 
 Capture::Capture(const Words& arguments, const Environment& environment)

@@ -7,6 +7,7 @@
 #include "common/environment.hpp"
 #include "launcher/input/words.hpp"
 #include "launcher/system/descriptor.hpp"
+#include "launcher/system/process_tree.hpp"
 
 namespace roundel::launcher {
 
@@ -58,12 +59,6 @@ std::optional<Exit> reap_only(pid_t child);
 
 /// Whether a signal has stopped `child` since the last call.
 bool has_been_stopped(pid_t child);
-
-/// From now on, the orphans among this process's descendants become its children.
-void become_subreaper();
-/// Kills every descendant, and gives up on those that do not die within two seconds. It needs
-/// become_subreaper().
-void kill_descendants();
 
 /// The exit status and the output of a program. A plain value.
 struct Captured {

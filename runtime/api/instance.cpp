@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "common/launch_info.hpp"
+#include "common/loopback.hpp"
 #include "common/milestone.hpp"
 #include "ops/net/lone_transport.hpp"
 #include "runtime/base/threads.hpp"
@@ -79,6 +80,9 @@ std::shared_ptr<Runtime> init_runtime(const Environment& environment, const Wait
     watch.emplace(kFirstWarning, StartupWatch::Seconds(settings.start_timeout),
                   report_slow_start(settings, launch.rank));
     if (!was_started) warn_of_missing_pmi(environment, launch, Log(settings, launch.rank));
+    for (const auto& [name, value] : loopback_variables(launch)) {
+      setenv(name.c_str(), value.c_str(), 0);  // NOLINT(concurrency-mt-unsafe): as MPI_Init does
+    }
     mpi::start(settings.mpi_threads_disable == 0);
     watch->enter(was_started ? Stage::kOtherRanks : Stage::kFirstMessages);
     transport = mpi::connect(options.check_interrupt, membership);
@@ -103,16 +107,16 @@ std::shared_ptr<Runtime> init_runtime(const Environment& environment, const Wait
   return runtime;
 }
 
-/// The time that a failing rank gets for its exit handlers, and for threads that are still running.
-constexpr std::chrono::seconds kTimeToExit{2};
-
 /// The runtime's only global state.
 struct State {
   std::mutex lifecycle;  // held through a whole start or stop
   std::mutex access;
   std::shared_ptr<Runtime> runtime;
   bool has_run = false;
-  bool has_had_peers = false;
+  std::atomic<bool> is_stopping{false};
+  std::atomic<bool> is_failing{false};
+  std::mutex work_mutex;
+  std::string work;  // what report_work() was last told, in words
   std::atomic<bool> forked{false};
 };
 
@@ -128,11 +132,24 @@ void announce_departure() { SupervisorClient(current_environment()).report(Miles
 
 void stop_at_exit(int status, void* /*unused*/) {
   if (state().forked) return;
+  SupervisorClient(current_environment()).report(Milestone::kExiting);
   if (status == 0) return stop();
   // A failing rank drops the runtime without waiting for the other ranks to answer.
   const std::lock_guard lock(state().access);
   if (state().runtime) announce_departure();
   state().runtime.reset();
+}
+
+/// Ends the process with `status` after the grace period, and says what that cuts short.
+void exit_after_grace(const Environment& environment, int status) {
+  const Settings settings = Settings::read(environment);
+  const Log log(settings, LaunchInfo::of(environment).rank);
+  start_thread("roundel exit", [log, status, grace = settings.grace_seconds] {
+    std::this_thread::sleep_for(std::chrono::seconds(grace));
+    const std::lock_guard lock(state().work_mutex);
+    if (!state().work.empty()) log.write(Log::Level::kError, describe_cut(state().work, grace));
+    std::_Exit(status);
+  }).detach();
 }
 
 }  // namespace
@@ -144,7 +161,6 @@ void start(const WaitOptions& options, int threads, const mpi::Membership& membe
   auto runtime =
       init_runtime(current_environment(), options, threads, membership, !state().has_run);
   const std::lock_guard lock(state().access);
-  state().has_had_peers = state().has_had_peers || runtime->placement().size > 1;
   state().runtime = std::move(runtime);
   if (!std::exchange(state().has_run, true)) {
     // Registered after MPI's own handler, so that it runs before it.
@@ -163,26 +179,38 @@ void stop(const WaitOptions& options) {
   }
   if (!runtime) return;
   announce_departure();
-  runtime->shutdown(options);
+  state().is_stopping = true;
+  try {
+    runtime->shutdown(options);
+  } catch (...) {
+    state().is_stopping = false;
+    throw;
+  }
+  state().is_stopping = false;
 }
 
 void report_fatal_error(const std::string& error, int status) {
-  if (state().forked) return;
+  if (state().forked || state().is_failing.exchange(true)) return;
   const std::lock_guard lock(state().access);
-  if (!state().has_had_peers) return;
   const Environment environment = current_environment();
   SupervisorClient(environment).report(Milestone::kFailing, error);
-  start_thread("roundel exit", [status] {
-    std::this_thread::sleep_for(kTimeToExit);
-    std::_Exit(status);
-  }).detach();
-  if (!state().runtime) return;
+  exit_after_grace(environment, status);
+  if (!state().runtime || state().runtime->placement().size == 1) return;
   Runtime& runtime = *state().runtime;
   const std::string reason = fmt::format("rank {} has failed with {}", runtime.placement().rank,
                                          error.substr(0, error.find('\n')));
   // `roundel run` prints the error itself, whereas other launchers report only the exit status.
   if (!LaunchInfo::of(environment).is_roundel_run) runtime.log().write(Log::Level::kError, reason);
   runtime.fail_everywhere(reason);
+}
+
+void report_work(const std::string& threads, bool has_main_ended) {
+  if (state().forked) return;
+  const std::lock_guard lock(state().work_mutex);
+  // Our own exit handler does not count, since it only waits for ranks that may be gone.
+  const bool runs_handlers = has_main_ended && !state().is_stopping;
+  state().work = threads.empty() && runs_handlers ? "an exit handler" : threads;
+  SupervisorClient(current_environment()).report(Milestone::kWork, state().work);
 }
 
 bool is_running() {

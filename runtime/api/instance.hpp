@@ -15,9 +15,12 @@ void start(const WaitOptions& options = {}, int threads = 0,
 void stop(const WaitOptions& options = {});
 
 /// Tells the launcher and the other ranks that the program is ending because of `error`. Unless the
-/// process ends within two seconds, it is made to exit with `status`. This does nothing in a job of
-/// one rank.
+/// process ends within the grace period, it is made to exit with `status`. Only the first call
+/// counts.
 void report_fatal_error(const std::string& error, int status);
+/// Tells the launcher which `threads` of the program are at work, in words, and whether its main
+/// thread has ended. The message at the end of the grace period names the same.
+void report_work(const std::string& threads, bool has_main_ended);
 
 [[nodiscard]] bool is_running();
 /// Returns the runtime. Throws NotInitializedError if it is not running.

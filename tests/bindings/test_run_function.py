@@ -50,19 +50,21 @@ def test_it_returns_each_ranks_result_and_shows_their_output(tmp_path, monkeypat
     assert not list(tmp_path.glob(".roundel-*"))
 
 
-def test_it_raises_with_the_traceback_of_the_rank_that_failed_first():
+def test_it_raises_with_the_traceback_of_the_rank_that_failed_first(tmp_path):
     def work():
         hvd.init()
         if hvd.rank() == 2:
             threading.Thread(target=time.sleep, args=[600]).start()
+            threading.Timer(0.5, (tmp_path / "saved").touch).start()
             return {}["missing"]
         return hvd.barrier()
 
     with pytest.raises(
         RuntimeError, match=r"(?s)^rank 2 on .*in work.*KeyError: 'missing'$"
     ) as caught:
-        roundel.run(work, num_proc=3)
+        roundel.run(work, num_proc=3, flags=["--grace-period", "2"])
     assert isinstance(caught.value.__cause__, KeyError)
+    assert (tmp_path / "saved").exists()
 
 
 @pytest.mark.parametrize(

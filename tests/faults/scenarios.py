@@ -1,6 +1,7 @@
 """Jobs of three ranks that go wrong: python scenarios.py NAME. Tests find lines by comment."""
 
 import _thread
+import atexit
 import contextlib
 import multiprocessing
 import os
@@ -9,10 +10,14 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
 import roundel.numpy as hvd
+
+SAVING_SECONDS = 4  # longer than a rank with no work is left alive
 
 
 def fault_is_now():
@@ -44,10 +49,21 @@ def is_late():
 
 
 def raises():
-    threading.Thread(target=time.sleep, args=[600]).start()  # Python would wait for it
+    pool = ThreadPoolExecutor()  # its thread is no daemon, but has nothing to do
+    pool.submit(int).result()
+    threading.Thread(target=time.sleep, args=[600], daemon=True).start()
     sys.excepthook = lambda *_: print("a hook of the program's")
     keep_others_busy()
     raise KeyError("the cause")
+
+
+def start_endless_thread():
+    threading.Thread(target=time.sleep, args=[600], name="endless").start()  # Python waits for it
+
+
+def raises_with_a_thread():
+    start_endless_thread()
+    raises()
 
 
 def exits():
@@ -57,8 +73,66 @@ def exits():
 
 
 def exits_with_a_thread():
-    threading.Thread(target=time.sleep, args=[600]).start()
+    start_endless_thread()
     exits()
+
+
+def save_late():
+    time.sleep(SAVING_SECONDS)
+    Path(sys.argv[2], str(hvd.rank())).write_text("whole")
+
+
+def save_slowly():
+    with open(Path(sys.argv[2], str(hvd.rank())), "w") as file:
+        for letter in "whole":
+            time.sleep(SAVING_SECONDS / 5)
+            print(letter, end="", file=file, flush=True)
+
+
+def raises_while_threads_save():
+    """No rank makes another call, and rank 2 saves on its main thread."""
+    hvd.barrier()
+    save_slowly() if hvd.rank() == 2 else threading.Thread(target=save_late).start()
+    if hvd.rank() == 1:
+        raise KeyError("the cause")
+    time.sleep(600)
+
+
+def raises_and_all_save_on_their_way_out():
+    hvd.barrier()
+    if hvd.rank() == 1:
+        atexit.register(save_late)
+        raise KeyError("the cause")
+    if hvd.rank() == 2:
+        signal.signal(signal.SIGTERM, lambda *_: (save_slowly(), sys.exit()))
+        time.sleep(600)
+    try:
+        hvd.barrier()
+    finally:
+        save_late()
+
+
+def is_killed_while_rank_2_saves():
+    """Rank 0 leaves at once, with status 0 and without finalising MPI."""
+    if hvd.rank() == 2:
+        threading.Thread(target=save_late).start()
+    hvd.barrier()
+    if hvd.rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with contextlib.suppress(hvd.CollectiveError):
+        hvd.barrier()
+    if hvd.rank() == 0:
+        os._exit(0)
+
+
+def raises_after_rank_2_has_returned():
+    """Rank 0 has a log open, which is no work either."""
+    with open(Path(sys.argv[2], str(hvd.rank())), "w"):
+        hvd.barrier()
+        time.sleep([600, 1, 0][hvd.rank()])
+    if hvd.rank() == 1:
+        fault_is_now()
+        raise KeyError("the cause")
 
 
 def goes_on_in_threads():

@@ -11,6 +11,7 @@ launcher_tests = executable(
   'plan/test_plans.cpp',
   'rank/test_setup.cpp',
   'rank/test_signal_relay.cpp',
+  'rank/test_wind_down.cpp',
   'recovery/test_policy.cpp',
   cpp_args: source_dir,
   dependencies: [launcher, libraries['doctest']],

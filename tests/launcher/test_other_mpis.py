@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from support import launch
+from support import launch, listening
 from support.guarantees import assert_guarantees
 from support.network import network
 
@@ -60,6 +60,15 @@ def test_the_guarantees_hold(installation):
     doctor = run_with(installation, "-np", 2, installation[0], "doctor").stdout
     assert re.search(f"MPI: {library}.* over (ob1|ucx|ch4:ucx), with MPI_THREAD_MULTIPLE", doctor)
     assert_guarantees(functools.partial(run_with, installation, "-np", 3), [3])
+
+
+def test_a_job_on_one_host_listens_on_loopback_only(installation):
+    _, _, variables, _ = installation
+    path = f"{variables.get('PYTHONPATH', '')}:{launch.ROOT / 'tests'}".lstrip(":")
+    finished = run_with(
+        installation, "-np", 2, sys.executable, "-c", listening.PROGRAM, PYTHONPATH=path
+    )
+    assert launch.by_rank(finished.stdout) == [["open: []"]] * 2, finished.stdout
 
 
 def test_they_hold_across_hosts(installation, tmp_path):

@@ -211,8 +211,99 @@ def test_no_process_is_left_behind(victim, sent, status, last_line):
 
 def test_a_success_leaves_no_daemon_and_keeps_a_helpers_last_output():
     script = "setsid sleep 600 >&- 2>&- & echo $!; (sleep 0.2; echo late) &"
-    daemon, late = shell_lines(script, "-np", 1)
-    assert (state_of(daemon), late) == ("Z", "late")
+    finished = run("-np", 1, "sh", "-c", script)
+    ((daemon, late),) = launch.by_rank(finished.stdout)
+    assert (finished.returncode, state_of(daemon), late) == (0, "Z", "late")
+    assert finished.stdout.endswith(f"so they have been killed: sleep (pid {daemon})\n")
+
+
+def test_a_copy_that_a_rank_has_left_running_is_finished(tmp_path):
+    script = f"exec 3> {tmp_path}/copy; for n in 1 2 3 4; do sleep 0.5; echo $n >&3; done &"
+    assert run("-np", 1, "sh", "-c", script).stdout == ""
+    assert (tmp_path / "copy").read_text().split() == ["1", "2", "3", "4"]
+
+
+# Each rank says which files of /dev/shm it has mapped, and ends once rank 0 has had a line.
+IN_MPI = """
+import os, re, threading, roundel.numpy as hvd
+hvd.init()
+is_done = threading.Event()
+threading.Thread(target=is_done.wait).start()
+print(os.getpid(), *set(re.findall("/dev/shm/.*", open("/proc/self/maps").read())))
+hvd.rank() or os.read(0, 1) or is_done.wait()
+hvd.barrier()
+is_done.set()
+"""
+
+
+def start_in_mpi():
+    """Returns the launcher, the processes above rank 1 by their roles, and the mapped files."""
+    command = ROUNDEL, "run", "-np", 2, sys.executable, "-c", IN_MPI
+    launcher = launch.start(command, launch.unaided(), stdin=subprocess.PIPE)
+    _, (line,) = launch.by_rank(launcher.stdout.readline() + launcher.stdout.readline())
+    process, *files = line.split()
+    above = {role: (process := parent_of(process)) for role in ("supervisor", "task", "mpirun")}
+    return launcher, above, [Path(name) for name in files]
+
+
+def test_a_job_whose_helpers_are_stopped_names_them_and_goes_on():
+    launcher, above, _ = start_in_mpi()
+    for role, words in (
+        ("supervisor", "the supervisor of rank 1"),
+        ("task", ""),
+        ("mpirun", "mpirun"),
+    ):
+        os.kill(above[role], signal.SIGSTOP)
+        line = launcher.stdout.readline()
+        assert (words or f"(pid {above[role]})") in line
+        assert line.endswith("so it has been continued\n")
+    print(file=launcher.stdin, flush=True)
+    assert launch.finish(launcher, timeout=60).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "victim",
+    ["mpirun", *(pytest.param(one, marks=pytest.mark.full) for one in ("task", "supervisor"))],
+)
+def test_no_shared_memory_is_left_behind(victim):
+    launcher, above, files = start_in_mpi()
+    assert files
+    folders = {path.parent for path in files} - {Path("/dev/shm")}
+    os.kill(above[victim], signal.SIGKILL)
+    finished = launch.finish(launcher, timeout=60)
+    assert finished.returncode != 0
+    assert victim != "mpirun" or finished.stdout.endswith("mpirun ended with status 137\n")
+    launch.wait_until(lambda: not any(path.exists() for path in [*files, *folders]), timeout=10)
+
+
+def test_a_milestone_that_lacks_the_secret_is_ignored():
+    source = """if 1:
+        import os, socket
+        name, secret = os.environ["_ROUNDEL_SUPERVISOR"].split("/")
+        for start, error in (secret, "right"), ("", "bare"), ("0" * len(secret), "wrong"):
+            message = f"{start}f{error}".encode()
+            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(message, chr(0) + name)
+    """
+    assert run("-np", 1, sys.executable, "-Sc", source).stdout.endswith("status 1: right\n")
+
+
+def test_a_state_folder_is_made_for_its_owner_alone(tmp_path):
+    command = ROUNDEL, "run", "-np", 1, "--state-dir", f"{tmp_path}/runs/a/", "true"
+    launch.succeed(command, umask=0o002)
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("runs", "runs/a")] == [
+        0o775,
+        0o700,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "is_kept"), [(".roundel-lock", False), ("state1-000001.zip", True)]
+)
+def test_a_temporary_state_folder_is_kept_only_for_its_work(tmp_path, name, is_kept):
+    script = f"cd $ROUNDEL_STATE_DIR; mkdir -p trial; touch .roundel-lock trial/{name}; exit 3"
+    flags = "-np", 1, "--max-restarts", 1
+    assert ("to resume" in run(*flags, "sh", "-c", script, TMPDIR=tmp_path).stdout) == is_kept
+    assert bool(list(tmp_path.glob("roundel-*"))) == is_kept
 
 
 def test_a_program_in_a_wrapper_script_has_time_to_save():

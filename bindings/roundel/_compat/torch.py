@@ -268,6 +268,15 @@ def before_init_process_group(action: Callable[[], None]) -> None:
     cell.cell_contents = call
 
 
+def around_store_creation(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Wraps the function that makes the TCPStore of env:// and tcp://.
+
+    Its arguments begin with the host, the port, the rank and the size.
+    """
+    module: Any = sys.modules["torch.distributed.rendezvous"]
+    module._create_c10d_store = wrap(module._create_c10d_store)
+
+
 def with_private_methods(cls: type[R]) -> type[R]:
     """Adds the private methods that PyTorch calls to a ProcessGroup that is written in Python."""
 

@@ -248,6 +248,14 @@ def test_an_action_comes_before_init_process_group_however_it_was_imported():
     assert calls == [False]
 
 
+def test_the_store_of_a_rendezvous_is_made_by_the_function_that_is_wrapped(monkeypatch):
+    module = sys.modules["torch.distributed.rendezvous"]
+    monkeypatch.setattr(module, "_create_c10d_store", module._create_c10d_store)  # to put it back
+    compat.around_store_creation(lambda _create: lambda *arguments: arguments[:4])
+    store, *_ = next(distributed.rendezvous("tcp://nowhere.invalid:7", rank=1, world_size=2))
+    assert store == ("nowhere.invalid", 7, 1, 2)
+
+
 def test_torch_compile_stays_out_of_a_function_that_is_never_compiled():
     callers = []
 

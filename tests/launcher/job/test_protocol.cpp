@@ -1,6 +1,7 @@
 // Tests of the launcher's messages, and of the listener that first receives them.
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <chrono>
 #include <numeric>
@@ -129,6 +130,23 @@ TEST_CASE("the listener admits only a client that knows the secret") {
     clients.back().send(MessageKind::kHello, hello.encode());
   }
   CHECK(ranks_admitted_by(listener) == std::vector{3});
+}
+
+TEST_CASE("the listener keeps few idle connections, and they do not keep a supervisor out") {
+  Listener listener({}, true, 1);
+  std::list<Connection> clients;
+  for (int count = 0; count < 100; ++count) {
+    clients.emplace_back(start_connecting(kLoopback, listener.connect_info().port));
+  }
+  clients.back().send(MessageKind::kSecret, listener.connect_info().secret);
+  clients.back().send(MessageKind::kHello, Hello().encode());
+  CHECK(ranks_admitted_by(listener) == std::vector{0});
+  const auto is_kept = [](Connection& client) {
+    client.read();  // the greeting
+    client.read();
+    return !client.has_ended();
+  };
+  CHECK(std::ranges::count_if(clients, is_kept) == 32);
 }
 
 TEST_CASE("the listener drops a client that sends bad messages with no secret, and carries on") {

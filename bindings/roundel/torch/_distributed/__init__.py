@@ -8,8 +8,10 @@ def register() -> None:
         return
     from torch.distributed.rendezvous import register_rendezvous_handler
 
-    from roundel.torch._distributed import rendezvous
+    from roundel._compat.torch import around_store_creation
+    from roundel.torch._distributed import rendezvous, store
 
+    around_store_creation(store.keep_on_loopback)
     register_rendezvous_handler("roundel", rendezvous.handle_rendezvous)
     torch.distributed.Backend.register_backend(
         "roundel", rendezvous.make_process_group, extended_api=True, devices=["cpu", "cuda"]

@@ -1,9 +1,10 @@
-"""The key-value store behind init_method="roundel://".
+"""The key-value store behind init_method="roundel://", and the address at which any store listens.
 
 Roundel itself needs none, but a process group with another back end does. So rank 0 serves one, and
 the others connect at their first use: a job whose hosts cannot reach it fails only then.
 """
 
+import contextlib
 import functools
 import os
 import socket
@@ -13,9 +14,10 @@ from typing import Any
 
 from torch.distributed import HashStore, Store, TCPStore
 
-from roundel import _basics
+from roundel import _basics, _core
 from roundel._objects import broadcast_object
 
+_LOOPBACK = "127.0.0.1"
 _TIME_TO_CONNECT = timedelta(seconds=30)
 
 # Keeps the store alive, since PyTorch holds only the C++ part of one that is written in Python.
@@ -30,7 +32,7 @@ def share_store() -> Store:
     server = address = None
     if _basics.rank() == 0:
         is_one_host = _basics.local_size() == _basics.size()
-        host = "127.0.0.1" if is_one_host else os.environ.get("MASTER_ADDR", socket.gethostname())
+        host = _LOOPBACK if is_one_host else os.environ.get("MASTER_ADDR", socket.gethostname())
         server = _serve(is_one_host)
         address = host, server.port
     host, port = broadcast_object(address, 0, "init_process_group")
@@ -38,13 +40,40 @@ def share_store() -> Store:
     return _stores[0]
 
 
+def keep_on_loopback(create: Callable[..., Store]) -> Callable[..., Store]:
+    """Wrap PyTorch's maker of stores, so that in a job on one host they listen on loopback only."""
+
+    @functools.wraps(create)
+    def create_on_loopback(
+        hostname: str, port: int, rank: int, world_size: int, *args: Any, **kwargs: Any
+    ) -> Store:
+        # A store of another size may join this job to others, and torchrun serves its own.
+        is_ours = _core.size_on_one_host() == world_size and "TORCHELASTIC_RUN_ID" not in os.environ
+        if not is_ours or port == 0:
+            return create(hostname, port, rank, world_size, *args, **kwargs)
+        # PyTorch's store shares the server that this process already has on the port.
+        server = None
+        if rank == 0:
+            with contextlib.suppress(OSError):  # the port is taken, perhaps by an earlier store
+                server = _serve_on_loopback(port, multi_tenant=True)
+        store = create(_LOOPBACK, port, rank, world_size, *args, **kwargs)
+        del server
+        return store
+
+    return create_on_loopback
+
+
 def _serve(is_one_host: bool) -> TCPStore:
-    if not is_one_host:
-        return TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    listener = socket.create_server(("127.0.0.1", 0))  # TCPStore would listen on every interface
-    host, port = listener.getsockname()
-    options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
-    return TCPStore(host, port, is_master=True, **options)
+    if is_one_host:
+        return _serve_on_loopback(0)
+    return TCPStore(_LOOPBACK, 0, is_master=True, wait_for_workers=False)
+
+
+def _serve_on_loopback(port: int, **options: Any) -> TCPStore:
+    listener = socket.create_server((_LOOPBACK, port))  # TCPStore would listen on every interface
+    port = listener.getsockname()[1]
+    options |= {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+    return TCPStore(_LOOPBACK, port, is_master=True, **options)
 
 
 def _forwarded(name: str) -> Callable[..., Any]:

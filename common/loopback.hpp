@@ -1,0 +1,26 @@
+// The variables that keep the libraries in a rank off the network, when its job has one host.
+#pragma once
+
+#include "common/launch_info.hpp"
+
+namespace roundel {
+
+/// The variables to set in a rank of `launch`, unless the user has set them. There are none if the
+/// job may have other hosts.
+inline Environment loopback_variables(const LaunchInfo& launch) {
+  if (!launch.is_on_one_host()) return {};
+  return {
+      // Open MPI's TCP transport listens on every interface, whichever it is told to use, so it is
+      // left out with the others that cross a network. Shared memory carries the messages.
+      {"OMPI_MCA_btl", "^tcp,ofi,uct,openib,usnic"},
+      // UCX or libfabric lies under MPICH and Intel MPI, and under Open MPI on most clusters.
+      {"UCX_TLS", "^tcp"},
+      {"FI_TCP_IFACE", "lo"},
+      {"FI_SOCKETS_IFACE", "lo"},
+      // These two otherwise bind their sockets to an address that other hosts can reach.
+      {"NCCL_SOCKET_IFNAME", "lo"},
+      {"GLOO_SOCKET_IFNAME", "lo"},
+  };
+}
+
+}  // namespace roundel

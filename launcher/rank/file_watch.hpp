@@ -1,0 +1,32 @@
+// Finds out from /proc whether a rank is at work on a file, whatever language it is written in.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "launcher/system/descriptor.hpp"
+
+namespace roundel::launcher {
+
+/// Follows the files that the descendants of this process have open. It never touches the files
+/// themselves, so a file system that hangs cannot hold it up.
+class FileWatch {
+ public:
+  /// Which open files count.
+  enum class Access : bool { kWriting, kAny };
+
+  /// A file that has stood still for this long, as an open log does, is not being worked on.
+  static constexpr std::chrono::milliseconds kQuietTime{1500};
+
+  /// Looks at the files, and returns the work in words, or nothing if they have been quiet. A file
+  /// counts as changed when it is first seen.
+  std::string look(Access access);
+
+ private:
+  /// How far the work on each open file has got, by its process, descriptor and path.
+  std::map<std::string, std::string> progress_;
+  std::string work_;
+  Time changed_at_{};
+};
+
+}  // namespace roundel::launcher

@@ -1,0 +1,46 @@
+// When to end a rank whose job has failed.
+#pragma once
+
+#include <algorithm>
+#include <csignal>
+
+#include "launcher/system/descriptor.hpp"
+
+namespace roundel::launcher {
+
+/// Decides when a rank gets SIGTERM, and then SIGKILL. Work under way puts off each of them, until
+/// the grace period is over. A plain value.
+class WindDown {
+ public:
+  /// The time that a rank gets to learn of the failure, and to begin to save.
+  static constexpr std::chrono::milliseconds kTimeToNotice{500};
+  /// The least time from SIGTERM to SIGKILL, unless there is no grace period.
+  static constexpr std::chrono::milliseconds kTimeToTerminate{1000};
+
+  /// A rank with no work is killed after `wait`.
+  WindDown(Time start, std::chrono::milliseconds wait, std::chrono::milliseconds grace)
+      : terminate_at_(start + kTimeToNotice),
+        kill_at_(start + std::min(wait, grace)),
+        grace_ends_(start + grace),
+        time_to_terminate_(std::min(kTimeToTerminate, grace)) {}
+
+  [[nodiscard]] bool is_grace_over(Time time) const { return time >= grace_ends_; }
+
+  /// Returns the signal that is due, which the caller must send, or 0.
+  int take_due(bool has_work, Time time) {
+    if (has_work && !is_grace_over(time)) return 0;
+    if (terminate_at_ == kNever) return time >= kill_at_ ? SIGKILL : 0;
+    if (time < terminate_at_ && !is_grace_over(time)) return 0;
+    terminate_at_ = kNever;
+    kill_at_ = std::max(kill_at_, time + time_to_terminate_);
+    return SIGTERM;
+  }
+
+ private:
+  Time terminate_at_;
+  Time kill_at_;
+  Time grace_ends_;
+  std::chrono::milliseconds time_to_terminate_;
+};
+
+}  // namespace roundel::launcher
