@@ -5,14 +5,12 @@
 #include <fmt/ranges.h>
 #include <sys/wait.h>
 
-#include <array>
 #include <csignal>
-#include <cstring>
 
-#include "common/milestone.hpp"
 #include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/job/listener.hpp"
+#include "launcher/rank/milestone_socket.hpp"
 #include "launcher/system/hardware.hpp"
 #include "launcher/system/network.hpp"
 
@@ -30,42 +28,6 @@ bool describes_allocation(std::string_view name, bool starts_mpi) {
   return has("NODE") || has("HOST") || has("TASKS") || has("PROC") || has("STEP") ||
          has("LOCALID") || has("RANK") || (starts_mpi && has("JOBID"));
 }
-
-/// Stands in for a rank's supervisor, to hear from a trial that it has been pre-empted. The signal
-/// may have reached the trial alone, which then saves and exits with 0.
-class PreemptionSocket {
- public:
-  PreemptionSocket() {
-    const SupervisorAddress address(name_);
-    const int on = 1;
-    checked(setsockopt(socket_.get(), SOL_SOCKET, SO_PASSCRED, &on, sizeof on), "setsockopt");
-    checked(bind(socket_.get(), address.get(), address.size), "bind");
-  }
-
-  [[nodiscard]] const std::string& name() const { return name_; }
-  [[nodiscard]] int descriptor() const { return socket_.get(); }
-
-  /// Takes one milestone, and returns whether it is this user's report of a pre-emption. Any user
-  /// of the host can send to an abstract socket.
-  [[nodiscard]] bool take() const {
-    char milestone = 0;
-    iovec first_byte{&milestone, 1};
-    alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(ucred))> control{};
-    msghdr message{};
-    message.msg_iov = &first_byte;
-    message.msg_iovlen = 1;
-    message.msg_control = control.data();
-    message.msg_controllen = control.size();
-    if (recvmsg(socket_.get(), &message, 0) < 1) return false;
-    ucred sender{};
-    std::memcpy(&sender, control.data() + CMSG_LEN(0), sizeof sender);
-    return Milestone{milestone} == Milestone::kPreempted && sender.uid == getuid();
-  }
-
- private:
-  std::string name_ = "roundel-" + random_token();
-  Descriptor socket_{socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)};
-};
 
 bool worker_has_children() {
   siginfo_t ignored{};
@@ -95,7 +57,7 @@ class SweepWorker {
   void run_trial(const Start& start) {
     Pipe output = Pipe::open();
     Environment variables = trial_environment(start.variables, environment_, gpus_);
-    variables[kSupervisorVariable] = preemption_.name();
+    variables[kSupervisorVariable] = milestones_.address();
     trial_ = spawn({start.command, std::move(variables), nothing_.get(), output.writer.get(),
                     output.writer.get(), SIGKILL});
     output = {std::exchange(output_, std::move(output.reader)), {}};
@@ -117,17 +79,23 @@ class SweepWorker {
     const Time limit = now() + grace;
     while (worker_has_children() && now() < limit && !queue_.has_ended()) wait(limit);
     if (!worker_has_children()) return;
-    kill_descendants();
+    Words killed;
+    for (const ProcessInfo& process : kill_descendants()) killed.push_back(process.describe());
     queue_.send(
         MessageKind::kErrors,
-        fmt::format("left processes running, which were killed after the --grace-period of {} s",
-                    grace.count()));
+        fmt::format(
+            "left processes running, which were killed after the --grace-period of {} s: {}",
+            grace.count(), fmt::join(killed, ", ")));
   }
 
   bool wait(Time deadline) {
     Poll poll;
-    poll.on(preemption_.descriptor(), [this] {
-      if (preemption_.take()) queue_.send(MessageKind::kMilestone, {});
+    // A signal may have reached the trial alone, which then saves and exits with 0.
+    poll.on(milestones_.descriptor(), [this] {
+      while (const std::optional<std::string> milestone = milestones_.next()) {
+        if (Milestone{milestone->front()} == Milestone::kPreempted)
+          queue_.send(MessageKind::kMilestone, {});
+      }
     });
     poll.on(output_.get(), [this] { queue_.send(MessageKind::kOutput, output_.read_some()); });
     poll.on(queue_.socket().get(), [this] { queue_.read(); });
@@ -152,7 +120,7 @@ class SweepWorker {
   Environment environment_ = current_environment();
   Words gpus_ = find_gpus(environment_);
   Descriptor nothing_{open("/dev/null", O_RDONLY | O_CLOEXEC)};
-  PreemptionSocket preemption_;
+  MilestoneSocket milestones_;
   Connection queue_;
   Descriptor output_;
   pid_t trial_ = 0;
