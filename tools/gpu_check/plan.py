@@ -177,7 +177,7 @@ CHECKS = (
     ),
     Check(
         "integrations",
-        "prepare(), Objective, DDP and FSDP, against one process",
+        "prepare(), Checkpoint, Objective, DDP and FSDP, against one process",
         ("one_line",),
         (2,),
         needs=_TORCH,

@@ -1,4 +1,4 @@
-"""prepare(), Objective, DDP and FSDP, each against one process."""
+"""prepare(), Checkpoint, Objective, DDP and FSDP, each against one process."""
 
 import copy
 from collections.abc import Iterable
@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import roundel
 import roundel.torch as hvd
 from gpu_check.programs.device import on_gpu
+from gpu_check.programs.job import SCRATCH
 
 hvd.init()
 RANK, SIZE, DEVICE = hvd.rank(), hvd.size(), hvd.device()
@@ -49,6 +50,29 @@ def check_prepare() -> None:
     assert_trained(model.parameters())
 
 
+def check_checkpoint() -> None:
+    """Each batch is two passes, and between them all is saved and made anew."""
+
+    def resume() -> hvd.Checkpoint:
+        model = copy.deepcopy(MODEL)
+        model, optimizer = hvd.prepare(
+            model, optimizer_of(model), shard=True, backward_passes_per_step=2
+        )
+        checkpoint = hvd.Checkpoint(SCRATCH / "prepared", model=model, optimizer=optimizer)
+        checkpoint.restore()
+        return checkpoint
+
+    run = resume()
+    for inputs, targets in hvd.prepare(DataLoader(DATA, BATCH)):
+        run.optimizer.zero_grad()
+        (nn.functional.mse_loss(run.model(inputs[:2]), targets[:2]) / 2).backward()
+        run.save()
+        run = resume()
+        (nn.functional.mse_loss(run.model(inputs[2:]), targets[2:]) / 2).backward()
+        run.optimizer.step()
+    assert_trained(run.model.parameters())
+
+
 def check_evaluation() -> None:
     norm = hvd.prepare(nn.BatchNorm1d(8, momentum=1.0))
     ((inputs, _),) = hvd.prepare(DataLoader(DATA, len(DATA)), evaluation=True)
@@ -79,13 +103,18 @@ def check_ddp_and_fsdp() -> None:
     sharded, mesh = copy.deepcopy(MODEL).to(DEVICE), init_device_mesh(DEVICE.type, (SIZE,))
     for part in sharded[0], sharded[2], sharded:
         fully_shard(part, mesh=mesh)
-    train(sharded, optimizer_of(sharded), loader)
+    train(sharded, optimizer := optimizer_of(sharded), loader)
+    checkpoint = hvd.Checkpoint(SCRATCH / "fsdp", model=sharded, optimizer=optimizer)
+    checkpoint.save()
+    train(sharded, optimizer, loader)
+    checkpoint.restore()
     assert_trained(shard.full_tensor() for shard in sharded.state_dict().values())
     distributed.destroy_process_group()
 
 
 with on_gpu(is_simulated=False):
     check_prepare()
+    check_checkpoint()
     check_evaluation()
     check_objective()
     check_ddp_and_fsdp()
