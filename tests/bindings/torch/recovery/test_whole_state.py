@@ -450,7 +450,7 @@ def test_tensors_of_every_kind_come_back_and_open_with_torch_load():
     with shared_folder() as folder:
         path = hvd.Checkpoint(folder, all=make(hvd.rank())).save()
         for mmap in False, True:
-            assert_same(torch.load(path, weights_only=True, mmap=mmap)["all"], make(0))
+            assert_same(torch.load(str(path), weights_only=True, mmap=mmap)["all"], make(0))
         restored = hvd.Checkpoint(folder, all={})
         restored.restore()
         assert_same(restored.all, make(hvd.rank()))
