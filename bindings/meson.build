@@ -52,3 +52,4 @@ caches = run_command(
   check: true,
 ).stdout().split()
 install_subdir('roundel', install_dir: python.get_install_dir(), exclude_directories: caches)
+python.install_sources('_roundel_autoload.py')

@@ -153,7 +153,8 @@ bool Runner::is_local(const HostShares& shares) const {
 /// Whether mpirun starts every rank by itself, so that no daemon has to connect to it. It does not
 /// know this host by the name that only Slurm has for it.
 bool Runner::needs_no_network(const Options& options, const HostShares& shares) const {
-  return mpi_launcher_.name() == "mpirun" && options.interfaces.empty() && shares.size() == 1 &&
+  const bool wants_network = !options.interfaces.empty() && options.interfaces != Words{"lo"};
+  return mpi_launcher_.name() == "mpirun" && !wants_network && shares.size() == 1 &&
          ThisHost(Environment()).is(shares[0].host);
 }
 

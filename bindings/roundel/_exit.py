@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import multiprocessing
+import os
 import sys
 import threading
 import traceback
@@ -90,11 +91,19 @@ def _on_end_of_main_thread() -> None:
     # pytest and interactive shells also set these, for errors that they have caught.
     is_uncaught = trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
     if is_uncaught and error is not None and (isinstance(error, Exception) or _is_held_up()):
-        report(error)
+        _fail(error, 1)
     elif _uncaught_exits and _is_held_up():
         status = _uncaught_exits[0].code
         if status not in (None, 0):
-            report(_uncaught_exits[0], status if isinstance(status, int) else 1)
+            _fail(_uncaught_exits[0], status if isinstance(status, int) else 1)
+
+
+def _fail(error: BaseException, status: int) -> None:
+    """A job of one rank keeps nobody waiting, so its work takes as long as it would in Python."""
+    if os.environ.get("WORLD_SIZE") != "1" or "_ROUNDEL_SUPERVISOR" not in os.environ:
+        report(error, status)
+    elif work := _work_under_way.describe():
+        print(f"roundel: the program has failed, and Python waits for {work}", file=sys.stderr)
 
 
 def _is_held_up() -> bool:

@@ -1,5 +1,8 @@
-"""Tells the launcher which of this rank's threads would lose work if the rank were ended now."""
+"""Tells the launcher which threads and children would lose work if this rank were ended now."""
 
+import _thread
+import contextlib
+import multiprocessing.connection
 import os
 import signal
 import sys
@@ -15,12 +18,19 @@ def answer_questions() -> None:
     """Start the thread that answers the supervisor, if this rank has one."""
     socket = _core.listen_for_questions()
     if socket >= 0:
-        threading.Thread(target=_answer, args=[socket], name="roundel work", daemon=True).start()
+        # Unknown to `threading`, since programs wait for every thread that it lists.
+        _thread.start_new_thread(_answer, (socket,))
 
 
 def report() -> None:
-    names = ", ".join(f"the thread {thread.name!r}" for thread in _working_threads())
-    _core.report_work(names.encode(errors="replace").decode(), _main_has_ended.is_set())
+    _core.report_work(describe(), _main_has_ended.is_set())
+
+
+def describe() -> str:
+    """The work in words, or nothing."""
+    names = [f"the thread {one.name!r}" for one in _working_threads()]
+    names += [f"the process {one.name!r}" for one in _working_children()]
+    return ", ".join(names).encode(errors="replace").decode()
 
 
 def _answer(socket: int) -> None:
@@ -42,4 +52,19 @@ def _working_threads() -> list[threading.Thread]:
         one
         for one in threading.enumerate()
         if not one.daemon and one is not main and one.ident not in idle
+        if getattr(one, "pending_work_items", True)  # as the thread that runs a process pool has
     ]
+
+
+def _working_children() -> list[multiprocessing.process.BaseProcess]:
+    """Likewise. A pool's thread speaks for its workers, and a manager only serves."""
+    pools = (getattr(one, "processes", None) for one in threading.enumerate())
+    pooled = {worker for pool in pools if isinstance(pool, dict) for worker in pool.copy()}
+    found = []
+    # active_children() would reap them, under the feet of a thread that is in join().
+    for child in vars(multiprocessing.process)["_children"].copy():
+        with contextlib.suppress(ValueError):  # it has just been closed
+            is_idle = child.daemon or child.pid in pooled or child.name.startswith("SyncManager")
+            if not is_idle and not multiprocessing.connection.wait([child.sentinel], 0):
+                found.append(child)
+    return found

@@ -235,8 +235,8 @@ class FlagParser {
     flag("--tcp", "Keep NCCL and Spectrum MPI off InfiniBand", options_.tcp);
     count("--control-port", "N", "Where ranks on other hosts reach this command", 1, 65535,
           options_.control_port);
-    count("--grace-period", "SECONDS", "For work under way, after a failure or a signal (10)", 0,
-          86400, grace_seconds_);
+    count("--grace-period", "SECONDS", "To save in, after a failure or a signal (10)", 0, 86400,
+          grace_seconds_);
   }
 
   void declare_recovery() {

@@ -13,6 +13,9 @@
 namespace roundel::launcher {
 namespace {
 
+/// What a few lines of a log count for between two looks: the kernel counts whole pages.
+constexpr long long kMostLogBytes = 8192;
+
 /// The word that follows `key` in a file of /proc, or nothing.
 std::string field_of(const std::string& path, std::string_view key) {
   std::ifstream file(path);
@@ -45,6 +48,15 @@ std::string FileWatch::look(Access access) {
     // This grows with pwrite() and with mapped files too, which leave the position alone.
     const std::string written = field_of(folder + "/io", "write_bytes:");
     const bool is_waiting = waits_for_storage(folder);
+    // Small files are closed again too soon to be seen open.
+    const long long bytes = std::strtoll(written.c_str(), nullptr, 10);
+    const auto before = progress_.find(folder);
+    progress[folder] = written;
+    if (before != progress_.end() &&
+        bytes - std::strtoll(before->second.c_str(), nullptr, 10) > kMostLogBytes) {
+      changed_at_ = now();
+      work_ = "the writing of files by " + process.describe();
+    }
     for (const int descriptor : numbers_in(folder + "/fd")) {
       std::error_code closed;
       const std::string path =
@@ -53,7 +65,8 @@ std::string FileWatch::look(Access access) {
       const std::string info = fmt::format("{}/fdinfo/{}", folder, descriptor);
       const long flags = std::strtol(field_of(info, "flags:").c_str(), nullptr, 8);
       const bool is_written = (flags & O_ACCMODE) != O_RDONLY;
-      if (!is_written && access == Access::kWriting) continue;
+      // A log is whole after each line. What is appended in bulk counts above.
+      if (access == Access::kWriting && (!is_written || (flags & O_APPEND) != 0)) continue;
       const std::string key = fmt::format("{} {}", info, path);
       progress[key] = fmt::format("{} {}", field_of(info, "pos:"), written);
       if (progress[key] == progress_[key] && !is_waiting) continue;

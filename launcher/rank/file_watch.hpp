@@ -23,7 +23,8 @@ class FileWatch {
   std::string look(Access access);
 
  private:
-  /// How far the work on each open file has got, by its process, descriptor and path.
+  /// How far the work on each open file has got, by its process, descriptor and path, and how much
+  /// each process has written.
   std::map<std::string, std::string> progress_;
   std::string work_;
   Time changed_at_{};

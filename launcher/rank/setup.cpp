@@ -130,7 +130,8 @@ RankSetup plan_rank_setup(const Start& start, const LaunchInfo& launch, const Re
       environment["LD_PRELOAD"].erase(0, start.preload.size()).empty()) {
     environment.erase("LD_PRELOAD");
   }
-  environment.merge(loopback_variables(launch));
+  for (const auto& [name, value] : loopback_variables(launch, environment))
+    environment[name] = value;
 
   const auto set_both = [&](const char* torchs, const char* open_mpis, int value) {
     environment[torchs] = environment[open_mpis] = std::to_string(value);

@@ -228,10 +228,13 @@ class Supervisor {
     launcher_.send(MessageKind::kWaiting, {});
     const std::string work = find_work();
     const int due = wind_down.take_due(!work.empty(), now());
-    if (!work.empty() && wind_down.is_grace_over(now()) && !std::exchange(has_named_work_, true)) {
+    if (due == 0) return;
+    // With no grace period there has been no time to ask.
+    const bool is_news = !work.empty() && grace_.count() > 0;
+    if (is_news && !std::exchange(has_named_work_, true)) {
       note("is being ended: " + describe_cut(work, grace_.count()));
     }
-    if (due != 0) pass_on(due);
+    pass_on(due);
   }
 
   /// Continues the task and the process that started it, which is mpirun or one of its daemons, if

@@ -8,8 +8,8 @@
 
 namespace roundel::launcher {
 
-/// Decides when a rank gets SIGTERM, and then SIGKILL. Work under way puts off each of them, until
-/// the grace period is over. A plain value.
+/// Decides when a rank gets SIGTERM, and then SIGKILL. Work under way puts off each of them by up
+/// to the grace period, since a handler of SIGTERM may only then begin to save. A plain value.
 class WindDown {
  public:
   /// The time that a rank gets to learn of the failure, and to begin to save.
@@ -21,10 +21,9 @@ class WindDown {
   WindDown(Time start, std::chrono::milliseconds wait, std::chrono::milliseconds grace)
       : terminate_at_(start + kTimeToNotice),
         kill_at_(start + std::min(wait, grace)),
+        grace_(grace),
         grace_ends_(start + grace),
         time_to_terminate_(std::min(kTimeToTerminate, grace)) {}
-
-  [[nodiscard]] bool is_grace_over(Time time) const { return time >= grace_ends_; }
 
   /// Returns the signal that is due, which the caller must send, or 0.
   int take_due(bool has_work, Time time) {
@@ -32,13 +31,17 @@ class WindDown {
     if (terminate_at_ == kNever) return time >= kill_at_ ? SIGKILL : 0;
     if (time < terminate_at_ && !is_grace_over(time)) return 0;
     terminate_at_ = kNever;
+    grace_ends_ = time + grace_;
     kill_at_ = std::max(kill_at_, time + time_to_terminate_);
     return SIGTERM;
   }
 
  private:
+  [[nodiscard]] bool is_grace_over(Time time) const { return time >= grace_ends_; }
+
   Time terminate_at_;
   Time kill_at_;
+  std::chrono::milliseconds grace_;
   Time grace_ends_;
   std::chrono::milliseconds time_to_terminate_;
 };

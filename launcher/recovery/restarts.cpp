@@ -65,11 +65,16 @@ StateFolder::StateFolder(const Options& options, const std::string& fallback)
     : is_own_(options.recovery.state_folder.empty()) {
   std::error_code failure;
   path_ = std::filesystem::absolute(is_own_ ? fallback : options.recovery.state_folder, failure);
+  if (path_.filename() == ".") path_ = path_.parent_path();
   // Commits are pickles, so nobody else may put one there.
   if (!is_own_) create_directories((path_ / "").parent_path().parent_path(), failure);
   if (!failure && mkdir(path_.c_str(), S_IRWXU) != 0) {
     const std::error_code refusal(errno, std::generic_category());
-    if (is_own_ || !is_directory(path_, failure)) failure = refusal;
+    if (is_own_ || refusal != std::errc::file_exists) {
+      failure = refusal;
+    } else if (!is_directory(path_, failure)) {
+      failure = make_error_code(std::errc::not_a_directory);
+    }
   }
   if (!failure && access(path_.c_str(), W_OK) != 0) failure = {errno, std::generic_category()};
   if (failure) {

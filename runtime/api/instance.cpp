@@ -80,8 +80,8 @@ std::shared_ptr<Runtime> init_runtime(const Environment& environment, const Wait
     watch.emplace(kFirstWarning, StartupWatch::Seconds(settings.start_timeout),
                   report_slow_start(settings, launch.rank));
     if (!was_started) warn_of_missing_pmi(environment, launch, Log(settings, launch.rank));
-    for (const auto& [name, value] : loopback_variables(launch)) {
-      setenv(name.c_str(), value.c_str(), 0);  // NOLINT(concurrency-mt-unsafe): as MPI_Init does
+    for (const auto& [name, value] : loopback_variables(launch, environment)) {
+      setenv(name.c_str(), value.c_str(), 1);  // NOLINT(concurrency-mt-unsafe): as MPI_Init does
     }
     mpi::start(settings.mpi_threads_disable == 0);
     watch->enter(was_started ? Stage::kOtherRanks : Stage::kFirstMessages);
@@ -117,6 +117,8 @@ struct State {
   std::atomic<bool> is_failing{false};
   std::mutex work_mutex;
   std::string work;  // what report_work() was last told, in words
+  std::atomic<bool> has_work_besides_handlers{false};
+  std::string untold_error;  // which the other ranks are yet to hear of; guarded by `access`
   std::atomic<bool> forked{false};
 };
 
@@ -130,12 +132,27 @@ State& state() {
 // and `roundel run` must not blame them.
 void announce_departure() { SupervisorClient(current_environment()).report(Milestone::kLeaving); }
 
+/// Fails the other ranks' operations with this rank's error, if they have not heard of it yet. The
+/// caller holds `access`.
+void tell_peers_of_error() {
+  const std::string error = std::exchange(state().untold_error, "");
+  if (error.empty() || !state().runtime || state().runtime->placement().size == 1) return;
+  Runtime& runtime = *state().runtime;
+  const std::string reason = fmt::format("rank {} has failed with {}", runtime.placement().rank,
+                                         error.substr(0, error.find('\n')));
+  // `roundel run` prints the error itself, whereas other launchers report only the exit status.
+  if (!LaunchInfo::of(current_environment()).is_roundel_run)
+    runtime.log().write(Log::Level::kError, reason);
+  runtime.fail_everywhere(reason);
+}
+
 void stop_at_exit(int status, void* /*unused*/) {
   if (state().forked) return;
   SupervisorClient(current_environment()).report(Milestone::kExiting);
   if (status == 0) return stop();
   // A failing rank drops the runtime without waiting for the other ranks to answer.
   const std::lock_guard lock(state().access);
+  tell_peers_of_error();
   if (state().runtime) announce_departure();
   state().runtime.reset();
 }
@@ -148,6 +165,9 @@ void exit_after_grace(const Environment& environment, int status) {
     std::this_thread::sleep_for(std::chrono::seconds(grace));
     const std::lock_guard lock(state().work_mutex);
     if (!state().work.empty()) log.write(Log::Level::kError, describe_cut(state().work, grace));
+    if (const std::unique_lock access(state().access, std::try_to_lock); access.owns_lock()) {
+      tell_peers_of_error();
+    }
     std::_Exit(status);
   }).detach();
 }
@@ -195,13 +215,10 @@ void report_fatal_error(const std::string& error, int status) {
   const Environment environment = current_environment();
   SupervisorClient(environment).report(Milestone::kFailing, error);
   exit_after_grace(environment, status);
-  if (!state().runtime || state().runtime->placement().size == 1) return;
-  Runtime& runtime = *state().runtime;
-  const std::string reason = fmt::format("rank {} has failed with {}", runtime.placement().rank,
-                                         error.substr(0, error.find('\n')));
-  // `roundel run` prints the error itself, whereas other launchers report only the exit status.
-  if (!LaunchInfo::of(environment).is_roundel_run) runtime.log().write(Log::Level::kError, reason);
-  runtime.fail_everywhere(reason);
+  state().untold_error = error;
+  // A peer that hears of it exits, and then any launcher but ours kills this rank at its work.
+  const bool can_tell = environment.contains(kSupervisorVariable);
+  if (can_tell || !state().has_work_besides_handlers) tell_peers_of_error();
 }
 
 void report_work(const std::string& threads, bool has_main_ended) {
@@ -209,6 +226,7 @@ void report_work(const std::string& threads, bool has_main_ended) {
   const std::lock_guard lock(state().work_mutex);
   // Our own exit handler does not count, since it only waits for ranks that may be gone.
   const bool runs_handlers = has_main_ended && !state().is_stopping;
+  state().has_work_besides_handlers = !threads.empty();
   state().work = threads.empty() && runs_handlers ? "an exit handler" : threads;
   SupervisorClient(current_environment()).report(Milestone::kWork, state().work);
 }

@@ -13,7 +13,7 @@ from support.launch import ROOT
 FRAMEWORKS = "fastai", "jax", "keras", "lightning", "tensorflow", "torch", "torchmetrics"
 # Private names of the standard library, which are not a framework's.
 STANDARD = {
-    *("_DummyThread", "_current_frames", "_exit", "_fields", "_getframe", "_worker"),
+    *("_DummyThread", "_children", "_current_frames", "_exit", "_fields", "_getframe", "_worker"),
     *("_clear_internal_caches", "_clear_type_cache", "_reconstruct", "_register_atexit"),
 }
 

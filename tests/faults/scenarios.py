@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -77,9 +77,13 @@ def exits_with_a_thread():
     exits()
 
 
-def save_late():
+def save_late_for(rank):
     time.sleep(SAVING_SECONDS)
-    Path(sys.argv[2], str(hvd.rank())).write_text("whole")
+    Path(sys.argv[2], str(rank)).write_text("whole")
+
+
+def save_late():
+    save_late_for(hvd.rank())
 
 
 def save_slowly():
@@ -96,6 +100,30 @@ def raises_while_threads_save():
     if hvd.rank() == 1:
         raise KeyError("the cause")
     time.sleep(600)
+
+
+def raises_while_others_save_unseen():
+    """Rank 0's child has no file open yet, and rank 2 closes each of its files at once."""
+    if hvd.rank() == 0:
+        multiprocessing.get_context("fork").Process(target=save_late_for, args=[0]).start()
+    hvd.barrier()
+    if hvd.rank() == 1:
+        threading.Thread(target=save_late).start()
+        raise KeyError("the cause")
+    for _ in range(SAVING_SECONDS * 10 if hvd.rank() == 2 else 0):
+        (part := Path(sys.argv[2], "part")).write_bytes(bytes(1 << 16))
+        time.sleep(0.1)
+        part.unlink()
+    if hvd.rank() == 2:
+        Path(sys.argv[2], "2").write_text("whole")
+    time.sleep(600)
+
+
+def raises_with_a_saver():
+    if hvd.rank() == 1:
+        threading.Thread(target=save_late).start()
+        raise KeyError("the cause")
+    hvd.barrier()
 
 
 def raises_and_all_save_on_their_way_out():
@@ -126,10 +154,15 @@ def is_killed_while_rank_2_saves():
 
 
 def raises_after_rank_2_has_returned():
-    """Rank 0 has a log open, which is no work either."""
-    with open(Path(sys.argv[2], str(hvd.rank())), "w"):
+    """Rank 0 has a file open, a busy log and an idle pool of processes, which are no work."""
+    if hvd.rank() == 0:
+        pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        pool.submit(int).result()
+    with open(Path(sys.argv[2], str(hvd.rank())), "w"), open(Path(sys.argv[2], "log"), "a") as log:
         hvd.barrier()
-        time.sleep([600, 1, 0][hvd.rank()])
+        for _ in range([6000, 10, 0][hvd.rank()]):
+            print("alive", file=log, flush=True)
+            time.sleep(0.1)
     if hvd.rank() == 1:
         fault_is_now()
         raise KeyError("the cause")

@@ -55,7 +55,12 @@ def test_a_thread_that_outlasts_the_grace_period_is_named(one_host, scenario, st
 
 
 @pytest.mark.parametrize(
-    "scenario", ["raises_while_threads_save", "raises_and_all_save_on_their_way_out"]
+    "scenario",
+    [
+        "raises_while_threads_save",
+        "raises_while_others_save_unseen",
+        "raises_and_all_save_on_their_way_out",
+    ],
 )
 @pytest.mark.parametrize("where", ["one_host", pytest.param("three_hosts", marks=pytest.mark.full)])
 def test_work_under_way_is_finished_on_every_rank(request, where, scenario, tmp_path):
@@ -89,8 +94,27 @@ def test_every_exit_ends_the_job_with_the_status_that_python_gives_it(holder, en
     imports = "import multiprocessing, sys, threading, time"
     expected = launch.run([sys.executable, "-c", f"{imports}\n{ending}"]).returncode
     source = f"{imports}, roundel.numpy as hvd\nhvd.init()\n{holder}\n{ending}"
-    command = launch.ROUNDEL, "run", "-np", 1, "--grace-period", 1, sys.executable, "-c", source
+    command = launch.ROUNDEL, "run", "-np", 2, "--grace-period", 1, sys.executable, "-c", source
     assert launch.run(command, timeout=60).returncode == expected != 0
+
+
+def test_a_lone_rank_waits_for_its_threads_as_python_does_and_says_so():
+    source = """if 1:
+        import threading, time, roundel.numpy as hvd
+        hvd.init()
+        assert threading.active_count() == 1  # a program may wait for all that it finds
+        threading.Thread(target=lambda: (time.sleep(1), print("saved")), name="saver").start()
+        raise SystemExit(3)
+    """
+    command = launch.ROUNDEL, "run", "-np", 1, "--grace-period", 0, sys.executable, "-c", source
+    finished = launch.run(command)
+    assert finished.returncode == 3, finished.stdout
+    assert "Python waits for the thread 'saver'\n[0] saved\n" in finished.stdout
+
+
+def test_under_plain_mpirun_the_others_do_not_end_a_failing_ranks_work(tmp_path):
+    finished = launch.run(launch.python_on(2, SCENARIOS, "raises_with_a_saver", tmp_path))
+    assert (finished.returncode, (tmp_path / "1").read_text()) == (1, "whole")
 
 
 def test_a_warning_that_comes_as_python_ends_does_not_kill_the_rank():

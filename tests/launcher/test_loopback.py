@@ -27,6 +27,18 @@ def test_so_do_mpirun_mpi_gloo_and_the_store():
     assert launch.by_rank(output) == [["open: []", "2.0"]] * 2, output
 
 
+def test_so_do_they_for_a_script_that_has_never_heard_of_roundel():
+    source = WITH_TORCH.replace(", roundel.torch as hvd", "").replace('"roundel"', '"gloo"')
+    output = launch.succeed([ROUNDEL, "run", "-np", 2, sys.executable, "-c", source])
+    assert launch.by_rank(output) == [["open: []", "2.0"]] * 2, output
+
+
+def test_so_do_they_with_a_sites_setting_and_when_told_of_loopback():
+    command = ROUNDEL, "run", "-np", 2, "--network-interfaces", "lo", sys.executable
+    output = launch.succeed([*command, "-c", listening.PROGRAM], {"OMPI_MCA_btl": "^openib"})
+    assert launch.by_rank(output) == [["open: []"]] * 2, output
+
+
 def test_so_do_the_ranks_of_a_plain_mpirun():
     assert launch.succeed(launch.python_on(2, "-c", listening.PROGRAM)) == "open: []\n" * 2
 

@@ -287,8 +287,9 @@ def test_a_milestone_that_lacks_the_secret_is_ignored():
     assert run("-np", 1, sys.executable, "-Sc", source).stdout.endswith("status 1: right\n")
 
 
-def test_a_state_folder_is_made_for_its_owner_alone(tmp_path):
-    command = ROUNDEL, "run", "-np", 1, "--state-dir", f"{tmp_path}/runs/a/", "true"
+@pytest.mark.parametrize("ending", ["/", "/."])
+def test_a_state_folder_is_made_for_its_owner_alone(tmp_path, ending):
+    command = ROUNDEL, "run", "-np", 1, "--state-dir", f"{tmp_path}/runs/a{ending}", "true"
     launch.succeed(command, umask=0o002)
     assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("runs", "runs/a")] == [
         0o775,

@@ -5,6 +5,7 @@ NFS can keep the lock of a host that has died. So a job names itself in a file a
 count there. A file that stands still is that of a job that has been killed.
 """
 
+import _thread
 import contextlib
 import errno
 import itertools
@@ -31,7 +32,8 @@ class Leases:
         self._used: set[Path] = set()  # the folders that have been written in
         self._ended = threading.Event()
         self._beating = threading.RLock()  # a finalizer may run within a beat
-        threading.Thread(target=self._beat, name="roundel lease", daemon=True).start()
+        # Unknown to `threading`, since programs wait for every thread that it lists.
+        _thread.start_new_thread(self._beat, ())
         _session.current.on_shutdown.callback(self._release_all)
 
     def take(self, folder: Path) -> bool:

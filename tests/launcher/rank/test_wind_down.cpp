@@ -21,12 +21,13 @@ std::pair<int, int> signal_times(int from, int until, int grace = 10'000) {
 
 }  // namespace
 
-TEST_CASE("work under way puts off a rank's end, but only for the grace period") {
+TEST_CASE("work under way puts off a rank's end, by a grace period for each signal") {
   CHECK(signal_times(0, 0) == std::pair(500, 3500));
   CHECK(signal_times(0, 6000) == std::pair(6000, 7000));
   CHECK(signal_times(600, 6000) == std::pair(500, 6000));
-  CHECK(signal_times(0, 99'000) == std::pair(10'000, 11'000));
-  CHECK(signal_times(600, 99'000) == std::pair(500, 10'000));
+  CHECK(signal_times(0, 99'000) == std::pair(10'000, 20'000));
+  CHECK(signal_times(0, 12'000) == std::pair(10'000, 12'000));
+  CHECK(signal_times(600, 99'000) == std::pair(500, 10'500));
   CHECK(signal_times(0, 99'000, 0) == std::pair(0, 100));
 }
 
