@@ -84,9 +84,10 @@ class OwnState:
         ] or None
 
     def begin_pass(self, is_resumed: bool) -> None:
-        restored, self._restored = self._restored, []
-        for one in restored if is_resumed else ():
+        for one in self._restored if is_resumed else ():
             one.put_back_if_cleared()
+        if is_resumed or not self._is_mid_pass():  # or else this is another loader, as to validate
+            self._restored = []
 
     def describe(self, packer: Packer) -> dict[str, Any]:
         """Return the outline of this rank's state, to be saved. It is collective."""
@@ -152,7 +153,7 @@ class OwnState:
                 sampler._pad_with(own["paddings"][name])
         if "buffers" in own:
             self._adopt_buffers(own["buffers"])
-        is_mid_pass = any(position_of(one).will_resume() for one in self._loaders.values())
+        is_mid_pass = self._is_mid_pass()
         self._restored = [
             gradients.Restored(optimizer, progress)
             for name, optimizer in self._optimizers().items()
@@ -160,6 +161,9 @@ class OwnState:
         ]
         randomness.set_global_state(own["random"])
         separation().after_restore()
+
+    def _is_mid_pass(self) -> bool:
+        return any(position_of(one).will_resume() for one in self._loaders.values())
 
     def _random_state(self) -> dict[str, Any]:
         loaders = {name: position_of(one).random_state() for name, one in self._loaders.items()}

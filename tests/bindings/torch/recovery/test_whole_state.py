@@ -16,6 +16,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 import roundel.torch as hvd
 from horovod.torch import elastic as horovods
@@ -242,6 +243,7 @@ def test_an_optimizer_within_another_object_keeps_its_gradients():
 def test_zero_grad_above_the_loop_spares_restored_gradients():
     def run(way, stop, set_to_none=True):
         def work(state, save):
+            assert list(state.validation) == [0, 1]
             state.optimizer.zero_grad(set_to_none)
             for batch in state.loader:
                 loss_of(state.model, batch).backward()
@@ -252,8 +254,8 @@ def test_zero_grad_above_the_loop_spares_restored_gradients():
                     return save()
             return bits_of(state)
 
-        loader = torch.utils.data.DataLoader(range(6), None)
-        return way(entries_of(wrapped(backward_passes_per_step=3)) | {"loader": loader}, work)
+        loaders = {"loader": DataLoader(range(6), None), "validation": DataLoader(range(2), None)}
+        return way(entries_of(wrapped(backward_passes_per_step=3)) | loaders, work)
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "all 2 ranks read the whole data set")
