@@ -61,7 +61,8 @@ constexpr std::array<SettingInfo, 24> kTable{{
     {"STALL_CHECK_DISABLE", &Settings::stall_check_disable, Type::kSwitch, "0", 0, 1, true,
      "Turn off the warning and the limit for late ranks."},
     {"GRACE_SECONDS", &Settings::grace_seconds, Type::kCount, "10", 0, 86400, false,
-     "Time that work under way, such as a checkpoint, gets when a job fails or is told to end."},
+     "Time that work under way, such as a checkpoint, gets when a job fails, and that a handler of "
+     "SIGTERM gets."},
     {"START_TIMEOUT", &Settings::start_timeout, Type::kCount, "0", 0, 1000000, false,
      "Seconds after which an unfinished start-up ends the job. With 0 it is only reported."},
     {"MPI_THREADS_DISABLE", &Settings::mpi_threads_disable, Type::kSwitch, "0", 0, 1, false,
