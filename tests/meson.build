@@ -111,8 +111,12 @@ endif
 
 subdir('launcher')
 
-# Open MPI leaks. The tests above cover our own allocations.
-mpi_environment = {'LSAN_OPTIONS': 'detect_leaks=0'}
+mpi_environment = {
+  # Open MPI leaks. The tests above cover our own allocations.
+  'LSAN_OPTIONS': 'detect_leaks=0',
+  # The supervisors inherit the library that keeps mpirun on loopback, which then precedes ASan's.
+  'ASAN_OPTIONS': 'halt_on_error=1:abort_on_error=1:verify_asan_link_order=0',
+}
 
 conformance_mpi = executable(
   'conformance_mpi',
