@@ -27,7 +27,7 @@ def test_so_do_mpirun_mpi_gloo_and_the_store():
     assert launch.by_rank(output) == [["open: []", "2.0"]] * 2, output
 
 
-def test_so_do_they_for_a_script_that_has_never_heard_of_roundel():
+def test_so_do_they_for_an_unmodified_torch_distributed_script():
     source = WITH_TORCH.replace(", roundel.torch as hvd", "").replace('"roundel"', '"gloo"')
     output = launch.succeed([ROUNDEL, "run", "-np", 2, sys.executable, "-c", source])
     assert launch.by_rank(output) == [["open: []", "2.0"]] * 2, output

@@ -94,15 +94,6 @@ def test_each_rank_is_pinned_to_the_socket_of_its_gpu():
         )
 
 
-def test_an_unmodified_torch_distributed_script_runs():
-    source = (
-        "import torch, torch.distributed as d; d.init_process_group('gloo');"
-        "x = torch.tensor(d.get_rank() + 1); d.all_reduce(x); print('sum', x.item());"
-        "d.destroy_process_group()"
-    )
-    assert run("-np", 2, sys.executable, "-c", source).stdout.count("] sum 3\n") == 2
-
-
 def test_much_output_stays_in_whole_lines_and_in_its_stream(tmp_path):
     source = (
         "import os, sys\n"
