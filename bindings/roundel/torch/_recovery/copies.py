@@ -11,8 +11,9 @@ import torch
 from roundel import _core
 from roundel._recovery import records
 from roundel.torch._recovery import gradients
+from roundel.torch._recovery.dtensors import is_dtensor
 from roundel.torch._recovery.objects import expect_state, optimizers_in, own_state_dict
-from roundel.torch._recovery.outlines import Packer, Unpacker
+from roundel.torch._recovery.outlines import Packer, Unpacker, has
 from roundel.torch._training.optimizer import wrapped_optimizers
 from roundel.torch._training.sharding import shards_of
 
@@ -28,7 +29,8 @@ class Copy:
         self._owners = None if shards is None else shards.owners()
         pending = {key: gradients.describe(one) for key, one in optimizers_in(value).items()}
         contents = own_state_dict(value), pending
-        if any(map(shards_of, wrapped_optimizers())):
+        # Spilling DTensors would gather them, and the ranks need not agree on whether to spill.
+        if any(map(shards_of, wrapped_optimizers())) and not has(contents, is_dtensor):
             packer = Packer()
             contents = packer.outline_of(contents, "")
             self._archive = self._spill(packer.sources)

@@ -189,6 +189,18 @@ def test_a_model_from_fully_shard_and_its_optimizer_are_saved_whole():
 
 
 @on(THREE)
+def test_a_copy_from_fully_shard_is_local_though_one_rank_has_a_sharded_optimizer_too():
+    kept = wrapped(shard=True)() if hvd.rank() == 1 else None  # as one that is yet to be collected
+    with fully_sharded((3,)) as make:
+        state = hvd.elastic.TorchState(**entries_of(make))
+        hvd.barrier()
+        state.model[0].bias.detach().zero_()
+        state.restore()
+        assert torch.equal(state.model[0].bias.full_tensor(), make_model()[0].bias)
+    del kept
+
+
+@on(THREE)
 def test_gradients_that_fully_shard_holds_back_are_saved():
     @contextlib.contextmanager
     def no_sync(state):
