@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <sys/wait.h>
 
 #include <csignal>
 
@@ -27,11 +26,6 @@ bool describes_allocation(std::string_view name, bool starts_mpi) {
   // for the variables that are removed here.
   return has("NODE") || has("HOST") || has("TASKS") || has("PROC") || has("STEP") ||
          has("LOCALID") || has("RANK") || (starts_mpi && has("JOBID"));
-}
-
-bool worker_has_children() {
-  siginfo_t ignored{};
-  return waitid(P_ALL, 0, &ignored, WEXITED | WNOHANG | WNOWAIT) == 0;
 }
 
 /// Runs each trial that the queue sends, relays its output and signals, and reports its exit.
@@ -77,8 +71,8 @@ class SweepWorker {
   /// metric, or an upload. Then kills it.
   void end_leftovers(std::chrono::seconds grace) {
     const Time limit = now() + grace;
-    while (worker_has_children() && now() < limit && !queue_.has_ended()) wait(limit);
-    if (!worker_has_children()) return;
+    while (has_children() && now() < limit && !queue_.has_ended()) wait(limit);
+    if (!has_children()) return;
     Words killed;
     for (const ProcessInfo& process : kill_descendants()) killed.push_back(process.describe());
     queue_.send(

@@ -22,8 +22,7 @@ class WindDown {
       : terminate_at_(start + kTimeToNotice),
         kill_at_(start + std::min(wait, grace)),
         grace_(grace),
-        grace_ends_(start + grace),
-        time_to_terminate_(std::min(kTimeToTerminate, grace)) {}
+        grace_ends_(start + grace) {}
 
   /// Returns the signal that is due, which the caller must send, or 0.
   int take_due(bool has_work, Time time) {
@@ -32,7 +31,7 @@ class WindDown {
     if (time < terminate_at_ && !is_grace_over(time)) return 0;
     terminate_at_ = kNever;
     grace_ends_ = time + grace_;
-    kill_at_ = std::max(kill_at_, time + time_to_terminate_);
+    kill_at_ = std::max(kill_at_, time + std::min(kTimeToTerminate, grace_));
     return SIGTERM;
   }
 
@@ -43,7 +42,6 @@ class WindDown {
   Time kill_at_;
   std::chrono::milliseconds grace_;
   Time grace_ends_;
-  std::chrono::milliseconds time_to_terminate_;
 };
 
 }  // namespace roundel::launcher

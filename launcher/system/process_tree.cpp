@@ -53,9 +53,13 @@ std::vector<int> numbers_in(const std::string& folder) {
   return numbers;
 }
 
-std::vector<ProcessInfo> list_descendants() {
+bool has_children() {
   siginfo_t unused{};
-  if (waitid(P_ALL, 0, &unused, WEXITED | WNOHANG | WNOWAIT) != 0) return {};  // it has no child
+  return waitid(P_ALL, 0, &unused, WEXITED | WNOHANG | WNOWAIT) == 0;
+}
+
+std::vector<ProcessInfo> list_descendants() {
+  if (!has_children()) return {};
   std::map<pid_t, std::vector<ProcessInfo>> children;
   for (const pid_t id : numbers_in("/proc")) {
     if (const auto process = ProcessInfo::read(id)) children[process->parent].push_back(*process);

@@ -25,6 +25,8 @@ struct ProcessInfo {
 /// The ids that name the entries of a folder of /proc.
 std::vector<int> numbers_in(const std::string& folder);
 
+/// Whether this process has a child, counting one that has ended and is yet to be reaped.
+bool has_children();
 /// The descendants of this process that have not ended, with parents before their children.
 std::vector<ProcessInfo> list_descendants();
 

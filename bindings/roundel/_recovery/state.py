@@ -126,10 +126,10 @@ class State:
             differing = block.get("differing", {})
             waived = self._waived(differing, found.size != _core.placement().size)
             commit.entries = differences.resolve(commit.entries, block, waived, found)
-            own = self._adopt(commit)
+            self._adopt(commit)
         self.restore()
         self._unsynced = differing.keys() - waived
-        return lambda: self._adopt_own(own, found.size)
+        return lambda: self._adopt_own(block, found.size)
 
     def _note_return(self) -> None:
         """A `@run` function has ended, and another may follow."""
@@ -181,11 +181,10 @@ class State:
         attributes = {name: vars(self)[name] for name in sorted(self._assigned_by_save)}
         return {commits.ATTRIBUTES: attributes}, {"random": randomness.global_state()}, {}
 
-    def _adopt(self, commit: Commit) -> Any:
-        """Take the entries as the last save, and return what `_adopt_own()` needs."""
+    def _adopt(self, commit: Commit) -> None:
+        """Take the entries as the last save."""
         vars(self).update(commit.entries[commits.ATTRIBUTES])
         self._assigned_by_save |= commit.entries[commits.ATTRIBUTES].keys()
-        return commit.blocks[0]
 
     def _adopt_own(self, own: Any, saved_size: int) -> None:
         state = randomness.for_this_rank(own["random"], saved_size, randomness.global_state)
@@ -242,10 +241,10 @@ class ObjectState(State):
         entries, own, sources = super()._describe()
         return entries | self._saved_state, own, sources
 
-    def _adopt(self, commit: Commit) -> Any:
+    def _adopt(self, commit: Commit) -> None:
         saved = commit.entries
         self._saved_state |= {name: saved[name] for name in self._saved_state if name in saved}
-        return super()._adopt(commit)
+        super()._adopt(commit)
 
     def __getattr__(self, name: str) -> Any:
         """Tells type checkers that there are attributes which they cannot see."""

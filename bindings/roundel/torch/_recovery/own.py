@@ -42,7 +42,6 @@ class OwnState:
         self._owner = weakref.ref(owner)
         self._entries: dict[str, Any] = {}
         self._loaders: dict[str, DataLoader[Any]] = {}  # whose positions are kept
-        self._pending: dict[str, Progress] = {}  # the accumulations that a file has had
         self._restored: list[gradients.Restored] = []
 
     def track(self, name: str, value: object) -> None:
@@ -130,8 +129,6 @@ class OwnState:
         found.deliver(unpacker.sinks)
         for resume in resumes:
             resume()
-        described = blocks[0].get("gradients", {}).items()
-        self._pending = {name: Progress(*one["progress"]) for name, one in described}
 
     def adopt(self, own: Mapping[str, Any], saved_size: int) -> None:
         """Load all but the gradients. It is collective, and must follow the shared state.
@@ -157,7 +154,8 @@ class OwnState:
         self._restored = [
             gradients.Restored(optimizer, progress)
             for name, optimizer in self._optimizers().items()
-            if is_mid_pass and (progress := self._pending.get(name)) and progress.is_pending
+            for saved in _saved(name, [own])
+            if is_mid_pass and (progress := Progress(*saved["progress"])).is_pending
         ]
         randomness.set_global_state(own["random"])
         separation().after_restore()

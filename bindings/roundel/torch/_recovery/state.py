@@ -113,7 +113,7 @@ class TorchState(ObjectState):
             entries[name] = packer.outline_of(entries[name], name)
         return entries, self._own.describe(packer), packer.sources
 
-    def _adopt(self, commit: commits.Commit) -> Any:
+    def _adopt(self, commit: commits.Commit) -> None:
         unpacker, found = Unpacker(), commit.found
         loads = on_all_ranks(functools.partial(self._expect, commit, unpacker), commits.NAME)
         found.deliver(unpacker.sinks)
@@ -123,7 +123,7 @@ class TorchState(ObjectState):
             vars(handler).update(commit.entries[name])
         for handler in self._built_in().values():
             StateDictHandler.save(handler)
-        return super()._adopt(commit)
+        super()._adopt(commit)
 
     def _expect(self, commit: commits.Commit, unpacker: Unpacker) -> list[Callable[[], None]]:
         """Return the functions that load the objects, once the records have arrived."""
