@@ -32,6 +32,7 @@ nanobind_library = static_library(
 
 python.extension_module(
   '_core',
+  'native/collectives.cpp',
   'native/compiled/call.cpp',
   'native/compiled/tensorflow.cpp',
   'native/compiled/xla.cpp',
