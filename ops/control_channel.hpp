@@ -30,6 +30,10 @@ class ControlChannel {
 
   /// Whether another rank has begun the next round. Call it only between rounds.
   virtual bool peer_has_started_round() = 0;
+
+  /// Whether merge() gets each other rank's own value, once, and in memory that stays valid until
+  /// the group's next round or collective. Otherwise it may get totals, in a temporary buffer.
+  [[nodiscard]] virtual bool is_direct() const { return false; }
 };
 
 }  // namespace roundel

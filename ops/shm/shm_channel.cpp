@@ -15,16 +15,25 @@ Task ShmChannel::share(Mergeable& value, bool contributes) {
   const auto buffer_for = [this](std::size_t size, std::size_t group_rank, std::size_t turns_ago) {
     return reinterpret_cast<char*>(lockstep_->buffer_for(size, group_rank, turns_ago));
   };
+  const auto length_of = [this](std::size_t other) { return lockstep_->payload(other, 1).length; };
   std::size_t end = own.size();
   for (std::size_t offset = 0; offset == 0 || offset < end; offset += chunk) {
     lockstep_->payload(me, 0).length = own.size();
     if (offset < own.size()) own.copy(buffer_for(own.size(), me, 0), chunk, offset);
     co_await lockstep_->advance_and_wake();
     for (std::size_t other = 0; other < messages_.size(); ++other) {
-      const std::size_t length = lockstep_->payload(other, 1).length;
-      if (other == me || length <= offset) continue;
-      messages_[other].append(buffer_for(length, other, 1), std::min(chunk, length - offset));
-      end = std::max(end, length);
+      if (other != me) end = std::max<std::size_t>(end, length_of(other));
+    }
+    for (std::size_t other = 0; other < messages_.size(); ++other) {
+      if (other == me || length_of(other) <= offset) continue;
+      const std::size_t length = length_of(other);
+      const std::string_view part(buffer_for(length, other, 1), std::min(chunk, length - offset));
+      // Values that take a single phase are merged where they lie.
+      if (end <= chunk) {
+        value.merge(part);
+      } else {
+        messages_[other].append(part);
+      }
     }
   }
   for (std::size_t other = 0; other < messages_.size(); ++other) {

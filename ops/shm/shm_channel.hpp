@@ -15,6 +15,7 @@ class ShmChannel final : public ControlChannel {
 
   Task exchange(Mergeable& value) override { return share(value, true); }
   bool peer_has_started_round() override { return lockstep_->another_is_ahead(); }
+  [[nodiscard]] bool is_direct() const override { return true; }
 
   /// Like exchange(), but a rank's value is sent only if it `contributes`.
   Task share(Mergeable& value, bool contributes);

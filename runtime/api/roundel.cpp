@@ -75,6 +75,43 @@ void Handle::wait() {
   if (work_) work_->wait();
 }
 
+/// The prepared operation, and its start while that has not been waited for.
+struct Persistent::State {
+  explicit State(PreparedOperation operation) : prepared(std::move(operation)) {}
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+  ~State() {
+    if (work.operation && !instance::is_forked_child()) work.wait_for_end();
+  }
+
+  void start(Then then) {
+    if (work.operation) throw UsageError("call wait() before the operation is started again");
+    work = instance::usable()->start(prepared, then);
+  }
+
+  PreparedOperation prepared;
+  Work work;
+};
+
+Persistent::Persistent(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Persistent::Persistent(Persistent&& other) noexcept = default;
+Persistent& Persistent::operator=(Persistent&& other) noexcept = default;
+Persistent::~Persistent() = default;
+
+void Persistent::start() { state_->start(Then::kCompute); }
+
+bool Persistent::done() const { return !state_->work.operation || state_->work.done(); }
+
+void Persistent::wait() {
+  instance::refuse_forked_child();
+  if (state_->work.operation) std::exchange(state_->work, {}).wait();
+}
+
+void Persistent::run() {
+  state_->start(Then::kWait);
+  wait();
+}
+
 namespace detail {
 
 Handle allreduce(std::vector<TensorView> inputs, std::vector<TensorView> outputs,
@@ -84,6 +121,12 @@ Handle allreduce(std::vector<TensorView> inputs, std::vector<TensorView> outputs
     request.operands.at(index).output = std::move(outputs[index]);
   }
   return start(std::move(request), mode);
+}
+
+Persistent allreduce_init(TensorView data, const Options& options) {
+  Request request = request_for(Kind::kAllreduce, {std::move(data)}, options);
+  return Persistent(
+      std::make_unique<Persistent::State>(instance::usable()->prepare(std::move(request))));
 }
 
 Handle broadcast(TensorView data, int root, const Options& options, Mode mode) {

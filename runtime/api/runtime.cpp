@@ -12,6 +12,10 @@ void throw_if_failed(const Completion& completion) {
   if (!completion.error().empty()) throw CollectiveError(completion.error());
 }
 
+UsageError error_of(const Operation& operation, const UsageError& error) {
+  return UsageError(fmt::format("{}: {}", operation.title(), error.what()));
+}
+
 std::string listed(const std::vector<int>& ranks) {
   return fmt::format("[{}]", fmt::join(ranks, ", "));
 }
@@ -47,6 +51,39 @@ Runtime::Runtime(std::unique_ptr<Transport> transport, const Environment& enviro
 }
 
 Work Runtime::submit(Request request, Then then) {
+  Work work = describe(std::move(request));
+  launch(work, then);
+  return work;
+}
+
+PreparedOperation Runtime::prepare(Request request) {
+  Work work = describe(std::move(request));
+  work.operation->completion.end();
+  PreparedOperation persistent;
+  persistent.worker_ = work.worker;
+  persistent.operation_ = std::move(work.operation);
+  return persistent;
+}
+
+Work Runtime::start(PreparedOperation& persistent, Then then, gpu::StreamHandle stream) {
+  const auto refuse = [&](std::string_view reason) {
+    return UsageError(fmt::format("{}: {}", name_of(persistent.request().kind), reason));
+  };
+  std::shared_ptr<ProcessSetWorker> worker = persistent.worker_.lock();
+  if (!worker || !worker->belongs_to(context_)) {
+    throw refuse("it was prepared before shutdown(), or its process set has been removed");
+  }
+  if (!persistent.is_idle()) throw refuse("its last start is still in flight; wait for it first");
+  if (persistent.has_moved_) validate(persistent.request(), worker->ranks());
+  persistent.has_moved_ = false;
+  persistent.leave_last_start_to_gpu();
+  persistent.operation_->request.stream = stream;
+  Work work{shared_from_this(), std::move(worker), persistent.operation_};
+  launch(work, then);
+  return work;
+}
+
+Work Runtime::describe(Request&& request) {
   auto operation = std::make_shared<Operation>();
   operation->kind = request.kind;
   if (!request.name.empty()) {
@@ -69,16 +106,26 @@ Work Runtime::submit(Request request, Then then) {
       }
     }
     validate(request, worker->ranks());
-    if (has_gpu_tensors(request)) operation->stream_sync = binding().begin_stream_sync(request);
   } catch (const UsageError& error) {
-    throw UsageError(fmt::format("{}: {}", operation->title(), error.what()));
+    throw error_of(*operation, error);
   }
   operation->signature = signature_of(request);
   operation->request = std::move(request);
-  engine_.submitters().enrol();
-  worker->submit(operation);
-  if (then == Then::kCompute) engine_.wake();
   return {shared_from_this(), std::move(worker), std::move(operation)};
+}
+
+void Runtime::launch(const Work& work, Then then) {
+  Operation& operation = *work.operation;
+  if (has_gpu_tensors(operation.request)) {
+    try {
+      operation.stream_sync = binding().begin_stream_sync(operation.request);
+    } catch (const UsageError& error) {
+      throw error_of(operation, error);
+    }
+  }
+  engine_.submitters().enrol();
+  work.worker->submit(work.operation);
+  if (then == Then::kCompute) engine_.wake();
 }
 
 int Runtime::add_process_set(std::vector<int> ranks, const WaitOptions& options) {

@@ -1,6 +1,7 @@
 // One rank's runtime, from init() to shutdown(): what the C++ API and the bindings call.
 #pragma once
 
+#include "runtime/api/persistent.hpp"
 #include "runtime/engine/engine.hpp"
 
 namespace roundel {
@@ -46,6 +47,10 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
 
   /// Validates the request and queues it. Throws UsageError if it is wrong.
   Work submit(Request request, Then then);
+  /// submit() in two parts: prepare() is local, and start() may follow any number of times. A start
+  /// matches the other ranks' operations as submit() does. `stream` is as in Request.
+  PreparedOperation prepare(Request request);
+  Work start(PreparedOperation& persistent, Then then, gpu::StreamHandle stream = nullptr);
   void wake() { engine_.wake(); }
   void lead_from_this_thread() { engine_.lead_from_this_thread(); }
   /// Declares that the calling thread will not submit, so that the watchdog can find this rank
@@ -80,6 +85,9 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
     std::shared_ptr<ProcessSetWorker> worker;  // null unless this rank is a member
   };
 
+  /// Validates the request, and makes its operation.
+  Work describe(Request&& request);
+  void launch(const Work& work, Then then);
   void open(int id, std::vector<int> ranks, const WaitOptions& options);
   /// Opens a temporary group with tag index 0, in which `ranks` can agree on a free tag index. See
   /// base/set_ids.hpp.

@@ -33,16 +33,26 @@ void ProcessSetWorker::submit(std::shared_ptr<Operation> operation) {
                              "this rank is in join(), in another thread or one that was "
                              "interrupted, and can submit nothing until every rank has joined"));
   }
-  has_joined_ = operation->kind == Kind::kJoin;
-  if (!operation->key.empty() && !names_in_flight_.insert(operation->key).second) {
-    throw UsageError(failure(*operation,
+  Operation& submitted = *operation;
+  if (!submitted.request.name.empty() && !claim_name(submitted)) {
+    throw UsageError(failure(submitted,
                              "an operation of this name is already in flight on this rank; wait "
                              "for it first, or give each its own name"));
   }
-  Operation& submitted = *operation;
+  has_joined_ = submitted.kind == Kind::kJoin;
+  submitted.restart();
   if (events_->is_on()) events_->submitted(submitted);
-  submitted.position_in_worker = inbox_.insert(inbox_.end(), std::move(operation));
+  auto& node = submitted.spare_list_node;
+  if (node.empty()) node.emplace_back();
+  submitted.position_in_worker = node.begin();
+  node.front() = std::move(operation);
+  inbox_.splice(inbox_.end(), node);
   has_submissions_ = true;
+}
+
+bool ProcessSetWorker::claim_name(Operation& operation) {
+  if (!operation.spare_name_node) return names_in_flight_.insert(operation.key).second;
+  return names_in_flight_.insert(std::move(operation.spare_name_node)).inserted;
 }
 
 void ProcessSetWorker::leave(Departure why, const std::string& failure) {
@@ -107,6 +117,7 @@ Task ProcessSetWorker::serve() {
   adasum::AdasumBackend backend(*cpu_.backend, group_rank, ranks_);
   Executor executor(backend, host, ranks_, context_->placement.rank,
                     {context_->settings.fusion_threshold});
+  ballot_.piggyback = {group_rank, ranks_.size(), cpu_.channel->is_direct()};
   opened_.end();
 
   while (ballot_.leaving.empty()) {
@@ -196,6 +207,13 @@ void ProcessSetWorker::cast() {
   accepted_.splice(accepted_.end(), submitted);
 
   negotiator_.cast(ballot_);
+  // The newest operation is the one that a blocking caller is waiting for.
+  carried_ = accepted_.empty() ? nullptr : accepted_.back().get();
+  if (carried_ == nullptr) {
+    ballot_.piggyback.clear();
+  } else {
+    ballot_.piggyback.load(negotiator_.piggyback_id(*carried_), carried_->request);
+  }
   ballot_.wait_state = detector_.cast(input_.wait);
   ballot_.can_defer = input_.can_defer;
 }
@@ -216,12 +234,18 @@ void ProcessSetWorker::tally() {
     operation.absent = verdict.absent;
     if (operation.kind == Kind::kJoin) operation.last_to_join = negotiator_.last_to_join();
     if (operation.trace_id != 0) events_->ready(operation);
-    ready_.push_back(&operation);
+    if (&operation == carried_ && ballot_.piggyback.is_loaded()) {
+      ballot_.piggyback.deliver();
+      finish(operation);
+    } else {
+      ready_.push_back(&operation);
+    }
   }
+  const std::size_t decided = verdicts_.size();
   verdicts_.clear();
   if (context_->log.shows(Log::Level::kDebug) && !ballot_.is_quiet()) {
     context_->log.write(Log::Level::kDebug,
-                        fmt::format("{}: {} ready, {} announced", name_of_set(id_), ready_.size(),
+                        fmt::format("{}: {} ready, {} announced", name_of_set(id_), decided,
                                     ballot_.announced.by_key.size()));
   }
 }
@@ -244,14 +268,16 @@ void ProcessSetWorker::finish(Operation& operation, std::string error) {
   if (meter_ != nullptr && operation.kind == Kind::kAllreduce) meter_->note_allreduce(operation);
   if (!operation.request.name.empty()) {
     const std::lock_guard lock(inbox_mutex_);
-    names_in_flight_.erase(operation.key);
+    operation.spare_name_node = names_in_flight_.extract(operation.key);
   } else if (operation.kind == Kind::kJoin) {
     const std::lock_guard lock(inbox_mutex_);
     has_joined_ = false;
   }
-  const auto position = operation.position_in_worker;
+  // The caller may start the operation again as soon as it has ended, so that comes last.
+  const std::shared_ptr<Operation> alive = std::move(*operation.position_in_worker);
+  operation.spare_list_node.splice(operation.spare_list_node.end(), accepted_,
+                                   operation.position_in_worker);
   operation.completion.end(std::move(error));
-  accepted_.erase(position);
 }
 
 void ProcessSetWorker::refuse(Operation& operation, std::string_view reason) {

@@ -74,14 +74,15 @@ class ProcessSetWorker {
   ProcessSetWorker(const RankContext& context, int id, std::vector<int> ranks);
 
   [[nodiscard]] int id() const { return id_; }
+  [[nodiscard]] bool belongs_to(const RankContext& context) const { return context_ == &context; }
   [[nodiscard]] const std::vector<int>& ranks() const { return ranks_; }
   [[nodiscard]] const Completion& opened() const { return opened_; }
   [[nodiscard]] const Completion& closed() const { return closed_; }
   /// The transport of host tensors, in words. It is valid once the worker has opened.
   [[nodiscard]] std::string_view path() const { return cpu_.path; }
 
-  /// Queues an operation. Throws UsageError if one of the same name, or a join, is in flight, and
-  /// CollectiveError if the worker has closed.
+  /// Queues an operation, new or ended. Throws UsageError if one of the same name, or a join, is in
+  /// flight, and CollectiveError if the worker has closed.
   void submit(std::shared_ptr<Operation> operation);
   /// Asks all members to close the process set. Operations that are not ready by then fail.
   void leave(Departure why, const std::string& failure = {});
@@ -120,6 +121,8 @@ class ProcessSetWorker {
   [[nodiscard]] std::uint64_t progress_count() const { return progress_count_; }
 
  private:
+  /// Returns false if an operation of that name is in flight. It needs the inbox's mutex.
+  bool claim_name(Operation& operation);
   Task serve();
   [[nodiscard]] std::string reason_for_closing() const;
   [[nodiscard]] bool has_requests() const {
@@ -159,6 +162,7 @@ class ProcessSetWorker {
   Negotiator negotiator_;
   StalemateDetector detector_;
   Ballot ballot_;
+  Operation* carried_ = nullptr;  // the operation that the ballot's piggyback was offered
   std::vector<Verdict> verdicts_;
   std::vector<Operation*> ready_;
   PollInput input_;

@@ -19,6 +19,7 @@ void Ballot::encode(std::string& bytes) const {
   if (departure == Departure::kFailure) wire::put_text(bytes, failure);
   wire::put_raw(bytes, wait_state);
   wire::put_raw(bytes, can_defer);
+  piggyback.encode(bytes);
 }
 
 void Ballot::merge(std::string_view encoded) {
@@ -48,6 +49,7 @@ void Ballot::merge(std::string_view encoded) {
   }
   wait_state = std::min(wait_state, reader.raw<WaitState>());
   can_defer = reader.raw<bool>() || can_defer;
+  piggyback.merge(reader);
 }
 
 bool Ballot::is_quiet() const {

@@ -4,14 +4,9 @@
 #include <array>
 
 #include "runtime/base/claims.hpp"
-#include "runtime/submission/proposal.hpp"
+#include "runtime/negotiation/piggyback.hpp"
 
 namespace roundel {
-
-/// The index of an entry in the OperationCache. Index 0 is never used, and means "not known to
-/// every rank".
-using CacheIndex = std::uint32_t;
-inline constexpr CacheIndex kNotCached = 0;
 
 /// Whether a rank's program is blocked in a wait. kStillWaiting means that it is in the same wait
 /// as in the previous round, which found all members waiting. See StalemateDetector.
@@ -21,7 +16,7 @@ enum class WaitState : std::uint8_t { kRunning, kWaiting, kStillWaiting };
 enum class Departure : std::uint8_t { kNone, kShutdown, kRemoval, kFailure };
 
 /// One rank's contribution to a round, or the total of many merged. Each field's comment starts
-/// with the operation that merges it. A plain value.
+/// with the operation that merges it. One thread at a time.
 class Ballot final : public Mergeable {
  public:
   void encode(std::string& bytes) const override;
@@ -50,6 +45,8 @@ class Ballot final : public Mergeable {
   WaitState wait_state = WaitState::kRunning;
   /// OR. Whether a waiting rank would defer its wait to end a stalemate.
   bool can_defer = false;
+  /// The operation's own reduction. The data of one small allreduce, while all carry the same one.
+  Piggyback piggyback;
 };
 
 }  // namespace roundel

@@ -1,6 +1,7 @@
 #include "runtime/negotiation/negotiator.hpp"
 
 #include <bit>
+#include <utility>
 
 namespace roundel {
 namespace {
@@ -23,6 +24,16 @@ CacheIndex OperationCache::find(const std::string& key) const {
   return found == indices_.end() ? kNotCached : found->second;
 }
 
+CacheIndex OperationCache::match(Proposal& proposal) const {
+  if (proposal.cache_serial == 0 ||
+      entries_[proposal.cache_index].serial != proposal.cache_serial) {
+    const CacheIndex index = find(proposal.cache_key());
+    proposal.cache_index = entries_[index].signature == proposal.signature ? index : kNotCached;
+    proposal.cache_serial = entries_[proposal.cache_index].serial;
+  }
+  return proposal.cache_index;
+}
+
 CacheIndex OperationCache::victim() const {
   return by_age_.empty() || !is_full() ? kNotCached : by_age_.front();
 }
@@ -36,12 +47,12 @@ void OperationCache::insert(const std::string& key, const std::string& signature
   }
   const CacheIndex index = free_.back();
   free_.pop_back();
-  entries_[index] = {key, signature, by_age_.insert(by_age_.end(), index)};
+  entries_[index] = {key, signature, by_age_.insert(by_age_.end(), index), ++insertions_};
   indices_.emplace(key, index);
 }
 
 void OperationCache::erase(CacheIndex index) {
-  const Entry entry = std::move(entries_[index]);
+  const Entry entry = std::exchange(entries_[index], {});
   bytes_ -= entry.key.size() + entry.signature.size();
   indices_.erase(entry.key);
   by_age_.erase(entry.age);
@@ -66,8 +77,8 @@ void Negotiator::add(std::shared_ptr<Proposal> proposal) {
     unnamed_[kind].push_back(std::move(proposal));
     return;
   }
-  const CacheIndex index = bypasses_cache() ? kNotCached : cache_.find(proposal->key);
-  if (index == kNotCached || cache_.signature(index) != proposal->signature) {
+  const CacheIndex index = bypasses_cache() ? kNotCached : cache_.match(*proposal);
+  if (index == kNotCached) {
     unannounced_.push_back(std::move(proposal));
     return;
   }
@@ -75,6 +86,10 @@ void Negotiator::add(std::shared_ptr<Proposal> proposal) {
   if (index / kWordBits >= bits_.size()) bits_.resize(index / kWordBits + 1);
   by_index_[index] = std::move(proposal);
   bits_[index / kWordBits] |= bit_of(index);
+}
+
+Piggyback::Id Negotiator::piggyback_id(Proposal& proposal) const {
+  return {bypasses_cache() ? kNotCached : cache_.match(proposal), proposal.ordinal};
 }
 
 void Negotiator::cast(Ballot& ballot) {
@@ -86,7 +101,7 @@ void Negotiator::cast(Ballot& ballot) {
     ballot.unnamed[kind].clear();
     for (const ProposalPtr& proposal : unnamed_[kind]) {
       if (ballot.unnamed[kind].size() == kMostUnnamed) break;
-      ballot.unnamed[kind].push_back(cache_.find(proposal->signature));
+      ballot.unnamed[kind].push_back(cache_.match(*proposal));
     }
   }
 

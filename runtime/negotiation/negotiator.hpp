@@ -40,9 +40,8 @@ class OperationCache {
   explicit OperationCache(std::size_t capacity) : capacity_(capacity), entries_(1) {}
 
   [[nodiscard]] CacheIndex find(const std::string& key) const;
-  [[nodiscard]] const std::string& signature(CacheIndex index) const {
-    return entries_[index].signature;
-  }
+  /// The entry that has the proposal's key and its signature too, or kNotCached.
+  CacheIndex match(Proposal& proposal) const;
 
   /// Marks an entry as the most recently used.
   void touch(CacheIndex index) { by_age_.splice(by_age_.end(), by_age_, entries_[index].age); }
@@ -58,12 +57,14 @@ class OperationCache {
     std::string key;
     std::string signature;
     std::list<CacheIndex>::iterator age;
+    std::uint64_t serial = 0;  // unlike its index, no later entry has it. It is 0 once erased
   };
 
   [[nodiscard]] bool is_full() const { return by_age_.size() >= capacity_ || bytes_ >= kMostBytes; }
 
   std::size_t capacity_;
   std::size_t bytes_ = 0;
+  std::uint64_t insertions_ = 0;
   std::vector<Entry> entries_;
   std::vector<CacheIndex> free_;
   std::list<CacheIndex> by_age_;
@@ -100,6 +101,9 @@ class Negotiator {
   [[nodiscard]] bool knows(const Proposal& proposal) const {
     return cache_.find(proposal.cache_key()) != kNotCached;
   }
+
+  /// The id under which a pending operation's data can ride with its vote.
+  Piggyback::Id piggyback_id(Proposal& proposal) const;
 
   /// Fills in the parts of `ballot` that concern operations.
   void cast(Ballot& ballot);

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <list>
 #include <memory>
+#include <unordered_set>
 
 #include "ops/buffer.hpp"
 #include "runtime/base/rank_set.hpp"
@@ -13,8 +14,8 @@
 
 namespace roundel {
 
-/// A flag that says that something has ended, with its error if it failed. It is set once, under
-/// the engine's progress lock. Any thread may call done(), and once that is true, error().
+/// A flag that says that something has ended, with its error if it failed. It is set under the
+/// engine's progress lock. Any thread may call done(), and once that is true, error().
 class Completion {
  public:
   [[nodiscard]] bool done() const { return done_; }
@@ -25,6 +26,11 @@ class Completion {
     if (done()) return;
     error_ = std::move(error);
     done_ = true;
+  }
+  /// Clears the flag, for the next start of a persistent operation.
+  void restart() {
+    error_.clear();
+    done_.store(false, std::memory_order_relaxed);
   }
 
  private:
@@ -64,6 +70,19 @@ struct Operation : Proposal {
   std::uint64_t trace_id = 0;  // 0 unless it is recorded in the timeline
   /// Its node in the ProcessSetWorker's list, so that it can be removed without a search.
   std::list<std::shared_ptr<Operation>>::iterator position_in_worker;
+  /// Its nodes of the worker's list and set of names. It holds them between starts, so that a
+  /// persistent operation allocates none.
+  std::list<std::shared_ptr<Operation>> spare_list_node;
+  std::unordered_set<std::string_view>::node_type spare_name_node;
+
+  /// Forgets what the last start has gathered.
+  void restart() {
+    if (ordinal != 0) key.clear();
+    ordinal = trace_id = 0;
+    is_refused = needs_row_major = false;
+    noticed_at.reset();
+    completion.restart();
+  }
 };
 
 }  // namespace roundel

@@ -34,6 +34,11 @@ inline constexpr std::size_t kMatchedKinds = kKindNames.size() - 1;
 
 constexpr std::string_view name_of(Kind kind) { return kKindNames[static_cast<std::size_t>(kind)]; }
 
+/// The index of an entry in the OperationCache. Index 0 is never used, and means "not known to
+/// every rank".
+using CacheIndex = std::uint32_t;
+inline constexpr CacheIndex kNotCached = 0;
+
 /// What negotiation needs to match an operation across ranks. It belongs to the Negotiator from
 /// add() until a verdict returns it.
 struct Proposal {
@@ -46,6 +51,10 @@ struct Proposal {
   std::string signature;
   /// An unnamed operation's position among those of its kind, from 1. The Negotiator sets it.
   std::uint64_t ordinal = 0;
+  /// Where the cache last had this very key and signature, and that entry's serial number. It
+  /// spares a persistent operation the search.
+  CacheIndex cache_index = kNotCached;
+  std::uint64_t cache_serial = 0;
 
   /// What the operation is cached under. An unnamed one's key never recurs, but its signature does.
   [[nodiscard]] const std::string& cache_key() const { return ordinal == 0 ? key : signature; }

@@ -67,6 +67,30 @@ class ROUNDEL_API Handle {
   std::unique_ptr<Work> work_;
 };
 
+/// An operation that has been checked and described once, and can be started many times, like a
+/// persistent request of MPI. It uses the same buffers each time, and they must outlive it. The
+/// destructor waits, but drops any error. One thread at a time.
+class ROUNDEL_API Persistent {
+ public:
+  struct State;
+
+  explicit Persistent(std::unique_ptr<State> state);
+  Persistent(Persistent&& other) noexcept;
+  Persistent& operator=(Persistent&& other) noexcept;
+  ~Persistent();
+
+  /// Throws UsageError if the last start has not been waited for.
+  void start();
+  [[nodiscard]] bool done() const;
+  /// Throws CollectiveError if the last start failed.
+  void wait();
+  /// start() and wait(), with no switch of threads between them.
+  void run();
+
+ private:
+  std::unique_ptr<State> state_;
+};
+
 /// What allgather and alltoall return: every rank's block in rank order, and the blocks' lengths.
 template <typename T>
 struct Gathered {
@@ -125,6 +149,7 @@ enum class Mode : std::uint8_t { kBlocking, kAsync };
 
 ROUNDEL_API Handle allreduce(std::vector<TensorView> inputs, std::vector<TensorView> outputs,
                              const Options& options, Mode mode);
+ROUNDEL_API Persistent allreduce_init(TensorView data, const Options& options);
 ROUNDEL_API Handle broadcast(TensorView data, int root, const Options& options, Mode mode);
 ROUNDEL_API Rows allgather(TensorView input, const Options& options);
 ROUNDEL_API Rows alltoall(TensorView input, std::span<const std::int64_t> splits,
@@ -153,6 +178,12 @@ void allreduce(std::span<const std::type_identity_t<T>> input, std::span<T, kExt
 template <detail::Writable T, std::size_t kExtent>
 [[nodiscard]] Handle allreduce_async(std::span<T, kExtent> values, const Options& options = {}) {
   return detail::allreduce({detail::view_of(values)}, {}, options, detail::Mode::kAsync);
+}
+
+/// Prepares an allreduce in place. It involves no other rank until it is started.
+template <detail::Writable T, std::size_t kExtent>
+[[nodiscard]] Persistent allreduce_init(std::span<T, kExtent> values, const Options& options = {}) {
+  return detail::allreduce_init(detail::view_of(values), options);
 }
 
 /// Reduces several buffers in place as one operation.
