@@ -10,6 +10,7 @@
 #include "bindings/native/collectives.hpp"
 #include "bindings/native/compiled/tensorflow.hpp"
 #include "bindings/native/compiled/xla.hpp"
+#include "bindings/native/reducer/module.hpp"
 #include "bindings/native/streams.hpp"
 #include "bindings/native/work.hpp"
 #include "common/launch_info.hpp"
@@ -236,6 +237,7 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's expansion is nanobind's
   roundel::python::define_queries(module);
   roundel::python::define_gpu(module);
   roundel::python::define_collectives(module);
+  roundel::python::define_reducer(module);
   roundel::python::define_compiled_calls(module);
   roundel::python::define_tracing(module);
 }

@@ -20,6 +20,7 @@ void PreparedOperation::leave_last_start_to_gpu() {
   auto next = std::make_shared<Operation>();
   static_cast<Proposal&>(*next) = *operation_;
   next->request = operation_->request;
+  next->memory = operation_->memory;
   next->completion.end();
   operation_ = std::move(next);
 }

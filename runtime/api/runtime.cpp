@@ -56,8 +56,9 @@ Work Runtime::submit(Request request, Then then) {
   return work;
 }
 
-PreparedOperation Runtime::prepare(Request request) {
+PreparedOperation Runtime::prepare(Request request, std::shared_ptr<void> memory) {
   Work work = describe(std::move(request));
+  work.operation->memory = std::move(memory);
   work.operation->completion.end();
   PreparedOperation persistent;
   persistent.worker_ = work.worker;

@@ -3,17 +3,11 @@
 
 #include <thread>
 
+#include "runtime/base/defer.hpp"
 #include "runtime/engine/process_set_worker.hpp"
 #include "runtime/watchdog/status.hpp"
 
 namespace roundel {
-
-/// When a wait is deferred: that is, returns although its operation is still pending.
-enum class Defer : std::uint8_t {
-  kNever,
-  kWhenAllBlocked,  // in a stalemate: every member waits, and nothing can become ready
-  kAsLastResort,    // the same, and no member waits with kWhenAllBlocked
-};
 
 /// One call of Engine::wait(). It lives on the waiting thread's stack, and other threads reach it
 /// only through Waiters.

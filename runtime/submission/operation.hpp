@@ -51,6 +51,7 @@ struct OperationResult {
 /// the work has been enqueued on a stream.
 struct Operation : Proposal {
   Request request;
+  std::shared_ptr<void> memory;  // the owner of the request's tensors, if the caller is not
   OperationResult result;
   Completion completion;
   std::unique_ptr<StreamSync> stream_sync;  // null unless it has GPU tensors

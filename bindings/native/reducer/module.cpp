@@ -1,0 +1,215 @@
+#include "bindings/native/reducer/module.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/native/reducer/reducer.hpp"
+#include "bindings/native/threads.hpp"
+#include "runtime/api/instance.hpp"
+
+namespace roundel::python {
+namespace {
+
+using namespace nb::literals;  // NOLINT(google-build-using-namespace): only "name"_a
+
+using reducer::Change;
+using reducer::Marks;
+using reducer::StepVerdict;
+
+/// Horovod's `groups`, with each tensor as its index.
+using PyGroups = std::optional<std::variant<std::size_t, std::vector<reducer::Indices>>>;
+/// A parameter, its label, its bytes, whether it is trainable, and its GPU or -1.
+using PyEntry = std::tuple<std::shared_ptr<PyParameter>, std::string, std::size_t, bool, int>;
+using PyProgress = std::tuple<std::size_t, bool, bool>;
+
+reducer::Groups groups_from(PyGroups groups) {
+  if (!groups) return {};
+  if (const auto* count = std::get_if<std::size_t>(&*groups)) return {*count};
+  return {0, std::get<std::vector<reducer::Indices>>(std::move(*groups))};
+}
+
+void construct_reducer(PyReducer* self, std::pair<std::size_t, std::size_t> member, int process_set,
+                       std::tuple<int, double, double> arithmetic, bool is_compressed) {
+  Request buckets;
+  buckets.kind = Kind::kAllreduce;
+  buckets.process_set = process_set;
+  buckets.op = static_cast<ReduceOp>(std::get<0>(arithmetic));
+  buckets.prescale = std::get<1>(arithmetic);
+  buckets.postscale = std::get<2>(arithmetic);
+  buckets.allows_half_sums = is_compressed;
+  new (self) PyReducer({member.first, member.second}, buckets);
+}
+
+void set_parameters(PyReducer& self, std::vector<PyEntry> given, PyGroups groups,
+                    std::size_t bucket_size) {
+  std::vector<reducer::Entry> entries;
+  for (auto& [parameter, label, bytes, is_trainable, gpu] : given) {
+    parameter->gpu = gpu;
+    entries.push_back({std::move(parameter), std::move(label), bytes, is_trainable, gpu != kHost});
+  }
+  self.machine().set_parameters(std::move(entries), groups_from(std::move(groups)), bucket_size);
+}
+
+std::optional<StepVerdict> begin_step(PyReducer& self, std::int64_t rates,
+                                      std::optional<std::int64_t> batch, bool trusts_replaced) {
+  self.settle();
+  self.run([&] { self.machine().begin_step({rates, batch, trusts_replaced}); });
+  const StepVerdict& verdict = self.machine().verdict();
+  return verdict.is_empty() ? std::nullopt : std::optional(verdict);
+}
+
+/// The round of a finished list of gradients, whose buckets the framework sends itself.
+std::vector<reducer::Form> vote_on_forms(const std::vector<reducer::Form>& own,
+                                         const std::string& optimizer, int process_set) {
+  using reducer::Form;
+  const auto vote = std::make_shared<reducer::Vote>();
+  vote->status = {.stepping = 1, .has_unreduced = 1};
+  for (const Form form : own) vote->forms.push_back(reducer::Forms::of(form));
+  classify_this_thread();
+  {
+    const nb::gil_scoped_release no_gil;
+    const std::shared_ptr<Runtime> runtime = instance::usable();
+    PreparedOperation operation = prepare_vote(*runtime, optimizer, process_set, vote);
+    runtime->start(operation, Then::kWait).wait(interruptible());
+  }
+  std::vector<Form> merged;
+  for (const reducer::Forms forms : vote->forms) {
+    const Form unless_dense = forms.sparse != 0 ? Form::kSparse : Form::kAbsent;
+    merged.push_back(forms.dense != 0 ? Form::kDense : unless_dense);
+  }
+  return merged;
+}
+
+void define_for_all_frameworks(nb::module_& module) {
+  nb::enum_<reducer::Form>(module, "Form")
+      .value("ABSENT", reducer::Form::kAbsent)
+      .value("DENSE", reducer::Form::kDense)
+      .value("SPARSE", reducer::Form::kSparse);
+  module.def("vote_on_forms", vote_on_forms, "own"_a, "optimizer"_a, "process_set"_a);
+  module.def(
+      "cut_into_buckets",
+      [](const std::vector<std::size_t>& sizes, std::size_t limit, PyGroups groups) {
+        return reducer::cut_into_buckets(sizes, limit, groups_from(std::move(groups)));
+      },
+      "sizes"_a, "limit"_a, "groups"_a = nb::none());
+}
+
+void define_parameters(nb::module_& module) {
+  module.def("set_autograd", [](const nb::object& compat, nb::object uncompiled) {
+    Autograd::instance = new Autograd(compat, std::move(uncompiled));
+  });
+  nb::class_<Outline>(module, "Outline")
+      .def(nb::init<nb::handle>())
+      .def("is_stale", &Outline::is_stale)
+      .def("accept", &Outline::accept);
+  nb::class_<PassListener>(module, "PassListener").def(nb::init<nb::object>());
+  nb::class_<PyParameter>(module, "Parameter")
+      .def(nb::init<nb::handle>())
+      .def_prop_ro("param", &PyParameter::tensor)
+      .def_rw("is_sparse", &PyParameter::is_sparse)
+      .def_rw("listener", &PyParameter::listener, nb::for_setter(nb::arg().none()))
+      .def("owner", [](const PyParameter& self) { return PyReducer::owner_of(self); },
+           nb::rv_policy::none)
+      .def("before_accumulation",
+           [](PyParameter& self, nb::handle) { PyReducer::before_accumulation(self); },
+           nb::arg().none())
+      .def("after_accumulation",
+           [](PyParameter& self, nb::handle) { PyReducer::after_accumulation(self); });
+  nb::enum_<Change>(module, "Change")
+      .value("NONE", Change::kNone)
+      .value("IN_PLACE", Change::kInPlace)
+      .value("REPLACED", Change::kReplaced);
+  nb::class_<Marks>(module, "Marks")
+      .def("__init__",
+           [](Marks* self, const nb::list& tensors) {
+             std::vector<reducer::Entry> entries;
+             for (const nb::handle tensor : tensors) {
+               entries.push_back({std::make_shared<PyParameter>(tensor), {}});
+             }
+             Marks marks;
+             marks.take(entries);
+             new (self) Marks(std::move(marks));
+           })
+      .def("change", [](const Marks& self) { return self.change(); })
+      .def("survivors", [](const Marks& self) {
+        nb::list tensors;
+        for (const reducer::Parameter* one : self.survivors()) {
+          tensors.append(static_cast<const PyParameter*>(one)->tensor());
+        }
+        return tensors;
+      });
+}
+
+/// Binds a method of the state machine that never waits.
+template <auto Method>
+void report(PyReducer& self) {
+  (self.machine().*Method)();
+}
+
+template <auto Field>
+void define_accumulation(nb::class_<PyReducer>& type, const char* name) {
+  using Value = std::remove_reference_t<decltype(reducer::Accumulation().*Field)>;
+  type.def_prop_rw(
+      name, [](PyReducer& self) { return self.machine().accumulation().*Field; },
+      [](PyReducer& self, Value value) { self.machine().accumulation().*Field = value; });
+}
+
+void define_steps(nb::module_& module) {
+  using reducer::Reducer;
+  nb::class_<EndOfTask>(module, "EndOfTask").def("__call__", &EndOfTask::operator());
+  nb::class_<StepVerdict>(module, "StepVerdict")
+      .def_ro("has_reduced", &StepVerdict::has_reduced)
+      .def_ro("leader", &StepVerdict::leader)
+      .def_ro("changed_totals", &StepVerdict::changed_totals)
+      .def_ro("changed_unreduced", &StepVerdict::changed_unreduced)
+      .def_ro("rates_differ", &StepVerdict::rates_differ)
+      .def_ro("batches_differ", &StepVerdict::batches_differ)
+      .def_ro("growth", &StepVerdict::growth);
+  nb::class_<PyReducer> type(module, "Reducer");
+  define_accumulation<&reducer::Accumulation::passes>(type, "passes");
+  define_accumulation<&reducer::Accumulation::passes_per_step>(type, "passes_per_step");
+  define_accumulation<&reducer::Accumulation::is_suspended>(type, "is_suspended");
+  type.def("__init__", construct_reducer)
+      .def_rw("needs_packing", &PyReducer::needs_packing)
+      .def("follow", &PyReducer::follow)
+      .def("set_parameters", set_parameters, "entries"_a, "groups"_a.none(), "bucket_size"_a)
+      .def("refresh", report<&Reducer::refresh>)
+      .def("synchronize",
+           [](PyReducer& self) {
+             self.settle();
+             self.run([&] { self.machine().synchronize(); });
+           })
+      .def("begin_step", begin_step, "rates"_a, "batch"_a.none(), "trusts_replaced"_a)
+      .def("end_step", report<&Reducer::end_step>)
+      .def("send_before_join", report<&Reducer::hand_over>)
+      .def("finish_before_join",
+           [](PyReducer& self) { self.run([&] { self.machine().finish_handing_over(); }); })
+      .def("finish_after_join", report<&Reducer::end_join>)
+      .def("accept_totals", report<&Reducer::accept_totals>)
+      .def("has_totals",
+           [](PyReducer& self) { return self.machine().state() == reducer::State::kFinal; })
+      .def("progress",
+           [](PyReducer& self) {
+             const reducer::Progress progress = self.machine().progress();
+             return PyProgress(progress.passes, progress.is_pending, progress.are_totals);
+           })
+      .def("resume", [](PyReducer& self, PyProgress progress) {
+        const auto [passes, is_pending, are_totals] = progress;
+        self.machine().resume({passes, is_pending, are_totals});
+      });
+}
+
+}  // namespace
+
+void define_reducer(nb::module_& module) {
+  define_for_all_frameworks(module);
+  define_parameters(module);
+  define_steps(module);
+}
+
+}  // namespace roundel::python

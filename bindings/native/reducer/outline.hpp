@@ -1,0 +1,41 @@
+// Notices that a program has changed an optimizer's list of parameters.
+#pragma once
+
+#include <vector>
+
+#include "bindings/native/reducer/autograd.hpp"
+
+namespace roundel::python {
+
+/// Which parameters an optimizer has, and which of them are frozen. Python knows it as
+/// _core.Outline, and keeps those parameters alive, so that their addresses are not reused. It holds
+/// the optimizer weakly, and needs the GIL.
+class Outline {
+ public:
+  explicit Outline(nb::handle optimizer) : optimizer_(nb::weakref(optimizer)) {}
+
+  /// Whether the optimizer differs from what accept() last took.
+  bool is_stale() {
+    const Autograd& torch = autograd();
+    const nb::object optimizer = optimizer_();
+    if (optimizer.is_none()) return false;
+    now_.clear();
+    for (const nb::handle group : nb::getattr(optimizer, torch.param_groups)) {
+      for (const nb::handle parameter : nb::object(group[torch.params])) {
+        now_.emplace_back(parameter.ptr(), is_true(parameter, torch.requires_grad));
+      }
+    }
+    return now_ != accepted_;
+  }
+  /// Takes what is_stale() has last seen.
+  void accept() { accepted_ = now_; }
+
+ private:
+  using List = std::vector<std::pair<const PyObject*, bool>>;
+
+  nb::object optimizer_;
+  List accepted_;
+  List now_;
+};
+
+}  // namespace roundel::python

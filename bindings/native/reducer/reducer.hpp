@@ -1,0 +1,103 @@
+// The reducer of a PyTorch optimizer: it turns autograd's hooks into the state machine's events,
+// and gives the machine's buckets their tensors.
+#pragma once
+
+#include <mutex>
+
+#include "bindings/native/reducer/outline.hpp"
+#include "bindings/native/reducer/parameter.hpp"
+#include "bindings/native/work.hpp"
+#include "runtime/api/gradient_exchange.hpp"
+
+namespace roundel::python {
+
+/// Python knows it as _core.Reducer. A usual step calls no Python from here; the subclass in
+/// reducer.py does the rest. It needs the GIL, and is called by one thread at a time: the
+/// program's, or autograd's while the program waits. Only with parameters on both the CPU and a GPU
+/// do two threads run the hooks at once.
+class PyReducer final : public reducer::Optimizer, public GradientExchange {
+ public:
+  /// `buckets` has the process set and the arithmetic.
+  PyReducer(reducer::Member member, const Request& buckets);
+
+  /// The owner of a parameter, if it has one.
+  static PyReducer* owner_of(const PyParameter& parameter);
+  /// The two hooks of a parameter.
+  static void before_accumulation(PyParameter& parameter);
+  static void after_accumulation(PyParameter& parameter);
+
+  [[nodiscard]] reducer::Reducer& machine() { return machine_; }
+  /// Gives it the optimizer's Outline, and the Counter in which its rounds are counted by name.
+  void follow(nb::object outline, nb::object rounds) {
+    outline_ = std::move(outline);
+    rounds_ = std::move(rounds);
+  }
+  /// Reducer::settle(), on the thread that leads the program from now on.
+  void settle();
+  /// Reports an event that may wait, and waits.
+  template <typename Event>
+  void run(Event event) {
+    event();
+    drive(machine_);
+  }
+
+  /// EndOfTask calls one of these.
+  void end_task();
+  void drop_task();
+
+  /// Whether gradients need Python's help to be sent, as compressed and complex ones do.
+  bool needs_packing = false;
+
+ private:
+  std::string name() override;
+  void refresh() override;
+  void count_round() override;
+  std::int64_t pass_number() override { return autograd().task(); }
+  bool has_loss_scaler() override;
+  void warn(const std::string& message) override;
+  void measure() override;
+  double growth(const reducer::Parameter* ignored) override;
+
+  void send_bucket(const std::shared_ptr<const reducer::Plan>& plan, std::size_t index,
+                   reducer::Contents contents, bool computes_next) override;
+  bool send_extras(std::span<reducer::Parameter* const> sparse) override;
+  void end_round() override;
+  bool wait(const Work& work, Defer defer) override;
+  void wait_for_buckets() override;
+  bool wait_for_extras(Defer defer) override;
+
+  /// Has autograd report the end of the pass, or nested pass, that is under way.
+  void await_end_of_task();
+  void follow_stream(int gpu);
+  void import_bucket(std::span<const reducer::Entry> bucket, reducer::Contents contents,
+                     Keepalive& keepalive);
+
+  reducer::Reducer machine_;
+  nb::object outline_;
+  nb::object rounds_;  // a Counter, by name
+  nb::object name_;
+  std::mutex hook_mutex_;
+  std::vector<std::int64_t> tasks_;  // autograd's numbers for the pass and those nested in it
+  std::optional<std::uintptr_t> stream_;  // of the pass's last accumulation on a GPU
+  std::vector<Operand> tensors_;          // of the bucket that is being sent
+  std::vector<std::optional<PyWork>> sent_;  // by bucket
+  bool has_packed_ = false;                  // in this round
+};
+
+/// The callback that autograd runs as a pass ends. If the pass raises, autograd destroys it
+/// uncalled, which is all the notice that it gives. It needs the GIL.
+class EndOfTask {
+ public:
+  explicit EndOfTask(nb::object reducer) : reducer_(std::move(reducer)) { ++queued; }
+  EndOfTask(EndOfTask&&) = default;
+  ~EndOfTask();
+
+  void operator()();
+
+  static inline int queued = 0;  // how many are yet to be called or destroyed
+
+ private:
+  nb::object reducer_;
+};
+
+}  // namespace roundel::python

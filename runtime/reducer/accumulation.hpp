@@ -1,0 +1,42 @@
+// The backward passes that run no round, and what the program does to their gradients.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+namespace roundel::reducer {
+
+/// Whether scaling by `factor` is a division by a count, or by a loss scale, which is a power of
+/// two. Each member may do that to its own gradients, with a number of its own. Clipping them looks
+/// the same to Roundel but for its factor, and is wrong.
+bool is_plain_division(double factor);
+
+/// Counts an optimizer's passes since its last round, and says which pass is to reduce. A plain
+/// value.
+struct Accumulation {
+  [[nodiscard]] bool next_pass_reduces() const {
+    // A restored loop may have lost its own count, and then may clip and step after any pass.
+    return !is_suspended && (passes + 1 >= passes_per_step || rounds_since_restore.value_or(0) > 0);
+  }
+  /// Takes the count from a checkpoint.
+  void restore(std::size_t count) {
+    passes = count;
+    rounds_since_restore.reset();
+    if (count > 0 && count < passes_per_step) rounds_since_restore = 0;
+  }
+  void end_with_round() {
+    passes = 0;
+    if (rounds_since_restore) ++*rounds_since_restore;
+  }
+
+  std::size_t passes_per_step = 1;
+  std::size_t passes = 0;
+  bool is_suspended = false;  // by no_sync()
+  /// By how much the program has scaled unreduced gradients since the last step, plain divisions
+  /// aside. It is infinite after a change that no factor can make right.
+  double growth = 1;
+  /// It is set from a restore that was part-way through an accumulation, until the next step.
+  std::optional<std::size_t> rounds_since_restore{};
+};
+
+}  // namespace roundel::reducer

@@ -1,0 +1,394 @@
+#include "runtime/reducer/reducer.hpp"
+
+#include <fmt/format.h>
+
+#include <limits>
+
+#include "runtime/reducer/messages.hpp"
+
+namespace roundel::reducer {
+namespace {
+
+std::string after_deferral(std::string_view consequence) {
+  return fmt::format(messages::kDeferred, consequence);
+}
+
+}  // namespace
+
+Reducer::Reducer(Member member, ReduceOp op, Network& network, Optimizer& optimizer,
+                 UnevenPass& uneven)
+    : member_(member),
+      op_(op),
+      optimizer_(&optimizer),
+      uneven_pass_(&uneven),
+      carry_(op, member.group_rank, member.group_size),
+      round_(member, op, carry_, network) {}
+
+// Parameters
+
+void Reducer::set_parameters(std::vector<Entry> entries, Groups groups, std::size_t bucket_size) {
+  parameters_.assign(std::move(entries), std::move(groups), bucket_size);
+  if (carry_.is_active()) parameters_.announce_accumulations();
+  claim_parameters();
+}
+
+void Reducer::claim_parameters() {
+  const bool is_in_pass = state_ == State::kBackward;
+  if (state_ == State::kAccumulating || (is_in_pass && follows_unreduced_)) parameters_.owe_plan();
+  if (state_ == State::kFinal) state_ = State::kIdle;
+  overlap_.end();
+  parameters_.claim([](Reducer& previous) {
+    previous.overlap_.end();
+    previous.parameters_.lose_one();
+  });
+}
+
+void Reducer::refresh() {
+  if (!round_.is_open()) optimizer_->refresh();
+}
+
+// A backward pass
+
+void Reducer::make_way_for(const Parameter& parameter) {
+  if (state_ == State::kDeferred) return;  // enter_pass() refuses that
+  if (round_.has_voted()) {
+    call_ = Call::kNextPass;
+  } else if (round_.has_sent(parameter)) {
+    // Reentrant checkpointing accumulates twice into a shared parameter, here after its bucket has
+    // left. The round has to end first, and another follows.
+    activate_carry();
+    vote_after_backward();
+    reduced_in_ = optimizer_->pass_number();
+    call_ = Call::kMidPass;
+  }
+}
+
+void Reducer::before_accumulation(Parameter& parameter) {
+  if (state_ == State::kFinal) add_to_totals(nullptr);
+  carry_.before_accumulation(parameter);
+  gets_gradient_ = parameter.form() == Form::kAbsent ? &parameter : nullptr;
+}
+
+void Reducer::enter_pass(Parameter& first) {
+  if (state_ == State::kDeferred) throw CollectiveError(after_deferral(messages::kChangedInFlight));
+  if (round_.has_voted()) throw CollectiveError(messages::kInterrupted);
+  if (state_ == State::kAccumulating) resume_accumulation(first);
+  if (state_ == State::kFinal) {
+    dropped_totals_ = marks_.are_dropped();
+    add_to_totals(&first);
+  }
+  if (state_ != State::kBackward) follows_unreduced_ = state_ == State::kAccumulating;
+  state_ = State::kBackward;
+  // This one announcement then gives notice, in time, that a pass is about to add to totals.
+  if (std::exchange(first_, &first) != &first) first.announce_accumulations();
+  if (round_.is_open()) return;
+  optimizer_->refresh();
+  if (!overlap_.is_on()) overlap_.begin(parameters_.plan(*optimizer_));
+}
+
+void Reducer::after_accumulation(Parameter& parameter) {
+  if (state_ == State::kDeferred) throw CollectiveError(after_deferral(messages::kChangedInFlight));
+  carry_.after_accumulation(parameter);
+  const auto bucket = overlap_.advance(&parameter, &parameter == gets_gradient_);
+  if (bucket && accumulation_.next_pass_reduces()) open_round().send_early(*bucket);
+}
+
+bool Reducer::end_pass() {
+  if (state_ != State::kBackward) return false;  // a hook has called step()
+  overlap_.advance(nullptr, false);
+  overlap_.end();
+  if (!round_.is_open() && !accumulation_.next_pass_reduces()) {
+    add_pass();
+    return false;
+  }
+  accumulation_.end_with_round();
+  vote_after_backward();
+  return true;
+}
+
+void Reducer::finish_pass() {
+  if (!round_.has_voted()) return;
+  reduced_in_ = optimizer_->pass_number();
+  call_ = Call::kEndOfPass;
+}
+
+void Reducer::fail_pass() {
+  if (state_ != State::kBackward) return;
+  overlap_.end();
+  state_ = round_.is_open() ? State::kFailed : State::kIdle;
+  if (round_.is_open()) round_.vote_failed();
+}
+
+void Reducer::add_pass() {
+  ++accumulation_.passes;
+  plan();  // so that a parameter which is frozen next is known to be owed
+  marks_.take(parameters_.entries());
+  optimizer_->measure();
+  state_ = State::kAccumulating;
+}
+
+/// Notes what the program has done since the last pass. This one has so far changed only `first`.
+void Reducer::resume_accumulation(const Parameter& first) {
+  bool are_dropped = marks_.are_dropped();
+  if (!are_dropped && marks_.change(&first) != Change::kNone) {
+    const double growth = growth_of_unreduced(&first);
+    accumulation_.growth *= growth;
+    are_dropped = growth == 0;
+  }
+  if (!are_dropped) return;
+  accumulation_.passes = 0;
+  accumulation_.growth = 1;
+  dropped_unreduced_ = true;
+}
+
+double Reducer::growth_of_unreduced(const Parameter* ignored) {
+  const double growth = optimizer_->growth(ignored);
+  if (growth == 0) return 0;
+  if (is_plain_division(growth)) return 1;
+  // Clipping that leaves every member's term alone would leave their mean alone, but not their sum.
+  const bool may_be_clipped = op_ == ReduceOp::kSum && marks_.change(ignored) != Change::kNone;
+  return may_be_clipped ? std::numeric_limits<double>::infinity() : growth;
+}
+
+/// For a pass that meets totals. It has so far added only to the gradient of `accumulated`.
+void Reducer::add_to_totals(const Parameter* accumulated) {
+  if (carry_.is_active() || !marks_.has_survivor()) return;
+  std::vector<Parameter*> totals = marks_.survivors();
+  missed_a_total_ = std::erase(totals, accumulated) != 0;
+  if (totals.empty()) return;
+  activate_carry();
+  carry_.after_round(totals, 0);
+}
+
+void Reducer::activate_carry() {
+  if (!carry_.is_active()) parameters_.announce_accumulations();
+  carry_.activate();
+}
+
+// A step
+
+void Reducer::settle() {
+  if (state_ == State::kDeferred && marks_.change() != Change::kNone) {
+    throw CollectiveError(after_deferral(messages::kChangedInFlight));
+  }
+  is_part_way_ = false;
+  if (round_.is_open()) fail_pass();
+  if (round_.has_voted()) call_ = Call::kSynchronize;
+}
+
+void Reducer::prepare_for_step() {
+  overlap_.end();
+  accumulation_.passes = 0;
+  optimizer_->refresh();
+  if (parameters_.has_lost()) claim_parameters();
+}
+
+void Reducer::synchronize() {
+  prepare_for_step();
+  accumulation_.growth = 1;  // a program that asks for the reduction knows what it has changed
+  if (state_ == State::kFinal && marks_.change() == Change::kNone) return;
+  vote_after_backward();
+  call_ = Call::kSynchronize;
+}
+
+void Reducer::begin_step(const StepRequest& request) {
+  prepare_for_step();
+  if (std::exchange(accumulation_.rounds_since_restore, std::nullopt).value_or(0) > 1) {
+    optimizer_->warn(messages::kLongFirstStep);
+  }
+  is_part_way_ = state_ == State::kAccumulating;
+  double growth = std::exchange(accumulation_.growth, 1);
+  if (is_part_way_) growth *= growth_of_unreduced(nullptr);
+  verdict_ = {.growth = growth == 0 ? 1 : growth};
+  trusts_replaced_ = request.trusts_replaced;
+  step_status_ = {.leads = reduced_in_ && reduced_in_ == *uneven_pass_ ? member_.precedence() : 0,
+                  .stepping = 1,
+                  .changed_unreduced = verdict_.growth != 1,
+                  .rates = SharedHash::of(request.rates),
+                  .batch = SharedHash::of(request.batch)};
+  vote_from_step();
+}
+
+void Reducer::vote_from_step() {
+  StepStatus status = step_status_;
+  const bool has_totals = state_ == State::kFinal;
+  // A member that is going to take the leader's gradients may do what it likes with its own.
+  const Change change = has_totals && !leader_ ? marks_.change() : Change::kNone;
+  const bool is_changed = change != Change::kNone;
+  status.has_unreduced = !has_totals;
+  status.replaced_totals = change == Change::kReplaced && !trusts_replaced_;
+  // A closer look at gradients on a GPU would wait for it in every step that clips.
+  status.changed_totals = is_changed && plan().is_on_cpu;
+  status.withholds = has_totals && carry_.allows_withholding() && status.replaced_totals == 0 &&
+                     (!is_changed || marks_.has_survivor());
+  open_round().vote(status);
+  state_ = has_totals ? State::kConfirming : State::kReducing;
+  call_ = Call::kStep;
+}
+
+void Reducer::end_step() {
+  if (state_ == State::kFinal) state_ = State::kIdle;
+  reduced_in_.reset();
+  parameters_.settle_debts();
+  if (!carry_.is_active()) return;
+  for (const Entry& entry : parameters_.entries()) carry_.after_step(*entry.parameter);
+}
+
+// join() and checkpoints
+
+void Reducer::hand_over() {
+  if (round_.is_open() || state_ != State::kAccumulating || marks_.are_dropped()) return;
+  open_round().send_rest();
+  round_.vote({.joining = 1});
+  state_ = State::kReducing;
+}
+
+void Reducer::finish_handing_over() {
+  if (round_.has_voted()) call_ = Call::kJoin;
+}
+
+void Reducer::end_join() {
+  if (!round_.is_open()) return;
+  failed();
+  optimizer_->count_round();
+}
+
+void Reducer::accept_totals() {
+  leader_.reset();
+  std::vector<Parameter*> all;
+  for (const Entry& entry : parameters_.entries()) all.push_back(entry.parameter.get());
+  note_totals(all, 0);
+}
+
+Progress Reducer::progress() const {
+  if (state_ == State::kIdle) return {};
+  if (state_ != State::kFinal && state_ != State::kAccumulating) return {accumulation_.passes, true};
+  if (marks_.are_dropped()) return {};
+  return state_ == State::kFinal ? Progress{0, true, true} : Progress{accumulation_.passes, true};
+}
+
+void Reducer::resume(const Progress& progress) {
+  refresh();
+  end_step();
+  if (state_ == State::kAccumulating) state_ = State::kIdle;
+  accumulation_.growth = 1;
+  if (progress.are_totals) {
+    accept_totals();
+  } else if (progress.is_pending) {
+    add_pass();
+  }
+  accumulation_.restore(progress.passes);
+}
+
+// Rounds
+
+Round& Reducer::open_round() {
+  if (!round_.is_open()) round_.open(parameters_.plan(*optimizer_));
+  return round_;
+}
+
+void Reducer::vote_after_backward() {
+  state_ = State::kBackward;  // so that fail_pass() can end the round, if a bucket is refused
+  open_round().send_rest();
+  round_.vote({.ended_backward = member_.precedence()});
+  state_ = State::kReducing;
+}
+
+Defer Reducer::patience() const {
+  // Every member is in the round by then, so the buckets will arrive.
+  if (round_.stage() == Stage::kBuckets || call_ == Call::kNextPass) return Defer::kNever;
+  if (call_ != Call::kSynchronize && call_ != Call::kStep) return Defer::kWhenAllBlocked;
+  return has_stepped_ && !is_part_way_ ? Defer::kNever : Defer::kAsLastResort;
+}
+
+void Reducer::arrived() {
+  round_.advance();
+  if (round_.is_open()) return;
+  const Call call = std::exchange(call_, Call::kNone);
+  end_round();
+  const Outcome& outcome = round_.outcome();
+  if (call == Call::kMidPass) state_ = State::kBackward;
+  if (outcome.leader && (call == Call::kMidPass || call == Call::kEndOfPass)) {
+    *uneven_pass_ = reduced_in_;
+  }
+  if (call != Call::kStep) return;
+  if (!outcome.are_all_stepping()) {
+    if (std::exchange(is_part_way_, false) && optimizer_->has_loss_scaler()) {
+      throw CollectiveError(messages::kScalerSkippedStep);
+    }
+    return vote_from_step();
+  }
+  has_stepped_ = true;
+  verdict_.has_reduced = outcome.has_reduced;
+  verdict_.leader = leader_;
+  verdict_.changed_totals = outcome.status.changed_totals != 0 && !outcome.has_reduced && !leader_;
+  verdict_.changed_unreduced = outcome.status.changed_unreduced != 0;
+  verdict_.rates_differ = outcome.status.rates.differs();
+  verdict_.batches_differ = outcome.status.batch.differs();
+}
+
+void Reducer::end_round() {
+  const Outcome& outcome = round_.outcome();
+  overlap_.end();
+  follows_unreduced_ = false;
+  // A restore may have come between a failed pass and the end of its round, and its state stands.
+  if (state_ == State::kConfirming) {
+    state_ = State::kFinal;
+  } else if (state_ != State::kFinal && state_ != State::kAccumulating) {
+    state_ = State::kIdle;
+  }
+  optimizer_->count_round();
+  const bool is_out_of_step =
+      outcome.has_reduced && ((dropped_totals_ && outcome.some_withheld) ||
+                              (dropped_unreduced_ && outcome.status.joining != 0));
+  dropped_totals_ = dropped_unreduced_ = false;
+  if (is_out_of_step) throw CollectiveError(messages::kNotInTheSameStep);
+  if (outcome.has_reduced || !leader_) leader_ = outcome.leader;
+  if (outcome.has_reduced) note_totals(round_.plan().parameters, outcome.lost_share);
+}
+
+void Reducer::note_totals(std::span<Parameter* const> parameters, double lost_share) {
+  if (std::exchange(missed_a_total_, false) && lost_share != 0) {
+    throw CollectiveError(messages::kShareIsLost);
+  }
+  if (lost_share != 0) activate_carry();
+  carry_.after_round(parameters, lost_share);
+  marks_.take(parameters_.entries());
+  state_ = State::kFinal;
+}
+
+void Reducer::deferred() {
+  const Call call = std::exchange(call_, Call::kNone);
+  const std::span<const Entry> entries = parameters_.entries();
+  if (call == Call::kJoin) {
+    const auto is_sparse = [](const Entry& one) { return one.parameter->form() == Form::kSparse; };
+    if (std::none_of(entries.begin(), entries.end(), is_sparse)) return;
+    throw CollectiveError(messages::kSparseBeforeJoin);
+  }
+  if (call == Call::kSynchronize || call == Call::kStep) {
+    if (is_part_way_ && optimizer_->has_loss_scaler()) {
+      throw CollectiveError(messages::kScalerSkippedStep);
+    }
+    if (has_stepped_) throw CollectiveError(messages::kSteppedPartWay);
+    throw CollectiveError(fmt::format(messages::kNoFirstStep, round_.plan().name, entries.size(),
+                                      entries.empty() ? "" : entries.front().label));
+  }
+  *uneven_pass_ = reduced_in_;
+  marks_.take(entries);
+  state_ = State::kDeferred;
+  if (has_deferred_) return;
+  if (optimizer_->has_loss_scaler()) {
+    throw CollectiveError(after_deferral(messages::kScalerSeesUnreduced));
+  }
+  optimizer_->warn(after_deferral(messages::kEndsInStep));
+  has_deferred_ = true;
+}
+
+void Reducer::failed() {
+  round_.close();
+  overlap_.end();
+  call_ = Call::kNone;
+  state_ = State::kIdle;
+}
+
+}  // namespace roundel::reducer

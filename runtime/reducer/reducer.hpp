@@ -1,0 +1,199 @@
+// The reducer: one optimizer's step, as a state machine. It makes the gradients final by the end of
+// the backward pass, or else in step(). docs/architecture.md has a diagram of its states.
+//
+// It does no I/O and never blocks. The framework reports events to it, and it starts operations
+// through a Network. After an event that *may wait*, the caller loops while awaited() names
+// something: it waits for that, and then calls arrived(), deferred() or failed().
+#pragma once
+
+#include "runtime/base/defer.hpp"
+#include "runtime/reducer/accumulation.hpp"
+#include "runtime/reducer/marks.hpp"
+#include "runtime/reducer/overlap.hpp"
+#include "runtime/reducer/parameter_list.hpp"
+#include "runtime/reducer/round.hpp"
+
+namespace roundel::reducer {
+
+enum class State : std::uint8_t {
+  kIdle,          // no pass since the last step. Any gradient there is, is this member's own
+  kBackward,      // a pass is under way, and buckets may have left
+  kAccumulating,  // passes have ended with no round, so the gradients are this member's own
+  kReducing,      // it has voted for a reduction
+  kDeferred,      // the same, and backward() has returned, since others wait for it elsewhere
+  kFailed,        // a pass has raised after a bucket had left, and it has voted so
+  kFinal,         // the gradients are totals, the same on every member
+  kConfirming,    // the same, and from step() it has voted that it is ready
+};
+
+/// What a member brings to step().
+struct StepRequest {
+  std::int64_t rates = 0;               // a hash of the learning rates
+  std::optional<std::int64_t> batch{};  // a hash of the batch's place in the data, if that is known
+  bool trusts_replaced = false;         // whether a replaced gradient counts as reduced
+};
+
+/// What the members have to do or look into before they update their weights. It is the same on all
+/// of them but for `growth`, and in a usual step it is empty.
+struct StepVerdict {
+  bool has_reduced = false;             // the gradients became final only in step()
+  std::optional<std::size_t> leader{};  // see Outcome. Call accept_totals() once they are taken
+  bool changed_totals = false;          // these four are as in StepStatus
+  bool changed_unreduced = false;
+  bool rates_differ = false;
+  bool batches_differ = false;
+  double growth = 1;  // see Accumulation
+
+  [[nodiscard]] bool is_empty() const {
+    return !(has_reduced || leader || changed_totals || changed_unreduced || rates_differ ||
+             batches_differ);
+  }
+};
+
+/// How far an optimizer has got towards its next step, as a checkpoint keeps it.
+struct Progress {
+  std::size_t passes = 0;   // since the last round
+  bool is_pending = false;  // whether it has gradients that no step has used
+  bool are_totals = false;  // whether those have been reduced
+};
+
+/// The last backward pass that ran some optimizer's round on this rank, while other ranks took part
+/// from step(). All of a rank's Reducers share one.
+using UnevenPass = std::optional<std::int64_t>;
+
+/// One member's state machine. One thread at a time, except that two may report accumulations under
+/// a common lock. Errors are CollectiveErrors.
+class Reducer {
+ public:
+  /// The references must outlive it.
+  Reducer(Member member, ReduceOp op, Network& network, Optimizer& optimizer, UnevenPass& uneven);
+
+  [[nodiscard]] State state() const { return state_; }
+  [[nodiscard]] Accumulation& accumulation() { return accumulation_; }
+  [[nodiscard]] Optimizer& optimizer() const { return *optimizer_; }
+  [[nodiscard]] const Plan& plan() { return *parameters_.plan(*optimizer_); }
+  /// Whether buckets leave during the pass that is under way.
+  [[nodiscard]] bool overlaps() const { return overlap_.is_on(); }
+
+  /// Takes the parameters over from any other Reducer. No round may be open.
+  void set_parameters(std::vector<Entry> entries, Groups groups, std::size_t bucket_size);
+  /// Calls Optimizer::refresh(), unless a round is open.
+  void refresh();
+
+  // The events of a backward pass.
+
+  /// Ends a round that is using the parameter's gradient. It may wait.
+  void make_way_for(const Parameter& parameter);
+  void before_accumulation(Parameter& parameter);
+  /// Call it ahead of after_accumulation() for the first gradient of a pass, or of a nested pass.
+  void enter_pass(Parameter& first);
+  void after_accumulation(Parameter& parameter);
+  /// Returns whether it has voted. Then call finish_pass(), once all optimizers have had this call.
+  bool end_pass();
+  /// It may wait.
+  void finish_pass();
+  void fail_pass();
+
+  // The events of a step. All but the last may wait.
+
+  /// Ends the round that passes have left open, if any. The next two need that first.
+  void settle();
+  /// Unless the gradients are final, runs a round as the end of a pass would.
+  void synchronize();
+  /// Takes part in rounds until every member is in step(). Then verdict() is valid.
+  void begin_step(const StepRequest& request);
+  [[nodiscard]] const StepVerdict& verdict() const { return verdict_; }
+  void end_step();
+
+  // The events of join(), in their order.
+
+  /// Adds the passes that ran no round to the step that the others are yet to take.
+  void hand_over();
+  /// It may wait. If the others need this member elsewhere first, the round stays in flight.
+  void finish_handing_over();
+  /// Drops a round that is still in flight: later ones have taken its place.
+  void end_join();
+
+  /// Notes that the gradients have been made the same on all members, other than by a round.
+  void accept_totals();
+  [[nodiscard]] Progress progress() const;
+  /// Goes on from gradients that have just been put back.
+  void resume(const Progress& progress);
+
+  // Waiting.
+
+  /// What the last event waits for, or kClosed if it has ended.
+  [[nodiscard]] Stage awaited() const {
+    return call_ == Call::kNone ? Stage::kClosed : round_.stage();
+  }
+  /// When that wait should end although nothing has arrived.
+  [[nodiscard]] Defer patience() const;
+  void arrived();
+  void deferred();
+  /// Drops the round, because the wait has thrown CollectiveError, or arrived() has thrown.
+  void failed();
+  /// Leaves the round in flight for the next event, because something else has ended the wait.
+  void interrupted() { call_ = Call::kNone; }
+
+ private:
+  /// The event that is waiting for the round.
+  enum class Call : std::uint8_t {
+    kNone,
+    kNextPass,  // a pass has met the round of an earlier one
+    kMidPass,   // a pass accumulates a second time into a bucket that has left
+    kEndOfPass,
+    kSynchronize,  // or settle()
+    kStep,
+    kJoin,
+  };
+
+  Round& open_round();
+  void vote_after_backward();
+  void vote_from_step();
+  void end_round();
+  void prepare_for_step();
+  void claim_parameters();
+  void add_pass();
+  void resume_accumulation(const Parameter& first);
+  [[nodiscard]] double growth_of_unreduced(const Parameter* ignored);
+  void add_to_totals(const Parameter* accumulated);
+  void activate_carry();
+  void note_totals(std::span<Parameter* const> parameters, double lost_share);
+
+  Member member_;
+  ReduceOp op_;
+  Optimizer* optimizer_;
+  UnevenPass* uneven_pass_;
+  ParameterList parameters_{*this};
+  Carry carry_;
+  Round round_;
+  Overlap overlap_;
+  Accumulation accumulation_;
+  Marks marks_;  // of the moment at which it entered kAccumulating, kDeferred or kFinal
+
+  State state_ = State::kIdle;
+  Call call_ = Call::kNone;
+
+  // Of the pass under way.
+  bool follows_unreduced_ = false;            // whether it began in kAccumulating
+  const Parameter* first_ = nullptr;          // the first to accumulate. Passes mostly start alike
+  const Parameter* gets_gradient_ = nullptr;  // one that is about to accumulate, and has none
+
+  // Since the last round.
+  bool dropped_totals_ = false;     // the program has cleared totals that no step had used
+  bool dropped_unreduced_ = false;  // or the gradients of an accumulation
+  bool missed_a_total_ = false;     // a pass has added to a total before the carry was active
+
+  // Since the last step.
+  std::optional<std::int64_t> reduced_in_;  // the pass that ran the last round
+  std::optional<std::size_t> leader_;
+  StepStatus step_status_;     // the part of its vote that stays the same throughout step()
+  bool trusts_replaced_ = false;
+  bool is_part_way_ = false;  // whether step() has begun in kAccumulating
+  StepVerdict verdict_;
+
+  bool has_stepped_ = false;
+  bool has_deferred_ = false;
+};
+
+}  // namespace roundel::reducer

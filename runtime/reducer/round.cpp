@@ -1,0 +1,134 @@
+#include "runtime/reducer/round.hpp"
+
+namespace roundel::reducer {
+
+bool Round::has_sent(const Parameter& parameter) const {
+  if (!is_open() || parameter.index >= plan_->bucket_of.size()) return false;
+  const std::size_t bucket = plan_->bucket_of[parameter.index];
+  return bucket != Plan::kNoBucket && is_sent_[bucket];
+}
+
+void Round::open(const std::shared_ptr<const Plan>& plan) {
+  if (plan_ != plan) plan_ = plan;
+  is_sent_.assign(plan_->buckets.size(), false);
+  outcome_ = {};
+  stage_ = Stage::kSending;
+}
+
+void Round::send(std::size_t bucket, bool computes_next) {
+  if (is_sent_[bucket]) return;
+  for (const Entry& entry : plan_->buckets[bucket]) carry_->before_sending(*entry.parameter);
+  network_->send_bucket(plan_, bucket, Contents::kGradients, computes_next);
+  is_sent_[bucket] = true;
+}
+
+void Round::send_rest() {
+  for (std::size_t bucket = 0; bucket < is_sent_.size(); ++bucket) send(bucket, false);
+}
+
+void Round::send_zeros_for_rest() {
+  for (std::size_t bucket = 0; bucket < is_sent_.size(); ++bucket) {
+    if (!is_sent_[bucket]) network_->send_bucket(plan_, bucket, Contents::kZeros, true);
+    is_sent_[bucket] = true;
+  }
+}
+
+void Round::vote(const StepStatus& status) {
+  own_.status = status;
+  own_.forms.clear();
+  for (Parameter* parameter : plan_->parameters) own_.forms.push_back(Forms::of(parameter->form()));
+  network_->send_vote(plan_, own_);
+  stage_ = Stage::kVote;
+}
+
+void Round::vote_failed() {
+  for (std::size_t bucket = 0; bucket < is_sent_.size(); ++bucket) {
+    if (!is_sent_[bucket]) continue;
+    for (const Entry& entry : plan_->buckets[bucket]) entry.parameter->abandon();
+  }
+  vote({.failed = 1});
+  // At once, since the program may next call a collective that the others cannot yet reach.
+  try {
+    send_zeros_for_rest();
+  } catch (const UsageError&) {  // NOLINT(bugprone-empty-catch)
+    // It is the error that has just ended the pass, and read_vote() will meet it again.
+  }
+}
+
+void Round::advance() {
+  switch (stage_) {
+    case Stage::kVote: return read_vote();
+    case Stage::kBuckets: return end_buckets();
+    case Stage::kWithheld: return send_extras(network_->merged_withheld());
+    default: return end_reduction();
+  }
+}
+
+void Round::read_vote() {
+  const StepStatus& all = outcome_.status = network_->merged_vote().status;
+  stage_ = Stage::kBuckets;
+  if (all.failed != 0) return send_zeros_for_rest();
+  if ((all.ended_backward | all.has_unreduced | all.replaced_totals | all.joining) == 0) {
+    if (all.leads != 0) outcome_.leader = group_rank_with(all.leads);
+    return close();
+  }
+  if (all.replaced_totals != 0 && op_ == ReduceOp::kSum) {
+    throw CollectiveError(
+        "a .grad was replaced between backward() and step(), and with op=Sum there is no telling "
+        "whether the new one is a total already; change gradients in place, step in "
+        "optimizer.skip_synchronize() if it is, or use op=Average");
+  }
+  outcome_.some_withheld = all.ended_backward != 0 && all.withholds != 0;
+  if (outcome_.some_withheld && own_.status.withholds != 0) {
+    for (Parameter* parameter : plan_->parameters) parameter->set_to_zero();
+  }
+  send_rest();
+}
+
+void Round::end_buckets() {
+  const StepStatus& all = outcome_.status;
+  if (all.failed != 0 && all.ended_backward != 0) {
+    throw CollectiveError(
+        "backward() raised on some ranks after part of their gradients had been sent, and finished "
+        "on others, whose gradients are now wrong; clear the gradients and repeat or skip this "
+        "step on every rank");
+  }
+  if (all.failed != 0) return close();
+  if (!outcome_.some_withheld) return send_extras({});
+  const std::int32_t own = own_.status.withholds;
+  network_->send_withheld(*plan_, {own, member_.group_rank == 0 ? own : 0});
+  stage_ = Stage::kWithheld;
+}
+
+void Round::send_extras(Withheld withheld) {
+  const Withheld joined = network_->joined();
+  outcome_.lost_share = carry_->lost_share(
+      {withheld.members + joined.members, withheld.first_member + joined.first_member});
+  const std::vector<Forms>& forms = network_->merged_vote().forms;
+  std::vector<Parameter*> sparse;
+  for (std::size_t index = 0; index < forms.size(); ++index) {
+    Parameter* parameter = plan_->parameters[index];
+    if (forms[index].sparse != 0 || (forms[index].dense != 0 && parameter->is_sparse)) {
+      sparse.push_back(parameter);
+    }
+  }
+  stage_ = Stage::kExtras;
+  if (!network_->send_extras(sparse)) end_reduction();
+}
+
+void Round::end_reduction() {
+  const std::vector<Forms>& forms = network_->merged_vote().forms;
+  for (std::size_t index = 0; index < forms.size(); ++index) {
+    if (forms[index].dense != 0 && own_.forms[index].dense == 0) {
+      plan_->parameters[index]->adopt_stand_in();
+    }
+  }
+  const StepStatus& all = outcome_.status;
+  if (all.ended_backward != 0 && all.stepping != 0) {
+    outcome_.leader = group_rank_with(all.ended_backward);
+  }
+  outcome_.has_reduced = true;
+  close();
+}
+
+}  // namespace roundel::reducer

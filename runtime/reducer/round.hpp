@@ -1,0 +1,103 @@
+// A round: one reduction of all of an optimizer's gradients.
+//
+// Every member casts one vote, from the end of its backward pass, from step() or before join(). The
+// buckets follow if any member has gradients that are not reduced yet, though a member in backward
+// sends its buckets ahead. A member starts a round only when its last has ended, so rounds pair up
+// by number, while their operations keep the same names.
+#pragma once
+
+#include "runtime/reducer/carry.hpp"
+#include "runtime/reducer/ports.hpp"
+
+namespace roundel::reducer {
+
+/// How far a round has got. From kVote to kExtras, that is what it waits for.
+enum class Stage : std::uint8_t {
+  kClosed,    // there is no round
+  kSending,   // buckets may have left, but not the vote
+  kVote,      // the merged vote
+  kBuckets,   // every bucket
+  kWithheld,  // the count of members that sent zeros for their totals
+  kExtras,    // see Network::send_extras()
+};
+
+/// A member's place in its group.
+struct Member {
+  std::size_t group_rank = 0;
+  std::size_t group_size = 1;
+
+  /// See StepStatus.
+  [[nodiscard]] std::int32_t precedence() const {
+    return static_cast<std::int32_t>(group_size - group_rank);
+  }
+};
+
+/// What a round that has ended has found.
+struct Outcome {
+  StepStatus status;  // of all members
+  bool has_reduced = false;
+  bool some_withheld = false;
+  double lost_share = 0;  // see Carry
+  /// The group rank whose gradients all must take before they step, since it alone may have clipped
+  /// them.
+  std::optional<std::size_t> leader{};
+
+  [[nodiscard]] bool are_all_stepping() const {
+    return status.failed == 0 && status.ended_backward == 0;
+  }
+};
+
+/// One member's side of its rounds, one after another. Reducer's threading rule applies.
+class Round {
+ public:
+  Round(Member member, ReduceOp op, const Carry& carry, Network& network)
+      : member_(member), op_(op), carry_(&carry), network_(&network) {}
+
+  [[nodiscard]] Stage stage() const { return stage_; }
+  [[nodiscard]] bool is_open() const { return stage_ != Stage::kClosed; }
+  [[nodiscard]] bool has_voted() const { return stage_ > Stage::kSending; }
+  [[nodiscard]] bool has_sent(const Parameter& parameter) const;
+  /// These two are of the round that is open, or else of the last.
+  [[nodiscard]] const Plan& plan() const { return *plan_; }
+  [[nodiscard]] const Outcome& outcome() const { return outcome_; }
+
+  void open(const std::shared_ptr<const Plan>& plan);
+  /// Sends a bucket while the backward pass goes on.
+  void send_early(std::size_t bucket) { send(bucket, true); }
+  /// Sends the buckets that have not left yet.
+  void send_rest();
+  void vote(const StepStatus& status);
+  /// Votes that the backward pass has raised. Buckets cannot be called back, so this also frees the
+  /// program's gradients from them, and sends zeros for the rest.
+  void vote_failed();
+  /// Goes on once what stage() names has arrived. Throws CollectiveError if the votes show that the
+  /// gradients cannot be right.
+  void advance();
+  void close() {
+    stage_ = Stage::kClosed;
+    network_->end_round();
+  }
+
+ private:
+  void send(std::size_t bucket, bool computes_next);
+  void send_zeros_for_rest();
+  void read_vote();
+  void end_buckets();
+  void send_extras(Withheld withheld);
+  void end_reduction();
+  [[nodiscard]] std::size_t group_rank_with(std::int32_t precedence) const {
+    return member_.group_size - static_cast<std::size_t>(precedence);
+  }
+
+  Member member_;
+  ReduceOp op_;
+  const Carry* carry_;
+  Network* network_;
+  Stage stage_ = Stage::kClosed;
+  std::shared_ptr<const Plan> plan_;
+  std::vector<bool> is_sent_;  // by bucket
+  Vote own_;
+  Outcome outcome_;
+};
+
+}  // namespace roundel::reducer

@@ -1,0 +1,74 @@
+// What each member says in a round of gradient reduction.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <vector>
+
+#include "runtime/reducer/parameter.hpp"
+
+namespace roundel::reducer {
+
+/// A hash on which the members must agree. It travels with its complement, so that a maximum over
+/// the members also gives their minimum. A member that leaves it unset agrees with any.
+struct SharedHash {
+  static constexpr std::int32_t kAllBits = std::numeric_limits<std::int32_t>::max();
+
+  static SharedHash of(std::optional<std::int64_t> hash) {
+    if (!hash) return {};
+    const auto bits = static_cast<std::int32_t>(*hash & kAllBits);
+    return {bits, kAllBits - bits};
+  }
+  [[nodiscard]] bool differs() const { return bits > kAllBits - complement; }
+
+  std::int32_t bits = 0;
+  std::int32_t complement = 0;
+};
+
+/// Where a member is in its step. Every field is merged by taking the maximum, so a flag says that
+/// some member has set it, and a member that has joined changes nothing.
+struct StepStatus {
+  /// These two name a member by its precedence, which is the group's size minus its group rank. The
+  /// maximum is thus the lowest member that has set the field, and 0 is nobody.
+  std::int32_t ended_backward = 0;
+  /// It ran a backward pass that others skipped for another optimizer, and has perhaps clipped the
+  /// gradients of both together.
+  std::int32_t leads = 0;
+
+  std::int32_t failed = 0;    // its backward pass raised after a bucket had left
+  std::int32_t joining = 0;   // it hands over unreduced gradients before join()
+  std::int32_t stepping = 0;  // it is in step(). Only such a member sets the fields below
+
+  std::int32_t has_unreduced = 0;      // it has gradients that no round has seen
+  std::int32_t replaced_totals = 0;    // it has put other tensors in place of reduced ones
+  std::int32_t changed_totals = 0;     // it has changed reduced ones in place
+  std::int32_t changed_unreduced = 0;  // it has changed its own ones, and not by a plain division
+  /// It holds totals, perhaps clipped by now. If another member runs one more pass, it sends zeros
+  /// in their place: see Carry.
+  std::int32_t withholds = 0;
+  SharedHash rates{};  // of the learning rates
+  SharedHash batch{};  // of the batch's place in the data
+};
+
+/// The forms that the members' gradients of one parameter have. Both are 0 if none has used it.
+struct Forms {
+  static Forms of(Form form) { return {form == Form::kDense, form == Form::kSparse}; }
+
+  std::uint8_t dense = 0;
+  std::uint8_t sparse = 0;
+};
+
+/// One member's vote, or the maximum of all. It is small enough to ride with its ballot.
+struct Vote {
+  StepStatus status;
+  std::vector<Forms> forms;  // of each parameter that the round reduces
+};
+
+/// The members that have sent zeros in place of totals. It is merged by a sum.
+struct Withheld {
+  std::int32_t members = 0;
+  std::int32_t first_member = 0;  // 1 if the lowest member is among them
+};
+
+}  // namespace roundel::reducer
