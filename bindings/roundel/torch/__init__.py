@@ -23,13 +23,13 @@ from roundel.torch._main_process import (
 )
 from roundel.torch._prepare import prepare
 from roundel.torch._recovery.checkpoint import Checkpoint
+from roundel.torch._replicas import check_replicas
 from roundel.torch._sparse import sparse_allreduce_async
 from roundel.torch._state import broadcast_parameters
 from roundel.torch._sync_batch_norm import SyncBatchNorm
 from roundel.torch._training.join import join as join  # likewise
 from roundel.torch._training.optimizer import DistributedOptimizer
 from roundel.torch._training.optimizer_state import broadcast_optimizer_state
-from roundel.torch._training.replica import check_replicas
 
 __all__ = [
     "Checkpoint",

@@ -179,17 +179,18 @@ def test_only_steps_that_compare_the_weights_read_a_value_back_from_the_device()
 
     model = make_model()
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=0.1))
-    read_backs = []
+    read_backs, to_list = [], torch.Tensor.tolist
     for step in range(1, 10):
-        with ReadBacks() as watch:
+        lists = mock.patch.object(torch.Tensor, "tolist", autospec=True, side_effect=to_list)
+        with ReadBacks() as watch, lists as listed:
             optimizer.zero_grad()
             with optimizer.no_sync():
                 loss_of(model, hvd.rank(), step).backward()
             loss_of(model, hvd.rank(), step).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
-        read_backs += [step] if watch.count else []
-    assert read_backs == ([1, 2, 4, 8] if hvd.rank() else [])
+        read_backs += [step] * (watch.count + listed.call_count)
+    assert read_backs == [1, 1, 2, 4, 8]  # before the first step, and after each of these
 
 
 @on(NCCL)

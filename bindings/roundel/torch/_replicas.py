@@ -1,0 +1,122 @@
+"""Compares tensors that should be the same on every rank, and sends only those that are not."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from roundel import _core
+from roundel._buckets import cut_into_buckets
+from roundel._objects import allgather_object, gather_bytes
+from roundel._process_sets import ProcessSet, global_process_set, id_of, members_of
+from roundel.torch._checksum import checksums_of
+from roundel.torch._framework import FRAMEWORK
+from roundel.torch._state import NamedTensors, broadcast_named
+
+_ROUNDINGS = 64  # about four times what 256 steps gather at random
+
+# Whether a tensor is to take the root's values, given those and the largest difference from them.
+Mends = Callable[[torch.Tensor, float], bool]
+
+
+@dataclass(frozen=True, order=True)
+class Difference:
+    """A tensor on one rank that is not as the root's."""
+
+    is_mended: bool  # first, so that the others sort ahead
+    place: int
+    rank: int
+    label: str
+    root: int
+    gap: float
+
+    def __str__(self) -> str:
+        return (
+            f"'{self.label}' on rank {self.rank} differs from rank {self.root}'s by up to "
+            f"{self.gap:.3g}"
+        )
+
+
+def check_replicas(
+    model: torch.nn.Module, *, buffers: bool = False, process_set: ProcessSet = global_process_set
+) -> None:
+    """Raise CollectiveError, naming the first that differs, unless all ranks have equal weights.
+
+    Every rank calls it. With `buffers`, it goes on to those, such as batch norm's statistics.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, but got {type(model).__name__}")
+    named = [*model.named_parameters(), *(model.named_buffers() if buffers else ())]
+    difference = first_difference(named, "check_replicas", process_set, lambda *_: False)
+    if difference is not None:
+        raise _core.CollectiveError(f"the ranks' models are not the same: {difference}")
+
+
+def first_difference(
+    named: NamedTensors, name: str, process_set: ProcessSet, mends: Mends
+) -> Difference | None:
+    """Collective, and alike on all. The root is the lowest member that has not joined."""
+    root, suspects = _compare_checksums(named, name, process_set)
+    if not suspects:
+        return None
+    rank, found = _core.placement().rank, []
+    # A bucket at a time, so that the copies take little memory.
+    sizes = [named[place][1].nbytes for place in suspects]
+    for bucket in cut_into_buckets(sizes, _core.bucket_size(), None):
+        places = [suspects[at] for at in bucket]
+        copies = [
+            (label, tensor.detach() if rank == root else torch.empty_like(tensor))
+            for label, tensor in map(named.__getitem__, places)
+        ]
+        broadcast_named(copies, root, name, id_of(process_set))
+        for place, (label, roots) in zip(places, copies, strict=True):
+            own = named[place][1].detach()
+            if rank != root and (gap := _gap(own, roots)):
+                if is_mended := mends(roots, gap):
+                    own.copy_(roots)
+                found.append(Difference(is_mended, place, rank, label, root, gap))
+    firsts = allgather_object(min(found, default=None), name, process_set)
+    return min(filter(None, firsts), default=None)
+
+
+def is_rounding(weight: torch.Tensor, gap: float) -> bool:
+    """Hosts with other CPUs or thread counts round a gradient's norm, say, in other ways."""
+    if not (weight.is_floating_point() or weight.is_complex()):
+        return False
+    # In a half type, a whole update can be as small as a rounding.
+    eps = min(torch.finfo(weight.dtype).eps, torch.finfo(torch.float32).eps)
+    return gap <= _ROUNDINGS * eps * float(weight.abs().max())
+
+
+def _compare_checksums(
+    named: NamedTensors, name: str, process_set: ProcessSet
+) -> tuple[int, list[int]]:
+    """The root, and the places of the tensors that differ. If none do, a rank sends 16 bytes."""
+    for _, tensor in named:
+        FRAMEWORK.writable(tensor, False)  # which refuses what could not be sent
+    own = checksums_of([tensor for _, tensor in named])
+    digest = hashlib.blake2b(b"".join(own), digest_size=16).digest()
+    digests = zip(members_of(process_set), gather_bytes(digest, name, process_set), strict=True)
+    at_work = {rank: bytes(one) for rank, one in digests if one}
+    root = min(at_work)
+    if len(set(at_work.values())) == 1:
+        return root, []
+    every = [one for one in allgather_object(own, name, process_set) if one is not None]
+    if len(counts := {len(one) for one in every}) > 1:
+        raise _core.CollectiveError(
+            f"'{name}' compares the ranks' tensors, but some have {min(counts)} and others "
+            f"{max(counts)}. Make sure that every rank builds the same model"
+        )
+    return root, [at for at, sums in enumerate(zip(*every, strict=True)) if len(set(sums)) > 1]
+
+
+def _gap(one: torch.Tensor, other: torch.Tensor) -> float:
+    """The largest difference. NaN equals NaN, and is infinitely far from a number."""
+    if torch.equal(one, other):
+        return 0.0
+    differs = (one != other) & ~(one.isnan() & other.isnan())
+    wide = torch.promote_types(one.dtype, torch.float64)
+    gaps = (one[differs].to(wide) - other[differs].to(wide)).abs().nan_to_num(math.inf, math.inf)
+    return float(gaps.max()) if len(gaps) else 0.0
