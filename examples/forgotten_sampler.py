@@ -16,6 +16,7 @@ import roundel.torch as hvd
 
 def steps_in_an_epoch(is_fixed: bool) -> int:
     hvd.init()
+    torch.manual_seed(0)
     pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
     loader = DataLoader(TensorDataset(pixels.float() / 16, labels), batch_size=32, shuffle=True)
     if is_fixed:

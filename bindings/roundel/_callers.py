@@ -56,19 +56,16 @@ def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
-def statements_around(path: str, line: int) -> list[ast.stmt]:
+def _statements_around(path: str, line: int) -> list[ast.stmt]:
     """The statements that contain a line of a file, outermost first."""
-    statements = (node for node in ast.walk(tree_of(path)) if isinstance(node, ast.stmt))
-    return [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]
-
-
-def tree_of(path: str) -> ast.AST:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return ast.parse("".join(linecache.getlines(path)))
+            tree = ast.parse("".join(linecache.getlines(path)))
     except (SyntaxError, ValueError, RecursionError):  # it has been edited since
-        return ast.parse("")
+        return []
+    statements = (node for node in ast.walk(tree) if isinstance(node, ast.stmt))
+    return [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]
 
 
 def _is_library(path: str) -> bool:
@@ -94,7 +91,7 @@ def _shown(path: str, line: int) -> str:
 def _guard_of(path: str, line: int) -> str:
     """Describe the innermost `if` on the rank that contains a line, or return "" if none does."""
     guard = ""
-    for node in statements_around(path, line):
+    for node in _statements_around(path, line):
         if not isinstance(node, ast.If):
             continue
         condition = ast.unparse(node.test)

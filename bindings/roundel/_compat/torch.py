@@ -107,18 +107,19 @@ global_step_hooks: list[dict[int, Any]] = [
 ]
 
 
+def is_scaling(scaler: Any) -> bool:
+    """A GradScaler's is_enabled(), which is false for one whose constructor has failed."""
+    return getattr(scaler, "_enabled", False) and hasattr(scaler, "_scale")
+
+
 def has_scaled(scaler: Any) -> bool:
     """Whether a GradScaler has scaled a loss yet."""
-    return scaler._scale is not None
+    return is_scaling(scaler) and scaler._scale is not None
 
 
 # Data loaders
 
 LoaderIterator = dataloader._BaseDataLoaderIter
-LOADER_ITERATORS = (
-    dataloader._SingleProcessDataLoaderIter,
-    dataloader._MultiProcessingDataLoaderIter,
-)
 # The attribute in which a loader keeps its iterator, and with it the persistent workers.
 KEPT_ITERATOR = "_iterator"
 # The property that gives a loader's batch sampler, or its sampler if it makes no batches.
@@ -160,11 +161,10 @@ class IteratorState(NamedTuple):
 
     dataset: Any
     index_sampler: Any
-    base_seed: int
 
     @staticmethod
     def of(iterator: Any) -> "IteratorState":
-        return IteratorState(iterator._dataset, iterator._index_sampler, iterator._base_seed)
+        return IteratorState(iterator._dataset, iterator._index_sampler)
 
 
 def batches_yielded(iterator: Any) -> int:

@@ -161,20 +161,20 @@ def test_a_scaler_tells_whether_it_has_scaled():
     assert not compat.has_scaled(scaler)
     scaler.scale(torch.ones(1))
     assert compat.has_scaled(scaler)
+    assert compat.is_scaling(scaler)
+    for other in torch.amp.GradScaler("cpu", enabled=False), object.__new__(type(scaler)):
+        assert not compat.is_scaling(other)
+        assert not compat.has_scaled(other)
 
 
 def test_a_loaders_iterator_shows_what_it_reads_and_how_far():
     loader = DataLoader(range(8), batch_size=2)
-    torch.manual_seed(1)
     iterator = iter(loader)
     next(iterator)
-    assert type(iterator) is compat.LOADER_ITERATORS[0]
+    assert isinstance(iterator, compat.LoaderIterator)
     assert type(iterator).__next__ is compat.LoaderIterator.__next__
     assert compat.batches_yielded(iterator) == 1
-    state = compat.IteratorState.of(iterator)
-    assert state[:2] == (loader.dataset, loader.batch_sampler)
-    torch.manual_seed(2)
-    assert compat.IteratorState.of(iter(loader)).base_seed != state.base_seed
+    assert compat.IteratorState.of(iterator) == (loader.dataset, loader.batch_sampler)
 
 
 def test_a_loader_keeps_its_persistent_workers_in_one_attribute():
@@ -182,7 +182,7 @@ def test_a_loader_keeps_its_persistent_workers_in_one_attribute():
     assert getattr(loader, compat.KEPT_ITERATOR) is None
     iterator = iter(loader)
     assert getattr(loader, compat.KEPT_ITERATOR) is iterator
-    assert type(iterator) is compat.LOADER_ITERATORS[1]
+    assert isinstance(iterator, compat.LoaderIterator)
     assert type(iterator).__next__ is compat.LoaderIterator.__next__
 
 

@@ -1,23 +1,20 @@
-"""Warns a job in which every rank reads the whole data set. It stays silent when unsure."""
+"""Warns a job whose ranks all compute the same gradient, from a loader that shards nothing."""
 
 import contextlib
-import gc
-import re
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, Subset
+from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 from roundel import _callers, _session
-from roundel._compat.torch import LOADER_ITERATORS, IteratorState, batches_yielded, never_compiled
+from roundel._compat.torch import IteratorState, LoaderIterator, batches_yielded, never_compiled
 from roundel._objects import allgather_object
 from roundel._process_sets import ProcessSet, group_rank_in
 from roundel.torch._data.fingerprint import Fingerprint
-from roundel.torch._data.loop_source import loop_divides_by_rank
+from roundel.torch._instances import instances_of
 
 _STEP = 2  # by which a loop has got further than a peek at the data
-_ABOUT_RANK = re.compile("rank|shard|world", re.IGNORECASE)
 
 
 @dataclass
@@ -25,11 +22,8 @@ class _Sighting:
     """One rank's loop, over a loader that shards nothing."""
 
     samples: int
-    batches: int
     gradient: list[complex]  # some of its own, before the reduction
-    seed: int | None  # of the order, if it is shuffled
     digest: bytes  # of the data set
-    shows_samples: bool  # whether the digest covers something of each
 
 
 class SamplerCheck:
@@ -70,57 +64,37 @@ class SamplerCheck:
             self._gradient = flat[:: len(flat) // 256 | 1].clone()
 
     def _look(self) -> _Sighting | None:
-        live: list[Any] = [
-            one for one in gc.get_referrers(*LOADER_ITERATORS) if type(one) in LOADER_ITERATORS
-        ]
-        in_use = [one for one in live if batches_yielded(one) >= _STEP]
+        in_use = [one for one in instances_of(LoaderIterator) if batches_yielded(one) >= _STEP]
         # A loop that takes more batches than it trains on may be leaving them to other ranks.
-        if len(in_use) != 1 or batches_yielded(in_use[0]) > self._passes:
+        if len(in_use) != 1 or batches_yielded(in_use[0]) > self._passes or self._gradient is None:
             return None
         iterator = IteratorState.of(in_use[0])
-        sampler = _plain_sampler_of(iterator)
-        inner = iterator.dataset
-        while isinstance(inner, Subset):
-            inner = inner.dataset
-        if sampler is None or _asks_for_rank(inner) or loop_divides_by_rank():
+        if not _reads_all(iterator):
             return None
-        seed = None
-        if type(sampler) is RandomSampler:
-            generator = sampler.generator
-            seed = iterator.base_seed if generator is None else generator.initial_seed()
-        gradient = [] if self._gradient is None else self._gradient.tolist()
         # No sample is read, since that may open a file which the workers would then share.
-        fingerprint = Fingerprint(iterator.dataset)
-        data = fingerprint.of_all(), fingerprint.of_rows(len(inner)) is not None
-        return _Sighting(len(sampler), batches_yielded(in_use[0]), gradient, seed, *data)
+        digest = Fingerprint(iterator.dataset).of_all()
+        return _Sighting(len(iterator.dataset), self._gradient.tolist(), digest)
 
 
-def _plain_sampler_of(iterator: IteratorState) -> RandomSampler | SequentialSampler | None:
+def _reads_all(iterator: IteratorState) -> bool:
     batches = iterator.index_sampler
     batches = getattr(batches, "_wrapped", batches)  # Checkpoint's stand-in
     sampler: Any = batches.sampler if type(batches) is BatchSampler else batches
     if type(sampler) not in (RandomSampler, SequentialSampler):
-        return None
-    is_whole = sampler.data_source is iterator.dataset and len(sampler) == len(iterator.dataset)
-    return sampler if is_whole else None
-
-
-def _asks_for_rank(dataset: Any) -> bool:
-    code = getattr(type(dataset).__getitem__, "__code__", None)
-    return bool(code and _ABOUT_RANK.search(" ".join(code.co_names + code.co_freevars)))
+        return False
+    return sampler.data_source is iterator.dataset and len(sampler) == len(iterator.dataset)
 
 
 def _read_the_same_data(sightings: list[Any]) -> bool:
+    """Equal gradients alone prove nothing: a generator's may come from the same noise."""
     first = sightings[0]
-    if any(one is None for one in sightings):
+    if any(one is None for one in sightings) or not any(first.gradient):
         return False
-    if len({(one.samples, one.batches, one.digest) for one in sightings}) > 1:
-        return False
-    if any(first.gradient) and all(_are_close(one.gradient, first.gradient) for one in sightings):
-        return True
-    # Ranks with one order could each be taking a slice of every batch. With many, they cannot.
-    has_many_orders = len({one.seed for one in sightings}) == len(sightings)
-    return has_many_orders and first.shows_samples
+    return all(
+        (one.samples, one.digest) == (first.samples, first.digest)
+        and _are_close(one.gradient, first.gradient)
+        for one in sightings
+    )
 
 
 def _are_close(one: list[complex], other: list[complex]) -> bool:

@@ -1,6 +1,7 @@
 """The subclass by which a DataLoader goes through its Position, and prepare()'s copy of one."""
 
 import copy
+import copyreg
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, get_args
@@ -112,7 +113,9 @@ def _followed_class(base: Any) -> Any:
         def __reduce_ex__(self, _protocol: object) -> Any:
             state = vars(self) | {KEPT_ITERATOR: None}
             state.pop(_POSITION, None)
-            return _new_prepared if is_sharded(self) else object.__new__, (base,), state
+            # Pickle would refuse a bare __newobj__, since the class is not this object's.
+            new_plain = functools.partial(copyreg.__newobj__)  # type: ignore[attr-defined]
+            return _new_prepared if is_sharded(self) else new_plain, (base,), state
 
     def index_sampler(loader: Any) -> _Order:
         return _Order(position_of(loader), getattr(super(Followed, loader), INDEX_SAMPLER))
@@ -146,4 +149,5 @@ def _prepared_class(base: Any) -> Any:
 
 def _new_prepared(base: Any) -> Any:
     """Since pickle cannot find that class by name."""
-    return object.__new__(_prepared_class(base))
+    prepared = _prepared_class(base)
+    return prepared.__new__(prepared)

@@ -1,6 +1,5 @@
 """The part of a job's state that differs between ranks."""
 
-import gc
 import numbers
 import weakref
 from collections.abc import Mapping, Sequence
@@ -20,6 +19,7 @@ from roundel.torch._data.loader import is_sharded, load_position, position_of
 from roundel.torch._data.samplers import is_stateful, samplers_of
 from roundel.torch._data.separation import separation
 from roundel.torch._data.stateful import saves_itself
+from roundel.torch._instances import instances_of
 from roundel.torch._recovery import gradients
 from roundel.torch._recovery.objects import optimizers_in
 from roundel.torch._recovery.outlines import Packer, Unpacker
@@ -223,10 +223,5 @@ def _is_followed(loader: DataLoader[Any]) -> bool:
 
 
 def _loaders_of(sampler: object) -> list[DataLoader[Any]]:
-    """A sampler has no link to them, so they are searched for."""
-    return [
-        candidate
-        for candidate in gc.get_objects()
-        if issubclass(type(candidate), DataLoader)
-        and any(one is sampler for one in samplers_of(candidate))
-    ]
+    loaders = instances_of(DataLoader)
+    return [loader for loader in loaders if any(one is sampler for one in samplers_of(loader))]

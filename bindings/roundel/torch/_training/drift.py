@@ -102,7 +102,11 @@ class CopyCheck:
 
 
 def _ranks_differ(sums: torch.Tensor) -> bool | None:
-    """None if the other ranks are blocked elsewhere, or have ended: one may be training alone."""
+    """None if the other ranks are blocked elsewhere, or have ended: one may be training alone.
+
+    The program's line is in the name, so that what such a rank leaves in flight is not taken for
+    its part in a later check of another loop.
+    """
     name = (
         f"a checksum at {_callers.locate()[0]}, after prepare() {_session.current.calls_of_prepare}"
     )

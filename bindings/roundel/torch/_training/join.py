@@ -10,9 +10,9 @@ from roundel._join import join_within, sets_within
 from roundel._objects import allgather_object, broadcast_object
 from roundel._process_sets import ProcessSet, global_process_set, group_rank_in, id_of, members_of
 from roundel.torch import _gpu
+from roundel.torch._companions import Companions
 from roundel.torch._training import naming
 from roundel.torch._training.buffers import buffers
-from roundel.torch._training.companions import Companions
 from roundel.torch._training.reducer import Reducer
 from roundel.torch._training.replica import Replica
 

@@ -17,9 +17,11 @@ from types import ModuleType
 from typing import Any
 
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from roundel import _basics, _session
 from roundel._session import Batch
+from roundel.torch._instances import instances_of
 from roundel.torch._training.agreement import rates_of
 
 _UNKNOWN = math.inf  # for the length of a schedule that cannot be read
@@ -84,9 +86,17 @@ def lengths_of(scheduler: Any) -> list[float]:
 
 
 def _search(optimizer: Optimizer) -> list[Any]:
-    """A program need not pass its schedulers, and an optimizer has no link to them."""
-    holders = [one for one in gc.get_objects() if hasattr(type(one), "step")]
-    return [one for one in holders if getattr(one, "__dict__", {}).get("optimizer") is optimizer]
+    """For an optimizer that has a schedule, which the program has not passed to prepare().
+
+    Only the heap shows a scheduler of timm's, or one of the program's own around one of PyTorch's.
+    """
+    holders = {id(one): one for one in gc.get_objects() if hasattr(type(one), "step")}
+    holders |= {id(one): one for one in instances_of(LRScheduler)}  # which gc.freeze() cannot hide
+    return [
+        one
+        for one in holders.values()
+        if getattr(one, "__dict__", {}).get("optimizer") is optimizer
+    ]
 
 
 def _has_whole_epochs(lengths: list[float], epoch: float) -> bool:

@@ -1,5 +1,6 @@
 """The warning for a job in which every rank reads all of the data, and the jobs that get none."""
 
+import gc
 import itertools
 import warnings
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch.utils.data import (
 
 import roundel.torch as hvd
 from roundel import _session
+from support.heap import thawed_afterwards
 from support.ranks import ONE, THREE, on
 from support.training import make_model, sgd
 
@@ -46,13 +48,22 @@ def shuffled(data, **options):
 
 
 @on(ONE, THREE)
-def test_a_plain_loader_gets_one_warning_however_the_ranks_are_seeded():
+@thawed_afterwards()
+def test_a_plain_loader_gets_one_warning_if_the_ranks_take_the_same_batches():
     peek = iter(DataLoader(range(9)))
     next(peek)
-    for seed in 0, hvd.rank():
-        for loader in shuffled(DATA), DataLoader(DATA, 6), shuffled(Subset(DATA, range(30))):
-            assert warnings_from(loader.__iter__, seed) == (hvd.size() > 1)
-    assert warnings_from(shuffled(DATA, num_workers=1).__iter__, hvd.rank()) == (hvd.size() > 1)
+    for loader in shuffled(DATA), DataLoader(DATA, 6), shuffled(Subset(DATA, range(30))):
+        assert warnings_from(loader.__iter__, 0) == (hvd.size() > 1)
+    assert warnings_from(DataLoader(DATA, 6).__iter__, hvd.rank()) == (hvd.size() > 1)
+    assert warnings_from(shuffled(DATA, num_workers=1).__iter__, 0) == (hvd.size() > 1)
+    assert warnings_from(shuffled(DATA).__iter__, hvd.rank()) == 0
+
+    def frozen():
+        batches = iter(shuffled(DATA))
+        gc.freeze()
+        return batches
+
+    assert warnings_from(frozen, 0) == (hvd.size() > 1)
 
 
 class AsksForItsRank(Dataset):

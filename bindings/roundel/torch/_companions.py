@@ -1,10 +1,9 @@
 """An optimizer's schedulers and the GradScaler, which count steps too.
 
-It knows nothing of them, so they are searched for, and told apart by class. Where a class has
-several, they are left out; if they lag, that shows as learning rates or weights that differ.
+The ranks match them by class. Where a class has several, they are left out; if they lag, that shows
+as learning rates or weights that differ.
 """
 
-import gc
 import warnings
 from collections import Counter
 from typing import Any
@@ -12,7 +11,8 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from roundel.torch._training.give_way import scaler_class
+from roundel._compat.torch import is_scaling
+from roundel.torch._instances import GradScaler, instances_of
 
 # Each scheduler's count and each scaler's state, by class.
 Progress = tuple[dict[str, int], dict[str, dict[str, Any]]]
@@ -20,19 +20,15 @@ Progress = tuple[dict[str, int], dict[str, dict[str, Any]]]
 
 class Companions:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        schedulers, scalers, scaler = [], [], scaler_class()
-        for candidate in gc.get_objects():
-            kind = type(candidate)
-            if issubclass(kind, LRScheduler) and not issubclass(kind, ReduceLROnPlateau):
-                if vars(candidate).get("optimizer") is optimizer and hasattr(
-                    candidate, "last_epoch"
-                ):
-                    schedulers.append(candidate)
-            elif issubclass(kind, scaler) and candidate.is_enabled():
-                scalers.append(candidate)
+        schedulers = [
+            one
+            for one in instances_of(LRScheduler)
+            if vars(one).get("optimizer") is optimizer and hasattr(one, "last_epoch")
+            if not isinstance(one, ReduceLROnPlateau)
+        ]
         # One that holds others steps them, so it goes first.
         self._schedulers = _only_ones(sorted(schedulers, key=_depth, reverse=True))
-        self._scalers = _only_ones(scalers)
+        self._scalers = _only_ones(list(filter(is_scaling, instances_of(GradScaler))))
 
     def progress(self) -> Progress:
         return (
