@@ -1,13 +1,9 @@
 """Guards for a rank whose wait has given way, because the others wait for it elsewhere."""
 
-import gc
 import warnings
-from typing import Any
 
-import torch
-
-from roundel._compat.torch import has_scaled
 from roundel._core import CollectiveError
+from roundel.torch._instances import scaler_in_use
 from roundel.torch._training.snapshots import Change, Snapshot
 
 _CAUSE = (
@@ -24,7 +20,7 @@ SCALER_FIX = (
 
 def announce() -> None:
     """Call it the first time that an optimizer gives way."""
-    if _scaler_in_use():
+    if scaler_in_use():
         raise CollectiveError(
             f"{_CAUSE}. A GradScaler would then look for overflow in unreduced gradients, and the "
             f"ranks could disagree on skipping the step. {_FIX}."
@@ -39,7 +35,7 @@ def announce() -> None:
 
 def refuse_scaler_out_of_step() -> None:
     """Call it when this rank steps part-way through an accumulation while another goes on."""
-    if _scaler_in_use():
+    if scaler_in_use():
         raise CollectiveError(
             "this rank called step() before its accumulation was complete, while another went on "
             "to other work: its GradScaler has probably skipped the step for an overflow that "
@@ -49,7 +45,7 @@ def refuse_scaler_out_of_step() -> None:
 
 def refuse_scaler_with_adasum() -> None:
     """Call it when this rank waits for the others' updates while they wait for something else."""
-    if _scaler_in_use():
+    if scaler_in_use():
         raise CollectiveError(
             "this rank called step(), while another went on to a collective: its GradScaler has "
             "probably skipped the step for an overflow that only it could see, since op=Adasum "
@@ -64,16 +60,3 @@ def check_untouched(snapshot: Snapshot) -> None:
             f"{_CAUSE}. The gradients were then changed (clipped, cleared or added to) while "
             f"they were still being reduced. {_FIX}."
         )
-
-
-def scaler_class() -> type[Any]:
-    return getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
-
-
-def _scaler_in_use() -> bool:
-    # A scaler never tells the optimizer of itself, and skips step() when it finds an overflow.
-    scaler = scaler_class()
-    return any(
-        issubclass(type(candidate), scaler) and has_scaled(candidate)
-        for candidate in gc.get_objects()
-    )
