@@ -18,7 +18,7 @@ from roundel.fastai._loader import shard
 from roundel.fastai._metrics import MetricsOverRanks
 from roundel.torch._distributed.rendezvous import ensure_default_group
 from roundel.torch._prepare import broadcast_module
-from roundel.torch._training.prepared import distribute
+from roundel.torch._prepared.optimizers import distribute
 
 
 class _Gradients(torch.optim.Optimizer):

@@ -24,9 +24,9 @@ from roundel.lightning._requeue import Requeue
 from roundel.lightning._uneven import UnevenSteps, gather_rows, refuse_collective
 from roundel.torch._distributed.rendezvous import ensure_default_group, launch_command
 from roundel.torch._prepare import broadcast_module
+from roundel.torch._prepared.optimizers import distribute
+from roundel.torch._prepared.schedules import lengths_of
 from roundel.torch._torchmetrics import allow_uneven_states
-from roundel.torch._training.prepared import distribute
-from roundel.torch._training.schedules import lengths_of
 
 T = TypeVar("T")
 
