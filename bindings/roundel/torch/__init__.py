@@ -8,7 +8,7 @@ from roundel.torch._framework import FRAMEWORK as _FRAMEWORK  # first: it checks
 # isort: split
 from roundel._metrics import average_metric
 from roundel._recovery.preemption import Preemption
-from roundel.torch import _distributed, elastic
+from roundel.torch import _distributed, _instances, elastic
 from roundel.torch._batch_norm_buffers import average_batch_norm
 from roundel.torch._compression import Compression
 from roundel.torch._data.gathering import gather_predictions
@@ -23,13 +23,13 @@ from roundel.torch._main_process import (
 )
 from roundel.torch._prepare import prepare
 from roundel.torch._recovery.checkpoint import Checkpoint
+from roundel.torch._replicas import check_replicas
 from roundel.torch._sparse import sparse_allreduce_async
 from roundel.torch._state import broadcast_parameters
 from roundel.torch._sync_batch_norm import SyncBatchNorm
 from roundel.torch._training.join import join as join  # likewise
 from roundel.torch._training.optimizer import DistributedOptimizer
 from roundel.torch._training.optimizer_state import broadcast_optimizer_state
-from roundel.torch._training.replica import check_replicas
 
 __all__ = [
     "Checkpoint",
@@ -77,6 +77,7 @@ __all__ = [
 __all__ += _basics.__all__
 
 _distributed.register()
+_instances.install()
 
 _collectives = _Collectives(_DifferentiableCalls(_FRAMEWORK))
 allreduce = _collectives.allreduce
