@@ -4,17 +4,13 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from roundel import _core
 from roundel._compiled import Call
 from roundel._compression import NoneCompressor, with_compression
-from roundel._maximum import start_max
+from roundel._core import Form
 from roundel._naming import bucket_name
 from roundel._options import Groups, Options
 from roundel._process_sets import id_of, members_of
-
-_ABSENT, _SPARSE, _DENSE = range(3)
 
 
 class Tensors:
@@ -110,15 +106,13 @@ class Reduction:
         if tensors.is_tracing():
             return aligned
         shared = self._shared(variables)
-        forms = np.array([self._form(aligned[index]) for index in shared], np.uint8)
-        set_id, labels = id_of(self.options.process_set), ["a flag for each variable"]
-        work = start_max(forms, f"{name}.forms", set_id, labels)
-        tensors.wait(work)
-        for index, form in zip(shared, forms, strict=True):
+        vote = _core.Vote([self._form(aligned[index]) for index in shared])
+        tensors.wait(vote.cast(name, id_of(self.options.process_set)))
+        for index, form in zip(shared, vote.forms(), strict=True):
             gradient = aligned[index]
-            if form != _ABSENT and gradient is None:
-                aligned[index] = tensors.zeros(variables[index], is_sparse=form == _SPARSE)
-            elif form == _DENSE:
+            if form != Form.ABSENT and gradient is None:
+                aligned[index] = tensors.zeros(variables[index], is_sparse=form == Form.SPARSE)
+            elif form == Form.DENSE:
                 aligned[index] = tensors.densify(gradient)
         return aligned
 
@@ -140,7 +134,7 @@ class Reduction:
                 reduced[index] = tensors.sparse_allreduce(gradient, own)
         for number, indices in enumerate(self._buckets(variables)):
             dense = {index: gradients[index] for index in indices}
-            dense = {index: one for index, one in dense.items() if self._form(one) == _DENSE}
+            dense = {index: one for index, one in dense.items() if self._form(one) == Form.DENSE}
             # A missing or sparse gradient is sent as an empty tensor, so that the runtime finds and
             # names a mismatch with another rank.
             sent = [dense[index] if index in dense else tensors.placeholder() for index in indices]
@@ -152,10 +146,10 @@ class Reduction:
                     reduced[index] = total
         return reduced
 
-    def _form(self, gradient: Any) -> int:
-        return (
-            _ABSENT if gradient is None else _SPARSE if self.tensors.is_sparse(gradient) else _DENSE
-        )
+    def _form(self, gradient: Any) -> Form:
+        if gradient is None:
+            return Form.ABSENT
+        return Form.SPARSE if self.tensors.is_sparse(gradient) else Form.DENSE
 
     def _shared(self, variables: Sequence[Any]) -> list[int]:
         local, key = self.local_keys(), self.tensors.key

@@ -41,6 +41,7 @@ class Session:
     calls_of_prepare: int = 0
     newest_models: list[Any] = field(default_factory=list)  # weakly, of the last that had any
     reductions: int = 0  # of all distributed optimizers
+    has_buffers: bool = False  # whether a prepared model has any
     batch: Batch | None = None  # while such a loop is under way
     carries_state: bool = False  # whether the newest model has been trained with split="contiguous"
     parts: dict[type, Any] = field(default_factory=dict)

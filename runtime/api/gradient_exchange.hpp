@@ -21,8 +21,7 @@ class GradientExchange : public reducer::Network {
   /// Waits for what the reducer's last event has started, until that event has ended.
   void drive(reducer::Reducer& reducer);
 
-  void send_vote(const std::shared_ptr<const reducer::Plan>& plan,
-                 const reducer::Vote& vote) final;
+  void send_vote(const std::shared_ptr<const reducer::Plan>& plan, const reducer::Vote& vote) final;
   void send_withheld(const reducer::Plan& plan, const reducer::Withheld& withheld) final;
   bool send_extras(std::span<reducer::Parameter* const> /*sparse*/) override { return false; }
   void end_round() override { small_work_ = {}; }

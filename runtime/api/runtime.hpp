@@ -48,7 +48,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   /// Validates the request and queues it. Throws UsageError if it is wrong.
   Work submit(Request request, Then then);
   /// submit() in two parts: prepare() is local, and start() may follow any number of times. A start
-  /// matches the other ranks' operations as submit() does. `stream` is as in Request. The operation holds `memory` for as long as it may write there.
+  /// matches the other ranks' operations as submit() does. `stream` is as in Request. The operation
+  /// holds `memory` for as long as it may write there.
   PreparedOperation prepare(Request request, std::shared_ptr<void> memory = nullptr);
   Work start(PreparedOperation& persistent, Then then, gpu::StreamHandle stream = nullptr);
   void wake() { engine_.wake(); }

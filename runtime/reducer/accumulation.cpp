@@ -13,8 +13,7 @@ bool is_plain_division(double factor) {
   const double divisor = 1 / factor;
   const double count = std::round(divisor);
   const double power_of_two = std::exp2(std::round(std::log2(divisor)));
-  return (count > 1 &&
-          std::abs(divisor - count) <= std::min(kRelativeError * count, kMostError)) ||
+  return (count > 1 && std::abs(divisor - count) <= std::min(kRelativeError * count, kMostError)) ||
          (power_of_two != 1 && std::abs(divisor / power_of_two - 1) <= kRelativeError);
 }
 

@@ -3,8 +3,9 @@
 // A program may call backward again, or step again, without clearing its gradients. Every member
 // then starts from the same total. An average leaves that total as it is, except for the share of
 // members that send zeros: those that have joined, and those that wait in step() and may have
-// clipped theirs. That share is put back afterwards, from a copy. A sum would multiply the total, so
-// all members but the first take it out before they send, and put it back if the first sent zeros.
+// clipped theirs. That share is put back afterwards, from a copy. A sum would multiply the total,
+// so all members but the first take it out before they send, and put it back if the first sent
+// zeros.
 #pragma once
 
 #include <span>

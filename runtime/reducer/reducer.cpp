@@ -121,7 +121,7 @@ void Reducer::fail_pass() {
 
 void Reducer::add_pass() {
   ++accumulation_.passes;
-  plan();  // so that a parameter which is frozen next is known to be owed
+  parameters_.plan(*optimizer_);  // so that a parameter which is frozen next is known to be owed
   marks_.take(parameters_.entries());
   optimizer_->measure();
   state_ = State::kAccumulating;
@@ -262,7 +262,8 @@ void Reducer::accept_totals() {
 
 Progress Reducer::progress() const {
   if (state_ == State::kIdle) return {};
-  if (state_ != State::kFinal && state_ != State::kAccumulating) return {accumulation_.passes, true};
+  if (state_ != State::kFinal && state_ != State::kAccumulating)
+    return {accumulation_.passes, true};
   if (marks_.are_dropped()) return {};
   return state_ == State::kFinal ? Progress{0, true, true} : Progress{accumulation_.passes, true};
 }

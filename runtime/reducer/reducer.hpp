@@ -187,7 +187,7 @@ class Reducer {
   // Since the last step.
   std::optional<std::int64_t> reduced_in_;  // the pass that ran the last round
   std::optional<std::size_t> leader_;
-  StepStatus step_status_;     // the part of its vote that stays the same throughout step()
+  StepStatus step_status_;  // the part of its vote that stays the same throughout step()
   bool trusts_replaced_ = false;
   bool is_part_way_ = false;  // whether step() has begun in kAccumulating
   StepVerdict verdict_;

@@ -41,10 +41,13 @@ struct Autograd {
   nb::object storage_address;
   nb::object storage_use_count;  // None before PyTorch 2.2
   nb::object call_uncompiled;
+  nb::object current = interned("current");
+  nb::object has_buffers = interned("has_buffers");
   nb::object grad = interned("grad");
   nb::object is_sparse = interned("is_sparse");
   nb::object param_groups = interned("param_groups");
   nb::object params = interned("params");
+  nb::object reductions = interned("reductions");
   nb::object requires_grad = interned("requires_grad");
   nb::object untyped_storage = interned("untyped_storage");
 };

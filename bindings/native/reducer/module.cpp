@@ -63,26 +63,44 @@ std::optional<StepVerdict> begin_step(PyReducer& self, std::int64_t rates,
   return verdict.is_empty() ? std::nullopt : std::optional(verdict);
 }
 
-/// The round of a finished list of gradients, whose buckets the framework sends itself.
-std::vector<reducer::Form> vote_on_forms(const std::vector<reducer::Form>& own,
-                                         const std::string& optimizer, int process_set) {
-  using reducer::Form;
-  const auto vote = std::make_shared<reducer::Vote>();
-  vote->status = {.stepping = 1, .has_unreduced = 1};
-  for (const Form form : own) vote->forms.push_back(reducer::Forms::of(form));
-  classify_this_thread();
-  {
-    const nb::gil_scoped_release no_gil;
+/// The vote on a finished list of gradients, as TensorFlow and Keras have. They send the buckets
+/// themselves, since those may be part of a graph. It needs the GIL.
+class ListVote {
+ public:
+  explicit ListVote(const std::vector<reducer::Form>& own) {
+    vote_->status = {.stepping = 1, .has_unreduced = 1};
+    for (const reducer::Form form : own) vote_->forms.push_back(reducer::Forms::of(form));
+  }
+
+  /// The caller must wait at once.
+  [[nodiscard]] PyWork cast(const std::string& optimizer, int process_set) const {
+    classify_this_thread();
     const std::shared_ptr<Runtime> runtime = instance::usable();
-    PreparedOperation operation = prepare_vote(*runtime, optimizer, process_set, vote);
-    runtime->start(operation, Then::kWait).wait(interruptible());
+    PreparedOperation operation = prepare_vote(*runtime, optimizer, process_set, vote_);
+    return {runtime->start(operation, Then::kWait), {}};
   }
-  std::vector<Form> merged;
-  for (const reducer::Forms forms : vote->forms) {
-    const Form unless_dense = forms.sparse != 0 ? Form::kSparse : Form::kAbsent;
-    merged.push_back(forms.dense != 0 ? Form::kDense : unless_dense);
+
+  /// The form that each total will have: dense if any member's gradient is.
+  [[nodiscard]] std::vector<reducer::Form> forms() const {
+    using reducer::Form;
+    std::vector<Form> merged;
+    for (const reducer::Forms forms : vote_->forms) {
+      const Form unless_dense = forms.sparse != 0 ? Form::kSparse : Form::kAbsent;
+      merged.push_back(forms.dense != 0 ? Form::kDense : unless_dense);
+    }
+    return merged;
   }
-  return merged;
+
+ private:
+  std::shared_ptr<reducer::Vote> vote_ = std::make_shared<reducer::Vote>();
+};
+
+nb::list tensors_of(const std::vector<reducer::Parameter*>& parameters) {
+  nb::list tensors;
+  for (const reducer::Parameter* parameter : parameters) {
+    tensors.append(static_cast<const PyParameter*>(parameter)->tensor());
+  }
+  return tensors;
 }
 
 void define_for_all_frameworks(nb::module_& module) {
@@ -90,7 +108,10 @@ void define_for_all_frameworks(nb::module_& module) {
       .value("ABSENT", reducer::Form::kAbsent)
       .value("DENSE", reducer::Form::kDense)
       .value("SPARSE", reducer::Form::kSparse);
-  module.def("vote_on_forms", vote_on_forms, "own"_a, "optimizer"_a, "process_set"_a);
+  nb::class_<ListVote>(module, "Vote")
+      .def(nb::init<const std::vector<reducer::Form>&>())
+      .def("cast", &ListVote::cast)
+      .def("forms", &ListVote::forms);
   module.def(
       "cut_into_buckets",
       [](const std::vector<std::size_t>& sizes, std::size_t limit, PyGroups groups) {
@@ -113,11 +134,13 @@ void define_parameters(nb::module_& module) {
       .def_prop_ro("param", &PyParameter::tensor)
       .def_rw("is_sparse", &PyParameter::is_sparse)
       .def_rw("listener", &PyParameter::listener, nb::for_setter(nb::arg().none()))
-      .def("owner", [](const PyParameter& self) { return PyReducer::owner_of(self); },
-           nb::rv_policy::none)
-      .def("before_accumulation",
-           [](PyParameter& self, nb::handle) { PyReducer::before_accumulation(self); },
-           nb::arg().none())
+      .def(
+          "owner", [](const PyParameter& self) { return PyReducer::owner_of(self); },
+          nb::rv_policy::none)
+      .def(
+          "before_accumulation",
+          [](PyParameter& self, nb::handle) { PyReducer::before_accumulation(self); },
+          nb::arg().none())
       .def("after_accumulation",
            [](PyParameter& self, nb::handle) { PyReducer::after_accumulation(self); });
   nb::enum_<Change>(module, "Change")
@@ -136,13 +159,7 @@ void define_parameters(nb::module_& module) {
              new (self) Marks(std::move(marks));
            })
       .def("change", [](const Marks& self) { return self.change(); })
-      .def("survivors", [](const Marks& self) {
-        nb::list tensors;
-        for (const reducer::Parameter* one : self.survivors()) {
-          tensors.append(static_cast<const PyParameter*>(one)->tensor());
-        }
-        return tensors;
-      });
+      .def("survivors", [](const Marks& self) { return tensors_of(self.survivors()); });
 }
 
 /// Binds a method of the state machine that never waits.
@@ -191,6 +208,7 @@ void define_steps(nb::module_& module) {
            [](PyReducer& self) { self.run([&] { self.machine().finish_handing_over(); }); })
       .def("finish_after_join", report<&Reducer::end_join>)
       .def("accept_totals", report<&Reducer::accept_totals>)
+      .def("planned", [](PyReducer& self) { return tensors_of(self.machine().plan().parameters); })
       .def("has_totals",
            [](PyReducer& self) { return self.machine().state() == reducer::State::kFinal; })
       .def("progress",

@@ -8,8 +8,8 @@
 namespace roundel::python {
 
 /// Which parameters an optimizer has, and which of them are frozen. Python knows it as
-/// _core.Outline, and keeps those parameters alive, so that their addresses are not reused. It holds
-/// the optimizer weakly, and needs the GIL.
+/// _core.Outline, and keeps those parameters alive, so that their addresses are not reused. It
+/// holds the optimizer weakly, and needs the GIL.
 class Outline {
  public:
   explicit Outline(nb::handle optimizer) : optimizer_(nb::weakref(optimizer)) {}

@@ -42,7 +42,7 @@ class PyParameter final : public reducer::Parameter {
   void drop_copy() override { call_python(this, "drop_copy"); }
 
   std::shared_ptr<PassListener> listener;  // if it is a prepared model's
-  int gpu = -1;  // its ordinal, if the parameter is on one
+  int gpu = -1;                            // its ordinal, if the parameter is on one
 
  private:
   nb::object tensor_;

@@ -20,7 +20,8 @@ PyParameter& in_python(reducer::Parameter& parameter) {
 
 nb::list watches_of(std::span<const reducer::Entry> entries) {
   nb::list watches;
-  for (const reducer::Entry& entry : entries) watches.append(nb::find(&in_python(*entry.parameter)));
+  for (const reducer::Entry& entry : entries)
+    watches.append(nb::find(&in_python(*entry.parameter)));
   return watches;
 }
 
@@ -152,7 +153,12 @@ void PyReducer::refresh() {
   if (nb::cast<Outline&>(outline_).is_stale()) call_python(this, "refresh_parameters");
 }
 
-void PyReducer::count_round() { rounds_[name_] = nb::cast<std::int64_t>(rounds_[name_]) + 1; }
+void PyReducer::count_round() {
+  const nb::int_ one(1);
+  rounds_[name_] = rounds_[name_] + one;
+  const nb::object session = current_session();
+  nb::setattr(session, autograd().reductions, nb::getattr(session, autograd().reductions) + one);
+}
 
 bool PyReducer::has_loss_scaler() { return nb::cast<bool>(call_python(this, "has_loss_scaler")); }
 
@@ -187,7 +193,7 @@ void PyReducer::import_bucket(std::span<const reducer::Entry> bucket, reducer::C
   if (is_plain) return;
   has_packed_ = true;
   const auto packed = nb::cast<nb::list>(
-      call_python(this, "pack", watches_of(bucket), contents == reducer::Contents::kZeros));
+      call_packer("pack", watches_of(bucket), contents == reducer::Contents::kZeros));
   for (std::size_t at = 0; at < bucket.size(); ++at) import_at(at, packed[at]);
 }
 
@@ -228,10 +234,11 @@ void PyReducer::wait_for_buckets() {
     if (work) work->wait(Defer::kNever);
     work.reset();
   }
-  if (has_packed_) call_python(this, "unpack", merged_vote().status.failed == 0);
+  if (has_packed_ && merged_vote().status.failed == 0) call_packer("unpack");
 }
 
 bool PyReducer::send_extras(std::span<reducer::Parameter* const> sparse) {
+  if (sparse.empty() && !is_true(current_session(), autograd().has_buffers)) return false;
   nb::list watches;
   for (reducer::Parameter* parameter : sparse) watches.append(nb::find(&in_python(*parameter)));
   return nb::cast<bool>(call_python(this, "send_extras", watches, joined_ranks().list()));
@@ -249,7 +256,7 @@ bool PyReducer::wait_for_extras(Defer defer) {
 void PyReducer::end_round() {
   GradientExchange::end_round();
   sent_.clear();
-  if (std::exchange(has_packed_, false)) call_python(this, "drop_packed");
+  if (std::exchange(has_packed_, false)) call_packer("drop");
 }
 
 }  // namespace roundel::python

@@ -69,6 +69,13 @@ class PyReducer final : public reducer::Optimizer, public GradientExchange {
   /// Has autograd report the end of the pass, or nested pass, that is under way.
   void await_end_of_task();
   void follow_stream(int gpu);
+  [[nodiscard]] nb::object current_session() const {
+    return nb::getattr(sessions_, autograd().current);
+  }
+  template <typename... Arguments>
+  nb::object call_packer(const char* method, const Arguments&... arguments) {
+    return autograd().call_uncompiled(nb::find(this).attr("packer"), method, arguments...);
+  }
   void import_bucket(std::span<const reducer::Entry> bucket, reducer::Contents contents,
                      Keepalive& keepalive);
 
@@ -76,8 +83,9 @@ class PyReducer final : public reducer::Optimizer, public GradientExchange {
   nb::object outline_;
   nb::object rounds_;  // a Counter, by name
   nb::object name_;
+  nb::object sessions_ = nb::module_::import_("roundel._session");
   std::mutex hook_mutex_;
-  std::vector<std::int64_t> tasks_;  // autograd's numbers for the pass and those nested in it
+  std::vector<std::int64_t> tasks_;       // autograd's numbers for the pass and those nested in it
   std::optional<std::uintptr_t> stream_;  // of the pass's last accumulation on a GPU
   std::vector<Operand> tensors_;          // of the bucket that is being sent
   std::vector<std::optional<PyWork>> sent_;  // by bucket

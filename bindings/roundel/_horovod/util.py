@@ -2,14 +2,25 @@
 
 import contextlib
 import importlib.util
+import itertools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from roundel import _build
 
+T = TypeVar("T")
+
 _FRAMEWORKS = "keras", "tensorflow", "torch"
 _LAUNCHER_PREFIXES = "HOROVOD_", "OMPI_COMM_WORLD_", "PMI_"
+
+
+def split_list(l: Sequence[T], n: int) -> list[Sequence[T]]:  # noqa: E741 - Horovod's names
+    """Cut `l` into `n` consecutive runs, of which the first ones take the remainder."""
+    length, longer = divmod(len(l), n)
+    ends = [run * length + min(run, longer) for run in range(n + 1)]
+    return [l[begin:end] for begin, end in itertools.pairwise(ends)]
 
 
 def extension_available(ext_base_name: str, verbose: bool = False) -> bool:

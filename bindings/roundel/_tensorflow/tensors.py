@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from roundel import _core
 from roundel._basics import Average, Sum
-from roundel._buckets import cut_into_buckets
 from roundel._compiled import Call
 from roundel._options import Groups, indices_in_groups
 from roundel._reduction import Tensors
@@ -66,7 +65,7 @@ class _TensorFlow(Tensors):
             return super().buckets(variables, groups)
         sizes = [_bytes_of(unwrapped(variable)) for variable in variables]
         indices = indices_in_groups(groups, variables, self.key)
-        return cut_into_buckets(sizes, _core.bucket_size(), indices)
+        return _core.cut_into_buckets(sizes, _core.bucket_size(), indices)
 
     def key(self, variable: Any) -> Hashable:
         return id(unwrapped(variable))

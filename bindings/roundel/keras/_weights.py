@@ -7,7 +7,6 @@ import keras
 import numpy as np
 
 from roundel import _core
-from roundel._buckets import cut_into_buckets
 from roundel._compat.keras import passes_of
 from roundel._compiled import Call
 from roundel._objects import allgather_object
@@ -50,7 +49,7 @@ def copy_from(root: int, variables: list[Any], name: str, process_set: ProcessSe
         )
     sizes = [4 * int(np.prod(variable.shape)) for variable in variables]
     changed = []
-    for indices in cut_into_buckets(sizes, _core.bucket_size()):
+    for indices in _core.cut_into_buckets(sizes, _core.bucket_size()):
         bucket = [variables[index] for index in indices]
         owns = [on_host(variable) for variable in bucket]
         roots = [np.empty_like(own, order="C") for own in owns]

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 
 from roundel import _core
-from roundel._buckets import cut_into_buckets
 from roundel._objects import allgather_object, gather_bytes
 from roundel._process_sets import ProcessSet, global_process_set, id_of, members_of
 from roundel.torch._checksum import checksums_of
@@ -64,7 +63,7 @@ def first_difference(
     rank, found = _core.placement().rank, []
     # A bucket at a time, so that the copies take little memory.
     sizes = [named[place][1].nbytes for place in suspects]
-    for bucket in cut_into_buckets(sizes, _core.bucket_size(), None):
+    for bucket in _core.cut_into_buckets(sizes, _core.bucket_size(), None):
         places = [suspects[at] for at in bucket]
         copies = [
             (label, tensor.detach() if rank == root else torch.empty_like(tensor))

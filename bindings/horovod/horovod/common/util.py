@@ -1,4 +1,3 @@
-from roundel._buckets import split_list
 from roundel._horovod.util import (
     ccl_built,
     ddl_built,
@@ -10,6 +9,7 @@ from roundel._horovod.util import (
     mpi_built,
     nccl_built,
     num_rank_is_power_2,
+    split_list,
 )
 
 __all__ = [

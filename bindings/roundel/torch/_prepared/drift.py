@@ -15,7 +15,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from roundel import _callers, _core, _session
-from roundel._compat.torch import current_task
 from roundel._naming import digest
 from roundel._objects import blocks_of
 from roundel._process_sets import global_process_set
@@ -33,15 +32,13 @@ class UpdateCheck:
         self._before_pass = before_pass
         self._names = _session.current.names  # a new session has others, and ends this check
         self._period = _core.replica_check_steps()
-        self._task = -1
         self._passes = 0
         self._before: tuple[list[weakref.ref[torch.Tensor]], torch.Tensor, list[int]] | None = None
 
-    def note_gradient(self) -> None:
-        """Called by autograd, for each parameter."""
-        if (task := current_task()) == self._task or self._names is not _session.current.names:
+    def note_pass(self) -> None:
+        """Called by autograd, at the first of the parameters that a backward pass reaches."""
+        if self._names is not _session.current.names:
             return
-        self._task = task
         self._before_pass()
         self._passes += 1
         if self._before is not None:

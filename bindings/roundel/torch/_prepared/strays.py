@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from roundel import _session
+from roundel import _core, _session
 from roundel._compat.torch import current_task, is_compiling, never_compiled
 from roundel._core import CollectiveError
 from roundel.torch._prepared.drift import CopyCheck, UpdateCheck
@@ -73,9 +73,9 @@ class Strays:
         undo.callback(self._fresh.clear)
 
     def _watch(self, model: nn.Module, params: Sequence[torch.Tensor]) -> None:
-        check = UpdateCheck(model, self._wrap_fresh)
+        listener = _core.PassListener(UpdateCheck(model, self._wrap_fresh).note_pass)
         for param in params:
-            watch_of(param).on_gradient = check.note_gradient
+            watch_of(param).listener = listener
 
     def _note_group(self, optimizer: Optimizer) -> None:
         """Collective, if it adds parameters to a prepared model's, as a new head does.

@@ -15,14 +15,13 @@ from roundel._compat.torch import (
     never_compiled,
     version_of,
 )
+from roundel._core import Change, Marks
 from roundel._process_sets import global_process_set
 from roundel.torch._recovery.dtensors import averaged_like, is_dtensor, laid_out_like
 from roundel.torch._recovery.outlines import Unpacker
-from roundel.torch._training.accumulation import Progress
 from roundel.torch._training.hooking import takes_hooks
 from roundel.torch._training.options import params_of
-from roundel.torch._training.reducer import Reducer
-from roundel.torch._training.snapshots import Change, Snapshot
+from roundel.torch._training.reducer import Progress, Reducer
 from roundel.torch._training.watch import owner_of
 
 # Stands for a gradient that zero_grad(set_to_none=False) has left. Unlike None, it makes a step
@@ -30,7 +29,7 @@ from roundel.torch._training.watch import owner_of
 _ZERO = "zero"
 
 # For optimizers that have no reducer to ask. The hooks stay as long as the optimizers do.
-_after_step: weakref.WeakKeyDictionary[torch.optim.Optimizer, Snapshot | None] = (
+_after_step: weakref.WeakKeyDictionary[torch.optim.Optimizer, Marks | None] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -47,10 +46,10 @@ def describe(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     params, reducer = params_of(optimizer), _reducer_of(optimizer)
     held = gradients_held_by_fsdp(params)
     if reducer is not None:
-        progress = reducer.progress()
+        progress = Progress(*reducer.progress())
     else:
-        snapshot = _after_step.get(optimizer)
-        is_pending = bool(held) or snapshot is None or snapshot.change() is not Change.NONE
+        marks = _after_step.get(optimizer)
+        is_pending = bool(held) or marks is None or marks.change() is not Change.NONE
         progress = Progress(0, is_pending, False)
     whole = [_with_held(param, held[param]) if param in held else param.grad for param in params]
     gradients = [_worth_saving(gradient, progress.is_pending) for gradient in whole]
@@ -85,7 +84,7 @@ class Restored:
     def __init__(self, optimizer: torch.optim.Optimizer, progress: Progress) -> None:
         self._optimizer, self._progress = optimizer, progress
         self._marks = [(param, version_of(param), param.grad) for param in params_of(optimizer)]
-        self._as_given = Snapshot(params_of(optimizer))
+        self._as_given = Marks(params_of(optimizer))
 
     def put_back_if_cleared(self) -> None:
         has_stepped = any(version_of(param) != version for param, version, _ in self._marks)
@@ -205,4 +204,4 @@ def _reducer_of(optimizer: torch.optim.Optimizer) -> Reducer | None:
 @never_compiled
 def _note_step(optimizer: torch.optim.Optimizer, *_call: object) -> None:
     if optimizer in _after_step:
-        _after_step[optimizer] = Snapshot(params_of(optimizer))
+        _after_step[optimizer] = Marks(params_of(optimizer))

@@ -24,8 +24,8 @@ from roundel.torch._recovery import gradients
 from roundel.torch._recovery.objects import optimizers_in
 from roundel.torch._recovery.outlines import Packer, Unpacker
 from roundel.torch._recovery.sampler import ElasticSampler
-from roundel.torch._training.accumulation import Progress
 from roundel.torch._training.options import params_of
+from roundel.torch._training.reducer import Progress
 
 
 def is_only_own(value: object) -> bool:

@@ -4,15 +4,20 @@ from typing import Any
 
 import torch
 
-from roundel import _core
+from roundel import _core, _session
 from roundel._basics import Adasum, Max
 from roundel._compat.torch import never_compiled
 from roundel._process_sets import id_of
-from roundel.torch._training import give_way
-from roundel.torch._training.buckets import plan_buckets
+from roundel.torch._instances import scaler_in_use
 from roundel.torch._training.buffers import buffers
 from roundel.torch._training.hooking import Call
 from roundel.torch._training.replica import Replica
+
+_SCALER_SKIPPED = (
+    "this rank called step(), while another went on to a collective: its GradScaler has probably "
+    "skipped the step for an overflow that only it could see, since op=Adasum does not reduce "
+    "gradients. Use bfloat16, which needs no scaler, or op=Average."
+)
 
 
 class AdasumStep:
@@ -36,22 +41,26 @@ class AdasumStep:
         compression = parameters.options.compression
         name, set_id = f"{parameters.name()}.updates", id_of(parameters.options.process_set)
         named = [(label, param) for label, param in parameters.named() if param in starts]
+        sizes = [param.numel() * param.element_size() for _, param in named]
         # A bucket at a time, so that the updates take little memory.
-        for bucket in plan_buckets(named, _core.bucket_size()):
-            sent = [compression.compress(p.detach() - starts[p]) for p in bucket.params]
+        for bucket in _core.cut_into_buckets(sizes, _core.bucket_size()):
+            labels, params = zip(*(named[index] for index in bucket), strict=True)
+            sent = [compression.compress(p.detach() - starts[p]) for p in params]
             updates: list[object] = [update for update, _ in sent]
-            sums = _core.allreduce(updates, Adasum, name, set_id, labels=bucket.labels)
+            sums = _core.allreduce(updates, Adasum, name, set_id, labels=labels)
             if not sums.wait_or_defer(_core.Defer.AS_LAST_RESORT):
-                give_way.refuse_scaler_with_adasum()
+                if scaler_in_use():
+                    raise _core.CollectiveError(_SCALER_SKIPPED)
                 sums.wait()
-            for param, (update, context) in zip(bucket.params, sent, strict=True):
+            for param, (update, context) in zip(params, sent, strict=True):
                 param.detach().copy_(
                     starts.pop(param).add_(compression.decompress(update, context))
                 )
-        if set_id == 0 and not buffers().is_empty():
+        if set_id == 0 and _session.current.has_buffers:
             roll_call = _core.allreduce([], Max, name, set_id)
             roll_call.wait()
             for work in buffers().exchange(name, roll_call.absent_ranks()):
                 work.wait()
-        parameters.count_round()
+        parameters.names.reductions[parameters.name()] += 1
+        _session.current.reductions += 1
         self._replica.after_step()

@@ -1,6 +1,6 @@
 """Raises before a step that would not be the same on every rank, or not one process's.
 
-The status of a round says when there is cause for a closer look, so these cost nothing otherwise.
+The vote of a step says when there is cause for a closer look, so these cost nothing otherwise.
 """
 
 import math
@@ -10,16 +10,27 @@ from typing import Any
 
 import torch
 
-from roundel import _session
-from roundel._basics import Sum
+from roundel import _core, _session
 from roundel._core import CollectiveError
 from roundel._objects import allgather_object
+from roundel._process_sets import members_of
 from roundel.torch._data.in_step import SKIP_FIX
-from roundel.torch._training.give_way import SCALER_FIX
-from roundel.torch._training.plan import Plan
-from roundel.torch._training.snapshots import Change, MeasuredSnapshot, norm_of
+from roundel.torch._training.norms import norms_of, total_of
+from roundel.torch._training.parameters import Parameters
 
-_MOST_COUNTED = 256  # beyond that, too many numbers are nearly whole
+
+def check(verdict: _core.StepVerdict, parameters: Parameters, reduced: list[torch.Tensor]) -> None:
+    """Collective. `reduced` are the parameters whose gradients the step's rounds are for."""
+    if verdict.batches_differ:
+        _check_batches(parameters)
+    if verdict.has_reduced or verdict.leader is not None:
+        _check_overflow(parameters)
+    if verdict.changed_totals:
+        _check_reduced_gradients(reduced, parameters)
+    if verdict.changed_unreduced:
+        _check_unreduced_gradients(verdict.growth, parameters)
+    if verdict.rates_differ:
+        _check_rates(parameters)
 
 
 def rates_of(optimizer: torch.optim.Optimizer) -> tuple[float, ...]:
@@ -36,11 +47,12 @@ def _as_number(rate: Any) -> float:
     return 0.0 if rate is None or getattr(rate, "is_cuda", False) else float(rate)
 
 
-def check_rates(rates: tuple[float, ...], plan: Plan) -> None:
+def _check_rates(parameters: Parameters) -> None:
     def agree(one: list[float], other: list[float]) -> bool:
         return len(one) == len(other) and all(map(math.isclose, one, other))
 
-    if words := _disagreement(_gather(list(rates), plan), agree, "has {}"):
+    rates = list(rates_of(parameters.optimizer()))
+    if words := _disagreement(_gather(rates, parameters), agree, "has {}"):
         raise CollectiveError(
             "the ranks have different learning rates, so their weights would drift apart: "
             f"{words}. Step every scheduler equally often on every rank, give ReduceLROnPlateau a "
@@ -49,21 +61,21 @@ def check_rates(rates: tuple[float, ...], plan: Plan) -> None:
         )
 
 
-def check_batches(plan: Plan) -> None:
+def _check_batches(parameters: Parameters) -> None:
     batch = _session.current.batch
     place = batch and f"batch {batch.number} of pass {batch.epoch + 1} over {batch.loader.name}"
+    words = _disagreement(_gather(place, parameters), operator.eq, "is at {}")
     raise CollectiveError(
         "the ranks are at different places in the data, so this step would pair one's batch with "
-        f"another's last: {_disagreement(_gather(place, plan), operator.eq, 'is at {}')}. A rank "
-        f"has skipped a batch, as with `continue`. {SKIP_FIX}. If the loop picks a loader at "
-        "random, draw in hvd.same_randomness()."
+        f"another's last: {words}. A rank has skipped a batch, as with `continue`. {SKIP_FIX}. If "
+        "the loop picks a loader at random, draw in hvd.same_randomness()."
     )
 
 
-def check_reduced_gradients(plan: Plan) -> None:
+def _check_reduced_gradients(reduced: list[torch.Tensor], parameters: Parameters) -> None:
     """Call it when a member has changed gradients that were the same everywhere."""
-    norms = _gather(norm_of(plan.params), plan)
-    if words := _disagreement(norms, _closeness(plan), "has a norm of {:.6g}"):
+    norms = _gather(total_of(norms_of(reduced)), parameters)
+    if words := _disagreement(norms, _closeness(parameters), "has a norm of {:.6g}"):
         raise CollectiveError(
             "the gradients were changed after backward() in a way that differs between ranks, so "
             f"their weights would drift apart: {words}. They are reduced by then: put a rank's own "
@@ -72,34 +84,23 @@ def check_reduced_gradients(plan: Plan) -> None:
         )
 
 
-def growth_of_unreduced(snapshot: MeasuredSnapshot, plan: Plan) -> float:
-    """By how much the program has scaled gradients that it may have taken for final.
-
-    A division by a count or by a loss scale is no clipping, and is right on each rank by itself.
-    """
-    growth = snapshot.growth()
-    if growth == 0:
-        return growth
-    count, power_of_two = round(1 / growth), 2.0 ** round(math.log2(growth))
-    plain = [1 / count] * (1 < count <= _MOST_COUNTED) + [power_of_two] * (power_of_two != 1)
-    if any(math.isclose(growth, factor, rel_tol=1e-5) for factor in plain):
-        return 1.0
-    # Clipping that leaves every term alone would leave their mean alone too, but not their sum.
-    return math.inf if plan.options.op == Sum and snapshot.change() is not Change.NONE else growth
-
-
-def check_overflow(optimizer: torch.optim.Optimizer, plan: Plan) -> None:
+def _check_overflow(parameters: Parameters) -> None:
     """A fused optimizer gets a GradScaler's verdict, here on gradients that were not yet final."""
-    verdict = vars(optimizer).get("found_inf")
-    if verdict is not None and len(set(_gather(bool(verdict), plan).values())) > 1:
-        raise CollectiveError(f"a GradScaler found an overflow on some ranks only. {SCALER_FIX}.")
+    verdict = vars(parameters.optimizer()).get("found_inf")
+    if verdict is not None and len(set(_gather(bool(verdict), parameters).values())) > 1:
+        raise CollectiveError(
+            "a GradScaler found an overflow on some ranks only. With a GradScaler, run the same "
+            "number of passes on every rank, and call optimizer.synchronize() before the scaler's "
+            "step() where an accumulation may be incomplete."
+        )
 
 
-def check_unreduced_gradients(growth: float, plan: Plan) -> None:
+def _check_unreduced_gradients(growth: float, parameters: Parameters) -> None:
     """A factor that all share can come before the reduction. Anything else cannot."""
-    growths = dict.fromkeys(plan.ranks, 1.0) | _gather(growth, plan)
+    growths = dict.fromkeys(members_of(parameters.options.process_set), 1.0)
+    growths |= _gather(growth, parameters)
     if not all(map(math.isfinite, growths.values())) or _disagreement(
-        growths, _closeness(plan), ""
+        growths, _closeness(parameters), ""
     ):
         raise CollectiveError(
             "the gradients were clipped or changed part-way through an accumulation, when each "
@@ -110,10 +111,12 @@ def check_unreduced_gradients(growth: float, plan: Plan) -> None:
         )
 
 
-def _gather(value: Any, plan: Plan) -> dict[int, Any]:
+def _gather(value: Any, parameters: Parameters) -> dict[int, Any]:
     """By rank, from the members that have not joined."""
-    values = allgather_object(value, f"{plan.name}.check", plan.options.process_set)
-    return {rank: one for rank, one in zip(plan.ranks, values, strict=True) if one is not None}
+    process_set = parameters.options.process_set
+    values = allgather_object(value, f"{parameters.name()}.check", process_set)
+    pairs = zip(members_of(process_set), values, strict=True)
+    return {rank: one for rank, one in pairs if one is not None}
 
 
 def _disagreement(values: dict[int, Any], agree: Callable[[Any, Any], bool], form: str) -> str:
@@ -124,9 +127,9 @@ def _disagreement(values: dict[int, Any], agree: Callable[[Any, Any], bool], for
     return ""
 
 
-def _closeness(plan: Plan) -> Callable[[float, float], bool]:
+def _closeness(parameters: Parameters) -> Callable[[float, float], bool]:
     """For norms, which hosts may round in different ways."""
-    dtypes = {param.dtype for param in plan.params}
+    dtypes = {param.dtype for param in parameters.all if param.requires_grad}
     tolerance = max([1e-4, *(2 * torch.finfo(dtype).eps for dtype in dtypes)])
 
     def are_close(one: float, other: float) -> bool:

@@ -59,9 +59,7 @@ class Buffers:
             for prefix, module in alive[key].named_modules(seen)
             for slot in _slots_of(module, prefix)
         ]
-
-    def is_empty(self) -> bool:
-        return not self._slots
+        _session.current.has_buffers = bool(self._slots)
 
     def exchange(self, name: str, absent: list[int]) -> Iterator[_core.Work]:
         """Averages norm statistics, and sends the rest from the lowest rank that has not joined.

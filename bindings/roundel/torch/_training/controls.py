@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from roundel._compat.torch import never_compiled
 from roundel._options import checked_passes
 from roundel._process_sets import members_of
 from roundel.torch._training.hooking import takes_hooks
@@ -43,8 +44,9 @@ class Controls:
             if not hasattr(optimizer, name):
                 setattr(optimizer, name, value)
         if self._reducer is not None and takes_hooks(optimizer):
-            optimizer.register_load_state_dict_post_hook(self._reducer.accumulation.restart_count)
+            optimizer.register_load_state_dict_post_hook(self._restart_count)
 
+    @never_compiled
     def synchronize(self) -> None:
         """Make the gradients final now, as part-way through an accumulation they are not."""
         self.has_synchronized = True
@@ -66,20 +68,22 @@ class Controls:
         if self._reducer is None:
             yield
             return
-        accumulation = self._reducer.accumulation
-        before, accumulation.is_suspended = accumulation.is_suspended, True
+        before, self._reducer.is_suspended = self._reducer.is_suspended, True
         try:
             yield
         finally:
-            accumulation.is_suspended = before
+            self._reducer.is_suspended = before
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Reduce on every `passes`-th backward pass, counting from now."""
         passes = checked_passes(passes)
         vars(self._optimizer())["backward_passes_per_step"] = passes
         if self._reducer is not None:
-            self._reducer.accumulation.passes_per_step = passes
-            self._reducer.accumulation.restart_count()
+            self._reducer.passes_per_step, self._reducer.passes = passes, 0
+
+    def _restart_count(self, *_optimizer: object) -> None:
+        if self._reducer is not None:
+            self._reducer.passes = 0
 
 
 def _consolidate(optimizer: torch.optim.Optimizer, options: Options, to: int | None = None) -> None:

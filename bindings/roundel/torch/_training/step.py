@@ -47,13 +47,13 @@ class ReducingStep:
     @never_compiled
     def after(self, *_call: object) -> None:
         self._controls.has_synchronized = False
-        self._reducer.expect_new_gradients()
+        self._reducer.end_step()
         self._replica.after_step()
 
     def _reducing(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         if isinstance(closure, _ReducingClosure):  # a subclass's step() is calling its base's
             return closure
-        self._reducer.catch_up_with_optimizer()
+        self._reducer.refresh()
         return _ReducingClosure(closure, self._reducer)
 
 
@@ -67,7 +67,7 @@ class _ReducingClosure:
     @never_compiled
     def __call__(self) -> Any:
         parameters = self._reducer.parameters
-        self._reducer.expect_new_gradients()
+        self._reducer.end_step()
         loss = self._closure()
         self._reducer.finish_for_step(False)
         return _reduce_loss(loss, f"{parameters.name()}.loss", parameters.options)

@@ -1,69 +1,74 @@
-"""The autograd hooks on one parameter."""
+"""The autograd hooks on one parameter, and what the reducer does with its gradient."""
 
-import weakref
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from roundel._compat.torch import never_compiled
+from roundel import _core
+from roundel._compat import torch as compat
 
 
-class Listener(Protocol):
-    def before_accumulation(self, param: torch.Tensor) -> None: ...
-
-    def after_accumulation(self, param: torch.Tensor) -> None: ...
-
-    def lose_parameter(self) -> None: ...
+@compat.never_compiled
+def _call_uncompiled(target: object, method: str, *arguments: object) -> Any:
+    return getattr(target, method)(*arguments)
 
 
-def _nobody() -> None:
-    return None
+_core.set_autograd(compat, _call_uncompiled)
 
 
-class Watch:
+class Watch(_core.Parameter):
     """Passes a parameter's hooks on to the one reducer that owns it at present.
 
-    Two owners would reduce the same memory at once. A watch lives as long as its parameter and
-    holds the owner weakly, so a model whose optimizer is gone is local again.
+    It lives as long as its parameter, and does not keep the owner alive, so a model whose optimizer
+    is gone is local again. The owner calls its methods: runtime/reducer/parameter.hpp says when.
     """
 
     def __init__(self, param: torch.Tensor) -> None:
-        self.owner: Callable[[], Listener | None] = _nobody
-        self.on_gradient: Callable[[], None] | None = None  # if it is a prepared model's
+        super().__init__(param)
         # The names of the optimizers that start with this parameter, by session and parameters.
         self.round_names: dict[tuple[int, ...], str] = {}
-        self.is_sparse = False  # whether its last reduced gradient was
-        self._param = weakref.ref(param)
-        self._looks_ahead = False
-        _register(param, lambda: param.register_post_accumulate_grad_hook(self._after))
+        self.stand_in: torch.Tensor | None = None  # sent in place of an absent or sparse gradient
+        self._copy: torch.Tensor | None = None
+        self._register(param.register_post_accumulate_grad_hook, self.after_accumulation)
 
-    def hand_to(self, owner: Callable[[], Listener | None] = _nobody) -> None:
-        previous = self.owner()
-        if previous is not None and self.owner is not owner:
-            previous.lose_parameter()
-        self.owner = owner
+    def announce_accumulations(self) -> None:
+        if self.param is not None:
+            self._register(self.param.register_hook, self.before_accumulation)
 
-    def look_ahead(self, param: torch.Tensor) -> None:
-        """Report before accumulation too, which costs time that most owners can save."""
-        if not self._looks_ahead:
-            self._looks_ahead = True
-            _register(param, lambda: param.register_hook(self._before))
+    def replace_with_copy(self) -> None:
+        if (gradient := self.param.grad) is not None:
+            self.param.grad = gradient.clone()
+            if gradient.is_cuda and not gradient.is_sparse:  # another stream may have allocated it
+                gradient.record_stream(torch.cuda.current_stream(gradient.get_device()))
 
-    @never_compiled
-    def _before(self, _gradient: torch.Tensor) -> None:
-        owner, param = self.owner(), self._param()
-        if owner is not None and param is not None:
-            owner.before_accumulation(param)
+    def adopt_stand_in(self) -> None:
+        if self.param.grad is None:
+            self.param.grad = self.stand_in
 
-    @never_compiled
-    def _after(self, param: torch.Tensor) -> None:
-        if self.on_gradient is not None:
-            self.on_gradient()  # which may find it a new owner
-        owner = self.owner()
-        if owner is not None:
-            owner.after_accumulation(param)
+    def set_to_zero(self) -> None:
+        with torch.no_grad():  # and not detach(), which for a sparse tensor makes one of its own
+            if self.param.grad is not None:
+                self.param.grad.zero_()
+
+    def keep_copy(self) -> None:
+        self._copy = self.param.grad.detach().clone()
+
+    def add_copy(self, factor: float) -> None:
+        with torch.no_grad():
+            self.param.grad.add_(self._copy, alpha=factor)
+
+    def drop_copy(self) -> None:
+        self._copy = None
+
+    def _register(self, register: Callable[[Any], object], hook: object) -> None:
+        """A frozen parameter refuses hooks but keeps them, ready for the day it is unfrozen."""
+        param, required = self.param, self.param.requires_grad
+        if param.is_floating_point() or param.is_complex():
+            param.requires_grad_(True)
+            register(hook)
+            param.requires_grad_(required)
 
 
 _watches = WeakIdKeyDictionary()  # hooks stay on the parameters across shutdown(), so this does too
@@ -76,27 +81,16 @@ def watch_of(param: torch.Tensor) -> Watch:
     return watch
 
 
-def owner_of(param: torch.Tensor) -> Listener | None:
+def owner_of(param: torch.Tensor) -> _core.Reducer | None:
     watch: Watch | None = _watches.get(param)
     return None if watch is None else watch.owner()
 
 
 def is_prepared(param: torch.Tensor) -> bool:
     watch: Watch | None = _watches.get(param)
-    return watch is not None and watch.on_gradient is not None
+    return watch is not None and watch.listener is not None
 
 
 def is_reduced(param: torch.Tensor) -> bool:
     """Or will be, once it has an optimizer."""
-    watch: Watch | None = _watches.get(param)
-    return watch is not None and (watch.on_gradient is not None or watch.owner() is not None)
-
-
-def _register(param: torch.Tensor, add_hook: Callable[[], object]) -> None:
-    """A frozen parameter refuses hooks but keeps them, ready for the day it is unfrozen."""
-    if not (param.is_floating_point() or param.is_complex()):
-        return
-    required = param.requires_grad
-    param.requires_grad_(True)
-    add_hook()
-    param.requires_grad_(required)
+    return is_prepared(param) or owner_of(param) is not None

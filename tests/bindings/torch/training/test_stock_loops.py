@@ -15,7 +15,7 @@ from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
-from roundel import _core
+from roundel.torch._training.packing import Packer
 from support.ranks import THREE, Job, on
 from support.training import (
     Alone,
@@ -45,8 +45,14 @@ def clip(model):
 @contextlib.contextmanager
 def sent_buckets():
     """Yields a function that lists the tensors of each bucket so far."""
-    with mock.patch("roundel._core.allreduce", wraps=_core.allreduce) as spy:
-        yield lambda: [call.args[0] for call in spy.call_args_list if "bucket" in call.args[2]]
+    buckets, pack = [], Packer.pack
+
+    def spy(*arguments):
+        buckets.append(pack(*arguments))
+        return buckets[-1]
+
+    with mock.patch.multiple(Packer, pack=spy, is_always_needed=lambda *_: True):
+        yield buckets.copy
 
 
 def elements_in(buckets):

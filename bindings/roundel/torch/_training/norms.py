@@ -1,0 +1,31 @@
+"""The norms of gradients, which show what a program has done to them."""
+
+import math
+
+import torch
+
+from roundel._compat.torch import foreach_norm, raw_values
+
+Norms = dict[torch.Tensor, torch.Tensor]  # by parameter
+
+
+def norms_of(params: list[torch.Tensor]) -> Norms:
+    """Taking them does not wait for a GPU."""
+    with torch.no_grad():
+        values = {
+            param: raw_values(gradient.coalesce()) if gradient.is_sparse else gradient
+            for param in params
+            if (gradient := param.grad) is not None
+        }
+        norms = foreach_norm(list(values.values())) if values else ()
+    return dict(zip(values, norms, strict=True))
+
+
+def total_of(norms: Norms) -> float:
+    return math.hypot(*map(float, norms.values()))
+
+
+def growth_since(norms: Norms) -> float:
+    """Those gradients' norm over what it was, or 1 if that cannot be told."""
+    before, now = total_of(norms), total_of(norms_of(list(norms)))
+    return now / before if before != 0 and math.isfinite(before + now) else 1.0
