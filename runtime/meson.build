@@ -100,6 +100,7 @@ doctor_library = static_library(
 if get_option('library')
   api_library = shared_library(
     'roundel',
+    'api/optimizer.cpp',
     'api/roundel.cpp',
     dependencies: instance,
     gnu_symbol_visibility: 'inlineshidden',
@@ -109,6 +110,7 @@ if get_option('library')
   install_headers(
     ops_headers,
     'include/roundel/eigen.hpp',
+    'include/roundel/optimizer.hpp',
     'include/roundel/roundel.hpp',
     subdir: 'roundel',
   )

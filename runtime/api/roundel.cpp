@@ -3,21 +3,10 @@
 
 #include "roundel/roundel.hpp"
 #include "runtime/api/instance.hpp"
+#include "runtime/api/public_calls.hpp"
 
 namespace roundel {
 namespace {
-
-Request request_for(Kind kind, std::vector<TensorView> inputs, const Options& options) {
-  Request request;
-  request.kind = kind;
-  request.process_set = options.process_set.id;
-  request.name = options.name;
-  request.op = options.op;
-  request.prescale = options.prescale;
-  request.postscale = options.postscale;
-  for (TensorView& input : inputs) request.operands.push_back({std::move(input), {}, {}});
-  return request;
-}
 
 Handle start(Request request, detail::Mode mode) {
   const Then then = mode == detail::Mode::kBlocking ? Then::kWait : Then::kCompute;
@@ -25,6 +14,9 @@ Handle start(Request request, detail::Mode mode) {
 }
 
 detail::Rows run_for_rows(Request request) {
+  if (has_gpu_tensors(request)) {
+    throw UsageError("this form returns its result in host memory; on a GPU, pass an output span");
+  }
   const Work work = instance::usable()->submit(std::move(request), Then::kWait);
   work.wait();
   const OperationResult& result = work.operation->result;
@@ -32,6 +24,13 @@ detail::Rows run_for_rows(Request request) {
 }
 
 }  // namespace
+
+void wait_quietly(const Work& work) noexcept {
+  try {
+    if (!instance::is_forked_child()) wait_in_order(work);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a destructor cannot throw
+  }
+}
 
 void init() { instance::start(); }
 void shutdown() { instance::stop(); }
@@ -43,6 +42,11 @@ int local_rank() { return instance::get()->placement().local_rank; }
 int local_size() { return instance::get()->placement().local_size; }
 int cross_rank() { return instance::get()->placement().cross_rank; }
 int cross_size() { return instance::get()->placement().cross_size; }
+
+std::optional<int> device() {
+  const int ordinal = instance::usable()->binding().choose();
+  return ordinal == kHost ? std::nullopt : std::optional(ordinal);
+}
 
 ProcessSet add_process_set(std::vector<int> ranks) {
   return {instance::usable()->add_process_set(std::move(ranks))};
@@ -65,14 +69,14 @@ Handle& Handle::operator=(Handle&& other) noexcept {
 }
 
 Handle::~Handle() {
-  if (work_ && !instance::is_forked_child()) work_->wait_for_end();
+  if (work_) wait_quietly(*work_);
 }
 
 bool Handle::done() const { return !work_ || work_->done(); }
 
 void Handle::wait() {
   instance::refuse_forked_child();
-  if (work_) work_->wait();
+  if (work_) wait_in_order(*work_);
 }
 
 /// The prepared operation, and its start while that has not been waited for.
@@ -81,12 +85,12 @@ struct Persistent::State {
   State(const State&) = delete;
   State& operator=(const State&) = delete;
   ~State() {
-    if (work.operation && !instance::is_forked_child()) work.wait_for_end();
+    if (work.operation) wait_quietly(work);
   }
 
   void start(Then then) {
     if (work.operation) throw UsageError("call wait() before the operation is started again");
-    work = instance::usable()->start(prepared, then);
+    work = instance::usable()->start(prepared, then, prepared.request().stream);
   }
 
   PreparedOperation prepared;
@@ -104,7 +108,7 @@ bool Persistent::done() const { return !state_->work.operation || state_->work.d
 
 void Persistent::wait() {
   instance::refuse_forked_child();
-  if (state_->work.operation) std::exchange(state_->work, {}).wait();
+  if (state_->work.operation) wait_in_order(std::exchange(state_->work, {}));
 }
 
 void Persistent::run() {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "runtime/execution/executor.hpp"
 #include "runtime/negotiation/signature.hpp"
 
 namespace roundel {
@@ -94,17 +95,13 @@ Work Runtime::describe(Request&& request) {
   try {
     {
       const std::lock_guard lock(sets_mutex_);
-      const Entry& set = entry(request.process_set);
+      const Entry& set = own_entry(request.process_set);
       if (!request.expected_ranks.empty() && request.expected_ranks != set.ranks) {
         throw UsageError(fmt::format(
             "it was compiled for the ranks {}, but process set {} now has {}; compile it again",
             listed(request.expected_ranks), request.process_set, listed(set.ranks)));
       }
       worker = set.worker;
-      if (!worker) {
-        throw UsageError(fmt::format("rank {} is not in process set {}, which has the ranks {}",
-                                     placement().rank, request.process_set, listed(set.ranks)));
-      }
     }
     validate(request, worker->ranks());
   } catch (const UsageError& error) {
@@ -300,6 +297,19 @@ void Runtime::agree_on(std::string change, const WaitOptions& options) {
   request.kind = Kind::kChangeSets;
   request.change = std::move(change);
   submit(std::move(request), Then::kWait).wait(options);
+}
+
+Member Runtime::member_of(int process_set) {
+  const std::lock_guard lock(sets_mutex_);
+  const std::vector<int>& ranks = own_entry(process_set).ranks;
+  return {group_rank_of(placement().rank, ranks), ranks.size()};
+}
+
+const Runtime::Entry& Runtime::own_entry(int id) const {
+  const Entry& set = entry(id);
+  if (set.worker) return set;
+  throw UsageError(fmt::format("rank {} is not in process set {}, which has the ranks {}",
+                               placement().rank, id, listed(set.ranks)));
 }
 
 const Runtime::Entry& Runtime::entry(int id) const {

@@ -45,6 +45,9 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   /// that have not yet sent a GPU tensor, and one member's call is enough for all.
   void make_nccl_deterministic() const { context_.gpu->is_deterministic = true; }
 
+  /// This rank's place in a process set. Throws UsageError if it is not a member.
+  Member member_of(int process_set);
+
   /// Validates the request and queues it. Throws UsageError if it is wrong.
   Work submit(Request request, Then then);
   /// submit() in two parts: prepare() is local, and start() may follow any number of times. A start
@@ -99,8 +102,9 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   void close(int id, const WaitOptions& options);
   /// Waits until every rank asks for the same change of process sets, and throws if they differ.
   void agree_on(std::string change, const WaitOptions& options);
-  /// Needs sets_mutex_.
+  /// These need sets_mutex_. The second throws UsageError unless this rank is a member.
   [[nodiscard]] const Entry& entry(int id) const;
+  [[nodiscard]] const Entry& own_entry(int id) const;
 
   RankContext context_;
   Engine engine_;

@@ -20,4 +20,10 @@ struct Placement {
   static Placement of(int rank, std::span<const int> hosts);
 };
 
+/// A rank's place in one process set.
+struct Member {
+  std::size_t group_rank = 0;
+  std::size_t group_size = 1;
+};
+
 }  // namespace roundel

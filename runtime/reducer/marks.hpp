@@ -38,6 +38,20 @@ class Marks {
     return change;
   }
 
+  /// The parameters whose gradient is the same tensor, and has not been written since. One write to
+  /// that of `accumulated` does not count.
+  [[nodiscard]] std::vector<Parameter*> untouched(const Parameter* accumulated) const {
+    std::vector<Parameter*> parameters;
+    for (const Mark& mark : marks_) {
+      if (mark.stamp.identity == 0) continue;
+      const std::uint64_t writes = mark.parameter.get() == accumulated ? 1 : 0;
+      if (mark.parameter->stamp() == Stamp{mark.stamp.identity, mark.stamp.version + writes}) {
+        parameters.push_back(mark.parameter.get());
+      }
+    }
+    return parameters;
+  }
+
   /// The parameters that still have the same tensor as their gradient, changed or not.
   [[nodiscard]] std::vector<Parameter*> survivors() const {
     std::vector<Parameter*> parameters;

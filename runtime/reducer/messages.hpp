@@ -52,6 +52,11 @@ inline constexpr const char* kShareIsLost =
     "optimizer has seen, and its share of them is lost; accumulate with backward_passes_per_step "
     "or no_sync()";
 
+inline constexpr const char* kLeaderHasJoined =
+    "a rank ran more backward passes than those that are taking this step, and then called join(), "
+    "so none of them has the whole gradients. Accumulate with backward_passes_per_step or "
+    "no_sync(), or call step() before join()";
+
 inline constexpr const char* kSparseBeforeJoin =
     "join() cannot hand over this rank's unreduced sparse gradients, since the others wait for it "
     "elsewhere; call step() or zero_grad() first";

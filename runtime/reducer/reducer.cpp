@@ -35,7 +35,7 @@ void Reducer::set_parameters(std::vector<Entry> entries, Groups groups, std::siz
 void Reducer::claim_parameters() {
   const bool is_in_pass = state_ == State::kBackward;
   if (state_ == State::kAccumulating || (is_in_pass && follows_unreduced_)) parameters_.owe_plan();
-  if (state_ == State::kFinal) state_ = State::kIdle;
+  if (state_ == State::kFinal || state_ == State::kStepped) state_ = State::kIdle;
   overlap_.end();
   parameters_.claim([](Reducer& previous) {
     previous.overlap_.end();
@@ -64,7 +64,7 @@ void Reducer::make_way_for(const Parameter& parameter) {
 }
 
 void Reducer::before_accumulation(Parameter& parameter) {
-  if (state_ == State::kFinal) add_to_totals(nullptr);
+  add_to_totals(nullptr);
   carry_.before_accumulation(parameter);
   gets_gradient_ = parameter.form() == Form::kAbsent ? &parameter : nullptr;
 }
@@ -73,10 +73,8 @@ void Reducer::enter_pass(Parameter& first) {
   if (state_ == State::kDeferred) throw CollectiveError(after_deferral(messages::kChangedInFlight));
   if (round_.has_voted()) throw CollectiveError(messages::kInterrupted);
   if (state_ == State::kAccumulating) resume_accumulation(first);
-  if (state_ == State::kFinal) {
-    dropped_totals_ = marks_.are_dropped();
-    add_to_totals(&first);
-  }
+  if (state_ == State::kFinal) dropped_totals_ = marks_.are_dropped();
+  add_to_totals(&first);
   if (state_ != State::kBackward) follows_unreduced_ = state_ == State::kAccumulating;
   state_ = State::kBackward;
   // This one announcement then gives notice, in time, that a pass is about to add to totals.
@@ -150,10 +148,12 @@ double Reducer::growth_of_unreduced(const Parameter* ignored) {
   return may_be_clipped ? std::numeric_limits<double>::infinity() : growth;
 }
 
-/// For a pass that meets totals. It has so far added only to the gradient of `accumulated`.
+/// Activates the carry if totals are about to be reduced again. A pass has so far added only to the
+/// gradient of `accumulated`, if any.
 void Reducer::add_to_totals(const Parameter* accumulated) {
-  if (carry_.is_active() || !marks_.has_survivor()) return;
-  std::vector<Parameter*> totals = marks_.survivors();
+  const bool are_unused = state_ == State::kFinal || state_ == State::kConfirming;
+  if (carry_.is_active() || !(are_unused || state_ == State::kStepped)) return;
+  std::vector<Parameter*> totals = are_unused ? marks_.survivors() : marks_.untouched(accumulated);
   missed_a_total_ = std::erase(totals, accumulated) != 0;
   if (totals.empty()) return;
   activate_carry();
@@ -181,12 +181,14 @@ void Reducer::prepare_for_step() {
   accumulation_.passes = 0;
   optimizer_->refresh();
   if (parameters_.has_lost()) claim_parameters();
+  if (state_ == State::kStepped) add_to_totals(nullptr);
 }
 
 void Reducer::synchronize() {
   prepare_for_step();
   accumulation_.growth = 1;  // a program that asks for the reduction knows what it has changed
   if (state_ == State::kFinal && marks_.change() == Change::kNone) return;
+  add_to_totals(nullptr);
   vote_after_backward();
   call_ = Call::kSynchronize;
 }
@@ -201,8 +203,7 @@ void Reducer::begin_step(const StepRequest& request) {
   if (is_part_way_) growth *= growth_of_unreduced(nullptr);
   verdict_ = {.growth = growth == 0 ? 1 : growth};
   trusts_replaced_ = request.trusts_replaced;
-  step_status_ = {.leads = reduced_in_ && reduced_in_ == *uneven_pass_ ? member_.precedence() : 0,
-                  .stepping = 1,
+  step_status_ = {.stepping = 1,
                   .changed_unreduced = verdict_.growth != 1,
                   .rates = SharedHash::of(request.rates),
                   .batch = SharedHash::of(request.batch)};
@@ -213,7 +214,7 @@ void Reducer::vote_from_step() {
   StepStatus status = step_status_;
   const bool has_totals = state_ == State::kFinal;
   // A member that is going to take the leader's gradients may do what it likes with its own.
-  const Change change = has_totals && !leader_ ? marks_.change() : Change::kNone;
+  const Change change = has_totals && !was_uneven_ ? marks_.change() : Change::kNone;
   const bool is_changed = change != Change::kNone;
   status.has_unreduced = !has_totals;
   status.replaced_totals = change == Change::kReplaced && !trusts_replaced_;
@@ -221,14 +222,23 @@ void Reducer::vote_from_step() {
   status.changed_totals = is_changed && plan().is_on_cpu;
   status.withholds = has_totals && carry_.allows_withholding() && status.replaced_totals == 0 &&
                      (!is_changed || marks_.has_survivor());
+  const auto precedence = static_cast<std::int32_t>(member_.group_size - member_.group_rank);
+  const bool leads = has_led_ || (reduced_in_ && reduced_in_ == *uneven_pass_);
+  status.is_behind = is_behind_;
+  status.is_not_behind = is_behind_ ? 0 : precedence;
+  status.leads = leads ? precedence : 0;
   open_round().vote(status);
   state_ = has_totals ? State::kConfirming : State::kReducing;
   call_ = Call::kStep;
 }
 
 void Reducer::end_step() {
-  if (state_ == State::kFinal) state_ = State::kIdle;
+  if (state_ == State::kFinal) {
+    marks_.take(parameters_.entries());
+    state_ = State::kStepped;
+  }
   reduced_in_.reset();
+  was_uneven_ = has_led_ = false;
   parameters_.settle_debts();
   if (!carry_.is_active()) return;
   for (const Entry& entry : parameters_.entries()) carry_.after_step(*entry.parameter);
@@ -254,14 +264,14 @@ void Reducer::end_join() {
 }
 
 void Reducer::accept_totals() {
-  leader_.reset();
+  was_uneven_ = has_led_ = is_behind_ = false;
   std::vector<Parameter*> all;
   for (const Entry& entry : parameters_.entries()) all.push_back(entry.parameter.get());
   note_totals(all, 0);
 }
 
 Progress Reducer::progress() const {
-  if (state_ == State::kIdle) return {};
+  if (state_ == State::kIdle || state_ == State::kStepped) return {};
   if (state_ != State::kFinal && state_ != State::kAccumulating)
     return {accumulation_.passes, true};
   if (marks_.are_dropped()) return {};
@@ -271,7 +281,7 @@ Progress Reducer::progress() const {
 void Reducer::resume(const Progress& progress) {
   refresh();
   end_step();
-  if (state_ == State::kAccumulating) state_ = State::kIdle;
+  if (!round_.is_open()) state_ = State::kIdle;
   accumulation_.growth = 1;
   if (progress.are_totals) {
     accept_totals();
@@ -291,7 +301,7 @@ Round& Reducer::open_round() {
 void Reducer::vote_after_backward() {
   state_ = State::kBackward;  // so that fail_pass() can end the round, if a bucket is refused
   open_round().send_rest();
-  round_.vote({.ended_backward = member_.precedence()});
+  round_.vote({.ended_backward = 1});
   state_ = State::kReducing;
 }
 
@@ -303,29 +313,45 @@ Defer Reducer::patience() const {
 }
 
 void Reducer::arrived() {
+  if (state_ == State::kConfirming && round_.has_just_missed_a_member()) add_to_totals(nullptr);
   round_.advance();
   if (round_.is_open()) return;
   const Call call = std::exchange(call_, Call::kNone);
   end_round();
   const Outcome& outcome = round_.outcome();
   if (call == Call::kMidPass) state_ = State::kBackward;
-  if (outcome.leader && (call == Call::kMidPass || call == Call::kEndOfPass)) {
+  if (outcome.is_uneven() && (call == Call::kMidPass || call == Call::kEndOfPass)) {
     *uneven_pass_ = reduced_in_;
   }
-  if (call != Call::kStep) return;
-  if (!outcome.are_all_stepping()) {
-    if (std::exchange(is_part_way_, false) && optimizer_->has_loss_scaler()) {
-      throw CollectiveError(messages::kScalerSkippedStep);
-    }
-    return vote_from_step();
+  if (outcome.has_reduced) {
+    was_uneven_ = outcome.is_uneven();
+    has_led_ = was_uneven_ && call != Call::kStep;
+    is_behind_ = outcome.has_withheld;
+    if (call == Call::kStep) reduced_in_.reset();
   }
+  if (call != Call::kStep) return;
+  if (outcome.are_all_stepping()) return judge_step(outcome);
+  if (std::exchange(is_part_way_, false) && optimizer_->has_loss_scaler()) {
+    throw CollectiveError(messages::kScalerSkippedStep);
+  }
+  vote_from_step();
+}
+
+void Reducer::judge_step(const Outcome& outcome) {
+  const StepStatus& all = outcome.status;
   has_stepped_ = true;
+  // What a leader has made of its gradients is in the totals, if there has been a round since.
+  std::int32_t leader = outcome.has_reduced ? 0 : all.leads;
+  if (leader == 0 && all.is_behind != 0) {
+    if (all.is_not_behind == 0) throw CollectiveError(messages::kLeaderHasJoined);
+    leader = all.is_not_behind;
+  }
+  if (leader != 0) verdict_.leader = member_.group_size - static_cast<std::size_t>(leader);
   verdict_.has_reduced = outcome.has_reduced;
-  verdict_.leader = leader_;
-  verdict_.changed_totals = outcome.status.changed_totals != 0 && !outcome.has_reduced && !leader_;
-  verdict_.changed_unreduced = outcome.status.changed_unreduced != 0;
-  verdict_.rates_differ = outcome.status.rates.differs();
-  verdict_.batches_differ = outcome.status.batch.differs();
+  verdict_.changed_totals = all.changed_totals != 0 && !outcome.has_reduced && leader == 0;
+  verdict_.changed_unreduced = all.changed_unreduced != 0;
+  verdict_.rates_differ = all.rates.differs();
+  verdict_.batches_differ = all.batch.differs();
 }
 
 void Reducer::end_round() {
@@ -344,7 +370,6 @@ void Reducer::end_round() {
                               (dropped_unreduced_ && outcome.status.joining != 0));
   dropped_totals_ = dropped_unreduced_ = false;
   if (is_out_of_step) throw CollectiveError(messages::kNotInTheSameStep);
-  if (outcome.has_reduced || !leader_) leader_ = outcome.leader;
   if (outcome.has_reduced) note_totals(round_.plan().parameters, outcome.lost_share);
 }
 
@@ -389,6 +414,7 @@ void Reducer::failed() {
   round_.close();
   overlap_.end();
   call_ = Call::kNone;
+  was_uneven_ = has_led_ = is_behind_ = false;
   state_ = State::kIdle;
 }
 

@@ -16,7 +16,7 @@
 namespace roundel::reducer {
 
 enum class State : std::uint8_t {
-  kIdle,          // no pass since the last step. Any gradient there is, is this member's own
+  kIdle,          // nothing is known of the gradients, so any there are count as this member's own
   kBackward,      // a pass is under way, and buckets may have left
   kAccumulating,  // passes have ended with no round, so the gradients are this member's own
   kReducing,      // it has voted for a reduction
@@ -24,6 +24,7 @@ enum class State : std::uint8_t {
   kFailed,        // a pass has raised after a bucket had left, and it has voted so
   kFinal,         // the gradients are totals, the same on every member
   kConfirming,    // the same, and from step() it has voted that it is ready
+  kStepped,  // a step has used the totals, which the program may or may not have cleared
 };
 
 /// What a member brings to step().
@@ -37,7 +38,8 @@ struct StepRequest {
 /// of them but for `growth`, and in a usual step it is empty.
 struct StepVerdict {
   bool has_reduced = false;             // the gradients became final only in step()
-  std::optional<std::size_t> leader{};  // see Outcome. Call accept_totals() once they are taken
+  /// The group rank whose gradients all must take, followed by accept_totals().
+  std::optional<std::size_t> leader{};
   bool changed_totals = false;          // these four are as in StepStatus
   bool changed_unreduced = false;
   bool rates_differ = false;
@@ -151,6 +153,7 @@ class Reducer {
   void vote_after_backward();
   void vote_from_step();
   void end_round();
+  void judge_step(const Outcome& outcome);
   void prepare_for_step();
   void claim_parameters();
   void add_pass();
@@ -169,7 +172,7 @@ class Reducer {
   Round round_;
   Overlap overlap_;
   Accumulation accumulation_;
-  Marks marks_;  // of the moment at which it entered kAccumulating, kDeferred or kFinal
+  Marks marks_;  // of the moment at which it entered kAccumulating, kDeferred, kFinal or kStepped
 
   State state_ = State::kIdle;
   Call call_ = Call::kNone;
@@ -186,7 +189,9 @@ class Reducer {
 
   // Since the last step.
   std::optional<std::int64_t> reduced_in_;  // the pass that ran the last round
-  std::optional<std::size_t> leader_;
+  bool was_uneven_ = false;  // the last reduction was: see Outcome
+  bool has_led_ = false;  // the same, and this member came from a pass
+  bool is_behind_ = false;  // see StepStatus
   StepStatus step_status_;  // the part of its vote that stays the same throughout step()
   bool trusts_replaced_ = false;
   bool is_part_way_ = false;  // whether step() has begun in kAccumulating

@@ -69,7 +69,6 @@ void Round::read_vote() {
   stage_ = Stage::kBuckets;
   if (all.failed != 0) return send_zeros_for_rest();
   if ((all.ended_backward | all.has_unreduced | all.replaced_totals | all.joining) == 0) {
-    if (all.leads != 0) outcome_.leader = group_rank_with(all.leads);
     return close();
   }
   if (all.replaced_totals != 0 && op_ == ReduceOp::kSum) {
@@ -78,8 +77,12 @@ void Round::read_vote() {
         "whether the new one is a total already; change gradients in place, step in "
         "optimizer.skip_synchronize() if it is, or use op=Average");
   }
-  outcome_.some_withheld = all.ended_backward != 0 && all.withholds != 0;
-  if (outcome_.some_withheld && own_.status.withholds != 0) {
+  const auto withholds = [&all](const StepStatus& status) {
+    return status.is_behind != 0 || (status.withholds != 0 && all.ended_backward != 0);
+  };
+  outcome_.some_withheld = withholds(all);
+  outcome_.has_withheld = withholds(own_.status);
+  if (outcome_.has_withheld) {
     for (Parameter* parameter : plan_->parameters) parameter->set_to_zero();
   }
   send_rest();
@@ -95,7 +98,7 @@ void Round::end_buckets() {
   }
   if (all.failed != 0) return close();
   if (!outcome_.some_withheld) return send_extras({});
-  const std::int32_t own = own_.status.withholds;
+  const std::int32_t own = outcome_.has_withheld ? 1 : 0;
   network_->send_withheld(*plan_, {own, member_.group_rank == 0 ? own : 0});
   stage_ = Stage::kWithheld;
 }
@@ -122,10 +125,6 @@ void Round::end_reduction() {
     if (forms[index].dense != 0 && own_.forms[index].dense == 0) {
       plan_->parameters[index]->adopt_stand_in();
     }
-  }
-  const StepStatus& all = outcome_.status;
-  if (all.ended_backward != 0 && all.stepping != 0) {
-    outcome_.leader = group_rank_with(all.ended_backward);
   }
   outcome_.has_reduced = true;
   close();

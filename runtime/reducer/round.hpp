@@ -6,6 +6,7 @@
 // by number, while their operations keep the same names.
 #pragma once
 
+#include "runtime/base/placement.hpp"
 #include "runtime/reducer/carry.hpp"
 #include "runtime/reducer/ports.hpp"
 
@@ -21,30 +22,19 @@ enum class Stage : std::uint8_t {
   kExtras,    // see Network::send_extras()
 };
 
-/// A member's place in its group.
-struct Member {
-  std::size_t group_rank = 0;
-  std::size_t group_size = 1;
-
-  /// See StepStatus.
-  [[nodiscard]] std::int32_t precedence() const {
-    return static_cast<std::int32_t>(group_size - group_rank);
-  }
-};
-
 /// What a round that has ended has found.
 struct Outcome {
   StepStatus status;  // of all members
   bool has_reduced = false;
   bool some_withheld = false;
-  double lost_share = 0;  // see Carry
-  /// The group rank whose gradients all must take before they step, since it alone may have clipped
-  /// them.
-  std::optional<std::size_t> leader{};
+  bool has_withheld = false;  // this member has
+  double lost_share = 0;      // see Carry
 
   [[nodiscard]] bool are_all_stepping() const {
     return status.failed == 0 && status.ended_backward == 0;
   }
+  /// Whether some members came from a backward pass, and others from step().
+  [[nodiscard]] bool is_uneven() const { return status.ended_backward != 0 && status.stepping != 0; }
 };
 
 /// One member's side of its rounds, one after another. Reducer's threading rule applies.
@@ -57,6 +47,10 @@ class Round {
   [[nodiscard]] bool is_open() const { return stage_ != Stage::kClosed; }
   [[nodiscard]] bool has_voted() const { return stage_ > Stage::kSending; }
   [[nodiscard]] bool has_sent(const Parameter& parameter) const;
+  /// Whether the vote has just arrived, and some member had joined.
+  [[nodiscard]] bool has_just_missed_a_member() const {
+    return stage_ == Stage::kVote && network_->joined().members != 0;
+  }
   /// These two are of the round that is open, or else of the last.
   [[nodiscard]] const Plan& plan() const { return *plan_; }
   [[nodiscard]] const Outcome& outcome() const { return outcome_; }
@@ -85,9 +79,6 @@ class Round {
   void end_buckets();
   void send_extras(Withheld withheld);
   void end_reduction();
-  [[nodiscard]] std::size_t group_rank_with(std::int32_t precedence) const {
-    return member_.group_size - static_cast<std::size_t>(precedence);
-  }
 
   Member member_;
   ReduceOp op_;

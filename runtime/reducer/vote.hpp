@@ -29,13 +29,7 @@ struct SharedHash {
 /// Where a member is in its step. Every field is merged by taking the maximum, so a flag says that
 /// some member has set it, and a member that has joined changes nothing.
 struct StepStatus {
-  /// These two name a member by its precedence, which is the group's size minus its group rank. The
-  /// maximum is thus the lowest member that has set the field, and 0 is nobody.
   std::int32_t ended_backward = 0;
-  /// It ran a backward pass that others skipped for another optimizer, and has perhaps clipped the
-  /// gradients of both together.
-  std::int32_t leads = 0;
-
   std::int32_t failed = 0;    // its backward pass raised after a bucket had left
   std::int32_t joining = 0;   // it hands over unreduced gradients before join()
   std::int32_t stepping = 0;  // it is in step(). Only such a member sets the fields below
@@ -47,6 +41,17 @@ struct StepStatus {
   /// It holds totals, perhaps clipped by now. If another member runs one more pass, it sends zeros
   /// in their place: see Carry.
   std::int32_t withholds = 0;
+  /// It has done that already in this step, so its totals lack its own share. It sends zeros in any
+  /// later round, and needs another member's gradients in the end.
+  std::int32_t is_behind = 0;
+
+  /// These two name a member by its precedence, which is the group's size minus its group rank. The
+  /// maximum is thus the lowest member that has set the field, and 0 is nobody.
+  std::int32_t is_not_behind = 0;
+  /// Its last pass is one that others skipped, for this optimizer or for another. So it may have
+  /// clipped gradients that they have not.
+  std::int32_t leads = 0;
+
   SharedHash rates{};  // of the learning rates
   SharedHash batch{};  // of the batch's place in the data
 };

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from sklearn.linear_model import LogisticRegression
+from torch import nn
 
 import roundel._core
 from roundel._extras import OLDEST
@@ -53,6 +55,26 @@ def test_the_cpp_objective_finds_the_fit_of_scikit_learn(tmp_path):
     fit = LogisticRegression(C=np.inf, fit_intercept=False, tol=1e-12).fit(features, signs)
     found = np.array(output.split(" at ")[1].split(), float)
     np.testing.assert_allclose(found, fit.coef_[0], rtol=1e-6)
+
+
+def test_the_cpp_network_trains_on_three_ranks_as_pytorch_does_in_one_process(tmp_path):
+    source = launch.ROOT / "examples/train_network.cpp"
+    output = run_against_the_installed_library(source, 3, tmp_path)
+    model = nn.Sequential(nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 1)).double()
+    for layer in model[::2]:
+        numbers = torch.arange(1, layer.weight.numel() + 1).double()
+        layer.weight.data = numbers.square().sin().view(layer.in_features, -1).T
+        nn.init.zeros_(layer.bias)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for numbers in torch.arange(300 * 120).double().split(120):
+        points = torch.stack([numbers.sin(), (1.7 * numbers).cos()], 1)
+        signs = (points.square().sum(1) - 1).sign()
+        optimizer.zero_grad()
+        loss = nn.functional.soft_margin_loss(model(points)[:, 0], signs)
+        loss.backward()
+        optimizer.step()
+    found = np.array(re.findall(r" (-?\d\.\S+)", output), float)
+    np.testing.assert_allclose(found, [loss.item(), *model[2].weight.detach()[0]], rtol=1e-9)
 
 
 @pytest.mark.parametrize("package", ["lightning", "fastai", "tensorflow", "keras", "jax"])

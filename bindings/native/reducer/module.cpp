@@ -1,7 +1,6 @@
 #include "bindings/native/reducer/module.hpp"
 
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -33,7 +32,7 @@ reducer::Groups groups_from(PyGroups groups) {
   return {0, std::get<std::vector<reducer::Indices>>(std::move(*groups))};
 }
 
-void construct_reducer(PyReducer* self, std::pair<std::size_t, std::size_t> member, int process_set,
+void construct_reducer(PyReducer* self, int process_set,
                        std::tuple<int, double, double> arithmetic, bool is_compressed) {
   Request buckets;
   buckets.kind = Kind::kAllreduce;
@@ -42,7 +41,7 @@ void construct_reducer(PyReducer* self, std::pair<std::size_t, std::size_t> memb
   buckets.prescale = std::get<1>(arithmetic);
   buckets.postscale = std::get<2>(arithmetic);
   buckets.allows_half_sums = is_compressed;
-  new (self) PyReducer({member.first, member.second}, buckets);
+  new (self) PyReducer(buckets);
 }
 
 void set_parameters(PyReducer& self, std::vector<PyEntry> given, PyGroups groups,

@@ -54,9 +54,9 @@ void EndOfTask::operator()() {
   nb::cast<PyReducer&>(reducer).end_task();
 }
 
-PyReducer::PyReducer(reducer::Member member, const Request& buckets)
+PyReducer::PyReducer(const Request& buckets)
     : GradientExchange(instance::usable, buckets),
-      machine_(member, buckets.op, *this, *this, uneven_pass) {}
+      machine_(instance::usable()->member_of(buckets.process_set), buckets.op, *this, *this, uneven_pass) {}
 
 PyReducer* PyReducer::owner_of(const PyParameter& parameter) {
   if (parameter.owner == nullptr) return nullptr;

@@ -18,7 +18,7 @@ namespace roundel::python {
 class PyReducer final : public reducer::Optimizer, public GradientExchange {
  public:
   /// `buckets` has the process set and the arithmetic.
-  PyReducer(reducer::Member member, const Request& buckets);
+  explicit PyReducer(const Request& buckets);
 
   /// The owner of a parameter, if it has one.
   static PyReducer* owner_of(const PyParameter& parameter);

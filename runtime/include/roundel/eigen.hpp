@@ -4,6 +4,7 @@
 
 #include <Eigen/Core>
 
+#include "roundel/optimizer.hpp"
 #include "roundel/roundel.hpp"
 
 namespace roundel {
@@ -61,6 +62,13 @@ void allreduce(Matrix&& matrix, const Options& options = {}) {
 template <detail::WritableDense Matrix>
 [[nodiscard]] Handle allreduce_async(Matrix& matrix, const Options& options = {}) {
   return detail::allreduce({detail::view_of(matrix)}, {}, options, detail::Mode::kAsync);
+}
+
+/// A Parameter for DistributedOptimizer. It refers to the two matrices, which must outlive it.
+template <detail::WritableDense Weights, detail::WritableDense Gradient>
+Parameter parameter(std::string name, Weights& weights, Gradient& gradient) {
+  return {std::move(name), [&weights] { return detail::view_of(weights); },
+          [&gradient] { return detail::view_of(gradient); }};
 }
 
 /// Copies the matrix of the global rank `root` to every rank, in place.

@@ -3,6 +3,7 @@
 
 #include <complex>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <type_traits>
@@ -28,6 +29,17 @@ ROUNDEL_API int local_size();
 ROUNDEL_API int cross_rank();
 ROUNDEL_API int cross_size();
 
+/// The ordinal of this rank's GPU, if CUDA shows any: the one that the calling thread has made
+/// current, or else the one that the local rank selects. The first call on a GPU's memory fixes it.
+ROUNDEL_API std::optional<int> device();
+
+/// Says that a call's buffers are in a GPU's memory. The call comes after the work on `stream` so
+/// far, and waiting for it makes that stream wait, but not the host.
+struct Gpu {
+  int device = -1;         // what device() gives
+  void* stream = nullptr;  // a cudaStream_t
+};
+
 /// The handle of a group of ranks that collectives can run on. The default is all ranks.
 struct ProcessSet {
   int id = 0;
@@ -46,6 +58,7 @@ struct Options {
   double prescale = 1.0;
   double postscale = 1.0;
   ProcessSet process_set{};
+  std::optional<Gpu> gpu{};  // without it, the buffers are in host memory
 };
 
 struct Work;

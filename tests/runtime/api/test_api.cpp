@@ -4,29 +4,10 @@
 #include <numeric>
 #include <roundel/eigen.hpp>
 
-namespace {
+#include "tests/runtime/api/job.hpp"
 
 using roundel::ReduceOp;
-
-/// A fixture that runs init() and shutdown() around each case, which also shows that init() works
-/// again after shutdown().
-struct Job {
-  Job() {
-    roundel::init();
-    rank = roundel::rank();
-    size = roundel::size();
-  }
-  Job(const Job&) = delete;
-  Job& operator=(const Job&) = delete;
-  ~Job() { roundel::shutdown(); }
-
-  [[nodiscard]] int rank_sum() const { return size * (size - 1) / 2; }
-
-  int rank;
-  int size;
-};
-
-}  // namespace
+using roundel::test::Job;
 
 TEST_CASE("calls outside init and shutdown say so") {
   CHECK_FALSE(roundel::is_initialized());

@@ -38,9 +38,8 @@ class Reducer(_core.Reducer):
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, options: Options, passes: int) -> None:
-        process_set, is_compressed = options.process_set, options.compression is not NoneCompressor
-        member = group_rank_in(process_set), len(members_of(process_set))
-        super().__init__(member, id_of(process_set), options.arithmetic, is_compressed)
+        is_compressed = options.compression is not NoneCompressor
+        super().__init__(id_of(options.process_set), options.arithmetic, is_compressed)
         self.passes_per_step = passes
         self.parameters = Parameters(optimizer, options)
         self.packer = Packer(options)
