@@ -1,4 +1,5 @@
 import json
+import platform
 import re
 
 import pytest
@@ -24,19 +25,45 @@ def test_it_prints_ratios_and_names_an_absent_peer(tmp_path):
     files = "--json", report, "--plot", tmp_path / "plot.png"
     rows = "--rows", "4KiB", "fp16", "mlp", "ddp", "allgather-256KiB", "alltoall-256KiB"
     rows += "broadcast-256KiB", "reducescatter-256KiB"
-    output = launch.succeed([BENCH, *QUICK, *rows, "--horovod", tmp_path, *files])
+    peers = "--horovod", tmp_path, "--mpis", "system"
+    output = launch.succeed([BENCH, *QUICK, *rows, *peers, *files])
     figures = json.loads(report.read_text())
     ratio = figures["Gloo"]["4KiB"] / figures["Roundel"]["4KiB"]
     assert re.search(rf"\| 4 KiB .*\| absent .*\({ratio:.1f}x\)", output)
     assert f"Horovod is absent: there is none in {tmp_path}" in output
     assert set(figures["Floor"]) == {"4KiB", "mlp"}
     assert set(figures["MPI"]) == {row for row in rows if "KiB" in row}
-    assert re.search(r"Targets met: \d of 7", output)
+    assert re.search(r"Targets met: \d of 6", output)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     for key in "mlp", "transformer":
         assert f"for the {key} is {figures['Roundel'].pop(f'ddp {key}'):.2f}x" in output
     assert set(figures["Gloo"]) == {"4KiB", "fp16", "mlp"}
     assert set(figures["Roundel"]) == {*figures["Gloo"], *figures["MPI"]}
+
+
+@pytest.mark.full
+def test_it_compares_the_cpp_interface_with_the_fastest_mpi(tmp_path):
+    report = tmp_path / "figures.json"
+    rows = {"4B-cpp": "4 B, from C++"}
+    command = [BENCH, *QUICK, "--peers", "MPI", "--rows", *rows, "--json", report]
+    output = launch.succeed(command, timeout=1200)
+    figures = json.loads(report.read_text())
+    mpis = ["Open MPI", "MPICH"] + ["Intel MPI"] * (platform.machine() == "x86_64")
+    for key, title in rows.items():
+        fastest = min(mpis, key=lambda name: figures[name][key])
+        assert figures["MPI"][key] == figures[fastest][key]
+        assert (
+            f"{title}: {figures[fastest][key] / figures['Roundel'][key]:.3g}x {fastest}" in output
+        )
+
+
+@pytest.mark.full
+def test_it_measures_torch_distributed(tmp_path):
+    report = tmp_path / "figures.json"
+    output = launch.succeed([BENCH, *QUICK, "--rows", "distributed", "--json", report])
+    assert re.search(r"Targets met: \d of 2", output)
+    for title, ratio in json.loads(report.read_text())["Roundel"].items():
+        assert f"{title.removeprefix('distributed ')}: {ratio:.2f}x (± " in output
 
 
 @pytest.mark.full
@@ -93,15 +120,43 @@ def test_it_sweeps_the_settings(tmp_path):
 
 
 def test_a_target_is_judged_only_where_it_was_measured(worker):
-    from benchmark.table import verdicts
+    from benchmark.rows import DISTRIBUTED_GATHER, DISTRIBUTED_SMALL
+    from benchmark.targets import verdicts
 
-    ours = {"4B": 2, "64MiB": 2, "mlp": 0.91, "10k": 1, "100k": 11}
-    assert list(verdicts({"Roundel": ours, "Gloo": {"4B": 100}, "MPI": {"4B": 1, "64MiB": 8}})) == [
+    ours = {"4B": 2, "4MiB": 2, "64MiB": 4, "resnet": 1, "transformer": 0.95, "10k": 1, "100k": 11}
+    ours |= {f"distributed {title}": 1.5 for title in (DISTRIBUTED_SMALL, DISTRIBUTED_GATHER)}
+    mpis = {"Open MPI": {"4MiB": 8}, "MPICH": {"4MiB": 3}, "MPI": {"4MiB": 3}}
+    peers = {"Gloo": {"4B": 100}, "Floor": {"64MiB": 3, "transformer": 0.96}, **mpis}
+    assert list(verdicts({"Roundel": ours, **peers})) == [
         (True, "4 B, blocking: 50x Gloo (at least 50)"),
-        (False, "64 MiB: 4x MPI (at least 4.5)"),
-        (False, "Step efficiency, 94K-parameter MLP: 0.91 (at least 0.92)"),
+        (False, "4 MiB: 1.5x MPICH (at least 2)"),
+        (True, "64 MiB: 0.75x Floor (at least 0.75)"),
+        (False, "Step efficiency, 12.6M-parameter transformer: 0.950 (at least 0.96)"),
+        (True, f"torch.distributed, {DISTRIBUTED_SMALL}: 1.5x the time (at most 2)"),
+        (False, f"torch.distributed, {DISTRIBUTED_GATHER}: 1.5x the time (at most 1)"),
         (True, "Ten times the tensors in flight: 11x the time (at most 12)"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("ours", "floor", "is_met"),
+    [(0.92, 0.99, True), (0.91, 0.93, True), (0.91, 0.95, False), (0.91, None, False)],
+)
+def test_the_mlp_also_meets_its_target_close_to_the_floor(worker, ours, floor, is_met):
+    from benchmark.targets import verdicts
+
+    figures = {"Roundel": {"mlp": ours}, "Floor": {"mlp": floor} if floor else {}}
+    assert [verdict for verdict, _ in verdicts(figures)] == [is_met]
+
+
+def test_an_mpi_that_cannot_be_installed_is_absent(worker, monkeypatch, tmp_path):
+    from benchmark import mpis
+
+    monkeypatch.setattr(mpis, "BUILD", tmp_path)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    assert mpis.find("mpich", []) == "pip could not install mpich==5.*"
+    assert not list(tmp_path.iterdir()), "the next run would take it for an install"
 
 
 def test_the_workloads_have_their_stated_sizes(worker):

@@ -4,17 +4,20 @@ import argparse
 import json
 import math
 import statistics
+import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from benchmark import network, peers, plot
+from benchmark.job import Contender
 from benchmark.launcher import compare_with_mpirun
 from benchmark.paired import compare_in_pairs
-from benchmark.rows import FEW_IN_FLIGHT, PEERS, ROWS, Training
+from benchmark.rows import FEW_IN_FLIGHT, MPIS, PEERS, ROWS, Training
 from benchmark.sweep import TRIALS, compare_with_xargs
-from benchmark.table import Figures, print_table, verdicts
+from benchmark.table import Figures, fastest_mpi, print_table
+from benchmark.targets import print_verdicts
 
 TABLE = "table"
 LIBRARIES = ["Roundel", *PEERS]
@@ -39,6 +42,13 @@ def parse_arguments() -> argparse.Namespace:
         help=f"all by default, or some of: {' '.join(rows)}. '{TABLE}' is those before 'network'",
     )
     parser.add_argument("--peers", nargs="*", choices=LIBRARIES[1:], default=LIBRARIES[1:])
+    parser.add_argument(
+        "--mpis",
+        nargs="+",
+        choices=list(MPIS),
+        default=list(MPIS),
+        help="the peer MPI is the fastest of these (all); pip puts the last two in build/bench",
+    )
     parser.add_argument("-np", dest="ranks", type=int, default=2, help="ranks (2)")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each library (3)")
     parser.add_argument("--seconds", type=float, default=0.4, help="for each row of a run (0.4)")
@@ -54,20 +64,30 @@ def parse_arguments() -> argparse.Namespace:
         help="a conda environment that has Horovod",
     )
     parser.add_argument("--install-horovod", action="store_true", help="create that environment")
+    parser.add_argument(
+        "--library",
+        type=Path,
+        metavar="DIR",
+        help="a folder that has libroundel.so, for the rows from C++; by default it is built",
+    )
     args = parser.parse_args()
     if args.ranks < 2 or args.repeats < 1 or not args.seconds > 0:
         parser.error("-np must be 2 or more, and --repeats and --seconds above 0")
-    args.rows = [row for row in rows if row in args.rows or (row in ROWS and TABLE in args.rows)]
+    table = rows[: rows.index("network")] if TABLE in args.rows else []
+    args.rows = [row for row in rows if row in args.rows or row in table]
     return args
 
 
-def measure(contenders: list[peers.Contender], args: argparse.Namespace) -> Figures:
+def measure(contenders: list[Contender], args: argparse.Namespace) -> Figures:
     """The libraries take turns, so they share the noise, and each counts with its best way."""
     runs: list[list[dict[str, float]]] = [[] for _ in contenders]
     for repeat in range(args.repeats):
         for contender, own in zip(contenders, runs, strict=True):
             print(f"run {repeat + 1} of {args.repeats}: {contender.library}", file=sys.stderr)
-            own.append(contender.run(args.rows, args.ranks, args.seconds))
+            try:
+                own.append(contender.run(args.ranks, args.seconds))
+            except subprocess.CalledProcessError as error:
+                sys.exit(f"{contender.library} failed:\n{error.output}")
     figures: Figures = {contender.library: {} for contender in contenders}
     for contender, own in zip(contenders, runs, strict=True):
         best = figures[contender.library]
@@ -85,19 +105,16 @@ def report_libraries(args: argparse.Namespace) -> Figures:
     if args.install_horovod and not args.horovod.exists():
         peers.install_horovod(args.horovod)
     libraries = [library for library in LIBRARIES if library in ("Roundel", *args.peers)]
-    found = {library: peers.find(library, args.horovod.resolve()) for library in libraries}
-    figures = measure([c for ways in found.values() if isinstance(ways, list) for c in ways], args)
+    found = [way for library in libraries for way in peers.find(library, args)]
+    figures = measure([way for way in found if isinstance(way, Contender)], args)
+    if timed := next((figures[name] for name in MPIS.values() if name in figures), None):
+        figures["MPI"] = {key: figures[fastest_mpi(figures, key)][key] for key in timed}
 
     print_table(figures, libraries, args.rows)
     print(f"\n{args.ranks} ranks. (Nx) is the peer's time over Roundel's. Every sum was checked.")
-    for library, reason in found.items():
-        if isinstance(reason, str):
-            print(f"{library} is absent: {reason}.")
-    if args.ranks == 2 and (results := list(verdicts(figures))):
-        print(f"Targets met: {sum(is_met for is_met, _ in results)} of {len(results)}.")
-        for is_met, words in results:
-            if not is_met:
-                print(f"  Missed. {words}")
+    for way in found:
+        if isinstance(way, peers.Absent):
+            print(f"{way.library} is absent: {way.reason}.")
     return figures
 
 
@@ -165,6 +182,11 @@ def pairs_for(args: argparse.Namespace) -> int:
 
 
 OTHER_ROWS: dict[str, Callable[[argparse.Namespace], Figures]] = {
+    "distributed": partial(
+        report_pairs,
+        "distributed",
+        "torch.distributed, {title}: {ratio:.2f}x (± {error:.2f}) the time.",
+    ),
     "network": report_network,
     "knobs": report_knobs,
     "launch": report_launch,
@@ -196,6 +218,8 @@ def main() -> None:
         if row in wanted:
             for library, own in report(args).items():
                 figures.setdefault(library, {}).update(own)
+    if args.ranks == 2:
+        print_verdicts(figures)
     if args.json:
         args.json.write_text(json.dumps(figures, indent=2) + "\n")
     if args.plot:

@@ -1,43 +1,16 @@
-// MPI's collectives and the floor, by worker.py's method.
-// Arguments: scratch folder, seconds, then for each row: key, call and number of floats.
+// MPI's collectives and the floor. See method.hpp for the arguments.
 #include <mpi.h>
 
 #include <algorithm>
-#include <fstream>
-#include <functional>
-#include <iostream>
 #include <span>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "method.hpp"
+
+namespace benchmark {
 namespace {
-
-constexpr int kLeastSamples = 5;
-constexpr int kMostSamples = 100000;
-
-struct World {
-  int rank = 0;
-  int size = 0;
-};
-
-/// One row on this rank.
-struct Work {
-  std::span<float> input;
-  std::span<float> output;
-  std::function<void()> run;
-  std::function<float(std::size_t)> expected;  // at each place of the output
-};
-
-float value_at(std::size_t index, std::size_t rank) {
-  return static_cast<float>(index % 61 + rank);
-}
-
-float sum_at(std::size_t index, const World& world) {
-  float sum = 0;
-  for (int rank = 0; rank < world.size; ++rank) sum += value_at(index, rank);
-  return sum;
-}
 
 Work mpi_work(const std::string& call, std::vector<float>& first, std::vector<float>& second,
               const World& world) {
@@ -50,7 +23,7 @@ Work mpi_work(const std::string& call, std::vector<float>& first, std::vector<fl
   MPI_Comm all = MPI_COMM_WORLD;
   if (call == "allreduce") {
     return {first, first, [=] { MPI_Allreduce(MPI_IN_PLACE, in, count, MPI_FLOAT, MPI_SUM, all); },
-            [=](std::size_t i) { return sum_at(i, world); }};
+            [=](std::size_t i) { return sum_at(i, world.size); }};
   }
   if (call == "broadcast") {
     return {first, first, [=] { MPI_Bcast(in, count, MPI_FLOAT, 0, all); },
@@ -66,7 +39,7 @@ Work mpi_work(const std::string& call, std::vector<float>& first, std::vector<fl
     return {first,
             {out, share},
             [=] { MPI_Reduce_scatter_block(in, out, each, MPI_FLOAT, MPI_SUM, all); },
-            [=](std::size_t i) { return sum_at(own + i, world); }};
+            [=](std::size_t i) { return sum_at(own + i, world.size); }};
   }
   if (call != "alltoall") throw std::invalid_argument(call);
   return {first,
@@ -100,64 +73,36 @@ Work floor_work(std::size_t count, MPI_Win& window, const World& world) {
     for (float* other : between) std::copy(first + begin, first + end, other + begin);
     MPI_Barrier(MPI_COMM_WORLD);
   };
-  return {{own, count}, {own, count}, run, [=](std::size_t i) { return sum_at(i, world); }};
+  return {{own, count}, {own, count}, run, [=](std::size_t i) { return sum_at(i, world.size); }};
 }
 
-double sample(const Work& work, int rank) {
-  for (std::size_t i = 0; i < work.input.size(); ++i) work.input[i] = value_at(i, rank);
-  MPI_Barrier(MPI_COMM_WORLD);
-  const double started = MPI_Wtime();
-  work.run();
-  return MPI_Wtime() - started;
-}
-
-void measure(const Work& work, double budget, int rank, std::ostream& out) {
-  sample(work, rank);
-  const double started = MPI_Wtime();
-  for (int i = 0; i < 2; ++i) sample(work, rank);
-  double each = (MPI_Wtime() - started) / 2;
-  MPI_Allreduce(MPI_IN_PLACE, &each, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-  std::vector<double> samples(
-      static_cast<std::size_t>(std::clamp<double>(budget / each, kLeastSamples, kMostSamples)));
-  for (double& seconds : samples) seconds = sample(work, rank);
-  for (const double& seconds : samples) out << (&seconds == samples.data() ? "" : ",") << seconds;
-
-  for (std::size_t i = 0; i < work.output.size(); ++i) {
-    if (work.output[i] == work.expected(i)) continue;
-    std::cerr << "the result is wrong on rank " << rank << '\n';
-    MPI_Abort(MPI_COMM_WORLD, 1);
-  }
-}
-
-void measure_row(const std::string& call, std::size_t count, double budget, const World& world,
-                 std::ostream& out) {
+Samples measure_row(const std::string& call, std::size_t count, double budget, const World& world) {
   if (call == "floor") {
     MPI_Win window = MPI_WIN_NULL;
-    measure(floor_work(count, window, world), budget, world.rank, out);
+    Samples samples = measure(floor_work(count, window, world), budget, world);
     MPI_Win_free(&window);
-    return;
+    return samples;
   }
   std::vector<float> first(count);
   std::vector<float> second(count);
-  measure(mpi_work(call, first, second, world), budget, world.rank, out);
+  return measure(mpi_work(call, first, second, world), budget, world);
+}
+
+double largest(double value) {
+  MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+  return value;
 }
 
 }  // namespace
+}  // namespace benchmark
 
-// NOLINTNEXTLINE(bugprone-exception-escape): its arguments come from the benchmark, not from a user
+// NOLINTNEXTLINE(bugprone-exception-escape): an error ends the job, and the benchmark shows it
 int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
-  World world;
+  benchmark::World world{.barrier = [] { MPI_Barrier(MPI_COMM_WORLD); },
+                         .largest = benchmark::largest};
   MPI_Comm_rank(MPI_COMM_WORLD, &world.rank);
   MPI_Comm_size(MPI_COMM_WORLD, &world.size);
-  const std::vector<std::string> words(argv + 1, argv + argc);
-  std::ofstream out(words.at(0) + "/" + std::to_string(world.rank) + ".json");
-  out << '{';
-  for (std::size_t row = 2; row < words.size(); row += 3) {
-    out << (row == 2 ? "\"" : ",\"") << words[row] << "\":[";
-    measure_row(words.at(row + 1), std::stoul(words.at(row + 2)), std::stod(words[1]), world, out);
-    out << ']';
-  }
-  out << '}';
+  benchmark::measure_rows({argv + 1, argv + argc}, world, benchmark::measure_row);
   MPI_Finalize();
 }

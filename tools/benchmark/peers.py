@@ -1,94 +1,98 @@
-"""How each contender is found and started."""
+"""How each library is found, and which rows each of its programs takes."""
 
-import json
-import os
+import argparse
 import shutil
-import statistics
 import subprocess
 import sys
-import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmark.rows import IN_C, ROWS, Collective, Training
+from benchmark import mpis
+from benchmark.job import BUILD, UNBOUND, Contender
+from benchmark.programs import build_from_c, build_from_cpp
+from benchmark.rows import MPIS, ROWS, Collective
 
-HERE = Path(__file__).parent
-BUILD = HERE.parents[1] / "build" / "bench"
 DEFAULT_HOROVOD = BUILD / "horovod"
-LAUNCH_TIMEOUT = 1800
-WORKER = ["-m", "benchmark.worker"]
+WORKER = "-m", "benchmark.worker"
 
 
-@dataclass(frozen=True)
-class Contender:
-    """One way to run one library. A library with several is credited with its best."""
-
+class Absent(NamedTuple):
     library: str
-    launcher: str
-    program: list[str]
-    environment: dict[str, str] = field(default_factory=dict)
-    only: type = object  # the kind of row that it takes
-
-    def arguments_for(self, keys: Sequence[str]) -> list[str]:
-        rows = {key: ROWS[key] for key in keys if self.library in ("Roundel", *ROWS[key].peers)}
-        if self.only is not Collective:
-            return [key for key, row in rows.items() if isinstance(row, self.only)]
-        # The program in C, which gets many tensors as one buffer.
-        return [
-            word
-            for key, row in rows.items()
-            if isinstance(row, Collective)
-            for word in (key, row.call if self.library == "MPI" else "floor", str(sum(row.sizes)))
-        ]
-
-    def run(self, keys: Sequence[str], ranks: int, seconds: float) -> dict[str, float]:
-        """Each row's median, on the rank for which it is highest."""
-        arguments = self.arguments_for(keys)
-        if not arguments:
-            return {}
-        with tempfile.TemporaryDirectory() as scratch:
-            launch = [self.launcher, "-np", str(ranks), "-bind-to", "none", *self.program]
-            finished = subprocess.run(
-                [*launch, scratch, str(seconds), *arguments],
-                env={**os.environ, "OMP_NUM_THREADS": "1", **self.environment},
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-                timeout=LAUNCH_TIMEOUT,
-            )
-            if finished.returncode != 0:
-                sys.exit(f"{self.library} failed:\n{finished.stdout}")
-            by_rank = [json.loads(Path(scratch, f"{r}.json").read_text()) for r in range(ranks)]
-        return {key: max(statistics.median(one[key]) for one in by_rank) for key in by_rank[0]}
+    reason: str
 
 
-def find(library: str, horovod: Path) -> list[Contender] | str:
-    """The ways to run a library, or why it is absent."""
+Ways = Iterator[Contender | Absent]
+
+
+def find(library: str, args: argparse.Namespace) -> Ways:
+    """The ways to run a library. Only what the rows in `args` need is installed and built."""
+    keys = [key for key in args.rows if library in ("Roundel", *ROWS[key].peers)]
+    if not keys:
+        return
     if library == "Roundel":
-        return [Contender(library, "mpirun", [sys.executable, *WORKER, "roundel"])]
-    if library == "Gloo":
-        probe = "import torch.distributed as d; assert d.is_gloo_available()"
-        if subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode != 0:
-            return "this PyTorch was built without it"
-        return [Contender(library, "mpirun", [sys.executable, *WORKER, "gloo"])]
-    if library in IN_C:
-        if shutil.which("mpicxx") is None:
-            return "there is no mpicxx to build it with"
-        BUILD.mkdir(parents=True, exist_ok=True)
-        program, source = str(BUILD / "from_c"), str(HERE / "from_c.cpp")
-        flags = "-std=c++20", "-O3", "-march=native"  # the floor is this very CPU's
-        subprocess.run(["mpicxx", *flags, source, "-o", program], check=True)
-        in_c = Contender(library, "mpirun", [program], only=Collective)
-        for_steps = Contender(library, "mpirun", [sys.executable, *WORKER, "floor"], only=Training)
-        return [in_c, for_steps] if library == "Floor" else [in_c]
-    if not (horovod / "bin" / "horovodrun").exists():
-        return f"there is none in {horovod}; --install-horovod fetches it"
-    command = [str(horovod / "bin" / "python"), *WORKER, "horovod"]
-    return [
-        Contender(library, str(horovod / "bin" / "mpirun"), command, {"HOROVOD_CYCLE_TIME": cycle})
-        for cycle in ("1", "0.1")
-    ]
+        yield from _roundel(keys, args.library)
+    elif library == "Horovod":
+        yield from _horovod(keys, args.horovod.resolve())
+    elif library == "Gloo":
+        yield from _gloo(keys)
+    elif library == "MPI":
+        yield from _mpi(keys, args.mpis)
+    else:
+        yield from _floor(keys)
+
+
+def _collectives(keys: list[str]) -> dict[str, Collective]:
+    return {key: row for key in keys if isinstance(row := ROWS[key], Collective)}
+
+
+def _for_cpp(calls: dict[str, str]) -> list[str]:
+    """The arguments of a program in C++, from each row's call. It gets many tensors as one."""
+    rows = _collectives(list(calls)).items()
+    return [word for key, row in rows for word in (key, calls[key], str(sum(row.sizes)))]
+
+
+def _roundel(keys: list[str], library: Path | None) -> Ways:
+    calls = {key: row.cpp_call for key, row in _collectives(keys).items() if row.cpp_call}
+    if calls:
+        yield Contender("Roundel", [build_from_cpp(library)], _for_cpp(calls))
+    if in_python := [key for key in keys if key not in calls]:
+        yield Contender("Roundel", [sys.executable, *WORKER, "roundel"], in_python)
+
+
+def _horovod(keys: list[str], prefix: Path) -> Ways:
+    if not (prefix / "bin" / "horovodrun").exists():
+        yield Absent("Horovod", f"there is none in {prefix}; --install-horovod fetches it")
+        return
+    program = [str(prefix / "bin" / "python"), *WORKER, "horovod"]
+    launcher = str(prefix / "bin" / "mpirun"), *UNBOUND
+    for cycle in "1", "0.1":
+        yield Contender("Horovod", program, keys, launcher, {"HOROVOD_CYCLE_TIME": cycle})
+
+
+def _gloo(keys: list[str]) -> Ways:
+    probe = "import torch.distributed as d; assert d.is_gloo_available()"
+    if subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode != 0:
+        yield Absent("Gloo", "this PyTorch was built without it")
+    else:
+        yield Contender("Gloo", [sys.executable, *WORKER, "gloo"], keys)
+
+
+def _mpi(keys: list[str], wanted: list[str]) -> Ways:
+    rows = _for_cpp({key: row.call for key, row in _collectives(keys).items()})
+    for mpi in wanted:
+        found = mpis.find(mpi, rows)
+        yield Absent(MPIS[mpi], found) if isinstance(found, str) else found
+
+
+def _floor(keys: list[str]) -> Ways:
+    calls = dict.fromkeys(_collectives(keys), "floor")
+    if calls and shutil.which("mpicxx") is None:
+        yield Absent("Floor", "there is no mpicxx to build it with")
+    elif calls:
+        yield Contender("Floor", [build_from_c()], _for_cpp(calls))
+    if steps := [key for key in keys if key not in calls]:
+        yield Contender("Floor", [sys.executable, *WORKER, "floor"], steps)
 
 
 def install_horovod(prefix: Path) -> None:

@@ -23,8 +23,9 @@ def draw(figures: Figures, path: Path) -> None:
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     times, steps = figure.subplots(1, 2, width_ratios=[3, 2])
     trainings = [key for key, row in ROWS.items() if isinstance(row, Training)]
-    for library, own in figures.items():
-        keys, colour = [key for key in BY_SIZE if key in own], COLOURS.get(library)
+    for library, colour in COLOURS.items():
+        own = figures.get(library, {})
+        keys = [key for key in BY_SIZE if key in own]
         sizes = [4 * row.sizes[0] for key in keys if isinstance(row := ROWS[key], Collective)]
         if keys:
             times.loglog(sizes, [own[key] * 1e6 for key in keys], "o-", color=colour, label=library)

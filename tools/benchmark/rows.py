@@ -11,6 +11,8 @@ MIB = 1 << 20
 IN_PYTHON = "Horovod", "Gloo"
 IN_C = "MPI", "Floor"
 PEERS = (*IN_PYTHON, *IN_C)
+# The peer "MPI" is the fastest of these for each row.
+MPIS = {"system": "Open MPI", "mpich": "MPICH", "intel": "Intel MPI"}
 
 
 def _resnet50_sizes() -> tuple[int, ...]:
@@ -39,6 +41,7 @@ class Collective:
     peers: tuple[str, ...] = PEERS
     dtype: str = "float32"
     call: str = "allreduce"
+    cpp_call: str = ""  # if Roundel is called from C++ instead of Python: the call in from_cpp.cpp
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,12 @@ class Training:
 SIZES = {"256 KiB": 64 * KIB, "4 MiB": MIB, "64 MiB": 16 * MIB}  # in floats
 OTHER_CALLS = "broadcast", "allgather", "reducescatter", "alltoall"
 FEW_IN_FLIGHT, MANY_IN_FLIGHT = "10k", "100k"
+DISTRIBUTED_SMALL = "all_reduce of 4 B against allreduce_"
+DISTRIBUTED_GATHER = "all_gather_into_tensor of 32 MB against all_reduce"
 
 ROWS: dict[str, Collective | Training] = {
     "4B": Collective("4 B, blocking", (1,)),
+    "4B-cpp": Collective("4 B, from C++", (1,), IN_C, cpp_call="allreduce"),
     "4KiB": Collective("4 KiB", (KIB,)),
     **{size.replace(" ", ""): Collective(size, (count,)) for size, count in SIZES.items()},
     "fp16": Collective("16 MiB of float16", (8 * MIB,), IN_PYTHON, "float16"),

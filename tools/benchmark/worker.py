@@ -38,18 +38,18 @@ def sample_for(library: Library, budget: float, sample: Callable[[], float]) -> 
     return [sample() for _ in range(max(LEAST_SAMPLES, int(budget / each)))]
 
 
-def _pattern(count: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+def pattern(count: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     return torch.arange(61, dtype=dtype).repeat(count // 61 + 1)[:count]
 
 
-def _sum_of_patterns(count: int, ranks: int) -> torch.Tensor:
-    return _pattern(count).mul_(ranks).add_(sum(range(ranks)))
+def sum_of_patterns(count: int, ranks: int) -> torch.Tensor:
+    return pattern(count).mul_(ranks).add_(sum(range(ranks)))
 
 
-def _sampler(
+def sampler(
     library: Library, tensors: list[torch.Tensor], run: Callable[[], object]
 ) -> Callable[[], float]:
-    patterns = [_pattern(len(tensor), tensor.dtype) for tensor in tensors]
+    patterns = [pattern(len(tensor), tensor.dtype) for tensor in tensors]
     gate = torch.zeros(1)
 
     def sample() -> float:
@@ -71,14 +71,14 @@ def allreduce_sampler(
     run = partial(library.sum_many, tensors)
     if len(tensors) == 1:
         run = partial(library.sum_one, tensors[0], "data")
-    return _sampler(library, tensors, run), tensors
+    return sampler(library, tensors, run), tensors
 
 
 def time_allreduce(row: Collective, library: Library, budget: float) -> list[float]:
     sample, tensors = allreduce_sampler(row, library)
     samples = sample_for(library, budget, sample)
     for tensor in tensors:
-        if not torch.equal(tensor, _sum_of_patterns(len(tensor), library.size).to(tensor.dtype)):
+        if not torch.equal(tensor, sum_of_patterns(len(tensor), library.size).to(tensor.dtype)):
             raise SystemExit(f"{row.title}: the sum is wrong on rank {library.rank}")
     return samples
 
@@ -90,15 +90,15 @@ def time_other_call(row: Collective, library: Library, budget: float) -> list[fl
     count, own = share * library.size, slice(library.rank * share, (library.rank + 1) * share)
     tensor = torch.empty(share if row.call == "allgather" else count)
     run, expected = {
-        "broadcast": (partial(hvd.broadcast_, tensor, 0), [_pattern(count)]),
-        "allgather": (partial(hvd.allgather, tensor), [_pattern(share) + rank for rank in ranks]),
-        "alltoall": (partial(hvd.alltoall, tensor), [_pattern(count)[own] + r for r in ranks]),
+        "broadcast": (partial(hvd.broadcast_, tensor, 0), [pattern(count)]),
+        "allgather": (partial(hvd.allgather, tensor), [pattern(share) + rank for rank in ranks]),
+        "alltoall": (partial(hvd.alltoall, tensor), [pattern(count)[own] + r for r in ranks]),
         "reducescatter": (
             partial(hvd.reducescatter, tensor, op=hvd.Sum),
-            [_sum_of_patterns(count, library.size)[own]],
+            [sum_of_patterns(count, library.size)[own]],
         ),
     }[row.call]
-    samples = sample_for(library, budget, _sampler(library, [tensor], run))
+    samples = sample_for(library, budget, sampler(library, [tensor], run))
     if not torch.equal(run(), torch.cat(expected)):
         raise SystemExit(f"{row.title}: the result is wrong on rank {library.rank}")
     return samples

@@ -1,0 +1,37 @@
+// Roundel's allreduce through its public C++ interface. See method.hpp for the arguments.
+#include <roundel/roundel.hpp>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "method.hpp"
+
+namespace benchmark {
+namespace {
+
+Samples measure_row(const std::string& call, std::size_t count, double budget, const World& world) {
+  std::vector<float> buffer(count);
+  const std::span values(buffer);
+  const roundel::Options sum{.op = roundel::ReduceOp::kSum};
+  const auto expected = [&](std::size_t i) { return sum_at(i, world.size); };
+  if (call != "allreduce") throw std::invalid_argument(call);
+  return measure({values, values, [&] { roundel::allreduce(values, sum); }, expected}, budget,
+                 world);
+}
+
+double largest(double value) {
+  roundel::allreduce(std::span(&value, 1), {.op = roundel::ReduceOp::kMax});
+  return value;
+}
+
+}  // namespace
+}  // namespace benchmark
+
+// NOLINTNEXTLINE(bugprone-exception-escape): an error ends the job, and the benchmark shows it
+int main(int argc, char** argv) {
+  roundel::init();
+  const benchmark::World world{roundel::rank(), roundel::size(), [] { roundel::barrier(); },
+                               benchmark::largest};
+  benchmark::measure_rows({argv + 1, argv + argc}, world, benchmark::measure_row);
+}
