@@ -44,7 +44,7 @@ def test_it_prints_ratios_and_names_an_absent_peer(tmp_path):
 @pytest.mark.full
 def test_it_compares_the_cpp_interface_with_the_fastest_mpi(tmp_path):
     report = tmp_path / "figures.json"
-    rows = {"4B-cpp": "4 B, from C++"}
+    rows = {"4B-cpp": "4 B, from C++", "4B-persistent": "4 B, from C++, persistent"}
     command = [BENCH, *QUICK, "--peers", "MPI", "--rows", *rows, "--json", report]
     output = launch.succeed(command, timeout=1200)
     figures = json.loads(report.read_text())

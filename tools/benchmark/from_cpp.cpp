@@ -15,6 +15,10 @@ Samples measure_row(const std::string& call, std::size_t count, double budget, c
   const std::span values(buffer);
   const roundel::Options sum{.op = roundel::ReduceOp::kSum};
   const auto expected = [&](std::size_t i) { return sum_at(i, world.size); };
+  if (call == "persistent") {
+    roundel::Persistent operation = roundel::allreduce_init(values, sum);
+    return measure({values, values, [&] { operation.run(); }, expected}, budget, world);
+  }
   if (call != "allreduce") throw std::invalid_argument(call);
   return measure({values, values, [&] { roundel::allreduce(values, sum); }, expected}, budget,
                  world);

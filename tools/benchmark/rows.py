@@ -64,6 +64,7 @@ DISTRIBUTED_GATHER = "all_gather_into_tensor of 32 MB against all_reduce"
 ROWS: dict[str, Collective | Training] = {
     "4B": Collective("4 B, blocking", (1,)),
     "4B-cpp": Collective("4 B, from C++", (1,), IN_C, cpp_call="allreduce"),
+    "4B-persistent": Collective("4 B, from C++, persistent", (1,), IN_C, cpp_call="persistent"),
     "4KiB": Collective("4 KiB", (KIB,)),
     **{size.replace(" ", ""): Collective(size, (count,)) for size, count in SIZES.items()},
     "fp16": Collective("16 MiB of float16", (8 * MIB,), IN_PYTHON, "float16"),

@@ -30,7 +30,7 @@ class Efficiency(NamedTuple):
 
 SPEEDS = [
     *(Speed(key, peer, 50) for key in ("4B", "4KiB") for peer in ("Horovod", "Gloo")),
-    Speed("4B-cpp", "MPI", 0.5),
+    *(Speed(key, "MPI", 0.5) for key in ("4B-cpp", "4B-persistent")),
     *(Speed(key, "MPI", 2) for key in ("256KiB", "4MiB")),
     *(Speed(key, "Floor", 0.75) for key in ("64MiB", "resnet")),
     *(Speed(key, "MPI", 1) for key in ROWS if key.startswith(OTHER_CALLS)),
