@@ -19,8 +19,12 @@ class ByteList {
     if (size != 0) pieces_.push_back({static_cast<std::byte*>(data), this->size() + size});
   }
   void append(const ByteList& other);
+  /// Empties the list, and keeps its capacity.
+  void clear() { pieces_.clear(); }
 
   [[nodiscard]] std::size_t size() const { return pieces_.empty() ? 0 : pieces_.back().end; }
+
+  [[nodiscard]] bool has_several_runs() const { return pieces_.size() > 1; }
 
   /// The bytes from `offset` to the end of the buffer that holds it. Needs offset < size().
   [[nodiscard]] std::span<std::byte> run_at(std::size_t offset) const {

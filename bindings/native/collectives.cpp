@@ -19,6 +19,7 @@ namespace {
 using namespace nb::literals;  // NOLINT(google-build-using-namespace): only "name"_a
 
 using Labels = std::optional<std::vector<std::string>>;
+using Peers = std::optional<std::vector<int>>;
 
 /// Builds a Request from Python arguments, and keeps its tensors alive.
 class Submission {
@@ -56,6 +57,26 @@ class Submission {
     for (std::size_t index = 0; index < tensors.size(); ++index) {
       Operand& operand = add_input(tensors[index], outputs ? Access::kRead : Access::kWrite);
       if (outputs) operand.output = import_on(operand.device, (*outputs)[index], keepalive_);
+      if (labels) operand.label = std::move(labels->at(index));
+    }
+  }
+
+  /// For an allgather, alltoall or reducescatter. A tensor whose output is None is written in
+  /// place, except in a reducescatter, where it is another rank's block.
+  void add_with_outputs(const nb::list& tensors, const std::optional<nb::list>& outputs,
+                        const Peers& peers, Labels labels = {}) {
+    const std::size_t count = tensors.size();
+    if ((outputs && outputs->size() != count) || (peers && peers->size() != count)) {
+      throw UsageError("the lists of inputs, outputs and ranks must be of one length");
+    }
+    request_.has_outputs = true;
+    request_.operands.reserve(count);
+    for (std::size_t index = 0; index < count; ++index) {
+      const nb::object output = outputs ? nb::borrow((*outputs)[index]) : nb::none();
+      const bool is_written = output.is_none() && !reduces(request_.kind);
+      Operand& operand = add_input(tensors[index], is_written ? Access::kWrite : Access::kRead);
+      if (!output.is_none()) operand.output = import_on(operand.device, output, keepalive_);
+      if (peers) operand.peer = (*peers)[index];
       if (labels) operand.label = std::move(labels->at(index));
     }
   }
@@ -114,6 +135,31 @@ PyWork reducescatter(nb::handle tensor, nb::handle op, nb::handle name, int proc
   submission.request().allows_half_sums = is_compressed;
   submission.reduce_with(op, prescale, postscale);
   submission.add_input(tensor);
+  return submission.submit(wait_follows);
+}
+
+PyWork allgather_into(const nb::list& tensors, const std::optional<nb::list>& outputs,
+                      const Peers& peers, nb::handle name, int process_set, bool wait_follows,
+                      Labels labels) {
+  Submission submission(Kind::kAllgather, name, process_set);
+  submission.add_with_outputs(tensors, outputs, peers, std::move(labels));
+  return submission.submit(wait_follows);
+}
+
+PyWork alltoall_into(const nb::list& tensors, const nb::list& outputs, const Peers& peers,
+                     nb::handle name, int process_set, bool wait_follows) {
+  Submission submission(Kind::kAlltoall, name, process_set);
+  submission.add_with_outputs(tensors, outputs, peers);
+  return submission.submit(wait_follows);
+}
+
+PyWork reducescatter_into(const nb::list& tensors, const nb::list& outputs, const Peers& peers,
+                          nb::handle op, nb::handle name, int process_set, nb::handle prescale,
+                          nb::handle postscale, bool wait_follows, bool is_compressed) {
+  Submission submission(Kind::kReducescatter, name, process_set);
+  submission.request().allows_half_sums = is_compressed;
+  submission.reduce_with(op, prescale, postscale);
+  submission.add_with_outputs(tensors, outputs, peers);
   return submission.submit(wait_follows);
 }
 
@@ -179,6 +225,13 @@ void define_collectives(nb::module_& module) {
   module.def("reducescatter", reducescatter, "tensor"_a, "op"_a.none(), "name"_a.none(),
              "process_set"_a, "prescale"_a.none() = 1.0, "postscale"_a.none() = 1.0,
              "wait_follows"_a = true, "is_compressed"_a = false);
+  module.def("allgather_into", allgather_into, "tensors"_a, "outputs"_a.none(), "peers"_a.none(),
+             "name"_a.none(), "process_set"_a, "wait_follows"_a = true, "labels"_a = nb::none());
+  module.def("alltoall_into", alltoall_into, "tensors"_a, "outputs"_a, "peers"_a.none(),
+             "name"_a.none(), "process_set"_a, "wait_follows"_a = true);
+  module.def("reducescatter_into", reducescatter_into, "tensors"_a, "outputs"_a, "peers"_a.none(),
+             "op"_a.none(), "name"_a.none(), "process_set"_a, "prescale"_a.none() = 1.0,
+             "postscale"_a.none() = 1.0, "wait_follows"_a = true, "is_compressed"_a = false);
   module.def("barrier", barrier, "process_set"_a);
   module.def("join", join, "process_set"_a);
   module.def("start_call", start_call, "call"_a, "tensors"_a, "outputs"_a = nb::none(),

@@ -27,7 +27,7 @@ class PyWork {
   [[nodiscard]] std::vector<int> absent_ranks() const;
   [[nodiscard]] int last_to_join() const { return work_.operation->last_to_join; }
 
-  /// These are for an allgather, alltoall or reducescatter that has succeeded.
+  /// These are for an allgather, alltoall or reducescatter without outputs that has succeeded.
   [[nodiscard]] const OperationResult& result() const;
   [[nodiscard]] nb::ndarray<nb::memview, std::uint8_t> host_result() const;
   /// The host result as a DLPack capsule, with its shape and dtype.

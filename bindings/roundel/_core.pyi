@@ -119,6 +119,39 @@ def reducescatter(
     wait_follows: bool = True,
     is_compressed: bool = False,
 ) -> Work: ...
+
+# These three write into the caller's tensors. Without `peers`, the larger side of each tensor and
+# output holds every rank's block, in row-major order. With them, each is the block of that global
+# rank; Operand::peer in runtime/submission/request.hpp says what that means for each collective.
+def allgather_into(
+    tensors: list[object],
+    outputs: list[object] | None,
+    peers: Sequence[int] | None,
+    name: str | None,
+    process_set: int,
+    wait_follows: bool = True,
+    labels: Sequence[str] | None = None,
+) -> Work: ...
+def alltoall_into(
+    tensors: list[object],
+    outputs: list[object],
+    peers: Sequence[int] | None,
+    name: str | None,
+    process_set: int,
+    wait_follows: bool = True,
+) -> Work: ...
+def reducescatter_into(
+    tensors: list[object],
+    outputs: list[object],
+    peers: Sequence[int] | None,
+    op: int,
+    name: str | None,
+    process_set: int,
+    prescale: float = 1.0,
+    postscale: float = 1.0,
+    wait_follows: bool = True,
+    is_compressed: bool = False,
+) -> Work: ...
 def barrier(process_set: int) -> Work: ...
 def join(process_set: int) -> Work: ...
 def start_call(

@@ -19,14 +19,13 @@ class AdasumBackend final : public Backend {
     return reduction.combine == Combine::kAdasum ? adasum(reduction, input, output)
                                                  : inner_->allreduce(reduction, input, output);
   }
-  Task reducescatter(Reduction reduction, std::span<const ByteList> blocks,
-                     const ByteList& output) override {
+  Task reducescatter(Reduction reduction, Blocks blocks, const ByteList& output) override {
     return inner_->reducescatter(reduction, blocks, output);
   }
   Task broadcast(const ByteList& data, std::size_t root) override {
     return inner_->broadcast(data, root);
   }
-  Task allgather(const ByteList& input, std::span<const ByteList> blocks) override {
+  Task allgather(const ByteList& input, Blocks blocks) override {
     return inner_->allgather(input, blocks);
   }
   Task alltoall(std::span<const ByteList> outgoing, std::span<const ByteList> incoming) override {

@@ -13,14 +13,11 @@ class LoneBackend final : public Backend {
   explicit LoneBackend(Stream stream) : stream_(std::move(stream)) {}
 
   Task allreduce(Reduction reduction, const ByteList& input, const ByteList& output) override;
-  Task reducescatter(Reduction reduction, std::span<const ByteList> blocks,
-                     const ByteList& output) override {
+  Task reducescatter(Reduction reduction, Blocks blocks, const ByteList& output) override {
     return allreduce(reduction, blocks[0], output);
   }
   Task broadcast(const ByteList& data, std::size_t /*root*/) override { return copy(data, data); }
-  Task allgather(const ByteList& input, std::span<const ByteList> blocks) override {
-    return copy(input, blocks[0]);
-  }
+  Task allgather(const ByteList& input, Blocks blocks) override { return copy(input, blocks[0]); }
   Task alltoall(std::span<const ByteList> outgoing, std::span<const ByteList> incoming) override {
     return copy(outgoing[0], incoming[0]);
   }

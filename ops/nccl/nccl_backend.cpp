@@ -13,8 +13,6 @@ std::byte* start_of(const ByteList& list) {
   return list.size() == 0 ? nullptr : list.run_at(0).data();
 }
 
-bool is_one_run(const ByteList& list) { return list.run_at(0).size() == list.size(); }
-
 bool are_equal(std::span<const ByteList> blocks) {
   return std::all_of(blocks.begin(), blocks.end(),
                      [&](const ByteList& block) { return block.size() == blocks[0].size(); });
@@ -25,7 +23,7 @@ bool are_equal(std::span<const ByteList> blocks) {
 Task NcclBackend::allreduce(Reduction reduction, const ByteList& input, const ByteList& output) {
   if (input.size() == 0) co_return;
   const Wire wire = Wire::of(reduction, communicator_->group_size(), half_sums_);
-  if (wire.is_direct() && is_one_run(input)) {
+  if (wire.is_direct() && !input.has_several_runs()) {
     co_await reduce_directly(&Table::all_reduce, wire, start_of(input), output);
     co_return;
   }
@@ -43,7 +41,7 @@ Task NcclBackend::allreduce(Reduction reduction, const ByteList& input, const By
 
 Task NcclBackend::broadcast(const ByteList& data, std::size_t root) {
   if (data.size() == 0) co_return;
-  const bool packs = !is_one_run(data);
+  const bool packs = data.has_several_runs();
   const bool sends = root == communicator_->group_rank();
   const std::size_t capacity = packs ? buffer_.size() : data.size();
   for (std::size_t first = 0; first < data.size(); first += capacity) {
@@ -59,12 +57,11 @@ Task NcclBackend::broadcast(const ByteList& data, std::size_t root) {
 
 // ncclReduceScatter needs equal blocks, so each is padded to a fixed window of the fusion buffer.
 // The padding of a short block is uninitialised. It is reduced too, but the result is never read.
-Task NcclBackend::reducescatter(Reduction reduction, std::span<const ByteList> blocks,
-                                const ByteList& output) {
+Task NcclBackend::reducescatter(Reduction reduction, Blocks blocks, const ByteList& output) {
   const std::size_t count = longest(blocks) / size_of(reduction.input);
   if (count == 0) co_return;
   const Wire wire = Wire::of(reduction, blocks.size(), half_sums_);
-  if (wire.is_direct() && are_equal(blocks)) {
+  if (wire.is_direct() && blocks.is_one_array && are_equal(blocks)) {
     co_await reduce_directly(&Table::reduce_scatter, wire, start_of(blocks[0]), output);
     co_return;
   }
@@ -87,10 +84,16 @@ Task NcclBackend::reducescatter(Reduction reduction, std::span<const ByteList> b
   }
 }
 
-// ncclAllGather needs equal blocks. Unequal ones go as one broadcast from each rank, in one launch.
-Task NcclBackend::allgather(const ByteList& input, std::span<const ByteList> blocks) {
+// ncclAllGather needs equal blocks in one array. Unequal ones that are each contiguous go as one
+// broadcast from each rank, in one launch.
+Task NcclBackend::allgather(const ByteList& input, Blocks blocks) {
   if (longest(blocks) == 0) co_return;
-  if (are_equal(blocks)) {
+  const bool is_even = are_equal(blocks);
+  if (is_even ? !blocks.is_one_array : std::ranges::any_of(blocks, &ByteList::has_several_runs)) {
+    co_await allgather_through_buffer(input, blocks);
+    co_return;
+  }
+  if (is_even) {
     communicator_->issue(&Table::all_gather, start_of(input), start_of(blocks[0]), input.size(),
                          kBytes);
   } else {
@@ -107,13 +110,40 @@ Task NcclBackend::allgather(const ByteList& input, std::span<const ByteList> blo
   co_await communicator_->finish_call();
 }
 
+// Each block is padded to a fixed window of the fusion buffer, as in reducescatter().
+Task NcclBackend::allgather_through_buffer(const ByteList& input, Blocks blocks) {
+  constexpr std::size_t kWord = sizeof(WidestWord);
+  const std::size_t end = (longest(blocks) + kWord - 1) / kWord * kWord;
+  const std::size_t capacity = buffer_.size() / blocks.size() / kWord * kWord;
+  for (std::size_t first = 0; first < end; first += capacity) {
+    const std::size_t length = std::min(capacity, end - first);
+    const auto window_of = [&](std::size_t group_rank) {
+      return Window{first, length, buffer_.data() + group_rank * length};
+    };
+    const Window own = window_of(communicator_->group_rank());
+    pack(stream(), {}, input, own);
+    communicator_->issue(&Table::all_gather, own.buffer, buffer_.data(), length, kBytes);
+    co_await communicator_->finish_call();
+    std::vector<Run> runs;
+    for (std::size_t group_rank = 0; group_rank < blocks.size(); ++group_rank) {
+      add_runs_to_pack({}, blocks[group_rank], window_of(group_rank), runs);
+    }
+    for (Run& run : runs) std::swap(run.from, run.to);
+    stream().convert({}, std::move(runs));
+  }
+}
+
+// Each run is a message of its own. NCCL matches those between two ranks in order.
 Task NcclBackend::alltoall(std::span<const ByteList> outgoing, std::span<const ByteList> incoming) {
   const std::size_t me = communicator_->group_rank();
   stream().copy(outgoing[me], incoming[me]);
   communicator_->group([&] {
     const auto post = [this](auto function, const ByteList& block, std::size_t peer) {
-      if (block.size() == 0) return;
-      communicator_->issue(function, start_of(block), block.size(), kBytes, static_cast<int>(peer));
+      for (std::size_t offset = 0; offset < block.size();) {
+        const std::span<std::byte> run = block.run_at(offset);
+        communicator_->issue(function, run.data(), run.size(), kBytes, static_cast<int>(peer));
+        offset += run.size();
+      }
     };
     for (std::size_t peer = 0; peer < outgoing.size(); ++peer) {
       if (peer == me) continue;

@@ -22,15 +22,13 @@ class NcclBackend final : public Backend {
 
   Task allreduce(Reduction reduction, const ByteList& input, const ByteList& output) override;
   Task broadcast(const ByteList& data, std::size_t root) override;
-
-  // For these three, every list must be contiguous, and the blocks of a span adjacent in memory.
-  Task reducescatter(Reduction reduction, std::span<const ByteList> blocks,
-                     const ByteList& output) override;
-  Task allgather(const ByteList& input, std::span<const ByteList> blocks) override;
+  Task reducescatter(Reduction reduction, Blocks blocks, const ByteList& output) override;
+  Task allgather(const ByteList& input, Blocks blocks) override;
   Task alltoall(std::span<const ByteList> outgoing, std::span<const ByteList> incoming) override;
 
  private:
   [[nodiscard]] const Stream& stream() const { return communicator_->stream(); }
+  Task allgather_through_buffer(const ByteList& input, Blocks blocks);
   /// Calls all_reduce or reduce_scatter on the tensors themselves.
   Task reduce_directly(decltype(&nccl::Table::all_reduce) function, Wire wire, const void* input,
                        const ByteList& output);

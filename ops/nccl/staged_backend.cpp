@@ -66,8 +66,7 @@ Task StagedBackend::broadcast(const ByteList& data, std::size_t root) {
   }
 }
 
-Task StagedBackend::reducescatter(Reduction reduction, std::span<const ByteList> blocks,
-                                  const ByteList& output) {
+Task StagedBackend::reducescatter(Reduction reduction, Blocks blocks, const ByteList& output) {
   const HostCopy sent(*staging_, blocks);
   const HostCopy received(*staging_, output);
   sent.download();
@@ -76,12 +75,18 @@ Task StagedBackend::reducescatter(Reduction reduction, std::span<const ByteList>
   received.upload();
 }
 
-Task StagedBackend::allgather(const ByteList& input, std::span<const ByteList> blocks) {
-  const HostCopy all(*staging_, blocks);
-  stream().copy(input, all.host[group_rank_]);
-  co_await staging_->drain();
-  co_await host_->allgather(all.host[group_rank_], all.host);
-  all.upload();
+Task StagedBackend::allgather(const ByteList& input, Blocks blocks) {
+  const std::size_t step = std::max(chunk_ / blocks.size(), sizeof(WidestWord));
+  const std::size_t end = longest(blocks);
+  for (std::size_t offset = 0; offset < end; offset += step) {
+    std::vector<ByteList> parts;
+    for (const ByteList& block : blocks) parts.push_back(block.slice(offset, step));
+    const HostCopy all(*staging_, parts);
+    stream().copy(input.slice(offset, step), all.host[group_rank_]);
+    co_await staging_->drain();
+    co_await host_->allgather(all.host[group_rank_], all.host);
+    all.upload();
+  }
 }
 
 Task StagedBackend::alltoall(std::span<const ByteList> outgoing,

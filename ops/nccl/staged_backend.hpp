@@ -11,14 +11,13 @@ namespace roundel::gpu {
 /// applies.
 class StagedBackend final : public Backend {
  public:
-  /// Allreduce and broadcast go `chunk` bytes at a time; the others stage all of their data.
+  /// Reducescatter and alltoall stage all of their data; the others go `chunk` bytes at a time.
   StagedBackend(Backend& host, Staging& staging, std::size_t group_rank, std::size_t chunk);
 
   Task allreduce(Reduction reduction, const ByteList& input, const ByteList& output) override;
-  Task reducescatter(Reduction reduction, std::span<const ByteList> blocks,
-                     const ByteList& output) override;
+  Task reducescatter(Reduction reduction, Blocks blocks, const ByteList& output) override;
   Task broadcast(const ByteList& data, std::size_t root) override;
-  Task allgather(const ByteList& input, std::span<const ByteList> blocks) override;
+  Task allgather(const ByteList& input, Blocks blocks) override;
   Task alltoall(std::span<const ByteList> outgoing, std::span<const ByteList> incoming) override;
 
  private:

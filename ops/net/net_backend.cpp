@@ -39,8 +39,7 @@ Task NetBackend::allreduce(Reduction reduction, const ByteList& input, const Byt
   co_await allgather(totals[me_], totals);
 }
 
-Task NetBackend::reducescatter(Reduction reduction, std::span<const ByteList> blocks,
-                               const ByteList& output) {
+Task NetBackend::reducescatter(Reduction reduction, Blocks blocks, const ByteList& output) {
   const std::size_t element = size_of(reduction.input);
   const std::size_t end = longest(blocks);
   std::vector<const std::byte*> sources(group_size_);
@@ -78,7 +77,7 @@ Task NetBackend::broadcast(const ByteList& data, std::size_t root) {
   co_await alltoall(outgoing, incoming);
 }
 
-Task NetBackend::allgather(const ByteList& input, std::span<const ByteList> blocks) {
+Task NetBackend::allgather(const ByteList& input, Blocks blocks) {
   const std::vector<ByteList> copies(group_size_, input);
   co_await alltoall(copies, blocks);
 }

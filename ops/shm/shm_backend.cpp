@@ -101,8 +101,7 @@ Task ShmBackend::allreduce_two_shot(Reduction reduction, const ByteList& input,
 
 // Direct reduce-scatter. In each phase a rank stages one slice of each peer's block, and after the
 // barrier it reduces the slices that the peers have staged for it.
-Task ShmBackend::reducescatter(Reduction reduction, std::span<const ByteList> blocks,
-                               const ByteList& output) {
+Task ShmBackend::reducescatter(Reduction reduction, Blocks blocks, const ByteList& output) {
   const std::size_t element = size_of(reduction.input);
   const std::size_t slice = lockstep_->slice();
   const std::size_t end = longest(blocks);
@@ -138,7 +137,7 @@ Task ShmBackend::broadcast(const ByteList& data, std::size_t root) {
 
 // In each phase a rank stages one chunk of its input, and after the barrier every peer copies it
 // out.
-Task ShmBackend::allgather(const ByteList& input, std::span<const ByteList> blocks) {
+Task ShmBackend::allgather(const ByteList& input, Blocks blocks) {
   const std::size_t chunk = lockstep_->chunk();
   const std::size_t end = longest(blocks);
   if (group_size_ == 2 && end > Lockstep::InlinePayload::kBytes) {  // staged data has one reader

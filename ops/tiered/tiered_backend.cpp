@@ -61,8 +61,7 @@ Task TieredBackend::allreduce(Reduction reduction, const ByteList& input, const 
 
 // For each window: reduce to the host's leader, reduce-scatter among the leaders, and scatter
 // within the host.
-Task TieredBackend::reducescatter(Reduction reduction, std::span<const ByteList> blocks,
-                                  const ByteList& output) {
+Task TieredBackend::reducescatter(Reduction reduction, Blocks blocks, const ByteList& output) {
   const std::size_t element = size_of(reduction.input);
   const std::size_t wide = size_of(reduction.accumulator());
   const std::size_t window = std::max<std::size_t>(chunk_ / wide / blocks.size(), 1) * element;
@@ -103,7 +102,7 @@ Task TieredBackend::broadcast(const ByteList& data, std::size_t root) {
 
 // Allgather within the host, allgather among the leaders, and then broadcast the other hosts'
 // blocks within the host.
-Task TieredBackend::allgather(const ByteList& input, std::span<const ByteList> blocks) {
+Task TieredBackend::allgather(const ByteList& input, Blocks blocks) {
   const std::vector<ByteList> local = local_part(blocks);
   std::vector<ByteList> by_host = concatenate_by_host(blocks);
   co_await tiers_.host->allgather(input, local);

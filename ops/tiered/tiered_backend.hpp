@@ -25,10 +25,9 @@ class TieredBackend final : public Backend {
   TieredBackend(Hosts hosts, std::size_t group_rank, Tiers tiers, std::size_t chunk);
 
   Task allreduce(Reduction reduction, const ByteList& input, const ByteList& output) override;
-  Task reducescatter(Reduction reduction, std::span<const ByteList> blocks,
-                     const ByteList& output) override;
+  Task reducescatter(Reduction reduction, Blocks blocks, const ByteList& output) override;
   Task broadcast(const ByteList& data, std::size_t root) override;
-  Task allgather(const ByteList& input, std::span<const ByteList> blocks) override;
+  Task allgather(const ByteList& input, Blocks blocks) override;
   Task alltoall(std::span<const ByteList> outgoing, std::span<const ByteList> incoming) override;
 
  private:

@@ -9,8 +9,8 @@
 
 namespace roundel {
 
-/// The unit of fusion: one tensor of an allreduce or a broadcast, or the whole of any other
-/// operation.
+/// The unit of fusion: one tensor, or all the tensors of an operation that has them by peer. It
+/// must be the same on every rank.
 struct Part {
   Kind kind = Kind::kBarrier;
   Reduction reduction;  // the default unless it reduces
@@ -23,10 +23,25 @@ struct Part {
 /// The indices of the parts that are fused into one call.
 using Batch = std::vector<std::size_t>;
 
-/// Divides the parts into batches. Allreduces with the same arithmetic, and broadcasts from the
-/// same root, share a batch of at most `threshold` bytes. Any other part, any larger part and each
-/// tensor of an Adasum is a batch by itself. Batches are in the order of their first parts. It is a
-/// pure function, so ranks that agree on the parts agree on the batches.
-std::vector<Batch> fuse(std::span<const Part> parts, std::size_t threshold);
+/// Divides parts into batches. It keeps its lists between calls, so that it seldom allocates. One
+/// thread at a time.
+class Fuser {
+ public:
+  /// Parts of one kind, with the same arithmetic and root, share a batch of at most `threshold`
+  /// bytes. A larger part, and each tensor of an Adasum, is a batch by itself. Batches are in the
+  /// order of their first parts, and last until the next call. They depend on the arguments alone,
+  /// so ranks that agree on the parts agree on the batches.
+  std::span<const Batch> fuse(std::span<const Part> parts, std::size_t threshold);
+
+ private:
+  /// A batch that later parts can still be added to.
+  struct OpenBatch {
+    std::size_t index;
+    Part sum;  // its first part, with the bytes of all its parts
+  };
+
+  std::vector<Batch> batches_;
+  std::vector<OpenBatch> open_;
+};
 
 }  // namespace roundel

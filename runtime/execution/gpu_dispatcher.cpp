@@ -248,6 +248,7 @@ void GpuDispatcher::connect_staged(std::string_view obstacle) {
 }
 
 Task GpuDispatcher::allocate_result(Operation& operation, std::string& refusal) {
+  if (operation.request.has_outputs) co_return;
   Claims claims;
   try {
     operation.stream_sync->allocate_result(operation.result.size);

@@ -22,8 +22,8 @@ class GpuDispatcher {
   /// Chooses NCCL or staging, unless that is done already. If neither can be used, every member
   /// gets the same reason in `refusal`, and a later call tries again.
   Task connect(std::string& refusal);
-  /// Allocates a result on the GPU, after shape_result(). If any member has no room, every member
-  /// gets the same message in `refusal`.
+  /// Allocates a result on the GPU, after shape_result(), unless the operation has outputs. If any
+  /// member has no room, every member gets the same message in `refusal`.
   Task allocate_result(Operation& operation, std::string& refusal);
   /// Runs the operations' GPU tensors. The task ends once their work is enqueued on a stream.
   Task run(Operations operations);

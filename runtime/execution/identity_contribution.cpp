@@ -7,7 +7,7 @@
 #include <cstring>
 #include <limits>
 
-#include "runtime/execution/executor.hpp"
+#include "runtime/execution/result_sizes.hpp"
 #include "runtime/negotiation/signature.hpp"
 
 namespace roundel {
@@ -92,7 +92,13 @@ void fill_on_host(std::span<std::byte> part, std::uint64_t word) {
 }
 
 bool has_rows_for(const RankSet& absent, const Request& request, std::span<const int> ranks) {
-  const std::vector<std::int64_t> rows = rows_per_rank(request, ranks.size());
+  if (has_peers(request)) {
+    return std::ranges::any_of(request.operands, [&](const Operand& operand) {
+      return absent.contains(operand.peer) && bytes_of(operand.input) != 0;
+    });
+  }
+  const std::vector<std::int64_t> rows =
+      rows_per_rank(request, request.operands.front(), ranks.size());
   for (std::size_t group_rank = 0; group_rank < ranks.size(); ++group_rank) {
     if (rows[group_rank] != 0 && absent.contains(ranks[group_rank])) return true;
   }
@@ -140,6 +146,11 @@ Task check_absences(const Operation& operation, std::span<const int> ranks, int 
     refusal = joined() +
               ", and a Product with a prescale_factor cannot leave a rank out. Multiply the tensor "
               "by the factor before the call";
+  } else if (request.has_outputs && (request.kind == Kind::kAllgather ||
+                                     (request.kind == Kind::kAlltoall && !has_peers(request)))) {
+    refusal = joined() +
+              ", so a part of the output would not be filled. Make this call before or after "
+              "join(), or use Roundel's own, whose result leaves such ranks out";
   } else if (request.kind == Kind::kAlltoall) {
     Claims senders;
     if (has_rows_for(absent, request, ranks)) senders.add("", "", RankSet(rank));

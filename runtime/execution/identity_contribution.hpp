@@ -8,9 +8,8 @@
 namespace roundel {
 
 /// Builds an operation with the proposal's signature, whose tensors change no result: they hold the
-/// identity of the reduction, such as 0 for a sum. For allgather and alltoall they have no rows.
-/// Throws CollectiveError if it needs a GPU, and there is none or no
-/// room on it.
+/// identity of the reduction, such as 0 for a sum. Where row counts may differ, they have no rows.
+/// Throws CollectiveError if it needs a GPU, and there is none or no room on it.
 std::shared_ptr<Operation> identity_contribution_for(const Proposal& proposal, GpuBinding& binding);
 
 /// Checks that the operation makes sense although some members have joined. If it does not, as when

@@ -30,6 +30,23 @@ class Workspace {
   virtual void copy(const ByteList& from, const ByteList& to) = 0;
 };
 
+/// Temporary memory for a row-major copy of a tensor that a back end cannot address as plain bytes.
+struct RowMajorCopy {
+  RowMajorCopy(Workspace& workspace, const TensorView& model)
+      : memory(workspace.allocate_scratch(bytes_of(model))),
+        view{memory.get(), model.dtype, model.shape, row_major_strides(model.shape)} {}
+
+  std::shared_ptr<std::byte> memory;
+  TensorView view;
+};
+
+/// Whether an operand is sent from, and received into, its own memory in the order that it has
+/// there. The operation's request must be one that keeps_shapes().
+inline bool travels_as_it_lies(const Operation& operation, const Operand& operand) {
+  return travels_in_memory_order(operand) &&
+         (!operation.needs_row_major || is_row_major(operand.input));
+}
+
 /// The workspace of tensors in host memory. It calls `on_done` as each operation ends.
 class HostWorkspace final : public Workspace {
  public:

@@ -13,7 +13,21 @@ constexpr std::uint64_t kScaled = 0x80;
 constexpr std::uint64_t kHalfSums = 0x40;
 constexpr std::uint64_t kOnGpu = 0x40;
 
-bool rows_may_differ(Kind kind) { return kind == Kind::kAllgather || kind == Kind::kAlltoall; }
+/// Where the result of an allgather, alltoall or reducescatter goes.
+enum class Form : std::uint8_t { kAllocated, kOutputs, kOutputsByPeer };
+
+constexpr std::array<std::string_view, 3> kFormNames{"no output", "one tensor for all ranks",
+                                                     "a tensor or a split for each rank"};
+
+Form form_of(const Request& request) {
+  if (!request.has_outputs) return Form::kAllocated;
+  return has_peers(request) ? Form::kOutputsByPeer : Form::kOutputs;
+}
+
+bool rows_may_differ(Kind kind, Form form) {
+  if (kind == Kind::kAlltoall) return form != Form::kOutputs;
+  return kind == Kind::kAllgather && form == Form::kAllocated;
+}
 
 /// A signature in words, without the memory layouts.
 struct Description {
@@ -23,35 +37,42 @@ struct Description {
   };
 
   std::string arguments;
+  std::string misfit;
+  Form form = Form::kAllocated;
   std::vector<Tensor> tensors;
 };
 
-Operand read_operand(wire::Reader& reader, Kind kind) {
+Operand read_operand(wire::Reader& reader, Kind kind, Form form) {
   Operand operand;
+  if (form == Form::kOutputsByPeer) operand.peer = reader.number<int>();
   operand.label = reader.text();
   const auto type = reader.number();
   operand.device = (type & kOnGpu) != 0 ? 0 : kHost;
   TensorView& tensor = operand.input;
   tensor.dtype = static_cast<DType>(type & ~kOnGpu);
   tensor.shape.resize(reader.number());
-  for (std::size_t dim = rows_may_differ(kind) ? 1 : 0; dim < tensor.shape.size(); ++dim) {
+  for (std::size_t dim = rows_may_differ(kind, form) ? 1 : 0; dim < tensor.shape.size(); ++dim) {
     tensor.shape[dim] = reader.number<std::int64_t>();
   }
   tensor.strides = row_major_strides(tensor.shape);
   return operand;
 }
 
-Description::Tensor describe_tensor(const Operand& operand, Kind kind) {
+Description::Tensor describe_tensor(const Operand& operand, Kind kind, Form form) {
   std::string extents = fmt::format("{}", fmt::join(operand.input.shape, ", "));
-  if (rows_may_differ(kind)) extents.front() = '*';
-  return {fmt::format("{}{}[{}]", operand.label.empty() ? "" : fmt::format("'{}' ", operand.label),
-                      info(operand.input.dtype).name, extents),
-          operand.device != kHost};
+  if (rows_may_differ(kind, form)) extents.front() = '*';
+  const std::string peer = operand.peer == kNoPeer ? "" : fmt::format(" for rank {}", operand.peer);
+  return {
+      fmt::format("{}{}[{}]{}", operand.label.empty() ? "" : fmt::format("'{}' ", operand.label),
+                  info(operand.input.dtype).name, extents, peer),
+      operand.device != kHost};
 }
 
 Description describe_signature(std::string_view signature) {
   const Request request = request_of(signature);
   Description result;
+  result.misfit = request.misfit;
+  result.form = form_of(request);
   if (reduces(request.kind)) {
     result.arguments = fmt::format("op={}", name_of(request.op));
     if (request.prescale != 1.0 || request.postscale != 1.0) {
@@ -65,7 +86,7 @@ Description describe_signature(std::string_view signature) {
     result.arguments = request.change;
   }
   for (const Operand& operand : request.operands) {
-    result.tensors.push_back(describe_tensor(operand, request.kind));
+    result.tensors.push_back(describe_tensor(operand, request.kind, result.form));
   }
   return result;
 }
@@ -88,19 +109,28 @@ std::string signature_of(const Request& request) {
   } else if (request.kind == Kind::kChangeSets) {
     wire::put_text(bytes, request.change);
   }
+  const Form form = form_of(request);
+  if (has_result(request.kind)) wire::put_number(bytes, static_cast<std::uint64_t>(form));
+  if (request.has_outputs) wire::put_text(bytes, request.misfit);
 
+  const bool is_ragged = rows_may_differ(request.kind, form);
+  const bool by_peer = form == Form::kOutputsByPeer;
   wire::put_number(bytes, request.operands.size());
   for (const Operand& operand : request.operands) {
     const std::vector<std::int64_t>& shape = operand.input.shape;
+    if (by_peer) wire::put_number(bytes, static_cast<std::uint64_t>(operand.peer));
     wire::put_text(bytes, request.labels_may_differ ? std::string_view() : operand.label);
     wire::put_number(bytes, static_cast<std::uint64_t>(operand.input.dtype) |
                                 (operand.device == kHost ? 0 : kOnGpu));
-    wire::put_number(bytes, shape.size());
-    for (std::size_t dim = rows_may_differ(request.kind) ? 1 : 0; dim < shape.size(); ++dim) {
+    // The blocks of an alltoall may have any shapes, so each counts as flat.
+    const std::size_t dims = is_ragged && by_peer ? 1 : shape.size();
+    wire::put_number(bytes, dims);
+    for (std::size_t dim = is_ragged ? 1 : 0; dim < dims; ++dim) {
       wire::put_number(bytes, static_cast<std::uint64_t>(shape[dim]));
     }
   }
 
+  if (!keeps_shapes(request)) return bytes;
   // The layouts come last, where request_of() does not read.
   for (std::size_t index = 0; index < request.operands.size(); ++index) {
     const Operand& operand = request.operands[index];
@@ -131,8 +161,11 @@ Request request_of(std::string_view signature) {
   } else if (request.kind == Kind::kChangeSets) {
     request.change = reader.text();
   }
+  const Form form = has_result(request.kind) ? reader.number<Form>() : Form::kAllocated;
+  request.has_outputs = form != Form::kAllocated;
+  if (request.has_outputs) request.misfit = reader.text();
   request.operands.resize(reader.number());
-  for (Operand& operand : request.operands) operand = read_operand(reader, request.kind);
+  for (Operand& operand : request.operands) operand = read_operand(reader, request.kind, form);
   return request;
 }
 
@@ -154,6 +187,14 @@ std::optional<std::string> explain_disagreement(const RanksByValue& signatures,
           compare([](const Description& description) { return description.arguments; })) {
     return "the arguments: " + *difference;
   }
+  for (const auto& [description, ranks] : sent) {
+    if (description.misfit.empty()) continue;
+    return fmt::format("the sizes: on {} {}", ranks.describe(), description.misfit);
+  }
+  // Whether there is an output may follow from where the tensor is, which is then the better clue.
+  const auto forms = compare([](const Description& description) {
+    return std::string(kFormNames[static_cast<std::size_t>(description.form)]);
+  });
   for (std::size_t index = 0; index < most_tensors; ++index) {
     const auto which = [&] {
       std::string words = most_tensors == 1
@@ -168,7 +209,10 @@ std::optional<std::string> explain_disagreement(const RanksByValue& signatures,
       return index < description.tensors.size() ? description.tensors[index].text
                                                 : "no such tensor";
     };
-    if (const auto difference = compare(text)) return fmt::format("{}: {}", which(), *difference);
+    if (const auto difference = compare(text)) {
+      if (forms) break;
+      return fmt::format("{}: {}", which(), *difference);
+    }
     const auto location = [&](const Description& description) {
       return text(description) +
              (description.tensors[index].is_on_gpu ? " on a GPU" : " on the CPU");
@@ -178,7 +222,7 @@ std::optional<std::string> explain_disagreement(const RanksByValue& signatures,
                          *difference);
     }
   }
-  return std::nullopt;
+  return forms ? std::optional("the form of the call: " + *forms) : std::nullopt;
 }
 
 }  // namespace roundel

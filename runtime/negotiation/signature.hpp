@@ -12,8 +12,8 @@ namespace roundel {
 /// Encodes the kind, the arguments, and each tensor's label, dtype, shape and memory layout.
 std::string signature_of(const Request& request);
 
-/// Decodes a signature. The request's tensors are row-major and have no data. For allgather and
-/// alltoall, whose row counts may differ between ranks, they have no rows. Tensors that were on a
+/// Decodes a signature. The request's tensors are row-major and have no data. Where the row
+/// counts may differ between ranks, they have no rows. None has an output. Tensors that were on a
 /// GPU have device 0.
 Request request_of(std::string_view signature);
 

@@ -5,37 +5,51 @@
 
 #include <algorithm>
 
+#include "ops/byte_list.hpp"
+
 namespace roundel {
 namespace {
+
+std::string text_of(const TensorView& tensor) {
+  return fmt::format("{}[{}]", info(tensor.dtype).name, fmt::join(tensor.shape, ", "));
+}
+
+std::string unlike(const TensorView& input, const TensorView& output) {
+  return fmt::format("the input is {}, but the output is {}", text_of(input), text_of(output));
+}
+
+void refuse_expanded(const TensorView& destination) {
+  if (!repeats_elements(destination)) return;
+  throw UsageError(
+      "cannot write into an expanded tensor, whose elements share memory; copy it first, or use "
+      "the form that returns a new tensor");
+}
 
 void validate_destination(const Operand& operand) {
   const TensorView& destination = operand.destination();
   if (destination.shape != operand.input.shape || destination.dtype != operand.input.dtype) {
-    throw UsageError(fmt::format("the input is {}[{}], but the output is {}[{}]",
-                                 info(operand.input.dtype).name,
-                                 fmt::join(operand.input.shape, ", "), info(destination.dtype).name,
-                                 fmt::join(destination.shape, ", ")));
+    throw UsageError(unlike(operand.input, destination));
   }
-  if (repeats_elements(destination)) {
-    throw UsageError(
-        "cannot write into an expanded tensor, whose elements share memory; copy it first, or use "
-        "the form that returns a new tensor");
-  }
+  refuse_expanded(destination);
 }
 
-// Chunks are written back while later ones are still unread, so bytes that two tensors share would
-// be reduced twice.
-void refuse_shared_destinations(const std::vector<Operand>& operands) {
+// Back ends write chunks while later ones are still unread, and forward what they have written. So
+// bytes that two destinations share would be reduced twice, or reach other ranks as the wrong
+// block.
+template <typename IsWrittenDirectly>
+void refuse_shared_destinations(const std::vector<Operand>& operands, std::string_view verb,
+                                IsWrittenDirectly is_written_directly) {
   struct Extent {
     std::uintptr_t begin;
     std::uintptr_t end;
     std::size_t index;
   };
+  if (operands.size() < 2) return;
   std::vector<Extent> extents;
   for (std::size_t index = 0; index < operands.size(); ++index) {
     const Operand& operand = operands[index];
-    const std::size_t size = bytes_of(operand.input);
-    if (size == 0 || !travels_in_memory_order(operand)) continue;
+    const std::size_t size = bytes_of(operand.destination());
+    if (size == 0 || !is_written_directly(operand)) continue;
     const auto begin = reinterpret_cast<std::uintptr_t>(operand.destination().data);
     extents.push_back({begin, begin + size, index});
   }
@@ -45,10 +59,53 @@ void refuse_shared_destinations(const std::vector<Operand>& operands) {
     if (extents[next].begin >= extents[next - 1].end) continue;
     const auto [first, second] = std::minmax(extents[next - 1].index, extents[next].index);
     throw UsageError(
-        fmt::format("tensors {} and {} of the grouped call share memory, so they cannot both be "
-                    "reduced in place",
-                    first + 1, second + 1));
+        fmt::format("tensors {} and {} of the grouped call share memory, so they cannot both be {}",
+                    first + 1, second + 1, verb));
   }
+}
+
+void validate_outputs(const Request& request, std::span<const int> ranks) {
+  const bool by_peer = has_peers(request);
+  std::vector<bool> is_peer(by_peer ? ranks.size() : 0);
+  for (const Operand& operand : request.operands) {
+    if (operand.output || request.kind != Kind::kReducescatter) {
+      refuse_expanded(operand.destination());
+    }
+    if (!by_peer) {
+      if (operand.output && operand.peer == kNoPeer) continue;
+      throw UsageError("every tensor needs an output, or else every tensor a rank");
+    }
+    if (!std::binary_search(ranks.begin(), ranks.end(), operand.peer)) {
+      throw UsageError(fmt::format("a tensor is for rank {}, but the ranks are [{}]", operand.peer,
+                                   fmt::join(ranks, ", ")));
+    }
+    if (reduces(request.kind) && operand.input.dtype != request.operands.front().input.dtype) {
+      throw UsageError("the tensors of the list must have one dtype");
+    }
+    is_peer[group_rank_of(operand.peer, ranks)] = true;
+  }
+  if (by_peer && request.kind == Kind::kAlltoall &&
+      (request.operands.size() != ranks.size() || std::ranges::count(is_peer, false) != 0)) {
+    throw UsageError("there must be one tensor for each rank");
+  }
+  refuse_shared_destinations(request.operands, "outputs", [](const Operand& operand) {
+    return operand.output && is_dense(*operand.output);
+  });
+}
+
+/// How many elements the operand's output must have.
+std::size_t count_of_result(Kind kind, const Operand& operand, std::size_t group_size,
+                            std::size_t group_rank) {
+  const std::span<const std::int64_t> shape = operand.input.shape;
+  if (operand.peer != kNoPeer) {
+    // Only the peer knows what it sends in an alltoall, so the ranks check that together.
+    return count_of(kind == Kind::kAlltoall ? operand.destination().shape : shape);
+  }
+  if (kind != Kind::kReducescatter) {
+    return count_of(shape) * (kind == Kind::kAllgather ? group_size : 1);
+  }
+  return share_of(static_cast<std::size_t>(shape.front()), group_size, group_rank) *
+         count_of(shape.subspan(1));
 }
 
 // A GPU faults on a misaligned access, and that ends every other use of it in the process.
@@ -62,8 +119,7 @@ void validate_alignment(const TensorView& tensor) {
                   scalar, info(tensor.dtype).name));
 }
 
-void validate_splits(const Request& request, std::int64_t group_size) {
-  const std::int64_t rows = request.operands.front().input.shape.front();
+void validate_splits(const Request& request, std::int64_t rows, std::int64_t group_size) {
   if (!request.splits) {
     if (rows % group_size == 0) return;
     throw UsageError(fmt::format("{} rows cannot be split evenly among {} ranks; pass splits", rows,
@@ -100,15 +156,20 @@ void validate(const Request& request, std::span<const int> ranks) {
     }
     if (is_elementwise(request.kind)) {
       validate_destination(operand);
-    } else if (operand.input.shape.empty()) {
-      throw UsageError("the tensor is 0-d and has no rows to work on; reshape it to 1-d first");
+    } else if (operand.peer == kNoPeer) {
+      if (operand.input.shape.empty()) {
+        throw UsageError("the tensor is 0-d and has no rows to work on; reshape it to 1-d first");
+      }
+      if (request.kind == Kind::kAlltoall) {
+        validate_splits(request, operand.input.shape.front(), group_size);
+      }
     }
   }
   if (request.kind == Kind::kReducescatter && request.op == ReduceOp::kAdasum) {
     throw UsageError("Adasum combines whole tensors, so it is for allreduce only");
   }
-  if (request.kind == Kind::kAllreduce && request.operands.size() > 1) {
-    refuse_shared_destinations(request.operands);
+  if (request.kind == Kind::kAllreduce) {
+    refuse_shared_destinations(request.operands, "reduced in place", travels_in_memory_order);
   }
   if (request.kind == Kind::kBroadcast &&
       !std::binary_search(ranks.begin(), ranks.end(), request.root)) {
@@ -119,7 +180,25 @@ void validate(const Request& request, std::span<const int> ranks) {
             : fmt::format("root_rank is {}, but the process set has the global ranks [{}]",
                           request.root, fmt::join(ranks, ", ")));
   }
-  if (request.kind == Kind::kAlltoall) validate_splits(request, group_size);
+  if (request.has_outputs) validate_outputs(request, ranks);
+}
+
+std::string misfit_of(const Request& request, std::span<const int> ranks, int rank) {
+  for (const Operand& operand : request.operands) {
+    if (!operand.output) continue;
+    const TensorView& output = *operand.output;
+    if (output.dtype != operand.input.dtype ||
+        (keeps_shapes(request) && output.shape != operand.input.shape)) {
+      return unlike(operand.input, output);
+    }
+    const std::size_t count =
+        count_of_result(request.kind, operand, ranks.size(), group_rank_of(rank, ranks));
+    if (count_of(output.shape) != count) {
+      return fmt::format("the input is {}, so the output must have {} elements, but it is {}",
+                         text_of(operand.input), count, text_of(output));
+    }
+  }
+  return {};
 }
 
 }  // namespace roundel

@@ -28,7 +28,8 @@ std::string arguments_of(const Operation& operation, std::string_view path) {
     const TensorView& input = operands[0].input;
     text += fmt::format(
         R"(,"dtype":"{}","shape":"[{}]")", info(input.dtype).name,
-        fmt::join(has_result(operation.kind) ? operation.result.shape : input.shape, ", "));
+        fmt::join(allocates_result(operation.request) ? operation.result.shape : input.shape,
+                  ", "));
   }
   if (!operands.empty() && !operands[0].label.empty()) {
     text += R"(,"tensors":)" + json_string(labels_of(operands));

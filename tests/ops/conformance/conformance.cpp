@@ -95,6 +95,11 @@ class ConformanceCase {
     request.postscale = pick(shapes_, {1.0, 1.0, 1.0, 0.3});
     root_ = shapes_() % group_size_;
     request.root = ranks[root_];
+    request.has_outputs = has_result(request.kind) && shapes_() % 3 != 0;
+    if (request.has_outputs) {
+      add_operands_with_outputs(ranks);
+      return;
+    }
     const std::size_t operands =
         is_elementwise(request.kind) ? pick(shapes_, {1U, 1U, 1U, 0U, 5U}) : 1;
     for (std::size_t i = 0; request.kind != Kind::kBarrier && i < operands; ++i) add_operand();
@@ -105,8 +110,11 @@ class ConformanceCase {
     for (const Expectation& expected : expectations_) {
       CHECK(same_elements(expected.matrix->view().dtype, expected.matrix->read(), expected.bytes));
     }
-    if (is_elementwise(request.kind) || request.kind == Kind::kBarrier) return;
     const OperationResult& result = operation.result;
+    if (!allocates_result(request)) {
+      CHECK(result.size == 0);
+      return;
+    }
     const DType dtype = request.operands[0].input.dtype;
     CHECK(result.shape == result_shape_);
     CHECK(result.rows_from == rows_from_);
@@ -180,6 +188,145 @@ class ConformanceCase {
       operand.output = expectations_.back().matrix->view();
     }
     expectations_.back().bytes = total;
+  }
+
+  /// What the tensors of one operand have in common.
+  struct Format {
+    DType dtype;
+    std::int64_t columns;
+    const GpuProgram* gpu;
+
+    [[nodiscard]] std::int64_t row_bytes() const {
+      return columns * static_cast<std::int64_t>(size_of(dtype));
+    }
+    [[nodiscard]] int device() const { return gpu != nullptr ? gpu->ordinal() : kHost; }
+  };
+
+  Format pick_format() {
+    const DType dtype = pick_dtype();
+    const auto columns = pick<std::int64_t>(shapes_, {0, 1, 1, 1, 3, 3, 7});
+    return {dtype, columns, gpu_ != nullptr && shapes_() % 8 != 0 ? gpu_ : nullptr};
+  }
+
+  int pick_layout() {
+    const unsigned shared = pick(shapes_, {0U, 0U, 0U, 0U, 1U, 1U, 2U, 3U});
+    return static_cast<int>((shared + (shapes_() % 4 == 0 ? me_ : 0)) % 4);
+  }
+
+  /// One array of `rows` rows for each rank.
+  std::vector<Bytes> pick_inputs(const Format& format, std::int64_t rows) {
+    const auto elements = static_cast<std::size_t>(rows * format.columns);
+    std::vector<Bytes> inputs(group_size_);
+    for (Bytes& input : inputs) {
+      input = in_order_ ? arbitrary_elements(format.dtype, elements, data_)
+                        : exact_elements(format.dtype, elements, data_);
+    }
+    return inputs;
+  }
+
+  /// Makes a matrix that holds `before`, if that is not empty, and must come to hold `after`.
+  TensorView expect(const Format& format, std::int64_t rows, int layout, const Bytes& before,
+                    const Bytes& after) {
+    const auto matrix =
+        std::make_shared<Matrix>(format.dtype, rows, format.columns, layout, format.gpu);
+    expectations_.push_back({matrix, after});
+    if (!before.empty()) matrix->write(before);
+    return matrix->view();
+  }
+
+  void add_operands_with_outputs(const std::vector<int>& ranks) {
+    if (shapes_() % 2 == 0) {
+      for (auto left = pick(shapes_, {1, 1, 1, 0, 3}); left > 0; --left) add_whole_tensors();
+    } else if (request.kind == Kind::kAllgather) {
+      const bool is_even = shapes_() % 2 == 0;
+      const Format format = pick_format();
+      const std::int64_t rows = pick_rows(shapes_);
+      for (std::size_t index = 0; index < group_size_ + (is_even ? 0 : 2); ++index) {
+        const std::size_t owner = is_even ? index : shapes_() % group_size_;
+        const Format own = is_even ? format : pick_format();
+        add_owned_tensor(own, is_even ? rows : pick_rows(shapes_), owner, ranks[owner]);
+      }
+    } else {
+      const Format format = pick_format();
+      const std::int64_t rows = shapes_() % 2 == 0 ? pick_rows(shapes_) : 0;
+      if (request.kind == Kind::kAlltoall) return add_exchanged_blocks(format, ranks);
+      for (std::size_t peer = group_size_; peer-- > 0;) {
+        add_reduced_block(format, rows != 0 ? rows : pick_rows(shapes_), peer, ranks[peer]);
+      }
+    }
+  }
+
+  /// An operand without a peer. Sometimes its smaller tensor is a part of its larger one.
+  void add_whole_tensors() {
+    const Format format = pick_format();
+    const auto size = static_cast<std::int64_t>(group_size_);
+    const auto me = static_cast<std::int64_t>(me_);
+    const std::int64_t each = pick_rows(shapes_) / 2;
+    const bool gathers = request.kind == Kind::kAllgather;
+    const std::int64_t rows_in = gathers ? each : each * size;
+    const std::int64_t rows_out = reduces(request.kind) ? each : each * size;
+    const std::vector<Bytes> inputs = pick_inputs(format, rows_in);
+    Bytes result;
+    if (reduces(request.kind)) {
+      result = rows_of(total_of(format, inputs), me * each, each, format.row_bytes());
+    }
+    for (std::size_t sender = 0; sender < group_size_ && !reduces(request.kind); ++sender) {
+      const Bytes block =
+          rows_of(inputs[sender], gathers ? 0 : me * each, each, format.row_bytes());
+      result.insert(result.end(), block.begin(), block.end());
+    }
+    Operand& operand = request.operands.emplace_back(Operand{{}, {}, {}, format.device()});
+    if (shapes_() % 3 != 0) {
+      operand.input = expect(format, rows_in, pick_layout(), inputs[me_], inputs[me_]);
+      operand.output = expect(format, rows_out, pick_layout(), {}, result);
+      return;
+    }
+    const std::int64_t block = shapes_() % 2 == 0 ? me : 0;
+    const std::int64_t offset = rows_in == rows_out ? 0 : block * each * format.row_bytes();
+    Bytes before(static_cast<std::size_t>(each * size * format.row_bytes()));
+    std::ranges::copy(inputs[me_], before.begin() + (gathers ? offset : 0));
+    Bytes after = before;
+    std::ranges::copy(result, after.begin() + (gathers ? 0 : offset));
+    operand.output = operand.input = expect(format, each * size, 0, before, after);
+    TensorView& part = gathers ? operand.input : *operand.output;
+    part.shape.front() = std::min(rows_in, rows_out);
+    part.data = static_cast<std::byte*>(part.data) + offset;
+  }
+
+  void add_owned_tensor(const Format& format, std::int64_t rows, std::size_t owner, int peer) {
+    const std::vector<Bytes> inputs = pick_inputs(format, rows);
+    const bool is_in_place = shapes_() % 2 == 0;
+    const TensorView input =
+        expect(format, rows, pick_layout(), inputs[me_], inputs[is_in_place ? owner : me_]);
+    Operand& operand = request.operands.emplace_back(Operand{input, {}, {}, format.device(), peer});
+    if (!is_in_place) operand.output = expect(format, rows, pick_layout(), {}, inputs[owner]);
+  }
+
+  void add_reduced_block(const Format& format, std::int64_t rows, std::size_t owner, int peer) {
+    const std::vector<Bytes> inputs = pick_inputs(format, rows);
+    const TensorView input = expect(format, rows, pick_layout(), inputs[me_], inputs[me_]);
+    Operand& operand = request.operands.emplace_back(Operand{input, {}, {}, format.device(), peer});
+    const int layout = pick_layout();
+    if (owner == me_) operand.output = expect(format, rows, layout, {}, total_of(format, inputs));
+  }
+
+  void add_exchanged_blocks(const Format& format, const std::vector<int>& ranks) {
+    for (const int peer : ranks) request.operands.push_back({{}, {}, {}, format.device(), peer});
+    for (std::size_t from = 0; from < group_size_; ++from) {
+      for (std::size_t to = 0; to < group_size_; ++to) {
+        const std::int64_t rows = pick_rows(data_) / 4;
+        const auto elements = static_cast<std::size_t>(rows * format.columns);
+        const Bytes block = exact_elements(format.dtype, elements, data_);
+        const int layout = pick_layout();
+        if (from == me_) request.operands[to].input = expect(format, rows, layout, block, block);
+        if (to == me_) request.operands[from].output = expect(format, rows, layout, {}, block);
+      }
+    }
+  }
+
+  [[nodiscard]] Bytes total_of(const Format& format, const std::vector<Bytes>& inputs) const {
+    return expected_reduction(format.dtype, {request.op, request.prescale, request.postscale},
+                              inputs);
   }
 
   void expect_rows(const std::vector<Bytes>& inputs, const Bytes& total,

@@ -12,6 +12,12 @@ Part sum(std::size_t bytes, DType dtype = DType::kFloat32) {
   return {Kind::kAllreduce, {dtype, dtype}, 0, bytes};
 }
 
+Batches fuse(const std::vector<Part>& parts, std::size_t threshold) {
+  static Fuser fuser;  // shared, so that each call follows one with other batches
+  const std::span<const Batch> batches = fuser.fuse(parts, threshold);
+  return {batches.begin(), batches.end()};
+}
+
 }  // namespace
 
 TEST_CASE("matching parts fuse even with others between them") {
@@ -26,7 +32,7 @@ TEST_CASE("matching parts fuse even with others between them") {
                                 scaled,
                                 sum(4),
                                 {Kind::kBroadcast, {}, 0, 4}};
-  CHECK(fuse(parts, 100) == Batches{{0, 7}, {1}, {2, 8}, {3}, {4}, {5}, {6}});
+  CHECK(fuse(parts, 100) == Batches{{0, 7}, {1}, {2, 8}, {3}, {4, 5}, {6}});
 }
 
 TEST_CASE("a batch stops at the threshold, and a larger part goes alone") {

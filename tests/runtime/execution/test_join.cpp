@@ -85,6 +85,30 @@ TEST_CASE("a prescale factor does not bring a joined rank back into a reduction"
   });
 }
 
+TEST_CASE("with outputs, a joined rank takes part in a reducescatter, and fails an allgather") {
+  GpuWorld{}.run([](GpuRank me) {
+    if (me.rank == 0) {
+      const GpuProgram program(me.runtime, me.gpu);
+      const GpuVector whole(program, {1, 2, 3, 4});
+      const GpuVector part(program, {0, 0});
+      Request request = whole.sum();
+      request.kind = Kind::kReducescatter;
+      request.has_outputs = true;
+      request.operands[0].output = part.operand().input;
+      program.wait(me.runtime.submit(request, Then::kWait));
+      CHECK(part.read() == std::vector<float>{1, 2});
+
+      request.kind = Kind::kAllgather;
+      request.operands[0].input = part.operand().input;
+      request.operands[0].output = whole.operand().input;
+      CHECK_THROWS_WITH_AS(me.runtime.submit(request, Then::kWait).wait(),
+                           doctest::Contains("rank 1 has called join(), so a part of the output"),
+                           CollectiveError);
+    }
+    join(me.runtime);
+  });
+}
+
 TEST_CASE("a rank in join() can submit nothing, and hears when another shuts down") {
   std::latch has_tried(1);
   run_ranks({0, 0}, {}, [&](Runtime& runtime) {

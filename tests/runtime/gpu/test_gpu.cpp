@@ -140,6 +140,52 @@ TEST_CASE("a lone tensor is averaged where it lies, with no kernel of ours") {
   });
 }
 
+TEST_CASE("NCCL gathers and scatters in the caller's own tensors, with no room for any other") {
+  const auto configure = [](int /*rank*/, Simulation& setup) { setup.capacity = 64'000; };
+  GpuWorld{{0, 0}, {{"ROUNDEL_GPU_BUFFER_SIZE", "1K"}}, configure}.run([](GpuRank me) {
+    const GpuProgram program(me.runtime, me.gpu);
+    const GpuVector part(program, Floats(5000, static_cast<float>(me.rank + 1)));
+    const GpuVector whole(program, Floats(10'000));
+    Request request = part.sum();
+    request.kind = Kind::kAllgather;
+    request.has_outputs = true;
+    request.operands[0].output = whole.operand().input;
+    program.wait(me.runtime.submit(request, Then::kWait));
+    request.kind = Kind::kReducescatter;
+    request.operands[0].input = whole.operand().input;
+    request.operands[0].output = part.operand().input;
+    program.wait(me.runtime.submit(request, Then::kWait));
+    CHECK(part.read() == Floats(5000, static_cast<float>(2 * (me.rank + 1))));
+    CHECK(me.gpu.kernels_launched() == 0);
+    const std::vector<NcclCall> calls = me.gpu.network().calls();
+    REQUIRE(calls.size() == 2);
+    CHECK(calls[0].input == part.operand().input.data);
+    CHECK(calls[0].output == whole.operand().input.data);
+    CHECK(calls[1].input == calls[0].output);
+    CHECK(calls[1].output == calls[0].input);
+  });
+}
+
+TEST_CASE("tensors of several owners are shared in one allgather of NCCL's") {
+  GpuWorld{}.run([](GpuRank me) {
+    const GpuProgram program(me.runtime, me.gpu);
+    std::vector<GpuVector> tensors;
+    Request request;
+    request.kind = Kind::kAllgather;
+    request.has_outputs = true;
+    for (std::size_t count = 1; count <= 20; ++count) {
+      const Floats values(count, static_cast<float>(me.rank));
+      request.operands.push_back(tensors.emplace_back(program, values).operand());
+      request.operands.back().peer = static_cast<int>(count % 2);
+    }
+    program.wait(me.runtime.submit(request, Then::kWait));
+    CHECK(tensors[18].read() == Floats(19, 1));
+    CHECK(tensors[19].read() == Floats(20, 0));
+    CHECK(me.gpu.kernels_launched() == 2);
+    CHECK(me.gpu.network().calls().size() == 1);
+  });
+}
+
 TEST_CASE(
     "a lone tensor is not packed for an average of three either, but only scaled afterwards") {
   GpuWorld{.hosts = {0, 0, 0}}.run([](GpuRank me) {
