@@ -69,6 +69,7 @@ Work Runtime::submit(Request request, Then then) {
       }
     }
     validate(request, worker->ranks());
+    if (request.has_outputs) request.misfit = misfit_of(request, worker->ranks(), placement().rank);
     if (has_gpu_tensors(request)) operation->stream_sync = binding().begin_stream_sync(request);
   } catch (const UsageError& error) {
     throw UsageError(fmt::format("{}: {}", operation->title(), error.what()));

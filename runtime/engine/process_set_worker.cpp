@@ -124,11 +124,15 @@ Task ProcessSetWorker::serve() {
     if (std::any_of(ready_.begin(), ready_.end(), has_absent_members))
       co_await refuse_what_needs_joined_ranks();
     bool uses_gpu = false;
-    for (Operation* operation : ready_) {
+    for (Operation*& operation : ready_) {
       uses_gpu = uses_gpu || operation->stream_sync;
       if (!has_result(operation->kind)) continue;
       co_await shape_result(*cpu_.backend, *operation, group_rank, ranks_.size());
+      if (operation->request.misfit.empty()) continue;
+      refuse(*operation, operation->request.misfit);
+      operation = nullptr;
     }
+    std::erase(ready_, nullptr);
     // The host's executor runs last and completes every operation, since a grouped call may have
     // tensors both on the host and on the GPU.
     if (uses_gpu) co_await run_on_gpu();
