@@ -1,6 +1,6 @@
 """Passes a framework's tensors to the runtime, and turns the results into its tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, Protocol, TypeVar
 
 from roundel import _core
@@ -25,6 +25,13 @@ class Framework(Protocol[T]):
         """The tensor's own memory, in a form that `_core` imports."""
 
     def empty_like(self, tensor: T) -> T: ...
+
+    def empty_share(self, tensor: T, process_set: ProcessSet) -> T | None:
+        """Return an output for this rank's rows of a reducescatter, if the tensor is on a GPU.
+
+        On the host the runtime's own memory is better: it needs no copy either, and its pages are
+        mapped already.
+        """
 
     def adopt(self, work: _core.Work, like: T) -> T:
         """Return a finished operation's result as a tensor with the dtype and device of `like`."""
@@ -100,9 +107,7 @@ class Calls(Generic[T]):
     ) -> _core.Work:
         sources, targets = self._export([tensor], None if output is None else [output], is_async)
         name, process_set = address
-        work = _core.broadcast(
-            sources, root_rank, name, id_of(process_set), outputs=targets, wait_follows=not is_async
-        )
+        work = _core.broadcast(sources, root_rank, name, id_of(process_set), targets, not is_async)
         if output is None:
             self.note_broadcast_in_place(tensor, root_rank, process_set)
         return work
@@ -122,10 +127,7 @@ class Calls(Generic[T]):
         for tensor in tensors:
             if getattr(tensor, "ndim", None) == 0:
                 raise NoRowsError("allgather: the tensor is 0-d and has no rows; reshape it to 1-d")
-        return [
-            _core.allgather(source, name, id_, wait_follows=not is_async)
-            for source, name, id_ in operations
-        ]
+        return [_core.allgather(*operation, not is_async) for operation in operations]
 
     def allgather(self, tensors: Sequence[T], address: Address) -> list[T]:
         return self.results(self.start_allgather(tensors, address, False), tensors)
@@ -142,7 +144,7 @@ class Calls(Generic[T]):
     ) -> _core.Work:
         source = self.framework.readable(tensor, is_async)
         name, process_set = address
-        return _core.alltoall(source, splits, name, id_of(process_set), wait_follows=not is_async)
+        return _core.alltoall(source, splits, name, id_of(process_set), not is_async)
 
     def alltoall(
         self, tensor: T, splits: list[int] | None, address: Address
@@ -158,29 +160,33 @@ class Calls(Generic[T]):
         address: Address,
         is_async: bool,
         is_compressed: bool = False,
-    ) -> list[_core.Work]:
-        if arithmetic[0] == Adasum:
-            raise AdasumError("Adasum combines whole tensors, so it is for allreduce only")
+    ) -> tuple[list[_core.Work], Callable[[], list[T]]]:
+        """Return the operations, and a function that gives the results once they have ended."""
         op, before, after = arithmetic
-        return [
-            _core.reducescatter(
-                source,
-                op,
-                name,
-                set_id,
-                prescale=before,
-                postscale=after,
-                wait_follows=not is_async,
-                is_compressed=is_compressed,
-            )
-            for source, name, set_id in self._per_tensor(tensors, address, is_async)
+        if op == Adasum:
+            raise AdasumError("Adasum combines whole tensors, so it is for allreduce only")
+        framework, operations = self.framework, self._per_tensor(tensors, address, is_async)
+        works, outputs = [], []
+        for tensor, (source, name, set_id) in zip(tensors, operations, strict=True):
+            how = op, name, set_id, before, after, not is_async, is_compressed
+            output = framework.empty_share(tensor, address[1])
+            if output is None:
+                works.append(_core.reducescatter(source, *how))
+            else:
+                target = framework.writable(output, False)
+                works.append(_core.reducescatter_into([source], [target], None, *how))
+            outputs.append(output)
+        return works, lambda: [
+            framework.adopt(work, tensor) if output is None else output
+            for work, tensor, output in zip(works, tensors, outputs, strict=True)
         ]
 
     def reducescatter(
         self, tensors: Sequence[T], arithmetic: Arithmetic, address: Address, is_compressed: bool
     ) -> list[T]:
-        works = self.start_reducescatter(tensors, arithmetic, address, False, is_compressed)
-        return self.results(works, tensors)
+        works, shares = self.start_reducescatter(tensors, arithmetic, address, False, is_compressed)
+        wait_for_all(works)
+        return shares()
 
     def results(self, works: Sequence[_core.Work], likes: Sequence[T]) -> list[T]:
         if len(works) == 1:

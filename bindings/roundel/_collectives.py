@@ -204,7 +204,11 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """`broadcast` in place."""
-        self._calls.start_broadcast(tensor, None, root_rank, (name, process_set), False).wait()
+        # Straight to the runtime, as in allreduce_().
+        tensors = [self._framework.writable(tensor, False)]
+        work = _core.broadcast(tensors, root_rank, name, id_of(process_set))
+        self._calls.note_broadcast_in_place(tensor, root_rank, process_set)
+        work.wait()
         return tensor
 
     def broadcast_async(
@@ -320,9 +324,9 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
     ) -> T:
         """Return this rank's rows of the reduction. The first ranks get any remainder."""
-        return self.grouped_reducescatter(
-            [tensor], name, compression, op, process_set, prescale_factor, postscale_factor
-        )[0]
+        arithmetic, address = (op, prescale_factor, postscale_factor), (name, process_set)
+        reduce = self._calls.reducescatter
+        return _with_compression(reduce, compression, [tensor], arithmetic, address)[0]
 
     def reducescatter_async(
         self,
@@ -335,8 +339,8 @@ class Collectives(Generic[T]):
     ) -> int:
         """Start `reducescatter` and return a handle."""
         arithmetic, address = (op, prescale_factor, postscale_factor), (name, process_set)
-        works = self._calls.start_reducescatter([tensor], arithmetic, address, True)
-        return track_all(works, lambda: self._calls.results(works, [tensor])[0])
+        works, shares = self._calls.start_reducescatter([tensor], arithmetic, address, True)
+        return track_all(works, lambda: shares()[0])
 
     def grouped_reducescatter(
         self,
@@ -363,7 +367,6 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
     ) -> int:
         """Start `grouped_reducescatter` and return one handle."""
-        inputs = [*tensors]
         arithmetic, address = (op, prescale_factor, postscale_factor), (name, process_set)
-        works = self._calls.start_reducescatter(inputs, arithmetic, address, True)
-        return track_all(works, lambda: tuple(self._calls.results(works, inputs)))
+        works, shares = self._calls.start_reducescatter([*tensors], arithmetic, address, True)
+        return track_all(works, lambda: tuple(shares()))

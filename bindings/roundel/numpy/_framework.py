@@ -40,6 +40,9 @@ class _NumPy:
     def empty_like(self, tensor: Array) -> Array:
         return np.empty_like(tensor, subok=False)
 
+    def empty_share(self, tensor: Array, process_set: object) -> None:
+        return None
+
     def adopt(self, work: _core.Work, like: Array) -> Array:
         flat = np.frombuffer(work.host_result(), np.asarray(like).dtype)
         return flat.reshape(work.result_shape())

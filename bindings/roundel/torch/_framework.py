@@ -2,6 +2,7 @@
 
 from roundel import _core
 from roundel._calls import Framework
+from roundel._process_sets import ProcessSet, group_rank_in, members_of
 
 try:
     import torch
@@ -65,6 +66,14 @@ class _Torch:
         if not isinstance(tensor, _Tensor):
             raise _refusal(tensor)
         return torch.empty_like(tensor)
+
+    def empty_share(self, tensor: torch.Tensor, process_set: ProcessSet) -> torch.Tensor | None:
+        if not (tensor.is_cuda and tensor.ndim):  # the runtime refuses one that has no rows
+            return None
+        rows, left_over = divmod(len(tensor), len(members_of(process_set)))
+        return tensor.new_empty(
+            (rows + (group_rank_in(process_set) < left_over), *tensor.shape[1:])
+        )
 
     def adopt(self, work: _core.Work, like: torch.Tensor) -> torch.Tensor:
         if work.is_on_gpu():

@@ -11,6 +11,7 @@ from torch import distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import roundel.torch as hvd
 from support import launch
@@ -101,6 +102,57 @@ def test_the_collectives_that_gloo_may_lack():
     world.allgather(listed, rows[rank]).wait()
     world.broadcast(share, 1).wait()
     assert (bare, listed[1].tolist(), share.tolist()) == (3, [2, 3], [6, 9])
+
+
+@on(THREE, TWO_HOSTS)
+@torch_distributed()
+def test_results_arrive_in_the_callers_tensors_with_no_operation_of_pytorchs():
+    class Writes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+            assert function.is_view, function
+            return function(*args, **(kwargs or {}))
+
+    rank, size = hvd.rank(), hvd.size()
+    rows = torch.arange(2.0 * size).view(size, 2)
+    in_place, swapped, summed = rows * (rows // 2 == rank), rows + 100 * rank, rows.clone()
+    transposed, listed = torch.empty(2, size).t(), [torch.empty(r) for r in range(size)]
+    ragged, share = torch.full((rank,), 1.0 * rank), torch.empty(2)
+    with Writes():
+        works = [
+            dist.all_gather_into_tensor(in_place, in_place[rank], async_op=True),  # as FSDP does
+            dist.all_gather_into_tensor(transposed, rows[rank], async_op=True),
+            dist.all_gather(listed, ragged, async_op=True),
+            dist.all_to_all_single(swapped, swapped, async_op=True),
+            dist.reduce_scatter_tensor(summed[0], summed, async_op=True),
+            dist.reduce_scatter(share, [*rows], async_op=True),
+        ]
+        dist.barrier()
+    assert in_place.tolist() == transposed.tolist() == rows.tolist()
+    assert [one.tolist() for one in listed] == [[r] * r for r in range(size)]
+    assert swapped.tolist() == [(rows[rank] + 100 * r).tolist() for r in range(size)]
+    assert summed[0].tolist() == share.tolist() == (size * rows[rank]).tolist()
+    assert all(work.is_completed() for work in works)
+
+
+@on(THREE)
+@torch_distributed()
+def test_an_output_that_does_not_fit_on_one_rank_fails_on_all():
+    odd, ones, output = int(hvd.rank() == 1), torch.ones(6), torch.zeros(7)
+    with raises(r"on rank 1 the input is float32\[2\], so the output must have 6 elements"):
+        dist.all_gather_into_tensor(output[: 6 - odd], ones[:2])
+    with raises(r"must have 2 elements, but it is float32\[3\]"):
+        dist.reduce_scatter_tensor(output[:3], ones)
+    with raises(r"on rank 1 the input is float32\[3\], but the output is float32\[2\]"):
+        dist.all_gather([*output[:6].view(3, 2)], ones[: 2 + odd])
+    with raises(r"on rank 1 the input is float32\[6\], but the output is int32\[2\]"):
+        dist.reduce_scatter_tensor(output[:2].int() if odd else output[:2], ones)
+    with raises("rank 2 sends 2 elements to rank 1, whose output has room for 3"):
+        dist.all_to_all_single(output[: 6 + odd], ones, [2, 2, 2 + odd], [2, 2, 2])
+    with raises("the form of the call"):
+        dist.all_to_all_single(output[:6], ones, *[[2, 2, 2]] * 2 * odd)
+    with pytest.raises(ValueError, match="share memory, so they cannot both be outputs"):
+        dist.all_gather([output[:2]] * 3, ones[:2])
+    assert not output.any()
 
 
 @on(THREE)

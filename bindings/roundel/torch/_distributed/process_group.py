@@ -1,9 +1,7 @@
 """A torch.distributed process group whose collectives are Roundel's."""
 
-import contextlib
-import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -11,10 +9,10 @@ from torch import Tensor, distributed
 
 from roundel import _core
 from roundel._basics import Average, Max, Min, Product, Sum
-from roundel._calls import Address, Arithmetic, Calls
+from roundel._calls import Arithmetic
 from roundel._compat.torch import never_compiled, with_private_methods
 from roundel._process_sets import ProcessSet, id_of
-from roundel.torch._distributed.work import Work
+from roundel.torch._distributed.work import Finished, Unwaited, Work
 from roundel.torch._framework import FRAMEWORK
 from roundel.torch._sparse import SparseAllreduce
 
@@ -22,15 +20,17 @@ T = TypeVar("T")
 Tensors = Sequence[Tensor]
 
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
-
-# These hide their writes from autograd, as Gloo and NCCL do. FSDP counts on that.
-_calls = Calls(FRAMEWORK)
+# By the number of PyTorch's op, which is much quicker to read than its name.
+_ARITHMETIC = {
+    int(getattr(distributed.ReduceOp, name)): (op, 1.0, 1.0) for name, op in _OPS.items()
+}
+_FINISHED = Finished()
 
 
 def _uncompiled(cls: type[T]) -> type[T]:
     """Make the collectives `never_compiled`: C++ calls them from within compiled code."""
     for name, method in list(vars(cls).items()):
-        if getattr(method, "__annotations__", {}).get("return") is Work:
+        if getattr(method, "__annotations__", {}).get("return") in (Work, Work | Finished):
             setattr(cls, name, never_compiled(method))
     return cls
 
@@ -42,58 +42,63 @@ def _uncompiled(cls: type[T]) -> type[T]:
 class RoundelProcessGroup(distributed.ProcessGroup):
     """The process group of the back end "roundel".
 
-    Its operations are unnamed, so they match in the order of the calls, as PyTorch expects.
+    Its operations are unnamed, so they match in the order of the calls, as PyTorch expects. They
+    write straight into the caller's tensors, unseen by autograd, as Gloo's and NCCL's do. FSDP
+    counts on that.
     """
 
     def __init__(self, process_set: ProcessSet, ranks: list[int], name: str) -> None:
         """`ranks` are the global ranks, in the order of their group ranks."""
         super().__init__(ranks.index(_core.placement().rank), len(ranks))
         self._process_set = process_set
-        self._address: Address = None, process_set
         self._ranks = ranks
-        self._ascending = sorted(range(len(ranks)), key=ranks.__getitem__)  # a process set's order
+        self._is_ascending = ranks == sorted(ranks)  # the order of a process set's blocks
         self._name = name
         self._description = "undefined"
-        self._undelivered: dict[object, Work] = {}
+        self._unwaited = Unwaited()
         # Keeps recent one-element allreduces alive. DDP's join() hands the Work of its count of
         # ranks to C++, which holds only the C++ part of that object.
         self._counts: deque[Work] = deque(maxlen=64)
 
-    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None, *, op: Any = None) -> Work:
-        tensors, arithmetic = _listed(tensors), _arithmetic_of(opts if op is None else op)
+    def allreduce(
+        self, tensors: Tensors | Tensor, opts: Any = None, *, op: Any = None
+    ) -> Work | Finished:
+        tensors, how = _listed(tensors), _arithmetic_of(opts if op is None else op)
         if len(tensors) == 1 and tensors[0].is_sparse:
-            return self._allreduce_sparse(tensors[0], arithmetic)
-        operation = _calls.start_allreduce(
-            tensors, None, arithmetic, *self._address, _is_async(opts)
+            return self._allreduce_sparse(tensors[0], how)
+        is_async, set_id = _is_async(opts), id_of(self._process_set)
+        operation = _core.allreduce(
+            _writable(tensors, is_async), how[0], None, set_id, how[1], how[2], None, not is_async
         )
-        work = Work([operation], tensors)
-        if tensors and tensors[0].numel() == 1 and _is_async(opts):
+        if not is_async:  # making a Work would take longer than a small allreduce
+            operation.wait()
+            return _FINISHED
+        work = Work([operation], tensors, self._unwaited)
+        if tensors and tensors[0].numel() == 1:
             self._counts.append(work)
         return work
 
     allreduce_coalesced = allreduce
 
-    def reduce(self, tensors: Tensors, opts: Any) -> Work:
+    def reduce(self, tensors: Tensors, opts: Any) -> Work | Finished:
         is_root = opts.rootRank == self.rank()
         return self.allreduce(tensors if is_root else [one.clone() for one in tensors], opts)
 
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = 0) -> Work:
-        tensors, is_async = _listed(tensors), _is_async(opts)
+        tensors, is_async, set_id = _listed(tensors), _is_async(opts), id_of(self._process_set)
         root = self._ranks[opts if isinstance(opts, int) else opts.rootRank]
-        start = _calls.start_broadcast
-        return Work([start(one, None, root, self._address, is_async) for one in tensors], tensors)
+        targets = _writable(tensors, is_async)
+        operation = _core.broadcast(targets, root, None, set_id, None, not is_async)
+        return Work([operation], tensors, self._unwaited)
 
     def barrier(self, opts: Any = None) -> Work:
-        undelivered, self._undelivered = self._undelivered, {}
-        for work in undelivered.values():
-            with contextlib.suppress(_core.CollectiveError):  # the caller's own wait() raises it
-                work.wait()
-        return Work([_core.barrier(id_of(self._process_set))], [])
+        self._unwaited.wait()
+        return Work([_core.barrier(id_of(self._process_set))], [], self._unwaited)
 
     def allgather(self, outputs: Any, inputs: Tensors | Tensor, opts: Any = None) -> Work:
         if isinstance(inputs, Tensor):
             outputs, inputs = [outputs], [inputs]
-        return self._allgather(outputs, inputs, outputs[0], opts)
+        return self._allgather_lists(outputs, inputs, outputs[0], opts)
 
     def all_gather_single(self, output: Tensor, source: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [source], opts)
@@ -101,12 +106,21 @@ class RoundelProcessGroup(distributed.ProcessGroup):
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        return self._allgather([self._parts_of(one) for one in outputs], inputs, outputs, opts)
+        if not self._is_ascending:
+            return self._allgather_lists([*map(self._parts_of, outputs)], inputs, outputs, opts)
+        is_async, set_id = _is_async(opts), id_of(self._process_set)
+        sources, targets = _flat(inputs, is_async), _writable(outputs, is_async)
+        operation = _core.allgather_into(sources, targets, None, None, set_id, not is_async)
+        return Work([operation], outputs, self._unwaited)
 
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
-        if any(part.numel() != parts[0].numel() for parts in inputs for part in parts):
-            raise ValueError("reduce_scatter: the tensors of the list must be of one size")
-        return self._reduce_scatter(outputs, [self._concatenated(parts) for parts in inputs], opts)
+        is_async, operations = _is_async(opts), []
+        for output, parts in zip(_writable(outputs, is_async), inputs, strict=True):
+            self._check_count(parts)
+            targets = [output if at == self.rank() else None for at in range(len(parts))]
+            sources = _readable(parts, is_async)
+            operations.append(self._reduce_scatter(sources, targets, self._ranks, opts))
+        return Work(operations, outputs, self._unwaited)
 
     def reduce_scatter_single(self, output: Tensor, source: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [source], opts)
@@ -114,9 +128,10 @@ class RoundelProcessGroup(distributed.ProcessGroup):
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        if self._ranks != self._process_set.ranks:
-            return self.reduce_scatter(outputs, [self._parts_of(one) for one in inputs], opts)
-        return self._reduce_scatter(outputs, [one.reshape(-1) for one in inputs], opts)
+        if not self._is_ascending:
+            return self.reduce_scatter(outputs, [*map(self._parts_of, inputs)], opts)
+        sources, targets = _flat(inputs, _is_async(opts)), _writable(outputs, _is_async(opts))
+        return Work([self._reduce_scatter(sources, targets, None, opts)], outputs, self._unwaited)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         return self._alltoall(outputs, inputs, outputs, opts)
@@ -129,6 +144,11 @@ class RoundelProcessGroup(distributed.ProcessGroup):
         source_rows: list[int],
         opts: Any = None,
     ) -> Work:
+        if self._is_ascending and not (output_rows or source_rows):
+            is_async, set_id = _is_async(opts), id_of(self._process_set)
+            flat, whole = _flat([source], is_async), _writable([output], is_async)
+            operation = _core.alltoall_into(flat, whole, None, None, set_id, not is_async)
+            return Work([operation], [output], self._unwaited)
         targets = output.split(output_rows) if output_rows else self._parts_of(output)
         sources = source.split(source_rows) if source_rows else self._parts_of(source)
         return self._alltoall(targets, sources, [output], opts)
@@ -185,85 +205,54 @@ class RoundelProcessGroup(distributed.ProcessGroup):
                 f"the average of a sparse {tensor.dtype} tensor is in floats, and cannot be "
                 "written in place; use SUM, or convert the tensor first"
             )
-        total = SparseAllreduce(tensor, arithmetic[0], self._address)
+        total = SparseAllreduce(tensor, arithmetic[0], (None, self._process_set))
 
         @torch.no_grad()
         def deliver() -> None:
             tensor.copy_(total().coalesce())
 
-        return self._delivering(total.works, [tensor], deliver)
+        return Work(total.works, [tensor], self._unwaited, deliver)
 
-    def _allgather(
-        self, targets: Sequence[Tensors], inputs: Tensors, outputs: Tensors, opts: Any
+    def _allgather_lists(
+        self, lists: Sequence[Tensors], inputs: Tensors, outputs: Tensors, opts: Any
     ) -> Work:
-        flat = [one.reshape(-1) for one in inputs]
-        operations = _calls.start_allgather(flat, self._address, _is_async(opts))
+        is_async, set_id, own = _is_async(opts), id_of(self._process_set), self.rank()
+        tensors: list[object] = []
+        targets: list[object] = []
+        for parts, source in zip(lists, inputs, strict=True):
+            self._check_count(parts)
+            fits = source.numel() == parts[own].numel()  # if not, the runtime tells every rank
+            sent = FRAMEWORK.readable(
+                source.reshape(parts[own].shape) if fits else source, is_async
+            )
+            blocks = _writable(parts, is_async)
+            tensors += [*blocks[:own], sent, *blocks[own + 1 :]]
+            targets += blocks
+        peers = self._ranks * len(inputs)
+        operation = _core.allgather_into(tensors, targets, peers, None, set_id, not is_async)
+        return Work([operation], outputs, self._unwaited)
 
-        def deliver() -> None:
-            for operation, like, parts in zip(operations, flat, targets, strict=True):
-                self._spread(operation, like, parts)
-
-        return self._delivering(operations, outputs, deliver)
-
-    def _reduce_scatter(self, outputs: Tensors, flat: Tensors, opts: Any) -> Work:
-        for output, source in zip(outputs, flat, strict=True):
-            if output.numel() * self.size() != source.numel():
-                raise ValueError(
-                    f"reduce_scatter: the input has {source.numel()} elements, which is not "
-                    f"{self.size()} times the output's {output.numel()}"
-                )
-        arithmetic, is_async = _arithmetic_of(opts), _is_async(opts)
-        operations = _calls.start_reducescatter(flat, arithmetic, self._address, is_async)
-
-        def deliver() -> None:
-            for output, rows in zip(outputs, _calls.results(operations, flat), strict=True):
-                _fill(output, rows)
-
-        return self._delivering(operations, outputs, deliver)
-
-    def _alltoall(self, targets: Tensors, sources: Tensors, outputs: Tensors, opts: Any) -> Work:
-        flat, counts = self._concatenated(sources), [sources[at].numel() for at in self._ascending]
-        operation = _calls.start_alltoall(flat, counts, self._address, _is_async(opts))
-        return self._delivering(
-            [operation], outputs, lambda: self._spread(operation, flat, targets)
+    def _reduce_scatter(
+        self, sources: list[object], targets: list[object], peers: list[int] | None, opts: Any
+    ) -> _core.Work:
+        (op, before, after), set_id = _arithmetic_of(opts), id_of(self._process_set)
+        return _core.reducescatter_into(
+            sources, targets, peers, op, None, set_id, before, after, not _is_async(opts)
         )
 
-    def _delivering(
-        self, operations: Sequence[_core.Work], outputs: Tensors, deliver: Callable[[], None]
-    ) -> Work:
-        """Return a Work whose wait() calls `deliver` to fill the outputs.
-
-        barrier() does so too, since some programs end their asynchronous calls with one and never
-        wait.
-        """
-
-        def deliver_and_forget() -> None:
-            self._undelivered.pop(deliver, None)
-            deliver()
-
-        work = self._undelivered[deliver] = Work(operations, outputs, deliver_and_forget)
-        return work
-
-    def _concatenated(self, parts: Tensors) -> Tensor:
-        self._check_count(parts)
-        return torch.cat([parts[at].detach().reshape(-1) for at in self._ascending])
-
-    def _spread(self, operation: _core.Work, like: Tensor, targets: Tensors) -> None:
+    def _alltoall(self, targets: Tensors, sources: Tensors, outputs: Tensors, opts: Any) -> Work:
+        self._check_count(sources)
         self._check_count(targets)
-        parts = FRAMEWORK.adopt(operation, like).split(operation.rows_from())
-        for at, part in zip(self._ascending, parts, strict=True):
-            if part.numel() != targets[at].numel():
-                raise ValueError(
-                    f"rank {self._ranks[at]} sent {part.numel()} elements, but the tensor that is "
-                    f"to take them has {targets[at].numel()}"
-                )
-            _fill(targets[at], part)
+        is_async, set_id = _is_async(opts), id_of(self._process_set)
+        sent, received = _readable(sources, is_async), _writable(targets, is_async)
+        operation = _core.alltoall_into(sent, received, self._ranks, None, set_id, not is_async)
+        return Work([operation], outputs, self._unwaited)
 
     def _parts_of(self, tensor: Tensor) -> Tensors:
         """Split a tensor into a view for each rank."""
         if tensor.ndim and len(tensor) % self.size() == 0:
             return tensor.tensor_split(self.size())
-        return tensor.view(self.size(), math.prod(tensor.shape) // self.size()).unbind()
+        return tensor.view(self.size(), tensor.numel() // self.size()).unbind()
 
     def _only(self, group_rank: int | None, tensor: Tensor) -> Tensors:
         return [tensor if one == group_rank else tensor.new_empty(0) for one in range(self.size())]
@@ -278,8 +267,17 @@ def _listed(tensors: Tensors | Tensor) -> Tensors:
     return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
-def _fill(target: Tensor, flat: Tensor) -> None:
-    target.data.copy_(flat.view(target.shape))  # autograd sees no other back end's writes either
+def _readable(tensors: Tensors, is_async: bool) -> list[object]:
+    return [FRAMEWORK.readable(tensor, is_async) for tensor in tensors]
+
+
+def _flat(tensors: Tensors, is_async: bool) -> list[object]:
+    """PyTorch asks only that the ranks' tensors have as many elements, whatever their shapes."""
+    return _readable([one if one.ndim == 1 else one.reshape(-1) for one in tensors], is_async)
+
+
+def _writable(tensors: Tensors, is_async: bool) -> list[object]:
+    return [FRAMEWORK.writable(tensor, is_async) for tensor in tensors]
 
 
 def _is_async(opts: Any) -> bool:
@@ -290,9 +288,9 @@ def _arithmetic_of(opts: Any) -> Arithmetic:
     if opts is None:
         return Sum, 1.0, 1.0
     op = getattr(opts, "reduceOp", opts)  # a program that calls the group itself may pass the op
-    name = getattr(op, "op", op).name
-    if name == "PREMUL_SUM":
+    kind = getattr(op, "op", op)
+    if arithmetic := _ARITHMETIC.get(int(kind)):
+        return arithmetic
+    if kind.name == "PREMUL_SUM":
         return Sum, float(op.__getstate__()[1]), 1.0
-    if name not in _OPS:
-        raise ValueError(f"the roundel back end has no {name}, but only {', '.join(_OPS)}")
-    return _OPS[name], 1.0, 1.0
+    raise ValueError(f"the roundel back end has no {kind.name}, but only {', '.join(_OPS)}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import sys
 import traceback
 from collections import deque
@@ -35,17 +36,20 @@ class Work(distributed.Work):
         self,
         operations: Sequence[_core.Work],
         outputs: Sequence[Tensor],
+        unwaited: "Unwaited",
         deliver: Callable[[], None] | None = None,
     ) -> None:
-        """`deliver` fills the outputs, where the operation itself has not."""
+        """It stays in `unwaited` until its first wait. `deliver` fills a sparse output."""
         super().__init__()
         self._operations = operations
         self._outputs = list(outputs)
+        self._unwaited = unwaited
         self._deliver = deliver
         self._delivered: torch.cuda.Event | None = None
         self._future: Future[list[Tensor]] | None = None
         self._has_waited = False
         _unused.append(self)
+        unwaited.add(self)
 
     @never_compiled
     def wait(self, timeout: object = None) -> bool:
@@ -56,14 +60,18 @@ class Work(distributed.Work):
         deliver, self._deliver = self._deliver, None
         if deliver is not None:
             deliver()
-            if gpus := self._gpus():
+            if gpus := self.gpus():
                 self._delivered = torch.cuda.current_stream(gpus[0]).record_event()
         elif self._delivered is not None:  # perhaps on another stream
-            torch.cuda.current_stream(self._gpus()[0]).wait_event(self._delivered)
+            torch.cuda.current_stream(self.gpus()[0]).wait_event(self._delivered)
         return True
 
     def is_completed(self) -> bool:
         return all(operation.done() for operation in self._operations) and self.wait()
+
+    def has_results(self) -> bool:
+        """Whether the outputs are complete even without a wait, or on a GPU their work enqueued."""
+        return self._deliver is None and all(operation.done() for operation in self._operations)
 
     def result(self) -> list[Tensor]:
         self.wait()
@@ -72,7 +80,7 @@ class Work(distributed.Work):
     @never_compiled
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
-            gpus = self._gpus()
+            gpus = self.gpus()
             self._future = Future(devices=[*gpus])
             if not (gpus or self._has_waited) and _is_ddps_own_hook():
                 queue_callback(self._complete_future)  # ahead of the one in which DDP waits
@@ -87,18 +95,57 @@ class Work(distributed.Work):
         self._future.set_result(self.result())
 
     def _release(self) -> None:
+        self._unwaited.discard(self)
         if _unused:
             with contextlib.suppress(ValueError):
                 _unused.remove(self)
 
-    def _gpus(self) -> list[torch.device]:
+    def gpus(self) -> list[torch.device]:
         return [output.device for output in self._outputs[:1] if output.is_cuda]
+
+
+class Unwaited:
+    """A group's Works that nobody has waited for. Some programs end them all with a barrier()."""
+
+    # A program may never call either, so only this many that have their results are kept. On a GPU
+    # even those need a wait, which orders the program's stream after them.
+    _MOST_ON_GPU = 64
+
+    def __init__(self) -> None:
+        self._works: dict[Work, None] = {}  # oldest first
+
+    def add(self, work: Work) -> None:
+        for oldest in [*itertools.islice(self._works, 2)]:
+            if oldest.has_results() and (len(self._works) > self._MOST_ON_GPU or not oldest.gpus()):
+                self.discard(oldest)
+        self._works[work] = None
+
+    def discard(self, work: Work) -> None:
+        self._works.pop(work, None)
+
+    def wait(self) -> None:
+        for work in [*self._works]:
+            with contextlib.suppress(_core.CollectiveError):  # the caller's own wait() raises it
+                work.wait()
+
+
+class Finished(distributed.Work):
+    """The handle of every call with `async_op=False` that has ended before it returned."""
+
+    @never_compiled
+    def wait(self, timeout: object = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
 
 
 def _is_ddps_own_hook() -> bool:
     """Whether the caller is DDP's C++ hook, which waits for the future only as backward ends.
 
-    A hook that is written in Python may wait for it at once.
+    Any caller that is written in Python may wait for it at once, which would hang if the future
+    were left for later. Both make the same calls, so only the stack tells them apart: DDP's hook
+    has no Python frame of its own. In doubt the answer is no, which costs only the overlap.
     """
     frames = traceback.walk_stack(sys._getframe())
     modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)

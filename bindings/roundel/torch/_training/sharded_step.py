@@ -22,21 +22,22 @@ def shard_step(optimizer: torch.optim.Optimizer, replica: Replica) -> None:
     @never_compiled
     @functools.wraps(inner)
     def step(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        hooks = {kind: vars(self)[kind] for kind in (PRE_HOOKS, POST_HOOKS)}
+        attributes = vars(self)
+        before, after = attributes[PRE_HOOKS], attributes[POST_HOOKS]
         args = (self, *args)
-        for hook in hooks[PRE_HOOKS].values():
+        for hook in before.values():
             args, kwargs = hook(self, args, kwargs) or (args, kwargs)
         args, kwargs = with_closure(_called_ahead, args, kwargs) or (args, kwargs)
         if shards.check_ranks(drift.has_cause()):
             drift.compare()
         with shards.updating_own():
-            vars(self).update({kind: {} for kind in hooks})
+            attributes[PRE_HOOKS], attributes[POST_HOOKS] = {}, {}
             try:
                 result = inner(*args[1:], **kwargs)
             finally:
-                vars(self).update(hooks)
+                attributes[PRE_HOOKS], attributes[POST_HOOKS] = before, after
         drift.note_update()
-        for hook in hooks[POST_HOOKS].values():
+        for hook in after.values():
             hook(self, args, kwargs)
         return result
 

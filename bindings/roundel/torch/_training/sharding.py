@@ -3,19 +3,17 @@
 import contextlib
 from array import array
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from roundel import _core
 from roundel._balance import assign
-from roundel._compat.torch import tree_map_only
-from roundel._handles import wait_for_all
+from roundel._compat.torch import increment_versions, tree_map_only
 from roundel._maximum import start_max
 from roundel._objects import allgather_object
 from roundel._process_sets import id_of, members_of
 from roundel.torch._framework import FRAMEWORK
-from roundel.torch._state import NamedTensors
 from roundel.torch._structures import broadcast_structure
 from roundel.torch._training.options import params_of
 from roundel.torch._training.parameters import Parameters
@@ -23,6 +21,17 @@ from roundel.torch._training.parameters import Parameters
 Owners = dict[torch.Tensor, int]  # a rank for each parameter
 
 _ATTRIBUTE = "_roundel_shards"
+
+
+class _Update(NamedTuple):
+    """What a step hides and shares. It holds while the same parameters have gradients."""
+
+    params: list[torch.Tensor]  # all of them
+    has_gradient: list[bool]
+    hidden: list[torch.Tensor]  # those with a gradient that other ranks own
+    weights: list[object]  # those with a gradient, and then their owners and labels
+    owners: list[int]
+    labels: list[str]
 
 
 class Shards:
@@ -37,6 +46,8 @@ class Shards:
         self._process_set = parameters.options.process_set
         self._rank = _core.placement().rank
         self._owners: Owners = {}
+        self._owned_ids: set[int] = set()  # hashing a tensor would be a call of Python
+        self._update: _Update | None = None
         self._has_gathered = False  # whether the others' states are here too, on the host
         vars(parameters.optimizer())[_ATTRIBUTE] = self
 
@@ -44,10 +55,11 @@ class Shards:
         return bool(self._owners)
 
     def unowned(self) -> list[torch.Tensor]:
-        return [param for param in self._parameters.all if param not in self._owners]
+        return [param for param in self._parameters.all if id(param) not in self._owned_ids]
 
     def forget_owners(self, *_optimizer: object) -> None:
-        self._owners, self._has_gathered = {}, False
+        self._set_owners({})
+        self._has_gathered = False
 
     def refuse_fragment(self, *_optimizer: object) -> None:
         if self._owners and not self._has_gathered:
@@ -61,7 +73,8 @@ class Shards:
         """Collective: raise unless all can take part, and return whether any has set `flag`."""
         self._parameters.refresh()
         state = self._parameters.optimizer().state
-        unowned = sum(1 for key, entry in state.items() if entry and key not in self._owners)
+        owned = self._owned_ids
+        unowned = len([key for key, entry in state.items() if entry and id(key) not in owned])
         counts = array("q", [len(self._owners), -len(self._owners), unowned, -unowned, flag])
         name, set_id = f"{self._parameters.name()}.owners", id_of(self._process_set)
         work = start_max(counts, name, set_id)
@@ -136,24 +149,47 @@ class Shards:
 
     def load_own(self, part: dict[str, Any], owners: Owners) -> None:
         self._parameters.optimizer().load_state_dict(part)
-        self._owners = owners
+        self._set_owners(owners)
 
     @contextlib.contextmanager
     def updating_own(self) -> Iterator[None]:
         """Collective, after check_ranks(): hide others' gradients, and then take their weights."""
-        updated = [pair for pair in self._parameters.named() if pair[1].grad is not None]
-        self._assign_owners([param for _, param in updated])
-        hidden = {param: param.grad for _, param in updated if self._owners[param] != self._rank}
+        update = self._plan_update()
+        gradients = [param.grad for param in update.hidden]
         try:
-            for param in hidden:
+            for param in update.hidden:
                 param.grad = None
             yield
         finally:
-            for param, gradient in hidden.items():
+            for param, gradient in zip(update.hidden, gradients, strict=True):
                 param.grad = gradient
-        self._share(updated)
-        for param in hidden:  # or only its owner would notice a backward pass with old weights
-            torch.autograd.graph.increment_version(param)
+        name, set_id = f"{self._parameters.name()}.weights", id_of(self._process_set)
+        _core.allgather_into(
+            update.weights, None, update.owners, name, set_id, labels=update.labels
+        ).wait()
+        # Otherwise only a parameter's owner would notice a backward pass with old weights.
+        increment_versions(update.hidden)
+
+    def _plan_update(self) -> _Update:
+        params, last = self._parameters.all, self._update
+        has_gradient = [param.grad is not None for param in params]
+        is_same = last is not None and last.params is params and last.has_gradient == has_gradient
+        if last is not None and is_same and not self._has_gathered:
+            return last
+        updated = [pair for pair in self._parameters.named() if pair[1].grad is not None]
+        self._assign_owners([param for _, param in updated])
+        self._update = _Update(
+            params,
+            has_gradient,
+            hidden=[param for _, param in updated if self._owners[param] != self._rank],
+            weights=[FRAMEWORK.writable(param, False) for _, param in updated],
+            owners=[self._owners[param] for _, param in updated],
+            labels=[label for label, _ in updated],
+        )
+        return self._update
+
+    def _set_owners(self, owners: Owners) -> None:
+        self._owners, self._owned_ids, self._update = owners, set(map(id, owners)), None
 
     def _numbers_in(self, state_dict: dict[str, Any]) -> dict[torch.Tensor, int]:
         numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
@@ -171,26 +207,13 @@ class Shards:
         loads = dict.fromkeys(members_of(self._process_set), 0)
         for param, owner in self._owners.items():
             loads[owner] += param.numel()
-        self._owners.update(zip(new, assign([param.numel() for param in new], loads), strict=True))
+        dealt = assign([param.numel() for param in new], loads)
+        self._set_owners(self._owners | dict(zip(new, dealt, strict=True)))
         state = self._parameters.optimizer().state
         for param, owner in self._owners.items():
             if owner != self._rank:
                 state.pop(param, None)
         self._has_gathered = False
-
-    def _share(self, updated: NamedTensors) -> None:
-        name, set_id = f"{self._parameters.name()}.shard", id_of(self._process_set)
-        shards: dict[int, tuple[list[object], list[str]]] = {}
-        for label, param in updated:
-            weights, labels = shards.setdefault(self._owners[param], ([], []))
-            weights.append(FRAMEWORK.writable(param.detach(), False))
-            labels.append(label)
-        wait_for_all(
-            [
-                _core.broadcast(weights, owner, f"{name}.{owner}", set_id, labels=labels)
-                for owner, (weights, labels) in shards.items()
-            ]
-        )
 
 
 def shards_of(optimizer: object) -> Shards | None:

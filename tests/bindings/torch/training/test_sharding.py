@@ -290,6 +290,28 @@ def test_a_broadcast_through_a_wrapper_leaves_the_shards():
     assert_sharding_changes_nothing(loop)
 
 
+@on(THREE, TWO_HOSTS)
+def test_weights_of_any_dtype_and_layout_are_shared_in_place():
+    def weights(shard):
+        torch.manual_seed(0)
+        images = [torch.randn(2, 3, 4, 5) for _ in range(3)]
+        images[0] = images[0].to(memory_format=torch.channels_last)
+        if hvd.rank() == 1:
+            images[1] = images[1].to(memory_format=torch.channels_last)
+        others = torch.randn(7).bfloat16(), torch.randn(3, 9).double().t(), torch.randn(())
+        params = [nn.Parameter(one) for one in (*images, *others)]
+        addresses = [param.data_ptr() for param in params]
+        optimizer = hvd.DistributedOptimizer(adamw(params), shard=shard)
+        for step in range(4):
+            optimizer.zero_grad()
+            sum(param.square().sum() for param in params[step // 2 :]).backward()
+            optimizer.step()
+        assert addresses == [param.data_ptr() for param in params]
+        return params
+
+    assert_equal(weights(True), weights(False))
+
+
 @on(ONE)
 def test_trying_an_optimizer_out_calls_no_hooks():
     calls = []
