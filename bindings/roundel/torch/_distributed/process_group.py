@@ -20,9 +20,9 @@ T = TypeVar("T")
 Tensors = Sequence[Tensor]
 
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
-# By the number of PyTorch's op, which is much quicker to read than its name.
-_ARITHMETIC = {
-    int(getattr(distributed.ReduceOp, name)): (op, 1.0, 1.0) for name, op in _OPS.items()
+# By the hash of PyTorch's ReduceOp, which is its number, and is much quicker to get than its name.
+_OPS_BY_HASH = {
+    hash(distributed.ReduceOp(getattr(distributed.ReduceOp, name))): op for name, op in _OPS.items()
 }
 _FINISHED = Finished()
 
@@ -63,6 +63,14 @@ class RoundelProcessGroup(distributed.ProcessGroup):
     def allreduce(
         self, tensors: Tensors | Tensor, opts: Any = None, *, op: Any = None
     ) -> Work | Finished:
+        if type(tensors) is list and len(tensors) == 1 and not getattr(opts, "asyncOp", True):
+            # all_reduce() comes here. A Work would take longer to make than a small allreduce takes
+            # to run, and each further call of Python would add a tenth.
+            code, tensor = _OPS_BY_HASH.get(hash(opts.reduceOp)), tensors[0]
+            if code is not None and not tensor.is_sparse:
+                set_id = id_of(self._process_set)
+                _core.allreduce([FRAMEWORK.writable(tensor, False)], code, None, set_id).wait()
+                return _FINISHED
         tensors, how = _listed(tensors), _arithmetic_of(opts if op is None else op)
         if len(tensors) == 1 and tensors[0].is_sparse:
             return self._allreduce_sparse(tensors[0], how)
@@ -70,11 +78,8 @@ class RoundelProcessGroup(distributed.ProcessGroup):
         operation = _core.allreduce(
             _writable(tensors, is_async), how[0], None, set_id, how[1], how[2], None, not is_async
         )
-        if not is_async:  # making a Work would take longer than a small allreduce
-            operation.wait()
-            return _FINISHED
         work = Work([operation], tensors, self._unwaited)
-        if tensors and tensors[0].numel() == 1:
+        if is_async and tensors and tensors[0].numel() == 1:
             self._counts.append(work)
         return work
 
@@ -288,9 +293,9 @@ def _arithmetic_of(opts: Any) -> Arithmetic:
     if opts is None:
         return Sum, 1.0, 1.0
     op = getattr(opts, "reduceOp", opts)  # a program that calls the group itself may pass the op
-    kind = getattr(op, "op", op)
-    if arithmetic := _ARITHMETIC.get(int(kind)):
-        return arithmetic
-    if kind.name == "PREMUL_SUM":
+    name = getattr(op, "op", op).name
+    if name == "PREMUL_SUM":
         return Sum, float(op.__getstate__()[1]), 1.0
-    raise ValueError(f"the roundel back end has no {kind.name}, but only {', '.join(_OPS)}")
+    if name not in _OPS:
+        raise ValueError(f"the roundel back end has no {name}, but only {', '.join(_OPS)}")
+    return _OPS[name], 1.0, 1.0

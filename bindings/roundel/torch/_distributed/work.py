@@ -24,6 +24,10 @@ _WRAPPER_MODULES = "roundel.", *COMPILER_WRAPPERS
 _MOST_HELD = 64 if torch.__version__ < "2.8" else 0
 _unused: deque["Work"] = deque(maxlen=_MOST_HELD)
 
+# A program may never wait, so Works that have their results are forgotten. On a GPU even those need
+# a wait, which orders the program's stream after them, so this many are kept.
+_MOST_UNWAITED_ON_GPU = 64
+
 
 class Work(distributed.Work):
     """The torch.distributed handle of one or more operations. It is for one thread at a time.
@@ -107,16 +111,13 @@ class Work(distributed.Work):
 class Unwaited:
     """A group's Works that nobody has waited for. Some programs end them all with a barrier()."""
 
-    # A program may never call either, so only this many that have their results are kept. On a GPU
-    # even those need a wait, which orders the program's stream after them.
-    _MOST_ON_GPU = 64
-
     def __init__(self) -> None:
         self._works: dict[Work, None] = {}  # oldest first
 
     def add(self, work: Work) -> None:
         for oldest in [*itertools.islice(self._works, 2)]:
-            if oldest.has_results() and (len(self._works) > self._MOST_ON_GPU or not oldest.gpus()):
+            most = _MOST_UNWAITED_ON_GPU if oldest.gpus() else 0
+            if len(self._works) > most and oldest.has_results():
                 self.discard(oldest)
         self._works[work] = None
 
@@ -130,7 +131,7 @@ class Unwaited:
 
 
 class Finished(distributed.Work):
-    """The handle of every call with `async_op=False` that has ended before it returned."""
+    """The handle of a call with `async_op=False` that has waited before it returned."""
 
     @never_compiled
     def wait(self, timeout: object = None) -> bool:
