@@ -108,9 +108,8 @@ std::byte* BatchBlocks::source_of(const Operand& operand, bool needs_row_major, 
   const std::size_t size = bytes_of(input);
   const bool is_rearranged = needs_row_major && !is_row_major(input);
   const auto overwrites = [&](const Written& written) {
-    return std::max(written.begin, start_of(input)) <
-               std::min(written.end, start_of(input) + size) &&
-           !(is_in_place && written.operand == &operand);
+    if (is_in_place && written.operand == &operand) return false;
+    return std::max(written.begin, start_of(input)) < std::min(written.end, start_of(input) + size);
   };
   if (!is_rearranged && std::ranges::none_of(written_, overwrites)) {
     return static_cast<std::byte*>(input.data);
