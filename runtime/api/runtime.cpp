@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "runtime/execution/executor.hpp"
 #include "runtime/negotiation/signature.hpp"
 
 namespace roundel {
@@ -104,6 +103,7 @@ Work Runtime::describe(Request&& request) {
       worker = set.worker;
     }
     validate(request, worker->ranks());
+    if (request.has_outputs) request.misfit = misfit_of(request, worker->ranks(), placement().rank);
   } catch (const UsageError& error) {
     throw error_of(*operation, error);
   }
