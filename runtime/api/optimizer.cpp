@@ -48,8 +48,10 @@ TensorView checked_gradient(const Parameter& parameter) {
                                  fmt::join(gradient.shape, ", ")));
   }
   if (!is_dense(gradient)) {
-    throw UsageError(fmt::format("the gradient of '{}' has gaps, as a block of a matrix has; give "
-                                 "it a matrix of its own", parameter.name));
+    throw UsageError(
+        fmt::format("the gradient of '{}' has gaps, as a block of a matrix has; give "
+                    "it a matrix of its own",
+                    parameter.name));
   }
   return gradient;
 }
@@ -136,9 +138,10 @@ class DistributedOptimizer::Implementation final : public GradientExchange {
     TensorView view = checked_gradient(parameters_[index]);
     const bool is_first = begin_step();
     if (std::exchange(gradient.is_present, true)) {
-      throw UsageError(fmt::format("the gradient of '{}' has been marked ready already in this "
-                                   "step; to accumulate, mark it only after the last batch",
-                                   parameters_[index].name));
+      throw UsageError(
+          fmt::format("the gradient of '{}' has been marked ready already in this "
+                      "step; to accumulate, mark it only after the last batch",
+                      parameters_[index].name));
     }
     gradient.view = std::move(view);
     if (is_first) reducer_.enter_pass(gradient);
@@ -151,8 +154,9 @@ class DistributedOptimizer::Implementation final : public GradientExchange {
       LentGradient& gradient = *gradients_[index];
       TensorView view = checked_gradient(parameters_[index]);
       if (gradient.is_present && view.data != gradient.view.data) {
-        throw UsageError(fmt::format("the gradient of '{}' was assigned to after it was marked ready",
-                                     parameters_[index].name));
+        throw UsageError(
+            fmt::format("the gradient of '{}' was assigned to after it was marked ready",
+                        parameters_[index].name));
       }
       gradient.view = std::move(view);
     }
@@ -183,8 +187,9 @@ class DistributedOptimizer::Implementation final : public GradientExchange {
   /// Returns whether the step is new.
   bool begin_step() {
     if (!has_broadcast_) {
-      throw UsageError("call broadcast_parameters() on every rank before the first step, so that "
-                       "all start from the same weights");
+      throw UsageError(
+          "call broadcast_parameters() on every rank before the first step, so that "
+          "all start from the same weights");
     }
     if (std::exchange(is_in_step_, true)) return false;
     for (const Work& work : std::exchange(sent_, {})) wait_quietly(work);  // left by an error

@@ -1,4 +1,6 @@
 // The compiled part of roundel/roundel.hpp.
+#include <fmt/format.h>
+
 #include <utility>
 
 #include "roundel/roundel.hpp"
@@ -15,7 +17,9 @@ Handle start(Request request, detail::Mode mode) {
 
 detail::Rows run_for_rows(Request request) {
   if (has_gpu_tensors(request)) {
-    throw UsageError("this form returns its result in host memory; on a GPU, pass an output span");
+    throw UsageError(
+        fmt::format("{0}() returns its result in host memory; on a GPU, use {0}_into()",
+                    name_of(request.kind)));
   }
   const Work work = instance::usable()->submit(std::move(request), Then::kWait);
   work.wait();
@@ -137,6 +141,15 @@ Handle broadcast(TensorView data, int root, const Options& options, Mode mode) {
   Request request = request_for(Kind::kBroadcast, {std::move(data)}, options);
   request.root = root;
   return start(std::move(request), mode);
+}
+
+void run_into(Blockwise collective, TensorView input, TensorView output, const Options& options) {
+  constexpr std::array kKinds{Kind::kAllgather, Kind::kAlltoall, Kind::kReducescatter};
+  Request request =
+      request_for(kKinds.at(static_cast<std::size_t>(collective)), {std::move(input)}, options);
+  request.has_outputs = true;
+  request.operands.front().output = std::move(output);
+  wait_in_order(instance::usable()->submit(std::move(request), Then::kWait));
 }
 
 Rows allgather(TensorView input, const Options& options) {

@@ -24,7 +24,7 @@ enum class State : std::uint8_t {
   kFailed,        // a pass has raised after a bucket had left, and it has voted so
   kFinal,         // the gradients are totals, the same on every member
   kConfirming,    // the same, and from step() it has voted that it is ready
-  kStepped,  // a step has used the totals, which the program may or may not have cleared
+  kStepped,       // a step has used the totals, which the program may or may not have cleared
 };
 
 /// What a member brings to step().
@@ -37,10 +37,10 @@ struct StepRequest {
 /// What the members have to do or look into before they update their weights. It is the same on all
 /// of them but for `growth`, and in a usual step it is empty.
 struct StepVerdict {
-  bool has_reduced = false;             // the gradients became final only in step()
+  bool has_reduced = false;  // the gradients became final only in step()
   /// The group rank whose gradients all must take, followed by accept_totals().
   std::optional<std::size_t> leader{};
-  bool changed_totals = false;          // these four are as in StepStatus
+  bool changed_totals = false;  // these four are as in StepStatus
   bool changed_unreduced = false;
   bool rates_differ = false;
   bool batches_differ = false;
@@ -189,9 +189,9 @@ class Reducer {
 
   // Since the last step.
   std::optional<std::int64_t> reduced_in_;  // the pass that ran the last round
-  bool was_uneven_ = false;  // the last reduction was: see Outcome
-  bool has_led_ = false;  // the same, and this member came from a pass
-  bool is_behind_ = false;  // see StepStatus
+  bool was_uneven_ = false;                 // the last reduction was: see Outcome
+  bool has_led_ = false;                    // the same, and this member came from a pass
+  bool is_behind_ = false;                  // see StepStatus
   StepStatus step_status_;  // the part of its vote that stays the same throughout step()
   bool trusts_replaced_ = false;
   bool is_part_way_ = false;  // whether step() has begun in kAccumulating

@@ -34,7 +34,9 @@ struct Outcome {
     return status.failed == 0 && status.ended_backward == 0;
   }
   /// Whether some members came from a backward pass, and others from step().
-  [[nodiscard]] bool is_uneven() const { return status.ended_backward != 0 && status.stepping != 0; }
+  [[nodiscard]] bool is_uneven() const {
+    return status.ended_backward != 0 && status.stepping != 0;
+  }
 };
 
 /// One member's side of its rounds, one after another. Reducer's threading rule applies.

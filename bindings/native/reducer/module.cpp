@@ -32,8 +32,8 @@ reducer::Groups groups_from(PyGroups groups) {
   return {0, std::get<std::vector<reducer::Indices>>(std::move(*groups))};
 }
 
-void construct_reducer(PyReducer* self, int process_set,
-                       std::tuple<int, double, double> arithmetic, bool is_compressed) {
+void construct_reducer(PyReducer* self, int process_set, std::tuple<int, double, double> arithmetic,
+                       bool is_compressed) {
   Request buckets;
   buckets.kind = Kind::kAllreduce;
   buckets.process_set = process_set;

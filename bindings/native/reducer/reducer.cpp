@@ -56,7 +56,8 @@ void EndOfTask::operator()() {
 
 PyReducer::PyReducer(const Request& buckets)
     : GradientExchange(instance::usable, buckets),
-      machine_(instance::usable()->member_of(buckets.process_set), buckets.op, *this, *this, uneven_pass) {}
+      machine_(instance::usable()->member_of(buckets.process_set), buckets.op, *this, *this,
+               uneven_pass) {}
 
 PyReducer* PyReducer::owner_of(const PyParameter& parameter) {
   if (parameter.owner == nullptr) return nullptr;

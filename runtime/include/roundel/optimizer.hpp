@@ -20,7 +20,7 @@ template <detail::Writable T, std::size_t kExtent>
 Parameter parameter(std::string name, std::span<T, kExtent> weights,
                     std::span<T, kExtent> gradient) {
   return {std::move(name), [weights] { return detail::view_of(weights); },
- [gradient] { return detail::view_of(gradient); }};
+          [gradient] { return detail::view_of(gradient); }};
 }
 
 /// Reduces a model's gradients in place while its backward pass goes on. The program then updates

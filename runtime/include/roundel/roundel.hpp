@@ -164,6 +164,11 @@ ROUNDEL_API Handle allreduce(std::vector<TensorView> inputs, std::vector<TensorV
                              const Options& options, Mode mode);
 ROUNDEL_API Persistent allreduce_init(TensorView data, const Options& options);
 ROUNDEL_API Handle broadcast(TensorView data, int root, const Options& options, Mode mode);
+/// The collectives that can write their result into the caller's memory.
+enum class Blockwise : std::uint8_t { kAllgather, kAlltoall, kReducescatter };
+
+ROUNDEL_API void run_into(Blockwise collective, TensorView input, TensorView output,
+                          const Options& options);
 ROUNDEL_API Rows allgather(TensorView input, const Options& options);
 ROUNDEL_API Rows alltoall(TensorView input, std::span<const std::int64_t> splits,
                           const Options& options);
@@ -245,6 +250,28 @@ std::vector<std::remove_const_t<T>> reducescatter(std::span<T, kExtent> values,
                                                   const Options& options = {}) {
   const detail::Rows rows = detail::reducescatter(detail::view_of(values), options);
   return rows.values<std::remove_const_t<T>>();
+}
+
+/// These three write into `output`, and every rank's block has the same length.
+template <detail::Writable T, std::size_t kExtent>
+void allgather_into(std::span<const std::type_identity_t<T>> input, std::span<T, kExtent> output,
+                    const Options& options = {}) {
+  detail::run_into(detail::Blockwise::kAllgather, detail::view_of(input), detail::view_of(output),
+                   options);
+}
+
+template <detail::Writable T, std::size_t kExtent>
+void alltoall_into(std::span<const std::type_identity_t<T>> input, std::span<T, kExtent> output,
+                   const Options& options = {}) {
+  detail::run_into(detail::Blockwise::kAlltoall, detail::view_of(input), detail::view_of(output),
+                   options);
+}
+
+template <detail::Writable T, std::size_t kExtent>
+void reducescatter_into(std::span<const std::type_identity_t<T>> input,
+                        std::span<T, kExtent> output, const Options& options = {}) {
+  detail::run_into(detail::Blockwise::kReducescatter, detail::view_of(input),
+                   detail::view_of(output), options);
 }
 
 ROUNDEL_API void barrier(ProcessSet process_set = {});

@@ -100,6 +100,21 @@ TEST_CASE_FIXTURE(Job, "Eigen matrices match by position, whatever their storage
   CHECK(roundel::alltoall(stacked).topRows(2) == base * rank);
 }
 
+TEST_CASE_FIXTURE(Job, "results go into the caller's spans, which must fit") {
+  std::vector<int> ranks(static_cast<std::size_t>(size));
+  std::iota(ranks.begin(), ranks.end(), 0);
+  std::vector<int> all(ranks.size());
+  std::array own{rank};
+  roundel::allgather_into(own, std::span(all));
+  CHECK(all == ranks);
+  roundel::alltoall_into(ranks, std::span(all));
+  CHECK(all == std::vector(ranks.size(), rank));
+  roundel::reducescatter_into(ranks, std::span(own), {.op = ReduceOp::kSum});
+  CHECK(own[0] == rank * size);
+  all.push_back(0);
+  CHECK_THROWS_AS(roundel::allgather_into(own, std::span(all)), roundel::CollectiveError);
+}
+
 TEST_CASE_FIXTURE(Job, "a process set holds only its members") {
   if (size == 1) {
     CHECK_THROWS_AS(roundel::add_process_set({0}), roundel::UsageError);

@@ -91,7 +91,8 @@ TEST_CASE_FIXTURE(Job, "an optimizer that is misused says how") {
   Eigen::VectorXd gradient = Eigen::VectorXd::Ones(3);
   const Parameter only = parameter("weight", weight, gradient);
   CHECK_THROWS_WITH_AS(DistributedOptimizer({only, only}), Contains("share memory"), UsageError);
-  CHECK_THROWS_WITH_AS(DistributedOptimizer({only}, {.op = ReduceOp::kAdasum}), Contains("op must be"), UsageError);
+  CHECK_THROWS_WITH_AS(DistributedOptimizer({only}, {.op = ReduceOp::kAdasum}),
+                       Contains("op must be"), UsageError);
   DistributedOptimizer optimizer({only});
   CHECK_THROWS_WITH_AS(optimizer.mark_ready(0), Contains("broadcast_parameters()"), UsageError);
   optimizer.broadcast_parameters();
@@ -134,13 +135,17 @@ TEST_CASE_FIXTURE(Job, "calls on a GPU follow the stream, and the stream them" *
   for (int start = 0; start < 2; ++start) CHECK(result_of([&] { persistent.run(); }) == sum);
 
   Pair weight{};
-  DistributedOptimizer optimizer({parameter("weight", std::span(weight), std::span(buffer))}, options);
+  DistributedOptimizer optimizer({parameter("weight", std::span(weight), std::span(buffer))},
+                                 options);
   optimizer.broadcast_parameters();
   CHECK(result_of([&] {
           if (rank == 1) optimizer.mark_ready(0);
           optimizer.finish_step();
         }) == Pair{1, 1});
-  CHECK_THROWS_WITH_AS(allgather(std::span(buffer), options), doctest::Contains("output span"), UsageError);
+  CHECK_THROWS_WITH_AS(allgather(std::span(buffer), options), doctest::Contains("allgather_into()"),
+                       UsageError);
+  CHECK(result_of([&] { allgather_into(std::span(buffer).last(1), std::span(buffer), options); }) ==
+        Pair{0, 1});
   CHECK(simulated<int()>("nccl_calls")() > 0);
   CHECK(std::string(simulated<const char*()>("violations")()) == "");
 }

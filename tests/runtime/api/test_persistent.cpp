@@ -44,7 +44,9 @@ TEST_CASE("a persistent operation starts many times, and matches plain ones") {
         own.assign(3, static_cast<float>(step * rank));
         REQUIRE(prepared.rebind(0, sum_of(own).operands[0].input, kHost));
         const bool is_plain = rank == step;
-        (is_plain ? runtime.submit(sum_of(own, name), Then::kWait) : runtime.start(prepared, Then::kCompute)).wait();
+        (is_plain ? runtime.submit(sum_of(own, name), Then::kWait)
+                  : runtime.start(prepared, Then::kCompute))
+            .wait();
         CHECK(own == std::vector<float>(3, static_cast<float>(3 * step)));
         // Another shape under the same name takes the cache entry away.
         std::vector<float> other(1);
@@ -63,8 +65,9 @@ TEST_CASE("a persistent operation survives a disagreement and a join, but not it
     PreparedOperation prepared = runtime.prepare(sum_of(values, "x"));
     const auto run = [&] { runtime.start(prepared, Then::kWait).wait(); };
     CHECK(message_of<CollectiveError>([&] {
-            rank == 0 ? static_cast<void>(runtime.submit(sum_of(longer, "x"), Then::kWait).wait()) : run();
-          }) == doctest::Contains("ranks disagree"));
+            rank == 0 ? static_cast<void>(runtime.submit(sum_of(longer, "x"), Then::kWait).wait())
+                      : run();
+          }).c_str() == doctest::Contains("ranks disagree"));
     run();
     if (rank != 0) run();
     Request join;
@@ -78,7 +81,7 @@ TEST_CASE("a persistent operation survives a disagreement and a join, but not it
     prepared = runtime.prepare(sum_of(values, "x", set));
     if (rank == 0) {
       runtime.start(prepared, Then::kCompute);
-      CHECK(message_of<UsageError>(run) == doctest::Contains("still in flight"));
+      CHECK(message_of<UsageError>(run).c_str() == doctest::Contains("still in flight"));
     }
     runtime.remove_process_set(set);
     CHECK_FALSE(prepared.is_open());
@@ -104,7 +107,8 @@ TEST_CASE("a ballot carries an allreduce only if every member's carries the same
   const std::array requests{sum_of(values[0]), sum_of(values[1]), sum_of(values[2])};
   using Ids = std::array<Piggyback::Id, 3>;
   const Ids same{{{1, 5}, {1, 5}, {1, 5}}};
-  CHECK_FALSE(Carriers(requests, Ids{{{1, 5}, {1, 6}, {1, 5}}}, true).ballots[0].piggyback.is_loaded());
+  CHECK_FALSE(
+      Carriers(requests, Ids{{{1, 5}, {1, 6}, {1, 5}}}, true).ballots[0].piggyback.is_loaded());
   CHECK_FALSE(Carriers(requests, Ids{{{1, 5}, {}, {1, 5}}}, true).ballots[0].piggyback.is_loaded());
   CHECK_FALSE(Carriers(requests, same, false).ballots[0].piggyback.is_loaded());
 

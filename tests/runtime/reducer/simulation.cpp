@@ -19,7 +19,8 @@ void merge_into(reducer::Vote& total, const reducer::Vote& vote) {
   for (std::size_t at = 0; at < words.size(); ++at) words[at] = std::max(words[at], theirs[at]);
   total.status = std::bit_cast<reducer::StepStatus>(words);
   total.forms.resize(vote.forms.size());
-  for (std::size_t at = 0; at < vote.forms.size(); ++at) total.forms[at].dense |= vote.forms[at].dense;
+  for (std::size_t at = 0; at < vote.forms.size(); ++at)
+    total.forms[at].dense |= vote.forms[at].dense;
 }
 
 }  // namespace
@@ -51,7 +52,7 @@ void ScalarParameter::scale(double factor) {
   if (gradient) add(gradient->value * (factor - 1));
 }
 
-SimulatedMember::SimulatedMember(SimulatedGroup& group, Member member, ReduceOp op,
+SimulatedMember::SimulatedMember(ReducerGroup& group, Member member, ReduceOp op,
                                  std::size_t parameter_count, std::size_t bucket_size)
     : machine(member, op, *this, *this, uneven_pass_), group_(&group) {
   std::vector<reducer::Entry> entries;
@@ -99,7 +100,9 @@ void SimulatedMember::step(reducer::StepRequest request) {
                                               : std::nullopt);
     }
     if (const auto leader = machine.verdict().leader) {
-      blocked_until_ = [this, leader] { return group_->members[*leader].steps.size() >= steps.size(); };
+      blocked_until_ = [this, leader] {
+        return group_->members[*leader].steps.size() >= steps.size();
+      };
     }
   });
   then([this] {
@@ -143,12 +146,14 @@ bool SimulatedMember::has_ended() const {
 bool SimulatedMember::has_arrived() const {
   if (machine.awaited() == Stage::kVote) return vote_->is_done;
   if (machine.awaited() == Stage::kWithheld) return count_->is_done;
-  return std::all_of(buckets_.begin(), buckets_.end(), [](const auto& one) { return one->is_done; });
+  return std::all_of(buckets_.begin(), buckets_.end(),
+                     [](const auto& one) { return one->is_done; });
 }
 
 bool SimulatedMember::advance() {
   const bool waits = machine.awaited() != Stage::kClosed;
-  if (has_ended() || (waits && !has_arrived()) || (blocked_until_ && !blocked_until_())) return false;
+  if (has_ended() || (waits && !has_arrived()) || (blocked_until_ && !blocked_until_()))
+    return false;
   blocked_until_ = nullptr;
   try {
     if (waits) {
@@ -217,15 +222,15 @@ double SimulatedMember::growth(const reducer::Parameter* ignored) {
   return before == 0 ? 1 : norm(ignored, false) / before;
 }
 
-SimulatedGroup::SimulatedGroup(std::size_t size, ReduceOp op, std::size_t parameters,
-                               std::size_t bucket_size)
+ReducerGroup::ReducerGroup(std::size_t size, ReduceOp op, std::size_t parameters,
+                           std::size_t bucket_size)
     : op_(op) {
   for (std::size_t rank = 0; rank < size; ++rank) {
     members.emplace_back(*this, Member{rank, size}, op, parameters, bucket_size);
   }
 }
 
-void SimulatedGroup::run(std::mt19937& random) {
+void ReducerGroup::run(std::mt19937& random) {
   std::vector<std::size_t> order(members.size());
   std::iota(order.begin(), order.end(), 0);
   for (bool has_moved = true; has_moved;) {
@@ -243,14 +248,14 @@ void SimulatedGroup::run(std::mt19937& random) {
   }
 }
 
-std::string SimulatedGroup::error() const {
+std::string ReducerGroup::error() const {
   for (const SimulatedMember& member : members) {
     if (!member.error.empty()) return member.error;
   }
   return {};
 }
 
-bool SimulatedGroup::end_an_operation() {
+bool ReducerGroup::end_an_operation() {
   for (const SimulatedMember& member : members) {
     for (const auto& entry : member.pending_) {
       const auto is_in = [&](const SimulatedMember& one) {
@@ -264,7 +269,7 @@ bool SimulatedGroup::end_an_operation() {
   return false;
 }
 
-void SimulatedGroup::end_operation(const std::string& name) {
+void ReducerGroup::end_operation(const std::string& name) {
   std::vector<std::shared_ptr<SimulatedMember::Part>> parts;
   SimulatedMember::Part total;
   std::vector<double> sums;
@@ -292,7 +297,7 @@ void SimulatedGroup::end_operation(const std::string& name) {
   }
 }
 
-bool SimulatedGroup::defer_a_wait() {
+bool ReducerGroup::defer_a_wait() {
   for (const Defer patience : {Defer::kWhenAllBlocked, Defer::kAsLastResort}) {
     for (SimulatedMember& member : members) {
       if (member.machine.awaited() == Stage::kClosed || member.machine.patience() != patience) {

@@ -45,14 +45,14 @@ class ScalarParameter final : public reducer::Parameter {
   std::uint64_t tensors_ = 0;
 };
 
-class SimulatedGroup;
+class ReducerGroup;
 
 /// One member: a Reducer, the framework around it, and a queue of things for its program to do.
 class SimulatedMember final : public reducer::Network, public reducer::Optimizer {
  public:
   using Action = std::function<void()>;
 
-  SimulatedMember(SimulatedGroup& group, Member member, ReduceOp op, std::size_t parameter_count,
+  SimulatedMember(ReducerGroup& group, Member member, ReduceOp op, std::size_t parameter_count,
                   std::size_t bucket_size);
 
   /// These add to its program. A pass adds `terms` to the gradients with those indices, in order.
@@ -81,7 +81,7 @@ class SimulatedMember final : public reducer::Network, public reducer::Optimizer
   bool has_scaler = false;
 
  private:
-  friend class SimulatedGroup;
+  friend class ReducerGroup;
 
   /// This member's part of one operation.
   struct Part {
@@ -116,7 +116,7 @@ class SimulatedMember final : public reducer::Network, public reducer::Optimizer
   void measure() override;
   double growth(const reducer::Parameter* ignored) override;
 
-  SimulatedGroup* group_;
+  ReducerGroup* group_;
   reducer::UnevenPass uneven_pass_;
   std::deque<Action> program_;
   std::function<bool()> blocked_until_;
@@ -130,13 +130,13 @@ class SimulatedMember final : public reducer::Network, public reducer::Optimizer
 };
 
 /// The members, and the operations that they have in flight.
-class SimulatedGroup {
+class ReducerGroup {
  public:
   /// Each parameter counts as one byte.
-  SimulatedGroup(std::size_t size, ReduceOp op, std::size_t parameters, std::size_t bucket_size);
+  ReducerGroup(std::size_t size, ReduceOp op, std::size_t parameters, std::size_t bucket_size);
 
-  /// Runs the programs, in a random interleaving, until none can go on or one has raised. A wait that may be deferred
-  /// is deferred only then.
+  /// Runs the programs, in a random interleaving, until none can go on or one has raised. A wait
+  /// that may be deferred is deferred only then.
   void run(std::mt19937& random);
 
   /// The error of the lowest member that has raised one.

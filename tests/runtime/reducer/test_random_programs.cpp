@@ -29,7 +29,8 @@ class RandomLoops {
     group_.run(random_);
     const std::string error = group_.error();
     CAPTURE(error);
-    REQUIRE((error.empty() || (has_joined_after_round_ && error == reducer::messages::kLeaderHasJoined) ||
+    REQUIRE((error.empty() ||
+             (has_joined_after_round_ && error == reducer::messages::kLeaderHasJoined) ||
              (!is_announced && error == reducer::messages::kShareIsLost)));
     for (const SimulatedMember& member : group_.members) {
       REQUIRE((member.has_ended() || !error.empty()));
@@ -78,7 +79,8 @@ class RandomLoops {
     const Terms terms = draw_terms();
     member.backward(terms, reduces);
     const double share = op_ == ReduceOp::kSum ? 1 : 1 / static_cast<double>(has_joined_.size());
-    for (const auto& [index, term] : terms) totals_[index] = totals_[index].value_or(0) + share * term;
+    for (const auto& [index, term] : terms)
+      totals_[index] = totals_[index].value_or(0) + share * term;
   }
 
   void clear_gradients() {
@@ -86,7 +88,8 @@ class RandomLoops {
     for (SimulatedMember* member : at_work()) {
       drops ? member->drop_gradients() : member->scale_gradients(0);
     }
-    for (std::optional<double>& total : totals_) total = drops || !total ? std::nullopt : std::optional(0.0);
+    for (std::optional<double>& total : totals_)
+      total = drops || !total ? std::nullopt : std::optional(0.0);
   }
 
   /// The same pass raises on every member, as when all run out of memory.
@@ -137,10 +140,10 @@ class RandomLoops {
   std::mt19937 random_;
   ReduceOp op_;
   Gradients totals_;  // what one process would hold now
-  SimulatedGroup group_;
+  ReducerGroup group_;
   std::vector<bool> has_joined_;
   bool has_joined_after_round_ = false;  // whether a member reduces, and then joins with no step
-  std::vector<Gradients> expected_;  // by step
+  std::vector<Gradients> expected_;      // by step
 };
 
 }  // namespace

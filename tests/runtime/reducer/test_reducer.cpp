@@ -19,12 +19,14 @@ struct Pair {
   }
 
   std::mt19937 random{0};
-  SimulatedGroup group;
+  ReducerGroup group;
   SimulatedMember& first = group.members[0];
   SimulatedMember& second = group.members[1];
 };
 
-std::vector<std::pair<std::size_t, double>> terms_of(double value) { return {{1, value}, {0, value}}; }
+std::vector<std::pair<std::size_t, double>> terms_of(double value) {
+  return {{1, value}, {0, value}};
+}
 
 }  // namespace
 
@@ -57,7 +59,7 @@ TEST_CASE_FIXTURE(Pair, "backward is deferred while the other member is elsewher
   run();
   REQUIRE(first.machine.state() == State::kDeferred);
   if (first.has_scaler) {
-    CHECK(first.error == doctest::Contains("GradScaler"));
+    CHECK(first.error.c_str() == doctest::Contains("GradScaler"));
     return;
   }
   CHECK(first.warnings.size() == 1);
@@ -66,7 +68,7 @@ TEST_CASE_FIXTURE(Pair, "backward is deferred while the other member is elsewher
   second.step();
   run();
   if (is_changed) {
-    CHECK(first.error == doctest::Contains("while they were still being reduced"));
+    CHECK(first.error.c_str() == doctest::Contains("while they were still being reduced"));
   } else {
     CHECK(gradient(1) == 1);
     CHECK(second.verdicts.at(0).leader == 0);
@@ -74,15 +76,16 @@ TEST_CASE_FIXTURE(Pair, "backward is deferred while the other member is elsewher
 }
 
 TEST_CASE("a pass that raises on one member after a bucket has left is an error on all") {
-  SimulatedGroup group(2, ReduceOp::kAverage, 3, 1);
+  ReducerGroup group(2, ReduceOp::kAverage, 3, 1);
   std::mt19937 random(0);
   group.members[0].backward({{2, 1}, {1, 1}}, true, true);
   group.members[0].step();
   group.members[1].backward({{2, 1}, {1, 1}, {0, 1}}, true);
   group.run(random);
   for (SimulatedMember& member : group.members) {
-    while (member.advance()) {}
-    CHECK(member.error == doctest::Contains("raised on some ranks"));
+    while (member.advance()) {
+    }
+    CHECK(member.error.c_str() == doctest::Contains("raised on some ranks"));
   }
 }
 

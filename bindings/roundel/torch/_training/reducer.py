@@ -10,7 +10,7 @@ from roundel import _callers, _core, _session
 from roundel._compression import NoneCompressor
 from roundel._objects import broadcast_object
 from roundel._options import indices_in_groups
-from roundel._process_sets import group_rank_in, id_of, members_of
+from roundel._process_sets import id_of, members_of
 from roundel.torch._instances import scaler_in_use
 from roundel.torch._structures import broadcast_gradients
 from roundel.torch._training import agreement
