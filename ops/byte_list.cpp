@@ -1,6 +1,8 @@
 #include "ops/byte_list.hpp"
 
-#include "ops/cpu/streams.hpp"
+#include <cstring>
+
+#include "ops/cpu/reduce.hpp"
 
 namespace roundel {
 
@@ -29,13 +31,13 @@ ByteList ByteList::slice(std::size_t offset, std::size_t length) const {
 
 void ByteList::read(std::size_t offset, std::size_t length, std::byte* destination) const {
   for_each_run(offset, length, [&](const std::byte* data, std::size_t size, std::size_t done) {
-    if (data != destination + done) cpu::copy(destination + done, data, size);
+    if (data != destination + done) std::memcpy(destination + done, data, size);
   });
 }
 
 void ByteList::write(std::size_t offset, std::size_t length, const std::byte* source) const {
   for_each_run(offset, length, [&](std::byte* data, std::size_t size, std::size_t done) {
-    if (data != source + done) cpu::copy(data, source + done, size);
+    if (data != source + done) std::memcpy(data, source + done, size);
   });
 }
 

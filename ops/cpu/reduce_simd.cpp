@@ -1,4 +1,4 @@
-// The SIMD kernels of reduce.hpp and streams.hpp, and the choice among instruction sets.
+// The SIMD kernels of reduce.hpp, and the choice among instruction sets.
 #include "ops/cpu/reduce.hpp"
 
 #include <algorithm>
@@ -7,7 +7,7 @@
 #include <tuple>
 
 #include "ops/buffer.hpp"
-#include "ops/cpu/streams.hpp"
+#include "ops/cpu/prefetch.hpp"
 
 // Highway compiles the rest of this file once for each instruction set. These four are enough for
 // work that is bound by memory.
@@ -102,11 +102,9 @@ HWY_NOINLINE void average_with_headroom(D d, const ReduceArguments& args, std::s
   if (args.sharing.mirror != nullptr) store(packed, args.sharing.mirror + i * Out::kSize);
 }
 
-/// Reduces whole vectors from element `first` on, as `streams` interleaved streams of equal length.
-/// Returns the first element that is left over.
+/// Reduces whole vectors from element `first` on. Returns the first element that is left over.
 template <class In, class Out, Combine kCombine, class D>
-std::size_t reduce_vectors(D d, const ReduceArguments& args, std::size_t first,
-                           std::size_t streams) {
+std::size_t reduce_vectors(D d, const ReduceArguments& args, std::size_t first) {
   using Lane = hn::TFromD<D>;
   const Reduction& reduction = args.reduction;
   // Locals, because the compiler must assume that a store through std::byte* changes `args`.
@@ -114,43 +112,42 @@ std::size_t reduce_vectors(D d, const ReduceArguments& args, std::size_t first,
       std::tuple(args.sources, args.output, args.sharing.mirror, args.count);
   const std::byte* const head = sources.front();
   const std::byte* const tail = sources.back();
-  const bool prefetches = args.sharing.overwrites_all_but.has_value();
-  const bool prefetches_head = prefetches && args.sharing.overwrites_all_but != 0;
-  const bool prefetches_tail = prefetches && args.sharing.overwrites_all_but != sources.size() - 1;
+  const auto overwrites = [kept = args.sharing.overwrites_all_but](std::size_t source) {
+    return kept.has_value() && kept != source;
+  };
+  const bool overwrites_head = overwrites(0);
+  const bool overwrites_tail = overwrites(sources.size() - 1);
   const bool scales_terms = reduction.prescale != 1.0;
   const bool scales_total = reduction.scales_total();
   const auto prescale = hn::Set(d, static_cast<Lane>(reduction.prescale));
   const auto postscale = hn::Set(d, static_cast<Lane>(reduction.total_factor()));
   const bool averages = reduction.divisor != 1;
 
-  const std::size_t stream = (count - first) / streams / hn::Lanes(d) * hn::Lanes(d);
-  const std::size_t end = first + streams * stream;
-  for (std::size_t start = first; start < first + stream; start += hn::Lanes(d)) {
-    for (std::size_t i = start; i < end; i += stream) {
-      const std::size_t at = i * In::kSize;
-      if (prefetches_head) prefetch_for_write(head + at);
-      if (prefetches_tail) prefetch_for_write(tail + at);
-      auto total = load_term<In>(d, head + at, scales_terms, prescale);
-      for (std::size_t s = 1; HWY_UNLIKELY(s + 1 < sources.size()); ++s) {
-        if (prefetches) prefetch_for_write(sources[s] + at);
-        total = combine<kCombine>(total, load_term<In>(d, sources[s] + at, scales_terms, prescale));
-      }
-      if (HWY_LIKELY(sources.size() > 1)) {
-        total = combine<kCombine>(total, load_term<In>(d, tail + at, scales_terms, prescale));
-      }
-      if constexpr (hwy::IsFloat<Lane>()) {
-        if (scales_total) total = hn::Mul(total, postscale);
-        if constexpr (kCombine == Combine::kSum) {
-          if (averages && HWY_UNLIKELY(!hn::AllTrue(d, is_finite(total)))) {
-            average_with_headroom<In, Out>(d, args, i);
-            continue;
-          }
+  const std::size_t end = count - (count - first) % hn::Lanes(d);
+  for (std::size_t i = first; i < end; i += hn::Lanes(d)) {
+    const std::size_t at = i * In::kSize;
+    overwrites_head ? prefetch_for_write(head + at) : prefetch_for_read(head + at);
+    overwrites_tail ? prefetch_for_write(tail + at) : prefetch_for_read(tail + at);
+    auto total = load_term<In>(d, head + at, scales_terms, prescale);
+    for (std::size_t s = 1; HWY_UNLIKELY(s + 1 < sources.size()); ++s) {
+      overwrites(s) ? prefetch_for_write(sources[s] + at) : prefetch_for_read(sources[s] + at);
+      total = combine<kCombine>(total, load_term<In>(d, sources[s] + at, scales_terms, prescale));
+    }
+    if (HWY_LIKELY(sources.size() > 1)) {
+      total = combine<kCombine>(total, load_term<In>(d, tail + at, scales_terms, prescale));
+    }
+    if constexpr (hwy::IsFloat<Lane>()) {
+      if (scales_total) total = hn::Mul(total, postscale);
+      if constexpr (kCombine == Combine::kSum) {
+        if (averages && HWY_UNLIKELY(!hn::AllTrue(d, is_finite(total)))) {
+          average_with_headroom<In, Out>(d, args, i);
+          continue;
         }
       }
-      const auto packed = Out::pack(d, total);
-      store(packed, output + i * Out::kSize);
-      if (mirror != nullptr) store(packed, mirror + i * Out::kSize);
     }
+    const auto packed = Out::pack(d, total);
+    store(packed, output + i * Out::kSize);
+    if (mirror != nullptr) store(packed, mirror + i * Out::kSize);
   }
   return end;
 }
@@ -159,13 +156,8 @@ template <class In, class Out, Combine kCombine>
 void reduce_all(const ReduceArguments& args) {
   using Lane = typename In::Lane;
   const hn::ScalableTag<Lane> whole;
-  std::size_t done = 0;
-  if (args.count * In::kSize >= kLeastForStreams) {
-    const std::size_t streams = args.sharing.overwrites_all_but ? kPrefetchingStreams : kStreams;
-    done = reduce_vectors<In, Out, kCombine>(whole, args, done, streams);
-  }
-  done = reduce_vectors<In, Out, kCombine>(whole, args, done, 1);
-  reduce_vectors<In, Out, kCombine>(hn::CappedTag<Lane, 1>(), args, done, 1);
+  const std::size_t done = reduce_vectors<In, Out, kCombine>(whole, args, 0);
+  reduce_vectors<In, Out, kCombine>(hn::CappedTag<Lane, 1>(), args, done);
 }
 
 template <class In, class Out = In>
@@ -207,47 +199,20 @@ void reduce_on_target(const Reduction& reduction, Sources sources, std::byte* ou
   }
 }
 
-/// Visits the vectors of `size` bytes as `kCount` interleaved streams, each of the same number of
-/// cache lines. Returns the offset of the first byte that is left over.
-template <std::size_t kCount, class Visit>
-HWY_INLINE std::size_t for_each_vector(std::size_t size, Visit visit) {
-  const hn::ScalableTag<std::uint8_t> d;
-  const std::size_t line = std::max(kCacheLine, hn::Lanes(d));
-  const std::size_t stream = size / kCount / line * line;
-  for (std::size_t start = 0; start < stream; start += line) {
-    for (std::size_t index = 0; index < kCount; ++index) {
-      for (std::size_t within = 0; within < line; within += hn::Lanes(d)) {
-        visit(d, index * stream + start + within);
-      }
-    }
-  }
-  return kCount * stream;
-}
-
-void copy_on_target(std::byte* to, const std::byte* from, std::size_t size) {
-  const std::size_t done = for_each_vector<kStreams>(
-      size, [=](auto d, std::size_t at) HWY_ATTR { store(load_lanes(d, from + at), to + at); });
-  std::memcpy(to + done, from + done, size - done);
-}
-
-template <bool kWrites, bool kReads>
-void exchange_lines(std::byte* shared, const std::byte* source, std::byte* destination,
-                    std::size_t size) {
-  const std::size_t done =
-      for_each_vector<kPrefetchingStreams>(size, [=](auto d, std::size_t at) HWY_ATTR {
-        if (at % kCacheLine == 0) prefetch_for_write(shared + at);
-        if constexpr (kReads) store(load_lanes(d, shared + at), destination + at);
-        if constexpr (kWrites) store(load_lanes(d, source + at), shared + at);
-      });
-  if constexpr (kReads) std::memcpy(destination + done, shared + done, size - done);
-  if constexpr (kWrites) std::memcpy(shared + done, source + done, size - done);
-}
-
 void exchange_on_target(std::byte* shared, const std::byte* source, std::byte* destination,
                         std::size_t size) {
-  if (destination == nullptr) return exchange_lines<true, false>(shared, source, destination, size);
-  if (source == nullptr) return exchange_lines<false, true>(shared, source, destination, size);
-  exchange_lines<true, true>(shared, source, destination, size);
+  const hn::ScalableTag<std::uint8_t> d;
+  std::size_t at = 0;
+  for (; at + hn::Lanes(d) <= size; at += hn::Lanes(d)) {
+    if (at % kCacheLine == 0) {
+      prefetch_for_write(shared + at);
+      prefetch_for_read(source + at);
+    }
+    store(load_lanes(d, shared + at), destination + at);
+    store(load_lanes(d, source + at), shared + at);
+  }
+  std::memcpy(destination + at, shared + at, size - at);
+  std::memcpy(shared + at, source + at, size - at);
 }
 
 const char* name_of_target() { return hwy::TargetName(HWY_TARGET); }
@@ -263,15 +228,11 @@ namespace {
 struct Kernels {
   decltype(&simd_target) name;
   decltype(&reduce_simd) reduce;
-  decltype(&cpu::copy) copy;
   decltype(&cpu::exchange_bytes) exchange_bytes;
 };
 
-#define ROUNDEL_KERNELS(CHOOSE)                                               \
-  Kernels {                                                                   \
-    CHOOSE(name_of_target), CHOOSE(reduce_on_target), CHOOSE(copy_on_target), \
-        CHOOSE(exchange_on_target)                                            \
-  }
+#define ROUNDEL_KERNELS(CHOOSE) \
+  Kernels { CHOOSE(name_of_target), CHOOSE(reduce_on_target), CHOOSE(exchange_on_target) }
 
 // The instruction sets that this CPU supports, best first. Highway's own dispatch is not used,
 // because it is in a shared library that a wheel would then need on every host.
@@ -306,17 +267,13 @@ void reduce_simd(const Reduction& reduction, Sources sources, std::byte* output,
   kernels().reduce(reduction, sources, output, sharing, count);
 }
 
-void copy(std::byte* to, const std::byte* from, std::size_t size) {
-  if (size < kLeastForStreams) {
-    std::memcpy(to, from, size);
-  } else {
-    kernels().copy(to, from, size);
-  }
-}
-
 void exchange_bytes(std::byte* shared, const std::byte* source, std::byte* destination,
                     std::size_t size) {
-  kernels().exchange_bytes(shared, source, destination, size);
+  if (source != nullptr && destination != nullptr) {
+    return kernels().exchange_bytes(shared, source, destination, size);
+  }
+  if (destination != nullptr) std::memcpy(destination, shared, size);
+  if (source != nullptr) std::memcpy(shared, source, size);
 }
 
 const char* simd_target() { return kernels().name(); }

@@ -11,6 +11,8 @@ namespace {
 /// How many interrupt checks pass before a wait looks up its call site. That is well within the
 /// shortest deadlock timeout, and long enough that few waits pay for it.
 constexpr int kInterruptsBeforeLocating = 5;
+/// They take about a microsecond, unless there is data to move.
+constexpr int kFirstPolls = 64;
 
 }  // namespace
 
@@ -94,6 +96,11 @@ bool Engine::wait(const Completion& completion, const ProcessSetWorker* worker,
     waiter.call_site = std::move(call_site);
   };
   const auto is_over = [&] { return waiter.is_over() || (options.or_until && options.or_until()); };
+  // A small operation ends within these polls, which read no clock and take the lock only once.
+  if (const std::unique_lock lock(progress_, std::try_to_lock); lock) {
+    for (int polls = 0; polls < kFirstPolls && !completion.done(); ++polls) poll();
+  }
+  if (completion.done()) return true;
   drive(kCallerBackoff, is_over, list_waiter, now_and_then);
   return completion.done();
 }

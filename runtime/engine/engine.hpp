@@ -99,7 +99,7 @@ class Engine {
   std::atomic<bool> stopping_{false};
   watchdog::Submitters submitters_;
 
-  std::mutex progress_;  // the progress lock: held for one poll, never for a wait
+  std::mutex progress_;  // the progress lock: held for a few polls, never for a wait
   std::vector<std::shared_ptr<ProcessSetWorker>> workers_;
   Waiters waiters_;
   watchdog::Observer observer_;

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include "ops/adasum/adasum_backend.hpp"
-#include "runtime/execution/executor.hpp"
 #include "runtime/execution/identity_contribution.hpp"
 #include "runtime/execution/workspace.hpp"
 #include "runtime/negotiation/signature.hpp"
@@ -130,27 +129,32 @@ Task ProcessSetWorker::serve() {
     ++rounds_;
     if (begun != 0) events_->round_ended(rounds_, begun);
     tally();
-    if (ready_.empty()) continue;
-    count_transfers(1);
-    if (std::any_of(ready_.begin(), ready_.end(), has_absent_members))
-      co_await refuse_what_needs_joined_ranks();
-    bool uses_gpu = false;
-    for (Operation*& operation : ready_) {
-      uses_gpu = uses_gpu || operation->stream_sync;
-      if (!has_result(operation->kind)) continue;
-      co_await shape_result(*cpu_.backend, *operation, group_rank, ranks_.size());
-      if (operation->request.misfit.empty()) continue;
-      refuse(*operation, operation->request.misfit);
-      operation = nullptr;
-    }
-    std::erase(ready_, nullptr);
-    // The host's executor runs last and completes every operation, since a grouped call may have
-    // tensors both on the host and on the GPU.
-    if (uses_gpu) co_await run_on_gpu();
-    if (!ready_.empty()) co_await executor.run(ready_);
-    count_transfers(-1);
+    if (!ready_.empty()) co_await execute(executor, group_rank);
+    // It ends last, so that its caller drives the others, and need not wake the coordinator.
+    if (delivered_ != nullptr) finish(*std::exchange(delivered_, nullptr));
   }
   co_await gpu_.close();
+}
+
+Task ProcessSetWorker::execute(Executor& executor, std::size_t group_rank) {
+  count_transfers(1);
+  if (std::any_of(ready_.begin(), ready_.end(), has_absent_members))
+    co_await refuse_what_needs_joined_ranks();
+  bool uses_gpu = false;
+  for (Operation*& operation : ready_) {
+    uses_gpu = uses_gpu || operation->stream_sync;
+    if (!has_result(operation->kind)) continue;
+    co_await shape_result(*cpu_.backend, *operation, group_rank, ranks_.size());
+    if (operation->request.misfit.empty()) continue;
+    refuse(*operation, operation->request.misfit);
+    operation = nullptr;
+  }
+  std::erase(ready_, nullptr);
+  // The host's executor runs last and completes every operation, since a grouped call may have
+  // tensors both on the host and on the GPU.
+  if (uses_gpu) co_await run_on_gpu();
+  if (!ready_.empty()) co_await executor.run(ready_);
+  count_transfers(-1);
 }
 
 Task ProcessSetWorker::refuse_what_needs_joined_ranks() {
@@ -240,7 +244,7 @@ void ProcessSetWorker::tally() {
     if (operation.trace_id != 0) events_->ready(operation);
     if (&operation == carried_ && ballot_.piggyback.is_loaded()) {
       ballot_.piggyback.deliver();
-      finish(operation);
+      delivered_ = &operation;
     } else {
       ready_.push_back(&operation);
     }

@@ -11,6 +11,7 @@
 #include <unordered_set>
 
 #include "runtime/execution/cpu_communicator.hpp"
+#include "runtime/execution/executor.hpp"
 #include "runtime/execution/gpu_dispatcher.hpp"
 #include "runtime/negotiation/ballot.hpp"
 #include "runtime/negotiation/negotiator.hpp"
@@ -132,6 +133,7 @@ class ProcessSetWorker {
   void cast();
   void tally();
   Operation& operation_for(const Verdict& verdict);
+  Task execute(Executor& executor, std::size_t group_rank);
   Task refuse_what_needs_joined_ranks();
   Task run_on_gpu();
   void count_transfers(int change);
@@ -162,7 +164,8 @@ class ProcessSetWorker {
   Negotiator negotiator_;
   StalemateDetector detector_;
   Ballot ballot_;
-  Operation* carried_ = nullptr;  // the operation that the ballot's piggyback was offered
+  Operation* carried_ = nullptr;    // the operation that the ballot's piggyback was offered
+  Operation* delivered_ = nullptr;  // the same, once the piggyback has given it its result
   std::vector<Verdict> verdicts_;
   std::vector<Operation*> ready_;
   PollInput input_;

@@ -5,13 +5,48 @@
 
 namespace roundel {
 
-void Ballot::encode(std::string& bytes) const {
-  wire::put_number(bytes, named.size());
-  for (const std::uint64_t word : named) wire::put_number(bytes, word);
-  for (const std::vector<CacheIndex>& indices : unnamed) {
-    wire::put_number(bytes, indices.size());
-    for (const CacheIndex index : indices) wire::put_number(bytes, index);
+namespace {
+
+// A ballot starts with a bit for each part that it has, so the usual one takes only a few bytes.
+// Those of the unnamed operations' kinds follow these.
+constexpr std::uint64_t kHasNamed = 1;
+constexpr std::uint64_t kHasRareParts = 2;
+
+constexpr std::uint64_t has_unnamed(std::size_t kind) { return std::uint64_t{4} << kind; }
+
+template <typename T>
+void put_list(std::string& bytes, const std::vector<T>& numbers) {
+  if (numbers.empty()) return;
+  wire::put_number(bytes, numbers.size());
+  for (const T number : numbers) wire::put_number(bytes, number);
+}
+
+/// Cuts `ours` to the length of their list, which is empty unless `is_sent`, and combines the rest.
+template <typename T, typename Combiner>
+void merge_prefix(std::vector<T>& ours, bool is_sent, wire::Reader& reader, Combiner combine) {
+  if (!is_sent) return ours.clear();
+  const auto count = reader.number<std::size_t>();
+  ours.resize(std::min(ours.size(), count));
+  for (std::size_t i = 0; i < count; ++i) {
+    const auto theirs = reader.number<T>();
+    if (i < ours.size()) ours[i] = combine(ours[i], theirs);
   }
+}
+
+}  // namespace
+
+void Ballot::encode(std::string& bytes) const {
+  const bool has_rare_parts = !announced.by_key.empty() || !joining.empty() || !leaving.empty() ||
+                              wait_state != WaitState::kRunning || can_defer;
+  std::uint64_t parts = (named.empty() ? 0 : kHasNamed) | (has_rare_parts ? kHasRareParts : 0);
+  for (std::size_t kind = 0; kind < unnamed.size(); ++kind) {
+    if (!unnamed[kind].empty()) parts |= has_unnamed(kind);
+  }
+  wire::put_number(bytes, parts);
+  put_list(bytes, named);
+  for (const std::vector<CacheIndex>& indices : unnamed) put_list(bytes, indices);
+  piggyback.encode(bytes);
+  if (!has_rare_parts) return;
   announced.encode(bytes);
   joining.encode(bytes);
   leaving.encode(bytes);
@@ -19,25 +54,22 @@ void Ballot::encode(std::string& bytes) const {
   if (departure == Departure::kFailure) wire::put_text(bytes, failure);
   wire::put_raw(bytes, wait_state);
   wire::put_raw(bytes, can_defer);
-  piggyback.encode(bytes);
 }
 
 void Ballot::merge(std::string_view encoded) {
   wire::Reader reader(encoded);
-  const auto merge_prefix = [&reader]<typename T>(std::vector<T>& ours, auto combine) {
-    const auto count = reader.number<std::size_t>();
-    ours.resize(std::min(ours.size(), count));
-    for (std::size_t i = 0; i < count; ++i) {
-      const auto theirs = reader.number<T>();
-      if (i < ours.size()) ours[i] = combine(ours[i], theirs);
-    }
-  };
-  merge_prefix(named, std::bit_and<>());
+  const std::uint64_t parts = reader.number();
+  merge_prefix(named, (parts & kHasNamed) != 0, reader, std::bit_and<>());
   while (!named.empty() && named.back() == 0) named.pop_back();
-  for (std::vector<CacheIndex>& indices : unnamed) {
-    merge_prefix(indices, [](CacheIndex ours, CacheIndex theirs) {
-      return ours == theirs ? ours : kNotCached;
-    });
+  for (std::size_t kind = 0; kind < unnamed.size(); ++kind) {
+    merge_prefix(
+        unnamed[kind], (parts & has_unnamed(kind)) != 0, reader,
+        [](CacheIndex ours, CacheIndex theirs) { return ours == theirs ? ours : kNotCached; });
+  }
+  piggyback.merge(reader);
+  if ((parts & kHasRareParts) == 0) {
+    wait_state = WaitState::kRunning;
+    return;
   }
   announced.merge(reader);
   joining.merge(RankSet::decode(reader));
@@ -49,7 +81,6 @@ void Ballot::merge(std::string_view encoded) {
   }
   wait_state = std::min(wait_state, reader.raw<WaitState>());
   can_defer = reader.raw<bool>() || can_defer;
-  piggyback.merge(reader);
 }
 
 bool Ballot::is_quiet() const {

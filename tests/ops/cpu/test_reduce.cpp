@@ -7,7 +7,6 @@
 #include <numeric>
 
 #include "ops/cpu/reduce.hpp"
-#include "ops/cpu/streams.hpp"
 #include "tests/support/oracle.hpp"
 
 namespace roundel::test {
@@ -101,7 +100,7 @@ TEST_CASE("every SIMD target matches the scalar reference, for every dtype and o
           const Arithmetic how{op, scalable && variant % 2 == 1 ? 0.3 : 1.0,
                                scalable && variant % 4 >= 2 ? -1.7 : 1.0};
           const int ranks = 1 + variant / 4;
-          const std::size_t count = random() % 1100 + (variant == 9 ? cpu::kLeastForStreams : 0);
+          const std::size_t count = random() % 1100 + (variant == 9 ? 16384 : 0);
           std::vector<Bytes> terms(static_cast<std::size_t>(ranks));
           for (Bytes& term : terms) term = arbitrary_elements(dtype, count, random);
           const Reduction reduction = Reduction::of(dtype, op, how.prescale, how.postscale, ranks);
@@ -126,10 +125,10 @@ TEST_CASE("every SIMD target converts every half value, and rounds every tie, as
 TEST_CASE("every SIMD target copies exactly the bytes that it is asked to") {
   std::mt19937_64 random(2);
   on_each_target([&] {
-    const std::size_t size = cpu::kLeastForStreams + random() % 1000;
+    const std::size_t size = 16384 + random() % 1000;
     const Bytes source = arbitrary_elements(DType::kUInt8, size, random);
     Bytes copied(size + 2);
-    cpu::copy(&copied[1], source.data(), size);
+    cpu::exchange_bytes(&copied[1], source.data(), nullptr, size);
     Bytes expected(size + 2);
     std::copy(source.begin(), source.end(), expected.begin() + 1);
     CHECK(copied == expected);

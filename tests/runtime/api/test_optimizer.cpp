@@ -110,6 +110,7 @@ TEST_CASE_FIXTURE(Job, "an optimizer that is misused says how") {
 // tests/runtime/api/test_on_gpu.py runs this one, with the simulation preloaded.
 TEST_CASE_FIXTURE(Job, "calls on a GPU follow the stream, and the stream them" * doctest::skip()) {
   using Pair = std::array<float, 2>;
+  simulated<int(int)>("set_device")(device().value_or(-1));
   void* const stream = simulated<void*()>("new_stream")();
   const Options options{.op = ReduceOp::kSum, .gpu = Gpu{device().value_or(-1), stream}};
   CHECK(options.gpu->device == rank);
