@@ -41,6 +41,8 @@ struct Autograd {
   nb::object storage_address;
   nb::object storage_use_count;  // None before PyTorch 2.2
   nb::object call_uncompiled;
+  nb::object batch = interned("batch");
+  nb::object lr = interned("lr");
   nb::object current = interned("current");
   nb::object has_buffers = interned("has_buffers");
   nb::object grad = interned("grad");

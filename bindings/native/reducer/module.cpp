@@ -54,14 +54,6 @@ void set_parameters(PyReducer& self, std::vector<PyEntry> given, PyGroups groups
   self.machine().set_parameters(std::move(entries), groups_from(std::move(groups)), bucket_size);
 }
 
-std::optional<StepVerdict> begin_step(PyReducer& self, std::int64_t rates,
-                                      std::optional<std::int64_t> batch, bool trusts_replaced) {
-  self.settle();
-  self.run([&] { self.machine().begin_step({rates, batch, trusts_replaced}); });
-  const StepVerdict& verdict = self.machine().verdict();
-  return verdict.is_empty() ? std::nullopt : std::optional(verdict);
-}
-
 /// The vote on a finished list of gradients, as TensorFlow and Keras have. They send the buckets
 /// themselves, since those may be part of a graph. It needs the GIL.
 class ListVote {
@@ -200,7 +192,7 @@ void define_steps(nb::module_& module) {
              self.settle();
              self.run([&] { self.machine().synchronize(); });
            })
-      .def("begin_step", begin_step, "rates"_a, "batch"_a.none(), "trusts_replaced"_a)
+      .def("finish_for_step", &PyReducer::finish_for_step)
       .def("end_step", report<&Reducer::end_step>)
       .def("send_before_join", report<&Reducer::hand_over>)
       .def("finish_before_join",

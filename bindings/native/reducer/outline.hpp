@@ -1,6 +1,7 @@
 // Notices that a program has changed an optimizer's list of parameters.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "bindings/native/reducer/autograd.hpp"
@@ -29,6 +30,18 @@ class Outline {
   }
   /// Takes what is_stale() has last seen.
   void accept() { accepted_ = now_; }
+
+  /// A hash of the groups' learning rates, unless some rate is not a plain float. It is that of
+  /// their tuple, as Python would give it.
+  [[nodiscard]] std::optional<std::int64_t> hash_of_plain_rates() const {
+    nb::list rates;
+    for (const nb::handle group : nb::getattr(optimizer_(), autograd().param_groups)) {
+      PyObject* const rate = PyDict_GetItem(group.ptr(), autograd().lr.ptr());
+      if (rate == nullptr || !PyFloat_CheckExact(rate)) return std::nullopt;
+      rates.append(nb::handle(rate));
+    }
+    return nb::hash(nb::tuple(rates));
+  }
 
  private:
   using List = std::vector<std::pair<const PyObject*, bool>>;

@@ -1,5 +1,6 @@
 #include "bindings/native/reducer/reducer.hpp"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -69,7 +70,7 @@ PyReducer* PyReducer::owner_of(const PyParameter& parameter) {
 void PyReducer::before_accumulation(PyParameter& parameter) {
   PyReducer* const self = owner_of(parameter);
   if (self == nullptr) return;
-  const nb::object alive = nb::find(self);
+  const nb::object alive = nb::borrow(self->self_);
   const auto lock = lock_with_gil(self->hook_mutex_);
   self->run([&] { self->machine_.make_way_for(parameter); });
   self->machine_.before_accumulation(parameter);
@@ -82,7 +83,7 @@ void PyReducer::after_accumulation(PyParameter& parameter) {
   }
   PyReducer* const self = owner_of(parameter);
   if (self == nullptr) return;
-  const nb::object alive = nb::find(self);
+  const nb::object alive = nb::borrow(self->self_);
   const auto lock = lock_with_gil(self->hook_mutex_);
   if (std::find(self->tasks_.begin(), self->tasks_.end(), task) == self->tasks_.end()) {
     if (self->tasks_.empty()) self->stream_.reset();
@@ -98,13 +99,13 @@ void PyReducer::await_end_of_task() {
   const std::int64_t task = autograd().task();
   if (std::find(tasks_.begin(), tasks_.end(), task) != tasks_.end()) return;
   tasks_.push_back(task);
-  autograd().queue_callback(EndOfTask(nb::find(this)));
+  autograd().queue_callback(EndOfTask(nb::borrow(self_)));
 }
 
 void PyReducer::end_task() {
   if (const nb::object outer = autograd().current_node(); !outer.is_none()) {
     // This pass was nested in a node of another, as reentrant checkpointing runs them.
-    outer.attr("register_hook")(nb::cpp_function([self = nb::find(this)](const nb::args&) {
+    outer.attr("register_hook")(nb::cpp_function([self = nb::borrow(self_)](const nb::args&) {
       nb::cast<PyReducer&>(self).await_end_of_task();
     }));
     return;
@@ -116,9 +117,8 @@ void PyReducer::end_task() {
     machine_.fail_pass();
     throw;
   }
-  const auto finish = [self = nb::find(this)] {
-    auto& reducer = nb::cast<PyReducer&>(self);
-    reducer.run([&] { reducer.machine_.finish_pass(); });
+  const auto finish = [this, alive = nb::borrow(self_)] {
+    run([this] { machine_.finish_pass(); });
   };
   if (EndOfTask::queued == 0) return finish();
   // Behind every other optimizer's end of the pass, so that all send before any waits.
@@ -143,6 +143,20 @@ void PyReducer::settle() {
   run([this] { machine_.settle(); });
 }
 
+void PyReducer::finish_for_step(bool trusts_replaced) {
+  settle();
+  reducer::StepRequest request{.trusts_replaced = trusts_replaced};
+  const std::optional<std::int64_t> rates = outline_->hash_of_plain_rates();
+  request.rates = rates ? *rates : nb::cast<std::int64_t>(call_python(this, "hash_of_rates"));
+  if (!nb::getattr(current_session(), autograd().batch).is_none()) {
+    request.batch = nb::cast<std::optional<std::int64_t>>(call_python(this, "hash_of_batch"));
+  }
+  run([&] { machine_.begin_step(request); });
+  if (!machine_.verdict().is_empty()) {
+    call_python(this, "act_on", reducer::StepVerdict(machine_.verdict()));
+  }
+}
+
 // The Optimizer
 
 std::string PyReducer::name() {
@@ -151,7 +165,7 @@ std::string PyReducer::name() {
 }
 
 void PyReducer::refresh() {
-  if (nb::cast<Outline&>(outline_).is_stale()) call_python(this, "refresh_parameters");
+  if (outline_->is_stale()) call_python(this, "refresh_parameters");
 }
 
 void PyReducer::count_round() {

@@ -28,12 +28,16 @@ class PyReducer final : public reducer::Optimizer, public GradientExchange {
 
   [[nodiscard]] reducer::Reducer& machine() { return machine_; }
   /// Gives it the optimizer's Outline, and the Counter in which its rounds are counted by name.
-  void follow(nb::object outline, nb::object rounds) {
+  void follow(std::shared_ptr<Outline> outline, nb::object rounds) {
+    self_ = nb::find(this);
     outline_ = std::move(outline);
     rounds_ = std::move(rounds);
   }
   /// Reducer::settle(), on the thread that leads the program from now on.
   void settle();
+  /// Takes part in rounds until every member is in step(). Python looks into a verdict that is not
+  /// empty.
+  void finish_for_step(bool trusts_replaced);
   /// Reports an event that may wait, and waits.
   template <typename Event>
   void run(Event event) {
@@ -74,13 +78,14 @@ class PyReducer final : public reducer::Optimizer, public GradientExchange {
   }
   template <typename... Arguments>
   nb::object call_packer(const char* method, const Arguments&... arguments) {
-    return autograd().call_uncompiled(nb::find(this).attr("packer"), method, arguments...);
+    return autograd().call_uncompiled(self_.attr("packer"), method, arguments...);
   }
   void import_bucket(std::span<const reducer::Entry> bucket, reducer::Contents contents,
                      Keepalive& keepalive);
 
   reducer::Reducer machine_;
-  nb::object outline_;
+  nb::handle self_;  // the Python object that this is part of
+  std::shared_ptr<Outline> outline_;
   nb::object rounds_;  // a Counter, by name
   nb::object name_;
   nb::object sessions_ = nb::module_::import_("roundel._session");

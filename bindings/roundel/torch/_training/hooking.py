@@ -21,8 +21,8 @@ _WRAPPED_AROUND = "_roundel_before_step"
 class StepHooks(Protocol):
     """Both are `never_compiled`."""
 
-    def before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        """Return the arguments to go on with. args[0] is the optimizer."""
+    def before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+        """Return other arguments to go on with, if any. args[0] is the optimizer."""
 
     def after(self, *call: object) -> None: ...
 
@@ -37,7 +37,8 @@ def hook_step(optimizer: torch.optim.Optimizer, hooks: StepHooks) -> None:
 
     @functools.wraps(inner)  # which keeps the mark of a scheduler's own wrapper
     def step(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = before(self, (self, *args), kwargs)
+        args = (self, *args)
+        args, kwargs = before(self, args, kwargs) or (args, kwargs)
         result = inner(*args[1:], **kwargs)
         after()
         return result
@@ -49,7 +50,7 @@ def hook_step(optimizer: torch.optim.Optimizer, hooks: StepHooks) -> None:
 def join_step(optimizer: torch.optim.Optimizer, call: Call) -> Call:
     """For an optimizer that has been hooked from within its step(), where a wrapper is too late."""
     for before in vars(optimizer).get(_WRAPPED_AROUND, ()):
-        call = before(optimizer, *call)
+        call = before(optimizer, *call) or call
     return call
 
 

@@ -51,20 +51,6 @@ class Reducer(_core.Reducer):
         self.parameters.on_change(self._take_parameters)
         _core.lead_from_this_thread()
 
-    def finish_for_step(self, trusts_replaced: bool) -> None:
-        """Take part in rounds until every member has reached step()."""
-        rates, batch = agreement.rates_of(self.parameters.optimizer()), _session.current.batch
-        place = None
-        if batch is not None and batch.loader.is_training:
-            place = hash((batch.loader.number, batch.epoch, batch.number))
-        verdict = self.begin_step(hash(rates), place, trusts_replaced)
-        if verdict is None:
-            return
-        agreement.check(verdict, self.parameters, self.planned())
-        if verdict.leader is not None:
-            process_set = self.parameters.options.process_set
-            self._copy_gradients(self.planned(), members_of(process_set)[verdict.leader])
-
     def copy_from(self, root: int) -> None:
         """Collective: take that rank's gradients, and its place in an accumulation."""
         watches, name = list(map(watch_of, self.parameters.all)), f"{self.name()}.gradients"
@@ -102,6 +88,21 @@ class Reducer(_core.Reducer):
 
     def refresh_parameters(self) -> None:
         self.parameters.refresh()
+
+    def hash_of_rates(self) -> int:
+        return hash(agreement.rates_of(self.parameters.optimizer()))
+
+    def hash_of_batch(self) -> int | None:
+        batch = _session.current.batch
+        if batch is None or not batch.loader.is_training:
+            return None
+        return hash((batch.loader.number, batch.epoch, batch.number))
+
+    def act_on(self, verdict: _core.StepVerdict) -> None:
+        agreement.check(verdict, self.parameters, self.planned())
+        if verdict.leader is not None:
+            process_set = self.parameters.options.process_set
+            self._copy_gradients(self.planned(), members_of(process_set)[verdict.leader])
 
     def measure(self) -> None:
         self._norms = norms_of(self.parameters.all)

@@ -1,5 +1,6 @@
 """Sees to it that every rank has the same weights."""
 
+import math
 import weakref
 
 import torch
@@ -15,6 +16,8 @@ from roundel.torch._training.optimizer_state import broadcast_state_of
 from roundel.torch._training.parameters import Parameters
 from roundel.torch._training.reducer import Reducer
 
+_REFRESH_STEPS = 256  # the period at which the ranks agree on the prepared models that are left
+
 # It lasts as long as the optimizers do, so that join() finds those kept across shutdown().
 _replicas: list["weakref.ref[Replica]"] = []  # oldest first
 
@@ -29,6 +32,7 @@ class Replica:
         self.steps = 0
         self._known_equal: list[torch.Tensor] | None = None
         self._check_steps = _core.replica_check_steps()
+        self._any_period = math.gcd(self._check_steps, _REFRESH_STEPS)
         self._sampler_check: SamplerCheck | None = SamplerCheck(
             parameters.all, parameters.options.process_set
         )
@@ -72,7 +76,11 @@ class Replica:
         self.steps = steps = self.steps + 1
         if self._sampler_check is not None and self._sampler_check.after_step(steps):
             self._sampler_check = None
-        if self.parameters.options.process_set.process_set_id == 0 and is_check_step(steps, 256):
+        if steps & (steps - 1) and steps % self._any_period:  # which spares most steps three calls
+            return
+        if self.parameters.options.process_set.process_set_id == 0 and is_check_step(
+            steps, _REFRESH_STEPS
+        ):
             prepared_buffers().refresh()
         if self.is_check_step(steps):
             self.refuse_drift(f"after step {steps}")

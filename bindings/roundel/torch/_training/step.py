@@ -28,9 +28,9 @@ class ReducingStep:
     @never_compiled
     def before(
         self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Call:
+    ) -> Call | None:
         controls = self._controls
-        call = with_closure(self._reducing, args, kwargs)
+        call = with_closure(self._reducing, args, kwargs) if kwargs or args[1:] else None
         if call is None:
             self._reducer.finish_for_step(controls.skips_synchronize)
         self._replica.before_step()
@@ -42,7 +42,7 @@ class ReducingStep:
                 "Roundel does not; step in that context to get the same result from both.",
                 UserWarning,
             )
-        return call or (args, kwargs)
+        return call
 
     @never_compiled
     def after(self, *_call: object) -> None:
