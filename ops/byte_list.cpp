@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "ops/cpu/reduce.hpp"
+#include "ops/cpu/prefetch.hpp"
 
 namespace roundel {
 

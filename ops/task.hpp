@@ -7,6 +7,8 @@
 #include <exception>
 #include <utility>
 
+#include "ops/spare_frames.hpp"
+
 namespace roundel {
 
 /// A computation that advances only in poll(). It may `co_await` another Task, or until(...).
@@ -25,6 +27,10 @@ class [[nodiscard]] Task {
     Frame innermost = Frame::from_promise(*this);
     bool (*is_met)(void*) = nullptr;
     void* condition = nullptr;
+
+    // NOLINTNEXTLINE(misc-new-delete-overloads): a coroutine prefers the delete that has a size
+    static void* operator new(std::size_t size) { return SpareFrames::take(size); }
+    static void operator delete(void* frame, std::size_t size) { SpareFrames::give(frame, size); }
 
     Task get_return_object() { return Task(Frame::from_promise(*this)); }
     static std::suspend_always initial_suspend() noexcept { return {}; }

@@ -171,6 +171,7 @@ executable('simulated_doctor', dependencies: instance, link_whole: [doctor_libra
 if get_option('library')
   api_tests = executable(
     'api_tests',
+    'runtime/api/test_allocations.cpp',
     'runtime/api/test_api.cpp',
     'runtime/api/test_optimizer.cpp',
     include_directories: includes,

@@ -1,5 +1,5 @@
-// Software prefetches for the loops that walk long buffers. The hardware's own prefetcher stops at
-// the end of each page, and so keeps too few cache misses in flight.
+// Software prefetches, and a copy that uses them. The hardware's own prefetcher stops at the end of
+// each page, and so keeps too few cache misses in flight.
 #pragma once
 
 #include <cstddef>
@@ -27,5 +27,10 @@ inline void prefetch_for_write(const std::byte* address) {
   __builtin_prefetch(address + kDistance, 1);
 #endif
 }
+
+/// Copies `shared` to `destination` and then `source` to `shared`, in one pass that prefetches
+/// both. Either `source` or `destination` may be null.
+void exchange_bytes(std::byte* shared, const std::byte* source, std::byte* destination,
+                    std::size_t size);
 
 }  // namespace roundel::cpu

@@ -44,11 +44,6 @@ void reduce_lists(const Reduction& reduction, std::span<const std::byte*> source
 void reduce_simd(const Reduction& reduction, Sources sources, std::byte* output, Sharing sharing,
                  std::size_t count);
 
-/// Copies `shared` to `destination` and then `source` to `shared`, in one pass that prefetches
-/// `shared` for writing. Either `source` or `destination` may be null.
-void exchange_bytes(std::byte* shared, const std::byte* source, std::byte* destination,
-                    std::size_t size);
-
 /// The name of the instruction set in use.
 const char* simd_target();
 

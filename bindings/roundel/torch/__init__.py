@@ -21,6 +21,7 @@ from roundel.torch._main_process import main_process_first, save
 from roundel.torch._main_process import (
     print as print,  # not in __all__, where it would hide Python's
 )
+from roundel.torch._optimizer import DistributedOptimizer
 from roundel.torch._prepare import prepare
 from roundel.torch._recovery.checkpoint import Checkpoint
 from roundel.torch._replicas import check_replicas
@@ -28,7 +29,6 @@ from roundel.torch._sparse import sparse_allreduce_async
 from roundel.torch._state import broadcast_parameters
 from roundel.torch._sync_batch_norm import SyncBatchNorm
 from roundel.torch._training.join import join as join  # likewise
-from roundel.torch._training.optimizer import DistributedOptimizer
 from roundel.torch._training.optimizer_state import broadcast_optimizer_state
 
 __all__ = [

@@ -16,14 +16,14 @@ from roundel.torch._data.loader import check_loader, shard
 from roundel.torch._data.shares import Split
 from roundel.torch._distributed.implicit import adapt_torchmetrics, provide_default_group
 from roundel.torch._gpu import device, init
+from roundel.torch._optimizer import is_wrapped
 from roundel.torch._prepared.optimizers import distribute, follow_models, look_at_schedules
 from roundel.torch._prepared.schedules import is_scheduler
 from roundel.torch._prepared.strays import strays
+from roundel.torch._sharding.shards import shards_of
 from roundel.torch._state import broadcast_parameters
 from roundel.torch._sync_batch_norm import SyncBatchNorm
-from roundel.torch._training.optimizer import is_wrapped
 from roundel.torch._training.options import params_of
-from roundel.torch._training.sharding import shards_of
 
 A = TypeVar("A")
 B = TypeVar("B")

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "ops/cpu/prefetch.hpp"
 #include "ops/cpu/reduce.hpp"
 #include "tests/support/oracle.hpp"
 

@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 from roundel import _basics
 from roundel._compat.torch import never_compiled
 from roundel.torch._data.separation import separation
+from roundel.torch._optimizer import DistributedOptimizer, is_wrapped
 from roundel.torch._prepared.schedules import ScheduleCheck
 from roundel.torch._training.buffers import buffers
 from roundel.torch._training.hooking import Call, hook_step
-from roundel.torch._training.optimizer import DistributedOptimizer, is_wrapped
 from roundel.torch._training.optimizer_state import broadcast_optimizer_state
 from roundel.torch._training.options import params_of
 from roundel.torch._training.watch import is_reduced

@@ -17,11 +17,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from roundel import _core, _session
 from roundel._compat.torch import current_task, is_compiling, never_compiled
 from roundel._core import CollectiveError
+from roundel.torch._optimizer import is_wrapped, wrapped_optimizers
 from roundel.torch._prepared.drift import CopyCheck, UpdateCheck
 from roundel.torch._prepared.optimizers import wrap
 from roundel.torch._state import broadcast_named
 from roundel.torch._training.hooking import Call, join_step
-from roundel.torch._training.optimizer import is_wrapped, wrapped_optimizers
 from roundel.torch._training.options import params_of
 from roundel.torch._training.watch import is_prepared, watch_of
 

@@ -10,12 +10,12 @@ import torch
 
 from roundel import _core
 from roundel._recovery import records
+from roundel.torch._optimizer import wrapped_optimizers
 from roundel.torch._recovery import gradients
 from roundel.torch._recovery.dtensors import is_dtensor
 from roundel.torch._recovery.objects import expect_state, optimizers_in, own_state_dict
 from roundel.torch._recovery.outlines import Packer, Unpacker, has
-from roundel.torch._training.optimizer import wrapped_optimizers
-from roundel.torch._training.sharding import shards_of
+from roundel.torch._sharding.shards import shards_of
 
 
 class Copy:

@@ -9,8 +9,8 @@ from roundel.torch._data.samplers import is_stateful
 from roundel.torch._recovery.dtensors import is_dtensor, laid_out_like
 from roundel.torch._recovery.outlines import Keys, Packer, Unpacker, found_at
 from roundel.torch._recovery.plain import like
+from roundel.torch._sharding.shards import Owners, shards_of
 from roundel.torch._training.options import params_of
-from roundel.torch._training.sharding import Owners, shards_of
 
 
 def own_state_dict(value: Any) -> Any:

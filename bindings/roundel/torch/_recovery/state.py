@@ -10,12 +10,12 @@ from roundel._basics import Adasum
 from roundel._recovery import commits, differences, records
 from roundel._recovery.state import ObjectState
 from roundel._recovery.together import on_all_ranks
+from roundel.torch._optimizer import wrapped_optimizers
 from roundel.torch._recovery import objects
 from roundel.torch._recovery.dtensors import is_dtensor
 from roundel.torch._recovery.handlers import StateDictHandler, StateHandler, handler_for
 from roundel.torch._recovery.outlines import Keys, Packer, Unpacker, has, is_form
 from roundel.torch._recovery.own import OwnState, is_only_own
-from roundel.torch._training.optimizer import wrapped_optimizers
 from roundel.torch._training.options import params_of
 
 _STATE = "_saved"  # the key in a commit, and the handler's attribute, for an object's state

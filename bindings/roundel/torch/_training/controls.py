@@ -3,17 +3,14 @@
 import contextlib
 import weakref
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 
 from roundel._compat.torch import never_compiled
 from roundel._options import checked_passes
-from roundel._process_sets import members_of
 from roundel.torch._training.hooking import takes_hooks
 from roundel.torch._training.options import Options
 from roundel.torch._training.reducer import Reducer
-from roundel.torch._training.sharding import shards_of
 
 _METHODS = "no_sync", "set_backward_passes_per_step", "skip_synchronize", "synchronize"
 
@@ -27,13 +24,11 @@ class Controls:
         self._optimizer = weakref.ref(optimizer)
         self._reducer = reducer
 
-    def install(self, options: Options, passes: int, is_sharded: bool) -> None:
+    def install(self, options: Options, passes: int) -> None:
         """They go on the object and not its class, and so stay out of its pickles."""
         optimizer = self._optimizer()
         assert optimizer is not None
         vars(optimizer).update({name: getattr(self, name) for name in _METHODS})
-        if is_sharded:  # only then, since Lightning takes it for a sign of sharding
-            vars(optimizer)["consolidate_state_dict"] = partial(_consolidate, optimizer, options)
         for name, value in {
             "backward_passes_per_step": passes,
             "gradient_predivide_factor": options.predivide,
@@ -84,15 +79,3 @@ class Controls:
     def _restart_count(self, *_optimizer: object) -> None:
         if self._reducer is not None:
             self._reducer.passes = 0
-
-
-def _consolidate(optimizer: torch.optim.Optimizer, options: Options, to: int | None = None) -> None:
-    """Every rank calls it. Until the next step, `state_dict()` then works on rank `to`.
-
-    That is the lowest rank by default.
-    """
-    members = members_of(options.process_set)
-    if to is not None and to not in members:
-        raise ValueError(f"to is {to!r}, which is not in {options.process_set}")
-    if (shards := shards_of(optimizer)) is not None:
-        shards.gather(members[0] if to is None else to)

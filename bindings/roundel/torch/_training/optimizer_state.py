@@ -7,7 +7,8 @@ from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel.torch._state import broadcast_named
 from roundel.torch._structures import broadcast_structure
 from roundel.torch._training.options import params_of
-from roundel.torch._training.sharding import shards_of
+
+SHARDS_ATTRIBUTE = "_roundel_shards"  # in which an optimizer with shard=True has its Shards
 
 
 def broadcast_optimizer_state(
@@ -48,7 +49,7 @@ def broadcast_state_of(
         (position_of.get(key), None if key in position_of else key, value)
         for key, value in optimizer.state.items()
     ]
-    shards = shards_of(optimizer)
+    shards = getattr(optimizer, SHARDS_ATTRIBUTE, None)
     # Shards are one state already, of which the root has only a part.
     sent = options, None if shards is not None and shards.have_owners() else state
     options, received = broadcast_structure(

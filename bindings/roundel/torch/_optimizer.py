@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -10,10 +11,11 @@ from roundel._basics import Adasum, Average
 from roundel._compression import Compresses, NoneCompressor
 from roundel._options import Groups, checked_groups, checked_passes
 from roundel._process_sets import ProcessSet, global_process_set, members_of
+from roundel.torch._sharding.coupling import refuse_coupling
+from roundel.torch._sharding.step import consolidate, shard_step
 from roundel.torch._training import naming
 from roundel.torch._training.adasum import AdasumStep
 from roundel.torch._training.controls import Controls
-from roundel.torch._training.coupling import refuse_coupling
 from roundel.torch._training.hooking import hook_step
 from roundel.torch._training.options import (
     Options,
@@ -23,7 +25,6 @@ from roundel.torch._training.options import (
 from roundel.torch._training.parameters import Parameters
 from roundel.torch._training.reducer import Reducer
 from roundel.torch._training.replica import Replica
-from roundel.torch._training.sharded_step import shard_step
 from roundel.torch._training.step import ReducingStep
 
 OptimizerT = TypeVar("OptimizerT", bound=torch.optim.Optimizer)
@@ -113,6 +114,8 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name
             shard_step(optimizer, replica)
         step = ReducingStep(replica, reducer, controls) if reducer else AdasumStep(replica)
         hook_step(optimizer, step)
-    controls.install(options, passes, shard)
+    controls.install(options, passes)
+    if shard:  # only then, since Lightning takes it for a sign of sharding
+        vars(optimizer)["consolidate_state_dict"] = partial(consolidate, optimizer, options)
     _wrapped.add(optimizer)
     return optimizer

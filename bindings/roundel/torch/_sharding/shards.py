@@ -15,12 +15,11 @@ from roundel._objects import allgather_object
 from roundel._process_sets import id_of, members_of
 from roundel.torch._framework import FRAMEWORK
 from roundel.torch._structures import broadcast_structure
+from roundel.torch._training.optimizer_state import SHARDS_ATTRIBUTE
 from roundel.torch._training.options import params_of
 from roundel.torch._training.parameters import Parameters
 
 Owners = dict[torch.Tensor, int]  # a rank for each parameter
-
-_ATTRIBUTE = "_roundel_shards"
 
 
 class _Update(NamedTuple):
@@ -49,7 +48,7 @@ class Shards:
         self._owned_ids: set[int] = set()  # hashing a tensor would be a call of Python
         self._update: _Update | None = None
         self._has_gathered = False  # whether the others' states are here too, on the host
-        vars(parameters.optimizer())[_ATTRIBUTE] = self
+        vars(parameters.optimizer())[SHARDS_ATTRIBUTE] = self
 
     def have_owners(self) -> bool:
         return bool(self._owners)
@@ -219,4 +218,4 @@ class Shards:
 def shards_of(optimizer: object) -> Shards | None:
     """It sees through wrappers that pass attributes on, as Lightning's does."""
     is_optimizer = isinstance(optimizer, torch.optim.Optimizer)
-    return getattr(optimizer, _ATTRIBUTE, None) if is_optimizer else None
+    return getattr(optimizer, SHARDS_ATTRIBUTE, None) if is_optimizer else None

@@ -10,8 +10,8 @@ from roundel._compat.torch import version_of
 from roundel._core import CollectiveError
 from roundel._objects import allgather_object
 from roundel._process_sets import members_of
+from roundel.torch._sharding.shards import Shards
 from roundel.torch._training.replica import Replica
-from roundel.torch._training.sharding import Shards
 
 _Plain = bool | int | float | str | None
 

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from roundel._compat.torch import POST_HOOKS, PRE_HOOKS, never_compiled
+from roundel._process_sets import members_of
+from roundel.torch._sharding.drift import DriftCheck
+from roundel.torch._sharding.shards import Shards, shards_of
 from roundel.torch._training.hooking import with_closure
+from roundel.torch._training.options import Options
 from roundel.torch._training.replica import Replica
-from roundel.torch._training.shard_drift import DriftCheck
-from roundel.torch._training.sharding import Shards
 
 
 def shard_step(optimizer: torch.optim.Optimizer, replica: Replica) -> None:
@@ -48,6 +50,18 @@ def shard_step(optimizer: torch.optim.Optimizer, replica: Replica) -> None:
     vars(optimizer).update(step=types.MethodType(step, optimizer), __getstate__=get_state)
     optimizer.register_state_dict_pre_hook(shards.refuse_fragment)
     optimizer.register_load_state_dict_post_hook(shards.forget_owners)
+
+
+def consolidate(optimizer: torch.optim.Optimizer, options: Options, to: int | None = None) -> None:
+    """Every rank calls it. Until the next step, `state_dict()` then works on rank `to`.
+
+    That is the lowest rank by default.
+    """
+    members = members_of(options.process_set)
+    if to is not None and to not in members:
+        raise ValueError(f"to is {to!r}, which is not in {options.process_set}")
+    if (shards := shards_of(optimizer)) is not None:
+        shards.gather(members[0] if to is None else to)
 
 
 def _called_ahead(closure: Callable[[], Any]) -> Callable[[], Any]:
