@@ -49,7 +49,7 @@ core_library = static_library(
   'reducer/parameter_list.cpp',
   'reducer/plan.cpp',
   'reducer/reducer.cpp',
-  'reducer/round.cpp',
+  'reducer/sync.cpp',
   'startup/findings.cpp',
   'startup/rank_context.cpp',
   'startup/watch.cpp',

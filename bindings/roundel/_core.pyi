@@ -224,7 +224,7 @@ class Marks:
     def change(self) -> Change: ...
     def survivors(self) -> list[Any]: ...
 
-class StepVerdict:
+class StepChecks:
     has_reduced: bool
     leader: int | None
     changed_totals: bool
@@ -241,7 +241,7 @@ class Reducer:
     def __init__(
         self, process_set: int, arithmetic: tuple[int, float, float], is_compressed: bool, /
     ) -> None: ...
-    def follow(self, outline: Outline, rounds: Counter[str], /) -> None: ...
+    def follow(self, outline: Outline, syncs: Counter[str], /) -> None: ...
     def set_parameters(
         self,
         entries: Sequence[tuple[Parameter, str, int, bool, int]],

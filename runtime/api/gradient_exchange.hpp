@@ -24,7 +24,7 @@ class GradientExchange : public reducer::Network {
   void send_vote(const std::shared_ptr<const reducer::Plan>& plan, const reducer::Vote& vote) final;
   void send_withheld(const reducer::Plan& plan, const reducer::Withheld& withheld) final;
   bool send_extras(std::span<reducer::Parameter* const> /*sparse*/) override { return false; }
-  void end_round() override { small_work_ = {}; }
+  void end_sync() override { small_work_ = {}; }
   [[nodiscard]] const reducer::Vote& merged_vote() const final { return *vote_; }
   [[nodiscard]] reducer::Withheld joined() const final;
   [[nodiscard]] reducer::Withheld merged_withheld() const final { return *withheld_; }
@@ -37,7 +37,7 @@ class GradientExchange : public reducer::Network {
   /// The ranks that had joined when the last vote was merged.
   [[nodiscard]] const RankSet& joined_ranks() const { return joined_ranks_; }
 
-  /// Each waits for one stage of the round. Those that return a bool do so as Work::wait() does.
+  /// Each waits for one stage of the sync. Those that return a bool do so as Work::wait() does.
   virtual bool wait(const Work& work, Defer defer) { return work.wait({.defer = defer}); }
   virtual void wait_for_buckets() = 0;
   virtual bool wait_for_extras(Defer /*defer*/) { return true; }

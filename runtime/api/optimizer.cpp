@@ -68,14 +68,14 @@ Request model_for(const std::vector<Parameter>& parameters, const Options& optio
 }
 
 /// All that the reducer asks of the optimizer. Its parameters are fixed, and it has no passes that
-/// run no round.
+/// run no sync.
 class FixedOptimizer final : public reducer::Optimizer {
  public:
   explicit FixedOptimizer(std::string name) : name_(std::move(name)) {}
 
   std::string name() override { return name_; }
   void refresh() override {}
-  void count_round() override {}
+  void count_sync() override {}
   std::int64_t pass_number() override { return 0; }
   bool has_loss_scaler() override { return false; }
   void warn(const std::string& message) override {

@@ -1,4 +1,4 @@
-// The backward passes that run no round, and what the program does to their gradients.
+// The backward passes that run no sync, and what the program does to their gradients.
 #pragma once
 
 #include <cstddef>
@@ -11,22 +11,22 @@ namespace roundel::reducer {
 /// the same to Roundel but for its factor, and is wrong.
 bool is_plain_division(double factor);
 
-/// Counts an optimizer's passes since its last round, and says which pass is to reduce. A plain
+/// Counts an optimizer's passes since its last sync, and says which pass is to reduce. A plain
 /// value.
 struct Accumulation {
   [[nodiscard]] bool next_pass_reduces() const {
     // A restored loop may have lost its own count, and then may clip and step after any pass.
-    return !is_suspended && (passes + 1 >= passes_per_step || rounds_since_restore.value_or(0) > 0);
+    return !is_suspended && (passes + 1 >= passes_per_step || syncs_since_restore.value_or(0) > 0);
   }
   /// Takes the count from a checkpoint.
   void restore(std::size_t count) {
     passes = count;
-    rounds_since_restore.reset();
-    if (count > 0 && count < passes_per_step) rounds_since_restore = 0;
+    syncs_since_restore.reset();
+    if (count > 0 && count < passes_per_step) syncs_since_restore = 0;
   }
-  void end_with_round() {
+  void end_with_sync() {
     passes = 0;
-    if (rounds_since_restore) ++*rounds_since_restore;
+    if (syncs_since_restore) ++*syncs_since_restore;
   }
 
   std::size_t passes_per_step = 1;
@@ -36,7 +36,7 @@ struct Accumulation {
   /// aside. It is infinite after a change that no factor can make right.
   double growth = 1;
   /// It is set from a restore that was part-way through an accumulation, until the next step.
-  std::optional<std::size_t> rounds_since_restore{};
+  std::optional<std::size_t> syncs_since_restore{};
 };
 
 }  // namespace roundel::reducer

@@ -67,7 +67,7 @@ void Carry::before_sending(Parameter& parameter) const {
   if (takes_out_) parameter.set_to_zero();
 }
 
-void Carry::after_round(std::span<Parameter* const> parameters, double lost_share) const {
+void Carry::after_sync(std::span<Parameter* const> parameters, double lost_share) const {
   if (!is_active_) return;
   for (Parameter* parameter : parameters) {
     const std::uint64_t identity = parameter->stamp().identity;

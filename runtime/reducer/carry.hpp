@@ -41,7 +41,7 @@ class Carry {
   /// For a gradient that may not have been touched by a pass since its total was made.
   void before_sending(Parameter& parameter) const;
   /// Puts the lost share back, and notes that the gradients are totals.
-  void after_round(std::span<Parameter* const> parameters, double lost_share) const;
+  void after_sync(std::span<Parameter* const> parameters, double lost_share) const;
   void after_step(Parameter& parameter) const;
 
  private:

@@ -24,7 +24,7 @@ class ParameterList {
   void claim(void (*on_loss)(Reducer&));
   void lose_one();
   /// Keeps reducing the parameters of the present plan until settle_debts(), even if they are
-  /// frozen: they have gradients that no round has seen.
+  /// frozen: they have gradients that no sync has seen.
   void owe_plan();
   void settle_debts();
   void announce_accumulations() const;

@@ -35,7 +35,7 @@ struct Entry {
   bool is_on_gpu = false;
 };
 
-/// What stays the same from one round to the next. It is immutable.
+/// What stays the same from one sync to the next. It is immutable.
 struct Plan {
   static constexpr std::size_t kNoBucket = SIZE_MAX;
 

@@ -15,7 +15,7 @@ enum class Contents : std::uint8_t {
   kZeros,  // only so that the other members' bucket can end
 };
 
-/// Starts the operations of a round. Reducer::awaited() then says which of them to wait for.
+/// Starts the operations of a sync. Reducer::awaited() then says which of them to wait for.
 class Network {
  public:
   virtual ~Network() = default;
@@ -28,8 +28,8 @@ class Network {
   /// Starts whatever follows the buckets: the `sparse` gradients, and a model's buffers. Returns
   /// false if there is nothing.
   virtual bool send_extras(std::span<Parameter* const> sparse) = 0;
-  /// Lets go of the round's tensors. After a failure some operations may still be using them.
-  virtual void end_round() = 0;
+  /// Lets go of the sync's tensors. After a failure some operations may still be using them.
+  virtual void end_sync() = 0;
 
   /// The results, each once it has arrived.
   [[nodiscard]] virtual const Vote& merged_vote() const = 0;
@@ -47,8 +47,8 @@ class Optimizer {
   virtual std::string name() = 0;
   /// Calls Reducer::set_parameters() if the program has added, frozen or unfrozen any.
   virtual void refresh() = 0;
-  /// Called after each round, whatever it has reduced.
-  virtual void count_round() = 0;
+  /// Called after each sync, whatever it has reduced.
+  virtual void count_sync() = 0;
   /// The number of the backward pass under way. It is the same for all optimizers.
   virtual std::int64_t pass_number() = 0;
   /// Whether a loss scaler may skip a step, on gradients that it takes for reduced.

@@ -22,7 +22,7 @@ Reducer::Reducer(Member member, ReduceOp op, Network& network, Optimizer& optimi
       optimizer_(&optimizer),
       uneven_pass_(&uneven),
       carry_(op, member.group_rank, member.group_size),
-      round_(member, op, carry_, network) {}
+      sync_(member, op, carry_, network) {}
 
 // Parameters
 
@@ -44,18 +44,18 @@ void Reducer::claim_parameters() {
 }
 
 void Reducer::refresh() {
-  if (!round_.is_open()) optimizer_->refresh();
+  if (!sync_.is_open()) optimizer_->refresh();
 }
 
 // A backward pass
 
 void Reducer::make_way_for(const Parameter& parameter) {
   if (state_ == State::kDeferred) return;  // enter_pass() refuses that
-  if (round_.has_voted()) {
+  if (sync_.has_voted()) {
     call_ = Call::kNextPass;
-  } else if (round_.has_sent(parameter)) {
+  } else if (sync_.has_sent(parameter)) {
     // Reentrant checkpointing accumulates twice into a shared parameter, here after its bucket has
-    // left. The round has to end first, and another follows.
+    // left. The sync has to end first, and another follows.
     activate_carry();
     vote_after_backward();
     reduced_in_ = optimizer_->pass_number();
@@ -71,7 +71,7 @@ void Reducer::before_accumulation(Parameter& parameter) {
 
 void Reducer::enter_pass(Parameter& first) {
   if (state_ == State::kDeferred) throw CollectiveError(after_deferral(messages::kChangedInFlight));
-  if (round_.has_voted()) throw CollectiveError(messages::kInterrupted);
+  if (sync_.has_voted()) throw CollectiveError(messages::kInterrupted);
   if (state_ == State::kAccumulating) resume_accumulation(first);
   if (state_ == State::kFinal) dropped_totals_ = marks_.are_dropped();
   add_to_totals(&first);
@@ -79,7 +79,7 @@ void Reducer::enter_pass(Parameter& first) {
   state_ = State::kBackward;
   // This one announcement then gives notice, in time, that a pass is about to add to totals.
   if (std::exchange(first_, &first) != &first) first.announce_accumulations();
-  if (round_.is_open()) return;
+  if (sync_.is_open()) return;
   optimizer_->refresh();
   if (!overlap_.is_on()) overlap_.begin(parameters_.plan(*optimizer_));
 }
@@ -88,24 +88,24 @@ void Reducer::after_accumulation(Parameter& parameter) {
   if (state_ == State::kDeferred) throw CollectiveError(after_deferral(messages::kChangedInFlight));
   carry_.after_accumulation(parameter);
   const auto bucket = overlap_.advance(&parameter, &parameter == gets_gradient_);
-  if (bucket && accumulation_.next_pass_reduces()) open_round().send_early(*bucket);
+  if (bucket && accumulation_.next_pass_reduces()) open_sync().send_early(*bucket);
 }
 
 bool Reducer::end_pass() {
   if (state_ != State::kBackward) return false;  // a hook has called step()
   overlap_.advance(nullptr, false);
   overlap_.end();
-  if (!round_.is_open() && !accumulation_.next_pass_reduces()) {
+  if (!sync_.is_open() && !accumulation_.next_pass_reduces()) {
     add_pass();
     return false;
   }
-  accumulation_.end_with_round();
+  accumulation_.end_with_sync();
   vote_after_backward();
   return true;
 }
 
 void Reducer::finish_pass() {
-  if (!round_.has_voted()) return;
+  if (!sync_.has_voted()) return;
   reduced_in_ = optimizer_->pass_number();
   call_ = Call::kEndOfPass;
 }
@@ -113,8 +113,8 @@ void Reducer::finish_pass() {
 void Reducer::fail_pass() {
   if (state_ != State::kBackward) return;
   overlap_.end();
-  state_ = round_.is_open() ? State::kFailed : State::kIdle;
-  if (round_.is_open()) round_.vote_failed();
+  state_ = sync_.is_open() ? State::kFailed : State::kIdle;
+  if (sync_.is_open()) sync_.vote_failed();
 }
 
 void Reducer::add_pass() {
@@ -157,7 +157,7 @@ void Reducer::add_to_totals(const Parameter* accumulated) {
   missed_a_total_ = std::erase(totals, accumulated) != 0;
   if (totals.empty()) return;
   activate_carry();
-  carry_.after_round(totals, 0);
+  carry_.after_sync(totals, 0);
 }
 
 void Reducer::activate_carry() {
@@ -172,8 +172,8 @@ void Reducer::settle() {
     throw CollectiveError(after_deferral(messages::kChangedInFlight));
   }
   is_part_way_ = false;
-  if (round_.is_open()) fail_pass();
-  if (round_.has_voted()) call_ = Call::kSynchronize;
+  if (sync_.is_open()) fail_pass();
+  if (sync_.has_voted()) call_ = Call::kSynchronize;
 }
 
 void Reducer::prepare_for_step() {
@@ -195,16 +195,16 @@ void Reducer::synchronize() {
 
 void Reducer::begin_step(const StepRequest& request) {
   prepare_for_step();
-  if (std::exchange(accumulation_.rounds_since_restore, std::nullopt).value_or(0) > 1) {
+  if (std::exchange(accumulation_.syncs_since_restore, std::nullopt).value_or(0) > 1) {
     optimizer_->warn(messages::kLongFirstStep);
   }
   is_part_way_ = state_ == State::kAccumulating;
   double growth = std::exchange(accumulation_.growth, 1);
   if (is_part_way_) growth *= growth_of_unreduced(nullptr);
-  verdict_ = {.growth = growth == 0 ? 1 : growth};
+  checks_ = {.growth = growth == 0 ? 1 : growth};
   trusts_replaced_ = request.trusts_replaced;
   step_status_ = {.stepping = 1,
-                  .changed_unreduced = verdict_.growth != 1,
+                  .changed_unreduced = checks_.growth != 1,
                   .rates = SharedHash::of(request.rates),
                   .batch = SharedHash::of(request.batch)};
   vote_from_step();
@@ -227,7 +227,7 @@ void Reducer::vote_from_step() {
   status.is_behind = is_behind_;
   status.is_not_behind = is_behind_ ? 0 : precedence;
   status.leads = leads ? precedence : 0;
-  open_round().vote(status);
+  open_sync().vote(status);
   state_ = has_totals ? State::kConfirming : State::kReducing;
   call_ = Call::kStep;
 }
@@ -247,20 +247,20 @@ void Reducer::end_step() {
 // join() and checkpoints
 
 void Reducer::hand_over() {
-  if (round_.is_open() || state_ != State::kAccumulating || marks_.are_dropped()) return;
-  open_round().send_rest();
-  round_.vote({.joining = 1});
+  if (sync_.is_open() || state_ != State::kAccumulating || marks_.are_dropped()) return;
+  open_sync().send_rest();
+  sync_.vote({.joining = 1});
   state_ = State::kReducing;
 }
 
 void Reducer::finish_handing_over() {
-  if (round_.has_voted()) call_ = Call::kJoin;
+  if (sync_.has_voted()) call_ = Call::kJoin;
 }
 
 void Reducer::end_join() {
-  if (!round_.is_open()) return;
+  if (!sync_.is_open()) return;
   failed();
-  optimizer_->count_round();
+  optimizer_->count_sync();
 }
 
 void Reducer::accept_totals() {
@@ -281,7 +281,7 @@ Progress Reducer::progress() const {
 void Reducer::resume(const Progress& progress) {
   refresh();
   end_step();
-  if (!round_.is_open()) state_ = State::kIdle;
+  if (!sync_.is_open()) state_ = State::kIdle;
   accumulation_.growth = 1;
   if (progress.are_totals) {
     accept_totals();
@@ -291,34 +291,34 @@ void Reducer::resume(const Progress& progress) {
   accumulation_.restore(progress.passes);
 }
 
-// Rounds
+// Syncs
 
-Round& Reducer::open_round() {
-  if (!round_.is_open()) round_.open(parameters_.plan(*optimizer_));
-  return round_;
+Sync& Reducer::open_sync() {
+  if (!sync_.is_open()) sync_.open(parameters_.plan(*optimizer_));
+  return sync_;
 }
 
 void Reducer::vote_after_backward() {
-  state_ = State::kBackward;  // so that fail_pass() can end the round, if a bucket is refused
-  open_round().send_rest();
-  round_.vote({.ended_backward = 1});
+  state_ = State::kBackward;  // so that fail_pass() can end the sync, if a bucket is refused
+  open_sync().send_rest();
+  sync_.vote({.ended_backward = 1});
   state_ = State::kReducing;
 }
 
 Defer Reducer::patience() const {
-  // Every member is in the round by then, so the buckets will arrive.
-  if (round_.stage() == Stage::kBuckets || call_ == Call::kNextPass) return Defer::kNever;
+  // Every member is in the sync by then, so the buckets will arrive.
+  if (sync_.stage() == Stage::kBuckets || call_ == Call::kNextPass) return Defer::kNever;
   if (call_ != Call::kSynchronize && call_ != Call::kStep) return Defer::kWhenAllBlocked;
   return has_stepped_ && !is_part_way_ ? Defer::kNever : Defer::kAsLastResort;
 }
 
 void Reducer::arrived() {
-  if (state_ == State::kConfirming && round_.has_just_missed_a_member()) add_to_totals(nullptr);
-  round_.advance();
-  if (round_.is_open()) return;
+  if (state_ == State::kConfirming && sync_.has_just_missed_a_member()) add_to_totals(nullptr);
+  sync_.advance();
+  if (sync_.is_open()) return;
   const Call call = std::exchange(call_, Call::kNone);
-  end_round();
-  const Outcome& outcome = round_.outcome();
+  end_sync();
+  const Outcome& outcome = sync_.outcome();
   if (call == Call::kMidPass) state_ = State::kBackward;
   if (outcome.is_uneven() && (call == Call::kMidPass || call == Call::kEndOfPass)) {
     *uneven_pass_ = reduced_in_;
@@ -330,47 +330,47 @@ void Reducer::arrived() {
     if (call == Call::kStep) reduced_in_.reset();
   }
   if (call != Call::kStep) return;
-  if (outcome.are_all_stepping()) return judge_step(outcome);
+  if (outcome.are_all_stepping()) return conclude_step(outcome);
   if (std::exchange(is_part_way_, false) && optimizer_->has_loss_scaler()) {
     throw CollectiveError(messages::kScalerSkippedStep);
   }
   vote_from_step();
 }
 
-void Reducer::judge_step(const Outcome& outcome) {
+void Reducer::conclude_step(const Outcome& outcome) {
   const StepStatus& all = outcome.status;
   has_stepped_ = true;
-  // What a leader has made of its gradients is in the totals, if there has been a round since.
+  // What a leader has made of its gradients is in the totals, if there has been a sync since.
   std::int32_t leader = outcome.has_reduced ? 0 : all.leads;
   if (leader == 0 && all.is_behind != 0) {
     if (all.is_not_behind == 0) throw CollectiveError(messages::kLeaderHasJoined);
     leader = all.is_not_behind;
   }
-  if (leader != 0) verdict_.leader = member_.group_size - static_cast<std::size_t>(leader);
-  verdict_.has_reduced = outcome.has_reduced;
-  verdict_.changed_totals = all.changed_totals != 0 && !outcome.has_reduced && leader == 0;
-  verdict_.changed_unreduced = all.changed_unreduced != 0;
-  verdict_.rates_differ = all.rates.differs();
-  verdict_.batches_differ = all.batch.differs();
+  if (leader != 0) checks_.leader = member_.group_size - static_cast<std::size_t>(leader);
+  checks_.has_reduced = outcome.has_reduced;
+  checks_.changed_totals = all.changed_totals != 0 && !outcome.has_reduced && leader == 0;
+  checks_.changed_unreduced = all.changed_unreduced != 0;
+  checks_.rates_differ = all.rates.differs();
+  checks_.batches_differ = all.batch.differs();
 }
 
-void Reducer::end_round() {
-  const Outcome& outcome = round_.outcome();
+void Reducer::end_sync() {
+  const Outcome& outcome = sync_.outcome();
   overlap_.end();
   follows_unreduced_ = false;
-  // A restore may have come between a failed pass and the end of its round, and its state stands.
+  // A restore may have come between a failed pass and the end of its sync, and its state stands.
   if (state_ == State::kConfirming) {
     state_ = State::kFinal;
   } else if (state_ != State::kFinal && state_ != State::kAccumulating) {
     state_ = State::kIdle;
   }
-  optimizer_->count_round();
+  optimizer_->count_sync();
   const bool is_out_of_step =
       outcome.has_reduced && ((dropped_totals_ && outcome.some_withheld) ||
                               (dropped_unreduced_ && outcome.status.joining != 0));
   dropped_totals_ = dropped_unreduced_ = false;
   if (is_out_of_step) throw CollectiveError(messages::kNotInTheSameStep);
-  if (outcome.has_reduced) note_totals(round_.plan().parameters, outcome.lost_share);
+  if (outcome.has_reduced) note_totals(sync_.plan().parameters, outcome.lost_share);
 }
 
 void Reducer::note_totals(std::span<Parameter* const> parameters, double lost_share) {
@@ -378,7 +378,7 @@ void Reducer::note_totals(std::span<Parameter* const> parameters, double lost_sh
     throw CollectiveError(messages::kShareIsLost);
   }
   if (lost_share != 0) activate_carry();
-  carry_.after_round(parameters, lost_share);
+  carry_.after_sync(parameters, lost_share);
   marks_.take(parameters_.entries());
   state_ = State::kFinal;
 }
@@ -396,7 +396,7 @@ void Reducer::deferred() {
       throw CollectiveError(messages::kScalerSkippedStep);
     }
     if (has_stepped_) throw CollectiveError(messages::kSteppedPartWay);
-    throw CollectiveError(fmt::format(messages::kNoFirstStep, round_.plan().name, entries.size(),
+    throw CollectiveError(fmt::format(messages::kNoFirstStep, sync_.plan().name, entries.size(),
                                       entries.empty() ? "" : entries.front().label));
   }
   *uneven_pass_ = reduced_in_;
@@ -411,7 +411,7 @@ void Reducer::deferred() {
 }
 
 void Reducer::failed() {
-  round_.close();
+  sync_.close();
   overlap_.end();
   call_ = Call::kNone;
   was_uneven_ = has_led_ = is_behind_ = false;

@@ -11,14 +11,14 @@
 #include "runtime/reducer/marks.hpp"
 #include "runtime/reducer/overlap.hpp"
 #include "runtime/reducer/parameter_list.hpp"
-#include "runtime/reducer/round.hpp"
+#include "runtime/reducer/sync.hpp"
 
 namespace roundel::reducer {
 
 enum class State : std::uint8_t {
   kIdle,          // nothing is known of the gradients, so any there are count as this member's own
   kBackward,      // a pass is under way, and buckets may have left
-  kAccumulating,  // passes have ended with no round, so the gradients are this member's own
+  kAccumulating,  // passes have ended with no sync, so the gradients are this member's own
   kReducing,      // it has voted for a reduction
   kDeferred,      // the same, and backward() has returned, since others wait for it elsewhere
   kFailed,        // a pass has raised after a bucket had left, and it has voted so
@@ -36,7 +36,7 @@ struct StepRequest {
 
 /// What the members have to do or look into before they update their weights. It is the same on all
 /// of them but for `growth`, and in a usual step it is empty.
-struct StepVerdict {
+struct StepChecks {
   bool has_reduced = false;  // the gradients became final only in step()
   /// The group rank whose gradients all must take, followed by accept_totals().
   std::optional<std::size_t> leader{};
@@ -54,12 +54,12 @@ struct StepVerdict {
 
 /// How far an optimizer has got towards its next step, as a checkpoint keeps it.
 struct Progress {
-  std::size_t passes = 0;   // since the last round
+  std::size_t passes = 0;   // since the last sync
   bool is_pending = false;  // whether it has gradients that no step has used
   bool are_totals = false;  // whether those have been reduced
 };
 
-/// The last backward pass that ran some optimizer's round on this rank, while other ranks took part
+/// The last backward pass that ran some optimizer's sync on this rank, while other ranks took part
 /// from step(). All of a rank's Reducers share one.
 using UnevenPass = std::optional<std::int64_t>;
 
@@ -77,14 +77,14 @@ class Reducer {
   /// Whether buckets leave during the pass that is under way.
   [[nodiscard]] bool overlaps() const { return overlap_.is_on(); }
 
-  /// Takes the parameters over from any other Reducer. No round may be open.
+  /// Takes the parameters over from any other Reducer. No sync may be open.
   void set_parameters(std::vector<Entry> entries, Groups groups, std::size_t bucket_size);
-  /// Calls Optimizer::refresh(), unless a round is open.
+  /// Calls Optimizer::refresh(), unless a sync is open.
   void refresh();
 
   // The events of a backward pass.
 
-  /// Ends a round that is using the parameter's gradient. It may wait.
+  /// Ends a sync that is using the parameter's gradient. It may wait.
   void make_way_for(const Parameter& parameter);
   void before_accumulation(Parameter& parameter);
   /// Call it ahead of after_accumulation() for the first gradient of a pass, or of a nested pass.
@@ -98,25 +98,25 @@ class Reducer {
 
   // The events of a step. All but the last may wait.
 
-  /// Ends the round that passes have left open, if any. The next two need that first.
+  /// Ends the sync that passes have left open, if any. The next two need that first.
   void settle();
-  /// Unless the gradients are final, runs a round as the end of a pass would.
+  /// Unless the gradients are final, runs a sync as the end of a pass would.
   void synchronize();
-  /// Takes part in rounds until every member is in step(). Then verdict() is valid.
+  /// Takes part in syncs until every member is in step(). Then checks() says what is left to do.
   void begin_step(const StepRequest& request);
-  [[nodiscard]] const StepVerdict& verdict() const { return verdict_; }
+  [[nodiscard]] const StepChecks& checks() const { return checks_; }
   void end_step();
 
   // The events of join(), in their order.
 
-  /// Adds the passes that ran no round to the step that the others are yet to take.
+  /// Adds the passes that ran no sync to the step that the others are yet to take.
   void hand_over();
-  /// It may wait. If the others need this member elsewhere first, the round stays in flight.
+  /// It may wait. If the others need this member elsewhere first, the sync stays in flight.
   void finish_handing_over();
-  /// Drops a round that is still in flight: later ones have taken its place.
+  /// Drops a sync that is still in flight: later ones have taken its place.
   void end_join();
 
-  /// Notes that the gradients have been made the same on all members, other than by a round.
+  /// Notes that the gradients have been made the same on all members, other than by a sync.
   void accept_totals();
   [[nodiscard]] Progress progress() const;
   /// Goes on from gradients that have just been put back.
@@ -126,22 +126,22 @@ class Reducer {
 
   /// What the last event waits for, or kClosed if it has ended.
   [[nodiscard]] Stage awaited() const {
-    return call_ == Call::kNone ? Stage::kClosed : round_.stage();
+    return call_ == Call::kNone ? Stage::kClosed : sync_.stage();
   }
   /// When that wait should end although nothing has arrived.
   [[nodiscard]] Defer patience() const;
   void arrived();
   void deferred();
-  /// Drops the round, because the wait has thrown CollectiveError, or arrived() has thrown.
+  /// Drops the sync, because the wait has thrown CollectiveError, or arrived() has thrown.
   void failed();
-  /// Leaves the round in flight for the next event, because something else has ended the wait.
+  /// Leaves the sync in flight for the next event, because something else has ended the wait.
   void interrupted() { call_ = Call::kNone; }
 
  private:
-  /// The event that is waiting for the round.
+  /// The event that is waiting for the sync.
   enum class Call : std::uint8_t {
     kNone,
-    kNextPass,  // a pass has met the round of an earlier one
+    kNextPass,  // a pass has met the sync of an earlier one
     kMidPass,   // a pass accumulates a second time into a bucket that has left
     kEndOfPass,
     kSynchronize,  // or settle()
@@ -149,11 +149,11 @@ class Reducer {
     kJoin,
   };
 
-  Round& open_round();
+  Sync& open_sync();
   void vote_after_backward();
   void vote_from_step();
-  void end_round();
-  void judge_step(const Outcome& outcome);
+  void end_sync();
+  void conclude_step(const Outcome& outcome);
   void prepare_for_step();
   void claim_parameters();
   void add_pass();
@@ -169,7 +169,7 @@ class Reducer {
   UnevenPass* uneven_pass_;
   ParameterList parameters_{*this};
   Carry carry_;
-  Round round_;
+  Sync sync_;
   Overlap overlap_;
   Accumulation accumulation_;
   Marks marks_;  // of the moment at which it entered kAccumulating, kDeferred, kFinal or kStepped
@@ -182,20 +182,20 @@ class Reducer {
   const Parameter* first_ = nullptr;          // the first to accumulate. Passes mostly start alike
   const Parameter* gets_gradient_ = nullptr;  // one that is about to accumulate, and has none
 
-  // Since the last round.
+  // Since the last sync.
   bool dropped_totals_ = false;     // the program has cleared totals that no step had used
   bool dropped_unreduced_ = false;  // or the gradients of an accumulation
   bool missed_a_total_ = false;     // a pass has added to a total before the carry was active
 
   // Since the last step.
-  std::optional<std::int64_t> reduced_in_;  // the pass that ran the last round
+  std::optional<std::int64_t> reduced_in_;  // the pass that ran the last sync
   bool was_uneven_ = false;                 // the last reduction was: see Outcome
   bool has_led_ = false;                    // the same, and this member came from a pass
   bool is_behind_ = false;                  // see StepStatus
   StepStatus step_status_;  // the part of its vote that stays the same throughout step()
   bool trusts_replaced_ = false;
   bool is_part_way_ = false;  // whether step() has begun in kAccumulating
-  StepVerdict verdict_;
+  StepChecks checks_;
 
   bool has_stepped_ = false;
   bool has_deferred_ = false;

@@ -1,4 +1,4 @@
-// What each member says in a round of gradient reduction.
+// What each member says in a sync: see sync.hpp.
 #pragma once
 
 #include <cstdint>
@@ -34,7 +34,7 @@ struct StepStatus {
   std::int32_t joining = 0;   // it hands over unreduced gradients before join()
   std::int32_t stepping = 0;  // it is in step(). Only such a member sets the fields below
 
-  std::int32_t has_unreduced = 0;      // it has gradients that no round has seen
+  std::int32_t has_unreduced = 0;      // it has gradients that no sync has seen
   std::int32_t replaced_totals = 0;    // it has put other tensors in place of reduced ones
   std::int32_t changed_totals = 0;     // it has changed reduced ones in place
   std::int32_t changed_unreduced = 0;  // it has changed its own ones, and not by a plain division
@@ -42,7 +42,7 @@ struct StepStatus {
   /// in their place: see Carry.
   std::int32_t withholds = 0;
   /// It has done that already in this step, so its totals lack its own share. It sends zeros in any
-  /// later round, and needs another member's gradients in the end.
+  /// later sync, and needs another member's gradients in the end.
   std::int32_t is_behind = 0;
 
   /// These two name a member by its precedence, which is the group's size minus its group rank. The
@@ -67,7 +67,7 @@ struct Forms {
 /// One member's vote, or the maximum of all. It is small enough to ride with its ballot.
 struct Vote {
   StepStatus status;
-  std::vector<Forms> forms;  // of each parameter that the round reduces
+  std::vector<Forms> forms;  // of each parameter that the sync reduces
 };
 
 /// The members that have sent zeros in place of totals. It is merged by a sum.

@@ -18,7 +18,7 @@ using namespace nb::literals;  // NOLINT(google-build-using-namespace): only "na
 
 using reducer::Change;
 using reducer::Marks;
-using reducer::StepVerdict;
+using reducer::StepChecks;
 
 /// Horovod's `groups`, with each tensor as its index.
 using PyGroups = std::optional<std::variant<std::size_t, std::vector<reducer::Indices>>>;
@@ -170,14 +170,14 @@ void define_accumulation(nb::class_<PyReducer>& type, const char* name) {
 void define_steps(nb::module_& module) {
   using reducer::Reducer;
   nb::class_<EndOfTask>(module, "EndOfTask").def("__call__", &EndOfTask::operator());
-  nb::class_<StepVerdict>(module, "StepVerdict")
-      .def_ro("has_reduced", &StepVerdict::has_reduced)
-      .def_ro("leader", &StepVerdict::leader)
-      .def_ro("changed_totals", &StepVerdict::changed_totals)
-      .def_ro("changed_unreduced", &StepVerdict::changed_unreduced)
-      .def_ro("rates_differ", &StepVerdict::rates_differ)
-      .def_ro("batches_differ", &StepVerdict::batches_differ)
-      .def_ro("growth", &StepVerdict::growth);
+  nb::class_<StepChecks>(module, "StepChecks")
+      .def_ro("has_reduced", &StepChecks::has_reduced)
+      .def_ro("leader", &StepChecks::leader)
+      .def_ro("changed_totals", &StepChecks::changed_totals)
+      .def_ro("changed_unreduced", &StepChecks::changed_unreduced)
+      .def_ro("rates_differ", &StepChecks::rates_differ)
+      .def_ro("batches_differ", &StepChecks::batches_differ)
+      .def_ro("growth", &StepChecks::growth);
   nb::class_<PyReducer> type(module, "Reducer");
   define_accumulation<&reducer::Accumulation::passes>(type, "passes");
   define_accumulation<&reducer::Accumulation::passes_per_step>(type, "passes_per_step");

@@ -152,8 +152,8 @@ void PyReducer::finish_for_step(bool trusts_replaced) {
     request.batch = nb::cast<std::optional<std::int64_t>>(call_python(this, "hash_of_batch"));
   }
   run([&] { machine_.begin_step(request); });
-  if (!machine_.verdict().is_empty()) {
-    call_python(this, "act_on", reducer::StepVerdict(machine_.verdict()));
+  if (!machine_.checks().is_empty()) {
+    call_python(this, "act_on", reducer::StepChecks(machine_.checks()));
   }
 }
 
@@ -168,9 +168,9 @@ void PyReducer::refresh() {
   if (outline_->is_stale()) call_python(this, "refresh_parameters");
 }
 
-void PyReducer::count_round() {
+void PyReducer::count_sync() {
   const nb::int_ one(1);
-  rounds_[name_] = rounds_[name_] + one;
+  syncs_[name_] = syncs_[name_] + one;
   const nb::object session = current_session();
   nb::setattr(session, autograd().reductions, nb::getattr(session, autograd().reductions) + one);
 }
@@ -268,8 +268,8 @@ bool PyReducer::wait_for_extras(Defer defer) {
   }
 }
 
-void PyReducer::end_round() {
-  GradientExchange::end_round();
+void PyReducer::end_sync() {
+  GradientExchange::end_sync();
   sent_.clear();
   if (std::exchange(has_packed_, false)) call_packer("drop");
 }

@@ -27,16 +27,16 @@ class PyReducer final : public reducer::Optimizer, public GradientExchange {
   static void after_accumulation(PyParameter& parameter);
 
   [[nodiscard]] reducer::Reducer& machine() { return machine_; }
-  /// Gives it the optimizer's Outline, and the Counter in which its rounds are counted by name.
-  void follow(std::shared_ptr<Outline> outline, nb::object rounds) {
+  /// Gives it the optimizer's Outline, and the Counter in which its syncs are counted by name.
+  void follow(std::shared_ptr<Outline> outline, nb::object syncs) {
     self_ = nb::find(this);
     outline_ = std::move(outline);
-    rounds_ = std::move(rounds);
+    syncs_ = std::move(syncs);
   }
   /// Reducer::settle(), on the thread that leads the program from now on.
   void settle();
-  /// Takes part in rounds until every member is in step(). Python looks into a verdict that is not
-  /// empty.
+  /// Takes part in syncs until every member is in step(). Python then does any checks that
+  /// are called for.
   void finish_for_step(bool trusts_replaced);
   /// Reports an event that may wait, and waits.
   template <typename Event>
@@ -55,7 +55,7 @@ class PyReducer final : public reducer::Optimizer, public GradientExchange {
  private:
   std::string name() override;
   void refresh() override;
-  void count_round() override;
+  void count_sync() override;
   std::int64_t pass_number() override { return autograd().task(); }
   bool has_loss_scaler() override;
   void warn(const std::string& message) override;
@@ -65,7 +65,7 @@ class PyReducer final : public reducer::Optimizer, public GradientExchange {
   void send_bucket(const std::shared_ptr<const reducer::Plan>& plan, std::size_t index,
                    reducer::Contents contents, bool computes_next) override;
   bool send_extras(std::span<reducer::Parameter* const> sparse) override;
-  void end_round() override;
+  void end_sync() override;
   bool wait(const Work& work, Defer defer) override;
   void wait_for_buckets() override;
   bool wait_for_extras(Defer defer) override;
@@ -86,7 +86,7 @@ class PyReducer final : public reducer::Optimizer, public GradientExchange {
   reducer::Reducer machine_;
   nb::handle self_;  // the Python object that this is part of
   std::shared_ptr<Outline> outline_;
-  nb::object rounds_;  // a Counter, by name
+  nb::object syncs_;  // a Counter, by name
   nb::object name_;
   nb::object sessions_ = nb::module_::import_("roundel._session");
   std::mutex hook_mutex_;
@@ -94,7 +94,7 @@ class PyReducer final : public reducer::Optimizer, public GradientExchange {
   std::optional<std::uintptr_t> stream_;  // of the pass's last accumulation on a GPU
   std::vector<Operand> tensors_;          // of the bucket that is being sent
   std::vector<std::optional<PyWork>> sent_;  // by bucket
-  bool has_packed_ = false;                  // in this round
+  bool has_packed_ = false;                  // in this sync
 };
 
 /// The callback that autograd runs as a pass ends. If the pass raises, autograd destroys it

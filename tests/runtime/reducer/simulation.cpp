@@ -93,20 +93,20 @@ void SimulatedMember::step(reducer::StepRequest request) {
   then([this, request] { machine.begin_step(request); });
   // The leader's gradients reach the others as if by a broadcast, which all wait for.
   then([this] {
-    verdicts.push_back(machine.verdict());
+    checks_by_step.push_back(machine.checks());
     auto& gradients = steps.emplace_back();
     for (const auto& parameter : parameters) {
       gradients.push_back(parameter->gradient ? std::optional(parameter->gradient->value)
                                               : std::nullopt);
     }
-    if (const auto leader = machine.verdict().leader) {
+    if (const auto leader = machine.checks().leader) {
       blocked_until_ = [this, leader] {
         return group_->members[*leader].steps.size() >= steps.size();
       };
     }
   });
   then([this] {
-    if (const auto leader = machine.verdict().leader) {
+    if (const auto leader = machine.checks().leader) {
       steps.back() = group_->members[*leader].steps[steps.size() - 1];
       for (std::size_t index = 0; index < parameters.size(); ++index) {
         const std::optional<double> value = steps.back()[index];

@@ -73,7 +73,7 @@ class SimulatedMember final : public reducer::Network, public reducer::Optimizer
   reducer::Reducer machine;
   /// For each step, the gradients as it began to update.
   std::vector<std::vector<std::optional<double>>> steps;
-  std::vector<reducer::StepVerdict> verdicts;
+  std::vector<reducer::StepChecks> checks_by_step;
   std::vector<std::string> warnings;
   std::string error;  // that has ended its program
   std::size_t steps_taken = 0;
@@ -102,14 +102,14 @@ class SimulatedMember final : public reducer::Network, public reducer::Optimizer
                  const reducer::Vote& vote) override;
   void send_withheld(const reducer::Plan& plan, const reducer::Withheld& withheld) override;
   bool send_extras(std::span<reducer::Parameter* const> /*sparse*/) override { return false; }
-  void end_round() override { buckets_.clear(); }
+  void end_sync() override { buckets_.clear(); }
   [[nodiscard]] const reducer::Vote& merged_vote() const override { return vote_->vote; }
   [[nodiscard]] reducer::Withheld joined() const override { return vote_->joined; }
   [[nodiscard]] reducer::Withheld merged_withheld() const override { return count_->withheld; }
 
   std::string name() override { return "optimizer"; }
   void refresh() override {}
-  void count_round() override {}
+  void count_sync() override {}
   std::int64_t pass_number() override { return passes_; }
   bool has_loss_scaler() override { return has_scaler; }
   void warn(const std::string& message) override { warnings.push_back(message); }

@@ -30,13 +30,13 @@ class RandomLoops {
     const std::string error = group_.error();
     CAPTURE(error);
     REQUIRE((error.empty() ||
-             (has_joined_after_round_ && error == reducer::messages::kLeaderHasJoined) ||
+             (has_joined_after_sync_ && error == reducer::messages::kLeaderHasJoined) ||
              (!is_announced && error == reducer::messages::kShareIsLost)));
     for (const SimulatedMember& member : group_.members) {
       REQUIRE((member.has_ended() || !error.empty()));
       for (std::size_t step = 0; step < member.steps_taken; ++step) {
         CAPTURE(step);
-        check_step(member.steps[step], expected_[step], member.verdicts[step]);
+        check_step(member.steps[step], expected_[step], member.checks_by_step[step]);
       }
     }
     return error.empty();
@@ -44,8 +44,8 @@ class RandomLoops {
 
  private:
   static void check_step(const Gradients& found, const Gradients& expected,
-                         const reducer::StepVerdict& verdict) {
-    REQUIRE_FALSE((verdict.changed_unreduced || verdict.rates_differ || verdict.batches_differ));
+                         const reducer::StepChecks& checks) {
+    REQUIRE_FALSE((checks.changed_unreduced || checks.rates_differ || checks.batches_differ));
     for (std::size_t index = 0; index < found.size(); ++index) {
       REQUIRE(found[index].has_value() == expected[index].has_value());
       REQUIRE(found[index].value_or(0) == doctest::Approx(expected[index].value_or(0)));
@@ -109,7 +109,7 @@ class RandomLoops {
     for (std::size_t passes = below(3); passes > 0; --passes) {
       const bool reduces = !others_clip && one_in(3);
       write_pass(group_.members[rank], reduces);
-      has_joined_after_round_ = has_joined_after_round_ || reduces;
+      has_joined_after_sync_ = has_joined_after_sync_ || reduces;
     }
     group_.members[rank].join();
     has_joined_[rank] = true;
@@ -142,8 +142,8 @@ class RandomLoops {
   Gradients totals_;  // what one process would hold now
   ReducerGroup group_;
   std::vector<bool> has_joined_;
-  bool has_joined_after_round_ = false;  // whether a member reduces, and then joins with no step
-  std::vector<Gradients> expected_;      // by step
+  bool has_joined_after_sync_ = false;  // whether a member reduces, and then joins with no step
+  std::vector<Gradients> expected_;     // by step
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The reducer's states, its verdicts and its refusals, one loop at a time.
+// The reducer's states, the checks that it calls for and its refusals, one loop at a time.
 #include <doctest/doctest.h>
 
 #include "runtime/reducer/messages.hpp"
@@ -47,7 +47,7 @@ TEST_CASE_FIXTURE(Pair, "an accumulation goes through its states, and sends each
   CHECK(states == std::vector{State::kIdle, State::kAccumulating, State::kFinal, State::kStepped});
   CHECK(gradient(0) == 4);
   CHECK(first.buckets_sent == 2);
-  CHECK(first.verdicts.at(0).is_empty());
+  CHECK(first.checks_by_step.at(0).is_empty());
 }
 
 TEST_CASE_FIXTURE(Pair, "backward is deferred while the other member is elsewhere") {
@@ -71,7 +71,7 @@ TEST_CASE_FIXTURE(Pair, "backward is deferred while the other member is elsewher
     CHECK(first.error.c_str() == doctest::Contains("while they were still being reduced"));
   } else {
     CHECK(gradient(1) == 1);
-    CHECK(second.verdicts.at(0).leader == 0);
+    CHECK(second.checks_by_step.at(0).leader == 0);
   }
 }
 
@@ -98,17 +98,17 @@ TEST_CASE_FIXTURE(Pair, "a member that starts its step again by itself is refuse
   CHECK(first.error == reducer::messages::kNotInTheSameStep);
 }
 
-TEST_CASE_FIXTURE(Pair, "the verdict says what differs, and an unknown batch agrees with any") {
+TEST_CASE_FIXTURE(Pair, "a step finds what differs, and an unknown batch agrees with any") {
   first.step({.rates = 1, .batch = 7});
   second.step({.rates = 2});
   first.step({.rates = -1, .batch = 7});
   second.step({.rates = -1, .batch = 8});
   run();
   for (const SimulatedMember& member : group.members) {
-    CHECK(member.verdicts.at(0).rates_differ);
-    CHECK_FALSE(member.verdicts.at(0).batches_differ);
-    CHECK_FALSE(member.verdicts.at(1).rates_differ);
-    CHECK(member.verdicts.at(1).batches_differ);
+    CHECK(member.checks_by_step.at(0).rates_differ);
+    CHECK_FALSE(member.checks_by_step.at(0).batches_differ);
+    CHECK_FALSE(member.checks_by_step.at(1).rates_differ);
+    CHECK(member.checks_by_step.at(1).batches_differ);
   }
 }
 
@@ -119,9 +119,9 @@ TEST_CASE_FIXTURE(Pair, "unreduced gradients may be divided by a count, and not 
     for (SimulatedMember& member : group.members) member.step();
   }
   run();
-  CHECK_FALSE(second.verdicts.at(0).changed_unreduced);
-  CHECK(second.verdicts.at(1).changed_unreduced);
-  CHECK(first.verdicts.at(1).growth == doctest::Approx(0.3));
+  CHECK_FALSE(second.checks_by_step.at(0).changed_unreduced);
+  CHECK(second.checks_by_step.at(1).changed_unreduced);
+  CHECK(first.checks_by_step.at(1).growth == doctest::Approx(0.3));
 }
 
 TEST_CASE("a plain division is by a whole number or a power of two") {

@@ -19,17 +19,17 @@ from roundel.torch._training.norms import norms_of, total_of
 from roundel.torch._training.parameters import Parameters
 
 
-def check(verdict: _core.StepVerdict, parameters: Parameters, reduced: list[torch.Tensor]) -> None:
-    """Collective. `reduced` are the parameters whose gradients the step's rounds are for."""
-    if verdict.batches_differ:
+def check(checks: _core.StepChecks, parameters: Parameters, reduced: list[torch.Tensor]) -> None:
+    """Collective. `reduced` are the parameters whose gradients the step's syncs are for."""
+    if checks.batches_differ:
         _check_batches(parameters)
-    if verdict.has_reduced or verdict.leader is not None:
+    if checks.has_reduced or checks.leader is not None:
         _check_overflow(parameters)
-    if verdict.changed_totals:
+    if checks.changed_totals:
         _check_reduced_gradients(reduced, parameters)
-    if verdict.changed_unreduced:
-        _check_unreduced_gradients(verdict.growth, parameters)
-    if verdict.rates_differ:
+    if checks.changed_unreduced:
+        _check_unreduced_gradients(checks.growth, parameters)
+    if checks.rates_differ:
         _check_rates(parameters)
 
 

@@ -46,8 +46,8 @@ class _Card(NamedTuple):
 
     name: str  # empty until its first use
     looks: tuple[object, ...]  # alike for optimizers that only their names tell apart
-    first_round: int = 0
-    rounds: int = 0
+    first_sync: int = 0
+    syncs: int = 0
 
     @staticmethod
     def of(replica: Replica) -> "_Card":
@@ -59,7 +59,7 @@ class _Card(NamedTuple):
         )
         if not parameters.is_named():
             return _Card("", looks)
-        return _Card(parameters.name(), looks, parameters.first_round, parameters.rounds())
+        return _Card(parameters.name(), looks, parameters.first_sync, parameters.syncs())
 
 
 def _catch_up(process_set: ProcessSet, last: int) -> None:
@@ -76,18 +76,18 @@ def _catch_up(process_set: ProcessSet, last: int) -> None:
         for names in all_names:
             naming.reserve(names, card.name)
         places = [_claim(card, *each) for each in zip(unclaimed, seen, members, strict=True)]
-        rounds = {
-            rank: deck[place].rounds
+        syncs = {
+            rank: deck[place].syncs
             for rank, deck, place in zip(members, decks, places, strict=True)
             if place is not None
         }
-        if len(set(rounds.values())) == 1:
+        if len(set(syncs.values())) == 1:
             continue
-        # Another is ahead of the last only by the round in which it handed over its gradients.
-        root = max(rounds, key=lambda rank: (rounds[rank], rank == last))
+        # Another is ahead of the last only by the sync in which it handed over its gradients.
+        root = max(syncs, key=lambda rank: (syncs[rank], rank == last))
         place = places[group_rank_in(process_set)]
         if place is not None:
-            own[place].parameters.adopt_name(card.name, card.first_round, rounds[root])
+            own[place].parameters.adopt_name(card.name, card.first_sync, syncs[root])
             _copy_training_state(own[place], root)
         if None in places:  # ranks with no such optimizer stand in meanwhile
             _core.join(id_of(process_set)).wait()
@@ -95,7 +95,7 @@ def _catch_up(process_set: ProcessSet, last: int) -> None:
 
 def _claim(source: _Card, cards: dict[int, _Card], seen: Counter[str], rank: int) -> int | None:
     """Take a member's counterpart of `source` out of its cards, and return its place."""
-    place = _find(source, cards, seen[source.name] > source.first_round, rank)
+    place = _find(source, cards, seen[source.name] > source.first_sync, rank)
     if place is not None:
         del cards[place]
     return place
@@ -108,7 +108,7 @@ def _find(source: _Card, cards: dict[int, _Card], has_used_it: bool, rank: int) 
     # One that a member has used and no longer has is garbage, which the others are yet to collect.
     named, unused = places_named(source.name), [] if has_used_it else places_named("")
     for place in named:
-        if cards[place].first_round == source.first_round:
+        if cards[place].first_sync == source.first_sync:
             return place
     if len(unused) > 1:
         raise _core.CollectiveError(

@@ -14,7 +14,7 @@ def name_for(names: Names, named: NamedTensors, process_set: ProcessSet, given: 
     first use, or pass the name that the others have `given` it. Optimizers over the very same
     parameters share a name.
     """
-    known = watch_of(named[0][1]).round_names
+    known = watch_of(named[0][1]).sync_names
     identity = names.session, *(id(param) for _, param in named)
     if given:
         known[identity] = given

@@ -10,7 +10,7 @@ from roundel.torch._training.watch import Watch
 
 
 class Packer:
-    """It holds those tensors until the round ends, and shares its Reducer's threading rule."""
+    """It holds those tensors until the sync ends, and shares its Reducer's threading rule."""
 
     def __init__(self, options: Options) -> None:
         self._options = options

@@ -22,7 +22,7 @@ class Parameters:
         self._listener: Callable[[], Callable[[], None] | None] = lambda: None
         self.names = _session.current.names
         self._name = ""
-        self.first_round = 0  # which tells apart the optimizers that share a name
+        self.first_sync = 0  # which tells apart the optimizers that share a name
         self.refresh()
         self.first_looks = digest([(label, param.shape) for label, param in self.named()])
 
@@ -45,18 +45,18 @@ class Parameters:
         """Fixed by the first call."""
         if not self._name:
             self._name = naming.name_for(self.names, self.named(), self.options.process_set)
-            self.first_round = self.names.reductions[self._name]
+            self.first_sync = self.names.reductions[self._name]
         return self._name
 
-    def rounds(self) -> int:
+    def syncs(self) -> int:
         return self.names.reductions[self.name()]
 
-    def adopt_name(self, name: str, first_round: int, rounds: int) -> None:
-        """For a rank that has missed rounds, perhaps all of them."""
+    def adopt_name(self, name: str, first_sync: int, syncs: int) -> None:
+        """For a rank that has missed syncs, perhaps all of them."""
         self._name = self._name or naming.name_for(
             self.names, self.named(), self.options.process_set, name
         )
-        self.first_round, self.names.reductions[name] = first_round, rounds
+        self.first_sync, self.names.reductions[name] = first_sync, syncs
 
     def on_change(self, method: Callable[[], None]) -> None:
         """Call `method` now, and whenever refresh() finds a change. It is held weakly."""

@@ -26,7 +26,7 @@ from roundel.torch._training.watch import Watch, watch_of
 class Progress(NamedTuple):
     """How far an optimizer has got towards its next step."""
 
-    passes: int  # since the last round
+    passes: int  # since the last sync
     is_pending: bool  # whether it has gradients that no step has used
     are_totals: bool  # whether those have been reduced
 
@@ -43,7 +43,7 @@ class Reducer(_core.Reducer):
         self.passes_per_step = passes
         self.parameters = Parameters(optimizer, options)
         self.packer = Packer(options)
-        self._norms: Norms = {}  # after the last pass that ran no round
+        self._norms: Norms = {}  # after the last pass that ran no sync
         self._stream: torch.cuda.Stream | None = None
         self._extras: Iterator[_core.Work] = iter(())
         self._awaited: _core.Work | None = None
@@ -98,11 +98,11 @@ class Reducer(_core.Reducer):
             return None
         return hash((batch.loader.number, batch.epoch, batch.number))
 
-    def act_on(self, verdict: _core.StepVerdict) -> None:
-        agreement.check(verdict, self.parameters, self.planned())
-        if verdict.leader is not None:
+    def act_on(self, checks: _core.StepChecks) -> None:
+        agreement.check(checks, self.parameters, self.planned())
+        if checks.leader is not None:
             process_set = self.parameters.options.process_set
-            self._copy_gradients(self.planned(), members_of(process_set)[verdict.leader])
+            self._copy_gradients(self.planned(), members_of(process_set)[checks.leader])
 
     def measure(self) -> None:
         self._norms = norms_of(self.parameters.all)

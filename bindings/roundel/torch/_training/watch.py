@@ -28,7 +28,7 @@ class Watch(_core.Parameter):
     def __init__(self, param: torch.Tensor) -> None:
         super().__init__(param)
         # The names of the optimizers that start with this parameter, by session and parameters.
-        self.round_names: dict[tuple[int, ...], str] = {}
+        self.sync_names: dict[tuple[int, ...], str] = {}
         self.stand_in: torch.Tensor | None = None  # sent in place of an absent or sparse gradient
         self._copy: torch.Tensor | None = None
         self._register(param.register_post_accumulate_grad_hook, self.after_accumulation)

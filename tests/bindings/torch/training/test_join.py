@@ -170,6 +170,36 @@ def test_accumulation_loses_nothing_to_ranks_that_have_joined():
 
 
 @on(*JOBS)
+def test_gradients_that_are_kept_across_steps_lose_nothing():
+    def train(world):
+        model = make_model()
+        optimizer = world.wrap(torch.optim.SGD(model.parameters(), lr=0.02))
+        for index in world.batches(UNEVEN[0]):
+            uneven_loss(world, UNEVEN[0], index, lambda rank: loss_of(model, rank, 0)).backward()
+            optimizer.step()
+        world.join()
+        return model
+
+    compare(train)
+
+
+@on(*JOBS)
+def test_a_pass_before_join_counts_in_the_step_of_ranks_that_ran_none():
+    def train(world):
+        model = make_model()
+        optimizer = world.wrap(sgd(model), root_rank=0)
+        loss = world.loss(lambda rank: None if rank else loss_of(model, rank, 0))
+        if loss is not None:
+            loss.backward()
+        if hvd.rank() != 0 or not isinstance(world, Distributed):
+            optimizer.step()
+        world.join()
+        return model
+
+    compare(train)
+
+
+@on(*JOBS)
 def test_an_accumulation_that_goes_on_after_join():
     def train(world, op, passes_per_step, logs):
         model = make_model()

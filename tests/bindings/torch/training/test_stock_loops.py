@@ -4,7 +4,9 @@ import contextlib
 import copy
 import functools
 import io
+import os
 import pickle
+import sys
 import warnings
 from unittest import mock
 
@@ -15,6 +17,7 @@ from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
+from roundel._compat import torch as compat
 from roundel.torch._training.packing import Packer
 from support.ranks import THREE, Job, on
 from support.training import (
@@ -248,6 +251,62 @@ def test_an_epoch_that_ends_part_way_through_an_accumulation():
     ):
         with raises("part-way through an accumulation"):
             train(Distributed(), **options)
+
+
+@on(*JOBS)
+def test_each_rank_divides_in_place_by_a_large_count_of_its_own():
+    def train(world):
+        model = make_model().float()
+        optimizer = world.wrap(sgd(model), backward_passes_per_step=2)
+        counts, is_alone = (257, 4099, 99991), isinstance(world, Alone)
+
+        def loss(rank):
+            return 1e4 * model(batch(rank, 0).float()).mean() / (counts[rank] if is_alone else 1)
+
+        world.loss(loss).backward()
+        for param in () if is_alone else model.parameters():
+            param.grad /= counts[hvd.rank()]
+        optimizer.step()
+        return model
+
+    compare(train)
+
+
+@on(*JOBS)
+def test_a_last_pass_without_a_sync_on_the_rank_that_ran_the_most():
+    def train(world, op):
+        model = make_model()
+        optimizer = world.wrap(sgd(model), op=op)
+        for index in range(3):
+            own = world.loss(lambda r, i=index: loss_of(model, r, i) if r == 1 or i == 0 else None)
+            with optimizer.no_sync() if index == 2 else contextlib.nullcontext():
+                if own is not None:
+                    own.backward()
+        optimizer.step()
+        return model
+
+    for op in OPS:
+        compare(functools.partial(train, op=op))
+
+
+@on(*JOBS)
+def test_a_usual_backward_pass_runs_no_python_of_ours():
+    def calls_in(action):
+        files = []
+        sys.setprofile(lambda frame, event, _: files.append(frame.f_code.co_filename))
+        try:
+            action()
+        finally:
+            sys.setprofile(None)
+        return [file for file in files if file.startswith(os.path.dirname(hvd.__file__))]
+
+    model = make_model()
+    optimizer = hvd.DistributedOptimizer(sgd(model), groups=2)
+    run_steps(Distributed(), model, optimizer, range(2))
+    optimizer.zero_grad()
+    calls = calls_in(loss_of(model, hvd.rank(), 0).backward)
+    assert calls == [] or compat.storage_use_count is None  # then each gradient is copied
+    assert calls_in(optimizer.step) != []
 
 
 @on(*JOBS)

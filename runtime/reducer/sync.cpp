@@ -1,39 +1,39 @@
-#include "runtime/reducer/round.hpp"
+#include "runtime/reducer/sync.hpp"
 
 namespace roundel::reducer {
 
-bool Round::has_sent(const Parameter& parameter) const {
+bool Sync::has_sent(const Parameter& parameter) const {
   if (!is_open() || parameter.index >= plan_->bucket_of.size()) return false;
   const std::size_t bucket = plan_->bucket_of[parameter.index];
   return bucket != Plan::kNoBucket && is_sent_[bucket];
 }
 
-void Round::open(const std::shared_ptr<const Plan>& plan) {
+void Sync::open(const std::shared_ptr<const Plan>& plan) {
   if (plan_ != plan) plan_ = plan;
   is_sent_.assign(plan_->buckets.size(), false);
   outcome_ = {};
   stage_ = Stage::kSending;
 }
 
-void Round::send(std::size_t bucket, bool computes_next) {
+void Sync::send(std::size_t bucket, bool computes_next) {
   if (is_sent_[bucket]) return;
   for (const Entry& entry : plan_->buckets[bucket]) carry_->before_sending(*entry.parameter);
   network_->send_bucket(plan_, bucket, Contents::kGradients, computes_next);
   is_sent_[bucket] = true;
 }
 
-void Round::send_rest() {
+void Sync::send_rest() {
   for (std::size_t bucket = 0; bucket < is_sent_.size(); ++bucket) send(bucket, false);
 }
 
-void Round::send_zeros_for_rest() {
+void Sync::send_zeros_for_rest() {
   for (std::size_t bucket = 0; bucket < is_sent_.size(); ++bucket) {
     if (!is_sent_[bucket]) network_->send_bucket(plan_, bucket, Contents::kZeros, true);
     is_sent_[bucket] = true;
   }
 }
 
-void Round::vote(const StepStatus& status) {
+void Sync::vote(const StepStatus& status) {
   own_.status = status;
   own_.forms.clear();
   for (Parameter* parameter : plan_->parameters) own_.forms.push_back(Forms::of(parameter->form()));
@@ -41,7 +41,7 @@ void Round::vote(const StepStatus& status) {
   stage_ = Stage::kVote;
 }
 
-void Round::vote_failed() {
+void Sync::vote_failed() {
   for (std::size_t bucket = 0; bucket < is_sent_.size(); ++bucket) {
     if (!is_sent_[bucket]) continue;
     for (const Entry& entry : plan_->buckets[bucket]) entry.parameter->abandon();
@@ -55,7 +55,7 @@ void Round::vote_failed() {
   }
 }
 
-void Round::advance() {
+void Sync::advance() {
   switch (stage_) {
     case Stage::kVote: return read_vote();
     case Stage::kBuckets: return end_buckets();
@@ -64,7 +64,7 @@ void Round::advance() {
   }
 }
 
-void Round::read_vote() {
+void Sync::read_vote() {
   const StepStatus& all = outcome_.status = network_->merged_vote().status;
   stage_ = Stage::kBuckets;
   if (all.failed != 0) return send_zeros_for_rest();
@@ -88,7 +88,7 @@ void Round::read_vote() {
   send_rest();
 }
 
-void Round::end_buckets() {
+void Sync::end_buckets() {
   const StepStatus& all = outcome_.status;
   if (all.failed != 0 && all.ended_backward != 0) {
     throw CollectiveError(
@@ -103,7 +103,7 @@ void Round::end_buckets() {
   stage_ = Stage::kWithheld;
 }
 
-void Round::send_extras(Withheld withheld) {
+void Sync::send_extras(Withheld withheld) {
   const Withheld joined = network_->joined();
   outcome_.lost_share = carry_->lost_share(
       {withheld.members + joined.members, withheld.first_member + joined.first_member});
@@ -119,7 +119,7 @@ void Round::send_extras(Withheld withheld) {
   if (!network_->send_extras(sparse)) end_reduction();
 }
 
-void Round::end_reduction() {
+void Sync::end_reduction() {
   const std::vector<Forms>& forms = network_->merged_vote().forms;
   for (std::size_t index = 0; index < forms.size(); ++index) {
     if (forms[index].dense != 0 && own_.forms[index].dense == 0) {

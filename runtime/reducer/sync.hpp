@@ -1,8 +1,8 @@
-// A round: one reduction of all of an optimizer's gradients.
+// A sync: one reduction of all of an optimizer's gradients.
 //
 // Every member casts one vote, from the end of its backward pass, from step() or before join(). The
 // buckets follow if any member has gradients that are not reduced yet, though a member in backward
-// sends its buckets ahead. A member starts a round only when its last has ended, so rounds pair up
+// sends its buckets ahead. A member starts a sync only when its last has ended, so syncs pair up
 // by number, while their operations keep the same names.
 #pragma once
 
@@ -12,9 +12,9 @@
 
 namespace roundel::reducer {
 
-/// How far a round has got. From kVote to kExtras, that is what it waits for.
+/// How far a sync has got. From kVote to kExtras, that is what it waits for.
 enum class Stage : std::uint8_t {
-  kClosed,    // there is no round
+  kClosed,    // there is no sync
   kSending,   // buckets may have left, but not the vote
   kVote,      // the merged vote
   kBuckets,   // every bucket
@@ -22,7 +22,7 @@ enum class Stage : std::uint8_t {
   kExtras,    // see Network::send_extras()
 };
 
-/// What a round that has ended has found.
+/// What a sync that has ended has found.
 struct Outcome {
   StepStatus status;  // of all members
   bool has_reduced = false;
@@ -39,10 +39,10 @@ struct Outcome {
   }
 };
 
-/// One member's side of its rounds, one after another. Reducer's threading rule applies.
-class Round {
+/// One member's side of its syncs, one after another. Reducer's threading rule applies.
+class Sync {
  public:
-  Round(Member member, ReduceOp op, const Carry& carry, Network& network)
+  Sync(Member member, ReduceOp op, const Carry& carry, Network& network)
       : member_(member), op_(op), carry_(&carry), network_(&network) {}
 
   [[nodiscard]] Stage stage() const { return stage_; }
@@ -53,7 +53,7 @@ class Round {
   [[nodiscard]] bool has_just_missed_a_member() const {
     return stage_ == Stage::kVote && network_->joined().members != 0;
   }
-  /// These two are of the round that is open, or else of the last.
+  /// These two are of the sync that is open, or else of the last.
   [[nodiscard]] const Plan& plan() const { return *plan_; }
   [[nodiscard]] const Outcome& outcome() const { return outcome_; }
 
@@ -71,7 +71,7 @@ class Round {
   void advance();
   void close() {
     stage_ = Stage::kClosed;
-    network_->end_round();
+    network_->end_sync();
   }
 
  private:
