@@ -69,7 +69,7 @@ bool GradientExchange::wait_for(Stage stage, Defer defer) {
 }
 
 reducer::Withheld GradientExchange::joined() const {
-  return {static_cast<std::int32_t>(joined_ranks_.size()), has_first_joined_};
+  return {static_cast<std::int32_t>(joined_ranks_.size()), reducer::flag(has_first_joined_)};
 }
 
 void GradientExchange::follow(const std::shared_ptr<const reducer::Plan>& plan) {

@@ -12,8 +12,8 @@ void throw_if_failed(const Completion& completion) {
   if (!completion.error().empty()) throw CollectiveError(completion.error());
 }
 
-UsageError error_of(const Operation& operation, const UsageError& error) {
-  return UsageError(fmt::format("{}: {}", operation.title(), error.what()));
+[[noreturn]] void throw_for(const Operation& operation, const UsageError& error) {
+  throw UsageError(fmt::format("{}: {}", operation.title(), error.what()));
 }
 
 std::string listed(const std::vector<int>& ranks) {
@@ -105,7 +105,7 @@ Work Runtime::describe(Request&& request) {
     validate(request, worker->ranks());
     if (request.has_outputs) request.misfit = misfit_of(request, worker->ranks(), placement().rank);
   } catch (const UsageError& error) {
-    throw error_of(*operation, error);
+    throw_for(*operation, error);
   }
   operation->signature = signature_of(request);
   operation->request = std::move(request);
@@ -118,7 +118,7 @@ void Runtime::launch(const Work& work, Then then) {
     try {
       operation.stream_sync = binding().begin_stream_sync(operation.request);
     } catch (const UsageError& error) {
-      throw error_of(operation, error);
+      throw_for(operation, error);
     }
   }
   engine_.submitters().enrol();

@@ -32,6 +32,7 @@ Engine::Engine(RankContext& context)
   coordinator_ = start_thread("roundel", [this] { coordinate(); });
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): fmt checks our format strings as it compiles them
 Engine::~Engine() { stop(); }
 
 void Engine::add(std::shared_ptr<ProcessSetWorker> worker) {

@@ -152,7 +152,7 @@ double Reducer::growth_of_unreduced(const Parameter* ignored) {
 /// gradient of `accumulated`, if any.
 void Reducer::add_to_totals(const Parameter* accumulated) {
   const bool are_unused = state_ == State::kFinal || state_ == State::kConfirming;
-  if (carry_.is_active() || !(are_unused || state_ == State::kStepped)) return;
+  if (carry_.is_active() || (!are_unused && state_ != State::kStepped)) return;
   std::vector<Parameter*> totals = are_unused ? marks_.survivors() : marks_.untouched(accumulated);
   missed_a_total_ = std::erase(totals, accumulated) != 0;
   if (totals.empty()) return;
@@ -204,7 +204,7 @@ void Reducer::begin_step(const StepRequest& request) {
   checks_ = {.growth = growth == 0 ? 1 : growth};
   trusts_replaced_ = request.trusts_replaced;
   step_status_ = {.stepping = 1,
-                  .changed_unreduced = checks_.growth != 1,
+                  .changed_unreduced = flag(checks_.growth != 1),
                   .rates = SharedHash::of(request.rates),
                   .batch = SharedHash::of(request.batch)};
   vote_from_step();
@@ -216,15 +216,15 @@ void Reducer::vote_from_step() {
   // A member that is going to take the leader's gradients may do what it likes with its own.
   const Change change = has_totals && !was_uneven_ ? marks_.change() : Change::kNone;
   const bool is_changed = change != Change::kNone;
-  status.has_unreduced = !has_totals;
-  status.replaced_totals = change == Change::kReplaced && !trusts_replaced_;
+  status.has_unreduced = flag(!has_totals);
+  status.replaced_totals = flag(change == Change::kReplaced && !trusts_replaced_);
   // A closer look at gradients on a GPU would wait for it in every step that clips.
-  status.changed_totals = is_changed && plan().is_on_cpu;
-  status.withholds = has_totals && carry_.allows_withholding() && status.replaced_totals == 0 &&
-                     (!is_changed || marks_.has_survivor());
+  status.changed_totals = flag(is_changed && plan().is_on_cpu);
+  status.withholds = flag(has_totals && carry_.allows_withholding() &&
+                          status.replaced_totals == 0 && (!is_changed || marks_.has_survivor()));
   const auto precedence = static_cast<std::int32_t>(member_.group_size - member_.group_rank);
   const bool leads = has_led_ || (reduced_in_ && reduced_in_ == *uneven_pass_);
-  status.is_behind = is_behind_;
+  status.is_behind = flag(is_behind_);
   status.is_not_behind = is_behind_ ? 0 : precedence;
   status.leads = leads ? precedence : 0;
   open_sync().vote(status);

@@ -47,8 +47,8 @@ struct StepChecks {
   double growth = 1;  // see Accumulation
 
   [[nodiscard]] bool is_empty() const {
-    return !(has_reduced || leader || changed_totals || changed_unreduced || rates_differ ||
-             batches_differ);
+    return !has_reduced && !leader && !changed_totals && !changed_unreduced && !rates_differ &&
+           !batches_differ;
   }
 };
 

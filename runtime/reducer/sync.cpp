@@ -98,7 +98,7 @@ void Sync::end_buckets() {
   }
   if (all.failed != 0) return close();
   if (!outcome_.some_withheld) return send_extras({});
-  const std::int32_t own = outcome_.has_withheld ? 1 : 0;
+  const std::int32_t own = flag(outcome_.has_withheld);
   network_->send_withheld(*plan_, {own, member_.group_rank == 0 ? own : 0});
   stage_ = Stage::kWithheld;
 }
@@ -111,7 +111,7 @@ void Sync::send_extras(Withheld withheld) {
   std::vector<Parameter*> sparse;
   for (std::size_t index = 0; index < forms.size(); ++index) {
     Parameter* parameter = plan_->parameters[index];
-    if (forms[index].sparse != 0 || (forms[index].dense != 0 && parameter->is_sparse)) {
+    if (forms[index].sparse || (forms[index].dense && parameter->is_sparse)) {
       sparse.push_back(parameter);
     }
   }
@@ -122,7 +122,7 @@ void Sync::send_extras(Withheld withheld) {
 void Sync::end_reduction() {
   const std::vector<Forms>& forms = network_->merged_vote().forms;
   for (std::size_t index = 0; index < forms.size(); ++index) {
-    if (forms[index].dense != 0 && own_.forms[index].dense == 0) {
+    if (forms[index].dense && !own_.forms[index].dense) {
       plan_->parameters[index]->adopt_stand_in();
     }
   }

@@ -26,6 +26,9 @@ struct SharedHash {
   std::int32_t complement = 0;
 };
 
+/// A truth as a field of a StepStatus.
+constexpr std::int32_t flag(bool is_set) { return is_set ? 1 : 0; }
+
 /// Where a member is in its step. Every field is merged by taking the maximum, so a flag says that
 /// some member has set it, and a member that has joined changes nothing.
 struct StepStatus {
@@ -56,12 +59,12 @@ struct StepStatus {
   SharedHash batch{};  // of the batch's place in the data
 };
 
-/// The forms that the members' gradients of one parameter have. Both are 0 if none has used it.
+/// The forms that the members' gradients of one parameter have. Both are false if none has used it.
 struct Forms {
   static Forms of(Form form) { return {form == Form::kDense, form == Form::kSparse}; }
 
-  std::uint8_t dense = 0;
-  std::uint8_t sparse = 0;
+  bool dense = false;
+  bool sparse = false;
 };
 
 /// One member's vote, or the maximum of all. It is small enough to ride with its ballot.

@@ -76,8 +76,8 @@ class ListVote {
     using reducer::Form;
     std::vector<Form> merged;
     for (const reducer::Forms forms : vote_->forms) {
-      const Form unless_dense = forms.sparse != 0 ? Form::kSparse : Form::kAbsent;
-      merged.push_back(forms.dense != 0 ? Form::kDense : unless_dense);
+      const Form unless_dense = forms.sparse ? Form::kSparse : Form::kAbsent;
+      merged.push_back(forms.dense ? Form::kDense : unless_dense);
     }
     return merged;
   }

@@ -20,7 +20,7 @@ void merge_into(reducer::Vote& total, const reducer::Vote& vote) {
   total.status = std::bit_cast<reducer::StepStatus>(words);
   total.forms.resize(vote.forms.size());
   for (std::size_t at = 0; at < vote.forms.size(); ++at)
-    total.forms[at].dense |= vote.forms[at].dense;
+    total.forms[at].dense = total.forms[at].dense || vote.forms[at].dense;
 }
 
 }  // namespace
