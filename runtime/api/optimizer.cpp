@@ -4,9 +4,12 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <set>
+
 #include "runtime/api/gradient_exchange.hpp"
 #include "runtime/api/instance.hpp"
 #include "runtime/api/public_calls.hpp"
+#include "runtime/submission/overlap.hpp"
 
 namespace roundel {
 namespace {
@@ -67,6 +70,38 @@ Request model_for(const std::vector<Parameter>& parameters, const Options& optio
   return model;
 }
 
+/// Reserves a name in a process set for as long as an optimizer lives. Two optimizers of one name
+/// would mix their gradients, if the ranks stepped them in different orders.
+class NameInUse {
+ public:
+  explicit NameInUse(const Request& model) : key_(model.process_set, model.name) {
+    const std::lock_guard lock(mutex);
+    if (keys().insert(key_).second) return;
+    throw UsageError(fmt::format(
+        "another DistributedOptimizer is called '{}' already; destroy that one first, or give each "
+        "its own Options::name",
+        model.name));
+  }
+  NameInUse(const NameInUse&) = delete;
+  NameInUse& operator=(const NameInUse&) = delete;
+  ~NameInUse() {
+    const std::lock_guard lock(mutex);
+    keys().erase(key_);
+  }
+
+ private:
+  using Key = std::pair<int, std::string>;
+
+  // An optimizer may outlive shutdown() and even main(), so this is never destroyed.
+  static std::set<Key>& keys() {
+    static auto* const all = new std::set<Key>;
+    return *all;
+  }
+  static inline std::mutex mutex;
+
+  Key key_;
+};
+
 /// All that the reducer asks of the optimizer. Its parameters are fixed, and it has no passes that
 /// run no sync.
 class FixedOptimizer final : public reducer::Optimizer {
@@ -96,21 +131,23 @@ class DistributedOptimizer::Implementation final : public GradientExchange {
       : GradientExchange(instance::usable, model),
         parameters_(std::move(parameters)),
         options_(std::move(options)),
+        name_(model),
         optimizer_(model.name),
         reducer_(instance::usable()->member_of(model.process_set), model.op, *this, optimizer_,
                  uneven_pass_) {
     std::vector<reducer::Entry> entries;
-    std::vector<TensorView> buffers;
+    Request buffers = request_for(Kind::kAllreduce, {}, options_);
     for (const Parameter& parameter : parameters_) {
-      buffers.push_back(parameter.gradient());
+      buffers.operands.push_back({parameter.weights(), {}, parameter.name});
+      buffers.operands.push_back({parameter.gradient(), {}, parameter.name + " (gradient)"});
       gradients_.push_back(std::make_shared<LentGradient>());
       entries.push_back({gradients_.back(), parameter.name, bytes_of(parameter.weights()), true,
                          options_.gpu.has_value()});
     }
-    // This refuses buffers that overlap, though they may be in different buckets.
-    const std::shared_ptr<Runtime> runtime = instance::usable();
-    runtime->prepare(request_for(Kind::kAllreduce, std::move(buffers), options_));
-    reducer_.set_parameters(std::move(entries), {}, runtime->settings().bucket_size);
+    // Each bucket is checked as it leaves, but that would miss two buffers in different ones.
+    if (const std::string overlap = overlap_in(buffers); !overlap.empty())
+      throw UsageError(overlap);
+    reducer_.set_parameters(std::move(entries), {}, instance::get()->settings().bucket_size);
   }
   Implementation(const Implementation&) = delete;
   Implementation& operator=(const Implementation&) = delete;
@@ -155,7 +192,8 @@ class DistributedOptimizer::Implementation final : public GradientExchange {
       TensorView view = checked_gradient(parameters_[index]);
       if (gradient.is_present && view.data != gradient.view.data) {
         throw UsageError(
-            fmt::format("the gradient of '{}' was assigned to after it was marked ready",
+            fmt::format("the gradient of '{}' was assigned to after it was marked ready, when it "
+                        "may have left already; this optimizer cannot go on",
                         parameters_[index].name));
       }
       gradient.view = std::move(view);
@@ -232,6 +270,7 @@ class DistributedOptimizer::Implementation final : public GradientExchange {
 
   std::vector<Parameter> parameters_;
   Options options_;
+  NameInUse name_;
   FixedOptimizer optimizer_;
   reducer::UnevenPass uneven_pass_;
   reducer::Reducer reducer_;

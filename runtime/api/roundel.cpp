@@ -106,17 +106,22 @@ Persistent::Persistent(Persistent&& other) noexcept = default;
 Persistent& Persistent::operator=(Persistent&& other) noexcept = default;
 Persistent::~Persistent() = default;
 
-void Persistent::start() { state_->start(Then::kCompute); }
+Persistent::State& Persistent::state() const {
+  if (!state_) throw UsageError("this persistent operation has been moved from");
+  return *state_;
+}
 
-bool Persistent::done() const { return !state_->work.operation || state_->work.done(); }
+void Persistent::start() { state().start(Then::kCompute); }
+
+bool Persistent::done() const { return !state_ || !state_->work.operation || state_->work.done(); }
 
 void Persistent::wait() {
   instance::refuse_forked_child();
-  if (state_->work.operation) wait_in_order(std::exchange(state_->work, {}));
+  if (state_ && state_->work.operation) wait_in_order(std::exchange(state_->work, {}));
 }
 
 void Persistent::run() {
-  state_->start(Then::kWait);
+  state().start(Then::kWait);
   wait();
 }
 

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "runtime/negotiation/signature.hpp"
+#include "runtime/submission/validation.hpp"
 
 namespace roundel {
 namespace {

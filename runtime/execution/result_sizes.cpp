@@ -28,7 +28,7 @@ std::uint64_t hash_of_block(std::size_t from, std::size_t to, std::int64_t count
 // subtracts those of the second, so one sum of 8 bytes tells all ranks whether every pair agrees. A
 // single wrong count always shows, and several cancel with a chance of 2^-64. Only after a
 // difference do the ranks gather all the counts, to name it.
-Task check_pairs(Backend& host, Request& request, std::size_t me) {
+Task check_pairs(Backend& host, Request& request, const RankSet& absent, std::size_t me) {
   const std::size_t size = request.operands.size();
   std::vector<const Operand*> by_rank;
   by_rank.reserve(size);
@@ -57,8 +57,9 @@ Task check_pairs(Backend& host, Request& request, std::size_t me) {
       const std::int64_t expected = all[to * own.size() + size + from];
       if (sent == expected) continue;
       request.misfit =
-          fmt::format("rank {} sends {} elements to rank {}, whose output has room for {} of them",
-                      by_rank[from]->peer, sent, by_rank[to]->peer, expected);
+          fmt::format("rank {} sends {} element(s) to rank {}, whose output is for {}{}",
+                      by_rank[from]->peer, sent, by_rank[to]->peer, expected,
+                      absent.contains(by_rank[from]->peer) ? "; the sender has called join()" : "");
       co_return;
     }
   }
@@ -82,7 +83,7 @@ Task shape_result(Backend& host, Operation& operation, std::size_t group_rank,
   Request& request = operation.request;
   if (request.has_outputs) {
     if (request.kind == Kind::kAlltoall && has_peers(request) && request.misfit.empty()) {
-      co_await check_pairs(host, request, group_rank);
+      co_await check_pairs(host, request, operation.absent, group_rank);
     }
     co_return;
   }

@@ -122,11 +122,13 @@ std::string signature_of(const Request& request) {
     wire::put_text(bytes, request.labels_may_differ ? std::string_view() : operand.label);
     wire::put_number(bytes, static_cast<std::uint64_t>(operand.input.dtype) |
                                 (operand.device == kHost ? 0 : kOnGpu));
-    // The blocks of an alltoall may have any shapes, so each counts as flat.
-    const std::size_t dims = is_ragged && by_peer ? 1 : shape.size();
-    wire::put_number(bytes, dims);
-    for (std::size_t dim = is_ragged ? 1 : 0; dim < dims; ++dim) {
-      wire::put_number(bytes, static_cast<std::uint64_t>(shape[dim]));
+    // A block by peer counts as flat, since the ranks may shape it in different ways.
+    const std::array flat{static_cast<std::int64_t>(count_of(shape))};
+    const std::span<const std::int64_t> extents =
+        by_peer ? std::span<const std::int64_t>(flat) : shape;
+    wire::put_number(bytes, extents.size());
+    for (const std::int64_t extent : extents.subspan(is_ragged ? 1 : 0)) {
+      wire::put_number(bytes, static_cast<std::uint64_t>(extent));
     }
   }
 
@@ -138,6 +140,7 @@ std::string signature_of(const Request& request) {
     wire::put_number(bytes, index);
     for (std::size_t dim = 0; dim < operand.input.shape.size(); ++dim) {
       if (operand.input.shape[dim] == 1) continue;
+      if (by_peer) wire::put_number(bytes, static_cast<std::uint64_t>(operand.input.shape[dim]));
       wire::put_number(bytes, static_cast<std::uint64_t>(operand.input.strides[dim]));
     }
   }
@@ -189,7 +192,7 @@ std::optional<std::string> explain_disagreement(const RanksByValue& signatures,
   }
   for (const auto& [description, ranks] : sent) {
     if (description.misfit.empty()) continue;
-    return fmt::format("the sizes: on {} {}", ranks.describe(), description.misfit);
+    return fmt::format("the outputs: on {} {}", ranks.describe(), description.misfit);
   }
   // Whether there is an output may follow from where the tensor is, which is then the better clue.
   const auto forms = compare([](const Description& description) {

@@ -1,4 +1,4 @@
-// A request: the arguments of one collective call, and the checks on them that need no other rank.
+// A request: the arguments of one collective call.
 #pragma once
 
 #include <algorithm>
@@ -108,13 +108,6 @@ inline std::size_t bytes_of(const Request& request) {
 inline bool travels_in_memory_order(const Operand& operand) {
   return is_dense(operand.input) && same_layout(operand.input, operand.destination());
 }
-
-/// Throws UsageError if the request is wrong in a way that this rank can see alone. `ranks` are the
-/// members of its process set, sorted.
-void validate(const Request& request, std::span<const int> ranks);
-
-/// The value of Request::misfit on the global rank `rank`, for a request that has been validated.
-std::string misfit_of(const Request& request, std::span<const int> ranks, int rank);
 
 /// The index of the global rank `rank` in `ranks`, which are sorted.
 inline std::size_t group_rank_of(int rank, std::span<const int> ranks) {

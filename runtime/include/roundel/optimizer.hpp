@@ -47,8 +47,9 @@ class ROUNDEL_API DistributedOptimizer {
   /// After finish_step(): whether any rank has marked that gradient. If none has, it is zero.
   [[nodiscard]] bool has_gradient(std::size_t index) const;
 
-  /// For a rank that has run out of data. It counts as zero in the others' steps until all have
-  /// joined. Then every rank gets the weights of the last to join, and that rank is returned.
+  /// For a rank that has run out of data. Until all have joined it counts as zero in the others'
+  /// steps, or with kMin and kMax is left out. Then every rank gets the weights of the last to
+  /// join, and that rank is returned.
   int join();
 
  private:

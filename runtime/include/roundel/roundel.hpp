@@ -101,6 +101,8 @@ class ROUNDEL_API Persistent {
   void run();
 
  private:
+  [[nodiscard]] State& state() const;
+
   std::unique_ptr<State> state_;
 };
 
@@ -252,7 +254,8 @@ std::vector<std::remove_const_t<T>> reducescatter(std::span<T, kExtent> values,
   return rows.values<std::remove_const_t<T>>();
 }
 
-/// These three write into `output`, and every rank's block has the same length.
+/// These three write into `output`, which must have the size of the result. All ranks' inputs
+/// must have one length.
 template <detail::Writable T, std::size_t kExtent>
 void allgather_into(std::span<const std::type_identity_t<T>> input, std::span<T, kExtent> output,
                     const Options& options = {}) {

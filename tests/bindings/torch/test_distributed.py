@@ -103,6 +103,15 @@ def test_the_collectives_that_gloo_may_lack():
     world.broadcast(share, 1).wait()
     assert (bare, listed[1].tolist(), share.tolist()) == (3, [2, 3], [6, 9])
 
+    shape = [(6,), (2, 3), (3, 2)][rank]
+    blocks = [torch.empty(shape[::-1]).t() for _ in range(3)]  # each rank's in a layout of its own
+    dist.all_gather(blocks, (rows + rank).view(shape))
+    assert [one.flatten().tolist() for one in blocks] == [[*range(r, r + 6)] for r in range(3)]
+    if hasattr(blocking := dist.AllreduceOptions(), "asyncOp"):
+        blocking.asyncOp = False
+        work = world.allreduce([torch.ones(1)], blocking)
+        assert work.result()[0] == work.get_future().wait()[0] == 3
+
 
 @on(THREE, TWO_HOSTS)
 @torch_distributed()
@@ -146,12 +155,17 @@ def test_an_output_that_does_not_fit_on_one_rank_fails_on_all():
         dist.all_gather([*output[:6].view(3, 2)], ones[: 2 + odd])
     with raises(r"on rank 1 the input is float32\[6\], but the output is int32\[2\]"):
         dist.reduce_scatter_tensor(output[:2].int() if odd else output[:2], ones)
-    with raises("rank 2 sends 2 elements to rank 1, whose output has room for 3"):
+    with raises("rank 2 sends 2 element.* to rank 1, whose output is for 3"):
         dist.all_to_all_single(output[: 6 + odd], ones, [2, 2, 2 + odd], [2, 2, 2])
     with raises("the form of the call"):
         dist.all_to_all_single(output[:6], ones, *[[2, 2, 2]] * 2 * odd)
-    with pytest.raises(ValueError, match="share memory, so they cannot both be outputs"):
+    with raises("tensors 1 and 2 of the outputs share memory"):
         dist.all_gather([output[:2]] * 3, ones[:2])
+    with raises("on rank 0 tensors 1 and 2 of the outputs share memory"):
+        dist.gather(ones[:2], None if hvd.rank() else [output[:2]] * 3)
+    with raises("the output of tensor 1 overlaps the input of tensor 2"):
+        outputs, inputs = [output[:3], output[3:6]], [ones[:1], output[:1]]
+        dist.group.WORLD.allgather_into_tensor_coalesced(outputs, inputs).wait()
     assert not output.any()
 
 

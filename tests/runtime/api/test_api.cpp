@@ -112,6 +112,9 @@ TEST_CASE_FIXTURE(Job, "results go into the caller's spans, which must fit") {
   roundel::reducescatter_into(ranks, std::span(own), {.op = ReduceOp::kSum});
   CHECK(own[0] == rank * size);
   all.push_back(0);
+  std::array<int, 3> three{};
+  CHECK_THROWS_WITH_AS(roundel::allreduce(std::span(three).first(2), std::span(three).last(2)),
+                       doctest::Contains("overlaps the input"), roundel::UsageError);
   CHECK_THROWS_AS(roundel::allgather_into(own, std::span(all)), roundel::CollectiveError);
 }
 

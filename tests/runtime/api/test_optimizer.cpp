@@ -51,6 +51,8 @@ TEST_CASE_FIXTURE(Job, "a persistent allreduce reads its buffer anew at each sta
   roundel::shutdown();
   roundel::init();
   CHECK_THROWS_WITH_AS(sum.run(), doctest::Contains("before shutdown()"), UsageError);
+  const Persistent other = std::move(sum);
+  CHECK_THROWS_AS(sum.run(), UsageError);  // NOLINT(bugprone-use-after-move): which is the test
 }
 
 TEST_CASE_FIXTURE(Job, "an optimizer follows moved matrices, and counts an unmarked one as zero") {
@@ -93,7 +95,10 @@ TEST_CASE_FIXTURE(Job, "an optimizer that is misused says how") {
   CHECK_THROWS_WITH_AS(DistributedOptimizer({only, only}), Contains("share memory"), UsageError);
   CHECK_THROWS_WITH_AS(DistributedOptimizer({only}, {.op = ReduceOp::kAdasum}),
                        Contains("op must be"), UsageError);
+  CHECK_THROWS_WITH_AS(DistributedOptimizer({parameter("w", weight, weight)}),
+                       Contains("'w' and 'w (gradient)'"), UsageError);
   DistributedOptimizer optimizer({only});
+  CHECK_THROWS_WITH_AS(DistributedOptimizer({only}), Contains("its own Options::name"), UsageError);
   CHECK_THROWS_WITH_AS(optimizer.mark_ready(0), Contains("broadcast_parameters()"), UsageError);
   optimizer.broadcast_parameters();
   CHECK_THROWS_WITH_AS(optimizer.mark_ready(1), Contains("no parameter 1"), UsageError);

@@ -24,7 +24,6 @@ _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
 _OPS_BY_HASH = {
     hash(distributed.ReduceOp(getattr(distributed.ReduceOp, name))): op for name, op in _OPS.items()
 }
-_FINISHED = Finished()
 
 
 def _uncompiled(cls: type[T]) -> type[T]:
@@ -64,13 +63,15 @@ class RoundelProcessGroup(distributed.ProcessGroup):
         self, tensors: Tensors | Tensor, opts: Any = None, *, op: Any = None
     ) -> Work | Finished:
         if type(tensors) is list and len(tensors) == 1 and not getattr(opts, "asyncOp", True):
-            # all_reduce() comes here. A Work would take longer to make than a small allreduce takes
+            # all_reduce() comes here. A whole Work would take longer to make than a small allreduce takes
             # to run, and each further call of Python would add a tenth.
             code, tensor = _OPS_BY_HASH.get(hash(opts.reduceOp)), tensors[0]
             if code is not None and not tensor.is_sparse:
                 set_id = id_of(self._process_set)
                 _core.allreduce([FRAMEWORK.writable(tensor, False)], code, None, set_id).wait()
-                return _FINISHED
+                finished = Finished()
+                finished.outputs = tensors
+                return finished
         tensors, how = _listed(tensors), _arithmetic_of(opts if op is None else op)
         if len(tensors) == 1 and tensors[0].is_sparse:
             return self._allreduce_sparse(tensors[0], how)

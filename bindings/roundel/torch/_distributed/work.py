@@ -133,12 +133,24 @@ class Unwaited:
 class Finished(distributed.Work):
     """The handle of a call with `async_op=False` that has waited before it returned."""
 
+    outputs: list[Tensor]  # its maker sets them, which is quicker than a constructor in Python
+
     @never_compiled
     def wait(self, timeout: object = None) -> bool:
         return True
 
     def is_completed(self) -> bool:
         return True
+
+    def result(self) -> list[Tensor]:
+        return self.outputs
+
+    def get_future(self) -> Future[list[Tensor]]:
+        future: Future[list[Tensor]] = Future(
+            devices=[one.device for one in self.outputs if one.is_cuda]
+        )
+        future.set_result(self.outputs)
+        return future
 
 
 def _is_ddps_own_hook() -> bool:

@@ -1,4 +1,4 @@
-#include "runtime/submission/request.hpp"
+#include "runtime/submission/validation.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "ops/byte_list.hpp"
+#include "runtime/submission/overlap.hpp"
 
 namespace roundel {
 namespace {
@@ -33,37 +34,6 @@ void validate_destination(const Operand& operand) {
   refuse_expanded(destination);
 }
 
-// Back ends write chunks while later ones are still unread, and forward what they have written. So
-// bytes that two destinations share would be reduced twice, or reach other ranks as the wrong
-// block.
-template <typename IsWrittenDirectly>
-void refuse_shared_destinations(const std::vector<Operand>& operands, std::string_view verb,
-                                IsWrittenDirectly is_written_directly) {
-  struct Extent {
-    std::uintptr_t begin;
-    std::uintptr_t end;
-    std::size_t index;
-  };
-  if (operands.size() < 2) return;
-  std::vector<Extent> extents;
-  for (std::size_t index = 0; index < operands.size(); ++index) {
-    const Operand& operand = operands[index];
-    const std::size_t size = bytes_of(operand.destination());
-    if (size == 0 || !is_written_directly(operand)) continue;
-    const auto begin = reinterpret_cast<std::uintptr_t>(operand.destination().data);
-    extents.push_back({begin, begin + size, index});
-  }
-  std::sort(extents.begin(), extents.end(),
-            [](const Extent& left, const Extent& right) { return left.begin < right.begin; });
-  for (std::size_t next = 1; next < extents.size(); ++next) {
-    if (extents[next].begin >= extents[next - 1].end) continue;
-    const auto [first, second] = std::minmax(extents[next - 1].index, extents[next].index);
-    throw UsageError(
-        fmt::format("tensors {} and {} of the grouped call share memory, so they cannot both be {}",
-                    first + 1, second + 1, verb));
-  }
-}
-
 void validate_outputs(const Request& request, std::span<const int> ranks) {
   const bool by_peer = has_peers(request);
   std::vector<bool> is_peer(by_peer ? ranks.size() : 0);
@@ -88,9 +58,6 @@ void validate_outputs(const Request& request, std::span<const int> ranks) {
       (request.operands.size() != ranks.size() || std::ranges::count(is_peer, false) != 0)) {
     throw UsageError("there must be one tensor for each rank");
   }
-  refuse_shared_destinations(request.operands, "outputs", [](const Operand& operand) {
-    return operand.output && is_dense(*operand.output);
-  });
 }
 
 /// How many elements the operand's output must have.
@@ -122,8 +89,8 @@ void validate_alignment(const TensorView& tensor) {
 void validate_splits(const Request& request, std::int64_t rows, std::int64_t group_size) {
   if (!request.splits) {
     if (rows % group_size == 0) return;
-    throw UsageError(fmt::format("{} rows cannot be split evenly among {} ranks; pass splits", rows,
-                                 group_size));
+    throw UsageError(fmt::format("{} rows cannot be split evenly among {} ranks{}", rows,
+                                 group_size, request.has_outputs ? "" : "; pass splits"));
   }
   const std::vector<std::int64_t>& splits = *request.splits;
   if (std::ssize(splits) != group_size) {
@@ -168,8 +135,9 @@ void validate(const Request& request, std::span<const int> ranks) {
   if (request.kind == Kind::kReducescatter && request.op == ReduceOp::kAdasum) {
     throw UsageError("Adasum combines whole tensors, so it is for allreduce only");
   }
-  if (request.kind == Kind::kAllreduce) {
-    refuse_shared_destinations(request.operands, "reduced in place", travels_in_memory_order);
+  if (is_elementwise(request.kind)) {
+    if (const std::string overlap = overlap_in(request); !overlap.empty())
+      throw UsageError(overlap);
   }
   if (request.kind == Kind::kBroadcast &&
       !std::binary_search(ranks.begin(), ranks.end(), request.root)) {
@@ -198,7 +166,7 @@ std::string misfit_of(const Request& request, std::span<const int> ranks, int ra
                          text_of(operand.input), count, text_of(output));
     }
   }
-  return {};
+  return overlap_in(request);
 }
 
 }  // namespace roundel
