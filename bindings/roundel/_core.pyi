@@ -232,6 +232,7 @@ class StepChecks:
     rates_differ: bool
     batches_differ: bool
     growth: float
+    is_last_change_only: bool
 
 class Reducer:
     passes: int

@@ -28,6 +28,7 @@ class LentGradient final : public reducer::Parameter {
   void unshare() override {}
   void abandon() override { unneeded(); }
   void set_to_zero() override { unneeded(); }
+  bool is_zero() override { unneeded(); }
   void keep_copy() override { unneeded(); }
   void add_copy(double /*factor*/) override { unneeded(); }
   void drop_copy() override { unneeded(); }

@@ -6,9 +6,9 @@
 
 namespace roundel::reducer {
 
-/// Whether scaling by `factor` is a division by a count, or by a loss scale, which is a power of
-/// two. Each member may do that to its own gradients, with a number of its own. Clipping them looks
-/// the same to Roundel but for its factor, and is wrong.
+/// Whether scaling by `factor` is a division by a small count, or by a loss scale, which is a power
+/// of two. Each member may do that to its own gradients, with a number of its own. Clipping them
+/// looks the same to Roundel but for its factor, and is wrong.
 bool is_plain_division(double factor);
 
 /// Counts an optimizer's passes since its last sync, and says which pass is to reduce. A plain

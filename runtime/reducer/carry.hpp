@@ -42,7 +42,8 @@ class Carry {
   void before_sending(Parameter& parameter) const;
   /// Puts the lost share back, and notes that the gradients are totals.
   void after_sync(std::span<Parameter* const> parameters, double lost_share) const;
-  void after_step(Parameter& parameter) const;
+  /// `may_keep` is whether the program may keep the total for its next step.
+  void after_step(Parameter& parameter, bool may_keep) const;
 
  private:
   ReduceOp op_;

@@ -55,6 +55,7 @@ class Parameter {
   /// Makes the tensor that was sent in place of an absent gradient the gradient.
   virtual void adopt_stand_in() = 0;
   virtual void set_to_zero() = 0;
+  virtual bool is_zero() = 0;
 
   /// These three manage one copy of the gradient.
   virtual void keep_copy() = 0;

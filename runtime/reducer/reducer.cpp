@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <functional>
 #include <limits>
 
 #include "runtime/reducer/messages.hpp"
@@ -77,6 +78,7 @@ void Reducer::enter_pass(Parameter& first) {
   add_to_totals(&first);
   if (state_ != State::kBackward) follows_unreduced_ = state_ == State::kAccumulating;
   state_ = State::kBackward;
+  has_run_backward_ = true;
   // This one announcement then gives notice, in time, that a pass is about to add to totals.
   if (std::exchange(first_, &first) != &first) first.announce_accumulations();
   if (sync_.is_open()) return;
@@ -152,9 +154,16 @@ double Reducer::growth_of_unreduced(const Parameter* ignored) {
 /// gradient of `accumulated`, if any.
 void Reducer::add_to_totals(const Parameter* accumulated) {
   const bool are_unused = state_ == State::kFinal || state_ == State::kConfirming;
-  if (carry_.is_active() || (!are_unused && state_ != State::kStepped)) return;
+  const bool may_be_kept = state_ == State::kStepped && has_run_backward_ && !clears_unseen_;
+  if (carry_.is_active() || (!are_unused && !may_be_kept)) return;
   std::vector<Parameter*> totals = are_unused ? marks_.survivors() : marks_.untouched(accumulated);
-  missed_a_total_ = std::erase(totals, accumulated) != 0;
+  const bool has_missed_one = std::erase(totals, accumulated) != 0;
+  // Reading the gradients may wait for a GPU, so one look settles it for good.
+  if (!are_unused && !totals.empty()) {
+    clears_unseen_ = std::all_of(totals.begin(), totals.end(), std::mem_fn(&Parameter::is_zero));
+    if (clears_unseen_) return;
+  }
+  missed_a_total_ = has_missed_one;
   if (totals.empty()) return;
   activate_carry();
   carry_.after_sync(totals, 0);
@@ -200,8 +209,9 @@ void Reducer::begin_step(const StepRequest& request) {
   }
   is_part_way_ = state_ == State::kAccumulating;
   double growth = std::exchange(accumulation_.growth, 1);
+  const bool is_last_change_only = growth == 1;
   if (is_part_way_) growth *= growth_of_unreduced(nullptr);
-  checks_ = {.growth = growth == 0 ? 1 : growth};
+  checks_ = {.growth = growth == 0 ? 1 : growth, .is_last_change_only = is_last_change_only};
   trusts_replaced_ = request.trusts_replaced;
   step_status_ = {.stepping = 1,
                   .changed_unreduced = flag(checks_.growth != 1),
@@ -224,6 +234,7 @@ void Reducer::vote_from_step() {
                           status.replaced_totals == 0 && (!is_changed || marks_.has_survivor()));
   const auto precedence = static_cast<std::int32_t>(member_.group_size - member_.group_rank);
   const bool leads = has_led_ || (reduced_in_ && reduced_in_ == *uneven_pass_);
+  status.has_run_backward = flag(has_run_backward_);
   status.is_behind = flag(is_behind_);
   status.is_not_behind = is_behind_ ? 0 : precedence;
   status.leads = leads ? precedence : 0;
@@ -241,7 +252,9 @@ void Reducer::end_step() {
   was_uneven_ = has_led_ = false;
   parameters_.settle_debts();
   if (!carry_.is_active()) return;
-  for (const Entry& entry : parameters_.entries()) carry_.after_step(*entry.parameter);
+  for (const Entry& entry : parameters_.entries()) {
+    carry_.after_step(*entry.parameter, has_run_backward_);
+  }
 }
 
 // join() and checkpoints
@@ -365,6 +378,8 @@ void Reducer::end_sync() {
     state_ = State::kIdle;
   }
   optimizer_->count_sync();
+  const StepStatus& all = outcome.status;
+  has_run_backward_ |= (all.ended_backward | all.joining | all.has_run_backward) != 0;
   const bool is_out_of_step =
       outcome.has_reduced && ((dropped_totals_ && outcome.some_withheld) ||
                               (dropped_unreduced_ && outcome.status.joining != 0));

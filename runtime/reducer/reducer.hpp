@@ -35,7 +35,7 @@ struct StepRequest {
 };
 
 /// What the members have to do or look into before they update their weights. It is the same on all
-/// of them but for `growth`, and in a usual step it is empty.
+/// of them but for the last two fields, and in a usual step it is empty.
 struct StepChecks {
   bool has_reduced = false;  // the gradients became final only in step()
   /// The group rank whose gradients all must take, followed by accept_totals().
@@ -45,6 +45,9 @@ struct StepChecks {
   bool rates_differ = false;
   bool batches_differ = false;
   double growth = 1;  // see Accumulation
+  /// Whether its only such change, if any, came between the last pass of an accumulation and
+  /// step().
+  bool is_last_change_only = false;
 
   [[nodiscard]] bool is_empty() const {
     return !has_reduced && !leader && !changed_totals && !changed_unreduced && !rates_differ &&
@@ -198,6 +201,8 @@ class Reducer {
   StepChecks checks_;
 
   bool has_stepped_ = false;
+  bool has_run_backward_ = false;  // see StepStatus
+  bool clears_unseen_ = false;  // the program zeroes its gradients in a way that changes no stamp
   bool has_deferred_ = false;
 };
 

@@ -37,6 +37,9 @@ struct StepStatus {
   std::int32_t joining = 0;   // it hands over unreduced gradients before join()
   std::int32_t stepping = 0;  // it is in step(). Only such a member sets the fields below
 
+  /// Some pass has reached this optimizer, on some member. Otherwise the program writes its
+  /// gradients itself, perhaps unseen, and none is taken for a total that it has kept.
+  std::int32_t has_run_backward = 0;
   std::int32_t has_unreduced = 0;      // it has gradients that no sync has seen
   std::int32_t replaced_totals = 0;    // it has put other tensors in place of reduced ones
   std::int32_t changed_totals = 0;     // it has changed reduced ones in place

@@ -177,6 +177,7 @@ void define_steps(nb::module_& module) {
       .def_ro("changed_unreduced", &StepChecks::changed_unreduced)
       .def_ro("rates_differ", &StepChecks::rates_differ)
       .def_ro("batches_differ", &StepChecks::batches_differ)
+      .def_ro("is_last_change_only", &StepChecks::is_last_change_only)
       .def_ro("growth", &StepChecks::growth);
   nb::class_<PyReducer> type(module, "Reducer");
   define_accumulation<&reducer::Accumulation::passes>(type, "passes");

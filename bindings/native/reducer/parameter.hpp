@@ -37,6 +37,7 @@ class PyParameter final : public reducer::Parameter {
   void abandon() override { call_python(this, "replace_with_copy"); }
   void adopt_stand_in() override { call_python(this, "adopt_stand_in"); }
   void set_to_zero() override { call_python(this, "set_to_zero"); }
+  bool is_zero() override { return nb::cast<bool>(call_python(this, "is_zero")); }
   void keep_copy() override { call_python(this, "keep_copy"); }
   void add_copy(double factor) override { call_python(this, "add_copy", factor); }
   void drop_copy() override { call_python(this, "drop_copy"); }

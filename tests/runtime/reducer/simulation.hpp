@@ -28,6 +28,7 @@ class ScalarParameter final : public reducer::Parameter {
   void abandon() override;
   void adopt_stand_in() override { gradient = stand_in; }
   void set_to_zero() override { scale(0); }
+  bool is_zero() override { return gradient->value == 0; }
   void keep_copy() override { copy_ = gradient->value; }
   void add_copy(double factor) override { add(factor * copy_.value()); }
   void drop_copy() override { copy_.reset(); }

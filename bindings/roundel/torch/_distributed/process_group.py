@@ -63,8 +63,8 @@ class RoundelProcessGroup(distributed.ProcessGroup):
         self, tensors: Tensors | Tensor, opts: Any = None, *, op: Any = None
     ) -> Work | Finished:
         if type(tensors) is list and len(tensors) == 1 and not getattr(opts, "asyncOp", True):
-            # all_reduce() comes here. A whole Work would take longer to make than a small allreduce takes
-            # to run, and each further call of Python would add a tenth.
+            # all_reduce() comes here. A whole Work would cost more than a small allreduce
+            # does, and each further call of Python would add a tenth.
             code, tensor = _OPS_BY_HASH.get(hash(opts.reduceOp)), tensors[0]
             if code is not None and not tensor.is_sparse:
                 set_id = id_of(self._process_set)

@@ -15,11 +15,16 @@ from roundel._core import CollectiveError
 from roundel._objects import allgather_object
 from roundel._process_sets import members_of
 from roundel.torch._data.in_step import SKIP_FIX
-from roundel.torch._training.norms import norms_of, total_of
+from roundel.torch._training.norms import Scaling, norms_of, total_of
 from roundel.torch._training.parameters import Parameters
 
 
-def check(checks: _core.StepChecks, parameters: Parameters, reduced: list[torch.Tensor]) -> None:
+def check(
+    checks: _core.StepChecks,
+    parameters: Parameters,
+    reduced: list[torch.Tensor],
+    scaling: Scaling | None,
+) -> None:
     """Collective. `reduced` are the parameters whose gradients the step's syncs are for."""
     if checks.batches_differ:
         _check_batches(parameters)
@@ -27,7 +32,7 @@ def check(checks: _core.StepChecks, parameters: Parameters, reduced: list[torch.
         _check_overflow(parameters)
     if checks.changed_totals:
         _check_reduced_gradients(reduced, parameters)
-    if checks.changed_unreduced:
+    if checks.changed_unreduced and not _have_all_divided(checks, scaling, parameters):
         _check_unreduced_gradients(checks.growth, parameters)
     if checks.rates_differ:
         _check_rates(parameters)
@@ -95,6 +100,24 @@ def _check_overflow(parameters: Parameters) -> None:
         )
 
 
+def _have_all_divided(
+    checks: _core.StepChecks, scaling: Scaling | None, parameters: Parameters
+) -> bool:
+    """Whether each member that had gradients has divided them by a count, however large.
+
+    A large factor of clipping may be whole by chance. But clipping either leaves some member's
+    gradients alone, or gives them all the same norm.
+    """
+    reports = _gather((checks.is_last_change_only, scaling), parameters).values()
+    scalings = [one for _, one in reports if one is not None]
+    are_close = _closeness(parameters, 2e-5)
+    return (
+        all(is_only for is_only, _ in reports)
+        and all(one.is_by_count() for one in scalings)
+        and not all(are_close(one.norm, scalings[0].norm) for one in scalings)
+    )
+
+
 def _check_unreduced_gradients(growth: float, parameters: Parameters) -> None:
     """A factor that all share can come before the reduction. Anything else cannot."""
     growths = dict.fromkeys(members_of(parameters.options.process_set), 1.0)
@@ -127,10 +150,10 @@ def _disagreement(values: dict[int, Any], agree: Callable[[Any, Any], bool], for
     return ""
 
 
-def _closeness(parameters: Parameters) -> Callable[[float, float], bool]:
+def _closeness(parameters: Parameters, least: float = 1e-4) -> Callable[[float, float], bool]:
     """For norms, which hosts may round in different ways."""
     dtypes = {param.dtype for param in parameters.all if param.requires_grad}
-    tolerance = max([1e-4, *(2 * torch.finfo(dtype).eps for dtype in dtypes)])
+    tolerance = max([least, *(2 * torch.finfo(dtype).eps for dtype in dtypes)])
 
     def are_close(one: float, other: float) -> bool:
         both_overflow = not (math.isfinite(one) or math.isfinite(other))

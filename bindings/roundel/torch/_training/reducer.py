@@ -15,7 +15,7 @@ from roundel.torch._instances import scaler_in_use
 from roundel.torch._structures import broadcast_gradients
 from roundel.torch._training import agreement
 from roundel.torch._training.buffers import buffers
-from roundel.torch._training.norms import Norms, growth_since, norms_of
+from roundel.torch._training.norms import Norms, Scaling, norms_of
 from roundel.torch._training.options import Options
 from roundel.torch._training.packing import Packer
 from roundel.torch._training.parameters import Parameters
@@ -44,6 +44,7 @@ class Reducer(_core.Reducer):
         self.parameters = Parameters(optimizer, options)
         self.packer = Packer(options)
         self._norms: Norms = {}  # after the last pass that ran no sync
+        self._scaling: Scaling | None = None  # since then, in a step that has come part-way
         self._stream: torch.cuda.Stream | None = None
         self._extras: Iterator[_core.Work] = iter(())
         self._awaited: _core.Work | None = None
@@ -99,7 +100,8 @@ class Reducer(_core.Reducer):
         return hash((batch.loader.number, batch.epoch, batch.number))
 
     def act_on(self, checks: _core.StepChecks) -> None:
-        agreement.check(checks, self.parameters, self.planned())
+        scaling, self._scaling = self._scaling, None
+        agreement.check(checks, self.parameters, self.planned(), scaling)
         if checks.leader is not None:
             process_set = self.parameters.options.process_set
             self._copy_gradients(self.planned(), members_of(process_set)[checks.leader])
@@ -108,7 +110,9 @@ class Reducer(_core.Reducer):
         self._norms = norms_of(self.parameters.all)
 
     def growth(self, ignored: torch.Tensor | None) -> float:
-        return growth_since({key: one for key, one in self._norms.items() if key is not ignored})
+        scaling = Scaling.since({key: n for key, n in self._norms.items() if key is not ignored})
+        self._scaling = scaling if ignored is None and scaling.norm != 0 else None
+        return scaling.factor
 
     def enter_stream(self, gpu: int, follows_another: bool) -> None:
         previous, self._stream = self._stream, torch.cuda.current_stream(gpu)

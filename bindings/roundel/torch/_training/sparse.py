@@ -44,6 +44,8 @@ def reduce_sparse(watches: list[Watch], optimizer: str, options: Options) -> Ite
             continue
         # Coalesced, since a GPU would add repeated rows in an order of its own on each rank.
         total = reductions[watch]().coalesce()
+        if len(total.values()) < 2:  # then it is still in the runtime's memory, which cannot grow
+            total = total.clone()
         if is_dense:
             total = (torch.zeros_like(param) if watch.is_sparse else bucketed).add_(total)
         param.grad, watch.is_sparse = total, not is_dense

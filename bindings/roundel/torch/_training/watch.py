@@ -8,6 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from roundel import _core
 from roundel._compat import torch as compat
+from roundel.torch._training.norms import norms_of, total_of
 
 
 @compat.never_compiled
@@ -51,6 +52,9 @@ class Watch(_core.Parameter):
         with torch.no_grad():  # and not detach(), which for a sparse tensor makes one of its own
             if self.param.grad is not None:
                 self.param.grad.zero_()
+
+    def is_zero(self) -> bool:
+        return total_of(norms_of([self.param])) == 0
 
     def keep_copy(self) -> None:
         self._copy = self.param.grad.detach().clone()

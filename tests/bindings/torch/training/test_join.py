@@ -184,6 +184,24 @@ def test_gradients_that_are_kept_across_steps_lose_nothing():
 
 
 @on(*JOBS)
+def test_gradients_that_are_written_through_data_are_not_taken_for_kept_ones():
+    def train(world):
+        model = make_model()
+        optimizer, params = world.wrap(sgd(model)), list(model.parameters())
+        for param in params:
+            param.grad = torch.zeros_like(param)
+        for index in world.batches(UNEVEN[0]):
+            loss = uneven_loss(world, UNEVEN[0], index, lambda rank: loss_of(model, rank, 0))
+            for param, gradient in zip(params, torch.autograd.grad(loss, params), strict=True):
+                param.grad.data.copy_(gradient)
+            optimizer.step()
+        world.join()
+        return model
+
+    compare(train)
+
+
+@on(*JOBS)
 def test_a_pass_before_join_counts_in_the_step_of_ranks_that_ran_none():
     def train(world):
         model = make_model()

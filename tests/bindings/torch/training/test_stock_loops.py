@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import roundel.torch as hvd
 from roundel._compat import torch as compat
 from roundel.torch._training.packing import Packer
+from roundel.torch._training.watch import Watch
 from support.ranks import THREE, Job, on
 from support.training import (
     Alone,
@@ -270,6 +271,32 @@ def test_each_rank_divides_in_place_by_a_large_count_of_its_own():
         return model
 
     compare(train)
+
+
+@on(*JOBS)
+def test_clipping_part_way_raises_though_its_factor_is_a_large_whole_number():
+    for dtype in torch.float32, torch.bfloat16:
+        for norms in (300, 320, 352), (0.5, 300, 0.5):
+            weight = torch.zeros(1, dtype=dtype, requires_grad=True)
+            optimizer = torch.optim.SGD([weight], lr=1)
+            hvd.DistributedOptimizer(optimizer, backward_passes_per_step=2)
+            (weight * norms[hvd.rank()]).sum().backward()
+            nn.utils.clip_grad_norm_([weight], 1.0)
+            with raises("part-way through an accumulation"):
+                optimizer.step()
+
+
+@on(*JOBS)
+def test_gradients_that_are_cleared_through_data_are_not_copied():
+    model = make_model()
+    optimizer = hvd.DistributedOptimizer(sgd(model))
+    with mock.patch.object(Watch, "keep_copy") as keep_copy:
+        for step in range(3):
+            backward(Distributed(), model, step)
+            optimizer.step()
+            for param in model.parameters():
+                param.grad.data.zero_()
+    keep_copy.assert_not_called()
 
 
 @on(*JOBS)
@@ -630,6 +657,21 @@ def test_sparse_embeddings():
         (hvd.Average, True, torch.optim.Adagrad),
     ):
         compare(functools.partial(train, op=op, sparse_as_dense=sparse_as_dense, kind=kind))
+
+
+@on(*JOBS)
+def test_a_sparse_total_of_one_row_can_be_added_to():
+    def train(world):
+        torch.manual_seed(0)
+        table = nn.Embedding(20, 5, sparse=True).double()
+        optimizer = world.wrap(torch.optim.SGD(table.parameters(), lr=0.1))
+        world.loss(lambda rank: table(tokens(0, 0)[: int(rank == 0)]).sum()).backward()
+        optimizer.zero_grad(set_to_none=False)
+        world.loss(lambda rank: table(tokens(rank, 1)).sum()).backward()
+        optimizer.step()
+        return table
+
+    compare(train)
 
 
 @on(*JOBS)
