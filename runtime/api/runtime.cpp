@@ -95,13 +95,13 @@ Work Runtime::describe(Request&& request) {
   try {
     {
       const std::lock_guard lock(sets_mutex_);
-      const Entry& set = own_entry(request.process_set);
+      const Entry& set = entry(request.process_set);
       if (!request.expected_ranks.empty() && request.expected_ranks != set.ranks) {
         throw UsageError(fmt::format(
             "it was compiled for the ranks {}, but process set {} now has {}; compile it again",
             listed(request.expected_ranks), request.process_set, listed(set.ranks)));
       }
-      worker = set.worker;
+      worker = own_entry(request.process_set).worker;
     }
     validate(request, worker->ranks());
     if (request.has_outputs) request.misfit = misfit_of(request, worker->ranks(), placement().rank);
