@@ -17,6 +17,7 @@ from torch._compile import _disable_dynamo
 from torch.nn.modules import batchnorm
 from torch.nn.modules import module as _module
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.torch_version import TorchVersion
 from torch.utils import _pytree
 from torch.utils.data import dataloader
 
@@ -198,6 +199,30 @@ def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
         return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
     return call
+
+
+@functools.cache
+def keep_step_hooks() -> None:
+    """Before 2.4, the first torch.compile strips every stock optimizer of its hooks. Undo that."""
+    if TorchVersion(torch.__version__) >= "2.4":
+        return
+    from torch._dynamo import eval_frame
+
+    patcher, base = eval_frame.TorchPatcher, torch.optim.Optimizer
+    strip = patcher.patch
+
+    @functools.cache
+    def strip_and_restore() -> None:
+        strip()
+        classes = (one for one in vars(torch.optim).values() if isinstance(one, type))
+        for cls in classes:
+            if issubclass(cls, base) and cls is not base:
+                stock: Any = cls
+                stock.step = base.profile_hook_step(stock.step)
+
+    patcher.patch = staticmethod(strip_and_restore)  # type: ignore[assignment]
+    if strip.cache_info().currsize:
+        strip_and_restore()
 
 
 # torch.distributed, which a build may lack

@@ -56,6 +56,7 @@ class Probe:
         self._counted: Callable[[], object] = _dead_reference  # the optimizer whose steps count
         self._candidate = 0  # another that has stepped since, by its id
         self._parameters = 0
+        compat.keep_step_hooks()
         self._handles = [
             modules.register_module_forward_pre_hook(self._hook),
             register_optimizer_step_pre_hook(self._before_step),

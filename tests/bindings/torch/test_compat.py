@@ -12,6 +12,7 @@ from torch.utils.data import ChainDataset, DataLoader, IterableDataset
 
 import roundel.torch as hvd
 from roundel._compat import torch as compat
+from support import launch
 from support.ranks import TWO, on
 from support.training import torch_distributed
 
@@ -254,6 +255,26 @@ def test_the_store_of_a_rendezvous_is_made_by_the_function_that_is_wrapped(monke
     compat.around_store_creation(lambda _create: lambda *arguments: arguments[:4])
     store, *_ = next(distributed.rendezvous("tcp://nowhere.invalid:7", rank=1, world_size=2))
     assert store == ("nowhere.invalid", 7, 1, 2)
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.4", reason="newer releases strip nothing")
+@pytest.mark.parametrize("order", ["keep, compile", "compile, keep"])
+def test_step_hooks_outlast_the_first_use_of_torch_compile(order):
+    program = f"""
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from roundel._compat import torch as compat
+
+keep, compile = compat.keep_step_hooks, lambda: torch.compile(torch.sin, backend="eager")
+weights = [torch.ones(1)]
+older = torch.optim.SGD(weights, 0.1)
+for action in {order}:
+    action()
+register_optimizer_step_pre_hook(lambda optimizer, *_: print(type(optimizer).__name__))
+older.step()
+torch.optim.Adam(weights).step()
+"""
+    assert launch.succeed([sys.executable, "-c", program]).split()[-2:] == ["SGD", "Adam"]
 
 
 def test_torch_compile_stays_out_of_a_function_that_is_never_compiled():

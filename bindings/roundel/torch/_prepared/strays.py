@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from roundel import _core, _session
-from roundel._compat.torch import current_task, is_compiling, never_compiled
+from roundel._compat.torch import current_task, is_compiling, keep_step_hooks, never_compiled
 from roundel._core import CollectiveError
 from roundel.torch._optimizer import is_wrapped, wrapped_optimizers
 from roundel.torch._prepared.drift import CopyCheck, UpdateCheck
@@ -67,6 +67,7 @@ class Strays:
                 self._note_group(optimizer)
 
         Optimizer.add_param_group = add_param_group  # type: ignore[method-assign, assignment]
+        keep_step_hooks()
         undo = _session.current.on_shutdown
         undo.callback(setattr, Optimizer, "add_param_group", original)
         undo.callback(register_optimizer_step_pre_hook(self._before_step).remove)
