@@ -201,10 +201,14 @@ def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
+# In older releases, the first use of torch.compile strips the hooks from every optimizer class.
+STEP_HOOKS_LAST = TorchVersion(torch.__version__) >= "2.4"
+
+
 @functools.cache
 def keep_step_hooks() -> None:
-    """Before 2.4, the first torch.compile strips every stock optimizer of its hooks. Undo that."""
-    if TorchVersion(torch.__version__) >= "2.4":
+    """Where torch.compile strips the stock optimizers of their hooks, put those back."""
+    if STEP_HOOKS_LAST:
         return
     from torch._dynamo import eval_frame
 

@@ -257,7 +257,7 @@ def test_the_store_of_a_rendezvous_is_made_by_the_function_that_is_wrapped(monke
     assert store == ("nowhere.invalid", 7, 1, 2)
 
 
-@pytest.mark.skipif(torch.__version__ >= "2.4", reason="newer releases strip nothing")
+@pytest.mark.skipif(compat.STEP_HOOKS_LAST, reason="newer releases strip nothing")
 @pytest.mark.parametrize("order", ["keep, compile", "compile, keep"])
 def test_step_hooks_outlast_the_first_use_of_torch_compile(order):
     program = f"""

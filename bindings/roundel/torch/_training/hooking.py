@@ -6,15 +6,12 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
-from torch.torch_version import TorchVersion
 
-from roundel._compat.torch import PRE_HOOKS
+from roundel._compat.torch import PRE_HOOKS, STEP_HOOKS_LAST
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 Closure = Callable[[], Any]
 
-# In older releases, the first use of torch.compile strips the hooks from every optimizer class.
-_HOOKS_LAST = TorchVersion(torch.__version__) >= "2.4"
 _WRAPPED_AROUND = "_roundel_before_step"
 
 
@@ -29,7 +26,7 @@ class StepHooks(Protocol):
 
 def hook_step(optimizer: torch.optim.Optimizer, hooks: StepHooks) -> None:
     before, after = hooks.before, hooks.after
-    if _HOOKS_LAST and takes_hooks(optimizer):
+    if STEP_HOOKS_LAST and takes_hooks(optimizer):
         optimizer.register_step_pre_hook(before)
         optimizer.register_step_post_hook(after)
         return
