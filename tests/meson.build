@@ -53,6 +53,7 @@ unit_tests = executable(
   'runtime/execution/test_join.cpp',
   'runtime/gpu/test_gpu.cpp',
   'runtime/gpu/test_gpu_failures.cpp',
+  'runtime/gpu/test_step_counts.cpp',
   'runtime/gpu/test_launch_order.cpp',
   'runtime/negotiation/test_negotiation.cpp',
   'runtime/reducer/test_random_programs.cpp',

@@ -25,9 +25,10 @@ void GpuWorld::run(const std::function<void(GpuRank)>& body) const {
     if (configure) configure(rank, setup);
     SimulatedGpu gpu(setup);
     {
+      const Transport& transport = *transports[index];
       const auto runtime = std::make_shared<Runtime>(std::move(transports[index]), environment,
                                                      [&gpu]() -> gpu::Api& { return gpu; });
-      body({rank, *runtime, gpu});
+      body({rank, *runtime, gpu, transport});
       runtime->shutdown();
     }
     gpu.synchronize();

@@ -23,6 +23,7 @@ struct GpuRank {
   int rank;
   Runtime& runtime;
   SimulatedGpu& gpu;
+  const Transport& transport;
 };
 
 /// A job whose ranks are threads with simulated GPUs. `hosts` has each rank's host.

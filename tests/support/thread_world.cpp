@@ -43,6 +43,7 @@ class ThreadTransport final : public Transport {
   [[nodiscard]] const std::vector<int>& hosts() const override { return network_->hosts; }
 
   std::unique_ptr<Transfer> send(int to, int tag, std::span<const std::byte> data) override {
+    ++messages_sent;
     const auto message = std::make_shared<SentMessage>();
     message->bytes.assign(data.begin(), data.end());
     const std::lock_guard lock(network_->mutex);
@@ -93,6 +94,8 @@ class ThreadTransport final : public Transport {
 
   void abandon() override { posted_.clear(); }
 
+  std::atomic<std::size_t> messages_sent{0};
+
  private:
   /// A posted receive.
   struct Posted {
@@ -138,6 +141,10 @@ std::vector<std::unique_ptr<Transport>> thread_transports(const std::vector<int>
     transports.push_back(std::make_unique<ThreadTransport>(network, rank));
   }
   return transports;
+}
+
+std::size_t messages_sent_by(const Transport& transport) {
+  return static_cast<const ThreadTransport&>(transport).messages_sent;
 }
 
 void run_threads(std::size_t count, const std::function<void(std::size_t)>& body) {

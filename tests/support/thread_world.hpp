@@ -12,6 +12,9 @@ namespace roundel::test {
 /// no progress.
 std::vector<std::unique_ptr<Transport>> thread_transports(const std::vector<int>& hosts);
 
+/// How many messages one of those transports has sent, not counting those out of band.
+std::size_t messages_sent_by(const Transport& transport);
+
 /// Runs `body(index)` on `count` threads. An exception fails the test.
 void run_threads(std::size_t count, const std::function<void(std::size_t)>& body);
 

@@ -116,7 +116,7 @@ TEST_CASE("161 tensors take one kernel to pack, one call of NCCL's and one kerne
     }
     for (int step = 0; step < 2; ++step) program.wait(me.runtime.submit(request, Then::kWait));
     CHECK(tensors.back().read() == Floats(161, 0.5));
-    CHECK(me.gpu.kernels_launched() == 4);
+    CHECK(me.gpu.counts[Counted::kKernels] == 4);
     const std::vector<NcclCall> calls = me.gpu.network().calls();
     REQUIRE(calls.size() == 2);
     CHECK(calls[0].count == 161 * 162 / 2);
@@ -132,7 +132,7 @@ TEST_CASE("a lone tensor is averaged where it lies, with no kernel of ours") {
     request.op = ReduceOp::kAverage;
     program.wait(me.runtime.submit(request, Then::kWait));
     CHECK(large.read() == Floats(5000, 0.5));
-    CHECK(me.gpu.kernels_launched() == 0);
+    CHECK(me.gpu.counts[Counted::kKernels] == 0);
     const std::vector<NcclCall> calls = me.gpu.network().calls();
     REQUIRE(calls.size() == 1);
     CHECK(calls[0].input == large.operand().input.data);
@@ -156,7 +156,7 @@ TEST_CASE("NCCL gathers and scatters in the caller's own tensors, with no room f
     request.operands[0].output = part.operand().input;
     program.wait(me.runtime.submit(request, Then::kWait));
     CHECK(part.read() == Floats(5000, static_cast<float>(2 * (me.rank + 1))));
-    CHECK(me.gpu.kernels_launched() == 0);
+    CHECK(me.gpu.counts[Counted::kKernels] == 0);
     const std::vector<NcclCall> calls = me.gpu.network().calls();
     REQUIRE(calls.size() == 2);
     CHECK(calls[0].input == part.operand().input.data);
@@ -181,7 +181,7 @@ TEST_CASE("tensors of several owners are shared in one allgather of NCCL's") {
     program.wait(me.runtime.submit(request, Then::kWait));
     CHECK(tensors[18].read() == Floats(19, 1));
     CHECK(tensors[19].read() == Floats(20, 0));
-    CHECK(me.gpu.kernels_launched() == 2);
+    CHECK(me.gpu.counts[Counted::kKernels] == 2);
     CHECK(me.gpu.network().calls().size() == 1);
   });
 }
@@ -195,7 +195,7 @@ TEST_CASE(
     request.op = ReduceOp::kAverage;
     program.wait(me.runtime.submit(request, Then::kWait));
     CHECK(lone.read() == Floats(5000, 1));
-    CHECK(me.gpu.kernels_launched() == 1);
+    CHECK(me.gpu.counts[Counted::kKernels] == 1);
   });
 }
 

@@ -47,6 +47,16 @@ std::size_t NcclCall::output_size() const {
                              : count * size_of(type) * (kind == Kind::kAllGather ? group_size : 1);
 }
 
+std::size_t NcclCall::bytes_sent() const {
+  const std::size_t block = count * size_of(type);
+  switch (kind) {
+    case Kind::kAllReduce: return 2 * block * (group_size - 1) / group_size;
+    case Kind::kReduceScatter:
+    case Kind::kAllGather: return block * (group_size - 1);
+    default: return kind == Kind::kRecv ? 0 : block;
+  }
+}
+
 bool NcclCall::overlaps_wrongly() const {
   const auto from = reinterpret_cast<std::uintptr_t>(input);
   const auto to = reinterpret_cast<std::uintptr_t>(output);

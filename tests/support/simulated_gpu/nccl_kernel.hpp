@@ -39,6 +39,8 @@ struct NcclCall {
   [[nodiscard]] bool is_collective() const { return kind != Kind::kSend && kind != Kind::kRecv; }
   [[nodiscard]] std::size_t input_size() const;
   [[nodiscard]] std::size_t output_size() const;
+  /// What this rank would send if NCCL used a ring.
+  [[nodiscard]] std::size_t bytes_sent() const;
   /// Whether the two buffers overlap in any way but the one that NCCL takes for "in place".
   [[nodiscard]] bool overlaps_wrongly() const;
 };

@@ -95,6 +95,7 @@ Status SimulatedGpu::is_capturing(StreamHandle stream, bool& capturing) {
 
 Status SimulatedGpu::create_event(EventHandle& event, bool is_timed) {
   const std::lock_guard lock(mutex_);
+  counts.add(Counted::kNewEvents);
   auto state = std::make_unique<EventState>(EventState{ordinal(), is_timed, {}});
   event = reinterpret_cast<EventHandle>(state.get());
   events_[event] = std::move(state);
@@ -115,6 +116,7 @@ Status SimulatedGpu::record(EventHandle event, StreamHandle stream) {
   if (found == events_.end() || found->second->ordinal != queue->ordinal()) {
     return violate("an event was recorded that is not of the stream's device");
   }
+  counts.add(Counted::kEventCalls);
   found->second->last_record = queue->mark();
   return Status::kSuccess;
 }
@@ -122,6 +124,7 @@ Status SimulatedGpu::record(EventHandle event, StreamHandle stream) {
 Status SimulatedGpu::wait(StreamHandle stream, EventHandle event) {
   const std::optional<Queue::Mark> mark = last_record_of(event);
   if (!mark) return kInvalidValue;
+  counts.add(Counted::kEventCalls);
   return enqueue(stream, [this, mark = *mark](const Queue& queue) {
     using Omit = Simulation::Omit;
     const Omit kind =
@@ -200,13 +203,17 @@ Status SimulatedGpu::copy(void* to, const void* from, std::size_t size, StreamHa
 
 Status SimulatedGpu::convert(const gpu::ConvertBatch& batch, StreamHandle stream) {
   if (batch.blocks() == 0) return violate("a kernel was launched with no blocks");
-  ++kernels_launched_;
-  return enqueue(stream, [this, batch](const Queue& queue) {
-    const gpu::Conversion& how = batch.conversion;
-    const bool copies = how.mode == gpu::Conversion::Mode::kCopy;
-    const bool packs = how.mode == gpu::Conversion::Mode::kPack;
-    const std::size_t from = copies ? how.word_size : size_of(packs ? how.tensor : how.wire);
-    const std::size_t to = copies ? how.word_size : size_of(packs ? how.wire : how.tensor);
+  const gpu::Conversion& how = batch.conversion;
+  const bool copies = how.mode == gpu::Conversion::Mode::kCopy;
+  const bool packs = how.mode == gpu::Conversion::Mode::kPack;
+  const std::size_t from = copies ? how.word_size : size_of(packs ? how.tensor : how.wire);
+  const std::size_t to = copies ? how.word_size : size_of(packs ? how.wire : how.tensor);
+  counts.add(Counted::kKernels);
+  for (const auto& run : std::span(batch.runs, batch.size)) {
+    counts.add(Counted::kKernelBytes, run.count * to);
+  }
+  if (setup.only_counts) return Status::kSuccess;
+  return enqueue(stream, [this, batch, from, to](const Queue& queue) {
     for (const gpu::ConvertBatch::TiledRun& run : std::span(batch.runs, batch.size)) {
       if (!allows(queue, run.from, run.count * from, from)) return;
       if (!allows(queue, run.to, run.count * to, to)) return;
@@ -216,7 +223,7 @@ Status SimulatedGpu::convert(const gpu::ConvertBatch& batch, StreamHandle stream
 }
 
 Status SimulatedGpu::copy_strided(const gpu::StridedCopy& copy, StreamHandle stream) {
-  ++kernels_launched_;
+  counts.add(Counted::kKernels);
   return enqueue(stream, [this, copy](const Queue& queue) {
     using Dimension = gpu::StridedCopy::Dimension;
     const auto allows_all = [&](const void* origin, std::int64_t Dimension::*stride) {
@@ -309,7 +316,7 @@ int SimulatedGpu::ordinal() {
 }
 
 Status SimulatedGpu::allocate_now(int ordinal, void*& data, std::size_t size) {
-  data = memory_.allocate(ordinal, size, setup.capacity);
+  data = memory_.allocate(ordinal, setup.only_counts ? 1 : size, setup.capacity);
   return memory_.set_live(data, true) ? Status::kSuccess : Status::kOutOfMemory;
 }
 

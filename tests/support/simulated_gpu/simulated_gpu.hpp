@@ -7,6 +7,7 @@
 #include <set>
 
 #include "ops/nccl/api.hpp"
+#include "tests/support/simulated_gpu/counts.hpp"
 #include "tests/support/simulated_gpu/memory.hpp"
 #include "tests/support/simulated_gpu/queue.hpp"
 
@@ -33,6 +34,8 @@ struct Simulation {
   std::string nccl_host{};            // NCCL_HOSTID: ranks of two hosts never share a GPU
   /// Lets kernels touch memory that the simulation did not allocate, such as PyTorch's.
   bool allows_foreign_memory = false;
+  /// Leaves out the work of kernels and of NCCL, so that a model of any size can be counted.
+  bool only_counts = false;
   Omit omit = Omit::kNothing;
 };
 
@@ -95,9 +98,9 @@ class SimulatedGpu final : public gpu::Api {
   [[nodiscard]] std::set<int> contexts() const;
   /// Streams, events, blocks of memory and communicators that have not been released.
   [[nodiscard]] std::size_t resources_held() const;
-  [[nodiscard]] int kernels_launched() const { return kernels_launched_; }
 
   const Simulation setup;
+  Counts counts;
 
  private:
   /// What an EventHandle points to.
@@ -119,7 +122,6 @@ class SimulatedGpu final : public gpu::Api {
   SimulatedMemory memory_;
   std::unique_ptr<SimulatedNccl> network_;
   gpu::nccl::Library library_;
-  std::atomic<int> kernels_launched_{0};
 
   mutable std::recursive_mutex mutex_;
   std::mt19937_64 random_;

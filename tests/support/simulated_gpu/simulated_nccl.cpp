@@ -40,6 +40,12 @@ void read_configuration() {
 }
 // NOLINTEND(concurrency-mt-unsafe)
 
+bool is_launch_thread() {
+  std::array<char, 16> name{};
+  pthread_getname_np(pthread_self(), name.data(), name.size());
+  return std::string_view(name.data()) == "roundel-nccl";
+}
+
 Result make_unique_id(UniqueId* id) {
   read_configuration();
   static std::atomic<int> last{0};
@@ -247,6 +253,8 @@ Result SimulatedNccl::launch(CommState& communicator, StreamHandle stream,
     call.group_rank = communicator.group_rank;
     if (call.overlaps_wrongly()) gpu_->violate("NCCL's buffers overlap, and are not in place");
     calls_.push_back(call);
+    gpu_->counts.add(Counted::kNcclCalls);
+    gpu_->counts.add(Counted::kSentBytes, call.bytes_sent());
     for (std::size_t group_rank = 0; group_rank < call.group_size; ++group_rank) {
       if (!call.is_collective() && static_cast<int>(group_rank) != call.peer) continue;
       const int other = communicator.processes[group_rank];
@@ -258,7 +266,11 @@ Result SimulatedNccl::launch(CommState& communicator, StreamHandle stream,
       }
     }
   }
+  gpu_->counts.add(Counted::kNcclLaunches);
+  if (is_launch_thread()) gpu_->counts.add(Counted::kHandOvers);
+  if (gpu_->setup.only_counts) calls.clear();
   if (is_in_background && !communicator.blocks) {
+    gpu_->counts.add(Counted::kHandOvers);
     note_background_call(communicator);
     if (version >= kLeavesItsGroupStale && version < kPollClearsTheGroup) {
       left_in_group_[std::this_thread::get_id()] = &communicator;
