@@ -48,8 +48,7 @@ constexpr std::array<SettingInfo, 24> kTable{{
     {"NCCL_RING", &Settings::nccl_ring, Type::kSwitch, "0", 0, 1, true,
      "Make NCCL use its ring algorithm, in the whole process. With 0, NCCL picks for each call."},
     {"NCCL_HALF_SUMS", &Settings::nccl_half_sums, Type::kSwitch, "0", 0, 1, true,
-     "Let NCCL add float16 and bfloat16 as they are: half the bytes, and a rounding for each "
-     "rank."},
+     "Let NCCL add float16 and bfloat16 as they are, with a rounding for each rank, as DDP does."},
     {"DEADLOCK_SECONDS", &Settings::deadlock_seconds, Type::kCount, "10", 0, kMostSeconds, true,
      "Time for which ranks may wait for each other before all raise. 0 lets them wait for ever."},
     {"UNRESPONSIVE_SECONDS", &Settings::unresponsive_seconds, Type::kCount, "60", 0, kMostSeconds,

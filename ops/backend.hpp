@@ -41,6 +41,9 @@ class Backend {
 
   /// outgoing[i] is sent to group rank i, and incoming[i] is received from it.
   virtual Task alltoall(std::span<const ByteList> outgoing, std::span<const ByteList> incoming) = 0;
+
+  /// A back end may hold calls back to launch them as one group. This ends that group.
+  virtual Task end_group() { co_return; }
 };
 
 }  // namespace roundel

@@ -25,6 +25,10 @@ class ByteList {
   [[nodiscard]] std::size_t size() const { return pieces_.empty() ? 0 : pieces_.back().end; }
 
   [[nodiscard]] bool has_several_runs() const { return pieces_.size() > 1; }
+  [[nodiscard]] std::size_t run_count() const { return pieces_.size(); }
+  [[nodiscard]] std::span<std::byte> run(std::size_t index) const {
+    return {pieces_[index].data, pieces_[index].end - (index == 0 ? 0 : pieces_[index - 1].end)};
+  }
 
   /// The bytes from `offset` to the end of the buffer that holds it. Needs offset < size().
   [[nodiscard]] std::span<std::byte> run_at(std::size_t offset) const {

@@ -11,9 +11,11 @@ doctest_main = static_library(
 
 simulated_gpu = static_library(
   'simulated_gpu',
+  'support/simulated_gpu/graph.cpp',
   'support/simulated_gpu/memory.cpp',
   'support/simulated_gpu/nccl_arithmetic.cpp',
   'support/simulated_gpu/nccl_kernel.cpp',
+  'support/simulated_gpu/run_kernel.cpp',
   'support/simulated_gpu/simulated_gpu.cpp',
   'support/simulated_gpu/simulated_nccl.cpp',
   include_directories: includes,
@@ -53,6 +55,8 @@ unit_tests = executable(
   'runtime/execution/test_join.cpp',
   'runtime/gpu/test_gpu.cpp',
   'runtime/gpu/test_gpu_failures.cpp',
+  'runtime/gpu/test_graphs.cpp',
+  'runtime/gpu/test_launches.cpp',
   'runtime/gpu/test_step_counts.cpp',
   'runtime/gpu/test_launch_order.cpp',
   'runtime/negotiation/test_negotiation.cpp',

@@ -1,7 +1,8 @@
 // The interface through which all calls to CUDA, our kernels and NCCL go, so that tests can put a
-// simulated GPU behind it. It has no call that waits for a stream, since the host must never do so.
+// simulated GPU behind it. No collective may make the host wait for a stream, so no call does that.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -16,6 +17,10 @@ struct ConvertBatch;
 struct StridedCopy;
 
 using EventHandle = CUevent_st*;
+
+/// The number of one capture of a CUDA graph. No two in a process have the same.
+using CaptureId = unsigned long long;  // NOLINT(google-runtime-int): CUDA's type
+inline constexpr CaptureId kNoCapture = 0;
 
 /// cudaError_t. Only the values that we act on are named.
 enum class Status : int {
@@ -37,6 +42,9 @@ struct Versions {
   int driver = 0;             // the newest CUDA that it supports, or 0 if there is none
   std::string architectures;  // that the kernels were compiled for, such as "80,90"
 };
+
+/// The oldest Versions::driver that has cuCtxRecordEvent.
+inline constexpr int kRecordsAllStreams = 12050;
 
 /// The identity of one GPU.
 struct DeviceInfo {
@@ -71,17 +79,23 @@ class Api {
   /// Creates a non-blocking stream of the highest priority.
   virtual Status create_stream(StreamHandle& stream) = 0;
   virtual Status destroy_stream(StreamHandle stream) = 0;
-  virtual Status is_capturing(StreamHandle stream, bool& capturing) = 0;
+  virtual Status capture_of(StreamHandle stream, CaptureId& capture) = 0;
+  /// Has the graph that the stream is capturing hold `token`, for as long as it can be replayed.
+  /// Releasing the token must not call CUDA.
+  virtual Status give_to_graph(StreamHandle stream, std::shared_ptr<void> token) = 0;
 
   virtual Status create_event(EventHandle& event, bool is_timed) = 0;
   virtual Status destroy_event(EventHandle event) = 0;
   virtual Status record(EventHandle event, StreamHandle stream) = 0;
+  /// Records the work of all the device's streams. The driver must have kRecordsAllStreams.
+  virtual Status record_all(EventHandle event) = 0;
   virtual Status wait(StreamHandle stream, EventHandle event) = 0;
   virtual Status query(EventHandle event) = 0;
   /// Both events must have timing enabled, and have completed.
   virtual Status elapsed(float& milliseconds, EventHandle from, EventHandle to) = 0;
 
-  // Freeing either kind of memory can synchronise the whole device.
+  /// Waits for the whole device, as freeing either kind of memory below does. It is for shutdown.
+  virtual Status synchronize() = 0;
   virtual Status allocate(void*& data, std::size_t size) = 0;
   virtual Status free(void* data) = 0;
   virtual Status allocate_pinned(void*& data, std::size_t size) = 0;

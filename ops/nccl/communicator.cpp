@@ -8,12 +8,6 @@
 namespace roundel::gpu {
 namespace {
 
-/// The oldest NCCL whose non-blocking communicators are safe. From 2.19 to 2.25, using a second
-/// communicator can crash; up to 2.23, NCCL's background thread creates a context on GPU 0; and up
-/// to 2.18, only the thread that began a call can abort it. Non-blocking is preferred because a
-/// blocking communicator cannot be aborted while it connects to its peers.
-constexpr int kOldestNonBlockingVersion = 22600;
-
 void check_result(const nccl::Table& table, nccl::Result result, nccl::Comm comm) {
   if (result == nccl::Result::kSuccess || result == nccl::Result::kInProgress) return;
   const char* last = table.get_last_error(comm);
@@ -31,26 +25,30 @@ nccl::UniqueId make_unique_id(const nccl::Table& table) {
   return id;
 }
 
-Communicator::Communicator(Stream stream, const nccl::UniqueId& id, std::size_t group_size,
+Communicator::Communicator(const Device& device, const nccl::UniqueId& id, std::size_t group_size,
                            std::size_t group_rank)
-    : stream_(std::move(stream)),
-      table_(&stream_.device().api().nccl().table),
+    : device_(device),
+      table_(&device.api().nccl().table),
       id_(id),
       group_size_(group_size),
       group_rank_(group_rank) {}
 
 Task Communicator::open() {
   nccl::Config config;
-  config.blocking = stream_.device().api().nccl().version < kOldestNonBlockingVersion ? 1 : 0;
-  check(table_->comm_init_rank_config(&comm_, static_cast<int>(group_size_), id_,
-                                      static_cast<int>(group_rank_), &config));
+  config.blocking = 1;
+  nccl::Comm opened = nullptr;
+  const nccl::Result result = table_->comm_init_rank_config(
+      &opened, static_cast<int>(group_size_), id_, static_cast<int>(group_rank_), &config);
+  is_blocking_ = result != nccl::Result::kInProgress;
+  comm_ = opened;
+  check(result);
   co_await finish_call();
 }
 
 Task Communicator::close() {
-  check(table_->comm_finalize(comm_));
+  check(table_->comm_finalize(handle()));
   co_await finish_call();
-  check(table_->comm_destroy(std::exchange(comm_, nullptr)));
+  check(table_->comm_destroy(comm_.exchange(nullptr)));
 }
 
 // The aborts run concurrently, because each waits for the device, where another communicator's
@@ -58,30 +56,38 @@ Task Communicator::close() {
 void Communicator::abort(std::span<const std::shared_ptr<Communicator>> all) {
   std::vector<std::jthread> threads;
   for (const auto& communicator : all) {
-    if (!communicator->is_open()) continue;
-    threads.emplace_back([&communicator] {
-      const Device& device = communicator->stream_.device();
-      device.api().set_device(device.ordinal());
-      communicator->table_->comm_abort(std::exchange(communicator->comm_, nullptr));
+    const nccl::Comm comm = communicator->comm_.exchange(nullptr);
+    if (comm == nullptr) continue;
+    threads.emplace_back([&communicator, comm] {
+      const Device::Scope scope(communicator->device_);
+      communicator->table_->comm_abort(comm);
     });
   }
 }
 
-nccl::Op Communicator::premultiplied_sum(nccl::Type type, std::uint64_t scalar) {
-  const std::pair key(type, scalar);
-  if (!premultiplied_sums_.contains(key)) {
-    nccl::Op op{};
-    // NCCL reads the first bytes of the scalar, and every host of a GPU is little-endian.
-    check(table_->red_op_create_pre_mul_sum(&op, &scalar, type, nccl::Residence::kHostImmediate,
-                                            comm_));
-    premultiplied_sums_[key] = op;
-  }
-  return premultiplied_sums_[key];
+bool Communicator::register_buffer(std::span<std::byte> buffer) {
+  if (table_->comm_register == nullptr || table_->comm_deregister == nullptr) return false;
+  void* registration = nullptr;
+  const nccl::Result result =
+      table_->comm_register(handle(), buffer.data(), buffer.size(), &registration);
+  if (result == nccl::Result::kSuccess) registration_ = registration;
+  return registration_ != nullptr;  // NCCL_LOCAL_REGISTER=0 makes it succeed with none
+}
+
+void Communicator::deregister_buffer() {
+  if (registration_ == nullptr) return;
+  check(table_->comm_deregister(handle(), std::exchange(registration_, nullptr)));
+}
+
+nccl::Comm Communicator::handle() const {
+  const nccl::Comm comm = comm_;
+  if (comm == nullptr) throw CollectiveError("NCCL's communicator has been aborted");
+  return comm;
 }
 
 bool Communicator::is_in_progress() {
   nccl::Result state = nccl::Result::kSuccess;
-  check(table_->comm_get_async_error(comm_, &state));
+  check(table_->comm_get_async_error(handle(), &state));
   check(state);
   return state == nccl::Result::kInProgress;
 }

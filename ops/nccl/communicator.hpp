@@ -1,7 +1,7 @@
-// An NCCL communicator. It is non-blocking where the loaded release does that safely.
+// An NCCL communicator.
 #pragma once
 
-#include <map>
+#include <atomic>
 
 #include "ops/nccl/stream.hpp"
 #include "ops/task.hpp"
@@ -11,20 +11,25 @@ namespace roundel::gpu {
 /// Calls ncclGetUniqueId. Throws CollectiveError, with NCCL's text.
 nccl::UniqueId make_unique_id(const nccl::Table& table);
 
-/// An ncclComm_t, and the stream that its work is launched on. Except for the constructor and the
-/// destructor, only the thread that launches NCCL's work may call it, with the stream's device
-/// current. End it with close() or abort(). Failures throw CollectiveError, with NCCL's text.
+/// An ncclComm_t. One thread at a time may call it, with its device current, though abort() may
+/// interrupt a call. End it with close() or abort(). Failures throw CollectiveError, with NCCL's
+/// text.
+///
+/// It is blocking, unless NCCL_COMM_BLOCKING=0 overrides that. From NCCL 2.23 on a non-blocking one
+/// starts a thread for every call. Up to 2.25 it is unsafe too: from 2.19 using a second one can
+/// crash, and up to 2.23 its thread creates a context on GPU 0.
 class Communicator {
  public:
-  Communicator(Stream stream, const nccl::UniqueId& id, std::size_t group_size,
+  Communicator(const Device& device, const nccl::UniqueId& id, std::size_t group_size,
                std::size_t group_rank);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
 
-  [[nodiscard]] const Stream& stream() const { return stream_; }
   [[nodiscard]] std::size_t group_size() const { return group_size_; }
   [[nodiscard]] std::size_t group_rank() const { return group_rank_; }
   [[nodiscard]] bool is_open() const { return comm_ != nullptr; }
+  /// Whether a call has put its work on the stream when it returns. It needs is_open().
+  [[nodiscard]] bool is_blocking() const { return is_blocking_; }
 
   /// These two are collective.
   Task open();
@@ -32,14 +37,15 @@ class Communicator {
   /// Aborts all work in flight, whose buffers then hold garbage. Never throws.
   static void abort(std::span<const std::shared_ptr<Communicator>> all);
 
-  /// Returns the operator that multiplies each term by a scalar and then sums. `scalar` has the
-  /// bits of one element of `type`. The operator lasts as long as the communicator.
-  nccl::Op premultiplied_sum(nccl::Type type, std::uint64_t scalar);
+  /// Registers one buffer, which NCCL then sends from and receives into with no copy. Returns false
+  /// if NCCL lacks that or fails. If some member has failed, all must call deregister_buffer().
+  bool register_buffer(std::span<std::byte> buffer);
+  void deregister_buffer();
 
   /// Calls an NCCL function, with the communicator and the stream after `arguments`.
   template <typename Function, typename... Arguments>
-  void issue(Function nccl::Table::*function, Arguments... arguments) {
-    check((table_->*function)(arguments..., comm_, stream_.handle()));
+  void issue(const Stream& stream, Function nccl::Table::*function, Arguments... arguments) {
+    check((table_->*function)(arguments..., handle(), stream.handle()));
   }
   /// Calls `issue_all` between ncclGroupStart and ncclGroupEnd.
   template <typename IssueAll>
@@ -54,8 +60,8 @@ class Communicator {
     check(table_->group_end());
   }
 
-  /// Returns an awaitable that waits until NCCL has put the last call on the stream. Await it after
-  /// each issue() or group().
+  /// Returns an awaitable that waits until NCCL has put the last call on the stream. Unless the
+  /// communicator is blocking, await it after each issue() or group().
   auto finish_call() {
     return until([this] { return !is_in_progress(); });
   }
@@ -65,14 +71,17 @@ class Communicator {
 
  private:
   void check(nccl::Result result) const;
+  /// Throws if the communicator has been aborted.
+  [[nodiscard]] nccl::Comm handle() const;
 
-  Stream stream_;
+  Device device_;
   const nccl::Table* table_;
   nccl::UniqueId id_;
   std::size_t group_size_;
   std::size_t group_rank_;
-  nccl::Comm comm_ = nullptr;
-  std::map<std::pair<nccl::Type, std::uint64_t>, nccl::Op> premultiplied_sums_;
+  std::atomic<nccl::Comm> comm_{nullptr};
+  bool is_blocking_ = true;
+  void* registration_ = nullptr;
 };
 
 }  // namespace roundel::gpu

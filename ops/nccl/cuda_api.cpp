@@ -5,6 +5,8 @@
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 
+#include <set>
+
 #include "ops/nccl/api.hpp"
 #include "ops/nccl/kernels/convert.hpp"
 #include "ops/nccl/kernels/entry_points.hpp"
@@ -57,6 +59,30 @@ void keep_some_pool_memory() {
   }
 }
 
+/// A function of the driver's own interface, or null. The toolkit's header need not declare it.
+template <typename... Parameters>
+auto driver_function(const char* name) {
+  void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  return reinterpret_cast<CUresult (*)(Parameters...)>(driver == nullptr ? nullptr
+                                                                         : dlsym(driver, name));
+}
+
+std::set<const void*> all_kernels() {
+  using Mode = Conversion::Mode;
+  std::set<const void*> kernels{strided_kernel(), convert_kernel({.mode = Mode::kFill})};
+  for (const std::uint8_t word_size : {1, 2, 4, 8})
+    kernels.insert(convert_kernel({.word_size = word_size}));
+  for (const Mode mode : {Mode::kPack, Mode::kUnpack, Mode::kAdd}) {
+    for (std::uint8_t tensor = 0; DType{tensor} < kInt128; ++tensor) {
+      for (std::uint8_t wire = 0; DType{wire} <= kInt128; ++wire) {
+        kernels.insert(
+            convert_kernel({.mode = mode, .tensor = DType{tensor}, .wire = DType{wire}}));
+      }
+    }
+  }
+  return kernels;
+}
+
 /// An Api that forwards each call to the CUDA runtime.
 class CudaApi final : public Api {
  public:
@@ -81,11 +107,7 @@ class CudaApi final : public Api {
 
   std::optional<int> current_device() override {
     // Only the driver can tell a thread that has chosen device 0 from one that has not chosen.
-    static const auto device_of_context = [] {
-      void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-      return reinterpret_cast<CUresult (*)(CUdevice*)>(
-          driver == nullptr ? nullptr : dlsym(driver, "cuCtxGetDevice"));
-    }();
+    static const auto device_of_context = driver_function<CUdevice*>("cuCtxGetDevice");
     CUdevice device = 0;
     int ordinal = 0;
     if (device_of_context == nullptr || device_of_context(&device) != CUDA_SUCCESS ||
@@ -103,7 +125,7 @@ class CudaApi final : public Api {
   Status set_device(int ordinal) override { return status_of(cudaSetDevice(ordinal)); }
 
   Status prepare_device() override {
-    for (const void* kernel : {convert_kernel(), strided_kernel()}) {
+    for (const void* kernel : all_kernels()) {
       cudaFuncAttributes attributes{};
       const Status status = status_of(cudaFuncGetAttributes(&attributes, kernel));
       if (status != Status::kSuccess) return status;
@@ -116,16 +138,32 @@ class CudaApi final : public Api {
     int lowest = 0;
     int highest = 0;
     cudaDeviceGetStreamPriorityRange(&lowest, &highest);
-    return status_of(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest));
+    return outside_captures(cudaStreamCreateWithPriority, &stream, cudaStreamNonBlocking, highest);
   }
   Status destroy_stream(StreamHandle stream) override {
     return status_of(cudaStreamDestroy(stream));
   }
-  Status is_capturing(StreamHandle stream, bool& capturing) override {
-    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    const cudaError_t error = cudaStreamIsCapturing(stream, &capture);
-    capturing = capture != cudaStreamCaptureStatusNone;
-    return status_of(error);
+  Status capture_of(StreamHandle stream, CaptureId& capture) override {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    const cudaError_t error = cudaStreamGetCaptureInfo(stream, &status, &capture);
+    if (status != cudaStreamCaptureStatusActive) capture = kNoCapture;
+    return status_of(
+        status == cudaStreamCaptureStatusInvalidated ? cudaErrorStreamCaptureInvalidated : error);
+  }
+  Status give_to_graph(StreamHandle stream, std::shared_ptr<void> token) override {
+    using Token = std::shared_ptr<void>;
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    cudaGraph_t graph = nullptr;
+    cudaError_t error = cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph);
+    if (error != cudaSuccess) return status_of(error);
+    auto held = std::make_unique<Token>(std::move(token));
+    cudaUserObject_t object = nullptr;
+    error = cudaUserObjectCreate(
+        &object, held.get(), [](void* owned) { delete static_cast<Token*>(owned); }, 1,
+        cudaUserObjectNoDestructorSync);
+    if (error != cudaSuccess) return status_of(error);
+    std::ignore = held.release();
+    return status_of(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove));
   }
 
   Status create_event(EventHandle& event, bool is_timed) override {
@@ -136,6 +174,15 @@ class CudaApi final : public Api {
   Status record(EventHandle event, StreamHandle stream) override {
     return status_of(cudaEventRecord(event, stream));
   }
+  Status record_all(EventHandle event) override {
+    static const auto get_context = driver_function<CUcontext*>("cuCtxGetCurrent");
+    static const auto record_context = driver_function<CUcontext, CUevent>("cuCtxRecordEvent");
+    if (get_context == nullptr || record_context == nullptr) return Status::kInsufficientDriver;
+    CUcontext context = nullptr;
+    const CUresult found = get_context(&context);
+    // The driver and the runtime number their errors alike.
+    return static_cast<Status>(found == CUDA_SUCCESS ? record_context(context, event) : found);
+  }
   Status wait(StreamHandle stream, EventHandle event) override {
     return status_of(cudaStreamWaitEvent(stream, event, 0));
   }
@@ -144,6 +191,7 @@ class CudaApi final : public Api {
     return outside_captures(cudaEventElapsedTime, &milliseconds, from, to);
   }
 
+  Status synchronize() override { return outside_captures(cudaDeviceSynchronize); }
   Status allocate(void*& data, std::size_t size) override {
     return outside_captures(cudaMalloc, &data, size);
   }
@@ -166,7 +214,7 @@ class CudaApi final : public Api {
     return status_of(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream));
   }
   Status convert(const ConvertBatch& batch, StreamHandle stream) override {
-    return launch(convert_kernel(), batch, stream);
+    return launch(convert_kernel(batch.conversion), batch, stream);
   }
   Status copy_strided(const StridedCopy& copy, StreamHandle stream) override {
     return launch(strided_kernel(), copy, stream);

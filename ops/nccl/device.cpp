@@ -101,4 +101,19 @@ std::shared_ptr<std::byte> Device::allocate_pinned(std::size_t size) const {
           [device = *this](std::byte* owned) { device.attempt(&Api::free_pinned, owned); }};
 }
 
+std::shared_ptr<std::byte> Device::allocate_through_nccl(std::size_t size) const {
+  const nccl::Table& table = api_->nccl().table;
+  if (table.mem_alloc == nullptr || table.mem_free == nullptr) return nullptr;
+  const Scope scope(*this);
+  check(scope.status());
+  void* data = nullptr;
+  if (table.mem_alloc(&data, size) != nccl::Result::kSuccess) return nullptr;
+  return {static_cast<std::byte*>(data), [device = *this, &table](std::byte* owned) {
+            const Scope freeing(device);
+            // Unlike cudaFree, NCCL unmaps at once. After an abort, kernels may be yet to run.
+            device.api().synchronize();
+            table.mem_free(owned);
+          }};
+}
+
 }  // namespace roundel::gpu

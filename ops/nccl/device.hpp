@@ -24,17 +24,35 @@ class Device {
   [[nodiscard]] int ordinal() const { return ordinal_; }
   [[nodiscard]] DeviceInfo info() const;
 
-  /// Calls a method of Api with this device current, and then restores the thread's own device.
+  /// A scope guard that makes the device current, and then restores the thread's own.
+  class Scope {
+   public:
+    explicit Scope(const Device& device)
+        : device_(&device), before_(device.api_->current_device()) {
+      if (before_ != device.ordinal_) status_ = device.api_->set_device(device.ordinal_);
+    }
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    // A thread that had no device keeps this one: switching to 0 would create a context there.
+    ~Scope() {
+      if (before_ && *before_ != device_->ordinal_) device_->api_->set_device(*before_);
+    }
+
+    [[nodiscard]] Status status() const { return status_; }
+
+   private:
+    const Device* device_;
+    std::optional<int> before_;
+    Status status_ = Status::kSuccess;
+  };
+
+  /// Calls a method of Api in a Scope.
   template <typename Function, typename... Arguments>
   // NOLINTNEXTLINE(modernize-use-nodiscard): a destructor can do nothing about a failure
   Status attempt(Function function, Arguments&&... arguments) const {
-    const std::optional<int> before = api_->current_device();
-    Status status = before == ordinal_ ? Status::kSuccess : api_->set_device(ordinal_);
-    if (status == Status::kSuccess)
-      status = (api_->*function)(std::forward<Arguments>(arguments)...);
-    // A thread that had no device keeps this one: switching to 0 would create a context there.
-    if (before && *before != ordinal_) api_->set_device(*before);
-    return status;
+    const Scope scope(*this);
+    if (scope.status() != Status::kSuccess) return scope.status();
+    return (api_->*function)(std::forward<Arguments>(arguments)...);
   }
 
   /// Like attempt(), but throws if the call fails.
@@ -46,9 +64,12 @@ class Device {
   /// Throws CollectiveError, with the cause and the fix, for any status but success.
   void check(Status status) const;
 
-  /// Freeing the result of either call can synchronise the whole device.
+  /// Freeing the result of any of these can synchronise the whole device.
   [[nodiscard]] std::shared_ptr<std::byte> allocate_fusion_buffer(std::size_t size) const;
   [[nodiscard]] std::shared_ptr<std::byte> allocate_pinned(std::size_t size) const;
+  /// Calls ncclMemAlloc, whose memory an NVSwitch can use directly. Returns null if NCCL lacks that
+  /// or fails.
+  [[nodiscard]] std::shared_ptr<std::byte> allocate_through_nccl(std::size_t size) const;
 
  private:
   Api* api_;

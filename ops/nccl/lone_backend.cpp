@@ -16,7 +16,7 @@ Task LoneBackend::allreduce(Reduction reduction, const ByteList& input, const By
     co_return;
   }
   const Wire wire = Wire::of(reduction, 1, false);
-  const std::size_t count = input.size() / size_of(reduction.input);
+  const std::size_t count = packed_count(input, size_of(reduction.input));
   const std::size_t capacity = std::min(count, kMostScaledAtOnce);
   const std::shared_ptr<std::byte> buffer = stream_.borrow(capacity * size_of(wire.pack.wire));
   for (std::size_t first = 0; first < count; first += capacity) {

@@ -5,6 +5,7 @@ gpu_sources = files(
   'nccl_backend.cpp',
   'nccl_library.cpp',
   'packing.cpp',
+  'pipeline.cpp',
   'staged_backend.cpp',
   'staging.cpp',
   'stream.cpp',

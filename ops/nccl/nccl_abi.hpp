@@ -42,11 +42,8 @@ enum class Type : int {
   kBFloat16 = 9,
 };
 
-/// ncclRedOp_t. Those that a communicator creates have other values.
+/// ncclRedOp_t, without the average: NCCL keeps an NVSwitch from adding for that.
 enum class Op : int { kSum = 0, kProduct = 1, kMax = 2, kMin = 3 };
-
-/// ncclScalarResidence_t.
-enum class Residence : int { kHostImmediate = 1 };
 
 /// ncclUniqueId.
 struct UniqueId {
@@ -79,7 +76,11 @@ struct Table {
   Result (*comm_destroy)(Comm);
   Result (*comm_abort)(Comm);
 
-  Result (*red_op_create_pre_mul_sum)(Op*, void* scalar, Type, Residence, Comm);
+  // These four came with 2.19, and are null before.
+  Result (*mem_alloc)(void**, std::size_t size);
+  Result (*mem_free)(void*);
+  Result (*comm_register)(Comm, void*, std::size_t size, void** registration);
+  Result (*comm_deregister)(Comm, void* registration);
 
   Result (*group_start)();
   Result (*group_end)();

@@ -14,8 +14,11 @@ Library load_library(const char* name) {
     library.problem = fmt::format("no NCCL ({})", dlerror());
     return library;
   }
-  const auto resolve = [&]<typename Function>(Function& entry, const char* symbol) {
+  const auto look_up = [&]<typename Function>(Function& entry, const char* symbol) {
     entry = reinterpret_cast<Function>(dlsym(handle, symbol));
+  };
+  const auto resolve = [&](auto& entry, const char* symbol) {
+    look_up(entry, symbol);
     if (entry != nullptr || !library.problem.empty()) return;
     library.problem = fmt::format("an NCCL older than {} ({} lacks {})",
                                   version_text(kOldestVersion), name, symbol);
@@ -30,7 +33,10 @@ Library load_library(const char* name) {
   resolve(table.comm_finalize, "ncclCommFinalize");
   resolve(table.comm_destroy, "ncclCommDestroy");
   resolve(table.comm_abort, "ncclCommAbort");
-  resolve(table.red_op_create_pre_mul_sum, "ncclRedOpCreatePreMulSum");
+  look_up(table.mem_alloc, "ncclMemAlloc");
+  look_up(table.mem_free, "ncclMemFree");
+  look_up(table.comm_register, "ncclCommRegister");
+  look_up(table.comm_deregister, "ncclCommDeregister");
   resolve(table.group_start, "ncclGroupStart");
   resolve(table.group_end, "ncclGroupEnd");
   resolve(table.all_reduce, "ncclAllReduce");

@@ -15,9 +15,10 @@ std::size_t widest_word(std::uintptr_t numbers) {
   return numbers & (~numbers + 1);
 }
 
-/// Restates a copy in the widest words that all of its runs allow.
+/// Restates a copy in the widest words that all of its runs allow. They matter only for elements
+/// that the kernel cannot take 16 bytes at a time.
 void widen_words(Conversion& copy, std::vector<Run>& runs) {
-  std::uintptr_t numbers = 0;
+  std::uintptr_t numbers = sizeof(std::uint64_t);
   for (const Run& run : runs) {
     numbers |= address_of(run.from) | address_of(run.to) | run.count * copy.word_size;
   }
@@ -48,6 +49,19 @@ double Event::seconds_since(const Event& earlier) const {
   return milliseconds / 1000.0;
 }
 
+Event EventPool::take() {
+  const std::lock_guard lock(mutex_);
+  if (spare_.empty()) return Event(device_);
+  Event event = std::move(spare_.back());
+  spare_.pop_back();
+  return event;
+}
+
+void EventPool::give(Event event) noexcept {
+  const std::lock_guard lock(mutex_);
+  if (spare_.size() < kMostSpare) spare_.push_back(std::move(event));
+}
+
 Stream::Stream(const Device& device) : device_(device) {
   StreamHandle handle = nullptr;
   device.call(&Api::create_stream, handle);
@@ -58,10 +72,10 @@ Stream::Stream(const Device& device) : device_(device) {
 Stream::Stream(const Device& device, StreamHandle handle)
     : device_(device), handle_(std::shared_ptr<void>(), handle) {}
 
-bool Stream::is_capturing() const {
-  bool capturing = false;
-  device_.call(&Api::is_capturing, handle(), capturing);
-  return capturing;
+CaptureId Stream::capture() const {
+  CaptureId capture = kNoCapture;
+  device_.call(&Api::capture_of, handle(), capture);
+  return capture;
 }
 
 void Stream::record(const Event& event) const {
@@ -141,14 +155,8 @@ void Stream::copy(const TensorView& from, const TensorView& to) const {
 }
 
 void Stream::convert(Conversion conversion, std::vector<Run> runs) const {
-  std::size_t from_size = size_of(conversion.tensor);
-  std::size_t to_size = size_of(conversion.wire);
-  if (conversion.mode == Conversion::Mode::kUnpack) std::swap(from_size, to_size);
-  if (conversion.mode == Conversion::Mode::kCopy) {
-    widen_words(conversion, runs);
-    from_size = to_size = conversion.word_size;
-  }
-
+  if (conversion.mode == Conversion::Mode::kCopy) widen_words(conversion, runs);
+  const KernelSizes sizes = KernelSizes::of(conversion);
   ConvertBatch batch{conversion};
   const auto launch = [&] {
     device_.call(&Api::convert, batch, handle());
@@ -157,7 +165,7 @@ void Stream::convert(Conversion conversion, std::vector<Run> runs) const {
   for (const Run& run : runs) {
     for (std::size_t done = 0; done < run.count; done += ConvertBatch::kLongestRun) {
       const std::size_t count = std::min<std::size_t>(run.count - done, ConvertBatch::kLongestRun);
-      batch.add(run.from + done * from_size, run.to + done * to_size,
+      batch.add(run.from + done * sizes.from, run.to + done * sizes.to,
                 static_cast<std::uint32_t>(count));
       if (batch.size == ConvertBatch::kMostRuns) launch();
     }

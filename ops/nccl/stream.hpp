@@ -2,6 +2,8 @@
 // if it fails.
 #pragma once
 
+#include <mutex>
+
 #include "ops/byte_list.hpp"
 #include "ops/layout.hpp"
 #include "ops/nccl/device.hpp"
@@ -16,6 +18,8 @@ class Event {
   /// Creates an event with timing enabled, which is slower to record and to wait for.
   static Event timed(const Device& device) { return {device, true}; }
 
+  /// Records the work so far of all the device's streams: see Api::record_all().
+  void record_all() const { device_.call(&Api::record_all, handle_.get()); }
   /// Whether the work before the event's last record has completed, as in cudaEventQuery.
   [[nodiscard]] bool has_passed() const;
   /// Both events must have timing enabled, and have completed.
@@ -28,6 +32,23 @@ class Event {
 
   Device device_;
   std::shared_ptr<CUevent_st> handle_;
+};
+
+/// Events that are not in use, kept so that an operation need not create any. Any thread may call
+/// anything.
+class EventPool {
+ public:
+  explicit EventPool(const Device& device) : device_(device) { spare_.reserve(kMostSpare); }
+
+  Event take();
+  void give(Event event) noexcept;
+
+ private:
+  static constexpr std::size_t kMostSpare = 512;
+
+  Device device_;
+  std::mutex mutex_;
+  std::vector<Event> spare_;
 };
 
 /// A contiguous array to convert. `from` and `to` are each aligned to their element's size.
@@ -48,7 +69,9 @@ class Stream {
 
   [[nodiscard]] const Device& device() const { return device_; }
   [[nodiscard]] StreamHandle handle() const { return handle_.get(); }
-  [[nodiscard]] bool is_capturing() const;
+  /// The capture of a CUDA graph that the stream is part of, or kNoCapture.
+  [[nodiscard]] CaptureId capture() const;
+  [[nodiscard]] bool is_capturing() const { return capture() != kNoCapture; }
 
   void record(const Event& event) const;
   /// `event` must have been recorded, since CUDA treats an unrecorded event as complete.
@@ -70,7 +93,7 @@ class Stream {
   void copy(const ByteList& from, const ByteList& to) const;
   /// Both tensors are on the device, and have the same shape and dtype.
   void copy(const TensorView& from, const TensorView& to) const;
-  /// Runs the batched kernel, with one launch for every ConvertBatch::kMostRuns runs.
+  /// Runs a batched kernel, with one launch for every ConvertBatch::kMostRuns runs.
   void convert(Conversion conversion, std::vector<Run> runs) const;
 
  private:

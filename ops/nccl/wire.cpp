@@ -68,7 +68,7 @@ Wire Wire::of(const Reduction& reduction, std::size_t group_size, bool half_sums
   wire.pack.factor = reduction.prescale;
   wire.pack.scales = reduction.prescale != 1.0;
   wire.pack.shrink = 1 / static_cast<float>(headroom);
-  if (!wire.is_direct() || headroom != 1) wire.pack.mode = Mode::kPack;
+  if (!wire.keeps_type() || wire.pack.scales || headroom != 1) wire.pack.mode = Mode::kPack;
 
   wire.unpack.scales = reduction.postscale != 1.0;
   wire.unpack.divisor = reduction.divisor;
@@ -79,13 +79,23 @@ Wire Wire::of(const Reduction& reduction, std::size_t group_size, bool half_sums
   return wire;
 }
 
-std::uint64_t Wire::shrink_as_element() const {
-  switch (pack.wire) {
-    case DType::kFloat16: return narrow<Float16>(pack.shrink).bits;
-    case DType::kBFloat16: return narrow<BFloat16>(pack.shrink).bits;
-    case DType::kFloat32: return same_bits<std::uint32_t>(pack.shrink);
-    default: return same_bits<std::uint64_t>(double{pack.shrink});
-  }
+Conversion Wire::pack_halves() const {
+  Conversion halves = pack;
+  halves.mode = pack.scales ? Mode::kPack : Mode::kCopy;
+  halves.word_size = sizeof(Float16);
+  halves.wire = pack.tensor;
+  halves.shrink = 1;
+  return halves;
+}
+
+Conversion Wire::add_halves(std::size_t terms, std::size_t term_stride) const {
+  Conversion sum = unpack;
+  sum.mode = Mode::kAdd;
+  sum.wire = unpack.tensor;
+  sum.shrink = pack.shrink;
+  sum.terms = static_cast<std::uint32_t>(terms);
+  sum.term_stride = static_cast<std::uint32_t>(term_stride);
+  return sum;
 }
 
 }  // namespace roundel::gpu

@@ -23,10 +23,18 @@ struct Wire {
     return pack.wire == kInt128 ? 2 * elements : elements;
   }
 
-  /// Whether NCCL can read the tensor directly, if it multiplies by `pack.shrink` itself.
-  [[nodiscard]] bool is_direct() const { return pack.wire == pack.tensor && !pack.scales; }
-  /// `pack.shrink` in the wire's float type, in the low bits.
-  [[nodiscard]] std::uint64_t shrink_as_element() const;
+  [[nodiscard]] bool keeps_type() const { return pack.wire == pack.tensor; }
+  /// Whether NCCL's own arithmetic is all that the reduction needs.
+  [[nodiscard]] bool is_plain() const {
+    return pack.mode == Conversion::Mode::kCopy && unpack.mode == Conversion::Mode::kCopy;
+  }
+  /// Whether a half type is summed in float32. The ranks can then exchange their terms as they are,
+  /// and add them with a kernel of ours, which takes the next two in place of `pack` and `unpack`.
+  [[nodiscard]] bool widens_halves() const {
+    return op == nccl::Op::kSum && pack.wire == DType::kFloat32 && !keeps_type();
+  }
+  [[nodiscard]] Conversion pack_halves() const;
+  [[nodiscard]] Conversion add_halves(std::size_t terms, std::size_t term_stride) const;
 };
 
 }  // namespace roundel::gpu

@@ -25,9 +25,10 @@ class PreparedOperation {
 
  private:
   friend class Runtime;
+  friend class CapturedGraph;
 
-  /// The thread that launches a GPU's work may still be watching the last start, which must
-  /// therefore stay as it is. This goes on with a copy.
+  /// The NcclWatch may still be watching the last start, which must therefore stay as it is. This
+  /// goes on with a copy.
   void leave_last_start_to_gpu();
 
   std::weak_ptr<ProcessSetWorker> worker_;

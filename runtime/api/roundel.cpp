@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "roundel/roundel.hpp"
+#include "runtime/api/captured_graph.hpp"
 #include "runtime/api/instance.hpp"
 #include "runtime/api/public_calls.hpp"
 
@@ -123,6 +124,19 @@ void Persistent::wait() {
 void Persistent::run() {
   state().start(Then::kWait);
   wait();
+}
+
+Graph::Graph() : captured_(std::make_unique<CapturedGraph>(*instance::usable())) {}
+Graph::Graph(Graph&& other) noexcept = default;
+Graph& Graph::operator=(Graph&& other) noexcept = default;
+Graph::~Graph() = default;
+
+void Graph::replay(void* stream, const std::function<void()>& launch) {
+  if (!captured_) throw UsageError("this graph has been moved from");
+  const std::shared_ptr<Runtime> runtime = instance::usable();
+  captured_->before_replay(*runtime);
+  launch();
+  captured_->after_replay(*runtime, static_cast<gpu::StreamHandle>(stream));
 }
 
 namespace detail {

@@ -17,6 +17,11 @@ void throw_if_failed(const Completion& completion) {
   throw UsageError(fmt::format("{}: {}", operation.title(), error.what()));
 }
 
+bool is_worth_a_launch(const Request& request) {
+  constexpr std::size_t kLeastBytes = std::size_t{1} << 20;
+  return request.operands.size() > 1 || bytes_of(request) >= kLeastBytes;
+}
+
 std::string listed(const std::vector<int>& ranks) {
   return fmt::format("[{}]", fmt::join(ranks, ", "));
 }
@@ -121,10 +126,21 @@ void Runtime::launch(const Work& work, Then then) {
     } catch (const UsageError& error) {
       throw_for(operation, error);
     }
+    const bool is_captured = operation.stream_sync->capture() != nullptr;
+    if (std::exchange(operation.request.is_captured, is_captured) != is_captured) {
+      operation.signature = signature_of(operation.request);
+      operation.cache_serial = 0;
+    }
   }
   engine_.submitters().enrol();
   work.worker->submit(work.operation);
-  if (then == Then::kCompute) engine_.wake();
+  if (then == Then::kWait) return;
+  // The last rank to submit a bucket launches it there and then. Small tensors are left to fuse.
+  if (operation.stream_sync && is_worth_a_launch(operation.request)) {
+    engine_.try_to_finish(operation.completion);
+  } else {
+    engine_.wake();
+  }
 }
 
 int Runtime::add_process_set(std::vector<int> ranks, const WaitOptions& options) {

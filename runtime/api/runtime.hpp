@@ -82,6 +82,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
 
  private:
   friend struct Work;
+  friend class CapturedGraph;
 
   /// A process set or a process group.
   struct Entry {

@@ -50,6 +50,23 @@ void Engine::wake() {
   if (callers_ == 0) coordinator_bell_.ring();
 }
 
+void Engine::try_to_finish(const Completion& completion) {
+  if (const std::unique_lock lock(progress_, std::try_to_lock); lock) {
+    for (int polls = 0; polls < kFirstPolls && !completion.done() && poll();) ++polls;
+  }
+  if (!completion.done() || has_work()) wake();
+}
+
+std::vector<std::shared_ptr<Operation>> Engine::gpu_operations_of(ProcessSetWorker& worker) {
+  const std::lock_guard lock(progress_);
+  return worker.gpu_operations();
+}
+
+void Engine::watch_on_gpu(std::shared_ptr<Operation> operation) {
+  const std::lock_guard lock(progress_);
+  if (context_->gpu->nccl) context_->gpu->nccl->watch.watch(std::move(operation));
+}
+
 void Engine::fail_everywhere(const std::string& reason) {
   const std::lock_guard lock(progress_);
   leave_all(reason);
@@ -224,7 +241,7 @@ bool Engine::poll(bool answer_when_idle) {
   }
   bool progressed = false;
   try {
-    if (context_->gpu->launches && !failure_) context_->gpu->launches->check();
+    if (context_->gpu->nccl && !failure_) context_->gpu->nccl->watch.check();
     for (const auto& worker : workers_) {
       ProcessSetWorker::PollInput input = waiters_.poll_input_for(*worker);
       input.answer_when_idle = answer_when_idle;
@@ -276,7 +293,7 @@ RankSet Engine::gone_peers() const {
 
 void Engine::fail(const std::string& reason, shm::Liveness liveness) {
   if (!failure_) failure_ = reason;
-  if (context_->gpu->launches) context_->gpu->launches->abort(reason);
+  if (context_->gpu->nccl) context_->gpu->nccl->watch.abort(reason);
   if (workers_.empty()) return;
   context_->transport->abandon();
   if (context_->liveness_table) context_->liveness_table->mark_stopped(liveness);

@@ -20,10 +20,10 @@ void Observer::tick() {
   for (const auto& worker : *workers_) activity_ += worker->progress_count();
   quiet_for_ = quiet_.update(activity_, true, now_);
 
-  const LaunchThread* launches = gpu_->launches.get();
-  stalled_for_ = launches == nullptr ? Time()
-                                     : gpu_work_.update(launches->finished_count(),
-                                                        launches->has_work_in_flight(), now_);
+  const NcclWatch* watch = gpu_->nccl ? &gpu_->nccl->watch : nullptr;
+  stalled_for_ = watch == nullptr ? Time()
+                                  : gpu_work_.update(watch->finished_count(),
+                                                     watch->in_flight_count() != 0, now_);
   const bool is_any_in_rendezvous = std::any_of(workers_->begin(), workers_->end(),
                                                 std::mem_fn(&ProcessSetWorker::is_in_rendezvous));
   oldest_ = in_rendezvous_for_ = rendezvous_.update(waiters_->count(), is_any_in_rendezvous, now_);

@@ -11,6 +11,7 @@ namespace roundel {
 namespace {
 
 bool has_absent_members(const Operation* operation) { return !operation->absent.empty(); }
+bool is_on_gpu(const Operation* operation) { return operation->stream_sync != nullptr; }
 
 }  // namespace
 
@@ -40,6 +41,10 @@ void ProcessSetWorker::submit(std::shared_ptr<Operation> operation) {
   }
   has_joined_ = submitted.kind == Kind::kJoin;
   submitted.restart();
+  if (submitted.stream_sync) {
+    ++gpu_operation_count_;
+    if (submitted.request.is_captured) has_captured_ = true;
+  }
   if (events_->is_on()) events_->submitted(submitted);
   auto& node = submitted.spare_list_node;
   if (node.empty()) node.emplace_back();
@@ -59,6 +64,21 @@ void ProcessSetWorker::leave(Departure why, const std::string& failure) {
   if (why <= departure_) return;
   failure_to_tell_ = failure;
   departure_ = why;
+}
+
+std::optional<std::uint64_t> ProcessSetWorker::end_capture() {
+  const std::lock_guard lock(inbox_mutex_);
+  return std::exchange(has_captured_, false) ? std::optional(++graphs_) : std::nullopt;
+}
+
+std::vector<std::shared_ptr<Operation>> ProcessSetWorker::gpu_operations() {
+  const std::lock_guard lock(inbox_mutex_);
+  std::vector<std::shared_ptr<Operation>> operations;
+  for (const auto* list : {&accepted_, &inbox_}) {
+    std::ranges::copy_if(*list, std::back_inserter(operations),
+                         [](const auto& operation) { return operation->stream_sync != nullptr; });
+  }
+  return operations;
 }
 
 bool ProcessSetWorker::poll(const PollInput& input) {
@@ -104,7 +124,7 @@ bool ProcessSetWorker::is_busy() const {
 }
 
 bool ProcessSetWorker::has_work_on_gpu() const {
-  return gpu_.uses_nccl() && context_->gpu->launches->has_work_in_flight();
+  return gpu_.uses_nccl() && context_->gpu->nccl->watch.in_flight_count() != 0;
 }
 
 Task ProcessSetWorker::serve() {
@@ -129,6 +149,7 @@ Task ProcessSetWorker::serve() {
     ++rounds_;
     if (begun != 0) events_->round_ended(rounds_, begun);
     tally();
+    gpu_.hear_launch_time(std::ranges::any_of(ready_, is_on_gpu) ? ballot_.launch_time : 0);
     if (!ready_.empty()) co_await execute(executor, group_rank);
     // It ends last, so that its caller drives the others, and need not wake the coordinator.
     if (delivered_ != nullptr) finish(*std::exchange(delivered_, nullptr));
@@ -140,9 +161,7 @@ Task ProcessSetWorker::execute(Executor& executor, std::size_t group_rank) {
   count_transfers(1);
   if (std::any_of(ready_.begin(), ready_.end(), has_absent_members))
     co_await refuse_what_needs_joined_ranks();
-  bool uses_gpu = false;
   for (Operation*& operation : ready_) {
-    uses_gpu = uses_gpu || operation->stream_sync;
     if (!has_result(operation->kind)) continue;
     co_await shape_result(*cpu_.backend, *operation, group_rank, ranks_.size());
     if (operation->request.misfit.empty()) continue;
@@ -152,7 +171,8 @@ Task ProcessSetWorker::execute(Executor& executor, std::size_t group_rank) {
   std::erase(ready_, nullptr);
   // The host's executor runs last and completes every operation, since a grouped call may have
   // tensors both on the host and on the GPU.
-  if (uses_gpu) co_await run_on_gpu();
+  if (std::ranges::any_of(ready_, is_on_gpu)) co_await run_on_gpu();
+  gpu_.hear_launch_time(0);  // in case they were all refused
   if (!ready_.empty()) co_await executor.run(ready_);
   count_transfers(-1);
 }
@@ -170,6 +190,14 @@ Task ProcessSetWorker::refuse_what_needs_joined_ranks() {
 }
 
 Task ProcessSetWorker::run_on_gpu() {
+  for (Operation*& operation : ready_) {
+    if (!operation->stream_sync || !operation->request.is_captured) continue;
+    const std::string_view obstacle = gpu_.obstacle_to_capture();
+    if (!obstacle.empty()) refuse(*std::exchange(operation, nullptr), obstacle);
+  }
+  std::erase(ready_, nullptr);
+  if (std::ranges::none_of(ready_, is_on_gpu)) co_return;
+
   std::string gpu_refusal;
   co_await gpu_.connect(gpu_refusal);
   GpuDispatcher::Operations operations;
@@ -224,6 +252,7 @@ void ProcessSetWorker::cast() {
   }
   ballot_.wait_state = detector_.cast(input_.wait);
   ballot_.can_defer = input_.can_defer;
+  ballot_.launch_time = gpu_operation_count_ == 0 ? 0 : gpu_.propose_with_ballot();
 }
 
 void ProcessSetWorker::tally() {
@@ -264,6 +293,7 @@ Operation& ProcessSetWorker::operation_for(const Verdict& verdict) {
   }
   Operation& contribution =
       *accepted_.emplace_back(identity_contribution_for(*verdict.proposal, context_->gpu->binding));
+  if (contribution.stream_sync) ++gpu_operation_count_;
   contribution.position_in_worker = std::prev(accepted_.end());
   return contribution;
 }
@@ -274,6 +304,7 @@ void ProcessSetWorker::finish(Operation& operation, std::string error) {
   }
   if (operation.trace_id != 0) events_->done(operation, cpu_.path, error);
   if (meter_ != nullptr && operation.kind == Kind::kAllreduce) meter_->note_allreduce(operation);
+  if (operation.stream_sync) --gpu_operation_count_;
   if (!operation.request.name.empty()) {
     const std::lock_guard lock(inbox_mutex_);
     operation.spare_name_node = names_in_flight_.extract(operation.key);

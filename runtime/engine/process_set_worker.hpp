@@ -85,6 +85,9 @@ class ProcessSetWorker {
   /// Queues an operation, new or ended. Throws UsageError if one of the same name, or a join, is in
   /// flight, and CollectiveError if the worker has closed.
   void submit(std::shared_ptr<Operation> operation);
+  /// If a CUDA graph has captured an operation since the last call, returns that graph's number
+  /// among those of this process set.
+  std::optional<std::uint64_t> end_capture();
   /// Asks all members to close the process set. Operations that are not ready by then fail.
   void leave(Departure why, const std::string& failure = {});
 
@@ -95,6 +98,8 @@ class ProcessSetWorker {
   void close(const std::string& reason);
   /// Whether it is in a round or a transfer, or has anything pending.
   [[nodiscard]] bool is_busy() const;
+  /// The operations on GPU tensors that are not done.
+  std::vector<std::shared_ptr<Operation>> gpu_operations();
   /// Whether NCCL may still be waiting for the members, although their operations count as done.
   [[nodiscard]] bool has_work_on_gpu() const;
   [[nodiscard]] bool needs_polling() const { return cpu_.needs_polling || gpu_.needs_polling(); }
@@ -150,6 +155,7 @@ class ProcessSetWorker {
   Completion closed_;
   std::atomic<Departure> departure_{Departure::kNone};
   std::atomic<bool> has_submissions_{false};
+  std::atomic<std::size_t> gpu_operation_count_{0};
 
   // The inbox holds submissions until the next ballot. Submitting threads take its mutex and not
   // the progress lock, so they never wait for a poll.
@@ -157,6 +163,8 @@ class ProcessSetWorker {
   std::list<std::shared_ptr<Operation>> inbox_;
   std::unordered_set<std::string_view> names_in_flight_;
   bool has_joined_ = false;
+  bool has_captured_ = false;
+  std::uint64_t graphs_ = 0;
   std::string failure_to_tell_;
   std::optional<std::string> closed_because_;
 

@@ -48,7 +48,7 @@ void BatchBlocks::add(Operation& operation, std::span<const Operand> operands) {
 }
 
 void BatchBlocks::write_back() const {
-  for (const auto& [copy, output] : targets_) workspace_->copy(copy.view, *output);
+  for (const auto& [copy, output] : targets_) workspace_->write_back(copy.view, *output);
 }
 
 void BatchBlocks::add_block(const Operation& operation, const Operand& operand) {

@@ -35,9 +35,13 @@ Executor::Executor(Backend& backend, Workspace& workspace, std::vector<int> rank
 
 Task Executor::run(std::span<Operation* const> operations) {
   list_parts(operations);
+  std::size_t group_key = 0;
   for (const Batch& batch : fuser_.fuse(parts_, fusion_.threshold)) {
+    const Part& first = parts_[batch.front()];
+    const std::size_t key = reduces(first.kind) ? first.fusion_key : 0;
+    if (std::exchange(group_key, key) != key) co_await backend_->end_group();
     for (const std::size_t index : batch) workspace_->begin(*sources_[index].operation);
-    if (is_elementwise(parts_[batch.front()].kind)) {
+    if (is_elementwise(first.kind)) {
       co_await run_elementwise(batch);
     } else {
       co_await run_in_blocks(batch);
@@ -118,9 +122,9 @@ Task Executor::run_elementwise(const Batch& batch) {
     co_await backend_->allreduce(first.reduction, input_, output_);
   } else {
     co_await backend_->broadcast(sends ? input_ : output_, group_rank_of(first.root, ranks_));
-    if (sends) workspace_->copy(input_, output_);
+    if (sends) workspace_->write_back(input_, output_);
   }
-  for (const auto& copy : copies) workspace_->copy(copy.first.view, *copy.second);
+  for (const auto& copy : copies) workspace_->write_back(copy.first.view, *copy.second);
 }
 
 Task Executor::run_in_blocks(const Batch& batch) {

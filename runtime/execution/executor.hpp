@@ -12,7 +12,8 @@ namespace roundel {
 /// The settings of tensor fusion.
 struct FusionPolicy {
   std::size_t threshold;  // the largest batch, in bytes
-  /// Whether the tensors of a grouped call fuse only with each other.
+  /// Whether the tensors of a grouped call fuse only with each other. If it reduces them, it also
+  /// gets a Backend::end_group() on either side.
   bool isolates_grouped_calls = false;
 };
 

@@ -7,10 +7,10 @@
 #include "ops/adasum/adasum_backend.hpp"
 #include "ops/nccl/device.hpp"
 #include "ops/nccl/lone_backend.hpp"
-#include "ops/nccl/nccl_backend.hpp"
 #include "ops/nccl/staged_backend.hpp"
 #include "runtime/base/claims.hpp"
 #include "runtime/execution/executor.hpp"
+#include "runtime/execution/nccl_path.hpp"
 #include "runtime/execution/workspace.hpp"
 
 namespace roundel {
@@ -68,6 +68,8 @@ constexpr std::string_view kUniqueId = "id";
 constexpr std::string_view kDeterministic = "deterministic";
 constexpr std::string_view kUsersAlgorithms = "algorithms";
 constexpr std::string_view kProblems = "problems";
+constexpr std::string_view kRegistered = "registered";
+constexpr std::string_view kInAGraph = "graph";
 
 /// A proposal for the time of a launch. Merging keeps the latest.
 struct LatestTime final : Mergeable {
@@ -79,59 +81,22 @@ struct LatestTime final : Mergeable {
   LaunchOrder::Time time = 0;
 };
 
-std::vector<Operation*> borrowed(const GpuDispatcher::Operations& operations) {
-  std::vector<Operation*> pointers;
-  pointers.reserve(operations.size());
-  for (const auto& operation : operations) pointers.push_back(operation.get());
-  return pointers;
+/// The size of each half of the fusion buffer, which is a whole number of NCCL's widest accesses.
+std::size_t half_size_for(const RankContext& context) {
+  constexpr std::size_t kUnit = gpu::NcclBackend::kLeastCapacity;
+  return std::max(context.settings.gpu_buffer_size / 2 / kUnit, context.all_ranks().size()) * kUnit;
 }
 
-/// The fusion policy for NCCL, which keeps grouped calls apart. NCCL's order of addition depends on
-/// where an element lies in its call, so a grouped call's rounding would otherwise depend on what
-/// else happened to be ready.
-FusionPolicy nccl_fusion(const Settings& settings) {
-  return {std::min(settings.fusion_threshold, settings.gpu_buffer_size), true};
+/// Adds a lone rank's operation to the CUDA graph that is capturing it.
+Task capture_alone(Operation* operation, int rank) {
+  const gpu::Stream& stream = operation->stream_sync->capture()->resources.main;
+  gpu::LoneBackend backend(stream);
+  DeviceWorkspace workspace(stream);
+  Executor executor(backend, workspace, std::vector(1, rank), rank, {0});
+  co_await executor.run({&operation, 1});
 }
 
 }  // namespace
-
-/// The NCCL communicator of a process set, with its back end and executor. Only the launch thread
-/// uses them.
-struct GpuDispatcher::NcclPath {
-  NcclPath(const RankContext& context, const std::vector<int>& ranks, std::size_t group_rank,
-           const gpu::nccl::UniqueId& id)
-      : thread(context.gpu->launches.get()),
-        resources(context.gpu->nccl_resources),
-        communicator(
-            std::make_shared<gpu::Communicator>(resources->stream, id, ranks.size(), group_rank)),
-        backend(*communicator, {resources->buffer.get(), resources->buffer_size},
-                context.settings.nccl_half_sums != 0),
-        workspace(resources->stream),
-        executor(backend, workspace, ranks, context.placement.rank, nccl_fusion(context.settings)) {
-  }
-
-  static Task launch(std::shared_ptr<NcclPath> path, Operations operations) {
-    for (const auto& operation : operations) path->thread->watch(operation);
-    if (!path->communicator->is_open()) {
-      path->thread->watch(path->communicator);
-      co_await path->communicator->open();
-    }
-    const std::vector<Operation*> pointers = borrowed(operations);
-    co_await path->executor.run(pointers);
-  }
-
-  static Task close(std::shared_ptr<NcclPath> path) {
-    co_await until([&path] { return !path->thread->has_work_in_flight(); });
-    if (path->communicator->is_open()) co_await path->communicator->close();
-  }
-
-  LaunchThread* thread;
-  std::shared_ptr<const NcclResources> resources;
-  std::shared_ptr<gpu::Communicator> communicator;
-  gpu::NcclBackend backend;
-  DeviceWorkspace workspace;
-  Executor executor;
-};
 
 /// The back end and executor that copy GPU tensors through host memory and the CPU back end.
 struct GpuDispatcher::StagedPath {
@@ -167,11 +132,11 @@ GpuDispatcher::~GpuDispatcher() = default;
 
 Task GpuDispatcher::connect(std::string& refusal) {
   if (nccl_ || staged_) co_return;
-  const auto wanted = static_cast<GpuPath>(context_->settings.gpu_path);
-  if (wanted == GpuPath::kHost || (wanted == GpuPath::kAuto && ranks_->size() == 1)) {
+  if (prefers_staging()) {
     connect_staged({});
     co_return;
   }
+  const auto wanted = static_cast<GpuPath>(context_->settings.gpu_path);
   const int rank = context_->placement.rank;
   Claims survey = describe_gpu(context_->gpu->binding.device(), rank,
                                context_->transport->hosts()[static_cast<std::size_t>(rank)]);
@@ -190,6 +155,18 @@ Task GpuDispatcher::connect(std::string& refusal) {
   }
 }
 
+bool GpuDispatcher::prefers_staging() const {
+  const auto wanted = static_cast<GpuPath>(context_->settings.gpu_path);
+  return wanted == GpuPath::kHost || (wanted == GpuPath::kAuto && ranks_->size() == 1);
+}
+
+std::string_view GpuDispatcher::obstacle_to_capture() const {
+  if (nccl_ || (prefers_staging() && ranks_->size() == 1)) return {};
+  if (!staged_ && !prefers_staging()) return kNeedsWarmUp;
+  return "a CUDA graph cannot capture it, since this process set's GPU tensors go through host "
+         "memory and not through NCCL";
+}
+
 Task GpuDispatcher::connect_nccl(std::string& refusal) {
   GpuContext& shared = *context_->gpu;
   const gpu::Device& device = shared.binding.device();
@@ -197,11 +174,10 @@ Task GpuDispatcher::connect_nccl(std::string& refusal) {
   Claims claims;
   if (shared.is_deterministic) claims.add(kDeterministic, {}, self);
   try {
-    if (!shared.nccl_resources) {
-      const std::size_t size =
-          std::max(context_->settings.gpu_buffer_size, context_->placement.size * size_of(kInt128));
-      shared.nccl_resources = std::make_shared<NcclResources>(
-          NcclResources{gpu::Stream(device), device.allocate_fusion_buffer(size), size});
+    if (!shared.nccl) {
+      shared.nccl =
+          std::make_unique<NcclContext>(device, half_size_for(*context_), context_->placement.rank,
+                                        context_->log, shared.wake_engine);
     }
     if (group_rank() == 0) {
       const gpu::nccl::UniqueId id = gpu::make_unique_id(device.api().nccl().table);
@@ -222,18 +198,23 @@ Task GpuDispatcher::connect_nccl(std::string& refusal) {
     shared.is_deterministic = true;
     if (!shared.algorithms) shared.algorithms.emplace(gpu::nccl::kRepeatableOnly);
   }
-  if (!shared.launches) {
-    shared.launches = std::make_unique<LaunchThread>(device, context_->placement.rank,
-                                                     context_->log, shared.wake_engine);
-  }
   wire::Reader id(claims.by_key.find(kUniqueId)->second.begin()->first);
-  nccl_ =
-      std::make_shared<NcclPath>(*context_, *ranks_, group_rank(), id.raw<gpu::nccl::UniqueId>());
+  nccl_ = std::make_shared<NcclPath>(*context_, *ranks_, id.raw<gpu::nccl::UniqueId>());
   shared.uses_nccl = true;
+  co_await launch_in_order(NcclPath::open(nccl_));
+
+  // NCCL needs all members to have registered their buffers, or none.
+  Claims registered;
+  registered.add(kRegistered, nccl_->is_registered() ? "yes" : "no", self);
+  co_await cpu_->channel->exchange(registered);
+  if (registered.by_key.begin()->second.size() > 1) {
+    co_await launch_in_order(NcclPath::deregister(nccl_));
+  }
   context_->log.write(
       Log::Level::kInfo,
-      fmt::format("{} uses NCCL {} on cuda:{}", name_of_set(id_),
-                  gpu::nccl::version_text(device.api().nccl().version), device.ordinal()));
+      fmt::format("{} uses NCCL {} on cuda:{}, {} a registered buffer", name_of_set(id_),
+                  gpu::nccl::version_text(device.api().nccl().version), device.ordinal(),
+                  nccl_->is_registered() ? "with" : "without"));
 }
 
 void GpuDispatcher::connect_staged(std::string_view obstacle) {
@@ -274,39 +255,71 @@ Task GpuDispatcher::run(Operations operations) {
         [](const auto& operation) { return operation->request.op == ReduceOp::kAdasum; });
     Operations launched(others, operations.end());
     operations.erase(others, operations.end());
-    if (!launched.empty()) co_await launch_in_order(NcclPath::launch(nccl_, std::move(launched)));
-    if (operations.empty()) co_return;
-    if (!staged_) connect_staged({});
+    if (!launched.empty()) co_await launch_in_order(NcclPath::launch(nccl_, launched), launched);
+    hear_launch_time(0);  // staging waits for the device, which may need another set's launch
   }
-  const std::vector<Operation*> pointers = borrowed(operations);
+  if (!operations.empty()) co_await run_staged(std::move(operations));
+}
+
+Task GpuDispatcher::run_staged(Operations operations) {
+  if (!staged_) connect_staged({});
+  std::vector<Operation*> eager;
+  for (const auto& operation : operations) {
+    if (operation->request.is_captured) {
+      co_await capture_alone(operation.get(), context_->placement.rank);
+    } else {
+      eager.push_back(operation.get());
+    }
+  }
   is_staging_ = true;
-  co_await staged_->executor.run(pointers);
+  co_await staged_->executor.run(eager);
   is_staging_ = false;
 }
 
 Task GpuDispatcher::close() {
   if (!nccl_) co_return;
-  co_await launch_in_order(NcclPath::close(nccl_));
+  Claims graphs;
+  if (nccl_->is_in_a_graph()) graphs.add(kInAGraph, {}, RankSet(context_->placement.rank));
+  if (nccl_->has_captured()) co_await cpu_->channel->exchange(graphs);
+  co_await launch_in_order(NcclPath::close(nccl_, !graphs.by_key.empty()));
   // A barrier: a member that exited while another was still closing would be taken for dead.
   LatestTime nothing;
   co_await cpu_->channel->exchange(nothing);
 }
 
 void GpuDispatcher::drop() {
+  hear_launch_time(0);
   nccl_.reset();
   staged_.reset();
 }
 
-// Other process sets wait for this exchange. It is short, because the members have just ended a
-// round together.
-Task GpuDispatcher::launch_in_order(Task task) {
-  LaunchThread& thread = *context_->gpu->launches;
+LaunchOrder::Time GpuDispatcher::propose_with_ballot() {
+  has_proposed_ = nccl_ && context_->gpu->nccl->order.is_alone(id_);
+  return has_proposed_ ? context_->gpu->nccl->order.propose(id_) : 0;
+}
+
+void GpuDispatcher::hear_launch_time(LaunchOrder::Time time) {
+  launch_time_ = time;
+  if (time == 0 && std::exchange(has_proposed_, false)) context_->gpu->nccl->order.withdraw(id_);
+}
+
+Task GpuDispatcher::launch_in_order(Task task, Launched launched) {
+  NcclContext& shared = *context_->gpu->nccl;
   LatestTime latest;
-  latest.time = thread.propose(id_);
-  co_await cpu_->channel->exchange(latest);
-  const auto launch = std::make_shared<LaunchThread::Launch>(std::move(task));
-  thread.settle(id_, latest.time, launch);
-  co_await until([&launch] { return launch->is_done.load(); });
+  latest.time = std::exchange(launch_time_, 0);
+  if (latest.time == 0) {
+    // Other process sets wait for this exchange. It is short, because the members have just ended a
+    // round together.
+    latest.time = shared.order.propose(id_);
+    co_await cpu_->channel->exchange(latest);
+  }
+  shared.order.settle(id_, latest.time);
+  if (!shared.order.is_due(id_)) co_await until([&] { return shared.order.is_due(id_); });
+  // This is asked only now, when no other task can have the right to call NCCL.
+  const bool may_block = launched.empty() || nccl_->may_block(launched);
+  co_await shared.launcher.run(std::move(task), may_block);
+  shared.order.finish(id_);
+  has_proposed_ = false;
 }
 
 std::size_t GpuDispatcher::group_rank() const {

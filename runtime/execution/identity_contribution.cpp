@@ -137,6 +137,10 @@ Task check_absences(const Operation& operation, std::span<const int> ranks, int 
   };
   if (request.kind == Kind::kChangeSets) {
     refusal = joined() + ", and it takes every rank to add or remove a process set";
+  } else if (request.is_captured) {
+    refusal = joined() +
+              ", and a CUDA graph needs every rank. Give all the same number of replays, and run "
+              "the steps that only some ranks have without the graph";
   } else if (request.kind == Kind::kBroadcast && absent.contains(request.root)) {
     refusal = fmt::format(
         "its root, rank {}, has called join() and has nothing to send. Broadcast before or after "

@@ -28,6 +28,9 @@ class Workspace {
 
   virtual void copy(const TensorView& from, const TensorView& to) = 0;
   virtual void copy(const ByteList& from, const ByteList& to) = 0;
+  /// The same, for copies that must come after the back end's last call and not before its next.
+  virtual void write_back(const TensorView& from, const TensorView& to) { copy(from, to); }
+  virtual void write_back(const ByteList& from, const ByteList& to) { copy(from, to); }
 };
 
 /// Temporary memory for a row-major copy of a tensor that a back end cannot address as plain bytes.
@@ -86,7 +89,7 @@ class DeviceWorkspace final : public Workspace {
     return operand.device != kHost;
   }
 
-  void begin(Operation& operation) override { operation.stream_sync->begin(stream_); }
+  void begin(Operation& operation) override { stream_.wait(operation.stream_sync->begin()); }
   void end(Operation& operation) override { operation.stream_sync->end(stream_); }
 
   std::shared_ptr<std::byte> allocate_scratch(std::size_t size) override {

@@ -6,12 +6,15 @@
 // order of time, and then of process set id. A launch's time can only grow from the proposal, so
 // the launch is due once its time is settled and no waiting launch comes before it. Process sets
 // without common members never wait for each other.
+//
+// A proposal holds up the rank's other process sets until it is settled. So it is usually made
+// after the vote, in an exchange of its own. While only one set has launches, nobody is held up,
+// and the proposal rides with the ballot.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 #include <map>
-#include <optional>
 
 namespace roundel {
 
@@ -19,7 +22,7 @@ namespace roundel {
 /// set, and does no I/O. One thread at a time.
 class LaunchOrder {
  public:
-  using Time = std::uint64_t;
+  using Time = std::uint64_t;  // from 1
 
   /// Queues a launch of the process set `set`, and returns the time that this rank proposes for it.
   Time propose(int set) {
@@ -33,13 +36,28 @@ class LaunchOrder {
     waiting_[set] = {time, true};
   }
 
-  /// Removes the launch that is due, if there is one, and returns its process set.
-  std::optional<int> take_next() {
+  /// Whether it is the turn of the set's launch. It stays so until finish().
+  [[nodiscard]] bool is_due(int set) const {
     const auto first = std::min_element(
         waiting_.begin(), waiting_.end(),
         [](const auto& left, const auto& right) { return left.second.time < right.second.time; });
-    if (first == waiting_.end() || !first->second.is_settled) return std::nullopt;
-    return waiting_.extract(first).key();
+    return first != waiting_.end() && first->first == set && first->second.is_settled;
+  }
+
+  void finish(int set) {
+    waiting_.erase(set);
+    if (last_set_ != set && last_set_ != kNoSet) in_a_row_ = 0;
+    last_set_ = set;
+    in_a_row_ = std::min(in_a_row_ + 1, kAloneAfter);
+  }
+
+  /// Takes back the set's proposal, if it has one, since there is nothing to launch.
+  void withdraw(int set) { waiting_.erase(set); }
+
+  /// Whether no other process set has had a launch of late. It is a hint: the order is right
+  /// whatever the members make of it.
+  [[nodiscard]] bool is_alone(int set) const {
+    return waiting_.empty() && last_set_ == set && in_a_row_ == kAloneAfter;
   }
 
  private:
@@ -49,7 +67,12 @@ class LaunchOrder {
     bool is_settled;
   };
 
+  static constexpr int kNoSet = -1;
+  static constexpr int kAloneAfter = 32;  // launches in a row
+
   Time clock_ = 0;
+  int last_set_ = kNoSet;
+  int in_a_row_ = kAloneAfter;
   std::map<int, Position> waiting_;  // by set, which breaks ties
 };
 

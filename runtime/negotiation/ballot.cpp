@@ -8,11 +8,13 @@ namespace roundel {
 namespace {
 
 // A ballot starts with a bit for each part that it has, so the usual one takes only a few bytes.
-// Those of the unnamed operations' kinds follow these.
+// Those of the unnamed operations' kinds follow these two.
 constexpr std::uint64_t kHasNamed = 1;
 constexpr std::uint64_t kHasRareParts = 2;
 
 constexpr std::uint64_t has_unnamed(std::size_t kind) { return std::uint64_t{4} << kind; }
+
+constexpr std::uint64_t kHasLaunchTime = has_unnamed(kMatchedKinds);
 
 template <typename T>
 void put_list(std::string& bytes, const std::vector<T>& numbers) {
@@ -42,7 +44,8 @@ void Ballot::encode(std::string& bytes) const {
   for (std::size_t kind = 0; kind < unnamed.size(); ++kind) {
     if (!unnamed[kind].empty()) parts |= has_unnamed(kind);
   }
-  wire::put_number(bytes, parts);
+  wire::put_number(bytes, parts | (launch_time == 0 ? 0 : kHasLaunchTime));
+  if (launch_time != 0) wire::put_number(bytes, launch_time);
   put_list(bytes, named);
   for (const std::vector<CacheIndex>& indices : unnamed) put_list(bytes, indices);
   piggyback.encode(bytes);
@@ -59,6 +62,8 @@ void Ballot::encode(std::string& bytes) const {
 void Ballot::merge(std::string_view encoded) {
   wire::Reader reader(encoded);
   const std::uint64_t parts = reader.number();
+  const std::uint64_t their_time = (parts & kHasLaunchTime) == 0 ? 0 : reader.number();
+  launch_time = launch_time == 0 || their_time == 0 ? 0 : std::max(launch_time, their_time);
   merge_prefix(named, (parts & kHasNamed) != 0, reader, std::bit_and<>());
   while (!named.empty() && named.back() == 0) named.pop_back();
   for (std::size_t kind = 0; kind < unnamed.size(); ++kind) {

@@ -45,6 +45,9 @@ class Ballot final : public Mergeable {
   WaitState wait_state = WaitState::kRunning;
   /// OR. Whether a waiting rank would defer its wait to end a stalemate.
   bool can_defer = false;
+  /// Maximum, but 0 if any member's is. The time that is proposed for this round's NCCL launch: see
+  /// LaunchOrder.
+  std::uint64_t launch_time = 0;
   /// The operation's own reduction. The data of one small allreduce, while all carry the same one.
   Piggyback piggyback;
 };

@@ -38,6 +38,7 @@ struct Description {
 
   std::string arguments;
   std::string misfit;
+  bool is_captured = false;
   Form form = Form::kAllocated;
   std::vector<Tensor> tensors;
 };
@@ -72,6 +73,7 @@ Description describe_signature(std::string_view signature) {
   const Request request = request_of(signature);
   Description result;
   result.misfit = request.misfit;
+  result.is_captured = request.is_captured;
   result.form = form_of(request);
   if (reduces(request.kind)) {
     result.arguments = fmt::format("op={}", name_of(request.op));
@@ -115,7 +117,7 @@ std::string signature_of(const Request& request) {
 
   const bool is_ragged = rows_may_differ(request.kind, form);
   const bool by_peer = form == Form::kOutputsByPeer;
-  wire::put_number(bytes, request.operands.size());
+  wire::put_number(bytes, request.operands.size() << 1 | (request.is_captured ? 1 : 0));
   for (const Operand& operand : request.operands) {
     const std::vector<std::int64_t>& shape = operand.input.shape;
     if (by_peer) wire::put_number(bytes, static_cast<std::uint64_t>(operand.peer));
@@ -167,7 +169,9 @@ Request request_of(std::string_view signature) {
   const Form form = has_result(request.kind) ? reader.number<Form>() : Form::kAllocated;
   request.has_outputs = form != Form::kAllocated;
   if (request.has_outputs) request.misfit = reader.text();
-  request.operands.resize(reader.number());
+  const std::uint64_t count_and_flag = reader.number();
+  request.is_captured = (count_and_flag & 1) != 0;
+  request.operands.resize(count_and_flag >> 1);
   for (Operand& operand : request.operands) operand = read_operand(reader, request.kind, form);
   return request;
 }
@@ -189,6 +193,11 @@ std::optional<std::string> explain_disagreement(const RanksByValue& signatures,
   if (auto difference =
           compare([](const Description& description) { return description.arguments; })) {
     return "the arguments: " + *difference;
+  }
+  if (auto difference = compare([](const Description& description) {
+        return std::string(description.is_captured ? "it in a capture" : "it outside any");
+      })) {
+    return "whether it is part of a CUDA graph: " + *difference;
   }
   for (const auto& [description, ranks] : sent) {
     if (description.misfit.empty()) continue;

@@ -77,6 +77,9 @@ class Reducer {
   [[nodiscard]] Accumulation& accumulation() { return accumulation_; }
   [[nodiscard]] Optimizer& optimizer() const { return *optimizer_; }
   [[nodiscard]] const Plan& plan() { return *parameters_.plan(*optimizer_); }
+  /// Whether the program is seen to have changed a gradient since it last became final, or a pass
+  /// that ran no sync ended.
+  [[nodiscard]] bool has_changed_gradients() const { return marks_.change() != Change::kNone; }
   /// Whether buckets leave during the pass that is under way.
   [[nodiscard]] bool overlaps() const { return overlap_.is_on(); }
 

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "runtime/submission/validation.hpp"
+
 namespace roundel {
 
 int GpuBinding::choose() {
@@ -30,6 +32,7 @@ void GpuBinding::fix_choice(int ordinal) {
   if (allocation_stream_) return;
   const gpu::Device device(load_api_(), ordinal);
   device.call(&gpu::Api::prepare_device);
+  events_ = std::make_shared<gpu::EventPool>(device);
   allocation_stream_ = std::make_unique<gpu::Stream>(device);
   allocation_stream_->prime_pool();
 }
@@ -37,11 +40,21 @@ void GpuBinding::fix_choice(int ordinal) {
 std::unique_ptr<StreamSync> GpuBinding::begin_internal_stream_sync() {
   const std::lock_guard lock(mutex_);
   fix_choice(need_gpu());
-  return std::make_unique<StreamSync>(*allocation_stream_, *allocation_stream_);
+  return std::make_unique<StreamSync>(*allocation_stream_, *allocation_stream_, events_);
+}
+
+gpu::StreamHandle GpuBinding::stream_behind_all_work() {
+  const std::lock_guard lock(mutex_);
+  fix_choice(need_gpu());
+  gpu::Event all_work = events_->take();
+  all_work.record_all();
+  allocation_stream_->wait(all_work);
+  events_->give(std::move(all_work));
+  return allocation_stream_->handle();
 }
 
 std::unique_ptr<StreamSync> GpuBinding::begin_stream_sync(const Request& request) {
-  std::unique_lock lock(mutex_);
+  const std::lock_guard lock(mutex_);
   const int own = need_gpu();
   for (const Operand& operand : request.operands) {
     if (operand.device == kHost || operand.device == own) continue;
@@ -50,16 +63,15 @@ std::unique_ptr<StreamSync> GpuBinding::begin_stream_sync(const Request& request
         "cuda:{1} is meant for this rank alone, call torch.cuda.set_device({1}) before init()",
         operand.label.empty() ? "the tensor" : "'" + operand.label + "'", operand.device, own));
   }
-  fix_choice(own);
-  lock.unlock();
-
-  gpu::Stream origin(device(), request.stream);
-  if (origin.is_capturing()) {
-    throw UsageError(
-        "the current stream is capturing a CUDA graph, and collectives cannot be part of one; make "
-        "this call outside the capture");
+  if (!allocation_stream_ && gpu::Stream({load_api_(), own}, request.stream).is_capturing()) {
+    throw UsageError(std::string(kNeedsWarmUp));
   }
-  return std::make_unique<StreamSync>(std::move(origin), *allocation_stream_);
+  fix_choice(own);
+  gpu::Stream origin(device(), request.stream);
+  std::shared_ptr<Capture> capture = captures_.of(origin);
+  if (capture) validate_capture(request);
+  return std::make_unique<StreamSync>(std::move(origin), *allocation_stream_, events_,
+                                      std::move(capture));
 }
 
 }  // namespace roundel

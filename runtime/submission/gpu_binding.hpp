@@ -31,10 +31,14 @@ class GpuBinding {
   [[nodiscard]] int last_choice() const { return choice_; }
 
   /// Creates the StreamSync of a request that has GPU tensors, and fixes the choice of GPU. Throws
-  /// UsageError if the tensors are on another GPU, and CollectiveError if this one cannot be used.
+  /// UsageError if the tensors are on another GPU or the stream's capture cannot take the request,
+  /// and CollectiveError if this GPU cannot be used.
   std::unique_ptr<StreamSync> begin_stream_sync(const Request& request);
   /// The same for an identity contribution, which has no stream of the framework's to wait for.
   std::unique_ptr<StreamSync> begin_internal_stream_sync();
+  /// Returns a stream that waits for all the work that the GPU has so far. It serves as the origin
+  /// for a framework that keeps its own stream secret. See gpu::Api::record_all().
+  gpu::StreamHandle stream_behind_all_work();
 
   /// The rank's GPU. A StreamSync must have been created first.
   [[nodiscard]] const gpu::Device& device() const { return allocation_stream_->device(); }
@@ -50,6 +54,8 @@ class GpuBinding {
   std::atomic<int> choice_{kHost};
   std::mutex mutex_;
   std::unique_ptr<gpu::Stream> allocation_stream_;  // set once, which fixes the choice
+  std::shared_ptr<gpu::EventPool> events_;          // likewise
+  Captures captures_;
 };
 
 }  // namespace roundel

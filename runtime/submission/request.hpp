@@ -64,6 +64,9 @@ struct Request {
   std::string change;                               // kChangeSets: a description that ranks compare
   /// The framework's stream. The work enqueued on it so far produces the GPU tensors.
   gpu::StreamHandle stream = nullptr;
+  /// Whether that stream is capturing a CUDA graph, which the runtime finds out. In a barrier, it
+  /// marks the vote on a replay.
+  bool is_captured = false;
 };
 
 constexpr bool reduces(Kind kind) {

@@ -3,12 +3,13 @@
 //   1. submission records `ready` on the framework's stream;
 //   2. our stream waits for `ready`, does the work, and records `done`;
 //   3. the framework's stream waits for `done`.
-// The host must have issued each phase before it issues the next.
+// The host must have issued each phase before it issues the next. If the framework's stream is
+// capturing a CUDA graph, these events make our work a branch of that graph.
 #pragma once
 
 #include <atomic>
 
-#include "ops/nccl/stream.hpp"
+#include "runtime/submission/captures.hpp"
 
 namespace roundel {
 
@@ -19,12 +20,15 @@ class StreamSync {
  public:
   /// Does phase 1. `origin` is the framework's stream, whose work produces the tensors.
   /// `allocation_stream` allocates the result, and frees it if nobody takes it.
-  StreamSync(gpu::Stream origin, gpu::Stream allocation_stream);
+  StreamSync(gpu::Stream origin, gpu::Stream allocation_stream,
+             std::shared_ptr<gpu::EventPool> events, std::shared_ptr<Capture> capture = nullptr);
   StreamSync(const StreamSync&) = delete;
   StreamSync& operator=(const StreamSync&) = delete;
   ~StreamSync();
 
   [[nodiscard]] const gpu::Stream& origin() const { return origin_; }
+  /// Null unless the operation is being captured.
+  [[nodiscard]] Capture* capture() const { return capture_.get(); }
 
   /// These two allocate device memory, and throw CollectiveError if there is no room.
   void allocate_result(std::size_t size);
@@ -34,8 +38,9 @@ class StreamSync {
   void fill(std::span<std::byte> part, std::uint64_t word);
   /// Records that the device may touch the tensors from now on, even if the operation fails.
   void commit() { state_ = State::kCommitted; }
-  /// Starts phase 2: makes our stream wait for `ready`. A second call does nothing.
-  void begin(const gpu::Stream& ours);
+  /// Starts phase 2: returns the event that our stream must wait for. Throws CollectiveError if the
+  /// operation's capture has ended.
+  [[nodiscard]] const gpu::Event& begin() const;
   [[nodiscard]] std::byte* result() const { return result_.data(); }
   /// Ends phase 2: records `done` on our stream.
   void end(const gpu::Stream& ours);
@@ -48,23 +53,28 @@ class StreamSync {
   /// be taken once.
   void take_result(void* destination, gpu::StreamHandle consumer);
 
-  /// Whether the device has finished the work. Throws CollectiveError if the device has failed.
+  /// Throws CollectiveError if the work is known to have been aborted.
+  void check() const;
+  /// Whether the device has finished the work, which must not be captured. Throws CollectiveError
+  /// if the device has failed.
   [[nodiscard]] bool has_passed() const;
   /// Whether the device may still touch the tensors. After a failure that is unknown, so it is
-  /// true.
+  /// true. Captured tensors count as in use until the capture ends, and are then the graph's.
   [[nodiscard]] bool is_in_use() const noexcept;
 
  private:
   enum class State : std::uint8_t { kSubmitted, kCommitted, kEnded, kLost };
 
   void mark_ready_after_allocation();
+  [[nodiscard]] bool is_capture_open() const;
 
   gpu::Stream origin_;
   gpu::Stream allocation_stream_;
+  std::shared_ptr<gpu::EventPool> events_;
+  std::shared_ptr<Capture> capture_;
   gpu::Event ready_;
   gpu::Event done_;
   std::atomic<State> state_{State::kSubmitted};
-  bool has_begun_ = false;
   std::string lost_because_;
   std::span<std::byte> result_;
   std::span<std::byte> zeros_;

@@ -151,6 +151,21 @@ void validate(const Request& request, std::span<const int> ranks) {
   if (request.has_outputs) validate_outputs(request, ranks);
 }
 
+void validate_capture(const Request& request) {
+  const auto refuse = [](std::string_view reason) {
+    throw UsageError(fmt::format("a CUDA graph cannot capture this call, since {}", reason));
+  };
+  if (allocates_result(request)) {
+    refuse(
+        "the ranks agree on the size of its result anew each time. Make it outside the capture, or "
+        "use one that takes its output, such as torch.distributed's");
+  }
+  if (reduces(request.kind) && request.op == ReduceOp::kAdasum) refuse("Adasum runs on the host");
+  if (std::ranges::count(request.operands, kHost, &Operand::device) != 0) {
+    refuse("some of its tensors are on the CPU, which a replay would leave out");
+  }
+}
+
 std::string misfit_of(const Request& request, std::span<const int> ranks, int rank) {
   for (const Operand& operand : request.operands) {
     if (!operand.output) continue;

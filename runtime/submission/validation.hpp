@@ -12,4 +12,7 @@ void validate(const Request& request, std::span<const int> ranks);
 /// The value of Request::misfit on the global rank `rank`, for a request that has been validated.
 std::string misfit_of(const Request& request, std::span<const int> ranks, int rank);
 
+/// Throws UsageError if a CUDA graph could not replay the request.
+void validate_capture(const Request& request);
+
 }  // namespace roundel

@@ -22,6 +22,7 @@ void GpuWorld::run(const std::function<void(GpuRank)>& body) const {
     const auto rank = static_cast<int>(index);
     Simulation setup{.message_folder = folder.path, .process = rank, .seed = index + 1};
     for (std::string& bus : setup.visible_gpus) bus += std::to_string(hosts[index]);
+    setup.connects_on_launch_thread = true;
     if (configure) configure(rank, setup);
     SimulatedGpu gpu(setup);
     {
@@ -31,7 +32,7 @@ void GpuWorld::run(const std::function<void(GpuRank)>& body) const {
       body({rank, *runtime, gpu, transport});
       runtime->shutdown();
     }
-    gpu.synchronize();
+    gpu.drain();
     CHECK(gpu.contexts().size() <= 1);
     if (fails) return;
     for (const std::string& violation : gpu.violations()) FAIL_CHECK(violation);

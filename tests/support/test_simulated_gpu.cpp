@@ -27,12 +27,12 @@ struct Process {
              .nccl_blocks = false}) {
     gpu.set_device(rank);
     for (const char name : {'a', 'b'}) {
-      run_to_end(communicators.emplace_back(stream, gpu::nccl::UniqueId{{name}}, 2, rank).open());
+      run_to_end(communicators.emplace_back(device, gpu::nccl::UniqueId{{name}}, 2, rank).open());
     }
   }
 
   void allreduce(std::size_t communicator, std::size_t count = 1, std::size_t offset = 0) {
-    communicators[communicator].issue(&Table::all_reduce, data, data + offset, count,
+    communicators[communicator].issue(stream, &Table::all_reduce, data, data + offset, count,
                                       Type::kFloat32, Op::kSum);
     run_to_end(finish_call(communicators[communicator]));
   }
@@ -40,16 +40,30 @@ struct Process {
   void swap_with_peer(std::size_t communicator) {
     gpu::Communicator& one = communicators[communicator];
     one.group([&] {
-      one.issue(&Table::send, data, 1, Type::kInt8, 1 - rank);
-      one.issue(&Table::recv, data + 1, 1, Type::kInt8, 1 - rank);
+      one.issue(stream, &Table::send, data, 1, Type::kInt8, 1 - rank);
+      one.issue(stream, &Table::recv, data + 1, 1, Type::kInt8, 1 - rank);
     });
     run_to_end(finish_call(one));
+  }
+
+  SimulatedGraph& capture(const std::function<void()>& work) {
+    gpu.drain();
+    SimulatedGraph& graph = gpu.begin_capture(stream.handle());
+    work();
+    gpu.end_capture(graph);
+    return graph;
+  }
+
+  [[nodiscard]] gpu::Event recorded() const {
+    gpu::Event event(device);
+    stream.record(event);
+    return event;
   }
 
   /// Returns with a launch in progress.
   void begin_allreduce() {
     do {
-      communicators[0].issue(&Table::all_reduce, data, data, 1, Type::kFloat32, Op::kSum);
+      communicators[0].issue(stream, &Table::all_reduce, data, data, 1, Type::kFloat32, Op::kSum);
     } while (!communicators[0].is_in_progress());
   }
 
@@ -71,7 +85,7 @@ doctest::String violation_of(const std::function<void(Process&)>& misuse) {
     const Clock::time_point deadline = Clock::now() + std::chrono::seconds(10);
     while (process.gpu.violations().empty() && Clock::now() < deadline) std::this_thread::yield();
     process.gpu.network().abort_all();
-    process.gpu.synchronize();
+    process.gpu.drain();
     if (rank == 0) violations = process.gpu.violations();
     process.gpu.set_device(process.rank);
   });
@@ -114,13 +128,52 @@ TEST_CASE("the simulation notices each broken rule") {
       {"not in place", [](Process& one) { one.allreduce(0, 2, 4); }},
       {"outside a group",
        [](Process& one) {
-         one.communicators[0].issue(&Table::send, one.data, 1, Type::kInt8, 1 - one.rank);
+         one.communicators[0].issue(one.stream, &Table::send, one.data, 1, Type::kInt8,
+                                    1 - one.rank);
        }},
       {"freed",
        [](Process& one) {
          one.stream.free(one.data);
          one.allreduce(0);
        }},
+      {"registered at",
+       [](Process& one) {
+         if (one.rank == 0) one.communicators[0].register_buffer({one.data, 64});
+         one.allreduce(0);
+       }},
+      {"registered at",
+       [](Process& one) {
+         one.communicators[0].register_buffer({one.data, 64});
+         one.data += sizeof(float) * static_cast<std::size_t>(one.rank);
+         one.allreduce(0);
+       }},
+      {"captured true",
+       [](Process& one) {
+         if (one.rank == 0) return one.allreduce(0);
+         one.capture([&] { one.allreduce(0); }).replay(*one.gpu.queue_of(nullptr));
+       }},
+      {"closed while a graph had it",
+       [](Process& one) {
+         one.capture([&] { one.allreduce(0); });
+         one.communicators[0].close().poll();
+       }},
+      {"has not waited for",
+       [](Process& one) {
+         one.capture([&] {
+           const gpu::Stream other(one.device);
+           other.wait(one.recorded());
+           other.clear({one.data, 1});
+         });
+       }},
+      {"waited for work outside it",
+       [](Process& one) {
+         const gpu::Event earlier = one.recorded();
+         one.capture([&] { one.stream.wait(earlier); });
+       }},
+      {"an event of a capture was used outside it",
+       [](Process& one) { one.capture([&] { std::ignore = one.recorded().has_passed(); }); }},
+      {"synchronised during a capture",
+       [](Process& one) { one.capture([&] { one.gpu.free(one.data); }); }},
       {"out of bounds", [](Process& one) { one.allreduce(0, 17); }},
       {"not the device's", [](Process& one) {
          static std::byte host{};
@@ -172,8 +225,8 @@ TEST_CASE("before NCCL 2.19, only the thread that began a call can abort it") {
     SimulatedGpu gpu(
         {.message_folder = folder.path, .nccl_version = version, .nccl_blocks = false});
     gpu.set_device(0);
-    const std::array lonely{std::make_shared<gpu::Communicator>(gpu::Stream(gpu::Device(gpu, 0)),
-                                                                gpu::nccl::UniqueId{{'a'}}, 2, 0)};
+    const std::array lonely{
+        std::make_shared<gpu::Communicator>(gpu::Device(gpu, 0), gpu::nccl::UniqueId{{'a'}}, 2, 0)};
     Task opening = lonely[0]->open();
     opening.poll();
     gpu::Communicator::abort(lonely);

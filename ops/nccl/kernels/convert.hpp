@@ -1,313 +1,208 @@
-// The batched kernel, which packs many tensors into the fusion buffer or unpacks them from it, and
-// scales and casts on the way. One launch handles a *batch* of *runs*, each a contiguous array. A
-// run is cut into *tiles* of kTileElements, and each thread block handles one tile.
+// The batched kernels, which pack many tensors into the fusion buffer or unpack them from it, and
+// scale and cast on the way. One launch handles a *batch* of *runs*, each a contiguous array. A run
+// is cut into *tiles*, and each thread block handles one tile.
 //
-// Half types are converted by hand and not by CUDA's intrinsics, so that tests on the host check
-// the very code that a GPU runs.
+// Threads load and store 16 bytes at a time. Only the last few elements of a run go one by one, as
+// does a whole run whose address is not a multiple of 16, such as an odd slice of a tensor.
 #pragma once
 
-#include <cstring>
-#include <limits>
-#include <type_traits>
-
-#include "ops/dtype.hpp"
-#include "ops/nccl/kernels/grid.hpp"
+#include "ops/nccl/kernels/conversion.hpp"
 
 namespace roundel::gpu {
 
-/// std::bit_cast, which C++17 lacks.
-template <typename To, typename From>
-ROUNDEL_HOST_DEVICE To same_bits(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(&to, &from, sizeof to);
-  return to;
-}
+/// Consecutive elements in a thread's registers: one, or enough to fill whole WidestWords.
+template <typename T, std::uint32_t Count>
+struct Lanes {
+  static constexpr std::uint32_t kWords = Count * sizeof(T) / sizeof(WidestWord);
 
-/// The bits of an IEEE 754 half-precision float.
-struct Float16 {
-  std::uint16_t bits;
-};
-/// The bits of a bfloat16.
-struct BFloat16 {
-  std::uint16_t bits;
-};
-
-ROUNDEL_HOST_DEVICE float widen(float value) { return value; }
-ROUNDEL_HOST_DEVICE double widen(double value) { return value; }
-ROUNDEL_HOST_DEVICE float widen(BFloat16 value) {
-  return same_bits<float>(std::uint32_t{value.bits} << 16);
-}
-ROUNDEL_HOST_DEVICE float widen(Float16 value) {
-  const std::uint32_t sign = (value.bits & 0x8000U) << 16;
-  const std::uint32_t magnitude = (value.bits & 0x7FFFU) << 13;
-  if (magnitude >= 0x7C00U << 13) return same_bits<float>(sign | 0x7F800000U | magnitude);
-  // The multiplication moves the exponent's bias, and normalises a subnormal.
-  return same_bits<float>(sign | magnitude) * 0x1p112F;
-}
-
-/// The type in which arithmetic on T is done: float for the half types, and otherwise T.
-template <typename T>
-using Widened = decltype(widen(T{}));
-
-/// Drops the low `dropped` bits, rounding to nearest even.
-ROUNDEL_HOST_DEVICE std::uint32_t round_off(std::uint32_t bits, int dropped) {
-  return (bits + (1U << (dropped - 1)) - 1 + ((bits >> dropped) & 1)) >> dropped;
-}
-
-ROUNDEL_HOST_DEVICE std::uint32_t float16_magnitude(std::uint32_t magnitude) {
-  constexpr std::uint32_t kRebias = (127 - 15) << 23;
-  if (magnitude > 0x7F800000U) return 0x7E00;
-  if (magnitude >= kRebias + (31U << 23)) return 0x7C00;
-  if (magnitude >= kRebias + (1U << 23)) return round_off(magnitude - kRebias, 13);
-  // The last place of 0.5 is that of a subnormal half, so the addition does the rounding.
-  return same_bits<std::uint32_t>(same_bits<float>(magnitude) + 0.5F) -
-         same_bits<std::uint32_t>(0.5F);
-}
-
-/// Rounds to nearest even.
-template <typename T>
-ROUNDEL_HOST_DEVICE T narrow(Widened<T> value) {
-  if constexpr (std::is_floating_point_v<T>) {
-    return value;
-  } else {
-    const auto bits = same_bits<std::uint32_t>(value);
-    const std::uint32_t magnitude = bits & 0x7FFFFFFFU;
-    const std::uint32_t rounded = std::is_same_v<T, Float16> ? float16_magnitude(magnitude)
-                                  : magnitude > 0x7F800000U  ? 0x7FC0
-                                                             : round_off(magnitude, 16);
-    return {static_cast<std::uint16_t>((bits >> 16 & 0x8000U) | rounded)};
-  }
-}
-
-template <typename T>
-inline constexpr T kLeast = std::numeric_limits<T>::min();
-template <typename T>
-inline constexpr T kMost = std::numeric_limits<T>::max();
-
-/// Converts to the integer type T, truncating toward zero and clamping to its range.
-template <typename T>
-ROUNDEL_HOST_DEVICE T saturate(double value) {
-  if (value <= static_cast<double>(kLeast<T>)) return kLeast<T>;
-  if (value >= static_cast<double>(kMost<T>)) return kMost<T>;
-  return static_cast<T>(value);
-}
-
-// NCCL's minimum and maximum drop a NaN, whereas ours must propagate it. So floats are reduced as
-// *sort keys*: integers that have the same order, with NaN mapped to the extreme that wins.
-
-template <typename Real>
-using KeyOf = std::conditional_t<sizeof(Real) == 4, std::int32_t, std::int64_t>;
-
-/// Maps a float's bits to its sort key, or back: the function is its own inverse. The lowest and
-/// highest keys both map to a NaN.
-template <typename Key>
-ROUNDEL_HOST_DEVICE Key reverse_negatives(Key bits) {
-  return bits < 0 ? bits ^ kMost<Key> : bits;
-}
-
-template <typename Real>
-ROUNDEL_HOST_DEVICE KeyOf<Real> key_of(Real value, bool nan_is_least) {
-  using Key = KeyOf<Real>;
-  // NOLINTNEXTLINE(misc-redundant-expression): isnan() differs between host and device
-  if (value != value) return nan_is_least ? kLeast<Key> : kMost<Key>;
-  return reverse_negatives(same_bits<Key>(value));
-}
-
-template <typename Real>
-ROUNDEL_HOST_DEVICE Real value_of(KeyOf<Real> key) {
-  return same_bits<Real>(reverse_negatives(key));
-}
-
-/// The wire format of kInt128, which NCCL lacks: the number high * 2^32 + low. A 64-bit integer
-/// fills only 32 bits of each *limb*, so NCCL can sum the limbs separately, with no carries.
-struct alignas(16) Limbs {
-  static constexpr std::int64_t kBase = std::int64_t{1} << 32;
-
-  std::int64_t high;
-  std::int64_t low;  // never negative
-
-  template <typename T>
-  static ROUNDEL_HOST_DEVICE Limbs of(T value) {
-    return {static_cast<std::int64_t>(value >> 32), static_cast<std::uint32_t>(value)};
-  }
-
-  [[nodiscard]] ROUNDEL_HOST_DEVICE double as_double() const {
-    return static_cast<double>(high) * static_cast<double>(kBase) + static_cast<double>(low);
-  }
-
-  /// Long division, toward zero. Returns the bits of the quotient, which must fit in 64.
-  [[nodiscard]] ROUNDEL_HOST_DEVICE std::uint64_t divided_by(std::int64_t divisor) const {
-    const std::int64_t upper = high + low / kBase;
-    const std::int64_t quotient = upper / divisor - (upper % divisor < 0 ? 1 : 0);  // rounded down
-    const std::int64_t rest = (upper - quotient * divisor) * kBase + low % kBase;
-    const bool rounds_up = upper < 0 && rest % divisor != 0;
-    return (static_cast<std::uint64_t>(quotient) << 32) +
-           static_cast<std::uint64_t>(rest / divisor + (rounds_up ? 1 : 0));
-  }
-};
-
-/// The cast and scaling that the kernel applies to each element. `wire` is the type that NCCL sees:
-/// the type `tensor` itself, a wider one, or the integer type of a float's sort keys (see key_of).
-struct Conversion {
-  enum class Mode : std::uint8_t { kCopy, kFill, kPack, kUnpack };
-
-  Mode mode = Mode::kCopy;
-  std::uint8_t word_size = 1;  // for kCopy, which moves untyped words of this many bytes
-  DType tensor = DType::kUInt8;
-  DType wire = DType::kUInt8;
-  bool nan_is_least = false;
-  bool scales = false;
-  /// An integer total is divided by this, in integer arithmetic, unless `scales` is set.
-  std::int32_t divisor = 1;
-  double factor = 1.0;
-  /// Packing multiplies a float by this last of all, so that the sum of an average cannot overflow.
-  float shrink = 1;
-  std::uint64_t filler = 0;  // for kFill, which writes this to every 64-bit word
-
-  template <typename Wire, typename T>
-  [[nodiscard]] ROUNDEL_HOST_DEVICE Wire pack(T value) const {
-    if constexpr (std::is_integral_v<T>) {
-      if (scales) value = saturate<T>(static_cast<double>(value) * factor);
-      if constexpr (std::is_same_v<Wire, Limbs>) {
-        return Limbs::of(value);
-      } else {
-        return value;
-      }
+  static ROUNDEL_HOST_DEVICE Lanes load(const T* from) {
+    if constexpr (Count == 1) {
+      return {{*from}};
     } else {
-      if (scales) value = narrow<T>(widen(value) * static_cast<Widened<T>>(factor));
-      if constexpr (std::is_integral_v<Wire>) {
-        return key_of(widen(value), nan_is_least);
-      } else {
-        return narrow<Wire>(widen(value) * shrink);
+      Lanes<WidestWord, kWords> words;
+      for (std::uint32_t i = 0; i < kWords; ++i) {
+        words.at[i] = reinterpret_cast<const WidestWord*>(from)[i];
       }
+      return same_bits<Lanes>(words);
     }
   }
 
-  template <typename T, typename Wire>
-  [[nodiscard]] ROUNDEL_HOST_DEVICE T unpack(Wire total) const {
-    if constexpr (std::is_same_v<Wire, Limbs>) {
-      return scales ? saturate<T>(total.as_double() * factor)
-                    : static_cast<T>(total.divided_by(divisor));
-    } else if constexpr (std::is_integral_v<T>) {
-      if (scales) return saturate<T>(static_cast<double>(total) * factor);
-      return static_cast<T>(divisor == 1 ? total : total / static_cast<Wire>(divisor));
-    } else if constexpr (std::is_integral_v<Wire>) {
-      return unpack<T>(value_of<Widened<T>>(total));
+  ROUNDEL_HOST_DEVICE void store(T* to) const {
+    if constexpr (Count == 1) {
+      *to = at[0];
     } else {
-      using Real = Widened<T>;
-      const Real sum = widen(total);
-      Real result = sum * static_cast<Real>(factor);
-      // The average of finite terms is finite, though the rounding of 1/N can push it past the
-      // limit.
-      if (!scales && result > kMost<Real> && sum <= kMost<Real>) result = kMost<Real>;
-      if (!scales && result < -kMost<Real> && sum >= -kMost<Real>) result = -kMost<Real>;
-      return narrow<T>(result);
+      const auto words = same_bits<Lanes<WidestWord, kWords>>(*this);
+      for (std::uint32_t i = 0; i < kWords; ++i) reinterpret_cast<WidestWord*>(to)[i] = words.at[i];
     }
+  }
+
+  T at[Count];  // NOLINT(modernize-avoid-c-arrays): device code
+};
+
+/// The base of the types below, each of which is one kernel. A kernel calls read() for some
+/// elements, and then apply() for each.
+template <typename FromType, typename ToType>
+struct Elementwise {
+  using From = FromType;
+  using To = ToType;
+
+  /// The elements of a *vector*, which is 16 bytes of the narrower type.
+  static constexpr std::uint32_t kVector =
+      sizeof(WidestWord) / (sizeof(From) < sizeof(To) ? sizeof(From) : sizeof(To));
+  /// A thread takes so many, which keeps enough bytes in flight to fill the memory bus.
+  static constexpr std::uint32_t kVectors = sizeof(From) == sizeof(To) ? 2 : 1;
+  static constexpr std::uint32_t kTile = kBlockThreads * kVectors * kVector;
+
+  template <std::uint32_t Count>
+  static ROUNDEL_HOST_DEVICE auto read(const Conversion& /*how*/, const From* from) {
+    return Lanes<From, Count>::load(from);
   }
 };
 
-inline constexpr std::uint32_t kThreadElements = 8;
-inline constexpr std::uint32_t kTileElements = kBlockThreads * kThreadElements;
+template <typename Word>
+struct Copy : Elementwise<Word, Word> {
+  static ROUNDEL_HOST_DEVICE Word apply(const Conversion& /*how*/, Word word) { return word; }
+};
 
-/// One thread's share of a tile. It is every kBlockThreads-th element, so that a warp's accesses
-/// are coalesced.
-struct TileShare {
-  const void* from;
-  void* to;  // may be `from`
-  std::uint32_t first;
-  std::uint32_t end;
+struct Fill : Elementwise<std::uint64_t, std::uint64_t> {
+  static ROUNDEL_HOST_DEVICE To apply(const Conversion& how, From /*word*/) { return how.filler; }
+};
 
-  /// All loads come before the first store, which keeps enough in flight to fill the memory bus.
-  template <typename From, typename To, typename Convert>
-  ROUNDEL_HOST_DEVICE void stream(Convert convert) const {
-    From values[kThreadElements] = {};  // NOLINT(modernize-avoid-c-arrays): device code
-    for (std::uint32_t i = 0; i < kThreadElements; ++i) {
-      const std::uint32_t index = first + i * kBlockThreads;
-      if (index < end) values[i] = static_cast<const From*>(from)[index];
-    }
-    for (std::uint32_t i = 0; i < kThreadElements; ++i) {
-      const std::uint32_t index = first + i * kBlockThreads;
-      if (index < end) static_cast<To*>(to)[index] = convert(values[i]);
-    }
-  }
-
-  /// This takes one element at a time. Long division of many at once would need more registers,
-  /// which every launch of the kernel would then reserve.
-  template <typename T>
-  ROUNDEL_HOST_DEVICE void convert_limbs(const Conversion& how) const {
-    for (std::uint32_t index = first; index < end && index - first < kTileElements;
-         index += kBlockThreads) {
-      if (how.mode == Conversion::Mode::kPack) {
-        static_cast<Limbs*>(to)[index] = how.pack<Limbs>(static_cast<const T*>(from)[index]);
-      } else {
-        static_cast<T*>(to)[index] = how.unpack<T>(static_cast<const Limbs*>(from)[index]);
-      }
-    }
-  }
-
-  template <typename T, typename Wire>
-  ROUNDEL_HOST_DEVICE void convert(const Conversion& how) const {
-    if (how.mode == Conversion::Mode::kPack) {
-      stream<T, Wire>([&how](T value) { return how.pack<Wire>(value); });
-    } else {
-      stream<Wire, T>([&how](Wire total) { return how.unpack<T>(total); });
-    }
-  }
-
-  template <typename T>
-  ROUNDEL_HOST_DEVICE void convert_integers(const Conversion& how) const {
-    constexpr bool kSigned = std::is_signed_v<T>;
-    using Int32 = std::conditional_t<kSigned, std::int32_t, std::uint32_t>;
-    if constexpr (sizeof(T) < 8) {
-      if (how.wire != DType::kInt64 && how.wire != DType::kUInt64) {
-        return convert<T, std::conditional_t<sizeof(T) == 2, Int32, T>>(how);
-      }
-    } else if (how.wire == kInt128) {
-      return convert_limbs<T>(how);
-    }
-    convert<T, std::conditional_t<kSigned, std::int64_t, std::uint64_t>>(how);
-  }
-
-  template <typename T>
-  ROUNDEL_HOST_DEVICE void convert_floats(const Conversion& how) const {
-    if (how.wire == DType::kInt32 || how.wire == DType::kInt64) {
-      convert<T, KeyOf<Widened<T>>>(how);
-    } else if (how.wire == how.tensor) {
-      convert<T, T>(how);
-    } else if constexpr (sizeof(T) == 2) {
-      convert<T, float>(how);
-    }
-  }
-
-  ROUNDEL_HOST_DEVICE void run(const Conversion& how) const {
-    if (how.mode == Conversion::Mode::kCopy) {
-      return with_word(how.word_size, [this](auto word) {
-        using Word = decltype(word);
-        stream<Word, Word>([](Word value) { return value; });
-      });
-    }
-    if (how.mode == Conversion::Mode::kFill) {
-      return stream<std::uint64_t, std::uint64_t>([&how](std::uint64_t) { return how.filler; });
-    }
-    switch (how.tensor) {
-      case DType::kInt8: return convert_integers<std::int8_t>(how);
-      case DType::kUInt8: return convert_integers<std::uint8_t>(how);
-      case DType::kInt16: return convert_integers<std::int16_t>(how);
-      case DType::kUInt16: return convert_integers<std::uint16_t>(how);
-      case DType::kInt32: return convert_integers<std::int32_t>(how);
-      case DType::kUInt32: return convert_integers<std::uint32_t>(how);
-      case DType::kInt64: return convert_integers<std::int64_t>(how);
-      case DType::kUInt64: return convert_integers<std::uint64_t>(how);
-      case DType::kFloat16: return convert_floats<Float16>(how);
-      case DType::kBFloat16: return convert_floats<BFloat16>(how);
-      case DType::kFloat32: return convert_floats<float>(how);
-      default: return convert_floats<double>(how);
-    }
+template <typename T, typename Wire>
+struct Pack : Elementwise<T, Wire> {
+  static ROUNDEL_HOST_DEVICE Wire apply(const Conversion& how, T value) {
+    return how.pack<Wire>(value);
   }
 };
 
-/// The batched kernel's only parameter: a conversion, and the runs to apply it to. A plain value.
+template <typename T, typename Wire>
+struct Unpack : Elementwise<Wire, T> {
+  static ROUNDEL_HOST_DEVICE T apply(const Conversion& how, Wire total) {
+    return how.unpack<T>(total);
+  }
+};
+
+template <typename Half>
+struct Add : Elementwise<Half, Half> {
+  template <std::uint32_t Count>
+  static ROUNDEL_HOST_DEVICE auto read(const Conversion& how, const Half* from) {
+    Lanes<float, Count> totals;
+    for (float& total : totals.at) total = -0.0F;  // since -0 + -0 is -0, and 0 + -0 is not
+    for (std::size_t term = 0; term < how.terms; ++term) {
+      const auto values = Lanes<Half, Count>::load(from + term * how.term_stride);
+      for (std::uint32_t i = 0; i < Count; ++i) totals.at[i] += widen(values.at[i]) * how.shrink;
+    }
+    return totals;
+  }
+  static ROUNDEL_HOST_DEVICE Half apply(const Conversion& how, float total) {
+    return how.unpack<Half>(total);
+  }
+};
+
+template <typename T, typename Wire, typename Visit>
+auto with_kernel_between(const Conversion& how, Visit visit) {
+  return how.mode == Conversion::Mode::kPack ? visit(Pack<T, Wire>()) : visit(Unpack<T, Wire>());
+}
+
+template <typename T, typename Visit>
+auto with_integer_kernel(const Conversion& how, Visit visit) {
+  constexpr bool kSigned = std::is_signed_v<T>;
+  using Int32 = std::conditional_t<kSigned, std::int32_t, std::uint32_t>;
+  using Int64 = std::conditional_t<kSigned, std::int64_t, std::uint64_t>;
+  if constexpr (sizeof(T) < 8) {
+    if (how.wire != DType::kInt64 && how.wire != DType::kUInt64) {
+      return with_kernel_between<T, std::conditional_t<sizeof(T) == 2, Int32, T>>(how, visit);
+    }
+  } else if (how.wire == kInt128) {
+    return with_kernel_between<T, Limbs>(how, visit);
+  }
+  return with_kernel_between<T, Int64>(how, visit);
+}
+
+template <typename T, typename Visit>
+auto with_float_kernel(const Conversion& how, Visit visit) {
+  if constexpr (sizeof(T) == 2) {
+    if (how.mode == Conversion::Mode::kAdd) return visit(Add<T>());
+    if (how.wire == DType::kFloat32) return with_kernel_between<T, float>(how, visit);
+  }
+  if (how.wire == how.tensor) return with_kernel_between<T, T>(how, visit);
+  return with_kernel_between<T, KeyOf<Widened<T>>>(how, visit);
+}
+
+/// Calls `visit` with a value of the kernel that does the conversion, and returns its result.
+template <typename Visit>
+auto with_kernel(const Conversion& how, Visit visit) {
+  if (how.mode == Conversion::Mode::kCopy) {
+    if (how.word_size == 1) return visit(Copy<std::uint8_t>());
+    if (how.word_size == 2) return visit(Copy<std::uint16_t>());
+    return how.word_size == 4 ? visit(Copy<std::uint32_t>()) : visit(Copy<std::uint64_t>());
+  }
+  if (how.mode == Conversion::Mode::kFill) return visit(Fill());
+  switch (how.tensor) {
+    case DType::kInt8: return with_integer_kernel<std::int8_t>(how, visit);
+    case DType::kUInt8: return with_integer_kernel<std::uint8_t>(how, visit);
+    case DType::kInt16: return with_integer_kernel<std::int16_t>(how, visit);
+    case DType::kUInt16: return with_integer_kernel<std::uint16_t>(how, visit);
+    case DType::kInt32: return with_integer_kernel<std::int32_t>(how, visit);
+    case DType::kUInt32: return with_integer_kernel<std::uint32_t>(how, visit);
+    case DType::kInt64: return with_integer_kernel<std::int64_t>(how, visit);
+    case DType::kUInt64: return with_integer_kernel<std::uint64_t>(how, visit);
+    case DType::kFloat16: return with_float_kernel<Float16>(how, visit);
+    case DType::kBFloat16: return with_float_kernel<BFloat16>(how, visit);
+    case DType::kFloat32: return with_float_kernel<float>(how, visit);
+    default: return with_float_kernel<double>(how, visit);
+  }
+}
+
+/// The sizes of a kernel's elements in bytes, and of its tiles in elements.
+struct KernelSizes {
+  static KernelSizes of(const Conversion& how) {
+    return with_kernel(how, [](auto kernel) {
+      using Kernel = decltype(kernel);
+      return KernelSizes{sizeof(typename Kernel::From), sizeof(typename Kernel::To), Kernel::kTile};
+    });
+  }
+
+  std::size_t from;
+  std::size_t to;
+  std::uint32_t tile;
+};
+
+/// One thread's share of a tile of `count` elements. Neighbouring threads take neighbouring
+/// vectors, so that a warp's accesses are coalesced. `to` may be `from`.
+template <typename Kernel>
+ROUNDEL_HOST_DEVICE void convert_tile(const Conversion& how, const typename Kernel::From* from,
+                                      typename Kernel::To* to, std::uint32_t count,
+                                      std::uint32_t thread) {
+  constexpr std::uint32_t kVector = Kernel::kVector;
+  const auto addresses =
+      reinterpret_cast<std::uintptr_t>(from) | reinterpret_cast<std::uintptr_t>(to);
+  const std::uint32_t in_vectors =
+      addresses % sizeof(WidestWord) == 0 ? count - count % kVector : 0;
+
+  Lanes<decltype(Kernel::template read<kVector>(how, from)), Kernel::kVectors> loaded{};
+  for (std::uint32_t i = 0; i < Kernel::kVectors; ++i) {
+    const std::uint32_t first = (thread + i * kBlockThreads) * kVector;
+    if (first < in_vectors) loaded.at[i] = Kernel::template read<kVector>(how, from + first);
+  }
+  ROUNDEL_UNROLL
+  for (std::uint32_t i = 0; i < Kernel::kVectors; ++i) {
+    const std::uint32_t first = (thread + i * kBlockThreads) * kVector;
+    if (first >= in_vectors) break;
+    Lanes<typename Kernel::To, kVector> results;
+    ROUNDEL_UNROLL
+    for (std::uint32_t lane = 0; lane < kVector; ++lane) {
+      results.at[lane] = Kernel::apply(how, loaded.at[i].at[lane]);
+    }
+    results.store(to + first);
+  }
+  ROUNDEL_DO_NOT_UNROLL
+  for (std::uint32_t index = in_vectors + thread; index < count; index += kBlockThreads) {
+    to[index] = Kernel::apply(how, Kernel::template read<1>(how, from + index).at[0]);
+  }
+}
+
+/// A batched kernel's only parameter: a conversion, and the runs to apply it to. A plain value.
 struct ConvertBatch {
   /// A run, and the index of its first tile in the batch.
   struct TiledRun {
@@ -326,12 +221,15 @@ struct ConvertBatch {
   TiledRun runs[kMostRuns] = {};  // NOLINT(modernize-avoid-c-arrays): device code
 
   void add(const void* from, void* to, std::uint32_t count) {
+    const std::uint32_t tile = KernelSizes::of(conversion).tile;
     runs[size++] = {from, to, count, tiles};
-    tiles += (count + kTileElements - 1) / kTileElements;
+    tiles += (count + tile - 1) / tile;
   }
 
   [[nodiscard]] std::uint32_t blocks() const { return tiles; }
 
+  /// `Kernel` must be the one that with_kernel() gives for the conversion.
+  template <typename Kernel>
   ROUNDEL_HOST_DEVICE void run(std::uint32_t block, std::uint32_t thread) const {
     // A binary search finds the run that contains this block's tile.
     std::uint32_t low = 0;
@@ -343,8 +241,12 @@ struct ConvertBatch {
         high = middle;
       }
     }
-    const std::uint32_t first = (block - runs[low].first_tile) * kTileElements + thread;
-    TileShare{runs[low].from, runs[low].to, first, runs[low].count}.run(conversion);
+    const TiledRun& own = runs[low];
+    const std::uint32_t first = (block - own.first_tile) * Kernel::kTile;
+    const std::uint32_t left = own.count - first;
+    convert_tile<Kernel>(conversion, static_cast<const typename Kernel::From*>(own.from) + first,
+                         static_cast<typename Kernel::To*>(own.to) + first,
+                         left < Kernel::kTile ? left : Kernel::kTile, thread);
   }
 };
 

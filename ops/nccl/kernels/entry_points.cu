@@ -6,15 +6,22 @@
 
 namespace roundel::gpu {
 
+template <typename Kernel>
 __global__ void __launch_bounds__(kBlockThreads) convert(const ConvertBatch batch) {
-  batch.run(blockIdx.x, threadIdx.x);
+  batch.run<Kernel>(blockIdx.x, threadIdx.x);
 }
 
 __global__ void __launch_bounds__(kBlockThreads) copy_strided(const StridedCopy copy) {
   copy.run(blockIdx.x, threadIdx.x);
 }
 
-const void* convert_kernel() { return reinterpret_cast<const void*>(&convert); }
+const void* convert_kernel(const Conversion& how) {
+  return with_kernel(how, [](auto kernel) {
+    void (*const entry)(ConvertBatch) = convert<decltype(kernel)>;
+    return reinterpret_cast<const void*>(entry);
+  });
+}
+
 const void* strided_kernel() { return reinterpret_cast<const void*>(&copy_strided); }
 
 }  // namespace roundel::gpu

@@ -3,7 +3,9 @@
 
 namespace roundel::gpu {
 
-const void* convert_kernel();  // takes a ConvertBatch
-const void* strided_kernel();  // takes a StridedCopy
+struct Conversion;
+
+const void* convert_kernel(const Conversion& how);  // takes a ConvertBatch
+const void* strided_kernel();                       // takes a StridedCopy
 
 }  // namespace roundel::gpu

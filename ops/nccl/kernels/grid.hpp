@@ -10,6 +10,14 @@
 #define ROUNDEL_HOST_DEVICE inline
 #endif
 
+#ifdef __CUDA_ARCH__
+#define ROUNDEL_UNROLL _Pragma("unroll")
+#define ROUNDEL_DO_NOT_UNROLL _Pragma("unroll 1")
+#else
+#define ROUNDEL_UNROLL
+#define ROUNDEL_DO_NOT_UNROLL
+#endif
+
 namespace roundel::gpu {
 
 inline constexpr std::uint32_t kBlockThreads = 256;

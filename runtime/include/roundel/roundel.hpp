@@ -2,6 +2,7 @@
 #pragma once
 
 #include <complex>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -104,6 +105,24 @@ class ROUNDEL_API Persistent {
   [[nodiscard]] State& state() const;
 
   std::unique_ptr<State> state_;
+};
+
+class CapturedGraph;
+
+/// The collectives in a CUDA graph. Make one as soon as cudaStreamEndCapture has returned. One
+/// thread at a time.
+class ROUNDEL_API Graph {
+ public:
+  Graph();
+  Graph(Graph&& other) noexcept;
+  Graph& operator=(Graph&& other) noexcept;
+  ~Graph();
+
+  /// Calls `launch`, which must launch the graph on `stream`, once every rank is about to.
+  void replay(void* stream, const std::function<void()>& launch);
+
+ private:
+  std::unique_ptr<CapturedGraph> captured_;
 };
 
 /// What allgather and alltoall return: every rank's block in rank order, and the blocks' lengths.

@@ -45,6 +45,7 @@ TEST_CASE("conformance: NCCL") {
   conform_on_gpus({.hosts = {0}, .environment = tiny_chunks_and("ROUNDEL_GPU_PATH", "nccl")}, true);
   conform_on_gpus({.hosts = {0, 0}, .environment = tiny_chunks()}, true);
   conform_on_gpus({.hosts = {0, 0, 0}}, true);
+  conform_on_gpus({.hosts = {0, 1, 2}, .environment = tiny_chunks()}, true);
   conform_on_gpus({.hosts = {0, 0, 2, 2}, .environment = tiny_chunks()}, true);
 }
 
@@ -61,11 +62,11 @@ TEST_CASE("conformance: GPU tensors staged through the host") {
 }
 
 TEST_CASE("conformance: NCCL in overlapping process sets at once") {
-  enum class Scenario : std::uint8_t { kNone, kNcclBlocks, kTwoRanksShareAGpu };
+  enum class Scenario : std::uint8_t { kNone, kNcclDoesNotBlock, kTwoRanksShareAGpu };
   for (const Scenario scenario :
-       {Scenario::kNone, Scenario::kNcclBlocks, Scenario::kTwoRanksShareAGpu}) {
+       {Scenario::kNone, Scenario::kNcclDoesNotBlock, Scenario::kTwoRanksShareAGpu}) {
     const auto configure = [scenario](int rank, Simulation& setup) {
-      if (scenario == Scenario::kNcclBlocks) setup.nccl_blocks = true;
+      if (scenario == Scenario::kNcclDoesNotBlock) setup.nccl_blocks = false;
       if (scenario == Scenario::kTwoRanksShareAGpu) setup.visible_gpus = {rank < 2 ? "a" : "b"};
     };
     GpuWorld{{0, 0, 0}, tiny_chunks_and("ROUNDEL_LOG_LEVEL", "error"), configure}.run(

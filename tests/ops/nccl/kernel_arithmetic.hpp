@@ -5,6 +5,7 @@
 
 #include <functional>
 
+#include "ops/nccl/packing.hpp"
 #include "ops/nccl/wire.hpp"
 #include "tests/support/oracle.hpp"
 #include "tests/support/simulated_gpu/nccl_arithmetic.hpp"
@@ -31,6 +32,23 @@ inline Bytes reduce_on_the_wire(const RunKernel& convert, const Reduction& reduc
   return result;
 }
 
+/// The same for a half type whose terms are exchanged, and added by our kernel.
+inline Bytes reduce_by_exchange(const RunKernel& convert, const Reduction& reduction,
+                                const std::vector<Bytes>& terms) {
+  const gpu::Wire wire = gpu::Wire::of(reduction, terms.size(), false);
+  REQUIRE(wire.widens_halves());
+  const std::size_t count = terms[0].size() / 2;
+  const std::size_t stride = gpu::padded(count);
+  Bytes packed(2 * stride * terms.size());
+  for (std::size_t term = 0; term < terms.size(); ++term) {
+    convert(wire.pack_halves(), terms[term],
+            std::span(packed).subspan(2 * stride * term, 2 * count), count);
+  }
+  Bytes result(2 * count);
+  convert(wire.add_halves(terms.size(), stride), packed, result, count);
+  return result;
+}
+
 /// The documented result of NCCL's average of two floats that travel in their own type: each term
 /// is halved first, which rounds those that are tiny.
 inline Bytes sum_of_halves(DType dtype, const Arithmetic& how, std::vector<Bytes> terms) {
@@ -41,6 +59,7 @@ inline Bytes sum_of_halves(DType dtype, const Arithmetic& how, std::vector<Bytes
 
 /// Checks every dtype, op and kind of scaling, on arbitrary bit patterns.
 inline void check_kernel_arithmetic(const RunKernel& convert) {
+  constexpr std::size_t kCount = 3003;  // which no vector divides
   std::mt19937_64 random(3);
   for (std::size_t index = 0; index < kDTypes.size(); ++index) {
     const auto dtype = static_cast<DType>(index);
@@ -54,7 +73,7 @@ inline void check_kernel_arithmetic(const RunKernel& convert) {
         // Two terms give the same total in either order, and so do integers, Min and Max.
         const bool any_order = is_integer(dtype) || op == ReduceOp::kMin || op == ReduceOp::kMax;
         std::vector<Bytes> terms(any_order ? 3 : 2);
-        for (Bytes& term : terms) term = arbitrary_elements(dtype, 3000, random);
+        for (Bytes& term : terms) term = arbitrary_elements(dtype, kCount, random);
         const Reduction reduction =
             Reduction::of(dtype, op, how.prescale, how.postscale, static_cast<int>(terms.size()));
         const bool is_widened =
@@ -63,6 +82,11 @@ inline void check_kernel_arithmetic(const RunKernel& convert) {
         CHECK(same_elements(
             dtype, reduce_on_the_wire(convert, reduction, terms),
             is_halved ? sum_of_halves(dtype, how, terms) : expected_reduction(dtype, how, terms)));
+        if (op > ReduceOp::kSum || is_integer(dtype) || size_of(dtype) != 2) continue;
+        while (terms.size() < 5) terms.push_back(arbitrary_elements(dtype, kCount, random));
+        const Reduction of_five = Reduction::of(dtype, op, how.prescale, how.postscale, 5);
+        CHECK(same_elements(dtype, reduce_by_exchange(convert, of_five, terms),
+                            expected_reduction(dtype, how, terms)));
       }
     }
   }

@@ -14,8 +14,9 @@ namespace roundel::test {
 namespace {
 
 using gpu::ConvertBatch;
-using gpu::kTileElements;
 using gpu::same_bits;
+
+constexpr std::uint32_t kTileElements = gpu::Copy<std::uint32_t>::kTile;
 
 void convert_on_host(const gpu::Conversion& how, std::span<const std::byte> from,
                      std::span<std::byte> to, std::size_t count) {
@@ -55,6 +56,16 @@ TEST_CASE("the kernels convert half types as Eigen does") {
 
 TEST_CASE("pack, NCCL and unpack do the documented arithmetic on any bits") {
   check_kernel_arithmetic(convert_on_host);
+}
+
+TEST_CASE("the kernels give the same results at addresses that are not multiples of 16") {
+  check_kernel_arithmetic([](const gpu::Conversion& how, std::span<const std::byte> from,
+                             std::span<std::byte> to, std::size_t count) {
+    const std::size_t element = gpu::KernelSizes::of(how).from;
+    Bytes shifted(element + from.size());
+    std::ranges::copy(from, &shifted[element]);
+    convert_on_host(how, std::span(shifted).subspan(element), to, count);
+  });
 }
 
 TEST_CASE("NCCL's average of the largest floats is finite, and that of infinities is not") {
@@ -105,7 +116,7 @@ TEST_CASE("the last block of the longest run lies beyond 32 bits of bytes") {
   ConvertBatch batch{
       gpu::Wire::of({DType::kFloat64, DType::kFloat64, {}, 1, 1, 0.5}, 2, false).unpack};
   batch.add(memory, memory, kCount);
-  batch.run(batch.blocks() - 1, gpu::kBlockThreads - 1);
+  batch.run<gpu::Unpack<double, double>>(batch.blocks() - 1, gpu::kBlockThreads - 1);
   CHECK(values.back() == 1.5);
   CHECK(values[kCount - kTileElements - 1] == 3);
   munmap(memory, values.size_bytes());

@@ -21,8 +21,6 @@ struct Theirs<ours::Type> : std::type_identity<ncclDataType_t> {};
 template <>
 struct Theirs<ours::Op> : std::type_identity<ncclRedOp_t> {};
 template <>
-struct Theirs<ours::Residence> : std::type_identity<ncclScalarResidence_t> {};
-template <>
 struct Theirs<ours::UniqueId> : std::type_identity<ncclUniqueId> {};
 template <>
 struct Theirs<ours::Config> : std::type_identity<ncclConfig_t> {};
@@ -49,7 +47,6 @@ static_assert(is(ours::Type::kInt8, ncclInt8) && is(ours::Type::kUInt8, ncclUint
               is(ours::Type::kFloat32, ncclFloat32) && is(ours::Type::kFloat64, ncclFloat64));
 static_assert(is(ours::Op::kSum, ncclSum) && is(ours::Op::kProduct, ncclProd) &&
               is(ours::Op::kMax, ncclMax) && is(ours::Op::kMin, ncclMin));
-static_assert(is(ours::Residence::kHostImmediate, ncclScalarHostImmediate));
 static_assert(sizeof(ours::UniqueId) == sizeof(ncclUniqueId));
 static_assert(ours::kOldestVersion == NCCL_VERSION(2, 14, 0));
 
@@ -76,7 +73,10 @@ TEST_CASE("every entry of the table is the header's function, from the copy that
   CHECK_ENTRY(comm_finalize, ncclCommFinalize);
   CHECK_ENTRY(comm_destroy, ncclCommDestroy);
   CHECK_ENTRY(comm_abort, ncclCommAbort);
-  CHECK_ENTRY(red_op_create_pre_mul_sum, ncclRedOpCreatePreMulSum);
+  CHECK_ENTRY(mem_alloc, ncclMemAlloc);
+  CHECK_ENTRY(mem_free, ncclMemFree);
+  CHECK_ENTRY(comm_register, ncclCommRegister);
+  CHECK_ENTRY(comm_deregister, ncclCommDeregister);
   CHECK_ENTRY(group_start, ncclGroupStart);
   CHECK_ENTRY(group_end, ncclGroupEnd);
   CHECK_ENTRY(all_reduce, ncclAllReduce);

@@ -119,12 +119,15 @@ TEST_CASE("161 tensors take one kernel to pack, one call of NCCL's and one kerne
     CHECK(me.gpu.counts[Counted::kKernels] == 4);
     const std::vector<NcclCall> calls = me.gpu.network().calls();
     REQUIRE(calls.size() == 2);
-    CHECK(calls[0].count == 161 * 162 / 2);
-    CHECK(calls[1].output == calls[0].output);
+    // Each length is rounded up to 16 elements, so that every tensor is aligned.
+    CHECK(calls[0].count == 16 * 16 * (10 * 11 / 2) + 176);
+    CHECK(me.gpu.counts[Counted::kNarrowRuns] == 0);
+    CHECK(calls[0].registered_offset == 0);
+    CHECK(calls[1].registered_offset == 32 << 20);
   });
 }
 
-TEST_CASE("a lone tensor is averaged where it lies, with no kernel of ours") {
+TEST_CASE("a lone tensor is scaled where it lies, and NCCL gets a plain sum") {
   GpuWorld{.environment = {{"ROUNDEL_GPU_BUFFER_SIZE", "1K"}}}.run([](GpuRank me) {
     const GpuProgram program(me.runtime, me.gpu);
     const GpuVector large(program, Floats(5000, static_cast<float>(me.rank)));
@@ -132,11 +135,12 @@ TEST_CASE("a lone tensor is averaged where it lies, with no kernel of ours") {
     request.op = ReduceOp::kAverage;
     program.wait(me.runtime.submit(request, Then::kWait));
     CHECK(large.read() == Floats(5000, 0.5));
-    CHECK(me.gpu.counts[Counted::kKernels] == 0);
+    CHECK(me.gpu.counts[Counted::kKernels] == 1);
     const std::vector<NcclCall> calls = me.gpu.network().calls();
     REQUIRE(calls.size() == 1);
     CHECK(calls[0].input == large.operand().input.data);
     CHECK(calls[0].output == calls[0].input);
+    CHECK(calls[0].op == gpu::nccl::Op::kSum);
   });
 }
 
@@ -187,7 +191,7 @@ TEST_CASE("tensors of several owners are shared in one allgather of NCCL's") {
 }
 
 TEST_CASE(
-    "a lone tensor is not packed for an average of three either, but only scaled afterwards") {
+    "a lone tensor is not packed for an average of three either, but scaled again afterwards") {
   GpuWorld{.hosts = {0, 0, 0}}.run([](GpuRank me) {
     const GpuProgram program(me.runtime, me.gpu);
     const GpuVector lone(program, Floats(5000, static_cast<float>(me.rank)));
@@ -195,7 +199,8 @@ TEST_CASE(
     request.op = ReduceOp::kAverage;
     program.wait(me.runtime.submit(request, Then::kWait));
     CHECK(lone.read() == Floats(5000, 1));
-    CHECK(me.gpu.counts[Counted::kKernels] == 1);
+    CHECK(me.gpu.counts[Counted::kKernels] == 2);
+    CHECK(me.gpu.network().calls().at(0).output == lone.operand().input.data);
   });
 }
 
@@ -203,7 +208,7 @@ TEST_CASE("tensors that are ready together fuse, but a grouped call's bits do no
   GpuWorld{.hosts = {0, 0, 0}}.run([](GpuRank me) {
     const GpuProgram program(me.runtime, me.gpu);
     std::mt19937 random(static_cast<unsigned>(me.rank));
-    Floats values(300);
+    Floats values(320);
     for (float& value : values) value = std::normal_distribution<float>()(random);
     const auto sum_of_grouped_call = [&](std::size_t bystanders) {
       const GpuVector first(program, values);

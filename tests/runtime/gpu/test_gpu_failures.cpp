@@ -44,16 +44,13 @@ TEST_CASE("a tensor on another GPU is refused, before the first collective and a
   });
 }
 
-TEST_CASE("a misaligned GPU tensor, and a stream that is capturing a graph, are refused") {
+TEST_CASE("a misaligned GPU tensor is refused") {
   GpuWorld{}.run([](GpuRank me) {
     const GpuProgram program(me.runtime, me.gpu);
     const GpuVector values(program, {1, 2});
     Request request = values.sum();
     request.operands[0].input.data = static_cast<std::byte*>(request.operands[0].input.data) + 2;
     CHECK(error_of<UsageError>(me, request) == Contains("not a multiple of 4, as float32 needs"));
-    me.gpu.queue_of(nullptr)->is_capturing = true;
-    CHECK(error_of<UsageError>(me, values.sum()) == Contains("capturing a CUDA graph"));
-    me.gpu.queue_of(nullptr)->is_capturing = false;
     check_still_usable(me, program);
   });
 }

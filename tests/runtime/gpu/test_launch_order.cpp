@@ -19,6 +19,7 @@ std::vector<std::vector<std::pair<int, int>>> launches_of(const std::vector<std:
     int proposed = 0;
     int settled = 0;
     int launched = 0;
+    bool has_idle_proposal = false;
   };
   std::vector<LaunchOrder> orders(kRanks);
   std::vector<std::vector<std::pair<int, int>>> launches(kRanks);
@@ -32,13 +33,19 @@ std::vector<std::vector<std::pair<int, int>>> launches_of(const std::vector<std:
       return std::all_of(sets[set].begin(), sets[set].end(),
                          [&](int other) { return members[set][other].*count >= least; });
     };
-    if (me.proposed < kLaunchesPerSet && all_have(&Member::launched, me.proposed)) {
+    const bool has_no_proposal = me.proposed == me.launched;
+    if (has_no_proposal && random() % 4 == 0) {
+      // A proposal on a ballot, in a round that turns out to launch nothing.
+      me.has_idle_proposal = !me.has_idle_proposal;
+      me.has_idle_proposal ? void(orders[rank].propose(set)) : orders[rank].withdraw(set);
+    } else if (me.proposed < kLaunchesPerSet && all_have(&Member::launched, me.proposed)) {
       LaunchOrder::Time& time = latest[{set, ++me.proposed}];
       time = std::max(time, orders[rank].propose(set));
     } else if (me.settled < me.proposed && all_have(&Member::proposed, me.proposed)) {
       orders[rank].settle(set, latest[{set, ++me.settled}]);
-    } else if (const std::optional<int> due = orders[rank].take_next()) {
-      launches[rank].emplace_back(*due, ++members[*due][rank].launched);
+    } else if (orders[rank].is_due(set)) {
+      orders[rank].finish(set);
+      launches[rank].emplace_back(set, ++me.launched);
     }
   }
   return launches;

@@ -10,7 +10,7 @@
 namespace roundel::test {
 namespace {
 
-constexpr int kRanks = 4;
+constexpr int kCountedRanks = 4;
 constexpr int kSteps = 12;
 
 /// The number of elements in each parameter, in the order of the forward pass.
@@ -55,40 +55,44 @@ std::vector<PreparedOperation> buckets_of(GpuRank me, int ordinal, DType dtype, 
   return buckets;
 }
 
-/// The fewest messages that this rank sends in `action`. The coordinator's tick can add a round.
-std::size_t fewest_messages(GpuRank me, const std::function<void()>& action) {
-  std::size_t fewest = SIZE_MAX;
-  for (int step = 0; step < kSteps; ++step) {
-    const std::size_t before = messages_sent_by(me.transport);
-    action();
-    fewest = std::min(fewest, messages_sent_by(me.transport) - before);
-  }
-  return fewest;
+/// Lowers `fewest` to the messages that this rank sends in `action`. A tick, or a long wait for a
+/// slow rank, adds a round now and then.
+void count_messages(GpuRank me, std::size_t& fewest, const std::function<void()>& action) {
+  const std::size_t before = messages_sent_by(me.transport);
+  action();
+  fewest = std::min(fewest, messages_sent_by(me.transport) - before);
 }
 
 /// Rank 0's counts for a step in steady state, in words.
 std::string counts_of_step(DType dtype, ReduceOp op) {
   std::string words;
   const auto configure = [](int /*rank*/, Simulation& setup) { setup.only_counts = true; };
-  GpuWorld{std::vector<int>(kRanks), {{"ROUNDEL_SHARED_MEMORY", "0"}}, configure}.run(
+  GpuWorld{std::vector<int>(kCountedRanks), {{"ROUNDEL_SHARED_MEMORY", "0"}}, configure}.run(
       [&](GpuRank me) {
         const GpuProgram program(me.runtime, me.gpu);
         std::vector<PreparedOperation> buckets = buckets_of(me, program.ordinal(), dtype, op);
-        const std::size_t in_one_exchange =
-            fewest_messages(me, [&] { me.runtime.submit({}, Then::kWait).wait(); });
+        std::size_t in_one_exchange = SIZE_MAX;
+        std::vector<std::size_t> by_bucket(buckets.size(), SIZE_MAX);
         std::size_t new_events = SIZE_MAX;
         const Counts& counts = me.gpu.counts;
-        const std::size_t messages = fewest_messages(me, [&] {
-          me.gpu.synchronize();
+        for (int step = 0; step < kSteps; ++step) {
+          me.gpu.drain();
           std::this_thread::sleep_for(std::chrono::milliseconds(15));  // the forward pass
+          const auto barrier = [&] { me.runtime.submit({}, Then::kWait).wait(); };
+          barrier();
+          count_messages(me, in_one_exchange, barrier);
           me.gpu.counts.clear();
-          for (PreparedOperation& bucket : buckets) {
-            program.wait(me.runtime.start(bucket, Then::kWait));
+          for (std::size_t at = 0; at < buckets.size(); ++at) {
+            count_messages(me, by_bucket[at],
+                           [&] { program.wait(me.runtime.start(buckets[at], Then::kWait)); });
           }
           new_events = std::min(new_events, counts[Counted::kNewEvents]);
-        });
+        }
+        const std::size_t messages = std::reduce(by_bucket.begin(), by_bucket.end());
         if (me.rank != 0) return;
-        const auto megabytes = [&](Counted what) { return static_cast<double>(counts[what]) / 1e6; };
+        const auto megabytes = [&](Counted what) {
+          return static_cast<double>(counts[what]) / 1e6;
+        };
         words = fmt::format(
             "{} buckets: {} exchanges, {} hand-overs; {} NCCL calls in {} launches send {:.1f} MB; "
             "{} kernels write {:.1f} MB; {} new events, {} records and waits",
@@ -102,10 +106,17 @@ std::string counts_of_step(DType dtype, ReduceOp op) {
 
 }  // namespace
 
+// A ring among four ranks sends 1.5 times the 102.2 MB of float32, and half of that for bfloat16.
 TEST_CASE("the counts of a step of ResNet-50") {
-  CHECK(counts_of_step(DType::kFloat32, ReduceOp::kAverage) == "A");
-  CHECK(counts_of_step(DType::kFloat32, ReduceOp::kSum) == "S");
-  CHECK(counts_of_step(DType::kBFloat16, ReduceOp::kAverage) == "B");
+  CHECK(counts_of_step(DType::kFloat32, ReduceOp::kAverage) ==
+        "6 buckets: 6 exchanges, 0 hand-overs; 6 NCCL calls in 6 launches send 153.3 MB; 12 "
+        "kernels write 204.5 MB; 0 new events, 48 records and waits");
+  CHECK(counts_of_step(DType::kFloat32, ReduceOp::kSum) ==
+        "6 buckets: 6 exchanges, 0 hand-overs; 48 NCCL calls in 6 launches send 153.3 MB; 12 "
+        "kernels write 2.5 MB; 0 new events, 48 records and waits");
+  CHECK(counts_of_step(DType::kBFloat16, ReduceOp::kAverage) ==
+        "3 buckets: 3 exchanges, 0 hand-overs; 45 NCCL calls in 10 launches send 76.7 MB; 15 "
+        "kernels write 115.0 MB; 0 new events, 32 records and waits");
 }
 
 }  // namespace roundel::test

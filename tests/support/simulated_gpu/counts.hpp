@@ -12,7 +12,9 @@ enum class Counted : std::uint8_t {
   kNcclCalls,
   kSentBytes,  // by NCCL, if it uses rings
   kKernels,    // of ours
+  kFinishedKernels,
   kKernelBytes,  // that those write
+  kNarrowRuns,   // that they cannot take 16 bytes at a time
   kNewEvents,
   kEventCalls,  // records and waits
   kHandOvers,   // launches that Roundel's launch thread makes, or a new thread of NCCL's

@@ -46,8 +46,7 @@ std::size_t size_of(Type type) {
   return with_type(type, [](auto value) { return sizeof value; });
 }
 
-std::string reduce_like_nccl(Type type, Op op, const std::vector<std::string>& terms,
-                             const std::string& scalar) {
+std::string reduce_like_nccl(Type type, Op op, const std::vector<std::string>& terms) {
   std::string totals = terms.front();
   const std::size_t group_size = terms.size();
   with_type(type, [&]<typename T>(T total) {
@@ -56,11 +55,6 @@ std::string reduce_like_nccl(Type type, Op op, const std::vector<std::string>& t
         const std::size_t group_rank = (at * group_size / totals.size() + hop) % group_size;
         T term;
         std::memcpy(static_cast<void*>(&term), &terms[group_rank][at], sizeof(T));
-        if (!scalar.empty()) {
-          T factor;
-          std::memcpy(static_cast<void*>(&factor), scalar.data(), sizeof(T));
-          term = combine(Op::kProduct, term, factor);
-        }
         total = hop == 0 ? term : combine(op, total, term);
       }
       std::memcpy(&totals[at], &total, sizeof(T));

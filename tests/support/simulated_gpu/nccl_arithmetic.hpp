@@ -12,8 +12,8 @@ std::size_t size_of(gpu::nccl::Type type);
 
 /// Reduces `terms`, which has each rank's elements. Every addition rounds to the type; the rank
 /// that a sum starts from depends on the element's position, as in a ring; minimum and maximum drop
-/// a NaN. If `scalar` has the bytes of an element, each term is multiplied by that first.
+/// a NaN.
 std::string reduce_like_nccl(gpu::nccl::Type type, gpu::nccl::Op op,
-                             const std::vector<std::string>& terms, const std::string& scalar = {});
+                             const std::vector<std::string>& terms);
 
 }  // namespace roundel::test

@@ -14,18 +14,20 @@ using Kind = NcclCall::Kind;
 
 /// The first line of a message, which describes the call. Sender and receiver must agree on it.
 std::string header_of(const NcclCall& call) {
-  return fmt::format("communicator {}, kind {}, count {}, type {}, op {}, root {}\n",
-                     call.communicator, call.is_collective() ? static_cast<int>(call.kind) : -1,
-                     call.count, static_cast<int>(call.type), static_cast<int>(call.op),
-                     call.is_collective() ? call.peer : 0);
+  return fmt::format(
+      "communicator {}, kind {}, count {}, type {}, op {}, root {}, captured {}, registered at "
+      "{}\n",
+      call.communicator, call.is_collective() ? static_cast<int>(call.kind) : -1, call.count,
+      static_cast<int>(call.type), static_cast<int>(call.op), call.is_collective() ? call.peer : 0,
+      call.is_captured, call.registered_offset);
 }
 
 std::string result_of(const NcclCall& call, const std::vector<std::string>& received) {
   std::string concatenated;
   switch (call.kind) {
-    case Kind::kAllReduce: return reduce_like_nccl(call.type, call.op, received, call.scalar);
+    case Kind::kAllReduce: return reduce_like_nccl(call.type, call.op, received);
     case Kind::kReduceScatter:
-      return reduce_like_nccl(call.type, call.op, received, call.scalar)
+      return reduce_like_nccl(call.type, call.op, received)
           .substr(call.group_rank * call.output_size(), call.output_size());
     case Kind::kBroadcast: return received[static_cast<std::size_t>(call.peer)];
     default:
@@ -47,12 +49,21 @@ std::size_t NcclCall::output_size() const {
                              : count * size_of(type) * (kind == Kind::kAllGather ? group_size : 1);
 }
 
+std::ptrdiff_t NcclCall::offset_in(std::span<const std::byte> registered) const {
+  const void* const whole = kind == Kind::kReduceScatter || kind == Kind::kSend ? input : output;
+  const std::uintptr_t offset =
+      reinterpret_cast<std::uintptr_t>(whole) - reinterpret_cast<std::uintptr_t>(registered.data());
+  if (offset >= registered.size()) return -1;
+  return is_collective() ? static_cast<std::ptrdiff_t>(offset) : 0;
+}
+
 std::size_t NcclCall::bytes_sent() const {
   const std::size_t block = count * size_of(type);
   switch (kind) {
     case Kind::kAllReduce: return 2 * block * (group_size - 1) / group_size;
     case Kind::kReduceScatter:
     case Kind::kAllGather: return block * (group_size - 1);
+    case Kind::kSend: return peer == static_cast<int>(group_rank) ? 0 : block;
     default: return kind == Kind::kRecv ? 0 : block;
   }
 }

@@ -5,6 +5,8 @@
 // arguments, are caught at once instead of hanging.
 #pragma once
 
+#include <span>
+
 #include "tests/support/simulated_gpu/simulated_gpu.hpp"
 
 namespace roundel::test {
@@ -32,13 +34,17 @@ struct NcclCall {
   std::size_t group_size = 0;
   std::size_t group_rank = 0;
   std::string communicator{};
-  std::string scalar{};  // the bytes of a premultiplied sum's factor
+  bool is_captured = false;
+  std::ptrdiff_t registered_offset = -1;
   std::vector<std::filesystem::path> outgoing_files{};
   std::vector<std::filesystem::path> incoming_files{};  // by group rank, for a collective
 
   [[nodiscard]] bool is_collective() const { return kind != Kind::kSend && kind != Kind::kRecv; }
   [[nodiscard]] std::size_t input_size() const;
   [[nodiscard]] std::size_t output_size() const;
+  /// Where its buffers begin in the registered one, or -1 unless they lie there. It is 0 for any
+  /// such send or receive, whose offsets need not agree.
+  [[nodiscard]] std::ptrdiff_t offset_in(std::span<const std::byte> registered) const;
   /// What this rank would send if NCCL used a ring.
   [[nodiscard]] std::size_t bytes_sent() const;
   /// Whether the two buffers overlap in any way but the one that NCCL takes for "in place".

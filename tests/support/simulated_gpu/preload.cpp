@@ -64,10 +64,36 @@ ROUNDEL_API gpu::StreamHandle simulated_new_stream() {
   return stream;
 }
 ROUNDEL_API void simulated_synchronize(gpu::StreamHandle stream) { queue_of(stream).mark().wait(); }
-ROUNDEL_API void simulated_synchronize_device() { simulation().synchronize(); }
+ROUNDEL_API void simulated_synchronize_device() { simulation().drain(); }
 ROUNDEL_API void simulated_wait_stream(gpu::StreamHandle stream, gpu::StreamHandle other) {
-  queue_of(stream).push([mark = queue_of(other).mark()] { mark.wait(); });
+  gpu::EventHandle event = nullptr;
+  simulation().create_event(event, false);
+  simulation().record(event, other);
+  simulation().wait(stream, event);
+  simulation().destroy_event(event);
 }
+/// Has the stream call `kernel`.
+ROUNDEL_API void simulated_launch(gpu::StreamHandle stream, void (*kernel)()) {
+  simulation().submit(queue_of(stream), [kernel](Queue& queue) { queue.push(kernel); });
+}
+
+ROUNDEL_API bool simulated_is_capturing(gpu::StreamHandle stream) {
+  return queue_of(stream).capture != nullptr;
+}
+ROUNDEL_API SimulatedGraph* simulated_begin_capture(gpu::StreamHandle stream) {
+  return &simulation().begin_capture(stream);
+}
+/// CUDA reports work that is not joined to the program, which may go on. So that is no violation.
+ROUNDEL_API bool simulated_end_capture(SimulatedGraph* graph) {
+  return simulation().try_end_capture(*graph);
+}
+ROUNDEL_API void simulated_replay(SimulatedGraph* graph, gpu::StreamHandle stream) {
+  graph->replay(queue_of(stream));
+}
+ROUNDEL_API void simulated_destroy_graph(SimulatedGraph* graph) {
+  simulation().destroy_graph(*graph);
+}
+
 ROUNDEL_API void simulated_copy(gpu::StreamHandle stream, void* to, void* from, std::size_t size) {
   simulation().copy(to, from, size, stream);
 }
@@ -87,6 +113,7 @@ ROUNDEL_API void simulated_cut_off() { simulation().network().cut_off(); }
 ROUNDEL_API int simulated_nccl_calls() {
   return static_cast<int>(simulation().network().calls().size());
 }
+ROUNDEL_API std::size_t simulated_sent_bytes() { return simulation().counts[Counted::kSentBytes]; }
 ROUNDEL_API const char* simulated_nccl_algorithm() {
   return keep(simulation().network().algorithm());
 }

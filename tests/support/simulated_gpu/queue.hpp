@@ -10,6 +10,8 @@
 
 namespace roundel::test {
 
+class SimulatedGraph;
+
 /// A thread that runs queued work in order, with seeded random delays. Any thread may call
 /// anything.
 class Queue {
@@ -50,7 +52,8 @@ class Queue {
 
   /// NCCL has accepted work for this stream, and has not put it there yet.
   std::atomic<bool> awaits_nccl{false};
-  std::atomic<bool> is_capturing{false};
+  /// The graph that is capturing the stream, if any.
+  std::atomic<SimulatedGraph*> capture{nullptr};
   /// Whether the stream belongs to the user's program, and not to Roundel.
   std::atomic<bool> is_the_programs{false};
 

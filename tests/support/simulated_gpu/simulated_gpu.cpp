@@ -4,8 +4,6 @@
 #include <span>
 
 #include "ops/dtype.hpp"
-#include "ops/nccl/kernels/convert.hpp"
-#include "ops/nccl/kernels/strided.hpp"
 #include "tests/support/simulated_gpu/run_kernel.hpp"
 #include "tests/support/simulated_gpu/simulated_nccl.hpp"
 
@@ -32,7 +30,7 @@ SimulatedGpu::SimulatedGpu(Simulation simulation)
     : setup(std::move(simulation)),
       serial_(++last_serial),
       network_(std::make_unique<SimulatedNccl>(*this)),
-      library_{SimulatedNccl::table(), setup.nccl_version,
+      library_{SimulatedNccl::table(setup.nccl_version), setup.nccl_version,
                setup.nccl_version == 0 ? "no NCCL (simulated)" : ""},
       random_(setup.seed) {}
 
@@ -86,11 +84,44 @@ Status SimulatedGpu::destroy_stream(StreamHandle stream) {
   return streams_.erase(stream) == 1 ? Status::kSuccess : violate("a stream was destroyed twice");
 }
 
-Status SimulatedGpu::is_capturing(StreamHandle stream, bool& capturing) {
-  const Queue* queue = queue_of(stream);
+Status SimulatedGpu::capture_of(StreamHandle stream, gpu::CaptureId& capture) {
+  const std::lock_guard lock(mutex_);
+  const Queue* queue =
+      streams_.contains(stream) ? reinterpret_cast<Queue*>(stream) : queue_of(stream);
   if (queue == nullptr) return kInvalidValue;
-  capturing = queue->is_capturing;
+  const SimulatedGraph* graph = queue->capture;
+  capture = graph == nullptr ? gpu::kNoCapture : graph->id;
   return Status::kSuccess;
+}
+
+Status SimulatedGpu::give_to_graph(StreamHandle stream, std::shared_ptr<void> token) {
+  const std::lock_guard lock(mutex_);
+  SimulatedGraph* graph = reinterpret_cast<Queue*>(stream)->capture;
+  if (graph == nullptr) return violate("a token was given to a stream that is not capturing");
+  graph->tokens.push_back(std::move(token));
+  return Status::kSuccess;
+}
+
+SimulatedGraph& SimulatedGpu::begin_capture(StreamHandle stream) {
+  const std::lock_guard lock(mutex_);
+  if (stream == nullptr) violate("the default stream cannot capture");
+  return graphs_.emplace_back(graphs_.size() + 1, *queue_of(stream));
+}
+
+bool SimulatedGpu::try_end_capture(SimulatedGraph& graph) {
+  const std::lock_guard lock(mutex_);
+  return graph.end([this]() -> Queue& { return queues_.emplace_back(ordinal(), random()); });
+}
+
+Status SimulatedGpu::end_capture(SimulatedGraph& graph) {
+  if (try_end_capture(graph)) return Status::kSuccess;
+  return violate("a capture has ended with work that its stream has not waited for");
+}
+
+void SimulatedGpu::destroy_graph(SimulatedGraph& graph) {
+  drain();
+  const std::lock_guard lock(mutex_);
+  graph.tokens.clear();
 }
 
 Status SimulatedGpu::create_event(EventHandle& event, bool is_timed) {
@@ -117,11 +148,41 @@ Status SimulatedGpu::record(EventHandle event, StreamHandle stream) {
     return violate("an event was recorded that is not of the stream's device");
   }
   counts.add(Counted::kEventCalls);
-  found->second->last_record = queue->mark();
+  EventState& state = *found->second;
+  state.graph = queue->capture;
+  if (state.graph == nullptr) {
+    state.last_record = queue->mark();
+  } else {
+    state.record_in_graph = state.graph->record(*queue);
+  }
+  return Status::kSuccess;
+}
+
+Status SimulatedGpu::record_all(EventHandle event) {
+  if (setup.driver < gpu::kRecordsAllStreams) return Status::kInsufficientDriver;
+  const std::lock_guard lock(mutex_);
+  if (all_streams_ == nullptr) all_streams_ = &queues_.emplace_back(ordinal(), random());
+  for (Queue& queue : queues_) {
+    if (queue.capture != nullptr) return violate("all streams were recorded during a capture");
+    if (queue.ordinal() == ordinal()) all_streams_->push([mark = queue.mark()] { mark.wait(); });
+  }
+  *events_.at(event) = {ordinal(), false, all_streams_->mark()};
   return Status::kSuccess;
 }
 
 Status SimulatedGpu::wait(StreamHandle stream, EventHandle event) {
+  const std::lock_guard lock(mutex_);
+  Queue* waiter = queue_of(stream);
+  if (waiter == nullptr) return kInvalidValue;
+  const auto found = events_.find(event);
+  SimulatedGraph* const graph = found == events_.end() ? nullptr : found->second->graph;
+  if (waiter->capture != nullptr && waiter->capture != graph) {
+    return violate("a capture waited for work outside it");
+  }
+  if (graph != nullptr && !graph->has_ended()) {
+    graph->wait(*waiter, found->second->record_in_graph);
+    return Status::kSuccess;
+  }
   const std::optional<Queue::Mark> mark = last_record_of(event);
   if (!mark) return kInvalidValue;
   counts.add(Counted::kEventCalls);
@@ -163,8 +224,11 @@ Status SimulatedGpu::allocate_pinned(void*& data, std::size_t size) {
 }
 
 Status SimulatedGpu::free(void* data) {
-  ordinal();
-  synchronize();
+  const Status status = synchronize();
+  return status == Status::kSuccess ? unmap(data) : status;
+}
+
+Status SimulatedGpu::unmap(void* data) {
   return memory_.set_live(data, false) ? Status::kSuccess : violate("memory was freed twice");
 }
 
@@ -203,22 +267,25 @@ Status SimulatedGpu::copy(void* to, const void* from, std::size_t size, StreamHa
 
 Status SimulatedGpu::convert(const gpu::ConvertBatch& batch, StreamHandle stream) {
   if (batch.blocks() == 0) return violate("a kernel was launched with no blocks");
-  const gpu::Conversion& how = batch.conversion;
-  const bool copies = how.mode == gpu::Conversion::Mode::kCopy;
-  const bool packs = how.mode == gpu::Conversion::Mode::kPack;
-  const std::size_t from = copies ? how.word_size : size_of(packs ? how.tensor : how.wire);
-  const std::size_t to = copies ? how.word_size : size_of(packs ? how.wire : how.tensor);
+  const gpu::KernelSizes sizes = gpu::KernelSizes::of(batch.conversion);
   counts.add(Counted::kKernels);
   for (const auto& run : std::span(batch.runs, batch.size)) {
-    counts.add(Counted::kKernelBytes, run.count * to);
+    counts.add(Counted::kKernelBytes, run.count * sizes.to);
+    const auto addresses =
+        reinterpret_cast<std::uintptr_t>(run.from) | reinterpret_cast<std::uintptr_t>(run.to);
+    if (addresses % sizeof(gpu::WidestWord) != 0) counts.add(Counted::kNarrowRuns);
   }
   if (setup.only_counts) return Status::kSuccess;
-  return enqueue(stream, [this, batch, from, to](const Queue& queue) {
+  return enqueue(stream, [this, batch, sizes](const Queue& queue) {
+    const gpu::Conversion& how = batch.conversion;
+    const std::size_t other_terms =
+        how.terms == 0 ? 0 : std::size_t{how.terms - 1} * how.term_stride;
     for (const gpu::ConvertBatch::TiledRun& run : std::span(batch.runs, batch.size)) {
-      if (!allows(queue, run.from, run.count * from, from)) return;
-      if (!allows(queue, run.to, run.count * to, to)) return;
+      if (!allows(queue, run.from, (other_terms + run.count) * sizes.from, sizes.from)) return;
+      if (!allows(queue, run.to, run.count * sizes.to, sizes.to)) return;
     }
     run_kernel(batch);
+    counts.add(Counted::kFinishedKernels);
   });
 }
 
@@ -285,7 +352,25 @@ std::uint64_t SimulatedGpu::random() {
   return random_();
 }
 
-void SimulatedGpu::synchronize() {
+void SimulatedGpu::submit(Queue& queue, SimulatedGraph::Step step) {
+  std::unique_lock lock(mutex_);
+  if (SimulatedGraph* graph = queue.capture) return graph->add(queue, std::move(step));
+  lock.unlock();
+  step(queue);
+}
+
+Status SimulatedGpu::synchronize() {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!std::ranges::all_of(graphs_, &SimulatedGraph::has_ended)) {
+      return violate("the device was synchronised during a capture");
+    }
+  }
+  drain();
+  return Status::kSuccess;
+}
+
+void SimulatedGpu::drain() {
   std::vector<Queue::Mark> marks;
   {
     const std::lock_guard lock(mutex_);
@@ -324,6 +409,10 @@ std::optional<Queue::Mark> SimulatedGpu::last_record_of(EventHandle event) {
   const std::lock_guard lock(mutex_);
   ordinal();
   const auto found = events_.find(event);
+  if (found != events_.end() && found->second->graph != nullptr) {
+    violate("an event of a capture was used outside it");
+    return std::nullopt;
+  }
   if (found != events_.end() && found->second->last_record.valid()) {
     return found->second->last_record;
   }
@@ -335,7 +424,7 @@ template <typename Work>
 Status SimulatedGpu::enqueue(StreamHandle stream, Work work) {
   Queue* queue = queue_of(stream);
   if (queue == nullptr) return kInvalidValue;
-  queue->push([queue, work = std::move(work)] { work(*queue); });
+  submit(*queue, [work = std::move(work)](Queue& own) { own.push([&own, work] { work(own); }); });
   return Status::kSuccess;
 }
 

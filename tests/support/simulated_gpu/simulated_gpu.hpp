@@ -8,6 +8,7 @@
 
 #include "ops/nccl/api.hpp"
 #include "tests/support/simulated_gpu/counts.hpp"
+#include "tests/support/simulated_gpu/graph.hpp"
 #include "tests/support/simulated_gpu/memory.hpp"
 #include "tests/support/simulated_gpu/queue.hpp"
 
@@ -32,6 +33,11 @@ struct Simulation {
   int nccl_version = 22809;           // 0 for none
   std::optional<bool> nccl_blocks{};  // NCCL_COMM_BLOCKING, which overrides the caller's choice
   std::string nccl_host{};            // NCCL_HOSTID: ranks of two hosts never share a GPU
+  bool nccl_can_allocate = true;
+  bool nccl_can_register = true;
+  /// Makes it a violation if NCCL connects to its peers on any other thread than Roundel's launch
+  /// thread.
+  bool connects_on_launch_thread = false;
   /// Lets kernels touch memory that the simulation did not allocate, such as PyTorch's.
   bool allows_foreign_memory = false;
   /// Leaves out the work of kernels and of NCCL, so that a model of any size can be counted.
@@ -62,13 +68,16 @@ class SimulatedGpu final : public gpu::Api {
   Status prepare_device() override;
   Status create_stream(StreamHandle& stream) override;
   Status destroy_stream(StreamHandle stream) override;
-  Status is_capturing(StreamHandle stream, bool& capturing) override;
+  Status capture_of(StreamHandle stream, gpu::CaptureId& capture) override;
+  Status give_to_graph(StreamHandle stream, std::shared_ptr<void> token) override;
   Status create_event(EventHandle& event, bool is_timed) override;
   Status destroy_event(EventHandle event) override;
   Status record(EventHandle event, StreamHandle stream) override;
+  Status record_all(EventHandle event) override;
   Status wait(StreamHandle stream, EventHandle event) override;
   Status query(EventHandle event) override;
   Status elapsed(float& milliseconds, EventHandle from, EventHandle to) override;
+  Status synchronize() override;
   Status allocate(void*& data, std::size_t size) override;
   Status free(void* data) override;
   Status allocate_pinned(void*& data, std::size_t size) override;
@@ -90,8 +99,20 @@ class SimulatedGpu final : public gpu::Api {
   Status violate(const std::string& rule);
   std::uint64_t random();
 
-  /// Waits for every stream.
-  void synchronize();
+  /// Calls `step` with the queue, or if that is capturing, at each replay.
+  void submit(Queue& queue, SimulatedGraph::Step step);
+  /// Frees memory without waiting for the device.
+  Status unmap(void* data);
+
+  /// These are the program's. A graph lasts as long as the simulation, but holds no tokens once it
+  /// has been destroyed.
+  SimulatedGraph& begin_capture(StreamHandle stream);
+  bool try_end_capture(SimulatedGraph& graph);
+  Status end_capture(SimulatedGraph& graph);
+  void destroy_graph(SimulatedGraph& graph);
+  /// Waits for every stream, which unlike synchronize() is allowed during a capture.
+  void drain();
+
   SimulatedNccl& network() { return *network_; }
   [[nodiscard]] std::vector<std::string> violations() const;
   /// The devices that have been given a context.
@@ -108,12 +129,16 @@ class SimulatedGpu final : public gpu::Api {
     int ordinal;
     bool is_timed;
     Queue::Mark last_record;
+    /// In place of that, if the last record was captured.
+    SimulatedGraph* graph = nullptr;
+    std::size_t record_in_graph = 0;
   };
 
   /// As in CUDA, a thread that has set no device gets device 0.
   int ordinal();
   Status allocate_now(int ordinal, void*& data, std::size_t size);
-  /// Records a violation and returns nothing unless the event is alive and has been recorded.
+  /// Records a violation and returns nothing unless the event is alive, and has been recorded
+  /// outside any capture.
   std::optional<Queue::Mark> last_record_of(EventHandle event);
   template <typename Work>
   Status enqueue(StreamHandle stream, Work work);
@@ -130,6 +155,8 @@ class SimulatedGpu final : public gpu::Api {
   std::map<EventHandle, std::unique_ptr<EventState>> events_;
   std::set<StreamHandle> streams_;
   std::map<int, Queue*> default_queues_;
+  Queue* all_streams_ = nullptr;  // waits for the others, in record_all()
+  std::deque<SimulatedGraph> graphs_;
   std::deque<Queue> queues_;  // last, so that their threads end first
 };
 

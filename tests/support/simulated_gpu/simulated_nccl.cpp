@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <bit>
 #include <utility>
 
 #include "tests/support/simulated_gpu/message_files.hpp"
@@ -26,6 +27,13 @@ constexpr int kConnectsCollectivesLate = 22200;
 constexpr int kAlwaysLaunchesInBackground = 22300;
 constexpr int kSparesDevice0 = 22400;
 constexpr int kPollClearsTheGroup = 22600;
+
+constexpr int kRegistersBuffers = 21900;
+
+/// A negative number for the algorithm of a collective, which NCCL chooses by its size.
+int algorithm_of(const NcclCall& call) {
+  return -1 - static_cast<int>(std::bit_width(call.count * size_of(call.type)) / 4);
+}
 
 const char* error_string(Result result) {
   return result == Result::kRemoteError ? "remote process exited or there was a network error"
@@ -56,8 +64,8 @@ Result make_unique_id(UniqueId* id) {
 
 }  // namespace
 
-gpu::nccl::Table SimulatedNccl::table() {
-  return {
+gpu::nccl::Table SimulatedNccl::table(int version) {
+  gpu::nccl::Table table{
       .get_version = nullptr,
       .get_error_string = error_string,
       .get_last_error =
@@ -76,9 +84,20 @@ gpu::nccl::Table SimulatedNccl::table() {
       .comm_finalize = [](Comm comm) { return state_of(comm).owner->finalize(state_of(comm)); },
       .comm_destroy = [](Comm comm) { return state_of(comm).owner->close(state_of(comm), false); },
       .comm_abort = [](Comm comm) { return state_of(comm).owner->close(state_of(comm), true); },
-      .red_op_create_pre_mul_sum =
-          [](Op* op, void* scalar, Type type, gpu::nccl::Residence /*on the host*/, Comm comm) {
-            return state_of(comm).owner->create_op(state_of(comm), op, type, scalar);
+      .mem_alloc =
+          [](void** data, std::size_t size) {
+            return SimulatedGpu::of_this_thread()->network().allocate(data, size);
+          },
+      .mem_free = [](void* data) { return SimulatedGpu::of_this_thread()->network().free(data); },
+      .comm_register =
+          [](Comm comm, void* data, std::size_t size, void** registration) {
+            *registration = data;
+            return state_of(comm).owner->register_buffer(state_of(comm),
+                                                         {static_cast<std::byte*>(data), size});
+          },
+      .comm_deregister =
+          [](Comm comm, void* /*registration*/) {
+            return state_of(comm).owner->register_buffer(state_of(comm), {});
           },
       .group_start =
           [] {
@@ -114,9 +133,17 @@ gpu::nccl::Table SimulatedNccl::table() {
             return add(comm, on, {Kind::kRecv, nullptr, out, count, type, {}, peer});
           },
   };
+  if (version < kRegistersBuffers) {
+    table.mem_alloc = nullptr;
+    table.mem_free = nullptr;
+    table.comm_register = nullptr;
+    table.comm_deregister = nullptr;
+  }
+  return table;
 }
 
 void SimulatedNccl::abort_all() {
+  is_ending_ = true;
   const std::lock_guard lock(mutex_);
   for (CommState& communicator : communicators_) communicator.is_aborted = true;
 }
@@ -183,7 +210,8 @@ Result SimulatedNccl::open(Comm* comm, int group_size, const UniqueId& id, int g
   if (has_stale_group(communicator)) return Result::kInvalidUsage;
   note_background_call(communicator);
   lock.unlock();
-  return begin(communicator, [&] { return have_all_arrived(communicator, "open"); });
+  const Result result = begin(communicator, [&] { return have_all_arrived(communicator, "open"); });
+  return communicator.blocks ? result : Result::kInProgress;
 }
 
 bool SimulatedNccl::have_all_arrived(CommState& communicator, const std::string& call_name) {
@@ -211,13 +239,41 @@ bool SimulatedNccl::have_all_arrived(CommState& communicator, const std::string&
   return true;
 }
 
-Result SimulatedNccl::create_op(CommState& communicator, Op* op, Type type, const void* scalar) {
+bool SimulatedNccl::have_peers_arrived(const CommState& communicator,
+                                       const std::vector<int>& peers) {
+  const auto file_of = [&](auto from, auto to) {
+    return gpu_->setup.message_folder / fmt::format("{}.connect.{}.{}", communicator.id, from, to);
+  };
+  for (const int peer : peers) {
+    const std::filesystem::path own = file_of(communicator.group_rank, peer);
+    if (!std::filesystem::exists(own)) write_atomically(own, "");
+  }
+  return std::ranges::all_of(peers, [&](int peer) {
+    return std::filesystem::exists(file_of(peer, communicator.group_rank));
+  });
+}
+
+Result SimulatedNccl::allocate(void** data, std::size_t size) {
+  const bool fails =
+      !gpu_->setup.nccl_can_allocate || gpu_->allocate(*data, size) != gpu::Status::kSuccess;
+  return fails ? Result::kInvalidUsage : Result::kSuccess;
+}
+
+Result SimulatedNccl::free(void* data) {
   const std::lock_guard lock(mutex_);
-  if (!is_usable(communicator)) return Result::kInvalidUsage;
-  // No two communicators give out the same number, so one that is used on another is caught.
-  static std::atomic<int> last{100};
-  *op = static_cast<Op>(++last);
-  communicator.created_ops[*op] = {type, {static_cast<const char*>(scalar), size_of(type)}};
+  for (const CommState& communicator : communicators_) {
+    if (communicator.is_open && communicator.registered.data() == data) {
+      gpu_->violate("a buffer was freed while it was registered");
+    }
+  }
+  gpu_->unmap(data);
+  return Result::kSuccess;
+}
+
+Result SimulatedNccl::register_buffer(CommState& communicator, std::span<std::byte> buffer) {
+  const std::lock_guard lock(mutex_);
+  if (!is_usable(communicator) || !gpu_->setup.nccl_can_register) return Result::kInvalidUsage;
+  communicator.registered = buffer;
   return Result::kSuccess;
 }
 
@@ -231,30 +287,56 @@ Result SimulatedNccl::launch(CommState& communicator, StreamHandle stream,
     gpu_->violate("a launch began while another on this GPU was in progress");
   }
 
-  const int self = gpu_->setup.process;
   const int version = gpu_->setup.nccl_version;
-  bool is_in_background = version >= kAlwaysLaunchesInBackground;
+  const bool is_captured = queue->capture != nullptr;
+  bool connects = false;
+  std::vector<int> new_peers;
   for (NcclCall& call : calls) {
-    const bool connects =
-        communicator.connected.insert(call.is_collective() ? -1 : call.peer).second;
-    if (connects && (!call.is_collective() || version >= kConnectsCollectivesLate)) {
-      is_in_background = true;
-    }
-    if (call.op > Op::kMin) {
-      const auto created = communicator.created_ops.find(std::exchange(call.op, Op::kSum));
-      if (created == communicator.created_ops.end() || created->second.first != call.type) {
-        gpu_->violate("an operator was used with another communicator or type than its own");
-      } else {
-        call.scalar = created->second.second;
-      }
+    if (communicator.connected.insert(call.is_collective() ? algorithm_of(call) : call.peer)
+            .second) {
+      connects = connects || !call.is_collective() || version >= kConnectsCollectivesLate;
+      if (!call.is_collective()) new_peers.push_back(call.peer);
     }
     call.communicator = communicator.id;
     call.group_size = communicator.processes.size();
     call.group_rank = communicator.group_rank;
+    call.is_captured = is_captured;
+    call.registered_offset = call.offset_in(communicator.registered);
     if (call.overlaps_wrongly()) gpu_->violate("NCCL's buffers overlap, and are not in place");
     calls_.push_back(call);
     gpu_->counts.add(Counted::kNcclCalls);
     gpu_->counts.add(Counted::kSentBytes, call.bytes_sent());
+  }
+  if (connects && gpu_->setup.connects_on_launch_thread && !is_launch_thread()) {
+    gpu_->violate("NCCL had to connect on a thread that must not block");
+  }
+  if (is_captured) gpu_->give_to_graph(stream, communicator.in_graphs);
+  gpu_->counts.add(Counted::kNcclLaunches);
+  if (is_launch_thread()) gpu_->counts.add(Counted::kHandOvers);
+  if (gpu_->setup.only_counts) calls.clear();
+  if ((connects || version >= kAlwaysLaunchesInBackground) && !communicator.blocks) {
+    gpu_->counts.add(Counted::kHandOvers);
+    note_background_call(communicator);
+    if (version >= kLeavesItsGroupStale && version < kPollClearsTheGroup) {
+      left_in_group_[std::this_thread::get_id()] = &communicator;
+    }
+  }
+  queue->awaits_nccl = true;
+  lock.unlock();
+  return begin(communicator, [this, &communicator, queue, new_peers, calls = std::move(calls)] {
+    if (!communicator.is_aborted && !have_peers_arrived(communicator, new_peers)) return false;
+    gpu_->submit(*queue,
+                 [this, &communicator, calls](Queue& own) { enqueue(communicator, own, calls); });
+    queue->awaits_nccl = false;
+    is_launching_ = false;
+    return true;
+  });
+}
+
+void SimulatedNccl::enqueue(CommState& communicator, Queue& queue, std::vector<NcclCall> calls) {
+  const std::lock_guard lock(mutex_);
+  const int self = gpu_->setup.process;
+  for (NcclCall& call : calls) {
     for (std::size_t group_rank = 0; group_rank < call.group_size; ++group_rank) {
       if (!call.is_collective() && static_cast<int>(group_rank) != call.peer) continue;
       const int other = communicator.processes[group_rank];
@@ -266,33 +348,19 @@ Result SimulatedNccl::launch(CommState& communicator, StreamHandle stream,
       }
     }
   }
-  gpu_->counts.add(Counted::kNcclLaunches);
-  if (is_launch_thread()) gpu_->counts.add(Counted::kHandOvers);
-  if (gpu_->setup.only_counts) calls.clear();
-  if (is_in_background && !communicator.blocks) {
-    gpu_->counts.add(Counted::kHandOvers);
-    note_background_call(communicator);
-    if (version >= kLeavesItsGroupStale && version < kPollClearsTheGroup) {
-      left_in_group_[std::this_thread::get_id()] = &communicator;
+  queue.push([this, &communicator, &queue, calls = std::move(calls)] {
+    if (is_cut_off_) communicator.error = Result::kRemoteError;
+    if (!run_nccl_kernel(*gpu_, queue, calls, communicator.is_aborted, is_cut_off_)) {
+      communicator.error = Result::kInvalidUsage;
     }
-  }
-  queue->awaits_nccl = true;
-  lock.unlock();
-  return begin(communicator, [this, &communicator, queue, calls = std::move(calls)] {
-    queue->push([this, &communicator, queue, calls] {
-      if (is_cut_off_) communicator.error = Result::kRemoteError;
-      if (!run_nccl_kernel(*gpu_, *queue, calls, communicator.is_aborted, is_cut_off_)) {
-        communicator.error = Result::kInvalidUsage;
-      }
-    });
-    queue->awaits_nccl = false;
-    is_launching_ = false;
-    return true;
   });
 }
 
 Result SimulatedNccl::finalize(CommState& communicator) {
   if (!is_usable(communicator) || has_stale_group(communicator)) return Result::kInvalidUsage;
+  if (communicator.in_graphs.use_count() > 1) {
+    gpu_->violate("a communicator was closed while a graph had it, which waits for ever");
+  }
   return begin(communicator, [this, &communicator] {
     return communicator.is_finalized = have_all_arrived(communicator, "finalize");
   });
@@ -306,7 +374,7 @@ Result SimulatedNccl::close(CommState& communicator, bool aborts) {
       gpu_->violate("a communicator was destroyed before it had been finalized");
     }
     if (communicator.pending && communicator.caller != std::this_thread::get_id() &&
-        (communicator.blocks || gpu_->setup.nccl_version < kAbortsFromAnyThread)) {
+        !communicator.blocks && gpu_->setup.nccl_version < kAbortsFromAnyThread) {
       gpu_->violate("a call in progress was aborted from another thread");
     }
     communicator.is_open = false;
@@ -314,7 +382,10 @@ Result SimulatedNccl::close(CommState& communicator, bool aborts) {
     // A launch that was in progress is let through, to find that it has been aborted.
     if (communicator.pending) std::exchange(communicator.pending, nullptr)();
   }
-  gpu_->synchronize();  // since it frees device memory
+  gpu_->drain();  // since it frees device memory
+  while (communicator.in_graphs.use_count() > 1 && !is_ending_) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
   return Result::kSuccess;
 }
 
@@ -322,7 +393,8 @@ Result SimulatedNccl::poll(CommState& communicator) {
   const std::lock_guard lock(mutex_);
   if (!communicator.is_open) gpu_->violate("a communicator was used after it had been closed");
   if (communicator.pending) {
-    if (gpu_->random() % 2 == 0 || !communicator.pending()) return Result::kInProgress;
+    const bool dawdles = !communicator.blocks && gpu_->random() % 2 == 0;
+    if (dawdles || !communicator.pending()) return Result::kInProgress;
     communicator.pending = nullptr;
   }
   if (communicator.error == Result::kRemoteError) communicator.last_error = "connection closed";
@@ -335,11 +407,12 @@ Result SimulatedNccl::begin(CommState& communicator, std::function<bool()> condi
     communicator.pending = std::move(condition);
     communicator.caller = std::this_thread::get_id();
   }
-  Result state = poll(communicator);
-  for (; communicator.blocks && state == Result::kInProgress; state = poll(communicator)) {
-    std::this_thread::sleep_for(std::chrono::microseconds(50));
+  for (;; std::this_thread::sleep_for(std::chrono::microseconds(50))) {
+    const std::lock_guard lock(mutex_);
+    if (communicator.blocks && communicator.is_aborted) return Result::kRemoteError;
+    const Result state = poll(communicator);
+    if (!communicator.blocks || state != Result::kInProgress) return state;
   }
-  return state;
 }
 
 void SimulatedNccl::note_background_call(CommState& communicator) {

@@ -12,7 +12,7 @@ class SimulatedNccl {
  public:
   explicit SimulatedNccl(SimulatedGpu& gpu) : gpu_(&gpu) {}
 
-  static gpu::nccl::Table table();
+  static gpu::nccl::Table table(int version);
 
   /// Simulates a network failure: no collective ends any more, and launching one gives its
   /// communicator an error.
@@ -38,10 +38,12 @@ class SimulatedNccl {
     bool is_open = true;
     bool is_finalized = false;
     std::string last_error;
-    /// The peers of its sends and receives so far. NCCL connects each at its first use.
+    /// The peers of its sends and receives so far, and as negative numbers the algorithms of its
+    /// collectives. NCCL connects each at its first use.
     std::set<int> connected;
-    /// The premultiplied sums that have been created on it, with their types and scalars.
-    std::map<gpu::nccl::Op, std::pair<gpu::nccl::Type, std::string>> created_ops;
+    std::span<std::byte> registered;
+    /// Each graph that has captured a launch holds a copy.
+    std::shared_ptr<void> in_graphs = std::make_shared<char>();
     std::thread::id caller;  // of the call that is in progress
     /// Says whether the call that is in progress has now ended.
     std::function<bool()> pending;
@@ -65,8 +67,13 @@ class SimulatedNccl {
               const gpu::nccl::Config& config);
   /// Polls a barrier among the communicator's ranks, at which they also exchange their GPUs' ids.
   bool have_all_arrived(CommState& communicator, const std::string& call_name);
-  Result create_op(CommState& communicator, gpu::nccl::Op* op, gpu::nccl::Type type,
-                   const void* scalar);
+  /// The same between this rank and each of `peers`.
+  bool have_peers_arrived(const CommState& communicator, const std::vector<int>& peers);
+  Result allocate(void** data, std::size_t size);
+  Result free(void* data);
+  Result register_buffer(CommState& communicator, std::span<std::byte> buffer);
+  /// Puts a launch's kernel on a stream, and gives its messages their place in the order of all.
+  void enqueue(CommState& communicator, Queue& queue, std::vector<NcclCall> calls);
   Result launch(CommState& communicator, gpu::StreamHandle stream, std::vector<NcclCall> calls);
   Result finalize(CommState& communicator);
   Result close(CommState& communicator, bool aborts);
@@ -82,6 +89,7 @@ class SimulatedNccl {
 
   SimulatedGpu* gpu_;
   std::atomic<bool> is_cut_off_{false};
+  std::atomic<bool> is_ending_{false};
 
   mutable std::recursive_mutex mutex_;
   std::deque<CommState> communicators_;

@@ -1,4 +1,4 @@
-// Checks the results and the speed of our two kernels on the device, with no MPI or NCCL.
+// Checks the results and the speed of our kernels on the device, with no MPI or NCCL.
 #include <doctest/doctest.h>
 
 #include <numeric>
@@ -70,12 +70,14 @@ TEST_CASE("kernels: more tensors than one launch takes, of lengths about a tile'
   ByteList tensors;
   Bytes concatenated;
   while (memory.size() <= gpu::ConvertBatch::kMostRuns) {
-    const std::size_t count = random() % 3 * gpu::kTileElements + 1 + random() % 3;
+    const std::size_t count = random() % 3 * gpu::Copy<std::uint8_t>::kTile + 1 + random() % 3;
     const Bytes tensor = arbitrary_elements(DType::kUInt8, count, random);
     tensors.append(memory.emplace_back(rank.upload(tensor)).get(), count);
     concatenated.insert(concatenated.end(), tensor.begin(), tensor.end());
+    concatenated.resize(gpu::padded(concatenated.size()));
   }
   const DeviceMemory buffer = rank.allocate(concatenated.size());
+  rank.program.stream().clear({buffer.get(), concatenated.size()});
   gpu::pack(rank.program.stream(), {}, tensors, {0, concatenated.size(), buffer.get()});
   CHECK(rank.program.download(buffer.get(), concatenated.size()) == concatenated);
 }
@@ -100,45 +102,56 @@ TEST_CASE("kernels: a transposed copy") {
                            std::as_bytes(std::span(expected))));
 }
 
-// The tensors are those of an average among 8 ranks. Together they are far larger than any GPU's
-// cache, so that the memory's bandwidth is what is measured.
+// The tensors are those of an average among 8 ranks, and have an odd length. Together they are far
+// larger than any GPU's cache, so that the memory's bandwidth is what is measured.
 TEST_CASE("bandwidth") {
   constexpr std::size_t kTensors = 128;
   constexpr int kRanks = 8;
-  const std::size_t each = is_rehearsal() ? 1 << 6 : 1 << 20;
-  const std::size_t count = kTensors * each;
+  const std::size_t slot = is_rehearsal() ? 1 << 6 : 1 << 20;
+  const std::size_t count = kTensors * slot;
   const LoneRank rank;
   const gpu::Stream& stream = rank.program.stream();
-  const std::size_t on_wire = count * sizeof(float);
-  const DeviceMemory buffer = rank.allocate(on_wire);
-  const DeviceMemory memory = rank.allocate(on_wire);
+  const std::size_t most = count * sizeof(float);
+  const DeviceMemory buffer = rank.allocate(most);
+  const DeviceMemory memory = rank.allocate(most);
   const double copy_rate =
-      2.0 * static_cast<double>(on_wire) / seconds_on_device(rank.program, [&] {
-        stream.copy(ByteList(memory.get(), on_wire), ByteList(buffer.get(), on_wire));
+      2.0 * static_cast<double>(most) / seconds_on_device(rank.program, [&] {
+        stream.copy(ByteList(memory.get(), most), ByteList(buffer.get(), most));
       });
+  const auto share_of_copy = [&](std::size_t bytes, const std::function<void()>& enqueue) {
+    return static_cast<double>(bytes) / seconds_on_device(rank.program, enqueue) / copy_rate;
+  };
 
-  for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
     std::mt19937_64 random(7);
-    const Bytes values = exact_elements(dtype, each, random);
+    const Bytes values = exact_elements(dtype, slot - 1, random);
     ByteList tensors;
-    for (std::size_t at = 0; at < kTensors * values.size(); at += values.size()) {
-      rank.program.upload(values.data(), values.size(), memory.get() + at);
-      tensors.append(memory.get() + at, values.size());
+    while (tensors.run_count() < kTensors) {
+      std::byte* const tensor = memory.get() + tensors.run_count() * slot * size_of(dtype);
+      rank.program.upload(values.data(), values.size(), tensor);
+      tensors.append(tensor, values.size());
     }
     const gpu::Wire wire =
         gpu::Wire::of(Reduction::of(dtype, ReduceOp::kAverage, 1, 1, kRanks), kRanks, false);
     const gpu::Window all{0, count, buffer.get()};
-    const auto share_of_copy = [&](const std::function<void()>& enqueue) {
-      return static_cast<double>(tensors.size() + on_wire) /
-             seconds_on_device(rank.program, enqueue) / copy_rate;
-    };
-    const double packing = share_of_copy([&] { gpu::pack(stream, wire.pack, tensors, all); });
-    const double unpacking = share_of_copy([&] { gpu::unpack(stream, wire.unpack, tensors, all); });
-    std::byte* const last = memory.get() + tensors.size() - values.size();
-    CHECK(same_elements(dtype, rank.program.download(last, values.size()),
+    const std::size_t moved = tensors.size() + most;
+    const double packing =
+        share_of_copy(moved, [&] { gpu::pack(stream, wire.pack, tensors, all); });
+    const double unpacking =
+        share_of_copy(moved, [&] { gpu::unpack(stream, wire.unpack, tensors, all); });
+    CHECK(same_elements(dtype,
+                        rank.program.download(tensors.run(kTensors - 1).data(), values.size()),
                         expected_reduction(dtype, {ReduceOp::kSum, 1, 1.0 / kRanks}, {values})));
-    print_timing(fmt::format("{}: pack {:.2f}x and unpack {:.2f}x a device copy's {:.0f} GB/s",
-                             info(dtype).name, packing, unpacking, copy_rate / 1e9));
+    std::string text =
+        fmt::format("{}: pack {:.2f}x, unpack {:.2f}x", info(dtype).name, packing, unpacking);
+    if (wire.widens_halves()) {
+      const std::size_t part = count / kRanks;
+      text += fmt::format(
+          ", adding {} terms {:.2f}x", kRanks, share_of_copy((count + part) * 2, [&] {
+            stream.convert(wire.add_halves(kRanks, part), {{memory.get(), buffer.get(), part}});
+          }));
+    }
+    print_timing(fmt::format("{} a device copy's {:.0f} GB/s", text, copy_rate / 1e9));
   }
 }
 
