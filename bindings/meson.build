@@ -34,6 +34,7 @@ python.extension_module(
   '_core',
   'native/collectives.cpp',
   'native/compiled/call.cpp',
+  'native/compiled/completion_thread.cpp',
   'native/compiled/tensorflow.cpp',
   'native/compiled/xla.cpp',
   'native/module.cpp',

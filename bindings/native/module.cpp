@@ -12,8 +12,10 @@
 #include "bindings/native/compiled/xla.hpp"
 #include "bindings/native/reducer/module.hpp"
 #include "bindings/native/streams.hpp"
+#include "bindings/native/threads.hpp"
 #include "bindings/native/work.hpp"
 #include "common/launch_info.hpp"
+#include "runtime/api/captured_graph.hpp"
 #include "runtime/api/instance.hpp"
 
 namespace roundel::python {
@@ -142,10 +144,33 @@ void define_gpu(nb::module_& module) {
   module.def("uses_nccl", [] { return instance::is_running() && instance::get()->uses_nccl(); });
   module.def("make_nccl_deterministic", [] { instance::get()->make_nccl_deterministic(); });
   module.def("set_stream_source", set_stream_source, "source"_a);
+  module.def("can_follow_all_streams", [] {
+    return has_cuda() && gpu::load_api().versions().driver >= gpu::kRecordsAllStreams &&
+           static_cast<GpuPath>(instance::get()->settings().gpu_path) != GpuPath::kHost;
+  });
+  nb::class_<CapturedGraph>(module, "CapturedGraph")
+      .def(
+          "__init__",
+          [](CapturedGraph* self) {
+            new (self) CapturedGraph(*instance::usable(), interruptible());
+          },
+          nb::call_guard<nb::gil_scoped_release>())
+      .def("has_collectives", &CapturedGraph::has_collectives)
+      .def("before_replay",
+           [](CapturedGraph& self) {
+             classify_this_thread();
+             const nb::gil_scoped_release no_gil;
+             self.before_replay(*instance::usable(), interruptible());
+           })
+      .def("after_replay", [](const CapturedGraph& self) {
+        const std::shared_ptr<Runtime> runtime = instance::usable();
+        self.after_replay(*runtime, current_stream(runtime->binding().last_choice()));
+      });
 }
 
 void define_compiled_calls(nb::module_& module) {
   module.def("register_with_tensorflow", compiled::register_with_tensorflow, "lends_callbacks"_a);
+  module.def("register_gpu_kernel", compiled::register_gpu_kernel, "device_type"_a, "label"_a = "");
   module.def(
       "xla_handler",
       [](bool is_for_gpu) {

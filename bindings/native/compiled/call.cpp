@@ -57,6 +57,17 @@ WaitOptions executor_wait_options(const Runtime& runtime) {
   return options;
 }
 
+int checked_gpu(GpuBinding& binding) {
+  const int own = binding.choose();
+  if (own == kHost) throw CollectiveError("the arrays are on a GPU, but CUDA shows Roundel none");
+  if (const int current = binding.current().value_or(own); current != own) {
+    throw UsageError(fmt::format(
+        "the arrays are on GPU {}, but this rank's is GPU {}; call init() before making any",
+        current, own));
+  }
+  return own;
+}
+
 Status status_of(const Operation& operation) {
   const std::string& error = operation.completion.error();
   if (error.empty()) return {};

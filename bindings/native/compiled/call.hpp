@@ -19,6 +19,10 @@ struct Call {
 /// after several of the watchdog's grace periods.
 WaitOptions executor_wait_options(const Runtime& runtime);
 
+/// Returns this rank's GPU, and throws if the framework has made another one current for its
+/// kernel.
+int checked_gpu(GpuBinding& binding);
+
 /// An error code. TensorFlow and XLA use the same numbers.
 enum class Code : std::uint8_t {
   kOk = 0,

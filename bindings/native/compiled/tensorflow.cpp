@@ -4,15 +4,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <atomic>
-#include <condition_variable>
-#include <list>
-#include <mutex>
 
 #include "bindings/native/compiled/call.hpp"
+#include "bindings/native/compiled/completion_thread.hpp"
 #include "bindings/native/compiled/tensorflow_abi.hpp"
 #include "runtime/api/instance.hpp"
-#include "runtime/base/threads.hpp"
 
 namespace roundel::compiled::tf {
 namespace {
@@ -180,78 +176,26 @@ void end_kernel(const Status& status, Context* context, const std::function<void
   done();
 }
 
-/// A thread that waits for operations and runs their callbacks, so that the threads of
-/// TensorFlow's executor never block. It is thread-safe. The one instance is never destroyed.
-class CompletionThread {
- public:
-  static CompletionThread& get() {
-    static auto* const instance = new CompletionThread;
-    return *instance;
-  }
+/// TensorFlow's C API gives no kernel the stream of a built-in GPU. So the collective comes after
+/// all the work that the GPU has by now, and the kernel is done only once the GPU has finished it.
+void move_to_gpu(Request& request, GpuBinding& binding) {
+  if (!is_elementwise(request.kind)) throw UsageError("this collective has no kernel for GPUs");
+  const int device = checked_gpu(binding);
+  for (Operand& operand : request.operands) operand.device = device;
+  request.stream = binding.stream_behind_all_work();
+}
 
-  /// Runs `callback` on this thread once `work` is done, even if earlier work is not.
-  void add(Work work, std::function<void(const Operation&)> callback) {
-    const std::shared_ptr<Runtime> runtime = work.runtime;
-    {
-      const std::lock_guard lock(mutex_);
-      added_.push_back({std::move(work), std::move(callback)});
-      has_added_ = true;
-    }
-    arrival_.notify_one();
-    runtime->wake();  // in case this thread is asleep in wait_for_any()
-  }
-
- private:
-  struct Entry {
-    Work work;
-    std::function<void(const Operation&)> callback;
-  };
-
-  CompletionThread() {
-    start_thread("roundel finish", [this] { serve(); }).detach();
-  }
-
-  [[noreturn]] void serve() {
-    watchdog::become_helper_thread();
-    std::list<Entry> in_flight;
-    while (true) {
-      {
-        std::unique_lock lock(mutex_);
-        arrival_.wait(lock, [&] { return !in_flight.empty() || !added_.empty(); });
-        in_flight.splice(in_flight.end(), added_);
-        has_added_ = false;
-      }
-      wait_for_any(in_flight);
-      in_flight.remove_if([](const Entry& entry) {
-        if (!entry.work.done()) return false;
-        entry.callback(*entry.work.operation);
-        return true;
-      });
-    }
-  }
-
-  /// Returns when an entry is done, or a new one has been added.
-  void wait_for_any(const std::list<Entry>& in_flight) {
-    const Work& oldest = in_flight.front().work;
-    WaitOptions options = executor_wait_options(*oldest.runtime);
-    options.or_until = [&] {
-      return has_added_ || std::any_of(in_flight.begin(), in_flight.end(),
-                                       [](const Entry& entry) { return entry.work.done(); });
-    };
-    oldest.wait_for_end(options);
-  }
-
-  std::mutex mutex_;
-  std::condition_variable arrival_;
-  std::list<Entry> added_;
-  std::atomic<bool> has_added_{false};
-};
-
+template <bool IsOnGpu>
 void start_kernel(void* kernel, Context* context, Done* callback) {
   const std::function<void()> done = keep(callback);
   const auto finish = [context, done](const Operation& operation) {
     Status status = status_of(operation);
     try {
+      if (operation.stream_sync && status.code == Code::kOk) {
+        // Each throws if the work has ended by failing.
+        std::ignore = operation.stream_sync->has_passed();
+        operation.stream_sync->check();
+      }
       if (status.code == Code::kOk && has_result(operation.kind))
         deliver_result(operation, context);
     } catch (const std::exception& error) {
@@ -264,6 +208,7 @@ void start_kernel(void* kernel, Context* context, Done* callback) {
     const std::shared_ptr<Runtime> runtime = instance::usable();
     CompletionThread& completions = CompletionThread::get();
     Request request = bind_tensors(*static_cast<const Request*>(kernel), context);
+    if (IsOnGpu) move_to_gpu(request, runtime->binding());
     completions.add(runtime->submit(std::move(request), Then::kWait), finish);
   } catch (const std::exception& error) {
     end_kernel(status_of(error), context, done);
@@ -294,6 +239,15 @@ void roundel::compiled::register_with_tensorflow(bool lends_callbacks) {
   tf::load_functions();
   tf::define_op();
   tf::checked(tf::api.RegisterKernelBuilder, tf::kOpType,
-              tf::api.NewAsyncKernelBuilder(tf::kOpType, "CPU", tf::create_kernel, tf::start_kernel,
-                                            tf::delete_kernel));
+              tf::api.NewAsyncKernelBuilder(tf::kOpType, "CPU", tf::create_kernel,
+                                            tf::start_kernel<false>, tf::delete_kernel));
+}
+
+void roundel::compiled::register_gpu_kernel(const std::string& device_type,
+                                            const std::string& label) {
+  TF_KernelBuilder* kernel =
+      tf::api.NewAsyncKernelBuilder(tf::kOpType, device_type.c_str(), tf::create_kernel,
+                                    tf::start_kernel<true>, tf::delete_kernel);
+  if (!label.empty()) tf::api.KernelBuilder_Label(kernel, label.c_str());
+  tf::checked(tf::api.RegisterKernelBuilder, tf::kOpType, kernel);
 }

@@ -55,6 +55,7 @@ using ShapeFunction = void(TF_ShapeInferenceContext*, TF_Status*);
   X(RegisterOpDefinition, void(Builder*, TF_Status*))                                            \
   X(NewAsyncKernelBuilder, TF_KernelBuilder*(const char*, const char*, void* (*)(Construction*), \
                                              void (*)(void*, Context*, Done*), void (*)(void*))) \
+  X(KernelBuilder_Label, void(TF_KernelBuilder*, const char*))                                   \
   X(RegisterKernelBuilder, void(const char*, TF_KernelBuilder*, TF_Status*))                     \
   X(OpKernelConstruction_GetName, StringView(Construction*))                                     \
   X(OpKernelConstruction_GetAttrSize,                                                            \

@@ -57,18 +57,6 @@ void copy_result_to(const Operation& operation, const TensorView& output) {
   }
 }
 
-/// Returns this rank's GPU, and throws if XLA has made another one current for the arrays.
-int checked_gpu(GpuBinding& binding) {
-  const int own = binding.choose();
-  if (own == kHost) throw CollectiveError("the arrays are on a GPU, but CUDA shows Roundel none");
-  if (const int current = binding.current().value_or(own); current != own) {
-    throw UsageError(fmt::format(
-        "the arrays are on GPU {}, but this rank's is GPU {}; call init() before making any",
-        current, own));
-  }
-  return own;
-}
-
 Status run(const CallFrame& frame, std::optional<gpu::StreamHandle> stream) {
   const watchdog::HelperScope helping;
   const std::shared_ptr<Runtime> runtime = instance::usable();

@@ -17,6 +17,13 @@ def is_under_xla() -> bool:
     return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
 
 
+def has_xla_calls() -> bool:
+    """Whether the graph that is being traced calls a function that XLA compiles."""
+    calls = tf.compat.v1.get_default_graph().get_operations()
+    nodes = (one.node_def for one in calls if one.type.endswith("PartitionedCall"))
+    return any("_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b for node in nodes)
+
+
 def run_independently(node: Any) -> None:
     """Exempts a stateful node from tf.function's automatic control dependencies."""
     if (manager := getattr(node.graph, "experimental_acd_manager", None)) is not None:

@@ -14,6 +14,7 @@ from roundel import _core
 from roundel._compat.tensorflow import is_under_xla, record_gradient, run_independently
 from roundel._compiled import DTYPES, Call
 from roundel._extras import release_in
+from roundel._tensorflow import gpu
 from roundel.numpy._framework import FRAMEWORK as NUMPY
 
 OP_TYPE = "RoundelCollective"
@@ -23,13 +24,15 @@ _ALIGNMENT = 64  # TensorFlow copies an array that has less
 last_join: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
 
 _core.register_with_tensorflow(lends_callbacks=release_in(tf.__version__) < (2, 22))
+_core.register_gpu_kernel("GPU")
 
 
-def run(call: Call, inputs: Sequence[Any]) -> list[tf.Tensor]:
+def run(call: Call, inputs: Sequence[Any], are_gradients: bool = False) -> list[tf.Tensor]:
     """Run a collective, and return its outputs.
 
     An elementwise one gives a tensor for each input. Any other gives its rows, and how many came
-    from each rank. An alltoall's second input, if any, is its splits.
+    from each rank. An alltoall's second input, if any, is its splits. Only a graph's gradients may
+    stay on a GPU.
     """
     tensors = [tf.convert_to_tensor(one) for one in inputs]
     for tensor in tensors:
@@ -41,7 +44,8 @@ def run(call: Call, inputs: Sequence[Any]) -> list[tf.Tensor]:
         outputs = _run_now(call, tensors)
         call = call.but(name="")  # a backward pass is in the same order everywhere
     else:
-        call, node = _add_node(call, tensors)
+        device = gpu.device_for_gradients(tensors) if are_gradients else gpu.CPU
+        call, node = _add_node(call, tensors, device)
         tensors, outputs = list(node.inputs), list(node.outputs)
     record_gradient(OP_TYPE, tensors, ("call", call.text()), outputs)
     return outputs
@@ -104,7 +108,7 @@ def _aligned_like(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     return np.ndarray(array.shape, array.dtype, room, offset)
 
 
-def _add_node(call: Call, tensors: list[tf.Tensor]) -> tuple[Call, tf.Operation]:
+def _add_node(call: Call, tensors: list[tf.Tensor], device: str) -> tuple[Call, tf.Operation]:
     check_graph_is_supported(f"{call.kind} '{call.name}'")
     graph = tf.compat.v1.get_default_graph()
     # A node's name allows few characters, and the graph numbers names that repeat.
@@ -118,7 +122,7 @@ def _add_node(call: Call, tensors: list[tf.Tensor]) -> tuple[Call, tf.Operation]
         "Tout": _type_list(dtypes),
     }
     joins = [graph.get_operation_by_name(last_join[graph])] if graph in last_join else []
-    with tf.device("/CPU:0"), tf.control_dependencies(joins):
+    with tf.device(device), tf.control_dependencies(joins):
         node = graph.create_op(OP_TYPE, tensors, dtypes, name=f"{name}/", attrs=attributes)
     for output, shape in zip(node.outputs, shapes, strict=True):
         output.set_shape(shape)

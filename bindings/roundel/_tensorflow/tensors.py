@@ -101,7 +101,7 @@ class _TensorFlow(Tensors):
     def allreduce(self, tensors: list[Any], call: Call) -> list[Any]:
         # Keras numbers its scopes by what this rank has built before.
         with tf.name_scope(""):
-            return bridge.run(call, tensors)
+            return bridge.run(call, tensors, are_gradients=True)
 
     def sparse_allreduce(self, gradient: Any, call: Call) -> Any:
         with tf.name_scope(""):

@@ -35,3 +35,17 @@ def test_a_stateful_node_can_be_freed_from_the_order_of_the_trace():
         return nodes[0] in nodes[1].control_inputs
 
     assert (waits_for_first(False), waits_for_first(True)) == (True, False)
+
+
+def test_a_graph_shows_whether_it_calls_a_compiled_function():
+    seen = []
+
+    @tf.function(autograph=False)
+    def outer(x):
+        for is_compiled in False, True:
+            x = tf.function(lambda x: x + 1, jit_compile=is_compiled, autograph=False)(x)
+            seen.append(compat.has_xla_calls())
+        return x
+
+    outer.get_concrete_function(tf.TensorSpec([]))
+    assert seen == [False, True]
