@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
 from support import launch
@@ -235,6 +236,37 @@ def test_ddp_joins_and_compiles_as_on_gloo():
     for options in {}, {"divides": False}, {"find_unused_parameters": True}:
         torch.testing.assert_close(weights(None, **options), weights(gloos, **options))
     torch.testing.assert_close(weights(None, True), weights(gloos, True))
+
+
+@on(THREE)
+@torch_distributed()
+def test_calls_on_the_same_tensor_run_in_order():
+    for _ in range(3):  # after the first time they are ready together
+        whole, part = torch.full([6], 1.0 + hvd.rank()), torch.zeros(2)
+        works = [
+            dist.reduce_scatter_tensor(part, whole, async_op=True),
+            dist.all_gather_into_tensor(whole, part, async_op=True),
+            dist.all_reduce(whole[:4], async_op=True),
+        ]
+        dist.all_reduce(whole[2:])
+        assert all(work.wait() for work in works)
+        assert whole.tolist() == [18, 18, 54, 54, 18, 18]
+
+
+@on(THREE)
+@torch_distributed()
+def test_ddp_may_finish_in_a_nested_backward_pass():
+    class Checkpointed(nn.Sequential):
+        def forward(self, inputs):
+            return self[1](checkpoint(self[0], inputs.requires_grad_(), use_reentrant=True))
+
+    expected, whole = make_model(), make_model()
+    Alone().loss(lambda rank: loss_of(expected, rank, 0)).backward()
+    model = DistributedDataParallel(Checkpointed(whole[:4], whole[4]), bucket_cap_mb=1e-5)
+    for _ in range(3):  # DDP has several buckets from the second on
+        model.zero_grad()
+        loss_of(model, hvd.rank(), 0).backward()
+        torch.testing.assert_close(whole[0].weight.grad, expected[0].weight.grad)
 
 
 def test_a_group_that_one_member_makes_alone_is_a_deadlock_with_a_name():

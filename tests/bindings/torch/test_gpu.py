@@ -1,8 +1,10 @@
 """roundel.torch with tensors on the simulated GPU."""
 
+import contextlib
 import os
 import re
 import sys
+import time
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +13,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import roundel.numpy
@@ -23,10 +26,12 @@ from support.ranks import Job, on
 from support.simulated_torch import InStreamOrder, Stream, current_stream, gpu, on_gpu, with_cuda
 from support.simulated_xla import call_on_gpu
 from support.training import (
+    Alone,
     assert_same_on_all_ranks,
     compare,
     loss_of,
     make_model,
+    shared_folder,
     torch_distributed,
 )
 
@@ -326,6 +331,78 @@ def test_torch_distributed_orders_its_results_for_every_stream_that_waits():
             assert torch.equal(*reduction.result(), total())
 
 
+@on(NCCL, ONE_GPU)
+@on_gpu()
+@torch_distributed()
+def test_torch_distributed_runs_calls_on_the_same_tensor_in_order():
+    dist, size = torch.distributed, hvd.size()
+    for waits_elsewhere in False, True, False:
+        whole, part = own(2 * size), torch.zeros(2)
+        with current_stream().held() if gpu.device_count() > 1 else contextlib.nullcontext():
+            works = [dist.all_reduce(whole, async_op=True)]
+            if waits_elsewhere:
+                with Stream():
+                    works[0].wait()
+            works.append(dist.reduce_scatter_tensor(part, whole, dist.ReduceOp.AVG, async_op=True))
+            works.append(dist.all_gather_into_tensor(whole, part, async_op=True))
+        for work in works:
+            work.wait()
+        assert torch.equal(whole, total(2 * size))
+
+
+@on(NCCL)
+@on_gpu()
+@torch_distributed()
+def test_half_types_cost_the_bytes_that_they_do_under_pytorchs_nccl_group():
+    def bytes_sent(call, *tensors):
+        before = gpu.sent_bytes()
+        call(*tensors)
+        return gpu.sent_bytes() - before
+
+    whole, part = own(3 * 32).bfloat16(), own(32).bfloat16()
+    ring = 2 * part.nbytes  # to the two other ranks
+    assert bytes_sent(torch.distributed.reduce_scatter_tensor, part, whole) == ring
+    assert bytes_sent(torch.distributed.all_reduce, whole) == 2 * ring
+    assert bytes_sent(hvd.allreduce_, whole) == 2 * ring
+    assert torch.equal(whole.float(), total(3 * 32))
+    # Two of these are lost one at a time, which shows that the additions are NCCL's, in bfloat16.
+    terms = torch.where(torch.arange(3) == hvd.rank(), 256.0, 1.0).bfloat16()
+    torch.distributed.all_reduce(terms)
+    assert terms.eq(256).any()
+
+
+@on(NCCL)
+@on_gpu()
+@torch_distributed()
+def test_ddps_backward_pass_goes_on_while_another_rank_is_late():
+    def future(devices):  # the simulation's tensors have no device that a Future accepts
+        return torch.futures.Future()
+
+    expected = make_model()
+    Alone().loss(lambda rank: loss_of(expected, rank, 0)).backward()
+    for hook in None, default_hooks.allreduce_hook:
+        model = make_model()
+        with (
+            mock.patch("roundel.torch._distributed.work.Future", future),
+            shared_folder() as folder,
+        ):
+            wrapped = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-4)
+            if hook is not None:
+                wrapped.register_comm_hook(None, hook)
+            loss_of(wrapped, hvd.rank(), 1).backward()  # after which DDP has several buckets
+            wrapped.zero_grad()
+            loss, arrived = loss_of(wrapped, hvd.rank(), 0), folder / "at the first layer"
+            if hvd.rank() == 0:
+                model[0].weight.register_hook(lambda _, file=arrived: file.touch())
+            deadline = time.monotonic() + 20
+            while hvd.rank() != 0 and not arrived.exists() and time.monotonic() < deadline:
+                time.sleep(0.01)
+            has_gone_on = hvd.rank() == 0 or arrived.exists()
+            loss.backward()
+        assert has_gone_on
+        torch.testing.assert_close(model[0].weight.grad, expected[0].weight.grad)
+
+
 @on(NCCL)
 @on_gpu()
 def test_a_tensor_in_the_wrong_place_is_named():
@@ -443,7 +520,7 @@ assert algorithms(True, ROUNDEL_NCCL_RING="1", NCCL_ALGO="Tree") == (b"Tree", b"
     assert finished.stdout.count("ROUNDEL_NCCL_RING has no effect") == 1
 
 
-def test_a_peer_that_is_lost_during_a_blocking_call_of_an_old_nccl_hangs_nobody(tmp_path):
+def test_a_peer_that_is_lost_while_nccl_opens_its_communicator_hangs_nobody(tmp_path):
     # Rank 1's NCCL never reaches rank 0's, and then rank 1 stops.
     source = """
 import os, signal, threading
@@ -462,8 +539,7 @@ with on_gpu():
         hvd.shutdown()
         print("shutdown() has returned", flush=True)
 """
-    old = {"SIMULATED_NCCL": "22105", "ROUNDEL_UNRESPONSIVE_SECONDS": "1"}
-    finished = run_simulated(tmp_path, 2, source, **old)
+    finished = run_simulated(tmp_path, 2, source, ROUNDEL_UNRESPONSIVE_SECONDS="1")
     assert finished.returncode != 0
     assert "shutdown() has returned" in finished.stdout
     assert re.search("HorovodInternalError: .*rank 1", finished.stdout), finished.stdout

@@ -1,8 +1,9 @@
 """A torch.distributed process group whose collectives are Roundel's."""
 
+import functools
 from collections import deque
-from collections.abc import Sequence
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor, distributed
@@ -12,13 +13,16 @@ from roundel._basics import Average, Max, Min, Product, Sum
 from roundel._calls import Arithmetic
 from roundel._compat.torch import never_compiled, with_private_methods
 from roundel._process_sets import ProcessSet, id_of
-from roundel.torch._distributed.work import Finished, Unwaited, Work
+from roundel.torch._distributed.call_order import extents_of
+from roundel.torch._distributed.work import Finished, Unwaited, Work, calling_module
 from roundel.torch._framework import FRAMEWORK
 from roundel.torch._sparse import SparseAllreduce
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 Tensors = Sequence[Tensor]
 
+_PYTHON_CALLS = distributed.all_reduce.__module__
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
 # By the hash of PyTorch's ReduceOp, which is its number, and is much quicker to get than its name.
 _OPS_BY_HASH = {
@@ -32,6 +36,24 @@ def _uncompiled(cls: type[T]) -> type[T]:
         if getattr(method, "__annotations__", {}).get("return") in (Work, Work | Finished):
             setattr(cls, name, never_compiled(method))
     return cls
+
+
+def _in_call_order(method: F) -> F:
+    """Make a collective wait for the earlier ones that use its tensors: see call_order.py."""
+
+    @functools.wraps(method)
+    def call(self: "RoundelProcessGroup", *args: Any, **kwargs: Any) -> Any:
+        unwaited = self._unwaited
+        if not (unwaited.memory.by_call or _is_async(args[-1] if args else None)):
+            return method(self, *args, **kwargs)
+        extents = [*extents_of((*args, *kwargs.values()))]
+        unwaited.wait(unwaited.memory.users_of(extents))
+        work = method(self, *args, **kwargs)
+        if work in unwaited:
+            unwaited.memory.add(work, extents)
+        return work
+
+    return cast(F, call)
 
 
 # The base's stubs describe overloads that PyTorch itself never calls.
@@ -66,30 +88,38 @@ class RoundelProcessGroup(distributed.ProcessGroup):
             # all_reduce() comes here. A whole Work would cost more than a small allreduce
             # does, and each further call of Python would add a tenth.
             code, tensor = _OPS_BY_HASH.get(hash(opts.reduceOp)), tensors[0]
-            if code is not None and not tensor.is_sparse:
+            is_plain = code is not None and not self._unwaited.memory.by_call
+            if is_plain and not (tensor.is_sparse or (tensor.is_cuda and _is_half(tensors))):
                 set_id = id_of(self._process_set)
                 _core.allreduce([FRAMEWORK.writable(tensor, False)], code, None, set_id).wait()
                 finished = Finished()
                 finished.outputs = tensors
                 return finished
-        tensors, how = _listed(tensors), _arithmetic_of(opts if op is None else op)
+        return self._allreduce(_listed(tensors), _arithmetic_of(opts if op is None else op), opts)
+
+    @_in_call_order
+    def _allreduce(self, tensors: Tensors, how: Arithmetic, opts: Any) -> Work:
         if len(tensors) == 1 and tensors[0].is_sparse:
             return self._allreduce_sparse(tensors[0], how)
         is_async, set_id = _is_async(opts), id_of(self._process_set)
+        targets, is_half = _writable(tensors, is_async), _is_half(tensors)
         operation = _core.allreduce(
-            _writable(tensors, is_async), how[0], None, set_id, how[1], how[2], None, not is_async
+            targets, how[0], None, set_id, how[1], how[2], None, not is_async, None, is_half
         )
         work = Work([operation], tensors, self._unwaited)
-        if is_async and tensors and tensors[0].numel() == 1:
+        # Compiled code calls from C++, and its CUDA graphs allow nobody else to keep a tensor.
+        if is_async and tensors and tensors[0].numel() == 1 and calling_module() == _PYTHON_CALLS:
             self._counts.append(work)
         return work
 
     allreduce_coalesced = allreduce
 
+    @_in_call_order
     def reduce(self, tensors: Tensors, opts: Any) -> Work | Finished:
         is_root = opts.rootRank == self.rank()
         return self.allreduce(tensors if is_root else [one.clone() for one in tensors], opts)
 
+    @_in_call_order
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = 0) -> Work:
         tensors, is_async, set_id = _listed(tensors), _is_async(opts), id_of(self._process_set)
         root = self._ranks[opts if isinstance(opts, int) else opts.rootRank]
@@ -101,6 +131,7 @@ class RoundelProcessGroup(distributed.ProcessGroup):
         self._unwaited.wait()
         return Work([_core.barrier(id_of(self._process_set))], [], self._unwaited)
 
+    @_in_call_order
     def allgather(self, outputs: Any, inputs: Tensors | Tensor, opts: Any = None) -> Work:
         if isinstance(inputs, Tensor):
             outputs, inputs = [outputs], [inputs]
@@ -109,6 +140,7 @@ class RoundelProcessGroup(distributed.ProcessGroup):
     def all_gather_single(self, output: Tensor, source: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [source], opts)
 
+    @_in_call_order
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
@@ -119,29 +151,36 @@ class RoundelProcessGroup(distributed.ProcessGroup):
         operation = _core.allgather_into(sources, targets, None, None, set_id, not is_async)
         return Work([operation], outputs, self._unwaited)
 
+    @_in_call_order
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
         is_async, operations = _is_async(opts), []
         for output, parts in zip(_writable(outputs, is_async), inputs, strict=True):
             self._check_count(parts)
             targets = [output if at == self.rank() else None for at in range(len(parts))]
             sources = _readable(parts, is_async)
-            operations.append(self._reduce_scatter(sources, targets, self._ranks, opts))
+            operations.append(
+                self._reduce_scatter(sources, targets, self._ranks, opts, _is_half(parts))
+            )
         return Work(operations, outputs, self._unwaited)
 
     def reduce_scatter_single(self, output: Tensor, source: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [source], opts)
 
+    @_in_call_order
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
         if not self._is_ascending:
             return self.reduce_scatter(outputs, [*map(self._parts_of, inputs)], opts)
         sources, targets = _flat(inputs, _is_async(opts)), _writable(outputs, _is_async(opts))
-        return Work([self._reduce_scatter(sources, targets, None, opts)], outputs, self._unwaited)
+        operation = self._reduce_scatter(sources, targets, None, opts, _is_half(inputs))
+        return Work([operation], outputs, self._unwaited)
 
+    @_in_call_order
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         return self._alltoall(outputs, inputs, outputs, opts)
 
+    @_in_call_order
     def all_to_all_single(
         self,
         output: Tensor,
@@ -159,10 +198,12 @@ class RoundelProcessGroup(distributed.ProcessGroup):
         sources = source.split(source_rows) if source_rows else self._parts_of(source)
         return self._alltoall(targets, sources, [output], opts)
 
+    @_in_call_order
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
         targets = outputs[0] if opts.rootRank == self.rank() else self._only(None, inputs[0])
         return self._alltoall(targets, self._only(opts.rootRank, inputs[0]), targets, opts)
 
+    @_in_call_order
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
         sources = inputs[0] if opts.rootRank == self.rank() else self._only(None, outputs[0])
         return self._alltoall(self._only(opts.rootRank, outputs[0]), sources, outputs, opts)
@@ -239,11 +280,16 @@ class RoundelProcessGroup(distributed.ProcessGroup):
         return Work([operation], outputs, self._unwaited)
 
     def _reduce_scatter(
-        self, sources: list[object], targets: list[object], peers: list[int] | None, opts: Any
+        self,
+        sources: list[object],
+        targets: list[object],
+        peers: list[int] | None,
+        opts: Any,
+        is_half: bool,
     ) -> _core.Work:
         (op, before, after), set_id = _arithmetic_of(opts), id_of(self._process_set)
         return _core.reducescatter_into(
-            sources, targets, peers, op, None, set_id, before, after, not _is_async(opts)
+            sources, targets, peers, op, None, set_id, before, after, not _is_async(opts), is_half
         )
 
     def _alltoall(self, targets: Tensors, sources: Tensors, outputs: Tensors, opts: Any) -> Work:
@@ -284,6 +330,11 @@ def _flat(tensors: Tensors, is_async: bool) -> list[object]:
 
 def _writable(tensors: Tensors, is_async: bool) -> list[object]:
     return [FRAMEWORK.writable(tensor, is_async) for tensor in tensors]
+
+
+def _is_half(tensors: Tensors) -> bool:
+    """On a GPU, half types are added as they are, as PyTorch's own NCCL group does."""
+    return any(one.dtype in (torch.float16, torch.bfloat16) and one.is_cuda for one in tensors)
 
 
 def _is_async(opts: Any) -> bool:

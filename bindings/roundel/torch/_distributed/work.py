@@ -15,8 +15,10 @@ from torch.futures import Future
 from roundel import _core
 from roundel._compat.torch import COMPILER_WRAPPERS, current_node, never_compiled, queue_callback
 from roundel._handles import wait_for_all
+from roundel.torch._distributed.call_order import MemoryInUse
 
 _WRAPPER_MODULES = "roundel.", *COMPILER_WRAPPERS
+_STOCK_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
 
 # When old releases call a process group from C++, they keep only the C++ part of the Work, whose
 # wait() then never ends. So each Work is held here until its first use, and the number is capped
@@ -86,8 +88,8 @@ class Work(distributed.Work):
         if self._future is None:
             gpus = self.gpus()
             self._future = Future(devices=[*gpus])
-            if not (gpus or self._has_waited) and _is_ddps_own_hook():
-                queue_callback(self._complete_future)  # ahead of the one in which DDP waits
+            if not self._has_waited and _is_ddps_own_hook():
+                self._unwaited.defer(self._complete_future)
             else:
                 # On a GPU the host waits only for negotiation, and the program's stream not at all.
                 with torch.cuda.stream(_side_stream(*gpus)) if gpus else contextlib.nullcontext():
@@ -113,6 +115,8 @@ class Unwaited:
 
     def __init__(self) -> None:
         self._works: dict[Work, None] = {}  # oldest first
+        self._deferred: list[Callable[[], None]] = []
+        self.memory: MemoryInUse[Work] = MemoryInUse()  # of the asynchronous ones
 
     def add(self, work: Work) -> None:
         for oldest in [*itertools.islice(self._works, 2)]:
@@ -123,11 +127,28 @@ class Unwaited:
 
     def discard(self, work: Work) -> None:
         self._works.pop(work, None)
+        if self.memory.by_call:
+            self.memory.discard(work)
 
-    def wait(self) -> None:
-        for work in [*self._works]:
+    def __contains__(self, work: object) -> bool:
+        return work in self._works
+
+    def wait(self, works: Sequence[Work] | None = None) -> None:
+        """For those, or for all."""
+        for work in [*self._works] if works is None else works:
             with contextlib.suppress(_core.CollectiveError):  # the caller's own wait() raises it
                 work.wait()
+
+    def defer(self, complete_future: Callable[[], None]) -> None:
+        """Call it as the backward pass ends, ahead of the callback in which DDP waits."""
+        self._deferred.append(complete_future)
+        queue_callback(self._complete_deferred)
+
+    def _complete_deferred(self) -> None:
+        # All of them, since with reentrant checkpointing DDP may wait at the end of a nested pass.
+        deferred, self._deferred = self._deferred, []
+        for complete_future in deferred:
+            complete_future()
 
 
 class Finished(distributed.Work):
@@ -153,17 +174,23 @@ class Finished(distributed.Work):
         return future
 
 
-def _is_ddps_own_hook() -> bool:
-    """Whether the caller is DDP's C++ hook, which waits for the future only as backward ends.
-
-    Any caller that is written in Python may wait for it at once, which would hang if the future
-    were left for later. Both make the same calls, so only the stack tells them apart: DDP's hook
-    has no Python frame of its own. In doubt the answer is no, which costs only the overlap.
-    """
+def calling_module(*skipped: str) -> str | None:
+    """The innermost module on the stack that is neither Roundel nor one of those."""
     frames = traceback.walk_stack(sys._getframe())
     modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-    caller = next((one for one in modules if not one.startswith(_WRAPPER_MODULES)), None)
-    return current_node() is not None and caller in ("torch.autograd", "torch.autograd.graph")
+    return next((one for one in modules if not one.startswith((*_WRAPPER_MODULES, *skipped))), None)
+
+
+def _is_ddps_own_hook() -> bool:
+    """Whether the caller is one of DDP's own hooks, which wait for the future as backward ends.
+
+    Any other caller that is written in Python may wait for it at once, which would hang if the
+    future were left for later. Both make the same calls, so only the stack tells them apart: below
+    DDP's hook there is autograd, or on a GPU's thread no Python at all. In doubt the answer is no,
+    which costs only the overlap.
+    """
+    is_autograd = calling_module(_STOCK_HOOKS) in (None, "torch.autograd", "torch.autograd.graph")
+    return is_autograd and current_node() is not None
 
 
 @functools.cache
