@@ -44,6 +44,8 @@ class Session:
     has_buffers: bool = False  # whether a prepared model has any
     batch: Batch | None = None  # while such a loop is under way
     carries_state: bool = False  # whether the newest model has been trained with split="contiguous"
+    # While a CUDA graph is captured: the Replica of each step that the graph takes.
+    captured_steps: list[Any] | None = None
     parts: dict[type, Any] = field(default_factory=dict)
 
     def part(self, kind: type[Part]) -> Part:

@@ -10,11 +10,12 @@ import ctypes
 import functools
 import os
 import threading
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p, py_object
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_void_p, py_object
 from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 _SIGNATURES = {
     "set_device": (c_int, c_int),
@@ -24,12 +25,19 @@ _SIGNATURES = {
     "synchronize": (None, c_void_p),
     "synchronize_device": (None,),
     "wait_stream": (None, c_void_p, c_void_p),
+    "launch": (None, c_void_p, c_void_p),
+    "is_capturing": (c_bool, c_void_p),
+    "begin_capture": (c_void_p, c_void_p),
+    "end_capture": (c_bool, c_void_p),
+    "replay": (None, c_void_p, c_void_p),
+    "destroy_graph": (None, c_void_p),
     "copy": (None, c_void_p, c_void_p, c_void_p, c_size_t),
     "delay": (None, c_void_p, c_int),
     "hold": (c_void_p, c_void_p),
     "release": (None, c_void_p),
     "cut_off": (None,),
     "nccl_calls": (c_int,),
+    "sent_bytes": (c_size_t,),
     "nccl_algorithm": (c_char_p,),
     "violations": (c_char_p,),
     "contexts": (c_char_p,),
@@ -142,13 +150,90 @@ class InStreamOrder(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
         launches_nothing = function.is_view or "empty" in function.__name__
+        stream = current_stream().cuda_stream
+        if not launches_nothing and gpu.is_capturing(stream):
+            return _capture(stream, function, args, kwargs or {})
         if not launches_nothing:
-            gpu.synchronize(current_stream().cuda_stream)
+            gpu.synchronize(stream)
         return function(*args, **(kwargs or {}))
+
+
+_captured_kernels = []  # with their tensors, as a graph's pool of memory has
+
+
+def _tensors_in(results):
+    return [one for one in tree_leaves(results) if isinstance(one, torch.Tensor)]
+
+
+def _capture(stream, function, args, kwargs):
+    """Leave the operation to the replays. It runs now only to learn the shapes of its results."""
+    if function.namespace == "profiler":
+        return function(*args, **kwargs)
+    is_in_place = function._schema.is_mutable
+    if is_in_place:
+        results = kwargs.get("out", args[0]) if function._schema.returns else None
+    else:
+        # On copies, since batch norm changes its statistics although its schema does not say so.
+        results = function(*tree_map_only(torch.Tensor, torch.clone, args), **kwargs)
+        if isinstance(results, bool | int | float):
+            raise RuntimeError("operation not permitted when stream is capturing")
+    outputs = [] if is_in_place else _tensors_in(results)
+    # These aliases have version counters of their own, since a replay changes none.
+    args, kwargs, outputs = tree_map_only(
+        torch.Tensor, lambda one: one.data, (args, kwargs, outputs)
+    )
+
+    @ctypes.CFUNCTYPE(None)
+    def kernel():
+        found = _tensors_in(function(*args, **kwargs))
+        for output, value in zip(outputs, found, strict=not is_in_place):
+            output.copy_(value)
+
+    _captured_kernels.append(kernel)
+    gpu.launch(stream, kernel)
+    return results
+
+
+class CUDAGraph:
+    """Its methods are those of torch.cuda's. `on_gpu()` has Roundel follow it."""
+
+    def capture_begin(self):
+        self._graph = gpu.begin_capture(current_stream().cuda_stream)
+
+    def capture_end(self):
+        if not gpu.end_capture(self._graph):
+            raise RuntimeError("capturing stream has unjoined work")
+
+    def replay(self):
+        gpu.replay(self._graph, current_stream().cuda_stream)
+
+    def reset(self):
+        gpu.destroy_graph(self._graph)
+
+
+@contextlib.contextmanager
+def capturing(graph):
+    """As torch.cuda.graph()."""
+    gpu.synchronize_device()
+    with Stream():
+        graph.capture_begin()
+        try:
+            yield
+        finally:
+            graph.capture_end()
+
+
+@functools.cache
+def _follow_graphs():
+    from roundel.torch import _graphs
+
+    _graphs.follow(CUDAGraph)
 
 
 def _copy_to_list(tensor, tolist=torch.Tensor.tolist):
     """tolist() of a GPU tensor waits for a copy. Of these it reads memory, unseen by any mode."""
+    if gpu.is_capturing(current_stream().cuda_stream):
+        raise RuntimeError("operation not permitted when stream is capturing")
     gpu.synchronize(current_stream().cuda_stream)
     return tolist(tensor)
 
@@ -172,6 +257,7 @@ def on_gpu():
 
     with with_cuda():
         hvd.init()
+    _follow_graphs()
     has_table = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
     has_table &= os.environ.get("SIMULATED_EXPORT") != "capsule"
     replacements = [
@@ -182,6 +268,8 @@ def on_gpu():
         (torch.Tensor, "tolist", _copy_to_list),
         (torch.Tensor, "record_stream", lambda _tensor, _stream: None),
         (torch.cuda, "current_stream", current_stream),
+        (torch.cuda, "CUDAGraph", CUDAGraph),
+        (torch.cuda, "graph", capturing),
         (compat, "stream_address", lambda _: current_stream().cuda_stream),
     ]
     with contextlib.ExitStack() as stack:

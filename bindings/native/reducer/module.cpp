@@ -185,6 +185,7 @@ void define_steps(nb::module_& module) {
   define_accumulation<&reducer::Accumulation::is_suspended>(type, "is_suspended");
   type.def("__init__", construct_reducer)
       .def_rw("needs_packing", &PyReducer::needs_packing)
+      .def_ro("ended_passes", &PyReducer::ended_passes)
       .def("follow", &PyReducer::follow)
       .def("set_parameters", set_parameters, "entries"_a, "groups"_a.none(), "bucket_size"_a)
       .def("refresh", report<&Reducer::refresh>)
@@ -201,6 +202,8 @@ void define_steps(nb::module_& module) {
       .def("finish_after_join", report<&Reducer::end_join>)
       .def("accept_totals", report<&Reducer::accept_totals>)
       .def("planned", [](PyReducer& self) { return tensors_of(self.machine().plan().parameters); })
+      .def("has_changed_gradients",
+           [](PyReducer& self) { return self.machine().has_changed_gradients(); })
       .def("has_totals",
            [](PyReducer& self) { return self.machine().state() == reducer::State::kFinal; })
       .def("progress",

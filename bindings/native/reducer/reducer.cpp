@@ -111,6 +111,7 @@ void PyReducer::end_task() {
     return;
   }
   tasks_.clear();
+  ++ended_passes;
   try {
     if (!machine_.end_pass()) return;
   } catch (...) {

@@ -51,6 +51,7 @@ class PyReducer final : public reducer::Optimizer, public GradientExchange {
 
   /// Whether gradients need Python's help to be sent, as compressed and complex ones do.
   bool needs_packing = false;
+  std::uint64_t ended_passes = 0;
 
  private:
   std::string name() override;

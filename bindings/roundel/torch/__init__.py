@@ -8,7 +8,7 @@ from roundel.torch._framework import FRAMEWORK as _FRAMEWORK  # first: it checks
 # isort: split
 from roundel._metrics import average_metric
 from roundel._recovery.preemption import Preemption
-from roundel.torch import _distributed, _instances, elastic
+from roundel.torch import _distributed, _graphs, _instances, elastic
 from roundel.torch._batch_norm_buffers import average_batch_norm
 from roundel.torch._compression import Compression
 from roundel.torch._data.gathering import gather_predictions
@@ -77,6 +77,7 @@ __all__ = [
 __all__ += _basics.__all__
 
 _distributed.register()
+_graphs.follow()
 _instances.install()
 
 _collectives = _Collectives(_DifferentiableCalls(_FRAMEWORK))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from roundel import _session
 from roundel._compat.torch import version_of
 from roundel._core import CollectiveError
 from roundel._objects import allgather_object
@@ -31,10 +32,15 @@ class DriftCheck:
         writes = self._count_writes() - self._writes_so_far
         is_unusual = writes not in (0, self._usual_writes)
         self._usual_writes = writes
-        return self._replica.checks_for_drift() and (
-            is_unusual
-            or self._replica.is_check_step(self._replica.steps + 1)
-            or any(param.grad is not None for param in self._shards.unowned())
+        can_read = _session.current.captured_steps is None
+        return (
+            can_read
+            and self._replica.checks_for_drift()
+            and (
+                is_unusual
+                or self._replica.is_check_step(self._replica.steps + 1)
+                or any(param.grad is not None for param in self._shards.unowned())
+            )
         )
 
     def note_update(self) -> None:

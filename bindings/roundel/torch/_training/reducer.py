@@ -107,9 +107,17 @@ class Reducer(_core.Reducer):
             self._copy_gradients(self.planned(), members_of(process_set)[checks.leader])
 
     def measure(self) -> None:
-        self._norms = norms_of(self.parameters.all)
+        is_captured = _session.current.captured_steps is not None
+        self._norms = {} if is_captured else norms_of(self.parameters.all)
 
     def growth(self, ignored: torch.Tensor | None) -> float:
+        if _session.current.captured_steps is not None:  # where nothing can be read back
+            if self.has_changed_gradients():
+                raise RuntimeError(
+                    "a CUDA graph cannot capture a change to gradients that are not yet reduced; "
+                    "call optimizer.synchronize() before it, or put the factor into the loss"
+                )
+            return 1.0
         scaling = Scaling.since({key: n for key, n in self._norms.items() if key is not ignored})
         self._scaling = scaling if ignored is None and scaling.norm != 0 else None
         return scaling.factor

@@ -5,7 +5,7 @@ import weakref
 
 import torch
 
-from roundel import _core
+from roundel import _core, _session
 from roundel._callers import warn
 from roundel._process_sets import ProcessSet, id_of
 from roundel.torch._data.forgotten import SamplerCheck
@@ -39,14 +39,17 @@ class Replica:
         _replicas.append(weakref.ref(self, _replicas.remove))
 
     @staticmethod
-    def all_in(process_set: ProcessSet) -> list["Replica"]:
+    def all() -> list["Replica"]:
         """Newest first."""
+        alive = (reference() for reference in _replicas[::-1])
+        return [one for one in alive if one is not None and one.parameters.is_alive()]
+
+    @staticmethod
+    def all_in(process_set: ProcessSet) -> list["Replica"]:
         return [
             replica
-            for reference in _replicas[::-1]
-            if (replica := reference()) is not None
-            and replica.parameters.is_alive()
-            and replica.parameters.options.process_set.process_set_id == id_of(process_set)
+            for replica in Replica.all()
+            if replica.parameters.options.process_set.process_set_id == id_of(process_set)
         ]
 
     def copy_from(self, root: int) -> None:
@@ -60,6 +63,11 @@ class Replica:
     def before_step(self) -> None:
         if self._known_equal is self.parameters.all:
             return
+        if _session.current.captured_steps is not None:
+            raise RuntimeError(
+                "a CUDA graph cannot capture an optimizer's first step, before which the ranks "
+                "compare their weights; run the step once before capturing it"
+            )
         difference = self._compare(lambda *_: True)
         self._known_equal = self.parameters.all
         if difference is not None:
@@ -73,6 +81,9 @@ class Replica:
             )
 
     def after_step(self) -> None:
+        if (captured_steps := _session.current.captured_steps) is not None:
+            captured_steps.append(self)  # each replay calls this again
+            return
         self.steps = steps = self.steps + 1
         if self._sampler_check is not None and self._sampler_check.after_step(steps):
             self._sampler_check = None
