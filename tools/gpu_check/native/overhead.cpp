@@ -104,6 +104,31 @@ Comparison measure(Runtime& runtime, const GpuProgram& program, gpu::nccl::Comm 
   return all;
 }
 
+/// The host's time, in microseconds, to start a bucket of a typical size and to wait for it.
+double time_bucket(Runtime& runtime, const GpuProgram& program) {
+  constexpr int kCalls = 20;  // so few that no queue fills
+  const std::vector<float> ones(is_rehearsal() ? 10 : 1 << 17, 1);
+  std::vector<GpuVector> gradients;
+  Request request;
+  request.kind = Kind::kAllreduce;
+  request.name = "bucket";
+  request.op = ReduceOp::kAverage;
+  while (gradients.size() < 32)
+    request.operands.push_back(gradients.emplace_back(program, ones).operand());
+  PreparedOperation bucket = runtime.prepare(std::move(request));
+  std::vector<double> samples;
+  for (int repeat = 0; repeat < (is_rehearsal() ? 1 : kRepeats); ++repeat) {
+    program.synchronize();
+    runtime.submit({}, Then::kWait).wait();
+    const Clock::time_point start = Clock::now();
+    for (int call = 0; call < kCalls; ++call) program.wait(runtime.start(bucket, Then::kCompute));
+    samples.push_back(std::chrono::duration<double, std::micro>(Clock::now() - start).count() /
+                      kCalls);
+  }
+  CHECK(gradients.back().read().back() == doctest::Approx(1));
+  return median(samples);
+}
+
 }  // namespace
 
 // Checks that NCCL works among these ranks at all, without Roundel's GPU code.
@@ -140,6 +165,10 @@ TEST_CASE("overhead") {
   // So few calls that no queue fills, which would make the host wait for the device.
   report(size > 1 ? "on the host" : "on the host, where NCCL only starts a copy", &Times::on_host,
          sizeof(float), 30);
+  const double for_bucket = time_bucket(*runtime, program);
+  if (runtime->placement().rank == 0) {
+    print_timing(fmt::format("a bucket of 32 tensors, on the host: {:.1f} us", for_bucket));
+  }
   // NCCL only copies for one rank, and ranks that share a GPU take turns on it.
   if (size > 1 && size <= gpu::count_devices(gpu::load_api()) && !is_rehearsal()) {
     for (const std::size_t bytes : {std::size_t{4}, std::size_t{1} << 20, std::size_t{64} << 20}) {

@@ -9,6 +9,7 @@ import numpy as np
 
 import roundel.keras as hvd
 from gpu_check.programs.job import IS_REHEARSAL, check_path
+from roundel import _core
 
 BATCH = 4
 
@@ -41,5 +42,5 @@ alone = train(*stock, slice(None), hvd.size() * BATCH)
 for found, expected in zip(together, alone, strict=True):
     np.testing.assert_allclose(found, expected, atol=1e-3)  # TF32 keeps 10 bits
 assert len(set(hvd.allgather_object(b"".join(one.tobytes() for one in together)))) == 1
-if keras.backend.backend() != "tensorflow":  # which hands Roundel copies on the host
+if keras.backend.backend() != "tensorflow" or _core.can_follow_all_streams():
     check_path(is_simulated=False)

@@ -1,57 +1,21 @@
 """Train ResNet-50 with Roundel and with DistributedDataParallel: same weights, and what speed?
 
-Its argument, `weights` or `speed`, says which of the two to find out.
+Its argument is `weights` for the first, and for the second the dtype to train in.
 """
 
-import statistics
 import sys
-import time
-import warnings
-from collections.abc import Callable
 
 import torch
-from torch import distributed, nn
+from torch import nn
 
 import roundel.torch as hvd
 from gpu_check.programs.device import on_gpu
-from gpu_check.programs.job import IS_REHEARSAL, SCRATCH, result
+from gpu_check.programs.job import IS_REHEARSAL, result
+from gpu_check.programs.peer import pytorchs_group
+from gpu_check.programs.resnet50 import BATCH, PIXELS, resnet50
+from gpu_check.programs.timing import Step, medians, seconds_for
 
-WIDTH, BATCH, PIXELS, TIMED_STEPS = (4, 4, 32, 1) if IS_REHEARSAL else (64, 32, 224, 20)
-COMPARED_STEPS = 3
-REPEATS = 5
-
-Step = Callable[[], None]
-
-
-def convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)
-    )
-
-
-class Bottleneck(nn.Module):
-    def __init__(self, inputs: int, width: int, stride: int) -> None:
-        super().__init__()
-        self.body = nn.Sequential(
-            *(convolution(inputs, width, 1), nn.ReLU()),
-            *(convolution(width, width, 3, stride), nn.ReLU()),
-            convolution(width, 4 * width, 1),
-        )
-        is_same = inputs == 4 * width
-        self.shortcut = nn.Identity() if is_same else convolution(inputs, 4 * width, 1, stride)
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return torch.relu(self.body(images) + self.shortcut(images))
-
-
-def resnet50() -> nn.Module:
-    layers = [convolution(3, WIDTH, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
-    channels = WIDTH
-    for stage, blocks in enumerate((3, 4, 6, 3)):
-        for block in range(blocks):
-            layers.append(Bottleneck(channels, WIDTH << stage, 2 if stage and not block else 1))
-            channels = 4 * WIDTH << stage
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
+COMPARED_STEPS, TIMED_STEPS = 3, 20
 
 
 def trainer(with_ddp: bool, dtype: torch.dtype, batch: int) -> tuple[nn.Module, Step]:
@@ -76,21 +40,6 @@ def trainer(with_ddp: bool, dtype: torch.dtype, batch: int) -> tuple[nn.Module, 
     return model, step
 
 
-def seconds_for(step: Step, steps: int) -> float:
-    """The device is idle before and after, so the two libraries never have work on it at once."""
-
-    def settle() -> float:
-        if hvd.device().type == "cuda":
-            torch.cuda.synchronize()
-        hvd.barrier()
-        return time.perf_counter()
-
-    start = settle()
-    for _ in range(steps):
-        step()
-    return (settle() - start) / steps
-
-
 def compare_weights() -> None:
     # In float32, a deep network magnifies the order of the additions until it hides real errors.
     weights = []
@@ -104,10 +53,9 @@ def compare_weights() -> None:
     result(f"after {COMPARED_STEPS} steps, the weights are within {gap:.1e} of DDP's")
 
 
-def compare_speed(backend: str) -> None:
-    steps = [trainer(with_ddp, torch.float32, BATCH)[1] for with_ddp in (False, True)]
-    samples = [[seconds_for(step, TIMED_STEPS) for step in steps] for _ in range(1 + REPEATS)]
-    ours, theirs = map(statistics.median, zip(*samples[1:], strict=True))
+def compare_speed(backend: str, dtype: torch.dtype) -> None:
+    steps = [trainer(with_ddp, dtype, BATCH)[1] for with_ddp in (False, True)]
+    ours, theirs = medians(steps, TIMED_STEPS)
     if not IS_REHEARSAL:
         result(
             f"a step of {BATCH} images on each rank: Roundel {ours * 1e3:.1f} ms, "
@@ -117,14 +65,8 @@ def compare_speed(backend: str) -> None:
         )
 
 
-def main() -> None:
-    backend = "nccl" if hvd.size() <= torch.cuda.device_count() else "gloo"
-    warnings.filterwarnings("ignore", "torch.distributed has an NCCL")  # see seconds_for()
-    meeting_place = f"file://{SCRATCH}/store"
-    distributed.init_process_group(backend, meeting_place, rank=hvd.rank(), world_size=hvd.size())
-    compare_weights() if sys.argv[1] == "weights" else compare_speed(backend)
-    distributed.destroy_process_group()
-
-
-with on_gpu():
-    main()
+with on_gpu(), pytorchs_group() as peer:
+    if sys.argv[1] == "weights":
+        compare_weights()
+    else:
+        compare_speed(peer, getattr(torch, sys.argv[1]))
