@@ -32,7 +32,7 @@ def extents_of(arguments: Iterable[object]) -> Iterator[Extent]:
             )
             start, element = one.data_ptr(), one.element_size()
             yield Extent(
-                start - one.storage_offset() * element, start, start + (last + 1) * element
+                start - int(one.storage_offset()) * element, start, start + (last + 1) * element
             )
 
 

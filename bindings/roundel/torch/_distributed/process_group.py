@@ -88,8 +88,10 @@ class RoundelProcessGroup(distributed.ProcessGroup):
             # all_reduce() comes here. A whole Work would cost more than a small allreduce
             # does, and each further call of Python would add a tenth.
             code, tensor = _OPS_BY_HASH.get(hash(opts.reduceOp)), tensors[0]
-            is_plain = code is not None and not self._unwaited.memory.by_call
-            if is_plain and not (tensor.is_sparse or (tensor.is_cuda and _is_half(tensors))):
+            is_busy = self._unwaited.memory.by_call
+            if code is not None and not (
+                is_busy or tensor.is_sparse or (tensor.is_cuda and _is_half(tensors))
+            ):
                 set_id = id_of(self._process_set)
                 _core.allreduce([FRAMEWORK.writable(tensor, False)], code, None, set_id).wait()
                 finished = Finished()
