@@ -38,8 +38,7 @@ void CapturedGraph::before_replay(Runtime& runtime, const WaitOptions& options) 
     if (!worker || !worker->belongs_to(runtime.context_)) {
       throw UsageError(
           "this CUDA graph has collectives from before shutdown(), or of a process set that has "
-          "been "
-          "removed; capture it again");
+          "been removed; capture it again");
     }
     wait_for_launches(runtime, *worker, options);
     runtime.start(vote, Then::kWait).wait(options);

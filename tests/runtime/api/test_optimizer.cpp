@@ -152,6 +152,24 @@ TEST_CASE_FIXTURE(Job, "calls on a GPU follow the stream, and the stream them" *
                        UsageError);
   CHECK(result_of([&] { allgather_into(std::span(buffer).last(1), std::span(buffer), options); }) ==
         Pair{0, 1});
+
+  const auto check_replays = [&](const std::function<void()>& calls) {
+    void* const captured = simulated<void*(void*)>("begin_capture")(stream);
+    calls();
+    REQUIRE(simulated<bool(void*)>("end_capture")(captured));
+    Graph graph;
+    const auto launch = [&] { simulated<void(void*, void*)>("replay")(captured, stream); };
+    for (const float term : {2.0F, 3.0F}) {
+      own = {term, 1};
+      CHECK(result_of([&] { graph.replay(stream, launch); }) == Pair{term * sum[0], sum[0]});
+    }
+    simulated<void(void*)>("destroy_graph")(captured);
+  };
+  check_replays([&] { persistent.run(); });
+  check_replays([&] {
+    optimizer.mark_ready(0);
+    optimizer.finish_step();
+  });
   CHECK(simulated<int()>("nccl_calls")() > 0);
   CHECK(std::string(simulated<const char*()>("violations")()) == "");
 }

@@ -81,6 +81,7 @@ TEST_CASE("persistent buckets run at each replay and not at the capture, between
       run_eagerly();
       Capturer::Graph graph = gpu.capture([&] {
         std::vector<Work> works;
+        works.reserve(buckets.size());
         for (PreparedOperation& bucket : buckets) {
           works.push_back(me.runtime.start(bucket, Then::kCompute, gpu.stream.handle()));
         }

@@ -32,6 +32,7 @@ TEST_CASE("operations that are ready together share a group of NCCL's, but for g
       requests[2].kind = Kind::kBroadcast;
       me.gpu.counts.clear();
       std::vector<Work> works;
+      works.reserve(requests.size());
       for (const Request& request : requests)
         works.push_back(me.runtime.submit(request, Then::kWait));
       for (const Work& work : works) program.wait(work);
@@ -157,7 +158,7 @@ TEST_CASE("the fusion buffer is registered by all ranks or by none") {
 
 TEST_CASE("a half type is rounded once, and sends a ring's bytes unless ranks share a network") {
   constexpr std::size_t kCount = 4096;
-  constexpr std::size_t kRingBytes = 2 * 3 * kCount / 4 * sizeof(std::uint16_t);
+  constexpr std::size_t kRingBytes = kCount * 2 * 3 / 4 * sizeof(std::uint16_t);
   const std::map<std::vector<int>, std::size_t> bytes_by_hosts{
       {{0, 0, 0, 0}, kRingBytes}, {{0, 1, 2, 3}, kRingBytes}, {{0, 0, 2, 2}, 2 * kRingBytes}};
   for (const auto& one : bytes_by_hosts) {
