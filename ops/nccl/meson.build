@@ -54,6 +54,7 @@ kernels = custom_target(
     nvcc,
     ['-std=c++17', '-O3', '--fmad=false', '--threads=0', targets],
     ['-allow-unsupported-compiler', '-Wno-deprecated-gpu-targets'],
+    '-Xfatbin=-compress-all',  # the driver unpacks only the code for the GPU that it has
     get_option('werror') ? ['-Werror=all-warnings'] : [],
     '-Xcompiler=-fPIC,-fvisibility=hidden',
     ['-I' + meson.project_source_root(), '-I' + meson.project_source_root() / 'ops/include'],

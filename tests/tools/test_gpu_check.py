@@ -204,13 +204,20 @@ def test_every_check_passes_on_a_bare_host_and_prints_no_time(bundle, tmp_path, 
     listed = launch.succeed([bundle / "run", "--list"]).splitlines()
     passed = {entry["check"] for entry in jobs.values() if entry["status"] == "passed"}
     assert finished.returncode == 0, finished.stdout
-    assert {line.split()[0] for line in listed} - passed == {"sanitizer"}
+    skipped = {"sanitizer", "reduce-overhead", *["fsdp"] * (visible == "0")}
+    assert {line.split()[0] for line in listed} - passed == skipped
     assert ("sharing" in passed) == (visible == "0")
     for ranks in 2, 3:
         assert (
             "the weights are within" in jobs[f"train on {ranks} ranks through NCCL"]["results"][0]
         )
     assert not re.search(r"\d (us|ms|GB/s)\b", finished.stdout)
+
+
+@pytest.mark.full
+def test_the_compiled_step_passes_where_there_is_a_compiler(bundle, tmp_path):
+    finished, jobs = rehearse(bundle, tmp_path, "--only=reduce-overhead")
+    assert jobs["reduce-overhead on 2 ranks through NCCL"]["status"] == "passed", finished.stdout
 
 
 @pytest.mark.full

@@ -52,6 +52,8 @@ def examine(is_rehearsal: bool) -> Host:
     for package in "jax", "keras", "tensorflow":
         if importlib.util.find_spec(package) is None:
             host.missing[package] = f"{package} is not installed"
+    if not shutil.which("gcc"):
+        host.missing["gcc"] = "torch.compile needs gcc, which is not installed"
     if is_rehearsal or not sanitizer():
         why = "has no simulated GPU" if is_rehearsal else "is not installed"
         host.missing["compute-sanitizer"] = f"compute-sanitizer {why}"
