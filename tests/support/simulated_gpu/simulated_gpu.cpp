@@ -1,5 +1,6 @@
 #include "tests/support/simulated_gpu/simulated_gpu.hpp"
 
+#include <algorithm>
 #include <cstring>
 #include <span>
 
