@@ -1,5 +1,8 @@
 """Finds the optional packages and their versions, without importing them."""
 
+import contextlib
+import ctypes
+import functools
 import importlib.metadata
 import importlib.util
 import re
@@ -46,6 +49,14 @@ def nccl_libraries() -> list[Path]:
     nvidia = importlib.util.find_spec("nvidia")
     folders = (nvidia and nvidia.submodule_search_locations) or ()
     return [library for folder in folders for library in Path(folder).glob("*/lib/libnccl.so.2")]
+
+
+@functools.cache
+def load_nccl() -> None:
+    """TensorFlow and JAX may load their wheels' NCCL only for collectives of their own."""
+    for library in nccl_libraries():
+        with contextlib.suppress(OSError):  # the runtime looks too, and says if it has none
+            ctypes.CDLL(str(library))
 
 
 def require(package: str, integration: str) -> None:

@@ -84,7 +84,8 @@ struct LatestTime final : Mergeable {
 /// The size of each half of the fusion buffer, which is a whole number of NCCL's widest accesses.
 std::size_t half_size_for(const RankContext& context) {
   constexpr std::size_t kUnit = gpu::NcclBackend::kLeastCapacity;
-  return std::max(context.settings.gpu_buffer_size / 2 / kUnit, context.all_ranks().size()) * kUnit;
+  const auto ranks = static_cast<std::size_t>(context.placement.size);
+  return std::max(context.settings.gpu_buffer_size / 2 / kUnit, ranks) * kUnit;
 }
 
 /// Adds a lone rank's operation to the CUDA graph that is capturing it.

@@ -1,13 +1,8 @@
 """Says whether a graph's gradients can stay on the GPU, and so go through NCCL."""
 
-import contextlib
-import ctypes
-import functools
-import importlib.resources
-
 import tensorflow as tf
 
-from roundel import _core
+from roundel import _core, _extras
 from roundel._compat.tensorflow import has_xla_calls
 
 CPU = "/CPU:0"
@@ -23,14 +18,5 @@ def device_for_gradients(gradients: list[tf.Tensor]) -> str:
     # XLA captures CUDA graphs as it runs, and CUDA cannot follow all streams while one captures.
     if tf.config.optimizer.get_jit() or has_xla_calls():
         return CPU
-    _load_nccl()
+    _extras.load_nccl()
     return str(gpus[0].name)
-
-
-@functools.cache
-def _load_nccl() -> None:
-    """TensorFlow loads the NCCL of its extra `and-cuda` only for collectives of its own."""
-    with contextlib.suppress(
-        ImportError, OSError
-    ):  # the runtime looks too, and says if it has none
-        ctypes.CDLL(str(importlib.resources.files("nvidia.nccl") / "lib" / "libnccl.so.2"))

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import ctypes
 import functools
 import os
 import sys
@@ -41,9 +40,7 @@ def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> N
         ordinal = _core.choose_gpu() if _core.placement().size > 1 else None
     if ordinal is None:
         return
-    for library in _extras.nccl_libraries():  # JAX may load it only for collectives of its own
-        with contextlib.suppress(OSError):
-            ctypes.CDLL(str(library))
+    _extras.load_nccl()
     if jax.config.read("jax_cuda_visible_devices") != "all":
         return
     jax.config.update("jax_cuda_visible_devices", str(ordinal))
