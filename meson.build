@@ -27,7 +27,7 @@ add_project_arguments(
   '-DROUNDEL_VERSION="@0@"'.format(meson.project_version()),
   # A fused multiply-add rounds differently, and results must not depend on the CPU.
   '-ffp-contract=off',
-  # log.cpp uses spdlog as headers only too, so a wheel needs neither library.
+  # So that a wheel does not need fmt's library.
   '-DFMT_HEADER_ONLY',
   language: 'cpp',
 )
@@ -43,19 +43,13 @@ endif
 # Every missing library is named at once: [pkg-config name, version, Debian, conda-forge].
 wanted = {
   'highway': ['libhwy', '>=1.0.3', 'libhwy-dev', 'libhwy'],
-  'spdlog': ['spdlog', '>=1.10', 'libspdlog-dev', '"spdlog>=1.12"'],
   'fmt': ['fmt', '>=9', 'libfmt-dev', 'fmt'],
   'eigen': ['eigen3', '>=3.4', 'libeigen3-dev', 'eigen'],
   'hwloc': ['hwloc', '>=2.1', 'libhwloc-dev', 'libhwloc'],
   'json': ['nlohmann_json', '>=3.10', 'nlohmann-json3-dev', 'nlohmann_json'],
+  'cli11': ['CLI11', '>=2.1', 'libcli11-dev', 'cli11'],
+  'yaml': ['yaml-cpp', '>=0.7', 'libyaml-cpp-dev', 'yaml-cpp'],
 }
-if get_option('mpi')
-  wanted += {
-    'mpi': ['', '', 'libopenmpi-dev', 'openmpi'],
-    'cli11': ['CLI11', '>=2.1', 'libcli11-dev', 'cli11'],
-    'yaml': ['yaml-cpp', '>=0.7', 'libyaml-cpp-dev', 'yaml-cpp'],
-  }
-endif
 if get_option('python')
   wanted += {'dlpack': ['', '', 'libdlpack-dev', 'dlpack']}
 endif
@@ -71,17 +65,14 @@ if not find_program('pkg-config', required: false).found()
   missing_conda += 'pkg-config'
 endif
 foreach key, spec : wanted
-  if key == 'mpi'
-    subdir('ops/mpi')
-    found = mpi
-  elif key == 'dlpack'
+  if key == 'dlpack'
     # It is one header, with no pkg-config file. Releases before 0.5 lack this name.
     has_dlpack = compiler.has_header_symbol('dlpack/dlpack.h', 'kDLCUDAHost')
     found = has_dlpack ? declare_dependency() : dependency('', required: false)
   elif key == 'doctest' and compiler.has_header('doctest/doctest.h')
     found = declare_dependency()  # Debian 13 ships no pkg-config file for it
   else
-    # A wheel should need only MPI and hwloc. Where there is no static yaml-cpp, Meson takes the shared one.
+    # A wheel should need only hwloc. Where there is no static yaml-cpp, Meson takes the shared one.
     found = dependency(
       spec[0],
       version: spec[1],
@@ -110,22 +101,12 @@ if missing_debian.length() > 0
   )
 endif
 
-if not compiler.compiles(
-  '#include <spdlog/tweakme.h>\n#ifndef SPDLOG_FMT_EXTERNAL\n#error\n#endif',
-  dependencies: libraries['spdlog'],
-  name: 'spdlog uses the installed fmt',
-)
-  error('This spdlog has its own copy of fmt. With conda:  conda install -c conda-forge "spdlog>=1.12"')
-endif
-
 includes = include_directories('.', 'ops/include', 'runtime/include')
 
 subdir('common')
 subdir('ops')
 subdir('runtime')
-if get_option('mpi')
-  subdir('launcher')
-endif
+subdir('launcher')
 if get_option('python')
   subdir('bindings')
 endif

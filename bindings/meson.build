@@ -45,7 +45,7 @@ python.extension_module(
   'native/tensor_import.cpp',
   'native/threads.cpp',
   'native/work.cpp',
-  dependencies: [instance, nanobind_headers],
+  dependencies: [core, nanobind_headers],
   link_with: nanobind_library,
   subdir: 'roundel',
   install: true,

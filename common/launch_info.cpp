@@ -1,5 +1,7 @@
 #include "common/launch_info.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 
@@ -20,9 +22,11 @@ struct LauncherVariables {
 };
 
 // Innermost first. jsrun sets Open MPI's variables too, and mpirun starts its daemons with srun.
-constexpr std::array<LauncherVariables, 11> kLaunchers{{
+constexpr std::array<LauncherVariables, 12> kLaunchers{{
     {LauncherKind::kTorchrun, "torchrun", "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_RANK",
      "LOCAL_WORLD_SIZE"},
+    {LauncherKind::kLocal, "`roundel run`", kLauncherKindVariable, "RANK", "WORLD_SIZE",
+     "LOCAL_RANK", "LOCAL_WORLD_SIZE"},
     {LauncherKind::kJsrun, "jsrun", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_RANK",
      "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_RANK", "JSM_NAMESPACE_LOCAL_SIZE"},
     {LauncherKind::kOpenMpi, "Open MPI's mpirun", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK",
@@ -63,6 +67,17 @@ int slurm_local_size(const Environment& environment) {
   return counts && node < counts->size() ? (*counts)[node] : 0;
 }
 
+std::string rendezvous_of(const LaunchInfo& launch, const Environment& environment) {
+  if (launch.launcher_kind != LauncherKind::kTorchrun) {
+    return std::string(value_of(environment, kRendezvousVariable));
+  }
+  if (!launch.is_on_one_host()) return {};
+  // The run's id is "none" by default, but no two jobs of a host can have the same port.
+  return fmt::format("torchrun {} {} {}", value_of(environment, "TORCHELASTIC_RUN_ID"),
+                     value_of(environment, "MASTER_PORT"),
+                     value_of(environment, "TORCHELASTIC_RESTART_COUNT"));
+}
+
 }  // namespace
 
 std::string_view name_of(LauncherKind launcher_kind) {
@@ -78,20 +93,24 @@ LaunchInfo LaunchInfo::of(const Environment& environment) {
                    [&](const LauncherVariables& one) { return has_started_us(one, environment); });
   if (launcher == kLaunchers.end()) return {};
   const auto read = [&](std::string_view name) { return number_in(environment, name).value_or(0); };
-  return {.launcher_kind = launcher->launcher_kind,
-          .is_roundel_run = environment.contains(kLauncherKindVariable),
-          // Hydra puts the rank in PMI_ID when it talks over a port.
-          .rank = number_in(environment, launcher->rank).value_or(read("PMI_ID")),
-          .size = read(launcher->size),
-          .local_rank = read(launcher->local_rank),
-          .local_size = launcher->launcher_kind == LauncherKind::kSrun
-                            ? slurm_local_size(environment)
-                            : read(launcher->local_size)};
+  LaunchInfo launch{.launcher_kind = launcher->launcher_kind,
+                    .is_roundel_run = environment.contains(kLauncherKindVariable),
+                    // Hydra puts the rank in PMI_ID when it talks over a port.
+                    .rank = number_in(environment, launcher->rank).value_or(read("PMI_ID")),
+                    .size = read(launcher->size),
+                    .local_rank = read(launcher->local_rank),
+                    .local_size = launcher->launcher_kind == LauncherKind::kSrun
+                                      ? slurm_local_size(environment)
+                                      : read(launcher->local_size)};
+  launch.rendezvous = rendezvous_of(launch, environment);
+  return launch;
 }
 
 bool LaunchInfo::offers_mpi() const {
+  if (!rendezvous.empty()) return false;
   switch (launcher_kind) {
     case LauncherKind::kNone:
+    case LauncherKind::kLocal:
     case LauncherKind::kTorchrun:
     case LauncherKind::kManual: return false;
     // Open MPI 4 aborts in a job step that has no PMI, and a single task needs none.

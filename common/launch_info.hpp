@@ -20,6 +20,7 @@ enum class LauncherKind : std::uint8_t {
   kSrun,
   kOtherPmi,
   kManual,  // RANK and WORLD_SIZE are set, but by no launcher that we know
+  kLocal,   // `roundel run`'s own, for one host
 };
 
 std::string_view name_of(LauncherKind launcher_kind);
@@ -28,10 +29,8 @@ std::string_view name_of(LauncherKind launcher_kind);
 /// The other variables cannot tell, since it gives every rank those of both Open MPI and torchrun.
 inline constexpr const char* kLauncherKindVariable = "_ROUNDEL_STARTER";
 
-/// Advice for when Roundel was built with a different MPI. roundel/__init__.py has the same words.
-inline constexpr std::string_view kHowToRebuild =
-    "To build Roundel for another MPI, put that one's mpicxx first on the PATH, and in Roundel's "
-    "source folder run: pip install --force-reinstall --no-deps --no-cache-dir .";
+/// The variable in which `roundel run` names the rendezvous of a job that has no MPI.
+inline constexpr const char* kRendezvousVariable = "_ROUNDEL_RENDEZVOUS";
 
 /// This process's launcher, and the rank and size that the launcher gave it. A size that the
 /// launcher does not tell is 0. A plain value.
@@ -42,6 +41,8 @@ struct LaunchInfo {
   int size = 1;
   int local_rank = 0;
   int local_size = 1;
+  /// If the ranks are to meet through Unix sockets, a name that no other job on the host has.
+  std::string rendezvous{};
 
   /// Launchers nest, so this finds the innermost, and takes all values from its variables.
   static LaunchInfo of(const Environment& environment);

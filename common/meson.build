@@ -7,6 +7,7 @@ common = declare_dependency(
     'gpus.cpp',
     'launch_info.cpp',
     'milestone.cpp',
+    'mpi_search.cpp',
     'report_files.cpp',
     'settings.cpp',
     'text.cpp',

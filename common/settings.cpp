@@ -24,7 +24,7 @@ constexpr std::size_t kMostSeconds = 2'000'000'000;
 constexpr std::array<std::string_view, 4> kOtherVariables{"STATE_DIR", "RESTART_COUNT", "TRIAL",
                                                           "TRIAL_SUBFOLDER"};
 
-constexpr std::array<SettingInfo, 24> kTable{{
+constexpr std::array<SettingInfo, 25> kTable{{
     {"FUSION_THRESHOLD", &Settings::fusion_threshold, Type::kSize, "128M", 0, 1024 * kGiB, true,
      "Most bytes of ready tensors that travel as one batch. 0 turns fusion off."},
     {"CACHE_CAPACITY", &Settings::cache_capacity, Type::kCount, "131072", 0, 1 << 20, true,
@@ -35,7 +35,8 @@ constexpr std::array<SettingInfo, 24> kTable{{
     {"REPLICA_CHECK_STEPS", &Settings::replica_check_steps, Type::kCount, "256", 0, 1 << 30, true,
      "Most steps between DistributedOptimizer's comparisons of the weights. 0 turns them off."},
     {"SHARED_MEMORY", &Settings::shared_memory, Type::kSwitch, "1", 0, 1, true,
-     "Use shared memory among the ranks of a host. 0 sends everything through MPI."},
+     "Use shared memory among the ranks of a host. 0 sends everything through MPI, or Unix "
+     "sockets."},
     {"SHM_CHUNK_SIZE", &Settings::shm_chunk_size, Type::kSize, "128K", 64, kGiB, true,
      "Bytes that a rank moves through shared memory at a time. It reserves three times this."},
     {"MPI_CHUNK_SIZE", &Settings::mpi_chunk_size, Type::kSize, "4M", 64, kGiB, true,
@@ -66,6 +67,16 @@ constexpr std::array<SettingInfo, 24> kTable{{
      "Seconds after which an unfinished start-up ends the job. With 0 it is only reported."},
     {"MPI_THREADS_DISABLE", &Settings::mpi_threads_disable, Type::kSwitch, "0", 0, 1, false,
      "Start MPI with MPI_THREAD_SERIALIZED, for a UCX that was built without threads."},
+    {"MPI_LIBRARY",
+     nullptr,
+     Type::kPath,
+     "",
+     0,
+     0,
+     false,
+     "The MPI library to load, in place of the one that matches the launcher.",
+     {},
+     &Settings::mpi_library},
     {"LOG_LEVEL", &Settings::log_level, Type::kChoice, "warning", 0, kLogLevels.size() - 1, false,
      "Least severe messages to print to standard error.", kLogLevels},
     {"LOG_HIDE_TIME", &Settings::log_hide_time, Type::kSwitch, "0", 0, 1, false,

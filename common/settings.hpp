@@ -35,6 +35,7 @@ struct Settings {
   std::size_t log_level = 0;
   std::size_t log_hide_time = 0;
   std::size_t timeline_mark_cycles = 0;
+  std::string mpi_library;
   std::string timeline;
   std::string report;
 

@@ -1,12 +1,26 @@
 #include "common/text.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <charconv>
 #include <system_error>
 
 namespace roundel {
+namespace {
+
+std::string shell_quoted(std::string_view word) {
+  const auto is_plain = [](unsigned char character) {
+    return std::isalnum(character) != 0 ||
+           std::string_view("_-+=.,:/@%").find(static_cast<char>(character)) !=
+               std::string_view::npos;
+  };
+  if (!word.empty() && std::all_of(word.begin(), word.end(), is_plain)) return std::string(word);
+  return fmt::format("'{}'", fmt::join(split(word, '\''), R"('\'')"));
+}
+
+}  // namespace
 
 std::string_view trimmed(std::string_view text) {
   const std::size_t first = text.find_first_not_of(kBlanks);
@@ -67,6 +81,12 @@ std::string ranges_text(std::span<const int> numbers) {
     if (last > first) text += fmt::format("-{}", numbers[last]);
   }
   return text;
+}
+
+std::string join_shell_words(std::span<const std::string> words) {
+  std::vector<std::string> quoted(words.size());
+  std::transform(words.begin(), words.end(), quoted.begin(), shell_quoted);
+  return fmt::format("{}", fmt::join(quoted, " "));
 }
 
 std::string counted(std::size_t count, std::string_view noun) {

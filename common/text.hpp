@@ -25,6 +25,9 @@ std::optional<std::vector<int>> parse_ranges(std::string_view text, int most);
 /// The reverse of parse_ranges().
 std::string ranges_text(std::span<const int> numbers);
 
+/// Text that a shell would split into the same words.
+std::string join_shell_words(std::span<const std::string> words);
+
 /// A count with its noun, such as "1 rank" or "3 ranks".
 std::string counted(std::size_t count, std::string_view noun);
 /// What an errno means.

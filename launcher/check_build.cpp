@@ -4,10 +4,12 @@
 
 #include <nlohmann/json.hpp>
 
+#include "common/mpi_search.hpp"
 #include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/installation.hpp"
 #include "launcher/plan/mpi_launcher.hpp"
+#include "launcher/system/process.hpp"
 
 namespace roundel::launcher {
 namespace {
@@ -29,6 +31,8 @@ struct Checklist {
 struct BuildReport {
   std::vector<Checklist> checklists;
   std::vector<std::pair<std::string, std::string>> versions;  // empty for what is absent
+  std::string mpi_library;
+  std::string mpi_reason;  // why that one is taken
   std::string simd;
   Words notes;
 };
@@ -48,7 +52,7 @@ BuildReport inspect_build() {
   BuildReport report;
   MpiLauncher mpirun;
   try {
-    mpirun = find_mpirun(environment);
+    if (!find_mpiruns(environment, own_path()).empty()) mpirun = find_mpirun(environment);
   } catch (const LaunchError& error) {
     mpirun.note = error.what();
   }
@@ -59,8 +63,11 @@ BuildReport inspect_build() {
   const auto framework = [&](const char* name, const std::string& package) {
     return Box{name, either(fact(python, "problem"), value_of(python, package + "_problem"))};
   };
-  const Box mpi{"MPI", fact(runtime, "problem")};
-  const Box gloo{"Gloo", "Roundel uses MPI, and shared memory within a host"};
+  const std::string problem = fact(runtime, "problem");
+  const Box mpi{"MPI", runtime.contains("mpi_problem")
+                           ? "one host needs none, but " + fact(runtime, "mpi_problem")
+                           : problem};
+  const Box gloo{"Gloo", "Roundel uses shared memory within a host, and MPI between hosts"};
   report.checklists = {{"Frameworks",
                         "frameworks",
                         {framework("TensorFlow", "tensorflow"),
@@ -71,7 +78,7 @@ BuildReport inspect_build() {
                        {"Controllers", "controllers", {mpi, gloo}},
                        {"Tensor Operations",
                         "tensor_operations",
-                        {{"NCCL", either(mpi.why_empty, fact(runtime, "nccl_problem"))},
+                        {{"NCCL", either(problem, fact(runtime, "nccl_problem"))},
                          {"DDL", "Roundel has no back end for IBM's DDL"},
                          {"CCL", "Roundel has no back end for oneCCL"},
                          mpi,
@@ -87,6 +94,8 @@ BuildReport inspect_build() {
                      {"GPU architectures", fact(runtime, "architectures")},
                      {"CUDA of the driver", fact(runtime, "driver")},
                      {"NCCL", fact(runtime, "nccl")}};
+  report.mpi_library = fact(runtime, "mpi_library");
+  report.mpi_reason = fact(runtime, "mpi_reason");
   report.simd = fact(runtime, "simd");
   return report;
 }
@@ -106,6 +115,8 @@ std::string build_report_text(const BuildReport& report) {
   for (const auto& [name, version] : report.versions) {
     text += fmt::format("    {}: {}\n", name, either(version, "none"));
   }
+  if (!report.mpi_library.empty())
+    text += fmt::format("\nMPI library: {}, since {}\n", report.mpi_library, report.mpi_reason);
   text +=
       fmt::format("\nSIMD target: {}\n\nEmpty boxes:\n{}", either(report.simd, "unknown"), reasons);
   if (!report.notes.empty()) text += "\nNotes:\n";
@@ -124,6 +135,8 @@ std::string build_report_json(const BuildReport& report) {
     }
   }
   for (const auto& [name, version] : report.versions) json["versions"][name] = or_null(version);
+  json["mpi_library"] = {{"file", or_null(report.mpi_library)},
+                         {"reason", or_null(report.mpi_reason)}};
   json["simd"] = or_null(report.simd);
   json["notes"] = report.notes;
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";

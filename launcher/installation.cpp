@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include "common/launch_info.hpp"
 #include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/system/process.hpp"
@@ -26,16 +25,24 @@ Facts ask_for_facts(const Words& command, const Environment& environment) {
   return facts;
 }
 
+// pip puts this program beside the Python that it installs for, except with --user.
+std::string find_python(const Environment& environment) {
+  return find_program("python3", fmt::format("{}:{}", own_path().parent_path().native(),
+                                             value_of(environment, "PATH")));
+}
+
 }  // namespace
 
-Words python_command(std::string_view module, const Environment& environment) {
-  // pip puts this program beside the Python that it installs for, except with --user.
-  const std::string python = find_program(
-      "python3",
-      fmt::format("{}:{}", own_path().parent_path().native(), value_of(environment, "PATH")));
+std::string own_python(const Environment& environment) {
+  std::string python = find_python(environment);
   if (python.empty()) throw LaunchError("there is no python3 on the PATH");
+  return python;
+}
+
+Words python_command(std::string_view module, const Environment& environment) {
   // The current folder is not part of the installation.
-  return {python, "-c", fmt::format("import sys; del sys.path[0]; import roundel.{}", module)};
+  return {own_python(environment), "-c",
+          fmt::format("import sys; del sys.path[0]; import roundel.{}", module)};
 }
 
 Facts ask_python(const Environment& environment) {
@@ -57,14 +64,26 @@ Words doctor_command(const Facts& python) {
 Facts ask_runtime(const Facts& python, const Environment& environment) {
   Words command = doctor_command(python);
   command.emplace_back("--facts");
-  Facts facts = ask_for_facts(command, environment);
-  if (const auto problem = facts.find("problem");
-      problem != facts.end() && problem->second.find("libmpi") != std::string::npos) {
-    problem->second +=
-        fmt::format(". Load the module of the MPI that Roundel was built with, or install it. {}",
-                    kHowToRebuild);
+  return ask_for_facts(command, environment);
+}
+
+Facts ask_about_mpi(const Environment& environment) {
+  return ask_for_facts({doctor_command({}).front(), "--mpi-facts"}, environment);
+}
+
+bool may_call_mpi(const Words& command, const Environment& environment) {
+  if (command.empty()) return true;
+  std::string python = command[0];
+  if (command[0] == own_path()) {
+    // The doctor is started as a script of this installation would be.
+    if (command.back() != "doctor") return false;
+    python = find_python(environment);
   }
-  return facts;
+  const std::string name = std::filesystem::path(python).filename();
+  if (!name.starts_with("python") || name.find_first_not_of("0123456789.t", 6) != std::string::npos)
+    return true;
+  const char* const question = "import importlib.util as u; print(u.find_spec('mpi4py'), end='')";
+  return capture({python, "-c", question}, environment).output != "None";
 }
 
 }  // namespace roundel::launcher

@@ -10,6 +10,9 @@ namespace roundel::launcher {
 /// Facts about the installation by name, such as "mpi". If there are none, "problem" says why.
 using Facts = Environment;
 
+/// The Python of this installation. Throws LaunchError if there is none.
+std::string own_python(const Environment& environment);
+
 /// A command that imports a module of the roundel package. Throws LaunchError if there is no
 /// Python.
 Words python_command(std::string_view module, const Environment& environment);
@@ -23,5 +26,11 @@ Words doctor_command(const Facts& python);
 
 /// The facts that runtime/doctor/main.cpp prints.
 Facts ask_runtime(const Facts& python, const Environment& environment);
+/// Those of them that are about MPI, which take less time.
+Facts ask_about_mpi(const Environment& environment);
+
+/// Whether a job's `command` may call MPI by itself. Only a Python that has no mpi4py is known not
+/// to, and so is a sweep's worker.
+bool may_call_mpi(const Words& command, const Environment& environment);
 
 }  // namespace roundel::launcher

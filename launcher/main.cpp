@@ -12,8 +12,10 @@
 #include "launcher/experiments/scale.hpp"
 #include "launcher/experiments/sweep.hpp"
 #include "launcher/experiments/worker.hpp"
+#include "launcher/input/script.hpp"
 #include "launcher/installation.hpp"
 #include "launcher/job/console.hpp"
+#include "launcher/local.hpp"
 #include "launcher/rank/supervisor.hpp"
 #include "launcher/report.hpp"
 #include "launcher/run.hpp"
@@ -50,13 +52,7 @@ int doctor(Options options, bool has_flags) {
   }
   options.command = {own_path(), "doctor"};
   options.tags_output = false;
-  const int status = run(std::move(options));
-  constexpr int kCannotLoad = 127;
-  if (status == kCannotLoad) {
-    const Facts runtime = ask_runtime({}, environment);
-    if (runtime.contains("problem")) throw LaunchError(runtime.at("problem"));
-  }
-  return status;
+  return run(std::move(options));
 }
 
 int report(const Words& arguments) {
@@ -75,6 +71,7 @@ int dispatch(Words arguments) {
   if (name == "-h" || name == "--help" || name == "help") return reply(kUsage);
   if (name == kRankCommand || name == kSurveyCommand) return supervise_rank(name == kSurveyCommand);
   if (name == kWorkerCommand) return run_sweep_worker();
+  if (name == kLocalCommand) return launch_locally({arguments.begin() + 1, arguments.end()});
   if (name == "report") return report(arguments);
   const bool is_flag = name.starts_with('-');
   const Words subcommands{"run", "scale", "sweep", "report", "doctor"};
@@ -93,6 +90,7 @@ int dispatch(Words arguments) {
     throw BadInput(
         fmt::format("there is no command to run, as in: roundel {} python train.py", name));
   }
+  options.command = with_python(options, current_environment());
   if (name == "scale") return scale(std::move(options));
   if (name == "sweep") return sweep(options);
   return run(std::move(options));

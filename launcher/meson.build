@@ -34,6 +34,7 @@ launcher_library = static_library(
   'input/host_names.cpp',
   'input/hosts.cpp',
   'input/options.cpp',
+  'input/script.cpp',
   'input/spelling.cpp',
   'input/text_file.cpp',
   'input/trials.cpp',
@@ -50,6 +51,7 @@ launcher_library = static_library(
   'job/rank_status_table.cpp',
   'job/rendezvous.cpp',
   'job/stderr_tail.cpp',
+  'local.cpp',
   'loopback/preload.cpp',
   'plan/command.cpp',
   'plan/job_environment.cpp',
@@ -77,23 +79,8 @@ launcher_library = static_library(
   # Nothing here is hot, and CLI11 and nlohmann-json are slow to optimise.
   override_options: ['optimization=' + (is_for_debugging ? '0' : '1')],
 )
-is_mpich = compiler.has_header_symbol(
-  'mpi.h',
-  'MPICH_VERSION',
-  args: no_mpi_cxx,
-  dependencies: libraries['mpi'],
-)
-mpi_family = static_library(
-  'roundel_mpi_family',
-  'plan/mpi_family.cpp',
-  cpp_args: '-DROUNDEL_BUILT_WITH_MPICH=@0@'.format(is_mpich.to_int()),
-  include_directories: includes,
-)
-launcher = declare_dependency(
-  link_with: [launcher_library, mpi_family],
-  dependencies: launcher_dependencies,
-)
+launcher = declare_dependency(link_with: launcher_library, dependencies: launcher_dependencies)
 
 roundel_command = executable('roundel', 'main.cpp', dependencies: launcher, install: true)
 # The launcher looks for this in its own folder.
-executable('roundel-doctor', link_whole: doctor_library, dependencies: instance, install: true)
+executable('roundel-doctor', link_whole: doctor_library, dependencies: core, install: true)

@@ -28,9 +28,10 @@ std::string describe_plan(const MpiLauncher& mpi_launcher, const Options& option
                           const HostShares& shares, const Command& command,
                           std::string_view file_path) {
   std::string text =
-      fmt::format("{} on {}, started by {}{}\n", counted(count_ranks(shares), "rank"),
+      fmt::format("{} on {}, started by {}{}{}\n", counted(count_ranks(shares), "rank"),
                   counted(shares.size(), "host"), mpi_launcher.name(),
-                  mpi_launcher.version.empty() ? "" : " of " + mpi_launcher.version);
+                  mpi_launcher.version.empty() ? "" : " of " + mpi_launcher.version,
+                  mpi_launcher.gives_mpi ? "" : ", without MPI");
   int first = 0;
   for (const HostShare& share : shares) {
     text += share.ranks == 1
@@ -78,7 +79,8 @@ Runner::Runner(Options options)
       this_host_(environment_),
       allocation_(Allocation::read(environment_, has_program("jsrun"))) {
   unify_own_names();
-  use(choose_mpi_launcher(options_, allocation_, environment_));
+  keep_first_hosts();
+  use(choose_mpi_launcher(options_, allocation_, environment_, knows_only_this_host()));
   environment_[ConnectInfo::kVariable] = "";  // each launch has its own
 }
 
@@ -108,8 +110,11 @@ Outcome Runner::run(JobHook* hook) {
 Outcome Runner::try_hosts() { return run_survey(layout().shares); }
 
 bool Runner::stays_on_this_host() const {
+  return options_.discovery_script.empty() && knows_only_this_host();
+}
+
+bool Runner::knows_only_this_host() const {
   const auto is_here = [this](const auto& host) { return this_host_.is(host.name); };
-  if (!options_.discovery_script.empty()) return false;
   return options_.hosts.empty() ? std::ranges::all_of(allocation_.nodes, is_here)
                                 : std::ranges::all_of(options_.hosts, is_here);
 }
@@ -117,7 +122,8 @@ bool Runner::stays_on_this_host() const {
 void Runner::say_notes() const {
   for (const std::string& note : options_.notes) say(note);
   if (!mpi_launcher_.note.empty()) say(mpi_launcher_.note);
-  if (!options_.ssh_arguments.empty() && mpi_launcher_.name() != "mpirun") {
+  if (!options_.ssh_arguments.empty() && mpi_launcher_.name() != "mpirun" &&
+      mpi_launcher_.kind != MpiLauncher::Kind::kLocal) {
     say(fmt::format("the ssh flags have no effect: {} does not use ssh", mpi_launcher_.name()));
   }
 }
@@ -139,6 +145,25 @@ void Runner::unify_own_names() {
   for (Host& host : hosts) {
     if (this_host_.is(host.name)) host.name = own_host_name();
   }
+}
+
+/// Applies --nnodes.
+void Runner::keep_first_hosts() {
+  if (!options_.host_count) return;
+  Hosts& hosts = options_.hosts;
+  const auto wanted = static_cast<std::size_t>(*options_.host_count);
+  const std::size_t known =
+      hosts.empty() ? std::max<std::size_t>(allocation_.nodes.size(), 1) : hosts.size();
+  if (wanted > known) {
+    throw BadInput(fmt::format(
+        "--nnodes is {}, but the job has {}. `roundel run` is started once, and starts the ranks "
+        "on every host: name them with -H, or run it in a batch job",
+        wanted, counted(known, "host")));
+  }
+  if (wanted == known) return;
+  for (std::size_t at = hosts.size(); at < wanted; ++at)
+    hosts.push_back({allocation_.nodes[at].name, {}});
+  hosts.resize(wanted);
 }
 
 bool Runner::has_program(std::string_view name) const {

@@ -29,6 +29,8 @@ class Runner {
  private:
   void use(MpiLauncher mpi_launcher);
   void unify_own_names();
+  void keep_first_hosts();
+  [[nodiscard]] bool knows_only_this_host() const;
   void say_notes() const;
   void check_gpus() const;
   void count_gpus();

@@ -5,7 +5,12 @@ ops_sources = files(
   'cpu/reduce.cpp',
   'cpu/strided_copy.cpp',
   'layout.cpp',
+  'mpi/api.cpp',
+  'mpi/mpi_transport.cpp',
+  'mpi/oob_endpoint.cpp',
   'net/net_backend.cpp',
+  'net/socket_rendezvous.cpp',
+  'net/socket_transport.cpp',
   'net/tree_channel.cpp',
   'reduction.cpp',
   'shm/doorbell.cpp',
@@ -25,7 +30,6 @@ simd_library = static_library(
   gnu_symbol_visibility: 'inlineshidden',
   override_options: ['unity=off'],
 )
-mpi_sources = files('mpi/mpi_transport.cpp', 'mpi/oob_endpoint.cpp')
 ops_headers = files('include/roundel/tensor_view.hpp', 'include/roundel/types.hpp')
 
 subdir('nccl')

@@ -1,4 +1,5 @@
-// The interface for point-to-point messages. MPI implements it, and tests do so with threads.
+// The interface for point-to-point messages. MPI and Unix sockets implement it, and tests do so
+// with threads.
 #pragma once
 
 #include <cstddef>
@@ -41,6 +42,8 @@ class Transport {
   [[nodiscard]] virtual int rank() const = 0;
   /// For each rank, the lowest rank on its host.
   [[nodiscard]] virtual const std::vector<int>& hosts() const = 0;
+  /// What carries the messages, in words for the user.
+  [[nodiscard]] virtual std::string_view name() const = 0;
 
   virtual std::unique_ptr<Transfer> send(int to, int tag, std::span<const std::byte> data) = 0;
   /// `data` has exactly the size of the message.

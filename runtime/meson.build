@@ -3,7 +3,6 @@ core_dependencies = [
   libraries['eigen'],
   libraries['highway'],
   libraries['json'],
-  libraries['spdlog'],
   dependency('dl'),
 ]
 
@@ -16,13 +15,13 @@ cuda_library = static_library(
   gnu_symbol_visibility: 'inlineshidden',
 )
 
-# Everything that does not need MPI.
 core_library = static_library(
   'roundel_core',
   ops_sources,
   gpu_sources,
   'api/captured_graph.cpp',
   'api/gradient_exchange.cpp',
+  'api/instance.cpp',
   'api/persistent.cpp',
   'api/runtime.cpp',
   'base/claims.cpp',
@@ -55,8 +54,10 @@ core_library = static_library(
   'reducer/reducer.cpp',
   'reducer/sync.cpp',
   'startup/findings.cpp',
+  'startup/mpi_library.cpp',
   'startup/rank_context.cpp',
   'startup/watch.cpp',
+  'startup/world.cpp',
   'submission/captures.cpp',
   'submission/gpu_binding.cpp',
   'submission/overlap.cpp',
@@ -82,22 +83,6 @@ core = declare_dependency(
   dependencies: [core_dependencies, cuda.partial_dependency(link_args: true)],
 )
 
-if not get_option('mpi')
-  subdir_done()
-endif
-
-no_mpi_cxx = ['-DOMPI_SKIP_MPICXX', '-DMPICH_SKIP_MPICXX']
-instance_dependencies = [core, libraries['mpi']]
-instance_library = static_library(
-  'roundel_instance',
-  mpi_sources,
-  'api/instance.cpp',
-  cpp_args: no_mpi_cxx,
-  dependencies: instance_dependencies,
-  gnu_symbol_visibility: 'inlineshidden',
-)
-instance = declare_dependency(link_with: instance_library, dependencies: instance_dependencies)
-
 doctor_library = static_library(
   'roundel_doctor',
   'doctor/allreduce_check.cpp',
@@ -110,7 +95,7 @@ if get_option('library')
     'roundel',
     'api/optimizer.cpp',
     'api/roundel.cpp',
-    dependencies: instance,
+    dependencies: core,
     gnu_symbol_visibility: 'inlineshidden',
     version: meson.project_version(),
     install: true,

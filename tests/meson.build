@@ -39,12 +39,14 @@ test_support = static_library(
 unit_tests = executable(
   'unit_tests',
   'common/test_host.cpp',
+  'common/test_mpi_search.cpp',
   'common/test_settings.cpp',
   'ops/adasum/test_adasum.cpp',
   'ops/conformance/test_conformance.cpp',
   'ops/conformance/test_conformance_gpu.cpp',
   'ops/cpu/test_reduce.cpp',
   'ops/nccl/test_kernels.cpp',
+  'ops/net/test_sockets.cpp',
   'ops/shm/test_shm.cpp',
   'ops/test_buffer_pool.cpp',
   'ops/test_task.cpp',
@@ -114,7 +116,8 @@ if has_cuda
   endif
 endif
 
-if not get_option('mpi')
+# The rest have a process for each rank, or load an MPI that ThreadSanitizer cannot follow.
+if get_option('b_sanitize').contains('thread')
   subdir_done()
 endif
 
@@ -127,21 +130,23 @@ mpi_environment = {
   'ASAN_OPTIONS': 'halt_on_error=1:abort_on_error=1:verify_asan_link_order=0',
 }
 
-conformance_mpi = executable(
-  'conformance_mpi',
-  'ops/conformance/test_conformance_mpi.cpp',
-  dependencies: [instance, test_dependencies],
+conformance_processes = executable(
+  'conformance_processes',
+  'ops/conformance/test_conformance_processes.cpp',
+  dependencies: [core, test_dependencies],
   link_with: [doctest_main, test_support],
   override_options: unoptimised,
 )
-test(
-  'conformance over MPI',
-  roundel_command,
-  args: ['run', '-np', '5', conformance_mpi],
-  env: mpi_environment,
-  is_parallel: false,
-  timeout: 600,
-)
+foreach transport, flag : {'MPI': '--mpi', 'Unix sockets': '--no-mpi'}
+  test(
+    'conformance over ' + transport,
+    roundel_command,
+    args: ['run', flag, '-np', '5', conformance_processes],
+    env: mpi_environment,
+    is_parallel: false,
+    timeout: 600,
+  )
+endforeach
 
 # tools/gpu-check runs these, and the Python tests preload the library.
 gpu_checks = static_library(
@@ -149,8 +154,7 @@ gpu_checks = static_library(
   '../tools/gpu_check/native/collectives.cpp',
   '../tools/gpu_check/native/kernels.cpp',
   '../tools/gpu_check/native/overhead.cpp',
-  cpp_args: no_mpi_cxx,
-  dependencies: [instance, test_dependencies],
+  dependencies: [core, test_dependencies],
 )
 simulated_process = static_library(
   'simulated_process',
@@ -165,13 +169,13 @@ shared_library('nvidia-ml', 'support/simulated_gpu/nvml.cpp', soversion: 1)
 foreach name, simulation : {'gpu_checks': [], 'simulated_gpu_checks': [simulated_process]}
   executable(
     name,
-    dependencies: instance,
+    dependencies: core,
     link_whole: [gpu_checks, simulation],
     link_with: [doctest_main, test_support],
   )
 endforeach
 
-executable('simulated_doctor', dependencies: instance, link_whole: [doctor_library, simulated_process])
+executable('simulated_doctor', dependencies: core, link_whole: [doctor_library, simulated_process])
 
 if get_option('library')
   api_tests = executable(

@@ -75,8 +75,10 @@ install_roundel() {
   echo "$sources" >"$stamp"
 }
 
-# Open MPI refuses root, more ranks than cores, and a machine without ssh, unless told otherwise.
-relax_open_mpi() {
+# For tests and benchmarks. Unless told otherwise, it refuses root, more ranks than cores, and a
+# machine without ssh.
+need_open_mpi() {
+  need_system_packages libopenmpi-dev openmpi-bin
   export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
   export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
   command -v ssh >/dev/null || export OMPI_MCA_plm_rsh_agent=false
@@ -84,16 +86,14 @@ relax_open_mpi() {
 
 # Leaves .venv active, with the tools and libraries that building Roundel needs.
 activate_venv() {
-  need_system_packages g++ pkg-config python3-dev python3-venv libopenmpi-dev openmpi-bin \
-    libhwy-dev libspdlog-dev libfmt-dev libeigen3-dev libcli11-dev libyaml-cpp-dev \
-    nlohmann-json3-dev libhwloc-dev libdlpack-dev
+  need_system_packages g++ pkg-config python3-dev python3-venv libhwy-dev libfmt-dev libeigen3-dev \
+    libcli11-dev libyaml-cpp-dev nlohmann-json3-dev libhwloc-dev libdlpack-dev
   if [[ ! -x $VENV/bin/pip ]]; then
     say "Creating the virtual environment .venv"
     python3 -m venv "$VENV"
   fi
   export VIRTUAL_ENV=$VENV PATH=$VENV/bin:$PATH
   need_python_packages build
-  relax_open_mpi
 }
 
 # Leaves .venv active, with Roundel built from this checkout and what the example needs.
@@ -107,6 +107,7 @@ set_up() {
 # The same, with what it takes to build and run the tests. They compile the kernels, GPU or not.
 set_up_for_tests() {
   need_system_packages ccache doctest-dev iproute2
+  need_open_mpi
   activate_venv
   # The frameworks are gigabytes. uv unpacks them in a fraction of pip's time, and leaves it to
   # Python to compile the few files that get imported.
@@ -120,7 +121,8 @@ set_up_for_tests() {
 
 # What the tests marked `external` need from the system. Slurm and munge bring services with them.
 need_external_packages() {
-  need_system_packages chromium-headless-shell fonts-dejavu-core libmpich-dev mpich munge slurm-wlm
+  need_system_packages chromium-headless-shell debootstrap fonts-dejavu-core libmpich-dev mpich \
+    munge slurm-wlm
 }
 
 # Sets build/NAME up for the C++ library and tests. Further arguments go to `meson setup`.

@@ -15,8 +15,10 @@
 #include "bindings/native/threads.hpp"
 #include "bindings/native/work.hpp"
 #include "common/launch_info.hpp"
+#include "ops/mpi/mpi_transport.hpp"
 #include "runtime/api/captured_graph.hpp"
 #include "runtime/api/instance.hpp"
+#include "runtime/startup/world.hpp"
 
 namespace roundel::python {
 namespace {
@@ -56,10 +58,13 @@ void define_lifecycle(nb::module_& module) {
         instance::start(interruptible(), threads, {std::move(world_ranks), communicator});
       },
       "threads"_a = 0, "world_ranks"_a = std::vector<int>(), "communicator"_a = nb::none(), no_gil);
+  module.def("has_mpi", [] { return World::get().has_mpi(); });
   module.def("mpi_allows_all_threads", [] {
     instance::usable();
-    mpi::start();  // a job of one process has not started MPI, which the caller will use
-    return mpi::allows_all_threads();
+    if (!World::get().has_mpi()) return false;
+    const mpi::Api& api = *World::get().mpi().api;
+    mpi::start(api);  // a job of one process has not started MPI, which the caller will use
+    return mpi::allows_all_threads(api);
   });
   module.def("lead_from_this_thread", [] { instance::usable()->lead_from_this_thread(); });
   module.def("shutdown", [] {

@@ -22,8 +22,8 @@ def mpi_built() -> bool:
 
 
 def mpi_enabled() -> bool:
-    """True from the first `init` on."""
-    return _start.has_started
+    """From the first `init` on, whether the job has an MPI world that the program could use."""
+    return _start.has_started and _core.has_mpi()
 
 
 def mpi_threads_supported() -> bool:

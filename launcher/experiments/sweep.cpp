@@ -110,7 +110,9 @@ Outcome run_trials(const Options& options, SweepState& state, std::vector<TrialR
     say(fmt::format("{} is damaged at line {}; a trial whose result was there runs again",
                     state.path().native(), ranges_text(lines)));
   }
-  const HostShares shares = lay_out_workers(options, left);
+  Options job = options;
+  job.command = {own_path(), kWorkerCommand};
+  const HostShares shares = lay_out_workers(job, left);
   say(fmt::format("{} to run, {} at a time on {}, with logs in {}/logs", counted(left, "trial"),
                   count_ranks(shares), counted(shares.size(), "host"), folder));
   say(describe_sources(entries));
@@ -120,9 +122,8 @@ Outcome run_trials(const Options& options, SweepState& state, std::vector<TrialR
     }
     return {};
   }
-  Options job = with_hosts(options, shares);
+  job = with_hosts(job, shares);
   TrialQueue queue(options, Runner(job).stays_on_this_host(), state, entries);
-  job.command = {own_path(), kWorkerCommand};
   job.variables[kQueueVariable] = queue.connect_info().text();
   job.variables[kTrialRanksVariable] = std::to_string(options.experiments.ranks_per_trial);
   return Runner(job).run(&queue);

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <climits>
 
+#include "common/cpus.hpp"
 #include "common/settings.hpp"
 #include "common/text.hpp"
 #include "launcher/errors.hpp"
@@ -23,6 +24,22 @@ int parse_count(std::string_view text, int least, int most) {
     throw BadInput(fmt::format("{} is not a whole number from {} to {}", cited(text), least, most));
   }
   return *count;
+}
+
+constexpr const char* kTorchrunGroup = "As in torchrun";
+
+/// Returns nothing for a rank on each GPU, which is the default.
+std::optional<int> parse_ranks_per_host(std::string_view text) {
+  if (text == "gpu" || text == "auto") return std::nullopt;
+  return text == "cpu" ? static_cast<int>(own_cpus().size())
+                       : parse_count(text, 1, kMostRanksOnHost);
+}
+
+int parse_host_count(std::string_view text) {
+  const std::vector<std::string_view> limits = split(text, ':');
+  if (limits.size() > 2 || limits.front() != limits.back())
+    throw BadInput("for hosts that come and go, use --min-np and --max-np");
+  return parse_count(limits.front(), 1, kMostRanks);
 }
 
 double parse_seconds(const std::string& text) {
@@ -85,8 +102,10 @@ class FlagParser {
     const bool is_one_job = name == "run" || name == "doctor";
     declare_placement(is_one_job);
     declare_launch();
+    if (name != "doctor") declare_script();
     if (!is_one_job) return;
     declare_recovery();
+    declare_torchrun();
     declare_output();
     for (const Tuning& tuning : tuning_table()) declare(tuning);
     app_.footer("Every other flag of horovodrun is accepted, and says that it has no effect.");
@@ -212,12 +231,18 @@ class FlagParser {
     group_ = "Launching";
     flag("--dry-run", "Print the placement and the command, and start nothing", options_.dry_run);
     flag("--verbose", "Print those too, and all that the launcher says", options_.verbose);
-    flag("--mpi", "Use mpirun, even where there is srun or jsrun", wants_mpirun_)
-        ->excludes(flag("--jsrun", "Use jsrun", wants_jsrun_));
-    value("--mpi-args", "TEXT", "More arguments for mpirun",
-          [this](auto& text) { options_.mpi_arguments = split_shell_words(text); });
+    auto* mpi =
+        flag("--mpi", "Use mpirun, even on one host, or where there is srun", wants_mpirun_);
+    auto* jsrun = flag("--jsrun", "Use jsrun", wants_jsrun_)->excludes(mpi);
+    auto* no_mpi =
+        flag("--no-mpi", "Start a job on one host without MPI, whatever its command", wants_no_mpi_)
+            ->excludes(mpi, jsrun);
+    value("--mpi-args", "TEXT", "More arguments for mpirun", [this](auto& text) {
+      options_.mpi_arguments = split_shell_words(text);
+    })->excludes(no_mpi);
     value("--binding-args", "TEXT", "Arguments that take over the binding of ranks to cores",
-          [this](auto& text) { options_.binding_arguments = split_shell_words(text); });
+          [this](auto& text) { options_.binding_arguments = split_shell_words(text); })
+        ->excludes(no_mpi);
     value("-p,--ssh-port", "N", "Passed to ssh as -p", [this](auto& text) {
       options_.ssh_arguments.insert(options_.ssh_arguments.end(),
                                     {"-p", std::to_string(parse_count(text, 1, 65535))});
@@ -259,6 +284,39 @@ class FlagParser {
         ->expected(2);
   }
 
+  void declare_script() {
+    group_ = kTorchrunGroup;
+    flag("-m,--module", "The command is a Python module", options_.is_module)
+        ->excludes(flag("--no-python", "Put no Python before a .py file", options_.has_no_python));
+  }
+
+  void declare_torchrun() {
+    group_ = kTorchrunGroup;
+    value("--nproc-per-node", "N|gpu|cpu", "Ranks on each host", [this](auto& text) {
+      ranks_per_host_ = parse_ranks_per_host(text);
+    })->excludes("--num-proc", "--slots-per-host");
+    value("--nnodes", "N", "Use the first N hosts", [this](auto& text) {
+      options_.host_count = parse_host_count(text);
+    })->excludes("--host-discovery-script");
+    flag("--standalone", "Use one host", is_standalone_)->excludes("--host-discovery-script");
+    value("--master-addr", "HOST", "Sets MASTER_ADDR",
+          [this](auto& text) { master_["MASTER_ADDR"] = not_empty(text); });
+    value("--master-port", "N", "Sets MASTER_PORT", [this](auto& text) {
+      master_["MASTER_PORT"] = std::to_string(parse_count(text, 1, 65535));
+    });
+    group_ = "";
+    value("--node-rank", "0", "", [](auto& text) {
+      if (text == "0") return;
+      throw BadInput("`roundel run` is started once, and starts the ranks on every host");
+    });
+    for (const std::string name :
+         {"--rdzv-backend", "--rdzv-endpoint", "--rdzv-id", "--rdzv-conf"}) {
+      value(name, "TEXT", "", [this, name](auto& /*text*/) {
+        options_.notes.push_back(name + " has no effect: the ranks meet through `roundel run`");
+      });
+    }
+  }
+
   void declare_output() {
     group_ = "Output and settings";
     value("--output-filename", "DIR", "Also write DIR/rank.N/stdout and stderr",
@@ -294,6 +352,10 @@ class FlagParser {
     std::vector<FlagSpelling> flags;
     for (const CLI::Option* option : app_.get_options()) {
       FlagSpelling& flag = flags.emplace_back(FlagSpelling{{}, option->get_items_expected_min()});
+      // torchrun's flags have none, which keeps horovodrun's abbreviations unambiguous.
+      flag.has_abbreviations = option->get_group() != kTorchrunGroup &&
+                               !option->get_name().starts_with("--rdzv") &&
+                               option->get_name() != "--node-rank";
       for (const std::string& name : option->get_snames()) flag.names.push_back("-" + name);
       for (const std::string& name : option->get_lnames()) flag.names.push_back("--" + name);
     }
@@ -311,20 +373,38 @@ class FlagParser {
     }
     for (Given& one : given_) config.tunings.set(*one.tuning, one.value, std::move(one.name));
     options_.variables = config.tunings.variables();
-    options_.notes = config.tunings.notes();
+    std::ranges::copy(config.tunings.notes(), std::back_inserter(options_.notes));
+    finish_torchrun();
     finish_grace_period();
     finish_recovery();
     if (config.controller == Controller::kGloo) {
-      options_.notes.emplace_back("controller: gloo has no effect: Roundel always uses MPI");
+      options_.notes.emplace_back("controller: gloo has no effect: Roundel never uses Gloo");
     }
     if (wants_mpirun_ || config.controller == Controller::kMpi) {
       options_.launcher_choice = Options::LauncherChoice::kMpirun;
     }
     if (wants_jsrun_) options_.launcher_choice = Options::LauncherChoice::kJsrun;
+    if (wants_no_mpi_) options_.launcher_choice = Options::LauncherChoice::kNoMpi;
     if (options_.tcp) options_.variables["NCCL_IB_DISABLE"] = "1";
     if (options_.interfaces.empty()) return;
     for (const char* name : {"NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"}) {
       options_.variables[name] = fmt::format("{}", fmt::join(options_.interfaces, ","));
+    }
+  }
+
+  void finish_torchrun() {
+    options_.variables.merge(master_);
+    if (is_standalone_ && options_.host_count > 1)
+      throw BadInput("--standalone is for one host, but --nnodes asks for more");
+    if (is_standalone_) options_.host_count = 1;
+    if (!ranks_per_host_) return;
+    options_.slots_per_host = ranks_per_host_;
+    for (Host& host : options_.hosts) {
+      if (host.slots && host.slots < ranks_per_host_) {
+        throw BadInput(fmt::format("--nproc-per-node is {}, but {} has {}", *ranks_per_host_,
+                                   host.name, counted(*host.slots, "slot")));
+      }
+      host.slots.reset();
     }
   }
 
@@ -380,6 +460,10 @@ class FlagParser {
   std::vector<int> cooldown_;
   bool wants_mpirun_ = false;
   bool wants_jsrun_ = false;
+  bool wants_no_mpi_ = false;
+  bool is_standalone_ = false;
+  std::optional<int> ranks_per_host_;
+  Environment master_;
   std::vector<Given> given_;  // applied after the config file, since flags win over it
 };
 

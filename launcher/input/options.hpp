@@ -49,10 +49,12 @@ struct Experiments {
 
 /// Everything that the flags, the host file and the config file ask for. A plain value.
 struct Options {
-  /// The MPI launcher that the user asks for, with --mpi or --jsrun.
-  enum class LauncherChoice : std::uint8_t { kAny, kMpirun, kJsrun };
+  /// The MPI launcher that the user asks for, with --mpi, --jsrun or --no-mpi.
+  enum class LauncherChoice : std::uint8_t { kAny, kMpirun, kJsrun, kNoMpi };
 
   Words command;
+  bool is_module = false;      // the command is a Python module, and its arguments
+  bool has_no_python = false;  // the command is to run as it is, even if it is a .py file
   /// The help or the version, if that is all that was asked for.
   std::string reply;
   bool check_build = false;
@@ -62,6 +64,7 @@ struct Options {
 
   std::optional<int> ranks;
   Hosts hosts;
+  std::optional<int> host_count;  // how many of those, or of the allocation's, to use
   std::string discovery_script;
   std::optional<int> slots_per_host;
   std::vector<int> gpus;  // indices into the GPUs that are visible on each host

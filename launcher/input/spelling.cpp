@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <map>
 #include <optional>
 
@@ -24,12 +25,14 @@ std::optional<FoundFlag> find_flag(std::string name, std::span<const FlagSpellin
       {"-prefix-timestamp", "--prefix-output-with-timestamp"},
       {"-cb", "--check-build"},
   };
+  if (name.starts_with("--")) std::ranges::replace(name, '_', '-');  // torchrun takes either
   if (const auto alias = aliases.find(name); alias != aliases.end()) name = alias->second;
   std::map<const FlagSpelling*, std::string> longer;
   for (const FlagSpelling& flag : flags) {
     for (const std::string& known : flag.names) {
       if (known == name) return FoundFlag{known, flag.values};
-      if (name.size() > 2 && known.starts_with(name)) longer.try_emplace(&flag, known);
+      if (flag.has_abbreviations && name.size() > 2 && known.starts_with(name))
+        longer.try_emplace(&flag, known);
     }
   }
   if (longer.empty()) return {};

@@ -10,6 +10,7 @@ namespace roundel::launcher {
 struct FlagSpelling {
   Words names;  // with their dashes
   int values = 0;
+  bool has_abbreviations = true;
 };
 
 /// A command line, split into Roundel's flags and the user's command. A plain value.

@@ -20,7 +20,7 @@ using enum Tuning::Type;
 
 constexpr std::string_view kTwoLevels = "Roundel always reduces within hosts first, then across";
 constexpr std::string_view kNoAutotune = "Roundel has no autotuner, and its defaults need none";
-constexpr std::string_view kNoGloo = "Roundel always uses MPI, and never Gloo";
+constexpr std::string_view kNoGloo = "Roundel never uses Gloo";
 
 constexpr auto kTunings = std::to_array<Tuning>({
     {"--fusion-threshold-mb", "", "params.fusion_threshold_mb", "FUSION_THRESHOLD", kMebibytes,

@@ -13,16 +13,6 @@
 namespace roundel::launcher {
 namespace {
 
-std::string shell_quoted(std::string_view word) {
-  const auto is_plain = [](unsigned char character) {
-    return std::isalnum(character) != 0 ||
-           std::string_view("_-+=.,:/@%").find(static_cast<char>(character)) !=
-               std::string_view::npos;
-  };
-  if (!word.empty() && std::all_of(word.begin(), word.end(), is_plain)) return std::string(word);
-  return fmt::format("'{}'", fmt::join(split(word, '\''), R"('\'')"));
-}
-
 std::size_t edit_distance(std::string_view from, std::string_view to) {
   std::vector<std::size_t> row(to.size() + 1);
   std::iota(row.begin(), row.end(), 0);
@@ -66,12 +56,6 @@ Words split_shell_words(std::string_view text) {
   }
   if (quote != 0) throw BadInput(fmt::format("{} has a quote that is not closed", cited(text)));
   return words;
-}
-
-std::string join_shell_words(std::span<const std::string> words) {
-  Words quoted(words.size());
-  std::transform(words.begin(), words.end(), quoted.begin(), shell_quoted);
-  return fmt::format("{}", fmt::join(quoted, " "));
 }
 
 std::string cited(std::string_view text) {

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "common/text.hpp"
+
 namespace roundel::launcher {
 
 using Words = std::vector<std::string>;
@@ -12,8 +14,6 @@ using Words = std::vector<std::string>;
 /// Splits as a shell would, honouring quotes and backslashes, but expands nothing. Throws BadInput
 /// for an open quote.
 Words split_shell_words(std::string_view text);
-/// Text that a shell would split into the same words.
-std::string join_shell_words(std::span<const std::string> words);
 
 /// Quotes text for a message: cut short, and with unprintable bytes escaped.
 std::string cited(std::string_view text);

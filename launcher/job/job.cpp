@@ -123,9 +123,10 @@ class Job {
   }
 
   [[nodiscard]] std::string advice() const {
-    if (launch_.mpi_launcher_name != "mpirun") {
+    if (launch_.mpi_launcher_name == "srun" || launch_.mpi_launcher_name == "jsrun") {
       return mpi_launcher_.exit() ? "" : ". Another job step may hold what they need";
     }
+    if (launch_.mpi_launcher_name != "mpirun") return {};
     if (launch_.shares.size() == 1 && launch_.shares[0].host == "localhost") return {};
     return ". Each host needs ssh without a password, and MPI and Roundel at the same paths";
   }

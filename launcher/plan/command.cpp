@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "launcher/local.hpp"
+
 namespace roundel::launcher {
 namespace {
 
@@ -150,6 +152,9 @@ void plan_hydra(const Plan& plan, Command& command) {
   if (is_intel) {
     if (!options.binding_arguments) command.set["I_MPI_PIN"] = "0";
     command.set["I_MPI_JOB_RESPECT_PROCESS_PLACEMENT"] = "0";
+  } else if (plan.shares.size() > 1 || plan.own_host.empty()) {
+    // -genvlist never forwards the last variable of mpirun's environment, which we pass on sorted.
+    command.set["zzz_roundel"] = "1";
   }
   if (!options.ssh_arguments.empty()) {
     const std::string ssh = fmt::format("{}", fmt::join(options.ssh_arguments, " "));
@@ -265,11 +270,15 @@ void plan_jsrun(const Plan& plan, Command& command) {
 Command command_for(const Plan& plan) {
   Command command;
   command.arguments.push_back(plan.mpi_launcher.program);
-  if (plan.allocation.scheduler == Scheduler::kSlurm) prepare_job_step(plan, command);
+  if (plan.allocation.scheduler == Scheduler::kSlurm && plan.mpi_launcher.kind != Kind::kLocal)
+    prepare_job_step(plan, command);
   switch (plan.mpi_launcher.launcher_kind()) {
     case LauncherKind::kHydra: plan_hydra(plan, command); break;
     case LauncherKind::kSrun: plan_srun(plan, command); break;
     case LauncherKind::kJsrun: plan_jsrun(plan, command); break;
+    case LauncherKind::kLocal:
+      append(command.arguments, {kLocalCommand, std::to_string(count_ranks(plan.shares))});
+      break;
     default: plan_open_mpi(plan, command);
   }
   append(command.arguments, plan.task);

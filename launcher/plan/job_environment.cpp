@@ -12,7 +12,8 @@ void refuse_nesting(const LaunchInfo& launch) {
   const bool is_rank =
       launch.launcher_kind == LauncherKind::kSrun || launch.launcher_kind == LauncherKind::kTorchrun
           ? launch.size > 1 || launch.is_roundel_run
-          : launch.offers_mpi() && launch.launcher_kind != LauncherKind::kOtherPmi;
+          : launch.is_roundel_run ||
+                (launch.offers_mpi() && launch.launcher_kind != LauncherKind::kOtherPmi);
   if (!is_rank) return;
   throw BadInput(
       fmt::format("this process is already a task of {}, and each task would start a whole job. "
@@ -57,6 +58,7 @@ Start start_for(const Options& options, const MpiLauncher& mpi_launcher, const E
        }) {
     if (!value_of(job, name).empty()) start.variables[name] = value_of(job, name);
   }
+  if (!mpi_launcher.gives_mpi) start.variables[kRendezvousVariable] = random_token();
   // A rank's standard output is always a terminal, but a pager there could get no keystrokes.
   start.variables["PAGER"] = start.variables["GIT_PAGER"] = "cat";
   if (!terminals.output) start.variables["TERM"] = "dumb";

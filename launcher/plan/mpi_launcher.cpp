@@ -2,8 +2,10 @@
 
 #include <fmt/format.h>
 
+#include "common/mpi_search.hpp"
 #include "common/text.hpp"
 #include "launcher/errors.hpp"
+#include "launcher/installation.hpp"
 #include "launcher/system/process.hpp"
 
 namespace roundel::launcher {
@@ -11,33 +13,23 @@ namespace {
 
 using Kind = MpiLauncher::Kind;
 
-bool suits_the_build(const MpiLauncher& mpirun) {
-  return (mpirun.launcher_kind() == LauncherKind::kHydra) == is_built_with_mpich();
+using Choice = Options::LauncherChoice;
+
+bool has_one_host(const Options& options, const Allocation& allocation) {
+  return (options.hosts.empty() ? allocation.nodes.size() : options.hosts.size()) <= 1;
 }
 
-MpiLauncher ask_mpirun(const std::string& program, const Environment& environment) {
-  const Captured answer = capture({program, "--version"}, environment);
-  return recognise_mpirun(program, answer.output + answer.errors);
-}
-
-/// Intel MPI finds srun's tasks only through Slurm's own PMI library, which has to be named to it.
-std::optional<MpiLauncher> intel_mpirun_in_place_of_srun(const Environment& environment) {
-  if (!is_built_with_mpich() || !value_of(environment, "I_MPI_PMI_LIBRARY").empty()) return {};
-  try {
+MpiLauncher choose_under_slurm(const std::string& srun, const Facts& mpi,
+                               const Environment& environment) {
+  // Intel MPI finds srun's tasks only through Slurm's own PMI library, which has to be named to it.
+  if (value_of(mpi, "mpi").starts_with("Intel") &&
+      value_of(environment, "I_MPI_PMI_LIBRARY").empty()) {
     MpiLauncher mpirun = find_mpirun(environment);
     mpirun.note = "using mpirun, since Intel MPI works under srun only with I_MPI_PMI_LIBRARY set";
-    if (mpirun.kind == Kind::kIntel) return mpirun;
-  } catch (const LaunchError&) {
-    // Some sites, such as Cray's, have only srun.
+    return mpirun;
   }
-  return {};
-}
-
-MpiLauncher choose_under_slurm(const std::string& srun, const Environment& environment) {
-  if (std::optional<MpiLauncher> mpirun = intel_mpirun_in_place_of_srun(environment))
-    return *mpirun;
   if (!value_of(environment, "SLURM_MPI_TYPE").empty()) return {Kind::kSrun, srun};
-  const std::string plugin = is_built_with_mpich() ? "pmi2" : "pmix";
+  const std::string plugin = value_of(mpi, "mpi_family") == "mpich" ? "pmi2" : "pmix";
   const Captured list = capture({srun, "--mpi=list"}, environment);
   if (list.status != 0 || (list.output + list.errors).find(plugin) != std::string::npos) {
     return {.kind = Kind::kSrun, .program = srun, .plugin = plugin};
@@ -55,11 +47,13 @@ LauncherKind MpiLauncher::launcher_kind() const {
     case Kind::kIntel: return LauncherKind::kHydra;
     case Kind::kSrun: return LauncherKind::kSrun;
     case Kind::kJsrun: return LauncherKind::kJsrun;
+    case Kind::kLocal: return LauncherKind::kLocal;
     default: return LauncherKind::kOpenMpi;
   }
 }
 
 std::string_view MpiLauncher::name() const {
+  if (kind == Kind::kLocal) return "the local launcher";
   return kind == Kind::kSrun ? "srun" : kind == Kind::kJsrun ? "jsrun" : "mpirun";
 }
 
@@ -85,60 +79,63 @@ MpiLauncher recognise_mpirun(std::string program, std::string_view version_outpu
   }
   throw LaunchError(fmt::format(
       "{} is not the mpirun of Open MPI, Spectrum MPI, MPICH or Intel MPI: --version printed {}. "
-      "Put one of those first on the PATH, or start the ranks with it yourself",
+      "Put one of those first on the PATH, start the ranks with it yourself, or on one host add "
+      "--no-mpi",
       program, cited(trimmed(version_output))));
 }
 
 MpiLauncher find_mpirun(const Environment& environment) {
-  const std::string folders =
-      fmt::format("{}:{}", value_of(environment, "PATH"), own_path().parent_path().native());
-  std::string program = find_program("mpirun", folders);
-  if (program.empty()) program = find_program("mpiexec", folders);
-  if (program.empty()) {
-    throw LaunchError(
-        fmt::format("there is no mpirun on the PATH. Load the module of the MPI that Roundel "
-                    "was built with, or install it (Debian: {}; conda-forge: {})",
-                    is_built_with_mpich() ? "mpich" : "openmpi-bin",
-                    is_built_with_mpich() ? "mpich" : "openmpi"));
+  const std::vector<std::filesystem::path> mpiruns = find_mpiruns(environment, own_path());
+  if (mpiruns.empty()) {
+    throw LaunchError(fmt::format(
+        "there is no mpirun on the PATH, and a job needs one for other hosts than this, or for "
+        "MPI's flags. {}",
+        kHowToGetMpi));
   }
+  std::filesystem::path program = mpiruns.front();
   // Open MPI takes the folder above its own for its prefix, and refuses "/". On most systems /bin
   // is a symbolic link, so it is resolved.
-  if (const std::filesystem::path path(program); path.parent_path() == "/bin") {
-    program = std::filesystem::canonical(path.parent_path()) / path.filename();
-  }
-  MpiLauncher first = ask_mpirun(program, environment);
-  if (suits_the_build(first)) return first;
-  // Debian installs both families side by side.
-  const std::string sibling =
-      find_program(is_built_with_mpich() ? "mpirun.mpich" : "mpirun.openmpi",
-                   std::filesystem::path(program).parent_path().native());
-  if (!sibling.empty()) return ask_mpirun(sibling, environment);
-  first.note = fmt::format(
-      "{} is {}'s, but Roundel was built with {}, so init() will fail. Put that MPI first on the "
-      "PATH. {}",
-      program, first.version, is_built_with_mpich() ? "MPICH" : "Open MPI", kHowToRebuild);
-  return first;
+  if (program.parent_path() == "/bin")
+    program = canonical(program.parent_path()) / program.filename();
+  const Captured answer = capture({program, "--version"}, environment);
+  return recognise_mpirun(program, answer.output + answer.errors);
 }
 
 MpiLauncher choose_mpi_launcher(const Options& options, const Allocation& allocation,
-                                const Environment& environment) {
+                                const Environment& environment, bool stays_on_this_host) {
   const std::string_view folders = value_of(environment, "PATH");
+  const Choice choice = options.launcher_choice;
   const bool is_lsf = allocation.scheduler == Scheduler::kLsf;
   const std::string jsrun = is_lsf ? find_program("jsrun", folders) : "";
-  if (options.launcher_choice == Options::LauncherChoice::kJsrun) {
+  if (choice == Choice::kJsrun) {
     if (!is_lsf) throw BadInput("--jsrun works only inside an LSF job, and this is none");
     if (jsrun.empty()) throw LaunchError("there is no jsrun on the PATH");
     return {Kind::kJsrun, jsrun};
   }
-  if (options.launcher_choice == Options::LauncherChoice::kAny && allocation.holds(options.hosts)) {
-    if (!jsrun.empty()) return {Kind::kJsrun, jsrun};
-    // These flags hold arguments of mpirun's, which is what horovodrun uses under Slurm.
-    if (allocation.scheduler == Scheduler::kSlurm && options.mpi_arguments.empty() &&
-        !options.binding_arguments) {
-      const std::string srun = find_program("srun", folders);
-      if (!srun.empty()) return choose_under_slurm(srun, environment);
-    }
+  const bool is_in_allocation = allocation.holds(options.hosts);
+  if (choice == Choice::kAny && is_in_allocation && !jsrun.empty()) return {Kind::kJsrun, jsrun};
+  // These flags hold arguments of mpirun's, which is what horovodrun uses under Slurm.
+  if (choice == Choice::kMpirun ||
+      (choice == Choice::kAny && (!options.mpi_arguments.empty() || options.binding_arguments))) {
+    return find_mpirun(environment);
   }
+  const bool is_one_host = has_one_host(options, allocation);
+  const auto does_without = [&](const std::function<bool()>& has_mpi) {
+    return is_one_host &&
+           (choice == Choice::kNoMpi || !has_mpi() || !may_call_mpi(options.command, environment));
+  };
+  const bool is_slurm = allocation.scheduler == Scheduler::kSlurm && is_in_allocation;
+  const std::string srun = is_slurm ? find_program("srun", folders) : "";
+  if (!srun.empty()) {
+    const Facts mpi = ask_about_mpi(environment);
+    if (does_without([&] { return mpi.contains("mpi"); }))
+      return {.kind = Kind::kSrun, .program = srun, .plugin = "none", .gives_mpi = false};
+    if (choice != Choice::kNoMpi) return choose_under_slurm(srun, mpi, environment);
+  } else if (stays_on_this_host &&
+             does_without([&] { return !find_mpiruns(environment, own_path()).empty(); })) {
+    return {.kind = Kind::kLocal, .program = own_path(), .gives_mpi = false};
+  }
+  if (choice == Choice::kNoMpi) throw BadInput("--no-mpi is for a job on this host alone");
   return find_mpirun(environment);
 }
 

@@ -106,6 +106,12 @@ int count_usable_cores(const Start& start, const Resources& resources, int ranks
   return std::min(cores, resources.quota.value_or(cores));
 }
 
+/// Makes MPI_Init fail, where it would give each rank a world of its own. Each family quotes the
+/// value that it cannot use.
+void forbid_mpi(Environment& environment) {
+  environment["OMPI_MCA_pml"] = environment["PMI_PORT"] = "MPI_needs_roundel_run_--mpi";
+}
+
 }  // namespace
 
 std::string select_gpus(const std::vector<int>& wanted, const Words& visible) {
@@ -141,6 +147,7 @@ RankSetup plan_rank_setup(const Start& start, const LaunchInfo& launch, const Re
   set_both("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", launch.local_rank);
   set_both("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", launch.local_size);
   environment.try_emplace("PYTHONUNBUFFERED", "1");
+  if (environment.contains(kRendezvousVariable) && launch.size > 1) forbid_mpi(environment);
 
   if (!start.gpus.empty()) {
     // Number the GPUs as nvidia-smi does.

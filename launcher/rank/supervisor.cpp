@@ -8,6 +8,7 @@
 #include <csignal>
 #include <ranges>
 
+#include "common/mpi_search.hpp"
 #include "common/text.hpp"
 #include "launcher/errors.hpp"
 #include "launcher/job/listener.hpp"
@@ -45,6 +46,15 @@ Resources find_resources(const Start& start, const Environment& environment) {
           .quota = cpu_quota(),
           .gpus = start.gpus.empty() ? Words() : find_gpus(environment),
           .usable_gpus = usable_gpus(topology.gpus)};
+}
+
+/// By itself mpi4py prefers the library of a wheel, even under the site's mpirun.
+void give_mpi4py_our_library(Environment& environment) {
+  if (!LaunchInfo::of(environment).offers_mpi()) return;
+  Words files;
+  for (MpiCandidate& candidate : list_mpi_candidates(environment, own_path()))
+    files.push_back(std::move(candidate.file));
+  environment.try_emplace("MPI4PY_LIBMPI", fmt::format("{}", fmt::join(files, ":")));
 }
 
 bool lacks_shared_folder(const Environment& environment) {
@@ -129,6 +139,7 @@ class Supervisor {
     RankSetup setup =
         plan_rank_setup(start, origin_, find_resources(start, environment_), environment_);
     if (!setup.cpus.empty()) pin_to(setup.cpus);
+    give_mpi4py_our_library(setup.environment);
     setup.environment[kSupervisorVariable] = milestones_.address();
     if (origin_.local_rank == 0 && !start.folder.empty() &&
         access(start.folder.c_str(), X_OK) != 0) {

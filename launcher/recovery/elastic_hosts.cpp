@@ -75,6 +75,7 @@ void Discovery::read(const Captured& answer) {
 
 Options with_hosts(Options options, const HostShares& shares) {
   options.hosts.clear();
+  options.host_count.reset();
   for (const HostShare& share : shares) options.hosts.push_back({share.host, share.ranks});
   options.ranks = count_ranks(shares);
   return options;

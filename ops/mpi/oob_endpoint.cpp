@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <mutex>
 
+#include "roundel/types.hpp"
+
 namespace roundel::mpi {
 namespace {
 
@@ -12,29 +14,17 @@ constexpr int kHighestTag = 32767;  // the least MPI_TAG_UB that the standard al
 std::mutex finalising;
 bool is_mpi_finalised = false;  // guarded by `finalising`
 
-int note_finalising(MPI_Comm /*self*/, int /*key*/, void* /*value*/, void* /*state*/) {
+void note_finalising() {
   const std::lock_guard lock(finalising);
   is_mpi_finalised = true;
-  return MPI_SUCCESS;
-}
-
-/// A request that fails counts as ended. Its message is lost, and the peer appears to be silent.
-bool has_ended(MPI_Request& request) {
-  int flag = 0;
-  return MPI_Test(&request, &flag, MPI_STATUS_IGNORE) != MPI_SUCCESS || flag != 0;
 }
 
 }  // namespace
 
-OobEndpoint::OobEndpoint(MPI_Comm world, OobQueue queue)
-    : world_(world), tag_(kHighestTag - static_cast<int>(queue)) {
-  // MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF.
+OobEndpoint::OobEndpoint(const Api& api, Comm world, OobQueue queue)
+    : api_(&api), world_(world), tag_(kHighestTag - static_cast<int>(queue)) {
   static std::once_flag once;
-  std::call_once(once, [] {
-    int key = MPI_KEYVAL_INVALID;
-    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, note_finalising, &key, nullptr);
-    MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr);
-  });
+  std::call_once(once, [&api] { api.before_finalising(note_finalising); });
 }
 
 OobEndpoint::~OobEndpoint() {
@@ -53,30 +43,41 @@ void OobEndpoint::send_oob(int to, std::string text) {
   if (is_mpi_finalised) return;
   has_sent_ = true;
   auto& [message, request] = outgoing_.emplace_back(InFlight{{to, std::move(text)}});
-  MPI_Isend(message.text.data(), static_cast<int>(message.text.size()), MPI_BYTE, to, tag_, world_,
-            &request);
+  try {
+    request = api_->send(world_, to, tag_, std::as_bytes(std::span(message.text)));
+  } catch (const CollectiveError&) {
+    outgoing_.pop_back();
+  }
+}
+
+bool OobEndpoint::has_ended(InFlight& entry) const {
+  try {
+    return api_->test(entry.request, entry.message.peer);
+  } catch (const CollectiveError&) {
+    return true;
+  }
+}
+
+void OobEndpoint::post_receives() {
+  try {
+    while (const std::optional<Envelope> next = api_->probe(world_, std::nullopt, tag_)) {
+      auto& [message, request] =
+          incoming_.emplace_back(InFlight{{next->source, std::string(next->size, '\0')}});
+      request = api_->receive(world_, message.peer, tag_,
+                              std::as_writable_bytes(std::span(message.text)));
+    }
+  } catch (const CollectiveError&) {
+    if (!incoming_.empty() && !incoming_.back().request) incoming_.pop_back();
+  }
 }
 
 std::optional<OobMessage> OobEndpoint::receive_oob() {
   const std::lock_guard lock(finalising);
   if (is_mpi_finalised) return std::nullopt;
-  outgoing_.remove_if([](InFlight& entry) { return has_ended(entry.request); });
-  int arrived = 0;
-  MPI_Status status;
-  while (MPI_Iprobe(MPI_ANY_SOURCE, tag_, world_, &arrived, &status) == MPI_SUCCESS &&
-         arrived != 0) {
-    int length = 0;
-    MPI_Get_count(&status, MPI_BYTE, &length);
-    auto& [message, request] = incoming_.emplace_back(
-        InFlight{{status.MPI_SOURCE, std::string(static_cast<std::size_t>(length), '\0')}});
-    if (MPI_Irecv(message.text.data(), length, MPI_BYTE, message.peer, tag_, world_, &request) !=
-        MPI_SUCCESS) {
-      incoming_.pop_back();
-      break;
-    }
-  }
-  const auto whole = std::find_if(incoming_.begin(), incoming_.end(),
-                                  [](InFlight& entry) { return has_ended(entry.request); });
+  const auto is_over = [this](InFlight& entry) { return has_ended(entry); };
+  outgoing_.remove_if(is_over);
+  post_receives();
+  const auto whole = std::ranges::find_if(incoming_, is_over);
   if (whole == incoming_.end()) return std::nullopt;
   OobMessage message = std::move(whole->message);
   incoming_.erase(whole);

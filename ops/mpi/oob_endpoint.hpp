@@ -1,10 +1,9 @@
 // Out-of-band messages over MPI.
 #pragma once
 
-#include <mpi.h>
-
 #include <list>
 
+#include "ops/mpi/api.hpp"
 #include "ops/transport.hpp"
 
 namespace roundel::mpi {
@@ -13,7 +12,7 @@ namespace roundel::mpi {
 /// Transport's threading rule applies.
 class OobEndpoint {
  public:
-  OobEndpoint(MPI_Comm world, OobQueue queue);
+  OobEndpoint(const Api& api, Comm world, OobQueue queue);
   OobEndpoint(const OobEndpoint&) = delete;
   OobEndpoint& operator=(const OobEndpoint&) = delete;
   ~OobEndpoint();
@@ -28,14 +27,19 @@ class OobEndpoint {
   /// A message, and the request that is sending or receiving it.
   struct InFlight {
     OobMessage message;
-    MPI_Request request = MPI_REQUEST_NULL;
+    std::optional<Request> request{};
   };
 
   /// The messages that destroyed endpoints left in flight. MPI may still access their text, so they
   /// are never freed.
   static std::list<InFlight>& unfinished();
 
-  MPI_Comm world_;
+  /// A request that fails counts as ended. Its message is lost, and the peer appears to be silent.
+  bool has_ended(InFlight& entry) const;
+  void post_receives();
+
+  const Api* api_;
+  Comm world_;
   int tag_;
   std::list<InFlight> outgoing_;
   std::list<InFlight> incoming_;

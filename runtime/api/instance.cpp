@@ -8,11 +8,9 @@
 #include <utility>
 
 #include "common/launch_info.hpp"
-#include "common/loopback.hpp"
 #include "common/milestone.hpp"
-#include "ops/net/lone_transport.hpp"
 #include "runtime/base/threads.hpp"
-#include "runtime/startup/watch.hpp"
+#include "runtime/startup/world.hpp"
 
 namespace roundel::instance {
 namespace {
@@ -21,8 +19,8 @@ using Stage = StartupWatch::Stage;
 
 constexpr StartupWatch::Seconds kFirstWarning{30};
 
-// Refuses init() in a child of a rank. A child inherits the launcher's variables, and MPI would
-// abort the job if a second process claimed the same rank.
+// Refuses init() in a child of a rank. A child inherits the launcher's variables, and the job
+// would fail if a second process claimed the same rank.
 void claim_rank(const Environment& environment) {
   constexpr const char* kOwner = "_ROUNDEL_RANK_PROCESS";
   const std::string self = std::to_string(getpid());
@@ -35,17 +33,6 @@ void claim_rank(const Environment& environment) {
   }
 }
 
-// Open MPI 4 aborts in MPI_Init, with advice to rebuild it, unless it has Slurm's old libpmi.
-void warn_of_missing_pmi(const Environment& environment, const LaunchInfo& launch, const Log& log) {
-  if (launch.launcher_kind == LauncherKind::kSrun && launch.local_rank == 0 &&
-      !environment.contains("PMIX_RANK") && !environment.contains("PMI_RANK") &&
-      mpi::library_name().starts_with("Open MPI v4")) {
-    log.write(Log::Level::kWarning,
-              "srun has given MPI no way to find the other tasks, and Open MPI may now abort. Use "
-              "`srun --mpi=pmix`, or `roundel run`");
-  }
-}
-
 StartupWatch::Reporter report_slow_start(Settings settings, int rank) {
   settings.log_level = static_cast<std::size_t>(Log::Level::kWarning);  // a hang is never silent
   return [log = Log(settings, rank)](const std::string& message, bool is_past_limit) {
@@ -55,50 +42,35 @@ StartupWatch::Reporter report_slow_start(Settings settings, int rank) {
   };
 }
 
-/// Starts MPI if the launch calls for it, and builds the Runtime. It is collective and blocking.
+/// Connects to the other ranks, and builds the Runtime. It is collective and blocking.
 /// `threads` is as for RankResources::of_this_process(). The use of the hardware is examined only
 /// if `is_first`. After ROUNDEL_START_TIMEOUT it ends the process, since MPI_Init cannot be
 /// cancelled.
 std::shared_ptr<Runtime> init_runtime(const Environment& environment, const WaitOptions& options,
-                                      int threads, const mpi::Membership& membership,
-                                      bool is_first) {
+                                      int threads, const Membership& membership, bool is_first) {
   const LaunchInfo launch = LaunchInfo::of(environment);
   const SupervisorClient supervisor(environment);
-  const bool was_started = mpi::is_started();
-  if (membership.communicator && !was_started) {
-    throw UsageError("comm is a communicator of another MPI library than Roundel's, which is " +
-                     mpi::library_name() +
-                     "; build mpi4py for that one: pip install --no-binary mpi4py mpi4py");
-  }
-  const bool uses_mpi = was_started || launch.offers_mpi() || !membership.is_default();
   std::optional<StartupWatch> watch;
-  std::unique_ptr<Transport> transport;
-  if (uses_mpi) {
+  if (launch.offers_mpi() || !launch.rendezvous.empty()) {
     claim_rank(environment);
     supervisor.report(Milestone::kInInit);
     const Settings settings = Settings::read(environment);
     watch.emplace(kFirstWarning, StartupWatch::Seconds(settings.start_timeout),
                   report_slow_start(settings, launch.rank));
-    if (!was_started) warn_of_missing_pmi(environment, launch, Log(settings, launch.rank));
-    for (const auto& [name, value] : loopback_variables(launch, environment)) {
-      setenv(name.c_str(), value.c_str(), 1);  // NOLINT(concurrency-mt-unsafe): as MPI_Init does
-    }
-    mpi::start(settings.mpi_threads_disable == 0);
-    watch->enter(was_started ? Stage::kOtherRanks : Stage::kFirstMessages);
-    transport = mpi::connect(options.check_interrupt, membership);
-    watch->enter(Stage::kSetUp);
-  } else {
-    // MPI_Init takes a good part of a second and may fork a daemon.
-    transport = std::make_unique<net::LoneTransport>();
   }
+  const auto enter = [&watch](Stage stage) { watch ? watch->enter(stage) : void(); };
+  std::unique_ptr<Transport> transport;
+  try {
+    transport = World::get().connect(membership, options.check_interrupt, enter);
+  } catch (const CannotStartAgain&) {
+    supervisor.report(Milestone::kPeerFailed);  // so that the rank which has gone gets the blame
+    throw;
+  }
+  enter(Stage::kSetUp);
   const Placement placement = Placement::of(transport->rank(), transport->hosts());
-  const int world_size = uses_mpi ? mpi::world_size() : 1;
-  if (launch.size > 1 && world_size == 1) {
-    throw CollectiveError(explain_lone_tasks(launch, mpi::library_name()));
-  }
-  // A job on a subset of MPI's world is not examined: it cannot tell what else is on its hosts.
+  // A job on a subset of the world is not examined: it cannot tell what else is on its hosts.
   const Findings findings =
-      is_first && placement.size == world_size
+      is_first && placement.size == World::get().size()
           ? examine(RankResources::of_this_process(environment, placement.local_size, threads))
           : Findings();
   auto runtime =
@@ -174,7 +146,7 @@ void exit_after_grace(const Environment& environment, int status) {
 
 }  // namespace
 
-void start(const WaitOptions& options, int threads, const mpi::Membership& membership) {
+void start(const WaitOptions& options, int threads, const Membership& membership) {
   refuse_forked_child();
   const std::lock_guard starting(state().lifecycle);
   if (is_running()) return;

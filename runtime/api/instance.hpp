@@ -2,15 +2,14 @@
 // may call anything.
 #pragma once
 
-#include "ops/mpi/mpi_transport.hpp"
+#include "ops/membership.hpp"
 #include "runtime/api/runtime.hpp"
 
 namespace roundel::instance {
 
 /// Starts the runtime, unless it is running. It is collective and blocking. `threads` is how many
 /// threads the framework computes with, or 0 if that is not known.
-void start(const WaitOptions& options = {}, int threads = 0,
-           const mpi::Membership& membership = {});
+void start(const WaitOptions& options = {}, int threads = 0, const Membership& membership = {});
 /// Shuts the runtime down, if it is running.
 void stop(const WaitOptions& options = {});
 

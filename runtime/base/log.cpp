@@ -1,11 +1,23 @@
 #include "runtime/base/log.hpp"
 
-// spdlog is used header-only, so that a wheel does not need its shared library.
-#undef SPDLOG_COMPILED_LIB
-#include <spdlog/logger.h>
-#include <spdlog/sinks/stdout_sinks.h>
+#include <fmt/chrono.h>
+#include <fmt/format.h>
+
+#include <cstdio>
+#include <mutex>
 
 namespace roundel {
+namespace {
+
+std::string time_of_day() {
+  std::timespec now{};
+  std::timespec_get(&now, TIME_UTC);
+  std::tm local{};
+  localtime_r(&now.tv_sec, &local);
+  return fmt::format("[{:%T}.{:03}] ", local, now.tv_nsec / 1'000'000);
+}
+
+}  // namespace
 
 /// The log's record of the warnings that it has given.
 struct Log::Warnings {
@@ -15,18 +27,19 @@ struct Log::Warnings {
   std::vector<std::string> messages;
 };
 
-// The logger stays out of spdlog's registry, which belongs to the program.
 Log::Log(const Settings& settings, int rank)
     : least_(static_cast<Level>(settings.log_level)),
-      logger_(std::make_shared<spdlog::logger>("roundel rank " + std::to_string(rank),
-                                               std::make_shared<spdlog::sinks::stderr_sink_mt>())),
-      warnings_(std::make_shared<Warnings>()) {
-  logger_->set_level(static_cast<spdlog::level::level_enum>(least_));
-  logger_->set_pattern(settings.log_hide_time != 0 ? "[%n] %l: %v" : "[%T.%e] [%n] %l: %v");
-}
+      rank_(rank),
+      shows_time_(settings.log_hide_time == 0),
+      warnings_(std::make_shared<Warnings>()) {}
 
 void Log::write(Level level, std::string_view message) const {
-  logger_->log(static_cast<spdlog::level::level_enum>(level), "{}", message);
+  if (shows(level)) {
+    const std::string line =
+        fmt::format("{}[roundel rank {}] {}: {}\n", shows_time_ ? time_of_day() : "", rank_,
+                    kLogLevels[static_cast<std::size_t>(level)], message);
+    std::fwrite(line.data(), 1, line.size(), stderr);
+  }
   if (level != Level::kWarning) return;
   const std::lock_guard lock(warnings_->mutex);
   if (warnings_->messages.size() < Warnings::kMost) warnings_->messages.emplace_back(message);

@@ -6,10 +6,6 @@
 
 #include "common/settings.hpp"
 
-namespace spdlog {
-class logger;  // NOLINT(readability-identifier-naming): spdlog's name
-}
-
 namespace roundel {
 
 /// Writes lines to standard error, tagged with the rank. Any thread may call anything.
@@ -30,7 +26,8 @@ class Log {
   struct Warnings;
 
   Level least_;
-  std::shared_ptr<spdlog::logger> logger_;
+  int rank_;
+  bool shows_time_;
   std::shared_ptr<Warnings> warnings_;
 };
 

@@ -20,6 +20,7 @@
 #include "ops/nccl/device.hpp"
 #include "runtime/api/instance.hpp"
 #include "runtime/doctor/allreduce_check.hpp"
+#include "runtime/startup/world.hpp"
 
 namespace roundel::doctor {
 namespace {
@@ -49,18 +50,34 @@ void add_gpu_facts(const Environment& environment, Environment& facts) {
   }
 }
 
-/// Lists what `roundel --check-build` can learn only from a program that links the runtime, as
-/// lines of the form name=value. It starts neither MPI nor a CUDA context.
-std::string list_facts(const Environment& environment) {
-  Environment facts{{"mpi", mpi::library_name()}, {"simd", cpu::simd_target()}};
+Environment mpi_facts() {
+  try {
+    const MpiLibrary& library = World::get().mpi();
+    return {{"mpi", library.name()},
+            {"mpi_family", library.family == MpiFamily::kMpich ? "mpich" : "openmpi"},
+            {"mpi_library", library.file},
+            {"mpi_reason", library.reason}};
+  } catch (const CollectiveError& error) {
+    return {{"mpi_problem", error.what()}};
+  }
+}
+
+/// What `roundel --check-build` can learn only from a program that links the runtime. It starts
+/// neither MPI nor a CUDA context.
+Environment all_facts(const Environment& environment) {
+  Environment facts = mpi_facts();
+  facts["simd"] = cpu::simd_target();
   try {
     add_gpu_facts(environment, facts);
   } catch (const CollectiveError& error) {
     facts["nccl_problem"] = error.what();
   }
-  std::string lines;
-  for (const auto& [name, value] : facts) lines += fmt::format("{}={}\n", name, value);
-  return lines;
+  return facts;
+}
+
+int print_facts(const Environment& facts) {
+  for (const auto& [name, value] : facts) fmt::print("{}={}\n", name, value);
+  return 0;
 }
 
 /// One string for each rank, or for each line.
@@ -78,11 +95,14 @@ std::string tabulate(const Texts& rows) {
   return in_columns(table);
 }
 
-std::string describe_mpi() {
-  const std::string transport = mpi::transport_name();
-  return fmt::format("MPI: {}{}, with MPI_THREAD_{}\n", mpi::library_name(),
+std::string describe_mpi(const LaunchInfo& launch) {
+  if (!launch.offers_mpi()) return "MPI: none, since the ranks of one host need none\n";
+  const MpiLibrary& library = World::get().mpi();
+  const std::string transport = mpi::transport_name(*library.api);
+  return fmt::format("MPI: {}{}, with MPI_THREAD_{}\nMPI library: {}\n", library.name(),
                      transport.empty() ? "" : " over " + transport,
-                     mpi::allows_all_threads() ? "MULTIPLE" : "SERIALIZED");
+                     mpi::allows_all_threads(*library.api) ? "MULTIPLE" : "SERIALIZED",
+                     library.origin());
 }
 
 /// `roundel doctor`, as one rank runs it. Rank 0 prints where the ranks run, the results of some
@@ -106,7 +126,7 @@ class Checkup {
     Texts rows = gather(own_row(device, tries_gpus));
     rows.insert(rows.begin(), "rank\thost\tlocal rank\tcores\tGPU\tdata path");
     print(tabulate(rows) + "\n");
-    if (mpi::is_started()) print(describe_mpi());
+    print(describe_mpi(LaunchInfo::of(environment)));
 
     bool is_right = report_allreduces("CPU", kHost);
     if (tries_gpus) is_right = report_allreduces("GPU", device) && is_right;
@@ -209,8 +229,8 @@ int run_command(const std::vector<std::string>& arguments) {
   constexpr std::string_view kNccl = "--nccl=";
   const Environment environment = current_environment();
   for (const std::string& argument : arguments) {
-    if (argument == "--facts")
-      return std::fputs(list_facts(environment).c_str(), stdout) < 0 ? 1 : 0;
+    if (argument == "--facts") return print_facts(all_facts(environment));
+    if (argument == "--mpi-facts") return print_facts(mpi_facts());
     if (!argument.starts_with(kNccl))
       throw UsageError("this program is for `roundel doctor` to start");
     // Load NCCL as importing PyTorch would. If that fails, the runtime's own search says why.

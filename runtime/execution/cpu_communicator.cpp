@@ -42,9 +42,9 @@ struct CommunicatorBuilder {
                                            context.settings.shm_chunk_size);
   }
 
-  [[nodiscard]] CpuCommunicator through_mpi() const {
+  [[nodiscard]] CpuCommunicator through_messages() const {
     return {tree(ranks, TagPurpose::kControl), direct(ranks, TagPurpose::kData), ranks.size() > 1,
-            ranks.size() > 1 ? "MPI" : "no transport"};
+            ranks.size() > 1 ? context.transport->name() : "no transport"};
   }
 
   static CpuCommunicator through_memory(const std::shared_ptr<shm::Lockstep>& host) {
@@ -112,7 +112,7 @@ Task connect(const RankContext& context, int process_set, const std::vector<int>
     co_await context.share_segment(process_set, ranks, size, segment);
   }
   if (!context.liveness_table || !segment) {
-    cpu = build.through_mpi();
+    cpu = build.through_messages();
   } else if (hosts.members_on.size() == 1) {
     cpu = CommunicatorBuilder::through_memory(build.lockstep(*context.liveness_table, segment));
   } else {

@@ -1,4 +1,5 @@
-// Chooses and builds a process set's control channel and CPU back end: shared memory, MPI, or both.
+// Chooses and builds a process set's control channel and CPU back end: shared memory, messages,
+// or both.
 #pragma once
 
 #include "ops/backend.hpp"
@@ -14,7 +15,7 @@ namespace roundel {
 struct CpuCommunicator {
   std::unique_ptr<ControlChannel> channel;
   std::unique_ptr<Backend> backend;
-  /// Whether MPI is involved. An MPI message rings no doorbell, so a waiting thread has to poll.
+  /// Whether messages are involved. They ring no doorbell, so a waiting thread has to poll.
   bool needs_polling = true;
   std::string_view path;  // the transport in words, for logs and the timeline
 };

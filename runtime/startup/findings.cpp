@@ -120,15 +120,30 @@ Findings examine(const RankResources& resources) {
   return findings;
 }
 
-std::string explain_lone_tasks(const LaunchInfo& launch, std::string_view library) {
+std::string explain_lone_tasks(const LaunchInfo& launch, std::string_view library,
+                               std::span<const std::string> command) {
+  const std::string line = join_shell_words(command);
+  if (!launch.rendezvous.empty()) {
+    return fmt::format(
+        "comm is an MPI communicator, but this job has no MPI world. Start it with: roundel run "
+        "--mpi -np {} {}",
+        launch.size, line);
+  }
+  if (launch.launcher_kind == LauncherKind::kTorchrun && launch.local_size > 0) {
+    return fmt::format(
+        "torchrun has started this job on several hosts, and across hosts Roundel needs MPI's "
+        "launcher. In place of all the torchruns, run this once; in a batch job, leave out -H: "
+        "roundel run -H HOST,HOST... --nproc-per-node {} {}",
+        launch.local_size, line);
+  }
   if (!launch.offers_mpi()) {
     return fmt::format(
-        "{} says that there are {} processes, but no MPI launcher started them, so each would "
-        "train alone. Start the job with `roundel run -np {} COMMAND`, which sets RANK and "
-        "WORLD_SIZE too; for one process, unset those",
-        name_of(launch.launcher_kind), launch.size, launch.size);
+        "{} says that there are {} processes, but no launcher that Roundel knows started them, so "
+        "each would train alone. For one process, unset RANK and WORLD_SIZE. Otherwise start the "
+        "job with this, which sets them too: roundel run -np {} {}",
+        name_of(launch.launcher_kind), launch.size, launch.size, line);
   }
-  std::string fix = fmt::format("Put that MPI's own mpirun first on the PATH. {}", kHowToRebuild);
+  std::string fix = "Use that MPI's own mpirun, or name the launcher's in ROUNDEL_MPI_LIBRARY";
   if (launch.launcher_kind == LauncherKind::kSrun) {
     fix = fmt::format("Use `srun --mpi={}` (see `srun --mpi=list`), or `roundel run --mpi`",
                       library.starts_with("Open MPI") ? "pmix" : "pmi2");
@@ -136,12 +151,22 @@ std::string explain_lone_tasks(const LaunchInfo& launch, std::string_view librar
       fix += ". Under srun, Intel MPI also needs I_MPI_PMI_LIBRARY to name Slurm's libpmi2.so";
     }
   } else if (launch.launcher_kind == LauncherKind::kJsrun) {
-    fix = fmt::format("Load the module of Spectrum MPI, and build with it. {}", kHowToRebuild);
+    fix = "Load the module of Spectrum MPI";
   }
   return fmt::format(
-      "{} started {} tasks, but MPI gives a world of 1, so each would train alone: Roundel's MPI, "
-      "{}, cannot talk to it. {}",
+      "{} started {} tasks, but MPI gives a world of 1, so each would train alone: {} cannot talk "
+      "to it. {}",
       name_of(launch.launcher_kind), launch.size, library, fix);
+}
+
+std::string explain_mixed_families(const LaunchInfo& launch, std::string_view library,
+                                   std::string_view origin) {
+  return fmt::format(
+      "{} started this job, and needs a library of {}'s family, but the library is {}: {}. Start "
+      "the job with that library's mpirun, or name the launcher's library in ROUNDEL_MPI_LIBRARY, "
+      "and for mpi4py in MPI4PY_LIBMPI",
+      name_of(launch.launcher_kind),
+      launch.launcher_kind == LauncherKind::kHydra ? "MPICH" : "Open MPI", library, origin);
 }
 
 }  // namespace roundel

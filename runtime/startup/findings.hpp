@@ -1,6 +1,7 @@
 // The checks in init() for ways of launching a job that waste the hardware, each with its fix.
 #pragma once
 
+#include <span>
 #include "common/launch_info.hpp"
 
 namespace roundel {
@@ -31,6 +32,10 @@ Findings examine(const RankResources& resources);
 
 /// The error message for when a launcher started `launch.size` tasks, but each has a world of size
 /// 1. `library` is the MPI library's name.
-std::string explain_lone_tasks(const LaunchInfo& launch, std::string_view library);
+std::string explain_lone_tasks(const LaunchInfo& launch, std::string_view library,
+                               std::span<const std::string> command);
+/// The error for an MPI library that is not of the launcher's family.
+std::string explain_mixed_families(const LaunchInfo& launch, std::string_view library,
+                                   std::string_view origin);
 
 }  // namespace roundel

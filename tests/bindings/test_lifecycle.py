@@ -155,15 +155,12 @@ def test_calls_before_init_say_so():
             call()
 
 
-def test_a_lone_process_does_not_start_mpi():
+def test_a_lone_process_does_not_load_mpi():
     source = """
-        import ctypes
         hvd.init()
-        started = ctypes.c_int(-1)
-        ctypes.CDLL(sys.modules["roundel._core"].__file__).MPI_Initialized(ctypes.byref(started))
-        print(hvd.size(), started.value)
+        print(hvd.size(), "libmpi" in open("/proc/self/maps").read())
     """
-    assert launch.succeed(script(1, source)) == "1 0\n"
+    assert launch.succeed(script(1, source)) == "1 False\n"
 
 
 def test_a_malformed_setting_is_named_and_can_be_corrected():

@@ -42,10 +42,6 @@ def test_pytorchs_own_count_of_threads_is_the_one_that_counts():
     [
         ({"RANK": 0, "WORLD_SIZE": 3}, "WORLD_SIZE says that there are 3 processes"),
         (
-            {"RANK": 0, "WORLD_SIZE": 2, "TORCHELASTIC_RUN_ID": "x"},
-            "torchrun says that there are 2",
-        ),
-        (
             {"SLURM_STEP_NUM_TASKS": 4, "SLURM_PROCID": 0},
             "srun started 4 tasks, but MPI gives a world of 1",
         ),

@@ -14,12 +14,13 @@ class Place:
     """Where `roundel run` puts three ranks: here, or on a namespace host each."""
 
     hosts: Network | None
+    starter: str = "--mpi"
 
     def host_of(self, rank):
         return f"host{rank}" if self.hosts else r"\S+"
 
     def start(self, *arguments, flags=(), **variables):
-        command = [launch.ROUNDEL, "run", *flags]
+        command = [launch.ROUNDEL, "run", self.starter, *flags]
         variables = {"PYTHONPATH": launch.ROOT / "tests", "OMP_NUM_THREADS": 1, **variables}
         if self.hosts is None:
             return launch.start([*command, "-np", 3, sys.executable, *arguments], variables)
@@ -36,9 +37,9 @@ def hosts(tmp_path_factory):
         yield made
 
 
-@pytest.fixture
-def one_host():
-    return Place(None)
+@pytest.fixture(params=["--no-mpi", pytest.param("--mpi", marks=pytest.mark.full)])
+def one_host(request):
+    return Place(None, request.param)
 
 
 @pytest.fixture
@@ -46,6 +47,8 @@ def three_hosts(hosts):
     return Place(hosts)
 
 
-@pytest.fixture(params=["one_host", "three_hosts"])
+@pytest.fixture(params=["--no-mpi", pytest.param("--mpi", marks=pytest.mark.full), "three_hosts"])
 def place(request):
-    return request.getfixturevalue(request.param)
+    if request.param == "three_hosts":
+        return request.getfixturevalue("three_hosts")
+    return Place(None, request.param)

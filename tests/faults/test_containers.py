@@ -8,19 +8,24 @@ import pytest
 from support import launch
 
 SCENARIOS = Path(__file__).with_name("scenarios.py")
+OWN_PROCESSES = "unshare", "--pid", "--fork", "--mount-proc"
 
 
 @pytest.mark.parametrize(
-    ("wrapper", "path"),
-    [((), "shared memory"), (("unshare", "--pid", "--fork", "--mount-proc"), "MPI")],
-    ids=["one container", "one for each rank"],
+    ("starter", "wrapper", "path"),
+    [
+        ("--no-mpi", (), "shared memory"),
+        ("--no-mpi", OWN_PROCESSES, "Unix sockets"),
+        ("--mpi", OWN_PROCESSES, "MPI"),
+    ],
+    ids=["one container", "one for each rank", "one for each rank, with MPI"],
 )
-def test_a_gigabyte_is_summed_with_dockers_64_megabytes(hosts, wrapper, path):
+def test_a_gigabyte_is_summed_with_dockers_64_megabytes(hosts, starter, wrapper, path):
     launch.succeed(hosts.on("host0", "mount", "-o", "remount,size=64m", "/dev/shm"))
-    job = "run", "-np", 2, "--log-level", "info", *wrapper, sys.executable
+    job = "run", starter, "-np", 2, "--log-level", "info", *wrapper, sys.executable
     # Open MPI's own shared memory crashes where ranks cannot see each other's processes.
     variables = hosts.environment(OMPI_MCA_btl="self,tcp" if wrapper else None)
     command = hosts.on("host0", launch.ROUNDEL, *job, SCENARIOS, "sums_a_gigabyte")
     output = launch.succeed(command, variables)
     assert output.count("] right: True\n") == output.count(f"(size 2) uses {path}\n") == 2
-    assert ("warning: shared memory cannot be had" in output) == (path == "MPI")
+    assert ("warning: shared memory cannot be had" in output) == bool(wrapper)

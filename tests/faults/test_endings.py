@@ -62,9 +62,12 @@ def test_a_thread_that_outlasts_the_grace_period_is_named(one_host, scenario, st
         "raises_and_all_save_on_their_way_out",
     ],
 )
-@pytest.mark.parametrize("where", ["one_host", pytest.param("three_hosts", marks=pytest.mark.full)])
-def test_work_under_way_is_finished_on_every_rank(request, where, scenario, tmp_path):
-    place = request.getfixturevalue(where)
+@pytest.mark.parametrize(
+    "place",
+    ["--no-mpi", *(pytest.param(one, marks=pytest.mark.full) for one in ("--mpi", "three_hosts"))],
+    indirect=True,
+)
+def test_work_under_way_is_finished_on_every_rank(place, scenario, tmp_path):
     finished = place.run(SCENARIOS, scenario, tmp_path, ROUNDEL_GRACE_SECONDS=3600)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["whole"] * 3, finished.stdout
     last_line = f"rank 1 on {place.host_of(1)} exited with status 1: KeyError: 'the cause'$"

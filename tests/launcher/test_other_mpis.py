@@ -1,9 +1,10 @@
-"""Open MPI 5 from conda-forge, and MPICH with a build of its own."""
+"""One build under other MPIs than the system's Open MPI 4."""
 
 import functools
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -13,108 +14,166 @@ from support.network import network
 
 pytestmark = pytest.mark.external
 
+INIT = "import roundel.numpy as hvd; hvd.init()"
+
 
 @pytest.fixture(scope="module")
 def open_mpi_5():
-    prefix = launch.open_mpi_5()
-    return launch.ROUNDEL, prefix / "bin", {"LD_LIBRARY_PATH": prefix / "lib"}, "Open MPI v5."
+    return launch.open_mpi_5() / "bin", "Open MPI v5."
 
 
 @pytest.fixture(scope="module")
 def mpich(tmp_path_factory):
-    launch.need(shutil.which("mpirun.mpich"), "Debian's mpich and libmpich-dev")
-    site = tmp_path_factory.mktemp("mpich")
-    install = sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-deps"
-    settings = (
-        "setup-args=-Dmpicxx=mpicxx.mpich",
-        "setup-args=-Dcuda=disabled",
-        "build-dir=build/mpich",
-    )
-    options = [f"--config-settings={setting}" for setting in settings]
-    launch.succeed([*install, "--target", site, *options, launch.ROOT], timeout=1200)
-    return site / "bin/roundel", site / "bin", {"PYTHONPATH": site}, "MPICH "
+    mpirun = shutil.which("mpirun.mpich")
+    launch.need(mpirun, "Debian's mpich")
+    folder = tmp_path_factory.mktemp("mpich")
+    (folder / "mpirun").symlink_to(mpirun)
+    (folder / "hydra_pmi_proxy").symlink_to(shutil.which("hydra_pmi_proxy"))
+    # The name that mpi4py's wheel links against, which Debian lacks.
+    (folder / "libmpi.so.12").symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))
+    return folder, "MPICH 4."
 
 
-@pytest.fixture(scope="module", params=["open_mpi_5", "mpich"])
+@pytest.fixture(scope="module")
+def intel():
+    return launch.mpi_from_pypi("impi-rt") / "bin", "Intel(R) MPI"
+
+
+@pytest.fixture(scope="module")
+def mpich_5():
+    return launch.mpi_from_pypi("mpich") / "bin", "MPICH 5."
+
+
+@pytest.fixture(
+    scope="module",
+    params=["open_mpi_5", "mpich", "intel", pytest.param("mpich_5", marks=pytest.mark.full)],
+)
 def installation(request):
-    """The launcher, a folder for the PATH, other variables, and the start of the library's name."""
+    """The folder of an mpirun, and the start of its library's name."""
     return request.getfixturevalue(request.param)
 
 
-def run_with(installation, *arguments, **more):
-    roundel, folder, variables, _ = installation
-    variables = launch.unaided(PATH=launch.with_first_on_path(folder), **variables)
-    return launch.run([roundel, "run", *arguments], variables | more, cwd=launch.ROOT)
+@pytest.fixture(scope="module")
+def tools(tmp_path_factory):
+    """A folder with the system's programs, but not its mpirun, which would win over a wheel's."""
+    folder = tmp_path_factory.mktemp("tools")
+    for program in Path("/usr/bin").iterdir():
+        if not program.name.startswith("mpi"):
+            (folder / program.name).symlink_to(program)
+    return folder
+
+
+@pytest.fixture
+def run(installation, tools):
+    def run_with(*arguments, **more):
+        variables = launch.unaided(PATH=f"{installation[0]}:{tools}", **more)
+        return launch.run([launch.ROUNDEL, "run", *arguments], variables, cwd=launch.ROOT)
+
+    return run_with
 
 
 @pytest.mark.full
-def test_the_example_trains(installation):
-    launch.assert_trained(run_with(installation, "-np", 2, *launch.TRAIN_BRIEFLY).stdout, 2)
+def test_the_example_trains_under_its_own_mpirun_across_hosts(installation, tools, tmp_path):
+    folder, name = installation
+    hosts_flags = ("-H", "host0,host1") if "Open" in name else ("-hosts", "host0,host1", "-ppn", 1)
+    with network(tmp_path, 2) as hosts:
+        variables = hosts.environment(PATH=f"{tmp_path}:{tools}", OMP_NUM_THREADS=1)
+        variables |= dict.fromkeys(["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"], 1)
+        command = hosts.on("host0", folder / "mpirun", *hosts_flags, "-np", 2)
+        launch.assert_trained(launch.succeed([*command, *launch.TRAIN_BRIEFLY], variables), 2)
 
 
-def test_the_guarantees_hold(installation):
-    *_, library = installation
-    report = run_with(installation, "--check-build").stdout
-    assert f"    MPI: {library}" in report
-    assert f"    mpirun: {library.replace('v', '')}" in report
-    doctor = run_with(installation, "-np", 2, installation[0], "doctor").stdout
-    assert re.search(f"MPI: {library}.* over (ob1|ucx|ch4:ucx), with MPI_THREAD_MULTIPLE", doctor)
-    assert_guarantees(functools.partial(run_with, installation, "-np", 3), [3])
-
-
-def test_a_job_on_one_host_listens_on_loopback_only(installation):
-    _, _, variables, _ = installation
-    path = f"{variables.get('PYTHONPATH', '')}:{launch.ROOT / 'tests'}".lstrip(":")
-    finished = run_with(
-        installation, "-np", 2, sys.executable, "-c", listening.PROGRAM, PYTHONPATH=path
+def test_the_guarantees_hold_and_the_doctor_names_the_launchers_library(installation, run):
+    doctor = run("-np", 2, launch.ROUNDEL, "doctor", ROUNDEL_SHARED_MEMORY=0).stdout
+    assert re.search(f"MPI: {re.escape(installation[1])}.*, with MPI_THREAD_MULTIPLE", doctor), (
+        doctor
     )
+    assert "sums correct" in doctor
+    assert_guarantees(functools.partial(run, "-np", 3), [3])
+
+
+def test_mpi4py_gets_the_same_world_whichever_starts_mpi(installation, run):
+    ours = "hvd.init(MPI.COMM_WORLD.Dup()); print(hvd.size(), MPI.COMM_WORLD.size)"
+    for first in "import roundel.numpy as hvd", f"{INIT}; hvd.shutdown()":
+        source = f"{first}; from mpi4py import MPI; {ours}"
+        finished = run("-np", 2, sys.executable, "-c", source, LD_LIBRARY_PATH=installation[0])
+        assert (finished.returncode, launch.by_rank(finished.stdout)) == (0, [["2 2"]] * 2), (
+            finished.stdout
+        )
+
+
+def test_a_job_on_one_host_listens_on_loopback_only(run):
+    finished = run("-np", 2, sys.executable, "-c", listening.PROGRAM)
     assert launch.by_rank(finished.stdout) == [["open: []"]] * 2, finished.stdout
 
 
-def test_they_hold_across_hosts(installation, tmp_path):
-    roundel, folder, variables, _ = installation
+def test_they_hold_across_hosts(installation, tools, tmp_path):
     with network(tmp_path, 2) as hosts:
-        variables = hosts.environment(**variables)
-        variables["PATH"] = f"{folder}:{variables['PATH']}"
+        variables = hosts.environment(PATH=f"{installation[0]}:{tmp_path}:{tools}")
         flags = "-H", "host1:2,host0:1", "-p", 2222, "--network-interfaces", "net0"
 
         def run(*arguments, **more):
-            return launch.run(
-                hosts.on("host0", roundel, "run", *flags, *arguments), variables | more
-            )
+            command = hosts.on("host0", launch.ROUNDEL, "run", *flags, *arguments)
+            return launch.run(command, variables | more)
 
         assert_guarantees(run, [2, 1])
+        last_variable = run("printenv", "zone", zone="north").stdout
+        assert launch.by_rank(last_variable) == [["north"]] * 3
         assert "-p 2222" in hosts.ssh_calls()
 
 
-def test_the_other_familys_mpirun_is_an_error_in_init(mpich):
-    source = "import roundel.numpy as hvd; hvd.init()"
-    finished = launch.run(["mpirun.mpich", "-np", 2, sys.executable, "-c", source])
+def test_the_sites_mpi_wins_over_a_wheels_unless_the_wheels_mpirun_is_used(intel):
+    path = {"PATH": launch.with_first_on_path(intel[0])}
+    report = launch.succeed([launch.ROUNDEL, "--check-build"], path)
+    assert "    MPI: Open MPI v4" in report
+    assert "    mpirun: Open MPI 4" in report
+    assert re.search(r"MPI library: /\S*libmpi.so.40, since it is on the library path", report)
+    mpirun = intel[0] / "mpiexec", "-launcher", "fork", "-iface", "lo", "-np", 2
+    doctor = launch.succeed([*mpirun, launch.ROUNDEL, "doctor"])
+    assert f"since it came with {intel[0]}/hydra_pmi_proxy, which started this process" in doctor
+
+
+@pytest.mark.parametrize(
+    ("mpirun", "source", "variables", "both"),
+    [
+        (
+            "mpirun.mpich",
+            f"import ctypes; ctypes.CDLL('libmpi.so.40'); {INIT}",
+            {},
+            "Hydra's mpirun started this job.* is Open MPI v4.*the program had loaded it",
+        ),
+        (
+            "mpirun",
+            INIT,
+            {"ROUNDEL_MPI_LIBRARY": "libmpich.so.12"},
+            "Open MPI's mpirun started this job.* is MPICH 4.*ROUNDEL_MPI_LIBRARY names it",
+        ),
+    ],
+    ids=["loaded", "named"],
+)
+def test_a_library_of_the_other_family_is_an_error_that_names_both(mpirun, source, variables, both):
+    finished = launch.run([mpirun, "-np", 2, sys.executable, "-c", source], variables)
     assert finished.returncode != 0
-    assert "Hydra's mpirun started 2 tasks, but MPI gives a world of 1" in finished.stdout
-    assert "Roundel's MPI, Open MPI v" in finished.stdout
-    assert "run: pip install --force-reinstall" in finished.stdout
+    assert re.search(both, finished.stdout), finished.stdout
 
 
-def test_intel_mpi_gets_srun_only_with_slurms_pmi_library(mpich, tmp_path):
-    launch.write_program(tmp_path / "srun", "echo pmi2")
-    job = {"PATH": launch.with_first_on_path(tmp_path), "SLURM_JOB_NODELIST": "a,b"}
+def test_srun_gets_the_plugin_of_the_library_and_intel_needs_slurms_too(intel, mpich, tmp_path):
+    launch.write_program(tmp_path / "srun", "echo pmi2 pmix")
 
-    def plan(version, **variables):
-        launch.write_program(tmp_path / "mpirun", f"echo '{version}'")
-        return run_with(mpich, "--dry-run", "-np", 2, "true", **job, **variables).stdout
+    def plan(folder, **variables):
+        variables |= {"PATH": f"{tmp_path}:{folder}", "SLURM_JOB_NODELIST": "a,b"}
+        return launch.succeed([launch.ROUNDEL, "run", "--dry-run", "-np", 2, "true"], variables)
 
-    intel = "Intel(R) MPI Library for Linux* OS, Version 2021.9 Build"
-    assert f"{tmp_path}/mpirun -hosts a,b" in plan(intel, SLURM_MPI_TYPE="pmi2")
-    assert "only with I_MPI_PMI_LIBRARY set" in plan(intel)
-    assert "srun --mpi=pmi2" in plan(intel, I_MPI_PMI_LIBRARY="/usr/lib/libpmi2.so")
-    assert "srun --mpi=pmi2" in plan("HYDRA build details: Version: 4.0.2")
-    assert "srun --mpi=pmi2" in plan("mpiexec version 1.2.4")
+    assert "srun --mpi=pmix" in plan("/usr/bin")
+    assert "srun --mpi=pmi2" in plan(mpich[0])
+    named = {"ROUNDEL_MPI_LIBRARY": intel[0].parent / "lib/libmpi.so.12"}
+    assert "srun --mpi=pmi2" in plan("", I_MPI_PMI_LIBRARY="/usr/lib/libpmi2.so", **named)
+    launch.write_program(tmp_path / "mpirun", "echo 'Intel(R) MPI Library, Version 2021.9 Build'")
+    assert f"{tmp_path}/mpirun -hosts a,b" in plan("", SLURM_MPI_TYPE="pmi2", **named)
+    assert "only with I_MPI_PMI_LIBRARY set" in plan("", **named)
 
 
 @pytest.mark.full
-def test_the_cpp_tests_pass_on_mpich(mpich, tmp_path):
-    launch.succeed(
-        ["meson", "setup", tmp_path, launch.ROOT, "-Dmpicxx=mpicxx.mpich", "-Dcuda=disabled"]
-    )
-    launch.succeed(["meson", "test", "-C", tmp_path], timeout=1200)
+def test_the_conformance_suite_passes(run):
+    finished = run("-np", 5, launch.ROOT / "build/cpp/tests/conformance_processes", "--no-colors")
+    assert finished.stdout.count("Status: SUCCESS") == 5, finished.stdout

@@ -71,17 +71,18 @@ def test_the_versions_are_those_that_a_script_would_get():
 
 def test_a_broken_installation_is_still_reported(tmp_path):
     assert not re.search("mpi|cuda", launch.succeed(["readelf", "--dynamic", ROUNDEL]))
-    (tmp_path / "libmpi.so.40").write_text("damaged")
+    for name in "libmpi.so.40", "libmpich.so.12":
+        (tmp_path / name).write_text("damaged")
     report = build_report(LD_LIBRARY_PATH=tmp_path)
-    for box in report["controllers"]["MPI"], report["frameworks"]["PyTorch"]:
-        assert not box["available"]
-        assert "libmpi.so.40" in box["reason"]
+    assert report["frameworks"]["PyTorch"]["available"]
+    assert not report["controllers"]["MPI"]["available"]
+    assert f"{tmp_path}/libmpi.so.40: file too short" in report["controllers"]["MPI"]["reason"]
 
     (tmp_path / "torch-1.13.1.dist-info").mkdir()
     (tmp_path / "torch-1.13.1.dist-info/METADATA").write_text("Name: torch\nVersion: 1.13.1\n")
     report = build_report(PYTHONPATH=tmp_path, PATH=tmp_path)
     assert report["frameworks"]["PyTorch"]["reason"].startswith("1.13.1 is too old")
-    assert report["notes"][0].startswith("there is no mpirun")
+    assert report["versions"]["mpirun"] is None
 
 
 def test_the_doctor_alone_examines_a_job_of_its_own():

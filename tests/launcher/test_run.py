@@ -181,13 +181,17 @@ def test_ctrl_z_stops_the_ranks_and_ctrl_c_ends_the_launcher_as_a_shell_expects(
         ("rank", signal.SIGUSR1, 138, "rank 1 on .* was ended by SIGUSR1"),
         ("rank", signal.SIGKILL, 137, "rank 1 on .* runs out of memory"),
         ("supervisor", signal.SIGKILL, None, "rank 1 on .* is lost"),
-        ("mpirun", signal.SIGKILL, None, "mpirun"),
+        ("mpirun", signal.SIGKILL, None, "mpirun|the local launcher"),
         ("mpirun", signal.SIGTERM, None, "after the scheduler or MPI had told it to end"),
     ],
 )
-def test_no_process_is_left_behind(victim, sent, status, last_line):
-    script = "trap '' TERM; setsid sleep 600 >&- 2>&- & echo $$ $!; exec sleep 600"
-    launcher, lines = start_two_ranks(script, "--grace-period", 0)
+@pytest.mark.parametrize("starter", ["--mpi", "--no-mpi"])
+def test_no_process_is_left_behind(starter, victim, sent, status, last_line):
+    script = "setsid sleep 600 >&- 2>&- & echo $$ $!; exec sleep 600"
+    # The local launcher only passes SIGTERM on, where mpirun follows it with SIGKILL.
+    if (starter, victim, sent) != ("--no-mpi", "mpirun", signal.SIGTERM):
+        script = f"trap '' TERM; {script}"
+    launcher, lines = start_two_ranks(script, starter, "--grace-period", 0)
     processes = [int(word) for line in lines for word in line.split()]
     line = [processes[2]]
     while line[-1] != launcher.pid:
@@ -371,7 +375,7 @@ def test_a_discovery_script_gives_the_hosts():
     [
         ("-np 1", 2, "there is no command to run"),
         ("-np 1 no-such-program", 127, "cannot run 'no-such-program': No such file"),
-        ("-np 1 examples/train_digits.py", 126, "put python before it"),
+        ("-np 1 --no-python examples/train_digits.py", 126, "Permission denied"),
         ("--hostfile README.md true", 2, "README.md:3: "),
         ("--config-file pyproject.toml true", 2, "pyproject.toml:"),
         ("--jsrun true", 2, "only inside an LSF job"),
@@ -396,4 +400,4 @@ def test_a_driver_that_hangs_is_named_and_ended(tmp_path):
     assert finished.returncode == 1
     assert "after 1 s, mpirun has not started ranks 0-1 on localhost" in finished.stdout
     assert state_of((tmp_path / "id").read_text().strip()) == "Z"
-    assert "there is no mpirun on the PATH" in run("true", PATH=tmp_path / "none").stdout
+    assert "there is no mpirun on the PATH" in run("--mpi", "true", PATH=tmp_path / "none").stdout

@@ -81,6 +81,31 @@ def test_open_mpi_5_needs_pmix_and_init_says_so(one_node):
     assert "sums correct" in output
 
 
+def test_one_node_needs_no_mpi(one_node):
+    nothing = {"ROUNDEL_MPI_LIBRARY": "/absent/libmpi.so"}
+    output = one_node.run("salloc", "--ntasks=2", ROUNDEL, "doctor", "-np", 2, **nothing).stdout
+    assert "MPI: none" in output
+    assert "sums correct" in output
+    finished = one_node.run("srun", "--ntasks=2", "--mpi=pmix", *INIT, **nothing)
+    assert "pip install 'roundel[mpi]'" in finished.stdout
+
+
+def test_mpich_runs_under_srun_on_two_nodes(two_nodes):
+    mpich = {"ROUNDEL_MPI_LIBRARY": "libmpich.so.12"}
+    output = two_nodes.run("salloc", "--nodes=2", ROUNDEL, "doctor", "-np", 3, **mpich).stdout
+    assert "MPI: MPICH" in output
+    assert "sums correct" in output
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("plugin", ["pmix", "pmi2"])
+def test_the_example_trains_on_two_nodes_with_the_mpi_that_fits_the_plugin(two_nodes, plugin):
+    srun = "srun", "--nodes=2", f"--mpi={plugin}"
+    library = {"pmix": "MPI: Open MPI", "pmi2": "MPI: MPICH"}[plugin]
+    assert library in two_nodes.run(*srun, ROUNDEL, "doctor").stdout
+    launch.assert_trained(two_nodes.run(*srun, *launch.TRAIN_BRIEFLY, OMP_NUM_THREADS=1).stdout, 2)
+
+
 def test_ranges_of_hosts_are_read_as_slurm_reads_them(one_node):
     names = "n[08-10,12],r[0-1]b[9-10],x,gpu-[001-003,099-101]"
     plan = one_node.run(

@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -79,6 +80,13 @@ def unaided(**variables):
     return {**dict.fromkeys([*aids, "OMP_NUM_THREADS"]), **variables}
 
 
+def on_loopback():
+    """A prefix for torchrun, whose store listens on every interface: a host that has only this."""
+    need(os.geteuid() == 0, "root, for a namespace")
+    script = 'ip link set lo up; hostname localhost; exec "$@"'
+    return "unshare", "--net", "--uts", "sh", "-ec", script, "sh"
+
+
 def by_rank(output):
     """The lines that `roundel run` has tagged."""
     lines = {}
@@ -136,6 +144,12 @@ def build_wheels(folder):
     return sorted(folder.glob("*.whl"))
 
 
+def lend_packages(prefix):
+    """Lets another environment import our packages, after its own."""
+    borrowed = next(prefix.glob("lib/*/site-packages")) / "borrowed.pth"
+    borrowed.write_text(sysconfig.get_path("platlib"))
+
+
 def find_conda():
     conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
     need(conda, "micromamba, mamba or conda, for packages from conda-forge")
@@ -149,10 +163,19 @@ def create_conda_environment(prefix, *packages):
 
 
 def open_mpi_5():
-    """Its prefix. Programs built with Open MPI 4 run on it, given its library."""
+    """Its prefix."""
     with locked("openmpi5") as prefix:
         if not (prefix / "bin/mpirun").exists():
             create_conda_environment(prefix, "openmpi=5")
+    return prefix
+
+
+def mpi_from_pypi(project):
+    """Its prefix. In the project's environment, two would overwrite each other's files."""
+    with locked(project) as prefix:
+        if not (prefix / "bin/mpirun").exists():
+            install = sys.executable, "-m", "pip", "install", "--ignore-installed"
+            succeed([*install, "--only-binary=:all:", f"--prefix={prefix}", project], timeout=900)
     return prefix
 
 

@@ -62,6 +62,9 @@ class Network:
         addresses = {name: f"10.77.0.{index + 1}" for index, name in enumerate(self.names)}
         lines = [f"{address} {name}\n" for name, address in addresses.items()]
         (self.folder / "hosts").write_text("".join(["127.0.0.1 localhost\n", *lines]))
+        for name in self.names:
+            # A new link's own IPv6 address is unusable for a second, and Intel MPI would take it.
+            self._shell(name, "echo 1 >/proc/sys/net/ipv6/conf/default/addr_gen_mode")
         # Without an address it borrows a port's, and then hears that port even when it is cut off.
         self._shell("host0", "ip link add net0 address 02:77:00:00:00:01 type bridge")
         for name in self.names[1:]:

@@ -40,6 +40,7 @@ class ThreadTransport final : public Transport {
       : network_(std::move(network)), rank_(rank), random_(static_cast<unsigned>(rank) + 1) {}
 
   [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] std::string_view name() const override { return "MPI"; }
   [[nodiscard]] const std::vector<int>& hosts() const override { return network_->hosts; }
 
   std::unique_ptr<Transfer> send(int to, int tag, std::span<const std::byte> data) override {

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import sys
-import sysconfig
 import zipfile
 
 import pytest
@@ -14,7 +13,6 @@ from support import launch
 
 BARE = {"PATH": os.defpath, "PYTHONPATH": None, "VIRTUAL_ENV": None, "CUDACXX": "false"}
 OF_THE_COMPILER = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so|ld-linux")
-REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir ."
 
 
 def install(prefix, *sources):
@@ -28,9 +26,7 @@ def binaries_in(prefix):
 
 
 def assert_it_trains(prefix):
-    # The example's packages are borrowed, and come after what is installed here.
-    borrowed = next(prefix.glob("lib/*/site-packages")) / "borrowed.pth"
-    borrowed.write_text(sysconfig.get_path("platlib"))
+    launch.lend_packages(prefix)
     python, script = prefix / "bin/python", shutil.copy(launch.EXAMPLE, prefix)
     source = "import roundel._core; print(roundel._core.__file__)"
     assert launch.succeed([python, "-c", source], BARE, cwd=prefix).startswith(str(prefix))
@@ -45,7 +41,7 @@ def wheels(tmp_path_factory):
     return launch.build_wheels(tmp_path_factory.mktemp("wheels"))
 
 
-def test_the_wheel_trains_and_needs_only_mpi_and_hwloc(wheels, tmp_path):
+def test_the_wheel_trains_and_needs_only_hwloc(wheels, tmp_path):
     assert not [name for name in zipfile.ZipFile(wheels[0]).namelist() if "__pycache__" in name]
     assert_it_trains(install(tmp_path, "--no-deps", *wheels))
     needed = {}
@@ -55,22 +51,7 @@ def test_the_wheel_trains_and_needs_only_mpi_and_hwloc(wheels, tmp_path):
         names = re.findall(r"\(NEEDED\).*\[(.*)\]", dynamic)
         extra = {name.split(".")[0] for name in names if not OF_THE_COMPILER.match(name)}
         needed[binary.name.split(".")[0]] = extra
-    both = {"libmpi", "libhwloc"}
-    assert needed == {"_core": both, "roundel": {"libhwloc"}, "roundel-doctor": both}
-
-
-def test_a_wheel_for_another_mpi_says_how_to_rebuild(wheels, tmp_path):
-    for binary in binaries_in(install(tmp_path, "--no-deps", *wheels)):
-        binary.write_bytes(re.sub(rb"libmpi\.so\.\d\d", b"libmpi.so.99", binary.read_bytes()))
-    roundel, python = tmp_path / "bin/roundel", tmp_path / "bin/python"
-    for command in (
-        [python, "-c", "import horovod.torch"],
-        [roundel, "run", "-np", 2, python, "-c", "import roundel.numpy"],
-        [roundel, "doctor", "-np", 2],
-        [roundel, "--check-build"],
-    ):
-        output = launch.run(command, BARE, cwd=tmp_path).stdout
-        assert re.search(f"libmpi.so.99.*{REBUILD}", output), output
+    assert needed == {name: {"libhwloc"} for name in ("_core", "roundel", "roundel-doctor")}
 
 
 @pytest.mark.full

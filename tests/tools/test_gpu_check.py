@@ -148,13 +148,13 @@ def test_a_loopback_that_is_down_is_named(bundle, tmp_path):
 
 def test_what_keeps_the_binaries_from_loading_is_named(copy, tmp_path):
     checks = copy / "native/gpu_checks"
-    checks.write_bytes(checks.read_bytes().replace(b"libmpi.so.40", b"libmpi.so.99"))
+    checks.write_bytes(checks.read_bytes().replace(b"libhwloc.so.15", b"libhwloc.so.99"))
     (copy / "site/bin/roundel").chmod(0o644)
     (copy / "native/simulated_doctor").unlink()
     finished, jobs = rehearse(copy, tmp_path)
     assert statuses(jobs) == [("load", "failed")]
     for cause in (
-        "native/gpu_checks: libmpi.so.99 => not found",
+        "native/gpu_checks: libhwloc.so.99 => not found",
         "site/bin/roundel: it may not be executed",
         "native/simulated_doctor: the file is missing",
     ):

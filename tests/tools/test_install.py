@@ -98,7 +98,7 @@ def test_the_manuals_function_runs_on_two_ranks():
 def test_missing_system_libraries_are_named_together(tmp_path):
     finished = configure(tmp_path / "build", PKG_CONFIG_LIBDIR=str(tmp_path), CMAKE="false")
     assert finished.returncode != 0
-    assert "apt-get install libhwy-dev libspdlog-dev libfmt-dev libeigen3-dev" in finished.stdout
+    assert "apt-get install libhwy-dev libfmt-dev libeigen3-dev" in finished.stdout
 
 
 def test_an_unusable_nvcc_gives_a_cpu_build_unless_cuda_is_asked_for(tmp_path):
@@ -149,8 +149,6 @@ def test_it_installs_without_root_as_the_manual_says(tmp_path):
     bare = launch.unaided(PATH=os.defpath, VIRTUAL_ENV=None, CUDACXX="false")
     launch.succeed([*inside, "pip", "install", launch.ROOT], bare, timeout=1200)
     assert "sums correct" in launch.succeed([*inside, "roundel", "doctor", "-np", 2], bare)
-    libraries = launch.succeed(["ldd", prefix / "bin/roundel-doctor"])
-    assert re.search(rf"libmpi\.so\S* => {prefix}", libraries)
 
 
 @pytest.mark.full

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# `source` this in bash to use the bundle's Roundel and MPI for jobs of your own.
+# `source` this in bash to use the bundle's Roundel for jobs of your own.
 ROUNDEL_SITE=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)/site
 export PATH=$ROUNDEL_SITE/bin:$PATH
 export PYTHONPATH=$ROUNDEL_SITE${PYTHONPATH:+:$PYTHONPATH}

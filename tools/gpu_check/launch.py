@@ -1,4 +1,4 @@
-"""Runs one job of the plan with the bundle's launcher and MPI, on this host's loopback."""
+"""Runs one job of the plan with the bundle's launcher, on this host's loopback."""
 
 import os
 import re
@@ -16,16 +16,10 @@ from gpu_check.plan import Job
 
 GRACE_SECONDS = 2
 
-# A scheduler's variables would spread a job over the allocation, and an MPI's are for the site's.
-_FOREIGN = "SLURM_", "LSB_", "PBS_", "JSM_", "PMI_", "PMIX_", "OMPI_", "PRTE_", "OPAL_"
-_ON_LOOPBACK = {
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "self,sm",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
+# A scheduler's variables would spread a job over the allocation.
+_FOREIGN = "SLURM_", "LSB_", "PBS_", "JSM_", "PMI_", "PMIX_"
+_ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
 _DEFAULTS = {
-    "HOME": tempfile.gettempdir(),  # Open MPI does not start without one
     "NCCL_DEBUG": "WARN",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # each rank would take most of a shared GPU
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
@@ -85,7 +79,8 @@ def run(job: Job, gpus: int, is_rehearsal: bool, is_over: Callable[[], bool]) ->
     if job.path == "nccl" and job.ranks > gpus:
         command[:0] = _AS_HOSTS
         variables |= _SOCKETS_ONLY
-    command[:0] = SITE / "bin/roundel", "run", f"-np={job.ranks}", f"--grace-period={GRACE_SECONDS}"
+    flags = "--no-mpi", f"-np={job.ranks}", f"--grace-period={GRACE_SECONDS}"
+    command[:0] = SITE / "bin/roundel", "run", *flags
 
     with (
         tempfile.TemporaryDirectory() as scratch,

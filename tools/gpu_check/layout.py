@@ -4,7 +4,7 @@ from pathlib import Path
 
 BUNDLE = Path(__file__).parents[1]
 MANIFEST = BUNDLE / "bundle.json"
-SITE = BUNDLE / "site"  # what pip has installed: Roundel, Open MPI and the example's packages
+SITE = BUNDLE / "site"  # what pip has installed: Roundel and the example's packages
 NATIVE = BUNDLE / "native"  # the C++ checks, and the simulated GPU
 EXAMPLES = BUNDLE / "examples"
 DATA = EXAMPLES / "digits"

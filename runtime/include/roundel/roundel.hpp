@@ -15,8 +15,8 @@
 
 namespace roundel {
 
-/// Starts Roundel on every rank. Under a launcher it initialises MPI, unless the program already
-/// has. Without a launcher the job has one rank.
+/// Starts Roundel on every rank. Under an MPI launcher it initialises MPI, unless the program
+/// already has. Without a launcher the job has one rank.
 ROUNDEL_API void init();
 /// Stops Roundel, and runs automatically at exit. A program that finalises MPI itself must call it
 /// before MPI_Finalize.

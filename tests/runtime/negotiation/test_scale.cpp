@@ -40,6 +40,7 @@ class QueueTransport final : public Transport {
       : queues_(&queues), host_(host), cost_(&cost) {}
 
   [[nodiscard]] int rank() const override { return host_; }
+  [[nodiscard]] std::string_view name() const override { return "MPI"; }
   [[nodiscard]] const std::vector<int>& hosts() const override { unused(); }
 
   std::unique_ptr<Transfer> send(int to, int /*tag*/, std::span<const std::byte> data) override {

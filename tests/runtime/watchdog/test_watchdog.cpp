@@ -78,6 +78,7 @@ class SimulatedJob {
     OobTransport(SimulatedJob& world, int rank) : world_(&world), rank_(rank) {}
 
     [[nodiscard]] int rank() const override { return rank_; }
+    [[nodiscard]] std::string_view name() const override { return "MPI"; }
     [[nodiscard]] const std::vector<int>& hosts() const override { throw std::logic_error(""); }
     std::unique_ptr<Transfer> send(int /*to*/, int /*tag*/,
                                    std::span<const std::byte> /*data*/) override {

@@ -1,12 +1,11 @@
 // The checks of collectives that tools/gpu-check runs as jobs, on real GPUs or simulated ones.
 #include <doctest/doctest.h>
 #include <fmt/format.h>
-#include <mpi.h>
 
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "ops/mpi/mpi_transport.hpp"
+#include "runtime/startup/world.hpp"
 #include "tests/ops/conformance/conformance.hpp"
 #include "tests/runtime/gpu/abort_check.hpp"
 #include "tests/runtime/gpu/stream_stress.hpp"
@@ -20,7 +19,7 @@ namespace {
 void with_each_chunk_size(const std::function<void(Runtime&, const GpuProgram&)>& body) {
   for (Environment environment : {Environment{}, tiny_chunks()}) {
     environment.merge(current_environment());
-    const auto runtime = std::make_shared<Runtime>(mpi::connect(), environment);
+    const auto runtime = std::make_shared<Runtime>(World::get().connect(), environment);
     body(*runtime, GpuProgram(*runtime, gpu::load_api()));
     CHECK(runtime->uses_nccl() == (value_of(environment, "ROUNDEL_GPU_PATH") == "nccl"));
     runtime->shutdown();
@@ -57,10 +56,9 @@ void conform_for_a_while(Runtime& runtime, const std::map<int, std::vector<int>>
 }
 
 void abort_in_mid_launch(bool is_connected) {
-  const auto runtime = std::make_shared<Runtime>(mpi::connect(), current_environment());
+  const auto runtime = std::make_shared<Runtime>(World::get().connect(), current_environment());
   check_abort(*runtime, GpuProgram(*runtime, gpu::load_api()), is_connected);
   runtime->shutdown();
-  MPI_Finalize();  // which a failed rank leaves out, so that mpirun reports it
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "ops/nccl/packing.hpp"
-#include "ops/net/lone_transport.hpp"
+#include "ops/net/socket_transport.hpp"
 #include "tests/ops/nccl/kernel_arithmetic.hpp"
 #include "tests/support/gpu_program.hpp"
 #include "tools/gpu_check/native/timing.hpp"
@@ -29,7 +29,7 @@ struct LoneRank {
   }
 
   std::shared_ptr<Runtime> runtime =
-      std::make_shared<Runtime>(std::make_unique<net::LoneTransport>(), Environment());
+      std::make_shared<Runtime>(net::make_socket_transport(), Environment());
   GpuProgram program{*runtime, gpu::load_api()};
 };
 

@@ -4,7 +4,7 @@
 #include <doctest/doctest.h>
 #include <fmt/format.h>
 
-#include "ops/mpi/mpi_transport.hpp"
+#include "runtime/startup/world.hpp"
 #include "tests/support/gpu_program.hpp"
 #include "tools/gpu_check/native/timing.hpp"
 
@@ -133,7 +133,7 @@ double time_bucket(Runtime& runtime, const GpuProgram& program) {
 
 // Checks that NCCL works among these ranks at all, without Roundel's GPU code.
 TEST_CASE("bare NCCL") {
-  const auto runtime = std::make_shared<Runtime>(mpi::connect(), current_environment());
+  const auto runtime = std::make_shared<Runtime>(World::get().connect(), current_environment());
   const GpuProgram program(*runtime, gpu::load_api());
   const gpu::nccl::Table& nccl = gpu::load_api().nccl().table;
   const gpu::nccl::Comm bare = open_bare_communicator(*runtime, nccl);
@@ -146,7 +146,7 @@ TEST_CASE("bare NCCL") {
 
 TEST_CASE("overhead") {
   const Environment environment = current_environment();
-  const auto runtime = std::make_shared<Runtime>(mpi::connect(), environment);
+  const auto runtime = std::make_shared<Runtime>(World::get().connect(), environment);
   const GpuProgram program(*runtime, gpu::load_api());
   const gpu::nccl::Table& nccl = gpu::load_api().nccl().table;
   const gpu::nccl::Comm bare = open_bare_communicator(*runtime, nccl);

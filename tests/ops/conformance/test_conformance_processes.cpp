@@ -1,13 +1,13 @@
-// The conformance suite over real MPI. Run it on 5 ranks.
+// The conformance suite between processes, over MPI or Unix sockets. Run it on 5 ranks.
 #include <doctest/doctest.h>
 
-#include "ops/mpi/mpi_transport.hpp"
+#include "runtime/startup/world.hpp"
 #include "tests/ops/conformance/conformance.hpp"
 
 namespace roundel::test {
 namespace {
 
-/// The MPI transport, but reporting a made-up assignment of ranks to hosts.
+/// The job's transport, but reporting a made-up assignment of ranks to hosts.
 class FakeHostsTransport final : public Transport {
  public:
   explicit FakeHostsTransport(std::vector<int> hosts) : hosts_(std::move(hosts)) {
@@ -15,6 +15,7 @@ class FakeHostsTransport final : public Transport {
   }
 
   [[nodiscard]] int rank() const override { return real_->rank(); }
+  [[nodiscard]] std::string_view name() const override { return real_->name(); }
   [[nodiscard]] const std::vector<int>& hosts() const override { return hosts_; }
   std::unique_ptr<Transfer> send(int to, int tag, std::span<const std::byte> data) override {
     return real_->send(to, tag, data);
@@ -32,7 +33,7 @@ class FakeHostsTransport final : public Transport {
   void abandon() override { real_->abandon(); }
 
  private:
-  std::unique_ptr<Transport> real_ = mpi::connect();
+  std::unique_ptr<Transport> real_ = World::get().connect();
   std::vector<int> hosts_;
 };
 
@@ -53,7 +54,7 @@ void conform(const std::vector<int>& hosts, bool sums_in_rank_order) {
 }  // namespace
 
 TEST_CASE("conformance between processes: shared memory") { conform({0, 0, 0, 0, 0}, true); }
-TEST_CASE("conformance between processes: MPI") { conform({0, 1, 2, 3, 4}, true); }
+TEST_CASE("conformance between processes: messages") { conform({0, 1, 2, 3, 4}, true); }
 TEST_CASE("conformance between processes: both") { conform({0, 0, 2, 2, 0}, false); }
 
 }  // namespace roundel::test

@@ -1,0 +1,52 @@
+// Where a host's MPIs are, and in which order they are preferred. Nothing here loads one.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <filesystem>
+
+#include "common/launch_info.hpp"
+
+namespace roundel {
+
+/// The two binary interfaces of MPI. Neither's mpirun can start a program of the other's.
+enum class MpiFamily : std::uint8_t { kOpenMpi, kMpich };
+
+/// The file name of an MPI library. A plain value.
+struct MpiSoname {
+  std::string_view name;
+  MpiFamily family;
+};
+
+inline constexpr std::array<MpiSoname, 5> kMpiSonames{{
+    {"libmpi.so.40", MpiFamily::kOpenMpi},
+    {"libmpi_ibm.so.3", MpiFamily::kOpenMpi},
+    {"libmpi.so.12", MpiFamily::kMpich},
+    {"libmpich.so.12", MpiFamily::kMpich},
+    {"libmpi_cray.so.12", MpiFamily::kMpich},
+}};
+
+/// Advice for a job that needs MPI and has none.
+inline constexpr std::string_view kHowToGetMpi =
+    "Load your site's MPI module, or install one on each host: pip install 'roundel[mpi]'";
+
+/// A library to try with dlopen(). A plain value.
+struct MpiCandidate {
+  std::string file;
+  std::string reason;  // such as "it is on the library path"
+};
+
+/// The family whose library a launcher's ranks must load, if only one will do.
+std::optional<MpiFamily> family_required_by(LauncherKind launcher_kind);
+
+/// The mpiruns on the PATH, and in the installation that has `own_file`. A site's come before those
+/// that pip has installed, since they know its network and its scheduler.
+std::vector<std::filesystem::path> find_mpiruns(const Environment& environment,
+                                                const std::filesystem::path& own_file);
+
+/// The libraries for this process, best first: those of its launcher's family before the other's,
+/// and within each that of the mpirun which started it. ROUNDEL_MPI_LIBRARY replaces them all.
+std::vector<MpiCandidate> list_mpi_candidates(const Environment& environment,
+                                              const std::filesystem::path& own_file);
+
+}  // namespace roundel

@@ -1,0 +1,69 @@
+#include "runtime/startup/mpi_library.hpp"
+
+#include <dlfcn.h>
+#include <fmt/format.h>
+
+#include "ops/mpi/mpi_transport.hpp"
+
+namespace roundel {
+namespace {
+
+/// The file of the library or program that has `address`.
+std::filesystem::path file_of(const void* address) {
+  Dl_info found{};
+  return dladdr(address, &found) == 0 ? "" : found.dli_fname;
+}
+
+// Open MPI 4's plugins need its symbols to be global, and so does mpi::Api.
+constexpr int kLoadMode = RTLD_NOW | RTLD_GLOBAL;
+
+MpiLibrary bind_library(void* handle, const MpiCandidate& candidate) {
+  // A profiler may define MPI_Init, but only the library itself has this name.
+  const void* const function = dlsym(handle, "PMPI_Init");
+  if (function == nullptr) {
+    throw CollectiveError(
+        fmt::format("{} is no MPI library, though {}", candidate.file, candidate.reason));
+  }
+  if (dlsym(handle, "MPI_Abi_get_version") != nullptr &&
+      file_of(function).filename().native().starts_with("libmpi_abi")) {
+    throw CollectiveError(candidate.file + " has the ABI of MPI 5; name the libmpi.so beside it");
+  }
+  const bool is_open_mpi = dlsym(handle, "ompi_mpi_comm_world") != nullptr;
+  return {is_open_mpi ? &mpi::bind_open_mpi() : &mpi::bind_mpich(),
+          is_open_mpi ? MpiFamily::kOpenMpi : MpiFamily::kMpich, file_of(function),
+          candidate.reason};
+}
+
+}  // namespace
+
+std::string MpiLibrary::name() const { return mpi::library_name(*api); }
+
+std::string MpiLibrary::origin() const { return fmt::format("{}, since {}", file, reason); }
+
+std::optional<MpiLibrary> MpiLibrary::already_loaded() {
+  const MpiCandidate own{"the program's MPI", "the program had loaded it"};
+  for (const MpiSoname& soname : kMpiSonames) {
+    if (void* const handle = dlopen(std::string(soname.name).c_str(), kLoadMode | RTLD_NOLOAD))
+      return bind_library(handle, own);
+  }
+  // A program may link one under a name that we do not know.
+  if (dlsym(RTLD_DEFAULT, "PMPI_Init") != nullptr) return bind_library(RTLD_DEFAULT, own);
+  return std::nullopt;
+}
+
+MpiLibrary MpiLibrary::load(const Environment& environment) {
+  if (std::optional<MpiLibrary> loaded = already_loaded()) return std::move(*loaded);
+  std::string failures;
+  for (const MpiCandidate& candidate : list_mpi_candidates(environment, file_of(&kMpiSonames))) {
+    if (void* const handle = dlopen(candidate.file.c_str(), kLoadMode))
+      return bind_library(handle, {candidate.file, candidate.reason + failures});
+    const std::string_view error = dlerror();  // NOLINT(concurrency-mt-unsafe): it is per thread
+    // That one of the usual names is absent is no news.
+    const bool is_usual = std::ranges::count(kMpiSonames, candidate.file, &MpiSoname::name) > 0;
+    if (is_usual && error.starts_with(candidate.file + ": cannot open")) continue;
+    failures += fmt::format("; {} does not load ({})", candidate.file, error);
+  }
+  throw CollectiveError(fmt::format("there is no MPI library{}. {}", failures, kHowToGetMpi));
+}
+
+}  // namespace roundel
