@@ -81,7 +81,8 @@ def test_it_measures_the_launcher_and_the_watchdog(tmp_path):
     report = tmp_path / "figures.json"
     output = launch.succeed([BENCH, *QUICK, "--rows", "launch", "watchdog", "--json", report])
     figures = json.loads(report.read_text())
-    assert f"({figures['Roundel']['launch'] / figures['MPI']['launch']:.2f}x, " in output
+    ratio = figures["Roundel without MPI"]["launch"] / figures["MPI"]["launch"]
+    assert re.search(rf"--no-mpi: \d+ ms \({ratio:.2f}x\)", output)
     assert f"The watchdog adds {figures['Roundel']['watchdog 4 B'] - 1:+.1%}" in output
 
 

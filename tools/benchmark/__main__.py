@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmark import network, peers, plot
 from benchmark.job import Contender
-from benchmark.launcher import compare_with_mpirun
+from benchmark.launcher import LAUNCHERS, compare_with_mpirun
 from benchmark.paired import compare_in_pairs
 from benchmark.rows import FEW_IN_FLIGHT, MPIS, PEERS, ROWS, Training
 from benchmark.sweep import TRIALS, compare_with_xargs
@@ -48,6 +48,9 @@ def parse_arguments() -> argparse.Namespace:
         choices=list(MPIS),
         default=list(MPIS),
         help="the peer MPI is the fastest of these (all); pip puts the last two in build/bench",
+    )
+    parser.add_argument(
+        "--no-mpi", action="store_true", help="start Roundel's ranks for the table without MPI"
     )
     parser.add_argument("-np", dest="ranks", type=int, default=2, help="ranks (2)")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each library (3)")
@@ -120,11 +123,11 @@ def report_libraries(args: argparse.Namespace) -> Figures:
 
 def report_launch(args: argparse.Namespace) -> Figures:
     times = compare_with_mpirun(args.ranks, launches=15 * args.repeats)
-    ours, theirs = times["Roundel"], times["MPI"]
-    print(
-        f"An empty job of {args.ranks} ranks: mpirun {theirs * 1e3:.0f} ms, roundel run "
-        f"{ours * 1e3:.0f} ms ({ours / theirs:.2f}x, {(ours - theirs) * 1e3:+.0f} ms)."
-    )
+    print(f"A job of {args.ranks} ranks that only calls init():")
+    for name, seconds in times.items():
+        print(
+            f"  {' '.join(LAUNCHERS[name])}: {seconds * 1e3:.0f} ms ({seconds / times['MPI']:.2f}x)"
+        )
     return {library: {"launch": seconds} for library, seconds in times.items()}
 
 

@@ -31,7 +31,7 @@ def find(library: str, args: argparse.Namespace) -> Ways:
     if not keys:
         return
     if library == "Roundel":
-        yield from _roundel(keys, args.library)
+        yield from _roundel(keys, args.library, has_mpi=not args.no_mpi)
     elif library == "Horovod":
         yield from _horovod(keys, args.horovod.resolve())
     elif library == "Gloo":
@@ -52,12 +52,13 @@ def _for_cpp(calls: dict[str, str]) -> list[str]:
     return [word for key, row in rows for word in (key, calls[key], str(sum(row.sizes)))]
 
 
-def _roundel(keys: list[str], library: Path | None) -> Ways:
+def _roundel(keys: list[str], library: Path | None, has_mpi: bool) -> Ways:
+    launcher = Contender.launcher if has_mpi else ("roundel", "run", "--no-mpi")
     calls = {key: row.cpp_call for key, row in _collectives(keys).items() if row.cpp_call}
     if calls:
-        yield Contender("Roundel", [build_from_cpp(library)], _for_cpp(calls))
+        yield Contender("Roundel", [build_from_cpp(library)], _for_cpp(calls), launcher)
     if in_python := [key for key in keys if key not in calls]:
-        yield Contender("Roundel", [sys.executable, *WORKER, "roundel"], in_python)
+        yield Contender("Roundel", [sys.executable, *WORKER, "roundel"], in_python, launcher)
 
 
 def _horovod(keys: list[str], prefix: Path) -> Ways:
