@@ -1,9 +1,12 @@
 #include "common/launch_info.hpp"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
+#include <sstream>
 
 #include "common/text.hpp"
 
@@ -67,15 +70,30 @@ int slurm_local_size(const Environment& environment) {
   return counts && node < counts->size() ? (*counts)[node] : 0;
 }
 
-std::string rendezvous_of(const LaunchInfo& launch, const Environment& environment) {
-  if (launch.launcher_kind != LauncherKind::kTorchrun) {
-    return std::string(value_of(environment, kRendezvousVariable));
-  }
-  if (!launch.is_on_one_host()) return {};
-  // The run's id is "none" by default, but no two jobs of a host can have the same port.
-  return fmt::format("torchrun {} {} {}", value_of(environment, "TORCHELASTIC_RUN_ID"),
-                     value_of(environment, "MASTER_PORT"),
-                     value_of(environment, "TORCHELASTIC_RESTART_COUNT"));
+/// Scripts overwrite RANK, WORLD_SIZE and MASTER_PORT, so torchrun's other variables come first.
+void correct_for_torchrun(LaunchInfo& launch, const Environment& environment) {
+  const int hosts = number_in(environment, "GROUP_WORLD_SIZE").value_or(0);
+  if (hosts > 1 && launch.size <= std::max(launch.local_size, 1))
+    launch.size = std::max(launch.local_size, 1) * hosts;
+  if (hosts != 1) return;
+  launch.rank = launch.local_rank = number_in(environment, "ROLE_RANK").value_or(launch.rank);
+  launch.size = launch.local_size = number_in(environment, "ROLE_WORLD_SIZE").value_or(launch.size);
+  // It is FOLDER/RANK/error.json, with a new folder for each attempt. --log-dir /dev/null has none.
+  const std::filesystem::path file = value_of(environment, "TORCHELASTIC_ERROR_FILE");
+  launch.rendezvous = file.empty() ? fmt::format("torchrun {}", getppid())
+                                   : file.parent_path().parent_path().native();
+}
+
+/// The inverse of LaunchInfo::record().
+std::optional<LaunchInfo> read_record(const Environment& environment) {
+  std::istringstream words{std::string(value_of(environment, kLaunchRecordVariable))};
+  LaunchInfo launch{.is_roundel_run = true};
+  int kind = 0;
+  if (!(words >> kind >> launch.rank >> launch.size >> launch.local_rank >> launch.local_size))
+    return std::nullopt;
+  launch.launcher_kind = static_cast<LauncherKind>(kind);
+  words >> launch.rendezvous;
+  return launch;
 }
 
 }  // namespace
@@ -91,6 +109,10 @@ LaunchInfo LaunchInfo::of(const Environment& environment) {
   const auto* launcher =
       std::find_if(kLaunchers.begin(), kLaunchers.end(),
                    [&](const LauncherVariables& one) { return has_started_us(one, environment); });
+  const bool is_torchrun =
+      launcher != kLaunchers.end() && launcher->launcher_kind == LauncherKind::kTorchrun;
+  if (std::optional<LaunchInfo> recorded = read_record(environment); recorded && !is_torchrun)
+    return std::move(*recorded);
   if (launcher == kLaunchers.end()) return {};
   const auto read = [&](std::string_view name) { return number_in(environment, name).value_or(0); };
   LaunchInfo launch{.launcher_kind = launcher->launcher_kind,
@@ -102,8 +124,13 @@ LaunchInfo LaunchInfo::of(const Environment& environment) {
                     .local_size = launcher->launcher_kind == LauncherKind::kSrun
                                       ? slurm_local_size(environment)
                                       : read(launcher->local_size)};
-  launch.rendezvous = rendezvous_of(launch, environment);
+  if (is_torchrun) correct_for_torchrun(launch, environment);
   return launch;
+}
+
+std::string LaunchInfo::record() const {
+  return fmt::format("{} {} {} {} {} {}", static_cast<int>(launcher_kind), rank, size, local_rank,
+                     local_size, rendezvous);
 }
 
 bool LaunchInfo::offers_mpi() const {

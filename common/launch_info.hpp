@@ -29,8 +29,9 @@ std::string_view name_of(LauncherKind launcher_kind);
 /// The other variables cannot tell, since it gives every rank those of both Open MPI and torchrun.
 inline constexpr const char* kLauncherKindVariable = "_ROUNDEL_STARTER";
 
-/// The variable in which `roundel run` names the rendezvous of a job that has no MPI.
-inline constexpr const char* kRendezvousVariable = "_ROUNDEL_RENDEZVOUS";
+/// The variable in which a supervisor gives its rank LaunchInfo::record(). A script may change or
+/// remove the launcher's own variables, as some do to keep other libraries from going distributed.
+inline constexpr const char* kLaunchRecordVariable = "_ROUNDEL_LAUNCH";
 
 /// This process's launcher, and the rank and size that the launcher gave it. A size that the
 /// launcher does not tell is 0. A plain value.
@@ -46,6 +47,8 @@ struct LaunchInfo {
 
   /// Launchers nest, so this finds the innermost, and takes all values from its variables.
   static LaunchInfo of(const Environment& environment);
+  /// Text from which of() restores these values.
+  [[nodiscard]] std::string record() const;
 
   /// Whether the launcher has set up an MPI world for MPI_Init to connect to.
   [[nodiscard]] bool offers_mpi() const;

@@ -39,8 +39,13 @@ struct MpiCandidate {
 /// The family whose library a launcher's ranks must load, if only one will do.
 std::optional<MpiFamily> family_required_by(LauncherKind launcher_kind);
 
+/// The variables that make MPI_Init fail in a job without MPI, where it would give each rank a
+/// world of its own. There are none for other jobs.
+Environment variables_against_mpi(const LaunchInfo& launch);
+
 /// The mpiruns on the PATH, and in the installation that has `own_file`. A site's come before those
-/// that pip has installed, since they know its network and its scheduler.
+/// that pip has installed, since they know its network and its scheduler. That of
+/// ROUNDEL_MPI_LIBRARY comes before all.
 std::vector<std::filesystem::path> find_mpiruns(const Environment& environment,
                                                 const std::filesystem::path& own_file);
 

@@ -40,10 +40,10 @@ struct Membership {
 /// The error of an init() that would wait for ever for a process that has left.
 class CannotStartAgain : public CollectiveError {
  public:
-  CannotStartAgain()
-      : CollectiveError(
-            "init() cannot start again, because another rank has exited or an earlier init() was "
-            "interrupted; after shutdown(), every rank must call it") {}
+  explicit CannotStartAgain(std::string_view cause)
+      : CollectiveError(fmt::format(
+            "init() cannot start again, because {}; after shutdown(), every rank must call it",
+            cause)) {}
 };
 
 }  // namespace roundel

@@ -7,7 +7,7 @@
 #BSUB -nnodes 2
 set -e
 
-# Load the modules that Roundel was built with here, as in: module load gcc spectrum-mpi
+# Load your MPI here, as in: module load spectrum-mpi
 source .venv/bin/activate
 
 roundel doctor # a record, in the job's log, of where the ranks are and how fast they talk

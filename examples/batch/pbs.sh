@@ -8,7 +8,7 @@
 set -e
 cd "$PBS_O_WORKDIR"
 
-# Load the modules that Roundel was built with here, as in: module load gcc openmpi
+# Load your MPI here, as in: module load openmpi
 source .venv/bin/activate
 
 roundel doctor # a record, in the job's log, of where the ranks are and how fast they talk

@@ -9,7 +9,7 @@
 #SBATCH --cpus-per-task=32
 set -e
 
-# Load the modules that Roundel was built with here, as in: module load gcc openmpi
+# Load your MPI here, as in: module load openmpi
 source .venv/bin/activate
 
 roundel doctor # a record, in the job's log, of where the ranks are and how fast they talk

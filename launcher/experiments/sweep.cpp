@@ -118,7 +118,9 @@ Outcome run_trials(const Options& options, SweepState& state, std::vector<TrialR
   say(describe_sources(entries));
   if (options.dry_run) {
     for (const TrialRecord& entry : entries) {
-      if (!entry.end) write_all(STDOUT_FILENO, join_shell_words(command_of(entry)) + '\n');
+      if (!entry.end)
+        write_all(STDOUT_FILENO,
+                  join_shell_words(command_of(entry, options.launcher_choice)) + '\n');
     }
     return {};
   }

@@ -55,11 +55,15 @@ std::string sweep_name(const Words& command) {
   return fmt::format("sweep-{:08x}", hash);
 }
 
-Words command_of(const TrialRecord& entry) {
+Words command_of(const TrialRecord& entry, Options::LauncherChoice choice) {
   Words command = entry.trial.command;
   fill_in(command, "trial", std::to_string(entry.number));
-  if (entry.ranks > 1)
-    command.insert(command.begin(), {own_path(), "run", "-np", std::to_string(entry.ranks), "--"});
+  if (entry.ranks == 1) return command;
+  Words run{own_path(), "run", "-np", std::to_string(entry.ranks)};
+  if (choice == Options::LauncherChoice::kMpirun) run.emplace_back("--mpi");
+  if (choice == Options::LauncherChoice::kNoMpi) run.emplace_back("--no-mpi");
+  run.emplace_back("--");
+  command.insert(command.begin(), run.begin(), run.end());
   return command;
 }
 
@@ -142,7 +146,7 @@ void TrialQueue::start(WorkerHandle& worker, TrialRecord& entry) {
     throw LaunchError(fmt::format("cannot write {}: {}", path.native(), error_text(errno)));
   }
   Start start;
-  start.command = command_of(entry);
+  start.command = command_of(entry, options_->launcher_choice);
   start.grace_seconds = options_->grace_seconds;
   start.variables = environment_;
   start.variables["ROUNDEL_TRIAL"] = std::to_string(entry.number);

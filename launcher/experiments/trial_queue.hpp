@@ -16,7 +16,7 @@ namespace roundel::launcher {
 std::string sweep_name(const Words& command);
 
 /// The command that a worker runs for a trial.
-Words command_of(const TrialRecord& entry);
+Words command_of(const TrialRecord& entry, Options::LauncherChoice choice);
 
 /// Hands a sweep's trials to its workers, and stores their logs and results. It borrows its
 /// arguments. If a file cannot be read or written it starts no more trials, but lets those that are

@@ -5,6 +5,7 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <array>
 #include <climits>
 
 #include "common/cpus.hpp"
@@ -27,6 +28,10 @@ int parse_count(std::string_view text, int least, int most) {
 }
 
 constexpr const char* kTorchrunGroup = "As in torchrun";
+constexpr std::array kIdleTorchrunFlags{
+    "--rdzv-backend", "--rdzv-endpoint",     "--rdzv-id",      "--rdzv-conf", "--local-addr",
+    "--role",         "--monitor-interval",  "--start-method", "--log-dir",   "--redirects",
+    "--tee",          "--local-ranks-filter"};
 
 /// Returns nothing for a rank on each GPU, which is the default.
 std::optional<int> parse_ranks_per_host(std::string_view text) {
@@ -302,17 +307,16 @@ class FlagParser {
     value("--master-addr", "HOST", "Sets MASTER_ADDR",
           [this](auto& text) { master_["MASTER_ADDR"] = not_empty(text); });
     value("--master-port", "N", "Sets MASTER_PORT", [this](auto& text) {
-      master_["MASTER_PORT"] = std::to_string(parse_count(text, 1, 65535));
+      if (text != "0") master_["MASTER_PORT"] = std::to_string(parse_count(text, 1, 65535));
     });
     group_ = "";
     value("--node-rank", "0", "", [](auto& text) {
       if (text == "0") return;
       throw BadInput("`roundel run` is started once, and starts the ranks on every host");
     });
-    for (const std::string name :
-         {"--rdzv-backend", "--rdzv-endpoint", "--rdzv-id", "--rdzv-conf"}) {
+    for (const std::string name : kIdleTorchrunFlags) {
       value(name, "TEXT", "", [this, name](auto& /*text*/) {
-        options_.notes.push_back(name + " has no effect: the ranks meet through `roundel run`");
+        options_.notes.push_back(name + " is torchrun's, and has no effect");
       });
     }
   }
@@ -353,9 +357,10 @@ class FlagParser {
     for (const CLI::Option* option : app_.get_options()) {
       FlagSpelling& flag = flags.emplace_back(FlagSpelling{{}, option->get_items_expected_min()});
       // torchrun's flags have none, which keeps horovodrun's abbreviations unambiguous.
+      const std::string long_name = "--" + option->get_single_name();
       flag.has_abbreviations = option->get_group() != kTorchrunGroup &&
-                               !option->get_name().starts_with("--rdzv") &&
-                               option->get_name() != "--node-rank";
+                               long_name != "--node-rank" &&
+                               std::ranges::count(kIdleTorchrunFlags, long_name) == 0;
       for (const std::string& name : option->get_snames()) flag.names.push_back("-" + name);
       for (const std::string& name : option->get_lnames()) flag.names.push_back("--" + name);
     }

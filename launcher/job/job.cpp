@@ -61,6 +61,9 @@ class Job {
     if (job_end_.signal == 0) job_end_.hints.push_back(status_table_.describe_unclean_exits());
     if (job_end_.signal == 0 && job_end_.failure && job_end_.failure->error.empty() && size_ > 1) {
       job_end_.hints.push_back(stderr_tail_.describe(job_end_.failure->rank));
+      if (!launch_.start.rendezvous.empty() &&
+          stderr_tail_.mentions_mpi_init(job_end_.failure->rank))
+        job_end_.hints.emplace_back("this job has no MPI; for a program that calls it, add --mpi");
     }
     const ExitSummary summary = summarize_exit(job_end_);
     for (const std::string& line : summary.lines) console_.note(line);

@@ -166,7 +166,8 @@ std::string Start::encode() const {
                       {"columns", columns},
                       {"rows", rows},
                       {"errors_go_to_terminal", errors_go_to_terminal},
-                      {"preload", pack(preload)}});
+                      {"preload", pack(preload)},
+                      {"rendezvous", pack(rendezvous)}});
 }
 
 Start Start::decode(std::string_view body) {
@@ -182,7 +183,8 @@ Start Start::decode(std::string_view body) {
                  .columns = fields.at("columns"),
                  .rows = fields.at("rows"),
                  .errors_go_to_terminal = fields.at("errors_go_to_terminal"),
-                 .preload = unpack_text(fields.at("preload"))};
+                 .preload = unpack_text(fields.at("preload")),
+                 .rendezvous = unpack_text(fields.at("rendezvous"))};
   });
 }
 

@@ -94,7 +94,8 @@ struct Start {
   int columns = 80;
   int rows = 24;
   bool errors_go_to_terminal = false;
-  std::string preload{};  // an entry at the start of LD_PRELOAD that is for mpirun alone
+  std::string preload{};     // an entry at the start of LD_PRELOAD that is for mpirun alone
+  std::string rendezvous{};  // as in LaunchInfo
 
   [[nodiscard]] std::string encode() const;
   static Start decode(std::string_view body);

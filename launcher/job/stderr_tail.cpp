@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <array>
 #include <csignal>
 
 #include "common/text.hpp"
@@ -25,6 +27,12 @@ void StderrTail::append(int rank, std::string_view text, Time time) {
 void StderrTail::note_exit(int rank, Exit exit, Time time) {
   const bool was_killed = exit.signal == SIGKILL || exit.signal == SIGTERM;
   if (!was_killed) tails_[rank].ended_at = time;
+}
+
+bool StderrTail::mentions_mpi_init(int rank) const {
+  return std::ranges::any_of(std::array{"MPI_Init", "MPI_INIT", "PMI_Init"}, [&](const char* name) {
+    return tails_[rank].text.find(name) != std::string::npos;
+  });
 }
 
 std::string StderrTail::describe(int rank) const {

@@ -17,6 +17,8 @@ class StderrTail {
   /// A message that quotes the rank's last line. It is empty if the rank printed nothing shortly
   /// before it exited, or was ended by SIGKILL or SIGTERM.
   [[nodiscard]] std::string describe(int rank) const;
+  /// Whether the rank's last output is about MPI_Init, in any library's spelling.
+  [[nodiscard]] bool mentions_mpi_init(int rank) const;
 
  private:
   /// One rank's text, with the times of its last write and of its exit.

@@ -58,7 +58,7 @@ Start start_for(const Options& options, const MpiLauncher& mpi_launcher, const E
        }) {
     if (!value_of(job, name).empty()) start.variables[name] = value_of(job, name);
   }
-  if (!mpi_launcher.gives_mpi) start.variables[kRendezvousVariable] = random_token();
+  if (!mpi_launcher.gives_mpi) start.rendezvous = random_token();
   // A rank's standard output is always a terminal, but a pager there could get no keystrokes.
   start.variables["PAGER"] = start.variables["GIT_PAGER"] = "cat";
   if (!terminals.output) start.variables["TERM"] = "dumb";

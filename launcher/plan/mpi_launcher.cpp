@@ -97,12 +97,14 @@ MpiLauncher find_mpirun(const Environment& environment) {
   // is a symbolic link, so it is resolved.
   if (program.parent_path() == "/bin")
     program = canonical(program.parent_path()) / program.filename();
+  // Hydra looks for its proxy beside the name that it was started by.
+  if (canonical(program).extension() == ".hydra") program = canonical(program);
   const Captured answer = capture({program, "--version"}, environment);
   return recognise_mpirun(program, answer.output + answer.errors);
 }
 
 MpiLauncher choose_mpi_launcher(const Options& options, const Allocation& allocation,
-                                const Environment& environment, bool stays_on_this_host) {
+                                const Environment& environment, bool is_on_this_host) {
   const std::string_view folders = value_of(environment, "PATH");
   const Choice choice = options.launcher_choice;
   const bool is_lsf = allocation.scheduler == Scheduler::kLsf;
@@ -131,7 +133,7 @@ MpiLauncher choose_mpi_launcher(const Options& options, const Allocation& alloca
     if (does_without([&] { return mpi.contains("mpi"); }))
       return {.kind = Kind::kSrun, .program = srun, .plugin = "none", .gives_mpi = false};
     if (choice != Choice::kNoMpi) return choose_under_slurm(srun, mpi, environment);
-  } else if (stays_on_this_host &&
+  } else if (is_on_this_host &&
              does_without([&] { return !find_mpiruns(environment, own_path()).empty(); })) {
     return {.kind = Kind::kLocal, .program = own_path(), .gives_mpi = false};
   }

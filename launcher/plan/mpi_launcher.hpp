@@ -46,6 +46,6 @@ MpiLauncher find_mpirun(const Environment& environment);
 /// Chooses the scheduler's own launcher, unless the flags call for mpirun. A job on one host gets
 /// MPI only if there is one, and its command may call it. Throws BadInput or LaunchError.
 MpiLauncher choose_mpi_launcher(const Options& options, const Allocation& allocation,
-                                const Environment& environment, bool stays_on_this_host);
+                                const Environment& environment, bool is_on_this_host);
 
 }  // namespace roundel::launcher

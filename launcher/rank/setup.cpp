@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "common/loopback.hpp"
+#include "common/mpi_search.hpp"
 #include "common/text.hpp"
 #include "common/topology.hpp"
 #include "launcher/errors.hpp"
@@ -106,12 +107,6 @@ int count_usable_cores(const Start& start, const Resources& resources, int ranks
   return std::min(cores, resources.quota.value_or(cores));
 }
 
-/// Makes MPI_Init fail, where it would give each rank a world of its own. Each family quotes the
-/// value that it cannot use.
-void forbid_mpi(Environment& environment) {
-  environment["OMPI_MCA_pml"] = environment["PMI_PORT"] = "MPI_needs_roundel_run_--mpi";
-}
-
 }  // namespace
 
 std::string select_gpus(const std::vector<int>& wanted, const Words& visible) {
@@ -127,7 +122,7 @@ std::string select_gpus(const std::vector<int>& wanted, const Words& visible) {
   return fmt::format("{}", fmt::join(chosen, ","));
 }
 
-RankSetup plan_rank_setup(const Start& start, const LaunchInfo& launch, const Resources& resources,
+RankSetup plan_rank_setup(const Start& start, LaunchInfo launch, const Resources& resources,
                           Environment environment) {
   environment.erase(ConnectInfo::kVariable);
   for (const std::string& name : start.unset) environment.erase(name);
@@ -147,7 +142,9 @@ RankSetup plan_rank_setup(const Start& start, const LaunchInfo& launch, const Re
   set_both("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", launch.local_rank);
   set_both("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", launch.local_size);
   environment.try_emplace("PYTHONUNBUFFERED", "1");
-  if (environment.contains(kRendezvousVariable) && launch.size > 1) forbid_mpi(environment);
+  launch.rendezvous = start.rendezvous;
+  environment[kLaunchRecordVariable] = launch.record();
+  for (const auto& [name, value] : variables_against_mpi(launch)) environment[name] = value;
 
   if (!start.gpus.empty()) {
     // Number the GPUs as nvidia-smi does.

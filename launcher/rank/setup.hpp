@@ -25,7 +25,7 @@ struct RankSetup {
 
 /// Works out one rank's setup. Ranks get equal shares of whole cores, near their GPUs, unless there
 /// are too few cores.
-RankSetup plan_rank_setup(const Start& start, const LaunchInfo& launch, const Resources& resources,
+RankSetup plan_rank_setup(const Start& start, LaunchInfo launch, const Resources& resources,
                           Environment environment);
 
 /// The value of CUDA_VISIBLE_DEVICES that selects the indices `wanted` from `visible`. If no GPU is

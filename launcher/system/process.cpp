@@ -46,7 +46,9 @@ void exec_program(const Words& arguments, const Environment& environment) {
   std::vector<char*> variables = pointers_to(entries);
   environ = variables.data();  // so that its PATH is the one searched
   Signals::unblock_all();
-  execvp(words[0].c_str(), pointers_to(words).data());
+  // execvp would give a Python file that lacks a #! line to the shell.
+  const bool is_script = words[0].ends_with(".py") && words[0].find('/') != std::string::npos;
+  (is_script ? execv : execvp)(words[0].c_str(), pointers_to(words).data());
   const int code = errno;
   write_all(STDERR_FILENO,
             fmt::format("roundel: cannot run {}: {}\n", cited(words[0]), error_text(code)));

@@ -30,7 +30,7 @@ class RestartHandshake {
     if (!is_open_) return open(api);
     if (!is_broken_ && all_restart(api, 1, check_interrupt)) return;
     is_broken_ = true;
-    throw CannotStartAgain();
+    throw CannotStartAgain("another rank has exited or an earlier init() was interrupted");
   }
 
   void announce_exit(const Api& api) {

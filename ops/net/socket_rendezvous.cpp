@@ -124,18 +124,18 @@ Connections SocketRendezvous::meet(const std::vector<int>& members,
   const std::string name = fmt::format("{} {} {}", geteuid(), job_, fmt::join(members, ","));
   const auto own = std::ranges::find(members, world_rank_) - members.begin();
   Meeting meeting(std::hash<std::string>()(name), static_cast<std::size_t>(own), members.size());
-  const auto lacks_one_that_hung_up = [&] {
+  const auto refuse_if_one_has_exited = [&] {
     for (std::size_t rank = 0; rank < members.size(); ++rank) {
       const auto old = latest_.find(members[rank]);
       if (meeting.connections[rank] || old == latest_.end() || !has_hung_up(*old->second)) continue;
       // A member that has finished this meeting hangs up too, but has connected before that.
       meeting.advance();
-      if (!meeting.connections[rank]) return true;
+      if (!meeting.connections[rank])
+        throw CannotStartAgain(fmt::format("rank {} has exited", members[rank]));
     }
-    return false;
   };
   while (!meeting.advance()) {
-    if (lacks_one_that_hung_up()) throw CannotStartAgain();
+    refuse_if_one_has_exited();
     if (check_interrupt) check_interrupt();
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }

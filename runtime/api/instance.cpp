@@ -63,7 +63,7 @@ std::shared_ptr<Runtime> init_runtime(const Environment& environment, const Wait
   try {
     transport = World::get().connect(membership, options.check_interrupt, enter);
   } catch (const CannotStartAgain&) {
-    supervisor.report(Milestone::kPeerFailed);  // so that the rank which has gone gets the blame
+    supervisor.report(Milestone::kPeerFailed);  // so that a rank which has crashed gets the blame
     throw;
   }
   enter(Stage::kSetUp);

@@ -12,6 +12,10 @@
 namespace roundel {
 namespace {
 
+constexpr std::string_view kHowToMatch =
+    "Start the job with that library's mpirun, or name the launcher's library in "
+    "ROUNDEL_MPI_LIBRARY, and for mpi4py in MPI4PY_LIBMPI";
+
 /// A jsrun command with one resource set for the whole host, so that every rank sees every GPU.
 std::string jsrun_line(const RankResources& resources, int ranks) {
   const std::string sets = fmt::format("jsrun -r1 -a{} -g{}", ranks, resources.gpus);
@@ -120,30 +124,32 @@ Findings examine(const RankResources& resources) {
   return findings;
 }
 
-std::string explain_lone_tasks(const LaunchInfo& launch, std::string_view library,
-                               std::span<const std::string> command) {
+std::string explain_missing_mpi(const LaunchInfo& launch, std::span<const std::string> command) {
   const std::string line = join_shell_words(command);
   if (!launch.rendezvous.empty()) {
     return fmt::format(
-        "comm is an MPI communicator, but this job has no MPI world. Start it with: roundel run "
-        "--mpi -np {} {}",
-        launch.size, line);
+        "the program has started MPI, as mpi4py does, but {} gives it no MPI world, so each rank "
+        "has one of its own. Start the job with: roundel run --mpi -np {} {}",
+        name_of(launch.launcher_kind), launch.size, line);
   }
-  if (launch.launcher_kind == LauncherKind::kTorchrun && launch.local_size > 0) {
+  if (launch.launcher_kind == LauncherKind::kTorchrun && launch.local_size > 0 &&
+      launch.local_size < launch.size) {
     return fmt::format(
         "torchrun has started this job on several hosts, and across hosts Roundel needs MPI's "
         "launcher. In place of all the torchruns, run this once; in a batch job, leave out -H: "
         "roundel run -H HOST,HOST... --nproc-per-node {} {}",
         launch.local_size, line);
   }
-  if (!launch.offers_mpi()) {
-    return fmt::format(
-        "{} says that there are {} processes, but no launcher that Roundel knows started them, so "
-        "each would train alone. For one process, unset RANK and WORLD_SIZE. Otherwise start the "
-        "job with this, which sets them too: roundel run -np {} {}",
-        name_of(launch.launcher_kind), launch.size, launch.size, line);
-  }
-  std::string fix = "Use that MPI's own mpirun, or name the launcher's in ROUNDEL_MPI_LIBRARY";
+  return fmt::format(
+      "{} says that there are {} processes, but no launcher that Roundel knows started them, so "
+      "each would train alone. For one process, unset RANK and WORLD_SIZE. Otherwise start the "
+      "job with this, which sets them too: roundel run -np {} {}",
+      name_of(launch.launcher_kind), launch.size, launch.size, line);
+}
+
+std::string explain_lone_tasks(const LaunchInfo& launch, std::string_view library,
+                               std::string_view origin) {
+  std::string fix(kHowToMatch);
   if (launch.launcher_kind == LauncherKind::kSrun) {
     fix = fmt::format("Use `srun --mpi={}` (see `srun --mpi=list`), or `roundel run --mpi`",
                       library.starts_with("Open MPI") ? "pmix" : "pmi2");
@@ -155,18 +161,17 @@ std::string explain_lone_tasks(const LaunchInfo& launch, std::string_view librar
   }
   return fmt::format(
       "{} started {} tasks, but MPI gives a world of 1, so each would train alone: {} cannot talk "
-      "to it. {}",
-      name_of(launch.launcher_kind), launch.size, library, fix);
+      "to it. The library is {}. {}",
+      name_of(launch.launcher_kind), launch.size, library, origin, fix);
 }
 
 std::string explain_mixed_families(const LaunchInfo& launch, std::string_view library,
                                    std::string_view origin) {
   return fmt::format(
-      "{} started this job, and needs a library of {}'s family, but the library is {}: {}. Start "
-      "the job with that library's mpirun, or name the launcher's library in ROUNDEL_MPI_LIBRARY, "
-      "and for mpi4py in MPI4PY_LIBMPI",
+      "{} started this job, and needs a library of {}'s family, but the library is {}: {}. {}",
       name_of(launch.launcher_kind),
-      launch.launcher_kind == LauncherKind::kHydra ? "MPICH" : "Open MPI", library, origin);
+      launch.launcher_kind == LauncherKind::kHydra ? "MPICH" : "Open MPI", library, origin,
+      kHowToMatch);
 }
 
 }  // namespace roundel

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <fmt/format.h>
 
+#include "common/settings.hpp"
 #include "ops/mpi/mpi_transport.hpp"
 
 namespace roundel {
@@ -53,6 +54,7 @@ std::optional<MpiLibrary> MpiLibrary::already_loaded() {
 
 MpiLibrary MpiLibrary::load(const Environment& environment) {
   if (std::optional<MpiLibrary> loaded = already_loaded()) return std::move(*loaded);
+  const bool is_named = !Settings::read(environment).mpi_library.empty();
   std::string failures;
   for (const MpiCandidate& candidate : list_mpi_candidates(environment, file_of(&kMpiSonames))) {
     if (void* const handle = dlopen(candidate.file.c_str(), kLoadMode))
@@ -60,10 +62,12 @@ MpiLibrary MpiLibrary::load(const Environment& environment) {
     const std::string_view error = dlerror();  // NOLINT(concurrency-mt-unsafe): it is per thread
     // That one of the usual names is absent is no news.
     const bool is_usual = std::ranges::count(kMpiSonames, candidate.file, &MpiSoname::name) > 0;
-    if (is_usual && error.starts_with(candidate.file + ": cannot open")) continue;
-    failures += fmt::format("; {} does not load ({})", candidate.file, error);
+    if (is_usual && !is_named && error.starts_with(candidate.file + ": cannot open")) continue;
+    failures +=
+        fmt::format("; {} does not load ({}), though {}", candidate.file, error, candidate.reason);
   }
-  throw CollectiveError(fmt::format("there is no MPI library{}. {}", failures, kHowToGetMpi));
+  throw CollectiveError(fmt::format("there is no MPI library{}. {}", failures,
+                                    is_named ? "Correct that, or unset it" : kHowToGetMpi));
 }
 
 }  // namespace roundel

@@ -50,7 +50,9 @@ std::unique_ptr<Transport> World::connect(const Membership& membership,
                                           const Progress& progress) {
   const Environment environment = current_environment();
   const LaunchInfo launch = LaunchInfo::of(environment);
-  for (const auto& [name, value] : loopback_variables(launch, environment)) {
+  Environment changes = loopback_variables(launch, environment);
+  changes.merge(variables_against_mpi(launch));
+  for (const auto& [name, value] : changes) {
     setenv(name.c_str(), value.c_str(), 1);  // NOLINT(concurrency-mt-unsafe): as MPI_Init does
   }
   const auto enter = [&](Stage stage) { progress ? progress(stage) : void(); };
@@ -58,10 +60,12 @@ std::unique_ptr<Transport> World::connect(const Membership& membership,
   if (membership.communicator && !was_started) {
     throw UsageError("comm is a communicator of an MPI library that Roundel does not know");
   }
-  const bool has_rendezvous = !launch.rendezvous.empty() && !membership.communicator;
-  if (has_rendezvous || (!launch.offers_mpi() && !was_started)) {
-    if (!has_rendezvous && launch.size > 1)
-      throw CollectiveError(explain_lone_tasks(launch, "", own_command()));
+  // A launcher that we do not know may have given the program an MPI world all the same.
+  const bool can_meet =
+      launch.rendezvous.empty() ? launch.offers_mpi() || was_started : !was_started;
+  if (launch.size > 1 && !can_meet)
+    throw CollectiveError(explain_missing_mpi(launch, own_command()));
+  if (!launch.offers_mpi() && !was_started) {
     enter(Stage::kOtherRanks);
     return connect_by_sockets(launch, membership, check_interrupt);
   }
@@ -100,7 +104,7 @@ void World::start_mpi(const LaunchInfo& launch, const Environment& environment) 
   mpi::start(api, settings.mpi_threads_disable == 0);
   size_ = api.size(api.world());
   if (launch.size > 1 && size_ == 1)
-    throw CollectiveError(explain_lone_tasks(launch, library.name(), own_command()));
+    throw CollectiveError(explain_lone_tasks(launch, library.name(), library.origin()));
 }
 
 const MpiLibrary& World::mpi() {

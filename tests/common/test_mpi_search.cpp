@@ -10,7 +10,7 @@ namespace roundel::test {
 TEST_CASE("the launcher's family comes first, and within it the site's MPI before a wheel's") {
   const FileTree tree({{"venv/bin/mpirun", ""},
                        {"venv/lib/libmpi.so.12", ""},
-                       {"venv/lib/python3.12/site-packages/mpich-5.0.dist-info/RECORD", ""},
+                       {"venv/lib64/python3.12/dist-packages/mpich-5.0.dist-info/RECORD", ""},
                        {"site/bin/mpiexec", ""},
                        {"site/lib64/libmpi.so.40", ""}});
   const std::filesystem::path root = canonical(std::filesystem::path(tree.root));
@@ -31,6 +31,8 @@ TEST_CASE("the launcher's family comes first, and within it the site's MPI befor
   const std::string wheel = "venv/lib/libmpi.so.12";
 
   CHECK(find_mpiruns({{"PATH", path}}, module).front() == root / "site/bin/mpiexec");
+  CHECK(find_mpiruns({{"PATH", path}, {"ROUNDEL_MPI_LIBRARY", root / wheel}}, module).front() ==
+        root / "venv/bin/mpirun");
   CHECK(order({{"PATH", path}}) == Files{site, "libmpi.so.12", wheel});
   CHECK(order({}) == Files{"libmpi.so.12", wheel});
   CHECK(order({{"PATH", path}, {"MPI_LOCALRANKID", "0"}}) == Files{"libmpi.so.12", wheel, site});

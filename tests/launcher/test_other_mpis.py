@@ -28,7 +28,6 @@ def mpich(tmp_path_factory):
     launch.need(mpirun, "Debian's mpich")
     folder = tmp_path_factory.mktemp("mpich")
     (folder / "mpirun").symlink_to(mpirun)
-    (folder / "hydra_pmi_proxy").symlink_to(shutil.which("hydra_pmi_proxy"))
     # The name that mpi4py's wheel links against, which Debian lacks.
     (folder / "libmpi.so.12").symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))
     return folder, "MPICH 4."
@@ -79,7 +78,13 @@ def test_the_example_trains_under_its_own_mpirun_across_hosts(installation, tool
     with network(tmp_path, 2) as hosts:
         variables = hosts.environment(PATH=f"{tmp_path}:{tools}", OMP_NUM_THREADS=1)
         variables |= dict.fromkeys(["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"], 1)
-        command = hosts.on("host0", folder / "mpirun", *hosts_flags, "-np", 2)
+        command = hosts.on(
+            "host0",
+            (folder / "mpirun").resolve() if "MPICH" in name else folder / "mpirun",
+            *hosts_flags,
+            "-np",
+            2,
+        )
         launch.assert_trained(launch.succeed([*command, *launch.TRAIN_BRIEFLY], variables), 2)
 
 
@@ -109,7 +114,9 @@ def test_a_job_on_one_host_listens_on_loopback_only(run):
 
 def test_they_hold_across_hosts(installation, tools, tmp_path):
     with network(tmp_path, 2) as hosts:
-        variables = hosts.environment(PATH=f"{installation[0]}:{tmp_path}:{tools}")
+        # Intel's would take libfabric's sockets provider, which loses a failing rank's last words.
+        path = f"{installation[0]}:{tmp_path}:{tools}"
+        variables = hosts.environment(PATH=path, FI_PROVIDER="tcp")
         flags = "-H", "host1:2,host0:1", "-p", 2222, "--network-interfaces", "net0"
 
         def run(*arguments, **more):
@@ -168,9 +175,8 @@ def test_srun_gets_the_plugin_of_the_library_and_intel_needs_slurms_too(intel, m
     assert "srun --mpi=pmi2" in plan(mpich[0])
     named = {"ROUNDEL_MPI_LIBRARY": intel[0].parent / "lib/libmpi.so.12"}
     assert "srun --mpi=pmi2" in plan("", I_MPI_PMI_LIBRARY="/usr/lib/libpmi2.so", **named)
-    launch.write_program(tmp_path / "mpirun", "echo 'Intel(R) MPI Library, Version 2021.9 Build'")
-    assert f"{tmp_path}/mpirun -hosts a,b" in plan("", SLURM_MPI_TYPE="pmi2", **named)
-    assert "only with I_MPI_PMI_LIBRARY set" in plan("", **named)
+    assert f"{intel[0]}/mpirun -hosts a,b" in plan("/usr/bin", SLURM_MPI_TYPE="pmi2", **named)
+    assert "only with I_MPI_PMI_LIBRARY set" in plan("/usr/bin", **named)
 
 
 @pytest.mark.full

@@ -87,7 +87,7 @@ def test_one_node_needs_no_mpi(one_node):
     assert "MPI: none" in output
     assert "sums correct" in output
     finished = one_node.run("srun", "--ntasks=2", "--mpi=pmix", *INIT, **nothing)
-    assert "pip install 'roundel[mpi]'" in finished.stdout
+    assert "though ROUNDEL_MPI_LIBRARY names it" in finished.stdout
 
 
 def test_mpich_runs_under_srun_on_two_nodes(two_nodes):

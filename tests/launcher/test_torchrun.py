@@ -9,7 +9,9 @@ from support.launch import ROUNDEL
 
 TORCHRUN = ROUNDEL.with_name("torchrun")
 SUM = """
-import os, sys, roundel.numpy as hvd
+import os, sys, time, roundel.numpy as hvd
+time.sleep(os.environ["RANK"] == sys.argv[1][-1])  # so that each job has one rank waiting
+os.environ.update(MASTER_PORT="12355", RANK="0", WORLD_SIZE="1")
 hvd.init()
 total = hvd.allreduce(int(sys.argv[1]), op=hvd.Sum)
 os.write(1, f"total {total}\\n".encode())
@@ -31,9 +33,26 @@ def test_two_jobs_stay_apart_and_one_restarts(tmp_path):
     assert sorted(totals) == ["total 2"] * 2 + ["total 20"] * 4
 
 
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("from mpi4py import MPI; hvd.init()", "Start the job with: roundel run --mpi -np 2 "),
+        ("hvd.init(); from mpi4py import MPI", "MPI_Init"),
+    ],
+)
+def test_mpi4py_gets_no_world_of_its_own(source, message):
+    command = TORCHRUN, "--nproc-per-node=2", "--no-python", sys.executable, "-c"
+    source = f"import roundel.numpy as hvd; {source}; print('on', 'its own')"
+    finished = launch.run([*launch.on_loopback(), *command, source])
+    assert finished.returncode != 0
+    assert message in finished.stdout
+    assert "on its own" not in finished.stdout
+
+
 def test_across_hosts_it_is_refused_with_the_line_to_use(tmp_path):
     (tmp_path / "my sum.py").write_text(SUM)
     variables = {"TORCHELASTIC_RUN_ID": "x", "RANK": 0, "WORLD_SIZE": 8, "LOCAL_WORLD_SIZE": 4}
+    variables["GROUP_WORLD_SIZE"] = 2
     finished = launch.run([sys.executable, "my sum.py", 1], variables, cwd=tmp_path)
     assert finished.returncode == 1
     line = f"roundel run -H HOST,HOST... --nproc-per-node 4 {sys.executable} 'my sum.py' 1\n"
@@ -43,7 +62,7 @@ def test_across_hosts_it_is_refused_with_the_line_to_use(tmp_path):
 @pytest.mark.parametrize(
     "line",
     [
-        "--standalone --nproc-per-node=3 sum.py",
+        "--standalone --nproc-per-node=3 --tee 3 --log_dir logs --master-port 0 sum.py",
         "--nnodes 1 --nproc_per_node 3 --node_rank 0 --master_port 29555 -m sum",
         "-m --nnodes=1:1 --rdzv-backend=c10d --rdzv-endpoint=localhost:0 --nproc-per-node 3 sum",
     ],

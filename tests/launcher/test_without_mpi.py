@@ -80,7 +80,7 @@ def test_sets_subsets_and_a_second_init_work_and_load_no_mpi(shared_memory):
 @pytest.mark.parametrize(
     ("rank_1_does", "message"),
     [
-        ("hvd.shutdown(); sys.exit()", "cannot start again, because another rank has exited"),
+        ("hvd.shutdown(); sys.exit()", "cannot start again, because rank 1 has exited"),
         ("os.kill(os.getpid(), 9)", "roundel: rank 1 on "),
     ],
 )
@@ -92,14 +92,39 @@ def test_a_rank_that_has_gone_is_not_waited_for(rank_1_does, message):
 
 
 @pytest.mark.parametrize(
-    "library", ["libmpi.so.40", pytest.param("libmpich.so.12", marks=pytest.mark.external)]
+    "project",
+    [None, *(pytest.param(name, marks=pytest.mark.external) for name in ("mpich", "impi-rt"))],
 )
-def test_a_program_that_starts_mpi_gets_no_world_of_its_own(library):
+def test_a_program_that_starts_mpi_gets_no_world_of_its_own(project):
+    library = launch.mpi_from_pypi(project) / "lib/libmpi.so.12" if project else "libmpi.so.40"
     source = f"import ctypes; ctypes.CDLL('{library}', 0x100).MPI_Init(0, 0); print('alone')"
     finished = run_source(2, source)
     assert finished.returncode != 0
     assert "alone" not in finished.stdout
-    assert "MPI_needs_roundel_run_--mpi" in finished.stdout
+    assert "this job has no MPI; for a program that calls it, add --mpi" in finished.stdout
+
+
+@pytest.mark.parametrize("starter", ["--no-mpi", "--mpi"])
+def test_a_script_may_remove_or_change_the_launchers_variables(starter):
+    source = f"""if 1:
+        import os
+        for name in list(os.environ):
+            if name.endswith(("RANK", "WORLD_SIZE")) and not name.startswith("PMIX"):
+                del os.environ[name]
+        os.environ.update(RANK="0", WORLD_SIZE="1")
+        {SUM}
+    """
+    finished = run(starter, "-np", 3, sys.executable, "-c", source)
+    assert launch.by_rank(finished.stdout) == [["3"]] * 3, finished.stdout
+
+
+@pytest.mark.parametrize(("flag", "has_mpi"), [("--mpi", 1), ("--no-mpi", 0)])
+def test_a_sweeps_choice_reaches_its_trials(flag, has_mpi, tmp_path):
+    source = f"{SUM}; print('has', int(hvd.mpi_enabled()))"
+    sweep = ROUNDEL, "sweep", flag, "-np=2", "--vary=x=1", "--metric=has", "--dir", tmp_path
+    launch.succeed([*sweep, sys.executable, "-c", source])
+    with open(tmp_path / "results.csv") as table:
+        assert [float(row["has"]) for row in csv.DictReader(table)] == [has_mpi]
 
 
 # It claims to be rank 1, and prints what rank 0 then sends.

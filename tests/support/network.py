@@ -62,9 +62,6 @@ class Network:
         addresses = {name: f"10.77.0.{index + 1}" for index, name in enumerate(self.names)}
         lines = [f"{address} {name}\n" for name, address in addresses.items()]
         (self.folder / "hosts").write_text("".join(["127.0.0.1 localhost\n", *lines]))
-        for name in self.names:
-            # A new link's own IPv6 address is unusable for a second, and Intel MPI would take it.
-            self._shell(name, "echo 1 >/proc/sys/net/ipv6/conf/default/addr_gen_mode")
         # Without an address it borrows a port's, and then hears that port even when it is cut off.
         self._shell("host0", "ip link add net0 address 02:77:00:00:00:01 type bridge")
         for name in self.names[1:]:
@@ -78,6 +75,9 @@ class Network:
                 f"ip address add {address}/24 dev net0; ip link set net0 up",
             )
             self.set_login_variables(name)
+        # A link takes up to a second to come up, and Intel MPI passes over one that is down.
+        if len(self.names) > 1:
+            launch.wait_until(lambda: all(map(self._is_up, self.names)))
         cases = "".join(f"{name}) holder={self._holders[name].pid};; " for name in self.names)
         # Like the real one, it skips options, and passes on neither variables nor the folder.
         launch.write_program(
@@ -89,6 +89,9 @@ class Network:
             exec nsenter --target $holder --net --uts --mount env -i HOME=/ \\
               PATH={self.folder}:/usr/bin:/bin $(cat {self.folder}/$host) sh -c "$*" """,
         )
+
+    def _is_up(self, host):
+        return "state UP" in launch.succeed(self.on(host, "ip", "link", "show", "net0"))
 
     def _shell(self, host, text):
         launch.succeed(self.on(host, "sh", "-ec", text))

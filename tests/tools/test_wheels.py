@@ -52,7 +52,7 @@ def test_it_trains_in_a_debian_with_no_compiler_or_mpi(debian):
         shutil.copy(file, debian)
     launch.succeed(inside(debian, "python3", "-m", "venv", "env"))
     install = "pip", "install", "--no-compile", "--no-cache-dir"
-    launch.succeed(inside(debian, *install, f"/{wheel.name}[torch]", "scikit-learn"), timeout=1800)
+    launch.succeed(inside(debian, *install, f"/{wheel.name}[torch,examples]"), timeout=1800)
 
     job = "--standalone", "--nproc-per-node=2", launch.EXAMPLE.name, "--epochs", 10
     launch.assert_trained(launch.succeed(inside(debian, "roundel", "run", *job)), 2)
@@ -75,6 +75,8 @@ def test_it_passes_the_tests_of_each_mpi_and_of_slurm(tmp_path):
     launch.lend_packages(tmp_path)
     (module,) = tmp_path.rglob("roundel/_core*.so")
     assert ".nv_fatbin" in launch.succeed(["readelf", "--sections", module])
+    for binary in module, *tmp_path.glob("bin/roundel*"):
+        assert "PATH)" not in launch.succeed(["readelf", "--dynamic", binary])
     tests = (f"tests/launcher/test_{name}.py" for name in ("other_mpis", "slurm", "without_mpi"))
     command = tmp_path / "bin/python", "-m", "pytest", "-q", "-m", "full or not full", *tests
     path = {"PATH": launch.with_first_on_path(tmp_path / "bin")}
