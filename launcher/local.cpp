@@ -31,7 +31,10 @@ int launch_locally(const Words& arguments) {
       bool must_end = signals.take() == SIGTERM;
       std::erase_if(tasks, [&](pid_t one) {
         const std::optional<Exit> exit = reap_only(one);
-        if (exit && status == 0 && (status = exit->status()) != 0) must_end = true;
+        if (exit && status == 0 && exit->status() != 0) {
+          status = exit->status();
+          must_end = true;
+        }
         return exit.has_value();
       });
       for (const pid_t one : tasks) {

@@ -17,7 +17,7 @@ TEST_CASE("the launcher's family comes first, and within it the site's MPI befor
   for (const char* program : {"venv/bin/mpirun", "site/bin/mpiexec"})
     permissions(root / program, std::filesystem::perms::owner_all);
   const std::filesystem::path module = root / "venv/lib/python3.12/site-packages/roundel/_core.so";
-  const auto order = [&](Environment environment) {
+  const auto order = [&](const Environment& environment) {
     std::vector<std::string> files;
     for (const MpiCandidate& one : list_mpi_candidates(environment, module)) {
       if (one.file.find("/libmpi") != std::string::npos || one.file == "libmpi.so.12")
