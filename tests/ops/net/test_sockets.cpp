@@ -92,8 +92,8 @@ TEST_CASE("ranks meet again in any order and grouping, but not once one has exit
     }
     // Rank 0 then waits for a higher rank, and rank 3 for a lower one.
     if (rank == 1 || rank == 2) return;
-    CHECK_THROWS_WITH(rendezvous.meet({rank % 2, rank % 2 + 2}, {}),
-                      doctest::Contains("another rank has exited"));
+    const char* const cause = rank == 0 ? "rank 2 has exited" : "rank 1 has exited";
+    CHECK_THROWS_WITH(rendezvous.meet({rank % 2, rank % 2 + 2}, {}), doctest::Contains(cause));
   });
 }
 
