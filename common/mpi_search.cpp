@@ -115,7 +115,10 @@ Environment variables_against_mpi(const LaunchInfo& launch) {
   if (launch.rendezvous.empty() || launch.size <= 1) return {};
   // Most libraries quote the value that they cannot use.
   constexpr const char* kAdvice = "MPI_needs_roundel_run_--mpi";
-  return {{"OMPI_MCA_pml", kAdvice}, {"PMI_PORT", kAdvice}};
+  return {{"OMPI_MCA_pml", kAdvice},
+          {"PMI_PORT", kAdvice},
+          // Open MPI 4 would otherwise start a daemon first, which often garbles the error.
+          {"OMPI_MCA_ess_singleton_isolated", "1"}};
 }
 
 std::vector<Path> find_mpiruns(const Environment& environment, const Path& own_file) {
