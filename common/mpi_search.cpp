@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <functional>
 
 #include "common/text.hpp"
 
@@ -126,7 +127,7 @@ std::vector<Path> find_mpiruns(const Environment& environment, const Path& own_f
   std::vector<Path> folders(path.begin(), path.end());
   folders.push_back(programs_beside(own_file));
   std::vector<Path> mpiruns = mpiruns_in(folders);
-  std::ranges::stable_partition(mpiruns, [](const Path& mpirun) { return !is_from_pip(mpirun); });
+  std::stable_partition(mpiruns.begin(), mpiruns.end(), std::not_fn(is_from_pip));
   // The system's folders hold several MPIs, so there the library says nothing of the mpirun.
   if (const Path named = programs_beside(value_of(environment, kLibraryVariable));
       resolved(named) != "/usr/bin") {

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 #include <csignal>
-#include <ranges>
+#include <span>
 
 #include "common/mpi_search.hpp"
 #include "common/text.hpp"
@@ -66,7 +66,8 @@ bool lacks_shared_folder(const Environment& environment) {
 std::string describe_processes(const std::vector<ProcessInfo>& processes) {
   constexpr std::size_t kMostNamed = 4;
   Words names;
-  for (const ProcessInfo& process : processes | std::views::take(kMostNamed)) {
+  for (const ProcessInfo& process :
+       std::span(processes).first(std::min(processes.size(), kMostNamed))) {
     names.push_back(process.describe());
   }
   if (processes.size() > kMostNamed) {
