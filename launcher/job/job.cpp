@@ -52,10 +52,16 @@ class Job {
   Outcome run() && {
     wait_for_supervisors();
     if (!is_ending_) supervise();
+    mpi_launcher_.check();
+    const bool was_launcher_killed = mpi_launcher_.exit().value_or(Exit()).signal != 0;
     wait_for_mpi_launcher();
     console_.finish();
-    // MPI ends the ranks that have lost their launcher, which is no failure of theirs.
-    if (!has_lost_mpi_launcher_) job_end_.failure = status_table_.first_failure();
+    // MPI ends the ranks that have lost their launcher, which is no failure of theirs. We may have
+    // heard of their end before we heard of its.
+    const std::optional<Failure> failure = status_table_.first_failure();
+    if (failure && !has_lost_mpi_launcher_ && (failure->is_ranks_own || !was_launcher_killed)) {
+      job_end_.failure = failure;
+    }
     job_end_.mpi_launcher_status = mpi_launcher_.exit().value_or(Exit()).status();
     job_end_.is_restarting = status_table_.is_restarting();
     if (job_end_.signal == 0) job_end_.hints.push_back(status_table_.describe_unclean_exits());
