@@ -74,7 +74,12 @@ void RankStatusTable::note_disconnected(int rank) {
   entry.is_gone = true;
   if (entry.report) return;
   note_leaving(entry);
-  if (!is_terminating_) note_failure(rank);
+  if (is_terminating_) return;
+  // MPI ends the other ranks when it loses one, and we may read their reports first.
+  if (first_failed_ && entries_[*first_failed_].report.value_or(RankExit()).was_interrupted) {
+    first_failed_.reset();
+  }
+  note_failure(rank);
 }
 
 void RankStatusTable::note_leaving(RankStatus& entry) {

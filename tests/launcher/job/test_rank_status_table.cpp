@@ -37,6 +37,13 @@ TEST_CASE("the rank that left first is the cause, though it is the last to exit"
   CHECK(!table.is_cause_pending());
 }
 
+TEST_CASE("a lost rank is the cause, though one that MPI has ended for it is read first") {
+  RankStatusTable table = three_initialized_ranks();
+  table.note_exit(0, {{0, SIGKILL}, true});
+  table.note_disconnected(1);
+  CHECK(first_failure_message(table).starts_with("rank 1 on a is lost"));
+}
+
 TEST_CASE("a rank whose peer failed is not the cause, though all its reports come first") {
   RankStatusTable table = three_initialized_ranks();
   for (const int rank : {0, 1}) {
