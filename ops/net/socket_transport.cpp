@@ -8,6 +8,7 @@
 #include <cstring>
 #include <deque>
 
+#include "ops/net/polled_transfer.hpp"
 #include "roundel/types.hpp"
 
 namespace roundel::net {
@@ -123,17 +124,6 @@ class Link {
   std::string incoming_ = std::string(sizeof(FrameHeader), '\0');
   std::size_t filled_ = 0;
   std::map<std::int64_t, Mailbox> mailboxes_;
-};
-
-/// A Transfer that is finished when a function says so.
-class PolledTransfer final : public Transfer {
- public:
-  explicit PolledTransfer(std::function<bool()> test) : test_(std::move(test)) {}
-  bool finished() override { return is_finished_ = is_finished_ || test_(); }
-
- private:
-  std::function<bool()> test_;
-  bool is_finished_ = false;
 };
 
 /// As in MPI, any call that finds its own message lacking moves all the others too.

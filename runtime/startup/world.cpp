@@ -86,7 +86,6 @@ std::unique_ptr<Transport> World::connect_by_sockets(const LaunchInfo& launch,
     members.resize(static_cast<std::size_t>(size_));
     std::iota(members.begin(), members.end(), 0);
   }
-  if (members.size() == 1) return net::make_socket_transport();
   if (!rendezvous_) rendezvous_.emplace(launch.rendezvous, rank);
   return net::make_socket_transport(rendezvous_->meet(members, check_interrupt));
 }

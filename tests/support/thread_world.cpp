@@ -5,6 +5,8 @@
 #include <deque>
 #include <random>
 
+#include "ops/net/polled_transfer.hpp"
+
 namespace roundel::test {
 namespace {
 
@@ -22,16 +24,7 @@ struct Network {
   std::map<std::pair<int, OobQueue>, std::deque<OobMessage>> oob_queues;  // by receiver
 };
 
-/// A Transfer that has finished once a function has returned true.
-class PolledTransfer final : public Transfer {
- public:
-  explicit PolledTransfer(std::function<bool()> poll) : poll_(std::move(poll)) {}
-  bool finished() override { return finished_ = finished_ || poll_(); }
-
- private:
-  std::function<bool()> poll_;
-  bool finished_ = false;
-};
+using net::PolledTransfer;
 
 /// A Transport between threads, through a Network.
 class ThreadTransport final : public Transport {
