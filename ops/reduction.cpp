@@ -16,6 +16,9 @@ Combine combine_of(ReduceOp op) {
     case ReduceOp::kMin: return Combine::kMin;
     case ReduceOp::kMax: return Combine::kMax;
     case ReduceOp::kProduct: return Combine::kProduct;
+    case ReduceOp::kBitwiseAnd: return Combine::kAnd;
+    case ReduceOp::kBitwiseOr: return Combine::kOr;
+    case ReduceOp::kBitwiseXor: return Combine::kXor;
   }
   throw UsageError(fmt::format("op is {}, but must be Average, Sum, Adasum, Min, Max or Product",
                                static_cast<int>(op)));
@@ -36,6 +39,12 @@ Reduction Reduction::of(DType dtype, ReduceOp op, double prescale, double postsc
                                    info(dtype).name));
     }
     if (ranks == 1) combine = Combine::kSum;
+  } else if (is_bitwise(op)) {
+    if (dtype == DType::kBool) dtype = DType::kUInt8;
+    if (!is_integer(dtype) || prescale != 1.0 || postscale != 1.0) {
+      throw UsageError(fmt::format("{} is for integers that are not scaled, and this tensor is {}",
+                                   name_of(op), info(dtype).name));
+    }
   } else if (dtype == DType::kBool) {
     if (op == ReduceOp::kAverage || prescale != 1.0 || postscale != 1.0) {
       throw UsageError(
@@ -84,6 +93,9 @@ std::string_view name_of(ReduceOp op) {
     case ReduceOp::kMin: return "Min";
     case ReduceOp::kMax: return "Max";
     case ReduceOp::kProduct: return "Product";
+    case ReduceOp::kBitwiseAnd: return "bitwise AND";
+    case ReduceOp::kBitwiseOr: return "bitwise OR";
+    case ReduceOp::kBitwiseXor: return "bitwise XOR";
   }
   return "an unknown op";
 }

@@ -6,7 +6,11 @@
 namespace roundel {
 
 /// The operator of a reduction. kAdasum is not elementwise, and only AdasumBackend accepts it.
-enum class Combine : std::uint8_t { kSum, kMin, kMax, kProduct, kAdasum };
+enum class Combine : std::uint8_t { kSum, kMin, kMax, kProduct, kAdasum, kAnd, kOr, kXor };
+
+constexpr bool is_bitwise(ReduceOp op) {
+  return op == ReduceOp::kBitwiseAnd || op == ReduceOp::kBitwiseOr || op == ReduceOp::kBitwiseXor;
+}
 
 /// The types, operator and scale factors of one reduction.
 ///

@@ -20,7 +20,7 @@ class Transfer {
 };
 
 /// The queues of out-of-band messages. There is one for each component that reads them.
-enum class OobQueue : std::uint8_t { kWatchdog, kTrace };
+enum class OobQueue : std::uint8_t { kWatchdog, kTrace, kMessages };
 
 /// An out-of-band message, which is sent outside any collective. `peer` is the rank at the other
 /// end. A plain value.
@@ -51,8 +51,8 @@ class Transport {
   /// The size of the next message, if one has arrived.
   virtual std::optional<std::size_t> probe(int from, int tag) = 0;
 
-  /// Out-of-band messages may come from any rank at any time, and may never be read. A failure
-  /// loses the message, and does not throw.
+  /// Out-of-band messages may come from any rank at any time, and may never be read. Those of
+  /// one rank and queue arrive in order. A failure loses the message, and does not throw.
   virtual void send_oob(OobQueue queue, int to, std::string text) = 0;
   virtual std::optional<OobMessage> receive_oob(OobQueue queue) = 0;
 

@@ -62,6 +62,7 @@ unit_tests = executable(
   'runtime/gpu/test_step_counts.cpp',
   'runtime/gpu/test_launch_order.cpp',
   'runtime/negotiation/test_negotiation.cpp',
+  'runtime/p2p/test_messages.cpp',
   'runtime/reducer/test_random_programs.cpp',
   'runtime/reducer/test_reducer.cpp',
   'runtime/startup/test_startup.cpp',

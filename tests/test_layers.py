@@ -7,7 +7,7 @@ from support.launch import ROOT
 
 RUNTIME = (
     *("include", "base", "submission", "negotiation", "gpu", "trace", "startup", "execution"),
-    *("watchdog", "engine", "reducer", "api", "doctor"),
+    *("p2p", "watchdog", "engine", "reducer", "api", "doctor"),
 )
 MAY_INCLUDE = {
     "common": {"common"},

@@ -51,6 +51,9 @@ Wide combine(Combine how, Wide total, Wide next) {
     case Combine::kMin: return std::min(total, next);
     case Combine::kMax: return std::max(total, next);
     case Combine::kProduct: return static_cast<Wide>(left * right);
+    case Combine::kAnd: return static_cast<Wide>(left & right);
+    case Combine::kOr: return static_cast<Wide>(left | right);
+    case Combine::kXor: return static_cast<Wide>(left ^ right);
     default: return static_cast<Wide>(left + right);
   }
 }
@@ -133,8 +136,8 @@ void average_in_128_bits(Reduction reduction, Sources sources, std::byte* output
   average_as<T, T>(reduction, sources, output, count);
 }
 
-/// reduce() for integers that are scaled, averaged or multiplied, carried out in 64 or 128 bits.
-/// Scaling truncates toward zero and saturates; sums and products wrap.
+/// reduce() for integers that are scaled, averaged, multiplied or combined bit by bit, carried out
+/// in 64 or 128 bits. Scaling truncates toward zero and saturates; sums and products wrap.
 void reduce_wide(const Reduction& reduction, Sources sources, std::byte* output, std::byte* mirror,
                  std::size_t count) {
   if (reduction.accumulator() == kInt128) {
@@ -158,7 +161,9 @@ void reduce(const Reduction& reduction, Sources sources, std::byte* output, Shar
   const bool plain =
       reduction.input == reduction.output && reduction.prescale == 1.0 && !reduction.scales_total();
   if (plain && sources.size() == 1 && sources[0] == output && sharing.mirror == nullptr) return;
-  if (is_integer(reduction.input) && (!plain || reduction.combine == Combine::kProduct)) {
+  const Combine how = reduction.combine;
+  const bool has_vectors = how == Combine::kSum || how == Combine::kMin || how == Combine::kMax;
+  if (is_integer(reduction.input) && !(plain && has_vectors)) {
     reduce_wide(reduction, sources, output, sharing.mirror, count);
   } else {
     reduce_simd(reduction, sources, output, sharing, count);

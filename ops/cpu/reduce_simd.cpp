@@ -166,7 +166,10 @@ void reduce_as(const ReduceArguments& args) {
     case Combine::kSum: return reduce_all<In, Out, Combine::kSum>(args);
     case Combine::kMin: return reduce_all<In, Out, Combine::kMin>(args);
     case Combine::kMax: return reduce_all<In, Out, Combine::kMax>(args);
-    case Combine::kAdasum: throw std::logic_error("Adasum is not elementwise");
+    case Combine::kAdasum:
+    case Combine::kAnd:
+    case Combine::kOr:
+    case Combine::kXor: throw std::logic_error("this op has no SIMD kernel");
     case Combine::kProduct:
       if constexpr (hwy::IsFloat<typename In::Lane>()) reduce_all<In, Out, Combine::kProduct>(args);
   }

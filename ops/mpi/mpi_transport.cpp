@@ -162,8 +162,9 @@ class MpiTransport final : public Transport {
   const Api* api_;
   Comm world_;
   int rank_;
-  std::array<OobEndpoint, 2> oob_endpoints_{
-      {{*api_, world_, OobQueue::kWatchdog}, {*api_, world_, OobQueue::kTrace}}};
+  std::array<OobEndpoint, 3> oob_endpoints_{{{*api_, world_, OobQueue::kWatchdog},
+                                             {*api_, world_, OobQueue::kTrace},
+                                             {*api_, world_, OobQueue::kMessages}}};
   std::vector<int> hosts_;
   bool abandoned_ = false;
 };

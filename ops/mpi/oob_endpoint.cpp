@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <set>
 
 #include "roundel/types.hpp"
 
@@ -77,7 +78,12 @@ std::optional<OobMessage> OobEndpoint::receive_oob() {
   const auto is_over = [this](InFlight& entry) { return has_ended(entry); };
   outgoing_.remove_if(is_over);
   post_receives();
-  const auto whole = std::ranges::find_if(incoming_, is_over);
+  // A short message may be whole before a long one that was sent earlier, and must wait for it.
+  std::set<int> peers;
+  const auto whole = std::ranges::find_if(incoming_, [&](InFlight& entry) {
+    const bool is_first_of_peer = peers.insert(entry.message.peer).second;
+    return is_first_of_peer && is_over(entry);
+  });
   if (whole == incoming_.end()) return std::nullopt;
   OobMessage message = std::move(whole->message);
   incoming_.erase(whole);

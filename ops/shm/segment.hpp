@@ -6,9 +6,10 @@
 
 namespace roundel::shm {
 
-/// A mapping of a memfd that processes on one host share. It starts zeroed, is reserved in full,
-/// and stays mapped for as long as the object lives. Any thread may call data(). Both constructors
-/// throw std::system_error.
+/// A mapping of a memfd that processes on one host share. It starts zeroed, and stays mapped for
+/// as long as the object lives. Its first `size` bytes are reserved, and the `sparse` bytes after
+/// them take no memory until they are touched. Any thread may call data(). Both constructors throw
+/// std::system_error.
 class Segment {
  public:
   /// What another process needs to open a segment, through /proc, until stop_sharing().
@@ -18,8 +19,8 @@ class Segment {
     std::uint64_t token = 0;  // identifies the file, in case the ranks' PID namespaces differ
   };
 
-  explicit Segment(std::size_t size);
-  Segment(const Address& address, std::size_t size);
+  explicit Segment(std::size_t size, std::size_t sparse = 0);
+  Segment(const Address& address, std::size_t size, std::size_t sparse = 0);
   Segment(const Segment&) = delete;
   Segment& operator=(const Segment&) = delete;
   ~Segment();
@@ -31,7 +32,7 @@ class Segment {
   [[nodiscard]] std::byte* data() const { return data_; }
 
  private:
-  void map_or_close(int descriptor);
+  void map_or_close(int descriptor, bool is_sparse);
 
   Address address_;
   std::size_t size_;

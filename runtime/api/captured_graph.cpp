@@ -28,7 +28,7 @@ CapturedGraph::CapturedGraph(Runtime& runtime, const WaitOptions& options) {
 void CapturedGraph::wait_for_launches(Runtime& runtime, ProcessSetWorker& worker,
                                       const WaitOptions& options) {
   for (const std::shared_ptr<Operation>& operation : runtime.engine_.gpu_operations_of(worker)) {
-    runtime.engine_.wait(operation->completion, &worker, options);
+    runtime.engine_.wait({&operation->completion, &worker}, options);
   }
 }
 

@@ -16,6 +16,17 @@ Handle start(Request request, detail::Mode mode) {
   return Handle(std::make_unique<Work>(instance::usable()->submit(std::move(request), then)));
 }
 
+Request message_for(Kind kind, TensorView data, int peer, const MessageOptions& options) {
+  static_assert(kAnyRank == kNoPeer);
+  if (options.tag < 0)
+    throw UsageError(fmt::format("the tag is {}, but must be 0 or more", options.tag));
+  Request request = request_for(kind, {std::move(data)},
+                                {.process_set = options.process_set, .gpu = options.gpu});
+  request.operands.front().peer = peer;
+  request.tag = options.tag;
+  return request;
+}
+
 detail::Rows run_for_rows(Request request) {
   if (has_gpu_tensors(request)) {
     throw UsageError(
@@ -82,6 +93,13 @@ bool Handle::done() const { return !work_ || work_->done(); }
 void Handle::wait() {
   instance::refuse_forked_child();
   if (work_) wait_in_order(*work_);
+}
+
+int Handle::source() const {
+  if (!work_ || !work_->done() || work_->operation->source == kNoPeer) {
+    throw UsageError("only a receive that has ended has a source");
+  }
+  return work_->operation->source;
 }
 
 /// The prepared operation, and its start while that has not been waited for.
@@ -160,6 +178,14 @@ Handle broadcast(TensorView data, int root, const Options& options, Mode mode) {
   Request request = request_for(Kind::kBroadcast, {std::move(data)}, options);
   request.root = root;
   return start(std::move(request), mode);
+}
+
+Handle send(TensorView data, int to, const MessageOptions& options, Mode mode) {
+  return start(message_for(Kind::kSend, std::move(data), to, options), mode);
+}
+
+Handle recv(TensorView data, int from, const MessageOptions& options, Mode mode) {
+  return start(message_for(Kind::kReceive, std::move(data), from, options), mode);
 }
 
 void run_into(Blockwise collective, TensorView input, TensorView output, const Options& options) {

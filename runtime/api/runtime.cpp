@@ -40,13 +40,13 @@ void check_members(const std::vector<int>& ranks, int size) {
 }  // namespace
 
 bool Work::wait(const WaitOptions& options) const {
-  if (!runtime->engine_.wait(operation->completion, worker.get(), options)) return false;
+  if (!runtime->engine_.wait({&operation->completion, worker.get(), true}, options)) return false;
   throw_if_failed(operation->completion);
   return true;
 }
 
 void Work::wait_for_end(const WaitOptions& options) const {
-  runtime->engine_.wait(operation->completion, worker.get(), options);
+  runtime->engine_.wait({&operation->completion, worker.get(), true}, options);
 }
 
 Runtime::Runtime(std::unique_ptr<Transport> transport, const Environment& environment,
@@ -93,7 +93,10 @@ Work Runtime::start(PreparedOperation& persistent, Then then, gpu::StreamHandle 
 Work Runtime::describe(Request&& request) {
   auto operation = std::make_shared<Operation>();
   operation->kind = request.kind;
-  if (!request.name.empty()) {
+  const bool is_message = is_point_to_point(request.kind);
+  if (is_message) {
+    operation->key = p2p::title_of(request);
+  } else if (!request.name.empty()) {
     operation->key.append(name_of(request.kind)).append(" '").append(request.name).append("'");
   }
   std::shared_ptr<ProcessSetWorker> worker;
@@ -113,9 +116,9 @@ Work Runtime::describe(Request&& request) {
   } catch (const UsageError& error) {
     throw_for(*operation, error);
   }
-  operation->signature = signature_of(request);
+  if (!is_message) operation->signature = signature_of(request);
   operation->request = std::move(request);
-  return {shared_from_this(), std::move(worker), std::move(operation)};
+  return {shared_from_this(), is_message ? nullptr : std::move(worker), std::move(operation)};
 }
 
 void Runtime::launch(const Work& work, Then then) {
@@ -133,10 +136,11 @@ void Runtime::launch(const Work& work, Then then) {
     }
   }
   engine_.submitters().enrol();
-  work.worker->submit(work.operation);
+  work.worker ? work.worker->submit(work.operation) : engine_.endpoint().submit(work.operation);
   if (then == Then::kWait) return;
   // The last rank to submit a bucket launches it there and then. Small tensors are left to fuse.
-  if (operation.stream_sync && is_worth_a_launch(operation.request)) {
+  // A send or a receive has nothing to fuse with.
+  if (!work.worker || (operation.stream_sync && is_worth_a_launch(operation.request))) {
     engine_.try_to_finish(operation.completion);
   } else {
     engine_.wake();
@@ -205,16 +209,10 @@ void Runtime::remove_process_group(int id, const WaitOptions& options) {
 }
 
 void Runtime::shutdown(const WaitOptions& options) {
-  std::vector<std::shared_ptr<ProcessSetWorker>> workers;
-  {
-    const std::lock_guard lock(sets_mutex_);
-    for (const auto& [id, set] : sets_) {
-      if (set.worker) workers.push_back(set.worker);
-    }
-  }
+  const std::vector<std::shared_ptr<ProcessSetWorker>> workers = engine_.workers();
   for (const auto& worker : workers) worker->leave(Departure::kShutdown);
   try {
-    for (const auto& worker : workers) engine_.wait(worker->closed(), nullptr, options);
+    for (const auto& worker : workers) engine_.wait({&worker->closed()}, options);
   } catch (...) {
     engine_.stop();
     throw;
@@ -228,13 +226,14 @@ void Runtime::open(int id, std::vector<int> ranks, const WaitOptions& options) {
   if (std::binary_search(ranks.begin(), ranks.end(), placement().rank)) {
     worker = std::make_shared<ProcessSetWorker>(context_, id, ranks);
     engine_.add(worker);
+    if (!is_rendezvous(id)) engine_.endpoint().open(id, ranks);
   }
   {
     const std::lock_guard lock(sets_mutex_);
     sets_[id] = {std::move(ranks), worker};
   }
   if (!worker) return;
-  engine_.wait(worker->opened(), is_rendezvous(id) ? worker.get() : nullptr, options);
+  engine_.wait({&worker->opened(), is_rendezvous(id) ? worker.get() : nullptr}, options);
   throw_if_failed(worker->opened());
 }
 
@@ -303,7 +302,7 @@ void Runtime::close(int id, const WaitOptions& options) {
   lock.unlock();
   if (worker) {
     worker->leave(Departure::kRemoval);
-    engine_.wait(worker->closed(), nullptr, options);
+    engine_.wait({&worker->closed()}, options);
   }
   lock.lock();
   sets_.erase(id);

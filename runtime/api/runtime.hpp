@@ -11,7 +11,7 @@ class Runtime;
 /// The handle of an operation in flight. Any thread may call done() or wait().
 struct Work {
   std::shared_ptr<Runtime> runtime;
-  std::shared_ptr<ProcessSetWorker> worker;
+  std::shared_ptr<ProcessSetWorker> worker;  // null for a send or a receive
   std::shared_ptr<Operation> operation;
 
   [[nodiscard]] bool done() const { return operation->completion.done(); }
@@ -44,6 +44,9 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   /// Restricts NCCL to algorithms that give the same bits in a rerun. It affects the process sets
   /// that have not yet sent a GPU tensor, and one member's call is enough for all.
   void make_nccl_deterministic() const { context_.gpu->is_deterministic = true; }
+
+  /// Keeps join() out of the advice in errors, for a program that has no such call.
+  void advise_without_join() { context_.has_join = false; }
 
   /// This rank's place in a process set. Throws UsageError if it is not a member.
   Member member_of(int process_set);

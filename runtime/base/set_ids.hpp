@@ -2,11 +2,13 @@
 //
 // Every rank registers a process set, so its id is simply a number below kMaxProcessSets. A process
 // group of torch.distributed is known only to its members, who agree on a tag index that none of
-// them is using.
+// them is using. A *pair* is the set of two ranks that Roundel makes for the GPU tensors that they
+// send each other, and has a negative id.
 #pragma once
 
 #include <fmt/format.h>
 
+#include <cstdint>
 #include <string>
 
 namespace roundel {
@@ -29,7 +31,13 @@ constexpr int tag_index_of(int id) { return (id - kMaxProcessSets) % kProcessGro
 /// group agree on its tag index.
 constexpr bool is_rendezvous(int id) { return is_process_group(id) && tag_index_of(id) == 0; }
 
+/// No two pairs of up to 65535 ranks have the same id.
+constexpr int pair_id(int lower, int higher) {
+  return static_cast<int>(-2 - std::int64_t{higher} * (higher - 1) / 2 - lower);
+}
+
 inline std::string name_of_set(int id) {
+  if (id < 0) return "a pair of ranks";
   if (!is_process_group(id)) return fmt::format("process set {}", id);
   return fmt::format("rank {}'s group {}", (id - kMaxProcessSets) / kProcessGroupTags,
                      tag_index_of(id));
@@ -46,8 +54,9 @@ enum class TagPurpose : std::uint8_t {
 };
 
 constexpr int tag_for(int process_set, TagPurpose purpose) {
-  const int row =
-      is_process_group(process_set) ? process_group_id(0, tag_index_of(process_set)) : process_set;
+  int row = process_set;
+  if (is_process_group(process_set)) row = process_group_id(0, tag_index_of(process_set));
+  if (process_set < 0) row = kMaxProcessSets + kProcessGroupTags;  // no two pairs share a link
   return row * static_cast<int>(TagPurpose::kCount) + static_cast<int>(purpose);
 }
 

@@ -21,7 +21,8 @@ Engine::Engine(RankContext& context)
       bell_(context.liveness_table ? &context.liveness_table->bell(
                                          static_cast<std::size_t>(context.placement.local_rank))
                                    : &own_bell_),
-      observer_(workers_, waiters_, submitters_, *context.gpu),
+      endpoint_(context, std::bind_front(&Engine::run_in_pair, this)),
+      observer_(workers_, endpoint_, waiters_, submitters_, context),
       watchdog_(*context.transport, watchdog::Timeouts::from(context.settings), context.log,
                 [this] { return observer_.status(); }) {
   context.gpu->wake_engine = [this] { wake(); };
@@ -42,6 +43,11 @@ void Engine::add(std::shared_ptr<ProcessSetWorker> worker) {
   } else {
     workers_.push_back(std::move(worker));
   }
+}
+
+std::vector<std::shared_ptr<ProcessSetWorker>> Engine::workers() {
+  const std::lock_guard lock(progress_);
+  return workers_;
 }
 
 void Engine::wake() {
@@ -77,14 +83,14 @@ void Engine::abandon(const std::string& reason) {
   fail(reason, shm::Liveness::kLostAPeer);
 }
 
-bool Engine::wait(const Completion& completion, const ProcessSetWorker* worker,
-                  const WaitOptions& options) {
+bool Engine::wait(Waiter waiter, const WaitOptions& options) {
+  const Completion& completion = *waiter.completion;
   if (completion.done()) return true;
   trace::StepMeter* const meter = context_->tracer->meter();
   const bool holds_up_a_step = meter != nullptr && (watchdog::is_helper_thread() ||
                                                     std::this_thread::get_id() == leading_thread_);
   const trace::StepMeter::Blocked blocked(holds_up_a_step ? meter : nullptr);
-  Waiter waiter{&completion, worker, options.defer};
+  waiter.defer = options.defer;
   ++callers_;
   const AtScopeEnd on_return([&] {
     if (waiter.id != 0) {
@@ -99,10 +105,11 @@ bool Engine::wait(const Completion& completion, const ProcessSetWorker* worker,
   const Clock::time_point grace_ends =
       has_grace ? Clock::now() + options.blocks_after : Clock::time_point();
   const auto list_waiter = [&] {
-    if (worker == nullptr || waiter.id != 0 || (has_grace && Clock::now() < grace_ends)) return;
+    if (!waiter.is_listed || waiter.id != 0 || (has_grace && Clock::now() < grace_ends)) return;
     const std::thread::id self = std::this_thread::get_id();
     waiter.thread = watchdog::is_helper_thread() ? leading_thread_.load() : self;
-    waiter.counts_in_stalemate = options.defer != Defer::kNever || self == leading_thread_;
+    waiter.counts_in_stalemate =
+        waiter.worker != nullptr && (options.defer != Defer::kNever || self == leading_thread_);
     waiters_.add(waiter);
   };
   int interrupts = 0;
@@ -131,6 +138,7 @@ void Engine::stop() {
   bell_->ring();
   coordinator_.join();
   const std::lock_guard lock(progress_);
+  if (!failure_) endpoint_.tick();  // so that no message is left unread in the transport
   fail("Roundel has been shut down on this rank");
   context_->gpu->stop();
   context_->transport.reset();
@@ -196,6 +204,7 @@ void Engine::tick() {
                      gone.describe(), gone.size() == 1 ? "its" : "their"),
          shm::Liveness::kLostAPeer);
   }
+  if (endpoint_.tick()) bell_->ring();
   progressed_since_tick_ = false;
 }
 
@@ -221,7 +230,22 @@ void Engine::exchange_trace_messages() {
 
 void Engine::leave_all(const std::string& failure) {
   for (const auto& worker : workers_) worker->leave(Departure::kFailure, failure);
+  // Otherwise the messages wait for the workers' last round, which tells the peers why they fail.
+  if (workers_.empty()) {
+    endpoint_.fail(failure);
+    endpoint_.close();
+  }
   wake();
+}
+
+void Engine::run_in_pair(int peer, std::shared_ptr<Operation> operation) {
+  std::shared_ptr<ProcessSetWorker>& worker = pairs_[peer];
+  if (!worker) {
+    const auto [lower, higher] = std::minmax(peer, context_->placement.rank);
+    worker = workers_.emplace_back(std::make_shared<ProcessSetWorker>(
+        *context_, pair_id(lower, higher), std::vector{lower, higher}));
+  }
+  worker->submit(std::move(operation));
 }
 
 void Engine::drop_closed_workers() {
@@ -229,9 +253,12 @@ void Engine::drop_closed_workers() {
   std::erase_if(workers_, [&](const auto& worker) {
     if (!worker->closed().done()) return false;
     failure = std::max(failure, worker->failure_heard());
+    if (worker->id() == 0) endpoint_.hear_of_departure(worker->leavers());
     return true;
   });
-  if (!failure.empty()) leave_all(failure);
+  if (failure.empty()) return;
+  endpoint_.fail(failure);
+  leave_all(failure);
 }
 
 bool Engine::poll(bool answer_when_idle) {
@@ -242,6 +269,7 @@ bool Engine::poll(bool answer_when_idle) {
   bool progressed = false;
   try {
     if (context_->gpu->nccl && !failure_) context_->gpu->nccl->watch.check();
+    progressed = endpoint_.poll();
     for (const auto& worker : workers_) {
       ProcessSetWorker::PollInput input = waiters_.poll_input_for(*worker);
       input.answer_when_idle = answer_when_idle;
@@ -258,8 +286,8 @@ bool Engine::poll(bool answer_when_idle) {
   }
   if (progressed) drop_closed_workers();
 
-  bool busy = false;
-  polling_ = false;
+  bool busy = endpoint_.is_busy();
+  polling_ = endpoint_.needs_polling();
   for (const auto& worker : workers_) {
     if (!worker->is_busy()) continue;
     busy = true;
@@ -283,8 +311,10 @@ RankSet Engine::gone_peers() const {
       return (worker->is_busy() || worker->has_work_on_gpu()) &&
              std::binary_search(worker->ranks().begin(), worker->ranks().end(), rank);
     };
-    if (std::none_of(workers_.begin(), workers_.end(), is_needed_by)) continue;
+    const bool is_in_collective = std::any_of(workers_.begin(), workers_.end(), is_needed_by);
+    if (!is_in_collective && !endpoint_.needs(rank)) continue;
     const shm::Liveness liveness = context_->liveness_table->liveness_of(local);
+    if (!is_in_collective && !endpoint_.needs(rank)) continue;  // it has just shut down in order
     if (liveness == shm::Liveness::kFailed) failed.merge(RankSet(rank));
     if (liveness == shm::Liveness::kLostAPeer) failed_after_a_peer.merge(RankSet(rank));
   }
@@ -292,9 +322,15 @@ RankSet Engine::gone_peers() const {
 }
 
 void Engine::fail(const std::string& reason, shm::Liveness liveness) {
-  if (!failure_) failure_ = reason;
+  const bool is_first = !failure_;
+  if (is_first) failure_ = reason;
   if (context_->gpu->nccl) context_->gpu->nccl->watch.abort(reason);
-  if (workers_.empty()) return;
+  endpoint_.fail(reason);
+  bell_->ring();
+  if (workers_.empty()) {
+    if (is_first) endpoint_.close();  // after a failure, the transport must not be called
+    return;
+  }
   context_->transport->abandon();
   if (context_->liveness_table) context_->liveness_table->mark_stopped(liveness);
   for (const auto& worker : workers_) worker->close(reason);

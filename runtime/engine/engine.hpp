@@ -1,4 +1,5 @@
-// The progress engine: it polls every ProcessSetWorker of a rank, on whichever thread is available.
+// The progress engine: it polls every ProcessSetWorker of a rank, and its sends and receives, on
+// whichever thread is available.
 //
 // A caller that waits polls the workers itself, so a blocking call needs no switch of threads. The
 // coordinator, a background thread, polls them while work is pending and no caller is waiting, and
@@ -40,6 +41,9 @@ class Engine {
   ~Engine();
 
   void add(std::shared_ptr<ProcessSetWorker> worker);
+  /// The workers that have not closed.
+  std::vector<std::shared_ptr<ProcessSetWorker>> workers();
+  [[nodiscard]] p2p::Endpoint& endpoint() { return endpoint_; }
 
   /// Makes some thread poll. Call it after giving a worker something to do, unless wait() follows
   /// at once.
@@ -64,11 +68,9 @@ class Engine {
   /// Fails this rank at once. It is for when a worker can no longer be closed by a round.
   void abandon(const std::string& reason);
 
-  /// Polls the workers until `completion` is done. Returns false if the wait was deferred or ended
-  /// early. `worker` is the one whose operation is being waited for, or null. A wait with a worker
-  /// makes this rank count as blocked if it is on the leading thread, or if it may be deferred.
-  bool wait(const Completion& completion, const ProcessSetWorker* worker,
-            const WaitOptions& options);
+  /// Polls until the waiter's completion is done. Returns false if the wait was deferred or ended
+  /// early.
+  bool wait(Waiter waiter, const WaitOptions& options);
 
   /// Ends the coordinator and destroys the transport. Workers that are still open fail, without
   /// waiting for their peers.
@@ -87,11 +89,12 @@ class Engine {
 
   /// Polls each worker once, and returns whether any made progress.
   bool poll(bool answer_when_idle = false);
+  void run_in_pair(int peer, std::shared_ptr<Operation> operation);
   void drop_closed_workers();
   void leave_all(const std::string& failure);
   void consult_watchdog();
   void exchange_trace_messages();
-  /// The ranks on this host that some worker needs, and that have died or failed.
+  /// The ranks on this host that some operation needs, and that have died or failed.
   [[nodiscard]] RankSet gone_peers() const;
   void fail(const std::string& reason, shm::Liveness liveness = shm::Liveness::kFailed);
 
@@ -108,6 +111,8 @@ class Engine {
 
   std::mutex progress_;  // the progress lock: held for a few polls, never for a wait
   std::vector<std::shared_ptr<ProcessSetWorker>> workers_;
+  std::map<int, std::shared_ptr<ProcessSetWorker>> pairs_;  // by peer
+  p2p::Endpoint endpoint_;
   Waiters waiters_;
   watchdog::Observer observer_;
   watchdog::Watchdog watchdog_;

@@ -16,11 +16,11 @@ void Observer::tick() {
   last_tick_ += gap;
   now_ += std::min(gap, kLongestTick);
 
-  activity_ = waiters_->count();
+  activity_ = waiters_->count() + endpoint_->progress_count();
   for (const auto& worker : *workers_) activity_ += worker->progress_count();
   quiet_for_ = quiet_.update(activity_, true, now_);
 
-  const NcclWatch* watch = gpu_->nccl ? &gpu_->nccl->watch : nullptr;
+  const NcclWatch* watch = context_->gpu->nccl ? &context_->gpu->nccl->watch : nullptr;
   stalled_for_ = watch == nullptr ? Time()
                                   : gpu_work_.update(watch->finished_count(),
                                                      watch->in_flight_count() != 0, now_);
@@ -38,6 +38,32 @@ void Observer::tick() {
     }
     if (!pending.empty()) oldest_ = std::max(oldest_, age_of(*pending.front()));
   }
+  stalled_for_ = std::max(stalled_for_, messages_.update(endpoint_->progress_count(),
+                                                         endpoint_->is_transferring(), now_));
+  // A receive may be posted long before its message is due, so its age counts from the wait for it.
+  endpoint_->for_each([this](Operation& operation, const RankSet& /*partners*/) {
+    if (waiter_for(operation.completion) == nullptr) return operation.noticed_at.reset();
+    if (!operation.noticed_at) operation.noticed_at = now_;
+    oldest_ = std::max(oldest_, age_of(operation));
+  });
+}
+
+const Waiter* Observer::waiter_for(const Completion& completion) const {
+  const auto found = std::ranges::find(waiters_->all(), &completion, &Waiter::completion);
+  return found == waiters_->all().end() ? nullptr : *found;
+}
+
+void Observer::list(Status& status, int set, const Operation& operation, bool is_repeat,
+                    const RankSet& partners) const {
+  const Waiter* waiter = waiter_for(operation.completion);
+  if (waiter == nullptr && status.pending.size() >= kMostListed) {
+    ++status.unlisted;
+    return;
+  }
+  status.pending.push_back({set, operation.title().substr(0, kLongestTitle), operation.kind,
+                            !operation.request.name.empty(), is_repeat, waiter != nullptr,
+                            age_of(operation), waiter != nullptr ? waiter->call_site : CallSite(),
+                            partners});
 }
 
 Time Observer::age_of(const Operation& operation) const {
@@ -51,30 +77,24 @@ Status Observer::status() const {
                 .is_blocked = is_blocked(),
                 .activity = activity_,
                 .quiet_for = quiet_for_,
-                .stalled_for = stalled_for_};
-  std::map<const Completion*, const Waiter*> awaited;
-  for (const Waiter* waiter : waiters_->all()) awaited.emplace(waiter->completion, waiter);
+                .stalled_for = stalled_for_,
+                .has_join = context_->has_join};
   for (const auto& worker : *workers_) {
     if (!worker->is_busy() && !worker->has_work_on_gpu()) continue;
     status.members[worker->id()] = RankSet::of(worker->ranks());
-    if (const auto wait = awaited.find(&worker->opened()); wait != awaited.end()) {
+    if (const Waiter* waiter = waiter_for(worker->opened())) {
       const std::string title = "a new group of " + status.members[worker->id()].describe();
       status.pending.push_back({worker->id(), title.substr(0, kLongestTitle), Kind::kBarrier, false,
-                                false, true, in_rendezvous_for_, wait->second->call_site});
+                                false, true, in_rendezvous_for_, waiter->call_site});
     }
     for (const auto& operation : worker->pending()) {
-      const auto wait = awaited.find(&operation->completion);
-      const bool is_awaited = wait != awaited.end();
-      if (!is_awaited && status.pending.size() >= kMostListed) {
-        ++status.unlisted;
-        continue;
-      }
-      status.pending.push_back({worker->id(), operation->title().substr(0, kLongestTitle),
-                                operation->kind, !operation->request.name.empty(),
-                                worker->has_run_before(*operation), is_awaited, age_of(*operation),
-                                is_awaited ? wait->second->call_site : CallSite()});
+      list(status, worker->id(), *operation, worker->has_run_before(*operation));
     }
   }
+  endpoint_->for_each([&](const Operation& operation, const RankSet& partners) {
+    status.partners.merge(partners);
+    list(status, operation.request.process_set, operation, false, partners);
+  });
   return status;
 }
 
@@ -85,7 +105,8 @@ bool Observer::is_blocked() const {
                        [&](const Waiter* waiter) { return waiter->thread == thread; });
   };
   const std::vector<std::thread::id> threads = submitters_->alive();
-  return !waiters.empty() && std::all_of(threads.begin(), threads.end(), is_waiting) &&
+  return !waiters.empty() && endpoint_->is_settled() &&
+         std::all_of(threads.begin(), threads.end(), is_waiting) &&
          std::none_of(waiters.begin(), waiters.end(), std::mem_fn(&Waiter::is_over)) &&
          std::all_of(workers_->begin(), workers_->end(),
                      std::mem_fn(&ProcessSetWorker::is_settled));

@@ -6,6 +6,7 @@
 
 #include "runtime/base/backoff.hpp"
 #include "runtime/engine/waiters.hpp"
+#include "runtime/p2p/endpoint.hpp"
 #include "runtime/watchdog/submitters.hpp"
 
 namespace roundel::watchdog {
@@ -16,9 +17,13 @@ class Observer {
  public:
   using Workers = std::vector<std::shared_ptr<ProcessSetWorker>>;
 
-  Observer(const Workers& workers, const Waiters& waiters, const Submitters& submitters,
-           const GpuContext& gpu)
-      : workers_(&workers), waiters_(&waiters), submitters_(&submitters), gpu_(&gpu) {}
+  Observer(const Workers& workers, const p2p::Endpoint& endpoint, const Waiters& waiters,
+           const Submitters& submitters, const RankContext& context)
+      : workers_(&workers),
+        endpoint_(&endpoint),
+        waiters_(&waiters),
+        submitters_(&submitters),
+        context_(&context) {}
 
   void tick();
 
@@ -44,12 +49,18 @@ class Observer {
   };
 
   [[nodiscard]] Time age_of(const Operation& operation) const;
+  /// The wait for something, if a thread is in one.
+  [[nodiscard]] const Waiter* waiter_for(const Completion& completion) const;
+  /// Adds an operation to the status, if there is room or a thread waits for it.
+  void list(Status& status, int set, const Operation& operation, bool is_repeat,
+            const RankSet& partners = {}) const;
   [[nodiscard]] bool is_blocked() const;
 
   const Workers* workers_;
+  const p2p::Endpoint* endpoint_;
   const Waiters* waiters_;
   const Submitters* submitters_;
-  const GpuContext* gpu_;
+  const RankContext* context_;
 
   Clock::time_point last_tick_ = Clock::now();
   Time now_{};
@@ -61,6 +72,7 @@ class Observer {
   StallTimer quiet_;
   StallTimer rendezvous_;
   StallTimer gpu_work_;
+  StallTimer messages_;
   std::map<int, StallTimer> rounds_;  // by process set
 };
 

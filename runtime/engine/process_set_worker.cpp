@@ -96,8 +96,10 @@ std::string ProcessSetWorker::reason_for_closing() const {
   const RankSet& gone = ballot_.leaving;
   return fmt::format(
       "{} {} shut down or exited without submitting it. Every rank must make the same collective "
-      "calls, or with uneven batches end with join(); if a rank failed, see its error",
-      gone.describe(), gone.size() == 1 ? "has" : "have");
+      "calls, {}; if a rank failed, see its error",
+      gone.describe(), gone.size() == 1 ? "has" : "have",
+      context_->has_join ? "or with uneven batches end with join()"
+                         : "and so have the same number of batches");
 }
 
 void ProcessSetWorker::close(const std::string& reason) {

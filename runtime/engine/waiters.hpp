@@ -13,8 +13,12 @@ namespace roundel {
 /// only through Waiters.
 struct Waiter {
   const Completion* completion;
-  const ProcessSetWorker* worker;
-  Defer defer;
+  /// The worker whose operation it waits for. With one, the wait can be part of a stalemate, if it
+  /// is on the leading thread or may be deferred.
+  const ProcessSetWorker* worker = nullptr;
+  /// Whether the program is waiting for its peers' programs, which the watchdog must know.
+  bool is_listed = worker != nullptr;
+  Defer defer = Defer::kNever;
   /// The thread that this wait blocks. A framework's own thread waits on behalf of the leading one.
   std::thread::id thread{};
   bool counts_in_stalemate = false;

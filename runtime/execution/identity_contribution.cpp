@@ -42,6 +42,7 @@ std::uint64_t identity_as(const Request& request) {
 /// The word that a joined rank fills a tensor with, so that the request's result does not change.
 std::uint64_t identity_of(const Request& request, DType dtype) {
   const ReduceOp op = request.op;
+  if (op == ReduceOp::kBitwiseAnd) return dtype == DType::kBool ? word_of(true) : UINT64_MAX;
   const bool sums = op != ReduceOp::kMin && op != ReduceOp::kMax && op != ReduceOp::kProduct;
   if (!reduces(request.kind) || sums) return 0;
   switch (dtype) {

@@ -98,8 +98,11 @@ RankContext::RankContext(std::unique_ptr<Transport> connection, const Environmen
 
   if (settings.shared_memory == 0 || tiered::Hosts(hosts).members_on.size() == ranks.size()) return;
   std::shared_ptr<shm::Segment> segment;
-  run_to_end(share_segment(0, ranks, shm::LivenessTable::bytes_for(local_ranks.size()), segment));
-  if (segment) liveness_table.emplace(std::move(segment), placement.local_rank);
+  const std::size_t size = shm::LivenessTable::bytes_for(local_ranks.size());
+  run_to_end(share_segment(0, ranks, size, segment, shm::RingTable::bytes_for(local_ranks.size())));
+  if (!segment) return;
+  rings.emplace(segment->data() + size, local_ranks.size(), placement.local_rank);
+  liveness_table.emplace(std::move(segment), placement.local_rank);
 }
 
 std::vector<int> RankContext::all_ranks() const {
@@ -128,11 +131,11 @@ std::vector<int> RankContext::on_this_host(const std::vector<int>& ranks) const 
 }
 
 Task RankContext::share_segment(int process_set, const std::vector<int>& ranks, std::size_t size,
-                                std::shared_ptr<shm::Segment>& segment) const {
+                                std::shared_ptr<shm::Segment>& segment, std::size_t sparse) const {
   Claims failures;
   const auto attempt = [&](auto... arguments) {
     try {
-      segment = std::make_shared<shm::Segment>(arguments...);
+      segment = std::make_shared<shm::Segment>(arguments..., sparse);
     } catch (const std::system_error& error) {
       failures.add("", error.what(), RankSet(placement.rank));
     }

@@ -4,6 +4,7 @@
 #include "common/milestone.hpp"
 #include "ops/buffer_pool.hpp"
 #include "ops/shm/liveness_table.hpp"
+#include "ops/shm/ring_table.hpp"
 #include "ops/task.hpp"
 #include "ops/transport.hpp"
 #include "runtime/base/claims.hpp"
@@ -38,7 +39,7 @@ struct RankContext {
   /// collective among `ranks`. If any host fails, `segment` is null on all, and the first rank logs
   /// why.
   Task share_segment(int process_set, const std::vector<int>& ranks, std::size_t size,
-                     std::shared_ptr<shm::Segment>& segment) const;
+                     std::shared_ptr<shm::Segment>& segment, std::size_t sparse = 0) const;
 
   std::unique_ptr<Transport> transport;  // null after shutdown
   Settings settings;
@@ -49,8 +50,11 @@ struct RankContext {
   std::unique_ptr<trace::Tracer> tracer;
   std::shared_ptr<BufferPool> buffers = std::make_shared<BufferPool>();
   std::vector<int> local_ranks;  // the global ranks on this host, sorted
-  /// Absent where shared memory is off or unavailable.
+  /// These two share a segment, and are absent where shared memory is off or unavailable.
   std::optional<shm::LivenessTable> liveness_table;
+  std::optional<shm::RingTable> rings;
+  /// Whether messages may advise join(), which a program for torch.distributed does not have.
+  std::atomic<bool> has_join{true};
 };
 
 /// What one rank tells the others about its settings: its errors, and the values that must agree.

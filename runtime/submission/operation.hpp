@@ -61,6 +61,7 @@ struct Operation : Proposal {
   bool is_refused = false;
   RankSet absent;         // the members that had called join(), and so had no data
   int last_to_join = -1;  // the result of a join
+  int source = kNoPeer;   // the rank that a receive has matched
   Buffer identities;      // the memory of an identity contribution's host tensors
 
   /// The ranks' tensors differ in memory layout, so all must send theirs in row-major order.

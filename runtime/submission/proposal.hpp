@@ -8,7 +8,7 @@
 
 namespace roundel {
 
-/// Which collective an operation is. kChangeSets adds or removes a process set.
+/// What an operation does. kChangeSets adds or removes a process set.
 enum class Kind : std::uint8_t {
   kAllreduce,
   kBroadcast,
@@ -18,19 +18,28 @@ enum class Kind : std::uint8_t {
   kBarrier,
   kChangeSets,
   kJoin,
+  kSend,
+  kReceive,
 };
 
-inline constexpr std::array<std::string_view, 8> kKindNames{"allreduce",
-                                                            "broadcast",
-                                                            "allgather",
-                                                            "alltoall",
-                                                            "reducescatter",
-                                                            "barrier",
-                                                            "change of process sets",
-                                                            "join"};
+inline constexpr std::array<std::string_view, 10> kKindNames{"allreduce",
+                                                             "broadcast",
+                                                             "allgather",
+                                                             "alltoall",
+                                                             "reducescatter",
+                                                             "barrier",
+                                                             "change of process sets",
+                                                             "join",
+                                                             "send",
+                                                             "receive"};
 
-/// The number of kinds that negotiation matches across ranks: all but kJoin, which it only counts.
-inline constexpr std::size_t kMatchedKinds = kKindNames.size() - 1;
+/// The number of kinds that negotiation matches across ranks. It only counts kJoin, and never sees
+/// a send or a receive.
+inline constexpr auto kMatchedKinds = static_cast<std::size_t>(Kind::kJoin);
+
+constexpr bool is_point_to_point(Kind kind) {
+  return kind == Kind::kSend || kind == Kind::kReceive;
+}
 
 constexpr std::string_view name_of(Kind kind) { return kKindNames[static_cast<std::size_t>(kind)]; }
 

@@ -30,7 +30,8 @@ struct Operand {
   /// operand is a whole block: in an allgather the peer's input reaches every rank's output; in a
   /// reducescatter the total reaches the peer's output; in an alltoall the input goes to the peer,
   /// and the output comes from it. Without one, the tensors hold the ranks' blocks in row-major
-  /// order. Either all of a request's operands have a peer, or none.
+  /// order. Either all of a request's operands have a peer, or none. In a send or a receive it is
+  /// the rank at the other end, and a receive without one takes a message from any.
   int peer = kNoPeer;
 
   [[nodiscard]] const TensorView& destination() const { return output ? *output : input; }
@@ -61,6 +62,7 @@ struct Request {
   bool allows_half_sums = false;                    // see Reduction
   int root = 0;                                     // a global rank
   std::optional<std::vector<std::int64_t>> splits;  // alltoall's rows for each group rank
+  std::int64_t tag = 0;                             // a send matches only a receive with the same
   std::string change;                               // kChangeSets: a description that ranks compare
   /// The framework's stream. The work enqueued on it so far produces the GPU tensors.
   gpu::StreamHandle stream = nullptr;

@@ -108,9 +108,22 @@ void validate_splits(const Request& request, std::int64_t rows, std::int64_t gro
   }
 }
 
+void validate_message(const Request& request, std::span<const int> ranks) {
+  const Operand& operand = request.operands.at(0);
+  if (request.kind == Kind::kReceive) refuse_expanded(operand.input);
+  if (operand.device != kHost) validate_alignment(operand.input);
+  const bool is_from_any = request.kind == Kind::kReceive && operand.peer == kNoPeer;
+  if (is_from_any || std::binary_search(ranks.begin(), ranks.end(), operand.peer)) return;
+  throw UsageError(
+      request.process_set == 0
+          ? fmt::format("ranks go from 0 to {}", ranks.size() - 1)
+          : fmt::format("the process set has the global ranks [{}]", fmt::join(ranks, ", ")));
+}
+
 }  // namespace
 
 void validate(const Request& request, std::span<const int> ranks) {
+  if (is_point_to_point(request.kind)) return validate_message(request, ranks);
   const auto group_size = static_cast<int>(ranks.size());
   for (const Operand& operand : request.operands) {
     if (reduces(request.kind)) {
@@ -118,6 +131,9 @@ void validate(const Request& request, std::span<const int> ranks) {
                     group_size);
     }
     if (operand.device != kHost) {
+      if (reduces(request.kind) && is_bitwise(request.op)) {
+        throw UsageError("NCCL has no bitwise op; move the tensor to the CPU for this call");
+      }
       validate_alignment(operand.input);
       validate_alignment(operand.destination());
     }
@@ -155,6 +171,7 @@ void validate_capture(const Request& request) {
   const auto refuse = [](std::string_view reason) {
     throw UsageError(fmt::format("a CUDA graph cannot capture this call, since {}", reason));
   };
+  if (is_point_to_point(request.kind)) refuse("a send and its receive are matched on the host");
   if (allocates_result(request)) {
     refuse(
         "the ranks agree on the size of its result anew each time. Make it outside the capture, or "

@@ -31,6 +31,11 @@ std::string arguments_of(const Operation& operation, std::string_view path) {
         fmt::join(allocates_result(operation.request) ? operation.result.shape : input.shape,
                   ", "));
   }
+  if (is_point_to_point(operation.kind)) {
+    text += fmt::format(R"(,"peer":{},"tag":{})",
+                        operation.kind == Kind::kSend ? operands[0].peer : operation.source,
+                        operation.request.tag);
+  }
   if (!operands.empty() && !operands[0].label.empty()) {
     text += R"(,"tensors":)" + json_string(labels_of(operands));
   }

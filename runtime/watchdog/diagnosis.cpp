@@ -26,6 +26,7 @@ std::string words_for(const OperationKey& key) {
 /// For each pending operation, the members that are known not to have submitted it.
 std::map<OperationKey, RankSet> find_absentees(const Statuses& statuses) {
   std::map<OperationKey, RankSet> submitters;
+  std::map<OperationKey, RankSet> partners;
   std::map<int, RankSet> members;
   std::map<int, RankSet> joined;
   RankSet listed_all;
@@ -33,6 +34,10 @@ std::map<OperationKey, RankSet> find_absentees(const Statuses& statuses) {
     members.insert(status.members.begin(), status.members.end());
     if (status.unlisted == 0 || status.is_blocked) listed_all.merge(RankSet(rank));
     for (const Status::PendingOperation& operation : status.pending) {
+      if (is_point_to_point(operation.kind)) {
+        partners[{operation.set, operation.title}].merge(operation.partners);
+        continue;
+      }
       submitters[{operation.set, operation.title}].merge(RankSet(rank));
       if (operation.kind == Kind::kJoin) joined[operation.set].merge(RankSet(rank));
     }
@@ -41,6 +46,7 @@ std::map<OperationKey, RankSet> find_absentees(const Statuses& statuses) {
     const RankSet absent = members[key.first].without(ranks).without(joined[key.first]);
     ranks = absent.shared_with(listed_all);
   }
+  submitters.merge(partners);
   return submitters;
 }
 
@@ -85,11 +91,20 @@ std::string table_of(const std::vector<WaitRow>& rows,
   return table;
 }
 
-std::string likely_cause(const std::vector<WaitRow>& rows) {
+std::string likely_cause(const std::vector<WaitRow>& rows, bool has_join) {
   const auto all = [&](auto holds) {
     return std::all_of(rows.begin(), rows.end(),
                        [&](const WaitRow& row) { return holds(*row.wait); });
   };
+  if (all([](auto& wait) { return wait.kind == Kind::kSend; })) {
+    return "every rank sends before it receives, and a send ends only once it has been received. "
+           "Let one side receive first, or make the sends asynchronous";
+  }
+  if (!all([](auto& wait) { return !is_point_to_point(wait.kind); })) {
+    return "a send or a receive has no partner. The other rank must make the opposite call, with "
+           "the "
+           "same tag and in the same group, before it waits for anything else from this one";
+  }
   const Status::PendingOperation& first = *rows.front().wait;
   // A condition that guards every rank's call cannot be what made them diverge.
   const bool guards_differ =
@@ -123,12 +138,17 @@ std::string likely_cause(const std::vector<WaitRow>& rows) {
            "order on every rank, or asynchronous calls";
   }
   if (!are_new) {
-    return "uneven batches, so that some ranks have left a loop which others are still in. Call "
-           "join() after the loop, or give every rank the same number of batches. Otherwise look "
-           "for a collective under `if rank == 0`";
+    return fmt::format(
+        "uneven batches, so that some ranks have left a loop which others are still in. {}. "
+        "Otherwise look for a collective under `if rank == 0`",
+        has_join ? "Call join() after the loop, or give every rank the same number of batches"
+                 : "Give every rank the same number of batches, as DistributedSampler does, and "
+                   "let none skip a step or stop early by itself");
   }
-  return "a collective that only some ranks call, as under `if rank == 0`. Every rank must make "
-         "the same calls, under the same names";
+  return fmt::format(
+      "a collective that only some ranks call, as under `if rank == 0`. Every rank must make the "
+      "same calls, {}",
+      has_join ? "under the same names" : "in the same order");
 }
 
 }  // namespace
@@ -146,9 +166,7 @@ RankSet find_deadlock(const Statuses& before, const Statuses& now, Time grace) {
   // Repeat until nothing changes.
   for (std::size_t size = 0; std::exchange(size, blocked.size()) != blocked.size();) {
     for (const int rank : blocked.list()) {
-      for (const auto& [set, members] : now.at(rank).members) {
-        if (!members.without(blocked).empty()) blocked = blocked.without(RankSet(rank));
-      }
+      if (!now.at(rank).needed().without(blocked).empty()) blocked = blocked.without(RankSet(rank));
     }
   }
   return blocked;
@@ -159,7 +177,8 @@ std::string explain_deadlock(const Statuses& statuses, const RankSet& deadlocked
   return fmt::format(
       "deadlock: {} wait for each other, and nothing can become ready.\n{}"
       "Likely cause: {}.",
-      deadlocked.describe(), table_of(rows, find_absentees(statuses)), likely_cause(rows));
+      deadlocked.describe(), table_of(rows, find_absentees(statuses)),
+      likely_cause(rows, statuses.at(deadlocked.lowest()).has_join));
 }
 
 Lateness find_lateness(const Statuses& statuses, Time age) {

@@ -2,6 +2,12 @@
 
 namespace roundel::watchdog {
 
+RankSet Status::needed() const {
+  RankSet ranks = partners;
+  for (const auto& [set, of_set] : members) ranks.merge(of_set);
+  return ranks;
+}
+
 void Status::encode(std::string& bytes) const {
   const auto put = [&](auto... numbers) {
     (wire::put_number(bytes, static_cast<std::uint64_t>(numbers)), ...);
@@ -14,13 +20,15 @@ void Status::encode(std::string& bytes) const {
          {&operation.title, &operation.call_site.line, &operation.call_site.guard}) {
       wire::put_text(bytes, *text);
     }
+    operation.partners.encode(bytes);
   }
   put(members.size());
   for (const auto& [set, ranks] : members) {
     put(set);
     ranks.encode(bytes);
   }
-  put(unlisted, is_blocked, activity, quiet_for.count(), stalled_for.count());
+  put(unlisted, is_blocked, activity, quiet_for.count(), stalled_for.count(), has_join);
+  partners.encode(bytes);
 }
 
 Status Status::decode(wire::Reader& reader) {
@@ -35,12 +43,15 @@ Status Status::decode(wire::Reader& reader) {
     for (std::string* text :
          {&operation.title, &operation.call_site.line, &operation.call_site.guard})
       *text = reader.text();
+    operation.partners = RankSet::decode(reader);
   }
   for (auto left = reader.number(); left > 0; --left) {
     const int set = reader.number<int>();
     status.members[set] = RankSet::decode(reader);
   }
-  take(status.unlisted, status.is_blocked, status.activity, status.quiet_for, status.stalled_for);
+  take(status.unlisted, status.is_blocked, status.activity, status.quiet_for, status.stalled_for,
+       status.has_join);
+  status.partners = RankSet::decode(reader);
   return status;
 }
 

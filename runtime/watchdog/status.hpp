@@ -30,6 +30,7 @@ struct Status {
     bool is_awaited = false;
     Time age{};
     CallSite call_site{};
+    RankSet partners{};  // of a send or a receive: the ranks that could end it
   };
 
   /// The operations that a thread waits for, and the oldest of the rest.
@@ -45,6 +46,11 @@ struct Status {
   /// The time without progress in a round, a transfer or GPU work. None of those waits for the
   /// program, so they should always move.
   Time stalled_for{};
+  RankSet partners{};    // of all its sends and receives
+  bool has_join = true;  // see RankContext
+
+  /// The ranks whose programs could end something that this rank has under way.
+  [[nodiscard]] RankSet needed() const;
 
   void encode(std::string& bytes) const;
   static Status decode(wire::Reader& reader);

@@ -129,14 +129,13 @@ void Watchdog::begin_inquiry() {
 
 void Watchdog::take_answer(int rank, Status status) {
   const Topic topic = is_stall_unexplained_ ? Topic::kQuestionForAll : Topic::kQuestion;
-  for (const auto& [set, members] : status.members) {
-    for (const int peer : members.without(inquiry_.asked).list()) {
-      if (unanswered_.try_emplace(peer, now_).second) {
-        transport_->send_oob(OobQueue::kWatchdog, peer, begin_message(topic, inquiry_.number));
-      }
+  const RankSet needed = status.needed();
+  for (const int peer : needed.without(inquiry_.asked).list()) {
+    if (unanswered_.try_emplace(peer, now_).second) {
+      transport_->send_oob(OobQueue::kWatchdog, peer, begin_message(topic, inquiry_.number));
     }
-    inquiry_.asked.merge(members);
   }
+  inquiry_.asked.merge(needed);
   inquiry_.answers[rank] = std::move(status);
 }
 

@@ -27,9 +27,19 @@ enum class DType : std::uint8_t {
   kComplex128,
 };
 
-/// How the ranks' tensors are combined. The numbers are Horovod's, which Python programs see as
-/// plain integers.
-enum class ReduceOp : std::uint8_t { kAverage, kSum, kAdasum, kMin, kMax, kProduct };
+/// How the ranks' tensors are combined. The first six have Horovod's numbers, which Python programs
+/// see as plain integers. The bitwise ones are for integers and bool, in host memory.
+enum class ReduceOp : std::uint8_t {
+  kAverage,
+  kSum,
+  kAdasum,
+  kMin,
+  kMax,
+  kProduct,
+  kBitwiseAnd = 16,
+  kBitwiseOr,
+  kBitwiseXor,
+};
 
 /// An argument or a setting is wrong. Nothing was sent, and the call can be corrected and repeated.
 class ROUNDEL_API UsageError : public std::invalid_argument {

@@ -62,6 +62,16 @@ struct Options {
   std::optional<Gpu> gpu{};  // without it, the buffers are in host memory
 };
 
+/// The optional arguments of a send or a receive.
+struct MessageOptions {
+  int tag = 0;  // a send matches only a receive with the same, which is 0 or more
+  ProcessSet process_set{};
+  std::optional<Gpu> gpu{};
+};
+
+/// In place of a rank, it has a receive take a message from any.
+inline constexpr int kAnyRank = -1;
+
 struct Work;
 
 /// The handle of an operation in flight. The program must not touch the operation's buffers until
@@ -76,6 +86,8 @@ class ROUNDEL_API Handle {
   [[nodiscard]] bool done() const;
   /// Throws CollectiveError if the operation failed.
   void wait();
+  /// The rank that a receive has taken its message from, once wait() has returned.
+  [[nodiscard]] int source() const;
 
  private:
   std::unique_ptr<Work> work_;
@@ -185,6 +197,8 @@ ROUNDEL_API Handle allreduce(std::vector<TensorView> inputs, std::vector<TensorV
                              const Options& options, Mode mode);
 ROUNDEL_API Persistent allreduce_init(TensorView data, const Options& options);
 ROUNDEL_API Handle broadcast(TensorView data, int root, const Options& options, Mode mode);
+ROUNDEL_API Handle send(TensorView data, int to, const MessageOptions& options, Mode mode);
+ROUNDEL_API Handle recv(TensorView data, int from, const MessageOptions& options, Mode mode);
 /// The collectives that can write their result into the caller's memory.
 enum class Blockwise : std::uint8_t { kAllgather, kAlltoall, kReducescatter };
 
@@ -294,6 +308,33 @@ void reducescatter_into(std::span<const std::type_identity_t<T>> input,
                         std::span<T, kExtent> output, const Options& options = {}) {
   detail::run_into(detail::Blockwise::kReducescatter, detail::view_of(input),
                    detail::view_of(output), options);
+}
+
+/// Sends the values to the global rank `to`, and returns once that has received them.
+template <typename T, std::size_t kExtent>
+void send(std::span<T, kExtent> values, int to, const MessageOptions& options = {}) {
+  detail::send(detail::view_of(values), to, options, detail::Mode::kBlocking).wait();
+}
+
+template <typename T, std::size_t kExtent>
+[[nodiscard]] Handle send_async(std::span<T, kExtent> values, int to,
+                                const MessageOptions& options = {}) {
+  return detail::send(detail::view_of(values), to, options, detail::Mode::kAsync);
+}
+
+/// Fills the values with the oldest message of the rank `from` that has the tag, and returns that
+/// rank. The message must have the same type and length.
+template <detail::Writable T, std::size_t kExtent>
+int recv(std::span<T, kExtent> values, int from = kAnyRank, const MessageOptions& options = {}) {
+  Handle handle = detail::recv(detail::view_of(values), from, options, detail::Mode::kBlocking);
+  handle.wait();
+  return handle.source();
+}
+
+template <detail::Writable T, std::size_t kExtent>
+[[nodiscard]] Handle recv_async(std::span<T, kExtent> values, int from = kAnyRank,
+                                const MessageOptions& options = {}) {
+  return detail::recv(detail::view_of(values), from, options, detail::Mode::kAsync);
 }
 
 ROUNDEL_API void barrier(ProcessSet process_set = {});

@@ -40,6 +40,38 @@ TEST_CASE_FIXTURE(Job, "spans are reduced and broadcast") {
   CHECK_THROWS_AS(roundel::broadcast(std::span(halves), size), roundel::UsageError);
 }
 
+TEST_CASE_FIXTURE(Job, "a span goes round the ranks") {
+  const int previous = (rank + size - 1) % size;
+  const std::array sent{rank, 7};
+  std::array<int, 2> received{};
+  roundel::Handle sending = roundel::send_async(std::span(sent), (rank + 1) % size, {.tag = 3});
+  CHECK_THROWS_AS((void)sending.source(), roundel::UsageError);
+  CHECK(roundel::recv(std::span(received), roundel::kAnyRank, {.tag = 3}) == previous);
+  CHECK(received == std::array{previous, 7});
+  sending.wait();
+
+  roundel::Handle receiving = roundel::recv_async(std::span(received), rank);
+  roundel::send(std::span(sent), rank);
+  receiving.wait();
+  CHECK(receiving.source() == rank);
+  CHECK(received == sent);
+  CHECK_THROWS_AS(roundel::send(std::span(sent), rank, {.tag = -1}), roundel::UsageError);
+}
+
+TEST_CASE_FIXTURE(Job, "integers are combined bit by bit") {
+  const auto combined = [&](ReduceOp op) {
+    std::array bits{1 << rank | 1 << 20};
+    roundel::allreduce(std::span(bits), {.op = op});
+    return bits[0];
+  };
+  CHECK(combined(ReduceOp::kBitwiseOr) == (1 << 20) + (1 << size) - 1);
+  CHECK(combined(ReduceOp::kBitwiseAnd) == (1 << 20) + (size == 1 ? 1 : 0));
+  CHECK(combined(ReduceOp::kBitwiseXor) == (size % 2 << 20) + (1 << size) - 1);
+  std::array floats{1.0F};
+  CHECK_THROWS_AS(roundel::allreduce(std::span(floats), {.op = ReduceOp::kBitwiseOr}),
+                  roundel::UsageError);
+}
+
 TEST_CASE_FIXTURE(Job, "a handle waits when it is asked, replaced or destroyed") {
   std::array<std::vector<int>, 3> values{{{1}, {2}, {rank}}};
   {
