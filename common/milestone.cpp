@@ -64,8 +64,8 @@ int SupervisorClient::listen_for_questions() const {
   return listener;
 }
 
-bool SupervisorClient::have_hosts_changed() const {
-  const int probe = connect_to(name_of_new_hosts_flag(secret_));
+bool SupervisorClient::is_raised(Flag flag) const {
+  const int probe = connect_to(name_of(flag, secret_));
   if (probe >= 0) close(probe);
   return probe >= 0;
 }

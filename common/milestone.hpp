@@ -34,10 +34,14 @@ inline constexpr std::size_t kLongestMilestone = 4096;
 /// to it, so each message begins with the secret.
 inline constexpr const char* kSupervisorVariable = "_ROUNDEL_SUPERVISOR";
 
-/// To tell the rank that the hosts have changed, the supervisor binds a second socket. Its name is
-/// the secret's first characters, so that nobody else can bind it sooner.
-inline std::string_view name_of_new_hosts_flag(std::string_view secret) {
-  return secret.substr(0, secret.size() / 2);
+/// What a supervisor can tell its rank.
+enum class Flag : std::uint8_t { kNewHosts, kRankTaken };
+
+/// A supervisor raises a flag by binding another socket. Its name is a third of the secret, so that
+/// nobody else can bind it sooner.
+inline std::string_view name_of(Flag flag, std::string_view secret) {
+  const std::size_t third = secret.size() / 3;
+  return secret.substr(static_cast<std::size_t>(flag) * third, third);
 }
 
 /// The message for `work` that has outlasted the grace period.
@@ -65,9 +69,12 @@ class SupervisorClient {
   /// it. Returns -1 if there is no supervisor.
   [[nodiscard]] int listen_for_questions() const;
   /// Whether the launcher has found that an elastic job's hosts have changed.
-  [[nodiscard]] bool have_hosts_changed() const;
+  [[nodiscard]] bool have_hosts_changed() const { return is_raised(Flag::kNewHosts); }
+  /// Whether some process of this rank has called init(). MPI lets only one do so.
+  [[nodiscard]] bool is_rank_taken() const { return is_raised(Flag::kRankTaken); }
 
  private:
+  [[nodiscard]] bool is_raised(Flag flag) const;
   [[nodiscard]] int connect_to(std::string_view name) const;
   void send_on(int socket, Milestone milestone, std::string_view text) const;
 

@@ -24,7 +24,7 @@ constexpr std::size_t kMostSeconds = 2'000'000'000;
 constexpr std::array<std::string_view, 4> kOtherVariables{"STATE_DIR", "RESTART_COUNT", "TRIAL",
                                                           "TRIAL_SUBFOLDER"};
 
-constexpr std::array<SettingInfo, 25> kTable{{
+constexpr std::array<SettingInfo, 26> kTable{{
     {"FUSION_THRESHOLD", &Settings::fusion_threshold, Type::kSize, "128M", 0, 1024 * kGiB, true,
      "Most bytes of ready tensors that travel as one batch. 0 turns fusion off."},
     {"CACHE_CAPACITY", &Settings::cache_capacity, Type::kCount, "131072", 0, 1 << 20, true,
@@ -77,6 +77,11 @@ constexpr std::array<SettingInfo, 25> kTable{{
      "The MPI library to load, in place of the one that matches the launcher.",
      {},
      &Settings::mpi_library},
+    {"TAKE_OVER", &Settings::take_over, Type::kChoice, "gloo", 0, kTakeOvers.size() - 1, false,
+     "Which groups of torch.distributed Roundel carries under `roundel run`: none, those of gloo, "
+     "or "
+     "with nccl those of both.",
+     kTakeOvers},
     {"LOG_LEVEL", &Settings::log_level, Type::kChoice, "warning", 0, kLogLevels.size() - 1, false,
      "Least severe messages to print to standard error.", kLogLevels},
     {"LOG_HIDE_TIME", &Settings::log_hide_time, Type::kSwitch, "0", 0, 1, false,

@@ -32,6 +32,7 @@ struct Settings {
   std::size_t grace_seconds = 0;
   std::size_t start_timeout = 0;
   std::size_t mpi_threads_disable = 0;
+  std::size_t take_over = 0;
   std::size_t log_level = 0;
   std::size_t log_hide_time = 0;
   std::size_t timeline_mark_cycles = 0;
@@ -52,6 +53,9 @@ inline constexpr std::array<std::string_view, 6> kLogLevels{"trace",   "debug", 
 /// Which back end carries GPU tensors.
 enum class GpuPath : std::uint8_t { kAuto, kNccl, kHost };
 inline constexpr std::array<std::string_view, 3> kGpuPaths{"auto", "nccl", "host"};
+
+/// Which back ends of torch.distributed Roundel stands in for. Each includes those before it.
+inline constexpr std::array<std::string_view, 3> kTakeOvers{"none", "gloo", "nccl"};
 
 /// One setting's name, type, default, limits and help.
 struct SettingInfo {

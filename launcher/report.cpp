@@ -39,10 +39,11 @@ void Report::publish_after(int job_status) const {
   if (is_fresh()) {
     publish();
   } else if (job_status == 0) {
-    say(fmt::format(
-        "there is no report, since {} has not been written. The program must call init(). If rank "
-        "0's host has a folder of its own by that name, run `roundel report` there",
-        files_.data.native()));
+    say(
+        fmt::format("there is no report, since {} has not been written. The program must call "
+                    "init(), or make a group of torch.distributed that Roundel carries. If rank "
+                    "0's host has a folder of its own by that name, run `roundel report` there",
+                    files_.data.native()));
   } else if (std::error_code absent; exists(files_.page, absent)) {
     say(fmt::format("there is no new report: {} is of an earlier run", files_.page.native()));
   }

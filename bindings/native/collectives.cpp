@@ -183,8 +183,18 @@ PyWork start_call(const std::string& json, const nb::list& tensors,
   return submission.submit(true);
 }
 
-PyWork barrier(int process_set) {
-  return Submission(Kind::kBarrier, nb::none(), process_set).submit(true);
+template <Kind Direction>
+PyWork message(nb::handle tensor, int peer, std::int64_t tag, int process_set, bool wait_follows,
+               nb::handle name) {
+  Submission submission(Direction, name, process_set);
+  submission.request().tag = tag;
+  submission.add_input(tensor, Direction == Kind::kSend ? Access::kRead : Access::kWrite).peer =
+      peer;
+  return submission.submit(wait_follows);
+}
+
+PyWork barrier(int process_set, bool wait_follows) {
+  return Submission(Kind::kBarrier, nb::none(), process_set).submit(wait_follows);
 }
 
 PyWork join(int process_set) {
@@ -202,6 +212,7 @@ void define_collectives(nb::module_& module) {
       .def("done", &PyWork::done)
       .def("wait", [](PyWork& work) { work.wait(Defer::kNever); })
       .def("wait_or_defer", &PyWork::wait, "when"_a)
+      .def("source", &PyWork::source)
       .def("result_shape", [](const PyWork& work) { return work.result().shape; })
       .def("rows_from", [](const PyWork& work) { return work.result().rows_from; })
       .def("is_refused", &PyWork::is_refused)
@@ -211,6 +222,9 @@ void define_collectives(nb::module_& module) {
       .def("host_result", &PyWork::host_result)
       .def("host_result_as_dlpack", &PyWork::host_result_as_dlpack)
       .def("move_gpu_result_to", &PyWork::move_gpu_result_to, "tensor"_a);
+  nb::class_<Alarm>(module, "Alarm").def(nb::init<>()).def("ring", &Alarm::ring);
+  module.def("wait_for_any", PyWork::wait_for_any, "works"_a, "seconds"_a, "alarm"_a = nb::none(),
+             "blocks_program"_a = true);
 
   module.def("allreduce", allreduce, "tensors"_a, "op"_a.none(), "name"_a.none(), "process_set"_a,
              "prescale"_a.none() = 1.0, "postscale"_a.none() = 1.0, "outputs"_a = nb::none(),
@@ -232,7 +246,11 @@ void define_collectives(nb::module_& module) {
   module.def("reducescatter_into", reducescatter_into, "tensors"_a, "outputs"_a, "peers"_a.none(),
              "op"_a.none(), "name"_a.none(), "process_set"_a, "prescale"_a.none() = 1.0,
              "postscale"_a.none() = 1.0, "wait_follows"_a = true, "is_compressed"_a = false);
-  module.def("barrier", barrier, "process_set"_a);
+  module.def("send", message<Kind::kSend>, "tensor"_a, "peer"_a, "tag"_a, "process_set"_a,
+             "wait_follows"_a = true, "name"_a = nb::none());
+  module.def("recv", message<Kind::kReceive>, "tensor"_a, "peer"_a, "tag"_a, "process_set"_a,
+             "wait_follows"_a = true, "name"_a = nb::none());
+  module.def("barrier", barrier, "process_set"_a, "wait_follows"_a = true);
   module.def("join", join, "process_set"_a);
   module.def("start_call", start_call, "call"_a, "tensors"_a, "outputs"_a = nb::none(),
              "splits"_a = nb::none());

@@ -1,6 +1,7 @@
 // The extension module roundel._core: the runtime's API, as Python functions. roundel/_core.pyi
 // declares their types.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -67,6 +68,7 @@ void define_lifecycle(nb::module_& module) {
     return mpi::allows_all_threads(api);
   });
   module.def("lead_from_this_thread", [] { instance::usable()->lead_from_this_thread(); });
+  module.def("advise_without_join", [] { instance::usable()->advise_without_join(); });
   module.def("shutdown", [] {
     {
       const nb::gil_scoped_release released;
@@ -74,6 +76,7 @@ void define_lifecycle(nb::module_& module) {
     }
     PyWork::release_dropped();
   });
+  module.def("is_forked_child", instance::is_forked_child);
   module.def("is_initialized", instance::is_running);
   module.def(
       "add_process_set",
@@ -112,6 +115,17 @@ void define_recovery(nb::module_& module) {
   module.def("size_on_one_host", [] {
     const LaunchInfo launch = LaunchInfo::of(current_environment());
     return launch.is_on_one_host() ? launch.size : 0;
+  });
+  module.def("launched_as", [] {
+    const LaunchInfo launch = LaunchInfo::of(current_environment());
+    return launch.is_roundel_run && launch.launcher_kind != LauncherKind::kTorchrun
+               ? std::optional(std::pair(launch.rank, launch.size))
+               : std::nullopt;
+  });
+  module.def("is_rank_taken",
+             [] { return SupervisorClient(current_environment()).is_rank_taken(); });
+  module.def("take_over", [] {
+    return std::string(kTakeOvers[Settings::read(current_environment()).take_over]);
   });
   module.def("report_preemption",
              [] { SupervisorClient(current_environment()).report(Milestone::kPreempted); });

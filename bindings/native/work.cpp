@@ -64,6 +64,25 @@ bool PyWork::wait(Defer defer) {
   return true;
 }
 
+void PyWork::wait_for_any(const std::vector<const PyWork*>& works, double seconds,
+                          const Alarm* alarm, bool blocks_program) {
+  instance::refuse_forked_child();
+  classify_this_thread();
+  WaitOptions options = interruptible();
+  options.or_until = [&, start = Clock::now()] {
+    return (alarm != nullptr && alarm->has_rung) || std::ranges::any_of(works, &PyWork::done) ||
+           Clock::now() - start >= std::chrono::duration<double>(seconds);
+  };
+  if (!blocks_program) options.blocks_after = std::chrono::years(100);
+  const nb::gil_scoped_release no_gil;
+  works.at(0)->work_.wait_for_end(options);
+}
+
+void Alarm::ring() {
+  has_rung = true;
+  if (instance::is_running() && !instance::is_forked_child()) instance::get()->wake();
+}
+
 std::vector<int> PyWork::absent_ranks() const { return work_.operation->absent.list(); }
 
 const OperationResult& PyWork::result() const {

@@ -9,6 +9,13 @@ namespace roundel::python {
 /// Options for a wait that runs without the GIL and still answers Ctrl-C.
 WaitOptions interruptible(Defer defer = Defer::kNever);
 
+/// Ends a PyWork::wait_for_any() from another thread. It rings once, and for good.
+struct Alarm {
+  void ring();
+
+  std::atomic<bool> has_rung{false};
+};
+
 /// A Work, with the Python objects that own its tensors. Python knows it as _core.Work. Every
 /// method needs the GIL. If it is destroyed while its tensors may be in use, as after Ctrl-C, they
 /// stay alive until release_dropped() finds them idle.
@@ -21,10 +28,16 @@ class PyWork {
   [[nodiscard]] bool done() const { return work_.done(); }
   /// See Work::wait(). For GPU tensors, it makes the current stream wait for the operation.
   bool wait(Defer defer);
+  /// Returns once one of `works` has ended, `seconds` have passed, or the alarm has rung. It does
+  /// not stand in for wait(). With `blocks_program`, the watchdog takes this thread to be waiting
+  /// for the first of them.
+  static void wait_for_any(const std::vector<const PyWork*>& works, double seconds,
+                           const Alarm* alarm, bool blocks_program);
   [[nodiscard]] bool is_on_gpu() const { return work_.operation->stream_sync != nullptr; }
   [[nodiscard]] bool is_refused() const { return done() && work_.operation->is_refused; }
-  /// These two are for an operation that has succeeded.
+  /// These three are for an operation that has succeeded.
   [[nodiscard]] std::vector<int> absent_ranks() const;
+  [[nodiscard]] int source() const { return work_.operation->source; }
   [[nodiscard]] int last_to_join() const { return work_.operation->last_to_join; }
 
   /// These are for an allgather, alltoall or reducescatter without outputs that has succeeded.

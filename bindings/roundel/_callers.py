@@ -14,7 +14,10 @@ from types import FrameType
 
 _OURS = os.path.dirname(__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep, "<frozen "
-_ABOUT_RANK = re.compile(r"rank|master|chief|is_main|is_root|global_zero", re.IGNORECASE)
+_ABOUT_RANK = re.compile(
+    r"rank|master|chief|is_main|main_process|is_root|(global|process)_zero|process_index",
+    re.IGNORECASE,
+)
 _IN_FRAMEWORK = re.compile("/(torch|tensorflow|keras|jax)/")
 _LONGEST_CONDITION = 80
 

@@ -38,6 +38,8 @@ class Session:
     results: dict[int, Any] = field(default_factory=dict)
     warnings_given: set[str] = field(default_factory=set)  # of those that are given only once
     on_shutdown: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    is_taken_over: bool = False  # whether it was started for a script that asked for Gloo or NCCL
+    has_had_default_group: bool = False  # of torch.distributed, made by the program
     calls_of_prepare: int = 0
     newest_models: list[Any] = field(default_factory=list)  # weakly, of the last that had any
     reductions: int = 0  # of all distributed optimizers

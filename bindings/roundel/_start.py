@@ -28,6 +28,11 @@ def start(comm: Comm, process_sets: ProcessSets, threads: int = 0) -> None:
     global has_started
     wanted, session = _listed(process_sets), _session.current
     is_new = not _core.is_initialized()
+    if session.is_taken_over and comm is not None:
+        raise ValueError(
+            "Roundel already runs on every rank, since it carries torch.distributed's traffic. "
+            "Call init(comm=...) before init_process_group(), or add --take-over none"
+        )
     if is_new:
         if _communicators.is_communicator(comm):
             _core.init(threads, communicator=_communicators.handle_of(comm))

@@ -35,7 +35,9 @@ constexpr auto kTunings = std::to_array<Tuning>({
      "STALL_CHECK_TIME_SECONDS", kCount, "When a late rank is named in a warning (60)"},
     {"--stall-check-shutdown-time-seconds", "", "stall_check.shutdown_time_seconds",
      "STALL_SHUTDOWN_TIME_SECONDS", kCount, "When a late rank ends the job (never)"},
-    {"--log-level", "", "logging.level", "LOG_LEVEL", kLogLevel,
+    {"--take-over", "", "", "TAKE_OVER", kChoice,
+     "The groups of torch.distributed to carry: none, gloo (default), or nccl for both"},
+    {"--log-level", "", "logging.level", "LOG_LEVEL", kChoice,
      "trace, debug, info, warning, error or fatal"},
     {"--log-with-timestamp,--no-log-hide-timestamp", "--log-without-timestamp,--log-hide-timestamp",
      "logging.with_timestamp", "LOG_HIDE_TIME", kInvertedSwitch,
@@ -105,10 +107,13 @@ std::string variable_value(const Tuning& tuning, std::string_view text, std::str
     }
     case kNumber: require(number >= 0, "a number, 0 or more"); break;
     case kFraction: require(number >= 0 && number <= 1, "a number from 0 to 1"); break;
-    case kLogLevel:
-      require(std::find(kLogLevels.begin(), kLogLevels.end(), word) != kLogLevels.end(),
-              fmt::format("one of {}", fmt::join(kLogLevels, ", ")));
+    case kChoice: {
+      const auto words =
+          std::ranges::find(setting_table(), tuning.variable, &SettingInfo::name)->choices;
+      require(std::ranges::count(words, word) != 0,
+              fmt::format("one of {}", fmt::join(words, ", ")));
       break;
+    }
     case kText: break;
   }
   return std::string(text);

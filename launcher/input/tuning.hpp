@@ -1,4 +1,5 @@
-// horovodrun's flags and config keys that only set a variable, or that mean nothing here.
+// The flags and config keys that only set a variable, and those of horovodrun's that mean nothing
+// here.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +20,7 @@ struct Tuning {
     kMebibytes,
     kNumber,
     kFraction,
-    kLogLevel,
+    kChoice,  // one of the words of its setting
     kText,
   };
 

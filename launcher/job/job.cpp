@@ -19,6 +19,7 @@ using std::chrono::milliseconds;
 using std::chrono::seconds;
 
 constexpr seconds kStartWarningDelay{30};
+constexpr seconds kReportWarningDelay{20};
 // Both count from a rank's failure: the most time until the other ranks are wound down, and the
 // time until those with no work under way get SIGKILL.
 constexpr milliseconds kWaitForCause{1500};
@@ -144,6 +145,8 @@ class Job {
     std::tie(launch_.start.columns, launch_.start.rows) = console_.terminal_size();
     rendezvous_.start_ranks(launch_.start, launch_.shares);
     job_end_.has_started = true;
+    if (launch_.options.variables.contains("ROUNDEL_REPORT"))
+      report_due_ = now() + kReportWarningDelay;
     while (finished_ < size_ && now() < abandon_at_) {
       Poll poll;
       for (int rank = 0; rank < size_; ++rank) {
@@ -151,7 +154,9 @@ class Job {
         poll.on(rendezvous_.connections[rank].socket().get(), [this, rank] { read_from(rank); });
       }
       const Time update_at = launch_.hook != nullptr ? launch_.hook->watch(poll) : kNever;
-      wait(poll, std::min({terminate_at_, kill_at_, abandon_at_, warn_at_, update_at}));
+      wait(poll,
+           std::min({terminate_at_, kill_at_, abandon_at_, warn_at_, report_due_, update_at}));
+      if (now() >= report_due_) warn_of_empty_report();
       if (launch_.hook != nullptr) run_hook(*launch_.hook);
       if (!is_ending_) check_for_failure();
       if (now() >= kill_at_) kill_ranks();
@@ -240,6 +245,16 @@ class Job {
       warn_at_ = kNever;
       has_warned_of_missing_init_ = true;
     }
+  }
+
+  void warn_of_empty_report() {
+    report_due_ = kNever;
+    if (is_ending_ || status_table_.has_rank_called_init()) return;
+    console_.note(
+        fmt::format("there is nothing to report after {} s. The report begins when the program "
+                    "calls init(), or "
+                    "makes a group of torch.distributed that Roundel carries",
+                    kReportWarningDelay.count()));
   }
 
   void on_signal(int number) {
@@ -359,6 +374,7 @@ class Job {
 
   Time interrupted_at_{};
   Time warn_at_ = kNever;
+  Time report_due_ = kNever;  // by when a job with a report should have started Roundel
   Time terminate_at_ = kNever;
   Time kill_at_ = kNever;
   Time abandon_at_ = kNever;

@@ -1,6 +1,7 @@
 // How far each rank has got, and which rank caused a job to fail.
 #pragma once
 
+#include <algorithm>
 #include <climits>
 #include <tuple>
 
@@ -51,6 +52,10 @@ class RankStatusTable {
   [[nodiscard]] std::string named(int rank, std::string_view what) const;
   /// Lists the ranks whose supervisors have not connected, as in "ranks 2-3 on b".
   [[nodiscard]] std::string describe_unconnected() const;
+  [[nodiscard]] bool has_rank_called_init() const {
+    return std::ranges::any_of(entries_,
+                               [](const auto& entry) { return entry.milestone.has_value(); });
+  }
   [[nodiscard]] bool has_rank_in_init() const { return in_init_ > 0; }
   /// A message on the ranks that have not called init() while others wait in it, or empty.
   [[nodiscard]] std::string describe_missing_init() const;

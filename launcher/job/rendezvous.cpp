@@ -47,6 +47,7 @@ void Rendezvous::start_ranks(Start start, const HostShares& shares) const {
   auto connection = connections.begin();
   for (const HostShare& share : shares) {
     start.allotted_cpus = share.allotted_cpus;
+    start.variables["GROUP_RANK"] = std::to_string(&share - shares.data());  // as torchrun's
     const std::string body = start.encode();
     for (const auto end = connection + share.ranks; connection != end; ++connection) {
       connection->send(MessageKind::kStart, body);

@@ -41,16 +41,22 @@ bool MilestoneSocket::note(Milestone milestone, std::string_view text,
       listener_.reset();
       is_unwinding_ = false;
       return false;
-    case Milestone::kFailing: is_failing_ = true; [[fallthrough]];
-    case Milestone::kInInit: is_unwinding_ = false; return true;
+    case Milestone::kFailing:
+      is_failing_ = true;
+      is_unwinding_ = false;
+      return true;
+    case Milestone::kInInit:
+      raise(Flag::kRankTaken);
+      is_unwinding_ = false;
+      return true;
     case Milestone::kPeerFailedMidOperation:
     case Milestone::kRestarting: is_unwinding_ = !is_failing_; return true;
     default: return true;
   }
 }
 
-void MilestoneSocket::announce_new_hosts() {
-  if (!new_hosts_flag_.is_open()) new_hosts_flag_ = bind_to(name_of_new_hosts_flag(secret_));
+void MilestoneSocket::raise(Flag flag) {
+  if (!flags_.contains(flag)) flags_[flag] = bind_to(name_of(flag, secret_));
 }
 
 std::string MilestoneSocket::ask_for_work() {

@@ -1,6 +1,8 @@
 // The supervisor's end of the socket on which its rank reports milestones.
 #pragma once
 
+#include <map>
+
 #include "common/milestone.hpp"
 #include "launcher/job/protocol.hpp"
 
@@ -17,7 +19,7 @@ class MilestoneSocket {
 
   /// Takes the next milestone that is for the launcher, with its text, if one has arrived.
   std::optional<std::string> next();
-  void announce_new_hosts();
+  void raise(Flag flag);
 
   /// Whether the rank has reported the error that is ending it.
   [[nodiscard]] bool is_failing() const { return is_failing_; }
@@ -29,9 +31,9 @@ class MilestoneSocket {
   bool note(Milestone milestone, std::string_view text, const SupervisorAddress& sender);
 
   std::string name_ = "roundel-" + random_token();
-  std::string secret_ = random_token() + random_token();
+  std::string secret_ = random_token() + random_token() + random_token();
   Descriptor socket_;
-  Descriptor new_hosts_flag_;
+  std::map<Flag, Descriptor> flags_;
   std::optional<SupervisorAddress> listener_;
   std::optional<std::string> answer_;
   bool is_failing_ = false;

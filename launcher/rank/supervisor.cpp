@@ -216,7 +216,7 @@ class Supervisor {
   void handle_launcher_messages() {
     while (const std::optional<Message> message = launcher_.next()) {
       if (message->kind == MessageKind::kSignal) pass_on(message->body[0]);
-      if (message->kind == MessageKind::kNewHosts) milestones_.announce_new_hosts();
+      if (message->kind == MessageKind::kNewHosts) milestones_.raise(Flag::kNewHosts);
       if (message->kind == MessageKind::kWindDown) {
         signal_rank(SIGCONT);
         const std::chrono::milliseconds wait(whole_number(message->body).value_or(0));

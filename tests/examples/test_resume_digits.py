@@ -30,25 +30,9 @@ def test_a_slurm_job_saves_requeues_itself_and_goes_on(tmp_path):
         smaller = "--nodes=1", "--gpus-per-node=2", "--cpus-per-task=2", f"--output={log}"
         script = "examples/batch/slurm_requeue.sh", "--epochs", EPOCHS, "--checkpoints", folder
         job = cluster.run("sbatch", "--parsable", *smaller, *script).stdout.strip()
-
-        def has(field):
-            return field in cluster.run("scontrol", "show", "job", job).stdout
-
         launch.wait_until(lambda: any(folder.glob("*.pt")), launch.TIMEOUT)
-        cluster.run("scancel", "--batch", "--signal=USR1", job)
-        launch.wait_until(lambda: has("Restarts=1") and has("JobState=PENDING"))
-        # Not in two minutes, nor in the second in which Slurm has revoked the job's credential.
-        cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now+3")
-        launch.wait_until(lambda: has("JobState=COMPLETED"), launch.TIMEOUT)
+        cluster.warn_and_see_to_end(job)
     assert_stopped_and_resumed(log.read_text())
-
-
-def family_of(process):
-    with open(f"/proc/{process}/task/{process}/children") as children:
-        return [
-            process,
-            *(one for child in children.read().split() for one in family_of(int(child))),
-        ]
 
 
 @pytest.mark.parametrize("is_compared", [False, pytest.param(True, marks=pytest.mark.full)])
@@ -61,7 +45,7 @@ def test_an_lsf_job_whose_every_process_is_warned_asks_to_be_requeued(tmp_path, 
 
     first = start(tmp_path / "run")
     launch.wait_until(lambda: any(tmp_path.glob("run/*.pt")), launch.TIMEOUT)
-    for process in family_of(first.pid):
+    for process in launch.family_of(first.pid):
         with contextlib.suppress(ProcessLookupError):  # it has obeyed a warning passed on to it
             os.kill(process, signal.SIGUSR2)
     stopped = launch.finish(first)

@@ -1,5 +1,6 @@
 """A job on one host listens on loopback only."""
 
+import re
 import sys
 
 import pytest
@@ -29,7 +30,8 @@ def test_so_do_mpirun_mpi_gloo_and_the_store():
 
 def test_so_do_they_for_an_unmodified_torch_distributed_script():
     source = WITH_TORCH.replace(", roundel.torch as hvd", "").replace('"roundel"', '"gloo"')
-    output = launch.succeed([ROUNDEL, "run", "-np", 2, sys.executable, "-c", source])
+    command = ROUNDEL, "run", "-np", 2, "--take-over", "none", sys.executable, "-c", source
+    output = re.sub(".*PyTorch's gloo carries.*", "", launch.succeed(command))
     assert launch.by_rank(output) == [["open: []", "2.0"]] * 2, output
 
 

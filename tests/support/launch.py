@@ -108,6 +108,12 @@ def wait_until(condition, timeout=60):
         time.sleep(0.02)
 
 
+def family_of(process):
+    """The ids of a process and its descendants, each before its own children."""
+    children = Path(f"/proc/{process}/task/{process}/children").read_text().split()
+    return [process, *(one for child in children for one in family_of(int(child)))]
+
+
 def write_program(path, shell_text):
     path.write_text(f"#!/bin/sh\n{shell_text}\n")
     path.chmod(0o755)

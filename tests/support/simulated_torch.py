@@ -145,10 +145,19 @@ def _export_capsule(tensor, **_options):
     return capsule
 
 
+def pass_to_back_end(mode, function, args, kwargs):
+    """Runs a call of torch.distributed, so that the mode sees the operations of its back end."""
+    with mode:
+        cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+        return function.redispatch(cpu, *args, **(kwargs or {}))
+
+
 class InStreamOrder(TorchDispatchMode):
     """It holds for one thread."""
 
     def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+        if function.namespace == "c10d":
+            return pass_to_back_end(self, function, args, kwargs)
         launches_nothing = function.is_view or "empty" in function.__name__
         stream = current_stream().cuda_stream
         if not launches_nothing and gpu.is_capturing(stream):

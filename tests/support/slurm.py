@@ -46,6 +46,18 @@ class Slurm:
         environment = self._environment(**variables)
         return launch.run(self._network.on("host0", *command), environment)
 
+    def warn_and_see_to_end(self, job):
+        """Send a job the warning of its time limit. It must requeue itself, and then complete."""
+
+        def has(field):
+            return field in self.run("scontrol", "show", "job", job).stdout
+
+        self.run("scancel", "--batch", "--signal=USR1", job)
+        launch.wait_until(lambda: has("Restarts=1") and has("JobState=PENDING"))
+        # Not in two minutes, nor in the second in which Slurm has revoked the job's credential.
+        self.run("scontrol", "update", f"JobId={job}", "StartTime=now+3")
+        launch.wait_until(lambda: has("JobState=COMPLETED"), launch.TIMEOUT)
+
     def batch(self, *arguments):
         """Submit with sbatch, and wait. The result has the job's status and output."""
         log, end = self.folder / "job.log", "JobState=(COMPLETED|FAILED)"

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from operator import attrgetter, methodcaller
 from types import SimpleNamespace
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -272,6 +273,16 @@ def _fsdp_parameters_among(params: Sequence[Tensor]) -> Iterator[tuple[Any, Any]
                         yield group, one
 
 
+# Python can subclass a back end since the release in which one began to be found by entry point.
+HAS_PYTHON_BACKENDS = torch.distributed.is_available() and hasattr(
+    torch.distributed.Backend, "_ensure_backend_registered"
+)
+C10dBackend: Any = (
+    torch._C._distributed_c10d.Backend if HAS_PYTHON_BACKENDS else type("NoBackend", (), {})
+)
+timeout_of: Callable[[Any], timedelta] = attrgetter("_timeout")  # in a back end's Options
+
+
 def process_groups() -> list[Any]:
     """All the process groups that have been created and not destroyed."""
     return list(torch.distributed.distributed_c10d._world.pg_map)
@@ -306,6 +317,65 @@ def around_store_creation(wrap: Callable[[Callable[..., Any]], Callable[..., Any
     module._create_c10d_store = wrap(module._create_c10d_store)
 
 
+def around_group_creation(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Wraps the function that makes every process group, and returns it with its store.
+
+    Its arguments begin with the size, the rank, the global ranks (none for the default group), the
+    back end and the store. The store that it returns is None on a rank outside the group.
+    """
+    module: Any = torch.distributed.distributed_c10d
+    module._new_process_group_helper = wrap(module._new_process_group_helper)
+
+
+def backends_by_device(backend: str) -> dict[str, str]:
+    """What a name such as "gloo", "undefined" or "cpu:gloo,cuda:nccl" means on this host."""
+    config = torch.distributed.distributed_c10d.BackendConfig(backend)
+    return {device: str(name) for device, name in config.get_device_backend_map().items()}
+
+
+def rename_backend(group: Any, backend: str) -> None:
+    """Sets what get_backend() and get_backend_config() answer, and what subgroups inherit."""
+    c10d = torch.distributed.distributed_c10d
+    c10d._world.pg_map[group] = backend, c10d._world.pg_map[group][1]
+    c10d._world.pg_backend_config[group] = str(c10d.BackendConfig(backend))
+
+
+def backend_name_of(group: Any, device: torch.device) -> str:
+    """The name of what really carries a group's tensors on a device."""
+    is_plain = type(group) is torch.distributed.ProcessGroup
+    return str((group._get_backend(device) if is_plain else group).name())
+
+
+def around_future_wait(wrap: Callable[[Callable[[Any], Any]], Callable[[Any], Any]]) -> None:
+    """Wraps wait() in the class of every future, those from C++ and from then() included."""
+    base: Any = torch._C.Future
+    base.wait = wrap(base.wait)
+
+
+def replace_builtin_hook(name: str, hook: Callable[..., Any]) -> None:
+    """Has DDP take `hook` for one of its BuiltinCommHookType, on a group that Roundel carries."""
+    ddp: Any = torch.nn.parallel.DistributedDataParallel
+    register = ddp._register_builtin_comm_hook
+
+    @functools.wraps(register)
+    def register_either(model: Any, kind: Any) -> None:
+        group = model.process_group
+        if kind.name != name or backend_name_of(group, model.device) != "roundel":
+            register(model, kind)
+            return
+        model.register_comm_hook(group, hook)
+        model.logger._set_comm_hook_name(str(kind))
+
+    ddp._register_builtin_comm_hook = register_either
+
+
+def with_sequence_numbers(cls: type[R]) -> type[R]:
+    """Lets PyTorch ask a back end for its `calls`, the number of collectives so far."""
+    backend: Any = cls
+    backend._get_sequence_number_for_group = lambda self: self.calls
+    return cls
+
+
 def with_private_methods(cls: type[R]) -> type[R]:
     """Adds the private methods that PyTorch calls to a ProcessGroup that is written in Python."""
 
@@ -318,10 +388,11 @@ def with_private_methods(cls: type[R]) -> type[R]:
     def get_backend(group: Any, device: torch.device) -> Any:
         return SimpleNamespace(supports_splitting=False, supports_coalescing=False)
 
+    calls: Any = cls
     for name, method in {
-        "_allgather_base": vars(cls)["all_gather_single"],  # older releases call these two
-        "_reduce_scatter_base": vars(cls)["reduce_scatter_single"],
-        "_set_group_desc": vars(cls)["set_description"],
+        "_allgather_base": calls.all_gather_single,  # older releases call these two
+        "_reduce_scatter_base": calls.reduce_scatter_single,
+        "_set_group_desc": calls.set_description,
         "_device_types": property(device_types),
         "_get_backend": get_backend,
     }.items():

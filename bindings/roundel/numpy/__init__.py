@@ -4,6 +4,7 @@ from roundel import _basics
 from roundel._basics import *  # noqa: F403
 from roundel._calls import Calls as _Calls
 from roundel._collectives import Collectives as _Collectives
+from roundel._messages import Messages as _Messages
 from roundel._metrics import average_metric
 from roundel._recovery.preemption import Preemption
 from roundel.numpy import elastic
@@ -33,8 +34,12 @@ __all__ = [
     "grouped_allreduce_async_",
     "grouped_reducescatter",
     "grouped_reducescatter_async",
+    "recv",
+    "recv_async",
     "reducescatter",
     "reducescatter_async",
+    "send",
+    "send_async",
 ]
 __all__ += _basics.__all__
 
@@ -61,3 +66,9 @@ grouped_allgather = _collectives.grouped_allgather
 grouped_allgather_async = _collectives.grouped_allgather_async
 grouped_reducescatter = _collectives.grouped_reducescatter
 grouped_reducescatter_async = _collectives.grouped_reducescatter_async
+
+_messages = _Messages(_FRAMEWORK)
+send = _messages.send
+send_async = _messages.send_async
+recv = _messages.recv
+recv_async = _messages.recv_async

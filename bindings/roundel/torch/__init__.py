@@ -16,6 +16,7 @@ from roundel.torch._data.randomness import same_randomness
 from roundel.torch._gpu import device
 from roundel.torch._gpu import init as init  # in place of the one above
 from roundel.torch._gradients import DifferentiableCalls as _DifferentiableCalls
+from roundel.torch._gradients import NotedMessages as _Messages
 from roundel.torch._loss import average_loss
 from roundel.torch._main_process import main_process_first, save
 from roundel.torch._main_process import (
@@ -68,10 +69,14 @@ __all__ = [
     "grouped_reducescatter_async",
     "main_process_first",
     "prepare",
+    "recv",
+    "recv_async",
     "reducescatter",
     "reducescatter_async",
     "same_randomness",
     "save",
+    "send",
+    "send_async",
     "sparse_allreduce_async",
 ]
 __all__ += _basics.__all__
@@ -103,3 +108,9 @@ grouped_allgather = _collectives.grouped_allgather
 grouped_allgather_async = _collectives.grouped_allgather_async
 grouped_reducescatter = _collectives.grouped_reducescatter
 grouped_reducescatter_async = _collectives.grouped_reducescatter_async
+
+_messages = _Messages(_FRAMEWORK)
+send = _messages.send
+send_async = _messages.send_async
+recv = _messages.recv
+recv_async = _messages.recv_async

@@ -63,7 +63,11 @@ def _torch_has_nccl_group() -> bool:
     if not (distributed.is_available() and distributed.is_initialized()):
         return False
     groups = compat.process_groups()
-    return any("nccl" in distributed.get_backend_config(group) for group in groups)
+    return any(
+        "cuda:nccl" in distributed.get_backend_config(group)
+        and compat.backend_name_of(group, torch.device("cuda")) != "roundel"
+        for group in groups
+    )
 
 
 _core.set_stream_source(_stream_for_collective)

@@ -14,6 +14,7 @@ from roundel import _core
 from roundel._calls import Address, Arithmetic, Calls, Framework
 from roundel._compat.torch import base_of, increment_versions, never_compiled
 from roundel._derivatives import check_differentiable, op_for_copies, reducescatter_factor
+from roundel._messages import Messages
 from roundel._process_sets import ProcessSet, group_rank_in, members_of
 
 # Maps the gradients of a call's outputs, keyed by their indices, to those of its inputs.
@@ -89,14 +90,8 @@ class DifferentiableCalls(Calls[Tensor]):
         return rule
 
     def _extends_history_of(self, tensor: Tensor) -> bool:
-        """Whether a write in place becomes a step of the tensor's graph, as with `mul_()`.
-
-        A leaf, such as a parameter, or a view of one, just gets a new value. Horovod's programs
-        count on gradients that pass through such a write unchanged.
-        """
-        base = base_of(tensor)
-        is_leaf = (tensor if base is None else base).is_leaf
-        return torch.is_grad_enabled() and not is_leaf and not self._follows_horovod
+        """Horovod's programs count on gradients that pass through a write unchanged."""
+        return _has_history(tensor) and not self._follows_horovod
 
     @never_compiled
     def allgather(self, tensors: Sequence[Tensor], address: Address) -> list[Tensor]:
@@ -161,6 +156,28 @@ class DifferentiableCalls(Calls[Tensor]):
             return [_with_joined_rows(whole, rows[index], came) for index, whole, came in pairs]
 
         return _attach(rule, tensors, outputs)
+
+
+class NotedMessages(Messages[Tensor]):
+    """Send and receive, which carry values and no gradient."""
+
+    def before_receiving_into(self, tensor: Tensor) -> None:
+        if tensor.requires_grad and _has_history(tensor):
+            raise ValueError(
+                "cannot receive into the result of a recorded computation, since its gradient "
+                "would flow back as if nothing had been received. Receive into a new tensor, and "
+                "call requires_grad_() on that"
+            )
+        increment_versions((tensor,))
+
+
+def _has_history(tensor: Tensor) -> bool:
+    """Whether a write in place becomes a step of the tensor's graph, as with `mul_()`.
+
+    A leaf, such as a parameter, or a view of one, just gets a new value.
+    """
+    base = base_of(tensor)
+    return torch.is_grad_enabled() and not (tensor if base is None else base).is_leaf
 
 
 def _is_recorded(inputs: Sequence[Tensor]) -> bool:

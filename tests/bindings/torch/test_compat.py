@@ -4,6 +4,8 @@ import copy
 import os
 import sys
 import traceback
+from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -257,6 +259,45 @@ def test_the_store_of_a_rendezvous_is_made_by_the_function_that_is_wrapped(monke
     assert store == ("nowhere.invalid", 7, 1, 2)
 
 
+def test_groups_are_made_by_the_function_that_is_wrapped_and_can_be_renamed(monkeypatch):
+    c10d, seen = distributed.distributed_c10d, []
+    monkeypatch.setattr(c10d, "_new_process_group_helper", c10d._new_process_group_helper)
+    compat.around_group_creation(
+        lambda create: lambda *args, **kwargs: seen.append(args[:4]) or create(*args, **kwargs)
+    )
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        group = distributed.new_group([0])
+        assert seen == [(1, 0, [], "gloo"), (1, 0, [0], "gloo")]
+        compat.rename_backend(group, "cpu:gloo")
+        assert distributed.get_backend(group) == distributed.get_backend_config(group) == "cpu:gloo"
+        assert compat.backend_name_of(group, torch.device("cpu")) == "gloo"
+    finally:
+        distributed.destroy_process_group()
+    assert compat.backends_by_device("cpu:gloo,cuda:nccl") == {"cpu": "gloo", "cuda": "nccl"}
+
+
+@pytest.mark.skipif(not compat.HAS_PYTHON_BACKENDS, reason="it has no such class")
+def test_a_back_end_in_python_is_asked_for_its_calls_and_its_options_have_a_timeout():
+    @compat.with_sequence_numbers
+    class Counting(compat.C10dBackend):
+        calls = 7
+
+    assert compat.C10dBackend._get_sequence_number_for_group(Counting(0, 1)) == 7
+    options = compat.C10dBackend.Options("a", timeout=timedelta(seconds=3))
+    assert compat.timeout_of(options).seconds == 3
+
+
+def test_every_future_waits_in_the_method_that_is_wrapped(monkeypatch):
+    monkeypatch.setattr(torch._C.Future, "wait", torch._C.Future.wait)
+    compat.around_future_wait(lambda wait: lambda future: ("wrapped", wait(future)))
+    future = torch.futures.Future()
+    future.set_result(1)
+    assert future.then(lambda _: 2).wait() == ("wrapped", 2)
+    assert future.wait()[-1] == 1
+
+
 @pytest.mark.skipif(compat.STEP_HOOKS_LAST, reason="newer releases strip nothing")
 @pytest.mark.parametrize("order", ["keep, compile", "compile, keep"])
 def test_step_hooks_outlast_the_first_use_of_torch_compile(order):
@@ -312,9 +353,24 @@ def test_pytorch_lists_a_process_group_and_finds_its_private_methods():
     gathered = torch.zeros(2)
     distributed.group.WORLD._allgather_base(gathered, torch.tensor([float(hvd.rank())])).wait()
     assert gathered.tolist() == [0, 1]
-    assert distributed.group.WORLD._device_types == [torch.device("cpu"), torch.device("cuda")]
+    assert {one.type for one in distributed.group.WORLD._device_types} == {"cpu", "cuda"}
     distributed.destroy_process_group()
     assert compat.process_groups() == []
+
+
+@on(TWO)
+@torch_distributed()
+def test_a_hook_in_python_takes_the_place_of_a_builtin_one():
+    ddp, hook = nn.parallel.DistributedDataParallel, mock.Mock()
+    model = ddp(nn.Linear(1, 1))
+    with (
+        mock.patch.object(ddp, "_register_builtin_comm_hook", ddp._register_builtin_comm_hook),
+        mock.patch.object(ddp, "register_comm_hook") as register,
+    ):
+        compat.replace_builtin_hook("ALLREDUCE", hook)
+        model._register_builtin_comm_hook(distributed.BuiltinCommHookType.ALLREDUCE)
+    register.assert_called_once_with(distributed.group.WORLD, hook)
+    assert model._get_ddp_logging_data()["comm_hook"] == "BuiltinCommHookType.ALLREDUCE"
 
 
 def test_a_tensor_is_pickled_as_a_function_of_a_storage():

@@ -334,6 +334,21 @@ def test_torch_distributed_orders_its_results_for_every_stream_that_waits():
 @on(NCCL, ONE_GPU)
 @on_gpu()
 @torch_distributed()
+def test_a_message_follows_the_senders_stream_and_precedes_the_receivers():
+    before, after = (hvd.rank() - 1) % hvd.size(), (hvd.rank() + 1) % hvd.size()
+    sent, received, values = torch.zeros(300), torch.zeros(300), own()
+    with Stream():
+        current_stream().write_late(sent, values)
+        sending = torch.distributed.isend(sent, after)
+    with Stream():
+        torch.distributed.recv(received, before)
+        assert received.eq(before + 1).all()
+        sending.wait()
+
+
+@on(NCCL, ONE_GPU)
+@on_gpu()
+@torch_distributed()
 def test_torch_distributed_runs_calls_on_the_same_tensor_in_order():
     dist, size = torch.distributed, hvd.size()
     for waits_elsewhere in False, True, False:

@@ -10,9 +10,10 @@ from urllib.parse import parse_qsl, urlparse
 from torch import distributed
 from torch.distributed import Store
 
-from roundel import _basics, _core
-from roundel._process_sets import ProcessSet
-from roundel.torch._distributed.process_group import RoundelProcessGroup
+from roundel import _basics, _core, _session
+from roundel._compat.torch import HAS_PYTHON_BACKENDS
+from roundel.torch._distributed.backend import RoundelBackend, RoundelProcessGroup
+from roundel.torch._distributed.libraries import serve_builtin_hooks
 from roundel.torch._distributed.store import share_store
 from roundel.torch._gpu import init
 
@@ -20,7 +21,7 @@ from roundel.torch._gpu import init
 def handle_rendezvous(url: str, **_options: Any) -> Iterator[tuple[Store, int, int]]:
     """Handle init_method="roundel://". The URL has the rank and size that the program passed."""
     given = dict(parse_qsl(urlparse(url).query))
-    init()
+    _join_job()
     rank, size = _basics.rank(), _basics.size()
     # Like env://, read WORLD_SIZE, but not in a launched job, where it may be a stale value.
     from_environment = os.environ.get("WORLD_SIZE", "") if size == 1 else ""
@@ -30,24 +31,37 @@ def handle_rendezvous(url: str, **_options: Any) -> Iterator[tuple[Store, int, i
     yield share_store(), rank, size
 
 
-def make_process_group(request: Any, _options: object) -> RoundelProcessGroup:
-    """Create a process group. PyTorch calls this only on the ranks that are in it."""
-    init()
-    ranks = list(request.global_ranks_in_group)
+def make_backend(request: Any, _options: object) -> RoundelBackend | RoundelProcessGroup:
+    """Create the back end of a process group. PyTorch calls this only on the group's members."""
+    _join_job()
+    serve_builtin_hooks()
+    session, ranks = _session.current, list(request.global_ranks_in_group)
+    # A later default group is kept apart from the first, which may have left a call in flight.
+    is_global_set = not ranks and not session.has_had_default_group
     if not ranks:
         _check_rank_and_size(request.group_rank, request.group_size)
-        ranks, set_id = list(range(_basics.size())), 0
-    else:
-        set_id = _core.add_process_group(ranks, request.timeout.total_seconds())
-    process_set = ProcessSet(ranks)
-    process_set.process_set_id = set_id
-    return RoundelProcessGroup(process_set, ranks, request.group_id)
+        ranks, session.has_had_default_group = list(range(_basics.size())), True
+    set_id = 0 if is_global_set else _core.add_process_group(ranks, request.timeout.total_seconds())
+    if HAS_PYTHON_BACKENDS:
+        return RoundelBackend(ranks, set_id, request.timeout)
+    return RoundelProcessGroup(ranks, set_id, request.timeout, request.group_id)
 
 
 def ensure_default_group() -> None:
     """Create the default process group, for libraries that ask torch.distributed for the ranks."""
     if not distributed.is_initialized():
+        _session.current.has_had_default_group = False  # join() needs the global process set
         distributed.init_process_group("roundel", "roundel://")
+        _session.current.has_had_default_group = False
+
+
+def _join_job() -> None:
+    if _session.current.is_taken_over:  # such a script chooses its own GPU
+        return
+    is_new = not _core.is_initialized()
+    init()
+    if is_new:
+        _core.advise_without_join()
 
 
 def launch_command(ranks: int) -> str:

@@ -1,12 +1,15 @@
-"""The handle that torch.distributed gets for a collective."""
+"""The handles that torch.distributed gets for a call."""
 
 import contextlib
 import functools
 import itertools
 import sys
+import threading
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 
 import torch
 from torch import Tensor, distributed
@@ -15,7 +18,8 @@ from torch.futures import Future
 from roundel import _core
 from roundel._compat.torch import COMPILER_WRAPPERS, current_node, never_compiled, queue_callback
 from roundel._handles import wait_for_all
-from roundel.torch._distributed.call_order import MemoryInUse
+from roundel.torch._distributed import futures
+from roundel.torch._distributed.call_order import Extent, MemoryInUse
 
 _WRAPPER_MODULES = "roundel.", *COMPILER_WRAPPERS
 _STOCK_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
@@ -32,11 +36,7 @@ _MOST_UNWAITED_ON_GPU = 64
 
 
 class Work(distributed.Work):
-    """The torch.distributed handle of one or more operations. It is for one thread at a time.
-
-    No thread of the engine runs Python, so a future has to be completed by its caller. That also
-    keeps the collectives of its callbacks in one order on all ranks.
-    """
+    """The torch.distributed handle of one or more operations."""
 
     def __init__(
         self,
@@ -44,13 +44,19 @@ class Work(distributed.Work):
         outputs: Sequence[Tensor],
         unwaited: "Unwaited",
         deliver: Callable[[], None] | None = None,
+        earlier: Sequence["Work"] = (),
     ) -> None:
-        """It stays in `unwaited` until its first wait. `deliver` fills a sparse output."""
+        """It stays in `unwaited` until its first wait, which also waits for `earlier`.
+
+        `deliver` fills a sparse output.
+        """
         super().__init__()
+        self.seconds = unwaited.timeout  # the base class has taken the name `timeout`
         self._operations = operations
         self._outputs = list(outputs)
         self._unwaited = unwaited
         self._deliver = deliver
+        self._earlier = earlier
         self._delivered: torch.cuda.Event | None = None
         self._future: Future[list[Tensor]] | None = None
         self._has_waited = False
@@ -58,8 +64,14 @@ class Work(distributed.Work):
         unwaited.add(self)
 
     @never_compiled
-    def wait(self, timeout: object = None) -> bool:
-        """Wait, and fill the outputs. `timeout` is ignored, since the watchdog finds hangs."""
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """Wait, and fill the outputs. A call that times out stays in flight."""
+        seconds = seconds_in(timeout) or self.seconds
+        if seconds and not has_ended_within(self._operations, seconds):
+            raise _timeout_error(seconds)
+        if self._earlier:
+            earlier, self._earlier = self._earlier, ()
+            self._unwaited.wait(earlier)
         self._release()
         wait_for_all(self._operations)
         self._has_waited = True
@@ -86,15 +98,27 @@ class Work(distributed.Work):
     @never_compiled
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
-            gpus = self.gpus()
+            gpus, is_deferred = self.gpus(), not self._has_waited and _is_ddps_own_hook()
+            if not (
+                is_deferred or gpus or self._deliver or self._has_waited or futures.is_in_callback()
+            ):
+                self._future = futures.future_of(
+                    self._operations, self.seconds, self._result_by_now
+                )
+                return self._future
             self._future = Future(devices=[*gpus])
-            if not self._has_waited and _is_ddps_own_hook():
+            if is_deferred:
                 self._unwaited.defer(self._complete_future)
             else:
                 # On a GPU the host waits only for negotiation, and the program's stream not at all.
                 with torch.cuda.stream(_side_stream(*gpus)) if gpus else contextlib.nullcontext():
                     self._complete_future()
         return self._future
+
+    def _result_by_now(self) -> list[Tensor]:
+        if self.seconds and not self.has_results():
+            raise _timeout_error(self.seconds)
+        return self.result()
 
     def _complete_future(self) -> None:
         assert self._future is not None
@@ -110,32 +134,57 @@ class Work(distributed.Work):
         return [output.device for output in self._outputs[:1] if output.is_cuda]
 
 
+class Message(Work):
+    """The handle of a send or a receive, which no barrier waits for."""
+
+    def __init__(
+        self, operation: _core.Work, tensor: Tensor, ranks: list[int], timeout: float | None
+    ) -> None:
+        super().__init__([operation], [tensor], _UNTRACKED)
+        self.seconds, self._ranks = timeout, ranks
+
+    def source_rank(self) -> int:
+        return self._ranks.index(self._operations[0].source())
+
+
 class Unwaited:
     """A group's Works that nobody has waited for. Some programs end them all with a barrier()."""
 
     def __init__(self) -> None:
+        self.timeout: float | None = None  # in seconds, for each new Work
+        self.memory: MemoryInUse[Work] = MemoryInUse()  # of the asynchronous ones
         self._works: dict[Work, None] = {}  # oldest first
         self._deferred: list[Callable[[], None]] = []
-        self.memory: MemoryInUse[Work] = MemoryInUse()  # of the asynchronous ones
+        self._lock = threading.RLock()  # futures are completed on another thread
 
     def add(self, work: Work) -> None:
-        for oldest in [*itertools.islice(self._works, 2)]:
-            most = _MOST_UNWAITED_ON_GPU if oldest.gpus() else 0
-            if len(self._works) > most and oldest.has_results():
-                self.discard(oldest)
-        self._works[work] = None
+        with self._lock:
+            for oldest in [*itertools.islice(self._works, 2)]:
+                most = _MOST_UNWAITED_ON_GPU if oldest.gpus() else 0
+                if len(self._works) > most and oldest.has_results():
+                    self.discard(oldest)
+            self._works[work] = None
 
     def discard(self, work: Work) -> None:
-        self._works.pop(work, None)
-        if self.memory.by_call:
-            self.memory.discard(work)
+        with self._lock:
+            self._works.pop(work, None)
+            if self.memory.by_call:
+                self.memory.discard(work)
 
-    def __contains__(self, work: object) -> bool:
-        return work in self._works
+    def note_memory(self, work: Work, extents: list[Extent]) -> None:
+        with self._lock:
+            if work in self._works:
+                self.memory.add(work, extents)
 
-    def wait(self, works: Sequence[Work] | None = None) -> None:
-        """For those, or for all."""
-        for work in [*self._works] if works is None else works:
+    def users_of(self, extents: list[Extent]) -> list[Work]:
+        with self._lock:
+            return self.memory.users_of(extents)
+
+    def all(self) -> list[Work]:
+        return [*self._works]
+
+    def wait(self, works: Sequence[Work]) -> None:
+        for work in works:
             with contextlib.suppress(_core.CollectiveError):  # the caller's own wait() raises it
                 work.wait()
 
@@ -149,6 +198,14 @@ class Unwaited:
         deferred, self._deferred = self._deferred, []
         for complete_future in deferred:
             complete_future()
+
+
+class _Untracked(Unwaited):
+    def add(self, work: Work) -> None:
+        """Keep nothing."""
+
+
+_UNTRACKED = _Untracked()
 
 
 class Finished(distributed.Work):
@@ -174,6 +231,25 @@ class Finished(distributed.Work):
         return future
 
 
+def seconds_in(timeout: timedelta | None) -> float | None:
+    """PyTorch gives 0 or less for no timeout."""
+    return timeout.total_seconds() if timeout and timeout.days >= 0 else None
+
+
+def has_ended_within(operations: Sequence[_core.Work], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    for operation in operations:
+        _core.wait_for_any([operation], deadline - time.monotonic())
+    return all(operation.done() for operation in operations)
+
+
+def _timeout_error(seconds: float) -> Exception:
+    return distributed.DistBackendError(
+        f"Timed out on rank {_core.placement().rank}: its peers have not made the matching call "
+        f"within {seconds:g} s, the timeout that the program has given to torch.distributed"
+    )
+
+
 def calling_module(*skipped: str) -> str | None:
     """The innermost module on the stack that is neither Roundel nor one of those."""
     frames = traceback.walk_stack(sys._getframe())
@@ -184,10 +260,10 @@ def calling_module(*skipped: str) -> str | None:
 def _is_ddps_own_hook() -> bool:
     """Whether the caller is one of DDP's own hooks, which wait for the future as backward ends.
 
-    Any other caller that is written in Python may wait for it at once, which would hang if the
-    future were left for later. Both make the same calls, so only the stack tells them apart: below
-    DDP's hook there is autograd, or on a GPU's thread no Python at all. In doubt the answer is no,
-    which costs only the overlap.
+    Their futures are completed then, by the waiting thread itself, which is quickest. Any other
+    caller may wait at once, and would hang. Both make the same calls, so only the stack tells them
+    apart: below DDP's hook there is autograd, or on a GPU's thread no Python at all. In doubt the
+    answer is no, which costs only time.
     """
     is_autograd = calling_module(_STOCK_HOOKS) in (None, "torch.autograd", "torch.autograd.graph")
     return is_autograd and current_node() is not None

@@ -1,6 +1,7 @@
 """The back end of torch.distributed, with Gloo or one process as the oracle."""
 
 import contextlib
+import itertools
 import re
 import shlex
 import sys
@@ -17,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import roundel.torch as hvd
 from support import launch
 from support.ranks import ONE, THREE, TWO_HOSTS, on
+from support.simulated_torch import pass_to_back_end
 from support.training import (
     Alone,
     assert_same_on_all_ranks,
@@ -52,6 +54,8 @@ def calls_in(group):
 
     for op in "SUM", "PRODUCT", "MIN", "MAX":
         call(dist.all_reduce, own(2, 3), getattr(dist.ReduceOp, op))
+    for op, dtype in itertools.product(("BAND", "BOR", "BXOR"), (torch.int8, torch.int64)):
+        call(dist.all_reduce, (own(40) - 20).to(dtype), getattr(dist.ReduceOp, op))
     call(dist.broadcast, own(3), root)
     call(dist.all_gather, [own(2, 2) for _ in ranks], own(2, 2))
     call(dist.scatter, own(2), [*own(size, 2)] if is_root else None, root)
@@ -119,6 +123,8 @@ def test_the_collectives_that_gloo_may_lack():
 def test_results_arrive_in_the_callers_tensors_with_no_operation_of_pytorchs():
     class Writes(TorchDispatchMode):
         def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+            if function.namespace == "c10d":
+                return pass_to_back_end(self, function, args, kwargs)
             assert function.is_view, function
             return function(*args, **(kwargs or {}))
 
@@ -136,7 +142,7 @@ def test_results_arrive_in_the_callers_tensors_with_no_operation_of_pytorchs():
             dist.reduce_scatter_tensor(summed[0], summed, async_op=True),
             dist.reduce_scatter(share, [*rows], async_op=True),
         ]
-        dist.barrier()
+        assert all(work.wait() for work in works)
     assert in_place.tolist() == transposed.tolist() == rows.tolist()
     assert [one.tolist() for one in listed] == [[r] * r for r in range(size)]
     assert swapped.tolist() == [(rows[rank] + 100 * r).tolist() for r in range(size)]
@@ -178,15 +184,14 @@ def test_mistakes_and_missing_calls_are_named():
     group = dist.new_group([1, 2])
     if hvd.rank() != 0:
         # Old releases do not tell a group that it has been destroyed, so its number stays taken.
-        number = "1" if hasattr(dist.ProcessGroup, "shutdown") else r"\d+"
+        # The default group has a number too, unless it is the first of this job.
+        number = "[12]" if hasattr(dist.ProcessGroup, "shutdown") else r"\d+"
         with raises(f"in rank 1's group {number} failed"):
             dist.all_reduce(torch.ones(hvd.rank()), group=group)
     with pytest.raises(ValueError, match=r"average of a sparse torch\.int64 tensor is in floats"):
         dist.all_reduce(torch.tensor([1]).to_sparse(), dist.ReduceOp.AVG)
-    with pytest.raises(ValueError, match="has no BXOR"):
-        dist.all_reduce(torch.ones(1, dtype=torch.int32), dist.ReduceOp.BXOR)
-    with pytest.raises(NotImplementedError, match=r'new_group\(backend="gloo"\)'):
-        dist.send(torch.ones(1), (hvd.rank() + 1) % 3)
+    with pytest.raises(ValueError, match="bitwise XOR is for integers"):
+        dist.all_reduce(torch.ones(1), dist.ReduceOp.BXOR)
 
 
 @on(THREE, TWO_HOSTS)

@@ -1,9 +1,10 @@
-"""A torch.distributed process group whose collectives are Roundel's."""
+"""The collectives of the back end of torch.distributed."""
 
 import functools
+import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, distributed
@@ -11,10 +12,12 @@ from torch import Tensor, distributed
 from roundel import _core
 from roundel._basics import Average, Max, Min, Product, Sum
 from roundel._calls import Arithmetic
-from roundel._compat.torch import never_compiled, with_private_methods
-from roundel._process_sets import ProcessSet, id_of
+from roundel._compat.torch import never_compiled
+from roundel._process_sets import id_of
+from roundel.torch._distributed import futures
 from roundel.torch._distributed.call_order import extents_of
-from roundel.torch._distributed.work import Finished, Unwaited, Work, calling_module
+from roundel.torch._distributed.group import Group
+from roundel.torch._distributed.work import Finished, Work, calling_module, seconds_in
 from roundel.torch._framework import FRAMEWORK
 from roundel.torch._sparse import SparseAllreduce
 
@@ -24,6 +27,7 @@ Tensors = Sequence[Tensor]
 
 _PYTHON_CALLS = distributed.all_reduce.__module__
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
+_OPS |= {"BAND": 16, "BOR": 17, "BXOR": 18}  # ReduceOp in roundel/types.hpp
 # By the hash of PyTorch's ReduceOp, which is its number, and is much quicker to get than its name.
 _OPS_BY_HASH = {
     hash(distributed.ReduceOp(getattr(distributed.ReduceOp, name))): op for name, op in _OPS.items()
@@ -42,43 +46,39 @@ def _in_call_order(method: F) -> F:
     """Make a collective wait for the earlier ones that use its tensors: see call_order.py."""
 
     @functools.wraps(method)
-    def call(self: "RoundelProcessGroup", *args: Any, **kwargs: Any) -> Any:
+    def call(self: "Collectives", *args: Any, **kwargs: Any) -> Any:
+        if futures.pending:
+            futures.keep_hooks_in_order()
+        self.calls += 1
         unwaited = self._unwaited
         if not (unwaited.memory.by_call or _is_async(args[-1] if args else None)):
             return method(self, *args, **kwargs)
         extents = [*extents_of((*args, *kwargs.values()))]
-        unwaited.wait(unwaited.memory.users_of(extents))
+        unwaited.wait(unwaited.users_of(extents))
         work = method(self, *args, **kwargs)
-        if work in unwaited:
-            unwaited.memory.add(work, extents)
+        unwaited.note_memory(work, extents)
         return work
 
     return cast(F, call)
 
 
-# The base's stubs describe overloads that PyTorch itself never calls.
-# mypy: disable-error-code="override, assignment"
-@with_private_methods
 @_uncompiled
-class RoundelProcessGroup(distributed.ProcessGroup):
-    """The process group of the back end "roundel".
+class Collectives(Group):
+    """The collectives, under the names that PyTorch calls.
 
-    Its operations are unnamed, so they match in the order of the calls, as PyTorch expects. They
-    write straight into the caller's tensors, unseen by autograd, as Gloo's and NCCL's do. FSDP
-    counts on that.
+    They are unnamed, so they match in the order of the calls, as PyTorch expects. They write
+    straight into the caller's tensors, unseen by autograd, as Gloo's and NCCL's do. FSDP counts on
+    that.
     """
 
-    def __init__(self, process_set: ProcessSet, ranks: list[int], name: str) -> None:
-        """`ranks` are the global ranks, in the order of their group ranks."""
-        super().__init__(ranks.index(_core.placement().rank), len(ranks))
-        self._process_set = process_set
-        self._ranks = ranks
-        self._is_ascending = ranks == sorted(ranks)  # the order of a process set's blocks
-        self._name = name
-        self._description = "undefined"
-        self._unwaited = Unwaited()
+    def __init__(self, *group: Any) -> None:
+        super().__init__(*group)
+        self._is_ascending = self._ranks == sorted(
+            self._ranks
+        )  # the order of a process set's blocks
+        self.calls = 0  # TORCH_DISTRIBUTED_DEBUG=DETAIL compares it between the ranks
         # Keeps recent one-element allreduces alive. DDP's join() hands the Work of its count of
-        # ranks to C++, which holds only the C++ part of that object.
+        # ranks to C++, which in older releases holds only the C++ part of that object.
         self._counts: deque[Work] = deque(maxlen=64)
 
     def allreduce(
@@ -88,10 +88,11 @@ class RoundelProcessGroup(distributed.ProcessGroup):
             # all_reduce() comes here. A whole Work would cost more than a small allreduce
             # does, and each further call of Python would add a tenth.
             code, tensor = _OPS_BY_HASH.get(hash(opts.reduceOp)), tensors[0]
-            is_busy = self._unwaited.memory.by_call
+            is_busy = self._unwaited.memory.by_call or self._unwaited.timeout or futures.pending
             if code is not None and not (
                 is_busy or tensor.is_sparse or (tensor.is_cuda and _is_half(tensors))
             ):
+                self.calls += 1
                 set_id = id_of(self._process_set)
                 _core.allreduce([FRAMEWORK.writable(tensor, False)], code, None, set_id).wait()
                 finished = Finished()
@@ -114,7 +115,7 @@ class RoundelProcessGroup(distributed.ProcessGroup):
             self._counts.append(work)
         return work
 
-    allreduce_coalesced = allreduce
+    allreduce_coalesced = allreduce_sparse = allreduce
 
     @_in_call_order
     def reduce(self, tensors: Tensors, opts: Any) -> Work | Finished:
@@ -129,15 +130,28 @@ class RoundelProcessGroup(distributed.ProcessGroup):
         operation = _core.broadcast(targets, root, None, set_id, None, not is_async)
         return Work([operation], tensors, self._unwaited)
 
+    @_in_call_order
     def barrier(self, opts: Any = None) -> Work:
-        self._unwaited.wait()
-        return Work([_core.barrier(id_of(self._process_set))], [], self._unwaited)
+        """It ends only once the group's earlier collectives have, which some programs count on."""
+        earlier = self._unwaited.all()
+        operation = _core.barrier(id_of(self._process_set), not _is_async(opts))
+        work = Work([operation], [], self._unwaited, earlier=earlier)
+        work.seconds = seconds_in(getattr(opts, "timeout", None)) or work.seconds
+        return work
 
     @_in_call_order
     def allgather(self, outputs: Any, inputs: Tensors | Tensor, opts: Any = None) -> Work:
         if isinstance(inputs, Tensor):
             outputs, inputs = [outputs], [inputs]
         return self._allgather_lists(outputs, inputs, outputs[0], opts)
+
+    @_in_call_order
+    def allgather_coalesced(
+        self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
+    ) -> Work:
+        """Unlike allgather(), it takes a list of outputs for each rank."""
+        lists = [*zip(*outputs, strict=True)]
+        return self._allgather_lists(lists, inputs, [*itertools.chain(*outputs)], opts)
 
     def all_gather_single(self, output: Tensor, source: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [source], opts)
@@ -210,41 +224,14 @@ class RoundelProcessGroup(distributed.ProcessGroup):
         sources = inputs[0] if opts.rootRank == self.rank() else self._only(None, outputs[0])
         return self._alltoall(self._only(opts.rootRank, outputs[0]), sources, outputs, opts)
 
-    def send(self, *_arguments: object) -> NoReturn:
-        raise NotImplementedError(
-            "the roundel back end has collectives only. For send and recv, pass them a group from "
-            'torch.distributed.new_group(backend="gloo")'
-        )
-
-    recv = recv_anysource = send
+    def gather_single(self, output: Tensor, source: Tensor, opts: Any) -> Work:
+        is_root = opts.rootRank == self.rank()
+        return self.gather([self._parts_of(output)] if is_root else [], [source], opts)
 
     # The names that older releases call.
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
-
-    def shutdown(self) -> None:
-        process_set = self._process_set
-        if process_set.process_set_id and _core.is_initialized():
-            _core.remove_process_group(process_set.process_set_id)
-            process_set.process_set_id = None
-
-    # The base class looks all of these up in a back end written in C++, which this group lacks.
-
-    def getBackendName(self) -> str:  # noqa: N802
-        return "roundel"
-
-    def getGroupName(self) -> str:  # noqa: N802
-        return self._name
-
-    def getGroupDesc(self) -> str:  # noqa: N802
-        return self._description
-
-    def set_description(self, description: str) -> None:
-        self._description = description
-
-    group_name = property(getGroupName)
-    group_desc = property(getGroupDesc)
 
     def _allreduce_sparse(self, tensor: Tensor, arithmetic: Arithmetic) -> Work:
         if arithmetic not in ((Sum, 1.0, 1.0), (Average, 1.0, 1.0)):
