@@ -98,8 +98,9 @@ class Submission {
 
 PyWork allreduce(const nb::list& tensors, nb::handle op, nb::handle name, int process_set,
                  nb::handle prescale, nb::handle postscale, const std::optional<nb::list>& outputs,
-                 bool wait_follows, Labels labels, bool is_compressed) {
+                 bool wait_follows, Labels labels, bool is_compressed, bool shapes_may_differ) {
   Submission submission(Kind::kAllreduce, name, process_set);
+  submission.request().shapes_may_differ = shapes_may_differ;
   submission.request().allows_half_sums = is_compressed;
   submission.reduce_with(op, prescale, postscale);
   submission.add_elementwise(tensors, outputs, std::move(labels));
@@ -107,8 +108,10 @@ PyWork allreduce(const nb::list& tensors, nb::handle op, nb::handle name, int pr
 }
 
 PyWork broadcast(const nb::list& tensors, nb::handle root_rank, nb::handle name, int process_set,
-                 const std::optional<nb::list>& outputs, bool wait_follows, Labels labels) {
+                 const std::optional<nb::list>& outputs, bool wait_follows, Labels labels,
+                 bool shapes_may_differ) {
   Submission submission(Kind::kBroadcast, name, process_set);
+  submission.request().shapes_may_differ = shapes_may_differ;
   submission.request().root = argument<int>(root_rank, "root_rank", "a rank");
   submission.add_elementwise(tensors, outputs, std::move(labels));
   return submission.submit(wait_follows);
@@ -222,16 +225,20 @@ void define_collectives(nb::module_& module) {
       .def("host_result", &PyWork::host_result)
       .def("host_result_as_dlpack", &PyWork::host_result_as_dlpack)
       .def("move_gpu_result_to", &PyWork::move_gpu_result_to, "tensor"_a);
+  module.attr("BITWISE_OPS") = nb::make_tuple(static_cast<int>(ReduceOp::kBitwiseAnd),
+                                              static_cast<int>(ReduceOp::kBitwiseOr),
+                                              static_cast<int>(ReduceOp::kBitwiseXor));
   nb::class_<Alarm>(module, "Alarm").def(nb::init<>()).def("ring", &Alarm::ring);
   module.def("wait_for_any", PyWork::wait_for_any, "works"_a, "seconds"_a, "alarm"_a = nb::none(),
              "blocks_program"_a = true);
 
   module.def("allreduce", allreduce, "tensors"_a, "op"_a.none(), "name"_a.none(), "process_set"_a,
              "prescale"_a.none() = 1.0, "postscale"_a.none() = 1.0, "outputs"_a = nb::none(),
-             "wait_follows"_a = true, "labels"_a = nb::none(), "is_compressed"_a = false);
+             "wait_follows"_a = true, "labels"_a = nb::none(), "is_compressed"_a = false,
+             "shapes_may_differ"_a = false);
   module.def("broadcast", broadcast, "tensors"_a, "root_rank"_a.none(), "name"_a.none(),
              "process_set"_a, "outputs"_a = nb::none(), "wait_follows"_a = true,
-             "labels"_a = nb::none());
+             "labels"_a = nb::none(), "shapes_may_differ"_a = false);
   module.def("allgather", allgather, "tensor"_a, "name"_a.none(), "process_set"_a,
              "wait_follows"_a = true);
   module.def("alltoall", alltoall, "tensor"_a, "splits"_a.none(), "name"_a.none(), "process_set"_a,

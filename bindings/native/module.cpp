@@ -76,6 +76,8 @@ void define_lifecycle(nb::module_& module) {
     }
     PyWork::release_dropped();
   });
+  module.def("leave_job", instance::leave_job, no_gil);
+  module.def("enrol_this_thread", [] { instance::usable()->enrol_this_thread(); });
   module.def("is_forked_child", instance::is_forked_child);
   module.def("is_initialized", instance::is_running);
   module.def(

@@ -102,8 +102,8 @@ ImportedTensor import_by_protocol(nb::handle object, Access access, Keepalive& k
     refuse(object);
   } else if (access == Access::kWrite) {
     throw UsageError(
-        "the buffer is read-only, so it cannot be changed in place; copy it, or use the form "
-        "without the trailing underscore, which returns a new array");
+        "the buffer is read-only, so it cannot be changed in place; copy it, or for a "
+        "collective use the form without the trailing underscore, which returns a new array");
   }
   keepalive.arrays.push_back(array);
   return describe({array.data_handle(),

@@ -73,7 +73,10 @@ void PyWork::wait_for_any(const std::vector<const PyWork*>& works, double second
     return (alarm != nullptr && alarm->has_rung) || std::ranges::any_of(works, &PyWork::done) ||
            Clock::now() - start >= std::chrono::duration<double>(seconds);
   };
-  if (!blocks_program) options.blocks_after = std::chrono::years(100);
+  if (!blocks_program) {
+    options.blocks_after = std::chrono::years(100);
+    options.locate = nullptr;
+  }
   const nb::gil_scoped_release no_gil;
   works.at(0)->work_.wait_for_end(options);
 }

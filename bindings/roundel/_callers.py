@@ -18,7 +18,7 @@ _ABOUT_RANK = re.compile(
     r"rank|master|chief|is_main|main_process|is_root|(global|process)_zero|process_index",
     re.IGNORECASE,
 )
-_IN_FRAMEWORK = re.compile("/(torch|tensorflow|keras|jax)/")
+_FRAMEWORKS = "torch", "tensorflow", "keras", "jax", "accelerate", "transformers", "lightning"
 _LONGEST_CONDITION = 80
 
 
@@ -39,7 +39,7 @@ def locate() -> tuple[str, str]:
         calls += _calls_from(sys._current_frames().get(threading.main_thread().ident or 0))
     # A program that has been installed as a package looks like a library.
     own = [call for call in calls if not _is_library(call[0])] or [
-        call for call in calls if not _IN_FRAMEWORK.search(call[0])
+        call for call in calls if not _is_in_framework(call[0])
     ]
     if not own:
         return "", ""
@@ -65,14 +65,21 @@ def _statements_around(path: str, line: int) -> list[ast.stmt]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             tree = ast.parse("".join(linecache.getlines(path)))
-    except (SyntaxError, ValueError, RecursionError):  # it has been edited since
+    # The file may have been edited. Python 3.11 raises SystemError if two threads parse at once.
+    except (SyntaxError, ValueError, RecursionError, SystemError):
         return []
     statements = (node for node in ast.walk(tree) if isinstance(node, ast.stmt))
     return [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]
 
 
 def _is_library(path: str) -> bool:
-    return "-packages" + os.sep in path
+    return "-packages" + os.sep in path or _is_in_framework(path)
+
+
+def _is_in_framework(path: str) -> bool:
+    """Wherever that has been installed, as by `pip install -e`."""
+    packages = (getattr(sys.modules.get(name), "__path__", ()) for name in _FRAMEWORKS)
+    return path.startswith(tuple(folder + os.sep for folders in packages for folder in folders))
 
 
 def _calls_from(frame: FrameType | None) -> list[tuple[str, int]]:

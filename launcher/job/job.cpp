@@ -250,11 +250,10 @@ class Job {
   void warn_of_empty_report() {
     report_due_ = kNever;
     if (is_ending_ || status_table_.has_rank_called_init()) return;
-    console_.note(
-        fmt::format("there is nothing to report after {} s. The report begins when the program "
-                    "calls init(), or "
-                    "makes a group of torch.distributed that Roundel carries",
-                    kReportWarningDelay.count()));
+    console_.note(fmt::format(
+        "there is nothing to report after {} s. The report begins when the program calls init(), "
+        "or makes a group of torch.distributed that Roundel carries",
+        kReportWarningDelay.count()));
   }
 
   void on_signal(int number) {

@@ -181,6 +181,8 @@ std::string library_name(const Api& api) {
   return name;
 }
 
+void finish(const Api& api) { finalise_after_success(0, const_cast<Api*>(&api)); }
+
 void start(const Api& api, bool wants_all_threads) {
   if (api.is_finalised()) {
     throw CollectiveError(

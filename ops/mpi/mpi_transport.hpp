@@ -17,6 +17,8 @@ std::string library_name(const Api& api);
 /// the process, so connect() can be called again until then. Roundel makes one MPI call at a time,
 /// so it asks for MPI_THREAD_MULTIPLE only to let the program call MPI too.
 void start(const Api& api, bool wants_all_threads = true);
+/// Does now what a successful exit would do, for a process that is about to skip its exit handlers.
+void finish(const Api& api);
 
 /// The rest need MPI to be started.
 bool allows_all_threads(const Api& api);

@@ -31,7 +31,7 @@ Segment::Segment(std::size_t size, std::size_t sparse) : size_(size + sparse) {
   while (error == EINTR) error = posix_fallocate(descriptor, 0, static_cast<off_t>(size));
   if (error != 0) {
     close(descriptor);
-    fail(error, fmt::format("reserving {} bytes of shared memory", size));
+    fail(error, fmt::format("reserving {} bytes of shared memory", size_));
   }
   address_ = {getpid(), descriptor, token};
   map_or_close(descriptor, sparse != 0);

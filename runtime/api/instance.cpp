@@ -9,6 +9,7 @@
 
 #include "common/launch_info.hpp"
 #include "common/milestone.hpp"
+#include "ops/mpi/mpi_transport.hpp"
 #include "runtime/base/threads.hpp"
 #include "runtime/startup/world.hpp"
 
@@ -179,6 +180,12 @@ void stop(const WaitOptions& options) {
     throw;
   }
   state().is_stopping = false;
+}
+
+void leave_job() {
+  if (state().forked) return;
+  stop_at_exit(0, nullptr);
+  if (World::get().has_mpi()) mpi::finish(*World::get().mpi().api);
 }
 
 void report_fatal_error(const std::string& error, int status) {

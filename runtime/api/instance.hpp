@@ -12,6 +12,8 @@ namespace roundel::instance {
 void start(const WaitOptions& options = {}, int threads = 0, const Membership& membership = {});
 /// Shuts the runtime down, if it is running.
 void stop(const WaitOptions& options = {});
+/// Does now what a successful exit would do: it shuts down, and finalises MPI.
+void leave_job();
 
 /// Tells the launcher and the other ranks that the program is ending because of `error`. Unless the
 /// process ends within the grace period, it is made to exit with `status`. Only the first call

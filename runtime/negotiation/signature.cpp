@@ -117,6 +117,8 @@ std::string signature_of(const Request& request) {
 
   const bool is_ragged = rows_may_differ(request.kind, form);
   const bool by_peer = form == Form::kOutputsByPeer;
+  // A block by peer counts as flat too, since the ranks may shape it in different ways.
+  const bool is_flat = by_peer || request.shapes_may_differ;
   wire::put_number(bytes, request.operands.size() << 1 | (request.is_captured ? 1 : 0));
   for (const Operand& operand : request.operands) {
     const std::vector<std::int64_t>& shape = operand.input.shape;
@@ -124,10 +126,9 @@ std::string signature_of(const Request& request) {
     wire::put_text(bytes, request.labels_may_differ ? std::string_view() : operand.label);
     wire::put_number(bytes, static_cast<std::uint64_t>(operand.input.dtype) |
                                 (operand.device == kHost ? 0 : kOnGpu));
-    // A block by peer counts as flat, since the ranks may shape it in different ways.
     const std::array flat{static_cast<std::int64_t>(count_of(shape))};
     const std::span<const std::int64_t> extents =
-        by_peer ? std::span<const std::int64_t>(flat) : shape;
+        is_flat ? std::span<const std::int64_t>(flat) : shape;
     wire::put_number(bytes, extents.size());
     for (const std::int64_t extent : extents.subspan(is_ragged ? 1 : 0)) {
       wire::put_number(bytes, static_cast<std::uint64_t>(extent));
@@ -142,7 +143,7 @@ std::string signature_of(const Request& request) {
     wire::put_number(bytes, index);
     for (std::size_t dim = 0; dim < operand.input.shape.size(); ++dim) {
       if (operand.input.shape[dim] == 1) continue;
-      if (by_peer) wire::put_number(bytes, static_cast<std::uint64_t>(operand.input.shape[dim]));
+      if (is_flat) wire::put_number(bytes, static_cast<std::uint64_t>(operand.input.shape[dim]));
       wire::put_number(bytes, static_cast<std::uint64_t>(operand.input.strides[dim]));
     }
   }

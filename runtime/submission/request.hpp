@@ -55,6 +55,8 @@ struct Request {
   /// Whether to leave the labels out of the signature. It is for names that a framework numbers by
   /// itself, which may differ between ranks.
   bool labels_may_differ = false;
+  /// Whether the ranks' tensors need only have as many elements, as in torch.distributed.
+  bool shapes_may_differ = false;
 
   ReduceOp op = ReduceOp::kSum;
   double prescale = 1.0;

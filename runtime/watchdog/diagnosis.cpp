@@ -100,10 +100,10 @@ std::string likely_cause(const std::vector<WaitRow>& rows, bool has_join) {
     return "every rank sends before it receives, and a send ends only once it has been received. "
            "Let one side receive first, or make the sends asynchronous";
   }
-  if (!all([](auto& wait) { return !is_point_to_point(wait.kind); })) {
+  const bool are_collectives = all([](auto& wait) { return !is_point_to_point(wait.kind); });
+  if (!are_collectives) {
     return "a send or a receive has no partner. The other rank must make the opposite call, with "
-           "the "
-           "same tag and in the same group, before it waits for anything else from this one";
+           "the same tag and in the same group, before it waits for anything else from this one";
   }
   const Status::PendingOperation& first = *rows.front().wait;
   // A condition that guards every rank's call cannot be what made them diverge.
@@ -174,11 +174,13 @@ RankSet find_deadlock(const Statuses& before, const Statuses& now, Time grace) {
 
 std::string explain_deadlock(const Statuses& statuses, const RankSet& deadlocked) {
   const std::vector<WaitRow> rows = rows_of(statuses, deadlocked);
+  const bool has_join = statuses.at(deadlocked.lowest()).has_join;
+  // A script for torch.distributed was not written with the watchdog's rule on threads in mind.
   return fmt::format(
       "deadlock: {} wait for each other, and nothing can become ready.\n{}"
-      "Likely cause: {}.",
-      deadlocked.describe(), table_of(rows, find_absentees(statuses)),
-      likely_cause(rows, statuses.at(deadlocked.lowest()).has_join));
+      "Likely cause: {}.{}",
+      deadlocked.describe(), table_of(rows, find_absentees(statuses)), likely_cause(rows, has_join),
+      has_join ? "" : " If another thread was to end the wait, raise ROUNDEL_DEADLOCK_SECONDS.");
 }
 
 Lateness find_lateness(const Statuses& statuses, Time age) {

@@ -183,9 +183,10 @@ def test_the_same_wheel_passes_the_pytorch_tests_on_the_oldest_supported_release
 
     tests = "tests/bindings/torch", "tests/bindings/test_objective.py", "tests/bindings/horovod"
     # FSDP2 came with 2.6, and the simulated GPU plays a current PyTorch. So do the
-    # libraries that the tests with that word in their name use.
+    # libraries that the tests with that word in their name use. The takeover needs 2.5.
     simulated = (f"--ignore=tests/bindings/torch/test_{name}.py" for name in ("gpu", "graphs"))
-    selection = "-m", "not full", "-k", "not fully_shard and not library", *simulated
+    recent = "fully_shard", "library", "foreign_suites", "stock_scripts", "takeover"
+    selection = "-m", "not full", "-k", " and ".join(f"not {word}" for word in recent), *simulated
     command = python, "-m", "pytest", "-q", *selection, *tests
     launch.succeed(command, timeout=1800, cwd=launch.ROOT)
 

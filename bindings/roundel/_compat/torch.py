@@ -273,10 +273,8 @@ def _fsdp_parameters_among(params: Sequence[Tensor]) -> Iterator[tuple[Any, Any]
                         yield group, one
 
 
-# Python can subclass a back end since the release in which one began to be found by entry point.
-HAS_PYTHON_BACKENDS = torch.distributed.is_available() and hasattr(
-    torch.distributed.Backend, "_ensure_backend_registered"
-)
+# 2.15 lets Python subclass a back end too, but does not reach its name, properties or results.
+HAS_PYTHON_BACKENDS = torch.distributed.is_available() and TorchVersion(torch.__version__) >= "2.16"
 C10dBackend: Any = (
     torch._C._distributed_c10d.Backend if HAS_PYTHON_BACKENDS else type("NoBackend", (), {})
 )
@@ -342,8 +340,7 @@ def rename_backend(group: Any, backend: str) -> None:
 
 def backend_name_of(group: Any, device: torch.device) -> str:
     """The name of what really carries a group's tensors on a device."""
-    is_plain = type(group) is torch.distributed.ProcessGroup
-    return str((group._get_backend(device) if is_plain else group).name())
+    return str(group._get_backend(device).name())
 
 
 def around_future_wait(wrap: Callable[[Callable[[Any], Any]], Callable[[Any], Any]]) -> None:
@@ -369,6 +366,13 @@ def replace_builtin_hook(name: str, hook: Callable[..., Any]) -> None:
     ddp._register_builtin_comm_hook = register_either
 
 
+def with_source_rank(cls: type[R]) -> type[R]:
+    """Gives the `source_rank` of a Work that is written in Python the name that recv() calls."""
+    work: Any = cls
+    work._source_rank = work.source_rank
+    return cls
+
+
 def with_sequence_numbers(cls: type[R]) -> type[R]:
     """Lets PyTorch ask a back end for its `calls`, the number of collectives so far."""
     backend: Any = cls
@@ -386,7 +390,7 @@ def with_private_methods(cls: type[R]) -> type[R]:
         return [torch.device("cpu"), torch.device("cuda")] if is_created else []
 
     def get_backend(group: Any, device: torch.device) -> Any:
-        return SimpleNamespace(supports_splitting=False, supports_coalescing=False)
+        return SimpleNamespace(name=group.name, supports_splitting=False, supports_coalescing=False)
 
     calls: Any = cls
     for name, method in {

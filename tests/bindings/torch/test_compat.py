@@ -1,6 +1,7 @@
 """What Roundel relies on in each private name of PyTorch."""
 
 import copy
+import inspect
 import os
 import sys
 import traceback
@@ -287,6 +288,16 @@ def test_a_back_end_in_python_is_asked_for_its_calls_and_its_options_have_a_time
     assert compat.C10dBackend._get_sequence_number_for_group(Counting(0, 1)) == 7
     options = compat.C10dBackend.Options("a", timeout=timedelta(seconds=3))
     assert compat.timeout_of(options).seconds == 3
+
+
+def test_a_work_is_asked_for_its_source_by_a_private_name():
+    @compat.with_source_rank
+    class Received(distributed.Work):
+        def source_rank(self):
+            return 3
+
+    assert Received()._source_rank() == 3
+    assert "._source_rank()" in inspect.getsource(distributed.recv)
 
 
 def test_every_future_waits_in_the_method_that_is_wrapped(monkeypatch):

@@ -26,10 +26,11 @@ def extents_of(arguments: Iterable[object]) -> Iterator[Extent]:
     for one in arguments:
         if isinstance(one, list | tuple):
             yield from extents_of(one)
-        elif isinstance(one, Tensor) and one.layout is torch.strided and one.numel():
-            last = sum(
-                (size - 1) * step for size, step in zip(one.shape, one.stride(), strict=True)
-            )
+        elif isinstance(one, Tensor) and one.layout is torch.strided and (count := one.numel()):
+            last = count - 1
+            if not one.is_contiguous():
+                steps = zip(one.shape, one.stride(), strict=True)
+                last = sum((size - 1) * step for size, step in steps)
             start, element = one.data_ptr(), one.element_size()
             yield Extent(
                 start - int(one.storage_offset()) * element, start, start + (last + 1) * element

@@ -12,11 +12,11 @@ from torch import Tensor, distributed
 from roundel import _core
 from roundel._basics import Average, Max, Min, Product, Sum
 from roundel._calls import Arithmetic
-from roundel._compat.torch import never_compiled
+from roundel._compat.torch import current_node, never_compiled
 from roundel._process_sets import id_of
 from roundel.torch._distributed import futures
 from roundel.torch._distributed.call_order import extents_of
-from roundel.torch._distributed.group import Group
+from roundel.torch._distributed.group import Group, movable
 from roundel.torch._distributed.work import Finished, Work, calling_module, seconds_in
 from roundel.torch._framework import FRAMEWORK
 from roundel.torch._sparse import SparseAllreduce
@@ -25,9 +25,10 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 Tensors = Sequence[Tensor]
 
+_SMALL_BUCKET = 1 << 20  # in bytes
 _PYTHON_CALLS = distributed.all_reduce.__module__
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
-_OPS |= {"BAND": 16, "BOR": 17, "BXOR": 18}  # ReduceOp in roundel/types.hpp
+_OPS |= zip(("BAND", "BOR", "BXOR"), _core.BITWISE_OPS, strict=True)
 # By the hash of PyTorch's ReduceOp, which is its number, and is much quicker to get than its name.
 _OPS_BY_HASH = {
     hash(distributed.ReduceOp(getattr(distributed.ReduceOp, name))): op for name, op in _OPS.items()
@@ -94,11 +95,15 @@ class Collectives(Group):
             ):
                 self.calls += 1
                 set_id = id_of(self._process_set)
-                _core.allreduce([FRAMEWORK.writable(tensor, False)], code, None, set_id).wait()
+                targets = [FRAMEWORK.writable(tensor, False)]
+                _core.allreduce(targets, code, None, set_id, shapes_may_differ=True).wait()
                 finished = Finished()
                 finished.outputs = tensors
                 return finished
-        return self._allreduce(_listed(tensors), _arithmetic_of(opts if op is None else op), opts)
+        return self._allreduce(_one_of(tensors), _arithmetic_of(opts if op is None else op), opts)
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+        return self._allreduce(tensors, _arithmetic_of(opts), opts)
 
     @_in_call_order
     def _allreduce(self, tensors: Tensors, how: Arithmetic, opts: Any) -> Work:
@@ -106,8 +111,19 @@ class Collectives(Group):
             return self._allreduce_sparse(tensors[0], how)
         is_async, set_id = _is_async(opts), id_of(self._process_set)
         targets, is_half = _writable(tensors, is_async), _is_half(tensors)
+        is_left_to_wait = not is_async or _is_small_bucket(tensors)
         operation = _core.allreduce(
-            targets, how[0], None, set_id, how[1], how[2], None, not is_async, None, is_half
+            targets,
+            how[0],
+            None,
+            set_id,
+            how[1],
+            how[2],
+            None,
+            is_left_to_wait,
+            None,
+            is_half,
+            True,
         )
         work = Work([operation], tensors, self._unwaited)
         # Compiled code calls from C++, and its CUDA graphs allow nobody else to keep a tensor.
@@ -115,7 +131,7 @@ class Collectives(Group):
             self._counts.append(work)
         return work
 
-    allreduce_coalesced = allreduce_sparse = allreduce
+    allreduce_sparse = allreduce
 
     @_in_call_order
     def reduce(self, tensors: Tensors, opts: Any) -> Work | Finished:
@@ -124,10 +140,10 @@ class Collectives(Group):
 
     @_in_call_order
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = 0) -> Work:
-        tensors, is_async, set_id = _listed(tensors), _is_async(opts), id_of(self._process_set)
+        tensors, is_async, set_id = _one_of(tensors), _is_async(opts), id_of(self._process_set)
         root = self._ranks[opts if isinstance(opts, int) else opts.rootRank]
-        targets = _writable(tensors, is_async)
-        operation = _core.broadcast(targets, root, None, set_id, None, not is_async)
+        targets = _writable(_movable(tensors), is_async)
+        operation = _core.broadcast(targets, root, None, set_id, None, not is_async, None, True)
         return Work([operation], tensors, self._unwaited)
 
     @_in_call_order
@@ -163,7 +179,7 @@ class Collectives(Group):
         if not self._is_ascending:
             return self._allgather_lists([*map(self._parts_of, outputs)], inputs, outputs, opts)
         is_async, set_id = _is_async(opts), id_of(self._process_set)
-        sources, targets = _flat(inputs, is_async), _writable(outputs, is_async)
+        sources, targets = _flat(_movable(inputs), is_async), _writable(_movable(outputs), is_async)
         operation = _core.allgather_into(sources, targets, None, None, set_id, not is_async)
         return Work([operation], outputs, self._unwaited)
 
@@ -207,7 +223,7 @@ class Collectives(Group):
     ) -> Work:
         if self._is_ascending and not (output_rows or source_rows):
             is_async, set_id = _is_async(opts), id_of(self._process_set)
-            flat, whole = _flat([source], is_async), _writable([output], is_async)
+            flat, whole = _flat([movable(source)], is_async), _writable([movable(output)], is_async)
             operation = _core.alltoall_into(flat, whole, None, None, set_id, not is_async)
             return Work([operation], [output], self._unwaited)
         targets = output.split(output_rows) if output_rows else self._parts_of(output)
@@ -255,7 +271,7 @@ class Collectives(Group):
         is_async, set_id, own = _is_async(opts), id_of(self._process_set), self.rank()
         tensors: list[object] = []
         targets: list[object] = []
-        for parts, source in zip(lists, inputs, strict=True):
+        for parts, source in zip(map(_movable, lists), _movable(inputs), strict=True):
             self._check_count(parts)
             fits = source.numel() == parts[own].numel()  # if not, the runtime tells every rank
             sent = FRAMEWORK.readable(
@@ -285,7 +301,10 @@ class Collectives(Group):
         self._check_count(sources)
         self._check_count(targets)
         is_async, set_id = _is_async(opts), id_of(self._process_set)
-        sent, received = _readable(sources, is_async), _writable(targets, is_async)
+        sent, received = (
+            _readable(_movable(sources), is_async),
+            _writable(_movable(targets), is_async),
+        )
         operation = _core.alltoall_into(sent, received, self._ranks, None, set_id, not is_async)
         return Work([operation], outputs, self._unwaited)
 
@@ -303,9 +322,20 @@ class Collectives(Group):
             raise ValueError(f"the list has {len(tensors)} tensors, for {self.size()} ranks")
 
 
-def _listed(tensors: Tensors | Tensor) -> Tensors:
-    """Wrap a bare tensor in a list. Direct callers of the group, as DDP's join(), may pass one."""
-    return [tensors] if isinstance(tensors, Tensor) else tensors
+def _one_of(tensors: Tensors | Tensor) -> Tensors:
+    """As a list. Direct callers of the group, as DDP's join(), may pass a bare tensor."""
+    if isinstance(tensors, Tensor):
+        return [tensors]
+    if len(tensors) != 1:
+        raise ValueError(
+            f"the list has {len(tensors)} tensors, as for a rank with several devices, and Roundel "
+            "takes one. Combine them first, or for separate tensors make a call for each"
+        )
+    return tensors
+
+
+def _movable(tensors: Tensors) -> Tensors:
+    return [*map(movable, tensors)]
 
 
 def _readable(tensors: Tensors, is_async: bool) -> list[object]:
@@ -326,6 +356,12 @@ def _is_half(tensors: Tensors) -> bool:
     return any(one.dtype in (torch.float16, torch.bfloat16) and one.is_cuda for one in tensors)
 
 
+def _is_small_bucket(tensors: Tensors) -> bool:
+    """Whether a backward pass is better off summing it at its end, than waking a thread for it."""
+    is_small = len(tensors) == 1 and not tensors[0].is_cuda and tensors[0].nbytes < _SMALL_BUCKET
+    return is_small and current_node() is not None
+
+
 def _is_async(opts: Any) -> bool:
     return getattr(opts, "asyncOp", True)
 
@@ -334,6 +370,8 @@ def _arithmetic_of(opts: Any) -> Arithmetic:
     if opts is None:
         return Sum, 1.0, 1.0
     op = getattr(opts, "reduceOp", opts)  # a program that calls the group itself may pass the op
+    if (code := _OPS_BY_HASH.get(hash(op))) is not None:
+        return code, 1.0, 1.0
     name = getattr(op, "op", op).name
     if name == "PREMUL_SUM":
         return Sum, float(op.__getstate__()[1]), 1.0

@@ -1,6 +1,6 @@
-"""Completes the futures of calls on CPU tensors, on a thread of their own, as Gloo does.
+"""Completes the futures of calls on CPU tensors in the background, as Gloo does.
 
-The thread starts with the first such future. Their callbacks run on it.
+Each group has a thread for that while it has such futures, and their callbacks run on it.
 """
 
 import atexit
@@ -8,6 +8,7 @@ import functools
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -19,45 +20,74 @@ from roundel._compat.torch import around_future_wait, current_node, queue_callba
 
 T = TypeVar("T")
 
+_GLANCE = 0.01  # the seconds between two looks at callbacks that are running
+
 
 @dataclass(eq=False)
 class _Pending:
-    """A future that waits for some operations."""
+    """A future whose callbacks have not all run."""
 
-    operations: Sequence[_core.Work]
+    operations: Sequence[_core.Work]  # that it waits for: its own, and later those of a callback
     deadline: float
     is_from_hook: bool
     trigger: Future[None] = field(default_factory=Future)
     has_run_callbacks: threading.Event = field(default_factory=threading.Event)
 
 
-# These belong to the process, as the thread does. An operation ends at shutdown() at the latest.
+# These belong to the process. An operation ends at shutdown() at the latest.
 pending: dict[_Pending, None] = {}  # oldest first
-_changed = threading.Condition()
-_alarm = _core.Alarm()  # it is replaced each time that it has rung
-_is_exiting = False
+_this_thread = threading.local()  # on a Completer's thread, `entry` is the future that it is at
+_exit = _core.Alarm()
 
 
-def future_of(
-    operations: Sequence[_core.Work], timeout: float | None, result: Callable[[], T]
-) -> Future[T]:
-    """A future that calls `result` once the operations have ended, or the time has passed."""
-    _thread()
-    entry = _Pending(
-        operations, time.monotonic() + (timeout or math.inf), current_node() is not None
-    )
-    # An error reaches C++ only if a callback raises it. To C++, set_exception() sets a value.
-    future = entry.trigger.then(lambda _: result())
-    with _changed:
-        pending[entry] = None
-        _wake_thread()
-    if entry.is_from_hook:
-        queue_callback(_finish_hooks)  # or DDP would wait where the watchdog cannot see it
-    return future
+class Completer:
+    """Completes futures in the order in which they were made, which is the same on all ranks."""
+
+    def __init__(self) -> None:
+        self._queue: deque[_Pending] = deque()
+        self._lock = threading.Lock()
+
+    def future_of(
+        self, operations: Sequence[_core.Work], seconds: float | None, result: Callable[[], T]
+    ) -> Future[T]:
+        """A future that calls `result` once the operations have ended, or at a timeout or exit."""
+        _install_hooks()
+        deadline = time.monotonic() + (seconds or math.inf)
+        entry = _Pending(operations, deadline, current_node() is not None)
+        # An error reaches C++ only if a callback raises it. To C++, set_exception() sets a value.
+        future = entry.trigger.then(lambda _: result())
+        with self._lock:
+            pending[entry] = None
+            self._queue.append(entry)
+            if len(self._queue) == 1:
+                threading.Thread(target=self._serve, name="roundel futures", daemon=True).start()
+        if entry.is_from_hook:
+            queue_callback(_finish_hooks)  # or DDP would wait where the watchdog cannot see it
+        return future
+
+    def _serve(self) -> None:
+        has_more = True
+        while has_more:
+            entry = _this_thread.entry = self._queue[0]
+            for operation in entry.operations:
+                _core.wait_for_any([operation], entry.deadline - time.monotonic(), _exit, False)
+            entry.trigger.set_result(None)
+            _core.retire_this_thread()  # a callback may have submitted
+            with self._lock:
+                del pending[self._queue.popleft()]
+                has_more = bool(self._queue)
+            entry.has_run_callbacks.set()
 
 
-def is_in_callback() -> bool:
-    return threading.current_thread().name == "roundel futures"
+def can_complete_later() -> bool:
+    """A callback may wait for a future at once, and an exiting Python starts no thread."""
+    return not is_in_callback() and threading.main_thread().is_alive()
+
+
+def note_operations(operations: Sequence[_core.Work]) -> None:
+    """Call it for each new collective or message, which a callback may be about to wait for."""
+    if is_in_callback():
+        _this_thread.entry.operations = operations
 
 
 def keep_hooks_in_order() -> None:
@@ -69,64 +99,31 @@ def keep_hooks_in_order() -> None:
         _finish_hooks()
 
 
+def is_in_callback() -> bool:
+    return hasattr(_this_thread, "entry")
+
+
 def _finish_hooks() -> None:
     for entry in [one for one in [*pending] if one.is_from_hook]:
-        for operation in entry.operations:
-            _core.wait_for_any([operation], entry.deadline - time.monotonic())
-        entry.has_run_callbacks.wait()
+        while not entry.has_run_callbacks.is_set():
+            if operations := _unfinished([entry]):
+                _core.wait_for_any(operations, entry.deadline - time.monotonic())
+            entry.has_run_callbacks.wait(_GLANCE)
+
+
+def _unfinished(entries: Sequence[_Pending]) -> list[_core.Work]:
+    return [one for entry in entries for one in entry.operations if not one.done()]
 
 
 @functools.cache
-def _thread() -> None:
-    thread = threading.Thread(target=_serve, name="roundel futures", daemon=True)
-    thread.start()
+def _install_hooks() -> None:
     around_future_wait(_in_sight_of_watchdog)
 
     @atexit.register
-    def stop() -> None:
-        global _is_exiting
-        with _changed:
-            _is_exiting = True
-            _wake_thread()
-        thread.join()
-
-
-def _wake_thread() -> None:
-    global _alarm
-    _alarm.ring()
-    _alarm = _core.Alarm()
-    _changed.notify()
-
-
-def _serve() -> None:
-    while True:
-        with _changed:
-            _changed.wait_for(lambda: pending or _is_exiting)
-            if _is_exiting:
-                return
-        _complete_some()
-        _core.retire_this_thread()  # a callback may have submitted, and the thread no longer will
-
-
-def _complete_some() -> None:
-    with _changed:
-        entries, alarm = [*pending], _alarm
-    now = time.monotonic()
-    unfinished = {one: [op for op in one.operations if not op.done()] for one in entries}
-    due = [
-        one
-        for one in entries
-        if not one.trigger.done() and (not unfinished[one] or one.deadline <= now)
-    ]
-    waiting = [one for one in entries if unfinished[one] and not one.trigger.done()]
-    if waiting and not due:
-        seconds = min(one.deadline for one in waiting) - now
-        _core.wait_for_any([unfinished[one][0] for one in waiting], seconds, alarm, False)
-    for entry in due:
-        if not entry.trigger.done():  # a callback may have waited for it
-            entry.trigger.set_result(None)
-            del pending[entry]
-            entry.has_run_callbacks.set()
+    def stop_threads() -> None:
+        _exit.ring()
+        for entry in [] if _core.is_forked_child() else [*pending]:
+            entry.has_run_callbacks.wait()
 
 
 def _in_sight_of_watchdog(wait: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -135,19 +132,14 @@ def _in_sight_of_watchdog(wait: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @functools.wraps(wait)
     def wait_visibly(future: Any) -> Any:
         if pending and not future.done() and not _core.is_forked_child():
-            alarm = _core.Alarm()
+            alarm, is_done = _core.Alarm(), threading.Event()
             future.add_done_callback(lambda _: alarm.ring())
-            while not future.done() and (
-                entries := [one for one in [*pending] if not one.trigger.done()]
-            ):
-                if is_in_callback():
-                    _complete_some()
-                elif operations := [
-                    op for one in entries for op in one.operations if not op.done()
-                ]:
+            future.add_done_callback(lambda _: is_done.set())
+            while pending and not future.done():
+                if operations := _unfinished([*pending]):
                     _core.wait_for_any(operations, math.inf, alarm)
                 else:
-                    break
+                    is_done.wait(_GLANCE)
         return wait(future)
 
     return wait_visibly

@@ -1,20 +1,18 @@
 """What the calls of the back end know of their group."""
 
+import atexit
+import functools
+import sys
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 
-from torch import distributed
+import torch
+from torch import Tensor, distributed
 
 from roundel import _core
 from roundel._process_sets import ProcessSet
 from roundel.torch._distributed.work import Unwaited
-
-# PyTorch passes these when the program has given no timeout. A rank that is only slow must not end
-# a job by default, so they count as none, and hangs are left to the watchdog.
-_DEFAULT_TIMEOUTS = {
-    getattr(distributed.constants, name, None)
-    for name in ("default_pg_timeout", "default_pg_nccl_timeout")
-}
 
 
 class Group:
@@ -29,17 +27,52 @@ class Group:
         self._process_set = ProcessSet(ranks)
         self._process_set.process_set_id = set_id
         self._unwaited = Unwaited()
+        _finished_at_exit().add(self._unwaited)
         self.set_timeout(timeout)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.given_timeout = timeout
-        self._unwaited.timeout = None if timeout in _DEFAULT_TIMEOUTS else timeout.total_seconds()
+        self._unwaited.timeout = None if _is_default(timeout) else timeout.total_seconds()
 
     def shutdown(self) -> None:
+        """The other ranks may count on calls that this one has started and never waited for."""
+        if sys.exc_info()[0] is None:
+            self._unwaited.finish()
+        self.abort()
+
+    def abort(self) -> None:
         process_set = self._process_set
+        _finished_at_exit().discard(self._unwaited)
         # A forked child destroys the groups that it has inherited before it makes its own.
         if process_set.process_set_id and _core.is_initialized() and not _core.is_forked_child():
             _core.remove_process_group(process_set.process_set_id)
             process_set.process_set_id = None
 
-    abort = shutdown
+
+def movable(tensor: Tensor) -> Tensor:
+    """The runtime has no 8-bit floats, so a call that only moves them takes them as bytes."""
+    is_float8 = tensor.element_size() == 1 and tensor.is_floating_point()
+    return tensor.view(torch.uint8) if is_float8 else tensor
+
+
+def _is_default(timeout: timedelta) -> bool:
+    """Whether PyTorch would pass it if the program gave none.
+
+    A rank that is only slow must not end a job by default, so hangs are then left to the watchdog.
+    """
+    of_nccl = getattr(distributed.constants, "default_pg_nccl_timeout", None)
+    is_nccls = timeout == of_nccl and _core.take_over() == "nccl"
+    return is_nccls or timeout == distributed.constants.default_pg_timeout
+
+
+@functools.cache
+def _finished_at_exit() -> weakref.WeakSet[Unwaited]:
+    """The calls of the groups that have not been destroyed. The set belongs to the process."""
+    groups: weakref.WeakSet[Unwaited] = weakref.WeakSet()
+
+    @atexit.register
+    def finish() -> None:
+        for unwaited in [] if hasattr(sys, "last_value") else [*groups]:
+            unwaited.finish()
+
+    return groups

@@ -13,7 +13,7 @@ from roundel import _core
 from roundel._compat.torch import never_compiled
 from roundel._messages import ANY_RANK
 from roundel._process_sets import id_of
-from roundel.torch._distributed.group import Group
+from roundel.torch._distributed.group import Group, movable
 from roundel.torch._distributed.work import Message, has_ended_within
 from roundel.torch._framework import FRAMEWORK
 
@@ -30,7 +30,7 @@ class Messages(Group):
     @never_compiled
     def send(self, tensors: Sequence[Tensor], peer: int, tag: int = 0) -> Message:
         (tensor,) = tensors
-        source, set_id = FRAMEWORK.readable(tensor, True), id_of(self._process_set)
+        source, set_id = FRAMEWORK.readable(movable(tensor), True), id_of(self._process_set)
         operation = _core.send(source, self._global_rank_of(peer), tag, set_id, False)
         return Message(operation, tensor, self._ranks, self._unwaited.timeout)
 
@@ -95,7 +95,7 @@ class Messages(Group):
 
     def _recv(self, tensors: Sequence[Tensor], peer: int, tag: int) -> Message:
         (tensor,) = tensors
-        target = FRAMEWORK.writable(tensor, True)
+        target = FRAMEWORK.writable(movable(tensor), True)
         operation = _core.recv(target, peer, tag, id_of(self._process_set), False)
         return Message(operation, tensor, self._ranks, self._unwaited.timeout)
 

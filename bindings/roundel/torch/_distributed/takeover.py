@@ -8,7 +8,7 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.distributed import Store
@@ -64,10 +64,26 @@ def _decide(size: int, rank: int, asked: str, store: Store) -> None:
         _start.start(None, None, torch.get_num_threads())
         _session.current.is_taken_over = True
         _core.advise_without_join()
+        _core.enrol_this_thread()
+        _leave_before_hard_exit()
     elif _verdict.is_the_job:
         _verdict, objection = _Verdict(), f"it is for GPU tensors. {_FLAG_FOR_GPUS}"
     if launch[0] == rank == 0 and multiprocessing.parent_process() is None:
         _say(_announcement(names, ours, objection or "its ranks are not the job's"))
+
+
+@functools.cache
+def _leave_before_hard_exit() -> None:
+    """Scripts end with os._exit(0), which skips exit handlers. MPI would take that for a crash."""
+    exit_now = os._exit
+
+    @functools.wraps(exit_now)
+    def leave_and_exit(status: int) -> NoReturn:
+        if status == 0:
+            _core.leave_job()
+        exit_now(status)
+
+    os._exit = leave_and_exit
 
 
 def _objection_to(group: tuple[int, int], launch: tuple[int, int]) -> str | None:

@@ -16,7 +16,13 @@ from torch import Tensor, distributed
 from torch.futures import Future
 
 from roundel import _core
-from roundel._compat.torch import COMPILER_WRAPPERS, current_node, never_compiled, queue_callback
+from roundel._compat.torch import (
+    COMPILER_WRAPPERS,
+    current_node,
+    never_compiled,
+    queue_callback,
+    with_source_rank,
+)
 from roundel._handles import wait_for_all
 from roundel.torch._distributed import futures
 from roundel.torch._distributed.call_order import Extent, MemoryInUse
@@ -36,7 +42,10 @@ _MOST_UNWAITED_ON_GPU = 64
 
 
 class Work(distributed.Work):
-    """The torch.distributed handle of one or more operations."""
+    """The torch.distributed handle of one or more operations.
+
+    It has no get_future_result(), which PyTorch would then call, and start a thread, for each one.
+    """
 
     def __init__(
         self,
@@ -59,7 +68,10 @@ class Work(distributed.Work):
         self._earlier = earlier
         self._delivered: torch.cuda.Event | None = None
         self._future: Future[list[Tensor]] | None = None
-        self._has_waited = False
+        self._is_future_in_background = self._has_waited = False
+        self.has_timed_out = False
+        if futures.pending:
+            futures.note_operations(operations)
         _unused.append(self)
         unwaited.add(self)
 
@@ -68,7 +80,7 @@ class Work(distributed.Work):
         """Wait, and fill the outputs. A call that times out stays in flight."""
         seconds = seconds_in(timeout) or self.seconds
         if seconds and not has_ended_within(self._operations, seconds):
-            raise _timeout_error(seconds)
+            raise self._timeout_error(seconds)
         if self._earlier:
             earlier, self._earlier = self._earlier, ()
             self._unwaited.wait(earlier)
@@ -82,6 +94,9 @@ class Work(distributed.Work):
                 self._delivered = torch.cuda.current_stream(gpus[0]).record_event()
         elif self._delivered is not None:  # perhaps on another stream
             torch.cuda.current_stream(self.gpus()[0]).wait_event(self._delivered)
+        if self._is_future_in_background and not futures.is_in_callback():
+            with contextlib.suppress(RuntimeError):  # it has timed out earlier
+                self.get_future().wait()  # callers go on to read its value()
         return True
 
     def is_completed(self) -> bool:
@@ -99,12 +114,10 @@ class Work(distributed.Work):
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
             gpus, is_deferred = self.gpus(), not self._has_waited and _is_ddps_own_hook()
-            if not (
-                is_deferred or gpus or self._deliver or self._has_waited or futures.is_in_callback()
-            ):
-                self._future = futures.future_of(
-                    self._operations, self.seconds, self._result_by_now
-                )
+            is_for_later = not (is_deferred or gpus or self._deliver or self._has_waited)
+            if is_for_later and futures.can_complete_later():
+                self._future = self._later(self._result_by_now)
+                self._is_future_in_background = True
                 return self._future
             self._future = Future(devices=[*gpus])
             if is_deferred:
@@ -115,14 +128,26 @@ class Work(distributed.Work):
                     self._complete_future()
         return self._future
 
+    def _later(self, result: Callable[[], list[Tensor]]) -> Future[list[Tensor]]:
+        return self._unwaited.completer.future_of(self._operations, self.seconds, result)
+
     def _result_by_now(self) -> list[Tensor]:
-        if self.seconds and not self.has_results():
-            raise _timeout_error(self.seconds)
-        return self.result()
+        if self.has_results():
+            return self.result()
+        if self.seconds and threading.main_thread().is_alive():
+            raise self._timeout_error(self.seconds)
+        raise RuntimeError("the program has ended before this call of torch.distributed")
 
     def _complete_future(self) -> None:
         assert self._future is not None
         self._future.set_result(self.result())
+
+    def _timeout_error(self, seconds: float) -> Exception:
+        self.has_timed_out = True
+        return distributed.DistBackendError(
+            f"Timed out on rank {_core.placement().rank}: its peers have not made the matching "
+            f"call within {seconds:g} s, the timeout that the program has given torch.distributed"
+        )
 
     def _release(self) -> None:
         self._unwaited.discard(self)
@@ -134,6 +159,7 @@ class Work(distributed.Work):
         return [output.device for output in self._outputs[:1] if output.is_cuda]
 
 
+@with_source_rank
 class Message(Work):
     """The handle of a send or a receive, which no barrier waits for."""
 
@@ -146,12 +172,17 @@ class Message(Work):
     def source_rank(self) -> int:
         return self._ranks.index(self._operations[0].source())
 
+    def _later(self, result: Callable[[], list[Tensor]]) -> Future[list[Tensor]]:
+        """Messages end in any order, so each has a thread to itself."""
+        return futures.Completer().future_of(self._operations, self.seconds, result)
+
 
 class Unwaited:
     """A group's Works that nobody has waited for. Some programs end them all with a barrier()."""
 
     def __init__(self) -> None:
         self.timeout: float | None = None  # in seconds, for each new Work
+        self.completer = futures.Completer()
         self.memory: MemoryInUse[Work] = MemoryInUse()  # of the asynchronous ones
         self._works: dict[Work, None] = {}  # oldest first
         self._deferred: list[Callable[[], None]] = []
@@ -187,6 +218,12 @@ class Unwaited:
         for work in works:
             with contextlib.suppress(_core.CollectiveError):  # the caller's own wait() raises it
                 work.wait()
+
+    def finish(self) -> None:
+        """Wait for all but those that the program has given up on."""
+        if _core.is_initialized() and not _core.is_forked_child():
+            with contextlib.suppress(distributed.DistBackendError):
+                self.wait([work for work in self.all() if not work.has_timed_out])
 
     def defer(self, complete_future: Callable[[], None]) -> None:
         """Call it as the backward pass ends, ahead of the callback in which DDP waits."""
@@ -241,13 +278,6 @@ def has_ended_within(operations: Sequence[_core.Work], seconds: float) -> bool:
     for operation in operations:
         _core.wait_for_any([operation], deadline - time.monotonic())
     return all(operation.done() for operation in operations)
-
-
-def _timeout_error(seconds: float) -> Exception:
-    return distributed.DistBackendError(
-        f"Timed out on rank {_core.placement().rank}: its peers have not made the matching call "
-        f"within {seconds:g} s, the timeout that the program has given to torch.distributed"
-    )
 
 
 def calling_module(*skipped: str) -> str | None:

@@ -25,7 +25,7 @@ import importlib, sys, torch, torch.distributed as dist
 script = importlib.import_module(sys.argv.pop())
 for name in dir(script):
     if name.startswith(("test_can_join", "test_join")):
-        setattr(script, name, lambda: None)
+        setattr(script, name, lambda *_: None)
 destroy, dist.destroy_process_group = dist.destroy_process_group, lambda *_: None
 script.main()
 print("carried by", dist.group.WORLD._get_backend(torch.device("cpu")).name())

@@ -71,6 +71,78 @@ def test_a_future_does_not_wait_for_a_late_rank():
     uneven = dist.all_reduce(torch.ones(1 + hvd.rank()), async_op=True).get_future()
     with pytest.raises(RuntimeError, match="ranks disagree on the tensor"):
         uneven.wait()
+    for _ in range(20):
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        future = work.get_future()
+        assert work.wait()
+        assert future.done()
+
+
+@on(THREE)
+@torch_distributed()
+def test_a_callback_that_waits_holds_up_no_other_groups_future():
+    """On rank 0 the first group's callback waits for a collective that the second's lets come."""
+    first, second, word = dist.new_group(), dist.new_group(), torch.zeros(1)
+    futures = []
+    if hvd.rank() == 0:
+        for group, call in (first, dist.recv), (second, dist.send):
+            work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+            futures.append(work.get_future().then(lambda _, call=call: call(word, 1)))
+    else:
+        dist.all_reduce(torch.ones(1), group=first)
+        time.sleep(0.1)
+        dist.all_reduce(torch.ones(1), group=second)
+    if hvd.rank() == 1:
+        dist.recv(word, 0)
+        dist.send(word + 1, 0)
+    torch.futures.wait_all(futures)
+    assert word == (hvd.rank() == 0)
+    dist.barrier()
+
+
+@on(THREE)
+@torch_distributed()
+def test_a_group_that_is_destroyed_first_ends_its_calls():
+    if not hasattr(dist.ProcessGroup, "shutdown"):
+        return
+    group, total = dist.new_group(), torch.ones(1)
+    time.sleep(0.3 * (hvd.rank() == 1))
+    dist.all_reduce(total, group=group, async_op=hvd.rank() == 0)
+    dist.destroy_process_group(group)
+    assert total == 3
+
+
+@on(THREE, TWO_HOSTS)
+@torch_distributed()
+def test_tensors_need_only_have_as_many_elements():
+    def own():
+        values = torch.arange(6.0) + hvd.rank()
+        return [values, values.view(2, 3), values.view(3, 2).t().contiguous().t()][hvd.rank()]
+
+    for _ in range(3):  # the later ones are known
+        total, copy, scalar = own(), own(), torch.tensor(0.5) if hvd.rank() else torch.zeros(1)
+        dist.all_reduce(total)
+        dist.broadcast(copy, 2)
+        dist.broadcast(scalar, 1)
+        assert total.flatten().tolist() == [*range(3, 21, 3)]
+        assert (copy.flatten().tolist(), scalar) == ([*range(2, 8)], 0.5)
+    with pytest.raises(ValueError, match="the list has 2 tensors"):
+        dist.group.WORLD.allreduce([total, copy])
+
+
+@on(THREE)
+@torch_distributed()
+def test_8_bit_floats_are_moved_and_not_added():
+    own = torch.full([2], 1.0 + hvd.rank()).to(torch.float8_e4m3fn)
+    received, gathered = torch.empty_like(own), own.new_empty(6)
+    sending = dist.isend(own, (hvd.rank() + 1) % 3)
+    dist.recv(received, (hvd.rank() - 1) % 3)
+    sending.wait()
+    dist.all_gather_into_tensor(gathered, own)
+    assert received.float()[0] == 1 + (hvd.rank() - 1) % 3
+    assert gathered.float().tolist() == [1, 1, 2, 2, 3, 3]
+    with pytest.raises((ValueError, RuntimeError), match="float8"):
+        dist.all_reduce(own)
 
 
 @on(THREE)

@@ -114,6 +114,46 @@ def test_a_deadlock_points_at_the_scripts_line_and_a_report_splits_its_steps(tmp
     assert all(rank["step"]["other"] >= 0.05 for rank in report["summary"])
 
 
+def test_a_script_may_leave_in_the_ways_that_gloo_allows(tmp_path):
+    script = """
+    import threading, time
+    total, word = torch.ones(1), torch.zeros(1)
+    atexit.register(lambda: print(dist.all_reduce(total, async_op=True).get_future().wait()[0]))
+    dist.init_process_group("gloo")
+    # The ranks' only calls so far wait for each other, on threads, while the main threads work.
+    listener = threading.Thread(target=dist.recv, args=(word, 1 - dist.get_rank()))
+    listener.start()
+    time.sleep(2.5)
+    dist.send(word, 1 - dist.get_rank())
+    listener.join()
+    if dist.get_rank() == 0:
+        dist.all_reduce(total, async_op=True)
+    else:
+        time.sleep(0.5)
+        dist.all_reduce(total)
+        dist.all_reduce(total)
+        os._exit(0)
+    """
+    finished = run(tmp_path, script, "--mpi", ROUNDEL_DEADLOCK_SECONDS=1)
+    assert lines_of(finished) == [[OURS, "tensor([4.])"]]
+
+
+@pytest.mark.full
+def test_a_wait_for_a_future_whose_callback_is_stuck_is_in_the_table(tmp_path):
+    script = """
+    import time
+    dist.init_process_group("gloo")
+    time.sleep(0.3 * dist.get_rank())
+    future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+    if dist.get_rank() == 0:
+        future.then(lambda _: dist.all_reduce(torch.ones(1))).wait()
+    dist.barrier()
+    """
+    finished = run(tmp_path, script, ROUNDEL_DEADLOCK_SECONDS=1)
+    assert re.search(r"rank 0 +unnamed allreduce #2 ", finished.stdout), finished.stdout
+    assert "raise ROUNDEL_DEADLOCK_SECONDS" in finished.stdout
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("asked", "take_over", "carriers", "words"),
