@@ -23,7 +23,7 @@ def worker(monkeypatch):
 def test_it_prints_ratios_and_names_an_absent_peer(tmp_path):
     report = tmp_path / "figures.json"
     files = "--json", report, "--plot", tmp_path / "plot.png"
-    rows = "--rows", "4KiB", "fp16", "mlp", "ddp", "allgather-256KiB", "alltoall-256KiB"
+    rows = "--rows", "4KiB", "fp16", "mlp", "allgather-256KiB", "alltoall-256KiB"
     rows += "broadcast-256KiB", "reducescatter-256KiB"
     peers = "--horovod", tmp_path, "--mpis", "system"
     output = launch.succeed([BENCH, *QUICK, *rows, *peers, *files])
@@ -35,8 +35,6 @@ def test_it_prints_ratios_and_names_an_absent_peer(tmp_path):
     assert set(figures["MPI"]) == {row for row in rows if "KiB" in row}
     assert re.search(r"Targets met: \d of 6", output)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-    for key in "mlp", "transformer":
-        assert f"for the {key} is {figures['Roundel'].pop(f'ddp {key}'):.2f}x" in output
     assert set(figures["Gloo"]) == {"4KiB", "fp16", "mlp"}
     assert set(figures["Roundel"]) == {*figures["Gloo"], *figures["MPI"]}
 
@@ -55,6 +53,17 @@ def test_it_compares_the_cpp_interface_with_the_fastest_mpi(tmp_path):
         assert (
             f"{title}: {figures[fastest][key] / figures['Roundel'][key]:.3g}x {fastest}" in output
         )
+
+
+@pytest.mark.full
+def test_it_compares_an_unchanged_script_with_torchrun(tmp_path):
+    report = tmp_path / "figures.json"
+    command = [*launch.on_loopback(), BENCH, *QUICK, "--rows", "unchanged", "--json", report]
+    output, figures = launch.succeed(command), json.loads(report.read_text())
+    assert re.search(r"Targets met: \d+ of 10", output)
+    for key, ours in figures["Roundel"].items():
+        ratio = re.escape(f"({figures['Gloo'][key] / ours:.2f}x)")
+        assert re.search(f"{key.removeprefix('unchanged ')}: .* {ratio}", output)
 
 
 @pytest.mark.full

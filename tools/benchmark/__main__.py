@@ -15,8 +15,9 @@ from benchmark.job import Contender
 from benchmark.launcher import LAUNCHERS, compare_with_mpirun
 from benchmark.paired import compare_in_pairs
 from benchmark.rows import FEW_IN_FLIGHT, MPIS, PEERS, ROWS, Training
+from benchmark.stock import compare_with_torchrun
 from benchmark.sweep import TRIALS, compare_with_xargs
-from benchmark.table import Figures, fastest_mpi, print_table
+from benchmark.table import Figures, fastest_mpi, print_table, time_text
 from benchmark.targets import print_verdicts
 
 TABLE = "table"
@@ -167,6 +168,17 @@ def report_sweep(args: argparse.Namespace) -> Figures:
     return {runner: {"sweep": busy} for runner, busy in shares.items()}
 
 
+def report_unchanged(args: argparse.Namespace) -> Figures:
+    times = compare_with_torchrun(args.ranks, 8 * args.seconds, args.repeats)
+    print("An unchanged script under roundel run. (Nx) is its time under torchrun over that.")
+    for title, ours in times["Roundel"].items():
+        print(f"  {title}: {time_text(ours)} ({times['Gloo'][title] / ours:.2f}x)")
+    return {
+        library: {f"unchanged {title}": seconds for title, seconds in own.items()}
+        for library, own in times.items()
+    }
+
+
 def report_pairs(module: str, sentence: str, args: argparse.Namespace, **variables: str) -> Figures:
     ratios = compare_in_pairs(module, args.ranks, pairs_for(args), variables=variables)
     for title, (ratio, error) in ratios.items():
@@ -198,11 +210,7 @@ OTHER_ROWS: dict[str, Callable[[argparse.Namespace], Figures]] = {
         "watchdog",
         "The watchdog adds {excess:+.1%} (± {error:.1%}) to allreduces of {title}.",
     ),
-    "ddp": partial(
-        report_pairs,
-        "ddp",
-        "DDP's step for the {title} is {ratio:.2f}x (± {error:.2f}) as fast as on Gloo.",
-    ),
+    "unchanged": report_unchanged,
     "report": partial(
         report_pairs, "report", "The {title} adds {excess:+.1%} (± {error:.1%}) to the MLP's step."
     ),

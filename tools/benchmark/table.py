@@ -27,7 +27,7 @@ def _cell(figures: Figures, library: str, key: str) -> str:
         return "absent"
     if isinstance(ROWS[key], Training):
         return f"{figure:.2f}"
-    text = _time(figure)
+    text = time_text(figure)
     if library == "Roundel":
         return text
     ratio = figure / figures["Roundel"][key]
@@ -36,7 +36,7 @@ def _cell(figures: Figures, library: str, key: str) -> str:
     return f"{text}, {fastest_mpi(figures, key)}" if library == "MPI" else text
 
 
-def _time(seconds: float) -> str:
+def time_text(seconds: float) -> str:
     if seconds >= 1e-3:
         return f"{seconds * 1e3:.1f} ms"
     return f"{seconds * 1e6:.{1 if seconds >= 1e-6 else 2}f} us"

@@ -68,6 +68,10 @@ def verdicts(figures: Figures) -> Iterator[Verdict]:
                 ratio <= most,
                 f"torch.distributed, {title}: {ratio:.3g}x the time (at most {most})",
             )
+    for key in ours:
+        if (title := key.removeprefix("unchanged ")) != key and "nothing" not in title:
+            speed, least = figures["Gloo"][key] / ours[key], 2 if title.endswith("MLP") else 1
+            yield speed >= least, f"{title}: {speed:.3g}x torchrun's speed (at least {least})"
     if FEW_IN_FLIGHT in ours and MANY_IN_FLIGHT in ours:
         growth = ours[MANY_IN_FLIGHT] / ours[FEW_IN_FLIGHT]
         words = f"Ten times the tensors in flight: {growth:.3g}x the time (at most {MOST_GROWTH})"
