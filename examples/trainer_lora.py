@@ -27,8 +27,12 @@ def last_whole_checkpoint(output: Path) -> str | None:
 
 
 def sequences_in(path: Path, model: str, length: int) -> list[dict[str, Tensor]]:
+    try:
+        text = path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SystemExit(f"cannot read {path} as UTF-8 text: {error}") from None
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    tokens = tokenizer(path.read_text("utf-8-sig"), verbose=False)["input_ids"]
+    tokens = tokenizer(text, verbose=False)["input_ids"]
     rows = [tensor(tokens[end - length : end]) for end in range(length, len(tokens) + 1, length)]
     if len(rows) < 10:
         raise SystemExit(f"{path} has {len(tokens)} tokens, and needs at least {10 * length}")

@@ -22,7 +22,7 @@ Frame frame_for(Frame::Type type, const Operation& operation, std::uint64_t id) 
   const Operand& operand = operand_of(operation);
   return {.type = type,
           .dtype = operand.input.dtype,
-          .is_on_gpu = operand.device != kHost,
+          .is_on_gpu = static_cast<std::uint16_t>(operand.device != kHost),
           .id = id,
           .tag = operation.request.tag,
           .size = bytes_of(operand.input)};

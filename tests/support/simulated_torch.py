@@ -17,6 +17,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from support.dispatch import pass_to_back_end
+
 _SIGNATURES = {
     "set_device": (c_int, c_int),
     "current_device": (c_int,),
@@ -143,13 +145,6 @@ def _export_capsule(tensor, **_options):
     capsule = torch.utils.dlpack.to_dlpack(tensor)
     _move_to_gpu(capsule_pointer(capsule, b"dltensor"), tensor)
     return capsule
-
-
-def pass_to_back_end(mode, function, args, kwargs):
-    """Runs a call of torch.distributed, so that the mode sees the operations of its back end."""
-    with mode:
-        cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-        return function.redispatch(cpu, *args, **(kwargs or {}))
 
 
 class InStreamOrder(TorchDispatchMode):

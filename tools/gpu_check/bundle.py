@@ -56,7 +56,7 @@ class Bundle:
         for name in "run", "activate":
             shutil.copy(source / f"{name}.sh", self.folder / name)
         (self.folder / "support").mkdir()
-        for name in "__init__.py", "digits.py", "simulated_torch.py":
+        for name in "__init__.py", "digits.py", "dispatch.py", "simulated_torch.py":
             shutil.copy(ROOT / "tests/support" / name, self.folder / "support")
         self.at(layout.NATIVE).mkdir()
         for name in NATIVE:

@@ -17,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
 from support import launch
+from support.dispatch import pass_to_back_end
 from support.ranks import ONE, THREE, TWO_HOSTS, on
-from support.simulated_torch import pass_to_back_end
 from support.training import (
     Alone,
     assert_same_on_all_ranks,

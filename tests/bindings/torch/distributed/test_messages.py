@@ -33,13 +33,14 @@ def messages_in(group):
         for _ in ranks[1:]:
             tensor = torch.zeros(1)
             assert dist.recv(tensor, group=group, tag=5) == tensor.item()
-        dist.send_object_list([{"from": hvd.rank()}], after, group)
     else:
         dist.send(torch.tensor([1.0 * hvd.rank()]), ranks[0], group, tag=5)
-    if at == 1:
+    if at == 0 and hasattr(dist, "send_object_list"):
+        dist.send_object_list([{"from": hvd.rank()}], after, group)
+    if at == 1 and hasattr(dist, "recv_object_list"):
         results.append([None])
         dist.recv_object_list(results[-1], before, group)
-    dist.monitored_barrier(group)
+    group.monitored_barrier(timedelta(seconds=60))
     return results
 
 
@@ -88,7 +89,8 @@ def test_a_callback_that_waits_holds_up_no_other_groups_future():
         for group, call in (first, dist.recv), (second, dist.send):
             work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
             futures.append(work.get_future().then(lambda _, call=call: call(word, 1)))
-    else:
+    dist.barrier()  # a callback of a future that had ended would have run at once
+    if hvd.rank() != 0:
         dist.all_reduce(torch.ones(1), group=first)
         time.sleep(0.1)
         dist.all_reduce(torch.ones(1), group=second)
@@ -195,14 +197,14 @@ def test_a_monitored_barrier_names_who_is_missing():
     dist.barrier()
     if hvd.rank() != 1:
         with raises("Rank 1 failed to pass monitoredBarrier in 700 ms"):
-            dist.monitored_barrier(group, timedelta(seconds=0.7))
+            group.monitored_barrier(timedelta(seconds=0.7))
     else:
         time.sleep(0.7)
     dist.barrier()
     if hvd.rank() == 1:
         with raises("Rank 1 failed to pass"):
-            dist.monitored_barrier(group, timedelta(seconds=60))
-    dist.monitored_barrier(group, timedelta(seconds=60))
+            group.monitored_barrier(timedelta(seconds=60))
+    group.monitored_barrier(timedelta(seconds=60))
 
 
 @on(THREE)

@@ -208,3 +208,61 @@ def test_pytorchs_debug_mode_works(tmp_path):
     script = 'dist.init_process_group("gloo"); dist.barrier(); print(carrier())'
     finished = run(tmp_path, script, TORCH_DISTRIBUTED_DEBUG="DETAIL")
     assert all("roundel" in lines for lines in lines_of(finished))
+
+
+@pytest.mark.full
+def test_the_report_and_the_timeline_see_messages(tmp_path):
+    script = """
+    import time
+    dist.init_process_group("gloo")
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(10):
+        time.sleep(0.05 * dist.get_rank())
+        (dist.send if dist.get_rank() else dist.recv)(torch.ones(2), 1 - dist.get_rank(), tag=7)
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+    """
+    lines_of(run(tmp_path, script, "--report", "run.html", "--timeline-filename", "trace.json"))
+    first, second = (
+        one["step"] for one in json.loads((tmp_path / "run.json").read_text())["summary"]
+    )
+    assert first["waiting"] > 0.025 > second["waiting"]
+    events = json.loads((tmp_path / "trace.json").read_text())
+    assert [sum(one.get("name") == name for one in events) for name in ("SEND", "RECEIVE")] == [
+        10,
+        10,
+    ]
+    ends = [one["args"] for one in events if "peer" in one.get("args", {})]
+    assert {(one["peer"], one["tag"], one["bytes"]) for one in ends} == {(0, 7, 8), (1, 7, 8)}
+
+
+@pytest.mark.full
+def test_a_rank_that_is_killed_in_a_message_is_blamed(tmp_path):
+    script = """
+    dist.init_process_group("gloo")
+    if dist.get_rank() == 1:
+        dist.isend(torch.ones(50_000_000), 0)
+        os.kill(os.getpid(), 9)
+    dist.recv(torch.ones(50_000_000), 1)
+    """
+    finished = run(tmp_path, script)
+    assert re.search("roundel: rank 1 on .* SIGKILL", finished.stdout), finished.stdout
+
+
+@pytest.mark.full
+def test_a_report_that_will_be_empty_is_announced_early(tmp_path):
+    command = (
+        launch.ROUNDEL,
+        "run",
+        "-np",
+        1,
+        "--report",
+        "run.html",
+        "sh",
+        "-c",
+        "sleep 22; echo end",
+    )
+    lines = launch.succeed(command, cwd=tmp_path).splitlines()
+    assert lines[0].startswith("roundel: there is nothing to report after 20 s")
+    assert lines[1] == "[0] end"

@@ -1,0 +1,10 @@
+"""For modes that watch PyTorch's operations."""
+
+import torch
+
+
+def pass_to_back_end(mode, function, args, kwargs):
+    """Runs a call of torch.distributed, so that the mode sees the operations of its back end."""
+    with mode:
+        cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+        return function.redispatch(cpu, *args, **(kwargs or {}))
