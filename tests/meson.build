@@ -75,7 +75,12 @@ unit_tests = executable(
   link_with: [doctest_main, test_support],
   override_options: unoptimised,
 )
-test('unit', unit_tests, args: '--test-case-exclude=conformance*,races*', timeout: 600)
+# The cases of these files mostly sleep, so they run beside the others.
+sleepers = '*/test_watchdog.cpp,*/test_messages.cpp,*/test_gpu_failures.cpp'
+foreach name, filter : {'unit': '--source-file-exclude=', 'timeouts': '--source-file='}
+  arguments = ['--test-case-exclude=conformance*,races*', filter + sleepers]
+  test(name, unit_tests, args: arguments, timeout: 600)
+endforeach
 test('conformance', unit_tests, args: '--test-case=conformance*', timeout: 600)
 if not get_option('b_sanitize').contains('thread')
   test('races on purpose', unit_tests, args: '--test-case=races*', timeout: 600)

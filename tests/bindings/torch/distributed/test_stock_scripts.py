@@ -16,15 +16,12 @@ OF_PYTORCH = "fsdp", "tensor_parallel", "pipeline"
 @pytest.mark.parametrize(
     ("ranks", "names"),
     [
-        (2, ("accelerate", *OF_PYTORCH)),
+        (2, OF_PYTORCH),
+        pytest.param(3, OF_PYTORCH, marks=pytest.mark.full),
         *[
-            pytest.param(*case, marks=pytest.mark.full)
-            for case in [
-                (3, ["accelerate"]),
-                (3, OF_PYTORCH),
-                (2, ["lightning"]),
-                (3, ["lightning"]),
-            ]
+            pytest.param(ranks, [name], marks=pytest.mark.full)
+            for name in ("accelerate", "lightning")
+            for ranks in (2, 3)
         ],
     ],
     ids=str,
