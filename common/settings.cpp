@@ -79,8 +79,7 @@ constexpr std::array<SettingInfo, 26> kTable{{
      &Settings::mpi_library},
     {"TAKE_OVER", &Settings::take_over, Type::kChoice, "gloo", 0, kTakeOvers.size() - 1, false,
      "Which groups of torch.distributed Roundel carries under `roundel run`: none, those of gloo, "
-     "or "
-     "with nccl those of both.",
+     "or with nccl those of both.",
      kTakeOvers},
     {"LOG_LEVEL", &Settings::log_level, Type::kChoice, "warning", 0, kLogLevels.size() - 1, false,
      "Least severe messages to print to standard error.", kLogLevels},

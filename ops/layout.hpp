@@ -18,6 +18,10 @@ inline std::size_t bytes_of(const TensorView& tensor) {
 }
 
 std::vector<std::int64_t> row_major_strides(std::span<const std::int64_t> shape);
+/// A tensor of the model's dtype and shape, which lies at `data` in row-major order.
+inline TensorView row_major_at(std::byte* data, const TensorView& model) {
+  return {data, model.dtype, model.shape, row_major_strides(model.shape)};
+}
 
 bool is_row_major(const TensorView& tensor);
 

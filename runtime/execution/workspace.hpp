@@ -37,7 +37,7 @@ class Workspace {
 struct RowMajorCopy {
   RowMajorCopy(Workspace& workspace, const TensorView& model)
       : memory(workspace.allocate_scratch(bytes_of(model))),
-        view{memory.get(), model.dtype, model.shape, row_major_strides(model.shape)} {}
+        view(row_major_at(memory.get(), model)) {}
 
   std::shared_ptr<std::byte> memory;
   TensorView view;

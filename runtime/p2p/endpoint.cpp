@@ -57,10 +57,6 @@ std::string failure_of(const Operation& operation, std::string_view reason) {
                      set == 0 ? "" : " in " + name_of_set(set), reason);
 }
 
-TensorView row_major_at(std::byte* data, const TensorView& like) {
-  return {data, like.dtype, like.shape, row_major_strides(like.shape)};
-}
-
 /// Turns a matched send or receive into an alltoall of its two ranks, in which only it has data.
 /// Its partner becomes the same operation, so the two take a collective's way through NCCL.
 void make_alltoall(Operation& operation, int sender, int receiver, std::uint64_t id) {

@@ -108,16 +108,19 @@ void validate_splits(const Request& request, std::int64_t rows, std::int64_t gro
   }
 }
 
+/// The ranks that a request may name, in words.
+std::string describe_members(const Request& request, std::span<const int> ranks) {
+  if (request.process_set == 0) return fmt::format("ranks go from 0 to {}", ranks.size() - 1);
+  return fmt::format("the process set has the global ranks [{}]", fmt::join(ranks, ", "));
+}
+
 void validate_message(const Request& request, std::span<const int> ranks) {
   const Operand& operand = request.operands.at(0);
   if (request.kind == Kind::kReceive) refuse_expanded(operand.input);
   if (operand.device != kHost) validate_alignment(operand.input);
   const bool is_from_any = request.kind == Kind::kReceive && operand.peer == kNoPeer;
   if (is_from_any || std::binary_search(ranks.begin(), ranks.end(), operand.peer)) return;
-  throw UsageError(
-      request.process_set == 0
-          ? fmt::format("ranks go from 0 to {}", ranks.size() - 1)
-          : fmt::format("the process set has the global ranks [{}]", fmt::join(ranks, ", ")));
+  throw UsageError(describe_members(request, ranks));
 }
 
 }  // namespace
@@ -158,11 +161,7 @@ void validate(const Request& request, std::span<const int> ranks) {
   if (request.kind == Kind::kBroadcast &&
       !std::binary_search(ranks.begin(), ranks.end(), request.root)) {
     throw UsageError(
-        request.process_set == 0
-            ? fmt::format("root_rank is {}, but ranks go from 0 to {}", request.root,
-                          group_size - 1)
-            : fmt::format("root_rank is {}, but the process set has the global ranks [{}]",
-                          request.root, fmt::join(ranks, ", ")));
+        fmt::format("root_rank is {}, but {}", request.root, describe_members(request, ranks)));
   }
   if (request.has_outputs) validate_outputs(request, ranks);
 }

@@ -74,9 +74,8 @@ class Collectives(Group):
 
     def __init__(self, *group: Any) -> None:
         super().__init__(*group)
-        self._is_ascending = self._ranks == sorted(
-            self._ranks
-        )  # the order of a process set's blocks
+        # A process set's blocks are in that order.
+        self._is_ascending = self._ranks == sorted(self._ranks)
         self.calls = 0  # TORCH_DISTRIBUTED_DEBUG=DETAIL compares it between the ranks
         # Keeps recent one-element allreduces alive. DDP's join() hands the Work of its count of
         # ranks to C++, which in older releases holds only the C++ part of that object.
@@ -119,11 +118,9 @@ class Collectives(Group):
             set_id,
             how[1],
             how[2],
-            None,
-            is_left_to_wait,
-            None,
-            is_half,
-            True,
+            wait_follows=is_left_to_wait,
+            is_compressed=is_half,
+            shapes_may_differ=True,
         )
         work = Work([operation], tensors, self._unwaited)
         # Compiled code calls from C++, and its CUDA graphs allow nobody else to keep a tensor.
@@ -375,6 +372,4 @@ def _arithmetic_of(opts: Any) -> Arithmetic:
     name = getattr(op, "op", op).name
     if name == "PREMUL_SUM":
         return Sum, float(op.__getstate__()[1]), 1.0
-    if name not in _OPS:
-        raise ValueError(f"the roundel back end has no {name}, but only {', '.join(_OPS)}")
-    return _OPS[name], 1.0, 1.0
+    raise ValueError(f"the roundel back end has no {name}, but only {', '.join(_OPS)}")

@@ -113,12 +113,11 @@ def _vote(store: Store, size: int, objects: bool) -> _Verdict:
 
 def _in_place_of(asked: str) -> str | None:
     """The back ends for a group that has asked for those, or None if all stay PyTorch's."""
-    theirs = backends_by_device(asked)
-    takes_gpus = _core.take_over() == "nccl" or not _verdict.has_gpus
+    theirs, take_over = backends_by_device(asked), _core.take_over()
+    takes_gpus = take_over == "nccl" or not _verdict.has_gpus
     chosen = {
         device: "roundel"
-        if name in {"gloo", _core.take_over()}
-        and (device == "cpu" or (device == "cuda" and takes_gpus))
+        if name in {"gloo", take_over} and (device == "cpu" or (device == "cuda" and takes_gpus))
         else name
         for device, name in theirs.items()
     }
