@@ -48,9 +48,11 @@ def test_the_jobs_groups_are_roundels_and_others_stay_pytorchs(tmp_path):
     if __name__ == "__main__":
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         print("alone", carrier())
-        for name in None, "gloo", "cpu:gloo":
+        for turn, name in enumerate((None, "gloo", "cpu:gloo")):
             dist.destroy_process_group()
-            dist.init_process_group(name)
+            # A store for each, since on one port a rank may reach the last one just as it closes.
+            place = f"file://{os.getcwd()}/store{turn}"
+            dist.init_process_group(name, place, rank=int(os.environ["RANK"]), world_size=2)
             print("job", *map(carrier, (None, dist.new_group(), dist.new_group(backend="gloo"))))
         print("named", dist.get_backend())
         torch.multiprocessing.start_processes(in_child, (dist.get_rank(),), start_method="fork")
