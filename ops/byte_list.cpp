@@ -47,14 +47,16 @@ void ByteList::copy_to(const ByteList& other, std::size_t offset, std::size_t le
   });
 }
 
+ByteList ByteList::share(std::size_t index, std::size_t parts, std::size_t unit) const {
+  const std::size_t units = size() / unit;
+  const std::size_t first = units / parts * index + std::min(index, units % parts);
+  return slice(first * unit, share_of(units, parts, index) * unit);
+}
+
 std::vector<ByteList> ByteList::split(std::size_t parts, std::size_t unit) const {
   std::vector<ByteList> result;
   result.reserve(parts);
-  for (std::size_t part = 0, offset = 0; part < parts; ++part) {
-    const std::size_t length = share_of(size() / unit, parts, part) * unit;
-    result.push_back(slice(offset, length));
-    offset += length;
-  }
+  for (std::size_t part = 0; part < parts; ++part) result.push_back(share(part, parts, unit));
   return result;
 }
 
@@ -78,6 +80,12 @@ void exchange_bytes(std::byte* shared, ByteRange source, ByteRange destination) 
 std::size_t longest(std::span<const ByteList> lists) {
   std::size_t result = 0;
   for (const ByteList& list : lists) result = std::max(result, list.size());
+  return result;
+}
+
+std::size_t total_size(std::span<const ByteList> lists) {
+  std::size_t result = 0;
+  for (const ByteList& list : lists) result += list.size();
   return result;
 }
 

@@ -46,6 +46,8 @@ class ByteList {
   }
 
   [[nodiscard]] ByteList slice(std::size_t offset, std::size_t length) const;
+  /// Slice number `index` of those that split() makes.
+  [[nodiscard]] ByteList share(std::size_t index, std::size_t parts, std::size_t unit) const;
   void read(std::size_t offset, std::size_t length, std::byte* destination) const;
   void write(std::size_t offset, std::size_t length, const std::byte* source) const;
 
@@ -87,6 +89,7 @@ void exchange_bytes(std::byte* shared, ByteRange source, ByteRange destination);
 
 /// The size of the longest list.
 std::size_t longest(std::span<const ByteList> lists);
+std::size_t total_size(std::span<const ByteList> lists);
 
 /// How many of `total` items part `index` of `parts` gets when the first ones take the remainder.
 constexpr std::size_t share_of(std::size_t total, std::size_t parts, std::size_t index) {

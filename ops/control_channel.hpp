@@ -8,9 +8,9 @@
 
 namespace roundel {
 
-/// A value that can be serialised, and merged with another of its type. Merging must be
-/// associative, commutative and idempotent, so that a ControlChannel may merge in any order, and
-/// may merge a total into one of its parts.
+/// A value that can be serialised, and merged with another of its type. Merging must be associative
+/// and commutative, so that each rank may merge in an order of its own. Merging a total into one of
+/// its parts must give that total.
 class Mergeable {
  public:
   virtual ~Mergeable() = default;
@@ -30,10 +30,6 @@ class ControlChannel {
 
   /// Whether another rank has begun the next round. Call it only between rounds.
   virtual bool peer_has_started_round() = 0;
-
-  /// Whether merge() gets each other rank's own value, once, and in memory that stays valid until
-  /// the group's next round or collective. Otherwise it may get totals, in a temporary buffer.
-  [[nodiscard]] virtual bool is_direct() const { return false; }
 };
 
 }  // namespace roundel

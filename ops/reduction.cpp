@@ -81,7 +81,7 @@ Reduction Reduction::first_stage(std::size_t most_terms) const {
 
 Reduction Reduction::last_stage(std::size_t most_terms) const {
   Reduction stage{accumulator(), output, combine, divisor, 1.0, postscale};
-  stage.headroom = headroom_for(most_terms);
+  stage.headroom = headroom * headroom_for(most_terms);
   return stage;
 }
 

@@ -14,8 +14,8 @@ constexpr bool is_bitwise(ReduceOp op) {
 
 /// The types, operator and scale factors of one reduction.
 ///
-/// Each input is multiplied by `prescale` and rounded to `input`; the inputs are combined in rank
-/// order in accumulator(); the total is multiplied by `postscale / divisor` and rounded to
+/// Each input is multiplied by `prescale` and rounded to `input`; the inputs are combined in a
+/// fixed order in accumulator(); the total is multiplied by `postscale / divisor` and rounded to
 /// `output`. Both types are integers or real floats, and they differ only in first_stage() and
 /// last_stage(). An average that fits `output` does not overflow, even where its total would.
 struct Reduction {
@@ -27,7 +27,7 @@ struct Reduction {
   double postscale = 1.0;
   /// Lets a back end sum float16 or bfloat16 in that type, where float32 would mean more traffic.
   bool allows_half_sums = false;
-  /// In a last_stage(), the power of two by which the first stage has divided its totals already.
+  /// In a last_stage(), the power of two by which earlier stages have divided their totals.
   int headroom = 1;
 
   /// Lowers a user's request: Average becomes a sum with a divisor, bool becomes bytes and a
@@ -35,6 +35,10 @@ struct Reduction {
   static Reduction of(DType dtype, ReduceOp op, double prescale, double postscale, int ranks);
 
   [[nodiscard]] bool scales_total() const { return divisor != 1 || postscale != 1.0; }
+  /// Whether it only combines, and neither converts nor scales.
+  [[nodiscard]] bool is_plain() const {
+    return input == output && prescale == 1.0 && !scales_total();
+  }
   /// What the total is multiplied by.
   [[nodiscard]] double total_factor() const { return postscale * headroom / divisor; }
 
@@ -47,7 +51,7 @@ struct Reduction {
   [[nodiscard]] DType accumulator() const;
 
   /// The same reduction in two stages, with partial totals kept in accumulator() between them.
-  /// No partial total may have more than `most_terms` terms.
+  /// No partial total may have more than `most_terms` terms. A last stage can be split again.
   [[nodiscard]] Reduction first_stage(std::size_t most_terms) const;
   [[nodiscard]] Reduction last_stage(std::size_t most_terms) const;
 

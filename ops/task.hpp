@@ -102,4 +102,14 @@ Until<Condition> until(Condition condition) {
   return {condition};
 }
 
+/// Runs two tasks side by side until both have ended. An error in either ends both.
+inline Task when_all(Task first, Task second) {
+  while (!first.done() || !second.done()) {
+    co_await until([&] {
+      const bool has_first_moved = first.poll();
+      return second.poll() || has_first_moved;
+    });
+  }
+}
+
 }  // namespace roundel

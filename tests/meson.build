@@ -46,6 +46,7 @@ unit_tests = executable(
   'ops/conformance/test_conformance_gpu.cpp',
   'ops/cpu/test_reduce.cpp',
   'ops/nccl/test_kernels.cpp',
+  'ops/net/test_schedule.cpp',
   'ops/net/test_sockets.cpp',
   'ops/shm/test_shm.cpp',
   'ops/test_buffer_pool.cpp',

@@ -105,7 +105,7 @@ T divide_total(const Reduction& reduction, Int128 total) {
                          : static_cast<T>(total / reduction.divisor);
 }
 
-/// An average of 64-bit integers, or a stage of one, in which case In or Out is Int128.
+/// An average of 64-bit integers, or a stage of one, in which case In, Out or both are Int128.
 template <typename In, typename Out>
 void average_as(const Reduction& reduction, Sources sources, std::byte* output, std::size_t count) {
   for (std::size_t i = 0; i < count; ++i) {
@@ -131,6 +131,9 @@ void average_as(const Reduction& reduction, Sources sources, std::byte* output, 
 template <typename T>
 void average_in_128_bits(Reduction reduction, Sources sources, std::byte* output,
                          std::size_t count) {
+  if (reduction.input == kInt128 && reduction.output == kInt128) {
+    return average_as<Int128, Int128>(reduction, sources, output, count);
+  }
   if (reduction.input == kInt128) return average_as<Int128, T>(reduction, sources, output, count);
   if (reduction.output == kInt128) return average_as<T, Int128>(reduction, sources, output, count);
   average_as<T, T>(reduction, sources, output, count);
@@ -158,11 +161,11 @@ void reduce_wide(const Reduction& reduction, Sources sources, std::byte* output,
 
 void reduce(const Reduction& reduction, Sources sources, std::byte* output, Sharing sharing,
             std::size_t count) {
-  const bool plain =
-      reduction.input == reduction.output && reduction.prescale == 1.0 && !reduction.scales_total();
+  const bool plain = reduction.is_plain();
   if (plain && sources.size() == 1 && sources[0] == output && sharing.mirror == nullptr) return;
   const Combine how = reduction.combine;
-  const bool has_vectors = how == Combine::kSum || how == Combine::kMin || how == Combine::kMax;
+  const bool has_vectors = reduction.input != kInt128 &&
+                           (how == Combine::kSum || how == Combine::kMin || how == Combine::kMax);
   if (is_integer(reduction.input) && !(plain && has_vectors)) {
     reduce_wide(reduction, sources, output, sharing.mirror, count);
   } else {

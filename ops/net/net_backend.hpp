@@ -1,15 +1,15 @@
 // The back end for ranks that share no memory.
 #pragma once
 
+#include <map>
+
 #include "ops/backend.hpp"
-#include "ops/buffer.hpp"
-#include "ops/net/peers.hpp"
+#include "ops/net/slice_pipeline.hpp"
 
 namespace roundel::net {
 
-/// Collectives over point-to-point messages. MPI's own reductions are not used: they have no half
-/// types, count in `int` and choose their order of summation by size. Backend's threading rule
-/// applies. allreduce() and reducescatter() may convert between types.
+/// Collectives over point-to-point messages. All but alltoall() follow the tree of schedule.hpp.
+/// Backend's threading rule applies. allreduce() and reducescatter() may convert between types.
 class NetBackend final : public Backend {
  public:
   /// About `chunk` bytes are in flight in each direction at a time.
@@ -22,20 +22,19 @@ class NetBackend final : public Backend {
   Task alltoall(std::span<const ByteList> outgoing, std::span<const ByteList> incoming) override;
 
  private:
-  /// Whether sending `bytes` to every peer costs less than a second phase of messages.
-  [[nodiscard]] bool is_small(std::size_t bytes) const;
-  /// A contiguous buffer for the slice at `offset` of `list`. That is the list's own memory if the
-  /// slice is contiguous there, and otherwise the part of `scratch` that is for `group_rank`.
-  std::span<std::byte> buffer_of(const ByteList& list, std::size_t offset, Buffer& scratch,
-                                 std::size_t group_rank) const;
-  void send_slices(std::span<const ByteList> blocks, std::size_t offset);
+  const Schedule& schedule_for(Collective collective, std::size_t halvings);
+  /// Slice number `index` of every block, in the order of the parts. `starts` gets their positions.
+  ByteList slice_of_blocks(Blocks blocks, std::size_t index, std::size_t slices,
+                           std::size_t element, std::vector<std::size_t>& starts);
 
   Peers peers_;
   std::size_t me_;
-  std::size_t group_size_;
-  std::size_t slice_;  // the longest message
-  Buffer send_scratch_;
-  Buffer receive_scratch_;
+  std::size_t members_;
+  std::size_t chunk_;
+  std::map<std::pair<Collective, std::size_t>, Schedule> schedules_;
+  std::vector<std::size_t> owners_;  // by part, once they have been needed
+  SlicePipeline pipeline_;
+  ListTransfers direct_;
 };
 
 }  // namespace roundel::net

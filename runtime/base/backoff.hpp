@@ -8,37 +8,41 @@ namespace roundel {
 
 using Clock = std::chrono::steady_clock;
 
-/// Says how long after the last progress a waiting thread keeps its core before it sleeps.
+/// How often a wait calls WaitOptions::check_interrupt.
+inline constexpr std::chrono::milliseconds kInterruptPeriod{50};
+
+/// Says how long a waiting thread keeps its core. Each time counts from the last progress.
 struct Backoff {
-  Clock::duration spin;   // it spins until this much time has passed
-  Clock::duration yield;  // it then yields until this much has, counted from the same moment
-  int polling_share;      // see polling_interval()
+  /// How long it may sleep at a time after `idle`, where 0 means that it only yields. What it waits
+  /// for passes through `polled_hops` ranks in a row that nothing wakes. Together they sleep for a
+  /// fraction of the time already waited, which bounds the latency that polling adds.
+  [[nodiscard]] Clock::duration sleep_after(Clock::duration idle, std::size_t polled_hops) const {
+    if (polled_hops == 0) return kInterruptPeriod;
+    if (idle < poll) return {};
+    return std::clamp<Clock::duration>(idle / (polling_share * static_cast<int>(polled_hops)),
+                                       std::chrono::microseconds(20), std::chrono::milliseconds(1));
+  }
+
+  Clock::duration spin;   // until then it spins
+  Clock::duration yield;  // until then it yields
+  Clock::duration poll;   // until then it still yields, if no doorbell would wake it
+  int polling_share;      // the inverse of that fraction
 };
 
 /// The backoff of a thread that waits for an operation. It has nothing else to do, and waking it
 /// from sleep costs tens of microseconds, so it stays awake for long. It yields so as not to starve
 /// other ranks when they outnumber the cores.
-inline constexpr Backoff kCallerBackoff{std::chrono::microseconds(5),
-                                        std::chrono::microseconds(2000), 64};
+inline constexpr Backoff kCallerBackoff{std::chrono::microseconds(5), std::chrono::milliseconds(2),
+                                        std::chrono::milliseconds(50), 64};
 
 /// The backoff of the coordinator thread, which never yields: it shares its core with the training
 /// thread, and a yield would give that thread a whole time slice.
-inline constexpr Backoff kCoordinatorBackoff{std::chrono::microseconds(30),
-                                             std::chrono::microseconds(30), 8};
+inline constexpr Backoff kCoordinatorBackoff{
+    std::chrono::microseconds(30), std::chrono::microseconds(30), {}, 8};
 
 /// The period of the coordinator's tick, on which an idle rank answers rounds that others have
 /// started, and a stuck rank looks for dead peers.
 inline constexpr std::chrono::milliseconds kTick{100};
-
-/// How often a wait calls WaitOptions::check_interrupt.
-inline constexpr std::chrono::milliseconds kInterruptPeriod{50};
-
-/// How long to sleep between polls after `idle` without progress. Sleeping for a fraction of the
-/// time already waited bounds the latency that polling adds.
-inline Clock::duration polling_interval(const Backoff& backoff, Clock::duration idle) {
-  return std::clamp<Clock::duration>(idle / backoff.polling_share, std::chrono::microseconds(20),
-                                     std::chrono::milliseconds(1));
-}
 
 inline void relax_cpu() {
 #if defined(__x86_64__)

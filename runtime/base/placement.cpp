@@ -17,7 +17,7 @@ Placement Placement::of(int rank, std::span<const int> hosts) {
           .local_size = static_cast<int>(layout.members_on[layout.host_of[me]].size()),
           .cross_rank = static_cast<int>(lower),
           .cross_size = static_cast<int>(across.size()),
-          .is_homogeneous = layout.fewest_members() * layout.members_on.size() == hosts.size()};
+          .is_homogeneous = layout.most_members() * layout.members_on.size() == hosts.size()};
 }
 
 }  // namespace roundel

@@ -161,9 +161,11 @@ void Engine::drive(const Backoff& backoff, IsOver is_over, BeforeSleep before_sl
       std::unique_lock lock(progress_);
       before_sleep();
       progressed = poll();
-      const Clock::duration limit = polling_ ? polling_interval(backoff, idle) : kInterruptPeriod;
+      const Clock::duration limit = backoff.sleep_after(idle, polled_hops_);
       lock.unlock();
-      if (!progressed && !is_over()) bell_->sleep(armed, limit);
+      if (!progressed && !is_over()) {
+        limit == Clock::duration() ? std::this_thread::yield() : bell_->sleep(armed, limit);
+      }
     }
     now = Clock::now();
     if (progressed) last_progress = now;
@@ -287,11 +289,11 @@ bool Engine::poll(bool answer_when_idle) {
   if (progressed) drop_closed_workers();
 
   bool busy = endpoint_.is_busy();
-  polling_ = endpoint_.needs_polling();
+  polled_hops_ = endpoint_.needs_polling() ? 1 : 0;
   for (const auto& worker : workers_) {
     if (!worker->is_busy()) continue;
     busy = true;
-    polling_ = polling_ || worker->needs_polling();
+    polled_hops_ = std::max(polled_hops_, worker->polled_hops());
   }
   if (busy != busy_) busy_ = busy;
   if (progressed) {

@@ -116,7 +116,7 @@ class Engine {
   Waiters waiters_;
   watchdog::Observer observer_;
   watchdog::Watchdog watchdog_;
-  bool polling_ = false;
+  std::size_t polled_hops_ = 0;  // the most of any busy worker
   bool progressed_since_tick_ = false;
   std::optional<std::string> failure_;
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "ops/adasum/adasum_backend.hpp"
+#include "ops/net/schedule.hpp"
 #include "runtime/execution/identity_contribution.hpp"
 #include "runtime/execution/workspace.hpp"
 #include "runtime/negotiation/signature.hpp"
@@ -129,6 +130,11 @@ bool ProcessSetWorker::has_work_on_gpu() const {
   return gpu_.uses_nccl() && context_->gpu->nccl->watch.in_flight_count() != 0;
 }
 
+std::size_t ProcessSetWorker::polled_hops() const {
+  const bool polls = !cpu_.channel || gpu_.needs_polling();
+  return std::max<std::size_t>(net::levels_for(cpu_.place.hosts), polls ? 1 : 0);
+}
+
 Task ProcessSetWorker::serve() {
   co_await connect(*context_, id_, ranks_, cpu_);
   context_->log.write(Log::Level::kInfo, fmt::format("{} (size {}) uses {}", name_of_set(id_),
@@ -138,7 +144,7 @@ Task ProcessSetWorker::serve() {
   adasum::AdasumBackend backend(*cpu_.backend, group_rank, ranks_);
   Executor executor(backend, host, ranks_, context_->placement.rank,
                     {context_->settings.fusion_threshold});
-  ballot_.piggyback = {group_rank, ranks_.size(), cpu_.channel->is_direct()};
+  ballot_.piggyback = Piggyback(cpu_.place);
   opened_.end();
 
   while (ballot_.leaving.empty()) {

@@ -102,7 +102,9 @@ class ProcessSetWorker {
   std::vector<std::shared_ptr<Operation>> gpu_operations();
   /// Whether NCCL may still be waiting for the members, although their operations count as done.
   [[nodiscard]] bool has_work_on_gpu() const;
-  [[nodiscard]] bool needs_polling() const { return cpu_.needs_polling || gpu_.needs_polling(); }
+  /// How many ranks in a row may have to poll before a round ends here. It is 0 if all that this
+  /// worker waits for rings the doorbell, as messages and GPUs do not.
+  [[nodiscard]] std::size_t polled_hops() const;
   /// Whether a round since `wait` began has found no operation ready.
   [[nodiscard]] bool has_reported(WaitId wait) const { return !detector_.has_news(wait); }
   /// The stalemate that the last poll found, if any.

@@ -4,7 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "ops/net/net_backend.hpp"
-#include "ops/net/tree_channel.hpp"
+#include "ops/net/net_channel.hpp"
 #include "ops/shm/shm_backend.hpp"
 #include "ops/tiered/tiered_backend.hpp"
 #include "ops/tiered/tiered_channel.hpp"
@@ -21,11 +21,11 @@ struct CommunicatorBuilder {
   [[nodiscard]] net::Peers peers(std::vector<int> group, TagPurpose purpose) const {
     return {*context.transport, std::move(group), tag_for(process_set, purpose)};
   }
-  [[nodiscard]] std::unique_ptr<ControlChannel> tree(std::vector<int> group,
-                                                     TagPurpose purpose) const {
-    return std::make_unique<net::TreeChannel>(peers(std::move(group), purpose));
+  [[nodiscard]] std::unique_ptr<ControlChannel> channel(std::vector<int> group,
+                                                        TagPurpose purpose) const {
+    return std::make_unique<net::NetChannel>(peers(std::move(group), purpose));
   }
-  [[nodiscard]] std::unique_ptr<Backend> direct(std::vector<int> group, TagPurpose purpose) const {
+  [[nodiscard]] std::unique_ptr<Backend> backend(std::vector<int> group, TagPurpose purpose) const {
     return std::make_unique<net::NetBackend>(peers(std::move(group), purpose),
                                              context.settings.mpi_chunk_size);
   }
@@ -43,32 +43,45 @@ struct CommunicatorBuilder {
   }
 
   [[nodiscard]] CpuCommunicator through_messages() const {
-    return {tree(ranks, TagPurpose::kControl), direct(ranks, TagPurpose::kData), ranks.size() > 1,
+    return {channel(ranks, TagPurpose::kControl),
+            backend(ranks, TagPurpose::kData),
+            {.hosts = ranks.size(), .host = group_rank(), .ranks = ranks.size()},
             ranks.size() > 1 ? context.transport->name() : "no transport"};
   }
 
   static CpuCommunicator through_memory(const std::shared_ptr<shm::Lockstep>& host) {
-    return {std::make_unique<shm::ShmChannel>(host), std::make_unique<shm::ShmBackend>(host), false,
+    const std::size_t size = host->group_size();
+    return {std::make_unique<shm::ShmChannel>(host),
+            std::make_unique<shm::ShmBackend>(host),
+            {1, 0, size, size, size, host->group_rank()},
             "shared memory"};
   }
 
   [[nodiscard]] CpuCommunicator through_both(const std::shared_ptr<shm::Lockstep>& host,
                                              const tiered::Hosts& layout) const {
-    std::vector<int> rail;
-    for (const std::size_t group_rank : layout.members_at(host->group_rank())) {
-      rail.push_back(ranks[group_rank]);
+    const tiered::Place place = layout.place_of(group_rank());
+    const auto ranks_on = [&](std::size_t rail) {
+      std::vector<int> members;
+      for (const std::size_t member : layout.rail(rail)) members.push_back(ranks[member]);
+      return members;
+    };
+    tiered::TieredBackend::Tiers tiers{
+        std::make_unique<shm::ShmBackend>(host), {}, backend(ranks, TagPurpose::kData)};
+    tiers.rails.resize(place.largest_host);
+    for (std::size_t rail = place.local_index; rail < place.largest_host;
+         rail += place.local_size) {
+      tiers.rails[rail] = backend(ranks_on(rail), TagPurpose::kRailData);
     }
-    tiered::TieredBackend::Tiers tiers{std::make_unique<shm::ShmBackend>(host),
-                                       host->group_rank() < layout.fewest_members()
-                                           ? direct(rail, TagPurpose::kRailData)
-                                           : nullptr,
-                                       direct(ranks, TagPurpose::kData)};
-    const std::size_t me = peers(ranks, TagPurpose::kData).group_rank();
-    return {std::make_unique<tiered::TieredChannel>(
-                host, host->group_rank() == 0 ? tree(rail, TagPurpose::kLeaderControl) : nullptr),
-            std::make_unique<tiered::TieredBackend>(layout, me, std::move(tiers),
+    auto leaders =
+        place.local_index == 0 ? channel(ranks_on(0), TagPurpose::kLeaderControl) : nullptr;
+    return {std::make_unique<tiered::TieredChannel>(host, std::move(leaders)),
+            std::make_unique<tiered::TieredBackend>(layout, group_rank(), std::move(tiers),
                                                     context.settings.mpi_chunk_size),
-            true, "shared memory within hosts and MPI between them"};
+            place, "shared memory within hosts and MPI between them"};
+  }
+
+  [[nodiscard]] std::size_t group_rank() const {
+    return group_rank_of(context.placement.rank, ranks);
   }
 };
 
@@ -79,14 +92,8 @@ Task rendezvous(const CommunicatorBuilder& build) {
   const std::size_t own_hash =
       std::hash<std::string>()(fmt::format("{}", fmt::join(build.ranks, " ")));
   std::size_t first_ranks_hash = own_hash;
-  const auto message = std::as_writable_bytes(std::span(&first_ranks_hash, 1));
-  net::Peers peers = build.peers(build.ranks, TagPurpose::kSegment);
-  if (peers.group_rank() == 0) {
-    for (std::size_t other = 1; other < peers.group_size(); ++other) peers.send(other, message);
-  } else {
-    peers.receive(0, message);
-  }
-  co_await peers.finish();
+  const net::Peers peers = build.peers(build.ranks, TagPurpose::kSegment);
+  co_await net::tell_each(peers, std::as_writable_bytes(std::span(&first_ranks_hash, 1)));
   if (first_ranks_hash != own_hash) {
     throw CollectiveError(
         fmt::format("rank {} is making a group of {}, but rank {} one with other members. All must "
@@ -94,7 +101,7 @@ Task rendezvous(const CommunicatorBuilder& build) {
                     build.context.placement.rank, members, build.ranks.front()));
   }
   Claims nothing;
-  const std::unique_ptr<ControlChannel> everyone = build.tree(build.ranks, TagPurpose::kControl);
+  const std::unique_ptr<ControlChannel> everyone = build.channel(build.ranks, TagPurpose::kControl);
   co_await everyone->exchange(nothing);
 }
 

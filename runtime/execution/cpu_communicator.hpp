@@ -15,8 +15,8 @@ namespace roundel {
 struct CpuCommunicator {
   std::unique_ptr<ControlChannel> channel;
   std::unique_ptr<Backend> backend;
-  /// Whether messages are involved. They ring no doorbell, so a waiting thread has to poll.
-  bool needs_polling = true;
+  /// Ranks count as being on one host only if they share memory.
+  tiered::Place place;
   std::string_view path;  // the transport in words, for logs and the timeline
 };
 

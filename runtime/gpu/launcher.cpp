@@ -72,7 +72,7 @@ void Launcher::finish(Task& task) {
       std::this_thread::yield();
     } else {
       watch_->inspect();
-      std::this_thread::sleep_for(polling_interval(kCoordinatorBackoff, idle));
+      std::this_thread::sleep_for(kCoordinatorBackoff.sleep_after(idle, 1));
     }
   }
 }

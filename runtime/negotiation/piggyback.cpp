@@ -1,14 +1,13 @@
 #include "runtime/negotiation/piggyback.hpp"
 
-#include <array>
-
 #include "ops/cpu/reduce.hpp"
+#include "ops/net/pairwise_reduction.hpp"
 
 namespace roundel {
 namespace {
 
-// The most bytes that a member reads from other ballots' piggybacks. Beyond that, a second exchange
-// costs less than having every member repeat the whole reduction.
+// The most bytes that a member reads from other ballots on one host, or that a ballot takes between
+// hosts. Beyond that, a second exchange costs less than having every member repeat the reduction.
 constexpr std::size_t kMostCarried = std::size_t{16} << 10;
 
 void append_inputs(std::string& bytes, const Request& request) {
@@ -17,19 +16,22 @@ void append_inputs(std::string& bytes, const Request& request) {
   }
 }
 
+/// Lengthens `bytes`, and returns the new part.
+std::byte* extend(std::string& bytes, std::size_t size) {
+  bytes.resize(bytes.size() + size);
+  return reinterpret_cast<std::byte*>(bytes.data() + bytes.size() - size);
+}
+
 }  // namespace
 
 bool Piggyback::can_carry(const Request& request) const {
   if (request.kind != Kind::kAllreduce || request.op == ReduceOp::kAdasum) return false;
-  const bool picks = (request.op == ReduceOp::kMin || request.op == ReduceOp::kMax) &&
-                     request.prescale == 1 && request.postscale == 1;
   std::size_t bytes = 0;
   for (const Operand& operand : request.operands) {
-    bytes += bytes_of(operand.input) * (is_direct_ ? group_size_ - 1 : 1);
+    bytes += bytes_of(operand.input) * (place_.hosts == 1 ? place_.ranks - 1 : 1);
     if (bytes > kMostCarried || operand.device != kHost || !travels_in_memory_order(operand)) {
       return false;
     }
-    if (!is_direct_ && !(picks && is_integer(operand.input.dtype))) return false;
   }
   return true;
 }
@@ -38,37 +40,37 @@ void Piggyback::load(Id id, const Request& request) {
   id_ = id.cache_index != kNotCached && can_carry(request) ? id : Id();
   if (!is_loaded()) return;
   request_ = &request;
-  if (is_direct_) return sources_.resize(group_size_);
-  total_.clear();
-  append_inputs(total_, request);
+  coverage_ = {0, place_.local_index};
+  missing_terms_ = place_.local_size - 1;
+  if (missing_terms_ == 0) begin_partial_total();
 }
 
 void Piggyback::encode(std::string& bytes) const {
   wire::put_number(bytes, id_.cache_index);
   if (!is_loaded()) return;
   wire::put_number(bytes, id_.ordinal);
-  if (!is_direct_) return wire::put_text(bytes, total_);
+  wire::put_number(bytes, coverage_.hosts);
+  wire::put_number(bytes, coverage_.first);
+  if (coverage_.hosts != 0) return wire::put_text(bytes, total_);
   wire::put_number(bytes, bytes_of(*request_));
   append_inputs(bytes, *request_);
-  wire::put_number(bytes, group_rank_);
 }
 
 void Piggyback::merge(wire::Reader& reader) {
-  Id theirs{reader.number<CacheIndex>()};
-  if (theirs.cache_index == kNotCached) return clear();
-  theirs.ordinal = reader.number();
-  const auto* data = reinterpret_cast<const std::byte*>(reader.text().data());
-  const std::size_t sender = is_direct_ ? reader.number<std::size_t>() : 0;
-  if (theirs != id_) return clear();
-  if (is_direct_) {
-    sources_[sender] = data;
-    return;
-  }
-  auto* total = reinterpret_cast<std::byte*>(total_.data());
-  for (const Operand& operand : request_->operands) {
-    reduce(operand, std::array<const std::byte*, 2>{total, data}, total);
-    total += bytes_of(operand.input);
-    data += bytes_of(operand.input);
+  Id id{reader.number<CacheIndex>()};
+  if (id.cache_index == kNotCached) return clear();
+  id.ordinal = reader.number();
+  const Coverage theirs{reader.number<std::size_t>(), reader.number<std::size_t>()};
+  const std::string_view text = reader.text();
+  const auto* data = reinterpret_cast<const std::byte*>(text.data());
+  if (id != id_) return clear();
+  if (theirs.hosts == 0) {
+    terms_[theirs.first] = data;
+    if (--missing_terms_ == 0) begin_partial_total();
+  } else if (theirs.hosts == place_.hosts) {
+    total_ = text;
+  } else {
+    join(theirs, data);
   }
 }
 
@@ -77,23 +79,59 @@ void Piggyback::deliver() {
   for (const Operand& operand : request_->operands) {
     const std::size_t bytes = bytes_of(operand.input);
     if (bytes == 0) continue;
-    auto* const output = static_cast<std::byte*>(operand.destination().data);
-    if (is_direct_) {
-      sources_[group_rank_] = static_cast<const std::byte*>(operand.input.data);
-      reduce(operand, sources_, output);
-      for (const std::byte*& source : sources_) source += bytes;
+    if (place_.hosts == 1) {
+      reduce_terms(operand, reduction_of(operand), operand.destination().data);
     } else {
-      std::memcpy(output, total, bytes);
+      std::memcpy(operand.destination().data, total, bytes);
       total += bytes;
     }
   }
 }
 
-void Piggyback::reduce(const Operand& operand, std::span<const std::byte* const> sources,
-                       std::byte* output) const {
-  const Reduction reduction = Reduction::of(operand.input.dtype, request_->op, request_->prescale,
-                                            request_->postscale, static_cast<int>(group_size_));
-  cpu::reduce(reduction, sources, output, {}, bytes_of(operand.input) / size_of(reduction.input));
+Reduction Piggyback::reduction_of(const Operand& operand) const {
+  return Reduction::of(operand.input.dtype, request_->op, request_->prescale, request_->postscale,
+                       static_cast<int>(place_.ranks));
+}
+
+void Piggyback::reduce_terms(const Operand& operand, const Reduction& reduction, void* output) {
+  const std::size_t bytes = bytes_of(operand.input);
+  if (bytes == 0) return;
+  terms_[place_.local_index] = static_cast<const std::byte*>(operand.input.data);
+  cpu::reduce(reduction, terms_, static_cast<std::byte*>(output), {},
+              bytes / size_of(reduction.input));
+  for (const std::byte*& term : terms_) term += bytes;
+}
+
+void Piggyback::begin_partial_total() {
+  if (place_.hosts == 1 || place_.local_index != 0) return;
+  coverage_ = {1, place_.host};
+  total_.clear();
+  if (place_.largest_host == 1) return append_inputs(total_, *request_);
+  for (const Operand& operand : request_->operands) {
+    const Reduction stage = reduction_of(operand).first_stage(place_.largest_host);
+    const std::size_t count = bytes_of(operand.input) / size_of(stage.input);
+    reduce_terms(operand, stage, extend(total_, count * size_of(stage.output)));
+  }
+}
+
+void Piggyback::join(Coverage theirs, const std::byte* data) {
+  using Partial = net::PairwiseReduction::Partial;
+  Partial first{reinterpret_cast<const std::byte*>(total_.data()), coverage_.hosts};
+  Partial second{data, theirs.hosts};
+  if (theirs.first < coverage_.first) std::swap(first, second);
+  coverage_ = {coverage_.hosts + theirs.hosts, std::min(coverage_.first, theirs.first)};
+  next_total_.clear();
+  for (const Operand& operand : request_->operands) {
+    const Reduction whole = reduction_of(operand);
+    const net::PairwiseReduction tree(
+        place_.largest_host == 1 ? whole : whole.last_stage(place_.largest_host), place_.hosts);
+    const std::size_t count = bytes_of(operand.input) / size_of(whole.input);
+    tree.combine(first, second, extend(next_total_, count * tree.element_size(coverage_.hosts)),
+                 count);
+    first.data += count * tree.element_size(first.terms);
+    second.data += count * tree.element_size(second.terms);
+  }
+  total_.swap(next_total_);
 }
 
 }  // namespace roundel

@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "ops/tiered/hosts.hpp"
 #include "runtime/base/wire.hpp"
 #include "runtime/submission/request.hpp"
 
@@ -12,9 +13,10 @@ namespace roundel {
 
 /// The piggyback of one member's ballot. One thread at a time.
 ///
-/// On a direct channel it collects every member's data, and reduces that in rank order, as the back
-/// end would. Any other channel merges in an order of its own, and some values twice. There it
-/// carries only minima and maxima of integers, on which neither has any effect.
+/// It gives the very bits that the back end would, because a round takes the same way as a small
+/// allreduce. It first collects the *terms* of its host's ranks, and reduces them in rank order.
+/// Between hosts it carries a *partial total*, and each merge joins two halves of the tree in
+/// ops/net/schedule.hpp. A host's other ranks then get the result from their leader.
 class Piggyback {
  public:
   /// Names a cached operation in the same way on every member.
@@ -26,9 +28,7 @@ class Piggyback {
   };
 
   Piggyback() = default;
-  /// `is_direct` is what the group's ControlChannel says of itself.
-  Piggyback(std::size_t group_rank, std::size_t group_size, bool is_direct)
-      : group_rank_(group_rank), group_size_(group_size), is_direct_(is_direct) {}
+  explicit Piggyback(const tiered::Place& place) : place_(place), terms_(place.local_size) {}
 
   /// Carries the request's data in the next round, if it is a small allreduce in host memory.
   void load(Id id, const Request& request);
@@ -43,17 +43,27 @@ class Piggyback {
   void merge(wire::Reader& reader);
 
  private:
-  [[nodiscard]] bool can_carry(const Request& request) const;
-  void reduce(const Operand& operand, std::span<const std::byte* const> sources,
-              std::byte* output) const;
+  /// Which consecutive hosts a partial total is of. One rank's term is of none.
+  struct Coverage {
+    std::size_t hosts = 0;
+    std::size_t first = 0;  // for a term, the rank's local index
+  };
 
-  std::size_t group_rank_ = 0;
-  std::size_t group_size_ = 1;
-  bool is_direct_ = false;
+  [[nodiscard]] bool can_carry(const Request& request) const;
+  [[nodiscard]] Reduction reduction_of(const Operand& operand) const;
+  /// Reduces the host's terms of one operand, and moves on to those of the next.
+  void reduce_terms(const Operand& operand, const Reduction& reduction, void* output);
+  void begin_partial_total();
+  void join(Coverage theirs, const std::byte* data);
+
+  tiered::Place place_;
   Id id_;
   const Request* request_ = nullptr;
-  std::vector<const std::byte*> sources_;  // on a direct channel: each member's data
-  std::string total_;                      // on any other: the result so far
+  std::vector<const std::byte*> terms_;  // by local index, where the channel has them
+  std::size_t missing_terms_ = 0;
+  Coverage coverage_;
+  std::string total_;
+  std::string next_total_;
 };
 
 }  // namespace roundel

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "ops/cpu/reduce.hpp"
-#include "ops/net/tree_channel.hpp"
+#include "ops/net/net_channel.hpp"
 #include "ops/tiered/hosts.hpp"
 
 namespace roundel {
@@ -82,7 +82,7 @@ RankContext::RankContext(std::unique_ptr<Transport> connection, const Environmen
   }
 
   Claims claims = claims_about(settings, placement.rank);
-  net::TreeChannel channel(net::Peers(*transport, ranks, tag_for(0, TagPurpose::kControl)));
+  net::NetChannel channel(net::Peers(*transport, ranks, tag_for(0, TagPurpose::kControl)));
   run_to_end(channel.exchange(claims));
   check_settings(claims);
 
@@ -142,19 +142,14 @@ Task RankContext::share_segment(int process_set, const std::vector<int>& ranks, 
   };
 
   shm::Segment::Address address;
-  const auto message = std::as_writable_bytes(std::span(&address, 1));
-  net::Peers host(*transport, on_this_host(ranks), tag_for(process_set, TagPurpose::kSegment));
-  if (host.group_rank() == 0) {
-    attempt(size);
-    if (segment) address = segment->address();
-    for (std::size_t other = 1; other < host.group_size(); ++other) host.send(other, message);
-  } else {
-    host.receive(0, message);
-  }
-  co_await host.finish();
+  const net::Peers host(*transport, on_this_host(ranks),
+                        tag_for(process_set, TagPurpose::kSegment));
+  if (host.group_rank() == 0) attempt(size);
+  if (segment) address = segment->address();
+  co_await net::tell_each(host, std::as_writable_bytes(std::span(&address, 1)));
   if (host.group_rank() != 0 && address.process != 0) attempt(address, size);
 
-  net::TreeChannel everyone(
+  net::NetChannel everyone(
       net::Peers(*transport, ranks, tag_for(process_set, TagPurpose::kControl)));
   co_await everyone.exchange(failures);
   if (segment) segment->stop_sharing();  // or `ulimit -n` would limit the number of process sets

@@ -1,6 +1,7 @@
 // Tests how a Task suspends, nests, fails and is destroyed.
 #include <doctest/doctest.h>
 
+#include <array>
 #include <memory>
 #include <stdexcept>
 
@@ -45,6 +46,22 @@ TEST_CASE("an error in a subtask comes out of poll") {
   Task task = await(await(hold_then_throw(std::make_shared<int>(7))));
   CHECK(task.poll());
   CHECK_THROWS_WITH(task.poll(), "7");
+}
+
+TEST_CASE("when_all advances each task while the other waits, and ends with the last") {
+  std::array open{false, false};
+  int count = 0;
+  Task both = when_all(add_when_open(open[0], count, 1), add_when_open(open[1], count, 10));
+  while (both.poll()) {
+  }
+  open[1] = true;
+  CHECK(both.poll());
+  CHECK(count == 10);
+  CHECK_FALSE(both.done());
+  open[0] = true;
+  CHECK(both.poll());
+  CHECK(count == 11);
+  CHECK(both.done());
 }
 
 TEST_CASE("destroying a suspended task releases what its subtasks hold") {

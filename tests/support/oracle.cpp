@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <span>
 
 #include "ops/dtype.hpp"
 
@@ -80,25 +81,41 @@ T reduce_integers(const Arithmetic& how, const std::vector<T>& values) {
 template <typename T>
 using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-/// Combines the prescaled terms, each divided by `unit`.
+template <typename Wide>
+Wide combined(ReduceOp op, Wide total, Wide term) {
+  if (op == ReduceOp::kMin) return std::isnan(term) || term < total ? term : total;
+  if (op == ReduceOp::kMax) return std::isnan(term) || term > total ? term : total;
+  return op == ReduceOp::kProduct ? total * term : total + term;
+}
+
+/// Combines the first half of the totals with the rest. The first half has the odd one.
+template <typename Wide>
+Wide pairwise(ReduceOp op, std::span<const Wide> totals) {  // NOLINT(misc-no-recursion)
+  if (totals.size() == 1) return totals.front();
+  const std::size_t half = totals.size() - totals.size() / 2;
+  return combined(op, pairwise(op, totals.first(half)), pairwise(op, totals.subspan(half)));
+}
+
+/// Combines the prescaled terms, each divided by `unit`: within each host, and then pairwise.
 template <typename T>
 Accumulator<T> total_of(const Arithmetic& how, const std::vector<T>& values, Accumulator<T> unit) {
   using Wide = Accumulator<T>;
-  Wide total = 0;
+  std::vector<int> hosts;
+  std::vector<Wide> totals;
   for (std::size_t rank = 0; rank < values.size(); ++rank) {
     const auto scaled =
         static_cast<T>(static_cast<Wide>(values[rank]) * static_cast<Wide>(how.prescale));
     const Wide term = static_cast<Wide>(scaled) / unit;
-    if (rank == 0 || std::isnan(term) || (how.op == ReduceOp::kMin && term < total) ||
-        (how.op == ReduceOp::kMax && term > total)) {
-      total = term;
-    } else if (how.op == ReduceOp::kProduct) {
-      total *= term;
-    } else if (how.op == ReduceOp::kSum || how.op == ReduceOp::kAverage) {
-      total += term;
+    const int host = how.hosts.empty() ? 0 : how.hosts[rank];
+    const auto index = static_cast<std::size_t>(std::ranges::find(hosts, host) - hosts.begin());
+    if (index < hosts.size()) {
+      totals[index] = combined(how.op, totals[index], term);
+    } else {
+      hosts.push_back(host);
+      totals.push_back(term);
     }
   }
-  return total;
+  return pairwise<Wide>(how.op, totals);
 }
 
 template <typename T>
@@ -159,6 +176,15 @@ Bytes arbitrary_elements(DType dtype, std::size_t count, std::mt19937_64& random
     byte = static_cast<std::byte>(random() % (dtype == DType::kBool ? 2 : 256));
   }
   return bytes;
+}
+
+void avoid_underflow(DType dtype, Bytes& elements) {
+  with_scalar(dtype, [&]<typename T>(T /*type*/) {
+    for (std::size_t end = sizeof(T); !std::is_integral_v<T> && end <= elements.size();
+         end += sizeof(T)) {
+      elements[end - 1] |= std::byte{0x20};  // the exponent's second highest bit
+    }
+  });
 }
 
 Bytes exact_elements(DType dtype, std::size_t count, std::mt19937_64& random) {

@@ -79,13 +79,11 @@ Bytes rows_of(const Bytes& bytes, std::int64_t first, std::int64_t count, std::i
 class ConformanceCase {
  public:
   ConformanceCase(std::uint64_t seed, std::uint64_t data_seed, const std::vector<int>& ranks,
-                  std::size_t me, bool in_rank_order, const GpuProgram* gpu)
-      : shapes_(seed),
-        data_(data_seed),
-        group_size_(ranks.size()),
-        me_(me),
-        in_order_(in_rank_order),
-        gpu_(gpu) {
+                  std::size_t me, const std::vector<int>& hosts, const GpuProgram* gpu)
+      : shapes_(seed), data_(data_seed), group_size_(ranks.size()), me_(me), gpu_(gpu) {
+    for (std::size_t member = 0; member < ranks.size() && !hosts.empty(); ++member) {
+      hosts_.push_back(hosts[static_cast<std::size_t>(ranks[member])]);
+    }
     request.kind =
         pick(shapes_, {Kind::kAllreduce, Kind::kAllreduce, Kind::kAllreduce, Kind::kBroadcast,
                        Kind::kAllgather, Kind::kAlltoall, Kind::kReducescatter, Kind::kBarrier});
@@ -152,6 +150,16 @@ class ConformanceCase {
         random() % pick(random, {2U, 12U, 12U, 100U, 1500U / static_cast<unsigned>(group_size_)}));
   }
 
+  Bytes pick_elements(DType dtype, std::size_t count) {
+    if (hosts_.empty()) return exact_elements(dtype, count, data_);
+    Bytes elements = arbitrary_elements(dtype, count, data_);
+    const bool spans_hosts = std::ranges::count(hosts_, hosts_.front()) < std::ssize(hosts_);
+    if (request.op == ReduceOp::kAverage && spans_hosts && group_size_ > 2) {
+      avoid_underflow(dtype, elements);
+    }
+    return elements;
+  }
+
   void add_operand() {
     const DType dtype = pick_dtype();
     const auto columns = pick<std::int64_t>(shapes_, {0, 1, 1, 1, 3, 3, 7});
@@ -162,8 +170,7 @@ class ConformanceCase {
         count = pick_rows(data_);
       }
       const auto elements = static_cast<std::size_t>(count * columns);
-      inputs.push_back(in_order_ ? arbitrary_elements(dtype, elements, data_)
-                                 : exact_elements(dtype, elements, data_));
+      inputs.push_back(pick_elements(dtype, elements));
     }
     // Usually the ranks share a layout, but each may have its own.
     const auto layout = static_cast<int>(
@@ -175,7 +182,7 @@ class ConformanceCase {
     if (gpu != nullptr) operand.device = gpu->ordinal();
     expectations_.push_back({input, inputs[me_]});
 
-    const Arithmetic how{request.op, request.prescale, request.postscale};
+    const Arithmetic how{request.op, request.prescale, request.postscale, hosts_};
     const Bytes total =
         reduces(request.kind) ? expected_reduction(dtype, how, inputs) : inputs[root_];
     if (!is_elementwise(request.kind)) {
@@ -218,8 +225,7 @@ class ConformanceCase {
     const auto elements = static_cast<std::size_t>(rows * format.columns);
     std::vector<Bytes> inputs(group_size_);
     for (Bytes& input : inputs) {
-      input = in_order_ ? arbitrary_elements(format.dtype, elements, data_)
-                        : exact_elements(format.dtype, elements, data_);
+      input = pick_elements(format.dtype, elements);
     }
     return inputs;
   }
@@ -325,8 +331,8 @@ class ConformanceCase {
   }
 
   [[nodiscard]] Bytes total_of(const Format& format, const std::vector<Bytes>& inputs) const {
-    return expected_reduction(format.dtype, {request.op, request.prescale, request.postscale},
-                              inputs);
+    return expected_reduction(format.dtype,
+                              {request.op, request.prescale, request.postscale, hosts_}, inputs);
   }
 
   void expect_rows(const std::vector<Bytes>& inputs, const Bytes& total,
@@ -366,7 +372,7 @@ class ConformanceCase {
   Random data_;
   std::size_t group_size_;
   std::size_t me_;
-  bool in_order_;
+  std::vector<int> hosts_;  // by group rank
   const GpuProgram* gpu_;
   std::size_t root_ = 0;
   std::vector<Expectation> expectations_;
@@ -432,7 +438,7 @@ Environment tiny_chunks() {
 }
 
 void check_conformance(Runtime& runtime, const std::map<int, std::vector<int>>& process_sets,
-                       std::uint64_t seed, int waves, bool sums_in_rank_order,
+                       std::uint64_t seed, int waves, const std::vector<int>& hosts,
                        const GpuProgram* gpu) {
   const int rank = runtime.placement().rank;
   Random shared(seed);
@@ -448,8 +454,7 @@ void check_conformance(Runtime& runtime, const std::map<int, std::vector<int>>& 
         const std::uint64_t shape_seed = shared() % 2 == 0 ? seed + index : shared();
         const std::uint64_t data_seed = shared();
         if (me == ranks.size()) continue;
-        Request& request =
-            cases.emplace_back(shape_seed, data_seed, ranks, me, sums_in_rank_order, gpu).request;
+        Request& request = cases.emplace_back(shape_seed, data_seed, ranks, me, hosts, gpu).request;
         request.process_set = id;
         if (index % 3 != 0) request.name = "tensor " + std::to_string(index);
       }

@@ -11,10 +11,10 @@ Environment tiny_chunks();
 
 /// Checks random operations against the oracle. Every rank calls it with the same arguments. Each
 /// *wave* submits several operations on the given process sets, in a different order on each rank,
-/// and then checks all their results. `sums_in_rank_order` also lets it use floats whose sum
-/// depends on the order. With `gpu`, most tensors are on the GPU.
+/// and then checks all their results. Given each rank's host, it also uses floats whose sum depends
+/// on the order, as it cannot for NCCL. With `gpu`, most tensors are on the GPU.
 void check_conformance(Runtime& runtime, const std::map<int, std::vector<int>>& process_sets,
-                       std::uint64_t seed, int waves, bool sums_in_rank_order,
+                       std::uint64_t seed, int waves, const std::vector<int>& hosts,
                        const GpuProgram* gpu = nullptr);
 
 /// Checks that allreduce and reducescatter average values whose sum would overflow, in every dtype.

@@ -21,7 +21,8 @@ void conform_on_gpus(const GpuWorld& world, bool through_nccl) {
   std::iota(ranks.begin(), ranks.end(), 0);
   world.run([&](GpuRank me) {
     const GpuProgram program(me.runtime, me.gpu);
-    check_conformance(me.runtime, {{0, ranks}}, 900 + ranks.size(), 30, !through_nccl, &program);
+    check_conformance(me.runtime, {{0, ranks}}, 900 + ranks.size(), 30,
+                      through_nccl ? std::vector<int>() : world.hosts, &program);
     if (ranks.size() > 1) check_large_averages(me.runtime, &program);
     CHECK(me.runtime.uses_nccl() == through_nccl);
   });
@@ -76,10 +77,10 @@ TEST_CASE("conformance: NCCL in overlapping process sets at once") {
             sets[me.runtime.add_process_set(ranks)] = ranks;
           }
           const GpuProgram program(me.runtime, me.gpu);
-          check_conformance(me.runtime, sets, 7, 15, false, &program);
+          check_conformance(me.runtime, sets, 7, 15, {}, &program);
           me.runtime.remove_process_set(2);
           sets.erase(2);
-          check_conformance(me.runtime, sets, 8, 3, false, &program);
+          check_conformance(me.runtime, sets, 8, 3, {}, &program);
         });
   }
 }

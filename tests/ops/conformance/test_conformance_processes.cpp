@@ -1,6 +1,8 @@
 // The conformance suite between processes, over MPI or Unix sockets. Run it on 5 ranks.
 #include <doctest/doctest.h>
 
+#include <numeric>
+
 #include "runtime/startup/world.hpp"
 #include "tests/ops/conformance/conformance.hpp"
 
@@ -37,7 +39,7 @@ class FakeHostsTransport final : public Transport {
   std::vector<int> hosts_;
 };
 
-void conform(const std::vector<int>& hosts, bool sums_in_rank_order) {
+void conform(const std::vector<int>& hosts) {
   for (const Environment& environment : {tiny_chunks(), Environment{}}) {
     const auto runtime =
         std::make_shared<Runtime>(std::make_unique<FakeHostsTransport>(hosts), environment);
@@ -45,7 +47,7 @@ void conform(const std::vector<int>& hosts, bool sums_in_rank_order) {
     for (const std::vector<int>& ranks : {std::vector{0, 1}, {1, 2}, {0, 2}}) {
       sets[runtime->add_process_set(ranks)] = ranks;
     }
-    check_conformance(*runtime, sets, 11, 20, sums_in_rank_order);
+    check_conformance(*runtime, sets, 11, 20, hosts);
     check_same_bits_everywhere(*runtime);
     runtime->shutdown();
   }
@@ -53,8 +55,26 @@ void conform(const std::vector<int>& hosts, bool sums_in_rank_order) {
 
 }  // namespace
 
-TEST_CASE("conformance between processes: shared memory") { conform({0, 0, 0, 0, 0}, true); }
-TEST_CASE("conformance between processes: messages") { conform({0, 1, 2, 3, 4}, true); }
-TEST_CASE("conformance between processes: both") { conform({0, 0, 2, 2, 0}, false); }
+TEST_CASE("conformance between processes: shared memory") { conform({0, 0, 0, 0, 0}); }
+TEST_CASE("conformance between processes: messages") { conform({0, 1, 2, 3, 4}); }
+TEST_CASE("conformance between processes: both") { conform({0, 0, 2, 2, 0}); }
+
+// For any number of ranks, on the hosts where they really are. It runs only with --no-skip.
+TEST_CASE("conformance between hosts" * doctest::skip()) {
+  for (const Environment& environment : {tiny_chunks(), Environment{}}) {
+    std::unique_ptr<Transport> transport = World::get().connect();
+    const std::vector<int> hosts = transport->hosts();
+    std::vector<int> ranks(hosts.size());
+    std::iota(ranks.begin(), ranks.end(), 0);
+    const auto runtime = std::make_shared<Runtime>(std::move(transport), environment);
+    std::map<int, std::vector<int>> sets{{0, ranks}};
+    std::erase_if(ranks, [](int rank) { return rank % 3 == 1; });
+    sets[runtime->add_process_set(ranks)] = ranks;
+    check_conformance(*runtime, sets, 13, 20, hosts);
+    check_same_bits_everywhere(*runtime);
+    check_large_averages(*runtime);
+    runtime->shutdown();
+  }
+}
 
 }  // namespace roundel::test

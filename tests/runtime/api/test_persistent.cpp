@@ -15,12 +15,13 @@ void on_three_paths(const std::function<void(Runtime&, int)>& body) {
   }
 }
 
-/// Merges the ballots of members that each carry a request, as a direct channel does.
+/// Merges the ballots of members that each carry a request, as those of one host are.
 struct Carriers {
-  Carriers(std::span<const Request> requests, std::span<const Piggyback::Id> ids, bool is_direct)
+  Carriers(std::span<const Request> requests, std::span<const Piggyback::Id> ids)
       : ballots(requests.size()), encoded(requests.size()) {
     for (std::size_t rank = 0; rank < requests.size(); ++rank) {
-      ballots[rank].piggyback = {rank, requests.size(), is_direct};
+      ballots[rank].piggyback =
+          Piggyback(tiered::Hosts(std::vector<int>(requests.size())).place_of(rank));
       ballots[rank].piggyback.load(ids[rank], requests[rank]);
       ballots[rank].encode(encoded[rank]);
     }
@@ -107,30 +108,36 @@ TEST_CASE("a ballot carries an allreduce only if every member's carries the same
   const std::array requests{sum_of(values[0]), sum_of(values[1]), sum_of(values[2])};
   using Ids = std::array<Piggyback::Id, 3>;
   const Ids same{{{1, 5}, {1, 5}, {1, 5}}};
-  CHECK_FALSE(
-      Carriers(requests, Ids{{{1, 5}, {1, 6}, {1, 5}}}, true).ballots[0].piggyback.is_loaded());
-  CHECK_FALSE(Carriers(requests, Ids{{{1, 5}, {}, {1, 5}}}, true).ballots[0].piggyback.is_loaded());
-  CHECK_FALSE(Carriers(requests, same, false).ballots[0].piggyback.is_loaded());
+  CHECK_FALSE(Carriers(requests, Ids{{{1, 5}, {1, 6}, {1, 5}}}).ballots[0].piggyback.is_loaded());
+  CHECK_FALSE(Carriers(requests, Ids{{{1, 5}, {}, {1, 5}}}).ballots[0].piggyback.is_loaded());
 
-  Carriers carriers(requests, same, true);
+  Carriers carriers(requests, same);
   REQUIRE(carriers.ballots[0].piggyback.is_loaded());
   carriers.ballots[0].piggyback.deliver();
   CHECK(values[0] == std::vector<float>{111, 222});
 }
 
-TEST_CASE("the maximum of integers rides on any channel, however often it is merged") {
-  std::array<std::array<std::int32_t, 2>, 2> values{{{1, 20}, {10, 2}}};
-  std::array<Request, 2> requests;
-  for (std::size_t rank = 0; rank < 2; ++rank) {
-    requests[rank].kind = Kind::kAllreduce;
-    requests[rank].op = ReduceOp::kMax;
-    requests[rank].operands.emplace_back().input = {values[rank].data(), DType::kInt32, {2}, {1}};
+TEST_CASE("a small sum crosses the network once, with its vote") {
+  using Hosts = std::vector<int>;
+  // Rank 0 is its host's leader, and sends one message on each level of the tree.
+  for (const auto& placement : std::vector<std::pair<Hosts, std::size_t>>{
+           {{0, 1}, 1}, {{0, 1, 2, 3, 4}, 3}, {{0, 0, 2, 3, 3, 3}, 2}}) {
+    auto transports = thread_transports(placement.first);
+    run_threads(transports.size(), [&](std::size_t rank) {
+      const Transport& transport = *transports[rank];
+      const auto runtime = std::make_shared<Runtime>(std::move(transports[rank]), Environment{});
+      std::size_t fewest = SIZE_MAX;  // a long wait for a slow rank adds a round now and then
+      for (int call = 0; call < 20; ++call) {
+        std::vector<float> values(100, 1);
+        const std::size_t before = messages_sent_by(transport);
+        runtime->submit(sum_of(values), Then::kWait).wait();
+        fewest = std::min(fewest, messages_sent_by(transport) - before);
+        CHECK(values.back() == static_cast<float>(transports.size()));
+      }
+      if (rank == 0) CHECK(fewest == placement.second);
+      runtime->shutdown();
+    });
   }
-  Carriers carriers(requests, std::array<Piggyback::Id, 2>{{{1}, {1}}}, false);
-  carriers.ballots[0].merge(carriers.encoded[1]);
-  REQUIRE(carriers.ballots[0].piggyback.is_loaded());
-  carriers.ballots[0].piggyback.deliver();
-  CHECK(values[0] == std::array{10, 20});
 }
 
 }  // namespace roundel::test

@@ -5,13 +5,14 @@
 #include <fmt/format.h>
 #include <sys/resource.h>
 
+#include <cmath>
 #include <cstring>
 #include <deque>
 #include <list>
 #include <map>
 #include <numeric>
 
-#include "ops/net/tree_channel.hpp"
+#include "ops/net/net_channel.hpp"
 #include "ops/tiered/tiered_channel.hpp"
 #include "runtime/negotiation/negotiator.hpp"
 
@@ -26,13 +27,11 @@ struct Cost {
   std::size_t bytes = 0;  // of the ballots that a rank has written and read
   std::size_t merges = 0;
   std::size_t messages = 0;  // to other hosts, not counting the empty wake-up messages
-
-  bool operator==(const Cost&) const = default;
 };
 
 using Queues = std::map<std::pair<int, int>, std::deque<std::string>>;  // by sender and receiver
 
-/// A transport of in-memory queues. It is enough for a TreeChannel, which probes before it
+/// A transport of in-memory queues. It is enough for a NetChannel, which probes before it
 /// receives.
 class QueueTransport final : public Transport {
  public:
@@ -132,12 +131,6 @@ struct SimulatedRank {
   std::unique_ptr<ControlChannel> channel;
 };
 
-/// What one training step has cost.
-struct StepCost {
-  Cost root;
-  Cost most;  // the maximum of each figure over all ranks
-};
-
 /// A simulated cluster of hosts with kRanksOnHost ranks each.
 class Cluster {
  public:
@@ -152,7 +145,7 @@ class Cluster {
         std::unique_ptr<ControlChannel> tree;
         if (local == 0) {
           rank.transport = std::make_unique<QueueTransport>(queues_, host, rank.cost);
-          tree = std::make_unique<net::TreeChannel>(net::Peers(*rank.transport, leaders, 0));
+          tree = std::make_unique<net::NetChannel>(net::Peers(*rank.transport, leaders, 0));
         }
         rank.channel = std::make_unique<tiered::TieredChannel>(
             std::make_shared<shm::Lockstep>(segment, local, std::vector(kRanksOnHost, &bell_),
@@ -162,7 +155,8 @@ class Cluster {
     }
   }
 
-  StepCost take_step() {
+  /// Returns the maximum of each figure over all ranks.
+  Cost take_step() {
     std::list<Task> tasks;
     for (SimulatedRank& rank : ranks_) tasks.push_back(rank.take_step());
     for (bool has_moved = true; has_moved;) {
@@ -170,18 +164,16 @@ class Cluster {
       for (Task& task : tasks) {
         while (task.poll()) has_moved = true;
       }
-      tasks.reverse();  // so that news goes up the tree as quickly as down
     }
-    StepCost step{ranks_.front().cost, {}};
+    Cost most;
     std::size_t agreed = 0;
     for (SimulatedRank& rank : ranks_) {
       agreed += std::exchange(rank.agreed, 0);
-      step.most = {std::max(step.most.bytes, rank.cost.bytes),
-                   std::max(step.most.merges, rank.cost.merges),
-                   std::max(step.most.messages, rank.cost.messages)};
+      most = {std::max(most.bytes, rank.cost.bytes), std::max(most.merges, rank.cost.merges),
+              std::max(most.messages, rank.cost.messages)};
     }
     REQUIRE(agreed == 9 * ranks_.size());
-    return step;
+    return most;
   }
 
  private:
@@ -199,25 +191,22 @@ void allow_open_files(std::size_t count) {
   REQUIRE_MESSAGE(setrlimit(RLIMIT_NOFILE, &limit) == 0, "needs `ulimit -Hn` of ", count);
 }
 
-TEST_CASE("a step's negotiation costs a rank no more among 27,600 than among 600") {
+TEST_CASE("a step's negotiation costs a rank only the logarithm of the hosts") {
   allow_open_files(5000);
-  fmt::print(
-      "Ranks | First step: root's bytes, merges | Steady: most bytes, merges, messages of a "
-      "rank\n");
-  std::map<std::size_t, StepCost> first;
-  std::map<std::size_t, StepCost> steady;
+  fmt::print("Ranks | First step: bytes, merges | Later: bytes, merges, messages\n");
   for (const std::size_t hosts : {100U, 1000U, 4600U}) {
     Cluster cluster(hosts);
-    const Cost root = (first[hosts] = cluster.take_step()).root;
-    const Cost most = (steady[hosts] = cluster.take_step()).most;
-    fmt::print("{} | {}, {} | {}, {}, {}\n", hosts * kRanksOnHost, root.bytes, root.merges,
+    const Cost first = cluster.take_step();
+    const Cost most = cluster.take_step();
+    fmt::print("{} | {}, {} | {}, {}, {}\n", hosts * kRanksOnHost, first.bytes, first.merges,
                most.bytes, most.merges, most.messages);
-    CHECK(most == steady[100].most);
-    CHECK(steady[hosts].root == steady[100].root);
-    CHECK(most.bytes < root.bytes);
-    // The first step grows far less than linearly: only the encoded sets of ranks get longer.
-    CHECK(root.bytes < 2 * first[100].root.bytes);
-    CHECK(root.merges == first[100].root.merges);
+    // Each of nine rounds has a step on each level. In one, a rank sends at most twice.
+    const auto levels = static_cast<std::size_t>(std::ceil(std::log2(hosts)));
+    CHECK(most.merges == 9 * (kRanksOnHost - 1 + levels));
+    CHECK(most.messages <= 9 * 2 * levels);
+    CHECK(most.bytes <= 10 * most.merges);
+    // In the first step the sets of ranks that announce an operation stay one run each.
+    CHECK(first.bytes <= 100 * first.merges);
   }
 }
 

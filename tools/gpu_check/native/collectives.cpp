@@ -44,7 +44,7 @@ void conform_for_a_while(Runtime& runtime, const std::map<int, std::vector<int>>
   Clock::time_point deadline;
   int waves = 0;
   for (std::vector<float> late{0}; waves < kMostWaves && late[0] == 0; waves += kWavesAtOnce) {
-    check_conformance(runtime, sets, seed + waves, kWavesAtOnce, false, &program);
+    check_conformance(runtime, sets, seed + waves, kWavesAtOnce, {}, &program);
     if (waves == 0) deadline = Clock::now() + std::chrono::seconds(10);  // NCCL has started
     late[0] = Clock::now() > deadline ? 1 : 0;
     runtime.submit(sum_of(late), Then::kWait).wait();

@@ -1,0 +1,51 @@
+#include "ops/net/pairwise_reduction.hpp"
+
+#include <array>
+
+#include "ops/cpu/reduce.hpp"
+
+namespace roundel::net {
+
+// The largest partial total is that of the root's first half.
+PairwiseReduction::PairwiseReduction(const Reduction& reduction, std::size_t terms)
+    : terms_(terms),
+      whole_(reduction),
+      first_(reduction.first_stage((terms + 1) / 2)),
+      last_(reduction.last_stage((terms + 1) / 2)) {}
+
+std::size_t PairwiseReduction::element_size(std::size_t terms) const {
+  if (terms == 1) return size_of(whole_.input);
+  return size_of(terms == terms_ ? whole_.output : first_.output);
+}
+
+Reduction PairwiseReduction::stage_for(std::size_t terms) const {
+  if (terms == terms_) return terms == 2 ? whole_ : last_;
+  return terms == 2 ? first_ : Reduction{first_.output, first_.output, whole_.combine};
+}
+
+void PairwiseReduction::combine(Partial first, Partial second, std::byte* output,
+                                std::size_t count) const {
+  if (first.terms > 1 && second.terms == 1 && !first_.is_plain()) {
+    return combine_with_one_term(first, second, output, count);
+  }
+  cpu::reduce(stage_for(first.terms + second.terms), std::array{first.data, second.data}, output,
+              {}, count);
+}
+
+// A single term has yet to be scaled and widened. It is never the first, since the first half of a
+// node is the larger.
+void PairwiseReduction::combine_with_one_term(Partial first, Partial second, std::byte* output,
+                                              std::size_t count) const {
+  std::array<std::byte, 8192> widened;  // NOLINT(*-member-init): written before it is read
+  const std::size_t wide = size_of(first_.output);
+  const Reduction stage = stage_for(first.terms + 1);
+  for (std::size_t done = 0; done < count; done += widened.size() / wide) {
+    const std::size_t some = std::min(widened.size() / wide, count - done);
+    cpu::reduce(first_, std::array{second.data + done * size_of(first_.input)}, widened.data(), {},
+                some);
+    cpu::reduce(stage, std::array<const std::byte*, 2>{first.data + done * wide, widened.data()},
+                output + done * size_of(stage.output), {}, some);
+  }
+}
+
+}  // namespace roundel::net
