@@ -97,6 +97,17 @@ if not get_option('b_sanitize').contains('thread')  # the simulation has only on
   test('27,600 simulated ranks', scale_tests, timeout: 600)
 endif
 
+# tools/bench builds and runs this.
+simgrid = dependency('simgrid', required: false, include_type: 'system')
+if simgrid.found()
+  executable(
+    'simulated_cluster',
+    '../tools/benchmark/simulated_cluster.cpp',
+    dependencies: [core, simgrid],
+    build_by_default: false,
+  )
+endif
+
 if has_cuda
   # PyTorch's NCCL if it is installed, since that is the one which gets used, or else the system's.
   torchs_nccl = run_command(

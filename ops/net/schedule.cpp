@@ -9,8 +9,8 @@ namespace {
 
 /// About the bytes that a network moves in the time of two message latencies.
 constexpr std::size_t kWorthAStep = std::size_t{64} << 10;
-/// A slice of this size is summed and sent on while it is still in a core's cache.
-constexpr std::size_t kCachedSlice = std::size_t{512} << 10;
+/// Half a slice of this size is summed and sent on while it is still in a core's cache.
+constexpr std::size_t kCachedHalf = std::size_t{512} << 10;
 
 /// A node of the tree, which is a run of members.
 using Node = Interval;
@@ -143,7 +143,7 @@ std::size_t owner_of(std::size_t part, std::size_t members) {
 Algorithm choose_algorithm(Collective collective, std::size_t bytes, std::size_t members,
                            std::size_t chunk) {
   // The steps together send twice a slice's size, and each has two slices in flight.
-  const std::size_t slice = std::min(kCachedSlice, chunk / 4);
+  const std::size_t slice = std::min(2 * kCachedHalf, chunk / 4);
   Algorithm algorithm{levels_for(members), (bytes + slice - 1) / slice};
   if (collective == Collective::kReducescatter || collective == Collective::kAllgather) {
     return algorithm;

@@ -6,9 +6,9 @@
 namespace roundel {
 namespace {
 
-// The most bytes that a member reads from other ballots on one host, or that a ballot takes between
-// hosts. Beyond that, a second exchange costs less than having every member repeat the reduction.
-constexpr std::size_t kMostCarried = std::size_t{16} << 10;
+// Beyond these, a second exchange costs less than having every member repeat the whole reduction.
+constexpr std::size_t kMostReadInHost = std::size_t{16} << 10;  // from all other ballots together
+constexpr std::size_t kMostBetweenHosts = std::size_t{32} << 10;
 
 void append_inputs(std::string& bytes, const Request& request) {
   for (const Operand& operand : request.operands) {
@@ -26,10 +26,11 @@ std::byte* extend(std::string& bytes, std::size_t size) {
 
 bool Piggyback::can_carry(const Request& request) const {
   if (request.kind != Kind::kAllreduce || request.op == ReduceOp::kAdasum) return false;
+  const std::size_t most = place_.hosts == 1 ? kMostReadInHost : kMostBetweenHosts;
   std::size_t bytes = 0;
   for (const Operand& operand : request.operands) {
     bytes += bytes_of(operand.input) * (place_.hosts == 1 ? place_.ranks - 1 : 1);
-    if (bytes > kMostCarried || operand.device != kHost || !travels_in_memory_order(operand)) {
+    if (bytes > most || operand.device != kHost || !travels_in_memory_order(operand)) {
       return false;
     }
   }

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from support import launch
@@ -54,6 +55,22 @@ class Network:
         for name in self.names[1:]:
             self._shell("host0", f"tc qdisc add dev to-{name} {shaper}")
             self._shell(name, f"tc qdisc add dev net0 {shaper}")
+
+    @contextlib.contextmanager
+    def delayed(self, seconds):
+        """A second network, on which a packet takes that long. Yields the name of its devices."""
+        ports = [f"slow-{name}" for name in self.names]
+        switch = sys.executable, Path(__file__).with_name("delay_line.py"), seconds, *ports
+        with launch.start(self.on("host0", *switch), stdin=subprocess.PIPE) as process:
+            answer = process.stdout.readline()
+            launch.need(answer == "made\n", f"TUN devices ({answer.strip()})")
+            for number, (name, port) in enumerate(zip(self.names, ports, strict=True), 1):
+                self._shell(
+                    "host0", f"ip link set {port} netns {self._holders[name].pid} name slow"
+                )
+                self._shell(name, f"ip address add 10.78.0.{number}/24 dev slow")
+                self._shell(name, "ip link set slow up")
+            yield "slow"
 
     def ssh_calls(self):
         return (self.folder / "calls").read_text()

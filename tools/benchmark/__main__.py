@@ -10,14 +10,14 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmark import network, peers, plot
+from benchmark import network, peers, plot, simulated, tcp
 from benchmark.job import Contender
 from benchmark.launcher import LAUNCHERS, compare_with_mpirun
 from benchmark.paired import compare_in_pairs
 from benchmark.rows import FEW_IN_FLIGHT, MPIS, PEERS, ROWS, Training
 from benchmark.stock import compare_with_torchrun
 from benchmark.sweep import TRIALS, compare_with_xargs
-from benchmark.table import Figures, fastest_mpi, print_table, time_text
+from benchmark.table import Figures, fastest_mpi, print_table, size_text, time_text
 from benchmark.targets import print_verdicts
 
 TABLE = "table"
@@ -58,7 +58,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seconds", type=float, default=0.4, help="for each row of a run (0.4)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.add_argument(
-        "--plot", type=Path, metavar="FILE", help="also draw the table, as FILE.png"
+        "--plot", type=Path, metavar="FILE", help="also draw the table, or else the simulation"
+    )
+    parser.add_argument(
+        "--simulated-hosts",
+        nargs="+",
+        type=int,
+        choices=list(simulated.FAT_TREES),
+        default=list(simulated.FAT_TREES),
+        help="the clusters of the row 'simulated' (all)",
     )
     parser.add_argument(
         "--horovod",
@@ -82,14 +90,14 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def measure(contenders: list[Contender], args: argparse.Namespace) -> Figures:
+def measure(contenders: list[Contender], ranks: int, args: argparse.Namespace) -> Figures:
     """The libraries take turns, so they share the noise, and each counts with its best way."""
     runs: list[list[dict[str, float]]] = [[] for _ in contenders]
     for repeat in range(args.repeats):
         for contender, own in zip(contenders, runs, strict=True):
             print(f"run {repeat + 1} of {args.repeats}: {contender.library}", file=sys.stderr)
             try:
-                own.append(contender.run(args.ranks, args.seconds))
+                own.append(contender.run(ranks, args.seconds))
             except subprocess.CalledProcessError as error:
                 sys.exit(f"{contender.library} failed:\n{error.output}")
     figures: Figures = {contender.library: {} for contender in contenders}
@@ -110,7 +118,7 @@ def report_libraries(args: argparse.Namespace) -> Figures:
         peers.install_horovod(args.horovod)
     libraries = [library for library in LIBRARIES if library in ("Roundel", *args.peers)]
     found = [way for library in libraries for way in peers.find(library, args)]
-    figures = measure([way for way in found if isinstance(way, Contender)], args)
+    figures = measure([way for way in found if isinstance(way, Contender)], args.ranks, args)
     if timed := next((figures[name] for name in MPIS.values() if name in figures), None):
         figures["MPI"] = {key: figures[fastest_mpi(figures, key)][key] for key in timed}
 
@@ -144,6 +152,48 @@ def report_network(args: argparse.Namespace) -> Figures:
         )
         figures |= {f"link {ranks}": use.share, f"traffic {ranks}": use.traffic}
     return {"Roundel": figures}
+
+
+def report_tcp(args: argparse.Namespace) -> Figures:
+    times = measure(tcp.on_loopback(), args.ranks, args)
+    print(f"{args.ranks} ranks over TCP. (Nx) is the time of MPI_Allreduce over Roundel's.")
+    for key in tcp.SIZES:
+        ours = times["Roundel"][key]
+        print(f"  {ROWS[key].title}: {time_text(ours)} ({times[tcp.MPI][key] / ours:.2f}x)")
+    print(f"  {ROWS[tcp.STEP].title}: {times['Roundel'][tcp.STEP]:.2f}")
+    return {name: {f"tcp {key}": own[key] for key in own} for name, own in times.items()}
+
+
+def report_delay(args: argparse.Namespace) -> Figures:
+    if reason := network.why_absent():
+        print(f"The delay row is absent: {reason}.")
+        return {}
+    figures: Figures = {}
+    for hosts, contenders in tcp.far_apart(args.library):
+        times = {name: own["4B"] for name, own in measure(contenders, hosts, args).items()}
+        print(
+            f"4 B among {hosts} hosts that are {time_text(tcp.DELAY)} apart: "
+            f"{time_text(times['Roundel'])}, and {time_text(times[tcp.MPI])} for MPI_Allreduce."
+        )
+        for name, seconds in times.items():
+            figures.setdefault(name, {})[f"delay {hosts}"] = seconds
+    return figures
+
+
+def report_simulation(args: argparse.Namespace) -> Figures:
+    figures: Figures = {}
+    for hosts in args.simulated_hosts:
+        merge(figures, simulated.simulate(hosts))
+        print(f"A simulation of {hosts} hosts. (Nx) is the time over that of the better MPI.")
+        for name in simulated.DATA, simulated.VOTED:
+            ratios = simulated.ratios(figures, name, hosts).items()
+            print(f"  {name}:", ", ".join(f"{size_text(n)} ({ratio:.2f}x)" for n, ratio in ratios))
+    return figures
+
+
+def merge(figures: Figures, more: Figures) -> None:
+    for library, own in more.items():
+        figures.setdefault(library, {}).update(own)
 
 
 def report_knobs(args: argparse.Namespace) -> Figures:
@@ -203,6 +253,9 @@ OTHER_ROWS: dict[str, Callable[[argparse.Namespace], Figures]] = {
         "torch.distributed, {title}: {ratio:.2f}x (± {error:.2f}) the time.",
     ),
     "network": report_network,
+    "tcp": report_tcp,
+    "delay": report_delay,
+    "simulated": report_simulation,
     "knobs": report_knobs,
     "launch": report_launch,
     "watchdog": partial(
@@ -227,14 +280,14 @@ def main() -> None:
     figures = report_libraries(args) if args.rows else {}
     for row, report in OTHER_ROWS.items():
         if row in wanted:
-            for library, own in report(args).items():
-                figures.setdefault(library, {}).update(own)
+            merge(figures, report(args))
     if args.ranks == 2:
         print_verdicts(figures)
     if args.json:
         args.json.write_text(json.dumps(figures, indent=2) + "\n")
     if args.plot:
-        plot.draw(figures, args.plot)
+        is_simulation = not args.rows and "simulated" in wanted
+        (plot.draw_simulation if is_simulation else plot.draw)(figures, args.plot)
 
 
 main()

@@ -46,7 +46,7 @@ def _collectives(keys: list[str]) -> dict[str, Collective]:
     return {key: row for key in keys if isinstance(row := ROWS[key], Collective)}
 
 
-def _for_cpp(calls: dict[str, str]) -> list[str]:
+def arguments_for_cpp(calls: dict[str, str]) -> list[str]:
     """The arguments of a program in C++, from each row's call. It gets many tensors as one."""
     rows = _collectives(list(calls)).items()
     return [word for key, row in rows for word in (key, calls[key], str(sum(row.sizes)))]
@@ -56,7 +56,7 @@ def _roundel(keys: list[str], library: Path | None, has_mpi: bool) -> Ways:
     launcher = Contender.launcher if has_mpi else ("roundel", "run", "--no-mpi")
     calls = {key: row.cpp_call for key, row in _collectives(keys).items() if row.cpp_call}
     if calls:
-        yield Contender("Roundel", [build_from_cpp(library)], _for_cpp(calls), launcher)
+        yield Contender("Roundel", [build_from_cpp(library)], arguments_for_cpp(calls), launcher)
     if in_python := [key for key in keys if key not in calls]:
         yield Contender("Roundel", [sys.executable, *WORKER, "roundel"], in_python, launcher)
 
@@ -80,7 +80,7 @@ def _gloo(keys: list[str]) -> Ways:
 
 
 def _mpi(keys: list[str], wanted: list[str]) -> Ways:
-    rows = _for_cpp({key: row.call for key, row in _collectives(keys).items()})
+    rows = arguments_for_cpp({key: row.call for key, row in _collectives(keys).items()})
     for mpi in wanted:
         found = mpis.find(mpi, rows)
         yield Absent(MPIS[mpi], found) if isinstance(found, str) else found
@@ -91,7 +91,7 @@ def _floor(keys: list[str]) -> Ways:
     if calls and shutil.which("mpicxx") is None:
         yield Absent("Floor", "there is no mpicxx to build it with")
     elif calls:
-        yield Contender("Floor", [build_from_c()], _for_cpp(calls))
+        yield Contender("Floor", [build_from_c()], arguments_for_cpp(calls))
     if steps := [key for key in keys if key not in calls]:
         yield Contender("Floor", [sys.executable, *WORKER, "floor"], steps)
 

@@ -1,11 +1,12 @@
-"""The picture in docs/performance.md."""
+"""The pictures in docs/performance.md."""
 
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from benchmark import simulated
 from benchmark.rows import ROWS, Collective, Training
-from benchmark.table import Figures
+from benchmark.table import Figures, size_text
 
 BY_SIZE = "4B", "4KiB", "256KiB", "4MiB", "64MiB"
 BAR_WIDTH = 0.22
@@ -43,4 +44,28 @@ def draw(figures: Figures, path: Path) -> None:
     steps.set(title="Step efficiency (higher is better)")
     steps.set_xticks(range(len(trainings)), trainings)
     steps.axhline(1, color="black", linewidth=0.5)
+    figure.savefig(path, dpi=90)
+
+
+def draw_simulation(figures: Figures, path: Path) -> None:
+    lines = {
+        "Open MPI": (COLOURS["MPI"], "s-"),
+        "MPICH": (COLOURS["Horovod"], "^-"),
+        simulated.DATA: (COLOURS["Roundel"], "o-"),
+        simulated.VOTED: (COLOURS["Roundel"], ":"),
+    }
+    clusters, ticks = simulated.hosts_in(figures), simulated.SIZES[::3]
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    figure.suptitle("A simulation: one allreduce on a fat tree, in SimGrid (lower is better)")
+    panels = figure.subplots(1, len(clusters), sharey=True, squeeze=False)[0]
+    for hosts, panel in zip(clusters, panels, strict=True):
+        for name, (colour, style) in lines.items():
+            times = [figures[name][simulated.key_for(hosts, n)] * 1e6 for n in simulated.SIZES]
+            panel.loglog(simulated.SIZES, times, style, color=colour, label=name, markersize=3)
+        panel.set(title=f"{hosts:,} hosts")
+        panel.set_xticks(ticks, list(map(size_text, ticks)))
+        panel.minorticks_off()
+        panel.grid(alpha=0.3)
+    panels[0].set(ylabel="microseconds")
+    panels[0].legend()
     figure.savefig(path, dpi=90)

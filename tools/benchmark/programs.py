@@ -22,6 +22,21 @@ def build_from_cpp(library: Path | None) -> str:
     return _compile("c++", "from_cpp", BUILD, *includes, *_link("roundel", folder))
 
 
+@functools.cache
+def build_simulated_cluster() -> str:
+    """It links the runtime's own objects, so it is one of the tests' targets."""
+    script = (
+        'source "$0" && need_system_packages doctest-dev libsimgrid-dev && '
+        "configure_cpp bench/simulated -Dcuda=disabled && "
+        'ninja -C "$1" --quiet tests/simulated_cluster'
+    )
+    folder = BUILD / "simulated"
+    subprocess.run(
+        ["bash", "-c", script, ROOT / "tools/environment.sh", folder], stdout=2, check=True
+    )
+    return str(folder / "tests" / "simulated_cluster")
+
+
 def _build_roundel() -> Path:
     # Not in the tests' folder, which needs doctest and nvcc.
     script = 'source "$0" && configure_cpp bench/cpp -Dcuda=auto -Dtests=false >&2'

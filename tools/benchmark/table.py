@@ -36,6 +36,11 @@ def _cell(figures: Figures, library: str, key: str) -> str:
     return f"{text}, {fastest_mpi(figures, key)}" if library == "MPI" else text
 
 
+def size_text(size: int) -> str:
+    power = (size.bit_length() - 1) // 10
+    return f"{size >> 10 * power} {('B', 'KiB', 'MiB')[power]}"
+
+
 def time_text(seconds: float) -> str:
     if seconds >= 1e-3:
         return f"{seconds * 1e3:.1f} ms"

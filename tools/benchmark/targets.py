@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from benchmark import simulated, tcp
 from benchmark.rows import (
     DISTRIBUTED_GATHER,
     DISTRIBUTED_SMALL,
@@ -41,6 +42,10 @@ EFFICIENCIES = [
     Efficiency("sharded", 1.12),
 ]
 MOST_FOR_DISTRIBUTED = {DISTRIBUTED_SMALL: 2, DISTRIBUTED_GATHER: 1}
+LEAST_OVER_TCP = {"4B": 0.5, "256KiB": 1, "4MiB": 1, "64MiB": 1.4}  # of MPI's speed
+LEAST_TCP_EFFICIENCY = 0.8
+LEAST_OF_LINK = 0.9
+MOST_SIMULATED = 1.1  # of the better MPI's time
 MOST_GROWTH = 12  # of the time, from few tensors in flight to many
 
 
@@ -76,6 +81,25 @@ def verdicts(figures: Figures) -> Iterator[Verdict]:
         growth = ours[MANY_IN_FLIGHT] / ours[FEW_IN_FLIGHT]
         words = f"Ten times the tensors in flight: {growth:.3g}x the time (at most {MOST_GROWTH})"
         yield growth <= MOST_GROWTH, words
+    yield from _judge_networks(figures)
+
+
+def _judge_networks(figures: Figures) -> Iterator[Verdict]:
+    ours = figures.get("Roundel", {})
+    if (efficiency := ours.get(f"tcp {tcp.STEP}")) is not None:
+        for key, least in LEAST_OVER_TCP.items():
+            speed = figures[tcp.MPI][f"tcp {key}"] / ours[f"tcp {key}"]
+            yield speed >= least, f"{ROWS[key].title} over TCP: {speed:.3g}x MPI (at least {least})"
+        is_met, words = _judge_step(Efficiency(tcp.STEP, LEAST_TCP_EFFICIENCY), efficiency, None)
+        yield is_met, f"{words}, over TCP"
+    if (share := ours.get("link 2")) is not None:
+        words = f"Two ranks on each host: {share:.1%} of the link (at least {LEAST_OF_LINK:.0%})"
+        yield share >= LEAST_OF_LINK, words
+    for hosts in simulated.hosts_in(figures):
+        for name in simulated.DATA, simulated.VOTED:
+            worst = max(simulated.ratios(figures, name, hosts).values())
+            words = f"{name}, {hosts} simulated hosts: up to {worst:.3g}x the better MPI's time"
+            yield worst <= MOST_SIMULATED, f"{words} (at most {MOST_SIMULATED})"
 
 
 def _judge_step(target: Efficiency, efficiency: float, floor: float | None) -> Verdict:
