@@ -144,7 +144,7 @@ Task ProcessSetWorker::serve() {
   adasum::AdasumBackend backend(*cpu_.backend, group_rank, ranks_);
   Executor executor(backend, host, ranks_, context_->placement.rank,
                     {context_->settings.fusion_threshold});
-  ballot_.piggyback = Piggyback(cpu_.place);
+  ballot_.piggyback = {context_->placement.rank, cpu_.place};
   opened_.end();
 
   while (ballot_.leaving.empty()) {

@@ -48,7 +48,7 @@ class Ballot final : public Mergeable {
   /// Maximum, but 0 if any member's is. The time that is proposed for this round's NCCL launch: see
   /// LaunchOrder.
   std::uint64_t launch_time = 0;
-  /// The operation's own reduction. The data of one small allreduce, while all carry the same one.
+  /// The operation's own reduction. The data of one small operation, while all carry the same one.
   Piggyback piggyback;
 };
 

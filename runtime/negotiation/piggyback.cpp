@@ -1,5 +1,7 @@
 #include "runtime/negotiation/piggyback.hpp"
 
+#include <array>
+
 #include "ops/cpu/reduce.hpp"
 #include "ops/net/pairwise_reduction.hpp"
 
@@ -9,12 +11,7 @@ namespace {
 // Beyond these, a second exchange costs less than having every member repeat the whole reduction.
 constexpr std::size_t kMostReadInHost = std::size_t{16} << 10;  // from all other ballots together
 constexpr std::size_t kMostBetweenHosts = std::size_t{32} << 10;
-
-void append_inputs(std::string& bytes, const Request& request) {
-  for (const Operand& operand : request.operands) {
-    bytes.append(static_cast<const char*>(operand.input.data), bytes_of(operand.input));
-  }
-}
+constexpr std::array<std::byte, kMostBetweenHosts> kZeros{};
 
 /// Lengthens `bytes`, and returns the new part.
 std::byte* extend(std::string& bytes, std::size_t size) {
@@ -25,7 +22,7 @@ std::byte* extend(std::string& bytes, std::size_t size) {
 }  // namespace
 
 bool Piggyback::can_carry(const Request& request) const {
-  if (request.kind != Kind::kAllreduce || request.op == ReduceOp::kAdasum) return false;
+  if (!is_elementwise(request.kind) || request.op == ReduceOp::kAdasum) return false;
   const std::size_t most = place_.hosts == 1 ? kMostReadInHost : kMostBetweenHosts;
   std::size_t bytes = 0;
   for (const Operand& operand : request.operands) {
@@ -54,7 +51,7 @@ void Piggyback::encode(std::string& bytes) const {
   wire::put_number(bytes, coverage_.first);
   if (coverage_.hosts != 0) return wire::put_text(bytes, total_);
   wire::put_number(bytes, bytes_of(*request_));
-  append_inputs(bytes, *request_);
+  append_terms(bytes);
 }
 
 void Piggyback::merge(wire::Reader& reader) {
@@ -76,20 +73,36 @@ void Piggyback::merge(wire::Reader& reader) {
 }
 
 void Piggyback::deliver() {
+  const bool is_root = request_->kind == Kind::kBroadcast && request_->root == rank_;
   const char* total = total_.data();
   for (const Operand& operand : request_->operands) {
     const std::size_t bytes = bytes_of(operand.input);
+    void* const output = operand.destination().data;
     if (bytes == 0) continue;
-    if (place_.hosts == 1) {
-      reduce_terms(operand, reduction_of(operand), operand.destination().data);
+    if (is_root) {
+      if (output != operand.input.data) std::memcpy(output, operand.input.data, bytes);
+    } else if (place_.hosts == 1) {
+      reduce_terms(operand, reduction_of(operand), output);
     } else {
-      std::memcpy(operand.destination().data, total, bytes);
+      std::memcpy(output, total, bytes);
       total += bytes;
     }
   }
 }
 
+const std::byte* Piggyback::term_of(const Operand& operand) const {
+  if (request_->kind == Kind::kBroadcast && request_->root != rank_) return kZeros.data();
+  return static_cast<const std::byte*>(operand.input.data);
+}
+
+void Piggyback::append_terms(std::string& bytes) const {
+  for (const Operand& operand : request_->operands) {
+    bytes.append(reinterpret_cast<const char*>(term_of(operand)), bytes_of(operand.input));
+  }
+}
+
 Reduction Piggyback::reduction_of(const Operand& operand) const {
+  if (request_->kind == Kind::kBroadcast) return {DType::kUInt8, DType::kUInt8, Combine::kMax};
   return Reduction::of(operand.input.dtype, request_->op, request_->prescale, request_->postscale,
                        static_cast<int>(place_.ranks));
 }
@@ -97,7 +110,7 @@ Reduction Piggyback::reduction_of(const Operand& operand) const {
 void Piggyback::reduce_terms(const Operand& operand, const Reduction& reduction, void* output) {
   const std::size_t bytes = bytes_of(operand.input);
   if (bytes == 0) return;
-  terms_[place_.local_index] = static_cast<const std::byte*>(operand.input.data);
+  terms_[place_.local_index] = term_of(operand);
   cpu::reduce(reduction, terms_, static_cast<std::byte*>(output), {},
               bytes / size_of(reduction.input));
   for (const std::byte*& term : terms_) term += bytes;
@@ -107,7 +120,7 @@ void Piggyback::begin_partial_total() {
   if (place_.hosts == 1 || place_.local_index != 0) return;
   coverage_ = {1, place_.host};
   total_.clear();
-  if (place_.largest_host == 1) return append_inputs(total_, *request_);
+  if (place_.largest_host == 1) return append_terms(total_);
   for (const Operand& operand : request_->operands) {
     const Reduction stage = reduction_of(operand).first_stage(place_.largest_host);
     const std::size_t count = bytes_of(operand.input) / size_of(stage.input);

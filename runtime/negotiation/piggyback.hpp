@@ -1,6 +1,6 @@
-// A piggyback is the data of one small allreduce, carried by the ballot that votes for it. If every
-// member's ballot carries the same operation, that operation ends with the round, and needs no
-// second exchange. Otherwise the data is ignored, and the operation goes the usual way.
+// A piggyback is the data of one small allreduce or broadcast, carried by the ballot that votes for
+// it. If every member's ballot carries the same operation, that operation ends with the round, and
+// needs no second exchange. Otherwise the data is ignored, and the operation goes the usual way.
 #pragma once
 
 #include <vector>
@@ -17,6 +17,8 @@ namespace roundel {
 /// allreduce. It first collects the *terms* of its host's ranks, and reduces them in rank order.
 /// Between hosts it carries a *partial total*, and each merge joins two halves of the tree in
 /// ops/net/schedule.hpp. A host's other ranks then get the result from their leader.
+///
+/// A broadcast is carried as the maximum of bytes, to which all but the root contribute zeros.
 class Piggyback {
  public:
   /// Names a cached operation in the same way on every member.
@@ -28,9 +30,10 @@ class Piggyback {
   };
 
   Piggyback() = default;
-  explicit Piggyback(const tiered::Place& place) : place_(place), terms_(place.local_size) {}
+  Piggyback(int rank, const tiered::Place& place)
+      : rank_(rank), place_(place), terms_(place.local_size) {}
 
-  /// Carries the request's data in the next round, if it is a small allreduce in host memory.
+  /// Carries the request's data in the next round, if it is small and in host memory.
   void load(Id id, const Request& request);
   void clear() { id_ = {}; }
   /// After a round: whether every member has carried the same operation.
@@ -51,11 +54,14 @@ class Piggyback {
 
   [[nodiscard]] bool can_carry(const Request& request) const;
   [[nodiscard]] Reduction reduction_of(const Operand& operand) const;
+  [[nodiscard]] const std::byte* term_of(const Operand& operand) const;
+  void append_terms(std::string& bytes) const;
   /// Reduces the host's terms of one operand, and moves on to those of the next.
   void reduce_terms(const Operand& operand, const Reduction& reduction, void* output);
   void begin_partial_total();
   void join(Coverage theirs, const std::byte* data);
 
+  int rank_ = 0;
   tiered::Place place_;
   Id id_;
   const Request* request_ = nullptr;

@@ -106,7 +106,7 @@ def measure(contenders: list[Contender], ranks: int, args: argparse.Namespace) -
         for key in own[0]:
             repeats = [run[key] for run in own]
             # Noise only ever adds to a time, but it moves a ratio either way.
-            if isinstance(ROWS[key], Training):
+            if isinstance(ROWS.get(key), Training):
                 best[key] = max(statistics.median(repeats), best.get(key, 0))
             else:
                 best[key] = min(*repeats, best.get(key, math.inf))
@@ -170,13 +170,12 @@ def report_delay(args: argparse.Namespace) -> Figures:
         return {}
     figures: Figures = {}
     for hosts, contenders in tcp.far_apart(args.library):
-        times = {name: own["4B"] for name, own in measure(contenders, hosts, args).items()}
-        print(
-            f"4 B among {hosts} hosts that are {time_text(tcp.DELAY)} apart: "
-            f"{time_text(times['Roundel'])}, and {time_text(times[tcp.MPI])} for MPI_Allreduce."
-        )
-        for name, seconds in times.items():
-            figures.setdefault(name, {})[f"delay {hosts}"] = seconds
+        times = measure(contenders, hosts, args)
+        print(f"4 B from each of {hosts} hosts that are {time_text(tcp.DELAY)} apart:")
+        for call, theirs in tcp.DELAYED_CALLS.items():
+            ours, peers_time = (time_text(times[name][call]) for name in ("Roundel", tcp.MPI))
+            print(f"  {call} {ours}, {theirs} {peers_time}")
+            merge(figures, {name: {f"delay {hosts} {call}": times[name][call]} for name in times})
     return figures
 
 

@@ -2,6 +2,7 @@
 #include <mpi.h>
 
 #include <algorithm>
+#include <numeric>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -29,11 +30,24 @@ Work mpi_work(const std::string& call, std::vector<float>& first, std::vector<fl
     return {first, first, [=] { MPI_Bcast(in, count, MPI_FLOAT, 0, all); },
             [](std::size_t i) { return value_at(i, 0); }};
   }
+  const auto gathered = [=](std::size_t i) { return value_at(i % share, i / share); };
   if (call == "allgather") {
     return {{in, share},
             {out, share * world.size},
             [=] { MPI_Allgather(in, each, MPI_FLOAT, out, each, MPI_FLOAT, all); },
-            [=](std::size_t i) { return value_at(i % share, i / share); }};
+            gathered};
+  }
+  if (call == "iallgatherv") {  // what Roundel would call: it must not block, and blocks may differ
+    const std::vector<int> counts(world.size, each);
+    std::vector<int> starts(world.size);
+    std::exclusive_scan(counts.begin(), counts.end(), starts.begin(), 0);
+    const auto run = [=] {
+      MPI_Request request = MPI_REQUEST_NULL;
+      MPI_Iallgatherv(in, each, MPI_FLOAT, out, counts.data(), starts.data(), MPI_FLOAT, all,
+                      &request);
+      MPI_Wait(&request, MPI_STATUS_IGNORE);
+    };
+    return {{in, share}, {out, share * world.size}, run, gathered};
   }
   if (call == "reducescatter") {
     return {first,

@@ -1,4 +1,4 @@
-// Roundel's allreduce through its public C++ interface. See method.hpp for the arguments.
+// Roundel's collectives through its public C++ interface. See method.hpp for the arguments.
 #include <roundel/roundel.hpp>
 #include <span>
 #include <stdexcept>
@@ -18,6 +18,12 @@ Samples measure_row(const std::string& call, std::size_t count, double budget, c
   if (call == "persistent") {
     roundel::Persistent operation = roundel::allreduce_init(values, sum);
     return measure({values, values, [&] { operation.run(); }, expected}, budget, world);
+  }
+  if (call == "allgather") {
+    std::vector<float> own(count / world.size);
+    const auto run = [&] { roundel::allgather_into(std::span<const float>(own), values); };
+    const auto gathered = [&](std::size_t i) { return value_at(i % own.size(), i / own.size()); };
+    return measure({own, values, run, gathered}, budget, world);
   }
   if (call != "allreduce") throw std::invalid_argument(call);
   return measure({values, values, [&] { roundel::allreduce(values, sum); }, expected}, budget,

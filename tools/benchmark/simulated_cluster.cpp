@@ -2,8 +2,9 @@
 //
 //   simulated_cluster PLATFORM.xml WAY BYTES... [--cfg=...]
 //
-// WAY is "mpi" for SimGrid's model of MPI_Allreduce, "data" for Roundel's back end alone, or "voted"
-// for that after a round of negotiation. It prints a line of bytes and seconds for each size.
+// WAY is "mpi" for SimGrid's model of MPI_Allreduce, "data" for Roundel's back end alone, or
+// "voted" for that after a round of negotiation. It prints a line of bytes and seconds for each
+// size.
 #include <fmt/format.h>
 #include <smpi/mpi.h>
 
@@ -43,7 +44,9 @@ void release(void* memory) {
 /// in simulated time, since a rank awaits one thing at a time.
 class SimulatedTransport final : public Transport {
  public:
-  [[nodiscard]] int rank() const override { return static_cast<int>(s4u::this_actor::get_pid()) - 1; }
+  [[nodiscard]] int rank() const override {
+    return static_cast<int>(s4u::this_actor::get_pid()) - 1;
+  }
   [[nodiscard]] const std::vector<int>& hosts() const override { unused(); }
   [[nodiscard]] std::string_view name() const override { return "SimGrid"; }
 
@@ -94,7 +97,7 @@ class Rank {
  public:
   explicit Rank(std::size_t hosts) : ranks_(hosts) {
     std::iota(ranks_.begin(), ranks_.end(), 0);
-    ballot_.piggyback = Piggyback(tiered::Hosts(ranks_).place_of(me_));
+    ballot_.piggyback = {transport_.rank(), tiered::Hosts(ranks_).place_of(me_)};
   }
 
   void allreduce(std::string_view way, std::span<float> values) {
@@ -188,7 +191,8 @@ int main(int argc, char** argv) {
   SMPI_init();
   SMPI_app_instance_register("job", nullptr, static_cast<int>(hosts.size()));
   for (std::size_t me = 0; me < hosts.size(); ++me) {
-    const s4u::ActorPtr actor = s4u::Actor::init("rank", engine.host_by_name(fmt::format("host{}", me)));
+    const s4u::ActorPtr actor =
+        s4u::Actor::init("rank", engine.host_by_name(fmt::format("host{}", me)));
     actor->set_property("instance_id", "job");
     actor->set_property("rank", std::to_string(me));
     actor->start([&, me] { run_rank(me, hosts.size(), words.at(1), seconds); });

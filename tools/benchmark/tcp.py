@@ -1,4 +1,4 @@
-"""Allreduces over TCP, beside MPI_Allreduce from C: on loopback, and between distant hosts."""
+"""Collectives over TCP, beside MPI's from C: on loopback, and between distant hosts."""
 
 import os
 import sys
@@ -15,6 +15,7 @@ MPI = MPIS["system"]
 SIZES = ["4B", "256KiB", "4MiB", "64MiB"]
 STEP = "mlp"
 DELAY = 1e-3  # seconds from any host to any other
+DELAYED_CALLS = {"allreduce": "MPI_Allreduce", "allgather": "MPI_Iallgatherv"}
 HOSTS = 2, 4, 8, 16
 
 
@@ -35,11 +36,13 @@ def on_loopback() -> list[Contender]:
 
 
 def far_apart(library: Path | None) -> Iterator[tuple[int, list[Contender]]]:
-    """For each number of hosts, the ways to time 4 B from C++. The hosts then go."""
+    """For each number of hosts, the ways to time 4 B a rank from C++. The hosts then go."""
     from support.network import network
 
-    programs = {"Roundel": build_from_cpp(library), MPI: build_from_c()}
-    rows = arguments_for_cpp({"4B": "allreduce"})
+    programs = {
+        "Roundel": (build_from_cpp(library), "allgather"),
+        MPI: (build_from_c(), "iallgatherv"),
+    }
     for count in HOSTS:
         with (
             tempfile.TemporaryDirectory() as folder,
@@ -51,7 +54,8 @@ def far_apart(library: Path | None) -> Iterator[tuple[int, list[Contender]]]:
             mpirun += "--mca", "mpi_yield_when_idle", "1"
             launcher = tuple(map(str, hosts.on("host0", *mpirun)))
             path = {"PATH": f"{folder}:{os.environ['PATH']}", "OMPI_MCA_plm_rsh_agent": "ssh"}
-            yield (
-                count,
-                [Contender(name, [file], rows, launcher, path) for name, file in programs.items()],
-            )
+            contenders = []
+            for name, (program, gather) in programs.items():
+                rows = ["allreduce", "allreduce", "1", "allgather", gather, str(count)]
+                contenders.append(Contender(name, [program], rows, launcher, path))
+            yield count, contenders

@@ -20,8 +20,8 @@ struct Carriers {
   Carriers(std::span<const Request> requests, std::span<const Piggyback::Id> ids)
       : ballots(requests.size()), encoded(requests.size()) {
     for (std::size_t rank = 0; rank < requests.size(); ++rank) {
-      ballots[rank].piggyback =
-          Piggyback(tiered::Hosts(std::vector<int>(requests.size())).place_of(rank));
+      ballots[rank].piggyback = {static_cast<int>(rank),
+                                 tiered::Hosts(std::vector<int>(requests.size())).place_of(rank)};
       ballots[rank].piggyback.load(ids[rank], requests[rank]);
       ballots[rank].encode(encoded[rank]);
     }
@@ -117,7 +117,7 @@ TEST_CASE("a ballot carries an allreduce only if every member's carries the same
   CHECK(values[0] == std::vector<float>{111, 222});
 }
 
-TEST_CASE("a small sum crosses the network once, with its vote") {
+TEST_CASE("a small sum or broadcast crosses the network once, with its vote") {
   using Hosts = std::vector<int>;
   // Rank 0 is its host's leader, and sends one message on each level of the tree.
   for (const auto& placement : std::vector<std::pair<Hosts, std::size_t>>{
@@ -126,15 +126,21 @@ TEST_CASE("a small sum crosses the network once, with its vote") {
     run_threads(transports.size(), [&](std::size_t rank) {
       const Transport& transport = *transports[rank];
       const auto runtime = std::make_shared<Runtime>(std::move(transports[rank]), Environment{});
-      std::size_t fewest = SIZE_MAX;  // a long wait for a slow rank adds a round now and then
-      for (int call = 0; call < 20; ++call) {
-        std::vector<float> values(100, 1);
-        const std::size_t before = messages_sent_by(transport);
-        runtime->submit(sum_of(values), Then::kWait).wait();
-        fewest = std::min(fewest, messages_sent_by(transport) - before);
-        CHECK(values.back() == static_cast<float>(transports.size()));
+      for (const Kind kind : {Kind::kAllreduce, Kind::kBroadcast}) {
+        std::size_t fewest = SIZE_MAX;  // a long wait for a slow rank adds a round now and then
+        const auto size = static_cast<float>(transports.size());
+        for (int call = 0; call < 20; ++call) {
+          std::vector<float> values(100, -static_cast<float>(rank));
+          Request request = sum_of(values);
+          request.kind = kind;
+          request.root = 1;
+          const std::size_t before = messages_sent_by(transport);
+          runtime->submit(request, Then::kWait).wait();
+          fewest = std::min(fewest, messages_sent_by(transport) - before);
+          CHECK(values.back() == (kind == Kind::kBroadcast ? -1 : -size * (size - 1) / 2));
+        }
+        if (rank == 0) CHECK(fewest == placement.second);
       }
-      if (rank == 0) CHECK(fewest == placement.second);
       runtime->shutdown();
     });
   }
