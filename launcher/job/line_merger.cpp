@@ -36,7 +36,7 @@ void LineMerger::add_text(Writer writer, Line& line, std::string_view text, Time
   }
   if (line.waiting.empty()) {
     line.due = time + kPartialLineDelay;
-    with_text_waiting_.insert(writer);
+    with_text_waiting_.emplace(line.due, writer);
   }
   line.waiting += text;
   if (line.waiting.size() > kMostWaiting) show(writer, line);
@@ -73,24 +73,24 @@ void LineMerger::show(Writer writer, Line& line) {
   put(writer.descriptor, line.waiting);
   if (line.shown.size() < kLongestBar) line.shown += line.waiting.substr(0, kLongestBar);
   line.waiting.clear();
-  with_text_waiting_.erase(writer);
+  with_text_waiting_.erase({line.due, writer});
   open_ = writer;
   must_redraw_ = false;
 }
 
 Time LineMerger::flush(Time time) {
-  Time next = kNever;
-  for (const Writer writer : std::set(with_text_waiting_)) {
+  std::set<Writer> due;
+  for (const auto& [due_at, writer] : with_text_waiting_) {
+    if (due_at > time) break;
+    due.insert(writer);
+  }
+  for (const Writer writer : due) {
     Line& line = lines_[writer];
-    if (line.due > time) {
-      next = std::min(next, line.due);
-      continue;
-    }
     line.is_bar = line.is_bar || line.has_returned;
     show(writer, line);
   }
   emit_batch();
-  return next;
+  return with_text_waiting_.empty() ? kNever : with_text_waiting_.begin()->first;
 }
 
 void LineMerger::finish() {

@@ -56,9 +56,9 @@ class LineMerger {
   Tag tag_;
   Emit emit_;
   std::map<Writer, Line> lines_;
-  std::set<Writer> with_text_waiting_;
-  std::optional<Writer> open_;  // the writer whose line the cursor is on
-  bool must_redraw_ = false;    // the open line is a bar that has gone back to its start
+  std::set<std::pair<Time, Writer>> with_text_waiting_;  // by when it is due
+  std::optional<Writer> open_;                           // the writer whose line the cursor is on
+  bool must_redraw_ = false;  // the open line is a bar that has gone back to its start
   std::string batch_;
   int batch_descriptor_ = -1;
 };

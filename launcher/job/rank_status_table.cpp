@@ -59,6 +59,7 @@ void RankStatusTable::note_milestone(int rank, Milestone milestone, std::string_
 
 void RankStatusTable::note_exit(int rank, const RankExit& report) {
   RankStatus& entry = entries_[rank];
+  if (!entry.report) ++exit_count_;
   entry.report = report;
   note_leaving(entry);
   const int status = report.exit.status();
@@ -91,9 +92,9 @@ void RankStatusTable::note_failure(int rank) {
 }
 
 void RankStatusTable::note_watchdog_report(std::string_view ranks, bool is_of_silence) {
+  if (watchdog_report_ || first_failed_) return;
   const auto reported = parse_ranges(ranks, static_cast<int>(entries_.size()) - 1);
-  if (reported && !watchdog_report_ && !first_failed_)
-    watchdog_report_ = {*reported, is_of_silence};
+  if (reported) watchdog_report_ = {*reported, is_of_silence};
 }
 
 bool RankStatusTable::is_in_watchdog_report(const RankStatus& entry) const {
@@ -141,7 +142,8 @@ std::optional<Failure> RankStatusTable::failure_of_first_rank() const {
 std::optional<Failure> RankStatusTable::failure_from_watchdog() const {
   const auto& [ranks, is_of_silence] = *watchdog_report_;
   // The others may catch their errors and save, but a silent rank will never end by itself.
-  const bool is_last = is_of_silence && std::ranges::all_of(entries_, [&](const RankStatus& entry) {
+  const bool is_last = is_of_silence && exit_count_ + ranks.size() >= entries_.size() &&
+                       std::ranges::all_of(entries_, [&](const RankStatus& entry) {
                          return entry.report || is_in_watchdog_report(entry);
                        });
   const std::optional<Failure> reporter = failure_of_first_rank();
@@ -164,11 +166,6 @@ bool RankStatusTable::is_cause_pending() const {
            if (watchdog_report_) return !is_in_watchdog_report(entry);
            return entry.had_pending_operations || entry.precedes(entries_[*first_failed_]);
          });
-}
-
-bool RankStatusTable::have_all_exited() const {
-  return std::ranges::all_of(entries_,
-                             [](const RankStatus& entry) { return entry.report.has_value(); });
 }
 
 std::vector<int> RankStatusTable::lost_ranks() const {

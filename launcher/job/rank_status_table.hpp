@@ -44,7 +44,7 @@ class RankStatusTable {
   /// Whether the ranks are leaving because the hosts have changed.
   [[nodiscard]] bool is_restarting() const { return is_restarting_; }
   [[nodiscard]] bool is_preempted() const { return is_preempted_; }
-  [[nodiscard]] bool have_all_exited() const;
+  [[nodiscard]] bool have_all_exited() const { return exit_count_ == entries_.size(); }
   /// The ranks whose exit was never reported.
   [[nodiscard]] std::vector<int> lost_ranks() const;
 
@@ -102,6 +102,7 @@ class RankStatusTable {
 
   std::vector<RankStatus> entries_;
   int leave_count_ = 0;
+  std::size_t exit_count_ = 0;
   int in_init_ = 0;
   std::optional<int> first_failed_;
   std::optional<int> exited_without_init_;  // the first rank to exit with 0 without calling init()
