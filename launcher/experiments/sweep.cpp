@@ -74,12 +74,11 @@ HostShares lay_out_workers(Options options, std::size_t trials) {
       std::ranges::any_of(surveyed, [](const Hardware& hardware) { return hardware.gpus > 0; });
   std::vector<int> room;
   const ThisHost this_host(current_environment());
+  std::map<std::string, std::optional<int>> slots_on;
+  for (const Host& host : named) slots_on.emplace(this_host.key_for(host.name), host.slots);
   for (std::size_t at = 0; at < shares.size(); ++at) {
-    const auto host = std::ranges::find_if(named, [&](const Host& one) {
-      return one.name == shares[at].host ||
-             (this_host.is(one.name) && this_host.is(shares[at].host));
-    });
-    const std::optional<int> given = host != named.end() && host->slots ? host->slots : usual;
+    const std::optional<int> slots = slots_on[this_host.key_for(shares[at].host)];
+    const std::optional<int> given = slots ? slots : usual;
     room.push_back(given ? *given
                    : has_gpus && surveyed[at].gpus == 0
                        ? 0

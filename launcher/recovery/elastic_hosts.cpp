@@ -168,12 +168,11 @@ void ElasticHosts::count_slots() {
   if (std::ranges::all_of(plain.hosts, [](const Host& host) { return host.slots.has_value(); })) {
     return;
   }
-  const HostShares shares = counted_layout(plain);
+  std::map<std::string, int> ranks_on;
+  for (const HostShare& share : counted_layout(plain))
+    ranks_on.emplace(this_host_.key_for(share.host), share.ranks);
   for (const Host& host : plain.hosts) {
-    const auto share = std::ranges::find_if(shares, [&](const HostShare& one) {
-      return one.host == host.name || (this_host_.is(one.host) && this_host_.is(host.name));
-    });
-    counted_slots_[host.name] = share == shares.end() ? 0 : share->ranks;
+    counted_slots_[host.name] = ranks_on[this_host_.key_for(host.name)];
     usual_slots_ = std::max(usual_slots_, counted_slots_[host.name]);
   }
 }

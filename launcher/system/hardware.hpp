@@ -16,6 +16,10 @@ class ThisHost {
   explicit ThisHost(const Environment& environment);
 
   [[nodiscard]] bool is(std::string_view name) const;
+  /// The name to look a host up by, which is the same for all of this host's names.
+  [[nodiscard]] std::string key_for(const std::string& name) const {
+    return is(name) ? "localhost" : name;
+  }
 
  private:
   Words names_;
