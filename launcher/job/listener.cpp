@@ -21,6 +21,23 @@ bool is_secret(std::string_view given, std::string_view secret) {
   return difference == 0;
 }
 
+/// A client's connection to one of the listener's addresses, until it has been greeted.
+struct ConnectAttempt {
+  Connection connection;
+  bool has_knocked = false;
+
+  /// Call this when the socket is ready. Returns whether `greeting` has come. It closes the
+  /// connection if that has failed, or something else has come.
+  bool advance(std::string_view greeting) {
+    connection.read();
+    const std::optional<Message> first = connection.next(kLongestToken);
+    if (first && first->body == greeting) return true;
+    if (first || connection.has_ended()) connection = {};
+    if (!std::exchange(has_knocked, true)) connection.send(MessageKind::kKnock, {});
+    return false;
+  }
+};
+
 }  // namespace
 
 Listener::Listener(const Options& options, bool is_local, std::size_t expected)
@@ -57,15 +74,16 @@ void Listener::accept_clients() {
 void Listener::read_from(Client& client, const Admit& admit) {
   Connection& connection = client.connection;
   connection.read();
-  if (!client.knows_secret) {
-    const std::optional<Message> first = connection.next(kLongestToken);
-    if (!first) return;
-    client.knows_secret = is_secret(first->body, connect_info_.secret);
+  while (!client.knows_secret && connection.is_open()) {
+    const std::optional<Message> message = connection.next(kLongestToken);
+    if (!message) return;
+    if (message->kind == MessageKind::kKnock) continue;
+    client.knows_secret = is_secret(message->body, connect_info_.secret);
     if (!client.knows_secret) connection = {};
   }
-  if (const std::optional<Message> second = connection.next()) {
+  if (const std::optional<Message> hello = connection.next()) {
     if (expected_ > 0) --expected_;
-    admit(std::exchange(connection, {}), Hello::decode(second->body));
+    admit(std::exchange(connection, {}), Hello::decode(hello->body));
   }
 }
 
@@ -74,26 +92,24 @@ Connection connect_to_launcher(const ConnectInfo& connect_info) {
   // An address on a network that this host is not on may never answer, so the attempts overlap.
   constexpr auto kHeadStart = 200ms;
   const Time deadline = now() + 30s;
-  std::list<Connection> attempts;
+  std::list<ConnectAttempt> attempts;
   Connection greeted;
   auto address = connect_info.addresses.begin();
   for (Time next = now(); !greeted.is_open() && now() < deadline;) {
-    attempts.remove_if([](const Connection& one) { return !one.is_open() || one.has_ended(); });
+    attempts.remove_if([](const ConnectAttempt& one) { return !one.connection.is_open(); });
     const bool has_more = address != connect_info.addresses.end();
     if (has_more && (attempts.empty() || now() >= next)) {
-      attempts.emplace_back(start_connecting(*address++, connect_info.port));
+      attempts.push_back({Connection(start_connecting(*address++, connect_info.port))});
       next = now() + kHeadStart;
       continue;
     }
     if (attempts.empty()) break;
     Poll poll;
-    for (Connection& attempt : attempts) {
-      poll.on(attempt.socket().get(), [&] {
-        attempt.read();
-        const std::optional<Message> first = attempt.next(kLongestToken);
-        if (first && first->body == connect_info.greeting) greeted = std::move(attempt);
-        if (first) attempt = {};
-      });
+    for (ConnectAttempt& attempt : attempts) {
+      const auto advance = [&] {
+        if (attempt.advance(connect_info.greeting)) greeted = std::move(attempt.connection);
+      };
+      poll.on(attempt.connection.socket().get(), advance, attempt.has_knocked ? POLLIN : POLLOUT);
     }
     poll.wait_until(has_more ? next : deadline);
   }

@@ -1,6 +1,7 @@
 // What `roundel run` and the supervisor of each rank say to each other, over one TCP connection:
 //
 //   launcher                supervisor
+//                    <-     kKnock
 //   kGreeting        ->                        proves who it is, before the secret is sent
 //                    <-     kSecret, kHello
 //   kStart           ->                        once every rank has said hello
@@ -25,6 +26,9 @@ namespace roundel::launcher {
 
 /// The first byte of a message.
 enum class MessageKind : char {
+  // If a backlog overflows, the kernel may forget a connection that the client takes to be made.
+  // TCP then repairs it only if the client has something to send again.
+  kKnock = 'C',
   kGreeting = 'G',
   kSecret = 'P',
   kHello = 'H',

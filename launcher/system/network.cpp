@@ -19,6 +19,8 @@ namespace roundel::launcher {
 namespace {
 
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+/// The kernel lowers this to net.core.somaxconn, which a site may have raised above SOMAXCONN.
+constexpr int kLongestBacklog = 65535;
 
 sockaddr* generic(sockaddr_in& endpoint) { return reinterpret_cast<sockaddr*>(&endpoint); }
 
@@ -91,7 +93,7 @@ Descriptor listen_on(bool is_loopback_only, int port) {
   if (port != 0) set_option(listener, SOL_SOCKET, SO_REUSEADDR);
   sockaddr_in endpoint = endpoint_at(is_loopback_only ? kLoopback : "0.0.0.0", port);
   if (bind(listener.get(), generic(endpoint), sizeof endpoint) != 0 ||
-      listen(listener.get(), SOMAXCONN) != 0) {
+      listen(listener.get(), kLongestBacklog) != 0) {
     throw LaunchError(fmt::format("cannot listen on port {}: {}", port, error_text(errno)));
   }
   return listener;

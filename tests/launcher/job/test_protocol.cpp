@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <future>
 #include <numeric>
 
 #include "launcher/job/listener.hpp"
@@ -166,6 +167,25 @@ TEST_CASE("the listener drops a client that sends bad messages with no secret, a
   CHECK(ranks_admitted_by(listener) == std::vector{0});
   clients.pop_back();
   for (Connection& client : clients) CHECK(is_closed_by_peer(client));
+}
+
+TEST_CASE("a client knocks before it is greeted, and keeps the secret from another listener") {
+  const Descriptor impostor = listen_on(true, 0);
+  const ConnectInfo connect_info{"greeting", "secret", port_of(impostor), {kLoopback}};
+  std::future<Connection> client =
+      std::async(std::launch::async, connect_to_launcher, connect_info);
+  const auto wait_for = [](const Descriptor& socket) {
+    pollfd readable{socket.get(), POLLIN, 0};
+    REQUIRE(poll(&readable, 1, 10'000) == 1);
+  };
+  wait_for(impostor);
+  Connection accepted(accept_from(impostor));
+  wait_for(accepted.socket());
+  accepted.send(MessageKind::kGreeting, "another greeting");
+  CHECK_THROWS_AS(client.get(), LaunchError);
+  CHECK(is_closed_by_peer(accepted));
+  CHECK(accepted.next().value_or(Message{MessageKind::kExit, {}}).kind == MessageKind::kKnock);
+  CHECK(!accepted.next());
 }
 
 TEST_CASE("the rendezvous refuses a rank that is not in the plan") {
