@@ -1,7 +1,6 @@
 #include "launcher/runner.hpp"
 
 #include <fmt/format.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 
@@ -59,17 +58,6 @@ std::string describe_plan(const MpiLauncher& mpi_launcher, const Options& option
 /// The start timeout of an elastic job. A host may be down, and the MPI launcher may then wait for
 /// ever.
 constexpr int kElasticStartSeconds = 120;
-
-void make_room_for_descriptors(rlim_t wanted) {
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  if (wanted > limit.rlim_max) {
-    throw LaunchError(fmt::format("this job needs {} open files, and `ulimit -Hn` is {}", wanted,
-                                  limit.rlim_max));
-  }
-  limit.rlim_cur = std::max(limit.rlim_cur, wanted);
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
 
 }  // namespace
 
@@ -247,11 +235,13 @@ Outcome Runner::launch(const Options& options, const HostShares& shares, const c
   const Command command = plan(options, shares, subcommand, path);
   if (options.verbose)
     write_all(STDERR_FILENO, describe_plan(mpi_launcher_, options, shares, command, path));
-  make_room_for_descriptors(count_ranks(shares) * (options.output_folder.empty() ? 1 : 3) + 64);
+  const auto ranks = static_cast<std::size_t>(count_ranks(shares));
+  const auto budget = DescriptorBudget::claim(ranks, !options.output_folder.empty(),
+                                              hook != nullptr ? hook->descriptors_needed() : 0);
   std::optional<ScratchFile> file;
   if (!command.file.empty()) file.emplace(path, command.file);
 
-  Listener listener(options, is_local(shares), count_ranks(shares));
+  Listener listener(options, is_local(shares), ranks, budget.clients);
   Environment environment = environment_;
   environment[ConnectInfo::kVariable] = listener.connect_info().text();
   for (const std::string& name : command.unset) environment.erase(name);
@@ -267,7 +257,7 @@ Outcome Runner::launch(const Options& options, const HostShares& shares, const c
                     .value_or(number_in(environment_, "HOROVOD_START_TIMEOUT").value_or(0));
   if (timeout == 0 && options.is_elastic()) timeout = kElasticStartSeconds;
   return run_job({options, shares, mpi_launcher_.name(), command.arguments, std::move(environment),
-                  std::move(start), timeout, hook},
+                  std::move(start), budget, timeout, hook},
                  std::move(listener));
 }
 

@@ -124,7 +124,7 @@ Outcome run_trials(const Options& options, SweepState& state, std::vector<TrialR
     return {};
   }
   job = with_hosts(job, shares);
-  TrialQueue queue(options, Runner(job).stays_on_this_host(), state, entries);
+  TrialQueue queue(options, Runner(job).stays_on_this_host(), count_ranks(shares), state, entries);
   job.variables[kQueueVariable] = queue.connect_info().text();
   job.variables[kTrialRanksVariable] = std::to_string(options.experiments.ranks_per_trial);
   return Runner(job).run(&queue);

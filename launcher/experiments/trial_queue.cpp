@@ -67,12 +67,13 @@ Words command_of(const TrialRecord& entry, Options::LauncherChoice choice) {
   return command;
 }
 
-TrialQueue::TrialQueue(const Options& options, bool is_local, SweepState& state,
-                       std::vector<TrialRecord>& entries)
+TrialQueue::TrialQueue(const Options& options, bool is_local, std::size_t workers,
+                       SweepState& state, std::vector<TrialRecord>& entries)
     : options_(&options),
       state_(&state),
       environment_(job_environment(current_environment(), options)),
-      listener_(with_next_port(options), is_local),
+      most_workers_(workers),
+      listener_(with_next_port(options), is_local, workers, Listener::room_for(workers)),
       admit_([this](Connection connection, const Hello& hello) {
         workers_.push_back({std::move(connection), hello.host});
       }),
@@ -84,10 +85,11 @@ TrialQueue::TrialQueue(const Options& options, bool is_local, SweepState& state,
 }
 
 Time TrialQueue::watch(Poll& poll) {
-  listener_.watch(poll, admit_);
+  const Time watch_at = listener_.watch(poll, admit_);
   for (WorkerHandle& worker : workers_)
     poll.on(worker.connection.socket().get(), [this, &worker] { read_from(worker); });
-  return waiting_.empty() || running_ == workers_.size() ? kNever : next_start_;
+  return waiting_.empty() || running_ == workers_.size() ? watch_at
+                                                         : std::min(watch_at, next_start_);
 }
 
 Words TrialQueue::update() {

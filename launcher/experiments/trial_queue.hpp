@@ -25,7 +25,7 @@ class TrialQueue final : public JobHook {
  public:
   /// Queues the trials that have no result, and fills in the result of each as it ends. Throws
   /// LaunchError.
-  TrialQueue(const Options& options, bool is_local, SweepState& state,
+  TrialQueue(const Options& options, bool is_local, std::size_t workers, SweepState& state,
              std::vector<TrialRecord>& entries);
 
   [[nodiscard]] const ConnectInfo& connect_info() const { return listener_.connect_info(); }
@@ -33,6 +33,10 @@ class TrialQueue final : public JobHook {
   Time watch(Poll& poll) override;
   Words update() override;
   [[nodiscard]] bool have_hosts_changed() const override { return false; }
+  /// A connection and a log for each worker.
+  [[nodiscard]] std::size_t descriptors_needed() const override {
+    return Listener::room_for(most_workers_) + most_workers_;
+  }
 
  private:
   /// One run of a trial, while it lasts.
@@ -68,6 +72,7 @@ class TrialQueue final : public JobHook {
   const Options* options_;
   SweepState* state_;
   Environment environment_;
+  std::size_t most_workers_;
   Listener listener_;
   Listener::Admit admit_;
   std::list<WorkerHandle> workers_;

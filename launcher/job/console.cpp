@@ -1,6 +1,5 @@
 #include "launcher/job/console.hpp"
 
-#include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
@@ -9,11 +8,9 @@
 #include <climits>
 #include <csignal>
 #include <ctime>
-#include <filesystem>
 #include <utility>
 
 #include "common/text.hpp"
-#include "launcher/errors.hpp"
 
 namespace roundel::launcher {
 namespace {
@@ -50,7 +47,7 @@ void say(std::string_view message) {
   write_all(STDERR_FILENO, fmt::format("{}{}\n", kOwnTag, message));
 }
 
-Console::Console(const Options& options, int ranks)
+Console::Console(const Options& options, int ranks, std::size_t most_open_files)
     : has_tags_(options.tags_output),
       has_timestamps_(options.timestamps),
       rank_width_(std::to_string(ranks - 1).size()) {
@@ -60,22 +57,7 @@ Console::Console(const Options& options, int ranks)
         [this](int target, std::string_view text) { emit(target, text); });
     if (do_streams_share_a_file()) break;
   }
-  if (options.output_folder.empty()) return;
-  open_files(options.output_folder, ranks, options.is_restart ? O_APPEND : O_TRUNC);
-}
-
-void Console::open_files(const std::string& folder, int ranks, int mode) {
-  for (int rank = 0; rank < ranks; ++rank) {
-    const auto own = std::filesystem::path(folder) / fmt::format("rank.{:0{}}", rank, rank_width_);
-    std::error_code failure;
-    create_directories(own, failure);
-    for (const char* name : {"stdout", "stderr"}) {
-      files_.emplace_back(open((own / name).c_str(), O_WRONLY | O_CREAT | mode | O_CLOEXEC, 0666));
-      if (files_.back().is_open()) continue;
-      throw BadInput(fmt::format("--output-filename: cannot write {}: {}", (own / name).native(),
-                                 failure ? failure.message() : error_text(errno)));
-    }
-  }
+  if (!options.output_folder.empty()) files_.emplace(options, ranks, most_open_files);
 }
 
 std::string Console::tag(int rank) const {
@@ -88,9 +70,9 @@ std::string Console::tag(int rank) const {
 void Console::write(int rank, int descriptor, std::string_view text) {
   const bool is_output = descriptor == STDOUT_FILENO;
   (is_output ? mergers_.front() : mergers_.back()).write({rank, descriptor}, text, now());
-  if (rank >= 0 && !files_.empty()) {
-    emit(files_[2 * static_cast<std::size_t>(rank) + (is_output ? 0 : 1)].get(), text);
-  }
+  if (rank < 0 || !files_) return;
+  if (!files_->with_file(rank, descriptor, [&](int file) { emit(file, text); }))
+    note_failed_write();
 }
 
 bool Console::wait_until_writable(int descriptor) {

@@ -3,6 +3,7 @@
 
 #include "launcher/input/options.hpp"
 #include "launcher/job/line_merger.hpp"
+#include "launcher/job/output_files.hpp"
 
 namespace roundel::launcher {
 
@@ -16,7 +17,7 @@ class Console {
   static constexpr int kMpiLauncher = -1;  // in place of a rank
 
   /// Throws BadInput if the files for the ranks cannot be made.
-  Console(const Options& options, int ranks);
+  Console(const Options& options, int ranks, std::size_t most_open_files);
 
   /// Writes what a rank has printed. `descriptor` is STDOUT_FILENO or STDERR_FILENO.
   void write(int rank, int descriptor, std::string_view text);
@@ -38,7 +39,6 @@ class Console {
   static constexpr int kLauncher = -2;
 
   [[nodiscard]] std::string tag(int rank) const;
-  void open_files(const std::string& folder, int ranks, int mode);
   bool wait_until_writable(int descriptor);
   void emit(int descriptor, std::string_view text);
   void note_failed_write();
@@ -47,7 +47,7 @@ class Console {
   bool has_timestamps_;
   std::size_t rank_width_;
   std::vector<LineMerger> mergers_;  // stdout's and then stderr's, or one if they share a file
-  std::vector<Descriptor> files_;    // two for each rank
+  std::optional<OutputFiles> files_;
   std::set<int> stalled_;
   bool drops_slow_output_ = false;
   bool has_lost_reader_ = false;

@@ -41,9 +41,9 @@ class Job {
       : launch_(std::move(launch)),
         size_(count_ranks(launch_.shares)),
         listener_(std::move(listener)),
-        console_(launch_.options, size_),
+        console_(launch_.options, size_, launch_.budget.output_files),
         status_table_(launch_.shares),
-        rendezvous_(size_),
+        rendezvous_(size_, launch_.budget.connections),
         stderr_tail_(size_),
         mpi_launcher_(launch_.mpi_launcher_arguments, launch_.mpi_launcher_environment,
                       !launch_.start.command.empty(), console_) {
@@ -110,8 +110,8 @@ class Job {
     seconds warning_delay = kStartWarningDelay;
     while (!rendezvous_.is_complete() && !is_ending_) {
       Poll poll;
-      listener_->watch(poll, admit);
-      wait(poll, std::min(limit, begun + warning_delay));
+      const Time watch_at = listener_->watch(poll, admit);
+      wait(poll, std::min({limit, begun + warning_delay, watch_at}));
       if (rendezvous_.is_complete() || is_ending_) break;
       if (const std::optional<Exit>& exit = mpi_launcher_.exit()) {
         fail_launch(fmt::format("{} ended with status {} before it had started {}{}",
@@ -147,12 +147,10 @@ class Job {
     job_end_.has_started = true;
     if (launch_.options.variables.contains("ROUNDEL_REPORT"))
       report_due_ = now() + kReportWarningDelay;
+    const Receive receive = [this](int rank, const Message& message) { on_message(rank, message); };
     while (finished_ < size_ && now() < abandon_at_) {
       Poll poll;
-      for (int rank = 0; rank < size_; ++rank) {
-        if (rendezvous_.connections[rank].has_ended()) continue;
-        poll.on(rendezvous_.connections[rank].socket().get(), [this, rank] { read_from(rank); });
-      }
+      rendezvous_.watch(poll, receive);
       const Time update_at = launch_.hook != nullptr ? launch_.hook->watch(poll) : kNever;
       wait(poll,
            std::min({terminate_at_, kill_at_, abandon_at_, warn_at_, report_due_, update_at}));
@@ -164,36 +162,33 @@ class Job {
     if (finished_ < size_) job_end_.hints.push_back(status_table_.describe_still_connected());
   }
 
-  void read_from(int rank) {
-    Connection& connection = rendezvous_.connections[rank];
-    connection.read();
-    while (const std::optional<Message> message = connection.next()) {
-      switch (message->kind) {
-        case MessageKind::kOutput: console_.write(rank, STDOUT_FILENO, message->body); break;
-        case MessageKind::kErrors:
-          console_.write(rank, STDERR_FILENO, message->body);
-          stderr_tail_.append(rank, message->body, now());
-          break;
-        case MessageKind::kMilestone:
-          status_table_.note_milestone(rank, static_cast<Milestone>(message->body[0]),
-                                       message->body.substr(1));
-          break;
-        case MessageKind::kNote: console_.note(status_table_.named(rank, message->body)); break;
-        case MessageKind::kExit: {
-          const RankExit report = RankExit::decode(message->body);
-          status_table_.note_exit(rank, report);
-          stderr_tail_.note_exit(rank, report.exit, now());
-          break;
-        }
-        default: break;
+  void on_message(int rank, const Message& message) {
+    switch (message.kind) {
+      case MessageKind::kOutput: console_.write(rank, STDOUT_FILENO, message.body); break;
+      case MessageKind::kErrors:
+        console_.write(rank, STDERR_FILENO, message.body);
+        stderr_tail_.append(rank, message.body, now());
+        break;
+      case MessageKind::kMilestone:
+        status_table_.note_milestone(rank, static_cast<Milestone>(message.body[0]),
+                                     message.body.substr(1));
+        break;
+      case MessageKind::kNote: console_.note(status_table_.named(rank, message.body)); break;
+      case MessageKind::kExit: {
+        const RankExit report = RankExit::decode(message.body);
+        status_table_.note_exit(rank, report);
+        stderr_tail_.note_exit(rank, report.exit, now());
+        break;
       }
+      case MessageKind::kDisconnected:
+        status_table_.note_disconnected(rank);
+        ++finished_;
+        break;
+      default: break;
     }
-    // The wait starts again with each read, so that the time which a slow reader takes over the
+    // The wait starts again with each message, so that the time which a slow reader takes over the
     // last output does not count, nor that for which a supervisor sends kWaiting.
     if (abandon_at_ != kNever) abandon_at_ = std::max(abandon_at_, now() + kWaitAfterSignal);
-    if (!connection.has_ended()) return;
-    status_table_.note_disconnected(rank);
-    ++finished_;
   }
 
   void run_hook(JobHook& hook) {
@@ -333,7 +328,7 @@ class Job {
   }
 
   void wait_for_mpi_launcher() {
-    rendezvous_.connections.clear();
+    rendezvous_.disconnect();
     Time deadline = job_end_.has_started ? now() + kWaitForLauncherExit : now();
     for (int signal = SIGTERM; !mpi_launcher_.exit();) {
       if (is_ending_) deadline = std::min(deadline, now() + kWaitAfterSignal);

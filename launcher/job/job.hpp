@@ -1,6 +1,7 @@
 // One launch, from starting the MPI launcher to the end of the last rank.
 #pragma once
 
+#include "launcher/job/descriptor_budget.hpp"
 #include "launcher/job/listener.hpp"
 #include "launcher/job/rank_status_table.hpp"
 
@@ -18,6 +19,8 @@ class JobHook {
   virtual Words update() = 0;
   /// Whether the job would be laid out differently if it started now.
   [[nodiscard]] virtual bool have_hosts_changed() const = 0;
+  /// How many descriptors it will hold, if that grows with the job.
+  [[nodiscard]] virtual std::size_t descriptors_needed() const { return 0; }
 };
 
 /// The arguments of run_job(). It borrows its references for the length of that call.
@@ -29,6 +32,7 @@ struct Launch {
   Environment mpi_launcher_environment;
   /// The kStart message, less what is known only once the supervisors have connected.
   Start start;
+  DescriptorBudget budget;
   int start_timeout = 0;  // in seconds; 0 is none
   JobHook* hook = nullptr;
 };

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "launcher/errors.hpp"
@@ -12,6 +13,9 @@ namespace roundel::launcher {
 namespace {
 
 constexpr std::size_t kLongestToken = 64;
+/// How long a client may keep another from being accepted. A supervisor needs one round trip, but
+/// its host may be busy. This is less than the time for which the other waits to be greeted.
+constexpr std::chrono::seconds kTimeToAuthenticate{20};
 
 /// Compares in constant time, so that the timing does not show where the two differ.
 bool is_secret(std::string_view given, std::string_view secret) {
@@ -40,13 +44,14 @@ struct ConnectAttempt {
 
 }  // namespace
 
-Listener::Listener(const Options& options, bool is_local, std::size_t expected)
+Listener::Listener(const Options& options, bool is_local, std::size_t expected, std::size_t room)
     : socket_(listen_on(is_local, is_local ? 0 : options.control_port)),
       connect_info_{random_token(), random_token(), port_of(socket_),
                     is_local ? Words{kLoopback} : own_addresses(options.interfaces)},
-      expected_(expected) {}
+      expected_(expected),
+      room_(room) {}
 
-void Listener::watch(Poll& poll, const Admit& admit) {
+Time Listener::watch(Poll& poll, const Admit& admit) {
   clients_.remove_if([](const Client& client) {
     return !client.connection.is_open() || client.connection.has_ended();
   });
@@ -55,12 +60,19 @@ void Listener::watch(Poll& poll, const Admit& admit) {
     poll.on(client.connection.socket().get(),
             [this, &client, &admit] { read_from(client, admit); });
   }
+  if (clients_.size() >= room_) {
+    const Time expiry = clients_.front().accepted_at + kTimeToAuthenticate;
+    if (now() < expiry) return expiry;
+  }
   poll.on(socket_.get(), [this] { accept_clients(); });
+  return kNever;
 }
 
 void Listener::accept_clients() {
+  // With no room, this is called only once the oldest has had its time, and has just been read.
+  if (clients_.size() >= room_) clients_.pop_front();
   // A flood is taken in one at a time, so that our own clients are read before they are the oldest.
-  while (clients_.size() <= expected_ + kMostStrangers) {
+  while (clients_.size() < std::min(room_, room_for(expected_))) {
     Descriptor socket = accept_from(socket_);
     if (!socket.is_open()) {
       if (errno == EMFILE && !clients_.empty()) clients_.front().connection = {};

@@ -18,18 +18,25 @@ class Listener {
   /// How many connections may wait beside those that are expected. Beyond that, the oldest goes.
   static constexpr std::size_t kMostStrangers = 32;
 
+  /// The most connections that it has a use for at once, if `expected` clients are to come.
+  static constexpr std::size_t room_for(std::size_t expected) {
+    return expected + kMostStrangers + 1;
+  }
+
   /// For a job on this host alone it listens on loopback only. At most `expected` clients are to
-  /// come.
-  Listener(const Options& options, bool is_local, std::size_t expected = 4096);
+  /// come. While it holds `room` connections, further ones wait in the kernel's backlog.
+  Listener(const Options& options, bool is_local, std::size_t expected, std::size_t room);
 
   [[nodiscard]] const ConnectInfo& connect_info() const { return connect_info_; }
-  /// Adds the sockets to `poll`. `admit` must outlive the call of poll.wait_until().
-  void watch(Poll& poll, const Admit& admit);
+  /// Adds the sockets to `poll`. `admit` must outlive the call of poll.wait_until(). Returns the
+  /// latest time at which to call this again.
+  Time watch(Poll& poll, const Admit& admit);
 
  private:
   /// A connection that has not yet been admitted.
   struct Client {
     Connection connection;
+    Time accepted_at = now();
     bool knows_secret = false;
   };
 
@@ -38,7 +45,8 @@ class Listener {
 
   Descriptor socket_;
   ConnectInfo connect_info_;
-  std::size_t expected_;       // and not yet admitted
+  std::size_t expected_;  // and not yet admitted
+  std::size_t room_;
   std::list<Client> clients_;  // oldest first
 };
 

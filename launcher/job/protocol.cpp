@@ -200,12 +200,16 @@ RankExit RankExit::decode(std::string_view body) {
   });
 }
 
-void Connection::send(MessageKind kind, std::string_view body) const {
-  if (!is_open()) return;
+std::string framed(MessageKind kind, std::string_view body) {
   const std::uint32_t size = htonl(static_cast<std::uint32_t>(body.size()));
   std::string bytes(kHeaderSize, static_cast<char>(kind));
   std::memcpy(&bytes[1], &size, sizeof size);
-  write_all(socket_.get(), bytes.append(body));
+  bytes += body;
+  return bytes;
+}
+
+void Connection::send(MessageKind kind, std::string_view body) const {
+  if (is_open()) write_all(socket_.get(), framed(kind, body));
 }
 
 void Connection::end_sending() const { shutdown(socket_.get(), SHUT_WR); }

@@ -42,6 +42,7 @@ enum class MessageKind : char {
   kNote = 'T',     // a message for the user about the rank
   kWaiting = 'A',  // the supervisor is still giving the rank time
   kExit = 'X',
+  kDisconnected = 'D',  // stands for a supervisor's end of data, within the launcher and its relays
 };
 
 /// One framed message. A plain value.
@@ -49,6 +50,9 @@ struct Message {
   MessageKind kind;
   std::string body;
 };
+
+/// The bytes of a message: one for its kind, four for its size, and then its body.
+std::string framed(MessageKind kind, std::string_view body);
 
 /// What a client needs to reach the launcher's Listener and to authenticate. It travels in the
 /// environment, which other users cannot read. A plain value.
@@ -115,10 +119,11 @@ struct RankExit {
   static RankExit decode(std::string_view body);
 };
 
-/// Sends and receives messages on a socket. Each is framed by a byte for its kind and four for its
-/// size.
+/// Sends and receives messages on a socket.
 class Connection {
  public:
+  static constexpr std::size_t kLongestBody = 64 << 20;
+
   Connection() = default;
   explicit Connection(Descriptor socket) : socket_(std::move(socket)) {}
 
@@ -135,7 +140,7 @@ class Connection {
   void read();
   /// Takes the next whole message, if one has arrived. A body of over `most_bytes` ends the
   /// connection.
-  std::optional<Message> next(std::size_t most_bytes = 64 << 20);
+  std::optional<Message> next(std::size_t most_bytes = kLongestBody);
 
  private:
   Descriptor socket_;

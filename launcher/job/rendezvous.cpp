@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include "launcher/system/network.hpp"
-
 namespace roundel::launcher {
 
 std::string Rendezvous::admit(Connection connection, const Hello& hello) {
@@ -17,52 +15,76 @@ std::string Rendezvous::admit(Connection connection, const Hello& hello) {
         "a folder that they all share",
         hello.host);
   }
-  const auto size = std::ssize(connections);
-  if (hello.size != size || hello.rank < 0 || hello.rank >= size ||
-      connections[hello.rank].is_open()) {
+  const auto size = std::ssize(seats_);
+  if (hello.size != size || hello.rank < 0 || hello.rank >= size || seats_[hello.rank].is_taken) {
     return fmt::format(
         "a rank {} of {} has started, but the plan has ranks 0 to {}, once each; see --mpi-args "
         "and --binding-args",
         hello.rank, hello.size, size - 1);
   }
-  connections[hello.rank] = std::move(connection);
+  note_addresses(hello.rank, connection.socket());
+  own_.add(hello.rank, std::move(connection));
+  seats_[hello.rank].is_taken = true;
   hellos[hello.rank] = hello;
   ++connected_;
+  // The last few go to a relay too. Each socket of ours is read in turn, so their output would
+  // otherwise crowd out that of all the others.
+  const bool is_batch_whole = own_.by_rank().size() == most_connections_ || is_complete();
+  if (is_batch_whole && seats_.size() > most_connections_) start_relay();
   return {};
 }
 
-// An address of rank 0's host that a connection between hosts has just been seen to use.
-std::string Rendezvous::master_address() const {
-  for (const Connection& connection : connections) {
-    const std::string local = local_address(connection.socket());
-    const std::string peer = peer_address(connection.socket());
-    if (local != peer) return &connection == connections.data() ? peer : local;
-  }
-  return kLoopback;
+// MASTER_ADDR is an address of rank 0's host that a connection between hosts has been seen to use:
+// that of the lowest rank which has one.
+void Rendezvous::note_addresses(int rank, const Descriptor& socket) {
+  if (master_address_from_ && *master_address_from_ < rank) return;
+  const std::string local = local_address(socket);
+  const std::string peer = peer_address(socket);
+  if (local == peer) return;
+  master_address_ = rank == 0 ? peer : local;
+  master_address_from_ = rank;
+}
+
+void Rendezvous::start_relay() {
+  std::vector<int> ranks;
+  for (const auto& entry : own_.by_rank()) ranks.push_back(entry.first);
+  const Relay& relay = relays_.emplace_back(std::exchange(own_, {}));
+  for (const int rank : ranks) seats_[rank].relay = &relay;
 }
 
 void Rendezvous::start_ranks(Start start, const HostShares& shares) const {
-  start.variables.try_emplace("MASTER_ADDR", master_address());
+  start.variables.try_emplace("MASTER_ADDR", master_address_);
   start.variables.try_emplace("MASTER_PORT", std::to_string(hellos[0].free_port));
-  auto connection = connections.begin();
+  int rank = 0;
   for (const HostShare& share : shares) {
     start.allotted_cpus = share.allotted_cpus;
     start.variables["GROUP_RANK"] = std::to_string(&share - shares.data());  // as torchrun's
     const std::string body = start.encode();
-    for (const auto end = connection + share.ranks; connection != end; ++connection) {
-      connection->send(MessageKind::kStart, body);
+    for (const int end = rank + share.ranks; rank < end; ++rank) {
+      const Relay* relay = seats_[rank].relay;
+      relay != nullptr ? relay->send(rank, MessageKind::kStart, body)
+                       : own_.send(rank, MessageKind::kStart, body);
     }
   }
 }
 
 void Rendezvous::send_to_all(MessageKind kind, std::string_view body) const {
-  for (const Connection& connection : connections) {
-    if (!connection.has_ended()) connection.send(kind, body);
-  }
+  own_.send_to_all(kind, body);
+  for (const Relay& relay : relays_) relay.send_to_all(kind, body);
 }
 
 void Rendezvous::signal_ranks(int number) const {
   send_to_all(MessageKind::kSignal, std::string(1, static_cast<char>(number)));
+}
+
+void Rendezvous::watch(Poll& poll, const Receive& receive) {
+  own_.watch(poll, receive);
+  for (Relay& relay : relays_) relay.watch(poll, receive);
+}
+
+void Rendezvous::disconnect() {
+  own_ = {};
+  relays_.clear();
 }
 
 }  // namespace roundel::launcher

@@ -7,6 +7,7 @@
 #include <future>
 #include <numeric>
 
+#include "launcher/job/descriptor_budget.hpp"
 #include "launcher/job/listener.hpp"
 #include "launcher/job/rendezvous.hpp"
 #include "launcher/system/network.hpp"
@@ -120,7 +121,7 @@ TEST_CASE("a body that is cut short, mistyped, deeply nested or oversized is ref
 }
 
 TEST_CASE("the listener admits only a client that knows the secret") {
-  Listener listener({}, true);
+  Listener listener({}, true, 8, Listener::room_for(8));
   std::vector<Connection> clients;
   for (const std::string& secret : {listener.connect_info().greeting, std::string(),
                                     std::string(9999, 'x'), listener.connect_info().secret}) {
@@ -134,7 +135,7 @@ TEST_CASE("the listener admits only a client that knows the secret") {
 }
 
 TEST_CASE("the listener keeps few idle connections, and they do not keep a supervisor out") {
-  Listener listener({}, true, 1);
+  Listener listener({}, true, 1, Listener::room_for(1));
   std::list<Connection> clients;
   for (int count = 0; count < 100; ++count) {
     clients.emplace_back(start_connecting(kLoopback, listener.connect_info().port));
@@ -151,7 +152,7 @@ TEST_CASE("the listener keeps few idle connections, and they do not keep a super
 }
 
 TEST_CASE("the listener drops a client that sends bad messages with no secret, and carries on") {
-  Listener listener({}, true);
+  Listener listener({}, true, 8, Listener::room_for(8));
   std::vector<Connection> clients;
   const auto new_client = [&]() -> Connection& {
     return clients.emplace_back(start_connecting(kLoopback, listener.connect_info().port));
@@ -167,6 +168,30 @@ TEST_CASE("the listener drops a client that sends bad messages with no secret, a
   CHECK(ranks_admitted_by(listener) == std::vector{0});
   clients.pop_back();
   for (Connection& client : clients) CHECK(is_closed_by_peer(client));
+}
+
+TEST_CASE("the listener leaves the clients that it has no room for waiting, and drops none") {
+  Listener listener({}, true, 10, 2);
+  std::vector<Connection> clients;
+  for (int rank = 0; rank < 10; ++rank) {
+    clients.emplace_back(start_connecting(kLoopback, listener.connect_info().port));
+    clients.back().send(MessageKind::kKnock, {});
+  }
+  const Listener::Admit admit = [](const Connection& /*connection*/, const Hello& /*hello*/) {};
+  for (bool is_busy = true; is_busy;) {
+    Poll poll;
+    listener.watch(poll, admit);
+    is_busy = poll.wait_until(now() + std::chrono::milliseconds(50));
+  }
+  int greeted = 0;
+  for (int rank = 0; rank < 10; ++rank) {
+    clients[rank].read();
+    greeted += clients[rank].next() ? 1 : 0;
+    clients[rank].send(MessageKind::kSecret, listener.connect_info().secret);
+    clients[rank].send(MessageKind::kHello, Hello{"", rank, 10, "", 0, {}}.encode());
+  }
+  CHECK(greeted == 2);
+  CHECK(ranks_admitted_by(listener) == std::vector{0, 1, 2, 3, 4, 5, 6, 7, 8, 9});
 }
 
 TEST_CASE("a client knocks before it is greeted, and keeps the secret from another listener") {
@@ -188,8 +213,24 @@ TEST_CASE("a client knocks before it is greeted, and keeps the secret from anoth
   CHECK(!accepted.next());
 }
 
+TEST_CASE("a budget stays within the descriptors, and gives a small job no relay") {
+  for (const std::size_t available : {40, 1000, 4000, 100'000}) {
+    for (const std::size_t ranks : {1, 20, 200, 512, 513, 27'600, 1'000'000}) {
+      const std::optional<DescriptorBudget> budget = DescriptorBudget::divide(available, ranks);
+      CHECK(budget.has_value() ==
+            (ranks <= 200 || (available >= 1000 && ranks <= 27'600) || available == 100'000));
+      if (!budget) continue;
+      const std::size_t relays =
+          ranks == budget->connections ? 0 : (ranks - 1) / budget->connections + 1;
+      CHECK((relays == 0) == (ranks <= 512 && ranks <= available / 2));
+      CHECK(budget->clients > 0);
+      CHECK(budget->connections + relays + budget->clients + budget->output_files == available);
+    }
+  }
+}
+
 TEST_CASE("the rendezvous refuses a rank that is not in the plan") {
-  Rendezvous rendezvous(2);
+  Rendezvous rendezvous(2, 2);
   for (const int rank : {-1, 2}) {
     CHECK(rendezvous.admit({}, {ROUNDEL_VERSION, rank, 2, "a", 0, {}}).starts_with("a rank "));
   }
