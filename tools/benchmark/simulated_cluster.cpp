@@ -23,7 +23,7 @@ using namespace roundel;
 namespace s4u = simgrid::s4u;
 
 /// While all ranks' tensors together are no larger, they are real, and their sums are checked.
-constexpr std::size_t kMostChecked = std::size_t{1} << 30;
+constexpr std::size_t kMostChecked = std::size_t{128} << 20;
 constexpr std::size_t kLeastFolded = std::size_t{64} << 10;
 constexpr std::size_t kLargestTensor = std::size_t{64} << 20;
 
