@@ -52,6 +52,7 @@ unit_tests = executable(
   'ops/test_task.cpp',
   'runtime/api/test_persistent.cpp',
   'runtime/api/test_runtime.cpp',
+  'runtime/base/test_rank_set.cpp',
   'runtime/doctor/test_doctor.cpp',
   'runtime/execution/test_fusion.cpp',
   'runtime/execution/test_join.cpp',

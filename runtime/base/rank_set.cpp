@@ -3,6 +3,17 @@
 #include <algorithm>
 
 namespace roundel {
+namespace {
+
+constexpr std::size_t kMostRunsDescribed = 32;
+
+/// The first of the runs from `first` to `last` that has `rank` or a higher one.
+template <typename Iterator>
+Iterator run_reaching(Iterator first, Iterator last, int rank) {
+  return std::partition_point(first, last, [rank](const auto& run) { return run.end <= rank; });
+}
+
+}  // namespace
 
 RankSet RankSet::of(const std::vector<int>& ranks) {
   RankSet set;
@@ -15,17 +26,22 @@ RankSet RankSet::of(const std::vector<int>& ranks) {
 
 void RankSet::merge(const RankSet& other) {
   if (other.empty()) return;
-  std::vector<Run> all(runs_.size() + other.runs_.size());
-  std::merge(runs_.begin(), runs_.end(), other.runs_.begin(), other.runs_.end(), all.begin(),
+  // Only the runs that touch the span of `other` can change.
+  const auto first = run_reaching(runs_.begin(), runs_.end(), other.lowest() - 1);
+  const auto last = std::partition_point(
+      first, runs_.end(), [&](const Run& run) { return run.begin <= other.highest() + 1; });
+  std::vector<Run> all(static_cast<std::size_t>(last - first) + other.runs_.size());
+  std::merge(first, last, other.runs_.begin(), other.runs_.end(), all.begin(),
              [](const Run& left, const Run& right) { return left.begin < right.begin; });
-  runs_.clear();
+  auto joined = all.begin();
   for (const Run& run : all) {
-    if (!runs_.empty() && run.begin <= runs_.back().end) {
-      runs_.back().end = std::max(runs_.back().end, run.end);
+    if (run.begin <= joined->end) {
+      joined->end = std::max(joined->end, run.end);
     } else {
-      runs_.push_back(run);
+      *++joined = run;
     }
   }
+  runs_.insert(runs_.erase(first, last), all.begin(), joined + 1);
 }
 
 std::size_t RankSet::size() const {
@@ -35,21 +51,27 @@ std::size_t RankSet::size() const {
 }
 
 bool RankSet::contains(int rank) const {
-  return std::any_of(runs_.begin(), runs_.end(),
-                     [rank](const Run& run) { return run.begin <= rank && rank < run.end; });
+  const auto run = run_reaching(runs_.begin(), runs_.end(), rank);
+  return run != runs_.end() && run->begin <= rank;
 }
 
 RankSet RankSet::without(const RankSet& other) const {
   RankSet rest;
   for (Run run : runs_) {
-    for (const Run& gap : other.runs_) {
-      if (gap.end <= run.begin || gap.begin >= run.end) continue;
-      if (gap.begin > run.begin) rest.runs_.push_back({run.begin, gap.begin});
-      run.begin = gap.end;
+    for (auto gap = run_reaching(other.runs_.begin(), other.runs_.end(), run.begin);
+         gap != other.runs_.end() && gap->begin < run.end; ++gap) {
+      if (gap->begin > run.begin) rest.runs_.push_back({run.begin, gap->begin});
+      run.begin = gap->end;
     }
     if (run.begin < run.end) rest.runs_.push_back(run);
   }
   return rest;
+}
+
+RankSet RankSet::first_runs(std::size_t count) const {
+  RankSet first;
+  std::copy_n(runs_.begin(), std::min(count, runs_.size()), std::back_inserter(first.runs_));
+  return first;
 }
 
 std::vector<int> RankSet::list() const {
@@ -62,12 +84,14 @@ std::vector<int> RankSet::list() const {
 
 std::string RankSet::describe() const {
   std::string text = size() == 1 ? "rank " : "ranks ";
-  for (const Run& run : runs_) {
-    if (&run != runs_.data()) text += ", ";
+  const RankSet shown = first_runs(kMostRunsDescribed);
+  for (const Run& run : shown.runs_) {
+    if (&run != shown.runs_.data()) text += ", ";
     text += std::to_string(run.begin);
     if (run.end - run.begin > 1) text += "-" + std::to_string(run.end - 1);
   }
-  return text;
+  const std::size_t more = size() - shown.size();
+  return more == 0 ? text : text + " and " + std::to_string(more) + " more";
 }
 
 void RankSet::encode(std::string& bytes) const {

@@ -17,17 +17,20 @@ class RankSet {
   /// `ranks` must be sorted.
   static RankSet of(const std::vector<int>& ranks);
 
+  /// Adding ranks one at a time is cheapest in rising order, in which no run has to move.
   void merge(const RankSet& other);
   [[nodiscard]] bool empty() const { return runs_.empty(); }
   [[nodiscard]] std::size_t size() const;
+  [[nodiscard]] std::size_t run_count() const { return runs_.size(); }
   [[nodiscard]] int lowest() const { return runs_.front().begin; }
   [[nodiscard]] int highest() const { return runs_.back().end - 1; }
   [[nodiscard]] bool contains(int rank) const;
   [[nodiscard]] RankSet without(const RankSet& other) const;
   [[nodiscard]] RankSet shared_with(const RankSet& other) const { return without(without(other)); }
+  [[nodiscard]] RankSet first_runs(std::size_t count) const;
   [[nodiscard]] std::vector<int> list() const;
 
-  /// Such as "rank 3" or "ranks 0-2, 5".
+  /// Such as "rank 3" or "ranks 0-2, 5". A long list ends as in "and 900 more".
   [[nodiscard]] std::string describe() const;
 
   void encode(std::string& bytes) const;
