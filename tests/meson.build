@@ -45,6 +45,7 @@ unit_tests = executable(
   'ops/conformance/test_conformance.cpp',
   'ops/conformance/test_conformance_gpu.cpp',
   'ops/cpu/test_reduce.cpp',
+  'ops/mpi/test_oob_endpoint.cpp',
   'ops/nccl/test_kernels.cpp',
   'ops/net/test_sockets.cpp',
   'ops/shm/test_shm.cpp',

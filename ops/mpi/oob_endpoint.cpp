@@ -72,21 +72,30 @@ void OobEndpoint::post_receives() {
   }
 }
 
+void OobEndpoint::collect_arrivals() {
+  post_receives();
+  // A short message may be whole before a long one that was sent earlier, and must wait for it.
+  std::set<int> unfinished_peers;
+  for (auto entry = incoming_.begin(); entry != incoming_.end();) {
+    const auto current = entry++;
+    if (!unfinished_peers.contains(current->message.peer) && has_ended(*current)) {
+      arrived_.splice(arrived_.end(), incoming_, current);
+    } else {
+      unfinished_peers.insert(current->message.peer);
+    }
+  }
+}
+
 std::optional<OobMessage> OobEndpoint::receive_oob() {
   const std::lock_guard lock(finalising);
   if (is_mpi_finalised) return std::nullopt;
-  const auto is_over = [this](InFlight& entry) { return has_ended(entry); };
-  outgoing_.remove_if(is_over);
-  post_receives();
-  // A short message may be whole before a long one that was sent earlier, and must wait for it.
-  std::set<int> peers;
-  const auto whole = std::ranges::find_if(incoming_, [&](InFlight& entry) {
-    const bool is_first_of_peer = peers.insert(entry.message.peer).second;
-    return is_first_of_peer && is_over(entry);
-  });
-  if (whole == incoming_.end()) return std::nullopt;
-  OobMessage message = std::move(whole->message);
-  incoming_.erase(whole);
+  if (arrived_.empty()) collect_arrivals();
+  if (arrived_.empty()) {
+    outgoing_.remove_if([this](InFlight& entry) { return has_ended(entry); });
+    return std::nullopt;
+  }
+  OobMessage message = std::move(arrived_.front().message);
+  arrived_.pop_front();
   return message;
 }
 

@@ -18,6 +18,8 @@ class OobEndpoint {
   ~OobEndpoint();
 
   void send_oob(int to, std::string text);
+  /// Call it until it returns nothing. Only that last call tests the sends, and frees those that
+  /// have ended, so reading an answer from every rank does not test every question each time.
   std::optional<OobMessage> receive_oob();
   /// Whether anything has been sent. If so, it may still be in flight to a rank that no longer
   /// polls.
@@ -37,12 +39,15 @@ class OobEndpoint {
   /// A request that fails counts as ended. Its message is lost, and the peer appears to be silent.
   bool has_ended(InFlight& entry) const;
   void post_receives();
+  /// Moves all the messages that can be read from `incoming_` to `arrived_`.
+  void collect_arrivals();
 
   const Api* api_;
   Comm world_;
   int tag_;
   std::list<InFlight> outgoing_;
   std::list<InFlight> incoming_;
+  std::list<InFlight> arrived_;
   bool has_sent_ = false;
 };
 
