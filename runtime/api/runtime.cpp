@@ -22,8 +22,15 @@ bool is_worth_a_launch(const Request& request) {
   return request.operands.size() > 1 || bytes_of(request) >= kLeastBytes;
 }
 
+/// A list of ranks in words. A long one is cut short, and ends with a hash that tells it from
+/// others.
 std::string listed(const std::vector<int>& ranks) {
-  return fmt::format("[{}]", fmt::join(ranks, ", "));
+  constexpr std::size_t kMostShown = 64;
+  std::string whole = fmt::format("[{}]", fmt::join(ranks, ", "));
+  if (ranks.size() <= kMostShown) return whole;
+  return fmt::format("[{}, ..., {}] ({} ranks, hash {:016x})",
+                     fmt::join(std::span(ranks).first(kMostShown / 4), ", "), ranks.back(),
+                     ranks.size(), std::hash<std::string>()(whole));
 }
 
 void check_members(const std::vector<int>& ranks, int size) {

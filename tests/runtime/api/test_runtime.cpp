@@ -205,6 +205,11 @@ TEST_CASE("process sets are checked, removed, and their numbers reused") {
     CHECK_THROWS_WITH_AS(runtime.add_process_set({2, 1, 0}), Contains("already has"), UsageError);
     CHECK_THROWS_WITH_AS(runtime.add_process_set({rank / 2}),
                          Contains("ranks 0-1 sent add [0]; rank 2 sent add [1]"), CollectiveError);
+    std::vector<int> many(1000, 1);
+    CHECK_THROWS_WITH_AS(runtime.add_process_set(many), Contains("1, ..., 1] (1000 ranks, hash"),
+                         UsageError);
+    std::fill_n(many.begin(), 500 + rank, 0);  // the lists differ only in the part that is left out
+    CHECK_THROWS_WITH_AS(runtime.add_process_set(many), Contains("disagree"), CollectiveError);
     for (int outsider = 0; outsider < 3; ++outsider) {
       const int id = runtime.add_process_set({(outsider + 1) % 3, (outsider + 2) % 3});
       CHECK(id == 1);
