@@ -32,5 +32,6 @@ def job_ranks_of(communicator: Any, job: Any) -> list[int] | None:
     group.Free()
     whole.Free()
     if isinstance(job, list) and job:
-        ranks = [job.index(rank) if rank in job else mpi.UNDEFINED for rank in ranks]
+        in_job = {world_rank: rank for rank, world_rank in enumerate(job)}
+        ranks = [in_job.get(rank, mpi.UNDEFINED) for rank in ranks]
     return None if mpi.UNDEFINED in ranks else sorted(ranks)
