@@ -33,9 +33,13 @@ std::string ReportFiles::problem() const {
 }
 
 bool replace_file(const std::filesystem::path& path, std::string_view text) {
+  return replace_file(path, std::span(&text, 1));
+}
+
+bool replace_file(const std::filesystem::path& path, std::span<const std::string_view> pieces) {
   const std::string draft = path.native() + ".part";
   std::ofstream file(draft, std::ios::binary);
-  file << text;
+  for (const std::string_view piece : pieces) file << piece;
   file.close();
   if (file && std::rename(draft.c_str(), path.c_str()) == 0) return true;
   const int reason = errno;

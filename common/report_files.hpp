@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <span>
 #include <string>
 
 namespace roundel {
@@ -23,5 +24,7 @@ struct ReportFiles {
 /// Replaces a file atomically: readers see all of the old text or all of the new. If it returns
 /// false, errno says why.
 bool replace_file(const std::filesystem::path& path, std::string_view text);
+/// The same for a text that is too long to be worth joining in memory.
+bool replace_file(const std::filesystem::path& path, std::span<const std::string_view> pieces);
 
 }  // namespace roundel

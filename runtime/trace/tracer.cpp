@@ -1,7 +1,6 @@
 #include "runtime/trace/tracer.hpp"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <utility>
 
@@ -189,7 +188,9 @@ void Tracer::serve_on_rank_0(std::vector<OobMessage> messages) {
   const std::string own_record = record_if_due(is_flush_due);
   messages.insert(messages.begin(),
                   {0, TraceUpdate{ack_.flush, false, host_, events_.take(), own_record}.encode()});
-  for (const auto& [rank, text] : messages) {
+  for (OobMessage& message : messages) {
+    const int rank = message.peer;
+    const std::string text = std::move(message.text);  // so that no record is held twice for long
     const TraceUpdate update = TraceUpdate::decode(text);
     Peer& peer = peers_[static_cast<std::size_t>(rank)];
     peer = {peer.updates + 1, update.flush_answered, update.is_last};
@@ -248,12 +249,16 @@ std::string Tracer::record_if_due(bool is_flush_due) {
 
 void Tracer::write_report() {
   if (!report_ || !std::exchange(are_records_new_, false)) return;
-  std::vector<std::string_view> heard;
-  std::copy_if(records_.begin(), records_.end(), std::back_inserter(heard),
-               [](const std::string& record) { return !record.empty(); });
-  const std::string text = fmt::format(R"({}report", "version": 1, "size": {}, "ranks": [{}]}})",
-                                       ReportFiles::kOpening, size_, fmt::join(heard, ",\n"));
-  if (replace_file(report_->data, text) || std::exchange(has_report_failed_, true)) return;
+  const std::string opening = fmt::format(R"({}report", "version": 1, "size": {}, "ranks": [)",
+                                          ReportFiles::kOpening, size_);
+  std::vector<std::string_view> pieces{opening};
+  for (const std::string& record : records_) {
+    if (record.empty()) continue;
+    if (pieces.size() > 1) pieces.emplace_back(",\n");
+    pieces.emplace_back(record);
+  }
+  pieces.emplace_back("]}");
+  if (replace_file(report_->data, pieces) || std::exchange(has_report_failed_, true)) return;
   log_.write(Log::Level::kError,
              fmt::format("cannot write {}: {}", report_->data.native(), error_text(errno)));
 }

@@ -6,6 +6,7 @@
 #include <random>
 
 #include "tests/support/gpu_world.hpp"
+#include "tests/support/oob_only_transport.hpp"
 
 namespace roundel::test {
 namespace {
@@ -210,6 +211,44 @@ TEST_CASE("every rank's events and steps reach rank 0, whoever leaves first") {
       CHECK(std::accumulate(steps.begin(), steps.end(), 0) == 300 - 1 - 3);
     }
   }
+}
+
+TEST_CASE("rank 0 collects the records of 27,600 ranks with one message to each") {
+  /// A transport whose messages the test delivers and reads.
+  struct Mailbox final : OobOnlyTransport {
+    using OobOnlyTransport::OobOnlyTransport;
+    void send_oob(OobQueue /*queue*/, int /*to*/, std::string text) override {
+      sent.push_back(std::move(text));
+    }
+    std::optional<OobMessage> receive_oob(OobQueue /*queue*/) override {
+      return senders == 0 ? std::nullopt : std::optional(OobMessage{senders--, update});
+    }
+
+    int senders = 0;  // ranks 1 to this each have `update` to deliver
+    std::string update;
+    std::vector<std::string> sent;
+  };
+  constexpr int kSize = 27'600;
+  const ScratchFolder folder;
+  const Settings settings = Settings::read({{"ROUNDEL_REPORT", folder.path / "report.html"}});
+  const auto trace_on = [&](Mailbox& mailbox) {
+    GpuBinding binding({}, 0);
+    trace::Tracer tracer(settings, {.rank = mailbox.rank(), .size = kSize}, {settings, 0}, binding);
+    tracer.begin([&] { tracer.exchange_messages(mailbox); });
+    tracer.stop();
+  };
+  Mailbox other(1);
+  trace_on(other);
+  REQUIRE(other.sent.size() == 1);
+  Mailbox collector(0);
+  collector.senders = kSize - 1;
+  collector.update = other.sent.front();
+  trace_on(collector);
+  CHECK(collector.sent.size() == kSize - 1);
+  std::ifstream file(folder.path / "report.json");
+  int records = 0;
+  for (std::string line; std::getline(file, line);) ++records;
+  CHECK(records == kSize);
 }
 
 TEST_CASE("rank 0 alone can start and stop the timeline for all") {
