@@ -92,6 +92,7 @@ if not get_option('b_sanitize').contains('thread')  # the simulation has only on
   scale_tests = executable(
     'scale_tests',
     'runtime/negotiation/test_scale.cpp',
+    'runtime/watchdog/test_scale.cpp',
     dependencies: [core, test_dependencies],
     link_with: doctest_main,
   )

@@ -1,5 +1,7 @@
 #include "runtime/engine/observer.hpp"
 
+#include <set>
+
 namespace roundel::watchdog {
 namespace {
 
@@ -41,7 +43,7 @@ void Observer::tick() {
   stalled_for_ = std::max(stalled_for_, messages_.update(endpoint_->progress_count(),
                                                          endpoint_->is_transferring(), now_));
   // A receive may be posted long before its message is due, so its age counts from the wait for it.
-  endpoint_->for_each([this](Operation& operation, const RankSet& /*partners*/) {
+  endpoint_->for_each([this](Operation& operation, const SharedRanks& /*partners*/) {
     if (waiter_for(operation.completion) == nullptr) return operation.noticed_at.reset();
     if (!operation.noticed_at) operation.noticed_at = now_;
     oldest_ = std::max(oldest_, age_of(operation));
@@ -54,7 +56,7 @@ const Waiter* Observer::waiter_for(const Completion& completion) const {
 }
 
 void Observer::list(Status& status, int set, const Operation& operation, bool is_repeat,
-                    const RankSet& partners) const {
+                    const SharedRanks& partners) const {
   const Waiter* waiter = waiter_for(operation.completion);
   if (waiter == nullptr && status.pending.size() >= kMostListed) {
     ++status.unlisted;
@@ -81,9 +83,9 @@ Status Observer::status() const {
                 .has_join = context_->has_join};
   for (const auto& worker : *workers_) {
     if (!worker->is_busy() && !worker->has_work_on_gpu()) continue;
-    status.members[worker->id()] = RankSet::of(worker->ranks());
+    status.members[worker->id()] = SharedRanks(RankSet::of(worker->ranks()));
     if (const Waiter* waiter = waiter_for(worker->opened())) {
-      const std::string title = "a new group of " + status.members[worker->id()].describe();
+      const std::string title = "a new group of " + status.members[worker->id()]->describe();
       status.pending.push_back({worker->id(), title.substr(0, kLongestTitle), Kind::kBarrier, false,
                                 false, true, in_rendezvous_for_, waiter->call_site});
     }
@@ -91,8 +93,9 @@ Status Observer::status() const {
       list(status, worker->id(), *operation, worker->has_run_before(*operation));
     }
   }
-  endpoint_->for_each([&](const Operation& operation, const RankSet& partners) {
-    status.partners.merge(partners);
+  std::set<SharedRanks::Key> listed;
+  endpoint_->for_each([&](const Operation& operation, const SharedRanks& partners) {
+    if (listed.insert(partners.key()).second) status.partners.push_back(partners);
     list(status, operation.request.process_set, operation, false, partners);
   });
   return status;

@@ -53,7 +53,7 @@ class Observer {
   [[nodiscard]] const Waiter* waiter_for(const Completion& completion) const;
   /// Adds an operation to the status, if there is room or a thread waits for it.
   void list(Status& status, int set, const Operation& operation, bool is_repeat,
-            const RankSet& partners = {}) const;
+            const SharedRanks& partners = {}) const;
   [[nodiscard]] bool is_blocked() const;
 
   const Workers* workers_;

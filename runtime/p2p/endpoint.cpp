@@ -95,6 +95,10 @@ std::string title_of(const Request& request) {
 struct Endpoint::Members {
   std::vector<int> ranks;
   std::vector<std::uint32_t> contexts;
+  // The partners of a receive from any rank, and the number of lost peers when they were listed.
+  // These two need the progress lock.
+  mutable SharedRanks senders{};
+  mutable std::optional<std::size_t> lost_when_listed{};
 
   [[nodiscard]] std::optional<std::uint32_t> context_with(int rank) const {
     const std::size_t index = group_rank_of(rank, ranks);
@@ -198,7 +202,7 @@ bool Endpoint::tick() {
     if (++peer->ticks_gone >= (has_ended ? kTicksAfterEnd : kTicksAfterHearsay)) lose(*peer);
   }
   std::erase_if(unmatched_, [this](MessageRef receive) {
-    if (!partners_of(*receive).empty()) return false;
+    if (!partners_of(*receive)->empty()) return false;
     context_->supervisor.report(Milestone::kPeerFailedMidOperation);
     finish(receive, explain_departure(*receive->operation, receive->peer));
     return true;
@@ -208,6 +212,7 @@ bool Endpoint::tick() {
 
 void Endpoint::lose(Peer& peer) {
   peer.is_lost = true;
+  ++lost_peers_;
   peer.link.discard_queued();
   std::erase_if(offers_, [&](const Offer& offer) {
     return offer.source == peer.rank && !offer.frame.has_payload();
@@ -375,26 +380,33 @@ std::shared_ptr<Operation> Endpoint::remove(MessageRef message, std::string_view
   return operation;
 }
 
-RankSet Endpoint::partners_of(const Message& message) const {
+SharedRanks Endpoint::partners_of(const Message& message) const {
   const auto is_there = [this](int rank) { return !peers_.at(rank)->is_lost; };
-  if (message.peer != kNoPeer) return is_there(message.peer) ? RankSet(message.peer) : RankSet();
+  if (message.peer != kNoPeer) {
+    return is_there(message.peer) ? SharedRanks(RankSet(message.peer)) : SharedRanks();
+  }
+  const Members& members = *message.members;
+  if (std::exchange(members.lost_when_listed, lost_peers_) == lost_peers_) return members.senders;
+  const int self = context_->placement.rank;
   std::vector<int> others;
-  std::ranges::copy_if(message.members->ranks, std::back_inserter(others), [&](int rank) {
-    return is_there(rank) &&
-           (rank != context_->placement.rank || message.members->ranks.size() == 1);
+  std::ranges::copy_if(members.ranks, std::back_inserter(others), [&](int rank) {
+    return is_there(rank) && (rank != self || members.ranks.size() == 1);
   });
-  return RankSet::of(others);
+  RankSet senders = RankSet::of(others);
+  if (others.size() > 1) senders.merge(RankSet(self));
+  return members.senders = SharedRanks(std::move(senders));
 }
 
-void Endpoint::for_each(const std::function<void(Operation&, const RankSet&)>& visit) const {
+void Endpoint::for_each(const std::function<void(Operation&, const SharedRanks&)>& visit) const {
   for (const Message& message : pending_) visit(*message.operation, partners_of(message));
 }
 
 bool Endpoint::needs(int rank) const {
   const auto peer = peers_.find(rank);
   return peer != peers_.end() && !peer->second->link.has_ended() &&
-         std::ranges::any_of(
-             pending_, [&](const Message& message) { return partners_of(message).contains(rank); });
+         std::ranges::any_of(pending_, [&](const Message& message) {
+           return partners_of(message)->contains(rank);
+         });
 }
 
 }  // namespace roundel::p2p

@@ -7,6 +7,7 @@
 
 #include <list>
 
+#include "runtime/base/shared_ranks.hpp"
 #include "runtime/p2p/link.hpp"
 #include "runtime/p2p/streams.hpp"
 #include "runtime/submission/operation.hpp"
@@ -49,8 +50,8 @@ class Endpoint {
   [[nodiscard]] bool needs_polling() const { return over_transport_ != 0; }
 
   /// The rest is for the watchdog. This calls `visit` with each pending operation, oldest first,
-  /// and the ranks that could end it.
-  void for_each(const std::function<void(Operation&, const RankSet&)>& visit) const;
+  /// and the ranks that could end it. If there are several, this rank is listed with them.
+  void for_each(const std::function<void(Operation&, const SharedRanks&)>& visit) const;
   /// Whether an operation waits for `rank`, which has not said that it has shut down.
   [[nodiscard]] bool needs(int rank) const;
   /// Whether a message has been matched and is on its way, which waits for no program.
@@ -89,7 +90,7 @@ class Endpoint {
   /// Sends the last frame of a receive, and ends it once that has left.
   void reply(MessageRef receive, const Frame& frame, std::string error = {});
   void lose(Peer& peer);
-  [[nodiscard]] RankSet partners_of(const Message& message) const;
+  [[nodiscard]] SharedRanks partners_of(const Message& message) const;
 
   /// The tensor as row-major bytes, which are a copy unless it lies so.
   std::byte* bytes_for(Message& message) const;
@@ -117,6 +118,7 @@ class Endpoint {
   RankSet departed_;
   std::uint64_t last_id_ = 0;
   std::uint64_t progress_count_ = 0;
+  std::size_t lost_peers_ = 0;
   std::size_t transfers_ = 0;
   std::size_t over_transport_ = 0;  // how many messages need it
   bool has_failed_ = false;

@@ -4,10 +4,13 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <set>
+#include <tuple>
 #include <utility>
 
 #include "common/text.hpp"
 #include "runtime/base/set_ids.hpp"
+#include "runtime/watchdog/absences.hpp"
 
 namespace roundel::watchdog {
 namespace {
@@ -15,72 +18,37 @@ namespace {
 constexpr std::size_t kMostRows = 12;
 constexpr std::size_t kMostTitlesInRow = 6;
 
-/// Identifies an operation across ranks, by its process set and title.
-using OperationKey = std::pair<int, std::string>;
-
 std::string words_for(const OperationKey& key) {
   const auto& [set, title] = key;
   return set == 0 || is_rendezvous(set) ? title : fmt::format("{} in {}", title, name_of_set(set));
-}
-
-/// For each pending operation, the members that are known not to have submitted it.
-std::map<OperationKey, RankSet> find_absentees(const Statuses& statuses) {
-  std::map<OperationKey, RankSet> submitters;
-  std::map<OperationKey, RankSet> partners;
-  std::map<int, RankSet> members;
-  std::map<int, RankSet> joined;
-  RankSet listed_all;
-  for (const auto& [rank, status] : statuses) {
-    members.insert(status.members.begin(), status.members.end());
-    if (status.unlisted == 0 || status.is_blocked) listed_all.merge(RankSet(rank));
-    for (const Status::PendingOperation& operation : status.pending) {
-      if (is_point_to_point(operation.kind)) {
-        partners[{operation.set, operation.title}].merge(operation.partners);
-        continue;
-      }
-      submitters[{operation.set, operation.title}].merge(RankSet(rank));
-      if (operation.kind == Kind::kJoin) joined[operation.set].merge(RankSet(rank));
-    }
-  }
-  for (auto& [key, ranks] : submitters) {
-    const RankSet absent = members[key.first].without(ranks).without(joined[key.first]);
-    ranks = absent.shared_with(listed_all);
-  }
-  submitters.merge(partners);
-  return submitters;
 }
 
 /// A row of the deadlock table: the ranks that wait for one operation at one line of the program.
 struct WaitRow {
   const Status::PendingOperation* wait;
   RankSet ranks;
-
-  [[nodiscard]] bool is(const Status::PendingOperation& other) const {
-    return wait->set == other.set && wait->title == other.title &&
-           wait->call_site.line == other.call_site.line;
-  }
 };
 
 std::vector<WaitRow> rows_of(const Statuses& statuses, const RankSet& ranks) {
   std::vector<WaitRow> rows;
+  std::map<std::tuple<int, std::string_view, std::string_view>, std::size_t> row_of;
   for (const int rank : ranks.list()) {
     for (const Status::PendingOperation& operation : statuses.at(rank).pending) {
       if (!operation.is_awaited) continue;
-      auto row = std::find_if(rows.begin(), rows.end(),
-                              [&](const WaitRow& other) { return other.is(operation); });
-      if (row == rows.end()) row = rows.insert(row, {&operation, {}});
-      row->ranks.merge(RankSet(rank));
+      const auto [entry, is_new] = row_of.try_emplace(
+          {operation.set, operation.title, operation.call_site.line}, rows.size());
+      if (is_new) rows.push_back({&operation, {}});
+      rows[entry->second].ranks.merge(RankSet(rank));
     }
   }
   return rows;
 }
 
-std::string table_of(const std::vector<WaitRow>& rows,
-                     const std::map<OperationKey, RankSet>& absentees) {
+std::string table_of(const std::vector<WaitRow>& rows, const Absences& absences) {
   std::vector<std::vector<std::string>> lines{{"Who", "Waits for", "At", "Not submitted by"}};
   for (std::size_t index = 0; index < std::min(rows.size(), kMostRows); ++index) {
     const Status::PendingOperation& wait = *rows[index].wait;
-    const RankSet& absent = absentees.at({wait.set, wait.title});
+    const RankSet absent = absences.from({wait.set, wait.title});
     lines.push_back({rows[index].ranks.describe(), words_for({wait.set, wait.title}),
                      wait.call_site.line.empty() ? "-" : wait.call_site.line,
                      absent.empty() ? "-" : absent.describe()});
@@ -151,6 +119,42 @@ std::string likely_cause(const std::vector<WaitRow>& rows, bool has_join) {
       has_join ? "under the same names" : "in the same order");
 }
 
+/// Of the `blocked` ranks, those that need no rank which may move: one that is not blocked, or that
+/// needs such a rank in its turn. Each set of ranks is looked at once, however many need it.
+RankSet those_beyond_release(const Statuses& statuses, const RankSet& blocked) {
+  /// A set of ranks, and the blocked ranks that it would release.
+  struct Need {
+    SharedRanks ranks;
+    std::vector<int> waiters;
+  };
+  std::map<SharedRanks::Key, Need> needs;
+  for (const int rank : blocked.list()) {
+    for (const SharedRanks& ranks : statuses.at(rank).needed()) {
+      needs.try_emplace(ranks.key(), Need{ranks, {}}).first->second.waiters.push_back(rank);
+    }
+  }
+  std::vector<Need*> may_be_met;
+  std::map<int, std::vector<Need*>> needs_of;  // by the blocked rank that is needed
+  for (auto& [key, need] : needs) {
+    if (!need.ranks->without(blocked).empty()) {
+      may_be_met.push_back(&need);
+      continue;
+    }
+    for (const int rank : need.ranks->list()) needs_of[rank].push_back(&need);
+  }
+  std::set<int> released;
+  while (!may_be_met.empty()) {
+    const std::vector<int> waiters = std::exchange(may_be_met.back()->waiters, {});
+    may_be_met.pop_back();
+    for (const int rank : waiters) {
+      if (released.insert(rank).second) {
+        std::ranges::copy(needs_of[rank], std::back_inserter(may_be_met));
+      }
+    }
+  }
+  return blocked.without(RankSet::of({released.begin(), released.end()}));
+}
+
 }  // namespace
 
 RankSet find_deadlock(const Statuses& before, const Statuses& now, Time grace) {
@@ -162,14 +166,7 @@ RankSet find_deadlock(const Statuses& before, const Statuses& now, Time grace) {
       blocked.merge(RankSet(rank));
     }
   }
-  // Drop any rank that shares pending work with a rank that is not blocked, which may release it.
-  // Repeat until nothing changes.
-  for (std::size_t size = 0; std::exchange(size, blocked.size()) != blocked.size();) {
-    for (const int rank : blocked.list()) {
-      if (!now.at(rank).needed().without(blocked).empty()) blocked = blocked.without(RankSet(rank));
-    }
-  }
-  return blocked;
+  return those_beyond_release(now, blocked);
 }
 
 std::string explain_deadlock(const Statuses& statuses, const RankSet& deadlocked) {
@@ -179,41 +176,29 @@ std::string explain_deadlock(const Statuses& statuses, const RankSet& deadlocked
   return fmt::format(
       "deadlock: {} wait for each other, and nothing can become ready.\n{}"
       "Likely cause: {}.{}",
-      deadlocked.describe(), table_of(rows, find_absentees(statuses)), likely_cause(rows, has_join),
+      deadlocked.describe(), table_of(rows, Absences(statuses, {})), likely_cause(rows, has_join),
       has_join ? "" : " If another thread was to end the wait, raise ROUNDEL_DEADLOCK_SECONDS.");
 }
 
 Lateness find_lateness(const Statuses& statuses, Time age) {
-  std::map<OperationKey, Time> ages;
   RankSet waiting;
   for (const auto& [rank, status] : statuses) {
     if (status.is_blocked) waiting.merge(RankSet(rank));
-    for (const Status::PendingOperation& operation : status.pending) {
-      Time& oldest = ages[{operation.set, operation.title}];
-      oldest = std::max(oldest, operation.age);
-    }
   }
-  RankSet absent;
-  Time longest{};
-  std::map<int, std::vector<std::string>> lacking;
-  for (const auto& [key, ranks] : find_absentees(statuses)) {
-    if (ages[key] < age || ranks.empty()) continue;
-    longest = std::max(longest, ages[key]);
-    absent.merge(ranks);
-    for (const int rank : ranks.list()) lacking[rank].push_back(words_for(key));
-  }
-  Lateness lateness{absent.without(waiting), "Missing ranks:", longest};
+  const Absences absences(statuses, age);
+  const RankSet absent = absences.from_any();
+  Lateness lateness{absent.without(waiting), "Missing ranks:", absences.longest_wait()};
   if (lateness.ranks.empty()) lateness.ranks = absent;
-  std::size_t rows = 0;
-  for (auto& [rank, titles] : lacking) {
-    if (++rows > kMostRows) break;
-    const bool has_more = titles.size() > kMostTitlesInRow;
-    titles.resize(std::min(titles.size(), kMostTitlesInRow));
-    lateness.listing +=
-        fmt::format("\n{}: [{}{}]", rank, fmt::join(titles, ", "), has_more ? " ..." : "");
+  const std::vector<int> ranks = absent.list();
+  for (std::size_t row = 0; row < std::min(ranks.size(), kMostRows); ++row) {
+    const std::vector<OperationKey> keys = absences.lacking_on(ranks[row]);
+    std::vector<std::string> titles(std::min(keys.size(), kMostTitlesInRow));
+    std::transform(keys.begin(), keys.begin() + std::ssize(titles), titles.begin(), words_for);
+    lateness.listing += fmt::format("\n{}: [{}{}]", ranks[row], fmt::join(titles, ", "),
+                                    keys.size() > titles.size() ? " ..." : "");
   }
-  if (rows > kMostRows)
-    lateness.listing += fmt::format("\nand {} more", lacking.size() - kMostRows);
+  if (ranks.size() > kMostRows)
+    lateness.listing += fmt::format("\nand {} more", ranks.size() - kMostRows);
   return lateness;
 }
 

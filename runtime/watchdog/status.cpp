@@ -2,10 +2,10 @@
 
 namespace roundel::watchdog {
 
-RankSet Status::needed() const {
-  RankSet ranks = partners;
-  for (const auto& [set, of_set] : members) ranks.merge(of_set);
-  return ranks;
+std::vector<SharedRanks> Status::needed() const {
+  std::vector<SharedRanks> sets = partners;
+  for (const auto& [id, ranks] : members) sets.push_back(ranks);
+  return sets;
 }
 
 void Status::encode(std::string& bytes) const {
@@ -20,18 +20,20 @@ void Status::encode(std::string& bytes) const {
          {&operation.title, &operation.call_site.line, &operation.call_site.guard}) {
       wire::put_text(bytes, *text);
     }
-    operation.partners.encode(bytes);
+    SetCatalog::encode(operation.partners, bytes);
   }
   put(members.size());
   for (const auto& [set, ranks] : members) {
     put(set);
-    ranks.encode(bytes);
+    SetCatalog::encode(ranks, bytes);
   }
   put(unlisted, is_blocked, activity, quiet_for.count(), stalled_for.count(), has_join);
-  partners.encode(bytes);
+  put(partners.size());
+  for (const SharedRanks& ranks : partners) SetCatalog::encode(ranks, bytes);
 }
 
-Status Status::decode(wire::Reader& reader) {
+Status Status::decode(wire::Reader& reader, const SetCatalog& catalog,
+                      std::vector<SharedRanks::Key>& unknown) {
   const auto take = [&]<typename... Number>(Number&... numbers) {
     ((numbers = reader.number<Number>()), ...);
   };
@@ -43,15 +45,16 @@ Status Status::decode(wire::Reader& reader) {
     for (std::string* text :
          {&operation.title, &operation.call_site.line, &operation.call_site.guard})
       *text = reader.text();
-    operation.partners = RankSet::decode(reader);
+    operation.partners = catalog.decode(reader, unknown);
   }
   for (auto left = reader.number(); left > 0; --left) {
     const int set = reader.number<int>();
-    status.members[set] = RankSet::decode(reader);
+    status.members[set] = catalog.decode(reader, unknown);
   }
   take(status.unlisted, status.is_blocked, status.activity, status.quiet_for, status.stalled_for,
        status.has_join);
-  status.partners = RankSet::decode(reader);
+  status.partners.resize(reader.number());
+  for (SharedRanks& ranks : status.partners) ranks = catalog.decode(reader, unknown);
   return status;
 }
 

@@ -4,8 +4,8 @@
 #include <chrono>
 #include <map>
 
-#include "runtime/base/rank_set.hpp"
 #include "runtime/submission/proposal.hpp"
+#include "runtime/watchdog/set_catalog.hpp"
 
 namespace roundel::watchdog {
 
@@ -30,14 +30,16 @@ struct Status {
     bool is_awaited = false;
     Time age{};
     CallSite call_site{};
-    RankSet partners{};  // of a send or a receive: the ranks that could end it
+    /// Of a send or a receive: the ranks that could end it. If there are several, this rank is
+    /// listed with them, so that all who receive from any member of a process set have one set.
+    SharedRanks partners{};
   };
 
   /// The operations that a thread waits for, and the oldest of the rest.
   std::vector<PendingOperation> pending;
   std::size_t unlisted = 0;  // how many more operations are pending
   /// The members of each process set in which the rank has something under way, by the set's id.
-  std::map<int, RankSet> members;
+  std::map<int, SharedRanks> members;
   /// Whether every thread that might submit is waiting, and no round is due.
   bool is_blocked = false;
   /// A counter that grows whenever a poll makes progress or a wait begins.
@@ -46,14 +48,16 @@ struct Status {
   /// The time without progress in a round, a transfer or GPU work. None of those waits for the
   /// program, so they should always move.
   Time stalled_for{};
-  RankSet partners{};    // of all its sends and receives
-  bool has_join = true;  // see RankContext
+  std::vector<SharedRanks> partners{};  // of all its sends and receives, each set once
+  bool has_join = true;                 // see RankContext
 
-  /// The ranks whose programs could end something that this rank has under way.
-  [[nodiscard]] RankSet needed() const;
+  /// The sets of ranks whose programs could end something that this rank has under way.
+  [[nodiscard]] std::vector<SharedRanks> needed() const;
 
   void encode(std::string& bytes) const;
-  static Status decode(wire::Reader& reader);
+  /// The result is whole only if no key has been added to `unknown`.
+  static Status decode(wire::Reader& reader, const SetCatalog& catalog,
+                       std::vector<SharedRanks::Key>& unknown);
 };
 
 using Statuses = std::map<int, Status>;  // by rank

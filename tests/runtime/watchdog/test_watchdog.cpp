@@ -2,10 +2,10 @@
 #include <doctest/doctest.h>
 
 #include <latch>
-#include <numeric>
 #include <utility>
 
 #include "runtime/watchdog/diagnosis.hpp"
+#include "tests/runtime/watchdog/simulated_job.hpp"
 #include "tests/support/gpu_world.hpp"
 
 namespace roundel::watchdog {
@@ -14,114 +14,11 @@ namespace {
 using namespace std::chrono_literals;
 using doctest::Contains;
 
-Status waiting_for(Status::PendingOperation operation, const std::vector<int>& members) {
-  Status status;
-  operation.is_awaited = true;
-  status.members[operation.set] = RankSet::of(members);
-  status.pending.push_back(std::move(operation));
-  status.is_blocked = true;
-  status.quiet_for = 10s;
-  return status;
-}
-
-Status::PendingOperation named(const std::string& name, CallSite call_site = {},
-                               bool is_repeat = false) {
-  return {0,   "allreduce '" + name + "'", Kind::kAllreduce, true, is_repeat, true,
-          10s, std::move(call_site)};
-}
-
 doctest::String cause_of(Status::PendingOperation first, Status::PendingOperation second) {
-  const Statuses both{{0, waiting_for(std::move(first), {0, 1})},
-                      {1, waiting_for(std::move(second), {0, 1})}};
+  const Statuses both{{0, waiting_for(std::move(first), shared({0, 1}))},
+                      {1, waiting_for(std::move(second), shared({0, 1}))}};
   const std::string text = explain_deadlock(both, RankSet::of({0, 1}));
   return text.substr(text.find("Likely cause")).c_str();
-}
-
-/// The watchdogs of a whole job, on one thread and a simulated clock. A message arrives a tick
-/// after it is sent.
-class SimulatedJob {
- public:
-  explicit SimulatedJob(int size) : statuses(size), hangs(size), inboxes_(size) {
-    for (int rank = 0; rank < size; ++rank) {
-      transports_.push_back(std::make_unique<OobTransport>(*this, rank));
-      watchdogs_.emplace_back(*transports_.back(), Timeouts::from(settings_), log_,
-                              [this, rank] { return statuses[rank]; });
-    }
-  }
-
-  void run_for(Time time) {
-    for (const Time end = now_ + time; now_ < end; now_ += kTick) {
-      for (auto& [to, message] : std::exchange(in_transit_, {})) inboxes_[to].push_back(message);
-      for (int rank = 0; rank < std::ssize(watchdogs_); ++rank) {
-        if (frozen.contains(rank) || hangs[rank]) continue;
-        for (Status::PendingOperation& one : statuses[rank].pending) one.age = now_;
-        statuses[rank].quiet_for = now_;
-        hangs[rank] = watchdogs_[rank].tick(now_, statuses[rank].pending.empty() ? 0s : now_);
-      }
-    }
-  }
-
-  [[nodiscard]] std::vector<std::string> warnings() const { return log_.warnings(); }
-  [[nodiscard]] std::ptrdiff_t count_hangs() const {
-    return std::ranges::count_if(hangs, [](const auto& one) { return one.has_value(); });
-  }
-
-  std::vector<Status> statuses;
-  std::vector<std::optional<Hang>> hangs;
-  RankSet frozen;
-  std::size_t messages = 0;
-
- private:
-  /// A transport that carries only out-of-band messages.
-  class OobTransport final : public Transport {
-   public:
-    OobTransport(SimulatedJob& world, int rank) : world_(&world), rank_(rank) {}
-
-    [[nodiscard]] int rank() const override { return rank_; }
-    [[nodiscard]] std::string_view name() const override { return "MPI"; }
-    [[nodiscard]] const std::vector<int>& hosts() const override { throw std::logic_error(""); }
-    std::unique_ptr<Transfer> send(int /*to*/, int /*tag*/,
-                                   std::span<const std::byte> /*data*/) override {
-      return {};
-    }
-    std::unique_ptr<Transfer> receive(int /*from*/, int /*tag*/,
-                                      std::span<std::byte> /*data*/) override {
-      return {};
-    }
-    std::optional<std::size_t> probe(int /*from*/, int /*tag*/) override { return {}; }
-    void abandon() override {}
-    void send_oob(OobQueue /*inbox*/, int to, std::string text) override {
-      ++world_->messages;
-      world_->in_transit_.emplace_back(to, OobMessage{rank_, std::move(text)});
-    }
-    std::optional<OobMessage> receive_oob(OobQueue /*inbox*/) override {
-      std::vector<OobMessage>& inbox = world_->inboxes_[rank_];
-      if (inbox.empty()) return std::nullopt;
-      OobMessage message = std::move(inbox.back());
-      inbox.pop_back();
-      return message;
-    }
-
-   private:
-    SimulatedJob* world_;
-    int rank_;
-  };
-
-  Settings settings_ = Settings::read({{"ROUNDEL_LOG_LEVEL", "fatal"}});
-  Log log_{settings_, 0};
-  Time now_{};
-  std::vector<std::vector<OobMessage>> inboxes_;
-  std::vector<std::pair<int, OobMessage>> in_transit_;
-  std::vector<std::unique_ptr<OobTransport>> transports_;
-  std::vector<Watchdog> watchdogs_;
-};
-
-void make_all_wait_but(SimulatedJob& world, int exception) {
-  std::vector<int> all(world.statuses.size());
-  std::iota(all.begin(), all.end(), 0);
-  for (const int rank : all) {
-    if (rank != exception) world.statuses[rank] = waiting_for(named("loss"), all);
-  }
 }
 
 }  // namespace
@@ -129,9 +26,9 @@ void make_all_wait_but(SimulatedJob& world, int exception) {
 TEST_CASE("a deadlock is of ranks that stay blocked, and need nobody who may move") {
   Status::PendingOperation in_pair = named("a");
   in_pair.set = 1;
-  Statuses now{{0, waiting_for(named("x"), {0, 1, 2, 3})},
-               {1, waiting_for(in_pair, {1, 2})},
-               {2, waiting_for(in_pair, {1, 2})},
+  Statuses now{{0, waiting_for(named("x"), shared({0, 1, 2, 3}))},
+               {1, waiting_for(in_pair, shared({1, 2}))},
+               {2, waiting_for(in_pair, shared({1, 2}))},
                {3, {}}};
   const Statuses before = now;
   CHECK(find_deadlock(before, now, 10s).list() == std::vector{1, 2});
@@ -139,15 +36,16 @@ TEST_CASE("a deadlock is of ranks that stay blocked, and need nobody who may mov
   CHECK(find_deadlock({}, now, 10s).empty());
   SUBCASE("one has moved in between") { ++now[2].activity; }
   SUBCASE("one has a thread that is not waiting") { now[2].is_blocked = false; }
-  SUBCASE("one has work with a rank that may move") { now[2].members[2] = RankSet::of({2, 3}); }
+  SUBCASE("one has work with a rank that may move") { now[2].members[2] = shared({2, 3}); }
   CHECK(find_deadlock(before, now, 10s).empty());
 }
 
 TEST_CASE("the table has a row for each wait, and the cause fits it") {
   const std::vector all{0, 1, 2};
-  const Statuses statuses{{0, waiting_for(named("loss", {"a.py:7", "`if rank == 0`"}), all)},
-                          {1, waiting_for(named("grads", {"a.py:12", ""}, true), all)},
-                          {2, waiting_for(named("grads", {"a.py:12", ""}, true), all)}};
+  const Statuses statuses{
+      {0, waiting_for(named("loss", {"a.py:7", "`if rank == 0`"}), shared(all))},
+      {1, waiting_for(named("grads", {"a.py:12", ""}, true), shared(all))},
+      {2, waiting_for(named("grads", {"a.py:12", ""}, true), shared(all))}};
   CHECK(doctest::String(explain_deadlock(statuses, RankSet::of(all)).c_str()) ==
         Contains("  Who        Waits for          At       Not submitted by\n"
                  "  rank 0     allreduce 'loss'   a.py:7   ranks 1-2\n"
@@ -161,13 +59,22 @@ TEST_CASE("the table has a row for each wait, and the cause fits it") {
   CHECK(cause_of(named("a"), {0, "unnamed barrier #1"}) == Contains("only some ranks call"));
 }
 
+TEST_CASE("a receive from any rank waits for every member but its own") {
+  const SharedRanks all = shared({0, 1, 2});
+  const Statuses statuses{
+      {0, receiving_from(all, "a")}, {1, receiving_from(all, "b")}, {2, receiving_from(all, "b")}};
+  CHECK(doctest::String(explain_deadlock(statuses, *all).c_str()) ==
+        Contains("  rank 0     a          -   ranks 1-2\n"
+                 "  ranks 1-2  b          -   ranks 0-2\n"));
+}
+
 TEST_CASE("a rank that waits for a late one is listed, but not called late") {
   Status::PendingOperation in_pair = named("inner");
   in_pair.set = 1;
-  const Statuses statuses{{0, waiting_for(named("outer"), {0, 1, 2, 3})},
-                          {1, waiting_for(in_pair, {1, 2})},
+  const Statuses statuses{{0, waiting_for(named("outer"), shared({0, 1, 2, 3}))},
+                          {1, waiting_for(in_pair, shared({1, 2}))},
                           {2, {}},
-                          {3, waiting_for({0, "join", Kind::kJoin}, {0, 1, 2, 3})}};
+                          {3, waiting_for({0, "join", Kind::kJoin}, shared({0, 1, 2, 3}))}};
   const Lateness late = find_lateness(statuses, 10s);
   CHECK(late.ranks.list() == std::vector{2});
   CHECK(late.listing ==
@@ -180,7 +87,7 @@ TEST_CASE("by default a late rank is named each minute, in few messages, and not
   constexpr int kSize = 200;
   for (const int late : {0, 77}) {
     SimulatedJob world(kSize);
-    make_all_wait_but(world, late);
+    world.make_all_wait_but(late);
     world.run_for(4s);
     CHECK(world.messages == 0);
     world.run_for(55s);
@@ -195,7 +102,7 @@ TEST_CASE("by default a late rank is named each minute, in few messages, and not
 
 TEST_CASE("by default a deadlock is found after ten seconds") {
   SimulatedJob world(20);
-  make_all_wait_but(world, -1);
+  world.make_all_wait_but(-1);
   world.statuses[5].pending[0].title = "allreduce 'los'";
   world.run_for(10s);
   CHECK(world.count_hangs() == 0);
@@ -206,7 +113,7 @@ TEST_CASE("by default a deadlock is found after ten seconds") {
 TEST_CASE("by default silence is named after ten seconds, and ends the rest after a minute") {
   for (const std::vector<int>& frozen : {std::vector{0, 1}, {13}}) {
     SimulatedJob world(20);
-    make_all_wait_but(world, -1);
+    world.make_all_wait_but(-1);
     world.frozen = RankSet::of(frozen);
     world.run_for(60s);
     CHECK(world.count_hangs() == 0);
@@ -220,7 +127,7 @@ TEST_CASE("by default silence is named after ten seconds, and ends the rest afte
 
 TEST_CASE("a frozen rank that resumes in time does not end the job") {
   SimulatedJob world(3);
-  make_all_wait_but(world, 1);
+  world.make_all_wait_but(1);
   world.frozen = RankSet(1);
   world.run_for(50s);
   world.frozen = {};
