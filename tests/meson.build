@@ -45,6 +45,7 @@ unit_tests = executable(
   'ops/conformance/test_conformance.cpp',
   'ops/conformance/test_conformance_gpu.cpp',
   'ops/cpu/test_reduce.cpp',
+  'ops/mpi/test_oob_endpoint.cpp',
   'ops/nccl/test_kernels.cpp',
   'ops/net/test_schedule.cpp',
   'ops/net/test_sockets.cpp',
@@ -53,6 +54,7 @@ unit_tests = executable(
   'ops/test_task.cpp',
   'runtime/api/test_persistent.cpp',
   'runtime/api/test_runtime.cpp',
+  'runtime/base/test_rank_set.cpp',
   'runtime/doctor/test_doctor.cpp',
   'runtime/execution/test_fusion.cpp',
   'runtime/execution/test_join.cpp',
@@ -91,6 +93,7 @@ if not get_option('b_sanitize').contains('thread')  # the simulation has only on
   scale_tests = executable(
     'scale_tests',
     'runtime/negotiation/test_scale.cpp',
+    'runtime/watchdog/test_scale.cpp',
     dependencies: [core, test_dependencies],
     link_with: doctest_main,
   )
