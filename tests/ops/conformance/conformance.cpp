@@ -511,7 +511,7 @@ void check_without_rank_1(Runtime& runtime, const GpuProgram* gpu) {
   for (std::size_t index = 0; index < kDTypes.size(); ++index) {
     const auto dtype = static_cast<DType>(index);
     if (info(dtype).category == Category::kComplex) continue;
-    for (const Arithmetic how : {Arithmetic{ReduceOp::kMin},
+    for (const Arithmetic& how : {Arithmetic{ReduceOp::kMin},
                                  {ReduceOp::kMax},
                                  {ReduceOp::kProduct},
                                  {ReduceOp::kMin, -2},

@@ -65,7 +65,7 @@ inline void check_kernel_arithmetic(const RunKernel& convert) {
     const auto dtype = static_cast<DType>(index);
     for (const ReduceOp op :
          {ReduceOp::kAverage, ReduceOp::kSum, ReduceOp::kMin, ReduceOp::kMax, ReduceOp::kProduct}) {
-      for (const Arithmetic how : {Arithmetic{op}, {op, 1.7, 1}, {op, 1, -0.3}, {op, 3, 2}}) {
+      for (const Arithmetic& how : {Arithmetic{op}, {op, 1.7, 1}, {op, 1, -0.3}, {op, 3, 2}}) {
         const bool scales = op == ReduceOp::kAverage || how.prescale != 1 || how.postscale != 1;
         const bool is_complex = info(dtype).category == Category::kComplex;
         if ((dtype == DType::kBool && scales) || (is_complex && op > ReduceOp::kSum)) continue;
