@@ -54,6 +54,7 @@ unit_tests = executable(
   'ops/test_task.cpp',
   'runtime/api/test_persistent.cpp',
   'runtime/api/test_runtime.cpp',
+  'runtime/base/test_backoff.cpp',
   'runtime/base/test_rank_set.cpp',
   'runtime/doctor/test_doctor.cpp',
   'runtime/execution/test_fusion.cpp',

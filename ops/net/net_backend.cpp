@@ -68,9 +68,13 @@ Task NetBackend::broadcast(const ByteList& data, std::size_t root) {
 }
 
 Task NetBackend::allgather(const ByteList& input, Blocks blocks) {
-  if (members_ == 1) co_return input.copy_to(blocks[0], 0, input.size());
   const Algorithm how =
       choose_algorithm(Collective::kAllgather, total_size(blocks), members_, chunk_);
+  if (how.is_direct) {
+    const std::vector<ByteList> copies(members_, input);
+    co_await alltoall(copies, blocks);
+    co_return;
+  }
   const SlicePipeline::MakeSlice make_slice = [&](std::size_t index) {
     const ByteList own = input.share(index, how.slices, 1);
     own.copy_to(blocks[me_].share(index, how.slices, 1), 0, own.size());

@@ -8,7 +8,7 @@
 
 namespace roundel::net {
 
-/// Collectives over point-to-point messages. All but alltoall() follow the tree of schedule.hpp.
+/// Collectives over point-to-point messages. Most follow the tree of schedule.hpp.
 /// Backend's threading rule applies. allreduce() and reducescatter() may convert between types.
 class NetBackend final : public Backend {
  public:

@@ -9,8 +9,12 @@ namespace {
 
 /// About the bytes that a network moves in the time of two message latencies.
 constexpr std::size_t kWorthAStep = std::size_t{64} << 10;
-/// Half a slice of this size is summed and sent on while it is still in a core's cache.
-constexpr std::size_t kCachedHalf = std::size_t{512} << 10;
+/// About how many bytes a core adds in the time that a network moves one.
+constexpr std::size_t kAddedPerMoved = 32;
+/// Up to this many members, a message to each of them costs less than a hop for each level.
+constexpr std::size_t kMostInOneHop = 8;
+/// A slice of this size is summed and sent on while it is still in cache.
+constexpr std::size_t kLongestSlice = std::size_t{1} << 20;
 
 /// A node of the tree, which is a run of members.
 using Node = Interval;
@@ -143,20 +147,20 @@ std::size_t owner_of(std::size_t part, std::size_t members) {
 Algorithm choose_algorithm(Collective collective, std::size_t bytes, std::size_t members,
                            std::size_t chunk) {
   // The steps together send twice a slice's size, and each has two slices in flight.
-  const std::size_t slice = std::min(2 * kCachedHalf, chunk / 4);
-  Algorithm algorithm{levels_for(members), (bytes + slice - 1) / slice};
-  if (collective == Collective::kReducescatter || collective == Collective::kAllgather) {
-    return algorithm;
-  }
+  const std::size_t slice = std::min(kLongestSlice, chunk / 4);
+  const std::size_t slices = (bytes + slice - 1) / slice;
+  const std::size_t levels = levels_for(members);
+  if (collective == Collective::kReducescatter) return {levels, slices};
+  if (collective == Collective::kAllgather) return {levels, slices, members <= kMostInOneHop};
   // A halving costs one more step, to undo it. In return it halves the bytes of the steps above it,
-  // and in an allreduce also its own additions.
-  const std::size_t gains = algorithm.halvings - (collective == Collective::kBroadcast ? 1 : 0);
-  const std::size_t enough = std::min(kWorthAStep, slice / 4);
-  std::size_t share = std::min(bytes, slice);
-  for (algorithm.halvings = 0; (gains - algorithm.halvings) * share > enough; share /= 2) {
-    ++algorithm.halvings;
+  // and in an allreduce also the additions.
+  std::size_t halvings = 0;
+  for (; halvings < levels; ++halvings) {
+    const std::size_t share = bytes >> halvings;
+    const std::size_t additions = collective == Collective::kAllreduce ? share / kAddedPerMoved : 0;
+    if ((levels - halvings - 1) * share + additions <= std::min(kWorthAStep, slice / 4)) break;
   }
-  return algorithm;
+  return {halvings, slices};
 }
 
 }  // namespace roundel::net

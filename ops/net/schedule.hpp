@@ -73,6 +73,8 @@ struct Algorithm {
   std::size_t halvings;
   /// How many slices the data is cut into. They follow each other through the steps.
   std::size_t slices;
+  /// Whether each member instead sends straight to every other, as in an alltoall.
+  bool is_direct = false;
 };
 
 /// The one place where an algorithm is chosen. `bytes` is the size of the collective's larger side,

@@ -86,6 +86,28 @@ def test_it_measures_the_other_frameworks(row, count, tmp_path):
         assert f"{title.removeprefix('frameworks ')}: {ratio:.2f} (± " in output
 
 
+@pytest.mark.full
+def test_a_simulated_allreduce_keeps_up_with_the_better_mpi(tmp_path):
+    files = "--json", tmp_path / "figures.json", "--plot", tmp_path / "plot.png"
+    command = [BENCH, "--rows", "simulated", "--simulated-hosts", 16, *files]
+    assert "Met.    Roundel, 16 simulated hosts" in launch.succeed(command, timeout=900)
+    ours = json.loads((tmp_path / "figures.json").read_text())["Roundel"]
+    # No allreduce can beat four hops of 1 us, or the time of its bytes on a link of 100 Gbit/s.
+    assert ours["simulated 16 4"] > 4e-6
+    assert ours[f"simulated 16 {64 << 20}"] > 2 * 15 / 16 * (64 << 20) / 12.5e9
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.full
+def test_it_measures_over_tcp_and_between_distant_hosts(tmp_path):
+    report = tmp_path / "figures.json"
+    command = [BENCH, *QUICK, "--rows", "tcp", "delay", "--json", report]
+    output, figures = launch.succeed(command, timeout=900), json.loads(report.read_text())
+    ratio = figures["Open MPI"]["tcp 4MiB"] / figures["Roundel"]["tcp 4MiB"]
+    assert f"4 MiB over TCP: {ratio:.3g}x MPI" in output
+    assert figures["Roundel"]["delay 16 allreduce"] > 3e-3  # the packets really are held
+
+
 def test_it_measures_the_launcher_and_the_watchdog(tmp_path):
     report = tmp_path / "figures.json"
     output = launch.succeed([BENCH, *QUICK, "--rows", "launch", "watchdog", "--json", report])

@@ -5,6 +5,7 @@ import os
 import statistics
 import subprocess
 import tempfile
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,9 +25,10 @@ class Contender:
     rows: list[str]  # as the program's arguments
     launcher: tuple[str, ...] = ("mpirun", *UNBOUND)
     environment: dict[str, str] = field(default_factory=dict)
+    across_ranks: Callable[[Iterable[float]], float] = max
 
     def run(self, ranks: int, seconds: float, timeout: float = LAUNCH_TIMEOUT) -> dict[str, float]:
-        """Each row's median, on the rank for which it is highest. Raises if the job fails."""
+        """Each row's median, by default on the slowest rank. Raises if the job fails."""
         with tempfile.TemporaryDirectory() as scratch:
             run_quietly(
                 [
@@ -42,7 +44,10 @@ class Contender:
                 timeout,
             )
             by_rank = [json.loads(Path(scratch, f"{r}.json").read_text()) for r in range(ranks)]
-        return {key: max(statistics.median(one[key]) for one in by_rank) for key in by_rank[0]}
+        return {
+            key: self.across_ranks(statistics.median(one[key]) for one in by_rank)
+            for key in by_rank[0]
+        }
 
 
 def run_quietly(

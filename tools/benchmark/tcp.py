@@ -1,6 +1,7 @@
 """Collectives over TCP, beside MPI's from C: on loopback, and between distant hosts."""
 
 import os
+import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -57,5 +58,6 @@ def far_apart(library: Path | None) -> Iterator[tuple[int, list[Contender]]]:
             contenders = []
             for name, (program, gather) in programs.items():
                 rows = ["allreduce", "allreduce", "1", "allgather", gather, str(count)]
-                contenders.append(Contender(name, [program], rows, launcher, path))
+                # A rank that leaves the barrier a hop early waits longer, and its partner less.
+                contenders.append(Contender(name, [program], rows, launcher, path, statistics.mean))
             yield count, contenders

@@ -32,7 +32,7 @@ TEST_CASE("conformance: messages") {
   conform({0, 1});
   conform({0, 1, 2}, {});
   conform({0, 1, 2, 3, 4});
-  conform({0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10}, {});
+  conform({0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10});  // enough for an allgather to take the tree
 }
 
 TEST_CASE("conformance: shared memory and messages combined") {
