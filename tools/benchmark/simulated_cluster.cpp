@@ -17,9 +17,9 @@
 #include "ops/net/polled_transfer.hpp"
 #include "runtime/negotiation/ballot.hpp"
 
+namespace roundel {
 namespace {
 
-using namespace roundel;
 namespace s4u = simgrid::s4u;
 
 /// While all ranks' tensors together are no larger, they are real, and their sums are checked.
@@ -170,17 +170,7 @@ void run_rank(std::size_t me, std::size_t hosts, std::string_view way,
   MPI_Finalize();
 }
 
-}  // namespace
-
-// SimGrid's algorithms take their temporary buffers from the first, and Roundel from the second.
-void* operator new[](std::size_t size) { return allocate(size); }
-void* operator new(std::size_t size, std::align_val_t /*cache line*/) { return allocate(size); }
-void operator delete[](void* memory) noexcept { release(memory); }
-void operator delete[](void* memory, std::size_t /*size*/) noexcept { release(memory); }
-void operator delete(void* memory, std::align_val_t /*cache line*/) noexcept { release(memory); }
-
-// NOLINTNEXTLINE(bugprone-exception-escape): an error ends the program, and the benchmark shows it
-int main(int argc, char** argv) {
+void simulate(int argc, char** argv) {
   smpi_init_options();
   const s4u::Engine engine(&argc, argv);
   const std::vector<std::string> words(argv + 1, argv + argc);
@@ -203,3 +193,20 @@ int main(int argc, char** argv) {
   SMPI_finalize();
   for (const auto& [bytes, longest] : seconds) fmt::print("{} {}\n", bytes, longest);
 }
+
+}  // namespace
+}  // namespace roundel
+
+// SimGrid's algorithms take their temporary buffers from the first, and Roundel from the second.
+void* operator new[](std::size_t size) { return roundel::allocate(size); }
+void* operator new(std::size_t size, std::align_val_t /*cache line*/) {
+  return roundel::allocate(size);
+}
+void operator delete[](void* memory) noexcept { roundel::release(memory); }
+void operator delete[](void* memory, std::size_t /*size*/) noexcept { roundel::release(memory); }
+void operator delete(void* memory, std::align_val_t /*cache line*/) noexcept {
+  roundel::release(memory);
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): an error ends the program, and the benchmark shows it
+int main(int argc, char** argv) { roundel::simulate(argc, argv); }

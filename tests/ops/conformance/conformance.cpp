@@ -512,11 +512,11 @@ void check_without_rank_1(Runtime& runtime, const GpuProgram* gpu) {
     const auto dtype = static_cast<DType>(index);
     if (info(dtype).category == Category::kComplex) continue;
     for (const Arithmetic& how : {Arithmetic{ReduceOp::kMin},
-                                 {ReduceOp::kMax},
-                                 {ReduceOp::kProduct},
-                                 {ReduceOp::kMin, -2},
-                                 {ReduceOp::kMax, 0.5, 2},
-                                 {ReduceOp::kProduct, 1, 2}}) {
+                                  {ReduceOp::kMax},
+                                  {ReduceOp::kProduct},
+                                  {ReduceOp::kMin, -2},
+                                  {ReduceOp::kMax, 0.5, 2},
+                                  {ReduceOp::kProduct, 1, 2}}) {
       if (dtype == DType::kBool && (how.prescale != 1 || how.postscale != 1)) continue;
       INFO(info(dtype).name, " ", name_of(how.op), " ", how.prescale, " ", how.postscale);
       std::vector<Bytes> terms(ranks);

@@ -203,7 +203,7 @@ TEST_CASE("a step's negotiation costs a rank only the logarithm of the hosts") {
     // Each of nine rounds has a step on each level. In one, a rank sends at most twice.
     const auto levels = static_cast<std::size_t>(std::ceil(std::log2(hosts)));
     CHECK(most.merges == 9 * (kRanksOnHost - 1 + levels));
-    CHECK(most.messages <= 9 * 2 * levels);
+    CHECK(most.messages <= 9 * (2 * levels));
     CHECK(most.bytes <= 10 * most.merges);
     // In the first step the sets of ranks that announce an operation stay one run each.
     CHECK(first.bytes <= 100 * first.merges);
