@@ -344,6 +344,7 @@ def test_a_message_follows_the_senders_stream_and_precedes_the_receivers():
         torch.distributed.recv(received, before)
         assert received.eq(before + 1).all()
         sending.wait()
+        gpu.synchronize(current_stream().cuda_stream)  # the late write reads `values`
 
 
 @on(NCCL, ONE_GPU)
