@@ -12,6 +12,7 @@ ops_sources = files(
   'net/net_channel.cpp',
   'net/oob_stream.cpp',
   'net/pairwise_reduction.cpp',
+  'net/rail.cpp',
   'net/schedule.cpp',
   'net/slice_pipeline.cpp',
   'net/socket_rendezvous.cpp',

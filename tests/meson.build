@@ -47,6 +47,7 @@ unit_tests = executable(
   'ops/cpu/test_reduce.cpp',
   'ops/mpi/test_oob_endpoint.cpp',
   'ops/nccl/test_kernels.cpp',
+  'ops/net/test_rails.cpp',
   'ops/net/test_schedule.cpp',
   'ops/net/test_sockets.cpp',
   'ops/shm/test_shm.cpp',

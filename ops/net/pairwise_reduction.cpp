@@ -2,9 +2,13 @@
 
 #include <array>
 
-#include "ops/cpu/reduce.hpp"
-
 namespace roundel::net {
+namespace {
+
+/// Room for partial totals that are needed only at once, and so stay in the first-level cache.
+using Block = std::array<std::byte, 4096>;
+
+}  // namespace
 
 // The largest partial total is that of the root's first half.
 PairwiseReduction::PairwiseReduction(const Reduction& reduction, std::size_t terms)
@@ -32,11 +36,31 @@ void PairwiseReduction::combine(Partial first, Partial second, std::byte* output
               {}, count);
 }
 
+void PairwiseReduction::combine_all(cpu::Sources terms, std::byte* output,
+                                    std::size_t count) const {
+  const std::size_t block = terms_ == 2 ? count : sizeof(Block) / size_of(first_.output);
+  for (std::size_t done = 0; done < count; done += block) {
+    total_of(terms, done * element_size(1), std::min(block, count - done),
+             output + done * element_size(terms_));
+  }
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the tree
+PairwiseReduction::Partial PairwiseReduction::total_of(cpu::Sources terms, std::size_t offset,
+                                                       std::size_t count, std::byte* output) const {
+  if (terms.size() == 1) return {terms.front() + offset, 1};
+  std::array<Block, 2> halves;
+  const std::size_t middle = (terms.size() + 1) / 2;
+  combine(total_of(terms.first(middle), offset, count, halves[0].data()),
+          total_of(terms.subspan(middle), offset, count, halves[1].data()), output, count);
+  return {output, terms.size()};
+}
+
 // A single term has yet to be scaled and widened. It is never the first, since the first half of a
 // node is the larger.
 void PairwiseReduction::combine_with_one_term(Partial first, Partial second, std::byte* output,
                                               std::size_t count) const {
-  std::array<std::byte, 8192> widened;  // NOLINT(*-member-init): written before it is read
+  Block widened;
   const std::size_t wide = size_of(first_.output);
   const Reduction stage = stage_for(first.terms + 1);
   for (std::size_t done = 0; done < count; done += widened.size() / wide) {

@@ -1,7 +1,7 @@
 // The arithmetic of a reduction whose terms are combined two at a time, up a tree.
 #pragma once
 
-#include "ops/reduction.hpp"
+#include "ops/cpu/reduce.hpp"
 
 namespace roundel::net {
 
@@ -22,8 +22,13 @@ class PairwiseReduction {
 
   /// Combines `count` elements. `output` may be one of the two, if its elements are no larger.
   void combine(Partial first, Partial second, std::byte* output, std::size_t count) const;
+  /// The same for all the terms at once.
+  void combine_all(cpu::Sources terms, std::byte* output, std::size_t count) const;
 
  private:
+  /// Combines one block of `terms`, at byte `offset` of each, into `output` if there are several.
+  Partial total_of(cpu::Sources terms, std::size_t offset, std::size_t count,
+                   std::byte* output) const;
   void combine_with_one_term(Partial first, Partial second, std::byte* output,
                              std::size_t count) const;
   [[nodiscard]] Reduction stage_for(std::size_t terms) const;

@@ -13,6 +13,8 @@ constexpr std::size_t kWorthAStep = std::size_t{64} << 10;
 constexpr std::size_t kAddedPerMoved = 32;
 /// Up to this many members, a message to each of them costs less than a hop for each level.
 constexpr std::size_t kMostInOneHop = 8;
+/// Up to this many, it costs less than sending partial totals that are wider than the terms.
+constexpr std::size_t kMostToSendTerms = 32;
 /// A slice of this size is summed and sent on while it is still in cache.
 constexpr std::size_t kLongestSlice = std::size_t{1} << 20;
 
@@ -131,6 +133,19 @@ Schedule gathering_steps(std::size_t members, std::size_t me, std::size_t halvin
   return steps;
 }
 
+Step direct_step(std::size_t members, std::size_t me, bool gathers) {
+  const Node all{0, members};
+  Step step{0, {me, me + 1}, all, share_at(turn_of(me, all), all, members), gathers, true};
+  // A member starts with the one after it, so that they do not all send to the first one first.
+  for (std::size_t distance = 1; distance < members; ++distance) {
+    const std::size_t peer = (me + distance) % members;
+    const Interval theirs = share_at(turn_of(peer, all), all, members);
+    step.sends.push_back({peer, gathers ? step.kept : theirs});
+    step.receives.push_back({peer, gathers ? theirs : step.kept});
+  }
+  return step;
+}
+
 void keep_what_spreads_from(std::size_t root, Schedule& steps) {
   for (Step& step : steps) {
     const bool is_here = step.own_half.contains(root);
@@ -144,14 +159,13 @@ std::size_t owner_of(std::size_t part, std::size_t members) {
   return member_with_turn(part, {0, members});
 }
 
-Algorithm choose_algorithm(Collective collective, std::size_t bytes, std::size_t members,
+Algorithm choose_algorithm(Collective collective, Load load, std::size_t members,
                            std::size_t chunk) {
   // The steps together send twice a slice's size, and each has two slices in flight.
   const std::size_t slice = std::min(kLongestSlice, chunk / 4);
-  const std::size_t slices = (bytes + slice - 1) / slice;
+  const auto slices_of = [slice](std::size_t bytes) { return (bytes + slice - 1) / slice; };
+  const std::size_t bytes = load.bytes * (members > 2 ? load.widening : 1);
   const std::size_t levels = levels_for(members);
-  if (collective == Collective::kReducescatter) return {levels, slices};
-  if (collective == Collective::kAllgather) return {levels, slices, members <= kMostInOneHop};
   // A halving costs one more step, to undo it. In return it halves the bytes of the steps above it,
   // and in an allreduce also the additions.
   std::size_t halvings = 0;
@@ -160,7 +174,15 @@ Algorithm choose_algorithm(Collective collective, std::size_t bytes, std::size_t
     const std::size_t additions = collective == Collective::kAllreduce ? share / kAddedPerMoved : 0;
     if ((levels - halvings - 1) * share + additions <= std::min(kWorthAStep, slice / 4)) break;
   }
-  return {halvings, slices};
+  if (collective == Collective::kReducescatter || collective == Collective::kAllgather) {
+    halvings = levels;
+  }
+  const bool saves_bytes = bytes - load.bytes > kWorthAStep && members <= kMostToSendTerms;
+  if (collective != Collective::kBroadcast && halvings > 0 &&
+      (members <= kMostInOneHop || saves_bytes)) {
+    return {levels, slices_of(load.bytes), true};
+  }
+  return {halvings, slices_of(bytes)};
 }
 
 }  // namespace roundel::net

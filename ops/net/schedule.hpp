@@ -14,6 +14,9 @@
 // *doubling* step each keeps its parts, and both halves end with the same data. Halving sends fewer
 // bytes, but has to be undone afterwards by a *gathering* step. Since both add along the same tree,
 // the result does not depend on which was used.
+//
+// Few members can instead exchange their parts *directly*, in one step. The owner of a part then
+// adds all its terms, still along that tree.
 #pragma once
 
 #include <cstddef>
@@ -44,6 +47,7 @@ struct Step {
   Interval other_half;    // in members
   Interval kept;          // the parts that this member has once the halves are joined
   bool gathers = false;
+  bool is_direct = false;  // then its own half is this member, and the other is the whole group
   std::vector<Message> sends{};
   std::vector<Message> receives{};
 };
@@ -59,6 +63,9 @@ Schedule joining_steps(std::size_t members, std::size_t me, std::size_t halvings
 /// The steps that undo those halvings, last first.
 Schedule gathering_steps(std::size_t members, std::size_t me, std::size_t halvings);
 
+/// One step that does the work of all the halvings, or of all the steps that undo them.
+Step direct_step(std::size_t members, std::size_t me, bool gathers);
+
 /// Drops the messages that a broadcast does not need: those from members that have nothing yet, and
 /// those to members that have their contents already.
 void keep_what_spreads_from(std::size_t root, Schedule& steps);
@@ -73,13 +80,18 @@ struct Algorithm {
   std::size_t halvings;
   /// How many slices the data is cut into. They follow each other through the steps.
   std::size_t slices;
-  /// Whether each member instead sends straight to every other, as in an alltoall.
-  bool is_direct = false;
+  bool is_direct = false;  // one step stands for all the halvings
 };
 
-/// The one place where an algorithm is chosen. `bytes` is the size of the collective's larger side,
-/// and about `chunk` bytes may be in flight at a time.
-Algorithm choose_algorithm(Collective collective, std::size_t bytes, std::size_t members,
+/// The size of a collective's larger side. A plain value.
+struct Load {
+  std::size_t bytes;
+  /// How many times as large partial totals are as the terms. A direct step sends none of them.
+  std::size_t widening = 1;
+};
+
+/// The one place where an algorithm is chosen. About `chunk` bytes may be in flight at a time.
+Algorithm choose_algorithm(Collective collective, Load load, std::size_t members,
                            std::size_t chunk);
 
 }  // namespace roundel::net

@@ -6,8 +6,8 @@
 //   slice 2                        step 0 ...........  step 1
 //
 // So one slice is summed while the others are on the network, and a step's latency is paid once for
-// the whole data. Every member posts its messages in the same order, which is by turn and then from
-// the oldest slice to the newest. That is why they can all have one tag.
+// the whole data. Every member posts its messages in the same order, which is by turn, then from
+// the oldest slice to the newest, and then by pipeline. That is why they can all have one tag.
 #pragma once
 
 #include <functional>
@@ -28,15 +28,25 @@ struct Slice {
   std::size_t first_in_result = 0;  // the element with which `result` begins
 };
 
-/// The buffers and transfers of each step. One run at a time; Transport's threading rule applies.
+/// One collective at a time among a group, with the buffers and transfers of each of its steps.
+/// Transport's threading rule applies.
 class SlicePipeline {
  public:
-  /// Makes the slice of the given index. It is called once for each, in order.
-  using MakeSlice = std::function<Slice(std::size_t)>;
+  /// What a collective is to do. A plain value.
+  struct Plan {
+    std::span<const Step> steps;
+    /// With one, the steps that join combine what they receive. Otherwise all only copy.
+    std::optional<PairwiseReduction> reduction;
+    std::size_t slices = 0;
+    std::function<Slice(std::size_t)> make_slice;  // called once for each index, in order
+  };
 
-  /// With a `reduction`, the steps that join combine what they receive. Otherwise all only copy.
-  Task run(const Peers& peers, const Schedule& steps, std::optional<PairwiseReduction> reduction,
-           std::size_t slices, MakeSlice make_slice);
+  explicit SlicePipeline(const Peers& peers) : peers_(&peers) {}
+
+  /// Readies it for run(), and returns it.
+  SlicePipeline* load(Plan plan);
+  /// Runs pipelines side by side. Ranks that have several in common must list those in one order.
+  static Task run(std::vector<SlicePipeline*> pipelines);
 
  private:
   static constexpr std::size_t kDepth = 2;  // slices in each step
@@ -45,7 +55,7 @@ class SlicePipeline {
   struct Stage {
     Buffer incoming_buffer;
     Buffer partial_buffer;
-    ByteList incoming;  // the other half's partial totals of the kept parts
+    ByteList incoming;  // the other half's partial totals of the kept parts, or each member's terms
     ByteList partial;   // both halves' together, which the next step reads
     ListTransfers transfers;
   };
@@ -64,20 +74,22 @@ class SlicePipeline {
   /// These two begin and end the step at `index` for the slice of that number.
   void post(std::size_t index, std::size_t number);
   void combine(std::size_t index, std::size_t number);
-  [[nodiscard]] bool reduces(const Step& step) const { return reduction_ && !step.gathers; }
+  [[nodiscard]] bool reduces(const Step& step) const { return plan_.reduction && !step.gathers; }
   [[nodiscard]] Interval elements_of(Interval parts, const Slice& slice) const;
   /// This half's partial totals, as the step at `index` begins.
   [[nodiscard]] Elements own_partial(std::size_t index, std::size_t number);
   [[nodiscard]] Elements result_of(const Slice& slice) const;
-  Slice& slice_at(std::size_t number) { return slices_[number % (kDepth * steps_.size())]; }
+  Slice& slice_at(std::size_t number) { return slices_[number % (kDepth * plan_.steps.size())]; }
   Stage& stage_at(std::size_t index, std::size_t number) {
     return stages_[index * kDepth + number % kDepth];
   }
 
-  const Peers* peers_ = nullptr;
-  std::span<const Step> steps_;
-  std::optional<PairwiseReduction> reduction_;
-  std::vector<Slice> slices_;  // those in flight, as a ring
+  const Peers* peers_;
+  Plan plan_;
+  /// A member whose leaf is nearer the root lacks the others' first step, and sits that one out.
+  std::size_t steps_lacked_ = 0;
+  std::vector<const std::byte*> terms_;  // of a direct step, by member
+  std::vector<Slice> slices_;            // those in flight, as a ring
   std::vector<Stage> stages_;
 };
 

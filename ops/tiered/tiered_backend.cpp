@@ -26,19 +26,9 @@ Task one_then_other(Task one, Task other) {
   co_await other;
 }
 
-// A back end takes its lists by reference. These keep those of one window alive for it.
-Task allreduce_on(Backend& rail, Reduction reduction, const ByteList& input, ByteList output) {
-  co_await rail.allreduce(reduction, input, output);
-}
-Task reducescatter_on(Backend& rail, Reduction reduction, std::vector<ByteList> blocks,
-                      ByteList output) {
-  co_await rail.reducescatter(reduction, blocks, output);
-}
-Task broadcast_on(Backend& group, ByteList data, std::size_t root) {
-  co_await group.broadcast(data, root);
-}
-Task allgather_on(Backend& rail, ByteList input, std::vector<ByteList> blocks) {
-  co_await rail.allgather(input, blocks);
+/// A back end takes its list by reference, so this keeps that of one window alive.
+Task broadcast_in(Backend& host, ByteList data, std::size_t root) {
+  co_await host.broadcast(data, root);
 }
 
 }  // namespace
@@ -65,8 +55,8 @@ Task TieredBackend::allreduce(Reduction reduction, const ByteList& input, const 
   const Stages stages{
       [&](std::size_t window) { return reduce_in_host(reduction, by_rail(input, window), window); },
       [&](std::size_t window, std::size_t rail) {
-        return allreduce_on(*tiers_.rails[rail], reduction.last_stage(largest_host_),
-                            partial(window, rail), by_rail(output, window)[rail]);
+        return tiers_.rails[rail]->allreduce(reduction.last_stage(largest_host_),
+                                             partial(window, rail), by_rail(output, window)[rail]);
       },
       [&](std::size_t window) { return gather_in_host(by_rail(output, window)); }};
   co_await overlap(stages, windows, rails);
@@ -88,8 +78,8 @@ Task TieredBackend::reducescatter(Reduction reduction, Blocks blocks, const Byte
           block = partial(window, rail).slice(offset, block.size() / element * wide);
           offset += block.size();
         }
-        return reducescatter_on(
-            *tiers_.rails[rail], reduction.last_stage(largest_host_), std::move(by_host),
+        return tiers_.rails[rail]->reducescatter(
+            reduction.last_stage(largest_host_), std::move(by_host),
             rail == local_index_ ? output.share(window, windows, element) : ByteList());
       }};
   co_await overlap(stages, windows, largest_host_);
@@ -101,12 +91,12 @@ Task TieredBackend::broadcast(const ByteList& data, std::size_t root) {
   const std::size_t windows = windows_for(data.size(), rails);
   Stages stages;
   stages.across = [&](std::size_t window, std::size_t rail) {
-    return broadcast_on(*tiers_.rails[rail], data.share(window, windows, 1).share(rail, rails, 1),
-                        hosts_.host_of[root]);
+    return tiers_.rails[rail]->broadcast(data.share(window, windows, 1).share(rail, rails, 1),
+                                         hosts_.host_of[root]);
   };
   if (host_ == hosts_.host_of[root]) {
     stages.before = [&](std::size_t window) {
-      return broadcast_on(*tiers_.host, data.share(window, windows, 1),
+      return broadcast_in(*tiers_.host, data.share(window, windows, 1),
                           hosts_.local_index_of[root]);
     };
   } else {
@@ -122,9 +112,9 @@ Task TieredBackend::allgather(const ByteList& input, Blocks blocks) {
   const std::size_t windows = windows_for(total_size(blocks), largest_host_);
   Stages stages;
   stages.across = [&](std::size_t window, std::size_t rail) {
-    return allgather_on(*tiers_.rails[rail],
-                        rail == local_index_ ? input.share(window, windows, 1) : ByteList(),
-                        blocks_on(rail, blocks, window, windows, 1));
+    return tiers_.rails[rail]->allgather(
+        rail == local_index_ ? input.share(window, windows, 1) : ByteList(),
+        blocks_on(rail, blocks, window, windows, 1));
   };
   stages.after = [&](std::size_t window) {
     return gather_in_host(blocks_by_rail(blocks, window, windows, 1));
@@ -159,16 +149,17 @@ Task TieredBackend::overlap(const Stages& stages, std::size_t windows, std::size
   }
 }
 
-// Rails share a tag, so a rank that is on several takes them in order, as all its partners do.
 Task TieredBackend::cross_on_own_rails(const Stages& stages, std::size_t window,
                                        std::size_t rails) {
+  std::vector<net::SlicePipeline*> pipelines;
   for (std::size_t rail = local_index_; rail < rails; rail += local_size_) {
-    co_await stages.across(window, rail);
+    pipelines.push_back(stages.across(window, rail));
   }
+  return net::SlicePipeline::run(std::move(pipelines));
 }
 
 std::size_t TieredBackend::rails_for(std::size_t bytes) const {
-  return std::clamp<std::size_t>(bytes / kLeastOnRail, 1, largest_host_);
+  return std::clamp<std::size_t>(bytes / std::min(kLeastOnRail, chunk_ / 4), 1, largest_host_);
 }
 
 std::size_t TieredBackend::windows_for(std::size_t bytes, std::size_t rails) const {

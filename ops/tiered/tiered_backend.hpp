@@ -7,6 +7,7 @@
 
 #include "ops/backend.hpp"
 #include "ops/buffer.hpp"
+#include "ops/net/rail.hpp"
 #include "ops/tiered/hosts.hpp"
 
 namespace roundel::tiered {
@@ -18,9 +19,9 @@ class TieredBackend final : public Backend {
  public:
   /// The back ends of the groups that this rank belongs to.
   struct Tiers {
-    std::unique_ptr<Backend> host;                // the ranks on this host
-    std::vector<std::unique_ptr<Backend>> rails;  // null for those that this rank is not on
-    std::unique_ptr<Backend> all;                 // the whole group, with no hierarchy
+    std::unique_ptr<Backend> host;                  // the ranks on this host
+    std::vector<std::unique_ptr<net::Rail>> rails;  // null for those that this rank is not on
+    std::unique_ptr<Backend> all;                   // the whole group, with no hierarchy
   };
 
   /// A rail carries about `chunk` bytes at a time.
@@ -38,7 +39,7 @@ class TieredBackend final : public Backend {
   /// What a collective does with one *window* of its data, given that window's number.
   struct Stages {
     std::function<Task(std::size_t window)> before{};  // in the host, if anything
-    std::function<Task(std::size_t window, std::size_t rail)> across{};
+    std::function<net::SlicePipeline*(std::size_t window, std::size_t rail)> across{};
     std::function<Task(std::size_t window)> after{};  // in the host, if anything
   };
 

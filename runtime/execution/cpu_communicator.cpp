@@ -70,7 +70,8 @@ struct CommunicatorBuilder {
     tiers.rails.resize(place.largest_host);
     for (std::size_t rail = place.local_index; rail < place.largest_host;
          rail += place.local_size) {
-      tiers.rails[rail] = backend(ranks_on(rail), TagPurpose::kRailData);
+      tiers.rails[rail] = std::make_unique<net::Rail>(peers(ranks_on(rail), TagPurpose::kRailData),
+                                                      context.settings.mpi_chunk_size);
     }
     auto leaders =
         place.local_index == 0 ? channel(ranks_on(0), TagPurpose::kLeaderControl) : nullptr;

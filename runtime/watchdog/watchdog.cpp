@@ -166,7 +166,7 @@ void Watchdog::give_way(int asker, bool is_to_ping) {
   if (precedence_of(asker) > precedence_of(transport_->rank())) return;
   // Without the stagger, all ranks would take over at once from an asker that has stopped.
   gives_way_until_ = now_ + 2 * kLongestInquiry + stagger_;
-  if (!is_to_ping) quiet_until_ = gives_way_until_;
+  quiet_until_ = is_to_ping ? Time() : gives_way_until_;
 }
 
 /// It sends nothing if this rank no longer needs the set. The asker's next inquiry then finds that.

@@ -38,6 +38,7 @@ class ThreadTransport final : public Transport {
 
   std::unique_ptr<Transfer> send(int to, int tag, std::span<const std::byte> data) override {
     ++messages_sent;
+    bytes_sent += data.size();
     const auto message = std::make_shared<SentMessage>();
     message->bytes.assign(data.begin(), data.end());
     const std::lock_guard lock(network_->mutex);
@@ -89,6 +90,7 @@ class ThreadTransport final : public Transport {
   void abandon() override { posted_.clear(); }
 
   std::atomic<std::size_t> messages_sent{0};
+  std::atomic<std::size_t> bytes_sent{0};
 
  private:
   /// A posted receive.
@@ -139,6 +141,10 @@ std::vector<std::unique_ptr<Transport>> thread_transports(const std::vector<int>
 
 std::size_t messages_sent_by(const Transport& transport) {
   return static_cast<const ThreadTransport&>(transport).messages_sent;
+}
+
+std::size_t bytes_sent_by(const Transport& transport) {
+  return static_cast<const ThreadTransport&>(transport).bytes_sent;
 }
 
 void run_threads(std::size_t count, const std::function<void(std::size_t)>& body) {

@@ -14,6 +14,7 @@ std::vector<std::unique_ptr<Transport>> thread_transports(const std::vector<int>
 
 /// How many messages one of those transports has sent, not counting those out of band.
 std::size_t messages_sent_by(const Transport& transport);
+std::size_t bytes_sent_by(const Transport& transport);
 
 /// Runs `body(index)` on `count` threads. An exception fails the test.
 void run_threads(std::size_t count, const std::function<void(std::size_t)>& body);

@@ -90,8 +90,14 @@ def test_it_measures_the_other_frameworks(row, count, tmp_path):
 def test_a_simulated_allreduce_keeps_up_with_the_better_mpi(tmp_path):
     files = "--json", tmp_path / "figures.json", "--plot", tmp_path / "plot.png"
     command = [BENCH, "--rows", "simulated", "--simulated-hosts", 16, *files]
-    assert "Met.    Roundel, 16 simulated hosts" in launch.succeed(command, timeout=900)
-    ours = json.loads((tmp_path / "figures.json").read_text())["Roundel"]
+    assert "Met.    Roundel without its vote, 16 simulated hosts" in launch.succeed(
+        command, timeout=900
+    )
+    figures = json.loads((tmp_path / "figures.json").read_text())
+    ours, one_round = figures["Roundel"], figures["MPICH"]["simulated 16 4"]
+    assert ours["simulated 16 4"] <= 1.01 * one_round
+    for key, seconds in ours.items():
+        assert seconds <= 1.1 * min(figures[mpi][key] for mpi in ("Open MPI", "MPICH")) + one_round
     # No allreduce can beat four hops of 1 us, or the time of its bytes on a link of 100 Gbit/s.
     assert ours["simulated 16 4"] > 4e-6
     assert ours[f"simulated 16 {64 << 20}"] > 2 * 15 / 16 * (64 << 20) / 12.5e9

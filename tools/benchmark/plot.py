@@ -51,10 +51,10 @@ def draw_simulation(figures: Figures, path: Path) -> None:
     lines = {
         "Open MPI": (COLOURS["MPI"], "s-"),
         "MPICH": (COLOURS["Horovod"], "^-"),
-        simulated.DATA: (COLOURS["Roundel"], "o-"),
-        simulated.VOTED: (COLOURS["Roundel"], ":"),
+        simulated.VOTED: (COLOURS["Roundel"], "o-"),
+        simulated.DATA: (COLOURS["Roundel"], ":"),
     }
-    clusters, ticks = simulated.hosts_in(figures), simulated.SIZES[::3]
+    clusters, ticks = simulated.hosts_in(figures), [4, 1 << 10, 256 << 10, 64 << 20]
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     figure.suptitle("A simulation: one allreduce on a fat tree, in SimGrid (lower is better)")
     panels = figure.subplots(1, len(clusters), sharey=True, squeeze=False)[0]

@@ -1,8 +1,10 @@
 """Allreduces on fat trees that SimGrid simulates, beside its models of Open MPI's and MPICH's."""
 
+import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmark.programs import build_simulated_cluster
@@ -11,8 +13,9 @@ from benchmark.table import Figures
 # Hosts on each leaf switch, and leaf switches. There is a spine switch for each host of a leaf, so
 # the tree has its full bisection bandwidth.
 FAT_TREES = {16: (4, 4), 128: (16, 8), 1024: (32, 32)}
-SIZES = [4**power for power in range(1, 14)]  # 4 B to 64 MiB
-DATA, VOTED = "Roundel", "Roundel with its vote"
+# From 4 B to 64 MiB, and closer together where the algorithms change.
+SIZES = [2**power for power in range(2, 27) if power % 2 == 0 or 14 < power < 22]
+DATA, VOTED = "Roundel without its vote", "Roundel"
 MODELS = {"Open MPI": "ompi", "MPICH": "mpich"}
 PLATFORM = """<?xml version="1.0"?>
 <!DOCTYPE platform SYSTEM "https://simgrid.org/simgrid.dtd">
@@ -35,18 +38,21 @@ def simulate(hosts: int) -> Figures:
     ways = {DATA: ("data", "default"), VOTED: ("voted", "default")}
     ways |= {name: ("mpi", selector) for name, selector in MODELS.items()}
     on_leaf, leaves = FAT_TREES[hosts]
-    figures = {}
-    with tempfile.TemporaryDirectory() as folder:
+    program = build_simulated_cluster()
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         platform = Path(folder, "platform.xml")
         platform.write_text(PLATFORM.format(last=hosts - 1, hosts=on_leaf, leaves=leaves))
-        for name, (way, selector) in ways.items():
+
+        def run(name: str) -> dict[str, float]:
             print(f"simulating {hosts} hosts: {name}", file=sys.stderr)
+            way, selector = ways[name]
             options = [f"--cfg={one}" for one in (*SETTINGS, f"smpi/coll-selector:{selector}")]
-            command = [build_simulated_cluster(), str(platform), way, *map(str, SIZES), *options]
+            command = [program, str(platform), way, *map(str, SIZES), *options]
             output = subprocess.check_output([*command, "--log=root.thres:error"], text=True)
             lines = (line.split() for line in output.splitlines())
-            figures[name] = {key_for(hosts, int(size)): float(seconds) for size, seconds in lines}
-    return figures
+            return {key_for(hosts, int(size)): float(seconds) for size, seconds in lines}
+
+        return dict(zip(ways, pool.map(run, ways), strict=True))
 
 
 def ratios(figures: Figures, name: str, hosts: int) -> dict[int, float]:

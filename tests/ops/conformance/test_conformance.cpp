@@ -39,6 +39,7 @@ TEST_CASE("conformance: shared memory and messages combined") {
   conform({0, 0, 2, 2});
   conform({0, 1, 1, 1}, {});
   conform({0, 1, 2, 0, 1, 2, 0});
+  conform({0, 1, 2, 2, 2});  // ranks 0 and 1 have three rails in common
 }
 
 TEST_CASE("conformance: no cache and no fusion") {

@@ -117,11 +117,11 @@ TEST_CASE("a reduce-scatter sends no part twice, whatever the number of members"
 TEST_CASE("a small allreduce takes the fewest steps, and a large one sends the fewest bytes") {
   constexpr std::size_t kChunk = std::size_t{4} << 20;
   const auto choice = [](std::size_t bytes, std::size_t members) {
-    return net::choose_algorithm(net::Collective::kAllreduce, bytes, members, kChunk);
+    return net::choose_algorithm(net::Collective::kAllreduce, {bytes}, members, kChunk);
   };
   CHECK(choice(4, 1024).halvings == 0);
   CHECK(choice(4, 1024).slices == 1);
-  for (const std::size_t members : {2U, 13U, 1024U, 4600U}) {
+  for (const std::size_t members : {9U, 13U, 1024U, 4600U}) {
     const std::size_t bytes = std::size_t{64} << 20;
     const net::Algorithm large = choice(bytes, members);
     std::size_t parts = 0;
