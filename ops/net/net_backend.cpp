@@ -21,11 +21,10 @@ Rail::Lists copy_of(Blocks blocks) { return {blocks.begin(), blocks.end()}; }
 }  // namespace
 
 NetBackend::NetBackend(Peers peers, std::size_t chunk)
-    : peers_(std::move(peers)),
-      me_(peers_.group_rank()),
-      members_(peers_.group_size()),
+    : me_(peers.group_rank()),
+      members_(peers.group_size()),
       chunk_(std::min(chunk, Transport::kMaxMessage)),
-      rail_(peers_, chunk) {}
+      rail_(std::move(peers), chunk) {}
 
 Task NetBackend::allreduce(Reduction reduction, const ByteList& input, const ByteList& output) {
   if (members_ == 1) co_return reduce_alone(reduction, input, output);
@@ -59,12 +58,12 @@ Task NetBackend::alltoall(std::span<const ByteList> outgoing, std::span<const By
     for (std::size_t offset = 0; offset < length; offset += cut) {
       for (std::size_t distance = nearest; distance < end; ++distance) {
         const std::size_t to = (me_ + distance) % members_;
-        direct_.send(peers_, to, {&outgoing[to], offset, cut});
+        direct_.send(rail_.peers(), to, {&outgoing[to], offset, cut});
         length = std::max(length, outgoing[to].size());
       }
       for (std::size_t distance = nearest; distance < end; ++distance) {
         const std::size_t from = (me_ + members_ - distance) % members_;
-        direct_.receive(peers_, from, {&incoming[from], offset, cut});
+        direct_.receive(rail_.peers(), from, {&incoming[from], offset, cut});
         length = std::max(length, incoming[from].size());
       }
       co_await direct_.finish();

@@ -20,7 +20,6 @@ class NetBackend final : public Backend {
   Task alltoall(std::span<const ByteList> outgoing, std::span<const ByteList> incoming) override;
 
  private:
-  Peers peers_;
   std::size_t me_;
   std::size_t members_;
   std::size_t chunk_;

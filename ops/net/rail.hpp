@@ -19,6 +19,8 @@ class Rail {
   Rail(const Rail&) = delete;
   Rail& operator=(const Rail&) = delete;
 
+  [[nodiscard]] const Peers& peers() const { return peers_; }
+
   SlicePipeline* allreduce(Reduction reduction, ByteList input, ByteList output);
   SlicePipeline* reducescatter(Reduction reduction, Lists blocks, ByteList output);
   SlicePipeline* broadcast(ByteList data, std::size_t root);

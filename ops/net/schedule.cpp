@@ -166,16 +166,15 @@ Algorithm choose_algorithm(Collective collective, Load load, std::size_t members
   const auto slices_of = [slice](std::size_t bytes) { return (bytes + slice - 1) / slice; };
   const std::size_t bytes = load.bytes * (members > 2 ? load.widening : 1);
   const std::size_t levels = levels_for(members);
+  const bool has_blocks =
+      collective == Collective::kReducescatter || collective == Collective::kAllgather;
   // A halving costs one more step, to undo it. In return it halves the bytes of the steps above it,
-  // and in an allreduce also the additions.
-  std::size_t halvings = 0;
+  // and in an allreduce also the additions. A block for each member takes all the halvings.
+  std::size_t halvings = has_blocks ? levels : 0;
   for (; halvings < levels; ++halvings) {
     const std::size_t share = bytes >> halvings;
     const std::size_t additions = collective == Collective::kAllreduce ? share / kAddedPerMoved : 0;
     if ((levels - halvings - 1) * share + additions <= std::min(kWorthAStep, slice / 4)) break;
-  }
-  if (collective == Collective::kReducescatter || collective == Collective::kAllgather) {
-    halvings = levels;
   }
   const bool saves_bytes = bytes - load.bytes > kWorthAStep && members <= kMostToSendTerms;
   if (collective != Collective::kBroadcast && halvings > 0 &&

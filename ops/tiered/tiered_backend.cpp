@@ -55,8 +55,9 @@ Task TieredBackend::allreduce(Reduction reduction, const ByteList& input, const 
   const Stages stages{
       [&](std::size_t window) { return reduce_in_host(reduction, by_rail(input, window), window); },
       [&](std::size_t window, std::size_t rail) {
-        return tiers_.rails[rail]->allreduce(reduction.last_stage(largest_host_),
-                                             partial(window, rail), by_rail(output, window)[rail]);
+        return tiers_.rails[rail]->allreduce(
+            reduction.last_stage(largest_host_), partial(window, rail),
+            output.share(window, windows, element).share(rail, rails, element));
       },
       [&](std::size_t window) { return gather_in_host(by_rail(output, window)); }};
   co_await overlap(stages, windows, rails);

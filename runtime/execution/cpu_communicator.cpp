@@ -49,12 +49,10 @@ struct CommunicatorBuilder {
             ranks.size() > 1 ? context.transport->name() : "no transport"};
   }
 
-  static CpuCommunicator through_memory(const std::shared_ptr<shm::Lockstep>& host) {
-    const std::size_t size = host->group_size();
-    return {std::make_unique<shm::ShmChannel>(host),
-            std::make_unique<shm::ShmBackend>(host),
-            {1, 0, size, size, size, host->group_rank()},
-            "shared memory"};
+  static CpuCommunicator through_memory(const std::shared_ptr<shm::Lockstep>& host,
+                                        const tiered::Hosts& layout) {
+    return {std::make_unique<shm::ShmChannel>(host), std::make_unique<shm::ShmBackend>(host),
+            layout.place_of(host->group_rank()), "shared memory"};
   }
 
   [[nodiscard]] CpuCommunicator through_both(const std::shared_ptr<shm::Lockstep>& host,
@@ -122,7 +120,8 @@ Task connect(const RankContext& context, int process_set, const std::vector<int>
   if (!context.liveness_table || !segment) {
     cpu = build.through_messages();
   } else if (hosts.members_on.size() == 1) {
-    cpu = CommunicatorBuilder::through_memory(build.lockstep(*context.liveness_table, segment));
+    cpu = CommunicatorBuilder::through_memory(build.lockstep(*context.liveness_table, segment),
+                                              hosts);
   } else {
     cpu = build.through_both(build.lockstep(*context.liveness_table, segment), hosts);
   }
