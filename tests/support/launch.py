@@ -56,9 +56,9 @@ def finish(process, timeout=TIMEOUT):
         process.terminate()  # mpirun passes this on to its ranks
         try:
             output = process.communicate(timeout=10)[0]
-        except subprocess.TimeoutExpired:
+        except subprocess.TimeoutExpired as still_open:  # a child holds the pipe
             process.kill()
-            output = ""
+            output = (still_open.output or b"").decode(errors="replace")
         raise AssertionError(f"{process.args} hung for {timeout} s:\n{output}") from None
     return subprocess.CompletedProcess(process.args, process.returncode, output)
 

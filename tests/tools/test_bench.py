@@ -114,6 +114,17 @@ def test_it_measures_over_tcp_and_between_distant_hosts(tmp_path):
     assert figures["Roundel"]["delay 16 allreduce"] > 3e-3  # the packets really are held
 
 
+def test_sampling_keeps_its_budget_when_calls_become_slow(monkeypatch):
+    monkeypatch.syspath_prepend(launch.ROOT / "tools")
+    from benchmark import sampling
+
+    durations, spent = iter([2e-6] * 2000 + [2e-3] * 100_000), []
+    monkeypatch.setattr(sampling, "perf_counter", lambda: sum(spent))
+    samples = sampling.sample_for(1.0, lambda: spent.append(next(durations)), highest=float)
+    assert len(samples) == len(spent)
+    assert 1.0 <= sum(spent) <= 1.2
+
+
 def test_it_measures_the_launcher_and_the_watchdog(tmp_path):
     report = tmp_path / "figures.json"
     output = launch.succeed([BENCH, *QUICK, "--rows", "launch", "watchdog", "--json", report])

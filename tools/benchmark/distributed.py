@@ -13,7 +13,7 @@ from torch import distributed
 import roundel.torch as hvd
 from benchmark.libraries import HorovodLike
 from benchmark.rows import DISTRIBUTED_GATHER, DISTRIBUTED_SMALL
-from benchmark.worker import pattern, sample_for, sampler, slowest_rank, sum_of_patterns
+from benchmark.worker import pattern, sampler, slowest_rank, sum_of_patterns, warm_samples
 
 BLOCK_SECONDS = 0.02
 LARGE = 8_000_000  # floats, which are 32 MB
@@ -42,7 +42,7 @@ def _allgather(library: HorovodLike, count: int) -> Call:
 
 def time_block(library: HorovodLike, call: Call) -> float:
     call.result.zero_()  # or an earlier block's result would pass the check
-    seconds = statistics.median(sample_for(library, BLOCK_SECONDS, call.sample))
+    seconds = statistics.median(warm_samples(library, BLOCK_SECONDS, call.sample))
     if not torch.equal(call.result, call.expected):
         raise SystemExit(f"torch.distributed: the result is wrong on rank {library.rank}")
     return slowest_rank(library, seconds)

@@ -10,6 +10,7 @@ import random
 import statistics
 import sys
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -17,6 +18,7 @@ import roundel.torch as hvd
 from benchmark.libraries import HorovodLike
 from benchmark.models import make_workload, step_timer
 from benchmark.rows import ROWS, Collective, Training
+from benchmark.sampling import sample_for
 from benchmark.worker import allreduce_sampler, slowest_rank
 
 TRANSFER = {"SHM_CHUNK_SIZE": ("64K", "256K", "512K", "1M"), "SHARED_MEMORY": ("0",)}
@@ -63,8 +65,7 @@ def _time_block(library: HorovodLike, begin: Callable[[], Sample], setting: str 
         del os.environ[name]
     sample = begin()
     sample()  # which negotiates
-    times = [sample()]
-    times += [sample() for _ in range(int(BLOCK_SECONDS / slowest_rank(library, times[0])))]
+    times = sample_for(BLOCK_SECONDS, sample, partial(slowest_rank, library), least=1)
     return slowest_rank(library, statistics.median(times))
 
 

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <fstream>
 #include <functional>
+#include <iterator>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -56,12 +57,19 @@ inline Samples measure(const Work& work, double budget, const World& world) {
     world.barrier();
     return seconds_of(work.run);
   };
-  sample();
-  const double each = world.largest((seconds_of(sample) + seconds_of(sample)) / 2);
-  constexpr double kLeastSamples = 5;
-  constexpr double kMostSamples = 100000;
-  Samples samples(static_cast<std::size_t>(std::clamp(budget / each, kLeastSamples, kMostSamples)));
-  std::generate(samples.begin(), samples.end(), sample);
+  constexpr std::size_t kWarmUpSamples = 3;
+  constexpr std::size_t kLeastSamples = 5;
+  constexpr std::size_t kLongestRound = 100;
+  constexpr std::size_t kMostSamples = 100000;
+  for (std::size_t i = 0; i < kWarmUpSamples; ++i) sample();
+  Samples samples;
+  // The ranks compare their clocks between short rounds, for the reason that sampling.py gives.
+  for (double spent = 0; samples.empty() || (spent < budget && samples.size() < kMostSamples);) {
+    const std::size_t round =
+        samples.empty() ? kLeastSamples : std::min(samples.size() / 8 + 1, kLongestRound);
+    spent += world.largest(
+        seconds_of([&] { std::generate_n(std::back_inserter(samples), round, sample); }));
+  }
 
   for (std::size_t i = 0; i < work.output.size(); ++i) {
     if (work.output[i] == work.expected(i)) continue;

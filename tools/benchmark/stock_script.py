@@ -15,6 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 from torch.distributed.fsdp import fully_shard
 
 from benchmark.models import make_workload, step_timer
+from benchmark.sampling import sample_for
 
 MESSAGES = {"4 B": 1, "4 KiB": 1 << 10, "32 KiB": 1 << 13, "256 KiB": 1 << 16}
 MESSAGES |= {"4 MiB": 1 << 20, "64 MiB": 1 << 24}  # in floats
@@ -28,8 +29,9 @@ def highest(number: float) -> float:
 
 
 def median_time(timed: Callable[[], float], seconds: float) -> float:
-    count = max(int(seconds / highest([timed() for _ in range(WARM_UP)][-1])), 5)
-    return highest(statistics.median(timed() for _ in range(count)))
+    for _ in range(WARM_UP):
+        timed()
+    return highest(statistics.median(sample_for(seconds, timed, highest)))
 
 
 def check_same_weights(model: nn.Module) -> None:

@@ -4,10 +4,12 @@ import json
 import os
 import sys
 import time
+from functools import partial
 
 import numpy as np
 
 import roundel.numpy as hvd
+from benchmark.sampling import sample_for
 
 OFF = {
     "ROUNDEL_DEADLOCK_SECONDS": "0",
@@ -18,18 +20,21 @@ SIZES = {"4 B": 1, "4 MiB": 1 << 20}
 BLOCK_SECONDS = 0.2  # two of its ticks
 
 
-def _time_block(is_watched: bool, size: int, calls: int) -> float:
-    """A block's whole time, since a median over calls would hide the ticks."""
+def _highest(number: float) -> float:
+    return float(hvd.allreduce(np.array(number), name="highest", op=hvd.Max))
+
+
+def _time_block(is_watched: bool, size: int) -> float:
+    """The mean time of a call, since a median would hide the ticks."""
     for name, value in OFF.items():
         os.environ[name] = "" if is_watched else value
     hvd.init()
-    values = np.zeros(size, np.float32)
+    call = partial(hvd.allreduce_, np.zeros(size, np.float32), name="data")
     for _ in range(10):
-        hvd.allreduce_(values, name="data")
+        call()
     started = time.perf_counter()
-    for _ in range(calls):
-        hvd.allreduce_(values, name="data")
-    seconds = float(hvd.allreduce(np.array(time.perf_counter() - started), op=hvd.Max))
+    calls = len(sample_for(BLOCK_SECONDS, call, _highest))
+    seconds = _highest(time.perf_counter() - started) / calls
     hvd.shutdown()
     return seconds
 
@@ -37,10 +42,9 @@ def _time_block(is_watched: bool, size: int, calls: int) -> float:
 def main(pairs: int) -> None:
     ratios: dict[str, list[float]] = {}
     for title, size in SIZES.items():
-        calls = int(200 * BLOCK_SECONDS / _time_block(False, size, 200))
         for pair in range(pairs):
             order = (True, False) if pair % 2 else (False, True)
-            times = {is_watched: _time_block(is_watched, size, calls) for is_watched in order}
+            times = {is_watched: _time_block(is_watched, size) for is_watched in order}
             ratios.setdefault(title, []).append(times[True] / times[False])
     hvd.init()
     if hvd.rank() == 0:

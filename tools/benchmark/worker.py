@@ -16,8 +16,9 @@ import torch
 from benchmark.libraries import Floor, Gloo, HorovodLike, Library
 from benchmark.models import make_workload, step_timer
 from benchmark.rows import ROWS, Collective, Training
+from benchmark.sampling import sample_for
 
-LEAST_SAMPLES = 5
+WARM_UP_SAMPLES = 3
 TRAINING_BUDGETS = {"mlp": 6, "transformer": 30}  # in those of a collective
 
 
@@ -28,14 +29,11 @@ def slowest_rank(library: Library, seconds: float) -> float:
     return float(times.max())
 
 
-def sample_for(library: Library, budget: float, sample: Callable[[], float]) -> list[float]:
-    """Take as many samples as fit in `budget` seconds, and the same number on every rank."""
-    sample()
-    started = time.perf_counter()
-    for _ in range(2):
+def warm_samples(library: Library, budget: float, sample: Callable[[], float]) -> list[float]:
+    """The samples of `budget` seconds, after a few that are dropped."""
+    for _ in range(WARM_UP_SAMPLES):
         sample()
-    each = slowest_rank(library, (time.perf_counter() - started) / 2)
-    return [sample() for _ in range(max(LEAST_SAMPLES, int(budget / each)))]
+    return sample_for(budget, sample, partial(slowest_rank, library))
 
 
 def pattern(count: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -76,7 +74,7 @@ def allreduce_sampler(
 
 def time_allreduce(row: Collective, library: Library, budget: float) -> list[float]:
     sample, tensors = allreduce_sampler(row, library)
-    samples = sample_for(library, budget, sample)
+    samples = warm_samples(library, budget, sample)
     for tensor in tensors:
         if not torch.equal(tensor, sum_of_patterns(len(tensor), library.size).to(tensor.dtype)):
             raise SystemExit(f"{row.title}: the sum is wrong on rank {library.rank}")
@@ -98,7 +96,7 @@ def time_other_call(row: Collective, library: Library, budget: float) -> list[fl
             [sum_of_patterns(count, library.size)[own]],
         ),
     }[row.call]
-    samples = sample_for(library, budget, sampler(library, [tensor], run))
+    samples = warm_samples(library, budget, sampler(library, [tensor], run))
     if not torch.equal(run(), torch.cat(expected)):
         raise SystemExit(f"{row.title}: the result is wrong on rank {library.rank}")
     return samples
@@ -118,7 +116,7 @@ def measure_efficiency(row: Training, library: Library, budget: float) -> list[f
         """Alternating blocks see the same noise."""
         return time_block(alone) / time_block(together)
 
-    samples = sample_for(library, TRAINING_BUDGETS[row.model] * budget, sample)
+    samples = warm_samples(library, TRAINING_BUDGETS[row.model] * budget, sample)
     checksum = float(sum(param.detach().double().abs().sum() for param in model.parameters()))
     if not isinstance(library, Floor) and slowest_rank(library, checksum) != checksum:
         raise SystemExit(f"{row.title}: the weights differ between ranks")
