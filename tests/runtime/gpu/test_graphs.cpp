@@ -54,11 +54,20 @@ struct Capturer {
 
 const Environment kSmallBuffer{{"ROUNDEL_GPU_BUFFER_SIZE", "2K"}};
 
+/// Runs `body`, and then a barrier so that every rank has destroyed its graphs before any shuts
+/// down. A communicator that a graph still uses is left open, which would count as a leak.
+void run_with_graphs(const GpuWorld& world, const std::function<void(GpuRank)>& body) {
+  world.run([&body](GpuRank me) {
+    body(me);
+    me.runtime.submit({}, Then::kWait).wait();
+  });
+}
+
 }  // namespace
 
 TEST_CASE("persistent buckets run at each replay and not at the capture, between eager starts") {
   for (const std::size_t size : {1U, 3U}) {
-    GpuWorld{std::vector<int>(size), kSmallBuffer}.run([size](GpuRank me) {
+    run_with_graphs({std::vector<int>(size), kSmallBuffer}, [size](GpuRank me) {
       const Capturer gpu{me};
       std::vector<GpuVector> tensors;
       while (tensors.size() < 4) tensors.emplace_back(gpu.program, Floats(300, 1));
@@ -99,7 +108,7 @@ TEST_CASE("persistent buckets run at each replay and not at the capture, between
 }
 
 TEST_CASE("one graph holds a gather, a scatter and a tensor with gaps, of two process sets") {
-  GpuWorld{{0, 0, 0}, kSmallBuffer}.run([](GpuRank me) {
+  run_with_graphs({{0, 0, 0}, kSmallBuffer}, [](GpuRank me) {
     const Capturer gpu{me};
     const int pair = me.runtime.add_process_set({1, 2});
     gpu.warm_up();
@@ -127,7 +136,7 @@ TEST_CASE("one graph holds a gather, a scatter and a tensor with gaps, of two pr
 }
 
 TEST_CASE("a replay comes after what its rank has submitted, though that is not yet launched") {
-  GpuWorld{{0, 0}, kSmallBuffer}.run([](GpuRank me) {
+  run_with_graphs({{0, 0}, kSmallBuffer}, [](GpuRank me) {
     const Capturer gpu{me};
     gpu.warm_up();
     const GpuVector replayed(gpu.program, {1});
@@ -144,7 +153,7 @@ TEST_CASE("a replay comes after what its rank has submitted, though that is not 
 }
 
 TEST_CASE("a graph's fusion buffer passes to the next once the graph is destroyed") {
-  GpuWorld{{0, 0}, kSmallBuffer}.run([](GpuRank me) {
+  run_with_graphs({{0, 0}, kSmallBuffer}, [](GpuRank me) {
     const Capturer gpu{me};
     gpu.warm_up();
     const GpuVector first(gpu.program, {1});
@@ -168,7 +177,7 @@ TEST_CASE("a graph's fusion buffer passes to the next once the graph is destroye
 }
 
 TEST_CASE("what a replay could not do is refused at the capture, and nothing is lost") {
-  GpuWorld{{0, 0}, kSmallBuffer}.run([](GpuRank me) {
+  run_with_graphs({{0, 0}, kSmallBuffer}, [](GpuRank me) {
     const Capturer gpu{me};
     const GpuVector values(gpu.program, {1});
     const auto error_of = [&](const Request& request) {
@@ -196,7 +205,7 @@ TEST_CASE("what a replay could not do is refused at the capture, and nothing is 
     gpu.program.wait(me.runtime.submit(values.sum("x"), Then::kWait));
     CHECK(values.read() == Floats{2});
   });
-  GpuWorld{{0, 0}, {{"ROUNDEL_GPU_PATH", "host"}}}.run([](GpuRank me) {
+  run_with_graphs({{0, 0}, {{"ROUNDEL_GPU_PATH", "host"}}}, [](GpuRank me) {
     const Capturer gpu{me};
     gpu.warm_up();
     const GpuVector values(gpu.program, {1});
@@ -206,7 +215,7 @@ TEST_CASE("what a replay could not do is refused at the capture, and nothing is 
 }
 
 TEST_CASE("a replay raises if a rank has joined, and works again afterwards") {
-  GpuWorld{{0, 0}, kSmallBuffer}.run([](GpuRank me) {
+  run_with_graphs({{0, 0}, kSmallBuffer}, [](GpuRank me) {
     const Capturer gpu{me};
     gpu.warm_up();
     const GpuVector values(gpu.program, {1});
