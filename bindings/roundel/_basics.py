@@ -48,27 +48,51 @@ __all__ = [
 __all__ += _build.__all__
 
 Average: Final = 0
+"""The reduction that divides the sum of the ranks' values by the number of ranks."""
 Sum: Final = 1
+"""The reduction that adds the ranks' values."""
 Adasum: Final = 2
+"""Adaptive summation, which adds orthogonal tensors and averages parallel ones. Allreduce only."""
 Min: Final = 3
+"""The reduction that takes the elementwise minimum over the ranks."""
 Max: Final = 4
+"""The reduction that takes the elementwise maximum over the ranks."""
 Product: Final = 5
+"""The reduction that multiplies the ranks' values."""
+
+# The name that tracebacks show. `import horovod` changes it back to HorovodInternalError.
+CollectiveError.__name__ = CollectiveError.__qualname__ = "CollectiveError"
 
 
 def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> None:
-    """Start Roundel; every rank calls this. With no launcher, the job is this one process.
+    """Start Roundel in this process, and connect it to the other ranks.
+
+    Every rank calls this before it uses anything else. A script that was started without a launcher
+    is a job of one rank. It is safe to call this again, also after `shutdown()`.
+
+    ```python
+    hvd.init()
+    print(f"this is rank {hvd.rank()} of {hvd.size()}")
+    ```
 
     Args:
-        comm: Which of the launched processes form the job, if not all: a list of their ranks, in
-            the new order, or an mpi4py communicator.
-        process_sets: Sets to register, the same on every rank.
+        comm: Makes a job of only some of the launched processes: a list of their ranks, in the new
+            order, or an mpi4py communicator. Only those processes call `init()`.
+        process_sets: `ProcessSet` objects to register. Every rank must pass the same list.
+
+    Raises:
+        ValueError: A `ROUNDEL_*` setting is invalid, or differs between ranks.
     """
     _start.start(comm, process_sets)
 
 
 @atexit.register
 def shutdown() -> None:
-    """Stop Roundel, which also happens at exit. Peers' operations that need this rank fail."""
+    """Stop Roundel in this process.
+
+    This also runs at exit, so most programs never call it. On the other ranks, collectives that
+    need this rank then raise `CollectiveError`.
+    """
     try:
         _core.shutdown()
     finally:
@@ -76,60 +100,78 @@ def shutdown() -> None:
 
 
 def is_initialized() -> bool:
-    """Whether `init` has been called, and `shutdown` has not since."""
+    """Return whether Roundel is running: `init()` has been called, and `shutdown()` not since."""
     return _core.is_initialized()
 
 
 def rank() -> int:
-    """This process's number in the job, from 0."""
+    """Return this process's number in the job, from 0 to `size() - 1`."""
     return _core.placement().rank
 
 
 def size() -> int:
-    """The number of ranks in the job."""
+    """Return the number of ranks (processes) in the job."""
     return _core.placement().size
 
 
 def local_rank() -> int:
-    """This rank's number among the ranks on its host."""
+    """Return this rank's number among the ranks on its host, from 0 to `local_size() - 1`."""
     return _core.placement().local_rank
 
 
 def local_size() -> int:
-    """The number of ranks on this host."""
+    """Return the number of ranks on this host."""
     return _core.placement().local_size
 
 
 def cross_rank() -> int:
-    """This rank's number among the ranks that have its local rank."""
+    """Return this rank's number among the ranks that have the same local rank.
+
+    If all hosts have the same number of ranks, this is the number of the host.
+    """
     return _core.placement().cross_rank
 
 
 def cross_size() -> int:
-    """The number of ranks that have this local rank."""
+    """Return the number of ranks that have the same local rank as this one.
+
+    If all hosts have the same number of ranks, this is the number of hosts.
+    """
     return _core.placement().cross_size
 
 
 def is_homogeneous() -> bool:
-    """Whether every host has the same number of ranks."""
+    """Return whether every host has the same number of ranks."""
     return _core.placement().is_homogeneous
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
-    """Return once every rank of the process set has called it."""
+    """Wait until every rank has called `barrier()`.
+
+    Args:
+        process_set: The ranks that take part. The default is all ranks.
+    """
     _core.barrier(_process_sets.id_of(process_set)).wait()
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
-    """Record every rank's operations in a Chrome trace, which rank 0 writes.
+    """Start to record every rank's operations in a Chrome trace, which Perfetto can open.
+
+    Rank 0 writes the file, and its call starts the recording for all ranks.
+
+    ```python
+    hvd.start_timeline("trace.json")
+    train_for_a_few_steps()
+    hvd.stop_timeline()
+    ```
 
     Args:
-        file_path: The trace, which is overwritten. If it is being recorded, that just continues.
-        mark_cycles: Whether to mark each round of negotiation.
+        file_path: The file to write. It is overwritten, unless it is being recorded already.
+        mark_cycles: Whether to mark each round of negotiation in the trace.
     """
     _core.start_timeline(os.fsencode(file_path), bool(mark_cycles))
 
 
 def stop_timeline() -> None:
-    """On rank 0, return once the trace has every rank's events and is closed."""
+    """Stop recording the timeline. On rank 0, the file is complete when this returns."""
     _core.stop_timeline()

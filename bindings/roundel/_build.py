@@ -17,33 +17,50 @@ __all__ = [
 
 
 def mpi_built() -> bool:
-    """Always true."""
+    """Return `True`, since every build of Roundel can load MPI."""
     return True
 
 
 def mpi_enabled() -> bool:
-    """From the first `init` on, whether the job has an MPI world that the program could use."""
+    """Return whether this job runs on MPI. It is `False` before the first `init()`."""
     return _start.has_started and _core.has_mpi()
 
 
 def mpi_threads_supported() -> bool:
-    """Whether the program may call MPI too, as through mpi4py, while collectives are in flight."""
+    """Return whether the program may call MPI itself while collectives are in flight."""
     return _core.mpi_allows_all_threads()
 
 
 def cuda_built() -> bool:
-    """Whether this build can send GPU tensors."""
+    """Return whether this build of Roundel supports GPU tensors."""
     return _core.has_cuda()
 
 
 def nccl_built() -> int:
-    """The version of the NCCL that would be used, such as 22809, or 0 if there is none."""
+    """Return the version of the NCCL that Roundel would use, such as 22809, or 0 if it has none."""
     return _core.nccl_version()
 
 
-def _never() -> bool:
-    """Always false: Roundel has no such back end."""
+def ccl_built() -> bool:
+    """Return `False`, since Roundel has no oneCCL back end."""
     return False
 
 
-ccl_built = ddl_built = gloo_built = gloo_enabled = rocm_built = _never
+def ddl_built() -> bool:
+    """Return `False`, since Roundel has no IBM DDL back end."""
+    return False
+
+
+def gloo_built() -> bool:
+    """Return `False`, since Roundel has no Gloo back end."""
+    return False
+
+
+def gloo_enabled() -> bool:
+    """Return `False`, since Roundel never runs on Gloo."""
+    return False
+
+
+def rocm_built() -> bool:
+    """Return `False`, since Roundel does not support AMD GPUs."""
+    return False

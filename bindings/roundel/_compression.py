@@ -13,19 +13,31 @@ class Compresses(Protocol):
 
 
 class Compressor:
-    """The base of compressors, though any object with these two methods will do.
+    """The base class for a `compression=` of your own. Any object with its two methods will do.
 
-    `compress` must give the same shape and dtype on every rank.
+    `compress()` must give the same shape and dtype on every rank.
     """
 
     @staticmethod
     def compress(tensor: Any) -> tuple[Any, Any]:
-        """Return the tensor to send, and whatever `decompress` will need."""
+        """Shrink a tensor before it is sent.
+
+        Args:
+            tensor: This rank's input to the collective.
+
+        Returns:
+            A pair of the tensor to send and a context, which is passed to `decompress()`.
+        """
         raise NotImplementedError
 
     @staticmethod
     def decompress(tensor: Any, ctx: Any) -> Any:
-        """Return the reduced tensor in its original form."""
+        """Return the result of a collective in the form that its input had.
+
+        Args:
+            tensor: The result of the collective on the compressed tensors.
+            ctx: The context that `compress()` has returned.
+        """
         raise NotImplementedError
 
 

@@ -10,12 +10,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 __version__: str
+"""Roundel's version."""
 
-class HorovodInternalError(RuntimeError): ...
+class CollectiveError(RuntimeError):
+    """A collective has failed. The message names the operation, the ranks and the likely cause.
 
-CollectiveError = HorovodInternalError
+    If the ranks only disagreed, as on a shape or a dtype, no tensor has changed and the job can go
+    on. If a rank has exited, no collective that includes it can succeed any more.
+    """
 
-class NotInitializedError(CollectiveError, ValueError): ...
+HorovodInternalError = CollectiveError
+"""Horovod's name for `CollectiveError`. Both names catch the same errors."""
+
+class NotInitializedError(CollectiveError, ValueError):
+    """Roundel was used before `init()` or after `shutdown()`."""
 
 class Placement:
     @property

@@ -11,7 +11,14 @@ _numbers = itertools.count(1)
 
 
 def poll(handle: int) -> bool:
-    """Whether `synchronize(handle)` would return at once."""
+    """Return whether an asynchronous call has finished, without waiting for it.
+
+    Args:
+        handle: What an `_async` call has returned.
+
+    Raises:
+        ValueError: The handle is unknown, or has been passed to `synchronize()` already.
+    """
     awaited = _session.current.works.get(handle)
     if awaited is None:
         raise ValueError(f"{handle!r} is not a handle, or has been synchronized already")
@@ -19,7 +26,25 @@ def poll(handle: int) -> bool:
 
 
 def synchronize(handle: int) -> Any:
-    """Wait for an asynchronous call and return its result; None for a handle already used."""
+    """Wait for an asynchronous call to finish, and return its result.
+
+    Synchronize every handle, or its tensors are kept until `shutdown()`.
+
+    ```python
+    handle = hvd.allreduce_async(tensor, name="loss")
+    do_other_work()
+    mean = hvd.synchronize(handle)
+    ```
+
+    Args:
+        handle: What an `_async` call has returned.
+
+    Returns:
+        The result of the call, or `None` if the handle has been synchronized already.
+
+    Raises:
+        CollectiveError: The operation has failed.
+    """
     session = _session.current
     result: Any = session.results.get(handle)
     awaited = session.works.get(handle)
@@ -51,12 +76,14 @@ def wait_for_all(works: Sequence[_core.Work]) -> None:
 
 
 def track(work: _core.Work, result: object) -> int:
+    """Return a new handle for an operation whose result object exists already."""
     handle, session = next(_numbers), _session.current
     session.results[handle], session.works[handle] = result, work
     return handle
 
 
 def track_all(works: Sequence[_core.Work], make_result: Callable[[], object]) -> int:
+    """Return a new handle for operations whose result can be made only once they have finished."""
     handle, session = next(_numbers), _session.current
     session.results[handle], session.works[handle] = make_result, list(works)
     return handle

@@ -5,9 +5,24 @@ from roundel._process_sets import ProcessSet, global_process_set, id_of, members
 
 
 def join(device: int = -1, process_set: ProcessSet = global_process_set) -> int:
-    """Take part in the other ranks' collectives, with no data, until all have joined.
+    """Wait for the other ranks to run out of data too, without blocking their collectives.
 
-    Returns the rank that joined last. `device` is accepted and not needed.
+    A rank calls this after its last batch. Until all ranks have called it, this rank takes part in
+    their collectives with no data: it adds zeros to a sum, and no rows to an allgather. `Average`
+    still divides by the number of all ranks.
+
+    ```python
+    for batch in loader:  # the ranks may have different numbers of batches
+        train_on(batch)
+    hvd.join()
+    ```
+
+    Args:
+        device: Ignored. It is accepted for compatibility with Horovod.
+        process_set: The ranks that take part. The default is all ranks.
+
+    Returns:
+        The rank that joined last.
     """
     return join_within(process_set)[0][1]
 

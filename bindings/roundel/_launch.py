@@ -33,14 +33,40 @@ def run(
     folder: str | os.PathLike[str] | None = None,
     executable: str | os.PathLike[str] | None = None,
 ) -> list[Result]:
-    """Call `fn(*args, **kwargs)` on every rank of a new job, and return the results by rank.
+    """Start a job, call a function on each of its ranks, and return the results.
 
-    `fn` calls `init()` itself. `num_proc` is `roundel run`'s -np, and `flags` are its others. The
-    call and the results travel as files under `folder`, which every host must see: by default the
-    temporary folder, or the current one if the job may have other hosts. `executable` is the
-    ranks' Python, if not this one.
+    This is `roundel run` for a notebook or a driver script. The ranks are new processes, and their
+    output is shown as it comes.
 
-    Raises RuntimeError, with the traceback of the first rank to fail, and ValueError for bad flags.
+    ```python
+    def work(factor):
+        import roundel.numpy as hvd
+
+        hvd.init()
+        return factor * hvd.rank()
+
+
+    roundel.run(work, args=[10], num_proc=2)  # [0, 10]
+    ```
+
+    Args:
+        fn: The function to call. It must call `init()` itself. It is sent with cloudpickle, as are
+            its arguments and its result.
+        args: Positional arguments for `fn`.
+        kwargs: Keyword arguments for `fn`.
+        num_proc: The number of ranks, as for `roundel run -np`.
+        flags: Other flags of `roundel run`, as a list such as `["-H", "a:4,b:4"]`.
+        folder: Where to keep the temporary files that carry the call and the results. Every host
+            must see it. The default is the system's temporary folder, or the current folder if the
+            job may have other hosts.
+        executable: The Python interpreter that the ranks run. The default is this one.
+
+    Returns:
+        What `fn` has returned on each rank, in rank order.
+
+    Raises:
+        RuntimeError: A rank has failed. The message has the traceback of the first one to fail.
+        ValueError: The launcher has refused the flags.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, but is {fn!r}")

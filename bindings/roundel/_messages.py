@@ -21,11 +21,11 @@ def _whole_number(value: int, name: str) -> int:
 
 
 class Messages(Generic[T]):
-    """Send and receive, which a framework's module exports as functions.
+    """Point-to-point messages, which `roundel.torch` and `roundel.numpy` export as functions.
 
-    A receive takes the oldest send that has its peer, its tag and its process set. Ranks are global
-    ranks. An `_async` form returns a handle for `synchronize` and `poll`; until then its tensor
-    must be left alone.
+    Only the sender and the receiver take part. A receive matches the oldest send that has the same
+    peer, tag and process set. Do not read or change the tensor of an `_async` call until you have
+    passed its handle to `synchronize()`.
     """
 
     def __init__(self, framework: Framework[T]) -> None:
@@ -34,13 +34,39 @@ class Messages(Generic[T]):
     def send(
         self, tensor: T, dst: int, tag: int = 0, process_set: ProcessSet = global_process_set
     ) -> None:
-        """Send the tensor to the rank `dst`, and return once that has received it."""
+        """Send a tensor to one rank, and wait until that rank has received it.
+
+        Two ranks that both send before they receive are deadlocked. Use `send_async()` for that.
+
+        ```python
+        if hvd.rank() == 0:
+            hvd.send(activations, 1)
+        elif hvd.rank() == 1:
+            hvd.recv(buffer, 0)
+        ```
+
+        Args:
+            tensor: The data to send.
+            dst: The global rank that receives.
+            tag: A number from 0 to 2^31 - 1. A receive matches only a send that has the same tag.
+            process_set: A process set that both ranks belong to.
+        """
         self._send(tensor, dst, tag, process_set, False).wait()
 
     def send_async(
         self, tensor: T, dst: int, tag: int = 0, process_set: ProcessSet = global_process_set
     ) -> int:
-        """Start `send` and return a handle."""
+        """Start `send()`, and return without waiting for it.
+
+        Args:
+            tensor: The data to send.
+            dst: The global rank that receives.
+            tag: A number from 0 to 2^31 - 1. A receive matches only a send that has the same tag.
+            process_set: A process set that both ranks belong to.
+
+        Returns:
+            A handle for `poll()` and `synchronize()`.
+        """
         return track(self._send(tensor, dst, tag, process_set, True), None)
 
     def recv(
@@ -50,9 +76,21 @@ class Messages(Generic[T]):
         tag: int = 0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        """Fill the tensor from the rank `src`, or from any, and return the rank that sent it.
+        """Wait for a tensor that another rank sends, and write it into `tensor`.
 
-        The two tensors must have the same dtype and number of elements.
+        Args:
+            tensor: The tensor to fill. It must have the dtype and the number of elements of the one
+                that is sent.
+            src: The global rank to receive from, or `None` for any rank.
+            tag: A number from 0 to 2^31 - 1. A receive matches only a send that has the same tag.
+            process_set: A process set that both ranks belong to.
+
+        Returns:
+            The global rank of the sender.
+
+        Raises:
+            CollectiveError: The two tensors differ in dtype or number of elements, or only one is
+                on a GPU.
         """
         work = self._recv(tensor, src, tag, process_set, False)
         work.wait()
@@ -65,7 +103,18 @@ class Messages(Generic[T]):
         tag: int = 0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        """Start `recv` and return a handle, whose result is the rank that sent the tensor."""
+        """Start `recv()`, and return without waiting for it.
+
+        Args:
+            tensor: The tensor to fill. It must have the dtype and the number of elements of the one
+                that is sent.
+            src: The global rank to receive from, or `None` for any rank.
+            tag: A number from 0 to 2^31 - 1. A receive matches only a send that has the same tag.
+            process_set: A process set that both ranks belong to.
+
+        Returns:
+            A handle for `poll()` and `synchronize()`. Its result is the global rank of the sender.
+        """
         work = self._recv(tensor, src, tag, process_set, True)
         return track_all([work], work.source)
 

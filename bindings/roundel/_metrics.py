@@ -10,14 +10,29 @@ from roundel._objects import allgather_object
 
 
 def average_metric(total: Any, count: Any) -> Any:
-    """Return the sum of the ranks' totals over the sum of their counts, the same on every rank.
+    """Return the mean of a metric over the samples of all ranks.
 
-    A rank that had no samples passes zeros, or an empty dict.
+    The result is the sum of the ranks' totals divided by the sum of their counts, so it is exact
+    even if the ranks have different numbers of samples. Every rank must call this. A rank that had
+    no samples passes zeros, or an empty dict.
+
+    ```python
+    accuracy = hvd.average_metric(correct, seen)
+    means = hvd.average_metric({"loss": summed_loss, "accuracy": correct}, seen)
+    ```
 
     Args:
-        total: This rank's sum over its samples, and not their mean: a number, which gives a float;
-            a tensor or an array, which gives a float64 array; or a dict of those, which gives one.
-        count: How many samples that was. It may be an array, such as a count for each class.
+        total: The sum of the metric over this rank's samples, not its mean. It is a number, a
+            tensor, an array, or a dict of those.
+        count: The number of samples in that sum. It may be an array, such as a count for each
+            class.
+
+    Returns:
+        The same value on every rank. It is a float for a number, a float64 NumPy array for a tensor
+            or an array, and a dict of those for a dict.
+
+    Raises:
+        ValueError: The count is 0 on every rank, or the ranks pass different shapes.
     """
     if isinstance(count, Mapping):
         raise TypeError("average_metric(): count cannot be a dict; make one call for each count")

@@ -19,17 +19,27 @@ _MARKS = 4  # how many parts of a data set's array or list the ranks compare
 
 
 class Objective:
-    """A function of `x` that sums `fn(x, data)` over all data sets, as (value, gradient).
+    """A function and its gradient, summed over data sets that are divided among the ranks.
 
-    Every rank constructs it, which calls `init()`, and calls it with the same arguments. All get
-    the same bits, so an optimizer that runs on every rank takes the same path on each.
+    Every rank constructs it with the same arguments, which also calls `init()`, and then calls it
+    with the same `x`. All ranks get identical results, so an optimizer such as SciPy's can run on
+    every rank and takes the same path on each.
+
+    ```python
+    objective = roundel.Objective(misfit, paths, cost=os.path.getsize, load=np.load)
+    best = scipy.optimize.minimize(objective, x0, jac=True)
+    ```
 
     Args:
-        fn: Returns a data set's value and gradient. Further arguments of a call are passed on.
-        datasets: The data sets, or with `load` whatever names them. There may be any number.
-        cost: For balance: a number for each data set, or a function that gives it from an item of
-            `datasets`. By default they cost the same.
-        load: Turns an item into the data set. It is called once, and only by the item's owner.
+        fn: Is called as `fn(x, data, *args)`, and returns the value and the gradient for one data
+            set, in NumPy or PyTorch.
+        datasets: All of the data sets, in the same order on every rank. With `load`, they are
+            whatever identifies a data set, such as paths. There may be any number of them.
+        cost: The relative cost of each data set, by which the work is balanced: a list of numbers,
+            or a function or a dict that gives the number for an item of `datasets`. By default all
+            cost the same.
+        load: Turns an item of `datasets` into its data. It is called once for each item, and only
+            on the rank that evaluates that item.
 
     Attributes:
         owned: The indices in `datasets` of the items that this rank evaluates.
@@ -67,8 +77,19 @@ class Objective:
         _raise_everywhere(failure, "load")
 
     def __call__(self, x: Any, *args: Any) -> tuple[float, Any]:
-        """Return the value and the gradient, which is like `x`: an array, or a tensor on its
-        device.
+        """Evaluate the objective at `x`. Every rank must make this call.
+
+        Args:
+            x: The parameters, as an array or a tensor. They must be the same on every rank.
+            *args: Are passed on to `fn`.
+
+        Returns:
+            The value and the gradient, each summed over all data sets. The gradient is an array if
+                `x` is one, and otherwise a tensor on the device of `x`.
+
+        Raises:
+            CollectiveError: The ranks have passed different values of `x`, or `fn` has raised on
+                another rank.
         """
         gradient = _zeros_like(x)
         value, failure = 0.0, None

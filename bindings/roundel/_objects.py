@@ -25,7 +25,23 @@ def broadcast_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Return the object of `root_rank`, which gets its own back. The others may pass None."""
+    """Send a Python object from one rank to all the others.
+
+    ```python
+    config = hvd.broadcast_object(load_config() if hvd.rank() == 0 else None)
+    ```
+
+    Args:
+        obj: Anything that cloudpickle can serialize. It is ignored except on the root, so the other
+            ranks may pass `None`.
+        root_rank: The rank that sends. It is a global rank, even with a process set.
+        name: Matches this call with the other ranks' calls of the same name, in any order. Unnamed
+            calls are matched in the order in which they are made.
+        process_set: The ranks that take part. The default is all ranks.
+
+    Returns:
+        The root's object. The root gets the original, and the other ranks get copies.
+    """
     members = members_of(process_set)
     if root_rank not in members:
         raise ValueError(f"root_rank is {root_rank!r}, but the ranks are {members}")
@@ -44,7 +60,21 @@ def broadcast_object(
 def allgather_object(
     obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
-    """Return a copy of every rank's object, in rank order; None for a rank that has joined."""
+    """Collect a Python object from every rank, and give all ranks the list.
+
+    ```python
+    hosts = hvd.allgather_object(socket.gethostname())
+    ```
+
+    Args:
+        obj: Anything that cloudpickle can serialize.
+        name: Matches this call with the other ranks' calls of the same name, in any order. Unnamed
+            calls are matched in the order in which they are made.
+        process_set: The ranks that take part. The default is all ranks.
+
+    Returns:
+        A copy of each rank's object, in rank order. A rank that is in `join()` gives `None`.
+    """
     blocks = _exchange(obj, name or "allgather_object", process_set)
     return [_load(block) if block else None for block in blocks]
 

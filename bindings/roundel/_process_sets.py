@@ -9,10 +9,25 @@ from roundel._communicators import is_communicator
 
 
 class ProcessSet:
-    """A group of global ranks. Register it with `init` or `add_process_set` before use.
+    """A subset of the ranks that runs collectives among themselves.
 
-    It is made from the ranks, or from an mpi4py communicator, which gives it its ranks when it is
-    registered.
+    Register it with `add_process_set()` or `init()`, and then pass it to collectives as
+    `process_set=`. Process sets may overlap, and may be used at the same time.
+
+    ```python
+    pair = hvd.add_process_set([0, 2])  # on every rank
+    if pair.included():
+        total = hvd.allreduce(x, op=hvd.Sum, process_set=pair)
+    ```
+
+    Args:
+        ranks_or_comm: The global ranks of the members, or an mpi4py communicator.
+
+    Attributes:
+        ranks: The global ranks of the members, in ascending order. For a set that was made from a
+            communicator, it is `None` until the set is registered.
+        process_set_id: The set's number, or `None` while it is not registered.
+        mpi_comm: The communicator that the set was made from, or `None`.
     """
 
     def __init__(self, ranks_or_comm: Iterable[int] | Any) -> None:
@@ -31,15 +46,19 @@ class ProcessSet:
             ) from None
 
     def size(self) -> int | None:
-        """The number of ranks in the set, or None while the set is not registered."""
+        """Return the number of ranks in the set, or `None` if the set is not registered."""
         return None if self.process_set_id is None else len(members_of(self))
 
     def rank(self) -> int | None:
-        """This rank's index in the set, or None while the set is not registered."""
+        """Return this rank's index within the set, or `None` if the set is not registered.
+
+        Raises:
+            ValueError: This rank is not a member.
+        """
         return None if self.process_set_id is None else group_rank_in(self)
 
     def included(self) -> bool | None:
-        """Whether this rank is a member, or None while the ranks are not known."""
+        """Return whether this rank is a member, or `None` if the members are not known yet."""
         return None if self.ranks is None else _core.placement().rank in self.ranks
 
     def __repr__(self) -> str:
@@ -51,11 +70,20 @@ class ProcessSet:
 
 # Programs import this object, so it lasts as long as the process. Each init() sets its ranks.
 global_process_set = ProcessSet([])
+"""The process set of all ranks, which every collective uses by default."""
 global_process_set.process_set_id = 0
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """Drop a set; every rank calls this. Returns False for the global or an unregistered set."""
+    """Unregister a process set. Every rank must call this, including those outside the set.
+
+    Args:
+        process_set: A set that `add_process_set()` or `init()` has registered.
+
+    Returns:
+        Whether the set was removed. It is `False` for the global set, and for a set that is not
+            registered.
+    """
     if not isinstance(process_set, ProcessSet):
         raise TypeError(f"pass the ProcessSet that add_process_set() returned, not {process_set!r}")
     set_id = process_set.process_set_id

@@ -56,7 +56,19 @@ def start(comm: Comm, process_sets: ProcessSets, threads: int = 0) -> None:
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int] | Any) -> ProcessSet:
-    """Register a set. Every rank calls this, members or not, in the same order."""
+    """Register a process set, so that its members can run collectives among themselves.
+
+    Every rank must call this, including those outside the set, and in the same order.
+
+    Args:
+        process_set: A `ProcessSet`, a list of global ranks, or an mpi4py communicator.
+
+    Returns:
+        The registered set, to pass to collectives as `process_set=`.
+
+    Raises:
+        ValueError: The ranks ask for different sets, or the set is registered already.
+    """
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)
     _register_all([process_set], is_local=False, may_exist=False)

@@ -50,7 +50,7 @@ def test_pytorchs_own_count_of_threads_is_the_one_that_counts():
 def test_tasks_that_would_each_train_alone_raise(variables, message):
     finished = launch.run(launch.python_on(1, "-c", INIT), variables)
     assert finished.returncode == 1
-    assert f"HorovodInternalError: {message}" in finished.stdout
+    assert f"CollectiveError: {message}" in finished.stdout
 
 
 def test_a_start_up_past_its_limit_names_the_step_and_the_late_rank():

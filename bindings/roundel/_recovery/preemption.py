@@ -18,9 +18,22 @@ _open: list["Preemption"] = []  # signal handlers belong to the process, so shut
 
 
 class Preemption:
-    """Catches the signals by which a scheduler warns a job, from now until `close()`.
+    """Catches a scheduler's warning signal, so that all ranks can save and stop at the same step.
 
-    Make it on the main thread, before data loaders start their workers. It is a context manager.
+    Create it on the main thread, before any data loader starts its workers. It catches the signals
+    until `close()`, or until the end of a `with` block.
+
+    ```python
+    preemption = hvd.Preemption()
+    for batch in loader:
+        train_on(batch)
+        if preemption.requested():
+            checkpoint.save()
+            sys.exit()
+    ```
+
+    Args:
+        signals: The signals to catch. The default is SIGUSR1, SIGUSR2 and SIGTERM.
     """
 
     def __init__(self, signals: Iterable[int] = (*_WARNINGS, signal.SIGTERM)) -> None:
@@ -38,7 +51,10 @@ class Preemption:
         self._blocked = warnings - signal.pthread_sigmask(signal.SIG_BLOCK, warnings)
 
     def requested(self) -> bool:
-        """Whether any rank has had a signal. Every rank calls this, and all get the same answer."""
+        """Return whether any rank has received one of the signals.
+
+        This is a small allreduce. Every rank must call it, and all get the same answer.
+        """
         heard = array("b", [self._has_heard])
         start_max(heard, "Preemption", id_of(global_process_set)).wait()
         if heard[0]:
@@ -46,7 +62,7 @@ class Preemption:
         return bool(heard[0])
 
     def close(self) -> None:
-        """Give the signals back to their earlier handlers."""
+        """Stop catching the signals, and restore their earlier handlers."""
         if self not in _open:
             return
         _open.remove(self)

@@ -16,7 +16,31 @@ Result = TypeVar("Result")
 
 
 def run(func: Callable[..., Result]) -> Callable[..., Result]:
-    """Make `func(state, ...)` start from the last `state.commit()`, if the job has made one."""
+    """Decorate a training function so that it resumes from its last commit after a restart.
+
+    The function first gets the values of the last `state.commit()`, if there is one, and the state
+    is synchronized between the ranks. Commits are files in the state folder, which `roundel run`
+    provides with `--max-restarts` or `--state-dir`. A restart runs the script again from the top,
+    so the code before the call must be safe to repeat.
+
+    ```python
+    @hvd.elastic.run
+    def train(state):
+        while state.epoch < 90:
+            train_one_epoch()
+            state.epoch += 1
+            state.commit()
+
+
+    train(hvd.elastic.ObjectState(epoch=0))
+    ```
+
+    Args:
+        func: The training function. Its first argument is a `State`.
+
+    Returns:
+        A function with the same arguments and result. Every rank must call it.
+    """
     return run_fn(func, lambda: None)
 
 

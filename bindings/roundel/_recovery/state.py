@@ -21,9 +21,16 @@ class HostsUpdatedInterrupt(RuntimeError):  # noqa: N818 - Horovod's name
 
 
 class State:
-    """The base of elastic states. A subclass defines `save`, `restore` and `sync`.
+    """The base class for the state that an elastic job commits and resumes from.
 
-    A restart brings back the attributes that `save()` assigns to.
+    Most programs use `TorchState` or `ObjectState`. A subclass of your own defines `save()`,
+    `restore()` and `sync()`. A restart brings back the attributes that its `save()` has assigned
+    to, and then calls `restore()`.
+
+    Args:
+        bcast_object: A function that returns rank 0's copy of an object. Most programs keep the
+            default.
+        get_rank: A function that returns this rank. Most programs keep the default.
     """
 
     def __init__(
@@ -46,7 +53,13 @@ class State:
         self._at_return: dict[str, str] | None = None
 
     def commit(self) -> None:
-        """Save, write to the state folder if `run` has found one, and `check_host_updates()`."""
+        """Record the current values as the point to resume from. Every rank must call this.
+
+        It calls `save()`, writes a file if the job has a state folder, and then calls
+        `check_host_updates()`. Files are written only once a function with `@run` has been called
+        with this state. All ranks wait for the write, so commit every minute or so, and not at
+        every step.
+        """
         self._save_and_write()
         self._has_just_written = True  # no argument, since a subclass may override the check
         try:
@@ -55,7 +68,14 @@ class State:
             self._has_just_written = False
 
     def check_host_updates(self) -> None:
-        """Every rank calls it. If the hosts have changed, the job saves and moves to them."""
+        """Move the job to its new hosts, if they have changed. Every rank must call this.
+
+        It writes nothing unless they have, so it can be called more often than `commit()`.
+
+        Raises:
+            HostsUpdatedInterrupt: The hosts have changed. Do not catch it, since `@run` does, and
+                restarts the job.
+        """
         news = self._has_notice, self._commits is not None and _core.have_hosts_changed()
         self._has_notice = False
         has_notice, self._is_moving = broadcast_object(news, 0, "check_host_updates")
@@ -66,33 +86,43 @@ class State:
             raise HostsUpdatedInterrupt(skip_sync=False)
 
     def on_hosts_updated(self, timestamp: object, update_res: object) -> None:
-        """Make the next `check_host_updates()` raise, if this is rank 0."""
+        """Make the next `check_host_updates()` raise. Only a call on rank 0 has any effect.
+
+        Args:
+            timestamp: Ignored.
+            update_res: Ignored.
+        """
         self._has_notice = True
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
-        """Add functions to call when the job has resumed, perhaps with another number of ranks."""
+        """Add functions to call whenever the job resumes, perhaps with another number of ranks.
+
+        Args:
+            callbacks: Functions without arguments, such as one that scales the learning rate by
+                `size()`.
+        """
         self._reset_callbacks.extend(callbacks)
 
     def on_reset(self) -> None:
-        """Call `reset()`, and then the callbacks."""
+        """Call `reset()` and then the registered callbacks. `@run` calls this on resuming."""
         self.reset()
         for callback in self._reset_callbacks:
             callback()
 
     def save(self) -> None:
-        """Keep a copy in memory."""
+        """Keep the current values in attributes, for `restore()`. A subclass must define this."""
         raise NotImplementedError
 
     def restore(self) -> None:
-        """Go back to that copy."""
+        """Go back to the values of the last `save()`. A subclass must define this."""
         raise NotImplementedError
 
     def sync(self) -> None:
-        """Give every rank the state of rank 0."""
+        """Give every rank the values of rank 0. A subclass must define this."""
         raise NotImplementedError
 
     def reset(self) -> None:
-        """Adapt to another number of ranks."""
+        """Adapt to a new number of ranks. It does nothing unless a subclass overrides it."""
 
     def _save_and_write(self) -> None:
         before = dict(vars(self))
@@ -192,10 +222,23 @@ class State:
 
 
 class ObjectState(State):
-    """Its keyword arguments become attributes, and are the state. They must be picklable.
+    """An elastic state of plain Python values, such as the epoch and the best score.
 
-    A restart gives each rank its own, but for those that `from_rank_0` names. If the others
-    differ, a job with another number of ranks is refused.
+    A restart gives each rank its own values back. If they differed between ranks, resuming with
+    another number of ranks raises `ValueError`, unless `from_rank_0` names them.
+
+    ```python
+    state = hvd.elastic.ObjectState(epoch=0, best=None, from_rank_0=["best"])
+    state.epoch += 1
+    state.commit()
+    ```
+
+    Args:
+        bcast_object: A function that returns rank 0's copy of an object. Most programs keep the
+            default.
+        get_rank: A function that returns this rank. Most programs keep the default.
+        from_rank_0: The names of the values for which every rank takes rank 0's on resuming.
+        **kwargs: The initial values, each of which becomes an attribute. They must be picklable.
     """
 
     def __init__(
@@ -212,15 +255,15 @@ class ObjectState(State):
         vars(self).update(kwargs)
 
     def save(self) -> None:
-        """Keep the attributes as they are now. They are not copied."""
+        """Remember the attributes' current values. They are not copied, only referred to."""
         self._saved_state.update({name: getattr(self, name) for name in self._saved_state})
 
     def restore(self) -> None:
-        """Go back to the last save."""
+        """Set the attributes to the values of the last `save()`."""
         vars(self).update(self._saved_state)
 
     def sync(self) -> None:
-        """Give every rank what rank 0 has last saved."""
+        """Give every rank the values that rank 0 has last saved."""
         if self._saved_state:
             saved = self._saved_state
             shared = {name: one for name, one in saved.items() if name not in self._unsynced}

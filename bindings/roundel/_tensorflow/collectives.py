@@ -66,7 +66,17 @@ def broadcast_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
-    """Give the variables the values that they have on `root_rank`, and return them."""
+    """Overwrite variables with the values that they have on one rank.
+
+    Args:
+        variables: TensorFlow or Keras variables. Every rank must pass a matching list.
+        root_rank: The rank that sends. It is a global rank, even with a process set.
+        name: Matches this call with the other ranks' calls of the same name.
+        process_set: The ranks that take part. The default is all ranks.
+
+    Returns:
+        The variables that were passed in.
+    """
     inputs = list(variables)
     own = [unwrapped(variable) for variable in inputs]
     for variable in own:
@@ -90,12 +100,23 @@ def broadcast_variables(
     process_set: ProcessSet = global_process_set,
     inplace: bool = False,
 ) -> None:
-    """Give the variables the values that they have on `root_rank`. `inplace` has no effect."""
+    """Overwrite variables with the values of one rank, so that all ranks start out equal.
+
+    ```python
+    hvd.broadcast_variables(model.variables, root_rank=0)
+    ```
+
+    Args:
+        variables: TensorFlow or Keras variables. Every rank must pass a matching list.
+        root_rank: The rank that sends. It is a global rank, even with a process set.
+        process_set: The ranks that take part. The default is all ranks.
+        inplace: Ignored. It is accepted for compatibility with Horovod.
+    """
     broadcast_(variables, root_rank, None, process_set)
 
 
 def _broadcast_call(root_rank: int, name: str | None, process_set: ProcessSet) -> Call:
-    Call.of("broadcast", name, process_set)
+    Call.of("broadcast", name, process_set)  # so that only a bad root becomes TensorFlow's error
     try:
         return Call.broadcast(root_rank, name, process_set)
     except ValueError as error:
@@ -110,9 +131,21 @@ def alltoall(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Send group rank i the next `splits[i]` rows, or an equal share, and return what arrives.
+    """Send a different slice of a tensor's rows to each rank, and receive a slice from each.
 
-    With `splits`, the result is a pair: the rows, and how many came from each rank.
+    Args:
+        tensor: The rows to send. Only the first dimension may differ between ranks.
+        splits: How many consecutive rows to send to each rank, in rank order. By default all ranks
+            get the same number.
+        name: Matches this call with the other ranks' calls of the same name. In a graph the default
+            is the name of the input tensor. Unnamed eager calls are matched in order.
+        ignore_name_scope: Leaves the enclosing name scopes out of the name. Pass it with `name`
+            where the ranks trace different code.
+        process_set: The ranks that take part. The default is all ranks.
+
+    Returns:
+        The received rows, in the order of the ranks that sent them. If `splits` is given, the
+            result is a pair of those rows and the number of rows from each rank.
     """
     own = tf.convert_to_tensor(tensor)
     call = _named(Call.of("alltoall", name, process_set), own, ignore_name_scope)
@@ -137,7 +170,10 @@ def _reducescatter(
 
 
 class Collectives:
-    """The collectives whose gradients differ between roundel.tensorflow and horovod.tensorflow."""
+    """The differentiable collectives, which `roundel.tensorflow` exports as functions.
+
+    `horovod.tensorflow` exports them too, but with Horovod's conventions for their gradients.
+    """
 
     def __init__(self, follows_horovod: bool) -> None:
         self._follows_horovod = follows_horovod
@@ -160,9 +196,39 @@ class Collectives:
         process_set: ProcessSet = global_process_set,
         ignore_name_scope: bool = False,
     ) -> Any:
-        """Return the reduction of every rank's tensor: the average, unless `op` says otherwise.
+        """Combine a tensor elementwise over all ranks, and give every rank the result.
 
-        `IndexedSlices` are gathered, and stay sparse. The average of integer ones is in floats.
+        `tf.IndexedSlices` are gathered and stay sparse. For them `op` must be `Average` or `Sum`,
+        and the average of integers is in floats.
+
+        ```python
+        mean = hvd.allreduce(loss)
+        total = hvd.allreduce(count, op=hvd.Sum, name="count")
+        ```
+
+        Args:
+            tensor: This rank's input, with the same shape and dtype on every rank.
+            average: Deprecated. Pass `op=Average` or `op=Sum` instead.
+            device_dense: Ignored. It is accepted for compatibility with Horovod.
+            device_sparse: Ignored. It is accepted for compatibility with Horovod.
+            compression: Shrinks the data for the transfer, as `Compression.fp16` does.
+            op: How to combine the ranks' values: `Average` (the default), `Sum`, `Min`, `Max`,
+                `Product` or `Adasum`.
+            prescale_factor: Multiplies each rank's input before the reduction.
+            postscale_factor: Multiplies the result after the reduction.
+            name: Matches this call with the other ranks' calls of the same name. In a graph the
+                default is the name of the input tensor. Unnamed eager calls are matched in order.
+            process_set: The ranks that take part. The default is all ranks.
+            ignore_name_scope: Leaves the enclosing name scopes out of the name. Pass it with `name`
+                where the ranks trace different code.
+
+        Returns:
+            A new tensor, which is identical on every rank.
+
+        Raises:
+            tf.errors.FailedPreconditionError: The ranks disagree on the shape, the dtype or the
+                arguments.
+            tf.errors.UnknownError: A rank has exited or is deadlocked.
         """
         call = self._call("allreduce", name, process_set)
         call = call.reducing(resolve_op(average, op), prescale_factor, postscale_factor)
@@ -183,7 +249,28 @@ class Collectives:
         ignore_name_scope: bool = False,
         name: str | None = None,
     ) -> list[Any]:
-        """`allreduce` of tensors of any shapes and dtypes. The dense ones are one operation."""
+        """Do an `allreduce()` of several tensors. The dense ones are sent as one operation.
+
+        Args:
+            tensors: This rank's inputs. They may differ from each other in shape and dtype, but
+                every rank must pass a matching list.
+            average: Deprecated. Pass `op=Average` or `op=Sum` instead.
+            device_dense: Ignored. It is accepted for compatibility with Horovod.
+            device_sparse: Ignored. It is accepted for compatibility with Horovod.
+            compression: Shrinks the data for the transfer, as `Compression.fp16` does.
+            op: How to combine the ranks' values: `Average` (the default), `Sum`, `Min`, `Max`,
+                `Product` or `Adasum`.
+            prescale_factor: Multiplies each rank's input before the reduction.
+            postscale_factor: Multiplies the result after the reduction.
+            process_set: The ranks that take part. The default is all ranks.
+            ignore_name_scope: Leaves the enclosing name scopes out of the name. Pass it with `name`
+                where the ranks trace different code.
+            name: Matches this call with the other ranks' calls of the same name. In a graph the
+                default is the name of the input tensor. Unnamed eager calls are matched in order.
+
+        Returns:
+            A new tensor for each input, in the same order.
+        """
         call = self._call("allreduce", name, process_set)
         call = call.reducing(resolve_op(average, op), prescale_factor, postscale_factor)
         return _allreduce(tensors, call, compression, ignore_name_scope)
@@ -196,7 +283,19 @@ class Collectives:
         ignore_name_scope: bool = False,
         process_set: ProcessSet = global_process_set,
     ) -> tf.Tensor:
-        """Return every rank's rows, stacked in rank order. The row counts may differ."""
+        """Concatenate the tensors of all ranks along the first dimension, in rank order.
+
+        Args:
+            tensor: This rank's rows. Only the first dimension may differ between ranks.
+            name: Matches this call with the other ranks' calls of the same name. In a graph the
+                default is the name of the input tensor. Unnamed eager calls are matched in order.
+            ignore_name_scope: Leaves the enclosing name scopes out of the name. Pass it with `name`
+                where the ranks trace different code.
+            process_set: The ranks that take part. The default is all ranks.
+
+        Returns:
+            A new tensor with the rows of all ranks.
+        """
         return self.grouped_allgather([tensor], name, ignore_name_scope, process_set)[0]
 
     @as_written
@@ -207,11 +306,21 @@ class Collectives:
         ignore_name_scope: bool = False,
         process_set: ProcessSet = global_process_set,
     ) -> list[tf.Tensor]:
-        """`allgather` of several tensors, of any shapes and dtypes."""
-        call, inputs = (
-            self._call("allgather", name, process_set),
-            [*map(tf.convert_to_tensor, tensors)],
-        )
+        """Do an `allgather()` of each of several tensors.
+
+        Args:
+            tensors: This rank's inputs. Only the first dimension of each may differ between ranks.
+            name: Matches this call with the other ranks' calls of the same name. In a graph the
+                default is the name of the input tensor. Unnamed eager calls are matched in order.
+            ignore_name_scope: Leaves the enclosing name scopes out of the name. Pass it with `name`
+                where the ranks trace different code.
+            process_set: The ranks that take part. The default is all ranks.
+
+        Returns:
+            A new tensor for each input, in the same order.
+        """
+        call = self._call("allgather", name, process_set)
+        inputs = [*map(tf.convert_to_tensor, tensors)]
         return inputs and _run_each(inputs, _named(call, inputs[0], ignore_name_scope))
 
     @as_written
@@ -223,7 +332,21 @@ class Collectives:
         ignore_name_scope: bool = False,
         process_set: ProcessSet = global_process_set,
     ) -> tf.Tensor:
-        """Return a copy of the tensor of `root_rank`, which is a global rank."""
+        """Send a tensor from one rank to all the others.
+
+        Args:
+            tensor: On the root, the data to send. On the other ranks, a tensor of the same shape
+                and dtype.
+            root_rank: The rank that sends. It is a global rank, even with a process set.
+            name: Matches this call with the other ranks' calls of the same name. In a graph the
+                default is the name of the input tensor. Unnamed eager calls are matched in order.
+            ignore_name_scope: Leaves the enclosing name scopes out of the name. Pass it with `name`
+                where the ranks trace different code.
+            process_set: The ranks that take part. The default is all ranks.
+
+        Returns:
+            A new tensor with the root's values.
+        """
         own = tf.convert_to_tensor(tensor)
         call = _broadcast_call(root_rank, name, process_set)
         call = call.but(follows_horovod=self._follows_horovod)
@@ -242,7 +365,26 @@ class Collectives:
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> tf.Tensor:
-        """Return this rank's rows of the reduction. The first ranks get any remainder."""
+        """Combine a tensor over all ranks, and give each rank its own slice of the rows.
+
+        If the rows do not divide evenly, the first ranks get one more than the others.
+
+        Args:
+            tensor: This rank's input, with the same shape and dtype on every rank.
+            device_dense: Ignored. It is accepted for compatibility with Horovod.
+            compression: Shrinks the data for the transfer, as `Compression.fp16` does.
+            op: How to combine the ranks' values: `Average`, `Sum`, `Min`, `Max` or `Product`.
+            name: Matches this call with the other ranks' calls of the same name. In a graph the
+                default is the name of the input tensor. Unnamed eager calls are matched in order.
+            process_set: The ranks that take part. The default is all ranks.
+            ignore_name_scope: Leaves the enclosing name scopes out of the name. Pass it with `name`
+                where the ranks trace different code.
+            prescale_factor: Multiplies each rank's input before the reduction.
+            postscale_factor: Multiplies the result after the reduction.
+
+        Returns:
+            A new tensor with this rank's rows of the result.
+        """
         call = self._call("reducescatter", name, process_set)
         call = call.reducing(op, prescale_factor, postscale_factor)
         return _reducescatter([tensor], call, compression, ignore_name_scope)[0]
@@ -258,7 +400,21 @@ class Collectives:
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> list[tf.Tensor]:
-        """`reducescatter` of several tensors, of any shapes and dtypes."""
+        """Do a `reducescatter()` of each of several tensors.
+
+        Args:
+            tensors: This rank's inputs. They may differ from each other in shape and dtype, but
+                every rank must pass a matching list.
+            device_dense: Ignored. It is accepted for compatibility with Horovod.
+            compression: Shrinks the data for the transfer, as `Compression.fp16` does.
+            op: How to combine the ranks' values: `Average`, `Sum`, `Min`, `Max` or `Product`.
+            process_set: The ranks that take part. The default is all ranks.
+            prescale_factor: Multiplies each rank's input before the reduction.
+            postscale_factor: Multiplies the result after the reduction.
+
+        Returns:
+            A new tensor for each input, in the same order.
+        """
         call = self._call("reducescatter", None, process_set)
         return _reducescatter(
             tensors, call.reducing(op, prescale_factor, postscale_factor), compression, False

@@ -1,4 +1,4 @@
-"""Halves the bytes of float32 tensors on their way, at the price of their precision."""
+"""Compressors that send floats in 16 bits, which halves the traffic of float32 tensors."""
 
 import tensorflow as tf
 
@@ -30,7 +30,15 @@ class BF16Compressor(_Narrowing):
 
 
 class Compression:
-    """The values for `compression=`."""
+    """The choices for `compression=`, which trade precision for less traffic.
+
+    Floats are cast before they are sent, and cast back afterwards. Other dtypes are unchanged.
+
+    Attributes:
+        none: Sends tensors as they are.
+        fp16: Sends floats as float16, which overflows above 65504.
+        bf16: Sends floats as bfloat16, which has the range of float32 but fewer digits.
+    """
 
     none = NoneCompressor
     fp16 = FP16Compressor

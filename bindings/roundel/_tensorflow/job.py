@@ -18,10 +18,16 @@ PROCESS_SET_ERROR_UNKNOWN_SET = -2
 
 
 def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> None:
-    """Start Roundel; every rank calls this. With no launcher, the job is this one process.
+    """Start Roundel in this process, and connect it to the other ranks.
 
-    Where TensorFlow sees several GPUs, it is left with the one that the local rank points at. The
-    program may choose again, until it makes its first tensor.
+    Every rank calls this before it uses anything else. A script that was started without a launcher
+    is a job of one rank. Call it before you create any tensor, layer or variable: if the host has
+    several GPUs, it makes only this rank's GPU visible to TensorFlow.
+
+    Args:
+        comm: Makes a job of only some of the launched processes: a list of their ranks, in the new
+            order, or an mpi4py communicator. Only those processes call `init()`.
+        process_sets: `ProcessSet` objects to register. Every rank must pass the same list.
     """
     _start.start(comm, process_sets)
     gpus = tf.config.get_visible_devices("GPU")
@@ -51,7 +57,12 @@ def _set_with(process_set_id: int) -> ProcessSet | None:
 
 @as_written
 def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
-    """The size of a process set, as it is when the graph runs."""
+    """Return the size of a process set as a tensor, which a graph evaluates each time it runs.
+
+    Args:
+        process_set_id: The `process_set_id` of a registered process set. The default is all ranks.
+        name: A name for the node in the graph.
+    """
 
     def size() -> int:
         if (process_set := _set_with(process_set_id)) is None:
@@ -63,7 +74,16 @@ def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
 
 @as_written
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
-    """1 if this rank is a member, and 0 if not. It is -1 before `init`, and -2 for no such set."""
+    """Return whether this rank is in a process set, as a tensor that a graph evaluates as it runs.
+
+    Args:
+        process_set_id: The `process_set_id` of a registered process set. The default is all ranks.
+        name: A name for the node in the graph.
+
+    Returns:
+        A scalar that is 1 for a member and 0 for any other rank. It is -1 before `init()`, and -2
+            if there is no such set.
+    """
 
     def included() -> int:
         if not _core.is_initialized():
@@ -78,27 +98,47 @@ def process_set_included_op(process_set_id: int = 0, name: str | None = None) ->
 
 @as_written
 def rank_op(name: str | None = None) -> tf.Tensor:
-    """`rank()`, as it is when the graph runs."""
+    """Return `rank()` as a tensor, which a graph evaluates each time it runs.
+
+    Args:
+        name: A name for the node in the graph.
+    """
     return _when_run(_basics.rank, name)
 
 
 @as_written
 def local_rank_op(name: str | None = None) -> tf.Tensor:
-    """`local_rank()`, as it is when the graph runs."""
+    """Return `local_rank()` as a tensor, which a graph evaluates each time it runs.
+
+    Args:
+        name: A name for the node in the graph.
+    """
     return _when_run(_basics.local_rank, name)
 
 
 @as_written
 def local_size_op(name: str | None = None) -> tf.Tensor:
-    """`local_size()`, as it is when the graph runs."""
+    """Return `local_size()` as a tensor, which a graph evaluates each time it runs.
+
+    Args:
+        name: A name for the node in the graph.
+    """
     return _when_run(_basics.local_size, name)
 
 
 @as_written
 def join(process_set: ProcessSet = global_process_set) -> tf.Tensor:
-    """Take part in the other ranks' collectives, with no data, until all have joined.
+    """Wait for the other ranks to run out of data too, without blocking their collectives.
 
-    Returns the rank that joined last.
+    A rank calls this after its last batch. Until all ranks have called it, this rank takes part in
+    their collectives with no data: it adds zeros to a sum, and no rows to an allgather. `Average`
+    still divides by the number of all ranks.
+
+    Args:
+        process_set: The ranks that take part. The default is all ranks.
+
+    Returns:
+        The rank that joined last, as a scalar tensor.
     """
     last = functools.partial(_basics.join, process_set=process_set)
     if tf.executing_eagerly():
@@ -120,7 +160,22 @@ def broadcast_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Return the object of `root_rank`, which gets its own back. The others may pass None."""
+    """Send a Python object from one rank to all the others.
+
+    It runs in Python, so inside a `tf.function` it runs only while that is traced.
+
+    Args:
+        obj: Anything that cloudpickle can serialize. It is ignored except on the root, so the other
+            ranks may pass `None`.
+        root_rank: The rank that sends. It is a global rank, even with a process set.
+        session: Must be `None`, since TF1 sessions are not supported.
+        name: Matches this call with the other ranks' calls of the same name, in any order. Unnamed
+            calls are matched in the order in which they are made.
+        process_set: The ranks that take part. The default is all ranks.
+
+    Returns:
+        The root's object. The root gets the original, and the other ranks get copies.
+    """
     _refuse_session(session)
     return _objects.broadcast_object(obj, root_rank, name, process_set)
 
@@ -131,7 +186,15 @@ def broadcast_object_fn(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Callable[[Any], Any]:
-    """`broadcast_object` as a function of the object alone."""
+    """Return a function that calls `broadcast_object()` on an object, with these arguments.
+
+    Args:
+        root_rank: The rank that sends. It is a global rank, even with a process set.
+        session: Must be `None`, since TF1 sessions are not supported.
+        name: Matches this call with the other ranks' calls of the same name, in any order. Unnamed
+            calls are matched in the order in which they are made.
+        process_set: The ranks that take part. The default is all ranks.
+    """
     return lambda obj: broadcast_object(obj, root_rank, session, name, process_set)
 
 
@@ -141,7 +204,20 @@ def allgather_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
-    """Return a copy of every rank's object, in rank order; None for a rank that has joined."""
+    """Collect a Python object from every rank, and give all ranks the list.
+
+    It runs in Python, so inside a `tf.function` it runs only while that is traced.
+
+    Args:
+        obj: Anything that cloudpickle can serialize.
+        session: Must be `None`, since TF1 sessions are not supported.
+        name: Matches this call with the other ranks' calls of the same name, in any order. Unnamed
+            calls are matched in the order in which they are made.
+        process_set: The ranks that take part. The default is all ranks.
+
+    Returns:
+        A copy of each rank's object, in rank order. A rank that is in `join()` gives `None`.
+    """
     _refuse_session(session)
     return _objects.allgather_object(obj, name, process_set)
 

@@ -31,7 +31,11 @@ class _DistributedTape(tf.GradientTape):  # type: ignore[misc]
         self._reduction = reduction
 
     def register_local_source(self, source: Any) -> None:
-        """Leave this source's gradient unreduced."""
+        """Keep the gradient of one source local to each rank, so that it is not reduced.
+
+        Args:
+            source: A variable or a tensor that will be passed to `gradient()`.
+        """
         self._reduction.local_variables.append(source)
 
     @as_written
@@ -43,7 +47,20 @@ class _DistributedTape(tf.GradientTape):  # type: ignore[misc]
         use_generic_names: bool = False,
         unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
     ) -> Any:
-        """The reduced gradients, in the structure of `sources`."""
+        """Compute gradients, and reduce them over the ranks. Every rank must call this.
+
+        Args:
+            target: The tensor to differentiate, usually the loss.
+            sources: The variables or tensors to differentiate by, in the same order on every rank.
+            output_gradients: As in `tf.GradientTape.gradient()`.
+            use_generic_names: Leaves the enclosing name scopes out of the operations' names. Pass
+                it where the ranks trace different code.
+            unconnected_gradients: As in `tf.GradientTape.gradient()`. In a graph, pass `"zero"` if
+                only some ranks use a source.
+
+        Returns:
+            The reduced gradients, in the structure of `sources`.
+        """
         flat = tf.nest.flatten(sources)
         gradients = super().gradient(target, flat, output_gradients, unconnected_gradients)
         reduction = self._reduction
@@ -61,7 +78,19 @@ class _DistributedTape(tf.GradientTape):  # type: ignore[misc]
         output_gradients: Any = None,
         use_generic_names: bool = False,
     ) -> tuple[Pairs, Pairs]:
-        """Two lists of (source, gradient): of the local sources, and of the others."""
+        """Call `gradient()`, and separate the local gradients from the reduced ones.
+
+        Args:
+            target: The tensor to differentiate, usually the loss.
+            sources: The variables or tensors to differentiate by, in the same order on every rank.
+            output_gradients: As in `tf.GradientTape.gradient()`.
+            use_generic_names: Leaves the enclosing name scopes out of the operations' names. Pass
+                it where the ranks trace different code.
+
+        Returns:
+            Two lists of `(source, gradient)` pairs. The first has the local sources, and the second
+                has all others.
+        """
         flat = tf.nest.flatten(sources)
         gradients = self.gradient(target, flat, output_gradients, use_generic_names)
         own: Pairs = []
@@ -86,20 +115,33 @@ def DistributedGradientTape(  # noqa: N802
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> _DistributedTape:
-    """Return a tape that shares the recording, and whose `gradient` reduces over the ranks.
+    """Wrap a gradient tape so that its `gradient()` returns the average over all ranks.
+
+    ```python
+    with tf.GradientTape() as tape:
+        loss = loss_of(y, model(x))
+    gradients = hvd.DistributedGradientTape(tape).gradient(loss, model.trainable_variables)
+    ```
 
     Args:
-        gradtape: The tape, before or after it has recorded.
-        device_dense: Unused.
-        device_sparse: Unused.
-        compression: Such as `Compression.fp16`.
-        sparse_as_dense: Makes `IndexedSlices` dense first.
-        op: `Average`, `Sum`, `Adasum`, `Min` or `Max`.
-        gradient_predivide_factor: Gradients are divided by it before the sum, against overflow.
-        num_groups: The old name of `groups`.
-        groups: How many buckets there are, or a list of variables for each.
-        process_set: The ranks that take part. On any other, nothing is reduced.
-        scale_local_gradients: Divides the gradients of local sources by the number of ranks.
+        gradtape: A `tf.GradientTape`, before or after it has recorded.
+        device_dense: Ignored. It is accepted for compatibility with Horovod.
+        device_sparse: Ignored. It is accepted for compatibility with Horovod.
+        compression: Shrinks the gradients for the transfer, as `Compression.fp16` does.
+        sparse_as_dense: Converts sparse gradients to dense ones before they are reduced.
+        op: How to combine the ranks' gradients: `Average`, `Sum`, `Adasum`, `Min` or `Max`.
+        gradient_predivide_factor: Divides the gradients before they are summed and multiplies the
+            result afterwards, which avoids overflow. It is for `op=Average` only.
+        num_groups: Deprecated. Pass `groups` instead.
+        groups: In a TensorFlow graph, which gradients are reduced together: a number of groups, or
+            a list of variables for each group. By default they are grouped by size.
+        process_set: The ranks that train together. On any other rank, nothing is reduced.
+        scale_local_gradients: Divides the gradients of local variables, which are not reduced, by
+            the number of ranks.
+
+    Returns:
+        A tape that shares the recording of `gradtape`. Besides `gradient()`, it has
+            `register_local_source()` and `get_local_and_global_gradients()`.
     """
     if not isinstance(gradtape, tf.GradientTape):
         raise TypeError(f"expected a tf.GradientTape, but got {type(gradtape).__name__}")
@@ -125,7 +167,29 @@ def PartialDistributedGradientTape(  # noqa: N802
     local_layers: Any = None,
     scale_local_gradients: bool = True,
 ) -> _DistributedTape:
-    """`DistributedGradientTape`, but the gradients of `local_layers` are not reduced."""
+    """Wrap a tape as `DistributedGradientTape()` does, but leave some layers' gradients local.
+
+    Args:
+        gradtape: A `tf.GradientTape`, before or after it has recorded.
+        device_dense: Ignored. It is accepted for compatibility with Horovod.
+        device_sparse: Ignored. It is accepted for compatibility with Horovod.
+        compression: Shrinks the gradients for the transfer, as `Compression.fp16` does.
+        sparse_as_dense: Converts sparse gradients to dense ones before they are reduced.
+        op: How to combine the ranks' gradients: `Average`, `Sum`, `Adasum`, `Min` or `Max`.
+        gradient_predivide_factor: Divides the gradients before they are summed and multiplies the
+            result afterwards, which avoids overflow. It is for `op=Average` only.
+        num_groups: Deprecated. Pass `groups` instead.
+        groups: In a TensorFlow graph, which gradients are reduced together: a number of groups, or
+            a list of variables for each group. By default they are grouped by size.
+        process_set: The ranks that train together. On any other rank, nothing is reduced.
+        local_layers: A layer or a list of layers whose variables each rank trains by itself.
+        scale_local_gradients: Divides the gradients of local variables, which are not reduced, by
+            the number of ranks.
+
+    Returns:
+        A tape that shares the recording of `gradtape`. Besides `gradient()`, it has
+            `register_local_source()` and `get_local_and_global_gradients()`.
+    """
     tape = DistributedGradientTape(
         gradtape,
         compression=compression,

@@ -31,12 +31,23 @@ class _Gradients(torch.optim.Optimizer):
 
 
 class RoundelCallback(Callback):  # type: ignore[misc]
-    """Makes a Learner data-parallel over the ranks that the launcher started. It calls `init()`.
+    """A fastai callback that trains data-parallel on the ranks that the launcher has started.
 
-    `fit()` and `validate()` then involve every rank. `get_preds()` and `predict()` stay local.
+    It calls `init()`, divides the loaders among the ranks, averages the gradients, and reports the
+    losses and metrics of all ranks. Every rank must then call `fit()`, `validate()` and
+    `lr_find()`. `get_preds()` and `predict()` stay local, and an exported `Learner` loads without
+    Roundel. Its methods are fastai's events, which the `Learner` calls.
+
+    ```python
+    from roundel.fastai import RoundelCallback
+
+    learn = vision_learner(dls, resnet34, metrics=accuracy, cbs=RoundelCallback())
+    learn.fine_tune(3)
+    ```
 
     Args:
-        options: For `DistributedOptimizer`, such as `compression`.
+        **options: Keyword arguments for `roundel.torch.DistributedOptimizer`, such as
+            `compression`. `shard=True` is not supported.
     """
 
     order = TrainEvalCallback.order - 1  # all others are to see the loss and metrics of all ranks
@@ -73,6 +84,7 @@ class RoundelCallback(Callback):  # type: ignore[misc]
             self._silence()
 
     def before_epoch(self) -> None:
+        """For `lr_find()`, save the weights that it will go back to."""
         finder = getattr(self.learn, "lr_finder", None)
         if finder is not None and self.learn.epoch == 0:
             # lr_find() later restores the weights from a folder of each rank's own, so all must
@@ -84,6 +96,7 @@ class RoundelCallback(Callback):  # type: ignore[misc]
                 os.environ["RANK"] = str(hvd.rank())
 
     def before_train(self) -> None:
+        """Distribute the optimizer, and give this rank its part of the training data."""
         learn = self.learn
         if self._gradients is None:
             trained = (param for group in learn.opt.param_lists for param in group)
@@ -94,12 +107,14 @@ class RoundelCallback(Callback):  # type: ignore[misc]
         self._metrics_of_pass = MetricsOverRanks(learn, training_metrics(learn.recorder))
 
     def before_validate(self) -> None:
+        """Give this rank its part of the validation data."""
         learn = self.learn
         if not self._is_predicting():
             learn.dl = shard(learn.dl, is_training=False)
             self._metrics_of_pass = MetricsOverRanks(learn, validation_metrics(learn.recorder))
 
     def before_backward(self) -> None:
+        """Weight this rank's loss by its batch size, and show callbacks the loss of all ranks."""
         assert self._gradients is not None
         learn = self.learn
         own = find_bs(learn.yb)
@@ -120,16 +135,19 @@ class RoundelCallback(Callback):  # type: ignore[misc]
             self._during_backward.enter_context(self._gradients.no_sync())
 
     def after_backward(self) -> None:
+        """Finish the reduction of the gradients, unless they are being accumulated."""
         assert self._gradients is not None
         self._during_backward.close()
         if not self._is_accumulating:
             self._gradients.step()
 
     def after_batch(self) -> None:
+        """Feed the other ranks' predictions to the metrics that are not means."""
         if self._metrics_of_pass is not None and not self._is_predicting():
             self._metrics_of_pass.after_batch()
 
     def after_train(self) -> None:
+        """Combine the ranks' metrics."""
         if self._metrics_of_pass is not None and not self._is_predicting():
             self._metrics_of_pass.after_pass()
             self._metrics_of_pass = None
@@ -137,12 +155,14 @@ class RoundelCallback(Callback):  # type: ignore[misc]
     after_validate = after_train
 
     def after_epoch(self) -> None:
+        """Give every rank the log of rank 0."""
         if not self._is_predicting():
             # Sums in another order differ in the last bit, and early stopping would too.
             recorder = self.learn.recorder
             recorder.log = hvd.broadcast_object(recorder.log, 0, "fastai's log")
 
     def after_fit(self) -> None:
+        """Undo what was set up for this fit."""
         self._finish()
 
     def __reduce_ex__(self, _protocol: object) -> Any:

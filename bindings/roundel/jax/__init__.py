@@ -1,4 +1,13 @@
-"""Roundel for JAX: `import roundel.jax as hvd`."""
+"""Roundel for JAX. The collectives take pytrees, and work under `jit`, `grad` and `vmap`.
+
+```python
+import roundel.jax as hvd
+
+hvd.init()
+params = hvd.broadcast(params, root_rank=0)
+optimizer = hvd.average_gradients(optax.adam(1e-3))
+```
+"""
 
 from roundel import _basics, _extras, _metrics
 from roundel._basics import *  # noqa: F403
@@ -23,11 +32,20 @@ __all__ = [
 ]
 __all__ += _basics.__all__
 
+# These block in Python, so they first wait for the collectives that JAX has dispatched.
 add_process_set = _in_order(_basics.add_process_set)
+"""Register a process set. Every rank must call this, including those outside the set."""
 allgather_object = _in_order(_basics.allgather_object)
+"""Collect a Python object from every rank, and give all ranks the list."""
 average_metric = _in_order(_metrics.average_metric)
+"""Return the mean of a metric over the samples of all ranks, from a total and a count."""
 barrier = _in_order(_basics.barrier)
+"""Wait until every rank has called `barrier()`."""
 broadcast_object = _in_order(_basics.broadcast_object)
+"""Send a Python object from one rank to all the others."""
 join = _in_order(_basics.join)
+"""Wait for the other ranks to run out of data too, without blocking their collectives."""
 remove_process_set = _in_order(_basics.remove_process_set)
+"""Unregister a process set. Every rank must call this, including those outside the set."""
 shutdown = _in_order(_basics.shutdown)
+"""Stop Roundel in this process. This also runs at exit."""

@@ -86,7 +86,32 @@ def allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Tree:
-    """Return the reduction of every rank's arrays: the average, unless `op` says otherwise."""
+    """Combine the arrays of a pytree elementwise over all ranks, as one operation.
+
+    It is differentiable for `Average` and `Sum`. An average of integers is truncated.
+
+    ```python
+    gradients = hvd.allreduce(jax.grad(loss)(params, batch))
+    ```
+
+    Args:
+        tree: An array or a pytree of arrays, with the same shapes and dtypes on every rank.
+        op: How to combine the ranks' values: `Average` (the default), `Sum`, `Min`, `Max`,
+            `Product` or `Adasum`.
+        name: Tells apart the collectives of different threads. Within a thread, all ranks must make
+            their calls in the same order.
+        compression: Shrinks the data for the transfer, as `Compression.fp16` does.
+        prescale_factor: Multiplies each rank's input before the reduction.
+        postscale_factor: Multiplies the result after the reduction.
+        process_set: The ranks that take part. The default is all ranks.
+
+    Returns:
+        A pytree of the same structure, which is identical on every rank.
+
+    Raises:
+        jax.errors.JaxRuntimeError: The ranks disagree on a shape, a dtype or the arguments, or a
+            rank has exited or is deadlocked. Under `jit` it is raised where the result is used.
+    """
     call = Call.of("allreduce", name or _NAME, process_set)
     call = call.reducing(op, prescale_factor, postscale_factor)
     leaves = _Leaves(tree, call.but(is_compressed=compression is not NoneCompressor))
@@ -101,7 +126,23 @@ def broadcast(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Tree:
-    """Return the arrays of `root_rank`, which is a global rank."""
+    """Send the arrays of a pytree from one rank to all the others, as one operation.
+
+    ```python
+    params = hvd.broadcast(params, root_rank=0)
+    ```
+
+    Args:
+        tree: An array or a pytree of arrays and random keys, with the same shapes and dtypes on
+            every rank.
+        root_rank: The rank that sends. It is a global rank, even with a process set.
+        name: Tells apart the collectives of different threads. Within a thread, all ranks must make
+            their calls in the same order.
+        process_set: The ranks that take part. The default is all ranks.
+
+    Returns:
+        A pytree of the same structure, with the root's values.
+    """
     leaves = _Leaves(tree, Call.broadcast(root_rank, name or _NAME, process_set))
     return leaves.tree_of(run(leaves.call, leaves.arrays))  # type: ignore[no-any-return]
 
@@ -109,9 +150,17 @@ def broadcast(
 def allgather(
     tree: Tree, *, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tree:
-    """Return every rank's rows of each array, in rank order.
+    """Concatenate each array of a pytree over all ranks, along the first dimension.
 
-    The row counts may differ between ranks, except under `jit`, `grad` and the like.
+    Args:
+        tree: An array or a pytree of arrays. The number of rows may differ between ranks, except
+            under `jit`, `grad` and other transformations.
+        name: Tells apart the collectives of different threads. Within a thread, all ranks must make
+            their calls in the same order.
+        process_set: The ranks that take part. The default is all ranks.
+
+    Returns:
+        A pytree of the same structure, in which each array has all ranks' rows in rank order.
     """
     leaves = _Leaves(tree, Call.of("allgather", name or _NAME, process_set))
     call, arrays = leaves.call, leaves.arrays

@@ -30,9 +30,16 @@ def _wait_at_exit() -> None:
 
 
 def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> None:
-    """Start Roundel; every rank calls this. With no launcher, the job is this one process.
+    """Start Roundel in this process, and connect it to the other ranks.
 
-    Where there are GPUs, JAX is left with the one that the local rank points at.
+    Every rank calls this before it uses anything else. A script that was started without a launcher
+    is a job of one rank. Call it before you create any array: if the host has GPUs, it gives JAX
+    the one that belongs to this rank.
+
+    Args:
+        comm: Makes a job of only some of the launched processes: a list of their ranks, in the new
+            order, or an mpi4py communicator. Only those processes call `init()`.
+        process_sets: `ProcessSet` objects to register. Every rank must pass the same list.
     """
     _start.start(comm, process_sets)
     ordinal = None

@@ -22,10 +22,26 @@ def average_gradients(
     compression: Compresses = NoneCompressor,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Return a transformation that averages gradients over the ranks, in one operation.
+    """Wrap an Optax optimizer so that it gets the gradients' average over all ranks.
 
-    It passes them on to `optimizer`, and has that one's state. `value`, `grad` and `value_fn` are
-    averaged for it too. With no optimizer, it belongs first in an `optax.chain`.
+    The optimizer's state keeps its structure. The `value`, `grad` and `value_fn` arguments of
+    `update()` are averaged too, so L-BFGS and `reduce_on_plateau` work.
+
+    ```python
+    optimizer = hvd.average_gradients(optax.adam(1e-3))
+    updates, state = optimizer.update(gradients, state)
+    ```
+
+    Args:
+        optimizer: An Optax optimizer. With `None`, the result only averages, and belongs first in
+            an `optax.chain()`.
+        name: Tells apart the collectives of different threads. Within a thread, all ranks must make
+            their calls in the same order.
+        compression: Shrinks the gradients for the transfer, as `Compression.fp16` does.
+        process_set: The ranks that take part. The default is all ranks.
+
+    Returns:
+        An `optax.GradientTransformationExtraArgs`.
     """
     require("optax", "average_gradients()")
     import optax

@@ -1,4 +1,13 @@
-"""Roundel for Keras 3, on any of its back ends: `import roundel.keras as hvd`."""
+"""Roundel for Keras 3, on TensorFlow, JAX or PyTorch.
+
+```python
+import roundel.keras as hvd
+
+hvd.init()
+model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam()), loss)
+model.fit(x[hvd.rank() :: hvd.size()], y[hvd.rank() :: hvd.size()])
+```
+"""
 
 from typing import Any as _Any
 
@@ -32,15 +41,25 @@ __all__ += _basics.__all__
 
 # These come from the back end, which chooses the GPU and orders them after its own work.
 Compression = _BACKEND.binding.Compression
+"""The choices for `compression=`: `Compression.none`, `Compression.fp16` and `Compression.bf16`."""
 average_metric = _BACKEND.binding.average_metric
+"""Return the mean of a metric over the samples of all ranks, from a total and a count."""
 init = _BACKEND.binding.init
+"""Start Roundel, and give the back end this rank's GPU. Call it before creating any layer."""
 add_process_set = _BACKEND.in_order(_basics.add_process_set)
+"""Register a process set. Every rank must call this, including those outside the set."""
 allgather_object = _BACKEND.in_order(_basics.allgather_object)
+"""Collect a Python object from every rank, and give all ranks the list."""
 barrier = _BACKEND.in_order(_basics.barrier)
+"""Wait until every rank has called `barrier()`."""
 broadcast_object = _BACKEND.in_order(_basics.broadcast_object)
+"""Send a Python object from one rank to all the others."""
 join = _BACKEND.in_order(_basics.join)
+"""Wait for the other ranks to run out of data too, without blocking their collectives."""
 remove_process_set = _BACKEND.in_order(_basics.remove_process_set)
+"""Unregister a process set. Every rank must call this, including those outside the set."""
 shutdown = _BACKEND.in_order(_basics.shutdown)
+"""Stop Roundel in this process. This also runs at exit."""
 
 _patches.install()
 

@@ -32,23 +32,40 @@ def DistributedOptimizer(  # noqa: N802
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """Return the optimizer itself, which from now on reduces the gradients that it is to apply.
+    """Make a Keras optimizer average its gradients over all ranks before it applies them.
+
+    A model that is compiled with it trains on all ranks together. `fit()` makes the ranks' weights
+    equal when it starts, and reports the metrics of all ranks. Give each rank its own part of the
+    data.
+
+    ```python
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.Adam())
+    model.compile(optimizer, "sparse_categorical_crossentropy")
+    ```
 
     Args:
-        optimizer: Of Keras 3, with or without state. It may be inside a `LossScaleOptimizer`.
-        name: Unused.
-        device_dense: Unused.
-        device_sparse: Unused.
-        compression: Such as `Compression.fp16`.
-        sparse_as_dense: Makes sparse gradients dense first.
-        gradient_predivide_factor: Gradients are divided by it before the sum, against overflow.
-        op: `Average` or `Sum`.
-        backward_passes_per_step: Gradients are summed over this many calls, and reduced once.
-        average_aggregated_gradients: Divides that sum by their number.
-        num_groups: The old name of `groups`.
-        groups: On TensorFlow, how many buckets there are, or a list of variables for each.
-        process_set: The ranks that take part. On any other, nothing is reduced.
-        scale_local_gradients: Divides the gradients of local variables by the number of ranks.
+        optimizer: A Keras 3 optimizer, new or with state. It may be a `LossScaleOptimizer`.
+        name: Ignored. It is accepted for compatibility with Horovod.
+        device_dense: Ignored. It is accepted for compatibility with Horovod.
+        device_sparse: Ignored. It is accepted for compatibility with Horovod.
+        compression: Shrinks the gradients for the transfer, as `Compression.fp16` does.
+        sparse_as_dense: Converts sparse gradients to dense ones before they are reduced.
+        gradient_predivide_factor: Divides the gradients before they are summed and multiplies the
+            result afterwards, which avoids overflow. It is for `op=Average` only.
+        op: How to combine the ranks' gradients: `Average` or `Sum`.
+        backward_passes_per_step: Sums the gradients of this many batches on each rank, and then
+            reduces and applies them once.
+        average_aggregated_gradients: Divides that sum by `backward_passes_per_step`.
+        num_groups: Deprecated. Pass `groups` instead.
+        groups: In a TensorFlow graph, which gradients are reduced together: a number of groups, or
+            a list of variables for each group. By default they are grouped by size.
+        process_set: The ranks that train together. On any other rank, nothing is reduced.
+        scale_local_gradients: Divides the gradients of local variables, which are not reduced, by
+            the number of ranks.
+
+    Returns:
+        The optimizer that was passed in. It gains the method `register_local_var(variable)`, which
+            keeps that variable's gradient from being reduced.
     """
     inner = _checked(optimizer)
     if op not in (Average, Sum):
@@ -82,7 +99,32 @@ def PartialDistributedOptimizer(  # noqa: N802
     backward_passes_per_step: int = 1,
     average_aggregated_gradients: bool = False,
 ) -> Any:
-    """`DistributedOptimizer`, but each rank keeps its own variables for `local_layers`."""
+    """Distribute an optimizer as `DistributedOptimizer()` does, but keep some layers local.
+
+    Args:
+        optimizer: A Keras 3 optimizer, new or with state. It may be a `LossScaleOptimizer`.
+        name: Ignored. It is accepted for compatibility with Horovod.
+        device_dense: Ignored. It is accepted for compatibility with Horovod.
+        device_sparse: Ignored. It is accepted for compatibility with Horovod.
+        compression: Shrinks the gradients for the transfer, as `Compression.fp16` does.
+        sparse_as_dense: Converts sparse gradients to dense ones before they are reduced.
+        gradient_predivide_factor: Divides the gradients before they are summed and multiplies the
+            result afterwards, which avoids overflow. It is for `op=Average` only.
+        op: How to combine the ranks' gradients: `Average` or `Sum`.
+        groups: In a TensorFlow graph, which gradients are reduced together: a number of groups, or
+            a list of variables for each group. By default they are grouped by size.
+        process_set: The ranks that train together. On any other rank, nothing is reduced.
+        local_layers: A layer or a list of layers whose variables each rank trains by itself.
+        scale_local_gradients: Divides the gradients of local variables, which are not reduced, by
+            the number of ranks.
+        backward_passes_per_step: Sums the gradients of this many batches on each rank, and then
+            reduces and applies them once.
+        average_aggregated_gradients: Divides that sum by `backward_passes_per_step`.
+
+    Returns:
+        The optimizer that was passed in. It gains the method `register_local_var(variable)`, which
+            keeps that variable's gradient from being reduced.
+    """
     layers = as_layers(local_layers)
     DistributedOptimizer(
         optimizer,
@@ -109,9 +151,21 @@ def load_model(
     compression: Compresses = NoneCompressor,
     legacy_opts: bool = False,
 ) -> Any:
-    """Load a model with its optimizer distributed as it was, and its synchronised layers.
+    """Load a saved model, and distribute its optimizer as it was when the model was saved.
 
-    A file cannot hold a process set or local variables. If the optimizer had them, wrap it again.
+    `SyncBatchNormalization` layers are restored too. A file cannot hold a process set or local
+    variables, so if the optimizer had those, call `DistributedOptimizer(model.optimizer, ...)` with
+    them after loading.
+
+    Args:
+        filepath: The file that `model.save()` has written.
+        custom_optimizers: Optimizer classes of your own that the file refers to.
+        custom_objects: As in `keras.models.load_model()`.
+        compression: Shrinks the gradients for the transfer, as `Compression.fp16` does.
+        legacy_opts: Ignored. It is accepted for compatibility with Horovod.
+
+    Returns:
+        The model, ready to go on training.
     """
     objects = {optimizer.__name__: optimizer for optimizer in custom_optimizers or ()}
     # In the older formats, this would take the place of every batch normalisation.

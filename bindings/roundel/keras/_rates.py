@@ -14,16 +14,24 @@ MOST_STEPS = "most_steps"
 
 
 class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """Sets the rate to `initial_lr * multiplier(epoch)`, from `start_epoch` up to `end_epoch`.
+    """Sets the learning rate to `initial_lr * multiplier(epoch)` during a range of epochs.
+
+    ```python
+    hvd.callbacks.LearningRateScheduleCallback(0.1, lambda epoch: 0.1, start_epoch=30)
+    ```
 
     Args:
-        initial_lr: The rate that is multiplied.
-        multiplier: A function of the epoch, or a number m for `m ** (epoch - start_epoch)`.
-        start_epoch: The first epoch, from 0.
-        end_epoch: The first epoch that is left alone.
-        staircase: Sets the rate once in each epoch, and not at each batch with a fractional epoch.
-        momentum_correction: Scales the velocity of SGD and RMSprop along with the rate.
-        steps_per_epoch: Needed without `staircase`, if `fit` does not know it.
+        initial_lr: The learning rate that is multiplied.
+        multiplier: A function of the epoch, or a number `m` that stands for
+            `m ** (epoch - start_epoch)`.
+        start_epoch: The first epoch in which the rate is set, counted from 0.
+        end_epoch: The first epoch in which it is no longer set, or `None` for no end.
+        staircase: Sets the rate once at the start of each epoch. If it is `False`, the rate is set
+            at each batch, and `multiplier` gets a fractional epoch.
+        momentum_correction: Scales the velocity of SGD or RMSprop by the same factor whenever the
+            rate changes.
+        steps_per_epoch: The number of batches in an epoch. It is needed only if the rate changes at
+            each batch and `fit()` does not know the number.
     """
 
     def __init__(
@@ -53,6 +61,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
         self.current_epoch = 0
 
     def on_train_begin(self, logs: Logs = None) -> None:
+        """Check that the number of steps in an epoch is known, if it is needed."""
         if not self.staircase and not self._steps():
             raise ValueError(
                 f"{type(self).__name__} needs the number of steps in an epoch; pass "
@@ -60,9 +69,11 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
             )
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        """Note which epoch this is."""
         self.current_epoch = epoch
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        """Set the learning rate, if it is due."""
         epoch = self.current_epoch
         if epoch < self.start_epoch or (self.end_epoch is not None and epoch >= self.end_epoch):
             return
@@ -72,6 +83,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
             self._set_rate(self.multiplier(epoch))
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        """Log the learning rate as `lr`."""
         if logs is not None:
             logs["lr"] = self._rate()
 
@@ -97,7 +109,19 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):
-    """Raises the rate batch by batch, from `initial_lr / size()` to `initial_lr`."""
+    """Raises the learning rate batch by batch, from `initial_lr / size()` to `initial_lr`.
+
+    This keeps the first epochs stable when the rate has been scaled by the number of ranks.
+
+    Args:
+        initial_lr: The learning rate at the end of the warm-up.
+        warmup_epochs: The length of the warm-up, in epochs.
+        momentum_correction: Scales the velocity of SGD or RMSprop by the same factor whenever the
+            rate changes.
+        steps_per_epoch: The number of batches in an epoch. It is needed only if the rate changes at
+            each batch and `fit()` does not know the number.
+        verbose: Prints a line when the warm-up ends, unless it is 0.
+    """
 
     def __init__(
         self,
@@ -118,6 +142,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         self.verbose = verbose
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        """Log the learning rate as `lr`, and with `verbose` announce the end of the warm-up."""
         super().on_epoch_end(epoch, logs)
         if self.verbose and self.end_epoch is not None and epoch < self.end_epoch <= epoch + 1:
             print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self._rate():g}.")

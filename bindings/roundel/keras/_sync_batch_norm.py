@@ -19,9 +19,14 @@ from roundel.keras._backends import BACKEND
 
 @overrides_moments
 class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[misc]
-    """Batch normalisation with statistics over all ranks' batches, which may differ in size.
+    """Batch normalization that uses the mean and variance of all ranks' batches together.
 
-    It is saved as the stock layer, so a model opens without Roundel. `load_model` brings it back.
+    The batches may differ in size. The layer is saved as Keras's own `BatchNormalization`, so the
+    model opens without Roundel, and `load_model()` makes it synchronized again.
+
+    Args:
+        fused: Must be `False`. It is accepted for compatibility with Horovod.
+        **options: The arguments of `keras.layers.BatchNormalization`.
     """
 
     def __init__(self, fused: bool | None = False, **options: Any) -> None:
@@ -31,6 +36,12 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[m
         self.supports_jit = keras.backend.backend() != "tensorflow"
 
     def moments(self, inputs: Any, mask: Any) -> tuple[Any, Any]:
+        """Return the mean and the variance over all ranks. Keras calls this during training.
+
+        Args:
+            inputs: This rank's batch.
+            mask: Which positions of the batch count, or `None` for all.
+        """
         # Keras also calls layers to find their shapes, which one rank may do alone.
         if not _core.is_initialized() or _basics.size() == 1 or is_finding_shapes():
             return local_moments(self, inputs, mask)

@@ -1,4 +1,4 @@
-"""Horovod's callbacks, for Keras 3."""
+"""Keras callbacks for distributed training, with Horovod's names."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -22,9 +22,19 @@ __all__ = [
 
 
 class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """Gives every rank the weights and the optimizer's state of `root_rank`, once.
+    """Gives every rank the weights and the optimizer state of one rank when training starts.
 
-    That is before the first batch, or after it if only that builds the model. `device` is unused.
+    They are sent once, before the first batch. If the model is built only by that batch, they are
+    sent after it.
+
+    ```python
+    model.fit(x, y, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+    ```
+
+    Args:
+        root_rank: The rank whose values are sent.
+        device: Ignored. It is accepted for compatibility with Horovod.
+        local_variables: Variables that keep their own values on each rank.
     """
 
     def __init__(
@@ -36,10 +46,15 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
         self._local_variables = list(local_variables or ())
 
     def register_local_var(self, var: Any) -> None:
-        """Leave this variable as it is on each rank."""
+        """Leave a variable out of the broadcast.
+
+        Args:
+            var: A variable that keeps its own value on each rank.
+        """
         self._local_variables.append(var)
 
     def on_train_begin(self, logs: Logs = None) -> None:
+        """Broadcast now, if the model is built on every rank."""
         if self.broadcast_done:
             return
         process_set = ranks_that_train(self.model)
@@ -54,6 +69,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
             self._broadcast()
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        """Broadcast, if that had to wait for the first batch to build the model."""
         if not self.broadcast_done:
             self._broadcast()
 
@@ -71,22 +87,34 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
 
 
 class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """After each epoch, replaces each logged value by its mean over the ranks that have it.
+    """Replaces each logged value by its mean over the ranks, at the end of each epoch.
 
-    With a distributed optimizer the model's own metrics are those of all ranks already, so it acts
-    only on what the callbacks before it have added. `device` is unused.
+    With a distributed optimizer, the model's own metrics cover all ranks already. Use this for
+    values that other callbacks log, and put it after those in the list.
+
+    Args:
+        device: Ignored. It is accepted for compatibility with Horovod.
     """
 
     def __init__(self, device: str = "") -> None:
         super().__init__()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        """Average the logs in place."""
         logs = {} if logs is None else logs
         logs |= _logs.mean_of(logs, 1, "MetricAverageCallback", ranks_that_train(self.model))
 
 
 class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[misc]
-    """Keeps the best model only. Set its `filepath` before `fit`."""
+    """A `ModelCheckpoint` that keeps only the best model. Set its `filepath` before `fit()`.
+
+    Args:
+        monitor: The name of the logged value that decides which model is best.
+        verbose: Prints a line about each save, unless it is 0.
+        save_weights_only: Saves the weights alone, and not the whole model.
+        mode: Whether the best value is the `"min"` or the `"max"`. With `"auto"`, Keras decides.
+        save_freq: How often to check: `"epoch"`, or a number of batches.
+    """
 
     def __init__(
         self,
@@ -101,6 +129,7 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[misc
         self.filepath = None
 
     def on_train_begin(self, logs: Logs = None) -> None:
+        """Check that `filepath` has been set."""
         if self.filepath is None:
             raise ValueError("BestModelCheckpoint has no file; set its filepath before fit()")
         self.filepath = str(self.filepath)

@@ -32,10 +32,23 @@ T = TypeVar("T")
 
 
 class RoundelStrategy(ParallelStrategy):
-    """Trains a LightningModule on the ranks that the launcher has started. It calls `init()`.
+    """A Lightning strategy that trains data-parallel on the ranks that the launcher has started.
+
+    It calls `init()`, divides every loader among the ranks, averages the gradients, and makes
+    `self.log()` report the values of all ranks. The launcher sets the number of ranks, so leave out
+    the Trainer's `devices` and `num_nodes`. Its methods are Lightning's hooks, which the Trainer
+    calls.
+
+    ```python
+    from roundel.lightning import RoundelStrategy
+
+    trainer = Trainer(strategy=RoundelStrategy())
+    trainer.fit(model, loader)
+    ```
 
     Args:
-        options: For `DistributedOptimizer`, such as `compression`.
+        **options: Keyword arguments for `roundel.torch.DistributedOptimizer`, such as
+            `compression`.
     """
 
     strategy_name = "roundel"
@@ -55,6 +68,7 @@ class RoundelStrategy(ParallelStrategy):
 
     @property
     def root_device(self) -> torch.device:
+        """The device that this rank computes on."""
         return self._device or hvd.device()
 
     @property
@@ -68,6 +82,7 @@ class RoundelStrategy(ParallelStrategy):
 
     @property
     def num_nodes(self) -> int:
+        """The number of hosts in the job."""
         return self._hosts
 
     @num_nodes.setter
@@ -80,9 +95,11 @@ class RoundelStrategy(ParallelStrategy):
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        """The arguments with which a `DistributedSampler` gives this rank its part."""
         return {"num_replicas": hvd.size(), "rank": hvd.rank()}
 
     def setup_environment(self) -> None:
+        """Install the hooks for loaders, logging and requeueing, for one run of the Trainer."""
         super().setup_environment()
         ensure_default_group()  # through which torchmetrics gathers its states
         allow_uneven_states()
@@ -93,6 +110,7 @@ class RoundelStrategy(ParallelStrategy):
         combine_logs(trainer, self._run_hooks)
 
     def setup(self, trainer: Trainer) -> None:
+        """Give every rank the weights of rank 0, and distribute the optimizers."""
         assert self._requeue is not None
         self._requeue.resume()
         if trainer.state.fn == TrainerFn.FITTING and wants_sync_batch_norm(self):
@@ -111,6 +129,7 @@ class RoundelStrategy(ParallelStrategy):
                     distribute(optimizer, [self._module], **self._options)
 
     def teardown(self) -> None:
+        """Remove the hooks, and put back the model's own batch norm layers."""
         self._run_hooks.close()
         # The stock layers, which share their tensors with ours, let the model load without Roundel.
         while self._norm_layers:
@@ -119,29 +138,33 @@ class RoundelStrategy(ParallelStrategy):
         super().teardown()
 
     def model_to_device(self) -> None:
+        """Move the model to this rank's device."""
         self._module.to(self.root_device)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
+        """Save a checkpoint that also has each rank's position in the data."""
         if self._loaders is not None:
             self._loaders.save_positions(checkpoint)
         super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        """Load a checkpoint's weights and, for `fit()`, this rank's position in the data."""
         super().load_model_state_dict(checkpoint, strict)
         if self._loaders is not None and self._module.trainer.state.fn == TrainerFn.FITTING:
             self._loaders.load_positions(checkpoint)
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
+        """Keep `backward()` from reducing gradients, while they are being accumulated."""
         with contextlib.ExitStack() as stack:
             for optimizer in self.optimizers:
                 stack.enter_context(getattr(optimizer, "no_sync", contextlib.nullcontext)())
             yield
 
     def on_train_start(self) -> None:
-        """Refuse a schedule that was sized from all of a loader, and would stop at 1/N."""
+        """Refuse a schedule that was sized for one process, and so would never reach its end."""
         trainer, size = self._module.trainer, hvd.size()
         epochs = trainer.max_epochs
         for config in trainer.lr_scheduler_configs:
@@ -161,9 +184,11 @@ class RoundelStrategy(ParallelStrategy):
                 )
 
     def on_train_end(self) -> None:
+        """Average the statistics of batch norm over the ranks."""
         hvd.average_batch_norm(self._module)  # weight averaging ends with passes that take no step
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """Return the reduction of a tensor over all ranks. Any other value is returned as it is."""
         if not isinstance(tensor, Tensor):
             return tensor
         self._need_all_ranks()
@@ -177,16 +202,19 @@ class RoundelStrategy(ParallelStrategy):
         return result
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        """Stack the ranks' tensors, or if their lengths differ, join them as `[1, total, ...]`."""
         self._need_all_ranks()
         if tensor.ndim and not sync_grads and group in (None, distributed.group.WORLD):
             return gather_rows(tensor)
         return super().all_gather(tensor, group, sync_grads)
 
     def barrier(self, name: str | None = None) -> None:
+        """Wait until every rank has called `barrier()`."""
         self._need_all_ranks()
         hvd.barrier()
 
     def broadcast(self, obj: T, src: int = 0) -> T:
+        """Return the object of rank `src`."""
         self._need_all_ranks()
         result: T = hvd.broadcast_object(obj, src)
         return result

@@ -1,4 +1,13 @@
-"""Roundel's collectives on NumPy arrays."""
+"""Roundel's collectives on NumPy arrays, with the same calls as `roundel.torch`.
+
+```python
+import numpy as np
+import roundel.numpy as hvd
+
+hvd.init()
+mean = hvd.allreduce(np.full(3, float(hvd.rank())))
+```
+"""
 
 from roundel import _basics
 from roundel._basics import *  # noqa: F403

@@ -1,4 +1,17 @@
-"""Roundel for TensorFlow 2: `import roundel.tensorflow as hvd`."""
+"""Roundel for TensorFlow 2. The collectives work eagerly and in `tf.function`.
+
+```python
+import roundel.tensorflow as hvd
+
+hvd.init()
+hvd.broadcast_variables(model.variables, root_rank=0)
+
+with tf.GradientTape() as tape:
+    loss = loss_of(y, model(x))
+gradients = hvd.DistributedGradientTape(tape).gradient(loss, model.trainable_variables)
+optimizer.apply(gradients, model.trainable_variables)
+```
+"""
 
 from typing import Any as _Any
 

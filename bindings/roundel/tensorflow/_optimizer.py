@@ -25,7 +25,36 @@ def DistributedOptimizer(  # noqa: N802
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """See `roundel.keras.DistributedOptimizer`."""
+    """Make a Keras optimizer average its gradients over all ranks before it applies them.
+
+    This is `roundel.keras.DistributedOptimizer()`, with its arguments in the order that
+    `horovod.tensorflow` has.
+
+    Args:
+        optimizer: A Keras 3 optimizer, new or with state. It may be a `LossScaleOptimizer`.
+        name: Ignored. It is accepted for compatibility with Horovod.
+        use_locking: Ignored. It is accepted for compatibility with Horovod.
+        device_dense: Ignored. It is accepted for compatibility with Horovod.
+        device_sparse: Ignored. It is accepted for compatibility with Horovod.
+        compression: Shrinks the gradients for the transfer, as `Compression.fp16` does.
+        sparse_as_dense: Converts sparse gradients to dense ones before they are reduced.
+        backward_passes_per_step: Sums the gradients of this many batches on each rank, and then
+            reduces and applies them once.
+        op: How to combine the ranks' gradients: `Average` or `Sum`.
+        gradient_predivide_factor: Divides the gradients before they are summed and multiplies the
+            result afterwards, which avoids overflow. It is for `op=Average` only.
+        average_aggregated_gradients: Divides that sum by `backward_passes_per_step`.
+        num_groups: Deprecated. Pass `groups` instead.
+        groups: In a TensorFlow graph, which gradients are reduced together: a number of groups, or
+            a list of variables for each group. By default they are grouped by size.
+        process_set: The ranks that train together. On any other rank, nothing is reduced.
+        scale_local_gradients: Divides the gradients of local variables, which are not reduced, by
+            the number of ranks.
+
+    Returns:
+        The optimizer that was passed in. It gains the method `register_local_var(variable)`, which
+            keeps that variable's gradient from being reduced.
+    """
     import roundel.keras
 
     return roundel.keras.DistributedOptimizer(

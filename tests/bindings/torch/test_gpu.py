@@ -497,7 +497,7 @@ with with_cuda():
     assert run_simulated(tmp_path, 1, source, CUDA_VISIBLE_DEVICES="").stdout == "1.0\ncpu\n"
     output = run_simulated(tmp_path, 1, source, SIMULATED_DRIVER="12020").stdout
     assert "1.0" in output.splitlines()
-    assert "HorovodInternalError: the NVIDIA driver is too old: it supports CUDA 12.2" in output
+    assert "CollectiveError: the NVIDIA driver is too old: it supports CUDA 12.2" in output
 
 
 def test_an_error_of_nccls_ends_the_job_even_after_the_last_call(tmp_path):
@@ -558,7 +558,7 @@ with on_gpu():
     finished = run_simulated(tmp_path, 2, source, ROUNDEL_UNRESPONSIVE_SECONDS="1")
     assert finished.returncode != 0
     assert "shutdown() has returned" in finished.stdout
-    assert re.search("HorovodInternalError: .*rank 1", finished.stdout), finished.stdout
+    assert re.search("CollectiveError: .*rank 1", finished.stdout), finished.stdout
 
 
 def test_a_model_on_the_wrong_gpu_is_reported_once(tmp_path):
