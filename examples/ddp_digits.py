@@ -57,8 +57,8 @@ def train(dataset: TensorDataset, uses_fsdp: bool, epochs: int) -> nn.Module:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--fsdp", action="store_true", help="shard the model with fully_shard")
-    parser.add_argument("--init-method", help="roundel:// unless `roundel run` starts the job")
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--init-method", help="pass roundel:// under mpirun, srun or jsrun")
+    parser.add_argument("--epochs", type=int, default=3, help="passes over the training data")
     args = parser.parse_args()
     distributed.init_process_group("roundel", args.init_method)
     train(digits(), args.fsdp, args.epochs)

@@ -161,11 +161,20 @@ def peak_megabytes() -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", nargs="?", type=Path, help="of images, in COCO's format")
-    parser.add_argument("--annotations", type=Path, help="unless it is the folder's one JSON file")
-    parser.add_argument("--model", choices=BOX_MODELS, metavar="NAME")
-    parser.add_argument("--epochs", type=int, default=5)
-    parser.add_argument("--workers", type=int, default=0)
+    parser.add_argument(
+        "folder", nargs="?", type=Path, help="images in COCO's format (default: generated)"
+    )
+    parser.add_argument(
+        "--annotations", type=Path, help="COCO's JSON file (default: the one in the folder)"
+    )
+    parser.add_argument(
+        "--model",
+        choices=BOX_MODELS,
+        metavar="NAME",
+        help="a torchvision detector, such as fasterrcnn_resnet50_fpn (default: a small FCOS)",
+    )
+    parser.add_argument("--epochs", type=int, default=5, help="passes over the training data")
+    parser.add_argument("--workers", type=int, default=0, help="DataLoader workers on each rank")
     args = parser.parse_args()
     try:
         dataset = Coco(args.folder, args.annotations) if args.folder else DrawnBoxes()

@@ -3,7 +3,8 @@
     pip install transformers
     roundel run -np 2 python examples/finetune_gpt2.py book.txt --output tuned
 
-Every step takes the same text on any number of ranks, so they all give the same loss curve.
+Every step takes the same text on any number of ranks, so the loss curve does not depend on that
+number, unless --dropout is above 0.
 """
 
 import argparse
@@ -41,9 +42,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--batch-size", type=positive, default=16, help="sequences in a step, over all ranks")
     add("--micro-batch-size", type=positive, default=4, help="sequences in a backward pass")
     add("--length", type=positive, default=128, help="tokens in a sequence")
-    add("--learning-rate", type=float, default=5e-5, help="at the start; it falls to 0")
-    add("--clip", type=float, default=1.0, help="the largest gradient norm")
-    add("--dropout", type=float, default=0.0, help="above 0, curves differ with the rank count")
+    add(
+        "--learning-rate", type=float, default=5e-5, help="the first step's rate, which decays to 0"
+    )
+    add("--clip", type=float, default=1.0, help="the norm that gradients are clipped to")
+    add("--dropout", type=float, default=0.0, help="the dropout probability")
     return parser.parse_args()
 
 
@@ -108,7 +111,7 @@ def main() -> None:
     text = read_text(options.text)
     hvd.init()
     if options.batch_size < hvd.size():
-        sys.exit(f"--batch-size is {options.batch_size}, which is less than one for each rank")
+        sys.exit(f"--batch-size is {options.batch_size}, but must be at least the number of ranks")
     if options.output is not None and hvd.rank() == 0:
         try:
             options.output.mkdir(parents=True, exist_ok=True)

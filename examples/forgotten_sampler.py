@@ -37,7 +37,7 @@ def steps_in_an_epoch(is_fixed: bool) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--fixed", action="store_true", help="give each rank its own part")
+    parser.add_argument("--fixed", action="store_true", help="divide the data among the ranks")
     steps = steps_in_an_epoch(parser.parse_args().fixed)
     if hvd.rank() == 0:
         print(f"an epoch takes {steps} steps on {hvd.size()} rank(s)")

@@ -66,8 +66,8 @@ def train(model: LanguageModel, text: bytes, epochs: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("text", nargs="?", type=Path, help="by default, Python's own manual")
-    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("text", nargs="?", type=Path, help="a text file (default: Python's manual)")
+    parser.add_argument("--epochs", type=int, default=2, help="passes over the training data")
     args = parser.parse_args()
     manual = "".join(pydoc_data.topics.topics.values())[:200_000].encode()
     train(LanguageModel(), args.text.read_bytes() if args.text else manual, args.epochs)

@@ -21,8 +21,13 @@ def say(message: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--checkpoints", default="checkpoints", metavar="DIR")
-    parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument(
+        "--checkpoints",
+        default="checkpoints",
+        metavar="DIR",
+        help="the folder to save to and resume from",
+    )
+    parser.add_argument("--epochs", type=int, default=20, help="passes over the training data")
     args = parser.parse_args()
 
     hvd.init()

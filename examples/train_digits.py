@@ -125,8 +125,10 @@ def accuracy(model: nn.Module, data: Split) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, metavar="DIR", help="a folder of MNIST-format files")
-    parser.add_argument("--epochs", type=int, default=20)
-    parser.add_argument("--batch-size", type=int, default=96, help="for all ranks together")
+    parser.add_argument("--epochs", type=int, default=20, help="passes over the training data")
+    parser.add_argument(
+        "--batch-size", type=int, default=96, help="samples in a step, over all ranks"
+    )
     args = parser.parse_args()
 
     hvd.init()

@@ -100,7 +100,9 @@ void train() {
 int main() {
   try {
     roundel::init();
-    if (kBatch % roundel::size() != 0) throw std::invalid_argument("the ranks must divide 120");
+    if (kBatch % roundel::size() != 0) {
+      throw std::invalid_argument("the number of ranks must divide the batch size, which is 120");
+    }
     train();
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';

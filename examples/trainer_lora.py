@@ -42,10 +42,12 @@ def sequences_in(path: Path, model: str, length: int) -> list[dict[str, Tensor]]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", type=Path, help="a file of UTF-8 text")
-    parser.add_argument("--output", type=Path, default="runs/lora", help="for the checkpoints")
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="one of GPT-2's family")
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--save-steps", type=int, default=20)
+    parser.add_argument("--output", type=Path, default="runs/lora", help="the checkpoints' folder")
+    parser.add_argument(
+        "--model", default="distilbert/distilgpt2", help="a GPT-2 model on the Hub, or a folder"
+    )
+    parser.add_argument("--steps", type=int, default=200, help="optimizer steps in all")
+    parser.add_argument("--save-steps", type=int, default=20, help="steps between checkpoints")
     parser.add_argument("--batch-size", type=int, default=4, help="sequences on each rank")
     parser.add_argument("--length", type=int, default=128, help="tokens in a sequence")
     options = parser.parse_args()

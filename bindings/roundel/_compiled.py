@@ -48,7 +48,7 @@ class Call:
     def broadcast(root_rank: int, name: str | None, process_set: ProcessSet) -> "Call":
         members = members_of(process_set)
         if not hasattr(root_rank, "__index__") or operator.index(root_rank) not in members:
-            raise ValueError(f"root_rank is {root_rank!r}, but the ranks are {members}")
+            raise ValueError(f"root_rank is {root_rank!r}, but must be one of the ranks {members}")
         return Call.of("broadcast", name, process_set).but(root=operator.index(root_rank))
 
     @staticmethod

@@ -92,6 +92,6 @@ def with_compression(
 def check_compression(compression: object) -> None:
     if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
         raise TypeError(
-            "compression must be Compression.fp16 or the like, with compress() and decompress(), "
-            f"but is {compression!r}"
+            "compression must be Compression.none, Compression.fp16, Compression.bf16 or another "
+            f"object with compress() and decompress(), but is {compression!r}"
         )

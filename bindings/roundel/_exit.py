@@ -103,7 +103,10 @@ def _fail(error: BaseException, status: int) -> None:
     if os.environ.get("WORLD_SIZE") != "1" or "_ROUNDEL_SUPERVISOR" not in os.environ:
         report(error, status)
     elif work := _work_under_way.describe():
-        print(f"roundel: the program has failed, and Python waits for {work}", file=sys.stderr)
+        print(
+            f"roundel: the program has failed, but Python cannot exit until {work} has finished",
+            file=sys.stderr,
+        )
 
 
 def _is_held_up() -> bool:

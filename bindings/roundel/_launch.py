@@ -71,7 +71,7 @@ def run(
     if not callable(fn):
         raise TypeError(f"fn must be a function, but is {fn!r}")
     if isinstance(flags, str):
-        raise TypeError(f"flags must be a list of words, such as {flags.split()}")
+        raise TypeError(f"flags must be a list of strings, such as {flags.split()}")
     words = [str(flag) for flag in flags]
     if num_proc is not None:
         words += "-np", str(num_proc)
@@ -170,11 +170,17 @@ def _raise_failure(scratch: Path, status: int, last_errors: str) -> None:
 
 def _read_results(scratch: Path) -> list[Any]:
     if not (scratch / "size").exists():
-        raise RuntimeError("no rank was started; flags such as --dry-run have no results to return")
+        raise RuntimeError(
+            "no rank was started, so there are no results to return. Leave out flags that start "
+            "no job, such as --dry-run"
+        )
     results = []
     for rank in range(int((scratch / "size").read_text())):
         if not (scratch / f"result.{rank}").exists():
-            raise RuntimeError(f"rank {rank} exited with status 0 before the function had returned")
+            raise RuntimeError(
+                f"rank {rank} exited with status 0 before the function had returned. The function "
+                "must return its result, and not call sys.exit()"
+            )
         with (scratch / f"result.{rank}").open("rb") as file:
             results.append(pickle.load(file))
     return results

@@ -62,8 +62,9 @@ def _sum(terms: list[Any]) -> np.ndarray[Any, Any]:
     shapes = {np.shape(term) for term in terms if np.ndim(term) or term != 0}
     if len(shapes) > 1:
         raise ValueError(
-            f"average_metric(): the ranks pass different shapes, {sorted(map(list, shapes))}. If "
-            "they come from bincount(), give it a minlength"
+            f"average_metric(): the ranks pass different shapes, {sorted(map(list, shapes))}. "
+            "Every rank must pass the same shape; if the arrays come from bincount(), give it a "
+            "minlength"
         )
     stacked = np.stack(np.broadcast_arrays(*terms))
     if stacked.size == 0 or not np.isfinite(stacked).all():

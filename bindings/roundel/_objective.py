@@ -109,8 +109,9 @@ class Objective:
             _raise_everywhere(failure, "fn")
         if digests != digest * _basics.size():
             raise _core.CollectiveError(
-                "the ranks have called the objective with different values of x, so the sum means "
-                "nothing. Seed a random x0 alike on all ranks, or take it from broadcast_object()"
+                "the ranks have called the objective with different values of x, so their "
+                "results cannot be summed. If x0 is random, use the same seed on all ranks, or "
+                "send it with broadcast_object()"
             )
         return value, gradient
 
@@ -134,7 +135,9 @@ def _costs_of(items: Sequence[Any], cost: Any) -> list[float]:
         raise ValueError(f"cost has {len(costs)} numbers, for {len(items)} data sets")
     for index, one in enumerate(costs):
         if not (isinstance(one, numbers.Real) and 0 <= float(one) < math.inf):
-            raise ValueError(f"data set {index} costs {one!r}, which is not a number from 0 up")
+            raise ValueError(
+                f"data set {index} costs {one!r}, but a cost must be a finite number of 0 or more"
+            )
     return list(map(float, costs))
 
 
@@ -142,15 +145,19 @@ def _check_same_items(items: Sequence[object]) -> None:
     """Raise unless all ranks list the same items, as far as their names and numbers show."""
     every = allgather_object([list(_marks_of(one)) for one in items], _NAME)
     if len(set(counts := list(map(len, every)))) > 1:
-        raise ValueError(f"every rank must pass all of the data sets, but they pass {counts}")
+        raise ValueError(
+            "every rank must pass all of the data sets, but the lengths of their lists are "
+            f"{counts}, in rank order"
+        )
     for index, (first, *others) in enumerate(zip(*every, strict=True)):
         for rank, other in enumerate(others, 1):
             for pair in zip(first, other, strict=False):
                 if not _are_alike(*pair):
                     raise ValueError(
-                        f"the ranks must list the same data sets in one order, but number {index} "
-                        f"has {pair[0]!r} on rank 0 and {pair[1]!r} on rank {rank}. Pass all of "
-                        "them on every rank, sorted, and seed random data alike"
+                        "the ranks must list the same data sets in the same order, but number "
+                        f"{index} has {pair[0]!r} on rank 0 and {pair[1]!r} on rank {rank}. Pass "
+                        "the whole list on every rank, sort it, and use the same seed for random "
+                        "data"
                     )
 
 
@@ -237,6 +244,7 @@ def _checked(result: Any, like: Any) -> tuple[float, Any]:
         slope = slope.reshape(like.shape)
     if tuple(slope.shape) != tuple(like.shape):
         raise ValueError(
-            f"fn returned a gradient of shape {list(slope.shape)}, for an x of {list(like.shape)}"
+            f"fn returned a gradient of shape {list(slope.shape)}, but x has shape "
+            f"{list(like.shape)}"
         )
     return float(value.item() if hasattr(value, "item") else value), slope

@@ -44,7 +44,7 @@ def broadcast_object(
     """
     members = members_of(process_set)
     if root_rank not in members:
-        raise ValueError(f"root_rank is {root_rank!r}, but the ranks are {members}")
+        raise ValueError(f"root_rank is {root_rank!r}, but must be one of the ranks {members}")
     is_root = _core.placement().rank == root_rank
     name = name or "broadcast_object"
     blocks = _exchange(obj, name, process_set) if is_root else gather_bytes(b"", name, process_set)
@@ -52,7 +52,8 @@ def broadcast_object(
     if senders != [root_rank]:
         raise _core.CollectiveError(
             f"broadcast_object() expected the object of rank {root_rank}, but the ranks that sent "
-            f"one are {senders}. All must pass the same root_rank, which must not have joined"
+            f"one are {senders}. Every rank must pass the same root_rank, and the root must not "
+            "be waiting in join()"
         )
     return obj if is_root else _load(blocks[members.index(root_rank)])
 

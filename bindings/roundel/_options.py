@@ -49,7 +49,10 @@ def resolve_op(average: bool | None, op: int | None) -> int:
     if average is None:
         return Average if op is None else op
     if not isinstance(average, bool):
-        raise TypeError(f"average must be True or False, not {average!r}; pass an op as op=")
+        raise TypeError(
+            f"average must be True or False, not {average!r}. To choose a reduction, pass it by "
+            "keyword, as in op=hvd.Sum"
+        )
     if op is not None:
         raise ValueError("pass either op or average, not both")
     warnings.warn("average is deprecated; pass op=Average or op=Sum", DeprecationWarning, 3)

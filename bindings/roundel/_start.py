@@ -30,8 +30,9 @@ def start(comm: Comm, process_sets: ProcessSets, threads: int = 0) -> None:
     is_new = not _core.is_initialized()
     if session.is_taken_over and comm is not None:
         raise ValueError(
-            "Roundel already runs on every rank, since it carries torch.distributed's traffic. "
-            "Call init(comm=...) before init_process_group(), or add --take-over none"
+            "init(comm=...) cannot make a smaller job now: init_process_group() has already "
+            "started Roundel on every rank. Call init(comm=...) before init_process_group(), or "
+            "pass --take-over none to `roundel run`"
         )
     if is_new:
         if _communicators.is_communicator(comm):
@@ -124,8 +125,9 @@ def _register_all(wanted: Sequence[ProcessSet], is_local: bool, may_exist: bool)
         register(process_set, set_id or _core.add_process_set(ranks), ranks)
     if repeated:
         raise ValueError(
-            f"process_sets has {repeated[0]} twice, counting the global set. The distinct sets are "
-            "registered, and init() can be called again without the repeats"
+            f"process_sets has {repeated[0]} twice. The set of all ranks counts too, since it is "
+            "always registered. Remove the repeats and call init() again; the other sets have "
+            "been registered"
         )
 
 
@@ -142,7 +144,8 @@ def _compare_with_others(parts: list[Ranks | None], lists: list[Ranks]) -> list[
     for rank, report in enumerate(reports):
         if report is None:
             raise _core.CollectiveError(
-                f"rank {rank} has called join(), and it takes every rank to add a process set"
+                f"cannot add a process set, because rank {rank} has called join(). Every rank "
+                "must take part, so add the set before or after join()"
             )
         if len(report[0]) != len(reports[0][0]) or report[1] != reports[0][1]:
             raise ValueError(
@@ -150,7 +153,10 @@ def _compare_with_others(parts: list[Ranks | None], lists: list[Ranks]) -> list[
                 f"and rank {rank} for {_words_for(*report)}. Every rank must list them all"
             )
         if None in report[0]:
-            raise ValueError(f"rank {rank} has a communicator with members outside the job")
+            raise ValueError(
+                f"rank {rank} has a communicator with members outside the job. A process set can "
+                "hold only ranks that are in the comm= of init()"
+            )
     by_communicator = zip(*(report[0] for report in reports), strict=True)
     return [sorted(map(list, {tuple(part) for part in one if part})) for one in by_communicator]
 

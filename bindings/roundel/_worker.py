@@ -17,7 +17,8 @@ def main() -> None:
     scratch, rank = Path(sys.argv.pop()), os.environ["RANK"]
     if not scratch.is_dir():
         sys.exit(
-            f"{platform.node()} cannot see {scratch}; give run() a folder that all hosts share"
+            f"the host {platform.node()} cannot see {scratch}, which holds the function to run. "
+            "Pass roundel.run() a folder= that all hosts share"
         )
     if rank == "0":
         (scratch / "size").write_text(os.environ["WORLD_SIZE"])

@@ -82,7 +82,7 @@ def test_a_failure_on_one_rank_raises_on_all_and_is_survived():
     objective = roundel.Objective(fragile, range(3))
     with fails(ZeroDivisionError, "fn failed for data set 1: ZeroDivisionError", 1):
         objective(np.ones(2))
-    with fails(ValueError, r"fn .* gradient of shape \[1\], for an x of \[2\]", 2):
+    with fails(ValueError, r"fn .* gradient of shape \[1\], but x has shape \[2\]", 2):
         objective(np.full(2, 9.0))
     with raises("different values of x"):
         objective(np.full(2, 5.0 + (hvd.rank() == 2)))
@@ -99,12 +99,12 @@ def test_bad_arguments_are_named():
         ("datasets is empty", [], None),
         ("cost has 1 numbers, for 2", [1, 2], [1]),
         ("data set 1 costs nan", [1, 2], [1, np.nan]),
-        (r"all of the data sets, but they pass \[1, 2, 3\]", range(1 + hvd.rank()), None),
+        (r"all of the data sets, .* lists are \[1, 2, 3\]", range(1 + hvd.rank()), None),
         ("number 0 has 'b' on rank 0 and 'a'", ["x/a", "x/b"][:: 1 if hvd.rank() else -1], None),
         ("number 1 has '0' on rank 0 and '1'", [("a", 1), (str(hvd.rank()), 1)], None),
         ("number 0 has 0 on rank 0 and 1", [hvd.rank()], None),
-        ("seed random data alike", [load(hvd.rank())], None),
-        ("seed random data alike", [{"x": torch.full([2, 3], hvd.rank() / 2)}], None),
+        ("same seed for random data", [load(hvd.rank())], None),
+        ("same seed for random data", [{"x": torch.full([2, 3], hvd.rank() / 2)}], None),
     ):
         with pytest.raises(ValueError, match=message):
             roundel.Objective(misfit, datasets, cost=cost)

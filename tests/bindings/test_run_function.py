@@ -74,7 +74,7 @@ def test_it_raises_with_the_traceback_of_the_rank_that_failed_first(tmp_path):
         (lambda: os._exit(0), {}, RuntimeError, "status 0 before the function had returned"),
         (lambda: threading.Lock(), {}, RuntimeError, "cannot pickle"),
         (print, {"num_proc": 0}, ValueError, "'0' is not a whole number from 1"),
-        (print, {"flags": "--gpus 0"}, TypeError, "a list of words"),
+        (print, {"flags": "--gpus 0"}, TypeError, "a list of strings"),
         ("train", {}, TypeError, "fn must be a function"),
     ],
 )

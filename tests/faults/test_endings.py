@@ -112,7 +112,7 @@ def test_a_lone_rank_waits_for_its_threads_as_python_does_and_says_so():
     command = launch.ROUNDEL, "run", "-np", 1, "--grace-period", 0, sys.executable, "-c", source
     finished = launch.run(command)
     assert finished.returncode == 3, finished.stdout
-    assert "Python waits for the thread 'saver'\n[0] saved\n" in finished.stdout
+    assert "until the thread 'saver' has finished\n[0] saved\n" in finished.stdout
 
 
 def test_under_plain_mpirun_the_others_do_not_end_a_failing_ranks_work(tmp_path):

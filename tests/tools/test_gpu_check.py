@@ -84,7 +84,7 @@ def test_on_a_bare_host_ranks_share_one_gpu_through_nccl_and_survive_a_dead_peer
         ("dead-peer on 3 ranks through NCCL", "passed"),
         ("kernels on 1 rank", "passed"),
     ], finished.stdout
-    assert "This was a simulation" in finished.stdout
+    assert "This run used a simulated GPU" in finished.stdout
     assert (tmp_path / "log.txt").read_text().count("survived: ") == 2
 
 
@@ -100,7 +100,7 @@ def test_where_nccl_refuses_a_shared_gpu_it_has_one_rank_and_the_host_has_the_re
         ("dead-peer", "skipped"),
     ], finished.stdout
     assert finished.returncode == 0
-    assert "NCCL did not take ranks that share a GPU" in finished.stdout
+    assert "NCCL did not accept ranks that share a GPU" in finished.stdout
 
 
 def test_it_goes_on_past_a_failure_and_stops_a_hang_in_time(copy, tmp_path):
@@ -155,7 +155,7 @@ def test_what_keeps_the_binaries_from_loading_is_named(copy, tmp_path):
     assert statuses(jobs) == [("load", "failed")]
     for cause in (
         "native/gpu_checks: libhwloc.so.99 => not found",
-        "site/bin/roundel: it may not be executed",
+        "site/bin/roundel: the file is not executable",
         "native/simulated_doctor: the file is missing",
     ):
         assert cause in finished.stdout

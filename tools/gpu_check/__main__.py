@@ -20,8 +20,10 @@ class Run:
         self._deadline = time.monotonic() + 60 * options.minutes - _SECONDS_TO_WIND_UP
         self._is_rehearsal: bool = options.rehearse
         self._record = record
-        self._notes = ["This was a simulation, and says nothing of hardware."] * options.rehearse
-        self._why_over = "the time ran out; see --minutes and --only"
+        self._notes = [
+            "This run used a simulated GPU, so it shows nothing about real hardware."
+        ] * options.rehearse
+        self._why_over = "the time ran out; allow more with --minutes, or choose checks with --only"
         self._host = self._load()
         for number in signal.SIGHUP, signal.SIGINT, signal.SIGTERM:
             signal.signal(number, self._wind_up)
@@ -57,14 +59,16 @@ class Run:
         self._record.add(outcome, output)
         if outcome.status == "passed":
             self._notes.append(
-                "Ranks that outnumbered the GPUs took turns on them, and NCCL carried their data "
-                "through sockets. That shows results, and nothing of NVLink or of speed."
+                "Some jobs had more ranks than there are GPUs, so ranks shared a GPU and NCCL "
+                "sent their data through sockets. Those jobs test correctness, but not NVLink or "
+                "speed."
             )
         # After any other failure the checks still try, but not if each would hang as this did.
         elif outcome.status == "skipped" or outcome.seconds >= plan.SHARING.seconds:
             self._notes.append(
-                "NCCL did not take ranks that share a GPU, so it had one rank on each, and larger "
-                "jobs went through the host. With one rank it only copies."
+                "NCCL did not accept ranks that share a GPU. Jobs through NCCL therefore had one "
+                "rank for each GPU, and larger jobs went through host memory. With a single "
+                "rank, NCCL only copies the data."
             )
             return False
         return True
@@ -95,7 +99,11 @@ def _judge(job: plan.Job, ending: launch.Ending) -> tuple[Status, str]:
         return "failed", f"it was stopped after {check.seconds} s"
     if ending.status != 0 and not check.kills_a_rank:
         excuse = check.excuse and re.search(check.excuse, ending.output)
-        return ("skipped", excuse[0]) if excuse else ("failed", f"it ended with {ending.status}")
+        return (
+            ("skipped", excuse[0])
+            if excuse
+            else ("failed", f"it exited with status {ending.status}")
+        )
     proof = _DOCTEST_RAN if check.program[0] == "gpu_checks" else check.proof
     if len(re.findall(proof, ending.output)) < (job.ranks - 1 if check.kills_a_rank else 1):
         return "failed", f"too few of its ranks printed {proof!r}"

@@ -119,9 +119,11 @@ class Bundle:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("python", type=Path, help="of the GPU host's version, with pip")
-    parser.add_argument("wheel", type=Path, help="Roundel's, built for that Python")
+    parser.add_argument("folder", type=Path, help="where to put the bundle")
+    parser.add_argument(
+        "python", type=Path, help="an interpreter of the GPU host's Python version, with pip"
+    )
+    parser.add_argument("wheel", type=Path, help="Roundel's wheel, built for that Python")
     options = parser.parse_args()
     output_of("ninja", "-C", BUILD, "--quiet", *(f"tests/{name}" for name in NATIVE))
     with tempfile.TemporaryDirectory() as scratch:

@@ -55,7 +55,7 @@ def examine(is_rehearsal: bool) -> Host:
     if not shutil.which("gcc"):
         host.missing["gcc"] = "torch.compile needs gcc, which is not installed"
     if is_rehearsal or not sanitizer():
-        why = "has no simulated GPU" if is_rehearsal else "is not installed"
+        why = "cannot run on a simulated GPU" if is_rehearsal else "is not installed"
         host.missing["compute-sanitizer"] = f"compute-sanitizer {why}"
     return host
 
@@ -94,7 +94,9 @@ def _ask(*command: str | Path, **variables: str) -> tuple[bool, str]:
     except (OSError, subprocess.TimeoutExpired) as error:
         return False, str(error)
     lines = (answer.stderr if answer.returncode else answer.stdout).strip().splitlines()
-    return answer.returncode == 0, lines[-1] if lines else f"it ended with {answer.returncode}"
+    return answer.returncode == 0, lines[
+        -1
+    ] if lines else f"it exited with status {answer.returncode}"
 
 
 def _load_binaries(names: list[str]) -> list[str]:
@@ -104,7 +106,12 @@ def _load_binaries(names: list[str]) -> list[str]:
         if not path.is_file():
             causes = ["the file is missing; copy the whole bundle again"]
         elif ".so" not in path.name and not os.access(path, os.X_OK):
-            causes = ["it may not be executed; copy with `cp -a` or tar, to a disk without noexec"]
+            causes = [
+                (
+                    "the file is not executable; copy the bundle with `cp -a` or tar, to a file "
+                    "system that is not mounted noexec"
+                )
+            ]
         else:
             # The loader lists every library and symbol version that it cannot find.
             listing = subprocess.run(["ldd", path], capture_output=True, errors="replace")
@@ -146,8 +153,9 @@ def _find_gpus(host: Host, is_rehearsal: bool) -> None:
 def _load_roundel(host: Host, manifest: dict[str, str]) -> None:
     if manifest["extension_suffix"] != sysconfig.get_config_var("EXT_SUFFIX"):
         host.missing["roundel"] = (
-            f"the bundle is for Python {manifest['python']}, and {sys.executable} is "
-            f"{platform.python_version()}; set PYTHON, or build it again with --python"
+            f"the bundle is for Python {manifest['python']}, but {sys.executable} is "
+            f"{platform.python_version()}. Set PYTHON to a matching interpreter, or build the "
+            "bundle again with --python"
         )
         return
     works, answer = _ask(sys.executable, "-c", "import roundel.numpy")

@@ -20,7 +20,7 @@ def parse() -> argparse.Namespace:
         parser.exit()
     for name in options.only or ():
         if name not in titles:
-            parser.error(f"there is no check {name!r}; there are {', '.join(titles)}")
+            parser.error(f"there is no check {name!r}; the checks are {', '.join(titles)}")
     if not 0 < options.minutes < math.inf:
         parser.error("--minutes must be a number above 0")
     options.checks = [check for check in plan.CHECKS if check.name in (options.only or titles)]
@@ -32,8 +32,9 @@ def _parser() -> argparse.ArgumentParser:
         "run",
         allow_abbrev=False,
         description="Check and time Roundel on this host's GPUs, most important checks first.",
-        epilog="PYTHON names the Python to use, which is python3 by default. The status is 0 if "
-        "every check that applies to this host has passed.",
+        epilog="The environment variable PYTHON names the interpreter to use, which must have "
+        "PyTorch (default: python3). The exit status is 0 if every check that applies to "
+        "this host has passed.",
     )
     parser.add_argument("--list", action="store_true", help="list the checks, and run none")
     parser.add_argument(
@@ -41,21 +42,22 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME",
         action="extend",
         type=lambda names: [name.strip() for name in names.split(",")],
-        help="run this check alone; repeat it, or put commas between names, for several",
+        help="run only this check; for several, repeat the flag or separate the names with commas",
     )
     parser.add_argument(
         "--rehearse",
         action="store_true",
-        help="run on a simulated GPU, or on one for each of CUDA_VISIBLE_DEVICES, and time nothing",
+        help="run the checks on a simulated GPU, and time nothing; CUDA_VISIBLE_DEVICES=0,1 "
+        "simulates two",
     )
     parser.add_argument(
-        "--out", metavar="FOLDER", type=Path, help="write log.txt and summary.json there"
+        "--out", metavar="FOLDER", type=Path, help="write log.txt and summary.json into this folder"
     )
     parser.add_argument(
         "--minutes",
         metavar="N",
         type=float,
         default=_MINUTES,
-        help=f"end within this time, leaving out the checks that do not fit ({_MINUTES})",
+        help=f"stop after this many minutes, and skip the remaining checks (default: {_MINUTES})",
     )
     return parser

@@ -143,13 +143,22 @@ class Archive:
                     continue
                 if _core.placement().rank == 0:
                     if faults:
-                        warnings.warn(f"{'; '.join(faults)}. Using {path}", RuntimeWarning, 4)
+                        warnings.warn(
+                            f"{'; '.join(faults)}. Using {path} instead", RuntimeWarning, 4
+                        )
                     if path.parent != self._series.folder:
-                        print(f"roundel: starting from another run's {path}", file=sys.stderr)
+                        print(
+                            "roundel: this run has saved nothing yet, so it is starting from "
+                            f"another run's {path}",
+                            file=sys.stderr,
+                        )
                 yield opened
                 return
         if faults:
-            raise OSError(f"{'; '.join(faults)}. No other is left; move them away to start afresh")
+            raise OSError(
+                f"{'; '.join(faults)}. There is no undamaged file to resume from. To start from "
+                "the beginning, move the damaged files out of that folder"
+            )
         yield None
 
     def _hold(self) -> bool:
@@ -180,8 +189,8 @@ class Archive:
                 raise
             raise OSError(
                 error.errno,
-                f"rank 0 on {platform.node()} cannot write {path}: {error.strerror}. "
-                "The earlier files are whole",
+                f"rank 0 on {platform.node()} cannot write {path}: {error.strerror}. The files "
+                "that were saved earlier are intact",
             ) from None
 
     def _own_files(self) -> list[Path]:
@@ -208,8 +217,9 @@ class Archive:
         if len(folders) > 1 or (own != named and folders and folders[0] not in (own, named)):
             if _core.placement().rank == 0:
                 print(
-                    f"roundel: starting afresh, since {named} has only the files of other sweeps' "
-                    f"trials. To go on from one, name its folder, such as {folders[0]}",
+                    f"roundel: starting from the beginning, because {named} has only files that "
+                    "the trials of other sweeps have saved. To resume one of those trials, give "
+                    f"the program its folder, such as {folders[0]}",
                     file=sys.stderr,
                 )
             return []

@@ -109,8 +109,9 @@ def _read_parts(path: Path, archive: zipfile.ZipFile) -> Contents:
     version = archive.read("format_version").decode() if _is_commit(archive) else "none"
     if version not in ("1", str(FORMAT_VERSION)):
         raise ValueError(
-            f"{path} has format version {version}, and this Roundel reads up to {FORMAT_VERSION}; "
-            "upgrade it, or name another --state-dir"
+            f"{path} has format version {version}, but this Roundel reads only versions up to "
+            f"{FORMAT_VERSION}. Upgrade Roundel, or pass another --state-dir to start from the "
+            "beginning"
         )
     blocks = pickle.loads(archive.read("per_rank"))
     return Contents(archive.read("shared"), blocks, records.sources_in(archive))

@@ -57,8 +57,9 @@ def resolve(
     if size != found.size and (names := [key for key in ties if key not in from_rank_0]):
         raise ValueError(
             f"{found.path} was saved by {found.size} ranks that did not all have the same "
-            f"{' or '.join(map(repr, names))}, so {size} cannot go on from it. Resume with "
-            f"{found.size} ranks, or pass from_rank_0={ties} to give all ranks rank 0's"
+            f"{' or '.join(map(repr, names))}, so a job of {size} cannot resume from it. Resume "
+            f"with {found.size} ranks, or pass from_rank_0={ties} to give every rank the values "
+            "of rank 0"
         )
     kept = (key for key in changes if key not in from_rank_0)
     return firsts | {key: _applied(firsts.get(key), changes[key]) for key in kept}
@@ -67,7 +68,10 @@ def resolve(
 def checked_names(from_rank_0: Iterable[str], entries: Collection[str]) -> frozenset[str]:
     names = frozenset([from_rank_0] if isinstance(from_rank_0, str) else from_rank_0)
     if unknown := names.difference(entries):
-        raise ValueError(f"from_rank_0 has {min(unknown)!r}, which is not among the entries")
+        raise ValueError(
+            f"from_rank_0 has {min(unknown)!r}, which is not among the names that are saved: "
+            f"{sorted(entries)}"
+        )
     return names
 
 

@@ -38,7 +38,9 @@ class Preemption:
 
     def __init__(self, signals: Iterable[int] = (*_WARNINGS, signal.SIGTERM)) -> None:
         if threading.current_thread() is not threading.main_thread():
-            raise ValueError("only the main thread can catch signals, so make Preemption there")
+            raise ValueError(
+                "only the main thread can catch signals, so create Preemption on the main thread"
+            )
         self._has_heard = False
         self._previous = {number: signal.signal(number, self._hear) for number in set(signals)}
         _open.append(self)

@@ -12,7 +12,7 @@ def check_folder(folder: Path) -> None:
     """Raise PermissionError if another user can replace the files in it."""
     status = folder.stat()
     if status.st_uid not in (0, os.geteuid()):
-        raise _refusal(f"{folder} belongs to another user", "Name a folder of your own")
+        raise _refusal(f"{folder} belongs to another user", "Use a state folder of your own")
     # The sticky bit, as /tmp has it, keeps others from replacing a file.
     if not status.st_mode & stat.S_ISVTX:
         _check_mode(folder, status)
@@ -35,7 +35,7 @@ def _check_mode(path: Path, status: os.stat_result) -> None:
         target = shlex.quote(str(path)) if is_folder else f"{folder}/{stem}-*{path.suffix}"
         raise _refusal(
             f"other users can write to {path}",
-            f"Name a folder of your own or, if you trust this one, run: chmod go-w {target}",
+            f"Use a state folder of your own or, if you trust this one, run: chmod go-w {target}",
         )
 
 
@@ -54,4 +54,7 @@ def _is_private_group(path: Path, group_id: int) -> bool:
 
 
 def _refusal(cause: str, remedy: str) -> PermissionError:
-    return PermissionError(f"{cause}, and loading a commit runs the code in it. {remedy}")
+    return PermissionError(
+        f"{cause}. That is unsafe, because an elastic commit is a pickle, and loading one can run "
+        f"code. {remedy}"
+    )

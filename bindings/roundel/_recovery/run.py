@@ -50,7 +50,10 @@ def run_fn(func: Callable[..., Result], reset: Callable[[], object]) -> Callable
     @functools.wraps(func)
     def resume(state: State, *args: Any, **kwargs: Any) -> Result:
         if not isinstance(state, State):
-            raise TypeError(f"the first argument must be an elastic state, but is {state!r}")
+            raise TypeError(
+                "the first argument of a function with @elastic.run must be an elastic state, "
+                f"such as a TorchState, but is {state!r}"
+            )
         adopt_own = state._resume_in(_identity_of(func))
         if adopt_own is not None:
             state.on_reset()
@@ -71,7 +74,9 @@ def run_fn(func: Callable[..., Result], reset: Callable[[], object]) -> Callable
                     raise
                 if not (counts := _commit_counts_of_all(state._commit_count)):
                     raise
-                warnings.warn(f"going back to the last commit after: {error}", RuntimeWarning, 2)
+                warnings.warn(
+                    f"going back to the last commit after this error: {error}", RuntimeWarning, 2
+                )
                 skips_sync, last_retry = False, state._commit_count
                 is_as_made = counts == {0} and not has_resumed  # and so from before the first sync
                 state._go_back_to_commit(len(counts) == 1 and not is_as_made)

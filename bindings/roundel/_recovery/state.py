@@ -204,7 +204,8 @@ class State:
         if not self._assigned_by_save and not isinstance(self, ObjectState):
             warnings.warn(
                 f"{type(self).__name__}.save() has assigned to no attribute, so a restart would "
-                "bring nothing back. Assign its copies, as in self._saved = ...",
+                "restore nothing. Make save() store its copy in an attribute, as in self._saved "
+                "= ...",
                 RuntimeWarning,
                 stacklevel=1,
             )

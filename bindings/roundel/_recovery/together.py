@@ -25,8 +25,8 @@ def on_all_ranks(action: Callable[[], Result], name: str) -> Result:
     for rank, outcome in enumerate(allgather_object([_portable(error)], name)):
         if outcome is None:
             raise _core.CollectiveError(
-                f"{name} takes every rank, and rank {rank} has called join(); with uneven batches, "
-                "make the call after join()"
+                f"{name} needs every rank, but rank {rank} is waiting in join(). If the ranks "
+                "have different numbers of batches, make this call after join()"
             )
         if outcome[0] is not None:
             raise error or outcome[0]

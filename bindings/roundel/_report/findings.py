@@ -22,8 +22,8 @@ _HOT_CELSIUS = 83
 _MOST_NAMED = 4
 
 _SHARE_VALIDATION = (
-    "Let every rank validate its own part: hvd.prepare() shards a loader, and "
-    "hvd.average_metric() combines the results."
+    "Let every rank validate its own part of the data: hvd.prepare(loader, evaluation=True) "
+    "divides a loader among the ranks, and hvd.average_metric() combines the results."
 )
 
 
@@ -67,22 +67,31 @@ def _too_short(run: Run) -> Finding:
     return Finding(
         "too-short",
         "Too few steps to judge",
-        f"{counted(run.steps, 'step')} came after the warm-up. A verdict takes {_FEWEST_STEPS}.",
-        "Train for longer. A step ends with a PyTorch optimizer's step(), unless that is compiled, "
-        "or else with the largest allreduce that recurs under one name.",
+        f"{counted(run.steps, 'step')} came after the warm-up, and a diagnosis needs at least "
+        f"{_FEWEST_STEPS}.",
+        "Train for longer. If the job did take more steps, they were not recognized: the report "
+        "counts calls of a PyTorch optimizer's step() that are not compiled, or else repeats of "
+        "the largest allreduce that has the same name in every step.",
     )
 
 
 def _healthy(run: Run) -> Finding:
     where = "in the model" if run.sees_model else "on their own work"
-    advice = "More speed must come from the model itself, or from more ranks: try `roundel scale`."
+    advice = (
+        "To go faster, speed up the model itself or add ranks. `roundel scale` measures how much "
+        "more ranks would gain."
+    )
     unseen = ""
     if not run.sees_model:
         unseen += (
-            " In this program input cannot be told from compute, so slow input would not show."
+            " The report cannot tell data loading from compute in this program, so slow data "
+            "loading would not show."
         )
     if run.size > 1 and run.bytes_per_step < _TOKEN_BYTES and run.mean.own > 0.99 * run.mean.total:
-        unseen += " Its gradients do not pass through Roundel, so waiting would count as compute."
+        unseen += (
+            " The gradients do not pass through Roundel, so time spent waiting for other ranks "
+            "would count as compute."
+        )
     title = "Healthy, as far as can be seen" if unseen else "Healthy"
     evidence = f"The ranks spend {run.mean.model / run.mean.total:.0%} of each step {where}."
     return Finding("healthy", title, evidence + unseen, advice)
@@ -95,21 +104,27 @@ def _input_bound(run: Run, waiting: float) -> Finding | None:
     evidence = f"{share:.0%} of each step ({duration(outside + waiting)}) is lost outside the model"
     if run.mean.data > run.mean.other:
         evidence += ", mostly in waiting for a DataLoader."
-        advice = "Raise its num_workers, and set persistent_workers (and on a GPU pin_memory)."
+        advice = (
+            "Raise the DataLoader's num_workers, and set persistent_workers=True. On a GPU, also "
+            "set pin_memory=True."
+        )
     else:
         evidence += ", mostly not in a DataLoader."
         advice = (
             "Look at what the loop does between optimizer.step() and the next call of the model. "
-            "Make batches in a DataLoader with workers, and log and save less often."
+            "Prepare batches in a DataLoader with workers, and log and save less often."
         )
     if waiting > outside / 10:
-        evidence += f" For {duration(waiting)} of that, a rank waits for another's input."
+        evidence += (
+            f" For {duration(waiting)} of that, a rank is waiting for another rank to load its "
+            "data."
+        )
     busy = statistics.fmean(rank.gauge("cpus_busy") or 0 for rank in run.ranks)
     if busy >= _FULL_CPUS:
         evidence += f" The ranks' CPUs are {busy:.0%} busy."
         advice += (
-            " Workers need spare CPUs, so ask for more, or prepare the data once and keep it in "
-            "memory or on the GPU."
+            " Workers need idle CPUs, so request more CPUs for the job, or preprocess the data "
+            "once and keep it in memory or on the GPU."
         )
     return Finding("input-bound", "Input-bound", evidence, advice, share)
 
@@ -134,33 +149,38 @@ def _straggler(run: Run) -> Finding | None:
     if worst == "evaluation" and not _all_evaluate_in_each_step(run):
         return None
     evidence = (
-        f"It takes {duration(lag['own'])} longer than the others over a step, and they lose "
+        f"Its steps take {duration(lag['own'])} longer than those of the other ranks, which lose "
         f"{share:.0%} of their time waiting for it."
     )
     if worst == "outside":
         evidence += " The difference is outside the model."
-        advice = "Look at its share of the data, at its disk, and at what only it logs or saves."
+        advice = (
+            "Check whether that rank has more data to load or a slower disk, and whether it does "
+            "logging or saving that the others do not."
+        )
     else:
         evidence += " The difference is in the model." * run.sees_model
         advice = (
-            "Look for another program on its GPU or its CPUs, for a slower or hotter device, and "
-            "for larger batches. --gpus or -H can leave it out."
+            "Check whether another program is using that rank's GPU or CPUs, whether its device "
+            "is slower or hotter, and whether its batches are larger. To leave out a GPU or a "
+            "host, list the others with --gpus or -H."
         )
     if not run.sees_model:
         advice += (
-            " Input cannot be told from compute here: if it is loaded ahead, it may be as slow on "
-            "every rank, with this one merely last."
+            " The report cannot tell data loading from compute in this program. If batches are "
+            "prefetched, loading may be equally slow on every rank, and this rank just finishes "
+            "last."
         )
     if (celsius := slow.gauge("gpu_celsius") or 0) >= _HOT_CELSIUS:
-        evidence += f" Its GPU is at {celsius:.0f} °C, where it may slow itself down."
+        evidence += f" Its GPU is at {celsius:.0f} °C, so it may be throttling."
     alike = [
         rank for rank in run.ranks if slow.typical("own") - rank.typical("own") < lag["own"] / 4
     ]
     if len(alike) == 1:
         return _about([slow], "straggler", f"One straggler: {slow.name}", evidence, advice, share)
-    names = ", ".join(rank.name for rank in alike[:_MOST_NAMED]) + ", ..." * (
-        len(alike) > _MOST_NAMED
-    )
+    names = ", ".join(rank.name for rank in alike[:_MOST_NAMED])
+    if len(alike) > _MOST_NAMED:
+        names += ", ..."
     evidence = f"The slowest is {slow.name}. {evidence}"
     return _about(alike, "straggler", f"{len(alike)} stragglers: {names}", evidence, advice, share)
 
@@ -232,9 +252,10 @@ def _uneven_steps(run: Run, explained: float) -> Finding | None:
     return Finding(
         "uneven-steps",
         "The ranks wait for each other",
-        f"That takes {share:.0%} of each step, and no one rank is to blame.",
-        "Give the ranks batches of like cost, as by sorting samples by length, and look for other "
-        "programs on their hosts. backward_passes_per_step makes them meet less often.",
+        f"Waiting takes {share:.0%} of each step, and it is not always the same rank that is late.",
+        "Give the ranks batches of similar cost, for example by grouping samples by length, and "
+        "check for other programs on their hosts. With backward_passes_per_step, the ranks "
+        "synchronize less often.",
         share,
     )
 
@@ -245,14 +266,14 @@ def _communication_bound(run: Run) -> Finding | None:
     if share < _SPREAD_LOSS or run.size == 1 or (_is_small(run) and seconds < _SHORT_SECONDS):
         return None
     advice = (
-        "Do more between reductions, with a larger batch or backward_passes_per_step, or send "
-        "half as much with Compression.fp16."
+        "Compute more between reductions, with a larger batch or with backward_passes_per_step, "
+        "or halve the traffic with compression=hvd.Compression.fp16."
     )
     if len({rank.record["host"] for rank in run.ranks}) > 1:
-        advice += " See that --network-interfaces names the fast network, or use fewer hosts."
+        advice += " Check that --network-interfaces names the fast network, or use fewer hosts."
     evidence = (
-        f"{share:.0%} of each step ({duration(seconds)}) is communication that compute does not "
-        f"hide, for {size(run.bytes_per_step)} of allreduces."
+        f"{share:.0%} of each step ({duration(seconds)}) is communication that does not overlap "
+        f"with compute. Each step reduces {size(run.bytes_per_step)}."
     )
     return Finding("communication-bound", "Communication-bound", evidence, advice, share)
 
@@ -267,10 +288,14 @@ def _small_model(run: Run) -> Finding | None:
     if not _is_small(run):
         return None
     parameters = run.ranks[0].record["parameters"]
-    extent = counted(parameters, "parameter") if parameters else size(run.bytes_per_step)
+    extent = (
+        counted(parameters, "parameter")
+        if parameters
+        else f"{size(run.bytes_per_step)} of gradients"
+    )
     evidence = (
-        f"With {extent} it computes for {duration(run.least_in_model)} in a step, and most of "
-        "that is the fixed cost of a step, which more ranks cannot share."
+        f"The model has {extent}, and computes for only {duration(run.least_in_model)} in each "
+        "step. Most of that is fixed overhead, which more ranks cannot reduce."
     )
     if gpus := [busy for rank in run.ranks if (busy := rank.gauge("gpu_busy")) is not None]:
         evidence += f" The GPUs are {statistics.fmean(gpus):.0%} busy."
@@ -278,8 +303,8 @@ def _small_model(run: Run) -> Finding | None:
         "small-model",
         "The model is too small for more ranks",
         evidence,
-        "Train on one rank, with a larger batch if it will learn as well, and run other "
-        "experiments beside it with `roundel sweep`.",
+        "Train on one rank, with a larger batch if the model still learns as well. Use `roundel "
+        "sweep` to run other experiments on the remaining GPUs or CPUs.",
     )
 
 
@@ -298,11 +323,11 @@ def _oversubscribed(run: Run) -> Finding | None:
         return None
     host, (threads, cpus, count) = next(iter(crowded.items()))
     if count > cpus:
-        advice = f"Start at most {counted(cpus, 'rank')} there, or ask for more CPUs."
+        advice = f"Start at most {counted(cpus, 'rank')} on that host, or request more CPUs."
     else:
         advice = (
-            f"Give each rank {counted(cpus // count, 'thread')}: `roundel run` does so unless "
-            "OMP_NUM_THREADS is set or the program calls torch.set_num_threads()."
+            f"Give each rank {counted(cpus // count, 'thread')}. `roundel run` does that by "
+            "itself, unless OMP_NUM_THREADS is set or the program calls torch.set_num_threads()."
         )
     return Finding(
         "oversubscribed",

@@ -23,7 +23,10 @@ def publish(page_path: Path) -> bool:
         _replace(page_path, made.page.html().encode(errors="replace"))
         _replace(data_path, whole)
     except (KeyError, IndexError, TypeError, json.JSONDecodeError, UnicodeDecodeError):
-        _say(f"error: {data_path} is not the data of a report, or is damaged")
+        _say(
+            f"error: {data_path} is not the data of a report, or is damaged. Run the job again "
+            "with --report"
+        )
         return False
     except (OSError, ValueError) as error:
         _say(f"error: cannot make the report: {error}")
@@ -39,7 +42,7 @@ def publish(page_path: Path) -> bool:
 def _read(path: Path) -> dict[str, Any]:
     data: dict[str, Any] = json.loads(path.read_bytes())
     if data["format"] in _MAKERS and data["version"] > _VERSION:
-        raise ValueError(f"{path} is from a newer Roundel")
+        raise ValueError(f"{path} is from a newer Roundel; upgrade Roundel to read it")
     return data
 
 

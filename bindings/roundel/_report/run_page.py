@@ -20,7 +20,7 @@ _PARTS = {
 # Each with its title, the factor to that unit, and the least height of its axis.
 _GAUGES = {
     "cpu_load": ("Load of the process, in CPUs", 1, 1),
-    "cpus_busy": ("Its CPUs busy, %", 100, 100),
+    "cpus_busy": ("Use of the rank's CPUs, %", 100, 100),
     "gpu_busy": ("GPU busy, %", 100, 100),
     "gpu_memory": ("GPU memory, GiB", 2**-30, 0),
     "gpu_celsius": ("GPU temperature, °C", 1, 0),
@@ -80,8 +80,10 @@ def _show_steps(page: Page, run: Run, findings: list[Finding]) -> None:
     colours = dict(_PARTS.values())
     page.heading("Where a step goes")
     warm_up = max(rank.record["warm_up_seconds"] for rank in run.ranks)
-    clock = " Times are the GPU's." * run.ranks[0].record["is_timed_on_gpu"]
-    blind = " Compute includes input that cannot be told from it." * (not run.sees_model)
+    clock = " Times were measured on the GPU." * run.ranks[0].record["is_timed_on_gpu"]
+    blind = " Compute includes data loading, which the report cannot separate in this program." * (
+        not run.sees_model
+    )
     page.note(
         f"The mean of {_outline(run)}, after {duration(warm_up)} of start-up. A step reduces "
         f"{size(run.bytes_per_step)}.{clock}{blind}"

@@ -41,20 +41,24 @@ def _described(point: Point, without: str | None = None) -> str:
 def _verdict(scaling: Scaling) -> tuple[str, str, str]:
     chosen, fastest = scaling.recommended, scaling.fastest
     if chosen is None or fastest is None:
-        return "Nothing was measured", "No setting got past its warm-up.", "Read the logs."
+        return (
+            "Nothing was measured",
+            "No setting got past its warm-up.",
+            "Read each setting's log, which the table names, to see why.",
+        )
     evidence = f"It does {figure(chosen.throughput or 0)} {scaling.unit}"
     fewest = min(point.ranks for point in scaling.points)
     evidence += f", at {chosen.efficiency:.0%} efficiency." if chosen.ranks > fewest else "."
     if chosen.ranks > fewest and len({point.cpus for point in scaling.points if point.cpus}) == 1:
-        evidence += " The ranks divide the same CPUs, so more of them cost nothing."
+        evidence += " The ranks share the same CPUs, so adding ranks uses no more hardware."
     if fastest is not chosen:
         gain = (fastest.throughput or 0) / (chosen.throughput or 1) - 1
         evidence += f" The fastest setting ({_described(fastest)}) gains only {gain:.0%}"
         has_more_ranks = fastest.ranks > chosen.ranks
         evidence += f", at {fastest.efficiency:.0%} efficiency." if has_more_ranks else "."
-    advice = "This measures speed alone: a larger total batch may need another learning rate."
+    advice = "This measures only speed. A larger total batch may need a different learning rate."
     if chosen.ranks < max((point.ranks for point in scaling.points if point.throughput), default=0):
-        advice += " `roundel sweep` can give the other GPUs or CPUs experiments of their own."
+        advice += " Use `roundel sweep` to run other experiments on the remaining GPUs or CPUs."
     return f"Use {_described(chosen)}", f"{evidence} {scaling.assumption}".strip(), advice
 
 

@@ -110,4 +110,7 @@ def _believe_the_flag_if_need_be(points: list[Point], batch_name: str) -> str:
     for point, size in zip(points, sizes, strict=True):
         point.samples_per_step = int(size) * (1 if is_shared else point.ranks)
     whose = "all ranks together" if is_shared else "each rank"
-    return f"The samples could not be counted, so {batch_name} is taken for the batch of {whose}."
+    return (
+        f"The samples could not be counted, so {batch_name} is assumed to be the batch size of "
+        f"{whose}."
+    )

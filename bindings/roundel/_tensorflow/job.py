@@ -37,8 +37,9 @@ def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> N
         tf.config.set_visible_devices(gpus[_basics.local_rank() % len(gpus)], "GPU")
     except RuntimeError:
         _callers.warn(
-            "TensorFlow has started before init(), and every rank on this host has all its GPUs "
-            "and computes on the first. Call init() before making any tensor, layer or variable."
+            "TensorFlow has started before init(), so each rank could not be given its own GPU, "
+            "and all ranks on this host will compute on the first one. Call init() before "
+            "creating any tensor, layer or variable."
         )
 
 

@@ -32,8 +32,8 @@ def unwrapped(variable: Any) -> Any:
 def allreduce_slices(slices: tf.IndexedSlices, call: Call) -> tf.IndexedSlices:
     if call.op not in (Average, Sum) or call.prescale * call.postscale != 1:
         raise NotImplementedError(
-            "IndexedSlices are reduced by Average or Sum, with no scale factors; make them dense "
-            "with tf.convert_to_tensor(), or pass sparse_as_dense=True"
+            "IndexedSlices can be reduced only by Average or Sum, and with no scale factors. "
+            "Make them dense with tf.convert_to_tensor(), or pass sparse_as_dense=True"
         )
     gather = call.but(kind="allgather")
     values, _ = bridge.run(gather, [slices.values])

@@ -54,7 +54,10 @@ class RoundelCallback(Callback):  # type: ignore[misc]
 
     def __init__(self, **options: Any) -> None:
         if options.get("shard"):
-            raise ValueError("shard=True is for PyTorch's optimizers, and fastai has its own")
+            raise ValueError(
+                "RoundelCallback does not support shard=True, which works only with PyTorch's "
+                "own optimizers; leave it out"
+            )
         hvd.init()
         # fastai goes by these to save on rank 0 alone, and to wait for that before it loads.
         os.environ.update(RANK=str(hvd.rank()), WORLD_SIZE=str(hvd.size()))

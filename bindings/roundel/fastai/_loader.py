@@ -28,8 +28,8 @@ def shard(loader: Any, is_training: bool) -> Any:
     if isinstance(loader, torch.utils.data.DataLoader):
         return torch_loader.shard(loader, is_training, "interleaved")
     raise TypeError(
-        f"this {type(loader).__name__} has no indices to share out. For an iterable data set, "
-        "give DataLoaders a torch.utils.data.DataLoader"
+        f"this {type(loader).__name__} has no indices, so it cannot be divided among the ranks. "
+        "For an iterable data set, give DataLoaders a torch.utils.data.DataLoader"
     )
 
 
@@ -106,6 +106,7 @@ def _check_same_items(loader: Any) -> None:
     own = loader.n, Fingerprint(items).of_rows(length_of(items) or 0)
     if other := first_rank_unlike_0(own, "the items of a loader"):
         raise ValueError(
-            f"ranks 0 and {other} have different items in their loaders, so one could train on "
-            "what another holds out. Give the splitter a seed, as in RandomSplitter(seed=42)"
+            f"ranks 0 and {other} have different items in their loaders, so one rank could train "
+            "on another's validation data. Give the splitter a seed, as in "
+            "RandomSplitter(seed=42)"
         )

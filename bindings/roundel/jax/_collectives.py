@@ -54,7 +54,8 @@ class _Leaves:
             array = jax.random.key_data(leaf) if _is_key(leaf) else jnp.asarray(leaf)
         except TypeError:
             raise TypeError(
-                f"{kind}: {label} is a {type(leaf).__name__}, and no array of numbers"
+                f"{kind}: {label} is a {type(leaf).__name__}, and not an array of numbers. Send "
+                "other objects with broadcast_object() or allgather_object()"
             ) from None
         if array.dtype.name not in DTYPES:
             raise TypeError(f"{kind}: {label} has dtype {array.dtype}, which cannot be sent")

@@ -56,8 +56,9 @@ def average_gradients(
         given = [key for key in _LOSS_ARGUMENTS if key in extra]
         if given and optimizer is None:
             raise ValueError(
-                f"the rest of the chain would get this rank's own {given[0]}=, and the ranks would "
-                "drift apart. Write average_gradients(optimizer), which averages that too"
+                f"average_gradients() without an optimizer cannot average {given[0]}= for the "
+                "rest of the chain, so the ranks' weights would drift apart. Write "
+                "average_gradients(optimizer), which averages that argument too"
             )
         extra |= average({key: extra[key] for key in given if key != "value_fn"})
         if "value_fn" in given:

@@ -29,7 +29,10 @@ class _Collective(Effect):
     """The effect of a collective. JAX quotes its repr when it refuses a sharded function."""
 
     def __repr__(self) -> str:
-        return "Roundel's collectives, which need one device: start a rank for each, or keep to one"
+        return (
+            "Roundel's collectives, which need one device: start a rank for each device, and do "
+            "not shard this function"
+        )
 
 
 class _InOrder(_Collective):

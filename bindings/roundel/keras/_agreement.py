@@ -77,10 +77,10 @@ class Agreement:
         for rank, other in rates.items():
             if other != rate:
                 raise BACKEND.TENSORS.mismatch(
-                    f"the learning rate is {rate} on rank {first} but {other} on rank {rank}, "
-                    "so their weights would drift apart. Give every rank the callbacks that set "
-                    "it. If one reads a value that another callback logs, put "
-                    "callbacks.MetricAverageCallback() between them"
+                    f"the learning rate is {rate} on rank {first} but {other} on rank {rank}, so "
+                    "their weights would drift apart. Give every rank the same callbacks for the "
+                    "learning rate. If such a callback reads a value that another callback logs, "
+                    "put callbacks.MetricAverageCallback() between the two"
                 )
 
     def _parts(self) -> tuple[Any, list[Any], list[Any]]:
@@ -91,7 +91,7 @@ class Agreement:
 
     def _warn(self, label: str, root: int) -> None:
         remedy = (
-            "This covers only the optimizer's variables, so broadcast any frozen ones."
+            "Only the optimizer's variables are copied, so broadcast any frozen weights yourself."
             if self.model() is None
             else "Give every rank the same seed, or pass "
             "callbacks.BroadcastGlobalVariablesCallback(0) to fit()."

@@ -149,9 +149,9 @@ class Fit:
         unfinished = [count for count in passes if count % length]
         if any(count // length < max(passes) // length for count in unfinished):
             raise BACKEND.TENSORS.mismatch(
-                f"the ranks have taken {passes} passes, so one ran out of data within an "
-                f"accumulation of {length}, and its gradients missed their update. Give fit() the "
-                "same steps_per_epoch= on all ranks"
+                f"the ranks have taken {passes} backward passes, so one ran out of data in the "
+                f"middle of a gradient accumulation of {length}, and its gradients were never "
+                "applied. Give fit() the same steps_per_epoch= on all ranks"
             )
         if unfinished:
             shared = _weights.all_but(replica.agreement.local_keys(), variables_of(optimizer))

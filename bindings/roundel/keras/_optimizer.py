@@ -207,7 +207,7 @@ def _accumulate(optimizer: Any, passes: int) -> None:
         )
     if own is None and optimizer.built:
         raise ValueError(
-            "the optimizer has been built with no room to accumulate gradients; pass "
-            "backward_passes_per_step before its first step, or make a new one"
+            "the optimizer has already been built without variables for gradient accumulation. "
+            "Pass backward_passes_per_step before its first step, or create a new optimizer"
         )
     optimizer.gradient_accumulation_steps = passes

@@ -46,7 +46,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
     ) -> None:
         super().__init__()
         if initial_lr is None:
-            raise ValueError("initial_lr is needed")
+            raise ValueError("initial_lr is None, but must be a learning rate")
         self.initial_lr = initial_lr
         self.multiplier = (
             multiplier

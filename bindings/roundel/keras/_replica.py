@@ -123,7 +123,10 @@ class Replica:
         """On an accumulation's last pass, take the sums out of Keras and return them reduced."""
         optimizer, tensors = self.optimizer, BACKEND.TENSORS
         if any(getattr(variable, "overwrite_with_gradient", False) for variable in variables):
-            raise ValueError("float8 training cannot be distributed together with accumulation")
+            raise ValueError(
+                "float8 training cannot be distributed together with gradient accumulation. "
+                "Leave out backward_passes_per_step and gradient_accumulation_steps"
+            )
         indices = [index for index, gradient in enumerate(gradients) if gradient is not None]
         owns = [tensors.densify(gradients[index]) for index in indices]
         sums = accumulators_of(optimizer, [variables[index] for index in indices])

@@ -73,10 +73,11 @@ def before_training(model: Any) -> None:
         restore_layers(model)
     elif has_peers and hasattr(getattr(model, "optimizer", None), _OPTIONS):
         raise ValueError(
-            "this model was saved with a distributed optimizer, but now has a stock one, so the "
-            "ranks would drift apart. Load it with hvd.load_model(). If it had a process set or "
-            "local variables, then call hvd.DistributedOptimizer(model.optimizer) with those. To "
-            "train it on one rank alone, compile it with a new optimizer"
+            "this model was saved with a distributed optimizer, but was loaded with an ordinary "
+            "one, so the ranks' weights would drift apart. Load it with hvd.load_model(). If the "
+            "optimizer had a process set or local variables, also call "
+            "hvd.DistributedOptimizer(model.optimizer) with those. To train the model on one "
+            "rank alone, compile it with a new optimizer"
         )
 
 

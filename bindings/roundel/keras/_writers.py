@@ -50,6 +50,6 @@ def kept_on_this_rank(peers: Peers, callbacks: list[Any]) -> list[Any]:
 def _check_shared(peers: Peers, kind: str, path: str) -> None:
     if kind in _SAVE_WEIGHTS and any(one.reduction.local_keys() for one in peers.replicas):
         raise ValueError(
-            f"{kind} has the path {path} on several ranks, but each rank has local variables, of "
-            "which only one rank's would be saved. Put hvd.rank() in the path"
+            f"{kind} has the path {path} on several ranks. Each rank has local variables of its "
+            "own, and only one rank's would be saved. Put hvd.rank() in the path"
         )

@@ -110,7 +110,8 @@ class Requeue:
         if failure := hvd.broadcast_object(failure, 0, "the answer of scontrol"):
             raise RuntimeError(
                 f"`scontrol requeue {self._job}` failed: {failure}. The job has saved {path}, and "
-                "resumes from that if you submit it again. Give sbatch --requeue"
+                "resumes from that if you submit it again. To let it requeue itself, submit it "
+                "with sbatch --requeue"
             )
         rank_zero_info(f"Saved {path}, and requeued Slurm job {self._job}")
         raise SystemExit

@@ -25,9 +25,9 @@ def explaining_own_split() -> Iterator[None]:
         if 'split="own"' not in str(error):
             raise
         raise ValueError(
-            f'{error}. Under Lightning, give the Trainer hvd.prepare(loader, split="own"), with '
-            "evaluation=True unless it is for training. Trainer(use_distributed_sampler=False) "
-            "says the same of all loaders"
+            f'{error}. Under Lightning, give the Trainer hvd.prepare(loader, split="own"), and '
+            "add evaluation=True for a loader that is not for training. If every loader is "
+            "already divided among the ranks, pass Trainer(use_distributed_sampler=False)"
         ) from None
 
 
@@ -76,8 +76,9 @@ class EvaluationShare(Share):
                 return
             if is_any_lacking and not self._can_fill_up:
                 raise ValueError(
-                    "the data leaves some ranks no batch for this step, which a step that takes "
-                    "`dataloader_iter` cannot sit out; let it take `batch`"
+                    "some ranks have run out of data and have no batch for this step. They "
+                    "cannot skip a step that takes `dataloader_iter`, so make it take `batch` "
+                    "instead"
                 )
             yield batch
 

@@ -90,7 +90,7 @@ class RoundelStrategy(ParallelStrategy):
         if count not in (1, self.num_nodes):
             raise ValueError(
                 f"the Trainer has num_nodes={count}, but the job is on {self.num_nodes} host(s). "
-                "The launcher sets their number, so leave it out"
+                "The launcher sets the number of hosts, so leave out num_nodes"
             )
 
     @property
@@ -237,10 +237,12 @@ def _choose_among(devices: list[torch.device]) -> torch.device:
     if count not in (1, torch.cuda.device_count() if is_cuda else 1):  # the latter is the default
         raise ValueError(
             f"the Trainer has devices={count}, but this host has {hvd.local_size()} rank(s). The "
-            f"launcher sets their number, so leave it out, and {advice}"
+            f"launcher sets the number of ranks, so leave out devices, and {advice}"
         )
     if hvd.size() == 1:
-        _callers.warn(f"this one process uses one of the {count} GPUs. To use all, {advice}")
+        _callers.warn(
+            f"this job has one rank, so it uses only one of the {count} GPUs. To use all, {advice}"
+        )
     return hvd.device() if is_cuda else devices[0]
 
 

@@ -41,8 +41,8 @@ class UnevenSteps:
         is_uneven, is_incomplete = flags
         if is_incomplete:
             raise ValueError(
-                "for this step a rank has a batch from only some loaders of the CombinedLoader; "
-                'evaluate them one after another, with mode="sequential"'
+                "in this step, a rank has a batch from only some loaders of the CombinedLoader. "
+                'Evaluate the loaders one after another, with mode="sequential"'
             )
         if any(lacks):
             for metric in self._metrics():
@@ -87,8 +87,9 @@ def gather_rows(tensor: Tensor) -> Tensor:
         if "deadlock" not in str(error):
             raise
         raise hvd.CollectiveError(
-            f"{error}\nIf all_gather() is given a tensor for each batch, that is the cause: ranks "
-            "differ in their numbers of batches. Concatenate the tensors first, and gather once."
+            f"{error}\nThe likely cause is a call of all_gather() for each batch, since the ranks "
+            "can have different numbers of batches. Concatenate the tensors first, and gather "
+            "once."
         ) from None
     joined: Tensor = hvd.allgather(tensor, name="all_gather")
     is_even = bool((lengths == len(tensor)).all())
@@ -97,7 +98,8 @@ def gather_rows(tensor: Tensor) -> Tensor:
 
 def refuse_collective(*_args: object, **_options: object) -> NoReturn:
     raise RuntimeError(
-        "the data leaves some ranks no batch for this step, so it cannot call what needs them all, "
-        "such as all_gather() or a metric's compute(). Keep the step's results, and make that call "
-        "in on_validation_epoch_end(), on_test_epoch_end() or on_predict_epoch_end()"
+        "some ranks have run out of data and skip this step, so it cannot make a call that needs "
+        "every rank, such as all_gather() or a metric's compute(). Keep the step's results, and "
+        "make that call in on_validation_epoch_end(), on_test_epoch_end() or "
+        "on_predict_epoch_end()"
     )

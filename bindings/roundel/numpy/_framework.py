@@ -34,7 +34,10 @@ class _NumPy:
         if not isinstance(tensor, np.ndarray):
             raise TypeError(f"only an array can be changed in place, not {type(tensor).__name__}")
         if _has_odd_strides(tensor):
-            raise ValueError("the array's strides are not whole elements; copy it first")
+            raise ValueError(
+                "the array's strides are not whole elements, as in a field of a record array, so "
+                "it cannot be changed in place; copy it first"
+            )
         return _exported(tensor)
 
     def empty_like(self, tensor: Array) -> Array:

@@ -211,7 +211,7 @@ def test_a_partial_loader_ends_its_schedule_and_normalize_is_the_same_on_all_ran
 
 
 def test_too_little_data_an_unseeded_split_and_sharding_are_named():
-    with pytest.raises(ValueError, match="shard=True is for PyTorch's optimizers"):
+    with pytest.raises(ValueError, match="does not support shard=True"):
         RoundelCallback(shard=True)
 
     seed(hvd.rank())

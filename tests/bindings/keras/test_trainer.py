@@ -324,7 +324,7 @@ def test_uneven_epochs_with_join_a_warm_up_and_accumulation():
     assert hvd.join() == last
 
     optimizer = hvd.DistributedOptimizer(sgd(), backward_passes_per_step=2)
-    with pytest.raises(ERROR, match=r"within an accumulation of 2.*steps_per_epoch"):
+    with pytest.raises(ERROR, match=r"a gradient accumulation of 2.*steps_per_epoch"):
         fit(make_model(), optimizer, own, range(4 if rank else 3))
 
 
@@ -399,7 +399,7 @@ def test_a_reloaded_model_trains_as_before_or_raises():
     expected = fit(make(layers.BatchNormalization(), stock), None, combined).get_weights()
     with own_folder() as folder:
         model.save(path := folder / "model.keras")
-        with pytest.raises(ValueError, match=r"now has a stock one.*hvd.load_model"):
+        with pytest.raises(ValueError, match=r"with an ordinary one.*hvd.load_model"):
             fit(keras.models.load_model(path), None, own)
         assert_trained_as(fit(hvd.load_model(path), None, own).get_weights(), expected, 1e-4)
 
@@ -408,7 +408,7 @@ def test_a_reloaded_model_trains_as_before_or_raises():
         assert [*map(type, legacy.layers)] == [*map(type, model.layers)]
 
         unpickled = pickle.loads(pickle.dumps(model))
-        with pytest.raises(ValueError, match="now has a stock one"):
+        with pytest.raises(ValueError, match="with an ordinary one"):
             unpickled.train_on_batch(*own(0))
         hvd.DistributedOptimizer(unpickled.optimizer, op=hvd.Sum, backward_passes_per_step=2)
         assert_trained_as(fit(unpickled, None, own).get_weights(), expected, 1e-4)

@@ -255,7 +255,7 @@ def test_what_a_step_cannot_do_without_all_ranks_is_named():
         def validation_step(self, dataloader_iter):
             next(dataloader_iter)
 
-    with pytest.raises(ValueError, match="let it take `batch`"):
+    with pytest.raises(ValueError, match="make it take `batch`"):
         together().validate(Iterates(), DataLoader(values))
 
     pair = CombinedLoader({"a": DataLoader(values), "b": DataLoader(VALUES)}, "min_size")

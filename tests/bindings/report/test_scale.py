@@ -60,7 +60,7 @@ def test_it_recommends_a_setting_and_marks_one_that_has_no_room(measured):
 def test_the_page_shows_it_in_a_browser(measured):
     page = open_page(measured[0] / "scale.html")
     assert page["verdict"] == "Use 1 rank, batches=<u>x</u>, batch-size=40"
-    assert "batch-size is taken for the batch of each rank" in page["text"]
+    assert "batch-size is assumed to be the batch size of each rank" in page["text"]
     assert [plot.count("out of memory") for plot in page["plots"]] == [2, 2]
 
 

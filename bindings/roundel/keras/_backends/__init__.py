@@ -44,6 +44,6 @@ class Backend(Protocol):
 _name = keras.backend.backend()
 if _name not in ("tensorflow", "jax", "torch"):
     raise ImportError(
-        f"Keras cannot train on {_name}; set KERAS_BACKEND to tensorflow, jax or torch"
+        f"Keras cannot train on its {_name} back end; set KERAS_BACKEND to tensorflow, jax or torch"
     )
 BACKEND: Backend = importlib.import_module(f"{__name__}.{_name}")

@@ -226,7 +226,7 @@ def test_it_keeps_the_last_few_and_passes_over_damage():
                 checkpoint.restore()
             assert checkpoint.step == weights[0] == number - 1
             assert log["losses"]["new"] == []
-        with pytest.raises(OSError, match=r"000003\.pt is damaged.*No other is left"):
+        with pytest.raises(OSError, match=r"000003\.pt is damaged.*no undamaged file"):
             checkpoint.restore()
 
 

@@ -75,11 +75,11 @@ def test_what_needs_a_joined_rank_raises_and_the_job_goes_on():
     if hvd.rank() != 0:
         with raises("its root, rank 0, has called join"):
             hvd.broadcast(torch.ones(1), 0)
-        with raises("must not have joined"):
+        with raises("must not be waiting in join"):
             hvd.broadcast_object(None, 0)
         with raises("rank 0 has called join.*, so rows from rank.* would be lost"):
             hvd.alltoall(torch.ones(hvd.size()))
-        with raises("it takes every rank"):
+        with raises("Every rank must take part"):
             hvd.add_process_set([1])
         assert hvd.allreduce(torch.ones(1), op=hvd.Sum) == hvd.size() - 1
     hvd.join()
