@@ -77,7 +77,7 @@ def _is_library(path: str) -> bool:
 
 
 def _is_in_framework(path: str) -> bool:
-    """Wherever that has been installed, as by `pip install -e`."""
+    """Whether the file is part of a framework, even one outside site-packages."""
     packages = (getattr(sys.modules.get(name), "__path__", ()) for name in _FRAMEWORKS)
     return path.startswith(tuple(folder + os.sep for folders in packages for folder in folders))
 

@@ -25,8 +25,8 @@ class Call:
     kind: Kind
     name: str  # empty to match by the order of the calls
     set_id: int
-    ranks: Sequence[int]  # of that set: a graph may outlive it, and another set reuse its id
-    place: int  # this rank's group rank, under the key that saved graphs have
+    ranks: Sequence[int]  # that set's members, since a graph may outlive the set and its id
+    place: int  # this rank's group rank; saved graphs have it under this key
     op: int = Sum
     prescale: float = 1.0
     postscale: float = 1.0
@@ -35,7 +35,7 @@ class Call:
     labels: Sequence[str] = ()
     labels_may_differ: bool = False
     is_scoped: bool = False  # TensorFlow's kernel takes its node's full name in place of `name`
-    follows_horovod: bool = False  # in its gradient
+    follows_horovod: bool = False  # whether its gradient has Horovod's conventions
 
     @staticmethod
     def of(kind: Kind, name: str | None, process_set: ProcessSet) -> "Call":

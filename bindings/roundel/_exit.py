@@ -38,7 +38,7 @@ def watch() -> None:
 
 
 def report(error: BaseException, status: int = 1) -> None:
-    """Tell the job that this rank has failed. It then has the grace period left."""
+    """Tell the job that this rank has failed. The rank is ended after the grace period."""
     for stream in sys.stdout, sys.stderr:
         with contextlib.suppress(Exception):
             stream.flush()
@@ -51,10 +51,10 @@ def report(error: BaseException, status: int = 1) -> None:
 
 
 def _note_uncaught_exits() -> None:
-    """Have an uncaught SystemExit noted, whose status Python hides until all threads have ended.
+    """Record an uncaught SystemExit, whose status Python hides until all threads have ended.
 
-    No hook is called for one. But the interpreter reads its `code` when no frame is left, so that
-    attribute becomes a property, which otherwise behaves as it did.
+    Python calls no hook for it. But the interpreter reads its `code` attribute when no frame is
+    left, so we replace that attribute by a property that notices such a read.
     """
     (attributes,) = gc.get_referents(vars(SystemExit))  # the dict behind the read-only view
     member = attributes["code"]
@@ -71,7 +71,7 @@ def _note_uncaught_exits() -> None:
 
 
 def _with_exception_object(exit_now: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
-    """Wrap sys.exit(), for which old Pythons make an object only when a handler needs one."""
+    """Wrap sys.exit() so that it always creates a SystemExit object, as from Python 3.12 on."""
 
     @functools.wraps(exit_now)
     def exit_with_object(status: object = None, /) -> NoReturn:
@@ -99,7 +99,7 @@ def _on_end_of_main_thread() -> None:
 
 
 def _fail(error: BaseException, status: int) -> None:
-    """A job of one rank keeps nobody waiting, so its work takes as long as it would in Python."""
+    """Report the failure. A job of one rank blocks nobody, so it waits for its work instead."""
     if os.environ.get("WORLD_SIZE") != "1" or "_ROUNDEL_SUPERVISOR" not in os.environ:
         report(error, status)
     elif work := _work_under_way.describe():

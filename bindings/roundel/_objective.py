@@ -162,7 +162,7 @@ def _check_same_items(items: Sequence[object]) -> None:
 
 
 def _marks_of(item: Any, depth: int = 3) -> Iterator[object]:
-    """A few of the names and numbers in an item, without folders, in which hosts may differ."""
+    """A sample of the names and numbers in an item. Folders are left out: hosts may differ."""
     if isinstance(item, str | os.PathLike):
         yield os.path.basename(item)
     elif isinstance(item, numbers.Number):
@@ -182,13 +182,14 @@ def _marks_of(item: Any, depth: int = 3) -> Iterator[object]:
 
 
 def _are_alike(one: Any, other: Any) -> bool:
-    """Hosts with other CPUs may round computed data in other ways."""
+    """Compare two marks. Floats need only be close, since CPUs may round differently."""
     if isinstance(one, float | complex) and isinstance(other, float | complex):
         return bool(np.isclose(one, other, rtol=1e-4, atol=1e-6, equal_nan=True))
     return bool(one == other)
 
 
 def _raise_everywhere(failure: tuple[int, Exception] | None, function: str) -> None:
+    """If any rank has a failure, raise it there, and a CollectiveError on the other ranks."""
     own = failure and f"data set {failure[0]}: {type(failure[1]).__name__}: {failure[1]}"
     reports = allgather_object(own, f"{_NAME}.errors")
     if failure is not None:
@@ -233,6 +234,7 @@ def _digest_of(x: Any) -> int:
 
 
 def _checked(result: Any, like: Any) -> tuple[float, Any]:
+    """Check what `fn` has returned, and convert its gradient to the type and device of `like`."""
     if not isinstance(result, tuple | list) or len(result) != 2 or result[1] is None:
         raise TypeError(f"fn must return (value, gradient), but returned {result!r:.200}")
     value, slope = (one.detach() if _is_tensor(one) else one for one in result)

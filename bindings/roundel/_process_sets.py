@@ -101,14 +101,14 @@ def id_of(process_set: ProcessSet) -> int:
     except AttributeError:
         raise TypeError(f"process_set must be a ProcessSet, not {process_set!r}") from None
     if set_id is None:
-        _core.placement()  # before init(), that is the thing to say
+        _core.placement()  # before init(), this raises the more useful error
         raise TypeError(f"{process_set} is not registered; pass it to add_process_set() first")
     return set_id
 
 
 def members_of(process_set: ProcessSet) -> list[int]:
-    _core.placement()
-    id_of(process_set)
+    _core.placement()  # raises before init()
+    id_of(process_set)  # raises if the set is not registered
     assert process_set.ranks is not None
     return process_set.ranks
 

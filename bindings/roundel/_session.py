@@ -16,9 +16,9 @@ Part = TypeVar("Part")
 
 
 class Batch(NamedTuple):
-    """The place in the data of the batch that a loop over a prepared loader has last been given."""
+    """The position in the data of the batch that a prepared loader has last yielded."""
 
-    loader: Any  # its share, which has a name and a number
+    loader: Any  # this rank's share of the loader, which has a name and a number
     epoch: int
     number: int
 
@@ -30,21 +30,21 @@ class Session:
     names: Names = field(default_factory=Names)
     is_started: bool = False
     comm: Any = field(default_factory=list)  # init()'s communicator, or its list of world ranks
-    # The ProcessSet objects by id, but for the global one. A program may have several for one set.
+    # The ProcessSet objects by id, except the global one. A program may have several for one set.
     process_sets: dict[int, list[Any]] = field(default_factory=dict)
     # By handle: an operation and its result, or a list of operations and the function that makes
     # their result. A pair for each would set off full garbage collections with many in flight.
     works: dict[int, _core.Work | list[_core.Work]] = field(default_factory=dict)
     results: dict[int, Any] = field(default_factory=dict)
-    warnings_given: set[str] = field(default_factory=set)  # of those that are given only once
+    warnings_given: set[str] = field(default_factory=set)  # those that are given only once
     on_shutdown: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     is_taken_over: bool = False  # whether it was started for a script that asked for Gloo or NCCL
     has_had_default_group: bool = False  # of torch.distributed, made by the program
     calls_of_prepare: int = 0
-    newest_models: list[Any] = field(default_factory=list)  # weakly, of the last that had any
+    newest_models: list[Any] = field(default_factory=list)  # weak, from the last prepare()
     reductions: int = 0  # of all distributed optimizers
     has_buffers: bool = False  # whether a prepared model has any
-    batch: Batch | None = None  # while such a loop is under way
+    batch: Batch | None = None  # during a loop over a prepared loader
     carries_state: bool = False  # whether the newest model has been trained with split="contiguous"
     # While a CUDA graph is captured: the Replica of each step that the graph takes.
     captured_steps: list[Any] | None = None

@@ -18,7 +18,7 @@ def answer_questions() -> None:
     """Start the thread that answers the supervisor, if this rank has one."""
     socket = _core.listen_for_questions()
     if socket >= 0:
-        # Unknown to `threading`, since programs wait for every thread that it lists.
+        # Not a `threading.Thread`, since some programs join all of those, and would hang.
         _thread.start_new_thread(_answer, (socket,))
 
 
@@ -27,20 +27,20 @@ def report() -> None:
 
 
 def describe() -> str:
-    """The work in words, or nothing."""
+    """Name the threads and child processes that are still working, or return "" if none is."""
     names = [f"the thread {one.name!r}" for one in _working_threads()]
     names += [f"the process {one.name!r}" for one in _working_children()]
     return ", ".join(names).encode(errors="replace").decode()
 
 
 def _answer(socket: int) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the program's
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # leave them to the program
     while os.read(socket, 1):
         report()
 
 
 def _working_threads() -> list[threading.Thread]:
-    """The threads that Python would wait for at exit, less a pool's that are waiting for a task."""
+    """The threads that Python would wait for at exit, except for the idle workers of a pool."""
     idle = {
         number
         for number, frame in sys._current_frames().items()
@@ -52,16 +52,19 @@ def _working_threads() -> list[threading.Thread]:
         one
         for one in threading.enumerate()
         if not one.daemon and one is not main and one.ident not in idle
-        if getattr(one, "pending_work_items", True)  # as the thread that runs a process pool has
+        if getattr(one, "pending_work_items", True)  # false for an idle process pool's thread
     ]
 
 
 def _working_children() -> list[multiprocessing.process.BaseProcess]:
-    """Likewise. A pool's thread speaks for its workers, and a manager only serves."""
+    """The child processes that Python would wait for, except for pool workers and managers.
+
+    A busy pool shows up through its thread, and a manager has no work of its own to lose.
+    """
     pools = (getattr(one, "processes", None) for one in threading.enumerate())
     pooled = {worker for pool in pools if isinstance(pool, dict) for worker in pool.copy()}
     found = []
-    # active_children() would reap them, under the feet of a thread that is in join().
+    # active_children() would reap ended children, and so break another thread's Process.join().
     for child in vars(multiprocessing.process)["_children"].copy():
         with contextlib.suppress(ValueError):  # it has just been closed
             is_idle = child.daemon or child.pid in pooled or child.name.startswith("SyncManager")

@@ -33,7 +33,7 @@ onload = () => {{
 
 
 def open_page(path):
-    """It also checks that the page stands alone, and that nothing is cut off."""
+    """Return what Chromium shows, and check that the page is self-contained and not cut off."""
     browser = shutil.which("chromium-headless-shell") or shutil.which("chromium")
     launch.need(browser, "Chromium")
     inspector = path.with_name("inspector.html")

@@ -1,4 +1,4 @@
-"""For modes that watch PyTorch's operations."""
+"""Lets a TorchDispatchMode see the operations inside a call of torch.distributed."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Data, and checks that need no framework."""
+"""Data and assertions that the tests of TensorFlow, Keras and JAX share."""
 
 import contextlib
 import runpy
@@ -23,9 +23,8 @@ def everyones(*shape, dtype="float32"):
 
 def batch(rank, step, rows=4):
     random = np.random.default_rng([rank, step])
-    return random.normal(size=(rows, 3)).astype("float32"), random.normal(size=(rows, 2)).astype(
-        "float32"
-    )
+    inputs = random.normal(size=(rows, 3)).astype("float32")
+    return inputs, random.normal(size=(rows, 2)).astype("float32")
 
 
 def combined(step, make=batch):
@@ -57,7 +56,7 @@ def assert_trained_as(found, expected, tolerance=1e-5):
 
 
 def example(framework):
-    """Its functions, by name."""
+    """The globals of that framework's example."""
     return runpy.run_path(str(launch.ROOT / f"examples/{framework}_digits.py"))
 
 

@@ -1,4 +1,4 @@
-"""What `roundel run` promises under every driver."""
+"""What `roundel run` promises under every MPI launcher."""
 
 import ast
 import sys

@@ -103,7 +103,7 @@ def main():
 
 
 def environment(folder, allocation, gpus):
-    """Of an LSF job on a cluster that has this jsrun."""
+    """The variables of an LSF job on a cluster that has this jsrun."""
     launch.need(launch.can_pretend_hosts(), "Open MPI 4")
     launch.write_program(folder / "jsrun", f'exec {sys.executable} -m support.jsrun "$@"')
     return {

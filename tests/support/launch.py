@@ -29,7 +29,7 @@ def need(condition, what):
 
 
 def start(command, env=None, **options):
-    """`env` adds to the environment, and takes out what it sets to None."""
+    """Start a command. `env` adds to the environment, and removes the variables set to None."""
     environment = {
         **os.environ,
         "OMP_NUM_THREADS": "1",
@@ -75,20 +75,20 @@ def succeed(command, env=None, timeout=TIMEOUT, **options):
 
 
 def unaided(**variables):
-    """An `env` without the variables by which the other tests make mpirun work."""
+    """An `env` without the MPI settings that the test suite exports, as a user would have it."""
     aids = [name for name in os.environ if name.startswith(("OMPI_", "PRTE_"))]
     return {**dict.fromkeys([*aids, "OMP_NUM_THREADS"]), **variables}
 
 
 def on_loopback():
-    """A prefix for torchrun, whose store listens on every interface: a host that has only this."""
+    """A command prefix that leaves only loopback, since torchrun listens on every interface."""
     need(os.geteuid() == 0, "root, for a namespace")
     script = 'ip link set lo up; hostname localhost; exec "$@"'
     return "unshare", "--net", "--uts", "sh", "-ec", script, "sh"
 
 
 def by_rank(output):
-    """The lines that `roundel run` has tagged."""
+    """Split the output of `roundel run` by its `[rank]` tags, into each rank's lines."""
     lines = {}
     for rank, line in re.findall(r"^\[ *(\d+)\] (.*)$", output, re.MULTILINE):
         lines.setdefault(int(rank), []).append(line)
@@ -96,7 +96,7 @@ def by_rank(output):
 
 
 def assert_trained(output, ranks):
-    """For the output of the example."""
+    """Check that examples/train_digits.py has run on that many ranks, and has learned."""
     assert f"on {ranks} rank(s)" in output, output
     assert float(re.search(r"test accuracy: ([\d.]+)%", output)[1]) >= 95, output
 
@@ -143,7 +143,7 @@ def path_for_fastai():
 
 
 def build_wheels(folder):
-    """Of roundel and roundel-horovod, from what tools/test has compiled."""
+    """Build the wheels of roundel and roundel-horovod, from what tools/test has compiled."""
     build = sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation"
     with locked("wheel") as compiled:
         succeed([*build, f"-Cbuild-dir={compiled}", ROOT, ROOT / "bindings/horovod"], cwd=folder)
@@ -169,7 +169,7 @@ def create_conda_environment(prefix, *packages):
 
 
 def open_mpi_5():
-    """Its prefix."""
+    """Install Open MPI 5 if need be, and return its prefix."""
     with locked("openmpi5") as prefix:
         if not (prefix / "bin/mpirun").exists():
             create_conda_environment(prefix, "openmpi=5")
@@ -177,7 +177,7 @@ def open_mpi_5():
 
 
 def mpi_from_pypi(project):
-    """Its prefix. In the project's environment, two would overwrite each other's files."""
+    """Install an MPI into a prefix of its own, since two would overwrite each other. Return it."""
     with locked(project) as prefix:
         if not (prefix / "bin/mpirun").exists():
             install = sys.executable, "-m", "pip", "install", "--ignore-installed"
@@ -186,7 +186,7 @@ def mpi_from_pypi(project):
 
 
 def real_horovod():
-    """Its prefix, which tools/bench shares. It has an MPI and a Python of its own."""
+    """Return the prefix of Horovod's conda environment, which has its own MPI and Python."""
     with locked("bench/horovod") as prefix:
         if not (prefix / "bin/horovodrun").exists():
             packages = "horovod=0.28.1", "pytorch=2.1.*=cpu*", "numpy<2", "mpi4py"

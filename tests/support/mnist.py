@@ -1,3 +1,5 @@
+"""Writes files in MNIST's format."""
+
 import struct
 
 

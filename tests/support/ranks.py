@@ -74,7 +74,7 @@ def on(*jobs):
 
 
 def first_on(*_back_ends):
-    """Leaves a test of Keras to --full on its other back ends. conftest.py reads it."""
+    """Run a Keras test on these back ends, and on the rest only with --full. See conftest.py."""
     return lambda body: body
 
 

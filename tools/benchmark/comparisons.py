@@ -28,7 +28,7 @@ ONE_THREAD = {
 
 
 def measure(contenders: list[Contender], ranks: int, args: argparse.Namespace) -> Figures:
-    """The libraries take turns, so they share the noise, and each counts with its best way."""
+    """Run the contenders in turns, so that they share the noise. Keep each library's best."""
     runs: list[list[dict[str, float]]] = [[] for _ in contenders]
     for repeat in range(args.repeats):
         for contender, own in zip(contenders, runs, strict=True):

@@ -1,4 +1,4 @@
-"""One rank of a torch.distributed call's time on Roundel's back end over that of its yardstick."""
+"""One rank of a job that times torch.distributed's calls on Roundel against a baseline call."""
 
 import json
 import statistics

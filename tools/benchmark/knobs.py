@@ -1,7 +1,7 @@
-"""One rank of each workload's time with the defaults, over that with each other setting.
+"""One rank of a job that times each workload with the default settings and with others.
 
 Settings change only with init(), so short blocks take turns, with an init() each. Every other block
-has the defaults, and a setting is compared with the two beside it.
+has the defaults, and a setting is compared with the two blocks beside it.
 """
 
 import json
@@ -37,7 +37,7 @@ def _choices(row: Collective | Training) -> list[str]:
 
 
 def _workload(row: Collective | Training, library: HorovodLike) -> Callable[[], Sample]:
-    """Returns what begins a block. All share their memory, since where that lands matters too."""
+    """Return a function that begins a block. Blocks share tensors, so only settings differ."""
     if isinstance(row, Collective):
         sample = allreduce_sampler(row, library)[0]
         return lambda: sample

@@ -13,6 +13,8 @@ from torch.optim import Optimizer
 
 
 class Library(Protocol):
+    """What the benchmark needs of a library: allreduces in place, and data-parallel training."""
+
     rank: int
     size: int
 
@@ -26,6 +28,8 @@ class Library(Protocol):
 
 
 class HorovodLike:
+    """Horovod or Roundel, which have the same calls."""
+
     def __init__(self, package: str) -> None:
         self._hvd = importlib.import_module(f"{package}.torch")
         self._hvd.init()
@@ -74,6 +78,8 @@ class Floor(HorovodLike):
 
 
 class Gloo:
+    """torch.distributed on Gloo, with DistributedDataParallel."""
+
     def __init__(self, scratch: Path) -> None:
         self.rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"])
         self.size = int(os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ["PMI_SIZE"])

@@ -28,7 +28,7 @@ def why_absent() -> str:
 
 
 def measure_link(calls: int) -> dict[int, LinkUse]:
-    """By the number of ranks on each host."""
+    """Return how well an allreduce uses the link, by the number of ranks on each host."""
     from support import launch
     from support.network import network
 

@@ -1,4 +1,4 @@
-"""One rank of the MLP's step time with the report or the timeline on, over that with neither.
+"""One rank of a job that times the MLP's step with the report, the timeline, and neither.
 
 Those change only with init(), so short blocks take turns with an init() each. They share one model,
 since where a new one lands in memory matters more than what is measured. A block's median misses
@@ -25,6 +25,8 @@ BLOCKS_IN_A_REPETITION = 6
 
 
 class Job:
+    """The MLP's training loop, which can restart Roundel with a feature on or off."""
+
     def __init__(self, folder: str) -> None:
         self._folder = folder
         hvd.init()

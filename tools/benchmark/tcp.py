@@ -37,7 +37,7 @@ def on_loopback() -> list[Contender]:
 
 
 def far_apart(library: Path | None) -> Iterator[tuple[int, list[Contender]]]:
-    """For each number of hosts, the ways to time 4 B a rank from C++. The hosts then go."""
+    """For each number of hosts, yield the contenders for a 4 B call, while those hosts exist."""
     from support.network import network
 
     programs = {

@@ -1,4 +1,4 @@
-"""One rank of an allreduce's time with the watchdog over that without, by size."""
+"""One rank of a job that times allreduces with and without the watchdog."""
 
 import json
 import os

@@ -19,7 +19,7 @@ from benchmark.rows import ROWS, Collective, Training
 from benchmark.sampling import sample_for
 
 WARM_UP_SAMPLES = 3
-TRAINING_BUDGETS = {"mlp": 6, "transformer": 30}  # in those of a collective
+TRAINING_BUDGETS = {"mlp": 6, "transformer": 30}  # as multiples of a collective's time budget
 
 
 def slowest_rank(library: Library, seconds: float) -> float:

@@ -1,4 +1,4 @@
-"""A bundle's `run`: goes through the plan within its time, and past any failure."""
+"""A bundle's `run`: runs the planned checks within the time limit, going on after failures."""
 
 import argparse
 import functools
@@ -16,6 +16,8 @@ _DOCTEST_RAN = r"test cases: +[1-9]"  # it succeeds if its filter matches nothin
 
 
 class Run:
+    """One run of the checks on this host."""
+
     def __init__(self, options: argparse.Namespace, record: Record) -> None:
         self._deadline = time.monotonic() + 60 * options.minutes - _SECONDS_TO_WIND_UP
         self._is_rehearsal: bool = options.rehearse
@@ -74,7 +76,7 @@ class Run:
         return True
 
     def _run(self, job: plan.Job) -> tuple[Outcome, str]:
-        """Also returns the job's output."""
+        """Run one job, and return its outcome and its output."""
         outcome, start = functools.partial(Outcome, job.check.name, str(job)), time.monotonic()
         for need in *job.check.needs, *["nccl"] * (job.path == "nccl"):
             if reason := self._host.missing.get(need):

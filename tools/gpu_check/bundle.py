@@ -36,6 +36,8 @@ def output_of(*command: str | Path) -> str:
 
 
 class Bundle:
+    """A bundle that is being assembled in `folder`."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._site = self.at(layout.SITE)

@@ -24,6 +24,8 @@ _SECONDS_TO_ANSWER = 120  # the first import of PyTorch from a cold disk is slow
 
 @dataclass
 class Host:
+    """This host's versions and GPUs, and what it lacks."""
+
     facts: dict[str, str]
     gpus: list[str] = field(default_factory=list)  # their names
     missing: dict[str, str] = field(default_factory=dict)  # why, for each need that is not met

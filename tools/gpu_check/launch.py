@@ -33,12 +33,14 @@ _SOCKETS_ONLY = {
     "NCCL_NVLS_ENABLE": "0",
     "NCCL_MNNVL_ENABLE": "0",
 }
-# Probing for a context is an error of the API's by design.
+# API errors are not reported, since Roundel probes for a CUDA context with a call that may fail.
 _MEMCHECK = "--tool=memcheck", "--report-api-errors=no", "--error-exitcode=1"
 
 
 @dataclass(frozen=True)
 class Ending:
+    """How a job has ended."""
+
     status: int | None  # None if it was stopped at its limit
     output: str
 
@@ -61,7 +63,7 @@ def prepare_environment(is_rehearsal: bool) -> None:
 
 
 def run(job: Job, gpus: int, is_rehearsal: bool, is_over: Callable[[], bool]) -> Ending:
-    """The job is stopped as soon as `is_over()`."""
+    """Run a job, and stop it as soon as `is_over()` returns True."""
     variables = {"ROUNDEL_GPU_PATH": job.path, **job.check.variables}
     name, *arguments = job.check.program
     command: list[str | Path]

@@ -10,7 +10,7 @@ _MINUTES = 8
 
 
 def parse() -> argparse.Namespace:
-    """Its `checks` are those to run. It answers --list itself, and then exits."""
+    """Parse the flags, and add the chosen `checks`. For --list, print the checks and exit."""
     parser = _parser()
     options = parser.parse_args()
     titles = {"load": "The binaries load, a job starts, and there is a GPU (it always runs)"}

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
-EACH_GPU = 0  # as a count of ranks
+EACH_GPU = 0  # in a check's `ranks`, it stands for the number of GPUs
 
 
 @dataclass(frozen=True)
 class Check:
-    """`program` is a module of gpu_check.programs with its arguments, or a file of native/."""
+    """One check. `program` is a module of gpu_check.programs or a binary, with its arguments."""
 
     name: str
     title: str
@@ -16,10 +16,10 @@ class Check:
     needs: tuple[str, ...] = ()  # keys of what gpu_check.host looks for
     path: str = "nccl"  # ROUNDEL_GPU_PATH
     fewest_ranks: int = 1
-    can_be_staged: bool = True  # whether it shows anything through the host
+    can_be_staged: bool = True  # whether it is still worth running through host memory
     variables: dict[str, str] = field(default_factory=dict)
     proof: str = ""  # a pattern that its output must have, to show that it has tested something
-    excuse: str = ""  # one that, in the output of a failure, means that it does not apply here
+    excuse: str = ""  # a pattern in the output of a failure, which means that the check is skipped
     kills_a_rank: bool = False  # the job then ends badly, and each other rank must give the proof
     seconds: int = 90
 
@@ -30,6 +30,8 @@ class Check:
 
 @dataclass(frozen=True)
 class Job:
+    """One launch of a check, on a number of ranks and through NCCL or the host."""
+
     check: Check
     ranks: int
     path: str
@@ -268,10 +270,10 @@ CHECKS = (
 
 
 def jobs_of(check: Check, gpus: int, can_share: bool) -> list[Job]:
-    """`can_share` says whether NCCL takes several ranks on one GPU.
+    """Return the jobs of a check. `can_share` says whether NCCL takes several ranks on one GPU.
 
-    If it does not, a check that needs more ranks than there are GPUs runs through NCCL with a rank
-    on each, and through the host in full.
+    If it does not, a check that needs more ranks than there are GPUs runs twice: through NCCL with
+    one rank on each GPU, and through host memory with all of its ranks.
     """
     counts = [count or gpus for count in check.ranks]
     most = gpus if check.path == "nccl" and not can_share else max(counts)

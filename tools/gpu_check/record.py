@@ -14,6 +14,8 @@ Status = Literal["passed", "failed", "not run", "skipped"]
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of one job."""
+
     check: str
     job: str
     status: Status
@@ -28,7 +30,7 @@ class Outcome:
 
 
 class Record:
-    """Both files are complete after each outcome, so a run that is killed leaves them too."""
+    """Collects the outcomes. It updates both files after each, so they survive a killed run."""
 
     def __init__(self, folder: Path | None) -> None:
         self.facts: dict[str, object] = {}

@@ -25,10 +25,11 @@ _SCALARS = frozenset({bool, int, float, str, type(None)})
 def describe(
     entries: Mapping[str, Any], may_differ: Callable[[str, tuple[Any, ...]], bool], name: str
 ) -> dict[str, Any]:
-    """Return what this rank must store beside rank 0's entries. It is collective.
+    """Return what this rank must store besides rank 0's entries. It is collective.
 
-    `changes` turn those into this rank's. `differing` has the entries that any rank has changes
-    to, and whether they tie the job to its size, as all do but where `may_differ(entry, keys)`.
+    `changes` turns rank 0's entries into this rank's. `differing` maps each entry that differs on
+    any rank to whether that prevents resuming with another number of ranks. It does, unless
+    `may_differ(entry, keys)` holds for every difference.
     """
     if _core.placement().size == 1:
         return {"changes": {}, "differing": {}}
@@ -48,9 +49,10 @@ def describe(
 def resolve(
     firsts: dict[str, Any], block: Mapping[str, Any], from_rank_0: Collection[str], found: Found
 ) -> dict[str, Any]:
-    """Return this rank's entries, given rank 0's and what `describe()` returned.
+    """Return this rank's entries, given rank 0's (`firsts`) and what `describe()` returned.
 
-    It takes rank 0's for those in `from_rank_0`, and raises if others tie the job to another size.
+    Entries in `from_rank_0` keep rank 0's values. If any other entry differed between the ranks and
+    the number of ranks has changed, it raises ValueError.
     """
     size, changes = _core.placement().size, block.get("changes", {})
     ties = sorted(key for key, does in block.get("differing", {}).items() if does)
@@ -76,7 +78,7 @@ def checked_names(from_rank_0: Iterable[str], entries: Collection[str]) -> froze
 
 
 def _applied(first: Any, changes: Iterable[Change]) -> Any:
-    """The dicts on the way are copied, since rank 0 may have had one under two names."""
+    """Apply changes, copying each dict on their paths, since two entries may share one."""
 
     def with_change(holder: Any, path: tuple[Any, ...], value: Any) -> Any:
         if not path:
@@ -100,6 +102,7 @@ def fingerprint(value: object) -> str:
 
 
 def _tree_of(value: Any, depth: int) -> Any:
+    """The value's fingerprint, or for a dict the same tree of keys with fingerprints as leaves."""
     if depth and isinstance(value, dict) and set(map(type, value)) <= {str, int}:
         return {key: _tree_of(item, depth - 1) for key, item in value.items()}
     return fingerprint(value)

@@ -1,8 +1,8 @@
 """Keeps a second job from writing in a folder while the first is alive.
 
 File locks will not do: Lustre and NFS are often mounted so that a lock holds on one host only, and
-NFS can keep the lock of a host that has died. So a job names itself in a file and keeps changing a
-count there. A file that stands still is that of a job that has been killed.
+NFS can keep the lock of a host that has died. So a job takes a lease: it writes its name into a
+file, and a heartbeat thread keeps raising a counter there. If the counter stops, the job is dead.
 """
 
 import _thread
@@ -31,8 +31,8 @@ class Leases:
         self._files: set[Path] = set()
         self._used: set[Path] = set()  # the folders that have been written in
         self._ended = threading.Event()
-        self._beating = threading.RLock()  # a finalizer may run within a beat
-        # Unknown to `threading`, since programs wait for every thread that it lists.
+        self._beating = threading.RLock()  # re-entrant, since a finalizer may run mid-heartbeat
+        # Not a `threading.Thread`, since some programs join all of those, and would hang.
         _thread.start_new_thread(self._beat, ())
         _session.current.on_shutdown.callback(self._release_all)
 
@@ -92,7 +92,7 @@ class Leases:
 
 
 def _process_table() -> str:
-    """The same for processes that can see each other: on one host, and in one container."""
+    """An id of this host and PID namespace. Processes with the same one can see each other."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot} {os.readlink('/proc/self/ns/pid')}"
 

@@ -12,7 +12,7 @@ from roundel import _core
 from roundel._maximum import start_max
 from roundel._process_sets import global_process_set, id_of
 
-_WARNINGS = signal.SIGUSR1, signal.SIGUSR2
+_WARNINGS = signal.SIGUSR1, signal.SIGUSR2  # what schedulers send ahead of a time limit
 
 _open: list["Preemption"] = []  # signal handlers belong to the process, so shutdown() leaves these
 

@@ -1,4 +1,4 @@
-"""A commit is a pickle, and loading one runs code. So nobody else may be able to write it."""
+"""Checks that no other user can write an elastic commit, since loading a pickle runs code."""
 
 import grp
 import os
@@ -29,7 +29,7 @@ def check_file(path: Path, descriptor: int) -> None:
 def _check_mode(path: Path, status: os.stat_result) -> None:
     is_open_to_group = status.st_mode & stat.S_IWGRP and not _is_private_group(path, status.st_gid)
     if is_open_to_group or status.st_mode & stat.S_IWOTH:
-        # A commit's older sibling is as open as it is, and would be refused next.
+        # The older commit has the same mode and would be refused next, so the chmod covers both.
         stem, folder = path.name.rpartition("-")[0], shlex.quote(str(path.parent))
         is_folder = stat.S_ISDIR(status.st_mode)
         target = shlex.quote(str(path)) if is_folder else f"{folder}/{stem}-*{path.suffix}"

@@ -105,6 +105,7 @@ def stream_of(sources: Mapping[str, Source]) -> Stream:
 
 
 def pour(stream: Stream, sinks: Sinks) -> None:
+    """Write each part of a stream to the sinks that want its record."""
     for part, data in stream:
         for sink in sinks.get(part.record, ()):
             sink.write(part.start, data)
@@ -151,7 +152,7 @@ class _Member:
 
 
 def _loads(sizes: Mapping[str, int]) -> Iterator[list[Part]]:
-    """Cut and pack the records into lists of parts, each of which fits the buffer."""
+    """Cut the records into parts, and pack those into loads of at most BUFFER_SIZE bytes."""
     load: list[Part] = []
     filled = 0
     for record, size in sizes.items():

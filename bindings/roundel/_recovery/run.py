@@ -78,8 +78,9 @@ def run_fn(func: Callable[..., Result], reset: Callable[[], object]) -> Callable
                     f"going back to the last commit after this error: {error}", RuntimeWarning, 2
                 )
                 skips_sync, last_retry = False, state._commit_count
-                is_as_made = counts == {0} and not has_resumed  # and so from before the first sync
-                state._go_back_to_commit(len(counts) == 1 and not is_as_made)
+                # With no commit yet, the saved values date from before the first sync.
+                is_initial = counts == {0} and not has_resumed
+                state._go_back_to_commit(len(counts) == 1 and not is_initial)
             except HostsUpdatedInterrupt as interrupt:
                 if state._is_moving:
                     _core.ask_for_restart()
@@ -100,7 +101,7 @@ def _identity_of(func: Callable[..., object]) -> Hashable:
 
 
 def _commit_counts_of_all(own: int) -> set[int]:
-    """It is empty unless every rank has had the error too: one has exited or waits elsewhere."""
+    """Gather the ranks' commit counts. The set is empty unless every rank has had the error too."""
     try:
         work = _core.allgather(str(own).encode(), "elastic retry", id_of(global_process_set))
         if not work.wait_or_defer(_core.Defer.AS_LAST_RESORT):

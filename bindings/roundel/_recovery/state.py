@@ -41,7 +41,7 @@ class State:
         self._bcast_object = bcast_object
         self._rank = get_rank
         self._reset_callbacks: list[Callable[[], object]] = []
-        self._has_notice = False
+        self._has_notice = False  # on_hosts_updated() has been called
         self._is_moving = False  # the launcher has other hosts for the job
         self._has_just_written = False
         self._commit_count = 0
@@ -50,7 +50,7 @@ class State:
         self._assigned_by_save: set[str] = set()
         self._from_rank_0: Collection[str] = ()
         self._unsynced: Collection[str] = ()  # the entries that the next sync() leaves alone
-        self._at_return: dict[str, str] | None = None
+        self._at_return: dict[str, str] | None = None  # fingerprints, as the last function ended
 
     def commit(self) -> None:
         """Record the current values as the point to resume from. Every rank must call this.
@@ -61,7 +61,7 @@ class State:
         every step.
         """
         self._save_and_write()
-        self._has_just_written = True  # no argument, since a subclass may override the check
+        self._has_just_written = True  # not an argument, since subclasses override the check
         try:
             self.check_host_updates()
         finally:
@@ -124,6 +124,8 @@ class State:
     def reset(self) -> None:
         """Adapt to a new number of ranks. It does nothing unless a subclass overrides it."""
 
+    # What commit() and run.py are made of. An "entry" is one named value in a commit.
+
     def _save_and_write(self) -> None:
         before = dict(vars(self))
         self.save()
@@ -139,9 +141,10 @@ class State:
             self._commits.write(entries, own, sources)
 
     def _resume_in(self, function: Hashable) -> Callable[[], None] | None:
-        """At a function's first call, restore its last commit.
+        """At the first call of a `@run` function, restore its last commit, if it has one.
 
-        Return the function that sets the random state and the like, which is to come last.
+        Returns a function that restores this rank's random generators and loaders, or None if
+        nothing was restored. Call it after `sync()`, which could draw random numbers.
         """
         is_first_call = function not in self._commits_by_function
         if is_first_call:
@@ -162,12 +165,13 @@ class State:
         return lambda: self._adopt_own(block, found.size)
 
     def _note_return(self) -> None:
-        """A `@run` function has ended, and another may follow."""
+        """Remember the entries as a `@run` function ends, in case another one follows."""
         self._at_return = self._fingerprints()
 
     def _sync_all_but_own(self) -> None:
+        """Call `sync()`, leaving out the entries of which each rank is to keep its own value."""
         if (before := self._at_return) is not None:
-            # What the last function left to each rank stays so, unless rank 0 has changed it since.
+            # Ranks keep their values from the last function, unless rank 0 has changed one since.
             now, self._at_return = self._fingerprints(), None
             same = {name for name, one in now.items() if before.get(name) == one}
             own = broadcast_object(same - self._waived({}, False), 0, "sync")
@@ -178,29 +182,34 @@ class State:
             self._unsynced = ()
 
     def _go_back_to_commit(self, is_same_everywhere: bool) -> None:
-        """If every rank goes back to the same commit, none needs anything of rank 0's."""
+        """Restore after an error. If all ranks go back to one commit, no entry needs a sync."""
         self.restore()
         self._unsynced = set(self._names()) - self._waived({}, False) if is_same_everywhere else ()
 
+    # Hooks that ObjectState and TorchState override.
+
     def _names(self) -> Collection[str]:
-        """Of the entries that the constructor was given."""
+        """The names of the entries that the constructor was given."""
         return ()
 
     def _fingerprints(self) -> dict[str, str]:
-        """Of the entries that a rank may keep as its own from one function to the next."""
+        """A hash of each entry that ranks may keep apart between two `@run` functions."""
         return {}
 
     def _waived(self, differing: Mapping[str, bool], is_resized: bool) -> set[str]:
-        """The entries of which every rank takes rank 0's."""
+        """The names of the entries for which every rank takes rank 0's value on resuming."""
         dropped = set(differing) - {*self._names(), commits.ATTRIBUTES}
         return dropped.union(self._from_rank_0)
 
     def _may_differ(self) -> Callable[[str, tuple[Any, ...]], bool]:
-        """What a program saves for itself is its own `sync()`'s to settle."""
+        """A test of whether ranks may differ at (entry, keys) and still resume at another size.
+
+        They may in what a subclass's own `save()` keeps, since its `sync()` then decides.
+        """
         return lambda name, _: name == commits.ATTRIBUTES
 
     def _describe(self) -> tuple[dict[str, Any], dict[str, Any], records.Sources]:
-        """The entries, the state that is this rank's alone, and the records that both name."""
+        """Return what a commit holds: the entries, this rank's private state, and tensor data."""
         if not self._assigned_by_save and not isinstance(self, ObjectState):
             warnings.warn(
                 f"{type(self).__name__}.save() has assigned to no attribute, so a restart would "
@@ -213,11 +222,12 @@ class State:
         return {commits.ATTRIBUTES: attributes}, {"random": randomness.global_state()}, {}
 
     def _adopt(self, commit: Commit) -> None:
-        """Take the entries as the last save."""
+        """Make a commit's entries the last save, which `restore()` then goes back to."""
         vars(self).update(commit.entries[commits.ATTRIBUTES])
         self._assigned_by_save |= commit.entries[commits.ATTRIBUTES].keys()
 
     def _adopt_own(self, own: Any, saved_size: int) -> None:
+        """Restore this rank's private state, which `_describe()` has returned."""
         state = randomness.for_this_rank(own["random"], saved_size, randomness.global_state)
         randomness.set_global_state(state)
 

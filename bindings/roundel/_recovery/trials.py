@@ -10,6 +10,6 @@ def own_folder(folder: Path) -> Path:
 
 
 def of_other_sweeps(folder: Path) -> list[Path]:
-    """The subfolders of trials, but for those of the sweep that this job is in."""
+    """The subfolders of trials, except for those of the sweep that this job belongs to."""
     own = own_folder(folder)
     return sorted(one for one in folder.glob("sweep-*/trial-*") if one.parent != own.parent)

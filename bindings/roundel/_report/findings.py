@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from roundel._report.run import Rank, Run
 from roundel._report.words import counted, duration, figure, size
 
-# Shares of a step.
-_SPREAD_LOSS = 0.25  # that all ranks lose to input, to communication or to each other
-_LOSS_TO_ONE_RANK = 0.15
+# The share of a step that must be lost before a cause is reported.
+_SPREAD_LOSS = 0.25  # by all ranks: to input, to communication or to each other
+_LOSS_TO_ONE_RANK = 0.15  # by the others, in waiting for one rank
 
 _FEWEST_STEPS = 5
 _STEADY = 0.75  # the share of the steps in which a straggler is last
 _THREADS_PER_CPU = 1.25
 _SMALL_BYTES = 4 << 20
-_TOKEN_BYTES = 256  # as of a few metrics
+_TOKEN_BYTES = 256  # less traffic in a step than this is metrics, and not gradients
 _SHORT_SECONDS = 0.005
 _FULL_CPUS = 0.9
 _HOT_CELSIUS = 83
@@ -130,6 +130,7 @@ def _input_bound(run: Run, waiting: float) -> Finding | None:
 
 
 def _straggler(run: Run) -> Finding | None:
+    """Find a rank that is slower than the others in most steps."""
     if len(run.ranks) < 2:
         return None
     slow = max(run.ranks, key=lambda rank: rank.typical("own"))
@@ -191,6 +192,8 @@ def _all_evaluate_in_each_step(run: Run) -> bool:
 
 
 def _idle_ranks(run: Run) -> Finding | None:
+    """Find a rank whose occasional long steps, such as validation, keep the others waiting."""
+
     def now_and_then(rank: Rank) -> float:
         return rank.mean.own - rank.typical("own") + (0 if is_usual else rank.typical("evaluation"))
 
@@ -216,6 +219,8 @@ def _idle_ranks(run: Run) -> Finding | None:
 
 
 def _idle_at_the_end(run: Run) -> Finding | None:
+    """Find a rank that validates alone after the last training step."""
+
     def validation(rank: Rank) -> float:
         last = rank.after_last_step
         return last.evaluation and last.evaluation + last.data

@@ -78,9 +78,8 @@ class Page:
     def legend(self, colours: dict[str, str]) -> None:
         line = add(self.body, "p")
         for name, colour in colours.items():
-            add(
-                add(line, "span", class_="key"), "i", style=f"background: {colour}"
-            ).tail = printable(name)
+            swatch = add(add(line, "span", class_="key"), "i", style=f"background: {colour}")
+            swatch.tail = printable(name)
 
     def plots(self) -> Element:
         return add(self.body, "div", class_="plots")

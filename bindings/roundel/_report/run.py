@@ -48,8 +48,8 @@ class Split:
 class Row:
     """The totals of consecutive steps of one rank, and one of those steps as a random sample.
 
-    Each step has a hash of its number, the same on all ranks. `lot` is the lowest in the row, and
-    `drawn` is the split of the step that had it.
+    The sample (`drawn`) is the step whose number has the lowest hash (`lot`). So all ranks draw the
+    same step, and two rows can be merged without bias.
     """
 
     steps: int
@@ -112,6 +112,7 @@ class Rank:
         return points
 
     def gauge(self, gauge: str) -> float | None:
+        """The time-weighted mean of a gauge's readings, or None if there are none."""
         readings = self.record["readings"]
         pairs = zip(readings[gauge], readings["seconds"], strict=True)
         known = [(value, seconds) for value, seconds in pairs if value is not None]

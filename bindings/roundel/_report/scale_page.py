@@ -88,9 +88,8 @@ def _show_plots(page: Page, scaling: Scaling) -> None:
     labels = list(dict.fromkeys(map(label_of, points)))
     by_line: dict[str, list[Point]] = {}
     for point in points:
-        by_line.setdefault("measured" if axis is None else _described(point, axis), []).append(
-            point
-        )
+        name = "measured" if axis is None else _described(point, axis)
+        by_line.setdefault(name, []).append(point)
     colours = dict(zip(by_line, itertools.cycle(COLOURS)))
     page.heading("Speed")
     if axis is not None:

@@ -49,7 +49,7 @@ def compare(settings: list[dict[str, Any]]) -> Scaling:
     batch_name = next(filter(_BATCH_SIZE.search, names), None)
     points = [_point_of(setting) for setting in settings]
     measured = [point for point in points if point.step_seconds]
-    assumption = _believe_the_flag_if_need_be(measured, batch_name) if batch_name else ""
+    assumption = _fall_back_on_batch_flag(measured, batch_name) if batch_name else ""
     knows_samples = all(point.samples_per_step for point in measured)
     for point in measured:
         amount = point.samples_per_step if knows_samples else point.ranks
@@ -94,7 +94,7 @@ def _point_of(setting: dict[str, Any]) -> Point:
     return point
 
 
-def _believe_the_flag_if_need_be(points: list[Point], batch_name: str) -> str:
+def _fall_back_on_batch_flag(points: list[Point], batch_name: str) -> str:
     """Take the samples per step from the batch-size flag if the count is missing or implausible.
 
     The count is the first dimension of the model's input, which may be a sequence length instead.

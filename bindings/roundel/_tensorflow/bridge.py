@@ -18,7 +18,7 @@ from roundel._tensorflow import gpu
 from roundel.numpy._framework import FRAMEWORK as NUMPY
 
 OP_TYPE = "RoundelCollective"
-_ALIGNMENT = 64  # TensorFlow copies an array that has less
+_ALIGNMENT = 64  # in bytes; TensorFlow copies an array that is less aligned
 
 # The name of each graph's last join node. It lasts as long as the graph, across shutdown() too.
 last_join: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
@@ -30,9 +30,9 @@ _core.register_gpu_kernel("GPU")
 def run(call: Call, inputs: Sequence[Any], are_gradients: bool = False) -> list[tf.Tensor]:
     """Run a collective, and return its outputs.
 
-    An elementwise one gives a tensor for each input. Any other gives its rows, and how many came
-    from each rank. An alltoall's second input, if any, is its splits. Only a graph's gradients may
-    stay on a GPU.
+    Allreduce and broadcast return a tensor for each input. The others return the rows, and the
+    number of rows from each rank. An alltoall's second input, if any, is its splits. Only the
+    gradients in a graph (`are_gradients`) may stay on a GPU.
     """
     tensors = [tf.convert_to_tensor(one) for one in inputs]
     for tensor in tensors:

@@ -30,6 +30,7 @@ def note_results(tensors: Sequence[Any], set_id: int) -> None:
 
 
 def note_reduced(gradients: Sequence[Any], sources: Sequence[Any], reduction: Reduction) -> None:
+    """Remember what a tape has reduced, and which sources it has kept local."""
     set_id, local = id_of(reduction.options.process_set), reduction.local_keys()
     note_results([gradient for gradient in gradients if gradient is not None], set_id)
     for source in sources:

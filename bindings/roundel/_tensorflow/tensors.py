@@ -20,7 +20,7 @@ local_sources: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDic
 
 
 def as_written(function: F) -> F:
-    """Keeps AutoGraph from rewriting the function, and all that it calls."""
+    """Keep AutoGraph from rewriting the function, and all that it calls."""
     return tf.autograph.experimental.do_not_convert(function)  # type: ignore[no-any-return]
 
 

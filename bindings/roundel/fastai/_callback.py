@@ -50,7 +50,7 @@ class RoundelCallback(Callback):  # type: ignore[misc]
             `compression`. `shard=True` is not supported.
     """
 
-    order = TrainEvalCallback.order - 1  # all others are to see the loss and metrics of all ranks
+    order = TrainEvalCallback.order - 1  # first, so that other callbacks see all ranks' values
 
     def __init__(self, **options: Any) -> None:
         if options.get("shard"):

@@ -15,7 +15,7 @@ from roundel.keras._rates import MOST_STEPS
 from roundel.keras._replica import Replica
 from roundel.keras.callbacks import BroadcastGlobalVariablesCallback
 
-_NEXT = "fit.next"  # at which each rank begins another epoch, or ends
+_NEXT = "fit.next"  # the collective that a rank enters to begin an epoch, or to end fit()
 _stock = keras.callbacks
 # Hooks for the end of a batch that decide nothing by its logs, and so need no exchange.
 _IDLE = (
@@ -45,7 +45,7 @@ class Fit:
         self.peers = peers
         self.model = peers.model
         self.callbacks = _writers.kept_on_this_rank(peers, callbacks)
-        self.callback_list: Any = None  # which Keras makes of them
+        self.callback_list: Any = None  # the CallbackList that Keras builds from them
         self._given = callbacks
         self._shares_batch_logs = self._has_even_steps = self._joins = self._has_validated = False
         self._last_batch = -1
@@ -87,7 +87,7 @@ class Fit:
             self.agree_on_stopping()
 
     def end_steps(self, logs: Logs) -> Logs:
-        """After this rank's last batch of an epoch, wait for the others' and become their equal."""
+        """After this rank's last batch, wait for the others, and make the ranks' state equal."""
         if self._joins:
             BACKEND.in_order(_basics.join)(process_set=self.peers.process_set)
         replicas = self.peers.replicas

@@ -30,7 +30,8 @@ class Peers:
         """Each rank's value, by global rank. It leaves out ranks that have joined."""
         own = value, _roll_call.is_open(self.process_set)
         pairs = _weights.gather_by_rank(own, name, self.process_set)
-        if any(is_open for _, is_open in pairs.values()):  # or it would be reported as a late rank
+        # Finish any open roll call, or the watchdog would report the ranks that it waits for.
+        if any(is_open for _, is_open in pairs.values()):
             _roll_call.are_all_here(self.process_set)
         return {rank: value for rank, (value, _) in pairs.items()}
 
@@ -50,7 +51,7 @@ def peers_of(model: Any) -> Peers | None:
 
 
 def replicas_in(model: Any) -> list[Replica]:
-    """Those of compile()'s optimizer, of a MultiOptimizer's parts, and of others, as a GAN has."""
+    """The Replicas of compile()'s optimizer, of its parts, and of others such as a GAN's."""
     replicas = []
     for optimizer in getattr(model, "optimizer", None), *vars(model).values():
         if isinstance(optimizer, keras.optimizers.Optimizer):

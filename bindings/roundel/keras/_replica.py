@@ -93,7 +93,7 @@ class Replica:
         variables = list(variables_of(optimizer) if given is None else given)
         if len(variables) != len(gradients):
             if given is None:
-                return stock(optimizer, gradients)  # which explains
+                return stock(optimizer, gradients)  # Keras raises a clear error for this
             raise ValueError(f"there are {len(gradients)} gradients for {len(variables)} variables")
         if not optimizer.built:
             with keras.name_scope(optimizer.name, caller=optimizer):

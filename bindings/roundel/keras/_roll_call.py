@@ -25,13 +25,14 @@ def _rounds_and_key(
 
 
 def is_open(process_set: ProcessSet) -> bool:
-    """Whether this rank has left an answer behind. A call on all ranks clears it away."""
+    """Whether this rank has an unfinished round, which `are_all_here()` on all ranks ends."""
     rounds, key = _rounds_and_key(process_set)
     return key in rounds
 
 
 @BACKEND.in_order
 def are_all_here(process_set: ProcessSet) -> bool:
+    """Return True once all ranks have called this, or False if the others are not coming."""
     rounds, key = _rounds_and_key(process_set)
     has_answered = False
     while True:

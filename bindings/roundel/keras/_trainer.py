@@ -22,7 +22,7 @@ from roundel.keras._step import TrainFunction, replacing, setting
 
 Method = Callable[..., Any]
 
-# What the innermost of these calls is doing: the fit, the lone batch, and the maker of final logs.
+# The current fit(), whether train_on_batch() is running, and what combines the ranks' final logs.
 _fit: contextvars.ContextVar[Fit | None] = contextvars.ContextVar("fit", default=None)
 _is_lone_batch = contextvars.ContextVar("is_lone_batch", default=False)
 _finish: contextvars.ContextVar[Method | None] = contextvars.ContextVar("finish", default=None)
@@ -108,7 +108,7 @@ def _with_own_noise(function: Method) -> Method:
 
 
 def _sync_weights(peers: Peers) -> None:
-    """Where a step has yet to build the model, the optimizer does this in that step."""
+    """Make the ranks' weights equal. If the model is not built yet, its first step does so."""
     if not _weights.is_built_everywhere(peers.model, peers.process_set):
         return
     compiled = replica_of(peers.model.optimizer)

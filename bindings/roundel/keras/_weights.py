@@ -17,6 +17,7 @@ from roundel.numpy._framework import FRAMEWORK as NUMPY
 
 
 def all_but(local: set[Hashable], variables: Iterable[Any]) -> list[Any]:
+    """The variables whose keys are not in `local`."""
     return [variable for variable in variables if BACKEND.TENSORS.key(variable) not in local]
 
 

@@ -32,7 +32,7 @@ def destination_of(callback: Any) -> Destination | None:
 
 
 def kept_on_this_rank(peers: Peers, callbacks: list[Any]) -> list[Any]:
-    """The callbacks, but for those with a destination that another rank writes to."""
+    """Return the callbacks without those whose destination another rank writes to."""
     destinations = [*map(destination_of, callbacks)]
     # What BackupAndRestore restores must not be overwritten by a broadcast from another rank.
     roots = [c.root_rank for c in callbacks if isinstance(c, BroadcastGlobalVariablesCallback)]

@@ -39,5 +39,5 @@ class Hooks(contextlib.ExitStack):
 
 
 def evaluation_loops(trainer: Trainer) -> list[Any]:
-    """Those of `fit()`, `validate()` and `test()`."""
+    """The evaluation loops of `fit()`, `validate()` and `test()`."""
     return [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]

@@ -39,7 +39,7 @@ class Loaders:
             hooks.after((loop, "setup_data"), functools.partial(_show_views, loop))
 
     def save_positions(self, checkpoint: dict[str, Any]) -> None:
-        """Collective. Lightning would save rank 0's alone, where only a like loader can load it."""
+        """Add every rank's loader state, where Lightning saves only rank 0's. It is collective."""
         own = compat.pop_loader_states(checkpoint)
         every = hvd.allgather_object(self._positions or own, "the positions of the loaders")
         if any(every):

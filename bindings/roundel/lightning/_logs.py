@@ -57,16 +57,16 @@ class _Log:
     def __init__(self, trainer: Trainer, results: Any) -> None:
         self._trainer = trainer
         self.results = results
-        self._keys: dict[str, None] = {}  # that all ranks have, in the order that all have
+        self._keys: dict[str, None] = {}  # the entries known to all ranks, in one order
         self._fresh: dict[str, float] = {}  # logged to since the last exchange, with what weight
         self._samples = 0  # that this rank has had in the epoch
-        self._samples_behind: dict[str, int] = {}  # a value that was logged after the batches
+        self._samples_behind: dict[str, int] = {}  # the samples behind an end-of-epoch value
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def record(
         self, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any
     ) -> None:
-        """In the place of `results.log()`."""
+        """Stand in for `results.log()`: log on this rank, and note the entry for an exchange."""
         results, is_for_rank_0 = self.results, options["rank_zero_only"]
         is_local_metric = isinstance(value, Metric) and (is_for_rank_0 or not value.sync_on_compute)
         if is_local_metric or options["sync_dist_group"] is not None:

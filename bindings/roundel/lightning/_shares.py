@@ -18,7 +18,7 @@ NO_BATCH = object()  # in a step of evaluation for which only other ranks have s
 
 @contextlib.contextmanager
 def explaining_own_split() -> Iterator[None]:
-    """The refusal of data that the ranks have divided already is worded for `prepare()`."""
+    """Add Lightning's remedy to `prepare()`'s error about data that is already divided."""
     try:
         yield
     except ValueError as error:
@@ -53,7 +53,7 @@ class Share:
 
 
 class EvaluationShare(Share):
-    """Has the same steps on all ranks, though no sample is repeated: it fills up with NO_BATCH."""
+    """Has the same number of steps on all ranks. It pads with NO_BATCH, and repeats no sample."""
 
     def __init__(self, whole: Any, loader: Any, can_fill_up: bool) -> None:
         super().__init__(whole, loader)

@@ -1,4 +1,4 @@
-"""What follows from evaluating each sample once: ranks differ in their batches, or have none."""
+"""Handles evaluation steps in which the ranks' batches differ in size, or some have none."""
 
 import contextlib
 import functools

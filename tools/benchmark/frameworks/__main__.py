@@ -1,4 +1,4 @@
-"""One rank of the ratios for the framework that KERAS_BACKEND names."""
+"""One rank of a job that times training steps in the framework that KERAS_BACKEND names."""
 
 import hashlib
 import importlib

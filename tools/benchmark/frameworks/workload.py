@@ -35,9 +35,8 @@ def make_model() -> keras.Model:
 
 def make_batch() -> tuple[Any, Any]:
     random = np.random.default_rng(hvd.rank())
-    return random.normal(size=(2, TOKENS, WIDTH)).astype("float32"), random.integers(
-        10, size=(2, TOKENS)
-    )
+    inputs = random.normal(size=(2, TOKENS, WIDTH)).astype("float32")
+    return inputs, random.integers(10, size=(2, TOKENS))
 
 
 def loss_of(targets: Any, logits: Any) -> Any:
