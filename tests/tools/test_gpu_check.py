@@ -186,7 +186,7 @@ def test_it_says_why_it_cannot_run(bundle, tmp_path, variables, reason):
 def test_bad_flags_are_refused_before_anything_is_built_or_replaced(tmp_path):
     (tmp_path / "run").write_text("mine")
     for flags, reason in (
-        (["--bundle", tmp_path], "exists and is no bundle"),
+        (["--bundle", tmp_path], "exists and is not a bundle"),
         (["--bundle", tmp_path / "new", "--python", "no-such-python"], "cannot run no-such-python"),
         (["--bundle"], "--bundle needs a value"),
         (["--only", "trian"], "there is no check 'trian'"),
