@@ -34,6 +34,12 @@ def test_it_has_every_name_of_roundel_torch_and_nothing_but_aliases():
     assert not {ast.FunctionDef, ast.ClassDef, ast.Lambda, ast.Call, ast.If} & set(map(type, nodes))
 
 
+def test_tracebacks_have_horovods_name_for_the_error_only_once_horovod_is_imported():
+    for module, name in ("roundel", "CollectiveError"), ("horovod", "HorovodInternalError"):
+        program = f"import {module}, roundel.numpy as hvd; raise hvd.HorovodInternalError('why')"
+        assert launch.run([sys.executable, "-c", program]).stdout.endswith(f".{name}: why\n")
+
+
 def test_roundel_alone_has_nothing_by_horovods_names():
     def tops(distribution):
         files = importlib.metadata.files(distribution)
