@@ -226,7 +226,7 @@ def test_optax_trains_as_one_process():
     plain = optax.chain(optax.clip_by_global_norm(0.3), optax.sgd(0.1, 0.9))
     own, chained = functools.partial(batch, hvd.rank()), optax.chain(hvd.average_gradients(), plain)
     assert_trained_as(train(chained, own, hvd.rank()), train(plain, combined, 0))
-    with pytest.raises(ValueError, match=r"own value=.*average_gradients\(optimizer\)"):
+    with pytest.raises(ValueError, match=r"average value=.*average_gradients\(optimizer\)"):
         train(chained, own, 0, searches=True)
     for stock, searches in (optax.MultiSteps(plain, 2), False), (optax.lbfgs(memory_size=2), True):
         found = train(hvd.average_gradients(stock), own, hvd.rank(), searches)
