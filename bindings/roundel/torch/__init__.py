@@ -1,4 +1,16 @@
-"""Roundel for PyTorch: `import roundel.torch as hvd`."""
+"""Roundel for PyTorch.
+
+Most programs need one call, `prepare()`. `DistributedOptimizer`, `broadcast_parameters()` and the
+collectives are there for programs that set up each part themselves, as with Horovod.
+
+```python
+import roundel.torch as hvd
+
+model, optimizer, loader = hvd.prepare(model, optimizer, loader)
+```
+
+Importing this module also registers the `"roundel"` back end of `torch.distributed`.
+"""
 
 from roundel import _basics
 from roundel._basics import *  # noqa: F403

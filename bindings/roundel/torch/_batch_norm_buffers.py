@@ -18,7 +18,13 @@ def average_batch_norm(
 ) -> None:
     """Give every norm layer the running mean and variance of all ranks' data together.
 
-    Every rank calls it, before evaluating or saving. Statistics that agree stay as they are.
+    Call it on every rank before you evaluate or save a model that uses `DistributedOptimizer`
+    alone. A model that went through `prepare()` needs it only after forward passes that were not
+    followed by an optimizer step. Statistics that already agree stay as they are.
+
+    Args:
+        model: The model whose batch norm and instance norm layers are updated, in place.
+        process_set: The ranks whose statistics are combined.
     """
     layers = [
         (layer.running_mean, layer.running_var, layer.num_batches_tracked)

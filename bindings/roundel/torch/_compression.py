@@ -1,4 +1,4 @@
-"""Halves the bytes of float32 tensors on their way, at the price of their precision."""
+"""Compressors that send floating-point tensors in 16 bits, trading precision for bandwidth."""
 
 import torch
 
@@ -30,7 +30,16 @@ class BF16Compressor(_Narrowing):
 
 
 class Compression:
-    """The values for `compression=`."""
+    """The values for the `compression=` argument of `allreduce()` and `DistributedOptimizer`.
+
+    A compressed tensor is converted to a 16-bit type for the transfer and back afterwards, which
+    halves the traffic for float32. Integer tensors are sent as they are.
+
+    Attributes:
+        none: Sends tensors unchanged. This is the default.
+        fp16: Sends floats as float16, whose largest value is 65504.
+        bf16: Sends floats as bfloat16, which has the range of float32 and 8 significant bits.
+    """
 
     none = NoneCompressor
     fp16 = FP16Compressor

@@ -10,14 +10,15 @@ from roundel._compat import torch as compat
 
 
 def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> None:
-    """Start Roundel; every rank calls this. With no launcher, the job is this one process.
+    """Start Roundel. Every rank must call this before any other call, unless it calls `prepare()`.
 
-    Where there are GPUs, it makes `device()` the current one.
+    Without a launcher, the job consists of this one process. On a host with GPUs, this also makes
+    `device()` the current CUDA device.
 
     Args:
-        comm: Which of the launched processes form the job, if not all: a list of their ranks, in
-            the new order, or an mpi4py communicator.
-        process_sets: Sets to register, the same on every rank.
+        comm: The launched processes that form the job, if not all of them: a list of their ranks,
+            in the new order, or an mpi4py communicator.
+        process_sets: Process sets to register. Pass the same ones on every rank.
     """
     # PyTorch's count of threads is not always OpenMP's.
     _start.start(comm, process_sets, torch.get_num_threads())
@@ -29,10 +30,16 @@ def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> N
 
 
 def device() -> torch.device:
-    """This rank's GPU, or the CPU where there is none.
+    """Return this rank's GPU, or the CPU if it has none.
 
-    It is the GPU that the local rank points at, unless the program makes another one current
-    before it sends its first GPU tensor.
+    A rank gets GPU number `local_rank()` among those that it sees, modulo their number. To use
+    another one, make it current with `torch.cuda.set_device()` before the first collective on a GPU
+    tensor.
+
+    ```python
+    hvd.init()
+    model.to(hvd.device())
+    ```
     """
     _core.placement()  # so that a call before init() fails with a GPU or without
     has_cuda = torch.version.cuda is not None and torch.cuda.is_available()

@@ -7,16 +7,32 @@ from roundel._compat.torch import never_compiled
 
 
 def average_loss(total: torch.Tensor, count: torch.Tensor | float) -> torch.Tensor:
-    """Return the sum of the ranks' totals over the sum of their counts, to call `backward()` on.
+    """Return the mean loss over the tokens or weights of all ranks, to call `backward()` on.
 
-    Every rank calls it. The optimizer's average then gives the gradient of that mean, which the
-    mean of the ranks' own means is not, once their counts differ. With no count at all it is 0.
+    Use it when the ranks' batches have different numbers of tokens, or class weights. The mean of
+    the ranks' own means would then give a rank with few tokens too much weight. With this loss, the
+    optimizer's average of the gradients is the gradient of the whole batch's mean. Every rank must
+    call it.
+
+    ```python
+    total = F.cross_entropy(logits, labels, ignore_index=-100, reduction="sum")
+    loss = hvd.average_loss(total, (labels != -100).sum())
+    loss.backward()
+    ```
 
     Args:
-        total: This rank's loss as a sum, as from `reduction="sum"`.
-        count: What one process would divide that by: this rank's tokens, or the sum of their
-            weights. With accumulation it is for all of the step's passes, whose results then add
-            up to the mean.
+        total: This rank's summed loss, as from `reduction="sum"`.
+        count: What one process would divide `total` by: this rank's number of tokens, or the sum of
+            their weights. With gradient accumulation, pass the count of all of the step's batches
+            each time, and do not divide by their number.
+
+    Returns:
+        The sum of all ranks' totals divided by the sum of their counts, which is the same on every
+            rank. If the counts add up to 0, the divisor is 1.
+
+    Raises:
+        ValueError: `total` is not a floating-point tensor with one element, or `count` is not one
+            number.
     """
     if not isinstance(total, torch.Tensor) or total.numel() != 1 or not total.is_floating_point():
         raise ValueError(

@@ -19,16 +19,36 @@ from roundel.torch._recovery.outlines import has, mapped
 
 
 def print(*values: object, **options: Any) -> None:
-    """Python's `print()`, on rank 0 alone."""
+    """Print on rank 0 only. It calls `init()` if that has not been done.
+
+    Args:
+        *values: What to print, as for Python's `print()`.
+        **options: Keyword arguments of Python's `print()`, such as `end` and `flush`.
+    """
     if _rank() == 0:
         builtins.print(*values, **options)
 
 
 def save(obj: object, path: str | os.PathLike[str], **options: Any) -> None:
-    """`torch.save()` of rank 0's object. Every rank calls it, and it returns once that is on disk.
+    """Save rank 0's object with `torch.save()`, and return once the file is on disk.
 
-    The file is whole or as it was before, whenever the job is killed. A failure raises everywhere.
-    DTensors in dicts, lists and tuples are gathered first, so all ranks must pass those.
+    Every rank must call it. The file is written under a temporary name and then renamed, so a job
+    that is killed never leaves half a file. If the write fails, every rank raises. To save and
+    resume a whole run, use `Checkpoint`.
+
+    ```python
+    hvd.save(model.state_dict(), "model.pt")
+    ```
+
+    Args:
+        obj: What to save. DTensors in dicts, lists and tuples are gathered first, so every rank
+            must pass its own shards of those.
+        path: The file to write, on rank 0's host.
+        **options: Keyword arguments for `torch.save()`.
+
+    Raises:
+        OSError: Rank 0 cannot write the file.
+        ValueError: `path` is a folder, a pipe or a device.
     """
 
     def gathered(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -52,10 +72,21 @@ def save(obj: object, path: str | os.PathLike[str], **options: Any) -> None:
 
 @contextlib.contextmanager
 def main_process_first(*, local: bool = False) -> Iterator[None]:
-    """Rank 0 runs the block, and then the others do, as to find a download in its cache.
+    """Run a `with` block on rank 0 first, and then on the other ranks.
 
-    Every rank calls it. With `local`, the first rank of each host goes first. If the block fails
-    there, the others raise CollectiveError.
+    Use it for work that fills a cache, such as a download. Every rank must enter the block.
+
+    ```python
+    with hvd.main_process_first():
+        dataset = torchvision.datasets.MNIST("data", download=True)
+    ```
+
+    Args:
+        local: Let the first rank of each host go first. Use this if the hosts do not share a file
+            system.
+
+    Raises:
+        CollectiveError: The block raised an exception on a rank that went first.
     """
     is_first = _rank() == 0 or (local and _basics.local_rank() == 0)
     if not is_first:
@@ -71,7 +102,7 @@ def main_process_first(*, local: bool = False) -> Iterator[None]:
 
 
 def _rank() -> int:
-    """These calls may come before prepare(), which would have started the job."""
+    """Return the rank, starting Roundel if needed, since these calls may precede prepare()."""
     if not _basics.is_initialized():
         init()
     return _basics.rank()

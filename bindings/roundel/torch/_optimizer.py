@@ -58,27 +58,61 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name
 ) -> OptimizerT:
     """Make `optimizer` step with the average of all ranks' gradients, and return it.
 
-    Gradients are final when `backward()` returns, so clipping and `GradScaler` work as they do in
-    one process. The optimizer gains the methods `no_sync`, `synchronize`, `skip_synchronize` and
-    `set_backward_passes_per_step`.
+    Gradients are reduced while the backward pass runs, and are final when `backward()` returns.
+    Clipping and `GradScaler` therefore work as they do in one process. Every rank must call
+    `step()` the same number of times, or else call `join()`. `prepare()` makes this call for you,
+    and also shards the data.
+
+    ```python
+    hvd.init()
+    model.to(hvd.device())
+    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+    ```
+
+    The optimizer gains these methods:
+
+    - `with optimizer.no_sync():` Backward passes inside the block only accumulate. The next one
+      outside it reduces the accumulated gradients.
+    - `optimizer.synchronize()` reduces the gradients now. Call it before you clip part-way through
+      an accumulation.
+    - `with optimizer.skip_synchronize():` A `step()` inside the block treats a `.grad` that you
+      have replaced as already reduced.
+    - `optimizer.set_backward_passes_per_step(k)` changes `backward_passes_per_step`, counting from
+      now.
+    - `optimizer.consolidate_state_dict(to=None)` exists only with `shard=True`. Every rank calls
+      it, and until the next step `state_dict()` then works on rank `to`, by default the lowest.
 
     Args:
-        optimizer: Any PyTorch optimizer. It is hooked, not rebuilt, and keeps its state.
-        named_parameters: Usually `model.named_parameters()`. Errors then quote these names.
-        compression: Such as `Compression.bf16`, for dense gradients on their way.
-        backward_passes_per_step: Reduce only on every k-th backward pass. The sum is not divided
-            by k.
-        op: `Average`, `Sum`, `Min` or `Max` of the gradients, or `Adasum` of the ranks' updates.
-        gradient_predivide_factor: Divide by this before the sum, and multiply by it after.
-        num_groups: The old spelling of `groups`.
-        groups: Which gradients travel together: a number of groups, or lists of parameters.
+        optimizer: Any PyTorch optimizer. It gets hooks, and keeps its class and its state.
+        named_parameters: Usually `model.named_parameters()`. Error messages quote these names,
+            which must cover all of the optimizer's parameters.
+        compression: How dense gradients are sent, such as `Compression.bf16`.
+        backward_passes_per_step: Reduce only on every k-th backward pass. The accumulated gradient
+            is not divided by k.
+        op: How the ranks' gradients are combined: `Average`, `Sum`, `Min` or `Max`. With `Adasum`,
+            each rank steps with its own gradients and the updates are combined.
+        gradient_predivide_factor: With `Average`, divide by this before the sum and multiply by it
+            afterwards, to keep half-precision sums in range.
+        num_groups: Horovod's older name for an integer `groups`.
+        groups: Which gradients are reduced together: a number of groups, or lists of parameters. By
+            default they are grouped by size.
         sparse_as_dense: Send sparse gradients as dense ones. They are sparse again afterwards.
-        process_set: The ranks that train together. On other ranks nothing is hooked.
-        root_rank: Broadcast this rank's weights and optimizer state now. Without it the call is
-            local; if the weights differ at the first step, the first rank's are taken, with a
-            warning.
-        shard: Each rank updates, and keeps the state of, only its part of the parameters. The
-            result is the same. `state_dict()` then needs `consolidate_state_dict()` on every rank.
+        process_set: The ranks that train together. On other ranks the optimizer steps locally.
+        root_rank: Broadcast this rank's parameters and optimizer state now. Without it the call
+            involves no other rank. If the weights then differ at the first step, all ranks take
+            those of the lowest rank, with a warning.
+        shard: Let each rank update, and keep the optimizer state of, only its part of the
+            parameters. The result is the same, for about 1/N of the optimizer's memory and work.
+
+    Returns:
+        The same optimizer object.
+
+    Raises:
+        TypeError: `optimizer` is not a PyTorch optimizer, or is already distributed.
+        ValueError: An argument is invalid, or `shard=True` is given for an optimizer that does not
+            update each parameter independently, such as LBFGS.
     """
     check_optimizer(optimizer)
     if is_wrapped(optimizer):

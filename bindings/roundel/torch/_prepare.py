@@ -61,18 +61,44 @@ def prepare(
 ) -> Any:
     """Make models, optimizers and DataLoaders data-parallel, and return them in the same order.
 
-    Every rank calls it, and it calls `init()`. Models and optimizers are the very same objects,
-    on this rank's device and with rank 0's state. Each loader is a copy that yields this rank's
-    share, on that device, with the batch size that it had.
+    Every rank must call it, and it calls `init()` for you. On N ranks the unchanged training loop
+    then behaves like one process with N times the batch size. An epoch has 1/N of the steps, and
+    the learning rate is not scaled.
+
+    ```python
+    model, optimizer, loader = hvd.prepare(model, optimizer, loader)
+    test_loader = hvd.prepare(test_loader, evaluation=True)
+    ```
+
+    - A model is moved to this rank's device, and gets rank 0's parameters and buffers. It is not
+      wrapped.
+    - An optimizer becomes a `DistributedOptimizer`, and gets rank 0's state.
+    - A DataLoader is copied. The copy has the same batch size, and yields this rank's share of the
+      data, on this rank's device.
+    - A scheduler is returned unchanged. If it is stepped after every batch, create it after this
+      call, from the `len()` of the new loader.
 
     Args:
-        objects: Any number of each. Schedulers may be among them, and come back as they are.
-        evaluation: Give out each sample exactly once, though ranks then differ in their steps.
-        split: "interleaved" gives the batches of one process with N times the batch size.
-            "contiguous" gives each rank an unbroken run of batches, for a model that carries state
-            from one to the next. "own" is for data that each rank has its part of already.
-        move_batches: If false, batches stay on the CPU, for a loop that needs some parts there.
-        options: For `DistributedOptimizer`, such as `backward_passes_per_step`.
+        *objects: Any number of models, optimizers, DataLoaders and schedulers, in any order.
+        evaluation: Give each sample to exactly one rank, with no padding. Ranks may then run
+            different numbers of steps, so the loop must not call a collective. Prepare such loaders
+            in a call that has no optimizer.
+        split: How the data is divided. With `"interleaved"`, each rank gets a slice of the batch
+            that one process would have. With `"contiguous"`, it gets an unbroken run of batches,
+            for a model that carries state from one to the next. Use `"own"` if each rank already
+            loads its own part of the data.
+        move_batches: Pass `False` to leave the batches on the CPU.
+        **options: Keyword arguments for `DistributedOptimizer`, such as `backward_passes_per_step`
+            or `shard`, but not `process_set`.
+
+    Returns:
+        The prepared object if one was passed, and otherwise a tuple of them.
+
+    Raises:
+        TypeError: An object is of another kind, or is wrapped in `DistributedDataParallel` or
+            `DataParallel`.
+        ValueError: The ranks do not hold the same data, there is too little of it for every rank to
+            train, or a loader is already prepared.
     """
     _check(objects, evaluation, split, options)
     init()

@@ -41,9 +41,17 @@ class Difference:
 def check_replicas(
     model: torch.nn.Module, *, buffers: bool = False, process_set: ProcessSet = global_process_set
 ) -> None:
-    """Raise CollectiveError, naming the first that differs, unless all ranks have equal weights.
+    """Check that every rank has the same weights, and raise on all ranks if not.
 
-    Every rank calls it. With `buffers`, it goes on to those, such as batch norm's statistics.
+    Every rank must call it. It compares checksums, and sends only the tensors that differ.
+
+    Args:
+        model: This rank's copy of the model.
+        buffers: Compare the buffers too, such as batch norm's running statistics.
+        process_set: The ranks to compare.
+
+    Raises:
+        CollectiveError: The ranks differ. The message names the first tensor that does.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"expected a torch.nn.Module, but got {type(model).__name__}")

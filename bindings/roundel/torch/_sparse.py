@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from roundel._basics import Average
+from roundel._basics import Average, Sum
+from roundel._callers import warn
 from roundel._calls import Address, Calls
 from roundel._compat.torch import raw_indices, raw_values
 from roundel._process_sets import ProcessSet, global_process_set, members_of
@@ -16,10 +17,31 @@ _calls = Calls(FRAMEWORK)
 def sparse_allreduce_async(
     tensor: torch.Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], torch.Tensor]:
-    """Start to reduce a sparse COO tensor. Call the result to wait for it; it is not coalesced.
+    """Start to sum or average a sparse COO tensor over the ranks.
 
-    Any op other than `Average` acts as `Sum`. The average of integers is in floats.
+    ```python
+    finish = hvd.sparse_allreduce_async(gradient, "embedding", hvd.Sum)
+    total = finish().coalesce()
+    ```
+
+    Args:
+        tensor: A sparse COO tensor, of the same shape on every rank.
+        name: A name by which the ranks' calls are matched, or `None` to match them in order.
+        op: `Sum` or `Average`. The average of integers is a floating-point tensor. Any other op
+            gives the sum, as in Horovod, with a warning.
+        process_set: The ranks that take part.
+
+    Returns:
+        A function that waits for the operation and returns the result, which is not coalesced.
+
+    Raises:
+        ValueError: `tensor` is not a sparse COO tensor.
     """
+    if op not in (Sum, Average):
+        warn(
+            "sparse_allreduce_async() supports only op=Sum and op=Average, so the result is the "
+            "sum. For any other op, call allreduce() on tensor.to_dense()."
+        )
     return SparseAllreduce(tensor, op, (name, process_set))
 
 

@@ -18,9 +18,21 @@ def broadcast_parameters(
     *,
     process_set: ProcessSet = global_process_set,
 ) -> None:
-    """Overwrite every rank's tensors with those of `root_rank`.
+    """Overwrite every rank's tensors, in place, with those of `root_rank`.
 
-    `params` is a `state_dict()`, `named_parameters()`, or any iterable of tensors.
+    Call it on every rank before training, and after one rank has loaded weights.
+
+    ```python
+    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+    ```
+
+    Args:
+        params: A `state_dict()`, `named_parameters()`, or any iterable of tensors.
+        root_rank: The rank whose values are sent.
+        process_set: The ranks that take part.
+
+    Raises:
+        ValueError: `params` is the model itself, or holds something that is not a tensor.
     """
     entries: Iterable[object]
     if isinstance(params, Mapping):

@@ -16,9 +16,24 @@ _STOCK_KINDS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 @checks_input
 class SyncBatchNorm(BatchNorm):
-    """`torch.nn.BatchNorm1d`, `2d` or `3d` on the batches of all ranks, whose sizes may differ.
+    """Batch normalisation that uses the statistics of all ranks' batches together.
 
-    In training, every rank must run each such layer, forward and backward, in the same order.
+    It replaces `torch.nn.BatchNorm1d`, `BatchNorm2d` and `BatchNorm3d`, on CPUs and GPUs. The
+    ranks' batches may differ in size, and may even be empty. In training, every rank must run each
+    such layer, forward and backward, in the same order.
+
+    ```python
+    model = hvd.SyncBatchNorm.convert_sync_batchnorm(model)
+    ```
+
+    Args:
+        num_features: The number of channels, which is the size of the input's second dimension.
+        eps: Added to the variance for numerical stability.
+        momentum: The weight of a new batch in the running statistics, or `None` for a cumulative
+            average.
+        affine: Whether the layer has a learnable scale and shift.
+        track_running_stats: Whether to keep running statistics, for use in evaluation.
+        process_set: The ranks whose batches are combined.
     """
 
     # None for all ranks, so that a pickled model holds no set of a job that has ended.
@@ -41,9 +56,21 @@ class SyncBatchNorm(BatchNorm):
     def convert_sync_batchnorm(
         cls, module: nn.Module, process_set: ProcessSet = global_process_set
     ) -> nn.Module:
-        """Replace PyTorch's batch norm layers, in place, and return the module.
+        """Replace each of PyTorch's batch norm layers in a model with a `SyncBatchNorm`.
 
-        The new layers have the very same parameters and buffers, so an optimizer stays valid.
+        The new layers keep the same parameter and buffer objects, so an existing optimizer stays
+        valid.
+
+        Args:
+            module: The model, which is changed in place, or a single layer.
+            process_set: The ranks whose batches are combined.
+
+        Returns:
+            `module`, or its replacement if it is itself a batch norm layer.
+
+        Raises:
+            TypeError: A layer is a batch norm subclass with its own `forward()`.
+            ValueError: A layer is lazy, and has not run yet.
         """
         return cls._convert(module, process_set, {})
 
@@ -64,6 +91,11 @@ class SyncBatchNorm(BatchNorm):
         return done[module]
 
     def check_input(self, input: Tensor) -> None:
+        """Raise `ValueError` unless the input has the shape `[batch, num_features, ...]`.
+
+        Args:
+            input: The batch that was passed to `forward()`.
+        """
         if input.dim() < 2 or input.shape[1] != self.num_features:
             raise ValueError(
                 f"expected an input of shape [batch, {self.num_features}, ...], but it is "
@@ -71,6 +103,14 @@ class SyncBatchNorm(BatchNorm):
             )
 
     def forward(self, input: Tensor) -> Tensor:
+        """Normalise this rank's batch. In training this is a collective call.
+
+        Args:
+            input: A tensor of shape `[batch, num_features, ...]`.
+
+        Returns:
+            A tensor of the same shape and dtype.
+        """
         process_set = self.process_set or global_process_set
         uses_batch = self.training or self.running_mean is None
         if not uses_batch or len(members_of(process_set)) == 1:

@@ -19,12 +19,30 @@ Rows = TypeVar("Rows", torch.Tensor, np.ndarray[Any, Any], list[Any])
 def gather_predictions(predictions: Rows, loader: DataLoader[Any]) -> Rows:
     """Return all ranks' predictions on every rank, one for each sample, in the data set's order.
 
-    Every rank calls it, after its loop. Tensors come back on the CPU.
+    Every rank must call it, after its evaluation loop.
+
+    ```python
+    loader = hvd.prepare(test_loader, evaluation=True)
+    predictions = []
+    for images, _ in loader:
+        predictions += model(images).argmax(1).tolist()
+    predictions = hvd.gather_predictions(predictions, loader)
+    ```
 
     Args:
-        predictions: A tensor, an array or a list, with a row or an item for each sample that this
-            rank has had in the last pass. A rank that had none may pass an empty list.
-        loader: From `prepare(evaluation=True)`.
+        predictions: A tensor, a NumPy array or a list, with one row or item for each sample that
+            this rank got in the last pass over `loader`. A rank that got none may pass an empty
+            list.
+        loader: The loader that `prepare(..., evaluation=True)` returned.
+
+    Returns:
+        A tensor, an array or a list, like `predictions`. Tensors are on the CPU. For an iterable
+            data set with `split="own"`, the ranks' predictions follow each other in rank order.
+
+    Raises:
+        ValueError: The loader was not prepared for evaluation, or a rank passed more or fewer
+            predictions than it had samples.
+        TypeError: `predictions` is of another type, such as a dict.
     """
     position = position_of(loader) if is_sharded(loader) else None
     share = position.share if position else None

@@ -131,10 +131,16 @@ def shared_seed(generator: torch.Generator | None = None) -> int:
 
 @contextlib.contextmanager
 def same_randomness() -> Iterator[None]:
-    """In this block, Python, NumPy and PyTorch draw the same numbers on all ranks.
+    """Make Python, NumPy and PyTorch draw the same random numbers on all ranks in a `with` block.
 
-    Every rank calls it. It is for what must agree after training has begun, such as the split of
-    the next fold. Each rank's own sequences go on after it.
+    Once training has begun, `prepare()` gives each rank its own random numbers. Use this block for
+    draws that must still agree, such as the split for the next fold. Every rank must enter it.
+    Afterwards each rank's own random sequences continue.
+
+    ```python
+    with hvd.same_randomness():
+        training, validation = random_split(data, [0.8, 0.2])
+    ```
     """
     seeds = mixed(shared_seed())
     if torch.cuda.is_initialized():

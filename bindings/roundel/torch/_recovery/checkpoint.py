@@ -25,17 +25,36 @@ _RESERVED = *checkpoint_file.RESERVED, "restore", "save"
 
 
 class Checkpoint:
-    """Saves a run in `directory`, and resumes it. Every rank makes every call.
+    """Saves a training run to a folder, and resumes it from there.
 
-    Each keyword argument becomes an attribute, and is saved: a model, an optimizer or anything
-    else with `state_dict()`; a DataLoader or its sampler; a random generator; or a plain value
-    such as `epoch=0`, which the program then keeps up to date. So is each rank's random state.
+    Each entry becomes an attribute of the checkpoint. Every rank's random state is saved too, so
+    with the same number of ranks a run continues bit for bit, even from the middle of an epoch. On
+    GPUs that needs deterministic mode. Every rank must make every call.
+
+    ```python
+    checkpoint = hvd.Checkpoint("runs/a", model=model, optimizer=optimizer, loader=loader, epoch=0)
+    checkpoint.restore()
+    while checkpoint.epoch < 90:
+        for batch in loader:
+            train_step(batch)
+        checkpoint.epoch += 1
+        checkpoint.save()
+    ```
 
     Args:
-        directory: Where rank 0 writes. The ranks need not share it.
-        keep: How many of the newest files stay; None for all.
-        from_rank_0: Entries of which every rank is to get rank 0's back. Each gets its own of the
-            others, and if those differ, a job with another number of ranks is refused.
+        directory: The folder in which rank 0 writes the files. Other hosts need not see it.
+        keep: How many of the newest files to keep, or `None` to keep all.
+        from_rank_0: The names of entries for which every rank is restored to rank 0's value. For
+            all other entries each rank gets its own value back, and if those differ, the run cannot
+            be resumed with another number of ranks.
+        **entries: What to save: a model, an optimizer or any other object with `state_dict()` and
+            `load_state_dict()`; a DataLoader or its sampler; a random generator; or a plain value
+            such as `epoch=0`, which you then update through the attribute.
+
+    Raises:
+        TypeError: An entry holds something that `torch.load(weights_only=True)` cannot load.
+        ValueError: `keep` is less than 1, an entry has a reserved name, or `from_rank_0` names an
+            entry that does not exist.
     """
 
     _archive: Archive
@@ -76,9 +95,17 @@ class Checkpoint:
         raise AttributeError(f"this checkpoint has no entry {name!r}; pass it to Checkpoint()")
 
     def save(self) -> Path:
-        """Write a new file, and return its path once it is on the disk.
+        """Write a new checkpoint file, and delete the oldest ones beyond `keep`.
 
-        Raises OSError on every rank if it cannot be written.
+        Every rank must call it. It may come after any batch, even part-way through a gradient
+        accumulation.
+
+        Returns:
+            The path of the file, which is on disk by then.
+
+        Raises:
+            OSError: The file cannot be written, or another job is using the folder. Every rank
+                raises it, and earlier files are unharmed.
         """
         packer, live = Packer(), self._entries()
 
@@ -102,9 +129,18 @@ class Checkpoint:
         )
 
     def restore(self) -> Path | None:
-        """Load the newest undamaged file, and return its path, or None if there is no file yet.
+        """Load the newest undamaged checkpoint file into the entries, if there is one.
 
-        Call it just before the loop, since it also sets the random state.
+        Every rank must call it. Call it just before the training loop, because it also sets the
+        random state.
+
+        Returns:
+            The path of the file, or `None` if the folder has no checkpoint yet.
+
+        Raises:
+            OSError: There are checkpoint files, but all are damaged.
+            ValueError: The file does not fit the entries, or cannot be resumed with this number of
+                ranks.
         """
         if any(map(objects.optimizers_in, self._entries().values())):  # so it is going to save
             self._archive.reserve_if_free()

@@ -99,12 +99,12 @@ _registry: Registry = [
 
 
 def get_handler_registry() -> Registry:
-    """Pairs of a type and its handler. The first that matches is used."""
+    """Return the list of (type, handler class) pairs. A value gets the first handler that matches."""
     return _registry
 
 
 def set_handler_registry(registry: Iterable[tuple[type, type[StateHandler]]]) -> None:
-    """Replace those pairs, for the states that are made from now on."""
+    """Replace the (type, handler class) pairs, for each TorchState that is created from now on."""
     global _registry
     _registry = list(registry)
 

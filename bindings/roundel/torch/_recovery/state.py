@@ -22,10 +22,23 @@ _STATE = "_saved"  # the key in a commit, and the handler's attribute, for an ob
 
 
 class TorchState(ObjectState):
-    """What an elastic job resumes from. Each keyword argument becomes an attribute.
+    """The state that an elastic PyTorch job saves with `commit()`, and resumes from.
 
-    Objects with `state_dict()` are restored in place, and so after a restart are DataLoaders,
-    samplers and random generators. Anything else is pickled. `from_rank_0` is as in ObjectState.
+    Each entry becomes an attribute. Objects with `state_dict()` and `load_state_dict()` are
+    restored in place. After a restart, so are DataLoaders, samplers and random generators. Any
+    other value is pickled. `commit()` and the other methods of `State` are inherited.
+
+    ```python
+    state = hvd.elastic.TorchState(model, optimizer, scheduler=scheduler, loader=loader, epoch=0)
+    ```
+
+    Args:
+        model: The model, if there is one.
+        optimizer: The optimizer, if there is one.
+        from_rank_0: The names of entries for which every rank gets rank 0's value after a restart.
+            For all other entries each rank gets its own value back, and if those differ, the job
+            cannot resume with another number of ranks.
+        **kwargs: More entries, such as a scheduler, a loader or `epoch=0`.
     """
 
     def __init__(
@@ -59,19 +72,27 @@ class TorchState(ObjectState):
         super().__setattr__(name, value)
 
     def save(self) -> None:
-        """Copy the objects' states, and keep the other attributes as they are now."""
+        """Keep a copy of each object's state on this rank, for `restore()` to go back to.
+
+        Plain values are kept by reference, and are not copied. Use `commit()` for a save that
+        survives a restart.
+        """
         for handler in self._handlers.values():
             handler.save()
         super().save()
 
     def restore(self) -> None:
-        """Go back to the last save."""
+        """Put every object and value back as it was at the last `save()` or `commit()`."""
         for handler in self._handlers.values():
             handler.restore()
         super().restore()
 
     def sync(self) -> None:
-        """Give every rank the objects as rank 0 has them now, and the rest as it has saved them."""
+        """Give every rank the current objects of rank 0, and the values that it last saved.
+
+        Every rank must call it. A function that is decorated with `run` does so as it starts.
+        Entries that hold DTensors are left as they are.
+        """
         for name, handler in self._handlers.items():
             if name not in self._unsynced or not isinstance(handler, StateDictHandler):
                 handler.sync()

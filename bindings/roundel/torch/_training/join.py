@@ -18,10 +18,25 @@ from roundel.torch._training.replica import Replica
 
 
 def join(device: int = -1, process_set: ProcessSet = global_process_set) -> int:
-    """Take part in the other ranks' collectives with no data, until all have joined.
+    """Wait until every rank has run out of data, and take part in their collectives meanwhile.
 
-    Returns the rank that joined last. Ranks that missed steps then have its weights, optimizer
-    state, schedulers and `GradScaler`. `device` is accepted and not needed.
+    Use it when the ranks have different numbers of batches. A rank that has joined contributes a
+    gradient of zero, and the average still divides by the number of all ranks. On return, ranks
+    that missed steps have the weights, optimizer state, schedulers and `GradScaler` state of the
+    rank that joined last.
+
+    ```python
+    for batch in loader:  # of any length on each rank
+        train_step(batch)
+    last = hvd.join()
+    ```
+
+    Args:
+        device: Ignored. It is accepted for compatibility with Horovod.
+        process_set: The ranks that must all join.
+
+    Returns:
+        The rank that joined last.
     """
     if torch.cuda.is_initialized():
         _gpu.device()  # the zeros may be made on a thread that cannot see which GPU is current

@@ -18,9 +18,16 @@ def broadcast_optimizer_state(
     *,
     process_set: ProcessSet = global_process_set,
 ) -> None:
-    """Give every rank's optimizer the state and the options that `root_rank`'s has.
+    """Give every rank's optimizer the state and the hyperparameters that `root_rank`'s has.
 
-    No step is taken, and any rank may be without state. `model` is accepted and not needed.
+    Call it on every rank, for example after one rank has loaded a checkpoint. It takes no optimizer
+    step, and works if some ranks have no state yet.
+
+    Args:
+        optimizer: This rank's optimizer. Its parameter groups must match on all ranks.
+        root_rank: The rank whose state is sent.
+        model: Ignored. It is accepted for compatibility with Horovod.
+        process_set: The ranks that take part.
     """
     broadcast_state_of(optimizer, params_of(optimizer), root_rank, process_set)
 
