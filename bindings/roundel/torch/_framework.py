@@ -29,8 +29,8 @@ def _refusal(tensor: object) -> Exception:
         return TypeError(f"expected a torch.Tensor, but got {type(tensor).__name__}")
     if tensor.layout is not _STRIDED:
         return ValueError(
-            f"cannot send a {tensor.layout} tensor; call to_dense() on it first, "
-            "or use sparse_allreduce_async()"
+            f"this call needs a dense tensor, but got a {tensor.layout} one. Call to_dense() on it "
+            "first, or use sparse_allreduce_async()"
         )
     return ValueError("cannot change a conjugate view in place; call resolve_conj() on it first")
 

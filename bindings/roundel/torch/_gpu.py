@@ -53,10 +53,11 @@ def _stream_for_collective(ordinal: int) -> int:
     if "two NCCL users" not in warnings_given and _torch_has_nccl_group() and _core.uses_nccl():
         warnings_given.add("two NCCL users")
         warnings.warn(
-            "torch.distributed has an NCCL process group, and Roundel uses NCCL too. If both have "
-            "collectives under way at once, as with DistributedDataParallel, FSDP or "
-            "torch.nn.SyncBatchNorm, they can deadlock. Use one of the two, give torch.distributed "
-            "the gloo backend, or call torch.cuda.synchronize() whenever you change over.",
+            "torch.distributed has an NCCL process group, and Roundel uses NCCL too. They can "
+            "deadlock if both have collectives in flight at once, as with DistributedDataParallel, "
+            "FSDP or torch.nn.SyncBatchNorm. Use only one of the two, give torch.distributed the "
+            "gloo backend, or call torch.cuda.synchronize() whenever you switch from one to the "
+            "other.",
             RuntimeWarning,
             stacklevel=3,
         )

@@ -164,9 +164,9 @@ class NotedMessages(Messages[Tensor]):
     def before_receiving_into(self, tensor: Tensor) -> None:
         if tensor.requires_grad and _has_history(tensor):
             raise ValueError(
-                "cannot receive into the result of a recorded computation, since its gradient "
-                "would flow back as if nothing had been received. Receive into a new tensor, and "
-                "call requires_grad_() on that"
+                "cannot receive into the result of a recorded computation, because autograd would "
+                "propagate its gradient as if the tensor had not been overwritten. Receive into a "
+                "new tensor, and call requires_grad_() on that"
             )
         increment_versions((tensor,))
 

@@ -100,8 +100,9 @@ def _check_sums(effects: _Effects) -> None:
     for replica, progress in effects.progress.items():
         if progress.is_pending and replica.parameters.options.op == Sum:
             raise RuntimeError(
-                "this CUDA graph computes gradients for op=Sum and takes no step, so a total that "
-                "a replay adds to could be summed again; capture step() too, or use op=Average"
+                "this CUDA graph computes gradients for op=Sum but does not include "
+                "optimizer.step(), so a replay could sum gradients that are already reduced a "
+                "second time. Capture step() too, or use op=Average"
             )
 
 

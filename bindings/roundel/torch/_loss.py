@@ -36,11 +36,15 @@ def average_loss(total: torch.Tensor, count: torch.Tensor | float) -> torch.Tens
     """
     if not isinstance(total, torch.Tensor) or total.numel() != 1 or not total.is_floating_point():
         raise ValueError(
-            'average_loss(): total must be a tensor of one float, as from reduction="sum"'
+            "average_loss(): total must be a tensor of one float, such as a loss computed with "
+            'reduction="sum"'
         )
     weight = torch.as_tensor(count, dtype=torch.float64, device=total.device)
     if weight.numel() != 1:
-        raise ValueError(f"average_loss(): count must be one number, but has {weight.numel()}")
+        raise ValueError(
+            f"average_loss(): count must be one number, but has {weight.numel()} elements. Pass "
+            "their sum"
+        )
     own = torch.stack([total.reshape(()).double(), weight.reshape(())])
     # The value is that of all ranks, and the gradient this rank's, which the average divides by N.
     sums = _summed(own.detach()) + (own - own.detach()) * _basics.size()

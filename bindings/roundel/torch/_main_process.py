@@ -58,7 +58,7 @@ def save(obj: object, path: str | os.PathLike[str], **options: Any) -> None:
     def write() -> None:
         target = Path(path).expanduser().resolve()  # so that a link stays one
         if target.exists() and not target.is_file():  # which the rename would replace
-            raise ValueError(f"{path} is a folder, a pipe or a device; name a file")
+            raise ValueError(f"{path} is a folder, a pipe or a device. Pass the path of a file")
         try:
             write_atomically(target, target.name, lambda file: torch.save(obj, file, **options))
         except OSError as error:

@@ -116,7 +116,10 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name
     """
     check_optimizer(optimizer)
     if is_wrapped(optimizer):
-        raise TypeError("this optimizer has been through DistributedOptimizer already")
+        raise TypeError(
+            "this optimizer has been through DistributedOptimizer already, perhaps in prepare(). "
+            "Remove the second call"
+        )
     passes = checked_passes(backward_passes_per_step)
     options = Options(
         compression,
@@ -130,7 +133,10 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name
     if root_rank is not None and root_rank not in members_of(process_set):
         raise ValueError(f"root_rank is {root_rank!r}, which is not in {process_set}")
     if shard and op == Adasum:
-        raise ValueError("with op=Adasum every rank updates every parameter, so it cannot shard")
+        raise ValueError(
+            "with op=Adasum every rank updates every parameter, so it cannot shard. Leave out "
+            "shard=True, or use another op"
+        )
     if shard:
         refuse_coupling(optimizer)
 

@@ -168,22 +168,35 @@ def _check(
         raise TypeError("prepare() needs a model, an optimizer or a DataLoader")
     optimizers = [one for one in objects if isinstance(one, Optimizer)]
     if options and (not optimizers or any(map(is_wrapped, optimizers))):
-        raise TypeError(f"{', '.join(options)}: there is no optimizer left to wrap with these")
+        raise TypeError(
+            f"prepare() got {', '.join(options)}, which it would pass to DistributedOptimizer, but "
+            "it got no optimizer or one that is already distributed. Check the spelling, and give "
+            "such options in the call that first wraps the optimizer"
+        )
     if evaluation and optimizers:
         raise TypeError(
-            "evaluation=True would apply to the loader for training too; prepare the loaders for "
-            "evaluation in a call of their own"
+            "prepare() got both evaluation=True and an optimizer, so the training loader would be "
+            "prepared for evaluation too. Prepare the evaluation loaders in a call of their own"
         )
     if "process_set" in options:
-        raise TypeError("prepare() is for all ranks; use DistributedOptimizer for a process set")
+        raise TypeError(
+            "prepare() always uses all ranks, and takes no process_set. To train on a process set, "
+            "use DistributedOptimizer"
+        )
     for number, one in enumerate(objects, 1):
         if isinstance(one, DataLoader):
             check_loader(one, split)
         elif isinstance(one, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            raise TypeError(f"prepare() takes the place of {type(one).__name__}; pass its .module")
+            raise TypeError(
+                f"prepare() takes the place of {type(one).__name__}. Remove that wrapper, or pass "
+                "its .module"
+            )
         elif isinstance(one, nn.Module):
             if any(map(is_lazy, itertools.chain(one.parameters(), one.buffers()))):
-                raise ValueError("the model has lazy parameters; run one forward pass first")
+                raise ValueError(
+                    "the model has lazy parameters, whose shapes are not known yet. Run one "
+                    "forward pass before prepare()"
+                )
         elif not isinstance(one, Optimizer) and not is_scheduler(one):
             raise TypeError(
                 f"argument {number} is a {type(one).__name__}, but prepare() takes models, "

@@ -58,7 +58,10 @@ def check_replicas(
     named = [*model.named_parameters(), *(model.named_buffers() if buffers else ())]
     difference = first_difference(named, "check_replicas", process_set, lambda *_: False)
     if difference is not None:
-        raise _core.CollectiveError(f"the ranks' models are not the same: {difference}")
+        raise _core.CollectiveError(
+            f"the ranks' models are not the same: {difference}. To make them equal, call "
+            "broadcast_parameters(model.state_dict(), root_rank=0)"
+        )
 
 
 def first_difference(
@@ -113,8 +116,8 @@ def _compare_checksums(
     every = [one for one in allgather_object(own, name, process_set) if one is not None]
     if len(counts := {len(one) for one in every}) > 1:
         raise _core.CollectiveError(
-            f"'{name}' compares the ranks' tensors, but some have {min(counts)} and others "
-            f"{max(counts)}. Make sure that every rank builds the same model"
+            f"the ranks have different numbers of tensors in '{name}': some have {min(counts)} and "
+            f"others {max(counts)}. Make sure that every rank builds the same model"
         )
     return root, [at for at, sums in enumerate(zip(*every, strict=True)) if len(set(sums)) > 1]
 

@@ -50,7 +50,10 @@ class SparseAllreduce:
 
     def __init__(self, tensor: torch.Tensor, op: int, address: Address) -> None:
         if not isinstance(tensor, torch.Tensor) or not tensor.is_sparse:
-            raise ValueError("expected a sparse COO tensor; use allreduce(), or to_sparse_coo()")
+            raise ValueError(
+                "expected a sparse COO tensor. Use allreduce() for a dense tensor, or convert it "
+                "with to_sparse_coo()"
+            )
         self._shape = tensor.shape
         self._divisor = len(members_of(address[1])) if op == Average else None
         # The third has no rows, and makes ranks whose shapes differ fail together.

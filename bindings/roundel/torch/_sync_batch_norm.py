@@ -167,6 +167,9 @@ def _statistics(batch: Tensor, process_set: ProcessSet) -> tuple[Tensor, Tensor,
     (totals,) = _calls.allreduce([moments], (Sum, 1.0, 1.0), (None, process_set), False)
     count = totals[0, 0].detach()
     if own_count < 2 and count < 2:  # in this order, since the second waits for a GPU
-        raise ValueError("batch norm needs more than 1 value per channel, over all ranks together")
+        raise ValueError(
+            "batch norm needs more than 1 value per channel in training, counting the batches of "
+            "all ranks together. Use a larger batch, or drop_last=True"
+        )
     mean = totals[1] / count
     return count, mean, (totals[2] / count - mean.square()).clamp_min(0)

@@ -452,7 +452,7 @@ def test_it_warns_once_of_an_nccl_group_of_torchs_own():
     assert warnings_with("cpu:gloo,cuda:gloo") == []
     messages = warnings_with("cpu:gloo,cuda:nccl")
     assert len(messages) == (gpu.device_count() > 1)
-    assert all("they can deadlock" in message for message in messages)
+    assert all("They can deadlock" in message for message in messages)
     torch.distributed.destroy_process_group()
 
 

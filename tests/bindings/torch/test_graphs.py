@@ -172,7 +172,7 @@ def test_what_a_replay_cannot_do_raises():
         with (
             within(),
             graph_of(summed.backward) as graph,
-            pytest.raises(RuntimeError, match="capture step"),
+            pytest.raises(RuntimeError, match="Capture step"),
         ):
             graph.replay()
 

@@ -38,7 +38,7 @@ def test_a_saved_file_is_rank_0s_and_whole_or_as_it_was():
         assert caught.value.errno == errno.ENOENT
         if hvd.rank() == 0:
             os.mkfifo(folder / "pipe")
-        with pytest.raises(ValueError, match="name a file"):
+        with pytest.raises(ValueError, match="Pass the path of a file"):
             hvd.save(1, folder / "pipe")
 
 

@@ -510,12 +510,17 @@ def test_bad_input_is_refused_on_every_rank():
     refused("needs a map-style", DataLoader(Stream(9)), split="contiguous")
     refused("split is 'rows'", DataLoader(range(9)), split="rows")
     refused("prepared already", hvd.prepare(DataLoader(range(9))))
-    refused("call prepare", hvd.Checkpoint("unused", loader=DataLoader(range(9))).loader)
+    refused("Call prepare", hvd.Checkpoint("unused", loader=DataLoader(range(9))).loader)
     refused("lazy", nn.LazyLinear(1))
     refused("a call of their own", sgd(nn.Linear(1, 1)), evaluation=True, error=TypeError)
     refused("argument 2 is a list", nn.Linear(1, 1), [1, 2], error=TypeError)
     refused("pass its .module", nn.DataParallel(nn.Linear(1, 1)), error=TypeError)
-    refused("evaluate: there is no optimizer", DataLoader(range(9)), evaluate=True, error=TypeError)
+    refused(
+        "got evaluate, .* but it got no optimizer",
+        DataLoader(range(9)),
+        evaluate=True,
+        error=TypeError,
+    )
 
 
 def test_a_batch_of_any_structure_is_moved():

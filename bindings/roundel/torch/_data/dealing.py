@@ -58,7 +58,10 @@ class Dealer:
 
     def check_enough(self, count: int, unit: str, advice: str = _FOR_EVALUATION) -> None:
         if count == 0:
-            raise ValueError("the loader is empty: its data set gives no batch")
+            raise ValueError(
+                "the loader is empty: its data set gives no batch. Check that the data was found, "
+                "and that drop_last=True does not drop the only batch"
+            )
         if self.is_training and count < self.size:
             raise ValueError(
                 f"the loader has {count} {unit} for {self.size} ranks, and each needs one to "

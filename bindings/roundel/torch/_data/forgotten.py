@@ -108,6 +108,7 @@ def _are_close(one: list[complex], other: list[complex]) -> bool:
 def _warn(ranks: int, samples: int) -> None:
     _callers.warn(
         f"all {ranks} ranks read the whole data set of {samples} samples, through a DataLoader "
-        "that does not shard it, so an epoch takes as long as on one. Give each its own part, with "
-        "`loader = hvd.prepare(loader)` or a torch.utils.data.DistributedSampler."
+        "that does not shard it, so an epoch takes as long as it would on one rank. Give each rank "
+        "its own part, with `loader = hvd.prepare(loader)` or a "
+        "torch.utils.data.DistributedSampler."
     )

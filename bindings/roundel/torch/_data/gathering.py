@@ -53,7 +53,10 @@ def gather_predictions(predictions: Rows, loader: DataLoader[Any]) -> Rows:
         )
     if not isinstance(predictions, torch.Tensor | np.ndarray | list):
         kind = type(predictions).__name__
-        raise TypeError(f"predictions is a {kind}; gather each tensor, array or list by itself")
+        raise TypeError(
+            f"predictions is a {kind}, but must be a tensor, an array or a list. Call "
+            "gather_predictions() once for each of its parts"
+        )
     places = None  # for a stream that each rank has its own of
     if position.newest is None or share.places is not None:
         batches = (share.places or [])[: position.newest.batches if position.newest else 0]
@@ -64,7 +67,8 @@ def gather_predictions(predictions: Rows, loader: DataLoader[Any]) -> Rows:
         if its_places is not None and len(part) != len(its_places):
             raise ValueError(
                 f"rank {rank} has had {len(its_places)} sample(s), but passes {len(part)} "
-                "prediction(s). Join the batches' results first, with torch.cat() or list.extend()"
+                "prediction(s). Pass one row or item for each sample: concatenate the batches' "
+                "results first, with torch.cat() or list.extend()"
             )
     whole = _joined([part for part in parts if len(part)] or parts[:1])
     if places is None:

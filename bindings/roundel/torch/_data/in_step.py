@@ -55,7 +55,7 @@ def in_step(
             if step == 0 and ended and not may_be_spent:
                 raise ValueError(
                     f"the loader is empty on {ended} of {size} ranks, and each needs a batch to "
-                    "train; use fewer ranks, or share the data out more evenly"
+                    "train. Use fewer ranks, or divide the data more evenly"
                 )
             if ended == size or (ended and drops_last):
                 return

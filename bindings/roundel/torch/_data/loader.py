@@ -26,17 +26,21 @@ def check_loader(loader: DataLoader[Any], split: Split) -> None:
     if split not in get_args(Split):
         raise ValueError(f"split is {split!r}, but must be one of {get_args(Split)}")
     if is_sharded(loader):
-        raise ValueError("this loader has been prepared already; pass the one that it came from")
+        raise ValueError(
+            "this loader has been prepared already. To prepare it in another way, pass the "
+            "original loader to prepare()"
+        )
     if _POSITION in vars(loader):
         raise ValueError(
-            "a Checkpoint or TorchState follows this loader, and would miss the one that prepare() "
-            "returns; call prepare() first, and give them that one"
+            "this loader has already been given to a Checkpoint or TorchState, which would not "
+            "track the copy that prepare() returns. Call prepare() first, and give them the loader "
+            "that it returns"
         )
     if split == "contiguous" and isinstance(loader.dataset, IterableDataset):
         raise ValueError(
-            'split="contiguous" needs a map-style data set. Make the iterable one read this '
-            'rank\'s part, and pass split="own". Keep carried state in a plain attribute, or in a '
-            "buffer with persistent=False"
+            'split="contiguous" needs a map-style data set. Make your IterableDataset read only '
+            'the part for this rank, and pass split="own". Keep any state that the model carries '
+            "between batches in a plain attribute, or in a buffer with persistent=False"
         )
 
 

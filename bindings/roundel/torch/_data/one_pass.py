@@ -129,9 +129,9 @@ class Pass:
             first = digest_of(Fingerprint(head).values()).hex()
             if self.first_batch not in (None, first):
                 raise ValueError(
-                    "this iterable data set gives other samples than when the state was saved, so "
-                    "there is no finding the saved place in it. Seed what it draws from, or keep "
-                    "the loader out of the checkpoint, to start its pass anew"
+                    "this iterable data set gives different samples than when the state was saved, "
+                    "so the saved position cannot be found in it. Seed its random generators, or "
+                    "leave the loader out of the checkpoint, so that the epoch starts again"
                 )
             self.first_batch = first
         if self._is_stream and not self._share.has_own_randomness and self.at_seeding is not None:

@@ -52,8 +52,8 @@ def has_plain_batches(index_sampler: object) -> bool:
 
 def refuse_rebuilding() -> NoReturn:
     raise ValueError(
-        "a loader from prepare() is sharded already, and cannot be made again with another "
-        "sampler, as some trainers do; pass the loader that it came from"
+        "a loader from prepare() is sharded already, and cannot be rebuilt with another sampler, "
+        "as some trainers try to do. Give the trainer the original loader"
     )
 
 

@@ -19,9 +19,10 @@ from roundel.torch._data.samplers import generators_of, length_of, samplers_of, 
 from roundel.torch._data.workers import Seeded
 
 _ADVICE = (
-    'If each rank has its own part already, pass split="own". If the data is random, or comes from '
-    "random_split() or the like, seed that alike on all ranks, or one trains on what another holds "
-    "out. Once training has begun the ranks draw differently, outside hvd.same_randomness()"
+    'If each rank already has its own part of the data, pass split="own". If the data is random, '
+    "or comes from random_split() or similar, use the same seed on all ranks, or one rank will "
+    "train on samples that another holds out. Once training has begun, ranks draw different random "
+    "numbers, so create such data inside `with hvd.same_randomness():`"
 )
 _SAMPLES = 4  # that are loaded to compare them
 _REPEATS = 12  # of those that differ, after which chance is unlikely to have given one result
@@ -79,7 +80,7 @@ def check_same_samples(loader: DataLoader[Any], order: Sequence[Any]) -> bool:
             return None not in verdicts
     raise ValueError(
         f"ranks 0 and {verdicts.index(True)} load different samples for the same indices, so "
-        f"sharing the indices out would leave most of the data unused. {_ADVICE}"
+        f"dividing the indices among the ranks would leave most of the data unused. {_ADVICE}"
     )
 
 
@@ -91,8 +92,9 @@ def check_not_sharded_by_hand(own: Sequence[Any], first_ranks: Sequence[Any], sa
     is_sharded = bool(ours) and ours.isdisjoint(theirs) and (is_partition or chance < 1e-6)
     if any(allgather_object(is_sharded, "the order of a prepared loader")):
         raise ValueError(
-            "this sampler gives each rank different samples already, so sharing out rank 0's would "
-            'leave the rest unused. Prepare the loader with split="own"'
+            "this sampler gives each rank different samples already. prepare() would divide rank "
+            "0's samples among all ranks, and leave the rest unused. Prepare the loader with "
+            'split="own"'
         )
 
 
@@ -116,8 +118,8 @@ def check_sharding_samplers(loader: DataLoader[Any]) -> None:
             continue
         raise ValueError(
             f"this {type(sampler).__name__} {fault}, so the {size} rank(s) of this job would not "
-            "go through the data once. Leave it out, since prepare() shards, or make it with "
-            "hvd.size(), hvd.rank() and one seed"
+            "cover each sample exactly once. Remove the sampler, since prepare() shards the data, "
+            "or create it with hvd.size(), hvd.rank() and the same seed on every rank"
         )
 
 

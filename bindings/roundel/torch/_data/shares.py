@@ -135,8 +135,9 @@ class PreparedShare(Share):
             raise ValueError(
                 "this loader was prepared for training, but the loop did not train. Each rank has "
                 "seen only its share, perhaps with samples repeated, so a metric or a statistic "
-                "would be wrong. Use the original loader for this, or to share the work, "
-                "prepare(loader, evaluation=True) and average_metric()"
+                "would be wrong. To evaluate on all ranks together, use prepare(loader, "
+                "evaluation=True) and average_metric(). To go through all the data on each rank, "
+                "use the original loader"
             )
 
     def deliver(self, batch: Any) -> Any:
@@ -200,7 +201,8 @@ class IndexShare(PreparedShare):
         if not isinstance(source, LoaderIterator) and self._sampler.passes == before:
             raise TypeError(
                 f"this {loader.__class__.__name__} does not start its sampler with each pass, so "
-                "prepare() cannot share it out. Use a DataLoader, with persistent_workers=True"
+                "prepare() cannot shard it. Use a plain DataLoader, with persistent_workers=True "
+                "if the workers should stay alive between epochs"
             )
         return source
 
@@ -241,7 +243,7 @@ class OwnShare(PreparedShare):
         if None in lengths:
             return
         if not any(lengths):
-            raise ValueError("the loader is empty on every rank")
+            raise ValueError("the loader is empty on every rank. Check that the data was found")
         if type(loader.sampler) is DistributedSampler:  # which would pad a single sample
             count = len(loader.sampler.dataset)  # type: ignore[arg-type]
             Dealer(0, _basics.size(), 1, self.is_training).check_enough(count, "sample(s)")
@@ -352,5 +354,6 @@ def _check_unpadded(loader: DataLoader[Any]) -> None:
     if sum(lengths) > (length_of(loader.dataset) or math.inf):
         raise ValueError(
             f"this {type(sampler).__name__} pads the data set to {sum(lengths)} samples, so some "
-            "would count twice. For evaluation leave the sampler out, since prepare() shards"
+            "would count twice. For evaluation, remove the sampler: prepare() shards the data "
+            "without padding"
         )

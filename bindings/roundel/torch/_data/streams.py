@@ -97,7 +97,8 @@ def _check_same_stream(rounds: list[_Round]) -> None:
     own = [(one.units, one.digest) for one in rounds]
     if other := first_rank_unlike_0(own, "the samples of a prepared loader"):
         raise ValueError(
-            f"the iterable data set gives ranks 0 and {other} different samples, so it cannot be "
-            'shared out. If it gives each rank its own already, prepare it with split="own". If it '
-            "has a random generator of its own, seed that alike on all ranks"
+            f"the iterable data set gives ranks 0 and {other} different samples, so prepare() "
+            "cannot divide it among the ranks. If it already gives each rank its own part, prepare "
+            'it with split="own". If it has a random generator of its own, give that the same seed '
+            "on all ranks"
         )

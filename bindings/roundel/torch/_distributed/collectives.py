@@ -316,7 +316,10 @@ class Collectives(Group):
 
     def _check_count(self, tensors: Tensors) -> None:
         if len(tensors) != self.size():
-            raise ValueError(f"the list has {len(tensors)} tensors, for {self.size()} ranks")
+            raise ValueError(
+                f"the list has {len(tensors)} tensors, for {self.size()} ranks. Pass one tensor "
+                "for each rank of the group"
+            )
 
 
 def _one_of(tensors: Tensors | Tensor) -> Tensors:
@@ -325,8 +328,8 @@ def _one_of(tensors: Tensors | Tensor) -> Tensors:
         return [tensors]
     if len(tensors) != 1:
         raise ValueError(
-            f"the list has {len(tensors)} tensors, as for a rank with several devices, and Roundel "
-            "takes one. Combine them first, or for separate tensors make a call for each"
+            f"the list has {len(tensors)} tensors, but Roundel takes one for each call, since a "
+            "rank has one device. Combine them first, or make a separate call for each"
         )
     return tensors
 
@@ -372,4 +375,6 @@ def _arithmetic_of(opts: Any) -> Arithmetic:
     name = getattr(op, "op", op).name
     if name == "PREMUL_SUM":
         return Sum, float(op.__getstate__()[1]), 1.0
-    raise ValueError(f"the roundel back end has no {name}, but only {', '.join(_OPS)}")
+    raise ValueError(
+        f"the roundel back end has no ReduceOp.{name}. It supports {', '.join(_OPS)} and PREMUL_SUM"
+    )

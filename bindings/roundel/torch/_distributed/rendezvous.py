@@ -70,14 +70,18 @@ def launch_command(ranks: int) -> str:
 
 def _check_rank_and_size(rank: int, size: int) -> None:
     if size != _basics.size():
-        job = "no launcher started this one" if _basics.size() == 1 else f"{_basics.size()} run"
+        job = (
+            "no launcher started this one"
+            if _basics.size() == 1
+            else f"the job has {_basics.size()}"
+        )
         raise ValueError(
             f"the world size is given as {size} processes, but {job}. Roundel takes the rank and "
-            f"the size from the launcher, so leave them out, and start the job with:\n"
-            f"  {launch_command(size)}"
+            "the world size from the launcher, so leave out rank= and world_size=, and start the "
+            f"job with:\n {launch_command(size)}"
         )
     if rank != _basics.rank():
         raise ValueError(
             f"the rank is given as {rank}, but the launcher started this process as rank "
-            f"{_basics.rank()}; leave it out"
+            f"{_basics.rank()}. Leave rank= out of init_process_group()"
         )

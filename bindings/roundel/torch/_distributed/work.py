@@ -136,7 +136,10 @@ class Work(distributed.Work):
             return self.result()
         if self.seconds and threading.main_thread().is_alive():
             raise self._timeout_error(self.seconds)
-        raise RuntimeError("the program has ended before this call of torch.distributed")
+        raise RuntimeError(
+            "the program ended while this torch.distributed call was still in flight. Wait for its "
+            "future before exiting"
+        )
 
     def _complete_future(self) -> None:
         assert self._future is not None
@@ -145,8 +148,9 @@ class Work(distributed.Work):
     def _timeout_error(self, seconds: float) -> Exception:
         self.has_timed_out = True
         return distributed.DistBackendError(
-            f"Timed out on rank {_core.placement().rank}: its peers have not made the matching "
-            f"call within {seconds:g} s, the timeout that the program has given torch.distributed"
+            f"Timed out on rank {_core.placement().rank}: the other ranks have not made the "
+            f"matching call within {seconds:g} s, the timeout that the program gave "
+            "torch.distributed. If they are only slow, pass a longer timeout="
         )
 
     def _release(self) -> None:

@@ -60,7 +60,8 @@ class UpdateCheck:
             raise _core.CollectiveError(
                 "a prepared model's weights are being updated by hand, or in a backward hook, with "
                 "gradients that have not been reduced, and the ranks have drifted apart. Update "
-                f"them after backward(), with an optimizer that prepare() has had. {_IF_MEANT}"
+                "them after backward(), with an optimizer that you have passed to prepare(). "
+                f"{_IF_MEANT}"
             )
 
 
@@ -92,9 +93,9 @@ class CopyCheck:
         elif do_differ:
             raise _core.CollectiveError(
                 f"this {type(optimizer).__name__} steps with gradients that have not been reduced, "
-                "and the ranks' weights have drifted apart. Pass it to prepare(), with its model "
-                "if it has one: a deep copy of a prepared model, or one that has been loaded anew, "
-                f"is not prepared. {_IF_MEANT}"
+                "and the ranks' weights have drifted apart. Pass it to prepare(), together with "
+                "its model. A deep copy of a prepared model, or a model that was loaded again, "
+                f"needs its own call of prepare(). {_IF_MEANT}"
             )
 
 

@@ -72,10 +72,11 @@ class ScheduleCheck:
         for (one, lengths), before, now in zip(self._schedulers, last[1], counts, strict=True):
             if one() is not None and before != now and _has_whole_epochs(lengths, epoch):
                 raise ValueError(
-                    f"this {type(one()).__name__} is stepped at each batch, and may have been "
-                    f"sized from the loader before prepare() cut an epoch to 1/{_basics.size()} of "
-                    "its steps. It would then never reach its end. Make the scheduler after "
-                    "prepare(), and count its steps from the len() of the loader that comes back"
+                    f"this {type(one()).__name__} is stepped at each batch, and its length may "
+                    "have been computed from the original loader. prepare() has cut an epoch to "
+                    f"1/{_basics.size()} of its steps, so the schedule would never reach its end. "
+                    "Make the scheduler after prepare(), and compute its length from len() of the "
+                    "loader that prepare() returns"
                 )
 
 

@@ -79,7 +79,10 @@ class Checkpoint:
         )
         for name, value in entries.items():
             if name in _RESERVED or name.startswith("_"):
-                raise ValueError(f"a checkpoint's entry cannot be named {name!r}")
+                raise ValueError(
+                    f"a checkpoint's entry cannot be named {name!r}, because that name is "
+                    "reserved. Choose another"
+                )
             self._own.track(name, value)
             vars(self)[name] = value
             if not is_only_own(value) and not is_stateful(value):
@@ -169,7 +172,8 @@ class Checkpoint:
         for name, value in live.items():
             if is_stateful(value) and saved.get(name) is None:
                 raise ValueError(
-                    f"{found.path} has no entry {name!r}, but only: {', '.join(saved)}"
+                    f"{found.path} has no entry {name!r}, but only: {', '.join(saved)}. Use the "
+                    "names that it was saved with, or another directory to start a new run"
                 )
         self._own.make_room_for_gradients(blocks, found)
         loads = []
@@ -215,4 +219,7 @@ def _naming_misfit(name: str, path: Path) -> Iterator[None]:
     try:
         yield
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise ValueError(f"{name} does not fit the one in {path}: {error}") from error
+        raise ValueError(
+            f"{name} does not fit the one in {path}: {error}\nCreate it as it was when it was "
+            "saved, or use another directory to start a new run"
+        ) from error

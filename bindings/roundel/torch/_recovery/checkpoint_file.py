@@ -57,11 +57,13 @@ def read(path: Path, archive: zipfile.ZipFile) -> Contents:
         contents = torch.load(str(path), map_location="cpu", weights_only=True, mmap=True)
     version = contents.get("format_version") if isinstance(contents, dict) else None
     if version is None:
-        raise ValueError(f"{path} was not written by Checkpoint; name another directory")
+        raise ValueError(
+            f"{path} was not written by Checkpoint. Move it away, or use another directory"
+        )
     if version not in (1, FORMAT_VERSION):
         raise ValueError(
-            f"{path} has format version {version}, and this Roundel reads up to {FORMAT_VERSION}; "
-            "upgrade it"
+            f"{path} has format version {version}, and this Roundel reads up to {FORMAT_VERSION}. "
+            "Upgrade Roundel to resume from it"
         )
     entries = {name: one for name, one in contents.items() if name not in RESERVED}
     blocks = list(map(pickle.dumps, contents["per_rank"]))
@@ -88,8 +90,9 @@ def _whole(path: Path, keys: Keys, tensor: Any) -> Any:
         return tensor
     if tensor.to_local().shape != tensor.shape:
         raise ValueError(
-            f"{path} has only rank 0's shard of {'.'.join(map(str, keys))}, as an older Roundel "
-            "saved a DTensor, so no run can go on from it"
+            f"{path} has only rank 0's shard of {'.'.join(map(str, keys))}, because an older "
+            "Roundel did not gather DTensors. The run cannot be resumed from this file. Use "
+            "another directory to start a new one"
         )
     return tensor.to_local()
 

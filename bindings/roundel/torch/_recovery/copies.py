@@ -67,8 +67,9 @@ class Copy:
         except OSError as error:
             raise OSError(
                 error.errno,
-                f"with shard=True a TorchState keeps its copy in {tempfile.gettempdir()}, where it "
-                f"cannot write: {error.strerror}. Name another folder in TMPDIR",
+                "with shard=True a TorchState keeps its copy of the state in "
+                f"{tempfile.gettempdir()}, but cannot write there: {error.strerror}. Set TMPDIR to "
+                "another folder",
             ) from None
         return zipfile.ZipFile(file)
 

@@ -93,9 +93,9 @@ class Restored:
         if survivors := self._as_given.survivors():
             if not any(map(_has_values, (_worth_saving(one.grad, True) for one in survivors))):
                 raise RuntimeError(
-                    "the run was saved part-way through an accumulation, and zero_grad("
-                    "set_to_none=False) has wiped those gradients before the loop could go on. "
-                    "Above the loop, call zero_grad() without that argument"
+                    "the run was saved part-way through an accumulation, and "
+                    "zero_grad(set_to_none=False) has erased the restored gradients before the "
+                    "loop could use them. Before the loop, call zero_grad() without that argument"
                 )
             return
         for param, _, gradient in self._marks:
@@ -108,11 +108,14 @@ def check_fit(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any], saved_
     rows = zip(params_of(optimizer), saved["gradients"], saved["is_final"], strict=False)
     unreduced = [param for param, one, is_final in rows if _has_values(one) and not is_final]
     if any(map(is_dtensor, unreduced)):
-        raise ValueError("FSDP cannot take gradients that are yet to be reduced")
+        raise ValueError("FSDP cannot load gradients that have not been reduced yet")
     is_sum = getattr(optimizer, "op", Average) in (Average, Sum)
     set_id = getattr(optimizer, "process_set", global_process_set).process_set_id
     if unreduced and saved_size != _core.placement().size and not (is_sum and set_id == 0):
-        raise ValueError(f"its gradients are not a sum over all ranks, so it needs {saved_size}")
+        raise ValueError(
+            "its gradients are not a sum over all ranks, so it can only be resumed with "
+            f"{saved_size} ranks"
+        )
 
 
 def expect(
@@ -160,9 +163,9 @@ def _with_held(param: torch.Tensor, held: torch.Tensor | None) -> torch.Tensor:
     """The gradient that FSDP would leave if it reduced now. It is collective."""
     if held is None:
         raise RuntimeError(
-            "FSDP is holding gradients back that cannot be saved, as with tensor parallelism, "
-            "set_requires_all_reduce(False) or a divide factor. Save after the step, or let every "
-            "pass reduce"
+            "FSDP is holding unreduced gradients that cannot be saved. That happens with tensor "
+            "parallelism, set_requires_all_reduce(False) or a gradient divide factor. Save after "
+            "optimizer.step(), or let every backward pass reduce its gradients"
         )
     mean = averaged_like(param, held.detach().to(_gradient_dtype(param)))
     return mean if param.grad is None else mean + param.grad

@@ -56,7 +56,10 @@ class StateDictHandler(StateHandler):
 
     def restore(self) -> None:
         if self._saved is None:
-            raise RuntimeError("there is nothing to go back to, since the last save has failed")
+            raise RuntimeError(
+                "the state cannot be restored, because the last save() or commit() failed and left "
+                "no copy. Restart the job to resume from its last commit"
+            )
         self._saved.put_back(self.value)
 
     def sync(self) -> None:
@@ -99,7 +102,7 @@ _registry: Registry = [
 
 
 def get_handler_registry() -> Registry:
-    """Return the list of (type, handler class) pairs. A value gets the first handler that matches."""
+    """Return the (type, handler class) pairs. A value gets the first handler that matches."""
     return _registry
 
 

@@ -49,8 +49,9 @@ class OwnState:
         loaders = [one for one in found if isinstance(one, DataLoader) and _is_followed(one)]
         if isinstance(value, Sampler) and len(loaders) != 1 and not is_stateful(value):
             raise TypeError(
-                f"{name} is a sampler that {len(loaders)} DataLoaders use, and only a loader "
-                f"knows how far the loop has got. Make it first, and pass it in {name}'s place"
+                f"{name} is a sampler that {len(loaders)} DataLoaders use, but its position can be "
+                "saved only through exactly one. Create the DataLoader first, and pass that in "
+                f"place of {name}"
             )
         self._entries[name] = value
         for optimizer in optimizers_in(value).values():
@@ -113,7 +114,8 @@ class OwnState:
             except ValueError as error:
                 raise ValueError(
                     f"{found.path} is from part-way through an accumulation of {name}, and "
-                    f"{error}. Resume as it was saved, and save again after a step"
+                    f"{error}. Resume with the set-up that saved it, and save again right after an "
+                    "optimizer step. That file will not have this restriction"
                 ) from None
         for optimizer in self._optimizers().values():
             gradients.clear(optimizer)

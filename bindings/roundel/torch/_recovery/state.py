@@ -151,8 +151,8 @@ class TorchState(ObjectState):
         saved = commit.entries
         if missing := [name for name in self._handlers if not isinstance(saved.get(name), dict)]:
             raise ValueError(
-                f"the last commit has no {min(missing)!r}, so it is of another program; name "
-                "another --state-dir"
+                f"the last commit has no {min(missing)!r}, so it was probably written by another "
+                "program. Use a different --state-dir"
             )
         self._own.make_room_for_gradients(commit.blocks, commit.found)
         loads = [

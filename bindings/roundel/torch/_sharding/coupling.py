@@ -34,22 +34,25 @@ def refuse_coupling(optimizer: Optimizer) -> None:
 
 def _find_coupling(optimizer: Optimizer) -> str:
     if isinstance(optimizer, torch.optim.LBFGS):
-        return "searches along one direction for all of them"
+        return "searches along one direction for all parameters"
     if type(optimizer).__module__.startswith("torch.optim"):
         return ""
     wraps = any(isinstance(value, Optimizer) for value in vars(optimizer).values())
     if wraps or not takes_hooks(optimizer):
-        return "wraps another optimizer, whose state is out of reach"
+        return "wraps another optimizer, whose state Roundel cannot divide"
     if callable(getattr(optimizer, "eval", None)):  # as the schedule-free ones have
-        return "has an eval(), which needs the state of all of them on every rank"
+        return "has an eval() method, which needs the state of all parameters on every rank"
     try:
         with torch.random.fork_rng([]), _without_global_hooks():
             whole = _Trial(optimizer, slice(None))
             parts = [_Trial(optimizer, part) for part in _PARTS]
     except Exception as error:
-        return f"cannot be tried out on small tensors ({type(error).__name__}: {error})"
+        return (
+            "could not be checked for that, because a trial step on small tensors failed "
+            f"({type(error).__name__}: {error})"
+        )
     if not all(part.agrees_with(whole) for part in parts):
-        return "gives another result when some parameters have no gradient"
+        return "gives a different result when some parameters have no gradient"
     return ""
 
 

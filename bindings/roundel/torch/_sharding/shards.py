@@ -80,9 +80,9 @@ class Shards:
         work.wait()
         if absent := work.absent_ranks():
             raise _core.CollectiveError(
-                f"rank {absent[0]} has called join(), but with shard=True it alone can update its "
-                "parameters. Give every rank the same number of steps, as prepare() does, or leave "
-                "out shard=True"
+                f"rank {absent[0]} has called join(), but with shard=True every rank must take "
+                "part in every step, because no other rank updates its parameters. Give every rank "
+                "the same number of steps, as prepare() does, or leave out shard=True"
             )
         if counts[0] + counts[1] or counts[2] + counts[3]:
             raise _core.CollectiveError(
@@ -137,7 +137,9 @@ class Shards:
         optimizer = self._parameters.optimizer()
         sizes = [len(group["params"]) for group in optimizer.param_groups]
         if (saved := [len(group["params"]) for group in state_dict["param_groups"]]) != sizes:
-            raise ValueError(f"its groups have {sizes} parameters, and the saved ones {saved}")
+            raise ValueError(
+                f"its parameter groups have {sizes} parameters, but the saved groups have {saved}"
+            )
         optimizer.state.clear()
         self.forget_owners()
         if owners is None:

@@ -59,7 +59,9 @@ def consolidate(optimizer: torch.optim.Optimizer, options: Options, to: int | No
     """
     members = members_of(options.process_set)
     if to is not None and to not in members:
-        raise ValueError(f"to is {to!r}, which is not in {options.process_set}")
+        raise ValueError(
+            f"consolidate_state_dict() got to={to!r}, which is not in {options.process_set}"
+        )
     if (shards := shards_of(optimizer)) is not None:
         shards.gather(members[0] if to is None else to)
 

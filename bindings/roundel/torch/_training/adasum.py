@@ -14,9 +14,9 @@ from roundel.torch._training.hooking import Call
 from roundel.torch._training.replica import Replica
 
 _SCALER_SKIPPED = (
-    "this rank called step(), while another went on to a collective: its GradScaler has probably "
-    "skipped the step for an overflow that only it could see, since op=Adasum does not reduce "
-    "gradients. Use bfloat16, which needs no scaler, or op=Average."
+    "this rank called step(), while another rank went on to a collective. That rank's GradScaler "
+    "has probably skipped the step because of an overflow, which the others cannot see since "
+    "op=Adasum does not reduce gradients. Use bfloat16, which needs no scaler, or op=Average."
 )
 
 

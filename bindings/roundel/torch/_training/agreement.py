@@ -60,9 +60,9 @@ def _check_rates(parameters: Parameters) -> None:
     if words := _disagreement(_gather(rates, parameters), agree, "has {}"):
         raise CollectiveError(
             "the ranks have different learning rates, so their weights would drift apart: "
-            f"{words}. Step every scheduler equally often on every rank, give ReduceLROnPlateau a "
-            "value that all share, such as hvd.allreduce(loss), and after loading a checkpoint on "
-            "one rank call broadcast_optimizer_state()."
+            f"{words}. Step every scheduler equally often on every rank. Give ReduceLROnPlateau a "
+            "value that is the same on all ranks, such as hvd.allreduce(loss). After loading a "
+            "checkpoint on one rank, call broadcast_optimizer_state()."
         )
 
 
@@ -71,9 +71,10 @@ def _check_batches(parameters: Parameters) -> None:
     place = batch and f"batch {batch.number} of pass {batch.epoch + 1} over {batch.loader.name}"
     words = _disagreement(_gather(place, parameters), operator.eq, "is at {}")
     raise CollectiveError(
-        "the ranks are at different places in the data, so this step would pair one's batch with "
-        f"another's last: {words}. A rank has skipped a batch, as with `continue`. {SKIP_FIX}. If "
-        "the loop picks a loader at random, draw in hvd.same_randomness()."
+        "the ranks are at different places in the data, so this step would combine batches that "
+        f"belong to different steps: {words}. A rank has probably skipped a batch, for example "
+        f"with `continue`. {SKIP_FIX}. If the loop picks a loader at random, make that choice "
+        "inside `with hvd.same_randomness():`."
     )
 
 
@@ -83,9 +84,10 @@ def _check_reduced_gradients(reduced: list[torch.Tensor], parameters: Parameters
     if words := _disagreement(norms, _closeness(parameters), "has a norm of {:.6g}"):
         raise CollectiveError(
             "the gradients were changed after backward() in a way that differs between ranks, so "
-            f"their weights would drift apart: {words}. They are reduced by then: put a rank's own "
-            "factors into its loss, and take decisions on values that all share. To average what "
-            "each rank has made of them, call optimizer.synchronize() before step()."
+            f"their weights would drift apart: {words}. Gradients are already reduced when "
+            "backward() returns. Apply a rank's own scale factor to its loss instead, and base "
+            "decisions on values that are the same on all ranks. To average the changed gradients "
+            "again, call optimizer.synchronize() before step()."
         )
 
 
@@ -126,10 +128,10 @@ def _check_unreduced_gradients(growth: float, parameters: Parameters) -> None:
         growths, _closeness(parameters), ""
     ):
         raise CollectiveError(
-            "the gradients were clipped or changed part-way through an accumulation, when each "
-            "rank had only its own, so the step would not be that of one process. Call "
-            "optimizer.synchronize() before changing them and step() in "
-            "optimizer.skip_synchronize(), or accumulate with neither no_sync() nor "
+            "the gradients were clipped or changed part-way through an accumulation, before they "
+            "had been reduced, so this step would differ from that of a single process. Call "
+            "optimizer.synchronize() before you change them, and call step() inside `with "
+            "optimizer.skip_synchronize():`. Or accumulate without no_sync() and without "
             "backward_passes_per_step."
         )
 

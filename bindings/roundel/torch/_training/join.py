@@ -128,8 +128,9 @@ def _find(source: _Card, cards: dict[int, _Card], has_used_it: bool, rank: int) 
     if len(unused) > 1:
         raise _core.CollectiveError(
             f"rank {rank} called join() before it used {len(unused)} optimizers with the same "
-            "parameter names and shapes, so there is no telling which weights each should get. "
-            "Give their parameters different names, or wrap them with root_rank="
+            "parameter names and shapes, so Roundel cannot match them with those of the other "
+            "ranks. Give their parameters different names, or pass root_rank= to "
+            "DistributedOptimizer"
         )
     return next(iter(unused + named), None)
 

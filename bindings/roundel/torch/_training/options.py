@@ -23,7 +23,10 @@ def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"expected a torch.optim.Optimizer, but got {type(optimizer).__name__}")
     if any(map(is_lazy, params_of(optimizer))):
-        raise ValueError("the model has lazy parameters; run one forward pass before wrapping")
+        raise ValueError(
+            "the model has lazy parameters, whose shapes are not known yet. Run one forward pass "
+            "before DistributedOptimizer()"
+        )
 
 
 def names_of(
@@ -38,13 +41,17 @@ def names_of(
         )
     repeated = [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]
     if repeated:
-        raise ValueError(f"named_parameters repeats the names {repeated}")
+        raise ValueError(
+            f"named_parameters repeats the names {repeated}. With several models, give each a "
+            'prefix, as in model.named_parameters(prefix="encoder")'
+        )
     names = {param: str(name) for name, param in pairs}
     for number, group in enumerate(optimizer.param_groups):
         for index, param in enumerate(group["params"]):
             if param not in names:
                 raise ValueError(
                     f"named_parameters lacks parameter {index} of the optimizer's group {number}, "
-                    f"of shape {list(param.shape)}"
+                    f"of shape {list(param.shape)}. Name every parameter of the optimizer, or "
+                    "leave out named_parameters"
                 )
     return names

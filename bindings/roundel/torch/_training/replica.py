@@ -75,9 +75,10 @@ class Replica:
                 param.grad = None  # which came from the old weights
             warn(
                 f"the ranks have different weights ('{difference.label}' is the first that "
-                f"differs), so all now take those of rank {difference.root}. Gradients "
-                "from the old ones are dropped. Pass root_rank= to DistributedOptimizer, or "
-                "call broadcast_parameters(model.state_dict(), root_rank=0) before training."
+                f"differs), so all now take those of rank {difference.root}. This step's gradients "
+                "came from the old weights, and are dropped. To avoid this, pass root_rank=0 to "
+                "DistributedOptimizer, or call broadcast_parameters(model.state_dict(), "
+                "root_rank=0) before training."
             )
 
     def after_step(self) -> None:
@@ -108,17 +109,20 @@ class Replica:
         if difference is not None and difference.is_mended and not self._has_warned:
             self._has_warned = True
             warn(
-                f"{when}, {difference}. That is as little as hosts with other CPUs or "
-                f"thread counts cause, so all take rank {difference.root}'s, now and from now on."
+                f"{when}, {difference}. That is small enough to be a rounding difference between "
+                "hosts with different CPUs or thread counts, so all ranks take rank "
+                f"{difference.root}'s values. Later differences of this size are corrected without "
+                "a warning."
             )
         if difference is not None and not difference.is_mended:
             raise _core.CollectiveError(
-                f"the ranks' weights have drifted apart: {when}, {difference}. "
-                "Something acts on the weights, the gradients or the optimizer differently on each "
-                "rank: a checkpoint that only one rank loaded (follow it with "
-                "broadcast_parameters and broadcast_optimizer_state), other options, random "
-                "noise (draw it in hvd.same_randomness()), a GradScaler with another scale, or an "
-                "embedding with max_norm. If that is meant, set ROUNDEL_REPLICA_CHECK_STEPS=0."
+                f"the ranks' weights have drifted apart: {when}, {difference}. Something changes "
+                "the weights, the gradients or the optimizer differently on each rank. Common "
+                "causes are a checkpoint that only one rank loaded (follow it with "
+                "broadcast_parameters and broadcast_optimizer_state), different optimizer options, "
+                "random noise (draw it in hvd.same_randomness()), GradScalers with different "
+                "scales, and an embedding with max_norm. If the ranks are meant to differ, set "
+                "ROUNDEL_REPLICA_CHECK_STEPS=0."
             )
 
     def _compare(self, mends: Mends) -> Difference | None:

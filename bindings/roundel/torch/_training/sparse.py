@@ -22,7 +22,10 @@ from roundel.torch._training.watch import Watch
 def reduce_sparse(watches: list[Watch], optimizer: str, options: Options) -> Iterator[_core.Work]:
     """Run it after the buckets, waiting for what it yields."""
     if options.op in (Min, Max) and not options.sparse_as_dense:
-        raise _core.CollectiveError("with op=Min or op=Max, sparse gradients need sparse_as_dense")
+        raise _core.CollectiveError(
+            "with op=Min or op=Max, sparse gradients need sparse_as_dense=True. Pass that to "
+            "DistributedOptimizer"
+        )
     name, set_id = f"{optimizer}.sparse", id_of(options.process_set)
     layouts = array("i", [number for watch in watches for number in _layout_of(watch.param.grad)])
     yield start_max(layouts, name, set_id)

@@ -310,7 +310,7 @@ def test_a_stream_that_does_not_repeat_is_refused_on_resuming():
     batches = iter(loader)
     next(batches)
     other.load_state_dict(loader.state_dict())
-    with pytest.raises(ValueError, match="gives other samples than when the state was saved"):
+    with pytest.raises(ValueError, match="gives different samples than when the state was saved"):
         iter(other)
 
 

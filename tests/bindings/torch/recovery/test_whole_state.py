@@ -275,7 +275,7 @@ def test_zero_grad_above_the_loop_spares_restored_gradients():
         for way in WAYS:
             with shared_folder() as folder:
                 run(functools.partial(way, folder), 4)
-                with pytest.raises(RuntimeError, match="has wiped those gradients"):
+                with pytest.raises(RuntimeError, match="has erased the restored gradients"):
                     run(functools.partial(way, folder), None, set_to_none=False)
                 assert run(functools.partial(way, folder), None) == expected
 
@@ -417,7 +417,9 @@ def test_stored_files_from_part_way_go_on_at_any_count():
 def test_gradients_that_are_no_sum_keep_to_their_rank_count():
     with stored_files() as folder:
         model, optimizer = wrapped(op=hvd.Max)()
-        with pytest.raises(ValueError, match="not a sum over all ranks, so it needs 2"):
+        with pytest.raises(
+            ValueError, match="not a sum over all ranks, so it can only be resumed with 2 ranks"
+        ):
             hvd.Checkpoint(folder, model=model, optimizer=optimizer).restore()
 
 
@@ -427,7 +429,7 @@ def test_a_file_of_two_ranks_loads_into_fully_shard_on_three():
         with fully_sharded(shape) as make, stored_files() as folder:
             model, optimizer = make()
             checkpoint = hvd.Checkpoint(folder, model=model, optimizer=optimizer)
-            with pytest.raises(ValueError, match=r"part-way .* FSDP cannot take gradients"):
+            with pytest.raises(ValueError, match=r"part-way .* FSDP cannot load gradients"):
                 checkpoint.restore()
             saved = torch.load(folder / "checkpoint-000001.pt", weights_only=True)
             for own in saved["per_rank"]:

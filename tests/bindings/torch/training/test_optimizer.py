@@ -455,7 +455,7 @@ def test_bad_arguments_say_what_is_wrong():
     }.items():
         with pytest.raises(ValueError, match=message):
             hvd.DistributedOptimizer(sgd(model), **options)
-    with pytest.raises(ValueError, match="run one forward pass"):
+    with pytest.raises(ValueError, match="Run one forward pass"):
         hvd.DistributedOptimizer(sgd(nn.LazyLinear(2)))
     with pytest.raises(TypeError, match="already"):
         hvd.DistributedOptimizer(hvd.DistributedOptimizer(sgd(model)))

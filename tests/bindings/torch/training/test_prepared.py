@@ -236,7 +236,7 @@ def test_training_that_is_not_reduced_raises_in_its_first_steps():
     for other in copy.deepcopy(model), reloaded(model), nn.Linear(5, 1).double():
         optimizer, batches = sgd(other), iter(loader)
         step(other, optimizer, next(batches))
-        with raises("SGD steps with gradients that have not been reduced.* a deep copy"):
+        with raises("SGD steps with gradients that have not been reduced.* A deep copy"):
             step(other, optimizer, next(batches))
     del batches
     other = copy.deepcopy(model)

@@ -456,14 +456,14 @@ class WrappingLion(Lion):
 def test_an_optimizer_that_couples_parameters_is_refused():
     for make, reason in {
         torch.optim.LBFGS: "LBFGS searches along one direction",
-        ClippingLion: "gives another result",
-        functools.partial(ClippingLion, lr=0): "gives another result",
-        CountingLion: "gives another result",
-        lambda params: ClippingLion([next(params)]): "gives another result",
-        SkippingLion: "gives another result",
+        ClippingLion: "gives a different result",
+        functools.partial(ClippingLion, lr=0): "gives a different result",
+        CountingLion: "gives a different result",
+        lambda params: ClippingLion([next(params)]): "gives a different result",
+        SkippingLion: "gives a different result",
         SwappingLion: r"has an eval\(\)",
-        DecayingLion: "gives another result",
-        SearchingLion: "cannot be tried out .*closure",
+        DecayingLion: "gives a different result",
+        SearchingLion: "trial step on small tensors failed .*closure",
         WrappingLion: "wraps another optimizer",
     }.items():
         model = make_model()

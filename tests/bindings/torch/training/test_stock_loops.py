@@ -803,7 +803,9 @@ def test_a_difference_of_rounding_is_mended_with_a_warning():
         model[2].weight.data *= 1 + 1e-15 * hvd.rank()
         return run_steps(world, model, optimizer, range(2))
 
-    compare(train, lambda: pytest.warns(RuntimeWarning, match="after step 4.*all take rank 0's"))
+    compare(
+        train, lambda: pytest.warns(RuntimeWarning, match="after step 4.*all ranks take rank 0's")
+    )
 
     weight = nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1))
