@@ -31,7 +31,7 @@ class Copy:
         contents = own_state_dict(value), pending
         # Spilling DTensors would gather them, and the ranks need not agree on whether to spill.
         if any(map(shards_of, wrapped_optimizers())) and not has(contents, is_dtensor):
-            packer = Packer()
+            packer = Packer(is_local=True)
             contents = packer.outline_of(contents, "")
             self._archive = self._spill(packer.sources)
         self._state, self._gradients = copy.deepcopy(contents)

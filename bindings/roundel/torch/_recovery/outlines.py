@@ -1,7 +1,7 @@
-"""Parts a state into an outline and the contents of its tensors, and puts the two together again.
+"""Splits a state into an outline and the contents of its tensors, and joins the two again.
 
-The outline is the state with a Form in each tensor's place. It is small enough to send whole, while
-the contents travel as records, so a rank never holds more than one extra tensor.
+The outline is the state with a Form in each tensor's place. It is small enough to send whole. The
+contents travel as records, one for each tensor, so a rank never holds more than one extra tensor.
 """
 
 import functools
@@ -85,9 +85,14 @@ def found_at(state: Any, keys: Keys) -> Any:
 
 
 class Packer:
-    """Makes outlines, and collects the records that they name."""
+    """Makes outlines, and collects the records that they name.
 
-    def __init__(self) -> None:
+    A record's name is a hash of its contents, so that a file stores only once what several ranks
+    have in common. If the records stay on this rank, `is_local` numbers them instead.
+    """
+
+    def __init__(self, is_local: bool = False) -> None:
+        self._is_local = is_local
         self.sources: records.Sources = {}
         self._forms: dict[object, tuple[Any, ...]] = {}  # so that tied weights are stored once
 
@@ -111,15 +116,17 @@ class Packer:
         return self._forms[place]
 
     def _add(self, keys: Keys, source: "_Source") -> tuple[Any, ...]:
-        looks, contents = source.survey()
-        # Other ranks come to the same name if they have the same tensor at the same place.
-        record = hashlib.sha256(repr((keys, looks, contents)).encode()).hexdigest()[:32]
+        looks, contents = source.survey(with_hash=not self._is_local)
+        if self._is_local:
+            record = str(len(self.sources))
+        else:  # other ranks get the same name if they have the same tensor at the same place
+            record = hashlib.sha256(repr((keys, looks, contents)).encode()).hexdigest()[:32]
         self.sources[record] = source
         return _MARK, record, *looks
 
 
 class Unpacker:
-    """Says what is to become of each record, before any arrives."""
+    """Collects the destination of each record, before any record arrives."""
 
     def __init__(self) -> None:
         self.sinks: records.Sinks = {}
@@ -150,10 +157,10 @@ class _Source:
         self._bytes: torch.Tensor | None = None
         self.size = tensor.numel() * tensor.element_size()
 
-    def survey(self) -> tuple[tuple[Any, ...], bytes]:
+    def survey(self, with_hash: bool) -> tuple[tuple[Any, ...], bytes]:
         """The fields of its Form that follow the record's name, and a hash of its contents."""
         whole, contents = _dense(whole_of(self._tensor)), hashlib.sha256()
-        for piece in _bytes_of(whole).split(records.BUFFER_SIZE):
+        for piece in _bytes_of(whole).split(records.BUFFER_SIZE) if with_hash else ():
             contents.update(piece.cpu().numpy().data)
         dtype_name = str(whole.dtype).removeprefix("torch.")
         return (tuple(whole.shape), whole.stride(), dtype_name, whole.is_cuda), contents.digest()
@@ -190,7 +197,7 @@ class _Sink:
 
 
 def _is_sequence(value: Any) -> bool:
-    """A long list of numbers is not worth a look at each."""
+    """Whether it is a list or tuple that may hold tensors. Lists of plain values are skipped."""
     return type(value) in (list, tuple) and not set(map(type, value)) <= {int, float, str}
 
 
