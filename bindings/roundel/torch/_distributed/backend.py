@@ -1,4 +1,4 @@
-"""The two classes by which PyTorch takes a back end that is written in Python."""
+"""The two ways to plug a Python back end into PyTorch: as a Backend, or as a ProcessGroup."""
 
 from datetime import timedelta
 from typing import Any

@@ -22,7 +22,7 @@ class Extent(NamedTuple):
 
 
 def extents_of(arguments: Iterable[object]) -> Iterator[Extent]:
-    """Those of the dense tensors among the arguments, which may be in lists."""
+    """Yield the extents of the dense tensors among the arguments, which may be in lists."""
     for one in arguments:
         if isinstance(one, list | tuple):
             yield from extents_of(one)
@@ -38,7 +38,7 @@ def extents_of(arguments: Iterable[object]) -> Iterator[Extent]:
 
 
 class MemoryInUse(Generic[Call]):
-    """The extents of some calls."""
+    """Records which calls in flight use which memory."""
 
     def __init__(self) -> None:
         self.by_call: dict[Call, list[Extent]] = {}

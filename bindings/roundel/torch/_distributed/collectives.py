@@ -10,29 +10,36 @@ import torch
 from torch import Tensor, distributed
 
 from roundel import _core
-from roundel._basics import Average, Max, Min, Product, Sum
+from roundel._basics import Average, Sum
 from roundel._calls import Arithmetic
 from roundel._compat.torch import current_node, never_compiled
 from roundel._process_sets import id_of
 from roundel.torch._distributed import futures
+from roundel.torch._distributed.arguments import (
+    OPS_BY_HASH,
+    Tensors,
+    all_movable,
+    arithmetic_of,
+    is_async_call,
+    is_gpu_half,
+    movable,
+    readable,
+    readable_flat,
+    single_tensor_list,
+    writable,
+)
 from roundel.torch._distributed.call_order import extents_of
-from roundel.torch._distributed.group import Group, movable
-from roundel.torch._distributed.work import Finished, Work, calling_module, seconds_in
+from roundel.torch._distributed.callers import calling_module
+from roundel.torch._distributed.group import Group
+from roundel.torch._distributed.work import Finished, Work, seconds_in
 from roundel.torch._framework import FRAMEWORK
 from roundel.torch._sparse import SparseAllreduce
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
-Tensors = Sequence[Tensor]
 
 _SMALL_BUCKET = 1 << 20  # in bytes
 _PYTHON_CALLS = distributed.all_reduce.__module__
-_OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
-_OPS |= zip(("BAND", "BOR", "BXOR"), _core.BITWISE_OPS, strict=True)
-# By the hash of PyTorch's ReduceOp, which is its number, and is much quicker to get than its name.
-_OPS_BY_HASH = {
-    hash(distributed.ReduceOp(getattr(distributed.ReduceOp, name))): op for name, op in _OPS.items()
-}
 
 
 def _uncompiled(cls: type[T]) -> type[T]:
@@ -52,7 +59,7 @@ def _in_call_order(method: F) -> F:
             futures.keep_hooks_in_order()
         self.calls += 1
         unwaited = self._unwaited
-        if not (unwaited.memory.by_call or _is_async(args[-1] if args else None)):
+        if not (unwaited.memory.by_call or is_async_call(args[-1] if args else None)):
             return method(self, *args, **kwargs)
         extents = [*extents_of((*args, *kwargs.values()))]
         unwaited.wait(unwaited.users_of(extents))
@@ -74,7 +81,8 @@ class Collectives(Group):
 
     def __init__(self, *group: Any) -> None:
         super().__init__(*group)
-        # A process set's blocks are in that order.
+        # A process set orders its blocks by global rank, while a group may list its ranks in any
+        # order.
         self._is_ascending = self._ranks == sorted(self._ranks)
         self.calls = 0  # TORCH_DISTRIBUTED_DEBUG=DETAIL compares it between the ranks
         # Keeps recent one-element allreduces alive. DDP's join() hands the Work of its count of
@@ -85,12 +93,12 @@ class Collectives(Group):
         self, tensors: Tensors | Tensor, opts: Any = None, *, op: Any = None
     ) -> Work | Finished:
         if type(tensors) is list and len(tensors) == 1 and not getattr(opts, "asyncOp", True):
-            # all_reduce() comes here. A whole Work would cost more than a small allreduce
-            # does, and each further call of Python would add a tenth.
-            code, tensor = _OPS_BY_HASH.get(hash(opts.reduceOp)), tensors[0]
+            # The fast path of a blocking all_reduce(). Creating a Work would cost more than a small
+            # allreduce does, and each extra Python call would add about 10%.
+            code, tensor = OPS_BY_HASH.get(hash(opts.reduceOp)), tensors[0]
             is_busy = self._unwaited.memory.by_call or self._unwaited.timeout or futures.pending
             if code is not None and not (
-                is_busy or tensor.is_sparse or (tensor.is_cuda and _is_half(tensors))
+                is_busy or tensor.is_sparse or (tensor.is_cuda and is_gpu_half(tensors))
             ):
                 self.calls += 1
                 set_id = id_of(self._process_set)
@@ -99,17 +107,19 @@ class Collectives(Group):
                 finished = Finished()
                 finished.outputs = tensors
                 return finished
-        return self._allreduce(_one_of(tensors), _arithmetic_of(opts if op is None else op), opts)
+        return self._allreduce(
+            single_tensor_list(tensors), arithmetic_of(opts if op is None else op), opts
+        )
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        return self._allreduce(tensors, _arithmetic_of(opts), opts)
+        return self._allreduce(tensors, arithmetic_of(opts), opts)
 
     @_in_call_order
     def _allreduce(self, tensors: Tensors, how: Arithmetic, opts: Any) -> Work:
         if len(tensors) == 1 and tensors[0].is_sparse:
             return self._allreduce_sparse(tensors[0], how)
-        is_async, set_id = _is_async(opts), id_of(self._process_set)
-        targets, is_half = _writable(tensors, is_async), _is_half(tensors)
+        is_async, set_id = is_async_call(opts), id_of(self._process_set)
+        targets, is_half = writable(tensors, is_async), is_gpu_half(tensors)
         is_left_to_wait = not is_async or _is_small_bucket(tensors)
         operation = _core.allreduce(
             targets,
@@ -123,7 +133,8 @@ class Collectives(Group):
             shapes_may_differ=True,
         )
         work = Work([operation], tensors, self._unwaited)
-        # Compiled code calls from C++, and its CUDA graphs allow nobody else to keep a tensor.
+        # Not for compiled code, which calls from C++: its CUDA graphs forbid other references to a
+        # tensor.
         if is_async and tensors and tensors[0].numel() == 1 and calling_module() == _PYTHON_CALLS:
             self._counts.append(work)
         return work
@@ -137,9 +148,13 @@ class Collectives(Group):
 
     @_in_call_order
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = 0) -> Work:
-        tensors, is_async, set_id = _one_of(tensors), _is_async(opts), id_of(self._process_set)
+        tensors, is_async, set_id = (
+            single_tensor_list(tensors),
+            is_async_call(opts),
+            id_of(self._process_set),
+        )
         root = self._ranks[opts if isinstance(opts, int) else opts.rootRank]
-        targets = _writable(_movable(tensors), is_async)
+        targets = writable(all_movable(tensors), is_async)
         operation = _core.broadcast(targets, root, None, set_id, None, not is_async, None, True)
         return Work([operation], tensors, self._unwaited)
 
@@ -147,7 +162,7 @@ class Collectives(Group):
     def barrier(self, opts: Any = None) -> Work:
         """It ends only once the group's earlier collectives have, which some programs count on."""
         earlier = self._unwaited.all()
-        operation = _core.barrier(id_of(self._process_set), not _is_async(opts))
+        operation = _core.barrier(id_of(self._process_set), not is_async_call(opts))
         work = Work([operation], [], self._unwaited, earlier=earlier)
         work.seconds = seconds_in(getattr(opts, "timeout", None)) or work.seconds
         return work
@@ -175,20 +190,23 @@ class Collectives(Group):
     ) -> Work:
         if not self._is_ascending:
             return self._allgather_lists([*map(self._parts_of, outputs)], inputs, outputs, opts)
-        is_async, set_id = _is_async(opts), id_of(self._process_set)
-        sources, targets = _flat(_movable(inputs), is_async), _writable(_movable(outputs), is_async)
+        is_async, set_id = is_async_call(opts), id_of(self._process_set)
+        sources, targets = (
+            readable_flat(all_movable(inputs), is_async),
+            writable(all_movable(outputs), is_async),
+        )
         operation = _core.allgather_into(sources, targets, None, None, set_id, not is_async)
         return Work([operation], outputs, self._unwaited)
 
     @_in_call_order
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
-        is_async, operations = _is_async(opts), []
-        for output, parts in zip(_writable(outputs, is_async), inputs, strict=True):
+        is_async, operations = is_async_call(opts), []
+        for output, parts in zip(writable(outputs, is_async), inputs, strict=True):
             self._check_count(parts)
             targets = [output if at == self.rank() else None for at in range(len(parts))]
-            sources = _readable(parts, is_async)
+            sources = readable(parts, is_async)
             operations.append(
-                self._reduce_scatter(sources, targets, self._ranks, opts, _is_half(parts))
+                self._reduce_scatter(sources, targets, self._ranks, opts, is_gpu_half(parts))
             )
         return Work(operations, outputs, self._unwaited)
 
@@ -201,8 +219,11 @@ class Collectives(Group):
     ) -> Work:
         if not self._is_ascending:
             return self.reduce_scatter(outputs, [*map(self._parts_of, inputs)], opts)
-        sources, targets = _flat(inputs, _is_async(opts)), _writable(outputs, _is_async(opts))
-        operation = self._reduce_scatter(sources, targets, None, opts, _is_half(inputs))
+        sources, targets = (
+            readable_flat(inputs, is_async_call(opts)),
+            writable(outputs, is_async_call(opts)),
+        )
+        operation = self._reduce_scatter(sources, targets, None, opts, is_gpu_half(inputs))
         return Work([operation], outputs, self._unwaited)
 
     @_in_call_order
@@ -219,8 +240,11 @@ class Collectives(Group):
         opts: Any = None,
     ) -> Work:
         if self._is_ascending and not (output_rows or source_rows):
-            is_async, set_id = _is_async(opts), id_of(self._process_set)
-            flat, whole = _flat([movable(source)], is_async), _writable([movable(output)], is_async)
+            is_async, set_id = is_async_call(opts), id_of(self._process_set)
+            flat, whole = (
+                readable_flat([movable(source)], is_async),
+                writable([movable(output)], is_async),
+            )
             operation = _core.alltoall_into(flat, whole, None, None, set_id, not is_async)
             return Work([operation], [output], self._unwaited)
         targets = output.split(output_rows) if output_rows else self._parts_of(output)
@@ -265,16 +289,16 @@ class Collectives(Group):
     def _allgather_lists(
         self, lists: Sequence[Tensors], inputs: Tensors, outputs: Tensors, opts: Any
     ) -> Work:
-        is_async, set_id, own = _is_async(opts), id_of(self._process_set), self.rank()
+        is_async, set_id, own = is_async_call(opts), id_of(self._process_set), self.rank()
         tensors: list[object] = []
         targets: list[object] = []
-        for parts, source in zip(map(_movable, lists), _movable(inputs), strict=True):
+        for parts, source in zip(map(all_movable, lists), all_movable(inputs), strict=True):
             self._check_count(parts)
             fits = source.numel() == parts[own].numel()  # if not, the runtime tells every rank
             sent = FRAMEWORK.readable(
                 source.reshape(parts[own].shape) if fits else source, is_async
             )
-            blocks = _writable(parts, is_async)
+            blocks = writable(parts, is_async)
             tensors += [*blocks[:own], sent, *blocks[own + 1 :]]
             targets += blocks
         peers = self._ranks * len(inputs)
@@ -289,18 +313,27 @@ class Collectives(Group):
         opts: Any,
         is_half: bool,
     ) -> _core.Work:
-        (op, before, after), set_id = _arithmetic_of(opts), id_of(self._process_set)
+        (op, before, after), set_id = arithmetic_of(opts), id_of(self._process_set)
         return _core.reducescatter_into(
-            sources, targets, peers, op, None, set_id, before, after, not _is_async(opts), is_half
+            sources,
+            targets,
+            peers,
+            op,
+            None,
+            set_id,
+            before,
+            after,
+            not is_async_call(opts),
+            is_half,
         )
 
     def _alltoall(self, targets: Tensors, sources: Tensors, outputs: Tensors, opts: Any) -> Work:
         self._check_count(sources)
         self._check_count(targets)
-        is_async, set_id = _is_async(opts), id_of(self._process_set)
+        is_async, set_id = is_async_call(opts), id_of(self._process_set)
         sent, received = (
-            _readable(_movable(sources), is_async),
-            _writable(_movable(targets), is_async),
+            readable(all_movable(sources), is_async),
+            writable(all_movable(targets), is_async),
         )
         operation = _core.alltoall_into(sent, received, self._ranks, None, set_id, not is_async)
         return Work([operation], outputs, self._unwaited)
@@ -322,59 +355,10 @@ class Collectives(Group):
             )
 
 
-def _one_of(tensors: Tensors | Tensor) -> Tensors:
-    """As a list. Direct callers of the group, as DDP's join(), may pass a bare tensor."""
-    if isinstance(tensors, Tensor):
-        return [tensors]
-    if len(tensors) != 1:
-        raise ValueError(
-            f"the list has {len(tensors)} tensors, but Roundel takes one for each call, since a "
-            "rank has one device. Combine them first, or make a separate call for each"
-        )
-    return tensors
-
-
-def _movable(tensors: Tensors) -> Tensors:
-    return [*map(movable, tensors)]
-
-
-def _readable(tensors: Tensors, is_async: bool) -> list[object]:
-    return [FRAMEWORK.readable(tensor, is_async) for tensor in tensors]
-
-
-def _flat(tensors: Tensors, is_async: bool) -> list[object]:
-    """PyTorch asks only that the ranks' tensors have as many elements, whatever their shapes."""
-    return _readable([one if one.ndim == 1 else one.reshape(-1) for one in tensors], is_async)
-
-
-def _writable(tensors: Tensors, is_async: bool) -> list[object]:
-    return [FRAMEWORK.writable(tensor, is_async) for tensor in tensors]
-
-
-def _is_half(tensors: Tensors) -> bool:
-    """On a GPU, half types are added as they are, as PyTorch's own NCCL group does."""
-    return any(one.dtype in (torch.float16, torch.bfloat16) and one.is_cuda for one in tensors)
-
-
 def _is_small_bucket(tensors: Tensors) -> bool:
-    """Whether a backward pass is better off summing it at its end, than waking a thread for it."""
+    """Whether this is a DDP bucket so small that waking the coordinator thread would not pay.
+
+    It is then reduced when the backward pass ends, by the thread that waits for it.
+    """
     is_small = len(tensors) == 1 and not tensors[0].is_cuda and tensors[0].nbytes < _SMALL_BUCKET
     return is_small and current_node() is not None
-
-
-def _is_async(opts: Any) -> bool:
-    return getattr(opts, "asyncOp", True)
-
-
-def _arithmetic_of(opts: Any) -> Arithmetic:
-    if opts is None:
-        return Sum, 1.0, 1.0
-    op = getattr(opts, "reduceOp", opts)  # a program that calls the group itself may pass the op
-    if (code := _OPS_BY_HASH.get(hash(op))) is not None:
-        return code, 1.0, 1.0
-    name = getattr(op, "op", op).name
-    if name == "PREMUL_SUM":
-        return Sum, float(op.__getstate__()[1]), 1.0
-    raise ValueError(
-        f"the roundel back end has no ReduceOp.{name}. It supports {', '.join(_OPS)} and PREMUL_SUM"
-    )

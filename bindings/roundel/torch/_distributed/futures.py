@@ -20,7 +20,7 @@ from roundel._compat.torch import around_future_wait, current_node, queue_callba
 
 T = TypeVar("T")
 
-_GLANCE = 0.01  # the seconds between two looks at callbacks that are running
+_GLANCE = 0.01  # the polling interval, in seconds, while a callback is running
 
 
 @dataclass(eq=False)
@@ -80,7 +80,10 @@ class Completer:
 
 
 def can_complete_later() -> bool:
-    """A callback may wait for a future at once, and an exiting Python starts no thread."""
+    """Whether a future can be left to a Completer's thread.
+
+    Not inside a callback, which may wait for it on that same thread, nor while Python is exiting.
+    """
     return not is_in_callback() and threading.main_thread().is_alive()
 
 
@@ -104,6 +107,7 @@ def is_in_callback() -> bool:
 
 
 def _finish_hooks() -> None:
+    """Wait for the futures of DDP's communication hooks, where the watchdog can see the wait."""
     for entry in [one for one in [*pending] if one.is_from_hook]:
         while not entry.has_run_callbacks.is_set():
             if operations := _unfinished([entry]):

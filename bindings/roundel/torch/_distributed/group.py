@@ -7,8 +7,7 @@ import weakref
 from collections.abc import Callable
 from datetime import timedelta
 
-import torch
-from torch import Tensor, distributed
+from torch import distributed
 
 from roundel import _core
 from roundel._process_sets import ProcessSet
@@ -35,7 +34,7 @@ class Group:
         self._unwaited.timeout = None if _is_default(timeout) else timeout.total_seconds()
 
     def shutdown(self) -> None:
-        """The other ranks may count on calls that this one has started and never waited for."""
+        """Finish the calls in flight, which other ranks may depend on, and release the group."""
         if sys.exc_info()[0] is None:
             self._unwaited.finish()
         self.abort()
@@ -47,12 +46,6 @@ class Group:
         if process_set.process_set_id and _core.is_initialized() and not _core.is_forked_child():
             _core.remove_process_group(process_set.process_set_id)
             process_set.process_set_id = None
-
-
-def movable(tensor: Tensor) -> Tensor:
-    """The runtime has no 8-bit floats, so a call that only moves them takes them as bytes."""
-    is_float8 = tensor.element_size() == 1 and tensor.is_floating_point()
-    return tensor.view(torch.uint8) if is_float8 else tensor
 
 
 def _is_default(timeout: timedelta) -> bool:

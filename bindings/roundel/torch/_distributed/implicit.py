@@ -1,7 +1,7 @@
-"""The default process group that prepare() makes, and that gives way to one of the program's own.
+"""The default process group that prepare() creates, until the program creates its own.
 
-Libraries such as TorchMetrics synchronise only if torch.distributed is up, and otherwise report one
-rank's share as if it were the whole.
+Libraries such as TorchMetrics synchronise only if torch.distributed is initialised. Otherwise they
+would report one rank's share as if it were the whole.
 """
 
 import functools
@@ -19,7 +19,7 @@ _ours: list[Any] = []
 
 
 def provide_default_group() -> None:
-    """Collective."""
+    """Create the default process group if there is none. It is collective."""
     if not distributed.is_available() or distributed.is_initialized():
         return
     _listen()

@@ -13,7 +13,8 @@ from roundel import _core
 from roundel._compat.torch import never_compiled
 from roundel._messages import ANY_RANK
 from roundel._process_sets import id_of
-from roundel.torch._distributed.group import Group, movable
+from roundel.torch._distributed.arguments import movable
+from roundel.torch._distributed.group import Group
 from roundel.torch._distributed.work import Message, has_ended_within
 from roundel.torch._framework import FRAMEWORK
 

@@ -1,6 +1,7 @@
-"""Under `roundel run`, carries the groups of a script that asks PyTorch for Gloo, or for nothing.
+"""Under `roundel run`, replaces the back end of a script that asks for Gloo, or names none.
 
-The script still sees the name that it asked for, since libraries choose their calls by it.
+With `--take-over nccl` it replaces NCCL too. The script still sees the name that it asked for,
+since libraries choose their calls by it.
 """
 
 import functools
@@ -16,7 +17,9 @@ from torch.distributed import Store
 from roundel import _core, _session, _start
 from roundel._compat.torch import HAS_PYTHON_BACKENDS, backends_by_device, rename_backend
 
-_FIELD = 2**20  # a ballot has three counts of ranks, each less than this
+# A ballot packs three counts of ranks into one integer: all, those that object, and those with
+# GPUs.
+_FIELD = 2**20
 _FLAG_FOR_GPUS = "--take-over nccl hands those to Roundel, which has yet to be tried on real GPUs"
 
 
@@ -112,7 +115,7 @@ def _vote(store: Store, size: int, objects: bool) -> _Verdict:
 
 
 def _in_place_of(asked: str) -> str | None:
-    """The back ends for a group that has asked for those, or None if all stay PyTorch's."""
+    """Return the back end string to use instead of `asked`, or None to keep PyTorch's."""
     theirs, take_over = backends_by_device(asked), _core.take_over()
     takes_gpus = take_over == "nccl" or not _verdict.has_gpus
     chosen = {

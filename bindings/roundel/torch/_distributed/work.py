@@ -3,10 +3,8 @@
 import contextlib
 import functools
 import itertools
-import sys
 import threading
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -17,8 +15,6 @@ from torch.futures import Future
 
 from roundel import _core
 from roundel._compat.torch import (
-    COMPILER_WRAPPERS,
-    current_node,
     never_compiled,
     queue_callback,
     with_source_rank,
@@ -26,9 +22,7 @@ from roundel._compat.torch import (
 from roundel._handles import wait_for_all
 from roundel.torch._distributed import futures
 from roundel.torch._distributed.call_order import Extent, MemoryInUse
-
-_WRAPPER_MODULES = "roundel.", *COMPILER_WRAPPERS
-_STOCK_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
+from roundel.torch._distributed.callers import is_ddps_own_hook
 
 # When old releases call a process group from C++, they keep only the C++ part of the Work, whose
 # wait() then never ends. So each Work is held here until its first use, and the number is capped
@@ -113,7 +107,7 @@ class Work(distributed.Work):
     @never_compiled
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
-            gpus, is_deferred = self.gpus(), not self._has_waited and _is_ddps_own_hook()
+            gpus, is_deferred = self.gpus(), not self._has_waited and is_ddps_own_hook()
             is_for_later = not (is_deferred or gpus or self._deliver or self._has_waited)
             if is_for_later and futures.can_complete_later():
                 self._future = self._later(self._result_by_now)
@@ -252,7 +246,7 @@ _UNTRACKED = _Untracked()
 class Finished(distributed.Work):
     """The handle of a call with `async_op=False` that has waited before it returned."""
 
-    outputs: list[Tensor]  # its maker sets them, which is quicker than a constructor in Python
+    outputs: list[Tensor]  # set by the caller, which is quicker than a Python __init__
 
     @never_compiled
     def wait(self, timeout: object = None) -> bool:
@@ -282,25 +276,6 @@ def has_ended_within(operations: Sequence[_core.Work], seconds: float) -> bool:
     for operation in operations:
         _core.wait_for_any([operation], deadline - time.monotonic())
     return all(operation.done() for operation in operations)
-
-
-def calling_module(*skipped: str) -> str | None:
-    """The innermost module on the stack that is neither Roundel nor one of those."""
-    frames = traceback.walk_stack(sys._getframe())
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-    return next((one for one in modules if not one.startswith((*_WRAPPER_MODULES, *skipped))), None)
-
-
-def _is_ddps_own_hook() -> bool:
-    """Whether the caller is one of DDP's own hooks, which wait for the future as backward ends.
-
-    Their futures are completed then, by the waiting thread itself, which is quickest. Any other
-    caller may wait at once, and would hang. Both make the same calls, so only the stack tells them
-    apart: below DDP's hook there is autograd, or on a GPU's thread no Python at all. In doubt the
-    answer is no, which costs only time.
-    """
-    is_autograd = calling_module(_STOCK_HOOKS) in (None, "torch.autograd", "torch.autograd.graph")
-    return is_autograd and current_node() is not None
 
 
 @functools.cache
