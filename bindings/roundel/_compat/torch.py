@@ -1,6 +1,6 @@
-"""The private names of PyTorch, from 2.1 on.
+"""Every use of PyTorch's private API, for PyTorch 2.1 and later.
 
-What runs in every step is an alias or an `attrgetter`, so that it costs no Python call.
+Names that are used in every step are aliases or `attrgetter`s, to avoid a Python call.
 """
 
 import contextlib
@@ -45,7 +45,8 @@ def _increment_each_version(tensors: Sequence[Tensor]) -> None:
             torch.autograd.graph.increment_version(tensor)
 
 
-# Counts a write that PyTorch has not seen. Older releases take one tensor at a time.
+# Bumps the version counters after a write that PyTorch has not seen. Older releases take one tensor
+# at a time.
 increment_versions: Callable[[Sequence[Tensor]], None] = (
     torch._C._increment_version if torch.__version__ >= "2.6" else _increment_each_version
 )
@@ -102,7 +103,7 @@ def checks_input(cls: type[R]) -> type[R]:
 
 # The attributes in which an optimizer keeps its step hooks.
 PRE_HOOKS, POST_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
-HOOKS_SUFFIX = "_hooks"  # of those, and of its other dicts of hooks
+HOOKS_SUFFIX = "_hooks"  # ends the names of all of an optimizer's hook dicts
 global_step_hooks: list[dict[int, Any]] = [
     _global_optimizer_pre_hooks,
     _global_optimizer_post_hooks,
@@ -110,7 +111,7 @@ global_step_hooks: list[dict[int, Any]] = [
 
 
 def is_scaling(scaler: Any) -> bool:
-    """A GradScaler's is_enabled(), which is false for one whose constructor has failed."""
+    """Whether a GradScaler is enabled. Unlike is_enabled(), it is safe after a failed __init__."""
     return getattr(scaler, "_enabled", False) and hasattr(scaler, "_scale")
 
 
@@ -150,7 +151,7 @@ def has_worker_ended(state: dict[str, Any]) -> bool:
 
 
 def batches_in_torchdata_state(state: dict[str, Any]) -> int | None:
-    """How many a StatefulDataLoader had given, or None if its pass had ended."""
+    """Return how many batches a StatefulDataLoader had yielded, or None if it had finished."""
     if state["_iterator_finished"]:
         return None
     if "_snapshot" in state:
@@ -170,7 +171,7 @@ class IteratorState(NamedTuple):
 
 
 def batches_yielded(iterator: Any) -> int:
-    """It is 0 for an iterator whose constructor has not finished."""
+    """Return how many batches an iterator has yielded, or 0 if it is still being constructed."""
     return getattr(iterator, "_num_yielded", 0)
 
 
@@ -202,13 +203,14 @@ def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-# In older releases, the first use of torch.compile strips the hooks from every optimizer class.
+# Whether step hooks survive torch.compile. Before 2.4, its first use strips them from every
+# optimizer class.
 STEP_HOOKS_LAST = TorchVersion(torch.__version__) >= "2.4"
 
 
 @functools.cache
 def keep_step_hooks() -> None:
-    """Where torch.compile strips the stock optimizers of their hooks, put those back."""
+    """Before PyTorch 2.4, restore the step hooks that torch.compile strips from optimizers."""
     if STEP_HOOKS_LAST:
         return
     from torch._dynamo import eval_frame
@@ -273,7 +275,8 @@ def _fsdp_parameters_among(params: Sequence[Tensor]) -> Iterator[tuple[Any, Any]
                         yield group, one
 
 
-# 2.15 lets Python subclass a back end too, but does not reach its name, properties or results.
+# PyTorch 2.15 also lets Python subclass Backend, but does not call the subclass for its name, its
+# properties or its results.
 HAS_PYTHON_BACKENDS = torch.distributed.is_available() and TorchVersion(torch.__version__) >= "2.16"
 C10dBackend: Any = (
     torch._C._distributed_c10d.Backend if HAS_PYTHON_BACKENDS else type("NoBackend", (), {})

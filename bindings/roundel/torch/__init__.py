@@ -26,7 +26,7 @@ from roundel.torch._compression import Compression
 from roundel.torch._data.gathering import gather_predictions
 from roundel.torch._data.randomness import same_randomness
 from roundel.torch._gpu import device
-from roundel.torch._gpu import init as init  # in place of the one above
+from roundel.torch._gpu import init as init  # replaces the init() of _basics
 from roundel.torch._gradients import DifferentiableCalls as _DifferentiableCalls
 from roundel.torch._gradients import NotedMessages as _Messages
 from roundel.torch._loss import average_loss
@@ -41,7 +41,7 @@ from roundel.torch._replicas import check_replicas
 from roundel.torch._sparse import sparse_allreduce_async
 from roundel.torch._state import broadcast_parameters
 from roundel.torch._sync_batch_norm import SyncBatchNorm
-from roundel.torch._training.join import join as join  # likewise
+from roundel.torch._training.join import join as join  # replaces the join() of _basics
 from roundel.torch._training.optimizer_state import broadcast_optimizer_state
 
 __all__ = [

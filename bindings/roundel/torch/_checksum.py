@@ -11,18 +11,19 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-# The most words in a piece. A CPU's fits its cache, and a GPU's is worth the launches. Hashing one
-# takes 24 bytes of memory for each word.
+# The largest piece, in words. On a CPU a piece fits in cache, and on a GPU it is large enough to
+# amortise the kernel launches. Hashing needs 24 bytes of memory for each word.
 _CPU_WORDS, _GPU_WORDS = 1 << 16, 1 << 21
 _WORD_TYPES = {1: torch.uint8, 2: torch.int16}  # by element size. Wider elements are cut into int32
-# Those of the SplitMix64 generator, as signed numbers.
+# The constants of the SplitMix64 generator, as signed numbers.
 _MULTIPLIERS = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15
 
 
 def checksums_of(tensors: Sequence[torch.Tensor]) -> list[bytes]:
-    """Eight bytes for each, which cover its dtype and shape too. It waits once for each GPU.
+    """Return an 8-byte checksum of each tensor's dtype, shape and contents.
 
-    They depend on the kind of device, but not on the strides, the thread count or the host.
+    It synchronises once with each GPU. A checksum depends on the kind of device, but not on the
+    strides, the thread count or the host.
     """
     sums: dict[int, list[int]] = {}
     for device in {tensor.device for tensor in tensors}:

@@ -1,7 +1,7 @@
-"""An optimizer's schedulers and the GradScaler, which count steps too.
+"""Finds an optimizer's schedulers and the GradScaler, so that join() can bring them up to date.
 
-The ranks match them by class. Where a class has several, they are left out; if they lag, that shows
-as learning rates or weights that differ.
+The ranks match these objects by class name. A class with several instances is ambiguous and is
+skipped. If such an object lags behind, the checks of learning rates and weights report it.
 """
 
 import warnings
@@ -19,6 +19,8 @@ Progress = tuple[dict[str, int], dict[str, dict[str, Any]]]
 
 
 class Companions:
+    """The schedulers of one optimizer, and the GradScalers that are enabled."""
+
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         schedulers = [
             one
@@ -26,7 +28,7 @@ class Companions:
             if vars(one).get("optimizer") is optimizer and hasattr(one, "last_epoch")
             if not isinstance(one, ReduceLROnPlateau)
         ]
-        # One that holds others steps them, so it goes first.
+        # A chained scheduler steps the ones inside it, so outer schedulers go first.
         self._schedulers = _only_ones(sorted(schedulers, key=_depth, reverse=True))
         self._scalers = _only_ones(list(filter(is_scaling, instances_of(GradScaler))))
 
@@ -37,7 +39,10 @@ class Companions:
         )
 
     def advance_to(self, progress: Progress) -> None:
-        """Schedulers are stepped and not loaded, since their state may hold any object."""
+        """Catch up with another rank's `progress()`.
+
+        Schedulers are stepped and not loaded, because their state may hold unpicklable objects.
+        """
         counts, states = progress
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that the optimizer has not stepped
@@ -49,6 +54,7 @@ class Companions:
 
 
 def _depth(scheduler: LRScheduler, outer: tuple[LRScheduler, ...] = ()) -> int:
+    """Return how deeply schedulers are nested in this one, counting itself."""
     held = [
         item
         for value in vars(scheduler).values()
@@ -59,6 +65,7 @@ def _depth(scheduler: LRScheduler, outer: tuple[LRScheduler, ...] = ()) -> int:
 
 
 def _only_ones(objects: list[Any]) -> dict[str, Any]:
+    """Return, by class name, the objects that are the only instance of their class."""
     by_kind = [(type(one).__name__, one) for one in objects]
     counts = Counter(kind for kind, _ in by_kind)
     return {kind: one for kind, one in by_kind if counts[kind] == 1}

@@ -59,7 +59,7 @@ class _Torch:
             return tensor.view(torch.uint8), "bool"
         if not outlives_call:
             return tensor
-        # Either holds on to the memory even if the program points `tensor.data` elsewhere.
+        # Both forms keep the memory alive, even if the program reassigns `tensor.data`.
         return [tensor, tensor.untyped_storage()] if type(tensor) is _Tensor else tensor.detach()
 
     def empty_like(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -48,7 +48,8 @@ def device() -> torch.device:
 
 
 def _stream_for_collective(ordinal: int) -> int:
-    # Asked at every collective, since either side may start to use NCCL at any time.
+    """Return the address of the current CUDA stream. The runtime asks for each GPU collective."""
+    # Checked every time, since PyTorch or Roundel may start to use NCCL at any point.
     warnings_given = _session.current.warnings_given
     if "two NCCL users" not in warnings_given and _torch_has_nccl_group() and _core.uses_nccl():
         warnings_given.add("two NCCL users")

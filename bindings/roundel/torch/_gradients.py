@@ -1,6 +1,6 @@
-"""What autograd learns of the collectives: their gradients, and their writes in place.
+"""Autograd support for the collectives: their backward rules, and their in-place writes.
 
-A gradient is the derivative of the sum of the ranks' losses. A backward pass makes unnamed
+A gradient is the derivative of the sum of all ranks' losses. The backward pass itself calls unnamed
 collectives, so every rank must run it.
 """
 
@@ -90,7 +90,7 @@ class DifferentiableCalls(Calls[Tensor]):
         return rule
 
     def _extends_history_of(self, tensor: Tensor) -> bool:
-        """Horovod's programs count on gradients that pass through a write unchanged."""
+        """Whether to record an in-place write. Horovod does not, and its programs rely on that."""
         return _has_history(tensor) and not self._follows_horovod
 
     @never_compiled
@@ -182,7 +182,7 @@ def _has_history(tensor: Tensor) -> bool:
 
 def _is_recorded(inputs: Sequence[Tensor]) -> bool:
     for tensor in inputs:
-        if getattr(tensor, "requires_grad", False):  # what is no tensor is refused later
+        if getattr(tensor, "requires_grad", False):  # a non-tensor is refused later
             return torch.is_grad_enabled()
     return False
 
@@ -201,6 +201,7 @@ def _with_joined_rows(gathered: Tensor, rows: int, came: list[int]) -> Tensor:
 
 
 def _attach(rule: Rule, inputs: Sequence[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+    """Connect the outputs of a finished collective to its inputs in the autograd graph."""
     # Choose by dtype, on which ranks agree, and not by requires_grad, on which they need not.
     indices = [
         index

@@ -1,7 +1,7 @@
-"""Follows the captures and replays of torch.cuda.CUDAGraph, which torch.compile uses too.
+"""Hooks the capture and replay of torch.cuda.CUDAGraph, which torch.compile uses too.
 
-A replay runs no Python and no hook. So before it the ranks vote on it, and afterwards each
-optimizer is told what the graph has done.
+A replay runs no Python code and no autograd hook. So the ranks negotiate before each replay, and
+afterwards each optimizer's reducer is told which backward passes and steps the graph has run.
 """
 
 import functools
@@ -23,7 +23,8 @@ class _Effects(NamedTuple):
     """What each replay of a graph does that Roundel must know of."""
 
     collectives: _core.CapturedGraph
-    progress: dict[Replica, Progress]  # of each optimizer whose gradients it computes, at its end
+    # The state, at the end of the graph, of each optimizer whose gradients it computes.
+    progress: dict[Replica, Progress]
     steps: list[Replica]
     reductions: int
 
@@ -41,7 +42,7 @@ _effects: weakref.WeakKeyDictionary[Any, _Effects] = weakref.WeakKeyDictionary()
 
 
 def follow(graph_class: Any = torch.cuda.CUDAGraph) -> None:
-    """Wrap three methods of the class. A graph that has nothing of Roundel's is left as it is."""
+    """Wrap the class's capture and replay. Graphs that do not involve Roundel are unaffected."""
     begin, end, launch = graph_class.capture_begin, graph_class.capture_end, graph_class.replay
 
     @functools.wraps(begin)

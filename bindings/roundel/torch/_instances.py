@@ -27,7 +27,7 @@ _alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def instances_of(cls: type[T]) -> list[T]:
-    """For one of the classes above. An object may be among them before its `__init__` has run."""
+    """Return the live instances of a tracked class. Some may not have run `__init__` yet."""
     # The references are copied in one step, since another thread may be making a loader.
     return [one for reference in _alive.valuerefs() if isinstance(one := reference(), cls)]
 
@@ -38,10 +38,10 @@ def scaler_in_use() -> bool:
 
 
 def install() -> None:
-    """Call it once."""
+    """Start tracking instances. Call it only once."""
     for cls in _CLASSES:
         _report_new(cls)
-    # Those that are older than the import can only be searched for.
+    # Instances that were created before this import can only be found on the heap.
     _alive.update({id(one): one for one in gc.get_objects() if issubclass(type(one), _CLASSES)})
 
 

@@ -14,17 +14,18 @@ from roundel.torch._checksum import checksums_of
 from roundel.torch._framework import FRAMEWORK
 from roundel.torch._state import NamedTensors, broadcast_named
 
-_ROUNDINGS = 64  # about four times what 256 steps gather at random
+_ROUNDINGS = 64  # in units of epsilon: about four times what 256 steps accumulate by rounding
 
-# Whether a tensor is to take the root's values, given those and the largest difference from them.
+# Decides whether to overwrite a tensor with the root's. It gets the root's tensor, and the largest
+# difference from it.
 Mends = Callable[[torch.Tensor, float], bool]
 
 
 @dataclass(frozen=True, order=True)
 class Difference:
-    """A tensor on one rank that is not as the root's."""
+    """A tensor on one rank that differs from the root's."""
 
-    is_mended: bool  # first, so that the others sort ahead
+    is_mended: bool  # the first field, so that uncorrected differences sort first
     place: int
     rank: int
     label: str
@@ -67,7 +68,10 @@ def check_replicas(
 def first_difference(
     named: NamedTensors, name: str, process_set: ProcessSet, mends: Mends
 ) -> Difference | None:
-    """Collective, and alike on all. The root is the lowest member that has not joined."""
+    """Compare tensors across ranks, and return the first difference. It is collective.
+
+    Every rank gets the same result. The root is the lowest member that has not called join().
+    """
     root, suspects = _compare_checksums(named, name, process_set)
     if not suspects:
         return None
@@ -92,7 +96,10 @@ def first_difference(
 
 
 def is_rounding(weight: torch.Tensor, gap: float) -> bool:
-    """Hosts with other CPUs or thread counts round a gradient's norm, say, in other ways."""
+    """Whether `gap` is small enough to come from hosts that round differently.
+
+    Hosts with different CPUs or thread counts can differ in the last bits of a gradient's norm.
+    """
     if not (weight.is_floating_point() or weight.is_complex()):
         return False
     # In a half type, a whole update can be as small as a rounding.
@@ -103,7 +110,10 @@ def is_rounding(weight: torch.Tensor, gap: float) -> bool:
 def _compare_checksums(
     named: NamedTensors, name: str, process_set: ProcessSet
 ) -> tuple[int, list[int]]:
-    """The root, and the places of the tensors that differ. If none do, a rank sends 16 bytes."""
+    """Return the root, and the indices of the tensors whose checksums differ between ranks.
+
+    If none differ, each rank sends only 16 bytes.
+    """
     for _, tensor in named:
         FRAMEWORK.writable(tensor, False)  # which refuses what could not be sent
     own = checksums_of([tensor for _, tensor in named])

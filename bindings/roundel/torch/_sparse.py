@@ -56,7 +56,7 @@ class SparseAllreduce:
             )
         self._shape = tensor.shape
         self._divisor = len(members_of(address[1])) if op == Average else None
-        # The third has no rows, and makes ranks whose shapes differ fail together.
+        # An empty tensor that carries only the shape, so that all ranks raise if shapes differ.
         shape = torch.empty(0, *tensor.shape, dtype=torch.uint8, device="cpu")
         self._parts = [raw_indices(tensor).t(), raw_values(tensor.detach()), shape]
         self.works = _calls.start_allgather(self._parts, address, True)

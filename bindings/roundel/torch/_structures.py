@@ -1,4 +1,4 @@
-"""Copies what may differ in form between ranks: structures of tensors, and gradients."""
+"""Broadcasts values whose structure only the root knows: nested state, and gradients."""
 
 import io
 import pickle
@@ -15,7 +15,7 @@ from roundel.torch._state import broadcast_named
 
 
 class _TensorLifter(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles a structure without its tensors' data, which travels better as it is."""
+    """Pickles a structure without its tensors' data, which is then broadcast without a copy."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -72,7 +72,7 @@ def broadcast_gradients(
     params: list[torch.Tensor], root_rank: int, name: str, process_set: ProcessSet
 ) -> None:
     """Make every rank's gradients those of the root, which may have clipped or dropped some."""
-    # The dense ones go in place, and are only marked here.
+    # Dense gradients are broadcast in place below, so here they are only marked.
     outline = [
         gradient if (gradient := param.grad) is None or gradient.is_sparse else "dense"
         for param in params

@@ -166,7 +166,7 @@ def _statistics(batch: Tensor, process_set: ProcessSet) -> tuple[Tensor, Tensor,
     moments = torch.stack([torch.ones_like(mean), mean, variance + mean.square()]) * own_count
     (totals,) = _calls.allreduce([moments], (Sum, 1.0, 1.0), (None, process_set), False)
     count = totals[0, 0].detach()
-    if own_count < 2 and count < 2:  # in this order, since the second waits for a GPU
+    if own_count < 2 and count < 2:  # in this order, since reading `count` waits for the GPU
         raise ValueError(
             "batch norm needs more than 1 value per channel in training, counting the batches of "
             "all ranks together. Use a larger batch, or drop_last=True"

@@ -1,11 +1,11 @@
-"""Lets TorchMetrics gather from ranks that have had different numbers of samples.
+"""Lets TorchMetrics gather its states from ranks that have seen different numbers of samples.
 
-Its own way takes one collective for each item of a list, and so hangs if the lists differ in
-length, as those of MeanAveragePrecision and the retrieval metrics then do. Nor can it tell the
-dtype and shape of an empty list's items.
+TorchMetrics runs one collective for each item of a list state. It therefore hangs if the lists
+differ in length, as those of MeanAveragePrecision and the retrieval metrics do, and it cannot tell
+the dtype and shape of an empty list's items.
 
-Under prepare()'s own process group, data that every rank has gone through in full counts once, as
-it does in the one process that the program was written for.
+Under the process group that prepare() creates, data that every rank has iterated over in full is
+counted once, as it would be in a single process.
 """
 
 import functools
@@ -24,12 +24,12 @@ from roundel._compat.torchmetrics import STATE_GATHERING, UPDATE_COUNT, reductio
 
 _HAS_SHARE = "_roundel_has_share"  # set on a metric that a loop over a prepared loader has updated
 
-# The patches belong to the process, and so does this.
+# Holds the argument of adapt(). Like the patches, it outlives shutdown().
 _is_implicit: list[Callable[[object], bool]] = []
 
 
 def adapt(is_implicit: Callable[[object], bool]) -> None:
-    """`is_implicit` tells whether a process group is the one that prepare() has made."""
+    """Patch Metric for prepare(). `is_implicit` tells whether prepare() created a given group."""
     allow_uneven_states()
     if _is_implicit:
         return
@@ -46,7 +46,7 @@ def adapt(is_implicit: Callable[[object], bool]) -> None:
 
 @functools.cache
 def allow_uneven_states() -> None:
-    """This lasts, since a program may call `compute()` after the Trainer has returned."""
+    """Patch Metric's gather for good, since `compute()` may be called after training has ended."""
     stock = getattr(*STATE_GATHERING)
 
     def gather(

@@ -22,7 +22,7 @@ class Dealer:
     size: int
     batch_size: int  # in units
     is_training: bool
-    drops_last: bool = False  # round, in training
+    drops_last: bool = False  # whether training drops an incomplete last round
     is_contiguous: bool = False
 
     @property
@@ -75,7 +75,10 @@ class Dealer:
             )
 
     def _run_of(self, batches: int) -> range:
-        """In training, runs overlap instead of wrapping around, so that none has a seam."""
+        """Return this rank's contiguous range of batches.
+
+        In training, ranges overlap instead of wrapping around, so that each stays unbroken.
+        """
         if not self.is_training:
             return self._even_part(batches)
         if self.drops_last:

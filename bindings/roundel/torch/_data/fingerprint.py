@@ -34,7 +34,11 @@ class Fingerprint:
         return [_without_folder(leaf) for leaf, _ in self._leaves]
 
     def of_rows(self, count: int) -> bytes | None:
-        """Of what is in containers of that length, if any is. Hosts may differ in their folders."""
+        """Digest the values inside containers of length `count`, or return None if there are none.
+
+        Paths count by their last component only, since hosts may keep the data in different
+        folders.
+        """
         rows = [leaf for leaf, lengths in self._leaves if count in lengths]
         return digest_of(map(_without_folder, rows)) if rows else None
 
@@ -71,7 +75,7 @@ def _parts_of(value: Any) -> Sequence[object]:
 
 
 def _some_elements(array: Any) -> list[object]:
-    """They are picked by index, since reshaping a slice would copy all of its rows."""
+    """Sample an array's elements by index, since flattening a slice would copy all of it."""
     count = math.prod(array.shape)
     if not array.ndim or not count:
         return [array.item()] if count else []

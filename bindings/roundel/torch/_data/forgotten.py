@@ -14,7 +14,7 @@ from roundel._process_sets import ProcessSet, group_rank_in
 from roundel.torch._data.fingerprint import Fingerprint
 from roundel.torch._instances import instances_of
 
-_STEP = 2  # by which a loop has got further than a peek at the data
+_STEP = 2  # the step at which to check: by then the loop is more than a peek at the data
 
 
 @dataclass
@@ -27,7 +27,7 @@ class _Sighting:
 
 
 class SamplerCheck:
-    """Its hook is called by autograd, and `after_step` between passes."""
+    """Compares a sample of each rank's unreduced gradient, once, after the second step."""
 
     def __init__(self, params: list[torch.Tensor], process_set: ProcessSet) -> None:
         self._process_set = process_set
@@ -39,7 +39,10 @@ class SamplerCheck:
         self._hook = None if last is None else last.register_hook(self._note)
 
     def after_step(self, steps: int) -> bool:
-        """Collective. Returns whether it has finished; `join()` may take it past its step."""
+        """Run the check if it is due, and return whether it is over. It is collective.
+
+        A rank that was in join() may have skipped the step of the check.
+        """
         if steps < _STEP:
             return False
         if self._hook is not None:
@@ -86,7 +89,10 @@ def _reads_all(iterator: IteratorState) -> bool:
 
 
 def _read_the_same_data(sightings: list[Any]) -> bool:
-    """Equal gradients alone prove nothing: a generator's may come from the same noise."""
+    """Whether all ranks have both the same data set and the same gradient.
+
+    Equal gradients alone prove nothing: a GAN's generator may get the same noise on every rank.
+    """
     first = sightings[0]
     if any(one is None for one in sightings) or not any(first.gradient):
         return False

@@ -20,7 +20,7 @@ _END = object()
 
 @contextlib.contextmanager
 def naming_a_skip() -> Iterator[None]:
-    """For a loader's own collectives, where a rank that has left out a step waits in vain."""
+    """Add a hint about `continue` to a deadlock in one of a loader's own collectives."""
     try:
         yield
     except _core.CollectiveError as error:
@@ -35,9 +35,9 @@ def naming_a_skip() -> Iterator[None]:
 def in_step(
     start: Callable[[], Iterator[Any]], drops_last: bool, name: str, may_be_spent: bool
 ) -> Iterator[Any]:
-    """As many batches on each rank as the longest has, or with `drops_last` the shortest.
+    """Yield as many batches on each rank as the longest has, or with `drops_last` the shortest.
 
-    A loader that `may_be_spent` has kept its own place, perhaps at the end.
+    `may_be_spent` is for a loader that restores its own position, which may be at its end.
     """
 
     def count_ranks(*flags: bool) -> list[int]:

@@ -1,4 +1,4 @@
-"""The subclass by which a DataLoader goes through its Position, and prepare()'s copy of one."""
+"""Subclasses of DataLoader that iterate through a Position, and prepare()'s copy of a loader."""
 
 import copy
 import copyreg
@@ -51,7 +51,10 @@ def shard(
     models: Sequence[torch.nn.Module] = (),
     moves_batches: bool = True,
 ) -> DataLoader[Any]:
-    """Collective. `models` tell when a loader for training is being used to evaluate."""
+    """Return a copy of the loader that yields this rank's share. It is collective.
+
+    The mode of the `models` shows when a loader that was prepared for training is used to evaluate.
+    """
     sharded = copy.copy(loader)
     setattr(sharded, KEPT_ITERATOR, None)
     if is_from("torchdata", type(loader)):
@@ -62,7 +65,7 @@ def shard(
 
 
 def position_of(loader: DataLoader[Any]) -> Position:
-    """From the first call on, a loader that has not been prepared is of a subclass too."""
+    """Return the loader's Position. The first call also makes a plain loader use it."""
     if _POSITION not in vars(loader):
         vars(loader)[_POSITION] = Position(loader, vars(loader).get(_SHARE) or Share())
         if not is_sharded(loader):
@@ -72,9 +75,9 @@ def position_of(loader: DataLoader[Any]) -> Position:
 
 
 def load_position(loader: DataLoader[Any], state: dict[str, Any]) -> bool:
-    """Returns whether it is still followed.
+    """Load a saved position, and return whether the loader still has a Position afterwards.
 
-    A stateful loader's entry in a file of format 1 may be that loader's own `state_dict()`.
+    In a file of format 1, a stateful loader's entry may be that loader's own `state_dict()`.
     """
     plain, position = plain_class_of(loader), position_of(loader)
     if "global_batch" in state:
@@ -92,7 +95,7 @@ def load_position(loader: DataLoader[Any], state: dict[str, Any]) -> bool:
 
 
 class _Order:
-    """In the place of a loader's source of indices."""
+    """Replaces a loader's index sampler, so that its Position chooses the indices."""
 
     def __init__(self, position: Position, index_sampler: Any) -> None:
         self._position, self._wrapped = position, index_sampler
@@ -106,7 +109,11 @@ class _Order:
 
 @functools.cache
 def _followed_class(base: Any) -> Any:
-    """A wrapper could be bypassed, and would not be the loader that the program holds."""
+    """Return a subclass of `base` that reports each pass to its Position.
+
+    The loader's class is changed because the program keeps using the object that it already has,
+    and would bypass a wrapper.
+    """
 
     class Followed(base):  # type: ignore[misc]
         _roundel_base = base
@@ -140,11 +147,11 @@ def _prepared_class(base: Any) -> Any:
             return super().__len__() if length is None else length
 
         def state_dict(self) -> dict[str, Any]:
-            """This rank's order, epoch, position and seeds."""
+            """Return this rank's order, epoch, position and seeds."""
             return position_of(self).state_dict()
 
         def load_state_dict(self, state: dict[str, Any]) -> None:
-            """Make the next pass go on from there."""
+            """Make the next pass continue from the position that `state_dict()` returned."""
             load_position(self, state)
 
     Prepared.__name__ = Prepared.__qualname__ = base.__name__
@@ -152,6 +159,6 @@ def _prepared_class(base: Any) -> Any:
 
 
 def _new_prepared(base: Any) -> Any:
-    """Since pickle cannot find that class by name."""
+    """Create a prepared loader for pickle, which cannot find the generated class by name."""
     prepared = _prepared_class(base)
     return prepared.__new__(prepared)

@@ -1,8 +1,9 @@
-"""One `for` loop over a loader, run in such a way that it can be taken up again later.
+"""One `for` loop over a loader, run in such a way that it can be resumed later.
 
-A pass draws its order from the program's generators, as a plain loader does, and notes their
-states. All later draws come from generators of its own. So a resumed pass makes the same order from
-the noted states, and skips the indices that the loop has had. A stream has none, and is read again.
+A pass draws its order from the program's generators, as a plain loader does, and records their
+states. All later draws come from generators of its own. A resumed pass can therefore rebuild the
+same order from the recorded states, and skip the indices that the loop has already had. A stream
+(an iterable data set) has no indices, so it is read again up to the saved position.
 """
 
 import collections
@@ -31,7 +32,7 @@ Snapshot = dict[str, Any]  # of the global generators, and the loader's own
 
 
 class Pass:
-    """Its public attributes are what a saved state holds of it."""
+    """One pass over a loader. Position saves and restores its public attributes."""
 
     def __init__(self, loader: DataLoader[Any], share: Share, number: int) -> None:
         self._loader = weakref.proxy(loader)  # or its workers would last until a collection
@@ -40,15 +41,19 @@ class Pass:
         self._keeps_place = keeps_place(loader)
         # Listed now, since `generator` is another one while the plain loader starts.
         self._generators = generators_of_pass(loader)
-        self._alike: Snapshot | None = None  # what it starts from, if all ranks are to draw alike
+        # the generators' start, if all ranks must draw the same
+        self._alike: Snapshot | None = None
         self._first_states: list[bytes] | None = None  # of the samplers that have a state_dict()
-        self._states_before: dict[int, list[bytes]] = {}  # each batch that a worker is ahead with
+        # The samplers' states before each batch that a worker has prefetched.
+        self._states_before: dict[int, list[bytes]] = {}
 
         self.number = number  # of the passes before it
         self.batches = 0  # that the loop has had
         self.is_resumed = False
-        self.may_be_spent = False  # a sampler has been loaded with its place at the last one's end
-        self.skips = True  # on resuming, unless a sampler or the data set has kept its own place
+        self.may_be_spent = False  # whether a restored sampler may be at the end of the last pass
+        # Whether resuming skips batches. Not if a sampler or the data set restores its own
+        # position.
+        self.skips = True
         self.at_seeding: Snapshot | None = None  # as it started
         self.at_ordering: Snapshot | None = None  # as it drew its first indices
         self.first_batch: str | None = None  # a digest, for a stream
@@ -85,7 +90,7 @@ class Pass:
         return self._order(index_sampler)
 
     def samplers_at_place(self) -> tuple[list[Any], bool]:
-        """Their states as of the loop's place, and whether those are still as at the start."""
+        """Return the samplers' states at the loop's position, and whether they are unchanged."""
         states = self._states_before.get(self.batches) or self._sampler_states()
         return list(map(pickle.loads, states)), not states or states == self._first_states
 
@@ -170,14 +175,18 @@ class Pass:
             yield workers.Seeded(batch, mixed(self.seed, _basics.rank(), number))
 
     def _seeds_batches(self) -> bool:
-        """In evaluation, a `worker_init_fn` may be there to give every pass the same numbers."""
+        """Whether to seed the workers for each batch.
+
+        Not in evaluation with a `worker_init_fn`, which may give every pass the same numbers on
+        purpose.
+        """
         is_free = self._share.is_training or self._loader.worker_init_fn is None
         return is_free and not self._is_stream and self._loader.num_workers > 0
 
     def _seeded_for_stream(self, number: int, indices: Any) -> Any:
         count, salt = self._loader.num_workers, self._share.salt()
         is_first = number < max(count, 1)  # of a worker's
-        # Workers that were started alike on all ranks part after their first batch.
+        # Workers that got the same seed on all ranks get different ones after their first batch.
         parts = salt and self._share.is_alike() and not is_first and number < 2 * count
         # A stream that is not read again on resuming needs a seed for every batch.
         is_due = self._keeps_place and (keeps_workers(self._loader) or not is_first)
@@ -186,11 +195,11 @@ class Pass:
         seeds = mixed(self._share.stream_seed(self.seed), 0 if is_first else salt, number)
         if count:
             return workers.Seeded(indices, seeds)
-        randomness.seed_generators(seeds)  # the pass's own, which stand in while it reads
+        randomness.seed_generators(seeds)  # seeds the pass's generators, which are swapped in here
         return indices
 
     def _noting_states(self, indices: Iterator[Any], first: int) -> Iterator[Any]:
-        """Workers take indices ahead of the loop, and so move a sampler past the loop's place."""
+        """Record the samplers' states before each batch, since workers prefetch indices."""
         for number in itertools.count(first):
             before = self._sampler_states()
             batch = list(itertools.islice(indices, 1))
@@ -206,7 +215,11 @@ class Pass:
 
     @contextlib.contextmanager
     def _as_at(self, then: Snapshot, rewinds_generators: bool) -> Iterator[None]:
-        """A sampler's generators may have run ahead of the loop, and so be better left rewound."""
+        """Run the block with the generators as they were `then`, and restore them afterwards.
+
+        With `rewinds_generators`, the loader's own generators are not restored. Prefetching had
+        moved them ahead of the loop, so they must continue from `then`.
+        """
         now = self._generators_now()
         self._put_back(then)
         try:
@@ -227,7 +240,7 @@ def keeps_workers(loader: DataLoader[Any]) -> bool:
 
 
 def generators_of_pass(loader: DataLoader[Any]) -> list[Any]:
-    """A map-style data set's have no part in the order, and so are left out."""
+    """Return the generators that decide the order. Those of a map-style data set do not."""
     owners = owners_of(loader)
     return generators_of(owners if isinstance(loader.dataset, IterableDataset) else owners[:-1])
 

@@ -20,9 +20,10 @@ def first_ranks_order(
     at_once: int = _UNITS_AT_ONCE,
     check: Callable[[list[Any], list[Any]], None] | None = None,
 ) -> Iterator[Any]:
-    """Collective. Every rank draws, so that generators which were seeded alike stay so.
+    """Yield the units that rank 0 draws, on every rank. It is collective.
 
-    `check` gets the first units that this rank has drawn, and rank 0's.
+    Every rank draws too, so that generators which were seeded alike stay in step. `check` gets the
+    first units that this rank has drawn, and those of rank 0.
     """
     remaining = iter(units)
     while True:
@@ -37,7 +38,7 @@ def first_ranks_order(
 
 
 def _compact(unit: Any) -> Any:
-    """A view of a tensor would be pickled with all of its base, and a list may be used again."""
+    """Copy a unit for pickling. A tensor view would take its base along, and lists are reused."""
     if type(unit) is list:
         return [index if type(index) is int else _compact(index) for index in unit]
     if type(unit) is not int and isinstance(unit, torch.Tensor):
@@ -46,7 +47,7 @@ def _compact(unit: Any) -> Any:
 
 
 def has_plain_batches(index_sampler: object) -> bool:
-    """Whether it only cuts a sampler's order into pieces, which may as well be cut elsewhere."""
+    """Whether it is PyTorch's BatchSampler, whose samples can be regrouped into other batches."""
     return isinstance(index_sampler, BatchSampler) and is_stock(index_sampler)
 
 
@@ -58,7 +59,7 @@ def refuse_rebuilding() -> NoReturn:
 
 
 class ShardedSampler(Sharding):
-    """In the place of a loader's batch sampler, or of its sampler if it makes no batches."""
+    """Wraps a loader's batch sampler, or its sampler if it has none, to yield this rank's share."""
 
     def __init__(
         self, sampler: Any, dealer: Dealer | None = None, samples: int | None = None, **_: object
@@ -109,6 +110,6 @@ class ShardedSampler(Sharding):
             if on_order is not None:
                 on_order(agreed)
 
-        # One that keeps its own place must not run ahead of the loop.
+        # A sampler that saves its own position must not be read ahead of the loop.
         at_once = self._dealer.round_size if hasattr(source, "state_dict") else _UNITS_AT_ONCE
         return first_ranks_order(units, at_once, check)

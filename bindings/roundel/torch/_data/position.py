@@ -33,13 +33,13 @@ _END = object()
 
 
 class Progress(Protocol):
-    """What a Checkpoint knows of the program, from which it shows how a loop was left."""
+    """What a Checkpoint knows of the program, which shows why a loop was left early."""
 
     def epoch(self) -> int:
         """The program's count of epochs, or 0."""
 
     def training(self) -> object:
-        """Changes with a backward pass or a step. It is None if there is no optimizer."""
+        """Return a value that changes with each backward pass or step. None if no optimizer."""
 
     def begin_pass(self, is_resumed: bool) -> None:
         """Called as the program starts on the loader."""
@@ -53,12 +53,16 @@ class _Loop:
     epochs: list[int | None]  # of the samplers and the data set, as it began
     training: list[object]  # likewise
     counted: int  # the program's epoch, at its last batch
-    uncounted: int = 0  # the passes before it that the program's epoch is behind by
+    uncounted: int = 0  # how many earlier passes the program's epoch count has missed
     epochs_after: list[int | None] | None = None  # once it has been left
 
 
 class Position:
-    """Only the loader knows where the loop is, since workers take indices ahead of it."""
+    """A loader's epoch, position and seeds, and the loops over it that are open.
+
+    The position is counted as batches reach the loop. The sampler cannot tell it, because workers
+    prefetch indices.
+    """
 
     def __init__(self, loader: DataLoader[Any], share: Share) -> None:
         self._reference = weakref.ref(loader)  # or its workers would last until a collection
@@ -67,8 +71,8 @@ class Position:
         self.newest: Pass | None = None
         self._passes = 0
         self._worker_seed: int | None = None
-        self._live: list[_Loop] = []  # the last to have moved is the last
-        self._left: _Loop | None = None  # by `break`
+        self._live: list[_Loop] = []  # open loops, ending with the one that last got a batch
+        self._left: _Loop | None = None  # the last loop, if it was left by `break`
         self._ended: _Loop | None = None  # the last to have been trained on, however it ended
         self._saved: dict[str, Any] | None = None  # for the next pass to resume
         # The last pass, if persistent workers read a stateful stream. torchdata cannot restore them
@@ -125,7 +129,7 @@ class Position:
         return self._saved is not None and self._saved["batches"] is not None
 
     def resume_after(self, batches: int | None) -> None:
-        """For a state that tells only how far the loop had got."""
+        """Resume from a saved state that has only the number of batches."""
         self._saved = self.state_dict() | {"batches": batches, "skips": True, "first_batch": None}
         self._saved["at_ordering"] = snapshot_of(generators_of_pass(self._loader))
         if isinstance(self._loader.dataset, IterableDataset):
@@ -138,12 +142,12 @@ class Position:
         return {"generators": generators, "at_seeding": now, "at_ordering": now}
 
     def hand_over_to(self, other: "Position") -> None:
-        """For a program that makes a new loader for each epoch."""
+        """Pass on a restored position, for a program that creates a new loader for each epoch."""
         if self._saved is not None and other is not self:
             other.load_state_dict(self._saved)
 
     def begin_pass(self, start: Start) -> Iterator[Any]:
-        """Collective, for a prepared loader."""
+        """Start or resume a pass, and return its iterator. It is collective if prepared."""
         loader, saved = self._loader, self._saved
         self._saved = self._left = None
         if saved is not None and saved["batches"] is not None and saved["epochs"] != self._epochs():
@@ -180,7 +184,10 @@ class Position:
             _session.current.batch = _session.Batch(self.share, this_pass.number, this_pass.batches)
 
     def note_end(self, loop: _Loop, is_finished: bool) -> None:
-        """The epoch moves on here, so that a `set_epoch()` of the program's has the last word."""
+        """Record that a loop has ended, and advance the samplers' epochs.
+
+        Advancing them here and not at the next start lets the program's own `set_epoch()` win.
+        """
         if loop not in self._live:
             return
         was_last = loop is self._live[-1]
@@ -202,7 +209,8 @@ class Position:
                 owner.set_epoch(self._passes if epoch is None else epoch + 1)
         if not _has_changed(loop.training, self._training(), loop):
             return
-        # A program may leave its entry alone until it saves, and only then note the epoch.
+        # A program may update its `epoch` entry only when it saves, so count the passes that it has
+        # not.
         if self._ended is not None and self._ended.counted == loop.counted:
             loop.uncounted = self._ended.uncounted + 1
         self._ended = loop
@@ -252,7 +260,7 @@ class Position:
         return new
 
     def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Format 1 as it was first written, with one epoch and no seeds."""
+        """Convert a state of the earliest format 1, which had one epoch and no seeds."""
         loader, start = self._loader, state["at_seeding"]
         is_stream = isinstance(loader.dataset, IterableDataset)
         epochs = [
@@ -285,12 +293,12 @@ class Position:
 
 
 def _has_changed(before: list[object], now: list[object], loop: _Loop) -> bool:
-    """Whether a pass has been trained on, and is not a peek. With no optimizer, any may have."""
+    """Whether the program trained during a pass. With no optimizer to ask, assume that it did."""
     return not now or before != now or loop.of.is_resumed
 
 
 class _Batches:
-    """In the place of a loader's iterator. The loop is left when the program lets go of it."""
+    """Wraps a loader's iterator to count batches. Dropping it counts as leaving the loop."""
 
     def __init__(self, position: Position, loop: _Loop, source: Iterator[Any]) -> None:
         self._position, self._loop, self._source = position, loop, source

@@ -67,7 +67,7 @@ def seeds_from(states: dict[str, Any]) -> Seeds:
 
 
 def mixed(seeds: Seeds | int, *numbers: int) -> Seeds:
-    """Other seeds for each choice of numbers. One seed stands for all generators on the CPU."""
+    """Derive new seeds from `seeds` and `numbers`. A single seed stands for all CPU generators."""
     by_name = dict.fromkeys(ON_CPU, seeds) if isinstance(seeds, int) else seeds
     # Python's and NumPy's, or the CPU's and the GPU's, must not end up with the same seed.
     places = {name: place for place, name in enumerate(_SEEDERS)}
@@ -81,7 +81,7 @@ def seed_generators(seeds: Seeds) -> None:
 
 @contextlib.contextmanager
 def seeded_for_a_while(seeds: Seeds) -> Iterator[None]:
-    """Afterwards all the global generators are as they were before."""
+    """Seed the global generators for the block, and restore all of them afterwards."""
     before = global_state()
     seed_generators(seeds)
     try:
@@ -91,9 +91,10 @@ def seeded_for_a_while(seeds: Seeds) -> Iterator[None]:
 
 
 class OtherRandomness:
-    """Lets the CPU's global generators give other sequences, in a context that can be reused.
+    """A reusable context in which the CPU's global generators give separate sequences.
 
-    The program's own sequences go on after it. Entered inside itself, it gives those again.
+    Entering and leaving both swap the states. So the program's own sequences continue after the
+    block, and also inside a nested block.
     """
 
     def __init__(self, seeds: Seeds) -> None:
@@ -104,7 +105,7 @@ class OtherRandomness:
         )
 
     def around_each(self, items: Iterator[T]) -> Iterator[T]:
-        """What it takes to make the items is drawn here, whatever the program draws in between."""
+        """Yield the items, producing each one inside this context."""
         while True:
             with self:
                 item = next(items, _END)
@@ -123,7 +124,7 @@ class OtherRandomness:
 
 
 def shared_seed(generator: torch.Generator | None = None) -> int:
-    """Collective. A draw from rank 0's `generator`, or from its global one."""
+    """Return a seed drawn from rank 0's `generator`, or its global one. It is collective."""
     own = int(torch.randint(1 << 32, (), generator=generator, device="cpu"))
     seed: int = broadcast_object(own, 0, "a seed that all ranks share")
     return seed
@@ -150,5 +151,5 @@ def same_randomness() -> Iterator[None]:
 
 
 def shared_randomness(generator: torch.Generator | None = None) -> OtherRandomness:
-    """Collective. Sequences that are the same on all ranks."""
+    """Return random sequences that are the same on all ranks. It is collective."""
     return OtherRandomness(dict.fromkeys(ON_CPU, shared_seed(generator)))

@@ -25,11 +25,14 @@ _ADVICE = (
     "numbers, so create such data inside `with hvd.same_randomness():`"
 )
 _SAMPLES = 4  # that are loaded to compare them
-_REPEATS = 12  # of those that differ, after which chance is unlikely to have given one result
+_REPEATS = 12  # loads of a sample that differs, to rule out random transforms
 
 
 def first_rank_unlike_0(value: object, name: str) -> int | None:
-    """Collective. Ranks that have joined do not count."""
+    """Return the first rank whose value differs from rank 0's, if any. It is collective.
+
+    Ranks that have called join() are ignored.
+    """
     every = allgather_object([value], name)
     return next(
         (rank for rank, one in enumerate(every) if one and every[0] not in (one, None)), None
@@ -37,7 +40,10 @@ def first_rank_unlike_0(value: object, name: str) -> int | None:
 
 
 def check_same_data(loader: DataLoader[Any]) -> bool:
-    """Collective, for a map-style loader. Returns whether it could load samples to compare."""
+    """Raise unless a map-style loader has the same data on all ranks. It is collective.
+
+    Returns whether it could load samples to compare.
+    """
     if other := first_rank_unlike_0(length_of(loader.sampler), "the length of a prepared loader"):
         raise ValueError(f"ranks 0 and {other} have data of different lengths. {_ADVICE}")
     selections = [digest_of(sorted(map(str, _indices_of(one)))) for one in samplers_of(loader)]
@@ -47,7 +53,7 @@ def check_same_data(loader: DataLoader[Any]) -> bool:
 
 
 def check_same_dataset(loader: DataLoader[Any]) -> bool:
-    """The same, whatever the sampler."""
+    """Like check_same_data(), but it checks only the data set and not the sampler."""
     dataset = loader.dataset
     length = length_of(dataset)
     if other := first_rank_unlike_0(length, "the length of a data set"):
@@ -59,10 +65,10 @@ def check_same_dataset(loader: DataLoader[Any]) -> bool:
 
 
 def check_same_samples(loader: DataLoader[Any], order: Sequence[Any]) -> bool:
-    """Collective. Loads a few of `order` on every rank, under the same global random numbers.
+    """Load a few indices of `order` on every rank, and raise if they differ. It is collective.
 
-    A transform may draw from a generator of its own. So a difference counts only in a value that
-    stays the same on both ranks, however often it is loaded.
+    All ranks use the same global random numbers, but a transform may have a generator of its own.
+    So a difference counts only in a value that stays the same on both ranks over repeated loads.
     """
     if _basics.size() == 1 or not order:
         return _basics.size() == 1
@@ -85,7 +91,7 @@ def check_same_samples(loader: DataLoader[Any], order: Sequence[Any]) -> bool:
 
 
 def check_not_sharded_by_hand(own: Sequence[Any], first_ranks: Sequence[Any], samples: int) -> None:
-    """Collective. Refuses a sampler whose draws on two ranks avoid each other beyond chance."""
+    """Raise if a sampler already gives the ranks disjoint samples. It is collective."""
     ours, theirs = _flat(own), _flat(first_ranks)
     is_partition = abs(len(ours) * _basics.size() - samples) < _basics.size()
     chance = math.exp(len(ours) * math.log1p(-min(len(theirs) / samples, 0.999)))
@@ -99,7 +105,7 @@ def check_not_sharded_by_hand(own: Sequence[Any], first_ranks: Sequence[Any], sa
 
 
 def check_sharding_samplers(loader: DataLoader[Any]) -> None:
-    """Collective. Refuses a DistributedSampler, or the like, whose shards do not make a whole."""
+    """Raise if the shards of a DistributedSampler do not cover the data once. It is collective."""
     size = _basics.size()
     for sampler in samplers_of(loader):
         if shard_count(sampler) == 1:
@@ -150,7 +156,7 @@ def _steady_values(loader: DataLoader[Any], units: list[Any], repeats: int) -> l
 
 
 def _load(loader: DataLoader[Any], units: list[Any]) -> list[list[Any]]:
-    """In a worker if the loader has any, since a file opened here would be shared by them all."""
+    """Load samples, in a worker if the loader has any: workers would share a file opened here."""
     seeds = randomness.mixed(0)
     in_worker = loader.num_workers > 0
 
@@ -180,7 +186,7 @@ def _values_of(sample: Any) -> list[object]:
 
 
 def _differ(one: Any, other: Any) -> bool:
-    """Hosts with other CPUs may round a transform's result in other ways."""
+    """Whether two values differ by more than the rounding of different CPUs."""
     if isinstance(one, float | complex) and isinstance(other, float | complex):
         is_close = cmath.isclose(one, other, rel_tol=1e-5, abs_tol=1e-6)
         return not (is_close or cmath.isnan(one) or cmath.isnan(other))
@@ -188,7 +194,7 @@ def _differ(one: Any, other: Any) -> bool:
 
 
 def _indices_of(sampler: object) -> Sequence[object]:
-    """Where they can be had without drawing them."""
+    """Return a sampler's indices if they can be read without drawing from it, or else nothing."""
     indices = sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler
     if not isinstance(indices, list | tuple | range | np.ndarray | torch.Tensor):
         return ()

@@ -18,7 +18,7 @@ class Sharding:
 
 
 def samplers_of(loader: DataLoader[Any]) -> list[Any]:
-    """Outermost first."""
+    """Return a loader's samplers and those nested in them, outermost first."""
     found = [getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)]
     samplers: dict[int, Any] = {}
     for one in found:
@@ -29,7 +29,11 @@ def samplers_of(loader: DataLoader[Any]) -> list[Any]:
 
 
 def stateful_samplers_of(loader: DataLoader[Any]) -> list[Any]:
-    """Not torchdata's DistributedSampler, whose state is only a count that runs ahead."""
+    """Return the samplers with a `state_dict()`.
+
+    torchdata's DistributedSampler is left out: its state is only a count, which prefetching
+    inflates.
+    """
     samplers = samplers_of(loader)
     return [one for one in samplers if is_stateful(one) and not is_stock(one)]
 
@@ -54,7 +58,7 @@ def generators_of(owners: Iterable[object]) -> list[Any]:
 
 
 def shard_count(sampler: object) -> int:
-    """Into how many it divides the data itself, as DistributedSampler and its many relatives do."""
+    """Return the number of shards of a DistributedSampler or similar, and 1 for other samplers."""
     counts = (getattr(sampler, name, None) for name in ("num_replicas", "world_size"))
     return next((count for count in counts if isinstance(count, int)), 1)
 

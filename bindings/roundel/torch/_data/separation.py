@@ -1,8 +1,8 @@
 """Gives each rank random numbers of its own, from the start of training.
 
 Ranks that share a seed would draw the same dropout masks and noise for their different samples.
-Rank 0 keeps its sequences, which so stay those of one process. The others take seeds that follow
-from their state and rank, so a rerun repeats. Generators that differ already are left alone.
+Rank 0 keeps its sequences, so they stay those of a single process. The other ranks derive new seeds
+from their state and their rank, so a rerun repeats. Generators that already differ are left alone.
 """
 
 import warnings
@@ -19,20 +19,21 @@ from roundel.torch._data.randomness import global_state, mixed, seed_generators,
 
 
 class Separation:
-    """There is one for each session. `compare()` finds what to do, and `separate()` does it."""
+    """Reseeds the global generators that match a lower rank's. There is one for each session."""
 
     def __init__(self) -> None:
         self.were_alike: set[str] = set()  # the generators that the program seeds alike everywhere
         self._pending: list[str] = []  # those that are now like a lower rank's
-        self._seed = torch.initial_seed()  # by which it shows that the program has seeded anew
+        self._seed = torch.initial_seed()  # a change shows that the program has seeded again
         self._is_trained: Callable[[torch.nn.Module], bool] | None = None
         self._hook: RemovableHandle | None = None
         self.has_begun = False
         _session.current.on_shutdown.callback(self._unhook)
 
     def compare(self, name: str) -> None:
-        """Collective."""
-        # PyTorch tells its seed, which also shows one sequence that ranks are at other places in.
+        """Find the generators that are in the same state as a lower rank's. It is collective."""
+        # For PyTorch compare the seeds, which also catches ranks at different points of one
+        # sequence.
         own = seeds_from(global_state()) | {"torch": torch.initial_seed()}
         if "gpu" in own:
             own["gpu"] = torch.cuda.initial_seed()
@@ -46,7 +47,7 @@ class Separation:
         self._seed = torch.initial_seed()
 
     def separate(self) -> None:
-        """It involves no other rank, and is quick if there is nothing to do."""
+        """Reseed what compare() found. It is local, and cheap when there is nothing to do."""
         self.has_begun = True
         if self._hook is not None:
             self._unhook()
@@ -57,7 +58,10 @@ class Separation:
             self._pending, self._seed = [], torch.initial_seed()
 
     def await_forward(self, is_trained: Callable[[torch.nn.Module], bool]) -> None:
-        """Collective. A loop that has no prepared loader starts with a forward pass."""
+        """Separate at the first training forward pass, for loops without a prepared loader.
+
+        It is collective.
+        """
         self.compare("the random generators")
         self._is_trained = is_trained
         if self._hook is None:
@@ -66,7 +70,7 @@ class Separation:
             warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are glo")
 
     def after_restore(self) -> None:
-        """Collective, for when the generators have been loaded."""
+        """Compare the generators again after a checkpoint has loaded them. It is collective."""
         if self._is_trained is not None:
             self.await_forward(self._is_trained)
 

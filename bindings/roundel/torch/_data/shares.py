@@ -39,7 +39,10 @@ Start = Callable[[], Iterator[Any]]
 
 
 class Share:
-    """All that a loader gives, as for one that a Checkpoint follows and prepare() has not seen."""
+    """The strategy by which a Pass gets this rank's part of a loader.
+
+    This base class gives all of it, for a loader that a Checkpoint tracks but that is not prepared.
+    """
 
     is_training = True
     counts_epochs = False  # whether set_epoch() is called for the program
@@ -73,10 +76,11 @@ class Share:
         return None
 
     def is_alike(self) -> bool:
+        """Whether workers may start from the same seed on all ranks."""
         return False
 
     def salt(self) -> int:
-        """What sets this rank's draws apart, once a stream has started."""
+        """Return a number to mix into a stream's seeds, so that this rank's draws are its own."""
         return 0
 
     def stream_seed(self, own: int) -> int:
@@ -84,7 +88,7 @@ class Share:
 
 
 class PreparedShare(Share):
-    """What the three ways of prepare() have in common."""
+    """The base of prepare()'s three strategies, which the ranks run in step."""
 
     is_prepared = True
 
@@ -96,7 +100,8 @@ class PreparedShare(Share):
         self.is_training = self.counts_epochs = is_training
         self.carries_state = False
         self.whole_length: float | None = None  # in batches, of the loader that it came from
-        # Counts of the calls of prepare(), which tell what a schedule may have been sized from.
+        # The number of prepare() calls when it was created, and when its len() was first taken.
+        # They tell whether a scheduler could have been sized from this loader.
         self.prepared_at = _session.current.calls_of_prepare
         self.measured_at: float = math.inf
         # In evaluation, for each batch of the newest pass, its samples' places in the data set.
@@ -117,7 +122,8 @@ class PreparedShare(Share):
         modes = [model.training for one in models if (model := one()) is not None]
         may_evaluate = not torch.is_grad_enabled() or (modes and not any(modes))
         self._reductions_at_start = _session.current.reductions if may_evaluate else None
-        # This also keeps a rank that goes through it alone from taking its share for the whole.
+        # The collective also makes a rank that iterates alone fail, instead of mistaking its share
+        # for all the data.
         name = f"a pass over {self.name}"
         if self.is_training:
             with naming_a_skip():
@@ -144,7 +150,10 @@ class PreparedShare(Share):
         return batch if self._device.type == "cpu" else moved(batch, self._device)
 
     def _noting(self, batches: Iterable[Any], place: Callable[..., Any]) -> Iterator[Any]:
-        """`place` gets the number of the batch, the sample's place in it, and its index."""
+        """Yield the batches, and in evaluation record each sample's sort key in `places`.
+
+        `place` makes the key from the batch's number, the sample's position in it, and its index.
+        """
         if self.is_training:
             yield from batches
             return
@@ -278,7 +287,10 @@ class OwnShare(PreparedShare):
     def draw_alike(
         self, loader: DataLoader[Any], snapshot: Callable[[], dict[str, Any]]
     ) -> dict[str, Any] | None:
-        """A sampler or a stream may shuffle all the data with one seed, and then take its slice."""
+        """Start a pass from the same random state on all ranks, if the program seeded them alike.
+
+        A sampler or a stream may shuffle all the data with one seed, and then take its slice.
+        """
         may_slice = isinstance(loader.dataset, IterableDataset) or not super().draws_at_once(loader)
         if not may_slice or not self.is_alike():
             return None
@@ -304,7 +316,7 @@ def share_for(
     models: Sequence[torch.nn.Module],
     moves_batches: bool,
 ) -> PreparedShare:
-    """Collective. It changes the samplers of `loader`, which is a copy."""
+    """Choose the strategy for `loader`, a copy whose samplers it changes. It is collective."""
     if not is_training and _remove_padding(loader):
         split = "interleaved"
     is_iterable = isinstance(loader.dataset, IterableDataset)
@@ -345,7 +357,7 @@ def _remove_padding(loader: DataLoader[Any]) -> bool:
 
 
 def _check_unpadded(loader: DataLoader[Any]) -> None:
-    """Collective."""
+    """Raise if a sampler repeats samples to even out the ranks. It is collective."""
     sharding = [one for one in samplers_of(loader) if shard_count(one) == _basics.size() > 1]
     sampler = next((one for one in sharding if one is not loader.batch_sampler), None)
     if sampler is None:

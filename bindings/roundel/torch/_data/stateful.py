@@ -13,7 +13,10 @@ from roundel.torch._data.samplers import is_from, is_stateful, plain_class_of
 
 
 def keeps_place(loader: DataLoader[Any]) -> bool:
-    """Not a stream of Hugging Face's, whose state lacks the samples in its shuffle buffer."""
+    """Whether the loader can restore its data set's position without reading it again.
+
+    Hugging Face's streams cannot, because their state leaves out the shuffle buffer.
+    """
     dataset = loader.dataset
     is_torchdatas = is_from("torchdata", plain_class_of(loader))
     return is_torchdatas and is_stateful(dataset) and not is_from("datasets", type(dataset))

@@ -15,10 +15,12 @@ from roundel.torch._data.samplers import overriding
 
 
 class _Round(NamedTuple):
+    """What one rank keeps of a global batch, which has the samples of all ranks for one step."""
+
     batches: list[Any]  # this rank's, if it has one
     own_units: int
     units: int
-    digest: bytes | None  # of the first, second, fourth and so on that a worker reads
+    digest: bytes | None  # only for a worker's rounds 1, 2, 4 and so on
 
 
 class _Collate:
@@ -58,7 +60,10 @@ def shared(
     is_mid_way: bool,
     places: list[list[Any]] | None,
 ) -> Iterator[Any]:
-    """Collective. This rank's batches, whose samples' places in the stream go into `places`."""
+    """Yield this rank's batches of a stream that every rank reads in full. It is collective.
+
+    The positions of its samples in the stream are appended to `places`.
+    """
     randomness = OtherRandomness(dict.fromkeys(ON_CPU, seed))
     settings = {
         "batch_sampler": BatchSampler(loader.sampler, dealer.round_size, False),

@@ -30,7 +30,7 @@ class Seeded:
 
 
 class SeededPass:
-    """The same, in the message that tells a persistent worker to start a pass over a stream."""
+    """Like Seeded, but for the message that starts a persistent worker's next pass."""
 
     def __init__(self, number: int) -> None:
         self._number = number

@@ -1,1 +1,1 @@
-"""What prepare() adds to DistributedOptimizer: later optimizers, and checks of what it missed."""
+"""What prepare() adds to DistributedOptimizer: wrapping later optimizers, and safety checks."""

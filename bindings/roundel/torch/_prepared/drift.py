@@ -1,6 +1,6 @@
-"""Finds weights that are being trained apart on each rank, where no DistributedOptimizer sees them.
+"""Detects weights that diverge between ranks outside any DistributedOptimizer.
 
-The program may be reducing those gradients itself, or through DDP. So what counts is the result: a
+The program may reduce those gradients itself, or through DDP. So only the outcome is checked: a
 checksum of the weights must be the same on all ranks.
 """
 
@@ -25,7 +25,7 @@ _IF_MEANT = "If each rank is meant to train weights of its own, set ROUNDEL_REPL
 
 
 class UpdateCheck:
-    """For a prepared model that changes between two backward passes, though no optimizer steps."""
+    """Detects a prepared model that is updated between backward passes without an optimizer."""
 
     def __init__(self, model: nn.Module, before_pass: Callable[[], None]) -> None:
         self._model = weakref.ref(model)
@@ -66,9 +66,9 @@ class UpdateCheck:
 
 
 class CopyCheck:
-    """For an optimizer that has nothing to do with a prepared model, as for a deep copy of one.
+    """Checks an optimizer that has no prepared parameters, as for a deep copy of a model.
 
-    It is let be while it works on one batch, as in an adversarial attack or meta-learning.
+    It may diverge while it works on a single batch, as in an adversarial attack or meta-learning.
     """
 
     def __init__(self) -> None:
@@ -100,10 +100,10 @@ class CopyCheck:
 
 
 def _ranks_differ(sums: torch.Tensor) -> bool | None:
-    """None if the other ranks are blocked elsewhere, or have ended: one may be training alone.
+    """Whether the ranks' checksums differ, or None if the other ranks never reach this check.
 
-    The program's line is in the name, so that what such a rank leaves in flight is not taken for
-    its part in a later check of another loop.
+    That happens when one rank trains alone, and it then leaves an allgather in flight. The name
+    includes the program's line, so that this allgather cannot match a check in another loop.
     """
     name = (
         f"a checksum at {_callers.locate()[0]}, after prepare() {_session.current.calls_of_prepare}"

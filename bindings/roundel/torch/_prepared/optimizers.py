@@ -20,6 +20,8 @@ from roundel.torch._training.watch import is_reduced
 
 
 class _AroundStep:
+    """The step hooks of a prepared optimizer, which check its schedule and keep seeds apart."""
+
     def __init__(self) -> None:
         self.schedule = ScheduleCheck()
 
@@ -39,9 +41,10 @@ _hooked: weakref.WeakKeyDictionary[Optimizer, _AroundStep] = weakref.WeakKeyDict
 
 
 def distribute(optimizer: Optimizer, models: Sequence[nn.Module], **options: Any) -> None:
-    """Collective. Give an optimizer rank 0's state, and wrap it unless it has been wrapped already.
+    """Give an optimizer rank 0's state, and wrap it if it is not wrapped yet. It is collective.
 
-    From then on the models' buffers go with the gradients, and training parts the random numbers.
+    From then on the models' buffers are synchronised with the gradients, and each rank gets its own
+    random numbers once training starts.
     """
     if is_wrapped(optimizer):
         broadcast_optimizer_state(optimizer, 0)
@@ -53,7 +56,7 @@ def distribute(optimizer: Optimizer, models: Sequence[nn.Module], **options: Any
 
 
 def follow_models(models: Sequence[nn.Module]) -> None:
-    """Collective."""
+    """Synchronise the models' buffers, and watch for the start of training. It is collective."""
     for model in models:
         buffers().add(model)
     separation().await_forward(_is_trained)
@@ -71,7 +74,10 @@ def wrap(optimizer: Optimizer, models: Sequence[nn.Module], **options: Any) -> N
 
 
 def look_at_schedules(schedulers: Sequence[Any], fresh: Sequence[Optimizer]) -> None:
-    """`fresh` optimizers are not wrapped yet, and will be at the next backward pass."""
+    """Let each optimizer's ScheduleCheck see the schedulers that exist now.
+
+    The `fresh` optimizers are not wrapped yet, and will be at the next backward pass.
+    """
     for optimizer in fresh:
         _hook(optimizer)
     for optimizer, hooks in [*_hooked.items()]:

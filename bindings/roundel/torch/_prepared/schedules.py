@@ -36,7 +36,7 @@ def is_scheduler(value: object) -> bool:
 
 
 class ScheduleCheck:
-    """For one optimizer. It watches the steps of the first pass over a prepared loader."""
+    """Checks one optimizer's schedulers during the first pass over a prepared loader."""
 
     def __init__(self) -> None:
         self._prepared_at = _session.current.calls_of_prepare
@@ -46,7 +46,7 @@ class ScheduleCheck:
         self.is_settled = False
 
     def look(self, optimizer: Optimizer, passed: Sequence[Any]) -> None:
-        """Call it in every prepare(), with the schedulers that it was given."""
+        """Record the optimizer's schedulers. Each prepare() calls it, with those it was given."""
         is_scheduled = any("initial_lr" in group for group in optimizer.param_groups)
         if self.is_settled or self._last is not None or self._schedulers or not is_scheduled:
             return
@@ -81,15 +81,18 @@ class ScheduleCheck:
 
 
 def lengths_of(scheduler: Any) -> list[float]:
-    """What its number of steps may be. A warm-up may have been taken off it."""
+    """Return the candidates for a scheduler's total number of steps.
+
+    Sums of two numbers are included, since it may store the warm-up and the rest separately.
+    """
     own = sorted({*_numbers_in(scheduler, _DEPTH)})
     return [*own, *map(sum, itertools.combinations(own, 2))]
 
 
 def _search(optimizer: Optimizer) -> list[Any]:
-    """For an optimizer that has a schedule, which the program has not passed to prepare().
+    """Find the schedulers of an optimizer, when the program has not passed them to prepare().
 
-    Only the heap shows a scheduler of timm's, or one of the program's own around one of PyTorch's.
+    Those of timm, and a program's own wrappers, can be found only by searching the heap.
     """
     holders = {id(one): one for one in gc.get_objects() if hasattr(type(one), "step")}
     holders |= {id(one): one for one in instances_of(LRScheduler)}  # which gc.freeze() cannot hide
@@ -101,7 +104,7 @@ def _search(optimizer: Optimizer) -> list[Any]:
 
 
 def _has_whole_epochs(lengths: list[float], epoch: float) -> bool:
-    """The epoch may have been rounded either way, or the product."""
+    """Whether a length is a whole number of epochs, however the program rounded them."""
     if _UNKNOWN in lengths:
         return True
     epochs = {max(math.floor(epoch), 1), math.ceil(epoch), epoch}
@@ -110,7 +113,10 @@ def _has_whole_epochs(lengths: list[float], epoch: float) -> bool:
 
 
 def _numbers_in(value: Any, depth: int, names: Sequence[str] = ()) -> Iterator[float]:
-    """Those that could be counts of steps. `names` are the attributes that a function reads."""
+    """Yield the integers within `value` that could be counts of steps.
+
+    `names` are the attributes that an enclosing function reads.
+    """
     parts: Any = ()
     if isinstance(value, numbers.Real):
         number = float(value)

@@ -1,7 +1,7 @@
-"""Sees to it that no prepared model is trained with gradients that have not been reduced.
+"""Makes sure that no prepared model is trained with gradients that have not been reduced.
 
-An optimizer that is made for a prepared model is wrapped at the next backward pass. Any other way
-of training it, or a copy of it, is checked by its result: see drift.py.
+An optimizer that is created for a prepared model is wrapped at the next backward pass. Any other
+way of training the model, or a copy of it, is checked by its outcome: see drift.py.
 """
 
 import functools
@@ -29,7 +29,10 @@ _INHERITED = "compression", "gradient_predivide_factor", "op", "sparse_as_dense"
 
 
 class Strays:
-    """There is one for each session, from the first time that prepare() gets a model."""
+    """Tracks the optimizers that were not passed to prepare().
+
+    There is one instance for each session, from the first time that prepare() gets a model.
+    """
 
     def __init__(self) -> None:
         self.options: dict[str, Any] = {}
@@ -38,7 +41,7 @@ class Strays:
         # ones that existed before it: only a later one can be a wrapper around it.
         self._fresh: weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[Optimizer]]
         self._fresh = weakref.WeakKeyDictionary()
-        # Those that leave the reduction to another, as one does that is inside a Lookahead.
+        # Optimizers whose gradients another one reduces, such as the one inside a Lookahead.
         self._covered: weakref.WeakKeyDictionary[Optimizer, weakref.ref[Optimizer]]
         self._covered = weakref.WeakKeyDictionary()
         self._others: weakref.WeakKeyDictionary[Optimizer, CopyCheck] = weakref.WeakKeyDictionary()
@@ -56,8 +59,8 @@ class Strays:
         self.options = {name: options[name] for name in _INHERITED if name in options}
 
     def _install(self) -> None:
-        # PyTorch tells of every step, but not of a new optimizer. At its first step it would be too
-        # late, since the gradients have been clipped by then.
+        # PyTorch has a global hook for steps, but none for new optimizers. Wrapping one at its
+        # first step would be too late, since the program may have clipped the gradients by then.
         original = Optimizer.add_param_group
 
         @functools.wraps(original)
@@ -79,9 +82,10 @@ class Strays:
             watch_of(param).listener = listener
 
     def _note_group(self, optimizer: Optimizer) -> None:
-        """Collective, if it adds parameters to a prepared model's, as a new head does.
+        """Called when any optimizer gets a parameter group.
 
-        Those have been drawn on each rank by itself, once training has begun.
+        New parameters beside a prepared model's, such as a new head, were initialised with each
+        rank's own random numbers. They are broadcast from rank 0, which makes this call collective.
         """
         params = params_of(optimizer)
         if unknown := [param for param in params if not is_prepared(param)]:

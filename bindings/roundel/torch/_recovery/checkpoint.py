@@ -145,7 +145,8 @@ class Checkpoint:
             ValueError: The file does not fit the entries, or cannot be resumed with this number of
                 ranks.
         """
-        if any(map(objects.optimizers_in, self._entries().values())):  # so it is going to save
+        # a job that trains will also save
+        if any(map(objects.optimizers_in, self._entries().values())):
             self._archive.reserve_if_free()
         with self._archive.read(checkpoint_file.read) as found:
             if found is None:
@@ -189,7 +190,8 @@ class Checkpoint:
 
     def _install(self, name: str, arrived: Callable[[], Any]) -> None:
         live, state = vars(self)[name], arrived()
-        # The program may hold these under names of its own.
+        # Restore containers and tensors in place, since the program may hold other references to
+        # them.
         if isinstance(live, dict) and isinstance(state, dict):
             state = like(live, state)
             live.clear()

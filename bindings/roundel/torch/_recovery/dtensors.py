@@ -20,7 +20,7 @@ def whole_of(tensor: Any) -> torch.Tensor:
 
 
 def laid_out_like(model: Any, whole: torch.Tensor) -> torch.Tensor:
-    """`whole` on the device of `model`, and shared out as that is. It is collective likewise."""
+    """Return `whole` with the device and sharding of `model`. For a DTensor it is collective."""
     if not is_dtensor(model):
         return whole.to(model.device)
     module = sys.modules[type(model).__module__]

@@ -62,7 +62,10 @@ def describe(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 
 
 def note_same_on_all_ranks(optimizer: torch.optim.Optimizer, described: dict[str, Any]) -> None:
-    """An average leaves such gradients as they are. DDP's are so once it has reduced them."""
+    """Mark gradients that are equal on all ranks as final, such as those that DDP has reduced.
+
+    Averaging them again would not change them.
+    """
     if getattr(optimizer, "op", Average) != Sum:
         described["is_final"] = [True] * len(described["gradients"])
 
@@ -75,10 +78,10 @@ def clear(optimizer: torch.optim.Optimizer) -> None:
 
 
 class Restored:
-    """The gradients that an optimizer has just been given, held until its loop goes on.
+    """Keeps an optimizer's restored gradients until the training loop continues.
 
-    A loop that is resumed within an epoch first runs the lines above it again, and so their
-    zero_grad(), which an unbroken run would not have met there.
+    A script that resumes within an epoch first runs the lines above its loop again. A zero_grad()
+    there would clear gradients that an uninterrupted run still had.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, progress: Progress) -> None:
@@ -125,11 +128,11 @@ def expect(
     unpacker: Unpacker,
     taken: set[torch.Tensor],
 ) -> Callable[[], None]:
-    """Have cleared gradients filled, and return the function to call once they have arrived.
+    """Arrange to restore the gradients, and return the function to call once they have arrived.
 
-    `saved` is what `describe()` gave on each rank that this one follows on from; for a rank that is
-    new, on rank 0. Their sum is weighted so that the reduction gives what it would have. `taken`
-    has the parameters that another optimizer has seen to.
+    `saved` has the result of `describe()` from each rank that this one takes over from, or for a
+    new rank from rank 0. Their sum is weighted so that the reduction gives the same result as
+    before. `taken` holds the parameters that another optimizer has already restored.
     """
     placement, first = _core.placement(), saved[0]
     is_sum = getattr(optimizer, "op", Average) == Sum
@@ -199,7 +202,7 @@ def _worth_saving(gradient: torch.Tensor | None, is_pending: bool) -> torch.Tens
 
 
 def _reducer_of(optimizer: torch.optim.Optimizer) -> Reducer | None:
-    """It is found through the parameters, and so through any wrapper of the optimizer."""
+    """Return the optimizer's reducer. Looking at its parameters also works through wrappers."""
     owners = map(owner_of, params_of(optimizer))
     return next((owner for owner in owners if isinstance(owner, Reducer)), None)
 

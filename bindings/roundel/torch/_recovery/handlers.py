@@ -64,7 +64,7 @@ class StateDictHandler(StateHandler):
 
     def sync(self) -> None:
         state = self.value.state_dict()
-        if not has(state, is_dtensor):  # whose shards are one state already
+        if not has(state, is_dtensor):  # the ranks' shards already form one state
             state = broadcast_structure(state, 0, "TorchState", global_process_set)
             self.value.load_state_dict(state)
 

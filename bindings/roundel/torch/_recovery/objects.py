@@ -20,13 +20,13 @@ def own_state_dict(value: Any) -> Any:
 
 
 def whole_outline_of(value: Any, name: str, packer: Packer) -> Any:
-    """It is collective, as any object's `state_dict()` may be."""
+    """Return the outline of an object's state, with all ranks' shards. It is collective."""
     outline, shards = packer.outline_of(own_state_dict(value), name), shards_of(value)
     return outline if shards is None else shards.with_all_parts(outline)
 
 
 def optimizers_in(value: object) -> dict[str, torch.optim.Optimizer]:
-    """The optimizer that it is or that it wraps, by what to add to its name."""
+    """Return the optimizer that `value` is, or those that it wraps, keyed by a name suffix."""
     if isinstance(value, torch.optim.Optimizer):
         return {"": value}
     is_wrapper = is_stateful(value) and not hasattr(value, "get_last_lr")  # as a scheduler has
@@ -47,7 +47,7 @@ def expect_state(
 ) -> Callable[[], None]:
     """Return the function that loads the state, to be called once its records have arrived.
 
-    A sharded optimizer takes only its part, as `owners` have it or else as it is dealt anew.
+    A sharded optimizer loads only its part, according to `owners`, or else to a new assignment.
     """
     if (shards := shards_of(value)) is not None:
         part, dealt = shards.make_room_for(outline, owners)
@@ -95,6 +95,7 @@ def _into(live: Any, tensor: torch.Tensor) -> Any:
 def _beside_parameters(
     optimizer: torch.optim.Optimizer, outline: Any
 ) -> Callable[[Keys, torch.Tensor], torch.Tensor]:
+    """Return a function that gives each state tensor the device and sharding of its parameter."""
     groups = found_at(outline, ("param_groups",)) or ()
     numbers = [number for group in groups for number in group["params"]]
     params = dict(zip(numbers, params_of(optimizer), strict=False))

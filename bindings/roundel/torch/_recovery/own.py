@@ -29,7 +29,7 @@ from roundel.torch._training.reducer import Progress
 
 
 def is_only_own(value: object) -> bool:
-    """Whether it has nothing that the ranks share."""
+    """Whether the value's state is purely per-rank, as a loader's or a generator's is."""
     is_plain_sampler = isinstance(value, Sampler) and not is_stateful(value)
     return is_plain_sampler or isinstance(value, (DataLoader, *randomness.KINDS))
 

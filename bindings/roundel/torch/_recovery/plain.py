@@ -1,4 +1,4 @@
-"""Makes state into what `torch.load(weights_only=True)` opens, and back."""
+"""Converts state to the types that `torch.load(weights_only=True)` accepts, and back."""
 
 import copy
 import io

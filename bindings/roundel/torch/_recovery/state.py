@@ -106,12 +106,12 @@ class TorchState(ObjectState):
         return [*super()._names(), *self._handlers]
 
     def _fingerprints(self) -> dict[str, str]:
-        """Objects stay a rank's own if they are trained apart, whatever has been done to them."""
+        """Add the objects that differ between ranks by design, so that sync() leaves them alone."""
         apart = [name for name, one in self._built_in().items() if _is_trained_apart(one.value)]
         return super()._fingerprints() | dict.fromkeys(apart, "")
 
     def _may_differ(self) -> Callable[[str, Keys], bool]:
-        """So may buffers, and what a program's own handlers keep."""
+        """Also let buffers, and the attributes of custom handlers, differ between ranks."""
         inherited = super()._may_differ()
         buffers = {name: objects.buffers_in(one.value) for name, one in self._built_in().items()}
 
@@ -128,7 +128,8 @@ class TorchState(ObjectState):
             attributes = vars(handler).items()
             entries[name] = {key: one for key, one in attributes if one is not handler.value}
         for name, handler in self._built_in().items():
-            # From the object, which is as its copy is, and has not left the device.
+            # Read from the live object, which equals the copy that was just saved and is still on
+            # its device.
             entries[name][_STATE] = objects.whole_outline_of(handler.value, name, packer)
         for name in self._sharded_values():
             entries[name] = packer.outline_of(entries[name], name)

@@ -1,7 +1,8 @@
-"""Finds out whether an optimizer updates each parameter by itself, as sharding needs.
+"""Finds out whether an optimizer updates each parameter independently, as sharding requires.
 
-PyTorch's own are known. Any other is tried out: a copy with tiny parameters takes a few steps with
-all gradients, others with every second one or with none, and what they share must be the same.
+PyTorch's own optimizers are known. Any other is tested on copies with tiny parameters. One copy
+takes a few steps with all gradients, and others with every second gradient or with none. The
+parameters that have gradients in both must end up the same.
 """
 
 import contextlib
@@ -116,7 +117,8 @@ def _small_copy(optimizer: Optimizer) -> tuple[Optimizer, list[torch.Tensor]]:
     for group in small_optimizer.param_groups:
         if "lr" in group and not group["lr"]:  # as at the start of a warm-up
             group["lr"] = 1e-2
-        if len(params) == 1 and group["params"]:  # one alone shows nothing, and more may be added
+        # One parameter cannot show coupling, and the program may add more later.
+        if len(params) == 1 and group["params"]:
             twin, state = copy.deepcopy((params[0], small_optimizer.state.get(params[0])))
             params.append(twin)
             group["params"].append(twin)

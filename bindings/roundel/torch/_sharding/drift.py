@@ -1,4 +1,4 @@
-"""Looks for ranks that differ before a sharded update, which would hide it by mixing them."""
+"""Compares the ranks before a sharded update, which would hide differences by mixing weights."""
 
 import math
 from collections.abc import Iterator
@@ -28,7 +28,11 @@ class DriftCheck:
         self._usual_writes = 0  # between two updates, as by a loop that clamps its weights
 
     def has_cause(self) -> bool:
-        """Whether this rank asks for a comparison."""
+        """Whether this rank asks for a comparison before this step.
+
+        It does on the periodic checks, after an unusual number of writes to the weights, as from
+        loading them, and when a parameter gets its first gradient.
+        """
         writes = self._count_writes() - self._writes_so_far
         is_unusual = writes not in (0, self._usual_writes)
         self._usual_writes = writes

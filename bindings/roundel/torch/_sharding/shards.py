@@ -1,4 +1,4 @@
-"""Shares out an optimizer's update: each parameter has an owner, which alone keeps its state."""
+"""Divides an optimizer's update: each parameter has an owner, which alone keeps its state."""
 
 import contextlib
 from array import array
@@ -23,7 +23,7 @@ Owners = dict[torch.Tensor, int]  # a rank for each parameter
 
 
 class _Update(NamedTuple):
-    """What a step hides and shares. It holds while the same parameters have gradients."""
+    """The plan of a sharded step. It is reused while the same parameters have gradients."""
 
     params: list[torch.Tensor]  # all of them
     has_gradient: list[bool]
@@ -34,10 +34,11 @@ class _Update(NamedTuple):
 
 
 class Shards:
-    """One rank's view of who owns what. It is for the thread that calls step().
+    """Records which rank owns each parameter. Only the thread that calls step() uses it.
 
-    A parameter gets its owner with its first gradient, so frozen and unused ones weigh nothing.
-    Until then every rank has its state, if there is any. Loading a state starts that anew.
+    A parameter gets its owner with its first gradient, so frozen and unused ones do not affect the
+    balance. Until then every rank keeps its state, if there is any. Loading a state clears the
+    owners.
     """
 
     def __init__(self, parameters: Parameters) -> None:
@@ -45,7 +46,7 @@ class Shards:
         self._process_set = parameters.options.process_set
         self._rank = _core.placement().rank
         self._owners: Owners = {}
-        self._owned_ids: set[int] = set()  # hashing a tensor would be a call of Python
+        self._owned_ids: set[int] = set()  # ids, since Tensor.__hash__ is slow Python code
         self._update: _Update | None = None
         self._has_gathered = False  # whether the others' states are here too, on the host
         vars(parameters.optimizer())[SHARDS_ATTRIBUTE] = self
@@ -69,7 +70,10 @@ class Shards:
             )
 
     def check_ranks(self, flag: bool = False) -> bool:
-        """Collective: raise unless all can take part, and return whether any has set `flag`."""
+        """Raise if a rank has joined or has a different state. It is collective.
+
+        Returns whether any rank has set `flag`.
+        """
         self._parameters.refresh()
         state = self._parameters.optimizer().state
         owned = self._owned_ids
@@ -93,7 +97,7 @@ class Shards:
         return counts[4] != 0
 
     def gather(self, to: int) -> None:
-        """Collective: until its next step, rank `to` has the whole state."""
+        """Give rank `to` the whole state, until its next step. It is collective."""
         self.check_ranks()
         params, state = self._parameters.all, self._parameters.optimizer().state
         name, is_wanted = f"{self._parameters.name()}.shard", to == self._rank
@@ -119,7 +123,7 @@ class Shards:
             self._has_gathered = had_gathered
 
     def with_all_parts(self, outline: dict[str, Any]) -> dict[str, Any]:
-        """Collective: add the other ranks' entries to the outline of an `own_state_dict()`."""
+        """Add the other ranks' entries to an `own_state_dict()`'s outline. It is collective."""
         self.check_ranks()
         # By place in `all`, since the ranks' groups may be in other orders.
         numbers = self._numbers_in(outline)
@@ -132,7 +136,10 @@ class Shards:
     def make_room_for(
         self, state_dict: dict[str, Any], owners: Owners | None
     ) -> tuple[dict[str, Any], Owners]:
-        """Drop the state. Return this rank's part of another, and the owners, dealt if None."""
+        """Free the current state, and return this rank's part of `state_dict` and the owners.
+
+        If `owners` is None, they are assigned afresh.
+        """
         self._parameters.refresh()
         optimizer = self._parameters.optimizer()
         sizes = [len(group["params"]) for group in optimizer.param_groups]
@@ -154,7 +161,10 @@ class Shards:
 
     @contextlib.contextmanager
     def updating_own(self) -> Iterator[None]:
-        """Collective, after check_ranks(): hide others' gradients, and then take their weights."""
+        """Hide the gradients that other ranks own for the block, and then allgather the weights.
+
+        It is collective, and must follow check_ranks().
+        """
         update = self._plan_update()
         gradients = [param.grad for param in update.hidden]
         try:
@@ -218,6 +228,6 @@ class Shards:
 
 
 def shards_of(optimizer: object) -> Shards | None:
-    """It sees through wrappers that pass attributes on, as Lightning's does."""
+    """Return an optimizer's Shards, if any, even through a wrapper that forwards attributes."""
     is_optimizer = isinstance(optimizer, torch.optim.Optimizer)
     return getattr(optimizer, SHARDS_ATTRIBUTE, None) if is_optimizer else None

@@ -53,9 +53,9 @@ def shard_step(optimizer: torch.optim.Optimizer, replica: Replica) -> None:
 
 
 def consolidate(optimizer: torch.optim.Optimizer, options: Options, to: int | None = None) -> None:
-    """Every rank calls it. Until the next step, `state_dict()` then works on rank `to`.
+    """Gather the whole state on rank `to`, by default the lowest. Every rank must call it.
 
-    That is the lowest rank by default.
+    `state_dict()` then works on that rank until the next step.
     """
     members = members_of(options.process_set)
     if to is not None and to not in members:
@@ -67,6 +67,7 @@ def consolidate(optimizer: torch.optim.Optimizer, options: Options, to: int | No
 
 
 def _called_ahead(closure: Callable[[], Any]) -> Callable[[], Any]:
+    """Run the closure now, before gradients are hidden, and return one that gives its loss."""
     with torch.enable_grad():
         losses = [closure()]
 

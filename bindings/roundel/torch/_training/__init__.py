@@ -1,1 +1,1 @@
-"""What is behind DistributedOptimizer."""
+"""The implementation of DistributedOptimizer."""

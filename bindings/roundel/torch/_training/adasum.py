@@ -21,6 +21,8 @@ _SCALER_SKIPPED = (
 
 
 class AdasumStep:
+    """Copies the weights before step(), and afterwards combines the ranks' changes to them."""
+
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         # The weights from before each step under way: a subclass's step() may call its base's.

@@ -1,6 +1,7 @@
-"""Raises before a step that would not be the same on every rank, or not one process's.
+"""Raises before a step that would differ between ranks, or from that of a single process.
 
-The vote of a step says when there is cause for a closer look, so these cost nothing otherwise.
+The vote that the ranks cast in each gradient sync flags which checks are needed, so they cost
+nothing in a normal step.
 """
 
 import math
@@ -25,7 +26,10 @@ def check(
     reduced: list[torch.Tensor],
     scaling: Scaling | None,
 ) -> None:
-    """Collective. `reduced` are the parameters whose gradients the step's syncs are for."""
+    """Run the checks that the vote has flagged. It is collective.
+
+    `reduced` are the parameters whose gradients are reduced in this step.
+    """
     if checks.batches_differ:
         _check_batches(parameters)
     if checks.has_reduced or checks.leader is not None:
@@ -48,7 +52,7 @@ def rates_of(optimizer: torch.optim.Optimizer) -> tuple[float, ...]:
 
 
 def _as_number(rate: Any) -> float:
-    # Reading one from a GPU would wait for it. The comparison of the weights covers those.
+    # Reading a rate that is a GPU tensor would block. The check of the weights covers that case.
     return 0.0 if rate is None or getattr(rate, "is_cuda", False) else float(rate)
 
 
@@ -79,7 +83,7 @@ def _check_batches(parameters: Parameters) -> None:
 
 
 def _check_reduced_gradients(reduced: list[torch.Tensor], parameters: Parameters) -> None:
-    """Call it when a member has changed gradients that were the same everywhere."""
+    """Raise if the ranks have changed their reduced gradients in different ways."""
     norms = _gather(total_of(norms_of(reduced)), parameters)
     if words := _disagreement(norms, _closeness(parameters), "has a norm of {:.6g}"):
         raise CollectiveError(
@@ -92,7 +96,10 @@ def _check_reduced_gradients(reduced: list[torch.Tensor], parameters: Parameters
 
 
 def _check_overflow(parameters: Parameters) -> None:
-    """A fused optimizer gets a GradScaler's verdict, here on gradients that were not yet final."""
+    """Raise if a GradScaler found an overflow in unreduced gradients on only some ranks.
+
+    The scaler passes that finding to a fused optimizer, as its `found_inf` attribute.
+    """
     verdict = vars(parameters.optimizer()).get("found_inf")
     if verdict is not None and len(set(_gather(bool(verdict), parameters).values())) > 1:
         raise CollectiveError(
@@ -105,10 +112,10 @@ def _check_overflow(parameters: Parameters) -> None:
 def _have_all_divided(
     checks: _core.StepChecks, scaling: Scaling | None, parameters: Parameters
 ) -> bool:
-    """Whether each member that had gradients has divided them by a count, however large.
+    """Whether every rank with gradients has only divided them by an integer, such as a count.
 
-    A large factor of clipping may be whole by chance. But clipping either leaves some member's
-    gradients alone, or gives them all the same norm.
+    Clipping can also produce an integer factor by chance. But clipping either leaves some rank's
+    gradients unchanged, or gives all ranks the same norm, which tells the two apart.
     """
     reports = _gather((checks.is_last_change_only, scaling), parameters).values()
     scalings = [one for _, one in reports if one is not None]
@@ -121,7 +128,10 @@ def _have_all_divided(
 
 
 def _check_unreduced_gradients(growth: float, parameters: Parameters) -> None:
-    """A factor that all share can come before the reduction. Anything else cannot."""
+    """Raise unless all ranks have scaled their unreduced gradients by the same factor.
+
+    Only such a change commutes with the reduction.
+    """
     growths = dict.fromkeys(members_of(parameters.options.process_set), 1.0)
     growths |= _gather(growth, parameters)
     if not all(map(math.isfinite, growths.values())) or _disagreement(
@@ -137,7 +147,7 @@ def _check_unreduced_gradients(growth: float, parameters: Parameters) -> None:
 
 
 def _gather(value: Any, parameters: Parameters) -> dict[int, Any]:
-    """By rank, from the members that have not joined."""
+    """Return each rank's value, leaving out the ranks that have called join()."""
     process_set = parameters.options.process_set
     values = allgather_object(value, f"{parameters.name()}.check", process_set)
     pairs = zip(members_of(process_set), values, strict=True)
@@ -145,6 +155,7 @@ def _gather(value: Any, parameters: Parameters) -> dict[int, Any]:
 
 
 def _disagreement(values: dict[int, Any], agree: Callable[[Any, Any], bool], form: str) -> str:
+    """Describe the first two ranks whose values disagree, or return an empty string."""
     (first_rank, first), *others = values.items()
     for rank, value in others:
         if not agree(first, value):
@@ -153,7 +164,7 @@ def _disagreement(values: dict[int, Any], agree: Callable[[Any, Any], bool], for
 
 
 def _closeness(parameters: Parameters, least: float = 1e-4) -> Callable[[float, float], bool]:
-    """For norms, which hosts may round in different ways."""
+    """Return a comparison for norms, with a tolerance for hosts that round differently."""
     dtypes = {param.dtype for param in parameters.all if param.requires_grad}
     tolerance = max([least, *(2 * torch.finfo(dtype).eps for dtype in dtypes)])
 

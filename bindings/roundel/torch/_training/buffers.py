@@ -26,19 +26,20 @@ class _Slot(NamedTuple):
 
 
 class Buffers:
-    """There is one for each session.
+    """The buffers of all prepared models. There is one instance for each session.
 
-    It has every prepared model's, since one optimizer's step may have run another's model, as in a
-    GAN. A model is dropped only when the ranks agree to, so it does not matter when each frees it.
+    Every optimizer's step synchronises all of them, because it may have run another optimizer's
+    model, as in a GAN. A model is dropped only when the ranks agree to, so it does not matter when
+    each rank's garbage collector frees it.
     """
 
     def __init__(self) -> None:
-        self.count = 0  # of the models that there have been
+        self.count = 0  # of the models that have ever been added
         self._models: dict[int, weakref.ref[nn.Module]] = {}
         self._slots: list[_Slot] = []
 
     def add(self, model: nn.Module) -> None:
-        """Collective."""
+        """Start synchronising a model's buffers. It is collective."""
         if all(known() is not model for known in self._models.values()):
             self.count += 1
             _session.current.carries_state = False
@@ -46,7 +47,7 @@ class Buffers:
         self.refresh()
 
     def refresh(self) -> None:
-        """Collective. Catches up with layers and models that have come or gone."""
+        """List the buffers again, as layers and models come and go. It is collective."""
         if not self.count:
             return
         alive = {key: model for key, one in self._models.items() if (model := one()) is not None}
@@ -87,14 +88,17 @@ class Buffers:
             foreach_copy(tensors, [*total.div_(len(present)).split(list(map(len, tensors)))])
 
     def copy_from(self, root: int) -> None:
-        """Collective, for ranks that have missed steps."""
+        """Broadcast all buffers, for ranks that missed steps in join(). It is collective."""
         self.refresh()
         if self._slots:
             statistics, others = self._tensors()
             broadcast_named([*statistics, *others], root, "the buffers after join()", 0)
 
     def _tensors(self) -> tuple[NamedTensors, NamedTensors]:
-        """As `.data`, since a graph that has saved one must not take it for changed."""
+        """Return the norm layers' statistics, and the other buffers.
+
+        They are `.data` views, so that autograd does not see our writes to a saved buffer.
+        """
         statistics, others, seen = [], [], set()
         carries_state = _session.current.carries_state
         for label, table, key, is_statistic in self._slots:

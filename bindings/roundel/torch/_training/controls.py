@@ -16,7 +16,7 @@ _METHODS = "no_sync", "set_backward_passes_per_step", "skip_synchronize", "synch
 
 
 class Controls:
-    """With no reducer, as in a job of one rank, they do nothing."""
+    """Implements those methods. Without a reducer, as in a job of one rank, they do nothing."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, reducer: Reducer | None) -> None:
         self.has_synchronized = False  # since the last step
@@ -25,7 +25,7 @@ class Controls:
         self._reducer = reducer
 
     def install(self, options: Options, passes: int) -> None:
-        """They go on the object and not its class, and so stay out of its pickles."""
+        """Add the methods to the optimizer object and not its class, so pickles omit them."""
         optimizer = self._optimizer()
         assert optimizer is not None
         vars(optimizer).update({name: getattr(self, name) for name in _METHODS})
@@ -43,14 +43,14 @@ class Controls:
 
     @never_compiled
     def synchronize(self) -> None:
-        """Make the gradients final now, as part-way through an accumulation they are not."""
+        """Reduce the gradients now, for example to clip them part-way through an accumulation."""
         self.has_synchronized = True
         if self._reducer is not None:
             self._reducer.synchronize()
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """In this context, `step()` does not reduce again what has been reduced and replaced."""
+        """Make `step()` inside the block treat a `.grad` that was replaced as already reduced."""
         before, self.skips_synchronize = self.skips_synchronize, True
         try:
             yield

@@ -16,15 +16,16 @@ _WRAPPED_AROUND = "_roundel_before_step"
 
 
 class StepHooks(Protocol):
-    """Both are `never_compiled`."""
+    """The calls before and after a step. Both must be `never_compiled`."""
 
     def before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
-        """Return other arguments to go on with, if any. args[0] is the optimizer."""
+        """Return new arguments for step(), or None to keep them. args[0] is the optimizer."""
 
     def after(self, *call: object) -> None: ...
 
 
 def hook_step(optimizer: torch.optim.Optimizer, hooks: StepHooks) -> None:
+    """Register step hooks, or wrap step() where such hooks are missing or could be stripped."""
     before, after = hooks.before, hooks.after
     if STEP_HOOKS_LAST and takes_hooks(optimizer):
         optimizer.register_step_pre_hook(before)
@@ -45,7 +46,10 @@ def hook_step(optimizer: torch.optim.Optimizer, hooks: StepHooks) -> None:
 
 
 def join_step(optimizer: torch.optim.Optimizer, call: Call) -> Call:
-    """For an optimizer that has been hooked from within its step(), where a wrapper is too late."""
+    """Run the `before` hooks of an optimizer that was hooked during its current step().
+
+    A wrapper around step() takes effect only from the next call on.
+    """
     for before in vars(optimizer).get(_WRAPPED_AROUND, ()):
         call = before(optimizer, *call) or call
     return call
@@ -63,5 +67,5 @@ def with_closure(
 
 
 def takes_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Not if it has skipped Optimizer.__init__(), as wrappers such as Lookahead do."""
+    """Whether it supports hooks. Wrappers like Lookahead skip Optimizer.__init__(), and do not."""
     return PRE_HOOKS in vars(optimizer)

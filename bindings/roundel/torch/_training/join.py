@@ -39,7 +39,7 @@ def join(device: int = -1, process_set: ProcessSet = global_process_set) -> int:
         The rank that joined last.
     """
     if torch.cuda.is_initialized():
-        _gpu.device()  # the zeros may be made on a thread that cannot see which GPU is current
+        _gpu.device()  # fix the GPU now: the thread that sends zeros cannot see which is current
     replicas = [one for inner in sets_within(process_set) for one in Replica.all_in(inner)]
     reducers = [replica.reducer for replica in replicas if replica.reducer is not None]
     for stage in Reducer.send_before_join, Reducer.finish_before_join:
@@ -57,10 +57,10 @@ def join(device: int = -1, process_set: ProcessSet = global_process_set) -> int:
 
 
 class _Card(NamedTuple):
-    """What the other ranks are told of a replica."""
+    """The description of one optimizer, by which the ranks match theirs after join()."""
 
     name: str  # empty until its first use
-    looks: tuple[object, ...]  # alike for optimizers that only their names tell apart
+    looks: tuple[object, ...]  # its class, parameters and session
     first_sync: int = 0
     syncs: int = 0
 
@@ -78,6 +78,7 @@ class _Card(NamedTuple):
 
 
 def _catch_up(process_set: ProcessSet, last: int) -> None:
+    """Copy the state of each optimizer of rank `last` to the members that missed its steps."""
     members, own = members_of(process_set), Replica.all_in(process_set)
     # An optimizer that was kept across shutdown() still counts with its own session's names.
     all_names = {_session.current.names, *(replica.parameters.names for replica in own)}
@@ -98,18 +99,19 @@ def _catch_up(process_set: ProcessSet, last: int) -> None:
         }
         if len(set(syncs.values())) == 1:
             continue
-        # Another is ahead of the last only by the sync in which it handed over its gradients.
+        # A rank can be ahead of the last to join only by the one sync in which it sent its leftover
+        # gradients.
         root = max(syncs, key=lambda rank: (syncs[rank], rank == last))
         place = places[group_rank_in(process_set)]
         if place is not None:
             own[place].parameters.adopt_name(card.name, card.first_sync, syncs[root])
             _copy_training_state(own[place], root)
-        if None in places:  # ranks with no such optimizer stand in meanwhile
+        if None in places:  # ranks that lack this optimizer wait in join() during the copy
             _core.join(id_of(process_set)).wait()
 
 
 def _claim(source: _Card, cards: dict[int, _Card], seen: Counter[str], rank: int) -> int | None:
-    """Take a member's counterpart of `source` out of its cards, and return its place."""
+    """Remove the card that matches `source` from one rank's cards, and return its index."""
     place = _find(source, cards, seen[source.name] > source.first_sync, rank)
     if place is not None:
         del cards[place]
@@ -120,7 +122,8 @@ def _find(source: _Card, cards: dict[int, _Card], has_used_it: bool, rank: int) 
     def places_named(name: str) -> list[int]:
         return [at for at, card in cards.items() if card[:2] == (name, source.looks)]
 
-    # One that a member has used and no longer has is garbage, which the others are yet to collect.
+    # If this rank has used the optimizer and no longer has it, the other ranks just have not freed
+    # theirs yet. It must then not be matched with an unused one.
     named, unused = places_named(source.name), [] if has_used_it else places_named("")
     for place in named:
         if cards[place].first_sync == source.first_sync:

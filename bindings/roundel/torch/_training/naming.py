@@ -1,4 +1,4 @@
-"""An optimizer's name, from those of its parameters."""
+"""Derives the name of an optimizer's collectives from the names of its parameters."""
 
 from roundel._naming import Names
 from roundel._objects import allgather_object
@@ -8,11 +8,11 @@ from roundel.torch._training.watch import watch_of
 
 
 def name_for(names: Names, named: NamedTensors, process_set: ProcessSet, given: str = "") -> str:
-    """The same on every rank, whatever else each has wrapped, and in whatever order.
+    """Return a name that is the same on every rank, whatever other optimizers each has wrapped.
 
-    Optimizers with equal parameter names are told apart by the order of these calls, so make it at
-    first use, or pass the name that the others have `given` it. Optimizers over the very same
-    parameters share a name.
+    Optimizers with equal parameter names are numbered in the order of these calls. So call it at
+    the optimizer's first use, or pass as `given` the name that the other ranks use. Optimizers over
+    the same parameter objects share a name.
     """
     known = watch_of(named[0][1]).sync_names
     identity = names.session, *(id(param) for _, param in named)
@@ -24,7 +24,10 @@ def name_for(names: Names, named: NamedTensors, process_set: ProcessSet, given: 
 
 
 def catch_up(names: Names, named: NamedTensors, process_set: ProcessSet) -> None:
-    """Collective. The next such name is then the same, though some rank has had a twin alone."""
+    """Agree on the next number for optimizers with these parameter names. It is collective.
+
+    The counts differ if one rank has used such an optimizer alone.
+    """
     stem = _stem_of(names, named, process_set)
     counts = allgather_object(names.optimizers[stem], "DistributedOptimizer.twins", process_set)
     names.optimizers[stem] = max(count or 0 for count in counts)
@@ -35,6 +38,6 @@ def _stem_of(names: Names, named: NamedTensors, process_set: ProcessSet) -> str:
 
 
 def reserve(names: Names, name: str) -> None:
-    """For a rank that did not see the others give that name."""
+    """Mark a name as used, on a rank that was in join() when the others assigned it."""
     stem, number = name.rsplit(".", 1)
     names.optimizers[stem] = max(names.optimizers[stem], int(number))

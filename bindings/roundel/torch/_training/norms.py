@@ -1,4 +1,4 @@
-"""The norms of gradients, which show what a program has done to them."""
+"""Gradient norms, by which Roundel detects that a program has clipped or scaled gradients."""
 
 import math
 from typing import NamedTuple
@@ -11,7 +11,7 @@ Norms = dict[torch.Tensor, torch.Tensor]  # by parameter
 
 
 def norms_of(params: list[torch.Tensor]) -> Norms:
-    """Taking them does not wait for a GPU."""
+    """Return the norm of each gradient, as a tensor, without waiting for a GPU."""
     with torch.no_grad():
         values = {
             param: raw_values(gradient.coalesce()) if gradient.is_sparse else gradient
@@ -27,7 +27,7 @@ def total_of(norms: Norms) -> float:
 
 
 class Scaling(NamedTuple):
-    """What has become of some gradients."""
+    """How the total norm of some gradients has changed since it was measured."""
 
     factor: float  # their norm over what it was, or 1 if that cannot be told
     norm: float
@@ -38,6 +38,6 @@ class Scaling(NamedTuple):
         return Scaling(now / before if before != 0 and math.isfinite(before + now) else 1.0, now)
 
     def is_by_count(self) -> bool:
-        """A norm in float32 is exact enough to tell, up to 100,000."""
+        """Whether the factor is 1/k for an integer k. A float32 norm can tell up to k = 100,000."""
         count = round(1 / self.factor) if self.factor else 0
         return 1 < count <= 100_000 and abs(1 / self.factor - count) <= min(1e-5 * count, 0.03)

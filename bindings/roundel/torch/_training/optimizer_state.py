@@ -57,7 +57,7 @@ def broadcast_state_of(
         for key, value in optimizer.state.items()
     ]
     shards = getattr(optimizer, SHARDS_ATTRIBUTE, None)
-    # Shards are one state already, of which the root has only a part.
+    # With shard=True the ranks' parts already form one state, so only the options are sent.
     sent = options, None if shards is not None and shards.have_owners() else state
     options, received = broadcast_structure(
         sent, root_rank, "broadcast_optimizer_state", process_set

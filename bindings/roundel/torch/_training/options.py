@@ -12,6 +12,8 @@ from roundel import _options
 
 @dataclass(frozen=True, eq=False)
 class Options(_options.Options):
+    """The options that all frameworks share, and the names of the parameters."""
+
     names: dict[torch.Tensor, str]
 
 

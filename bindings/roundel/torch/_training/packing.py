@@ -1,4 +1,4 @@
-"""Makes the tensors of a bucket whose gradients cannot all be sent as they are."""
+"""Prepares a bucket's tensors when gradients must be compressed, or replaced by zeros."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from roundel.torch._training.watch import Watch
 
 
 class Packer:
-    """It holds those tensors until the sync ends, and shares its Reducer's threading rule."""
+    """Holds the temporary tensors until the sync ends. Only its Reducer calls it."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -18,7 +18,7 @@ class Packer:
         self._compressed: list[tuple[torch.Tensor, tuple[torch.Tensor, Any]]] = []
 
     def is_always_needed(self, params: list[torch.Tensor]) -> bool:
-        """Otherwise it is needed only for a bucket with an absent or a sparse gradient."""
+        """Whether every bucket needs packing, not only those with absent or sparse gradients."""
         return self._options.compression is not NoneCompressor or any(map(torch.is_complex, params))
 
     def pack(self, watches: list[Watch], sends_zeros: bool) -> list[torch.Tensor]:

@@ -12,17 +12,17 @@ from roundel.torch._training.options import Options, params_of
 
 
 class Parameters:
-    """The list, and the name by which the other ranks know it."""
+    """An optimizer's current list of parameters, and the name that its collectives use."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, options: Options) -> None:
         self.options = options
-        self.all: list[torch.Tensor] = []  # another list only when the parameters are others
+        self.all: list[torch.Tensor] = []  # replaced only when the parameters change
         self._optimizer = weakref.ref(optimizer)
         self.outline = _core.Outline(optimizer)
         self._listener: Callable[[], Callable[[], None] | None] = lambda: None
         self.names = _session.current.names
         self._name = ""
-        self.first_sync = 0  # which tells apart the optimizers that share a name
+        self.first_sync = 0  # tells apart optimizers that share a name
         self.refresh()
         self.first_looks = digest([(label, param.shape) for label, param in self.named()])
 
@@ -42,7 +42,7 @@ class Parameters:
         return bool(self._name)
 
     def name(self) -> str:
-        """Fixed by the first call."""
+        """Return the name, which the first call assigns."""
         if not self._name:
             self._name = naming.name_for(self.names, self.named(), self.options.process_set)
             self.first_sync = self.names.reductions[self._name]
@@ -52,7 +52,7 @@ class Parameters:
         return self.names.reductions[self.name()]
 
     def adopt_name(self, name: str, first_sync: int, syncs: int) -> None:
-        """For a rank that has missed syncs, perhaps all of them."""
+        """Take the name and the counts of the other ranks, after missing syncs in join()."""
         self._name = self._name or naming.name_for(
             self.names, self.named(), self.options.process_set, name
         )
@@ -64,7 +64,7 @@ class Parameters:
         method()
 
     def refresh(self) -> None:
-        """Catch up with the optimizer."""
+        """Read the optimizer's parameter groups again, if they have changed."""
         if not self.outline.is_stale():
             return
         params = list(dict.fromkeys(params_of(self.optimizer())))

@@ -43,8 +43,8 @@ class Reducer(_core.Reducer):
         self.passes_per_step = passes
         self.parameters = Parameters(optimizer, options)
         self.packer = Packer(options)
-        self._norms: Norms = {}  # after the last pass that ran no sync
-        self._scaling: Scaling | None = None  # since then, in a step that has come part-way
+        self._norms: Norms = {}  # measured after the last backward pass that did not sync
+        self._scaling: Scaling | None = None  # their change, if step() came part-way
         self._stream: torch.cuda.Stream | None = None
         self._extras: Iterator[_core.Work] = iter(())
         self._awaited: _core.Work | None = None
@@ -53,7 +53,7 @@ class Reducer(_core.Reducer):
         _core.lead_from_this_thread()
 
     def copy_from(self, root: int) -> None:
-        """Collective: take that rank's gradients, and its place in an accumulation."""
+        """Copy the root's gradients and its position in an accumulation. It is collective."""
         watches, name = list(map(watch_of, self.parameters.all)), f"{self.name()}.gradients"
         own = self.passes, self.has_totals(), [watch.is_sparse for watch in watches]
         process_set = self.parameters.options.process_set

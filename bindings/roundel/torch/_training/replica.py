@@ -1,4 +1,4 @@
-"""Sees to it that every rank has the same weights."""
+"""Checks that every rank has the same weights, before the first step and periodically after."""
 
 import math
 import weakref
@@ -16,7 +16,7 @@ from roundel.torch._training.optimizer_state import broadcast_state_of
 from roundel.torch._training.parameters import Parameters
 from roundel.torch._training.reducer import Reducer
 
-_REFRESH_STEPS = 256  # the period at which the ranks agree on the prepared models that are left
+_REFRESH_STEPS = 256  # how often the ranks agree on which prepared models are still alive
 
 # It lasts as long as the optimizers do, so that join() finds those kept across shutdown().
 _replicas: list["weakref.ref[Replica]"] = []  # oldest first
@@ -40,7 +40,7 @@ class Replica:
 
     @staticmethod
     def all() -> list["Replica"]:
-        """Newest first."""
+        """Return the replicas whose optimizers are alive, newest first."""
         alive = (reference() for reference in _replicas[::-1])
         return [one for one in alive if one is not None and one.parameters.is_alive()]
 
@@ -53,9 +53,9 @@ class Replica:
         ]
 
     def copy_from(self, root: int) -> None:
-        """Collective: take that rank's weights, optimizer state and options."""
+        """Copy the root's weights, optimizer state and options. It is collective."""
         parameters, process_set = self.parameters, self.parameters.options.process_set
-        parameters.name()  # this is the surest moment to fix it
+        parameters.name()  # assign the name now, while all ranks are known to be at the same call
         broadcast_named(parameters.named(), root, "DistributedOptimizer", id_of(process_set))
         broadcast_state_of(parameters.optimizer(), parameters.all, root, process_set)
         self._known_equal = parameters.all
@@ -88,7 +88,7 @@ class Replica:
         self.steps = steps = self.steps + 1
         if self._sampler_check is not None and self._sampler_check.after_step(steps):
             self._sampler_check = None
-        if steps & (steps - 1) and steps % self._any_period:  # which spares most steps three calls
+        if steps & (steps - 1) and steps % self._any_period:  # a quick test that no check is due
             return
         if self.parameters.options.process_set.process_set_id == 0 and is_check_step(
             steps, _REFRESH_STEPS
@@ -104,7 +104,7 @@ class Replica:
         return is_check_step(step, self._check_steps)
 
     def refuse_drift(self, when: str) -> None:
-        """Collective."""
+        """Raise if the ranks' weights differ by more than rounding. It is collective."""
         difference = self._compare(is_rounding)
         if difference is not None and difference.is_mended and not self._has_warned:
             self._has_warned = True
@@ -132,5 +132,8 @@ class Replica:
 
 
 def is_check_step(step: int, period: int) -> bool:
-    """Steps 1, 2, 4 and so on, when most mistakes show, and then evenly."""
+    """Whether a check is due: at steps 1, 2, 4 and so on, and then every `period` steps.
+
+    Most mistakes show in the first few steps.
+    """
     return period != 0 and not (step & (step - 1) if step < period else step % period)

@@ -20,7 +20,7 @@ from roundel.torch._training.watch import Watch
 
 
 def reduce_sparse(watches: list[Watch], optimizer: str, options: Options) -> Iterator[_core.Work]:
-    """Run it after the buckets, waiting for what it yields."""
+    """Reduce the sparse gradients, after the dense buckets. The caller waits for each Work."""
     if options.op in (Min, Max) and not options.sparse_as_dense:
         raise _core.CollectiveError(
             "with op=Min or op=Max, sparse gradients need sparse_as_dense=True. Pass that to "
@@ -47,7 +47,8 @@ def reduce_sparse(watches: list[Watch], optimizer: str, options: Options) -> Ite
             continue
         # Coalesced, since a GPU would add repeated rows in an order of its own on each rank.
         total = reductions[watch]().coalesce()
-        if len(total.values()) < 2:  # then it is still in the runtime's memory, which cannot grow
+        # coalesce() left it in the runtime's memory, which cannot be resized
+        if len(total.values()) < 2:
             total = total.clone()
         if is_dense:
             total = (torch.zeros_like(param) if watch.is_sparse else bucketed).add_(total)

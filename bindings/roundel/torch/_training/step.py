@@ -19,6 +19,8 @@ from roundel.torch._training.replica import Replica
 
 
 class ReducingStep:
+    """Finishes the reduction before each step, and runs the periodic checks after it."""
+
     def __init__(self, replica: Replica, reducer: Reducer, controls: Controls) -> None:
         self._replica = replica
         self._reducer = reducer
@@ -58,7 +60,7 @@ class ReducingStep:
 
 
 class _ReducingClosure:
-    """The closure, with gradients and loss reduced: a line search must see one loss."""
+    """Wraps step()'s closure to reduce its gradients and loss, so that line searches agree."""
 
     def __init__(self, closure: Callable[[], Any], reducer: Reducer) -> None:
         self._closure = closure

@@ -67,7 +67,10 @@ class Watch(_core.Parameter):
         self._copy = None
 
     def _register(self, register: Callable[[Any], object], hook: object) -> None:
-        """A frozen parameter refuses hooks but keeps them, ready for the day it is unfrozen."""
+        """Register a hook, even on a frozen parameter, which may be unfrozen later.
+
+        PyTorch refuses new hooks on a frozen parameter, but keeps those that it already has.
+        """
         param, required = self.param, self.param.requires_grad
         if param.is_floating_point() or param.is_complex():
             param.requires_grad_(True)
@@ -91,10 +94,11 @@ def owner_of(param: torch.Tensor) -> _core.Reducer | None:
 
 
 def is_prepared(param: torch.Tensor) -> bool:
+    """Whether the parameter belongs to a model that has been through prepare()."""
     watch: Watch | None = _watches.get(param)
     return watch is not None and watch.listener is not None
 
 
 def is_reduced(param: torch.Tensor) -> bool:
-    """Or will be, once it has an optimizer."""
+    """Whether the parameter's gradient is reduced, or will be once it has an optimizer."""
     return is_prepared(param) or owner_of(param) is not None
