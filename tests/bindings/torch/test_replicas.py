@@ -106,7 +106,10 @@ def test_equal_weights_cost_a_few_bytes_and_only_those_that_differ_are_sent():
     assert (gathered, labels) == ([16], [])
 
     model[1].bias.data[4] += hvd.rank() == 2
-    with watching_traffic() as (_, labels), raises("'1.bias' on rank 2 differs .* by up to 1$"):
+    with (
+        watching_traffic() as (_, labels),
+        raises(r"'1.bias' on rank 2 differs .* by up to 1\. To"),
+    ):
         hvd.check_replicas(model)
     assert labels == ["1.bias"]
 

@@ -202,7 +202,7 @@ def test_a_fragment_is_never_given_out():
         else:
             with pytest.raises(RuntimeError, match="only its part"):
                 optimizer.state_dict()
-    with pytest.raises(ValueError, match="to is 2"):
+    with pytest.raises(ValueError, match="got to=2, which is not in"):
         optimizer.consolidate_state_dict(2)
 
 

@@ -821,7 +821,7 @@ def test_check_replicas_names_the_first_tensor_that_differs():
     model[0].bias.data[0] = float("nan")
     model.register_buffer("seen", torch.tensor(hvd.rank()))
     assert hvd.check_replicas(model) is None
-    with raises("'seen' on rank 1 differs from rank 0's by up to 1$"):
+    with raises(r"'seen' on rank 1 differs from rank 0's by up to 1\. To"):
         hvd.check_replicas(model, buffers=True)
     last = hvd.size() - 1
     model[4].weight.data += hvd.rank()
