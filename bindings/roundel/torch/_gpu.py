@@ -10,14 +10,15 @@ from roundel._compat import torch as compat
 
 
 def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> None:
-    """Start Roundel; every rank calls this. With no launcher, the job is this one process.
+    """Start Roundel. Every rank must call this before any other call, unless it calls `prepare()`.
 
-    Where there are GPUs, it makes `device()` the current one.
+    Without a launcher, the job consists of this one process. On a host with GPUs, this also makes
+    `device()` the current CUDA device.
 
     Args:
-        comm: Which of the launched processes form the job, if not all: a list of their ranks, in
-            the new order, or an mpi4py communicator.
-        process_sets: Sets to register, the same on every rank.
+        comm: The launched processes that form the job, if not all of them: a list of their ranks,
+            in the new order, or an mpi4py communicator.
+        process_sets: Process sets to register. Pass the same ones on every rank.
     """
     # PyTorch's count of threads is not always OpenMP's.
     _start.start(comm, process_sets, torch.get_num_threads())
@@ -29,10 +30,16 @@ def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> N
 
 
 def device() -> torch.device:
-    """This rank's GPU, or the CPU where there is none.
+    """Return this rank's GPU, or the CPU if it has none.
 
-    It is the GPU that the local rank points at, unless the program makes another one current
-    before it sends its first GPU tensor.
+    A rank gets GPU number `local_rank()` among those that it sees, modulo their number. To use
+    another one, make it current with `torch.cuda.set_device()` before the first collective on a GPU
+    tensor.
+
+    ```python
+    hvd.init()
+    model.to(hvd.device())
+    ```
     """
     _core.placement()  # so that a call before init() fails with a GPU or without
     has_cuda = torch.version.cuda is not None and torch.cuda.is_available()
@@ -41,15 +48,17 @@ def device() -> torch.device:
 
 
 def _stream_for_collective(ordinal: int) -> int:
-    # Asked at every collective, since either side may start to use NCCL at any time.
+    """Return the address of the current CUDA stream. The runtime asks for each GPU collective."""
+    # Checked every time, since PyTorch or Roundel may start to use NCCL at any point.
     warnings_given = _session.current.warnings_given
     if "two NCCL users" not in warnings_given and _torch_has_nccl_group() and _core.uses_nccl():
         warnings_given.add("two NCCL users")
         warnings.warn(
-            "torch.distributed has an NCCL process group, and Roundel uses NCCL too. If both have "
-            "collectives under way at once, as with DistributedDataParallel, FSDP or "
-            "torch.nn.SyncBatchNorm, they can deadlock. Use one of the two, give torch.distributed "
-            "the gloo backend, or call torch.cuda.synchronize() whenever you change over.",
+            "torch.distributed has an NCCL process group, and Roundel uses NCCL too. They can "
+            "deadlock if both have collectives in flight at once, as with DistributedDataParallel, "
+            "FSDP or torch.nn.SyncBatchNorm. Use only one of the two, give torch.distributed the "
+            "gloo backend, or call torch.cuda.synchronize() whenever you switch from one to the "
+            "other.",
             RuntimeWarning,
             stacklevel=3,
         )

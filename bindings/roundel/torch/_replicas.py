@@ -14,17 +14,18 @@ from roundel.torch._checksum import checksums_of
 from roundel.torch._framework import FRAMEWORK
 from roundel.torch._state import NamedTensors, broadcast_named
 
-_ROUNDINGS = 64  # about four times what 256 steps gather at random
+_ROUNDINGS = 64  # in units of epsilon: about four times what 256 steps accumulate by rounding
 
-# Whether a tensor is to take the root's values, given those and the largest difference from them.
+# Decides whether to overwrite a tensor with the root's. It gets the root's tensor, and the largest
+# difference from it.
 Mends = Callable[[torch.Tensor, float], bool]
 
 
 @dataclass(frozen=True, order=True)
 class Difference:
-    """A tensor on one rank that is not as the root's."""
+    """A tensor on one rank that differs from the root's."""
 
-    is_mended: bool  # first, so that the others sort ahead
+    is_mended: bool  # the first field, so that uncorrected differences sort first
     place: int
     rank: int
     label: str
@@ -41,22 +42,36 @@ class Difference:
 def check_replicas(
     model: torch.nn.Module, *, buffers: bool = False, process_set: ProcessSet = global_process_set
 ) -> None:
-    """Raise CollectiveError, naming the first that differs, unless all ranks have equal weights.
+    """Check that every rank has the same weights, and raise on all ranks if not.
 
-    Every rank calls it. With `buffers`, it goes on to those, such as batch norm's statistics.
+    Every rank must call it. It compares checksums, and sends only the tensors that differ.
+
+    Args:
+        model: This rank's copy of the model.
+        buffers: Compare the buffers too, such as batch norm's running statistics.
+        process_set: The ranks to compare.
+
+    Raises:
+        CollectiveError: The ranks differ. The message names the first tensor that does.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"expected a torch.nn.Module, but got {type(model).__name__}")
     named = [*model.named_parameters(), *(model.named_buffers() if buffers else ())]
     difference = first_difference(named, "check_replicas", process_set, lambda *_: False)
     if difference is not None:
-        raise _core.CollectiveError(f"the ranks' models are not the same: {difference}")
+        raise _core.CollectiveError(
+            f"the ranks' models are not the same: {difference}. To make them equal, call "
+            "broadcast_parameters(model.state_dict(), root_rank=0)"
+        )
 
 
 def first_difference(
     named: NamedTensors, name: str, process_set: ProcessSet, mends: Mends
 ) -> Difference | None:
-    """Collective, and alike on all. The root is the lowest member that has not joined."""
+    """Compare tensors across ranks, and return the first difference. It is collective.
+
+    Every rank gets the same result. The root is the lowest member that has not called join().
+    """
     root, suspects = _compare_checksums(named, name, process_set)
     if not suspects:
         return None
@@ -81,7 +96,10 @@ def first_difference(
 
 
 def is_rounding(weight: torch.Tensor, gap: float) -> bool:
-    """Hosts with other CPUs or thread counts round a gradient's norm, say, in other ways."""
+    """Whether `gap` is small enough to come from hosts that round differently.
+
+    Hosts with different CPUs or thread counts can differ in the last bits of a gradient's norm.
+    """
     if not (weight.is_floating_point() or weight.is_complex()):
         return False
     # In a half type, a whole update can be as small as a rounding.
@@ -92,7 +110,10 @@ def is_rounding(weight: torch.Tensor, gap: float) -> bool:
 def _compare_checksums(
     named: NamedTensors, name: str, process_set: ProcessSet
 ) -> tuple[int, list[int]]:
-    """The root, and the places of the tensors that differ. If none do, a rank sends 16 bytes."""
+    """Return the root, and the indices of the tensors whose checksums differ between ranks.
+
+    If none differ, each rank sends only 16 bytes.
+    """
     for _, tensor in named:
         FRAMEWORK.writable(tensor, False)  # which refuses what could not be sent
     own = checksums_of([tensor for _, tensor in named])
@@ -105,8 +126,8 @@ def _compare_checksums(
     every = [one for one in allgather_object(own, name, process_set) if one is not None]
     if len(counts := {len(one) for one in every}) > 1:
         raise _core.CollectiveError(
-            f"'{name}' compares the ranks' tensors, but some have {min(counts)} and others "
-            f"{max(counts)}. Make sure that every rank builds the same model"
+            f"the ranks have different numbers of tensors in '{name}': some have {min(counts)} and "
+            f"others {max(counts)}. Make sure that every rank builds the same model"
         )
     return root, [at for at, sums in enumerate(zip(*every, strict=True)) if len(set(sums)) > 1]
 

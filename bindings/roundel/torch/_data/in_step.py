@@ -20,7 +20,7 @@ _END = object()
 
 @contextlib.contextmanager
 def naming_a_skip() -> Iterator[None]:
-    """For a loader's own collectives, where a rank that has left out a step waits in vain."""
+    """Add a hint about `continue` to a deadlock in one of a loader's own collectives."""
     try:
         yield
     except _core.CollectiveError as error:
@@ -35,9 +35,9 @@ def naming_a_skip() -> Iterator[None]:
 def in_step(
     start: Callable[[], Iterator[Any]], drops_last: bool, name: str, may_be_spent: bool
 ) -> Iterator[Any]:
-    """As many batches on each rank as the longest has, or with `drops_last` the shortest.
+    """Yield as many batches on each rank as the longest has, or with `drops_last` the shortest.
 
-    A loader that `may_be_spent` has kept its own place, perhaps at the end.
+    `may_be_spent` is for a loader that restores its own position, which may be at its end.
     """
 
     def count_ranks(*flags: bool) -> list[int]:
@@ -55,7 +55,7 @@ def in_step(
             if step == 0 and ended and not may_be_spent:
                 raise ValueError(
                     f"the loader is empty on {ended} of {size} ranks, and each needs a batch to "
-                    "train; use fewer ranks, or share the data out more evenly"
+                    "train. Use fewer ranks, or divide the data more evenly"
                 )
             if ended == size or (ended and drops_last):
                 return

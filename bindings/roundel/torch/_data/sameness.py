@@ -19,16 +19,20 @@ from roundel.torch._data.samplers import generators_of, length_of, samplers_of, 
 from roundel.torch._data.workers import Seeded
 
 _ADVICE = (
-    'If each rank has its own part already, pass split="own". If the data is random, or comes from '
-    "random_split() or the like, seed that alike on all ranks, or one trains on what another holds "
-    "out. Once training has begun the ranks draw differently, outside hvd.same_randomness()"
+    'If each rank already has its own part of the data, pass split="own". If the data is random, '
+    "or comes from random_split() or similar, use the same seed on all ranks, or one rank will "
+    "train on samples that another holds out. Once training has begun, ranks draw different random "
+    "numbers, so create such data inside `with hvd.same_randomness():`"
 )
 _SAMPLES = 4  # that are loaded to compare them
-_REPEATS = 12  # of those that differ, after which chance is unlikely to have given one result
+_REPEATS = 12  # loads of a sample that differs, to rule out random transforms
 
 
 def first_rank_unlike_0(value: object, name: str) -> int | None:
-    """Collective. Ranks that have joined do not count."""
+    """Return the first rank whose value differs from rank 0's, if any. It is collective.
+
+    Ranks that have called join() are ignored.
+    """
     every = allgather_object([value], name)
     return next(
         (rank for rank, one in enumerate(every) if one and every[0] not in (one, None)), None
@@ -36,7 +40,10 @@ def first_rank_unlike_0(value: object, name: str) -> int | None:
 
 
 def check_same_data(loader: DataLoader[Any]) -> bool:
-    """Collective, for a map-style loader. Returns whether it could load samples to compare."""
+    """Raise unless a map-style loader has the same data on all ranks. It is collective.
+
+    Returns whether it could load samples to compare.
+    """
     if other := first_rank_unlike_0(length_of(loader.sampler), "the length of a prepared loader"):
         raise ValueError(f"ranks 0 and {other} have data of different lengths. {_ADVICE}")
     selections = [digest_of(sorted(map(str, _indices_of(one)))) for one in samplers_of(loader)]
@@ -46,7 +53,7 @@ def check_same_data(loader: DataLoader[Any]) -> bool:
 
 
 def check_same_dataset(loader: DataLoader[Any]) -> bool:
-    """The same, whatever the sampler."""
+    """Like check_same_data(), but it checks only the data set and not the sampler."""
     dataset = loader.dataset
     length = length_of(dataset)
     if other := first_rank_unlike_0(length, "the length of a data set"):
@@ -58,10 +65,10 @@ def check_same_dataset(loader: DataLoader[Any]) -> bool:
 
 
 def check_same_samples(loader: DataLoader[Any], order: Sequence[Any]) -> bool:
-    """Collective. Loads a few of `order` on every rank, under the same global random numbers.
+    """Load a few indices of `order` on every rank, and raise if they differ. It is collective.
 
-    A transform may draw from a generator of its own. So a difference counts only in a value that
-    stays the same on both ranks, however often it is loaded.
+    All ranks use the same global random numbers, but a transform may have a generator of its own.
+    So a difference counts only in a value that stays the same on both ranks over repeated loads.
     """
     if _basics.size() == 1 or not order:
         return _basics.size() == 1
@@ -79,25 +86,26 @@ def check_same_samples(loader: DataLoader[Any], order: Sequence[Any]) -> bool:
             return None not in verdicts
     raise ValueError(
         f"ranks 0 and {verdicts.index(True)} load different samples for the same indices, so "
-        f"sharing the indices out would leave most of the data unused. {_ADVICE}"
+        f"dividing the indices among the ranks would leave most of the data unused. {_ADVICE}"
     )
 
 
 def check_not_sharded_by_hand(own: Sequence[Any], first_ranks: Sequence[Any], samples: int) -> None:
-    """Collective. Refuses a sampler whose draws on two ranks avoid each other beyond chance."""
+    """Raise if a sampler already gives the ranks disjoint samples. It is collective."""
     ours, theirs = _flat(own), _flat(first_ranks)
     is_partition = abs(len(ours) * _basics.size() - samples) < _basics.size()
     chance = math.exp(len(ours) * math.log1p(-min(len(theirs) / samples, 0.999)))
     is_sharded = bool(ours) and ours.isdisjoint(theirs) and (is_partition or chance < 1e-6)
     if any(allgather_object(is_sharded, "the order of a prepared loader")):
         raise ValueError(
-            "this sampler gives each rank different samples already, so sharing out rank 0's would "
-            'leave the rest unused. Prepare the loader with split="own"'
+            "this sampler gives each rank different samples already. prepare() would divide rank "
+            "0's samples among all ranks, and leave the rest unused. Prepare the loader with "
+            'split="own"'
         )
 
 
 def check_sharding_samplers(loader: DataLoader[Any]) -> None:
-    """Collective. Refuses a DistributedSampler, or the like, whose shards do not make a whole."""
+    """Raise if the shards of a DistributedSampler do not cover the data once. It is collective."""
     size = _basics.size()
     for sampler in samplers_of(loader):
         if shard_count(sampler) == 1:
@@ -116,8 +124,8 @@ def check_sharding_samplers(loader: DataLoader[Any]) -> None:
             continue
         raise ValueError(
             f"this {type(sampler).__name__} {fault}, so the {size} rank(s) of this job would not "
-            "go through the data once. Leave it out, since prepare() shards, or make it with "
-            "hvd.size(), hvd.rank() and one seed"
+            "cover each sample exactly once. Remove the sampler, since prepare() shards the data, "
+            "or create it with hvd.size(), hvd.rank() and the same seed on every rank"
         )
 
 
@@ -148,7 +156,7 @@ def _steady_values(loader: DataLoader[Any], units: list[Any], repeats: int) -> l
 
 
 def _load(loader: DataLoader[Any], units: list[Any]) -> list[list[Any]]:
-    """In a worker if the loader has any, since a file opened here would be shared by them all."""
+    """Load samples, in a worker if the loader has any: workers would share a file opened here."""
     seeds = randomness.mixed(0)
     in_worker = loader.num_workers > 0
 
@@ -178,7 +186,7 @@ def _values_of(sample: Any) -> list[object]:
 
 
 def _differ(one: Any, other: Any) -> bool:
-    """Hosts with other CPUs may round a transform's result in other ways."""
+    """Whether two values differ by more than the rounding of different CPUs."""
     if isinstance(one, float | complex) and isinstance(other, float | complex):
         is_close = cmath.isclose(one, other, rel_tol=1e-5, abs_tol=1e-6)
         return not (is_close or cmath.isnan(one) or cmath.isnan(other))
@@ -186,7 +194,7 @@ def _differ(one: Any, other: Any) -> bool:
 
 
 def _indices_of(sampler: object) -> Sequence[object]:
-    """Where they can be had without drawing them."""
+    """Return a sampler's indices if they can be read without drawing from it, or else nothing."""
     indices = sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler
     if not isinstance(indices, list | tuple | range | np.ndarray | torch.Tensor):
         return ()

@@ -31,7 +31,7 @@ class Copy:
         contents = own_state_dict(value), pending
         # Spilling DTensors would gather them, and the ranks need not agree on whether to spill.
         if any(map(shards_of, wrapped_optimizers())) and not has(contents, is_dtensor):
-            packer = Packer()
+            packer = Packer(is_local=True)
             contents = packer.outline_of(contents, "")
             self._archive = self._spill(packer.sources)
         self._state, self._gradients = copy.deepcopy(contents)
@@ -67,8 +67,9 @@ class Copy:
         except OSError as error:
             raise OSError(
                 error.errno,
-                f"with shard=True a TorchState keeps its copy in {tempfile.gettempdir()}, where it "
-                f"cannot write: {error.strerror}. Name another folder in TMPDIR",
+                "with shard=True a TorchState keeps its copy of the state in "
+                f"{tempfile.gettempdir()}, but cannot write there: {error.strerror}. Set TMPDIR to "
+                "another folder",
             ) from None
         return zipfile.ZipFile(file)
 

@@ -62,7 +62,10 @@ def describe(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 
 
 def note_same_on_all_ranks(optimizer: torch.optim.Optimizer, described: dict[str, Any]) -> None:
-    """An average leaves such gradients as they are. DDP's are so once it has reduced them."""
+    """Mark gradients that are equal on all ranks as final, such as those that DDP has reduced.
+
+    Averaging them again would not change them.
+    """
     if getattr(optimizer, "op", Average) != Sum:
         described["is_final"] = [True] * len(described["gradients"])
 
@@ -75,10 +78,10 @@ def clear(optimizer: torch.optim.Optimizer) -> None:
 
 
 class Restored:
-    """The gradients that an optimizer has just been given, held until its loop goes on.
+    """Keeps an optimizer's restored gradients until the training loop continues.
 
-    A loop that is resumed within an epoch first runs the lines above it again, and so their
-    zero_grad(), which an unbroken run would not have met there.
+    A script that resumes within an epoch first runs the lines above its loop again. A zero_grad()
+    there would clear gradients that an uninterrupted run still had.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, progress: Progress) -> None:
@@ -93,9 +96,9 @@ class Restored:
         if survivors := self._as_given.survivors():
             if not any(map(_has_values, (_worth_saving(one.grad, True) for one in survivors))):
                 raise RuntimeError(
-                    "the run was saved part-way through an accumulation, and zero_grad("
-                    "set_to_none=False) has wiped those gradients before the loop could go on. "
-                    "Above the loop, call zero_grad() without that argument"
+                    "the run was saved part-way through an accumulation, and "
+                    "zero_grad(set_to_none=False) has erased the restored gradients before the "
+                    "loop could use them. Before the loop, call zero_grad() without that argument"
                 )
             return
         for param, _, gradient in self._marks:
@@ -108,11 +111,14 @@ def check_fit(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any], saved_
     rows = zip(params_of(optimizer), saved["gradients"], saved["is_final"], strict=False)
     unreduced = [param for param, one, is_final in rows if _has_values(one) and not is_final]
     if any(map(is_dtensor, unreduced)):
-        raise ValueError("FSDP cannot take gradients that are yet to be reduced")
+        raise ValueError("FSDP cannot load gradients that have not been reduced yet")
     is_sum = getattr(optimizer, "op", Average) in (Average, Sum)
     set_id = getattr(optimizer, "process_set", global_process_set).process_set_id
     if unreduced and saved_size != _core.placement().size and not (is_sum and set_id == 0):
-        raise ValueError(f"its gradients are not a sum over all ranks, so it needs {saved_size}")
+        raise ValueError(
+            "its gradients are not a sum over all ranks, so it can only be resumed with "
+            f"{saved_size} ranks"
+        )
 
 
 def expect(
@@ -122,11 +128,11 @@ def expect(
     unpacker: Unpacker,
     taken: set[torch.Tensor],
 ) -> Callable[[], None]:
-    """Have cleared gradients filled, and return the function to call once they have arrived.
+    """Arrange to restore the gradients, and return the function to call once they have arrived.
 
-    `saved` is what `describe()` gave on each rank that this one follows on from; for a rank that is
-    new, on rank 0. Their sum is weighted so that the reduction gives what it would have. `taken`
-    has the parameters that another optimizer has seen to.
+    `saved` has the result of `describe()` from each rank that this one takes over from, or for a
+    new rank from rank 0. Their sum is weighted so that the reduction gives the same result as
+    before. `taken` holds the parameters that another optimizer has already restored.
     """
     placement, first = _core.placement(), saved[0]
     is_sum = getattr(optimizer, "op", Average) == Sum
@@ -160,9 +166,9 @@ def _with_held(param: torch.Tensor, held: torch.Tensor | None) -> torch.Tensor:
     """The gradient that FSDP would leave if it reduced now. It is collective."""
     if held is None:
         raise RuntimeError(
-            "FSDP is holding gradients back that cannot be saved, as with tensor parallelism, "
-            "set_requires_all_reduce(False) or a divide factor. Save after the step, or let every "
-            "pass reduce"
+            "FSDP is holding unreduced gradients that cannot be saved. That happens with tensor "
+            "parallelism, set_requires_all_reduce(False) or a gradient divide factor. Save after "
+            "optimizer.step(), or let every backward pass reduce its gradients"
         )
     mean = averaged_like(param, held.detach().to(_gradient_dtype(param)))
     return mean if param.grad is None else mean + param.grad
@@ -196,7 +202,7 @@ def _worth_saving(gradient: torch.Tensor | None, is_pending: bool) -> torch.Tens
 
 
 def _reducer_of(optimizer: torch.optim.Optimizer) -> Reducer | None:
-    """It is found through the parameters, and so through any wrapper of the optimizer."""
+    """Return the optimizer's reducer. Looking at its parameters also works through wrappers."""
     owners = map(owner_of, params_of(optimizer))
     return next((owner for owner in owners if isinstance(owner, Reducer)), None)
 

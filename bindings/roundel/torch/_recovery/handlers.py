@@ -56,12 +56,15 @@ class StateDictHandler(StateHandler):
 
     def restore(self) -> None:
         if self._saved is None:
-            raise RuntimeError("there is nothing to go back to, since the last save has failed")
+            raise RuntimeError(
+                "the state cannot be restored, because the last save() or commit() failed and left "
+                "no copy. Restart the job to resume from its last commit"
+            )
         self._saved.put_back(self.value)
 
     def sync(self) -> None:
         state = self.value.state_dict()
-        if not has(state, is_dtensor):  # whose shards are one state already
+        if not has(state, is_dtensor):  # the ranks' shards already form one state
             state = broadcast_structure(state, 0, "TorchState", global_process_set)
             self.value.load_state_dict(state)
 
@@ -99,12 +102,12 @@ _registry: Registry = [
 
 
 def get_handler_registry() -> Registry:
-    """Pairs of a type and its handler. The first that matches is used."""
+    """Return the (type, handler class) pairs. A value gets the first handler that matches."""
     return _registry
 
 
 def set_handler_registry(registry: Iterable[tuple[type, type[StateHandler]]]) -> None:
-    """Replace those pairs, for the states that are made from now on."""
+    """Replace the (type, handler class) pairs, for each TorchState that is created from now on."""
     global _registry
     _registry = list(registry)
 

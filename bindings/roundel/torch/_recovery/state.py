@@ -22,10 +22,23 @@ _STATE = "_saved"  # the key in a commit, and the handler's attribute, for an ob
 
 
 class TorchState(ObjectState):
-    """What an elastic job resumes from. Each keyword argument becomes an attribute.
+    """The state that an elastic PyTorch job saves with `commit()`, and resumes from.
 
-    Objects with `state_dict()` are restored in place, and so after a restart are DataLoaders,
-    samplers and random generators. Anything else is pickled. `from_rank_0` is as in ObjectState.
+    Each entry becomes an attribute. Objects with `state_dict()` and `load_state_dict()` are
+    restored in place. After a restart, so are DataLoaders, samplers and random generators. Any
+    other value is pickled. `commit()` and the other methods of `State` are inherited.
+
+    ```python
+    state = hvd.elastic.TorchState(model, optimizer, scheduler=scheduler, loader=loader, epoch=0)
+    ```
+
+    Args:
+        model: The model, if there is one.
+        optimizer: The optimizer, if there is one.
+        from_rank_0: The names of entries for which every rank gets rank 0's value after a restart.
+            For all other entries each rank gets its own value back, and if those differ, the job
+            cannot resume with another number of ranks.
+        **kwargs: More entries, such as a scheduler, a loader or `epoch=0`.
     """
 
     def __init__(
@@ -59,19 +72,27 @@ class TorchState(ObjectState):
         super().__setattr__(name, value)
 
     def save(self) -> None:
-        """Copy the objects' states, and keep the other attributes as they are now."""
+        """Keep a copy of each object's state on this rank, for `restore()` to go back to.
+
+        Plain values are kept by reference, and are not copied. Use `commit()` for a save that
+        survives a restart.
+        """
         for handler in self._handlers.values():
             handler.save()
         super().save()
 
     def restore(self) -> None:
-        """Go back to the last save."""
+        """Put every object and value back as it was at the last `save()` or `commit()`."""
         for handler in self._handlers.values():
             handler.restore()
         super().restore()
 
     def sync(self) -> None:
-        """Give every rank the objects as rank 0 has them now, and the rest as it has saved them."""
+        """Give every rank the current objects of rank 0, and the values that it last saved.
+
+        Every rank must call it. A function that is decorated with `run` does so as it starts.
+        Entries that hold DTensors are left as they are.
+        """
         for name, handler in self._handlers.items():
             if name not in self._unsynced or not isinstance(handler, StateDictHandler):
                 handler.sync()
@@ -85,12 +106,12 @@ class TorchState(ObjectState):
         return [*super()._names(), *self._handlers]
 
     def _fingerprints(self) -> dict[str, str]:
-        """Objects stay a rank's own if they are trained apart, whatever has been done to them."""
+        """Add the objects that differ between ranks by design, so that sync() leaves them alone."""
         apart = [name for name, one in self._built_in().items() if _is_trained_apart(one.value)]
         return super()._fingerprints() | dict.fromkeys(apart, "")
 
     def _may_differ(self) -> Callable[[str, Keys], bool]:
-        """So may buffers, and what a program's own handlers keep."""
+        """Also let buffers, and the attributes of custom handlers, differ between ranks."""
         inherited = super()._may_differ()
         buffers = {name: objects.buffers_in(one.value) for name, one in self._built_in().items()}
 
@@ -107,7 +128,8 @@ class TorchState(ObjectState):
             attributes = vars(handler).items()
             entries[name] = {key: one for key, one in attributes if one is not handler.value}
         for name, handler in self._built_in().items():
-            # From the object, which is as its copy is, and has not left the device.
+            # Read from the live object, which equals the copy that was just saved and is still on
+            # its device.
             entries[name][_STATE] = objects.whole_outline_of(handler.value, name, packer)
         for name in self._sharded_values():
             entries[name] = packer.outline_of(entries[name], name)
@@ -130,8 +152,8 @@ class TorchState(ObjectState):
         saved = commit.entries
         if missing := [name for name in self._handlers if not isinstance(saved.get(name), dict)]:
             raise ValueError(
-                f"the last commit has no {min(missing)!r}, so it is of another program; name "
-                "another --state-dir"
+                f"the last commit has no {min(missing)!r}, so it was probably written by another "
+                "program. Use a different --state-dir"
             )
         self._own.make_room_for_gradients(commit.blocks, commit.found)
         loads = [

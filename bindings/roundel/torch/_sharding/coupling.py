@@ -1,7 +1,8 @@
-"""Finds out whether an optimizer updates each parameter by itself, as sharding needs.
+"""Finds out whether an optimizer updates each parameter independently, as sharding requires.
 
-PyTorch's own are known. Any other is tried out: a copy with tiny parameters takes a few steps with
-all gradients, others with every second one or with none, and what they share must be the same.
+PyTorch's own optimizers are known. Any other is tested on copies with tiny parameters. One copy
+takes a few steps with all gradients, and others with every second gradient or with none. The
+parameters that have gradients in both must end up the same.
 """
 
 import contextlib
@@ -34,22 +35,25 @@ def refuse_coupling(optimizer: Optimizer) -> None:
 
 def _find_coupling(optimizer: Optimizer) -> str:
     if isinstance(optimizer, torch.optim.LBFGS):
-        return "searches along one direction for all of them"
+        return "searches along one direction for all parameters"
     if type(optimizer).__module__.startswith("torch.optim"):
         return ""
     wraps = any(isinstance(value, Optimizer) for value in vars(optimizer).values())
     if wraps or not takes_hooks(optimizer):
-        return "wraps another optimizer, whose state is out of reach"
+        return "wraps another optimizer, whose state Roundel cannot divide"
     if callable(getattr(optimizer, "eval", None)):  # as the schedule-free ones have
-        return "has an eval(), which needs the state of all of them on every rank"
+        return "has an eval() method, which needs the state of all parameters on every rank"
     try:
         with torch.random.fork_rng([]), _without_global_hooks():
             whole = _Trial(optimizer, slice(None))
             parts = [_Trial(optimizer, part) for part in _PARTS]
     except Exception as error:
-        return f"cannot be tried out on small tensors ({type(error).__name__}: {error})"
+        return (
+            "could not be checked for that, because a trial step on small tensors failed "
+            f"({type(error).__name__}: {error})"
+        )
     if not all(part.agrees_with(whole) for part in parts):
-        return "gives another result when some parameters have no gradient"
+        return "gives a different result when some parameters have no gradient"
     return ""
 
 
@@ -113,7 +117,8 @@ def _small_copy(optimizer: Optimizer) -> tuple[Optimizer, list[torch.Tensor]]:
     for group in small_optimizer.param_groups:
         if "lr" in group and not group["lr"]:  # as at the start of a warm-up
             group["lr"] = 1e-2
-        if len(params) == 1 and group["params"]:  # one alone shows nothing, and more may be added
+        # One parameter cannot show coupling, and the program may add more later.
+        if len(params) == 1 and group["params"]:
             twin, state = copy.deepcopy((params[0], small_optimizer.state.get(params[0])))
             params.append(twin)
             group["params"].append(twin)

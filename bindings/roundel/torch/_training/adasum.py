@@ -14,13 +14,15 @@ from roundel.torch._training.hooking import Call
 from roundel.torch._training.replica import Replica
 
 _SCALER_SKIPPED = (
-    "this rank called step(), while another went on to a collective: its GradScaler has probably "
-    "skipped the step for an overflow that only it could see, since op=Adasum does not reduce "
-    "gradients. Use bfloat16, which needs no scaler, or op=Average."
+    "this rank called step(), while another rank went on to a collective. That rank's GradScaler "
+    "has probably skipped the step because of an overflow, which the others cannot see since "
+    "op=Adasum does not reduce gradients. Use bfloat16, which needs no scaler, or op=Average."
 )
 
 
 class AdasumStep:
+    """Copies the weights before step(), and afterwards combines the ranks' changes to them."""
+
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         # The weights from before each step under way: a subclass's step() may call its base's.

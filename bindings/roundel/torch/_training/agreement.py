@@ -1,6 +1,7 @@
-"""Raises before a step that would not be the same on every rank, or not one process's.
+"""Raises before a step that would differ between ranks, or from that of a single process.
 
-The vote of a step says when there is cause for a closer look, so these cost nothing otherwise.
+The vote that the ranks cast in each gradient sync flags which checks are needed, so they cost
+nothing in a normal step.
 """
 
 import math
@@ -25,7 +26,10 @@ def check(
     reduced: list[torch.Tensor],
     scaling: Scaling | None,
 ) -> None:
-    """Collective. `reduced` are the parameters whose gradients the step's syncs are for."""
+    """Run the checks that the vote has flagged. It is collective.
+
+    `reduced` are the parameters whose gradients are reduced in this step.
+    """
     if checks.batches_differ:
         _check_batches(parameters)
     if checks.has_reduced or checks.leader is not None:
@@ -48,7 +52,7 @@ def rates_of(optimizer: torch.optim.Optimizer) -> tuple[float, ...]:
 
 
 def _as_number(rate: Any) -> float:
-    # Reading one from a GPU would wait for it. The comparison of the weights covers those.
+    # Reading a rate that is a GPU tensor would block. The check of the weights covers that case.
     return 0.0 if rate is None or getattr(rate, "is_cuda", False) else float(rate)
 
 
@@ -60,9 +64,9 @@ def _check_rates(parameters: Parameters) -> None:
     if words := _disagreement(_gather(rates, parameters), agree, "has {}"):
         raise CollectiveError(
             "the ranks have different learning rates, so their weights would drift apart: "
-            f"{words}. Step every scheduler equally often on every rank, give ReduceLROnPlateau a "
-            "value that all share, such as hvd.allreduce(loss), and after loading a checkpoint on "
-            "one rank call broadcast_optimizer_state()."
+            f"{words}. Step every scheduler equally often on every rank. Give ReduceLROnPlateau a "
+            "value that is the same on all ranks, such as hvd.allreduce(loss). After loading a "
+            "checkpoint on one rank, call broadcast_optimizer_state()."
         )
 
 
@@ -71,26 +75,31 @@ def _check_batches(parameters: Parameters) -> None:
     place = batch and f"batch {batch.number} of pass {batch.epoch + 1} over {batch.loader.name}"
     words = _disagreement(_gather(place, parameters), operator.eq, "is at {}")
     raise CollectiveError(
-        "the ranks are at different places in the data, so this step would pair one's batch with "
-        f"another's last: {words}. A rank has skipped a batch, as with `continue`. {SKIP_FIX}. If "
-        "the loop picks a loader at random, draw in hvd.same_randomness()."
+        "the ranks are at different places in the data, so this step would combine batches that "
+        f"belong to different steps: {words}. A rank has probably skipped a batch, for example "
+        f"with `continue`. {SKIP_FIX}. If the loop picks a loader at random, make that choice "
+        "inside `with hvd.same_randomness():`."
     )
 
 
 def _check_reduced_gradients(reduced: list[torch.Tensor], parameters: Parameters) -> None:
-    """Call it when a member has changed gradients that were the same everywhere."""
+    """Raise if the ranks have changed their reduced gradients in different ways."""
     norms = _gather(total_of(norms_of(reduced)), parameters)
     if words := _disagreement(norms, _closeness(parameters), "has a norm of {:.6g}"):
         raise CollectiveError(
             "the gradients were changed after backward() in a way that differs between ranks, so "
-            f"their weights would drift apart: {words}. They are reduced by then: put a rank's own "
-            "factors into its loss, and take decisions on values that all share. To average what "
-            "each rank has made of them, call optimizer.synchronize() before step()."
+            f"their weights would drift apart: {words}. Gradients are already reduced when "
+            "backward() returns. Apply a rank's own scale factor to its loss instead, and base "
+            "decisions on values that are the same on all ranks. To average the changed gradients "
+            "again, call optimizer.synchronize() before step()."
         )
 
 
 def _check_overflow(parameters: Parameters) -> None:
-    """A fused optimizer gets a GradScaler's verdict, here on gradients that were not yet final."""
+    """Raise if a GradScaler found an overflow in unreduced gradients on only some ranks.
+
+    The scaler passes that finding to a fused optimizer, as its `found_inf` attribute.
+    """
     verdict = vars(parameters.optimizer()).get("found_inf")
     if verdict is not None and len(set(_gather(bool(verdict), parameters).values())) > 1:
         raise CollectiveError(
@@ -103,10 +112,10 @@ def _check_overflow(parameters: Parameters) -> None:
 def _have_all_divided(
     checks: _core.StepChecks, scaling: Scaling | None, parameters: Parameters
 ) -> bool:
-    """Whether each member that had gradients has divided them by a count, however large.
+    """Whether every rank with gradients has only divided them by an integer, such as a count.
 
-    A large factor of clipping may be whole by chance. But clipping either leaves some member's
-    gradients alone, or gives them all the same norm.
+    Clipping can also produce an integer factor by chance. But clipping either leaves some rank's
+    gradients unchanged, or gives all ranks the same norm, which tells the two apart.
     """
     reports = _gather((checks.is_last_change_only, scaling), parameters).values()
     scalings = [one for _, one in reports if one is not None]
@@ -119,23 +128,26 @@ def _have_all_divided(
 
 
 def _check_unreduced_gradients(growth: float, parameters: Parameters) -> None:
-    """A factor that all share can come before the reduction. Anything else cannot."""
+    """Raise unless all ranks have scaled their unreduced gradients by the same factor.
+
+    Only such a change commutes with the reduction.
+    """
     growths = dict.fromkeys(members_of(parameters.options.process_set), 1.0)
     growths |= _gather(growth, parameters)
     if not all(map(math.isfinite, growths.values())) or _disagreement(
         growths, _closeness(parameters), ""
     ):
         raise CollectiveError(
-            "the gradients were clipped or changed part-way through an accumulation, when each "
-            "rank had only its own, so the step would not be that of one process. Call "
-            "optimizer.synchronize() before changing them and step() in "
-            "optimizer.skip_synchronize(), or accumulate with neither no_sync() nor "
+            "the gradients were clipped or changed part-way through an accumulation, before they "
+            "had been reduced, so this step would differ from that of a single process. Call "
+            "optimizer.synchronize() before you change them, and call step() inside `with "
+            "optimizer.skip_synchronize():`. Or accumulate without no_sync() and without "
             "backward_passes_per_step."
         )
 
 
 def _gather(value: Any, parameters: Parameters) -> dict[int, Any]:
-    """By rank, from the members that have not joined."""
+    """Return each rank's value, leaving out the ranks that have called join()."""
     process_set = parameters.options.process_set
     values = allgather_object(value, f"{parameters.name()}.check", process_set)
     pairs = zip(members_of(process_set), values, strict=True)
@@ -143,6 +155,7 @@ def _gather(value: Any, parameters: Parameters) -> dict[int, Any]:
 
 
 def _disagreement(values: dict[int, Any], agree: Callable[[Any, Any], bool], form: str) -> str:
+    """Describe the first two ranks whose values disagree, or return an empty string."""
     (first_rank, first), *others = values.items()
     for rank, value in others:
         if not agree(first, value):
@@ -151,7 +164,7 @@ def _disagreement(values: dict[int, Any], agree: Callable[[Any, Any], bool], for
 
 
 def _closeness(parameters: Parameters, least: float = 1e-4) -> Callable[[float, float], bool]:
-    """For norms, which hosts may round in different ways."""
+    """Return a comparison for norms, with a tolerance for hosts that round differently."""
     dtypes = {param.dtype for param in parameters.all if param.requires_grad}
     tolerance = max([least, *(2 * torch.finfo(dtype).eps for dtype in dtypes)])
 

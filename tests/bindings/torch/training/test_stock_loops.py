@@ -803,7 +803,9 @@ def test_a_difference_of_rounding_is_mended_with_a_warning():
         model[2].weight.data *= 1 + 1e-15 * hvd.rank()
         return run_steps(world, model, optimizer, range(2))
 
-    compare(train, lambda: pytest.warns(RuntimeWarning, match="after step 4.*all take rank 0's"))
+    compare(
+        train, lambda: pytest.warns(RuntimeWarning, match="after step 4.*all ranks take rank 0's")
+    )
 
     weight = nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1))
@@ -819,7 +821,7 @@ def test_check_replicas_names_the_first_tensor_that_differs():
     model[0].bias.data[0] = float("nan")
     model.register_buffer("seen", torch.tensor(hvd.rank()))
     assert hvd.check_replicas(model) is None
-    with raises("'seen' on rank 1 differs from rank 0's by up to 1$"):
+    with raises(r"'seen' on rank 1 differs from rank 0's by up to 1\. To"):
         hvd.check_replicas(model, buffers=True)
     last = hvd.size() - 1
     model[4].weight.data += hvd.rank()
