@@ -26,47 +26,63 @@ constexpr std::array<std::string_view, 4> kOtherVariables{"STATE_DIR", "RESTART_
 
 constexpr std::array<SettingInfo, 26> kTable{{
     {"FUSION_THRESHOLD", &Settings::fusion_threshold, Type::kSize, "128M", 0, 1024 * kGiB, true,
-     "Most bytes of ready tensors that travel as one batch. 0 turns fusion off."},
+     "The largest batch, in bytes, into which tensors are fused for one collective. 0 turns fusion "
+     "off."},
     {"CACHE_CAPACITY", &Settings::cache_capacity, Type::kCount, "131072", 0, 1 << 20, true,
-     "Agreed operations that each process set remembers, at about 280 bytes each, with at most "
-     "16 MiB of names and shapes. 0 turns the cache off."},
+     "How many operations each process set caches, so that the ranks need not negotiate them "
+     "again. Each takes about 280 bytes, and their names and shapes at most 16 MiB in all. 0 turns "
+     "the cache off."},
     {"BUCKET_SIZE", &Settings::bucket_size, Type::kSize, "16M", 1, 1024 * kGiB, true,
      "Bytes of gradients that DistributedOptimizer collects before it starts to reduce them."},
     {"REPLICA_CHECK_STEPS", &Settings::replica_check_steps, Type::kCount, "256", 0, 1 << 30, true,
-     "Most steps between DistributedOptimizer's comparisons of the weights. 0 turns them off."},
+     "DistributedOptimizer checks that all ranks have the same weights at least once in this many "
+     "steps. 0 turns the check off."},
     {"SHARED_MEMORY", &Settings::shared_memory, Type::kSwitch, "1", 0, 1, true,
-     "Use shared memory among the ranks of a host. 0 sends everything through MPI, or Unix "
-     "sockets."},
+     "Use shared memory among the ranks of a host. 0 sends everything through MPI or, in a job "
+     "without MPI, through Unix sockets."},
     {"SHM_CHUNK_SIZE", &Settings::shm_chunk_size, Type::kSize, "128K", 64, kGiB, true,
-     "Bytes that a rank moves through shared memory at a time. It reserves three times this."},
+     "Bytes that a rank moves through shared memory at a time. Each rank reserves three times this "
+     "much."},
     {"MPI_CHUNK_SIZE", &Settings::mpi_chunk_size, Type::kSize, "4M", 64, kGiB, true,
      "Bytes that a rank has in flight through MPI in each direction."},
     {"GPU_PATH", &Settings::gpu_path, Type::kChoice, "auto", 0, kGpuPaths.size() - 1, true,
-     "How GPU tensors travel: nccl or fail, host to stage them, or auto for NCCL where it can.",
+     "How GPU tensors are sent. nccl uses NCCL, and fails if it cannot. host copies them through "
+     "host memory. auto uses NCCL where it can, and host memory otherwise.",
      kGpuPaths},
     {"GPU_BUFFER_SIZE", &Settings::gpu_buffer_size, Type::kSize, "64M", 64, 1024 * kGiB, true,
-     "Bytes of the fusion buffer on each GPU. A tensor of this size or more travels alone."},
+     "Bytes of the fusion buffer on each GPU. A tensor of this size or more is not fused with "
+     "others."},
     {"NCCL_RING", &Settings::nccl_ring, Type::kSwitch, "0", 0, 1, true,
-     "Make NCCL use its ring algorithm, in the whole process. With 0, NCCL picks for each call."},
+     "Make NCCL use its ring algorithm, in the whole process. With 0, NCCL chooses an algorithm "
+     "for each call."},
     {"NCCL_HALF_SUMS", &Settings::nccl_half_sums, Type::kSwitch, "0", 0, 1, true,
-     "Let NCCL add float16 and bfloat16 as they are, with a rounding for each rank, as DDP does."},
+     "Let NCCL sum float16 and bfloat16 in their own precision, as DDP does, which rounds once for "
+     "each rank. With 0, sums are accumulated in float32."},
     {"DEADLOCK_SECONDS", &Settings::deadlock_seconds, Type::kCount, "10", 0, kMostSeconds, true,
-     "Time for which ranks may wait for each other before all raise. 0 lets them wait for ever."},
+     "Seconds for which ranks may be deadlocked, waiting for each other, before every rank raises "
+     "an error. 0 lets them wait for ever."},
     {"UNRESPONSIVE_SECONDS", &Settings::unresponsive_seconds, Type::kCount, "60", 0, kMostSeconds,
-     true, "Silence of a frozen or cut-off rank after which the others raise. 0 only reports it."},
+     true,
+     "Seconds for which a frozen or unreachable rank may be silent before the others raise an "
+     "error. With 0 it is only reported."},
     {"STALL_CHECK_TIME_SECONDS", &Settings::stall_check_seconds, Type::kCount, "60", 0,
-     kMostSeconds, true, "Time after which a late rank is named in a warning, and between those."},
+     kMostSeconds, true,
+     "Seconds for which a rank may keep the others waiting before a warning names it. The warning "
+     "repeats at the same interval."},
     {"STALL_SHUTDOWN_TIME_SECONDS", &Settings::stall_shutdown_seconds, Type::kCount, "0", 0,
-     kMostSeconds, true, "Time after which a late rank makes every rank raise. 0 is no limit."},
+     kMostSeconds, true,
+     "Seconds for which a rank may keep the others waiting before every rank raises an error. 0 "
+     "means no limit."},
     {"STALL_CHECK_DISABLE", &Settings::stall_check_disable, Type::kSwitch, "0", 0, 1, true,
-     "Turn off the warning and the limit for late ranks."},
+     "Turn off both the warning and the time limit for a rank that keeps the others waiting."},
     {"GRACE_SECONDS", &Settings::grace_seconds, Type::kCount, "10", 0, 86400, false,
-     "Time that work under way, such as a checkpoint, gets when a job fails, and that a handler of "
-     "SIGTERM gets."},
+     "Seconds that a rank gets to finish its work, such as saving a checkpoint, after the job "
+     "fails or receives SIGTERM."},
     {"START_TIMEOUT", &Settings::start_timeout, Type::kCount, "0", 0, 1000000, false,
-     "Seconds after which an unfinished start-up ends the job. With 0 it is only reported."},
+     "Fail if the job has not started after this many seconds. With 0, a slow start is only "
+     "reported."},
     {"MPI_THREADS_DISABLE", &Settings::mpi_threads_disable, Type::kSwitch, "0", 0, 1, false,
-     "Start MPI with MPI_THREAD_SERIALIZED, for a UCX that was built without threads."},
+     "Initialize MPI with MPI_THREAD_SERIALIZED. Use it if UCX was built without thread support."},
     {"MPI_LIBRARY",
      nullptr,
      Type::kPath,
@@ -78,11 +94,12 @@ constexpr std::array<SettingInfo, 26> kTable{{
      {},
      &Settings::mpi_library},
     {"TAKE_OVER", &Settings::take_over, Type::kChoice, "gloo", 0, kTakeOvers.size() - 1, false,
-     "Which groups of torch.distributed Roundel carries under `roundel run`: none, those of gloo, "
-     "or with nccl those of both.",
+     "Which torch.distributed backends Roundel replaces with its own under `roundel run`: none, "
+     "gloo, or nccl, which means both gloo and nccl.",
      kTakeOvers},
     {"LOG_LEVEL", &Settings::log_level, Type::kChoice, "warning", 0, kLogLevels.size() - 1, false,
-     "Least severe messages to print to standard error.", kLogLevels},
+     "How much Roundel logs to standard error: trace, debug, info, warning, error or fatal.",
+     kLogLevels},
     {"LOG_HIDE_TIME", &Settings::log_hide_time, Type::kSwitch, "0", 0, 1, false,
      "Leave the time out of log lines."},
     {"REPORT",
@@ -92,7 +109,8 @@ constexpr std::array<SettingInfo, 26> kTable{{
      0,
      0,
      true,
-     "A page, FILE.html, that says where the time of each step goes. FILE.json gets the data.",
+     "Write a page, FILE.html, that shows where the time of each step goes. Its data is saved in "
+     "FILE.json.",
      {},
      &Settings::report},
     {"TIMELINE",
@@ -102,7 +120,8 @@ constexpr std::array<SettingInfo, 26> kTable{{
      0,
      0,
      false,
-     "A file for a Chrome trace of every rank's operations. DYNAMIC waits for start_timeline().",
+     "Write a Chrome trace of every rank's operations to this file. With DYNAMIC, tracing waits "
+     "until the program calls start_timeline().",
      {},
      &Settings::timeline},
     {"TIMELINE_MARK_CYCLES", &Settings::timeline_mark_cycles, Type::kSwitch, "0", 0, 1, false,
