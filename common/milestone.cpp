@@ -11,8 +11,8 @@ namespace roundel {
 
 std::string describe_cut(std::string_view work, std::size_t grace_seconds) {
   return fmt::format(
-      "the grace period of {} s is over, which cuts short {}. ROUNDEL_GRACE_SECONDS gives more "
-      "time",
+      "the grace period of {} s is over, which cuts short {}. To allow more time, raise "
+      "ROUNDEL_GRACE_SECONDS",
       grace_seconds, work);
 }
 

@@ -19,10 +19,10 @@ enum class Milestone : char {
   kFailing = 'f',      // the text is the error that is ending the rank
   kFoundSilent = 's',  // the text lists the ranks that are not responding, as ranges
   kFoundLate = 't',    // the text lists the ranks that are past the stall limit
-  kPreempted = 'p',    // the ranks have agreed that a scheduler has warned them
+  kPreempted = 'p',    // the ranks have agreed that a scheduler has signalled pre-emption
   kRestarting = 'r',   // the rank has saved its state, and exits to restart on the new hosts
-  kListening = 'q',    // the socket that sends this takes the supervisor's questions
-  kWork = 'w',         // the answer to one: the text names the work under way, or is empty
+  kListening = 'q',    // the supervisor may ask the sending socket what the rank is busy with
+  kWork = 'w',         // the answer: the text names the work, such as a save, or is empty
   kExiting = 'x',      // the program's threads and exit handlers have all ended
 };
 
@@ -37,8 +37,8 @@ inline constexpr const char* kSupervisorVariable = "_ROUNDEL_SUPERVISOR";
 /// What a supervisor can tell its rank.
 enum class Flag : std::uint8_t { kNewHosts, kRankTaken };
 
-/// A supervisor raises a flag by binding another socket. Its name is a third of the secret, so that
-/// nobody else can bind it sooner.
+/// The name of the socket that stands for a flag. A supervisor raises the flag by binding it, and a
+/// rank tests it by connecting. The name is part of the secret, so no other user can bind it first.
 inline std::string_view name_of(Flag flag, std::string_view secret) {
   const std::size_t third = secret.size() / 3;
   return secret.substr(static_cast<std::size_t>(flag) * third, third);

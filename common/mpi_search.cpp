@@ -90,7 +90,7 @@ Path find_starter() {
   return {};
 }
 
-/// Under another launcher than an mpirun, the kind of process manager interface is a hint.
+/// The family to try first. If the launcher does not settle it, its PMI variables are a hint.
 std::optional<MpiFamily> family_preferred(const Environment& environment, const Path& mpirun) {
   if (const auto required = family_required_by(LaunchInfo::of(environment).launcher_kind))
     return required;
@@ -114,7 +114,7 @@ std::optional<MpiFamily> family_required_by(LauncherKind launcher_kind) {
 
 Environment variables_against_mpi(const LaunchInfo& launch) {
   if (launch.rendezvous.empty() || launch.size <= 1) return {};
-  // Most libraries quote the value that they cannot use.
+  // The value is invalid on purpose. Most libraries print it in their error, so it gives advice.
   constexpr const char* kAdvice = "MPI_needs_roundel_run_--mpi";
   return {{"OMPI_MCA_pml", kAdvice},
           {"PMI_PORT", kAdvice},

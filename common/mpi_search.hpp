@@ -43,14 +43,14 @@ std::optional<MpiFamily> family_required_by(LauncherKind launcher_kind);
 /// world of its own. There are none for other jobs.
 Environment variables_against_mpi(const LaunchInfo& launch);
 
-/// The mpiruns on the PATH, and in the installation that has `own_file`. A site's come before those
-/// that pip has installed, since they know its network and its scheduler. That of
-/// ROUNDEL_MPI_LIBRARY comes before all.
+/// The mpiruns on the PATH and in the installation that holds `own_file`, best first: the one
+/// beside ROUNDEL_MPI_LIBRARY, then the site's, which know its network and its scheduler, and last
+/// those that pip has installed.
 std::vector<std::filesystem::path> find_mpiruns(const Environment& environment,
                                                 const std::filesystem::path& own_file);
 
-/// The libraries for this process, best first: those of its launcher's family before the other's,
-/// and within each that of the mpirun which started it. ROUNDEL_MPI_LIBRARY replaces them all.
+/// The MPI libraries to try, best first. The launcher's family comes first, and within a family the
+/// library of the mpirun that started us. If ROUNDEL_MPI_LIBRARY is set, it is the only candidate.
 std::vector<MpiCandidate> list_mpi_candidates(const Environment& environment,
                                               const std::filesystem::path& own_file);
 

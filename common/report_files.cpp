@@ -28,8 +28,9 @@ std::string ReportFiles::problem() const {
   std::string opening(kOpening.size(), '\0');
   std::ifstream(data).read(opening.data(), std::ssize(opening));
   if (!exists(data, absent) || file_size(data, absent) == 0 || opening == kOpening) return {};
-  return fmt::format("its data would replace {}, which is not a report's; choose another name",
-                     data.native());
+  return fmt::format(
+      "its data would replace {}, which is not a Roundel report; choose another name",
+      data.native());
 }
 
 bool replace_file(const std::filesystem::path& path, std::string_view text) {

@@ -65,7 +65,7 @@ BuildReport inspect_build() {
   };
   const std::string problem = fact(runtime, "problem");
   const Box mpi{"MPI", runtime.contains("mpi_problem")
-                           ? "one host needs none, but " + fact(runtime, "mpi_problem")
+                           ? "a job on one host needs no MPI, but " + fact(runtime, "mpi_problem")
                            : problem};
   const Box gloo{"Gloo", "Roundel uses shared memory within a host, and MPI between hosts"};
   report.checklists = {{"Frameworks",
@@ -117,8 +117,8 @@ std::string build_report_text(const BuildReport& report) {
   }
   if (!report.mpi_library.empty())
     text += fmt::format("\nMPI library: {}, since {}\n", report.mpi_library, report.mpi_reason);
-  text +=
-      fmt::format("\nSIMD target: {}\n\nEmpty boxes:\n{}", either(report.simd, "unknown"), reasons);
+  text += fmt::format("\nSIMD target: {}\n\nWhy some are not available:\n{}",
+                      either(report.simd, "unknown"), reasons);
   if (!report.notes.empty()) text += "\nNotes:\n";
   for (const std::string& note : report.notes) text += fmt::format("    {}\n", note);
   return text;

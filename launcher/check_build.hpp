@@ -5,8 +5,8 @@
 
 namespace roundel::launcher {
 
-/// The text to print: Horovod's three checklists, then versions, then the reason for each empty
-/// box.
+/// The text to print: Horovod's three checklists, the versions, and why each unticked item is
+/// unavailable.
 std::string check_build(bool as_json);
 
 }  // namespace roundel::launcher

@@ -35,7 +35,9 @@ std::string find_python(const Environment& environment) {
 
 std::string own_python(const Environment& environment) {
   std::string python = find_python(environment);
-  if (python.empty()) throw LaunchError("there is no python3 on the PATH");
+  if (python.empty())
+    throw LaunchError(
+        "there is no python3 on the PATH; activate the environment that Roundel is installed in");
   return python;
 }
 

@@ -26,11 +26,11 @@ Words doctor_command(const Facts& python);
 
 /// The facts that runtime/doctor/main.cpp prints.
 Facts ask_runtime(const Facts& python, const Environment& environment);
-/// Those of them that are about MPI, which take less time.
+/// Only the facts about MPI, which are quicker to get.
 Facts ask_about_mpi(const Environment& environment);
 
-/// Whether a job's `command` may call MPI by itself. Only a Python that has no mpi4py is known not
-/// to, and so is a sweep's worker.
+/// Whether a job's `command` may call MPI by itself. Only two are known not to: a Python that has
+/// no mpi4py, and a sweep's worker.
 bool may_call_mpi(const Words& command, const Environment& environment);
 
 }  // namespace roundel::launcher

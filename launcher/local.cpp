@@ -10,8 +10,9 @@ namespace roundel::launcher {
 
 int launch_locally(const Words& arguments) {
   const int size = arguments.size() < 2 ? 0 : whole_number(arguments[0]).value_or(0);
-  if (size == 0) throw BadInput("this subcommand is for `roundel run` to start");
-  // A scheduler's signals to every process reach the ranks without us, so most are only taken.
+  if (size == 0) throw BadInput("this subcommand is internal; use `roundel run`");
+  // Only SIGTERM is forwarded. The others are blocked and ignored, since a scheduler sends them to
+  // every process of the job, the ranks included.
   Signals signals({SIGCHLD, SIGTERM, SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2});
   const Descriptor nothing(checked(open("/dev/null", O_RDONLY | O_CLOEXEC), "open"));
   Spawn task{.arguments = {arguments.begin() + 1, arguments.end()},

@@ -2,9 +2,8 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 
-#include <csignal>
-
 #include <algorithm>
+#include <csignal>
 
 #include "common/launch_info.hpp"
 #include "launcher/check_build.hpp"
@@ -12,6 +11,7 @@
 #include "launcher/experiments/scale.hpp"
 #include "launcher/experiments/sweep.hpp"
 #include "launcher/experiments/worker.hpp"
+#include "launcher/input/help.hpp"
 #include "launcher/input/script.hpp"
 #include "launcher/installation.hpp"
 #include "launcher/job/console.hpp"
@@ -25,28 +25,19 @@
 namespace roundel::launcher {
 namespace {
 
-constexpr std::string_view kUsage =
-    R"(Usage:
-  roundel run [FLAGS] COMMAND...   Start a job: by default, a rank for each GPU
-  roundel scale [FLAGS] COMMAND... Time a few steps on each count of ranks, and recommend one
-  roundel sweep [FLAGS] COMMAND... Run independent trials: by default, one on each GPU
-  roundel report FILE.html         Make the page of `run --report` from what a killed job left
-  roundel doctor [FLAGS]           Show where ranks land, test their allreduce, and list problems
-  roundel --check-build [--json]   List what this installation supports
-  roundel --version
-
-`roundel run --help` lists the flags, and so on.
-)";
-
 int reply(std::string_view text) { return write_all(STDOUT_FILENO, text) ? 0 : 1; }
 
 int doctor(Options options, bool has_flags) {
-  if (!options.command.empty()) throw BadInput("doctor takes flags only, and no command");
+  if (!options.command.empty())
+    throw BadInput(
+        "`roundel doctor` takes flags only, and no command. To start a program, use `roundel run`");
   const Environment environment = current_environment();
   const LauncherKind launcher_kind = LaunchInfo::of(environment).launcher_kind;
   if (launcher_kind != LauncherKind::kNone && launcher_kind != LauncherKind::kManual) {
     if (has_flags)
-      throw BadInput("under a launcher, doctor takes no flags: those are for running it alone");
+      throw BadInput(
+          "`roundel doctor` takes no flags when mpirun, srun or another launcher starts it. Remove "
+          "the flags, or run it without the launcher");
     const Facts python = find_gpus(environment).empty() ? Facts() : ask_python(environment);
     exec_program(doctor_command(python), environment);
   }
@@ -57,8 +48,9 @@ int doctor(Options options, bool has_flags) {
 
 int report(const Words& arguments) {
   if (arguments.size() == 2 && (arguments[1] == "-h" || arguments[1] == "--help"))
-    return reply(kUsage);
-  if (arguments.size() != 2) throw BadInput("report takes the name of one file, FILE.html");
+    return reply(subcommand_help("report", {}));
+  if (arguments.size() != 2)
+    throw BadInput("`roundel report` takes the name of one file, as in: roundel report run.html");
   std::filesystem::path page = arguments[1];
   if (page.extension() == ".json") page.replace_extension(".html");
   return Report(page.native()).publish() ? 0 : 1;
@@ -66,29 +58,34 @@ int report(const Words& arguments) {
 
 int dispatch(Words arguments) {
   if (arguments.empty())
-    throw BadInput(fmt::format("what shall it do?\n{}", kUsage.substr(0, kUsage.size() - 1)));
+    throw BadInput(fmt::format("no subcommand was given\n\n{}", trimmed(main_help())));
   const std::string name = arguments.front();
-  if (name == "-h" || name == "--help" || name == "help") return reply(kUsage);
+  if (name == "-h" || name == "--help" || name == "help") return reply(main_help());
   if (name == kRankCommand || name == kSurveyCommand) return supervise_rank(name == kSurveyCommand);
   if (name == kWorkerCommand) return run_sweep_worker();
   if (name == kLocalCommand) return launch_locally({arguments.begin() + 1, arguments.end()});
   if (name == "report") return report(arguments);
-  const bool is_flag = name.starts_with('-');
+  const bool lacks_subcommand = name.starts_with('-');
   const Words subcommands{"run", "scale", "sweep", "report", "doctor"};
-  if (!is_flag && std::ranges::count(subcommands, name) == 0) {
+  if (!lacks_subcommand && std::ranges::count(subcommands, name) == 0) {
     const std::string hint = suggestion(name, subcommands);
-    throw BadInput(fmt::format("there is no subcommand {}{}", cited(name),
-                               hint.empty() ? "; to start a job, put `run` before it" : hint));
+    throw BadInput(fmt::format(
+        "there is no subcommand {}{}", cited(name),
+        hint.empty() ? "; to start a job, put `run` before it, as in: roundel run python train.py"
+                     : hint));
   }
-  if (!is_flag) arguments.erase(arguments.begin());
-  Options options = parse_options(is_flag ? "run" : name, arguments);
+  if (!lacks_subcommand) arguments.erase(arguments.begin());
+  Options options = parse_options(lacks_subcommand ? "run" : name, arguments);
   if (!options.reply.empty()) return reply(options.reply);
   if (options.check_build) return reply(check_build(options.json));
-  if (is_flag) throw BadInput("to start a job, put `run` before the flags");
+  if (lacks_subcommand)
+    throw BadInput(
+        "to start a job, put `run` before the flags, as in: roundel run -np 4 python train.py");
   if (name == "doctor") return doctor(std::move(options), !arguments.empty());
   if (options.command.empty()) {
-    throw BadInput(
-        fmt::format("there is no command to run, as in: roundel {} python train.py", name));
+    throw BadInput(fmt::format(
+        "there is no command to run. Put it after the flags, as in: roundel {} python train.py",
+        name));
   }
   options.command = with_python(options, current_environment());
   if (name == "scale") return scale(std::move(options));

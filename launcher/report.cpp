@@ -11,7 +11,7 @@ namespace roundel::launcher {
 
 Report::Report(std::string_view page) : files_(page) {
   if (const std::string problem = files_.problem(); !problem.empty()) {
-    throw BadInput(fmt::format("the report cannot be {}: {}", cited(page), problem));
+    throw BadInput(fmt::format("cannot use {} for the report: {}", cited(page), problem));
   }
 }
 
@@ -39,13 +39,14 @@ void Report::publish_after(int job_status) const {
   if (is_fresh()) {
     publish();
   } else if (job_status == 0) {
-    say(
-        fmt::format("there is no report, since {} has not been written. The program must call "
-                    "init(), or make a group of torch.distributed that Roundel carries. If rank "
-                    "0's host has a folder of its own by that name, run `roundel report` there",
-                    files_.data.native()));
+    say(fmt::format(
+        "there is no report, since {} has not been written. The program must call init(), or "
+        "create a torch.distributed process group that Roundel takes over (see --take-over). If it "
+        "does, and rank 0 ran on a host that does not share this folder, the data is on that host: "
+        "log in there and run `roundel report {}`",
+        files_.data.native(), files_.page.native()));
   } else if (std::error_code absent; exists(files_.page, absent)) {
-    say(fmt::format("there is no new report: {} is of an earlier run", files_.page.native()));
+    say(fmt::format("there is no new report: {} is from an earlier run", files_.page.native()));
   }
 }
 

@@ -28,7 +28,7 @@ std::optional<Report> report_for(const Options& options) {
 
 }  // namespace
 
-// A shell leaves its loop only if the command has died of Ctrl-C, and not if it has exited.
+// A shell script stops on Ctrl-C only if the command died of SIGINT, and not if it exited with 130.
 int exit_status_after(int signal, int status) {
   if (signal == SIGINT && status == 128 + SIGINT) {
     std::signal(SIGINT, SIG_DFL);

@@ -8,8 +8,7 @@ namespace roundel::launcher {
 /// Returns the exit status.
 int run(Options options);
 
-/// Returns `status`, unless the `signal` that ended the job was SIGINT and the status says so. This
-/// process then dies of SIGINT itself.
+/// Returns `status`, unless Ctrl-C ended the job. This process then kills itself with SIGINT.
 int exit_status_after(int signal, int status);
 
 }  // namespace roundel::launcher

@@ -163,8 +163,8 @@ bool Runner::is_local(const HostShares& shares) const {
                      [this](const HostShare& share) { return this_host_.is(share.host); });
 }
 
-/// Whether mpirun starts every rank by itself, so that no daemon has to connect to it. It does not
-/// know this host by the name that only Slurm has for it.
+/// Whether mpirun starts every rank by itself, so that it can be confined to loopback. Slurm's node
+/// name does not count as this host's, since mpirun would take it for a remote host.
 bool Runner::needs_no_network(const Options& options, const HostShares& shares) const {
   const bool wants_network = !options.interfaces.empty() && options.interfaces != Words{"lo"};
   return mpi_launcher_.name() == "mpirun" && !wants_network && shares.size() == 1 &&
@@ -179,7 +179,9 @@ std::string Runner::scratch_path() const {
 
 void Runner::check_gpus() const {
   const Words visible = find_gpus(environment_);
-  if (visible.empty()) say("--gpus names some, but no GPU is visible on this host");
+  if (visible.empty())
+    say("--gpus was given, but no GPU is visible on this host. Check nvidia-smi and "
+        "CUDA_VISIBLE_DEVICES");
   select_gpus(options_.gpus, visible);
 }
 
@@ -204,7 +206,8 @@ std::vector<Hardware> Runner::survey(const HostShares& hosts) const {
   if (is_local(hosts) || options_.dry_run) {
     Hardware hardware = hardware_of_this_host(environment_);
     if (!is_local(hosts)) {
-      say("a real run asks each host for its GPUs; this takes them to be like this one");
+      say("this dry run assumes that every host has the same GPUs as this one; a real run asks "
+          "each host");
       if (hardware.gpus == 0)
         hardware.gpus = number_in(environment_, "SLURM_GPUS_ON_NODE").value_or(0);
     }
@@ -212,7 +215,9 @@ std::vector<Hardware> Runner::survey(const HostShares& hosts) const {
   }
   const Outcome outcome = run_survey(hosts);
   if (outcome.status != 0 || outcome.stopped_by != 0) {
-    throw LaunchError("could not ask the hosts how many GPUs they have");
+    throw LaunchError(
+        "could not ask the hosts how many GPUs they have. Check that each one is reachable and has "
+        "Roundel installed at the same path");
   }
   std::vector<Hardware> surveyed;
   surveyed.reserve(hosts.size());

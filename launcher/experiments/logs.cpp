@@ -1,5 +1,6 @@
 #include "launcher/experiments/logs.hpp"
 
+#include <fcntl.h>
 #include <fmt/format.h>
 
 #include <climits>
@@ -10,6 +11,13 @@
 #include "launcher/experiments/metrics.hpp"
 
 namespace roundel::launcher {
+
+Descriptor create_log(const std::string& path) {
+  Descriptor log(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+  if (!log.is_open())
+    throw LaunchError(fmt::format("cannot write {}: {}", path, error_text(errno)));
+  return log;
+}
 
 std::string read_end_of(const std::string& path, int most_mib) {
   const std::streamoff most_bytes = std::streamoff{most_mib} << 20;

@@ -106,7 +106,7 @@ std::string_view last_number_after(std::string_view name, std::string_view log) 
 bool names_source_file(std::string_view name) {
   constexpr std::array<std::string_view, 8> kEndings{".py", ".c", ".cc",  ".cpp",
                                                      ".cu", ".h", ".hpp", ".cuh"};
-  return std::ranges::any_of(kEndings, [&](auto job_end) { return name.ends_with(job_end); });
+  return std::ranges::any_of(kEndings, [&](auto ending) { return name.ends_with(ending); });
 }
 
 /// The names and numbers on a line. A name that recurs, as in "train loss: 1, val loss: 2", is

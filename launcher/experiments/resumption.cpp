@@ -16,8 +16,8 @@ namespace {
 /// The stored records that have the same command and ranks, oldest first.
 using Namesakes = std::list<TrialRecord>;
 
-/// Takes out the record that suits the `current` sources, or else one of the latest version. It is
-/// taken out since a repeat of the line is another trial.
+/// Removes and returns the record whose sources match `current`, or else one that ran with the
+/// latest sources. It is removed because the same command may be listed twice, as two trials.
 TrialRecord take_closest(Namesakes& records, const Sources& current) {
   auto found = std::ranges::find_if(
       records, [&](const auto& one) { return changed_source(one.sources, current).empty(); });
@@ -28,8 +28,8 @@ TrialRecord take_closest(Namesakes& records, const Sources& current) {
   return record;
 }
 
-/// Whether a trial has done no work that is worth a question: it has not run, or has run once and
-/// failed at the start, as it does for a typing error.
+/// Whether a trial can be rerun after an edit without asking the user: it has not run, or has run
+/// once and failed at the start, as it does for a typo in the script.
 bool has_nothing_to_lose(const TrialRecord& entry) {
   constexpr double kLongestStartSeconds = 60;
   return entry.attempts == 0 || (entry.attempts == 1 && entry.end && entry.end->status != 0 &&
@@ -45,12 +45,10 @@ void refuse_or_announce(const std::set<std::string>& changed, std::size_t outdat
   if (choice == kStop) {
     throw BadInput(news +
                    ". Add --if-changed rerun to run those again, or --if-changed keep if their "
-                   "results and checkpoints still hold");
+                   "results and checkpoints are still valid");
   }
-  say(news +
-      (choice == kRerun
-           ? "; those run again with new numbers, and without the checkpoints that they saved"
-           : "; their results and checkpoints are kept"));
+  say(news + (choice == kRerun ? "; those trials run again from the start, under new trial numbers"
+                               : "; their results and checkpoints are kept"));
 }
 
 }  // namespace
@@ -95,7 +93,7 @@ Resumption resume(std::vector<Trial> trials, const Experiments& sweep, SweepStat
       if (sweep.if_changed == kKeep) entry.sources = current;
     }
     if (is_new || !source.empty()) to_store.push_back(entry);
-    // Sources are stored only once a trial starts, so that until then it suits any version.
+    // Sources are stored only once a trial starts, so an edit before then does not outdate it.
     if (entry.attempts == 0) entry.sources = current;
     entry.trial = std::move(trial);
     result.entries.push_back(std::move(entry));

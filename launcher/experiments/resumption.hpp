@@ -1,4 +1,5 @@
-// Deciding which of a folder's stored trials a sweep goes on with.
+// Matches the trials that a command lists with those stored in the sweep's folder, so that the
+// sweep resumes.
 #pragma once
 
 #include "launcher/experiments/sweep_state.hpp"

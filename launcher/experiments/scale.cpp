@@ -59,9 +59,7 @@ bool has_enough(const Json& data, int steps, double least_seconds) {
 
 /// Forks a process that does what `roundel run` would, with its output in the file `log`.
 pid_t start_job(Options job, const std::string& log) {
-  const Descriptor file(open(log.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
-  if (!file.is_open())
-    throw LaunchError(fmt::format("cannot write {}: {}", log, error_text(errno)));
+  const Descriptor file = create_log(log);
   if (const pid_t child = checked(fork(), "fork"); child != 0) return child;
   prctl(PR_SET_PDEATHSIG, SIGTERM);
   dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
@@ -85,7 +83,8 @@ class Scale {
         counts_(rank_counts_of(options_)) {
     if (total() > kMostSettings) {
       throw BadInput(
-          fmt::format("that is {} settings, and the limit is {}", total(), kMostSettings));
+          fmt::format("-np and --vary give {} combinations, and the limit is {}; list fewer values",
+                      total(), kMostSettings));
     }
   }
 

@@ -56,7 +56,7 @@ bool is_python_or_shell(const Path& file, std::string_view text) {
   return is_listed(file.extension().native(), ".py .sh .bash") || text.starts_with("#!");
 }
 
-/// The runs of characters that a path or a dotted name may have.
+/// Splits text into terms: runs of the characters that can occur in a path or a dotted name.
 Words terms_of(std::string_view text) {
   std::string spaced(text);
   std::ranges::replace_if(
@@ -88,8 +88,8 @@ bool has_name(const std::set<std::string>& names, std::string_view name) {
 /// no way of writing an import hides it. The price is that a word may name a file by chance.
 struct ScriptWords {
   std::set<std::string> names;
-  /// The terms that may say where code is, and the names in them. Other folders are not searched,
-  /// since scripts often copy themselves to the folder of their results.
+  /// The terms that may name a folder of code, as in an import or a `cd`, and their parts. Other
+  /// folders are not searched, since scripts often copy themselves to the folder of their results.
   std::set<std::string> places;
 
   explicit ScriptWords(std::string_view text) {

@@ -1,5 +1,6 @@
-// The scripts and configuration files that a trial's command names, by whose digests a sweep
-// notices that they have changed. docs/sweep.md says which files count.
+// A trial's sources are the scripts and configuration files that its command names. A sweep hashes
+// them, so that it does not mix results from before and after an edit. docs/sweep.md says which
+// files count.
 #pragma once
 
 #include <filesystem>
@@ -9,8 +10,8 @@
 
 namespace roundel::launcher {
 
-/// A digest for each file, by its path as the command gives it. That of a Python or shell script
-/// also covers the project's scripts that its words name.
+/// A digest for each file, by its path as the command gives it. A Python or shell script's digest
+/// also covers the project's scripts that it may import or run.
 using Sources = std::map<std::string, std::string>;
 
 /// Finds the sources of commands. It remembers each digest, so make a new one to see later edits.

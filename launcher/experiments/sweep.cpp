@@ -14,8 +14,8 @@
 #include "launcher/experiments/trial_queue.hpp"
 #include "launcher/experiments/worker.hpp"
 #include "launcher/input/text_file.hpp"
+#include "launcher/input/trial_file.hpp"
 #include "launcher/job/console.hpp"
-#include "launcher/recovery/elastic_hosts.hpp"
 #include "launcher/run.hpp"
 #include "launcher/runner.hpp"
 
@@ -45,7 +45,8 @@ std::string describe_sources(const std::vector<TrialRecord>& entries) {
   constexpr std::size_t kMostShown = 5;
   Sources all;
   for (const TrialRecord& entry : entries) all.insert(entry.sources.begin(), entry.sources.end());
-  if (all.empty()) return "the command names no script here, so a change to one goes unnoticed";
+  if (all.empty())
+    return "no script was found in the command, so the sweep will not notice if you edit your code";
   Words shown;
   for (const auto& source : all) {
     if (shown.size() < kMostShown) shown.push_back(source.first);
@@ -66,7 +67,9 @@ HostShares lay_out_workers(Options options, std::size_t trials) {
                            return host.slots.has_value();
                          }));
   if (knows_all && options.experiments.trials_per_gpu) {
-    throw BadInput("--per-gpu and the hosts' slots both say how many trials run at once; give one");
+    throw BadInput(
+        "--per-gpu and the hosts' slots both say how many trials run at once; give only one of "
+        "them");
   }
   const std::vector<Hardware> surveyed =
       knows_all ? std::vector<Hardware>(shares.size()) : runner.survey(shares);
@@ -79,10 +82,10 @@ HostShares lay_out_workers(Options options, std::size_t trials) {
   for (std::size_t at = 0; at < shares.size(); ++at) {
     const std::optional<int> slots = slots_on[this_host.key_for(shares[at].host)];
     const std::optional<int> given = slots ? slots : usual;
-    room.push_back(given ? *given
-                   : has_gpus && surveyed[at].gpus == 0
-                       ? 0
-                       : count_workers(options, shares[at], surveyed[at]));
+    const bool lacks_gpus = has_gpus && surveyed[at].gpus == 0;
+    room.push_back(given        ? *given
+                   : lacks_gpus ? 0
+                                : count_workers(options, shares[at], surveyed[at]));
     shares[at].ranks = 0;
   }
   for (int pass = 0; trials > 0 && pass < std::ranges::max(room); ++pass) {
@@ -101,12 +104,14 @@ Outcome run_trials(const Options& options, SweepState& state, std::vector<TrialR
       std::ranges::count_if(entries, [](const TrialRecord& entry) { return !entry.end; }));
   const std::string folder = state.folder();
   if (left < entries.size()) {
-    say(fmt::format("{} of {} had ended in {}; to run all again, remove it or use --dir",
+    say(
+        fmt::format("{} of {} had ended in {} and will not be repeated. To start afresh, remove "
+                    "that folder or name another with --dir",
                     entries.size() - left, counted(entries.size(), "trial"), folder));
   }
   if (left == 0) return {};
   if (const std::vector<int>& lines = state.damaged_lines(); !lines.empty()) {
-    say(fmt::format("{} is damaged at line {}; a trial whose result was there runs again",
+    say(fmt::format("{} is damaged at line {}; any trial whose result was on that line runs again",
                     state.path().native(), ranges_text(lines)));
   }
   Options job = options;
@@ -155,26 +160,30 @@ bool show_results(const SweepState& state, const std::vector<TrialRecord>& entri
             : 0;
   }
   if (silent > 0) {
-    say(fmt::format("{} printed no {}. End with a line such as {}=0.25", counted(silent, "trial"),
-                    metrics.size() > 1 ? "value for some metric" : "metric",
-                    metrics.empty() ? "loss" : metrics[0]));
+    say(fmt::format(
+        "{} printed no {}. To fill in the table, make the script print a line such as {}=0.25 at "
+        "its end",
+        counted(silent, "trial"), metrics.size() > 1 ? "value for some metric" : "metric",
+        metrics.empty() ? "loss" : metrics[0]));
   }
   if (started_outside > 0) {
-    say(
-        fmt::format("{} started from another run's file, which the table names. If that was not "
-                    "meant, move the file away and use a new --dir",
-                    counted(started_outside, "trial")));
+    say(fmt::format(
+        "{} started from another run's checkpoint, which the table's last column names. If you did "
+        "not intend that, move the checkpoint away and run the sweep again with a new --dir",
+        counted(started_outside, "trial")));
   }
   if (unlisted > 0) {
-    say(fmt::format(
-        "the table leaves out {} of this folder. List one again to have it back, with no "
-        "new run",
-        counted(unlisted, "earlier trial")));
+    say(
+        fmt::format("the table leaves out {} of this folder that this command does not list. List "
+                    "them again to see their results; they will not be rerun",
+                    counted(unlisted, "earlier trial")));
   }
   if (failed > 0)
-    say(fmt::format("{} failed; --retry-failed tries again", counted(failed, "trial")));
+    say(fmt::format("{} failed; to try again, repeat the command with --retry-failed",
+                    counted(failed, "trial")));
   if (unfinished > 0)
-    say(fmt::format("{} to go; the same command resumes", counted(unfinished, "trial")));
+    say(fmt::format("{} did not finish; repeat the same command to resume",
+                    counted(unfinished, "trial")));
   say(fmt::format("{} of {} finished, and the table is in {}", entries.size() - failed - unfinished,
                   counted(entries.size(), "trial"), csv.native()));
   return failed + unfinished == 0;
@@ -191,8 +200,8 @@ int count_workers(const Options& options, const HostShare& host, const Hardware&
   }
   if (sweep.trials_per_gpu) {
     throw BadInput(
-        fmt::format("there is --per-gpu, but {} shows no GPU; --slots-per-host sets how many "
-                    "trials run at once",
+        fmt::format("--per-gpu was given, but {} shows no GPU. Use --slots-per-host to set how "
+                    "many trials run at once",
                     host.host));
   }
   const int cores =

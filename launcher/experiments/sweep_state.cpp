@@ -29,7 +29,8 @@ std::string state_line_for(const TrialRecord& entry) {
   try {
     static_cast<void>(line.dump());
   } catch (const StateLine::type_error&) {
-    throw BadInput(cited(join_shell_words(entry.trial.command)) + " is not UTF-8");
+    throw BadInput(cited(join_shell_words(entry.trial.command)) +
+                   " is not UTF-8, which a sweep needs in order to record the command");
   }
   if (entry.attempts > 0) {
     line.update(
@@ -70,8 +71,9 @@ SweepState::SweepState(std::filesystem::path folder, bool is_read_only)
   const bool is_new = !exists(path_, error);
   if (error) throw BadInput(fmt::format("cannot read {}: {}", path_.native(), error.message()));
   if (is_new && is_directory(folder_, error) && !is_empty(folder_, error)) {
-    throw BadInput(fmt::format("{} has files, but no sweep's; name another folder with --dir",
-                               folder_.native()));
+    throw BadInput(
+        fmt::format("{} is not empty, and does not hold a sweep; name another folder with --dir",
+                    folder_.native()));
   }
   if (is_new && is_read_only) return;
   if (!is_read_only) open_and_lock();
@@ -100,7 +102,8 @@ void SweepState::open_and_lock() {
   // Some file systems have no locks. There, append() notices a second sweep.
   if (flock(file_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     throw BadInput(fmt::format(
-        "another sweep is running in {}; --dir gives this one its own folder", folder_.native()));
+        "another sweep is running in {}; wait for it to end, or name another folder with --dir",
+        folder_.native()));
   }
 }
 
@@ -109,7 +112,9 @@ bool SweepState::read(std::string_view text) {
   const auto take = [&](const StateLine& line) {
     if (line.contains("format") && line.at("format") == kStateFormat) {
       if (line.at("version").get<int>() > kStateVersion)
-        throw BadInput(fmt::format("{} is from a newer Roundel", path_.native()));
+        throw BadInput(fmt::format(
+            "{} is from a newer Roundel; upgrade Roundel, or name another folder with --dir",
+            path_.native()));
       has_header = true;
       return;
     }
@@ -131,8 +136,8 @@ bool SweepState::read(std::string_view text) {
     if (is_damaged) damaged_lines_.push_back(count);
   }
   if (!has_header && records_.empty() && count > 1) {
-    throw BadInput(
-        fmt::format("{} is not a sweep's state; name another folder with --dir", path_.native()));
+    throw BadInput(fmt::format("{} is not a sweep's state file; name another folder with --dir",
+                               path_.native()));
   }
   return has_header;
 }
@@ -155,7 +160,8 @@ void SweepState::append(std::string lines) {
   if (!file_.is_open() || lines.empty()) return;
   std::error_code absent;
   if (file_size(path_, absent) != size_) {
-    throw LaunchError(fmt::format("another sweep or program has changed {}", path_.native()));
+    throw LaunchError(fmt::format(
+        "another sweep or program has changed {}; give each sweep its own --dir", path_.native()));
   }
   if (is_mid_line_) lines.insert(0, "\n");
   is_mid_line_ = !write_all(file_.get(), lines);

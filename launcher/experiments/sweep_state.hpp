@@ -42,8 +42,8 @@ class SweepState {
   /// `is_read_only`, nothing is made or changed.
   SweepState(std::filesystem::path folder, bool is_read_only);
 
-  /// Hands over the records that the folder had when it was opened, by number. One whose command
-  /// was on a damaged line has none.
+  /// Moves out the records that the folder had when it was opened, by trial number. A record's
+  /// command is empty if the line that held it was damaged.
   std::map<int, TrialRecord> take_records() { return std::exchange(records_, {}); }
   /// Stores trials' records, in place of their earlier ones. Throws BadInput for a command that is
   /// not UTF-8.

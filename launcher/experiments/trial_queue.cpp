@@ -1,6 +1,5 @@
 #include "launcher/experiments/trial_queue.hpp"
 
-#include <fcntl.h>
 #include <fmt/format.h>
 
 #include "common/text.hpp"
@@ -13,7 +12,7 @@ namespace {
 
 using Seconds = std::chrono::duration<double>;
 
-/// The queue listens on the port after --control-port, which the job's own listener has.
+/// The job's own listener takes --control-port, so the queue listens on the next port.
 Options with_next_port(Options options) {
   if (options.control_port != 0) ++options.control_port;
   return options;
@@ -38,7 +37,7 @@ std::string roughly(double seconds) {
                         : fmt::format("{:.1f} h", seconds / 3600);
 }
 
-/// Whether to make a trial's result safe from a power cut at once. That takes milliseconds, which
+/// Whether to flush a trial's log and result to disk when it ends. That takes milliseconds, which
 /// would slow a sweep of very short trials.
 bool is_worth_a_sync(Time::duration run_time) { return run_time > std::chrono::seconds(1); }
 
@@ -127,7 +126,8 @@ bool TrialQueue::accepts_sources(TrialRecord& entry, Sources current) {
   if (edited_.insert(changed).second) {
     lines_.push_back(changed + " has changed while the sweep runs, so " +
                      (keeps ? "later trials use the new version"
-                            : "no more trials start with it; --if-changed keep would allow that"));
+                            : "no more trials start with it. To go on with the new version, repeat "
+                              "the command with --if-changed keep"));
   }
   if (keeps) entry.sources = std::move(current);
   return keeps;
@@ -143,10 +143,7 @@ void TrialQueue::start(WorkerHandle& worker, TrialRecord& entry) {
   state_->record({&entry, 1});
   const std::filesystem::path path = state_->log_of(entry);
   set_log_aside(path);
-  Descriptor log(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
-  if (!log.is_open()) {
-    throw LaunchError(fmt::format("cannot write {}: {}", path.native(), error_text(errno)));
-  }
+  Descriptor log = create_log(path);
   Start start;
   start.command = command_of(entry, options_->launcher_choice);
   start.grace_seconds = options_->grace_seconds;
@@ -251,7 +248,8 @@ void TrialQueue::record_result(const Attempt& attempt, const std::string& host, 
 
 void TrialQueue::stop_starting(std::string_view problem) {
   waiting_.clear();
-  lines_.push_back(fmt::format("{}. No more trials start", problem));
+  lines_.push_back(fmt::format(
+      "{}. No more trials start; once that is fixed, repeat the command to resume", problem));
 }
 
 std::string TrialQueue::progress() const {

@@ -34,7 +34,7 @@ class SweepWorker {
   int serve() && {
     become_subreaper();
     const auto connect_info = ConnectInfo::parse(value_of(environment_, kQueueVariable));
-    if (!connect_info) throw BadInput("this subcommand is for `roundel sweep` to start");
+    if (!connect_info) throw BadInput("this subcommand is internal; use `roundel sweep`");
     queue_ = connect_to_launcher(*connect_info);
     queue_.send(
         MessageKind::kHello,
@@ -56,7 +56,7 @@ class SweepWorker {
                     output.writer.get(), SIGKILL});
     output = {std::exchange(output_, std::move(output.reader)), {}};
     while (!exit_ && !queue_.has_ended()) wait(kNever);
-    // A wrapper script dies of a signal at once, while the program in it is still saving.
+    // A signal kills a wrapper script at once, so wait for the program inside it to finish saving.
     while (signal_ != 0 && output_.is_open() && !queue_.has_ended()) wait(kNever);
     end_leftovers(std::chrono::seconds(start.grace_seconds));
     trial_ = 0;
@@ -67,8 +67,8 @@ class SweepWorker {
     queue_.send(MessageKind::kExit, RankExit{exit, signal_ != 0}.encode());
   }
 
-  /// Gives what the trial has left running time to end, since it may be a `tee` with the last
-  /// metric, or an upload. Then kills it.
+  /// Waits up to `grace` for the processes that the trial left running, and then kills them. One
+  /// may be an upload, or a `tee` that still holds the last metric.
   void end_leftovers(std::chrono::seconds grace) {
     const Time limit = now() + grace;
     while (has_children() && now() < limit && !queue_.has_ended()) wait(limit);

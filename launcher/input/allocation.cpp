@@ -42,7 +42,8 @@ int parse_gpu_count(std::string_view text) {
   int total = 0;
   for (const std::string_view kind : split(text, ',')) {
     const std::optional<int> count = whole_number(kind.substr(kind.find_last_of(":=") + 1));
-    if (!count || *count > kMostRanksOnHost) throw BadInput(cited(text) + " is no count of GPUs");
+    if (!count || *count > kMostRanksOnHost)
+      throw BadInput(cited(text) + " is not a count of GPUs");
     total += *count;
   }
   return total;
@@ -75,7 +76,7 @@ Nodes read_slurm(const Environment& environment) {
   if (nodes.empty()) nodes = parse_variable(environment, "SLURM_NODELIST", parse_slurm_nodes);
   const auto parse_counts = [&nodes](std::string_view text) {
     const auto counts = parse_slurm_counts(text, kMostHosts);
-    if (!counts) throw BadInput(cited(text) + " is no list of counts, such as 4(x2),1");
+    if (!counts) throw BadInput(cited(text) + " is not a list of counts, such as 4(x2),1");
     // Inside a job step, some of these lists describe the job step and not the whole job.
     return counts->size() == nodes.size() ? *counts : std::vector<int>();
   };

@@ -45,7 +45,8 @@ class ConfigReader {
     }
     for (const auto& entry : node) {
       const std::string key = (section.empty() ? "" : section + ".") + entry.first.Scalar();
-      if (!seen_.insert(key).second) fail(entry.first.Mark(), cited(key) + " is given twice");
+      if (!seen_.insert(key).second)
+        fail(entry.first.Mark(), cited(key) + " is given twice; remove one");
       const auto table = tuning_table();
       if (!key.empty() && std::any_of(table.begin(), table.end(), [&](const Tuning& tuning) {
             return section_of(tuning) == key;

@@ -38,8 +38,9 @@ NumberRun parse_number_run(std::string_view run, std::string_view pattern) {
   const std::optional<int> first = whole_number(ends.front());
   const std::optional<int> last = whole_number(ends.back());
   if (ends.size() > 2 || !first || !last || *first > *last) {
-    throw BadInput(fmt::format("{} has {} in brackets, where a number or a rising range belongs",
-                               cited(pattern), cited(run)));
+    throw BadInput(fmt::format(
+        "{} has {} in brackets, but a number or a rising range such as 01-08 is expected",
+        cited(pattern), cited(run)));
   }
   return {*first, *last, ends.front().size()};
 }
@@ -104,15 +105,16 @@ void check_host_name(std::string_view name) {
   if (name.empty()) throw BadInput("a host's name is missing");
   refuse_ipv6_address(name);
   if (name.find('@') != std::string_view::npos) {
-    throw BadInput(
-        fmt::format("{} is not a host name; set the User in ~/.ssh/config", cited(name)));
+    throw BadInput(fmt::format(
+        "{} is not a host name; leave out the user name, and set it as User in ~/.ssh/config",
+        cited(name)));
   }
   if (name[0] == '-' || name[0] == '.' || name.size() > kLongestHostName ||
       !std::all_of(name.begin(), name.end(), is_allowed)) {
-    throw BadInput(fmt::format(
-        "{} is not a host name, which has up to {} letters, digits, '_', '-' and '.', and starts "
-        "with neither of the last two",
-        cited(name), kLongestHostName));
+    throw BadInput(
+        fmt::format("{} is not a host name. A name has up to {} letters, digits, '_', '-' and '.', "
+                    "and cannot start with '-' or '.'",
+                    cited(name), kLongestHostName));
   }
 }
 

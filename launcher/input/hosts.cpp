@@ -31,8 +31,9 @@ std::optional<int> parse_slot_fields(std::string_view fields) {
     std::optional<int>& field = key == "slots" ? slots : most;
     if (equals == std::string_view::npos || field ||
         (key != "slots" && key != "max_slots" && key != "max-slots")) {
-      throw BadInput(fmt::format("{} follows the host's name; write host, host:4 or host slots=4",
-                                 cited(fields)));
+      throw BadInput(
+          fmt::format("unexpected {} follows the host's name; write host, host:4 or host slots=4",
+                      cited(fields)));
     }
     fields = trimmed(fields.substr(equals + 1));
     const std::string_view value = fields.substr(0, fields.find_first_of(kBlanks));
@@ -118,7 +119,7 @@ Hosts parse_host_file(std::string_view text, std::string_view source, Repeats re
     }
   }
   Hosts hosts = std::move(counter).finish();
-  if (hosts.empty()) throw BadInput(fmt::format("{} names no host", source));
+  if (hosts.empty()) throw BadInput(fmt::format("{} names no host; list one on each line", source));
   return hosts;
 }
 

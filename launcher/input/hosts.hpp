@@ -25,8 +25,9 @@ using Hosts = std::vector<Host>;
 /// What a second mention of a host does.
 enum class Repeats : std::uint8_t { kAddSlots, kAreIgnored };
 
-/// Returns each host once, in order of first mention. If any name without a count is repeated,
-/// every mention without a count stands for one slot. Errors cite `source` and the line.
+/// Returns each host once, in order of first mention. If any name is repeated without a count, as
+/// in a scheduler's node file, every mention without a count stands for one slot. Errors cite
+/// `source` and the line.
 Hosts parse_host_file(std::string_view text, std::string_view source,
                       Repeats repeats = Repeats::kAddSlots);
 

@@ -47,7 +47,8 @@ struct Experiments {
   IfChanged if_changed = IfChanged::kStop;
 };
 
-/// Everything that the flags, the host file and the config file ask for. A plain value.
+/// Everything that the flags, the host file and the config file ask for. flags.cpp describes each
+/// flag. A plain value.
 struct Options {
   /// The MPI launcher that the user asks for, with --mpi, --jsrun or --no-mpi.
   enum class LauncherChoice : std::uint8_t { kAny, kMpirun, kJsrun, kNoMpi };

@@ -19,14 +19,10 @@ struct FoundFlag {
 };
 
 std::optional<FoundFlag> find_flag(std::string name, std::span<const FlagSpelling> flags) {
-  static const std::map<std::string, std::string> aliases{
-      {"-np", "--num-proc"},
-      {"-hostfile", "--hostfile"},
-      {"-prefix-timestamp", "--prefix-output-with-timestamp"},
-      {"-cb", "--check-build"},
-  };
   if (name.starts_with("--")) std::ranges::replace(name, '_', '-');  // torchrun takes either
-  if (const auto alias = aliases.find(name); alias != aliases.end()) name = alias->second;
+  for (const auto& [alias, full_name] : kSingleDashAliases) {
+    if (name == alias) name = full_name;
+  }
   std::map<const FlagSpelling*, std::string> longer;
   for (const FlagSpelling& flag : flags) {
     for (const std::string& known : flag.names) {
@@ -39,7 +35,8 @@ std::optional<FoundFlag> find_flag(std::string name, std::span<const FlagSpellin
   if (longer.size() == 1) return FoundFlag{longer.begin()->second, longer.begin()->first->values};
   Words names;
   for (const auto& [flag, known] : longer) names.push_back(known);
-  throw BadInput(fmt::format("{} could be any of {}", name, fmt::join(names, ", ")));
+  throw BadInput(
+      fmt::format("{} could be any of {}; write the flag in full", name, fmt::join(names, ", ")));
 }
 
 [[noreturn]] void refuse_flag(const std::string& name, std::span<const FlagSpelling> flags) {
@@ -49,8 +46,11 @@ std::optional<FoundFlag> find_flag(std::string name, std::span<const FlagSpellin
   }
   known.emplace_back("-np");
   const std::string hint = suggestion(name, known);
-  throw BadInput(fmt::format("there is no flag {}{}", cited(name),
-                             hint.empty() ? "; the command's own flags go after it" : hint));
+  throw BadInput(fmt::format(
+      "there is no flag {}{}", cited(name),
+      hint.empty()
+          ? ". If it is for your program, put it after the command. --help lists Roundel's flags"
+          : hint));
 }
 
 }  // namespace

@@ -2,9 +2,20 @@
 // argparse, which accepts more spellings than CLI11 does.
 #pragma once
 
+#include <array>
+
 #include "launcher/input/words.hpp"
 
 namespace roundel::launcher {
+
+/// horovodrun's long flags that have a single dash, which CLI11 cannot declare, and the full name
+/// of each.
+inline constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kSingleDashAliases{{
+    {"-np", "--num-proc"},
+    {"-hostfile", "--hostfile"},
+    {"-prefix-timestamp", "--prefix-output-with-timestamp"},
+    {"-cb", "--check-build"},
+}};
 
 /// The names of one flag, and how many values it takes. A plain value.
 struct FlagSpelling {

@@ -30,9 +30,6 @@ struct Trial {
 /// Adds "name=a,b,c" to the grid.
 void add_variation(Grid& grid, std::string_view text);
 
-/// Returns the words of each line that has any. Errors cite `source` and the line.
-std::vector<Words> parse_trial_file(std::string_view text, std::string_view source);
-
 /// Makes a trial for each of `lines` at each point of the grid. The last variation changes fastest.
 std::vector<Trial> list_trials(const Words& command, const std::vector<Words>& lines,
                                const Grid& grid);

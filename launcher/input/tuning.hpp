@@ -1,5 +1,5 @@
-// The flags and config keys that only set a variable, and those of horovodrun's that mean nothing
-// here.
+// Tuning flags: those that only set an environment variable for the ranks, each with its key in the
+// config file. The table also holds horovodrun's flags that have no effect in Roundel.
 #pragma once
 
 #include <cstdint>

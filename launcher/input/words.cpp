@@ -29,21 +29,33 @@ std::size_t edit_distance(std::string_view from, std::string_view to) {
 
 }  // namespace
 
+std::string without_dashes(std::string_view flag) {
+  return std::string(flag.substr(std::min(flag.find_first_not_of('-'), flag.size())));
+}
+
+bool is_one_of(char character, std::string_view set) {
+  return set.find(character) != std::string_view::npos;
+}
+
+bool is_flag(std::string_view word) {
+  const std::string name = without_dashes(word);
+  return word.starts_with('-') && !name.empty() && std::isdigit(name[0] & 0xFF) == 0 &&
+         name[0] != '.';
+}
+
 Words split_shell_words(std::string_view text) {
   Words words;
   bool is_in_word = false;
   char quote = 0;
   for (std::size_t at = 0; at < text.size(); ++at) {
     const char character = text[at];
-    if (quote == 0 && kBlanks.find(character) != std::string_view::npos) {
+    if (quote == 0 && is_one_of(character, kBlanks)) {
       is_in_word = false;
       continue;
     }
     if (!std::exchange(is_in_word, true)) words.emplace_back();
-    const bool escapes =
-        character == '\\' && at + 1 < text.size() &&
-        (quote == 0 ||
-         (quote == '"' && std::string_view("\"\\$`").find(text[at + 1]) != std::string_view::npos));
+    const bool escapes = character == '\\' && at + 1 < text.size() &&
+                         (quote == 0 || (quote == '"' && is_one_of(text[at + 1], "\"\\$`")));
     if (escapes) {
       words.back() += text[++at];
     } else if (quote == 0 && (character == '\'' || character == '"')) {

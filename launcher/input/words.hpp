@@ -11,6 +11,12 @@ namespace roundel::launcher {
 
 using Words = std::vector<std::string>;
 
+bool is_one_of(char character, std::string_view set);
+/// A flag's name without its leading dashes.
+std::string without_dashes(std::string_view flag);
+/// Whether a word is a flag such as "-x" or "--lr", and not a negative number.
+bool is_flag(std::string_view word);
+
 /// Splits as a shell would, honouring quotes and backslashes, but expands nothing. Throws BadInput
 /// for an open quote.
 Words split_shell_words(std::string_view text);

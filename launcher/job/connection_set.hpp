@@ -10,8 +10,8 @@ namespace roundel::launcher {
 /// Takes a message from the supervisor of a rank. The last for each rank is kDisconnected.
 using Receive = std::function<void(int rank, const Message&)>;
 
-/// Connections by rank. One that has ended stays open, since a supervisor takes its closing to mean
-/// that the job is over.
+/// Connections by rank. A socket stays open after its supervisor has finished sending, since
+/// closing it would tell the supervisor that the whole job is over.
 class ConnectionSet {
  public:
   void add(int rank, Connection connection) { by_rank_.emplace(rank, std::move(connection)); }

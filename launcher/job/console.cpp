@@ -99,7 +99,8 @@ void Console::note_failed_write() {
   if (errno == EPIPE) {
     has_lost_reader_ = true;
   } else if (!std::exchange(has_reported_loss_, true)) {
-    say("some output is being lost, and the job goes on: " + error_text(errno));
+    say("the job goes on, but some of its output cannot be written and is being lost: " +
+        error_text(errno));
   }
 }
 

@@ -39,8 +39,10 @@ DescriptorBudget DescriptorBudget::claim(std::size_t ranks, bool has_output_file
   setrlimit(RLIMIT_NOFILE, &limit);
   const std::size_t available = limit.rlim_cur - std::min<rlim_t>(taken, limit.rlim_cur);
   if (const std::optional<DescriptorBudget> budget = divide(available, ranks)) return *budget;
-  throw LaunchError(fmt::format("`ulimit -Hn` is {}, which is too few open files for {}",
-                                limit.rlim_max, counted(ranks, "rank")));
+  throw LaunchError(
+      fmt::format("`ulimit -Hn` is {}, which is too few open files for {}. Raise that limit, or "
+                  "start fewer ranks",
+                  limit.rlim_max, counted(ranks, "rank")));
 }
 
 }  // namespace roundel::launcher

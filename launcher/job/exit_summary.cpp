@@ -12,7 +12,8 @@ ExitSummary summarize_after_signal(const JobEnd& job_end) {
   const int status = 128 + job_end.signal;
   if (job_end.signal == SIGPIPE) return {status, {}};
   const std::string line = "the job was ended by " + signal_name(job_end.signal);
-  if (job_end.was_killing_needed) return {status, {line + ", and ranks that went on got SIGKILL"}};
+  if (job_end.was_killing_needed)
+    return {status, {line + ", and the ranks that kept running were killed with SIGKILL"}};
   if (!job_end.has_started) return {status, {line}};
   // The ranks ended by themselves within the grace period, so their status is the job's.
   return job_end.failure ? ExitSummary{job_end.failure->status, {line}} : ExitSummary();

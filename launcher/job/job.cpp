@@ -20,8 +20,8 @@ using std::chrono::seconds;
 
 constexpr seconds kStartWarningDelay{30};
 constexpr seconds kReportWarningDelay{20};
-// Both count from a rank's failure: the most time until the other ranks are wound down, and the
-// time until those with no work under way get SIGKILL.
+// Both are measured from a rank's failure. The first is the longest that we wait to learn which
+// rank failed first. After the second, ranks that are not busy saving get SIGKILL.
 constexpr milliseconds kWaitForCause{1500};
 constexpr milliseconds kTimeAfterFailure{3500};
 constexpr seconds kWaitAfterSignal{5};        // for a process that has no reason to linger
@@ -57,21 +57,15 @@ class Job {
     const bool was_launcher_killed = mpi_launcher_.exit().value_or(Exit()).signal != 0;
     wait_for_mpi_launcher();
     console_.finish();
-    // MPI ends the ranks that have lost their launcher, which is no failure of theirs. We may have
-    // heard of their end before we heard of its.
+    // If mpirun is killed, MPI ends the ranks, and their exits may reach us before mpirun's does.
+    // The failure is then mpirun's, and no rank is blamed.
     const std::optional<Failure> failure = status_table_.first_failure();
     if (failure && !has_lost_mpi_launcher_ && (failure->is_ranks_own || !was_launcher_killed)) {
       job_end_.failure = failure;
     }
     job_end_.mpi_launcher_status = mpi_launcher_.exit().value_or(Exit()).status();
     job_end_.is_restarting = status_table_.is_restarting();
-    if (job_end_.signal == 0) job_end_.hints.push_back(status_table_.describe_unclean_exits());
-    if (job_end_.signal == 0 && job_end_.failure && job_end_.failure->error.empty() && size_ > 1) {
-      job_end_.hints.push_back(stderr_tail_.describe(job_end_.failure->rank));
-      if (!launch_.start.rendezvous.empty() &&
-          stderr_tail_.mentions_mpi_init(job_end_.failure->rank))
-        job_end_.hints.emplace_back("this job has no MPI; for a program that calls it, add --mpi");
-    }
+    if (job_end_.signal == 0) add_failure_hints();
     const ExitSummary summary = summarize_exit(job_end_);
     for (const std::string& line : summary.lines) console_.note(line);
     return {.status = summary.status,
@@ -88,6 +82,20 @@ class Job {
   }
 
  private:
+  /// Adds what may explain a failure: ranks that skipped shutdown(), and the last output of a
+  /// failed rank that reported no exception.
+  void add_failure_hints() {
+    Words& hints = job_end_.hints;
+    hints.push_back(status_table_.describe_unclean_exits());
+    const std::optional<Failure>& failure = job_end_.failure;
+    if (!failure || !failure->error.empty() || size_ == 1) return;
+    hints.push_back(stderr_tail_.describe(failure->rank));
+    if (!launch_.start.rendezvous.empty() && stderr_tail_.mentions_mpi_init(failure->rank))
+      hints.emplace_back(
+          "this job was started without MPI, but the program seems to call it; add --mpi");
+  }
+
+  /// One iteration of the event loop, which also handles signals and the MPI launcher's streams.
   void wait(Poll& poll, Time deadline) {
     poll.on(signals_.descriptor(), [this] {
       while (const std::optional<int> number = signals_.take()) on_signal(*number);
@@ -118,7 +126,8 @@ class Job {
                                 launch_.mpi_launcher_name, exit->status(),
                                 status_table_.describe_unconnected(), advice()));
       } else if (now() >= limit) {
-        fail_launch(slow_start_message(launch_.start_timeout) + ". That is the start timeout");
+        fail_launch(slow_start_message(launch_.start_timeout) +
+                    ". The launch has timed out; to wait longer, raise --start-timeout");
       } else if (now() >= begun + warning_delay) {
         console_.note(slow_start_message(warning_delay.count()));
         warning_delay *= 2;
@@ -132,15 +141,19 @@ class Job {
                        status_table_.describe_unconnected(), advice());
   }
 
+  /// The likely reason why supervisors have not started, to end a message with.
   [[nodiscard]] std::string advice() const {
     if (launch_.mpi_launcher_name == "srun" || launch_.mpi_launcher_name == "jsrun") {
-      return mpi_launcher_.exit() ? "" : ". Another job step may hold what they need";
+      return mpi_launcher_.exit()
+                 ? ""
+                 : ". Another job step may be holding the CPUs or GPUs that they need";
     }
     if (launch_.mpi_launcher_name != "mpirun") return {};
     if (launch_.shares.size() == 1 && launch_.shares[0].host == "localhost") return {};
     return ". Each host needs ssh without a password, and MPI and Roundel at the same paths";
   }
 
+  /// Starts the ranks, and runs the event loop until every supervisor has disconnected.
   void supervise() {
     std::tie(launch_.start.columns, launch_.start.rows) = console_.terminal_size();
     rendezvous_.start_ranks(launch_.start, launch_.shares);
@@ -186,18 +199,20 @@ class Job {
         break;
       default: break;
     }
-    // The wait starts again with each message, so that the time which a slow reader takes over the
-    // last output does not count, nor that for which a supervisor sends kWaiting.
+    // Give up only on supervisors that have gone silent. Each message extends the deadline, so that
+    // we neither drop the last output for a slow reader nor abandon a rank that is still saving.
     if (abandon_at_ != kNever) abandon_at_ = std::max(abandon_at_, now() + kWaitAfterSignal);
   }
 
   void run_hook(JobHook& hook) {
     for (const std::string& line : hook.update()) console_.note(line);
     if (is_ending_ || !hook.have_hosts_changed() || std::exchange(has_told_of_hosts_, true)) return;
-    console_.note("the hosts have changed; the job moves at its next commit()");
+    console_.note(
+        "the hosts have changed; the job will restart on the new ones at its next commit()");
     rendezvous_.send_to_all(MessageKind::kNewHosts);
   }
 
+  /// Begins to end the job if a rank or the MPI launcher has failed, or our output has been closed.
   void check_for_failure() {
     if (console_.has_lost_reader()) {
       job_end_.signal = SIGPIPE;
@@ -229,6 +244,7 @@ class Job {
     warn_of_missing_init();
   }
 
+  /// Warns once if some ranks have waited long in init() for others that have not called it.
   void warn_of_missing_init() {
     if (!status_table_.has_rank_in_init()) {
       warn_at_ = kNever;
@@ -246,8 +262,8 @@ class Job {
     report_due_ = kNever;
     if (is_ending_ || status_table_.has_rank_called_init()) return;
     console_.note(fmt::format(
-        "there is nothing to report after {} s. The report begins when the program calls init(), "
-        "or makes a group of torch.distributed that Roundel carries",
+        "there is nothing to report after {} s. Timing begins when the program calls init(), or "
+        "creates a torch.distributed process group that Roundel takes over (see --take-over)",
         kReportWarningDelay.count()));
   }
 
@@ -291,7 +307,8 @@ class Job {
     if (job_end_.has_started) rendezvous_.signal_ranks(number);
   }
 
-  /// Has the supervisors end their ranks: within `wait`, or the grace period for work under way.
+  /// Tells the supervisors to end their ranks within `wait`. A rank that is busy, as with saving a
+  /// checkpoint, gets the grace period instead.
   void wind_down(milliseconds wait) {
     is_ending_ = true;
     terminate_at_ = warn_at_ = kNever;
@@ -300,6 +317,7 @@ class Job {
     rendezvous_.send_to_all(MessageKind::kWindDown, std::to_string(wait.count()));
   }
 
+  /// Passes on a user's or a scheduler's signal, and schedules SIGKILL for after the grace period.
   void end_ranks(int signal) {
     is_ending_ = true;
     terminate_at_ = warn_at_ = kNever;
@@ -327,6 +345,8 @@ class Job {
     if (!mpi_launcher_.exit()) mute_mpi_launcher();
   }
 
+  /// Lets the supervisors go, and waits for the MPI launcher to exit. If it lingers, it gets
+  /// SIGTERM and then SIGKILL.
   void wait_for_mpi_launcher() {
     rendezvous_.disconnect();
     Time deadline = job_end_.has_started ? now() + kWaitForLauncherExit : now();
@@ -336,8 +356,9 @@ class Job {
         mpi_launcher_.send(std::exchange(signal, SIGKILL));
         deadline = now() + kWaitAfterSignal;
         if (!is_ending_) {
-          fail_launch(fmt::format("every rank has succeeded, but {} did not end",
-                                  launch_.mpi_launcher_name));
+          fail_launch(
+              fmt::format("every rank has succeeded, but {} did not exit and had to be killed",
+                          launch_.mpi_launcher_name));
         }
       }
       Poll poll;
@@ -357,7 +378,7 @@ class Job {
   MpiLauncherProcess mpi_launcher_;
 
   JobEnd job_end_;
-  int finished_ = 0;
+  int finished_ = 0;  // supervisors that have disconnected
   bool is_ending_ = false;
   bool is_cancelled_ = false;
   bool has_had_warning_ = false;
@@ -367,11 +388,11 @@ class Job {
   bool lacks_shared_folder_ = false;
 
   Time interrupted_at_{};
-  Time warn_at_ = kNever;
-  Time report_due_ = kNever;  // by when a job with a report should have started Roundel
-  Time terminate_at_ = kNever;
-  Time kill_at_ = kNever;
-  Time abandon_at_ = kNever;
+  Time warn_at_ = kNever;       // when to name the ranks that have not called init()
+  Time report_due_ = kNever;    // by when a job with a report should have started Roundel
+  Time terminate_at_ = kNever;  // when to stop waiting for the cause of a failure
+  Time kill_at_ = kNever;       // when the grace period after a signal ends
+  Time abandon_at_ = kNever;    // when to stop waiting for supervisors that do not answer
 };
 
 }  // namespace

@@ -17,8 +17,8 @@ class LineMerger {
     int id;
     int descriptor;
 
-    auto operator<=>(const Writer&) const =
-        default;  // NOLINT(modernize-use-nullptr): there is none
+    // NOLINTNEXTLINE(modernize-use-nullptr): a false positive
+    auto operator<=>(const Writer&) const = default;
   };
   using Tag = std::function<std::string(int id)>;
   using Emit = std::function<void(int descriptor, std::string_view text)>;

@@ -13,8 +13,8 @@ namespace roundel::launcher {
 namespace {
 
 constexpr std::size_t kLongestToken = 64;
-/// How long a client may keep another from being accepted. A supervisor needs one round trip, but
-/// its host may be busy. This is less than the time for which the other waits to be greeted.
+/// When the listener is full, a client that has not authenticated within this time is dropped to
+/// make room. It allows for a busy host, and is shorter than the timeout of connect_to_launcher().
 constexpr std::chrono::seconds kTimeToAuthenticate{20};
 
 /// Compares in constant time, so that the timing does not show where the two differ.
@@ -69,9 +69,10 @@ Time Listener::watch(Poll& poll, const Admit& admit) {
 }
 
 void Listener::accept_clients() {
-  // With no room, this is called only once the oldest has had its time, and has just been read.
+  // If the listener is full, watch() calls this only once the oldest client has timed out.
   if (clients_.size() >= room_) clients_.pop_front();
-  // A flood is taken in one at a time, so that our own clients are read before they are the oldest.
+  // Accept no more than there is room for, so that a flood of strangers cannot push out our own
+  // clients before they have been read.
   while (clients_.size() < std::min(room_, room_for(expected_))) {
     Descriptor socket = accept_from(socket_);
     if (!socket.is_open()) {

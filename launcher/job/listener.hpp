@@ -15,10 +15,11 @@ class Listener {
   /// Takes over the connection of a client that has sent the secret and its Hello.
   using Admit = std::function<void(Connection, const Hello&)>;
 
-  /// How many connections may wait beside those that are expected. Beyond that, the oldest goes.
+  /// How many unauthenticated connections are kept beyond the expected clients. If more arrive, the
+  /// oldest is closed.
   static constexpr std::size_t kMostStrangers = 32;
 
-  /// The most connections that it has a use for at once, if `expected` clients are to come.
+  /// The most connections that a listener holds at once, if it expects `expected` clients.
   static constexpr std::size_t room_for(std::size_t expected) {
     return expected + kMostStrangers + 1;
   }

@@ -108,7 +108,8 @@ auto decode_body(std::string_view body, auto read) {
   } catch (const Packed::exception&) {
     // A field is missing, or has the wrong type.
   }
-  throw LaunchError("a control message is malformed; do all hosts run one Roundel build?");
+  throw LaunchError(
+      "a control message is malformed; check that every host has the same build of Roundel");
 }
 
 }  // namespace

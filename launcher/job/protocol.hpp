@@ -26,8 +26,9 @@ namespace roundel::launcher {
 
 /// The first byte of a message.
 enum class MessageKind : char {
-  // If a backlog overflows, the kernel may forget a connection that the client takes to be made.
-  // TCP then repairs it only if the client has something to send again.
+  // An empty first message from the client. If the listen backlog overflows, the server's kernel
+  // may drop a connection that the client sees as established. TCP recovers from that only if the
+  // client has data to retransmit.
   kKnock = 'C',
   kGreeting = 'G',
   kSecret = 'P',

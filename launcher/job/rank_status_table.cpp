@@ -76,7 +76,7 @@ void RankStatusTable::note_disconnected(int rank) {
   if (entry.report) return;
   note_leaving(entry);
   if (is_terminating_) return;
-  // MPI ends the other ranks when it loses one, and we may read their reports first.
+  // When MPI loses a rank it ends the others, whose exits may reach us first. Blame the lost one.
   if (first_failed_ && entries_[*first_failed_].report.value_or(RankExit()).was_interrupted) {
     first_failed_.reset();
   }
@@ -108,9 +108,10 @@ std::string RankStatusTable::named(int rank, std::string_view what) const {
 
 std::optional<Failure> RankStatusTable::first_failure() const {
   if (exited_without_init_ && has_rank_in_init()) {
-    return Failure{
-        *exited_without_init_, 1,
-        named(*exited_without_init_, "ended without calling init(), where others wait for it")};
+    return Failure{*exited_without_init_, 1,
+                   named(*exited_without_init_,
+                         "ended without calling init(), while other ranks wait for it there. Every "
+                         "rank must call init()")};
   }
   return watchdog_report_ ? failure_from_watchdog() : failure_of_first_rank();
 }
@@ -128,7 +129,9 @@ std::optional<Failure> RankStatusTable::failure_of_first_rank() const {
   }
   if (!entry.report) {
     return Failure{*first_failed_, 1,
-                   named(*first_failed_, "is lost: its supervisor was killed, or its host is down"),
+                   named(*first_failed_,
+                         "is lost: its host is down or unreachable, or the `roundel` process that "
+                         "supervises it was killed"),
                    false};
   }
   return Failure{*first_failed_,
@@ -183,7 +186,8 @@ std::string RankStatusTable::describe_unconnected() const {
 std::string RankStatusTable::describe_missing_init() const {
   const std::string late = list([](const RankStatus& entry) { return !entry.milestone; });
   if (!has_rank_in_init() || late.empty()) return {};
-  return fmt::format("init() is waiting for {}, where it has not been called", late);
+  return fmt::format(
+      "init() is waiting for {}, where it has not been called. Every rank must call init()", late);
 }
 
 std::string RankStatusTable::describe_unclean_exits() const {
@@ -191,12 +195,16 @@ std::string RankStatusTable::describe_unclean_exits() const {
     return entry.milestone == Milestone::kInitialized && entry.report &&
            entry.report->exit.status() == 0;
   });
-  return ranks.empty() ? "" : ranks + " exited without leaving the job, as os._exit(0) does";
+  return ranks.empty() ? ""
+                       : ranks +
+                             " exited without shutting Roundel down, as happens with os._exit(0). "
+                             "Use sys.exit(), or call shutdown() first";
 }
 
 std::string RankStatusTable::describe_still_connected() const {
-  return fmt::format("there was no answer for {}, which may still be running",
-                     list([](const RankStatus& entry) { return !entry.is_gone; }));
+  return fmt::format(
+      "could not confirm the end of {}; check there for processes that are still running",
+      list([](const RankStatus& entry) { return !entry.is_gone; }));
 }
 
 std::string RankStatusTable::list(const std::function<bool(const RankStatus&)>& includes) const {

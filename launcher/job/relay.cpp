@@ -51,7 +51,8 @@ class RelayLoop {
   }
 
  private:
-  /// A copy of the launcher's sockets, pipes and locks would stay open when it closes its own.
+  /// Closes what fork() copied from the launcher. Its sockets, pipes and locks would otherwise stay
+  /// open after the launcher has closed them.
   void close_other_descriptors() const {
     std::set<int> kept{launcher_.socket().get()};
     for (const auto& entry : supervisors_.by_rank()) kept.insert(entry.second.socket().get());
@@ -69,7 +70,8 @@ class RelayLoop {
     }
   }
 
-  /// It goes on reading while it waits for room, since the launcher may be blocked in a send too.
+  /// Forwards a supervisor's message to the launcher. While the socket is full it keeps reading, or
+  /// the two would deadlock if the launcher were blocked in a send too.
   void pass_up(int rank, const Message& message) {
     const std::string bytes = framed(message.kind, with_rank(rank, message.body));
     const int socket = launcher_.socket().get();
@@ -89,7 +91,7 @@ class RelayLoop {
   ConnectionSet supervisors_;
 };
 
-/// Makes a forked child end with its parent, and deaf to the signals of a terminal or a scheduler.
+/// Makes a forked child end with its parent, and ignore the signals of a terminal or a scheduler.
 /// The ranks' output and exits must still get through after those.
 void live_as_long_as(pid_t parent) {
   sigset_t all;
@@ -143,9 +145,9 @@ void Relay::read(const Receive& receive) {
   }
   if (!link_.has_ended() || connected_.empty()) return;
   receive(*connected_.begin(),
-          {MessageKind::kNote,
-           fmt::format("is cut off: the launcher's relay for {} (pid {}) was killed",
-                       counted(connected_.size(), "rank"), id_)});
+          {MessageKind::kNote, fmt::format("is cut off: the roundel-relay process that holds the "
+                                           "connections of {} (pid {}) was killed",
+                                           counted(connected_.size(), "rank"), id_)});
   for (const int rank : connected_) receive(rank, {MessageKind::kDisconnected, {}});
 }
 

@@ -6,20 +6,21 @@ namespace roundel::launcher {
 
 std::string Rendezvous::admit(Connection connection, const Hello& hello) {
   if (hello.version != ROUNDEL_VERSION) {
-    return fmt::format("{} has Roundel {}, but this host has " ROUNDEL_VERSION, hello.host,
-                       hello.version);
+    return fmt::format(
+        "{} has Roundel {}, but this host has {}; install the same version on every host",
+        hello.host, hello.version, ROUNDEL_VERSION);
   }
   if (hello.lacks_shared_folder) {
     return fmt::format(
-        "{} cannot see or write the state folder. Any host may be lost, so --state-dir must name "
-        "a folder that they all share",
+        "{} cannot see or write the state folder. An elastic job may lose any host, so --state-dir "
+        "must name a folder that all hosts share",
         hello.host);
   }
   const auto size = std::ssize(seats_);
   if (hello.size != size || hello.rank < 0 || hello.rank >= size || seats_[hello.rank].is_taken) {
     return fmt::format(
-        "a rank {} of {} has started, but the plan has ranks 0 to {}, once each; see --mpi-args "
-        "and --binding-args",
+        "a rank {} of {} has started, but Roundel asked for ranks 0 to {}, once each. Check that "
+        "--mpi-args and --binding-args do not change the number of ranks",
         hello.rank, hello.size, size - 1);
   }
   note_addresses(hello.rank, connection.socket());
@@ -27,15 +28,16 @@ std::string Rendezvous::admit(Connection connection, const Hello& hello) {
   seats_[hello.rank].is_taken = true;
   hellos[hello.rank] = hello;
   ++connected_;
-  // The last few go to a relay too. Each socket of ours is read in turn, so their output would
-  // otherwise crowd out that of all the others.
+  // In a job with relays, the last, partial batch gets one too. Sockets are read in turn, so a
+  // directly connected rank would get as much of our attention as a whole relay.
   const bool is_batch_whole = own_.by_rank().size() == most_connections_ || is_complete();
   if (is_batch_whole && seats_.size() > most_connections_) start_relay();
   return {};
 }
 
-// MASTER_ADDR is an address of rank 0's host that a connection between hosts has been seen to use:
-// that of the lowest rank which has one.
+// Chooses MASTER_ADDR, which must be an address of rank 0's host that other hosts can reach. It is
+// taken from the lowest rank that connects from another host. If that is rank 0, it is the peer's
+// address. Otherwise rank 0 is on this host, and it is our end's.
 void Rendezvous::note_addresses(int rank, const Descriptor& socket) {
   if (master_address_from_ && *master_address_from_ < rank) return;
   const std::string local = local_address(socket);

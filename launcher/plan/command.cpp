@@ -153,7 +153,8 @@ void plan_hydra(const Plan& plan, Command& command) {
     if (!options.binding_arguments) command.set["I_MPI_PIN"] = "0";
     command.set["I_MPI_JOB_RESPECT_PROCESS_PLACEMENT"] = "0";
   } else if (plan.shares.size() > 1 || plan.own_host.empty()) {
-    // -genvlist never forwards the last variable of mpirun's environment, which we pass on sorted.
+    // MPICH's -genvlist never forwards the last variable of mpirun's environment. That environment
+    // is sorted, so this dummy takes the last place.
     command.set["zzz_roundel"] = "1";
   }
   if (!options.ssh_arguments.empty()) {
@@ -218,8 +219,9 @@ void prepare_job_step(const Plan& plan, Command& command) {
   }
   // If we are inside a job step already, it would otherwise hold the resources that this one needs.
   if (plan.environment.contains("SLURM_STEP_ID")) command.set["SLURM_OVERLAP"] = "1";
-  // The batch job's division into tasks is not ours, and would show each rank only its own GPU. The
-  // variables are unset because --gpu-bind=none makes Slurm 22.05 leave CUDA_VISIBLE_DEVICES unset.
+  // Hide the batch job's per-task settings from srun. They describe other tasks than ours, and
+  // would show each rank only its own GPU. The variables are unset because --gpu-bind=none makes
+  // Slurm 22.05 leave CUDA_VISIBLE_DEVICES unset.
   for (const auto& variable : plan.environment) {
     for (const char* stem :
          {"SLURM_NTASKS_PER_", "SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK",

@@ -15,10 +15,10 @@ void refuse_nesting(const LaunchInfo& launch) {
           : launch.is_roundel_run ||
                 (launch.offers_mpi() && launch.launcher_kind != LauncherKind::kOtherPmi);
   if (!is_rank) return;
-  throw BadInput(
-      fmt::format("this process is already a task of {}, and each task would start a whole job. "
-                  "Use only one of the two",
-                  launch.is_roundel_run ? "`roundel run`" : name_of(launch.launcher_kind)));
+  throw BadInput(fmt::format(
+      "this process is already a task of {0}, and each task would start a whole job of its own. "
+      "Start your program with either {0} or this command, but not one inside the other",
+      launch.is_roundel_run ? "`roundel run`" : name_of(launch.launcher_kind)));
 }
 
 }  // namespace

@@ -84,8 +84,10 @@ void place_given_count(int ranks, Candidates& candidates) {
   }
   if (left == 0) return;
   if (open.empty()) {
-    throw BadInput(fmt::format("-np is {}, but the hosts have {} in all", ranks,
-                               counted(ranks - left, "slot")));
+    throw BadInput(
+        fmt::format("-np is {}, but the hosts have {} in all. Lower -np, or give more hosts or "
+                    "slots, as in -H a:4,b:4",
+                    ranks, counted(ranks - left, "slot")));
   }
   const auto has_gpus = [](const Candidate* one) { return one->gpus.value_or(0) > 0; };
   if (std::any_of(open.begin(), open.end(), has_gpus)) {
@@ -119,7 +121,7 @@ std::string place_by_hardware(const Options& options, Candidates& candidates,
     one->share.ranks = with_gpus > 0 ? hardware.gpus : hardware.numa_nodes;
   const std::string scope = open.size() < candidates.size() ? "where no count is given, " : "";
   if (with_gpus == 0) {
-    return scope + "one for each NUMA node, since no GPU is visible; -np sets the count";
+    return scope + "one for each NUMA node, since no GPU is visible; use -np to choose the number";
   }
   return scope + "one for each GPU" +
          (with_gpus < open.size() ? ", and none on hosts with no GPU" : "");
@@ -135,6 +137,14 @@ int count_ranks(const HostShares& shares) {
 bool is_even(const HostShares& shares) {
   return std::all_of(shares.begin(), shares.end(),
                      [&](const HostShare& share) { return share.ranks == shares.front().ranks; });
+}
+
+Options with_hosts(Options options, const HostShares& shares) {
+  options.hosts.clear();
+  options.host_count.reset();
+  for (const HostShare& share : shares) options.hosts.push_back({share.host, share.ranks});
+  options.ranks = count_ranks(shares);
+  return options;
 }
 
 bool needs_gpus_counted(const Options& options, const Allocation& allocation) {
@@ -158,11 +168,13 @@ Layout lay_out(const Options& options, const Allocation& allocation, const Surve
   int ranks = 0;
   for (Candidate& one : candidates) {
     if (one.share.ranks > kMostRanksOnHost) {
-      throw BadInput(fmt::format("{} would have {} ranks, and the limit is {}", one.share.host,
-                                 one.share.ranks, kMostRanksOnHost));
+      throw BadInput(fmt::format(
+          "{} would have {} ranks, and the limit is {} on one host; lower -np, or add hosts",
+          one.share.host, one.share.ranks, kMostRanksOnHost));
     }
     ranks += one.share.ranks;
-    if (ranks > kMostRanks) throw BadInput(fmt::format("the limit is {} ranks", kMostRanks));
+    if (ranks > kMostRanks)
+      throw BadInput(fmt::format("the job is too large: the limit is {} ranks", kMostRanks));
     if (one.share.ranks > 0) layout.shares.push_back(std::move(one.share));
   }
   if (!basis.empty()) {

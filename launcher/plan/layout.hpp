@@ -30,6 +30,9 @@ using HostShares = std::vector<HostShare>;
 int count_ranks(const HostShares& shares);
 bool is_even(const HostShares& shares);
 
+/// A copy of `options` that asks for exactly these hosts and ranks.
+Options with_hosts(Options options, const HostShares& shares);
+
 /// The result of lay_out(). A plain value.
 struct Layout {
   HostShares shares;

@@ -77,20 +77,20 @@ MpiLauncher recognise_mpirun(std::string program, std::string_view version_outpu
     const bool is_old = whole_number(split(version, '.').front()).value_or(0) < 5;
     return known(is_old ? Kind::kOpenMpi4 : Kind::kOpenMpi5, "Open MPI", version);
   }
-  throw LaunchError(fmt::format(
-      "{} is not the mpirun of Open MPI, Spectrum MPI, MPICH or Intel MPI: --version printed {}. "
-      "Put one of those first on the PATH, start the ranks with it yourself, or on one host add "
-      "--no-mpi",
-      program, cited(trimmed(version_output))));
+  throw LaunchError(
+      fmt::format("{} is not the mpirun of Open MPI, Spectrum MPI, MPICH or Intel MPI: --version "
+                  "printed {}. Put one of those first on the PATH, or start your program with this "
+                  "mpirun directly. On one host, you can add --no-mpi instead",
+                  program, cited(trimmed(version_output))));
 }
 
 MpiLauncher find_mpirun(const Environment& environment) {
   const std::vector<std::filesystem::path> mpiruns = find_mpiruns(environment, own_path());
   if (mpiruns.empty()) {
-    throw LaunchError(fmt::format(
-        "there is no mpirun on the PATH, and a job needs one for other hosts than this, or for "
-        "MPI's flags. {}",
-        kHowToGetMpi));
+    throw LaunchError(
+        fmt::format("there is no mpirun on the PATH. It is needed to start ranks on other hosts, "
+                    "and for --mpi, --mpi-args and --binding-args. {}",
+                    kHowToGetMpi));
   }
   std::filesystem::path program = mpiruns.front();
   // Open MPI takes the folder above its own for its prefix, and refuses "/". On most systems /bin
@@ -110,8 +110,11 @@ MpiLauncher choose_mpi_launcher(const Options& options, const Allocation& alloca
   const bool is_lsf = allocation.scheduler == Scheduler::kLsf;
   const std::string jsrun = is_lsf ? find_program("jsrun", folders) : "";
   if (choice == Choice::kJsrun) {
-    if (!is_lsf) throw BadInput("--jsrun works only inside an LSF job, and this is none");
-    if (jsrun.empty()) throw LaunchError("there is no jsrun on the PATH");
+    if (!is_lsf)
+      throw BadInput(
+          "--jsrun works only inside an LSF job; submit one with bsub, or remove the flag");
+    if (jsrun.empty())
+      throw LaunchError("there is no jsrun on the PATH; load its module, or remove --jsrun");
     return {Kind::kJsrun, jsrun};
   }
   const bool is_in_allocation = allocation.holds(options.hosts);
@@ -137,7 +140,8 @@ MpiLauncher choose_mpi_launcher(const Options& options, const Allocation& alloca
              does_without([&] { return !find_mpiruns(environment, own_path()).empty(); })) {
     return {.kind = Kind::kLocal, .program = own_path(), .gives_mpi = false};
   }
-  if (choice == Choice::kNoMpi) throw BadInput("--no-mpi is for a job on this host alone");
+  if (choice == Choice::kNoMpi)
+    throw BadInput("--no-mpi is for a job on this host alone; remove it to use other hosts");
   return find_mpirun(environment);
 }
 

@@ -13,7 +13,8 @@
 namespace roundel::launcher {
 namespace {
 
-/// What a few lines of a log count for between two looks: the kernel counts whole pages.
+/// Writes of up to this size between two samples are taken to be logging. The kernel counts whole
+/// pages, so even one line adds 4 KiB.
 constexpr long long kMostLogBytes = 8192;
 
 /// The word that follows `key` in a file of /proc, or nothing.
@@ -65,7 +66,8 @@ std::string FileWatch::look(Access access) {
       const std::string info = fmt::format("{}/fdinfo/{}", folder, descriptor);
       const long flags = std::strtol(field_of(info, "flags:").c_str(), nullptr, 8);
       const bool is_written = (flags & O_ACCMODE) != O_RDONLY;
-      // A log is whole after each line. What is appended in bulk counts above.
+      // A file in append mode is taken to be a log, which is safe to interrupt. Large appends have
+      // been caught by the byte count above.
       if (access == Access::kWriting && (!is_written || (flags & O_APPEND) != 0)) continue;
       const std::string key = fmt::format("{} {}", info, path);
       progress[key] = fmt::format("{} {}", field_of(info, "pos:"), written);

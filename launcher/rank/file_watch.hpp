@@ -1,4 +1,5 @@
-// Finds out from /proc whether a rank is at work on a file, whatever language it is written in.
+// Finds out from /proc whether a rank is still writing or reading a file, so that it is not killed
+// in the middle of a checkpoint. This works for a program in any language.
 #pragma once
 
 #include <map>
@@ -18,8 +19,9 @@ class FileWatch {
   /// A file that has stood still for this long, as an open log does, is not being worked on.
   static constexpr std::chrono::milliseconds kQuietTime{1500};
 
-  /// Looks at the files, and returns the work in words, or nothing if they have been quiet. A file
-  /// counts as changed when it is first seen.
+  /// Samples the open files. Returns a description of the work on them, such as "the writing of
+  /// a.pt by python (pid 7)", or empty text if none has changed for kQuietTime. A file counts as
+  /// changed when it is first seen.
   std::string look(Access access);
 
  private:

@@ -8,7 +8,8 @@
 
 namespace roundel::launcher {
 
-/// Receives a rank's milestones, and follows what they say of its work under way.
+/// Receives a rank's milestones, and tracks from them whether the rank is busy with work, such as
+/// saving a checkpoint, that should delay its being killed.
 class MilestoneSocket {
  public:
   MilestoneSocket();

@@ -114,8 +114,10 @@ std::string select_gpus(const std::vector<int>& wanted, const Words& visible) {
   Words chosen;
   for (const int index : wanted) {
     if (static_cast<std::size_t>(index) >= visible.size()) {
-      throw BadInput(fmt::format("--gpus has {}, but counts the visible GPUs from 0, and {} has {}",
-                                 index, own_host_name(), visible.size()));
+      throw BadInput(
+          fmt::format("--gpus asks for GPU {}, but {} has only {} visible. They are numbered from "
+                      "0, within CUDA_VISIBLE_DEVICES",
+                      index, own_host_name(), visible.size()));
     }
     chosen.push_back(visible[index]);
   }
@@ -163,7 +165,8 @@ RankSetup plan_rank_setup(const Start& start, LaunchInfo launch, const Resources
         own.empty() ? cores / ranks : std::min(cores / ranks, static_cast<int>(own.size()));
     environment["OMP_NUM_THREADS"] = std::to_string(std::max(threads, 1));
   }
-  // Open MPI has been told of a slot for each rank, so it would spin although cores are short.
+  // Open MPI was given a slot for each rank, so it cannot tell that the cores are oversubscribed,
+  // and would busy-wait.
   if (ranks > cores) environment.try_emplace("OMPI_MCA_mpi_yield_when_idle", "1");
   return {cpus_of(own), std::move(environment)};
 }

@@ -29,7 +29,9 @@ constexpr std::chrono::milliseconds kLookInterval{200};  // between looks for wo
 constexpr std::chrono::seconds kAncestorInterval{1};     // between looks for a stopped ancestor
 // How long to let a rank's leftover children, such as `tee`, exit by themselves.
 constexpr std::chrono::seconds kWaitForLastOutput{1};
-constexpr std::chrono::seconds kWaitForNews{2};  // longer than the launcher looks for a cause
+// How long to stay after a rank's success, in case the launcher reports that the job has failed.
+// It is longer than the launcher's kWaitForCause.
+constexpr std::chrono::seconds kWaitForNews{2};
 constexpr int kMostLastReads = 1000;
 
 Resources find_resources(const Start& start, const Environment& environment) {
@@ -48,7 +50,8 @@ Resources find_resources(const Start& start, const Environment& environment) {
           .usable_gpus = usable_gpus(topology.gpus)};
 }
 
-/// By itself mpi4py prefers the library of a wheel, even under the site's mpirun.
+/// Makes mpi4py load the same MPI library as Roundel. By itself it prefers one that pip installed,
+/// even under the site's mpirun.
 void give_mpi4py_our_library(Environment& environment) {
   if (!LaunchInfo::of(environment).offers_mpi()) return;
   Words files;
@@ -113,7 +116,7 @@ class Supervisor {
  private:
   std::optional<Start> connect_and_wait_for_start(bool is_survey) {
     const auto connect_info = ConnectInfo::parse(value_of(environment_, ConnectInfo::kVariable));
-    if (!connect_info) throw BadInput("this subcommand is for `roundel run` to start");
+    if (!connect_info) throw BadInput("this subcommand is internal; use `roundel run`");
     launcher_ = connect_to_launcher(*connect_info);
     const Hello hello{ROUNDEL_VERSION,
                       origin_.rank,
@@ -145,7 +148,8 @@ class Supervisor {
     if (origin_.local_rank == 0 && !start.folder.empty() &&
         access(start.folder.c_str(), X_OK) != 0) {
       launcher_.send(MessageKind::kErrors,
-                     fmt::format("roundel: {} has no folder {}, so its ranks start in another\n",
+                     fmt::format("roundel: {} has no folder {}, so its ranks start in another "
+                                 "working directory. Relative paths may not work there\n",
                                  own_host_name(), start.folder));
     }
     // C's stdout holds back lines that go to a pipe.
@@ -159,6 +163,7 @@ class Supervisor {
     handle_launcher_messages();
   }
 
+  /// One iteration of the event loop, followed by the timed actions that are due.
   void wait_for_rank() {
     wait(std::min({kill_at_, relay_.next_due(), look_at_}));
     if (now() >= look_at_) {
@@ -170,8 +175,10 @@ class Supervisor {
     if (now() >= kill_at_) kill_rank();
   }
 
+  /// After the rank has exited: gives the processes that it has left time to finish, kills them,
+  /// and relays the last output.
   void clean_up() {
-    // A wrapper script dies of a signal at once, while the program in it is still saving.
+    // A signal kills a wrapper script at once, so wait for the program inside it to finish saving.
     if (is_ending_) kill_at_ = std::min(kill_at_, now() + grace_);
     while (is_ending_ && !was_killed_ && rank_ != 0 && kill(-rank_, 0) == 0) wait_for_rank();
     const Time begun = now();
@@ -181,7 +188,7 @@ class Supervisor {
       wait(now() + kLookInterval);
     }
     if (const std::vector<ProcessInfo> left = kill_descendants(); !left.empty()) {
-      note("left these running, so they have been killed: " + describe_processes(left));
+      note("left these processes running, so they have been killed: " + describe_processes(left));
     }
     segments_.remove();
     rank_ = 0;  // the number may now be given to another process
@@ -227,7 +234,8 @@ class Supervisor {
     if (launcher_.has_ended()) end_rank();
   }
 
-  /// The work under way in the rank, or in the processes that it has left, in words, or nothing.
+  /// Describes what the rank, or a process that it has left behind, is busy with, such as writing a
+  /// checkpoint. Empty if they are idle.
   std::string find_work() {
     // A process that outlives the rank and reads files is likely to be uploading its results.
     if (exit_) return list_descendants().empty() ? "" : files_.look(FileWatch::Access::kAny);
@@ -236,12 +244,14 @@ class Supervisor {
     return threads.empty() || files.empty() ? threads + files : threads + " and " + files;
   }
 
+  /// Sends the rank of a failed job SIGTERM or SIGKILL, if one is due.
   void go_on_winding_down(WindDown& wind_down) {
     launcher_.send(MessageKind::kWaiting, {});
     const std::string work = find_work();
     const int due = wind_down.take_due(!work.empty(), now());
     if (due == 0) return;
-    // With no grace period there has been no time to ask.
+    // With no grace period the rank has had no time to say what it is doing, so nothing is
+    // reported.
     const bool is_news = !work.empty() && grace_.count() > 0;
     if (is_news && !std::exchange(has_named_work_, true)) {
       note("is being ended: " + describe_cut(work, grace_.count()));
@@ -249,9 +259,9 @@ class Supervisor {
     pass_on(due);
   }
 
-  /// Continues the task and the process that started it, which is mpirun or one of its daemons, if
-  /// either stays stopped. No rank can finalise MPI without them. When a scheduler suspends a job
-  /// it stops us too, so we never find them stopped twice in a row.
+  /// Sends SIGCONT to our parent or grandparent (mpirun or its daemon) if it is found stopped twice
+  /// in a row, since no rank can finalise MPI without them. This does not undo a scheduler's
+  /// suspension of the job, which stops this process too.
   void resume_ancestors() {
     const ProcessInfo task = ProcessInfo::read(getppid()).value_or(ProcessInfo());
     const ProcessInfo starter = ProcessInfo::read(task.parent).value_or(ProcessInfo());
@@ -273,7 +283,8 @@ class Supervisor {
         if (const std::optional<Exit> ended = reap(rank_)) report(*ended);
         // Report a stop here, since other ranks notice one only while they wait in a collective.
         if (rank_ != 0 && !exit_ && has_been_stopped(rank_) && !is_suspended_) {
-          launcher_.send(MessageKind::kErrors, "roundel: a signal has stopped this rank\n");
+          launcher_.send(MessageKind::kErrors,
+                         "roundel: a signal has stopped this rank; send it SIGCONT to resume it\n");
         }
       } else if (number == kParentDied) {
         is_orphaned_ = true;
@@ -290,6 +301,7 @@ class Supervisor {
     }
   }
 
+  /// Delivers a signal to the rank. Most go through SignalRelay, which drops duplicates.
   void pass_on(int number) {
     if (number == SIGKILL) return kill_rank();
     if (number == SIGSTOP || number == SIGCONT) {
@@ -302,6 +314,7 @@ class Supervisor {
     relay_.request(number, now());
   }
 
+  /// Ends the rank because the launcher or our parent has gone.
   void end_rank() {
     was_interrupted_ = true;
     if (!is_ending_) pass_on(SIGTERM);
@@ -310,7 +323,7 @@ class Supervisor {
   }
 
   void kill_rank() {
-    if (!exit_) signal_rank(SIGKILL);  // or else clean_up() names what it kills
+    if (!exit_) signal_rank(SIGKILL);  // otherwise clean_up() kills and names the leftovers
     was_killed_ = true;
     kill_at_ = kNever;
   }
@@ -323,6 +336,7 @@ class Supervisor {
     if (is_warning(number) && !exit_) kill(rank_, number);
   }
 
+  /// Tells the launcher how the rank ended, after any milestones that are still unread.
   void report(Exit ended) {
     exit_ = ended;
     pass_on_milestones();

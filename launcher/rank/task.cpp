@@ -19,7 +19,7 @@ int relay_signals_to(pid_t supervisor, Signals& signals) {
     poll.on(signals.descriptor(), [&] {
       const int number = signals.take().value_or(SIGCHLD);
       if (std::ranges::count(kPassedOn, number) > 0) kill(supervisor, relayed(number));
-      // The rank's output and its exit would wait for ever.
+      // A stopped supervisor would hold up the rank's output and exit status for ever.
       if (has_been_stopped(supervisor) && kill(supervisor, SIGCONT) == 0) {
         say(fmt::format("a signal had stopped the supervisor of rank {}, so it has been continued",
                         LaunchInfo::of(current_environment()).rank));

@@ -16,8 +16,8 @@ namespace roundel::launcher {
 
 inline constexpr std::array<int, 6> kPassedOn{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 
-/// The real-time signal as which the task relays `number`. The kernel cannot merge it with a copy
-/// that came directly, so the supervisor can tell the two apart.
+/// The real-time signal that the task sends to the supervisor in place of `number`. The kernel
+/// cannot merge it with a copy that came directly, so the supervisor can tell the two apart.
 inline int relayed(int number) { return SIGRTMIN + number; }
 
 /// The loop of the task. Returns the supervisor's exit status.

@@ -8,8 +8,9 @@
 
 namespace roundel::launcher {
 
-/// Decides when a rank gets SIGTERM, and then SIGKILL. Work under way puts off each of them by up
-/// to the grace period, since a handler of SIGTERM may only then begin to save. A plain value.
+/// Decides when a rank gets SIGTERM, and then SIGKILL. If the rank is busy, as with saving a
+/// checkpoint, each signal is delayed by up to the grace period. SIGKILL gets its own delay because
+/// a SIGTERM handler may start a save. A plain value.
 class WindDown {
  public:
   /// The time that a rank gets to learn of the failure, and to begin to save.

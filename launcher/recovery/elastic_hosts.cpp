@@ -34,7 +34,8 @@ int seconds_to_wait(const Options& options) {
   const std::string_view text = trimmed(value_of(environment, "HOROVOD_ELASTIC_TIMEOUT"));
   if (text.empty()) return kUsualElasticTimeout;
   if (const std::optional<int> seconds = whole_number(text)) return *seconds;
-  throw BadInput(fmt::format("HOROVOD_ELASTIC_TIMEOUT is '{}', but must be whole seconds", text));
+  throw BadInput(
+      fmt::format("HOROVOD_ELASTIC_TIMEOUT is '{}', but must be a whole number of seconds", text));
 }
 
 }  // namespace
@@ -55,7 +56,7 @@ std::string Discovery::advance() {
     if (!answer) return {};
     read(*answer);
   } catch (const std::runtime_error& error) {
-    problem = fmt::format("{}. The last list of hosts stands", error.what());
+    problem = fmt::format("{}. The job keeps using the last list of hosts", error.what());
   }
   running_.reset();
   next_run_ = now() + kDiscoveryPeriod;
@@ -71,14 +72,6 @@ void Discovery::read(const Captured& answer) {
                ? Hosts()
                : parse_host_file(answer.output, "the host discovery script's output",
                                  Repeats::kAreIgnored);
-}
-
-Options with_hosts(Options options, const HostShares& shares) {
-  options.hosts.clear();
-  options.host_count.reset();
-  for (const HostShare& share : shares) options.hosts.push_back({share.host, share.ranks});
-  options.ranks = count_ranks(shares);
-  return options;
 }
 
 ElasticHosts::ElasticHosts(Options options)
@@ -112,7 +105,9 @@ int ElasticHosts::wait_for_hosts() {
       if (is_first) throw BadInput(shortage);
       throw LaunchError(shortage);
     }
-    if (now() >= deadline) throw LaunchError(shortage + " at the end of --elastic-timeout");
+    if (now() >= deadline)
+      throw LaunchError(shortage +
+                        " at the end of --elastic-timeout. Add hosts, or raise that limit");
     if (!has_said_so) say(fmt::format("{}; waiting up to {} s for more", shortage, timeout));
     Poll poll;
     poll.on(signals.descriptor(), [] {});

@@ -76,7 +76,4 @@ class ElasticHosts final : public JobHook {
   bool have_hosts_changed_ = false;
 };
 
-/// A copy of `options` that asks for exactly these hosts and ranks.
-Options with_hosts(Options options, const HostShares& shares);
-
 }  // namespace roundel::launcher

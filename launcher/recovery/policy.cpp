@@ -26,11 +26,13 @@ const std::string& host_of(int rank, const HostShares& shares) {
 Decision RestartPolicy::decide(const Outcome& outcome, const ElasticState* elastic, Time time) {
   if (outcome.status == 0 || outcome.is_cancelled) return {};
   if (outcome.has_had_signal || is_warning(outcome.status - 128)) {
-    return give_up_because("it has had a scheduler's warning signal");
+    return give_up_because(
+        "it has had a scheduler's warning signal (SIGUSR1 or SIGUSR2), so its allocation is about "
+        "to end");
   }
   if (restarts_ == recovery_.reset_limit) {
     return give_up_because(
-        fmt::format("it has had the {} of --reset-limit", counted(restarts_, "restart")));
+        fmt::format("it has had the {} that --reset-limit allows", counted(restarts_, "restart")));
   }
   Decision decision =
       outcome.is_for_new_hosts ? Decision{true} : after_failure(outcome, elastic, time);
@@ -44,14 +46,15 @@ Decision RestartPolicy::after_failure(const Outcome& outcome, const ElasticState
     return give_up_because("its command cannot be run");
   }
   if (failures_++ == recovery_.max_restarts) {
-    return give_up_because(
-        fmt::format("it has had the {} of --max-restarts", counted(failures_ - 1, "restart")));
+    return give_up_because(fmt::format("it has had the {} that --max-restarts allows",
+                                       counted(failures_ - 1, "restart")));
   }
   return elastic == nullptr ? Decision{true} : leave_out_hosts(outcome, *elastic, time);
 }
 
-// Without --max-restarts this is Horovod's rule, and each failure costs a host. With it, a host is
-// spared unless it was lost or has failed twice in a row.
+// Decides which hosts to blacklist after a failure. Without --max-restarts it follows Horovod, and
+// blacklists the failed rank's host every time. With it, a host is blacklisted only if it was lost
+// or has failed twice in a row.
 Decision RestartPolicy::leave_out_hosts(const Outcome& outcome, const ElasticState& elastic,
                                         Time time) {
   const bool has_budget = recovery_.max_restarts.has_value();
@@ -65,8 +68,8 @@ Decision RestartPolicy::leave_out_hosts(const Outcome& outcome, const ElasticSta
   if (std::exchange(was_last_a_failure_, !are_lost) && !are_lost && !elastic.has_made_progress &&
       !has_budget) {
     return give_up_because(
-        "it has failed twice with no commit in between, so no host seems to blame. "
-        "--max-restarts would go on trying");
+        "it has failed twice with no commit in between, so the cause is probably the program and "
+        "not a host. To keep trying, add --max-restarts");
   }
   if (!are_lost && outcome.failure) suspects.insert(host_of(outcome.failure->rank, elastic.in_use));
   const std::string failed_host = suspects.empty() ? "" : *suspects.begin();
@@ -78,7 +81,8 @@ Decision RestartPolicy::leave_out_hosts(const Outcome& outcome, const ElasticSta
   for (const std::string& host : suspects) decision.notes.push_back(rest.ban(host, time));
   const int ranks_left = count_ranks(rest.plan(time));
   const bool has_exited = outcome.failure && outcome.failure->has_exited;
-  // A program's own error is no reason to keep the other hosts idle until more come.
+  // If too few hosts remain, wait for more only if they can come, and not after an error in the
+  // program itself.
   const bool is_worth_a_wait =
       (are_lost || !has_budget) &&
       (recovery_.cooldown || (elastic.has_discovery && ranks_left > 0 && !has_exited));
@@ -88,7 +92,8 @@ Decision RestartPolicy::leave_out_hosts(const Outcome& outcome, const ElasticSta
   }
   if (has_budget) return {true};
   return give_up_because(
-      "there are too few hosts to leave one out. --max-restarts would try the same ones again");
+      "too few hosts would remain without the one that failed. To retry on the same hosts, add "
+      "--max-restarts");
 }
 
 }  // namespace roundel::launcher

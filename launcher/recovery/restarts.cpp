@@ -1,113 +1,17 @@
 #include "launcher/recovery/restarts.hpp"
 
 #include <fmt/format.h>
-#include <sys/stat.h>
 
-#include <algorithm>
 #include <filesystem>
-#include <set>
 
 #include "common/text.hpp"
-#include "launcher/errors.hpp"
-#include "launcher/input/options.hpp"
 #include "launcher/job/console.hpp"
-#include "launcher/job/protocol.hpp"
 #include "launcher/recovery/elastic_hosts.hpp"
+#include "launcher/recovery/state_folder.hpp"
 #include "launcher/runner.hpp"
-#include "launcher/system/scratch_file.hpp"
 
 namespace roundel::launcher {
 namespace {
-
-/// The files in a folder and its subfolders, where the trials of a sweep commit.
-std::vector<std::filesystem::path> files_under(const std::filesystem::path& folder) {
-  std::vector<std::filesystem::path> files;
-  std::error_code unreadable;
-  for (std::filesystem::recursive_directory_iterator entry(
-           folder, std::filesystem::directory_options::skip_permission_denied, unreadable);
-       entry != end(entry); entry.increment(unreadable)) {
-    if (!entry->is_directory(unreadable)) files.push_back(entry->path());
-  }
-  return files;
-}
-
-/// The folder in which the ranks' commit() saves their state.
-class StateFolder {
- public:
-  static constexpr const char* kVariable = "ROUNDEL_STATE_DIR";
-
-  /// Makes the folder of --state-dir, or else a temporary one at `fallback`. Throws BadInput.
-  StateFolder(const Options& options, const std::string& fallback);
-  StateFolder(const StateFolder&) = delete;
-  StateFolder& operator=(const StateFolder&) = delete;
-  /// A temporary folder is removed, unless it holds the work of a job that has not finished.
-  ~StateFolder();
-
-  /// The variables that tell the ranks and their supervisors of the folder.
-  [[nodiscard]] const Environment& variables() const { return variables_; }
-  /// Whether a commit has come since the last call, or since this was made.
-  bool has_new_commit();
-  void note_finished() { has_finished_ = true; }
-
- private:
-  /// The file by which a running job holds the folder. A killed one leaves it behind.
-  static constexpr const char* kLock = ".roundel-lock";
-
-  std::filesystem::path path_;
-  bool is_own_;
-  bool has_finished_ = false;
-  std::optional<ScratchFile> probe_;
-  Environment variables_;
-  std::set<std::string> commits_;
-};
-
-StateFolder::StateFolder(const Options& options, const std::string& fallback)
-    : is_own_(options.recovery.state_folder.empty()) {
-  std::error_code failure;
-  path_ = std::filesystem::absolute(is_own_ ? fallback : options.recovery.state_folder, failure);
-  if (path_.filename() == ".") path_ = path_.parent_path();
-  // Commits are pickles, so nobody else may put one there.
-  if (!is_own_) create_directories((path_ / "").parent_path().parent_path(), failure);
-  if (!failure && mkdir(path_.c_str(), S_IRWXU) != 0) {
-    const std::error_code refusal(errno, std::generic_category());
-    if (is_own_ || refusal != std::errc::file_exists) {
-      failure = refusal;
-    } else if (!is_directory(path_, failure)) {
-      failure = make_error_code(std::errc::not_a_directory);
-    }
-  }
-  if (!failure && access(path_.c_str(), W_OK) != 0) failure = {errno, std::generic_category()};
-  if (failure) {
-    throw BadInput(fmt::format("cannot keep the job's state in {}: {}. --state-dir names a folder",
-                               path_.native(), failure.message()));
-  }
-  has_new_commit();
-  variables_[kVariable] = path_;
-  if (!options.is_elastic()) return;
-  variables_[Hello::kProbeVariable] = path_ / (".probe-" + random_token().substr(0, 12));
-  probe_.emplace(variables_[Hello::kProbeVariable], "");
-}
-
-bool StateFolder::has_new_commit() {
-  const std::size_t known = commits_.size();
-  for (const std::filesystem::path& file : files_under(path_)) {
-    if (file.extension() == ".zip") commits_.insert(file);
-  }
-  return commits_.size() > known;
-}
-
-StateFolder::~StateFolder() {
-  probe_.reset();
-  if (!is_own_) return;
-  std::error_code ignored;
-  const auto is_lock = [](const std::filesystem::path& file) { return file.filename() == kLock; };
-  if (has_finished_ || std::ranges::all_of(files_under(path_), is_lock)) {
-    remove_all(path_, ignored);
-  } else {
-    say("to resume from the last commit, add: --state-dir " +
-        join_shell_words(Words{path_.native()}));
-  }
-}
 
 /// A launch that has run this long counts as progress, even if it made no commit.
 constexpr std::chrono::minutes kLongRun{5};

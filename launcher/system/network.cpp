@@ -80,8 +80,9 @@ Words own_addresses(const Words& interfaces) {
     }
   }
   if (addresses.empty() && !interfaces.empty()) {
-    throw BadInput(fmt::format("--network-interfaces names {}, but this host has {}",
-                               fmt::join(interfaces, ", "), fmt::join(names, ", ")));
+    throw BadInput(
+        fmt::format("--network-interfaces names {}, but this host has {}; choose from those",
+                    fmt::join(interfaces, ", "), fmt::join(names, ", ")));
   }
   std::stable_partition(addresses.begin(), addresses.end(),
                         [](const std::string& address) { return !address.starts_with("127."); });
@@ -94,7 +95,9 @@ Descriptor listen_on(bool is_loopback_only, int port) {
   sockaddr_in endpoint = endpoint_at(is_loopback_only ? kLoopback : "0.0.0.0", port);
   if (bind(listener.get(), generic(endpoint), sizeof endpoint) != 0 ||
       listen(listener.get(), kLongestBacklog) != 0) {
-    throw LaunchError(fmt::format("cannot listen on port {}: {}", port, error_text(errno)));
+    throw LaunchError(
+        fmt::format("cannot listen on port {}: {}. Choose another with --control-port", port,
+                    error_text(errno)));
   }
   return listener;
 }

@@ -133,8 +133,8 @@ Time Capture::watch(Poll& poll) {
 
 std::optional<Captured> Capture::result() {
   if (now() >= deadline_ || captured_.output.size() + captured_.errors.size() >= 64 << 20) {
-    throw LaunchError(
-        fmt::format("`{}` did not end within a minute, or within 64 MiB of output", command_));
+    throw LaunchError(fmt::format(
+        "`{}` was stopped, since it ran for over a minute or printed over 64 MiB", command_));
   }
   if (output_.is_open() || errors_.is_open()) return {};
   const std::optional<Exit> exit = reap_only(id_);

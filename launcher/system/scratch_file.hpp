@@ -20,7 +20,7 @@ class ScratchFile {
     if (file.is_open() && write_all(file.get(), text)) return;
     const std::string reason = error_text(errno);
     if (file.is_open()) unlink(path_.c_str());
-    throw LaunchError("cannot write " + path_ + ": " + reason + "; TMPDIR names another folder");
+    throw LaunchError("cannot write " + path_ + ": " + reason + "; set TMPDIR to another folder");
   }
   ScratchFile(const ScratchFile&) = delete;
   ScratchFile& operator=(const ScratchFile&) = delete;

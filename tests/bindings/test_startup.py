@@ -68,14 +68,17 @@ def test_a_rank_that_ends_without_init_ends_the_others_wait():
         [ROUNDEL, "run", "-np", 2, sys.executable, "-c", f"{RANK_1}sys.exit()\n{INIT}"]
     )
     assert finished.returncode == 1
-    assert finished.stdout.endswith("ended without calling init(), where others wait for it\n")
+    assert finished.stdout.endswith(
+        "ended without calling init(), while other ranks wait for it there. "
+        "Every rank must call init()\n"
+    )
 
 
 def test_a_rank_that_quits_without_leaving_is_named():
     source = f"{INIT}\n{RANK_1}os._exit(0)\nhvd.barrier()"
     finished = launch.run([ROUNDEL, "run", "-np", 2, sys.executable, "-c", source])
     assert finished.returncode != 0
-    assert re.search("roundel: rank 1 on .* exited without leaving the job", finished.stdout)
+    assert re.search("roundel: rank 1 on .* exited without shutting Roundel down", finished.stdout)
 
 
 @pytest.mark.full

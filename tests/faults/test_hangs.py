@@ -72,7 +72,10 @@ def test_a_frozen_rank_is_not_responding(place):
     finished = place.run(SCENARIOS, "freezes", **HASTY)
     assert finished.returncode == 1
     assert finished.stdout.count("allreduce 'loss' failed: rank 1 is not responding") == 2
-    assert "[1] roundel: a signal has stopped this rank\n" in finished.stdout
+    assert (
+        "[1] roundel: a signal has stopped this rank; send it SIGCONT to resume it\n"
+        in finished.stdout
+    )
     assert re.search(f"roundel: rank 1 on {place.host_of(1)} was not responding$", finished.stdout)
 
 

@@ -68,7 +68,7 @@ def test_the_work_of_a_job_that_keeps_failing_is_kept(one_host, tmp_path):
     assert finished.returncode == 1
     *_, failure, refusal, advice = finished.stdout.splitlines()
     assert failure.endswith("exited with status 1: KeyError: 'again'")
-    assert refusal.endswith("it has had the 1 restart of --max-restarts")
+    assert refusal.endswith("it has had the 1 restart that --max-restarts allows")
     flags = advice.partition("to resume from the last commit, add: ")[2].split()
 
     newest = max(Path(flags[1]).glob("*.zip"))
@@ -124,7 +124,7 @@ def test_a_job_follows_its_hosts_and_repeats_no_step(hosts, tmp_path):
     job.wait_for("restart 1: 4 ranks on 3 hosts")
     job.wait_for(r"from step [1-9]\d* on 4 ranks")
     job.list_hosts("host0:1 bad:host")
-    job.wait_for("output:2: slots must be a number.* The last list of hosts stands")
+    job.wait_for("output:2: slots must be a number.* The job keeps using the last list of hosts")
     job.list_hosts("host0:1")
     job.wait_for("the job needs 2 slots, and its hosts have 1; waiting")
     job.list_hosts("host0:1 host2")
@@ -163,7 +163,7 @@ def test_a_host_is_left_out_if_its_rank_is_silent_though_its_supervisor_is_not(h
 
 def test_the_reset_limit_and_the_elastic_timeout_end_a_job(hosts, tmp_path):
     for flag, message in [
-        ("--reset-limit", "it has had the 0 restarts of --reset-limit"),
+        ("--reset-limit", "it has had the 0 restarts that --reset-limit allows"),
         (
             "--elastic-timeout",
             "needs 2 slots, and its hosts have 0 at the end of --elastic-timeout",

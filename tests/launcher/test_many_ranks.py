@@ -111,7 +111,7 @@ def test_a_killed_relay_is_named_and_ends_the_job(tmp_path):
         os.kill(relay, signal.SIGKILL)
         finished = launch.finish(launcher)
     assert finished.returncode == 1
-    cut_off = re.search(rf"relay for (\d+) ranks \(pid {relay}\) was killed", finished.stdout)
+    cut_off = re.search(rf"connections of (\d+) ranks \(pid {relay}\) was killed", finished.stdout)
     assert finished.stdout.count("wound down") == 42 - int(cut_off[1])
 
 

@@ -50,7 +50,9 @@ def table_in(output):
 def test_the_checklists_are_horovods_with_a_reason_for_each_empty_box(flags):
     output = launch.succeed([ROUNDEL, *flags.split()])
     assert output.startswith(CHECKLISTS)
-    reasons = re.findall(r"^    (\w+): \w", output.partition("Empty boxes:")[2], re.MULTILINE)
+    reasons = re.findall(
+        r"^    (\w+): \w", output.partition("Why some are not available:")[2], re.MULTILINE
+    )
     assert sorted(reasons) == sorted(set(re.findall(r"\[ \] (\w+)", CHECKLISTS)))
 
 

@@ -176,7 +176,12 @@ def test_ctrl_z_stops_the_ranks_and_ctrl_c_ends_the_launcher_as_a_shell_expects(
 @pytest.mark.parametrize(
     ("victim", "sent", "status", "last_line"),
     [
-        ("launcher", signal.SIGTERM, 143, "ended by SIGTERM, and ranks that went on got SIGKILL"),
+        (
+            "launcher",
+            signal.SIGTERM,
+            143,
+            "ended by SIGTERM, and the ranks that kept running were killed with SIGKILL",
+        ),
         ("launcher", signal.SIGKILL, -9, ""),
         ("rank", signal.SIGUSR1, 138, "rank 1 on .* was ended by SIGUSR1"),
         ("rank", signal.SIGKILL, 137, "rank 1 on .* runs out of memory"),

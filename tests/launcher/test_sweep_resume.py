@@ -85,7 +85,7 @@ def test_the_table_names_another_runs_file_that_a_trial_started_from(tmp_path):
     assert f"count.py) starts from another run's {outside}" in run(tmp_path, *trials).stdout
     # The second attempt resumes from the trial's own commit, so only the state can tell of this.
     (tmp_path / "fail").unlink()
-    assert "1 trial started from another run's file" in run(tmp_path, *trials).stdout
+    assert "1 trial started from another run's checkpoint" in run(tmp_path, *trials).stdout
     assert "another run's" not in logs(tmp_path)[1]
     assert columns(tmp_path, "count", "started from") == [("0", ""), ("3", str(outside))]
 

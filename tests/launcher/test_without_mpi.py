@@ -101,7 +101,7 @@ def test_a_program_that_starts_mpi_gets_no_world_of_its_own(project):
     finished = run_source(2, source)
     assert finished.returncode != 0
     assert "alone" not in finished.stdout
-    assert "this job has no MPI; for a program that calls it, add --mpi" in finished.stdout
+    assert "was started without MPI, but the program seems to call it; add --mpi" in finished.stdout
 
 
 @pytest.mark.parametrize("starter", ["--no-mpi", "--mpi"])

@@ -109,14 +109,14 @@ def test_a_short_run_gets_no_verdict_and_a_silent_one_no_page(tmp_path):
     output = launch.succeed([ROUNDEL, "run", "-np", 1, "--report", page, "true"])
     assert "there is no report" in output
     output = launch.run([ROUNDEL, "run", "-np", 1, "--report", page, "false"]).stdout
-    assert "report.html is of an earlier run" in output
+    assert "report.html is from an earlier run" in output
 
 
 def test_files_that_would_be_lost_or_cannot_be_written_are_refused(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     for name, reason in [
         ("train.py", "must end in .html"),
-        ("config.html", "config.json, which is not a report's"),
+        ("config.html", "config.json, which is not a Roundel report"),
         ("absent/report.html", "No such file"),
     ]:
         finished = launch.run([ROUNDEL, "run", "--report", tmp_path / name, "true"])

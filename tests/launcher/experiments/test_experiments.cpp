@@ -5,6 +5,7 @@
 #include "launcher/experiments/scale.hpp"
 #include "launcher/experiments/sweep.hpp"
 #include "launcher/experiments/worker.hpp"
+#include "launcher/input/trial_file.hpp"
 #include "tests/launcher/support.hpp"
 
 namespace roundel::launcher {
@@ -48,8 +49,8 @@ TEST_CASE("a bad line of a trial file is cited") {
   CHECK_REFUSED(lines_in("a\n\u2013lr 1"), "trials:2: '\\xe2\\x80\\x93lr' has a typographic dash");
   CHECK_REFUSED(lines_in("--name=\u201Ca\u201D"), "typographic quote");
   CHECK_REFUSED(lines_in("--lr\u00A01"), "no-break space");
-  CHECK_REFUSED(lines_in("--lr 1 > log"), "'>' is for a shell");
-  CHECK_REFUSED(lines_in("--lr 1|tee"), "'|tee' is for a shell");
+  CHECK_REFUSED(lines_in("--lr 1 > log"), "'>' is shell syntax");
+  CHECK_REFUSED(lines_in("--lr 1|tee"), "'|tee' is shell syntax");
   CHECK_REFUSED(lines_in("caf\xE9"), "trials:1: 'caf\\xe9' is not UTF-8");
   CHECK_REFUSED(lines_in(std::string("a\0b\0", 4)), "UTF-16");
   CHECK_REFUSED(lines_in("# nothing\n"), "lists no trial");
@@ -66,7 +67,8 @@ TEST_CASE("a backslash or a # that may be part of a value is cited, and not drop
   CHECK_REFUSED(lines_in("a\n--color #fff --lr 1"), "trials:2: '#fff' may be a value or a comment");
   CHECK_REFUSED(lines_in("--separator #"), "'#' may be a value or a comment");
   CHECK_REFUSED(lines_in("--color \\\n  #fff"), "trials:1: ");
-  CHECK_REFUSED(lines_in("--a 1 \\\n# --b 2 \\\n--c 3"), "trials:1: a comment follows a backslash");
+  CHECK_REFUSED(lines_in("--a 1 \\\n# --b 2 \\\n--c 3"),
+                "trials:1: a comment follows a line that ends in a backslash");
 
   // The expected words are those that bash gives.
   CHECK(lines_in(R"('runs\new' "runs\new" runs\\new '#fff' \#fff wide\ net it\'s \$5 ## why)") ==

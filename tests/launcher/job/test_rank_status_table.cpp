@@ -77,9 +77,11 @@ TEST_CASE("a rank that never calls init() is a fault only if another does") {
   CHECK(!table.first_failure());
   table.note_milestone(0, Milestone::kInInit);
   CHECK(first_failure_message(table) ==
-        "rank 1 on a ended without calling init(), where others wait for it");
+        "rank 1 on a ended without calling init(), while other ranks wait for it there. Every rank "
+        "must call init()");
   CHECK(table.describe_missing_init() ==
-        "init() is waiting for ranks 1-2 on a, b, where it has not been called");
+        "init() is waiting for ranks 1-2 on a, b, where it has not been called. Every rank must "
+        "call init()");
 }
 
 TEST_CASE("a silent rank is the cause, and not the rank that reported it") {

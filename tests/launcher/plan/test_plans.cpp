@@ -53,7 +53,8 @@ TEST_CASE("with no count, each GPU gets a rank, or else each NUMA node") {
   CHECK(placed(layout_for("--gpus 0,2", kTwoSlurmNodes, {{"a", 4}})) == "a:2 b:2 ");
   CHECK(placed(layout_for("-H a,b:1 --slots-per-host 3")) == "a:3 b:1 ");
   CHECK(layout_for("", kTwoSlurmNodes).note ==
-        "4 ranks on 2 hosts: one for each NUMA node, since no GPU is visible; -np sets the count");
+        "4 ranks on 2 hosts: one for each NUMA node, since no GPU is visible; use -np to choose "
+        "the number");
   CHECK(layout_for("-np 2").note.empty());
 }
 

@@ -123,7 +123,7 @@ TEST_CASE("threads keep to a container's quota, a scheduler's share and the user
 
 TEST_CASE("--gpus counts among the GPUs that are visible") {
   CHECK(select_gpus({0, 2}, {"4", "5", "GPU-ab"}) == "4,GPU-ab");
-  CHECK_REFUSED(select_gpus({4}, {"4", "5"}), "counts the visible GPUs from 0");
+  CHECK_REFUSED(select_gpus({4}, {"4", "5"}), "has only 2 visible. They are numbered from 0");
 }
 
 TEST_CASE("cores are grouped by NUMA node, whatever their numbers") {

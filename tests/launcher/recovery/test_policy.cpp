@@ -88,7 +88,7 @@ TEST_CASE("with --max-restarts a host goes if it is lost or fails twice, and can
   CHECK(job.after_failure_of(0, {}, {2, 3}) == "a");
   CHECK(job.after_failure_of(0) == "a");
   CHECK(job.after_failure_of(0) == "a");
-  CHECK(job.after_failure_of(0).ends_with("the 5 restarts of --max-restarts"));
+  CHECK(job.after_failure_of(0).ends_with("the 5 restarts that --max-restarts allows"));
 }
 
 TEST_CASE("a host whose rank is silent goes at once, even if its supervisor still answers") {
@@ -112,17 +112,19 @@ TEST_CASE("changes of hosts count towards --reset-limit alone, and signals end i
   CHECK(job.after({.status = 1, .failure = {}, .hellos = {}, .is_cancelled = true}) == "the end");
   CHECK(job.after({128 + SIGUSR1, {}, {}}).find("scheduler's warning") != std::string::npos);
   CHECK(job.after({.status = 99, .failure = {}, .hellos = {}, .has_had_signal = true})
-            .ends_with("warning signal"));
+            .ends_with("warning signal (SIGUSR1 or SIGUSR2), so its allocation is about to end"));
   CHECK(job.after(moved) == "abc");
-  CHECK(job.after(moved).ends_with("the 2 restarts of --reset-limit"));
+  CHECK(job.after(moved).ends_with("the 2 restarts that --reset-limit allows"));
 }
 
 TEST_CASE("elastic flags that contradict each other are refused") {
   CHECK_REFUSED(options_from("--min-np 3 --max-np 2"),
-                "--min-np is 3, which is more than --max-np");
-  CHECK_REFUSED(options_from("-np 3 --max-np 2"), "-np is 3, which is more than --max-np, 2");
+                "--min-np is 3, but must not be more than --max-np");
+  CHECK_REFUSED(options_from("-np 3 --max-np 2"),
+                "-np is 3, but must not be more than --max-np, which is 2");
   CHECK_REFUSED(options_from("--blacklist-cooldown-range 0 5"), "from 1 to 3600");
-  CHECK_REFUSED(options_from("--blacklist-cooldown-range 9 5"), "least cooldown is 9");
+  CHECK_REFUSED(options_from("--blacklist-cooldown-range 9 5"),
+                "the first value of --blacklist-cooldown-range is 9");
   CHECK_REFUSED(options_from("--max-restarts=-1"), "--max-restarts: '-1' is not a whole number");
   CHECK(options_from("--reset-limit 1").notes.size() == 1);
 }
