@@ -69,10 +69,11 @@ int dispatch(Words arguments) {
   const Words subcommands{"run", "scale", "sweep", "report", "doctor"};
   if (!lacks_subcommand && std::ranges::count(subcommands, name) == 0) {
     const std::string hint = suggestion(name, subcommands);
-    throw BadInput(fmt::format(
-        "there is no subcommand {}{}", cited(name),
-        hint.empty() ? "; to start a job, put `run` before it, as in: roundel run python train.py"
-                     : hint));
+    throw BadInput(fmt::format("there is no subcommand {}{}", cited(name),
+                               hint.empty()
+                                   ? ". To start a job, put `run` before it, as in `roundel run "
+                                     "python train.py`. `roundel --help` lists the subcommands"
+                                   : hint));
   }
   if (!lacks_subcommand) arguments.erase(arguments.begin());
   Options options = parse_options(lacks_subcommand ? "run" : name, arguments);

@@ -130,7 +130,14 @@ class Scale {
     if (outcome == "failed" && tells_of_no_memory(output)) {
       outcome = "out of memory";
       say(fmt::format("{}; see {}", outcome, log));
-    } else if (outcome != "measured") {
+    } else if (outcome == "no steps") {
+      say(fmt::format(
+          "no steps: the program ended before Roundel had timed a training step; see {}", log));
+    } else if (outcome == "timed out") {
+      say(fmt::format(
+          "timed out: no training step was timed within {} s. Raise --timeout, or see {}",
+          options_.experiments.timeout_seconds, log));
+    } else if (outcome == "failed") {
       say(fmt::format("{}: {}; see {}", outcome, cited(error_line_in(output)), log));
     }
     has_measured_ = has_measured_ || outcome == "measured";

@@ -127,9 +127,8 @@ class FlagParser {
       options_.reply = help_text();
     } catch (const CLI::CallForVersion&) {
       options_.reply = ROUNDEL_VERSION "\n";
-    } catch (const CLI::ExcludesError& error) {
-      throw BadInput(fmt::format("{}; remove one of the two", error.what()));
     } catch (const CLI::Error& error) {
+      refuse_conflicts();
       throw BadInput(error.what());
     }
     return std::move(given_);
@@ -324,7 +323,7 @@ class FlagParser {
             options_.recovery.max_restarts);
       path("--state-dir", "DIR",
            "Folder in which an elastic State's commit() saves, and from which the job resumes. "
-           "Default: a temporary folder",
+           "Default: a temporary folder, if the job can restart",
            options_.recovery.state_folder);
     }
     count("--grace-period", "SECONDS",
@@ -442,6 +441,18 @@ class FlagParser {
     app_.set_version_flag("-v,--version", ROUNDEL_VERSION, "Print Roundel's version")
         ->group(section_);
     app_.set_help_flag("-h,--help", "Print this help")->group(section_);
+  }
+
+  /// Throws if two flags that exclude each other were given. CLI11's own message leaves out the
+  /// names of hidden flags.
+  void refuse_conflicts() const {
+    for (const CLI::Option* one : app_.get_options()) {
+      for (const CLI::Option* other : one->get_excludes()) {
+        if (one->empty() || other->empty()) continue;
+        throw BadInput(fmt::format("--{} cannot be used with --{}; remove one of the two",
+                                   one->get_single_name(), other->get_single_name()));
+      }
+    }
   }
 
   [[nodiscard]] std::vector<FlagSpelling> spellings() const {

@@ -143,9 +143,10 @@ void refuse_lost_quotes(std::string_view line) {
     const bool closes_well =
         after >= line.size() || (is_one_of(line[after], " \t/\\'\"") && line[after] != line[at]);
     if (opens_well && closes_well && brackets == 0) return true;
-    throw BadInput(
-        cited(line) +
-        R"( would lose quotes that may be part of a value. Put the whole value in the other kind, as in '{"a":1}' or "['a','b']")");
+    throw BadInput(cited(line) +
+                   " would lose quotes that may be part of a value. Put the whole value in the "
+                   "other kind of quotes, "
+                   R"(as in '{"a":1}' or "['a','b']")");
   });
 }
 

@@ -91,7 +91,7 @@ def test_a_script_that_can_run_by_itself_does(tmp_path):
         ("--nnodes 1:4", "use --min-np and --max-np"),
         ("--node-rank 1", "is started once"),
         ("-H a:2 --nproc-per-node 4", "--nproc-per-node is 4, but a has 2 slots"),
-        ("-np 2 --nproc-per-node 4", "excludes"),
+        ("-np 2 --nproc-per-node 4", "cannot be used with"),
         ("--standalone --nnodes 2", "is for one host"),
     ],
 )
