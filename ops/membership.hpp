@@ -30,8 +30,7 @@ struct Membership {
     if (distinct.size() < world_ranks.size()) throw UsageError(comm + ", which repeats a rank");
     if (!distinct.contains(own)) {
       throw UsageError(fmt::format(
-          "{}, but this is rank {}; give each rank a list that has it, or call init() on those "
-          "listed only",
+          "{}, but this is rank {}; pass each rank a list that includes it, or call init() only on the listed ranks",
           comm, own));
     }
   }

@@ -42,7 +42,7 @@ Reduction Reduction::of(DType dtype, ReduceOp op, double prescale, double postsc
   } else if (is_bitwise(op)) {
     if (dtype == DType::kBool) dtype = DType::kUInt8;
     if (!is_integer(dtype) || prescale != 1.0 || postscale != 1.0) {
-      throw UsageError(fmt::format("{} is for integers that are not scaled, and this tensor is {}",
+      throw UsageError(fmt::format("{} needs an integer or bool tensor and no scale factors, and this tensor is {}",
                                    name_of(op), info(dtype).name));
     }
   } else if (dtype == DType::kBool) {

@@ -38,7 +38,7 @@ class Submission {
   void reduce_with(nb::handle op, nb::handle prescale, nb::handle postscale) {
     const int code = argument<int>(op, "op", "Average, Sum, Adasum, Min, Max or Product");
     if (code < 0 || code > UINT8_MAX)
-      throw UsageError(fmt::format("op is {}, which is no op", code));
+      throw UsageError(fmt::format("op is {}, but must be Average, Sum, Adasum, Min, Max or Product", code));
     request_.op = static_cast<ReduceOp>(code);
     request_.prescale = argument<double>(prescale, "prescale_factor", "a number");
     request_.postscale = argument<double>(postscale, "postscale_factor", "a number");
@@ -67,7 +67,7 @@ class Submission {
                         const Peers& peers, Labels labels = {}) {
     const std::size_t count = tensors.size();
     if ((outputs && outputs->size() != count) || (peers && peers->size() != count)) {
-      throw UsageError("the lists of inputs, outputs and ranks must be of one length");
+      throw UsageError("the lists of inputs, outputs and ranks must have the same length");
     }
     request_.has_outputs = true;
     request_.operands.reserve(count);

@@ -12,7 +12,7 @@ void check_result(const nccl::Table& table, nccl::Result result, nccl::Comm comm
   if (result == nccl::Result::kSuccess || result == nccl::Result::kInProgress) return;
   const char* last = table.get_last_error(comm);
   const std::string_view detail = last == nullptr ? "" : last;
-  throw CollectiveError(fmt::format("NCCL says: {}{}{}. NCCL_DEBUG=WARN makes it say more",
+  throw CollectiveError(fmt::format("NCCL says: {}{}{}. Run with NCCL_DEBUG=WARN for details",
                                     table.get_error_string(result), detail.empty() ? "" : ": ",
                                     detail.substr(0, detail.find_last_not_of(".\n") + 1)));
 }
@@ -81,7 +81,7 @@ void Communicator::deregister_buffer() {
 
 nccl::Comm Communicator::handle() const {
   const nccl::Comm comm = comm_;
-  if (comm == nullptr) throw CollectiveError("NCCL's communicator has been aborted");
+  if (comm == nullptr) throw CollectiveError("NCCL's communicator has been aborted after an earlier failure; see the first error");
   return comm;
 }
 

@@ -63,8 +63,7 @@ void Device::check(Status status) const {
       throw CollectiveError(explain_architecture(api_->versions(), info()));
     case Status::kDeviceUnavailable:
       throw CollectiveError(
-          fmt::format("cuda:{} is in exclusive mode and another process has it; start no more "
-                      "ranks on a host than it has free GPUs",
+          fmt::format("cuda:{} is in exclusive mode and another process is using it; start at most one rank for each free GPU of the host",
                       ordinal_));
     default:
       throw CollectiveError(
@@ -77,9 +76,7 @@ std::shared_ptr<std::byte> Device::allocate_fusion_buffer(std::size_t size) cons
   const Status status = attempt(&Api::allocate, data, size);
   if (status == Status::kOutOfMemory) {
     throw CollectiveError(
-        fmt::format("cuda:{} has no room for the fusion buffer of {} bytes; set "
-                    "ROUNDEL_GPU_BUFFER_SIZE lower, or free memory on it, as "
-                    "torch.cuda.empty_cache() does",
+        fmt::format("cuda:{} has no room for the fusion buffer of {} bytes; set ROUNDEL_GPU_BUFFER_SIZE lower, or free some GPU memory, for example with torch.cuda.empty_cache()",
                     ordinal_, size));
   }
   check(status);
@@ -92,8 +89,7 @@ std::shared_ptr<std::byte> Device::allocate_pinned(std::size_t size) const {
   const Status status = attempt(&Api::allocate_pinned, data, size);
   if (status == Status::kOutOfMemory) {
     throw CollectiveError(fmt::format(
-        "{} bytes of pinned host memory cannot be had to stage GPU tensors through; free host "
-        "memory, or give each rank a GPU of its own and NCCL",
+        "cannot allocate {} bytes of pinned host memory for copying GPU tensors through the host. Free some host memory, or avoid the copy by installing NCCL and giving each rank its own GPU",
         size));
   }
   check(status);

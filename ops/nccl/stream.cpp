@@ -92,8 +92,7 @@ std::byte* Stream::allocate(std::size_t size) const {
   const Status status = device_.attempt(&Api::allocate_async, data, size, handle());
   if (status == Status::kOutOfMemory) {
     throw CollectiveError(
-        fmt::format("cuda:{} has no room for {} bytes of a result or a contiguous copy; leave that "
-                    "much outside the framework's cache, as torch.cuda.empty_cache() does",
+        fmt::format("cuda:{} has no room for {} bytes of a result or a contiguous copy; Roundel cannot use memory that the framework has cached, so release some, for example with torch.cuda.empty_cache()",
                     device_.ordinal(), size));
   }
   device_.check(status);

@@ -20,9 +20,9 @@ namespace {
 [[noreturn]] void fail_to_meet(std::string_view call) {
   const int code = errno;
   throw CollectiveError(
-      fmt::format("the ranks cannot meet, since {} on a Unix socket failed: {}{}", call,
+      fmt::format("the ranks cannot connect to each other, because {} on a Unix socket failed: {}{}", call,
                   std::generic_category().message(code),
-                  code == EMFILE ? ". A rank needs one for each other rank, so raise `ulimit -n`"
+                  code == EMFILE ? ". Each rank needs a socket for every other rank, so raise `ulimit -n`"
                   : code == EADDRINUSE ? ". Another process has called init() as this rank"
                                        : ""));
 }
@@ -84,7 +84,7 @@ class Meeting {
     }
     if (!is_of_our_user(connection)) {
       throw CollectiveError(fmt::format(
-          "the socket of rank {} belongs to another user; without MPI, all must run as one", rank));
+          "the socket of rank {} belongs to another user; without MPI, all ranks must run as the same user", rank));
     }
     if (send(connection.get(), &own_, sizeof own_, MSG_NOSIGNAL) < 0) return;
     connections[rank] = std::make_shared<const Socket>(std::move(connection));

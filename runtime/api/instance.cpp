@@ -29,8 +29,7 @@ void claim_rank(const Environment& environment) {
     setenv(kOwner, self.c_str(), 1);  // NOLINT(concurrency-mt-unsafe): as MPI_Init does
   } else if (owner->second != self) {
     throw CollectiveError(
-        "this process was started by a rank, as a DataLoader worker is, and cannot take part in "
-        "the job; move init() under `if __name__ == '__main__':`");
+        "this process was started by a rank (it may be a DataLoader worker), and cannot take part in the job; move init() under `if __name__ == '__main__':`");
   }
 }
 

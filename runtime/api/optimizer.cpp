@@ -39,7 +39,7 @@ class LentGradient final : public reducer::Parameter {
 
  private:
   [[noreturn]] static void unneeded() {
-    throw CollectiveError("the ranks are not in the same step of this DistributedOptimizer");
+    throw CollectiveError("the ranks are not in the same step of this DistributedOptimizer; call finish_step() equally often on every rank, or join() on a rank that runs out of data");
   }
 };
 
@@ -53,8 +53,7 @@ TensorView checked_gradient(const Parameter& parameter) {
   }
   if (!is_dense(gradient)) {
     throw UsageError(
-        fmt::format("the gradient of '{}' has gaps, as a block of a matrix has; give "
-                    "it a matrix of its own",
+        fmt::format("the gradient of '{}' has gaps in memory (it may be a block of a larger matrix); store it in a contiguous matrix of its own",
                     parameter.name));
   }
   return gradient;
@@ -193,8 +192,7 @@ class DistributedOptimizer::Implementation final : public GradientExchange {
       TensorView view = checked_gradient(parameters_[index]);
       if (gradient.is_present && view.data != gradient.view.data) {
         throw UsageError(
-            fmt::format("the gradient of '{}' was assigned to after it was marked ready, when it "
-                        "may have left already; this optimizer cannot go on",
+            fmt::format("the gradient of '{}' was assigned to after it was marked ready, so its old memory may have been sent already. This optimizer cannot be used any more; leave a gradient untouched between mark_ready() and finish_step()",
                         parameters_[index].name));
       }
       gradient.view = std::move(view);

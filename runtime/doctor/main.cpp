@@ -41,7 +41,7 @@ void add_gpu_facts(const Environment& environment, Environment& facts) {
     facts["nccl"] = gpu::nccl::version_text(nccl.version);
   } else {
     facts["nccl_problem"] =
-        fmt::format("there is {}. PyTorch's CUDA wheels bring one", nccl.problem);
+        fmt::format("there is {}. PyTorch's CUDA wheels include NCCL", nccl.problem);
   }
   try {
     if (expects_gpu(environment)) gpu::count_devices(api);
@@ -96,7 +96,7 @@ std::string tabulate(const Texts& rows) {
 }
 
 std::string describe_mpi(const LaunchInfo& launch) {
-  if (!launch.offers_mpi()) return "MPI: none, since the ranks of one host need none\n";
+  if (!launch.offers_mpi()) return "MPI: none, since a job on one host does not need it\n";
   const MpiLibrary& library = World::get().mpi();
   const std::string transport = mpi::transport_name(*library.api);
   return fmt::format("MPI: {}{}, with MPI_THREAD_{}\nMPI library: {}\n", library.name(),
@@ -232,7 +232,7 @@ int run_command(const std::vector<std::string>& arguments) {
     if (argument == "--facts") return print_facts(all_facts(environment));
     if (argument == "--mpi-facts") return print_facts(mpi_facts());
     if (!argument.starts_with(kNccl))
-      throw UsageError("this program is for `roundel doctor` to start");
+      throw UsageError("this program is not meant to be started directly; run `roundel doctor`");
     // Load NCCL as importing PyTorch would. If that fails, the runtime's own search says why.
     dlopen(argument.c_str() + kNccl.size(), RTLD_NOW);
   }

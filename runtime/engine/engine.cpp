@@ -280,7 +280,7 @@ bool Engine::poll(bool answer_when_idle) {
       waiters_.release(worker->stalemate());
     }
   } catch (const std::bad_alloc&) {
-    fail(fmt::format("rank {} ran out of memory", context_->placement.rank));
+    fail(fmt::format("rank {} ran out of memory on its host; ask for more memory, or run fewer ranks on each host", context_->placement.rank));
     progressed = true;
   } catch (const std::exception& error) {
     fail(error.what());

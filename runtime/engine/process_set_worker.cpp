@@ -31,8 +31,7 @@ void ProcessSetWorker::submit(std::shared_ptr<Operation> operation) {
   if (closed_because_) throw CollectiveError(failure(*operation, *closed_because_));
   if (has_joined_) {
     throw UsageError(failure(*operation,
-                             "this rank is in join(), in another thread or one that was "
-                             "interrupted, and can submit nothing until every rank has joined"));
+                             "this rank is in join(), and cannot start a collective until every rank has joined. Either another thread is waiting in join(), or a call of it was interrupted"));
   }
   Operation& submitted = *operation;
   if (!submitted.request.name.empty() && !claim_name(submitted)) {
@@ -96,11 +95,10 @@ std::string ProcessSetWorker::reason_for_closing() const {
   if (ballot_.departure == Departure::kRemoval) return "the process set was removed";
   const RankSet& gone = ballot_.leaving;
   return fmt::format(
-      "{} {} shut down or exited without submitting it. Every rank must make the same collective "
-      "calls, {}; if a rank failed, see its error",
+      "{} {} shut down or exited without submitting it. Every rank must make the same collective calls{}. If a rank failed, see its error",
       gone.describe(), gone.size() == 1 ? "has" : "have",
-      context_->has_join ? "or with uneven batches end with join()"
-                         : "and so have the same number of batches");
+      context_->has_join ? "; if the ranks have uneven batches, end the loop with join()"
+                         : ", so give them all the same number of batches");
 }
 
 void ProcessSetWorker::close(const std::string& reason) {

@@ -95,8 +95,7 @@ Task rendezvous(const CommunicatorBuilder& build) {
   co_await net::tell_each(peers, std::as_writable_bytes(std::span(&first_ranks_hash, 1)));
   if (first_ranks_hash != own_hash) {
     throw CollectiveError(
-        fmt::format("rank {} is making a group of {}, but rank {} one with other members. All must "
-                    "pass the same ranks, and make their groups in the same order",
+        fmt::format("rank {} is making a group of {}, but rank {} is making one with other members. Every member must pass the same ranks, and ranks must create their groups in the same order",
                     build.context.placement.rank, members, build.ranks.front()));
   }
   Claims nothing;

@@ -42,12 +42,11 @@ Claims describe_gpu(const gpu::Device& device, int rank, int host) {
 std::string why_nccl_is_missing(const Claims& survey) {
   if (const auto problems = survey.by_key.find(kNcclProblems); problems != survey.by_key.end()) {
     return describe(problems->second, "has", "have") +
-           ". PyTorch's CUDA wheels bring one; or install it, and put its folder in "
-           "LD_LIBRARY_PATH";
+           ". Install a CUDA wheel of PyTorch, which includes NCCL, or install NCCL and put its folder in LD_LIBRARY_PATH";
   }
   const RanksByValue& versions = survey.by_key.find(kNcclVersions)->second;
   if (versions.size() == 1) return {};
-  return fmt::format("the versions of NCCL differ: {}. Use one environment on every host",
+  return fmt::format("the versions of NCCL differ: {}. Use the same environment on every host",
                      describe(versions, "has", "have"));
 }
 

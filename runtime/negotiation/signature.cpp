@@ -196,7 +196,7 @@ std::optional<std::string> explain_disagreement(const RanksByValue& signatures,
     return "the arguments: " + *difference;
   }
   if (auto difference = compare([](const Description& description) {
-        return std::string(description.is_captured ? "it in a capture" : "it outside any");
+        return std::string(description.is_captured ? "it inside a capture" : "it outside a capture");
       })) {
     return "whether it is part of a CUDA graph: " + *difference;
   }

@@ -40,7 +40,7 @@ std::string mismatch_of(const Frame& sent, int sender, const Frame& wanted, int 
     return fmt::format("{} element(s) of {}{}", frame.size / size_of(frame.dtype),
                        info(frame.dtype).name, is_on_same_side ? "" : side);
   };
-  return fmt::format("rank {} sends {}, but rank {} receives into {}", sender, words(sent),
+  return fmt::format("rank {} sends {}, but rank {} receives into {}. Both tensors need the same dtype, size and kind of device", sender, words(sent),
                      receiver, words(wanted));
 }
 

@@ -73,9 +73,7 @@ void Sync::read_vote() {
   }
   if (all.replaced_totals != 0 && op_ == ReduceOp::kSum) {
     throw CollectiveError(
-        "a .grad was replaced between backward() and step(), and with op=Sum there is no telling "
-        "whether the new one is a total already; change gradients in place, step in "
-        "optimizer.skip_synchronize() if it is, or use op=Average");
+        "a .grad was replaced between backward() and step(), and with op=Sum Roundel cannot tell whether the new one has been summed over the ranks already. If it has, call step() inside optimizer.skip_synchronize(). Otherwise change gradients in place, or use op=Average");
   }
   const auto withholds = [&all](const StepStatus& status) {
     return status.is_behind != 0 || (status.withholds != 0 && all.ended_backward != 0);

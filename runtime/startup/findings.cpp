@@ -35,8 +35,7 @@ std::string fix_for_idle_gpus(const RankResources& resources) {
       return fmt::format("Use `srun --ntasks-per-node={0} --gpus-per-node={0}`, or `roundel run`",
                          resources.gpus);
     default:
-      return "Start the job with `roundel run`, which makes one rank for each GPU, or name the "
-             "ones that it is to have in CUDA_VISIBLE_DEVICES";
+      return "Start the job with `roundel run`, which starts one rank for each GPU, or list the GPUs that the job should use in CUDA_VISIBLE_DEVICES";
   }
 }
 
@@ -59,7 +58,7 @@ std::string find_pinning(const RankResources& resources) {
   std::string fix;
   if (is_slurm) {
     fix =
-        fmt::format("Ask for more with --cpus-per-task (up to {}), of both sbatch and srun", share);
+        fmt::format("Ask for more with --cpus-per-task (up to {}), and pass it to both sbatch and srun", share);
   } else if (resources.launch.is_roundel_run) {
     return {};  // roundel run has already shared out every core that it was given
   } else if (resources.launch.launcher_kind == LauncherKind::kJsrun) {
@@ -135,15 +134,11 @@ std::string explain_missing_mpi(const LaunchInfo& launch, std::span<const std::s
   if (launch.launcher_kind == LauncherKind::kTorchrun && launch.local_size > 0 &&
       launch.local_size < launch.size) {
     return fmt::format(
-        "torchrun has started this job on several hosts, and across hosts Roundel needs MPI's "
-        "launcher. In place of all the torchruns, run this once; in a batch job, leave out -H: "
-        "roundel run -H HOST,HOST... --nproc-per-node {} {}",
+        "torchrun has started this job on several hosts, and across hosts Roundel needs MPI's launcher. Instead of torchrun on every host, run this command once (in a batch job, leave out -H): roundel run -H HOST,HOST... --nproc-per-node {} {}",
         launch.local_size, line);
   }
   return fmt::format(
-      "{} says that there are {} processes, but no launcher that Roundel knows started them, so "
-      "each would train alone. For one process, unset RANK and WORLD_SIZE. Otherwise start the "
-      "job with this, which sets them too: roundel run -np {} {}",
+      "{} says that there are {} processes, but no launcher that Roundel knows started them, so each would train alone. For one process, unset RANK and WORLD_SIZE. Otherwise start the job with this command, which also sets those variables: roundel run -np {} {}",
       name_of(launch.launcher_kind), launch.size, launch.size, line);
 }
 

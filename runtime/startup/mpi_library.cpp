@@ -23,11 +23,11 @@ MpiLibrary bind_library(void* handle, const MpiCandidate& candidate) {
   const void* const function = dlsym(handle, "PMPI_Init");
   if (function == nullptr) {
     throw CollectiveError(
-        fmt::format("{} is no MPI library, though {}", candidate.file, candidate.reason));
+        fmt::format("{} is not an MPI library. It was tried because {}. Set ROUNDEL_MPI_LIBRARY to your MPI's libmpi.so", candidate.file, candidate.reason));
   }
   if (dlsym(handle, "MPI_Abi_get_version") != nullptr &&
       file_of(function).filename().native().starts_with("libmpi_abi")) {
-    throw CollectiveError(candidate.file + " has the ABI of MPI 5; name the libmpi.so beside it");
+    throw CollectiveError(candidate.file + " has the ABI of MPI 5, which Roundel does not support; set ROUNDEL_MPI_LIBRARY to the libmpi.so in the same folder");
   }
   const bool is_open_mpi = dlsym(handle, "ompi_mpi_comm_world") != nullptr;
   return {is_open_mpi ? &mpi::bind_open_mpi() : &mpi::bind_mpich(),
@@ -67,7 +67,7 @@ MpiLibrary MpiLibrary::load(const Environment& environment) {
         fmt::format("; {} does not load ({}), though {}", candidate.file, error, candidate.reason);
   }
   throw CollectiveError(fmt::format("there is no MPI library{}. {}", failures,
-                                    is_named ? "Correct that, or unset it" : kHowToGetMpi));
+                                    is_named ? "Correct ROUNDEL_MPI_LIBRARY, or unset it" : kHowToGetMpi));
 }
 
 }  // namespace roundel

@@ -158,8 +158,7 @@ Task RankContext::share_segment(int process_set, const std::vector<int>& ranks, 
   if (placement.rank == ranks.front()) {
     log.write(
         Log::Level::kWarning,
-        fmt::format("shared memory cannot be had ({}), so {} uses {} "
-                    "alone, which is slower. Run the ranks of a host as one user, in one container",
+        fmt::format("shared memory is not available ({}), so {} uses {} alone, which is slower. Run all the ranks of a host as the same user, and in the same container",
                     describe(failures.by_key.begin()->second, "failed at", "failed at"),
                     name_of_set(process_set), transport->name()));
   }

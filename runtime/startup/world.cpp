@@ -58,7 +58,7 @@ std::unique_ptr<Transport> World::connect(const Membership& membership,
   const auto enter = [&](Stage stage) { progress ? progress(stage) : void(); };
   const bool was_started = has_program_started_mpi();
   if (membership.communicator && !was_started) {
-    throw UsageError("comm is a communicator of an MPI library that Roundel does not know");
+    throw UsageError("comm is a communicator of an MPI library that Roundel does not know; use Open MPI or an MPI of MPICH's family, or pass a list of ranks");
   }
   // A launcher that we do not know may have given the program an MPI world all the same.
   const bool can_meet =

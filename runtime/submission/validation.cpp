@@ -43,14 +43,14 @@ void validate_outputs(const Request& request, std::span<const int> ranks) {
     }
     if (!by_peer) {
       if (operand.output && operand.peer == kNoPeer) continue;
-      throw UsageError("every tensor needs an output, or else every tensor a rank");
+      throw UsageError("either every tensor needs an output, or every tensor needs a rank");
     }
     if (!std::binary_search(ranks.begin(), ranks.end(), operand.peer)) {
       throw UsageError(fmt::format("a tensor is for rank {}, but the ranks are [{}]", operand.peer,
                                    fmt::join(ranks, ", ")));
     }
     if (reduces(request.kind) && operand.input.dtype != request.operands.front().input.dtype) {
-      throw UsageError("the tensors of the list must have one dtype");
+      throw UsageError("the tensors of the list must all have the same dtype");
     }
     is_peer[group_rank_of(operand.peer, ranks)] = true;
   }
@@ -170,15 +170,14 @@ void validate_capture(const Request& request) {
   const auto refuse = [](std::string_view reason) {
     throw UsageError(fmt::format("a CUDA graph cannot capture this call, since {}", reason));
   };
-  if (is_point_to_point(request.kind)) refuse("a send and its receive are matched on the host");
+  if (is_point_to_point(request.kind)) refuse("a send and its receive are matched on the host. Call it outside the capture");
   if (allocates_result(request)) {
     refuse(
-        "the ranks agree on the size of its result anew each time. Make it outside the capture, or "
-        "use one that takes its output, such as torch.distributed's");
+        "the ranks must agree on the size of its result in every call. Call it outside the capture, or use a collective that takes an output tensor, such as those of torch.distributed");
   }
-  if (reduces(request.kind) && request.op == ReduceOp::kAdasum) refuse("Adasum runs on the host");
+  if (reduces(request.kind) && request.op == ReduceOp::kAdasum) refuse("Adasum runs on the host. Call it outside the capture");
   if (std::ranges::count(request.operands, kHost, &Operand::device) != 0) {
-    refuse("some of its tensors are on the CPU, which a replay would leave out");
+    refuse("some of its tensors are on the CPU, which a replay would leave out. Move them to the GPU, or call it outside the capture");
   }
 }
 

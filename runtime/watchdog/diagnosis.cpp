@@ -70,8 +70,7 @@ std::string likely_cause(const std::vector<WaitRow>& rows, bool has_join) {
   }
   const bool are_collectives = all([](auto& wait) { return !is_point_to_point(wait.kind); });
   if (!are_collectives) {
-    return "a send or a receive has no partner. The other rank must make the opposite call, with "
-           "the same tag and in the same group, before it waits for anything else from this one";
+    return "a send or a receive has no partner. The other rank must make the opposite call, with the same tag and in the same group, before it waits for anything else from this one. If the calls do match, check the network between the two hosts";
   }
   const Status::PendingOperation& first = *rows.front().wait;
   // A condition that guards every rank's call cannot be what made them diverge.
@@ -89,8 +88,7 @@ std::string likely_cause(const std::vector<WaitRow>& rows, bool has_join) {
   const bool are_branches = guards_differ && !is_one_unguarded;
 
   if (are_alike && (share_a_line || (are_new && (are_branches || first.call_site.line.empty())))) {
-    return "the names differ between ranks, or blocking calls are made in different orders. "
-           "Operations match by name, so give every rank's call the same one";
+    return "the names differ between ranks, or blocking calls are made in different orders. Operations match by name, so give the call the same name on every rank";
   }
   if (guards_differ) {
     const WaitRow& row = *std::find_if(rows.begin(), rows.end(), [](const WaitRow& other) {
@@ -174,10 +172,9 @@ std::string explain_deadlock(const Statuses& statuses, const RankSet& deadlocked
   const bool has_join = statuses.at(deadlocked.lowest()).has_join;
   // A script for torch.distributed was not written with the watchdog's rule on threads in mind.
   return fmt::format(
-      "deadlock: {} wait for each other, and nothing can become ready.\n{}"
-      "Likely cause: {}.{}",
+      "deadlock: {} wait for each other, and nothing can become ready.\n{}Likely cause: {}.{}",
       deadlocked.describe(), table_of(rows, Absences(statuses, {})), likely_cause(rows, has_join),
-      has_join ? "" : " If another thread was to end the wait, raise ROUNDEL_DEADLOCK_SECONDS.");
+      has_join ? "" : " If another thread would have made the missing call later, raise ROUNDEL_DEADLOCK_SECONDS.");
 }
 
 Lateness find_lateness(const Statuses& statuses, Time age) {

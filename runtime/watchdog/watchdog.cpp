@@ -62,8 +62,7 @@ std::int64_t in_seconds(Time time) { return time / 1s; }
 std::string explain_silence(const RankSet& silent, int asker, Time time) {
   const bool is_one = silent.size() == 1;
   return fmt::format(
-      "{} {} not responding: rank {} has had no answer for {} s. A rank that is only late still "
-      "answers, so {} stopped or frozen, or a host or a link is down",
+      "{} {} not responding: rank {} has had no answer for {} s. A rank that is only late still answers, so {} stopped or frozen, or a host or a network link is down",
       silent.describe(), is_one ? "is" : "are", asker, in_seconds(time),
       is_one ? "its process is" : "their processes are");
 }
@@ -261,7 +260,7 @@ std::optional<Hang> Watchdog::end_inquiry() {
 
 std::optional<Hang> Watchdog::judge_lateness(const Statuses& answers) {
   if (const Time limit = timeouts_.late_limit; limit > 0s) {
-    constexpr std::string_view kEnd = "That is the limit of ROUNDEL_STALL_SHUTDOWN_TIME_SECONDS";
+    constexpr std::string_view kEnd = "The job ends now, at the limit set by ROUNDEL_STALL_SHUTDOWN_TIME_SECONDS";
     if (const RankSet stalled = find_stalled_transfers(answers, limit); !stalled.empty()) {
       announce({Hang::Cause::kBreakdown, explain_stalled_transfer(stalled, limit, kEnd)});
       return std::nullopt;
@@ -275,7 +274,7 @@ std::optional<Hang> Watchdog::judge_lateness(const Statuses& answers) {
   const std::string outcome =
       timeouts_.late_limit > 0s
           ? fmt::format("The job ends at {} s", in_seconds(timeouts_.late_limit))
-          : "The job goes on; ROUNDEL_STALL_SHUTDOWN_TIME_SECONDS would set a limit";
+          : "The job goes on; to end it after such a wait, set ROUNDEL_STALL_SHUTDOWN_TIME_SECONDS";
   const RankSet stalled = find_stalled_transfers(answers, age);
   const Lateness late = find_lateness(answers, age);
   if (stalled.empty() && late.ranks.empty()) return std::nullopt;

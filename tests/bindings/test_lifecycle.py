@@ -191,7 +191,7 @@ def test_without_shared_memory_mpi_takes_over_and_says_so():
         assert hvd.allreduce(np.ones(100_000), op=hvd.Sum).min() == 3
     """
     output = launch.succeed(script(3, source), {"ROUNDEL_LOG_LEVEL": "info"})
-    assert output.count("shared memory cannot be had (rank 0 failed at reserving") == 1
+    assert output.count("shared memory is not available (rank 0 failed at reserving") == 1
     assert output.count("uses shared memory\n") == output.count("(size 3) uses MPI\n") == 3
 
 

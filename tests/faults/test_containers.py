@@ -28,4 +28,4 @@ def test_a_gigabyte_is_summed_with_dockers_64_megabytes(hosts, starter, wrapper,
     command = hosts.on("host0", launch.ROUNDEL, *job, SCENARIOS, "sums_a_gigabyte")
     output = launch.succeed(command, variables)
     assert output.count("] right: True\n") == output.count(f"(size 2) uses {path}\n") == 2
-    assert ("warning: shared memory cannot be had" in output) == bool(wrapper)
+    assert ("warning: shared memory is not available" in output) == bool(wrapper)

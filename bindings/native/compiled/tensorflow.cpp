@@ -28,12 +28,12 @@ bool lends_callbacks = false;  // likewise
 template <typename Function>
 void look_up(void* library, const char* name, Function*& function) {
   function = reinterpret_cast<Function*>(dlsym(library, name));
-  if (function == nullptr) throw CollectiveError(fmt::format("this TensorFlow lacks {}", name));
+  if (function == nullptr) throw CollectiveError(fmt::format("this TensorFlow lacks {}, a function that Roundel needs; upgrade TensorFlow", name));
 }
 
 void load_functions() {
   void* library = dlopen("libtensorflow_framework.so.2", RTLD_NOW | RTLD_NOLOAD);
-  if (library == nullptr) throw CollectiveError("libtensorflow_framework.so.2 is not loaded");
+  if (library == nullptr) throw CollectiveError("libtensorflow_framework.so.2 is not loaded, so Roundel cannot register its op; use a standard build of TensorFlow 2, such as the one on PyPI");
 #define ROUNDEL_LOAD(name, ...) look_up(library, "TF_" #name, api.name);
   ROUNDEL_TF_FUNCTIONS(ROUNDEL_LOAD)
 #undef ROUNDEL_LOAD
@@ -179,7 +179,7 @@ void end_kernel(const Status& status, Context* context, const std::function<void
 /// TensorFlow's C API gives no kernel the stream of a built-in GPU. So the collective comes after
 /// all the work that the GPU has by now, and the kernel is done only once the GPU has finished it.
 void move_to_gpu(Request& request, GpuBinding& binding) {
-  if (!is_elementwise(request.kind)) throw UsageError("this collective has no kernel for GPUs");
+  if (!is_elementwise(request.kind)) throw UsageError("this collective has no kernel for GPUs; run it under tf.device('/CPU:0')");
   const int device = checked_gpu(binding);
   for (Operand& operand : request.operands) operand.device = device;
   request.stream = binding.stream_behind_all_work();

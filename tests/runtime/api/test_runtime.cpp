@@ -305,7 +305,7 @@ TEST_CASE("a process group fails when its time is up") {
     const auto runtime = std::make_shared<Runtime>(std::move(transports[rank]), Environment());
     if (rank == 0) {
       CHECK_THROWS_WITH(runtime->add_process_group({0, 1}, std::chrono::milliseconds(100)),
-                        Contains("not all have come in 0.1 s"));
+                        Contains("not all members have arrived within 0.1 s"));
     }
     over.arrive_and_wait();
   });
