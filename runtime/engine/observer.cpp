@@ -65,7 +65,7 @@ void Observer::list(Status& status, int set, const Operation& operation, bool is
   status.pending.push_back({set, operation.title().substr(0, kLongestTitle), operation.kind,
                             !operation.request.name.empty(), is_repeat, waiter != nullptr,
                             age_of(operation), waiter != nullptr ? waiter->call_site : CallSite(),
-                            partners});
+                            partners, operation.request.tag});
 }
 
 Time Observer::age_of(const Operation& operation) const {
@@ -80,7 +80,8 @@ Status Observer::status() const {
                 .activity = activity_,
                 .quiet_for = quiet_for_,
                 .stalled_for = stalled_for_,
-                .has_join = context_->has_join};
+                .has_join = context_->has_join,
+                .uses_gpu = context_->gpu->nccl || context_->gpu->staging};
   for (const auto& worker : *workers_) {
     if (!worker->is_busy() && !worker->has_work_on_gpu()) continue;
     status.members[worker->id()] = SharedRanks(RankSet::of(worker->ranks()));

@@ -48,13 +48,25 @@ Absences::Absences(const Statuses& statuses, Time least_age) {
     std::map<SharedRanks::Key, Callers> by_expected;
   };
   std::map<int, SharedRanks> members = expected_in_each_set(statuses);
+  for (const auto& [rank, status] : statuses) {
+    if (status.is_blocked) blocked_.merge(RankSet(rank));
+  }
+  // Any one partner can end a receive from any rank. While some partners are still running, those
+  // that are blocked are not to blame for it.
+  std::map<SharedRanks::Key, SharedRanks> running;
+  const auto awaited_among = [&](const SharedRanks& partners) {
+    const auto [entry, is_new] = running.try_emplace(partners.key());
+    if (is_new) entry->second = SharedRanks(partners->without(blocked_));
+    return entry->second->empty() ? partners : entry->second;
+  };
   std::map<OperationKey, Pending> operations;
   for (const auto& [rank, status] : statuses) {
     for (const Status::PendingOperation& operation : status.pending) {
       Pending& pending = operations[{operation.set, operation.title}];
       pending.age = std::max(pending.age, operation.age);
       const bool is_message = is_point_to_point(operation.kind);
-      const SharedRanks& expected = is_message ? operation.partners : members[operation.set];
+      SharedRanks expected = is_message ? operation.partners : members[operation.set];
+      if (is_message && status.is_blocked) expected = awaited_among(expected);
       pending.by_expected.try_emplace(expected.key(), Callers{expected, {}, is_message})
           .first->second.ranks.merge(RankSet(rank));
     }

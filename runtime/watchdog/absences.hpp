@@ -11,8 +11,8 @@ namespace roundel::watchdog {
 using OperationKey = std::pair<int, std::string>;
 
 /// The ranks that are known not to have submitted each pending operation, or the other half of a
-/// send or a receive. Every rank may wait for an operation of its own that all the others lack, so
-/// it keeps those that have submitted, and lists the rest only on request. Immutable.
+/// send or a receive. To keep memory linear in the number of ranks, it stores the ranks that have
+/// submitted, and lists the others only on request. Immutable.
 class Absences {
  public:
   /// It leaves out the operations that have not been pending on any rank for `least_age`.
@@ -23,6 +23,8 @@ class Absences {
   [[nodiscard]] std::vector<OperationKey> lacking_on(int rank) const;
   /// The age of the oldest operation that a rank lacks.
   [[nodiscard]] Time longest_wait() const { return longest_wait_; }
+  /// The ranks in which every thread that might submit is waiting.
+  [[nodiscard]] const RankSet& blocked() const { return blocked_; }
 
  private:
   /// The ranks that an operation needs, and those of them that it does not wait for.
@@ -33,6 +35,7 @@ class Absences {
 
   std::multimap<OperationKey, Call> calls_;  // only those that somebody is absent from
   Time longest_wait_{};
+  RankSet blocked_;
 };
 
 }  // namespace roundel::watchdog

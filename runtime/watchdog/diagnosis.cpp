@@ -59,6 +59,33 @@ std::string table_of(const std::vector<WaitRow>& rows, const Absences& absences)
   return table;
 }
 
+/// Finds a pending send whose matching receive is pending too, which no mistake in the program can
+/// cause. Returns the likely cause, or an empty string if there is no such pair.
+std::string explain_lost_message(const Statuses& statuses, const RankSet& deadlocked) {
+  std::multimap<std::tuple<int, int, std::int64_t>, int> senders;  // by receiver, set and tag
+  const std::vector<int> ranks = deadlocked.list();
+  for (const int rank : ranks) {
+    for (const Status::PendingOperation& send : statuses.at(rank).pending) {
+      if (send.kind != Kind::kSend || send.partners->empty()) continue;
+      senders.emplace(std::tuple(send.partners->lowest(), send.set, send.tag), rank);
+    }
+  }
+  for (const int rank : ranks) {
+    for (const Status::PendingOperation& receive : statuses.at(rank).pending) {
+      if (receive.kind != Kind::kReceive) continue;
+      for (auto [sender, end] = senders.equal_range({rank, receive.set, receive.tag});
+           sender != end; ++sender) {
+        if (!receive.partners->contains(sender->second)) continue;
+        return fmt::format(
+            "the network. Rank {} is sending to rank {}, which has made the matching receive, but "
+            "the message has not arrived. Check the link and any firewall between their hosts",
+            sender->second, rank);
+      }
+    }
+  }
+  return {};
+}
+
 std::string likely_cause(const std::vector<WaitRow>& rows, bool has_join) {
   const auto all = [&](auto holds) {
     return std::all_of(rows.begin(), rows.end(),
@@ -70,7 +97,9 @@ std::string likely_cause(const std::vector<WaitRow>& rows, bool has_join) {
   }
   const bool are_collectives = all([](auto& wait) { return !is_point_to_point(wait.kind); });
   if (!are_collectives) {
-    return "a send or a receive has no partner. The other rank must make the opposite call, with the same tag and in the same group, before it waits for anything else from this one. If the calls do match, check the network between the two hosts";
+    return "a send or a receive has no partner. The other rank must make the opposite call, with "
+           "the same tag and in the same group, before it waits for anything else from this one. "
+           "If the calls do match, check the network between the two hosts";
   }
   const Status::PendingOperation& first = *rows.front().wait;
   // A condition that guards every rank's call cannot be what made them diverge.
@@ -88,7 +117,8 @@ std::string likely_cause(const std::vector<WaitRow>& rows, bool has_join) {
   const bool are_branches = guards_differ && !is_one_unguarded;
 
   if (are_alike && (share_a_line || (are_new && (are_branches || first.call_site.line.empty())))) {
-    return "the names differ between ranks, or blocking calls are made in different orders. Operations match by name, so give the call the same name on every rank";
+    return "the names differ between ranks, or blocking calls are made in different orders. "
+           "Operations match by name, so give the call the same name on every rank";
   }
   if (guards_differ) {
     const WaitRow& row = *std::find_if(rows.begin(), rows.end(), [](const WaitRow& other) {
@@ -117,8 +147,9 @@ std::string likely_cause(const std::vector<WaitRow>& rows, bool has_join) {
       has_join ? "under the same names" : "in the same order");
 }
 
-/// Of the `blocked` ranks, those that need no rank which may move: one that is not blocked, or that
-/// needs such a rank in its turn. Each set of ranks is looked at once, however many need it.
+/// Returns the `blocked` ranks that nothing can release. A rank may be released if it waits for one
+/// that is not blocked, or for one that may itself be released. Each set of ranks is looked at
+/// once, however many ranks wait for it.
 RankSet those_beyond_release(const Statuses& statuses, const RankSet& blocked) {
   /// A set of ranks, and the blocked ranks that it would release.
   struct Need {
@@ -170,21 +201,22 @@ RankSet find_deadlock(const Statuses& before, const Statuses& now, Time grace) {
 std::string explain_deadlock(const Statuses& statuses, const RankSet& deadlocked) {
   const std::vector<WaitRow> rows = rows_of(statuses, deadlocked);
   const bool has_join = statuses.at(deadlocked.lowest()).has_join;
-  // A script for torch.distributed was not written with the watchdog's rule on threads in mind.
+  const std::string lost_message = explain_lost_message(statuses, deadlocked);
+  // The watchdog cannot see a thread that has yet to make its first call. A script written for
+  // torch.distributed is the likeliest to have one, so only such a script gets that hint.
   return fmt::format(
       "deadlock: {} wait for each other, and nothing can become ready.\n{}Likely cause: {}.{}",
-      deadlocked.describe(), table_of(rows, Absences(statuses, {})), likely_cause(rows, has_join),
-      has_join ? "" : " If another thread would have made the missing call later, raise ROUNDEL_DEADLOCK_SECONDS.");
+      deadlocked.describe(), table_of(rows, Absences(statuses, {})),
+      lost_message.empty() ? likely_cause(rows, has_join) : lost_message,
+      has_join || !lost_message.empty() ? ""
+                                        : " If another thread would have made the missing call "
+                                          "later, raise ROUNDEL_DEADLOCK_SECONDS.");
 }
 
 Lateness find_lateness(const Statuses& statuses, Time age) {
-  RankSet waiting;
-  for (const auto& [rank, status] : statuses) {
-    if (status.is_blocked) waiting.merge(RankSet(rank));
-  }
   const Absences absences(statuses, age);
   const RankSet absent = absences.from_any();
-  Lateness lateness{absent.without(waiting), "Missing ranks:", absences.longest_wait()};
+  Lateness lateness{absent.without(absences.blocked()), "Missing ranks:", absences.longest_wait()};
   if (lateness.ranks.empty()) lateness.ranks = absent;
   const std::vector<int> ranks = absent.list();
   for (std::size_t row = 0; row < std::min(ranks.size(), kMostRows); ++row) {
@@ -205,6 +237,37 @@ RankSet find_stalled_transfers(const Statuses& statuses, Time age) {
     if (status.stalled_for >= age) stalled.merge(RankSet(rank));
   }
   return stalled;
+}
+
+std::string explain_silence(const RankSet& silent, int asker, Time time) {
+  const bool is_one = silent.size() == 1;
+  return fmt::format(
+      "{} {} not responding: rank {} has had no answer for {} s. A rank that is only late still "
+      "answers, so {} stopped or frozen, or a host or a network link is down",
+      silent.describe(), is_one ? "is" : "are", asker, in_seconds(time),
+      is_one ? "its process is" : "their processes are");
+}
+
+std::string explain_lateness(const Lateness& lateness, std::string_view outcome) {
+  const bool is_one = lateness.ranks.size() == 1;
+  return fmt::format(
+      "{} {} late: others have waited {} s. {}, and may be validating, saving or loading data. "
+      "{}.\n{}",
+      lateness.ranks.describe(), is_one ? "is" : "are", in_seconds(lateness.longest_wait),
+      is_one ? "It responds" : "They respond", outcome, lateness.listing);
+}
+
+std::string explain_stalled_transfer(const Statuses& statuses, const RankSet& stalled, Time time,
+                                     std::string_view outcome) {
+  const bool uses_gpu =
+      std::ranges::any_of(stalled.list(), [&](int rank) { return statuses.at(rank).uses_gpu; });
+  return fmt::format(
+      "on {}, {} has not moved for {} s, although every rank responds. {}. {}", stalled.describe(),
+      uses_gpu ? "a transfer or GPU work" : "a transfer", in_seconds(time),
+      uses_gpu ? "Look for a hung GPU, or a fault in the network that NCCL uses (NCCL_DEBUG=INFO)"
+               : "Look for a fault in the network between the hosts, or for a host that is out of "
+                 "memory and swapping",
+      outcome);
 }
 
 }  // namespace roundel::watchdog

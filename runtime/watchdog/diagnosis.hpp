@@ -31,4 +31,11 @@ Lateness find_lateness(const Statuses& statuses, Time age);
 /// Finds the ranks whose round, transfer or GPU work has made no progress for `age` or more.
 RankSet find_stalled_transfers(const Statuses& statuses, Time age);
 
+/// The messages for a rank that does not answer, for a late rank, and for a stalled transfer.
+/// `outcome` is a sentence that says whether the job ends or goes on.
+std::string explain_silence(const RankSet& silent, int asker, Time time);
+std::string explain_lateness(const Lateness& lateness, std::string_view outcome);
+std::string explain_stalled_transfer(const Statuses& statuses, const RankSet& stalled, Time time,
+                                     std::string_view outcome);
+
 }  // namespace roundel::watchdog

@@ -21,13 +21,14 @@ void Status::encode(std::string& bytes) const {
       wire::put_text(bytes, *text);
     }
     SetCatalog::encode(operation.partners, bytes);
+    if (is_point_to_point(operation.kind)) put(operation.tag);
   }
   put(members.size());
   for (const auto& [set, ranks] : members) {
     put(set);
     SetCatalog::encode(ranks, bytes);
   }
-  put(unlisted, is_blocked, activity, quiet_for.count(), stalled_for.count(), has_join);
+  put(unlisted, is_blocked, activity, quiet_for.count(), stalled_for.count(), has_join, uses_gpu);
   put(partners.size());
   for (const SharedRanks& ranks : partners) SetCatalog::encode(ranks, bytes);
 }
@@ -46,13 +47,14 @@ Status Status::decode(wire::Reader& reader, const SetCatalog& catalog,
          {&operation.title, &operation.call_site.line, &operation.call_site.guard})
       *text = reader.text();
     operation.partners = catalog.decode(reader, unknown);
+    if (is_point_to_point(operation.kind)) take(operation.tag);
   }
   for (auto left = reader.number(); left > 0; --left) {
     const int set = reader.number<int>();
     status.members[set] = catalog.decode(reader, unknown);
   }
   take(status.unlisted, status.is_blocked, status.activity, status.quiet_for, status.stalled_for,
-       status.has_join);
+       status.has_join, status.uses_gpu);
   status.partners.resize(reader.number());
   for (SharedRanks& ranks : status.partners) ranks = catalog.decode(reader, unknown);
   return status;

@@ -12,6 +12,8 @@ namespace roundel::watchdog {
 /// Time as the watchdog counts it. It leaves out any time that this process has spent suspended.
 using Time = std::chrono::milliseconds;
 
+inline std::int64_t in_seconds(Time time) { return time / std::chrono::seconds(1); }
+
 /// The line of the user's program that is waiting, if the language binding can tell. A plain value.
 struct CallSite {
   std::string line;   // such as "train.py:42"
@@ -33,6 +35,7 @@ struct Status {
     /// Of a send or a receive: the ranks that could end it. If there are several, this rank is
     /// listed with them, so that all who receive from any member of a process set have one set.
     SharedRanks partners{};
+    std::int64_t tag = 0;  // of a send or a receive
   };
 
   /// The operations that a thread waits for, and the oldest of the rest.
@@ -49,7 +52,8 @@ struct Status {
   /// program, so they should always move.
   Time stalled_for{};
   std::vector<SharedRanks> partners{};  // of all its sends and receives, each set once
-  bool has_join = true;                 // see RankContext
+  bool has_join = true;                 // whether messages may advise join(): see RankContext
+  bool uses_gpu = false;                // whether the rank has ever sent a GPU tensor
 
   /// The sets of ranks whose programs could end something that this rank has under way.
   [[nodiscard]] std::vector<SharedRanks> needed() const;

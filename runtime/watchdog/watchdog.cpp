@@ -38,10 +38,10 @@ constexpr int kRanksInOwnOrder = 16;
 /// A prime near 2^32 divided by the golden ratio, whose multiples are evenly scattered.
 constexpr std::uint32_t kScatter = 2'654'435'761;
 
-/// A rank's place in the order of precedence: the ticks by which it holds back, and then its
-/// number. Each tick has twice as many ranks as the one before, so the first few to ask silence the
-/// rest. All but the lowest ranks are scattered over the ticks, so that this also holds where only
-/// a part of the job is stuck, such as its upper half.
+/// A rank's place in the order of precedence: the number of ticks by which it delays its first
+/// inquiry, and then its rank. Each tick has twice as many ranks as the one before, so the first
+/// few ranks to ask stop the rest from asking. All but the lowest ranks are scattered over the
+/// ticks, so that this also works when only a part of the job is stuck, such as its upper half.
 std::pair<int, int> precedence_of(int rank) {
   const auto width = [](std::uint32_t number) { return static_cast<int>(std::bit_width(number)); };
   const auto number = static_cast<std::uint32_t>(rank);
@@ -55,32 +55,6 @@ std::string begin_message(Topic topic, std::uint64_t number = 0) {
   wire::put_raw(text, topic);
   wire::put_number(text, number);
   return text;
-}
-
-std::int64_t in_seconds(Time time) { return time / 1s; }
-
-std::string explain_silence(const RankSet& silent, int asker, Time time) {
-  const bool is_one = silent.size() == 1;
-  return fmt::format(
-      "{} {} not responding: rank {} has had no answer for {} s. A rank that is only late still answers, so {} stopped or frozen, or a host or a network link is down",
-      silent.describe(), is_one ? "is" : "are", asker, in_seconds(time),
-      is_one ? "its process is" : "their processes are");
-}
-
-std::string explain_lateness(const Lateness& lateness, std::string_view outcome) {
-  const bool is_one = lateness.ranks.size() == 1;
-  return fmt::format(
-      "{} {} late: others have waited {} s. {}, and may be validating, saving or loading data. "
-      "{}.\n{}",
-      lateness.ranks.describe(), is_one ? "is" : "are", in_seconds(lateness.longest_wait),
-      is_one ? "It responds" : "They respond", outcome, lateness.listing);
-}
-
-std::string explain_stalled_transfer(const RankSet& stalled, Time time, std::string_view outcome) {
-  return fmt::format(
-      "on {}, a transfer or GPU work has not moved for {} s, although every rank responds. Look "
-      "for a hung GPU, or a fault in the network that NCCL uses (NCCL_DEBUG=INFO). {}",
-      stalled.describe(), in_seconds(time), outcome);
 }
 
 }  // namespace
@@ -168,7 +142,8 @@ void Watchdog::give_way(int asker, bool is_to_ping) {
   quiet_until_ = is_to_ping ? Time() : gives_way_until_;
 }
 
-/// It sends nothing if this rank no longer needs the set. The asker's next inquiry then finds that.
+/// Sends the asker a set that it has requested. If this rank no longer waits for that set, it sends
+/// nothing, and the asker finds that out in its next inquiry.
 void Watchdog::send_set(int asker, SharedRanks::Key key) {
   const std::vector<SharedRanks> sets = own_status().needed();
   const auto set = std::ranges::find(sets, key, &SharedRanks::key);
@@ -260,9 +235,10 @@ std::optional<Hang> Watchdog::end_inquiry() {
 
 std::optional<Hang> Watchdog::judge_lateness(const Statuses& answers) {
   if (const Time limit = timeouts_.late_limit; limit > 0s) {
-    constexpr std::string_view kEnd = "The job ends now, at the limit set by ROUNDEL_STALL_SHUTDOWN_TIME_SECONDS";
+    constexpr std::string_view kEnd =
+        "The job ends now, at the limit set by ROUNDEL_STALL_SHUTDOWN_TIME_SECONDS";
     if (const RankSet stalled = find_stalled_transfers(answers, limit); !stalled.empty()) {
-      announce({Hang::Cause::kBreakdown, explain_stalled_transfer(stalled, limit, kEnd)});
+      announce({Hang::Cause::kBreakdown, explain_stalled_transfer(answers, stalled, limit, kEnd)});
       return std::nullopt;
     }
     if (const Lateness late = find_lateness(answers, limit); !late.ranks.empty()) {
@@ -280,7 +256,7 @@ std::optional<Hang> Watchdog::judge_lateness(const Statuses& answers) {
   if (stalled.empty() && late.ranks.empty()) return std::nullopt;
   log_->write(Log::Level::kWarning, stalled.empty()
                                         ? explain_lateness(late, outcome)
-                                        : explain_stalled_transfer(stalled, age, outcome));
+                                        : explain_stalled_transfer(answers, stalled, age, outcome));
   next_late_warning_ = now_ + age;
   return std::nullopt;
 }

@@ -68,6 +68,42 @@ TEST_CASE("a receive from any rank waits for every member but its own") {
                  "  ranks 1-2  b          -   ranks 0-2\n"));
 }
 
+TEST_CASE("ranks that receive from any rank are not listed beside the late one") {
+  const SharedRanks all = shared({0, 1, 2});
+  const Statuses statuses{{0, receiving_from(all, "a")}, {1, {}}, {2, receiving_from(all, "a")}};
+  CHECK(find_lateness(statuses, 0s).listing == "Missing ranks:\n1: [a]");
+}
+
+TEST_CASE("a link that is cut between a send and its receive is named as the cause") {
+  SimulatedJob job(3);
+  job.cut_link = {1, 2};
+  job.statuses = {receiving_from(shared({1}), "a"), receiving_from(shared({2}), "b"),
+                  receiving_from(shared({0, 1, 2}), "c")};
+  job.statuses[1].pending[0].kind = Kind::kSend;
+  job.statuses[1].pending[0].tag = 7;
+  const char* cause = "a send or a receive has no partner";
+  SUBCASE("the tags differ") {}
+  SUBCASE("the tags match") {
+    job.statuses[2].pending[0].tag = 7;
+    cause = "Likely cause: the network. Rank 1 is sending to rank 2";
+  }
+  job.run_for(12s);
+  CHECK(doctest::String(job.hangs[0].value_or(Hang()).text.c_str()) == Contains(cause));
+}
+
+TEST_CASE("a stalled transfer is blamed on a GPU only if a stalled rank uses one") {
+  SimulatedJob job(2, {{"ROUNDEL_DEADLOCK_SECONDS", "0"}});
+  job.make_all_wait_but(-1);
+  job.is_transfer_stalled = true;
+  SUBCASE("on the CPU") {}
+  SUBCASE("with a GPU") { job.statuses[1].uses_gpu = true; }
+  job.run_for(62s);
+  REQUIRE(job.warnings().size() == 1);
+  const std::string warning = job.warnings()[0];
+  CHECK(warning.starts_with("on ranks 0-1, a transfer"));
+  CHECK((warning.find("GPU") != std::string::npos) == job.statuses[1].uses_gpu);
+}
+
 TEST_CASE("a rank that waits for a late one is listed, but not called late") {
   Status::PendingOperation in_pair = named("inner");
   in_pair.set = 1;
