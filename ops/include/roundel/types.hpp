@@ -27,8 +27,10 @@ enum class DType : std::uint8_t {
   kComplex128,
 };
 
-/// How the ranks' tensors are combined. The first six have Horovod's numbers, which Python programs
-/// see as plain integers. The bitwise ones are for integers and bool, in host memory.
+/// How a reduction combines the ranks' tensors, element by element. kAverage divides the sum by the
+/// size of the process set. kAdasum is Horovod's adaptive sum, for allreduce on floating-point
+/// tensors. The bitwise ops take integers and bool in host memory. The first six have the same
+/// values as Horovod's constants, which Python programs see as plain integers.
 enum class ReduceOp : std::uint8_t {
   kAverage,
   kSum,
@@ -41,19 +43,22 @@ enum class ReduceOp : std::uint8_t {
   kBitwiseXor,
 };
 
-/// An argument or a setting is wrong. Nothing was sent, and the call can be corrected and repeated.
+/// Thrown when an argument or a setting is wrong. Nothing has been sent, so the call can be
+/// corrected and repeated.
 class ROUNDEL_API UsageError : public std::invalid_argument {
  public:
   using std::invalid_argument::invalid_argument;
 };
 
-/// An operation could not be carried out: the ranks disagreed about it, or one of them is gone.
+/// Thrown when an operation cannot be carried out: the ranks disagree about it, they are
+/// deadlocked, or a rank, a GPU or the network has failed. The message names the operation and the
+/// ranks.
 class ROUNDEL_API CollectiveError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-/// A call came before init() or after shutdown().
+/// Thrown by a call that is made before init() or after shutdown().
 class ROUNDEL_API NotInitializedError : public CollectiveError {
  public:
   using CollectiveError::CollectiveError;

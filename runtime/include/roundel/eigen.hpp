@@ -52,19 +52,22 @@ AnyRows<Derived> matrix_of(const Rows& rows, Eigen::Index columns) {
 
 }  // namespace detail
 
-/// Reduces the matrix across the ranks, in place.
+/// Reduces the matrix across the ranks, in place. The default op is the average. The ranks'
+/// matrices must have the same shape, but may differ in storage order.
 template <detail::WritableDense Matrix>
 void allreduce(Matrix&& matrix, const Options& options = {}) {
   detail::allreduce({detail::view_of(matrix)}, {}, options, detail::Mode::kBlocking).wait();
 }
 
-/// Starts an allreduce in place. It takes no temporary, since the matrix must outlive the handle.
+/// Starts an allreduce in place, and returns at once. The matrix must outlive the handle, so it
+/// cannot be a temporary.
 template <detail::WritableDense Matrix>
 [[nodiscard]] Handle allreduce_async(Matrix& matrix, const Options& options = {}) {
   return detail::allreduce({detail::view_of(matrix)}, {}, options, detail::Mode::kAsync);
 }
 
-/// A Parameter for DistributedOptimizer. It refers to the two matrices, which must outlive it.
+/// Makes a Parameter for DistributedOptimizer from two matrices of the same shape. It refers to
+/// them, so they must outlive the optimizer.
 template <detail::WritableDense Weights, detail::WritableDense Gradient>
 Parameter parameter(std::string name, Weights& weights, Gradient& gradient) {
   return {std::move(name), [&weights] { return detail::view_of(weights); },
@@ -77,7 +80,8 @@ void broadcast(Matrix&& matrix, int root, const Options& options = {}) {
   detail::broadcast(detail::view_of(matrix), root, options, detail::Mode::kBlocking).wait();
 }
 
-/// Returns every rank's rows, stacked in rank order.
+/// Returns every rank's rows, stacked in rank order. The ranks' matrices must have the same number
+/// of columns, but may differ in their number of rows.
 template <typename Derived>
 detail::AnyRows<Derived> allgather(const Eigen::DenseBase<Derived>& matrix,
                                    const Options& options = {}) {
@@ -85,8 +89,9 @@ detail::AnyRows<Derived> allgather(const Eigen::DenseBase<Derived>& matrix,
       detail::allgather(detail::view_of(matrix.derived().eval()), options), matrix.cols());
 }
 
-/// Sends the next splits[i] rows to group rank i, or an equal share if there are no splits. Returns
-/// the rows received, in rank order.
+/// Cuts the rows into one block for each member of the process set, sends block i to member i, and
+/// returns the rows received, in rank order. Block i has splits[i] rows. Without splits the blocks
+/// are equal, and the rows must divide evenly.
 template <typename Derived>
 detail::AnyRows<Derived> alltoall(const Eigen::DenseBase<Derived>& matrix,
                                   std::span<const std::int64_t> splits = {},
@@ -95,7 +100,8 @@ detail::AnyRows<Derived> alltoall(const Eigen::DenseBase<Derived>& matrix,
       detail::alltoall(detail::view_of(matrix.derived().eval()), splits, options), matrix.cols());
 }
 
-/// Reduces the matrix across the ranks, and returns this rank's rows of the result.
+/// Reduces the matrix across the ranks, and returns this rank's rows of the result. If the rows do
+/// not divide evenly, the first ranks get one more row each.
 template <typename Derived>
 detail::AnyRows<Derived> reducescatter(const Eigen::DenseBase<Derived>& matrix,
                                        const Options& options = {}) {

@@ -1,4 +1,10 @@
-// Roundel's C++ interface. See docs/cpp.md. Any thread may call anything.
+// Roundel's C++ interface: start-up, collectives, and send and receive, on std::spans. eigen.hpp
+// adds Eigen's matrices, and optimizer.hpp adds data-parallel training.
+//
+// Every member of a process set must call a collective, with the same element type and the same
+// arguments. Elements may be bool, integers of 8 to 64 bits, float, double or std::complex. A wrong
+// argument throws UsageError, and a failure that involves other ranks throws CollectiveError. Any
+// thread may call any function. roundel::detail is not part of the interface.
 #pragma once
 
 #include <complex>
@@ -15,67 +21,91 @@
 
 namespace roundel {
 
-/// Starts Roundel on every rank. Under an MPI launcher it initialises MPI, unless the program
-/// already has. Without a launcher the job has one rank.
+/// Starts Roundel and connects to the other ranks. Every rank must call it before any other
+/// function, and it returns once all have. Under an MPI launcher it initialises MPI, unless the
+/// program already has. Without a launcher the job has one rank. A second call does nothing.
 ROUNDEL_API void init();
-/// Stops Roundel, and runs automatically at exit. A program that finalises MPI itself must call it
-/// before MPI_Finalize.
+/// Stops Roundel on this rank. Operations of other ranks that need this one then fail. It runs
+/// automatically at exit, but a program that finalises MPI itself must call it before MPI_Finalize.
 ROUNDEL_API void shutdown();
+/// Returns whether init() has been called, and shutdown() has not been called since.
 ROUNDEL_API bool is_initialized();
 
+/// Returns this process's global rank, from 0 to size() - 1.
 ROUNDEL_API int rank();
+/// Returns the number of ranks in the job.
 ROUNDEL_API int size();
+/// Returns this rank's index among the ranks on its host.
 ROUNDEL_API int local_rank();
+/// Returns the number of ranks on this host.
 ROUNDEL_API int local_size();
+/// Returns this rank's index among the ranks that have the same local_rank(), one on each host.
 ROUNDEL_API int cross_rank();
+/// Returns the number of ranks that have the same local_rank() as this one.
 ROUNDEL_API int cross_size();
 
-/// The ordinal of this rank's GPU, if CUDA shows any: the one that the calling thread has made
-/// current, or else the one that the local rank selects. The first call on a GPU's memory fixes it.
+/// Returns the CUDA ordinal of this rank's GPU, or nothing if no GPU is visible. That is the device
+/// which the calling thread has made current, or else local_rank() modulo the number of visible
+/// GPUs. The choice is fixed by the first collective on GPU memory. Throws CollectiveError if CUDA
+/// cannot be used.
 ROUNDEL_API std::optional<int> device();
 
-/// Says that a call's buffers are in a GPU's memory. The call comes after the work on `stream` so
-/// far, and waiting for it makes that stream wait, but not the host.
+/// Says that a call's buffers are in GPU memory. The operation runs after the work that has been
+/// enqueued on `stream` so far. Waiting for it makes that stream wait, and may return before the
+/// GPU is done, so keep the buffers alive until the stream has got that far.
 struct Gpu {
-  int device = -1;         // what device() gives
+  int device = -1;         // the ordinal that device() returns
   void* stream = nullptr;  // a cudaStream_t
 };
 
-/// The handle of a group of ranks that collectives can run on. The default is all ranks.
+/// A group of ranks that collectives can run on, as returned by add_process_set(). The default
+/// value is the global set, which has all ranks.
 struct ProcessSet {
   int id = 0;
 };
 
-/// Every rank must call these two, in the same order, even if it is not a member of the set.
+/// Creates a process set of the given global ranks. Every rank of the job must call it with the
+/// same ranks, member or not, and all must add and remove their sets in the same order.
 ROUNDEL_API ProcessSet add_process_set(std::vector<int> ranks);
+/// Removes a process set. Every rank of the job must call it, member or not.
 ROUNDEL_API void remove_process_set(ProcessSet process_set);
 
 /// The optional arguments of a collective.
 struct Options {
-  /// Named operations match across ranks in any order; unnamed ones in the order of the calls.
+  /// Operations with a name are matched across ranks by that name, in any order. Those without one
+  /// are matched in the order of the calls. Only one operation of a name may be in flight at a
+  /// time.
   std::string name{};
-  /// These three are for allreduce and reducescatter.
+  /// How allreduce and reducescatter combine the ranks' values.
   ReduceOp op = ReduceOp::kAverage;
+  /// In a reduction, each rank's input is multiplied by this first.
   double prescale = 1.0;
+  /// In a reduction, the result is multiplied by this.
   double postscale = 1.0;
+  /// The ranks that take part.
   ProcessSet process_set{};
-  std::optional<Gpu> gpu{};  // without it, the buffers are in host memory
+  /// Set this if the buffers are in GPU memory. By default they are in host memory.
+  std::optional<Gpu> gpu{};
 };
 
 /// The optional arguments of a send or a receive.
 struct MessageOptions {
-  int tag = 0;  // a send matches only a receive with the same, which is 0 or more
+  /// A send matches only a receive with the same tag. It must not be negative.
+  int tag = 0;
+  /// A send matches only a receive in the same process set, which must have both ranks.
   ProcessSet process_set{};
+  /// Set this if the buffer is in GPU memory. By default it is in host memory.
   std::optional<Gpu> gpu{};
 };
 
-/// In place of a rank, it has a receive take a message from any.
+/// Pass this as the source of a receive to accept a message from any rank.
 inline constexpr int kAnyRank = -1;
 
 struct Work;
 
-/// The handle of an operation in flight. The program must not touch the operation's buffers until
-/// wait() returns or throws. The destructor also waits, but drops any error. One thread at a time.
+/// The handle of an asynchronous operation. The program must not touch the operation's buffers
+/// until wait() returns or throws. The destructor also waits, but ignores any error. Use it from
+/// one thread at a time.
 class ROUNDEL_API Handle {
  public:
   explicit Handle(std::unique_ptr<Work> work);
@@ -83,19 +113,20 @@ class ROUNDEL_API Handle {
   Handle& operator=(Handle&& other) noexcept;
   ~Handle();
 
+  /// Returns whether wait() would return or throw at once. It does not block.
   [[nodiscard]] bool done() const;
-  /// Throws CollectiveError if the operation failed.
+  /// Waits for the operation to end. Throws CollectiveError if it failed.
   void wait();
-  /// The rank that a receive has taken its message from, once wait() has returned.
+  /// Returns the global rank that sent the message. Call it only for a receive, after wait().
   [[nodiscard]] int source() const;
 
  private:
   std::unique_ptr<Work> work_;
 };
 
-/// An operation that has been checked and described once, and can be started many times, like a
-/// persistent request of MPI. It uses the same buffers each time, and they must outlive it. The
-/// destructor waits, but drops any error. One thread at a time.
+/// An operation that is prepared once and can be started many times, like a persistent request in
+/// MPI. allreduce_init() creates one. Every start uses the same buffers, which must outlive this
+/// object. The destructor waits, but ignores any error. Use it from one thread at a time.
 class ROUNDEL_API Persistent {
  public:
   struct State;
@@ -105,12 +136,15 @@ class ROUNDEL_API Persistent {
   Persistent& operator=(Persistent&& other) noexcept;
   ~Persistent();
 
-  /// Throws UsageError if the last start has not been waited for.
+  /// Starts the operation and returns at once. Throws UsageError if the last start has not been
+  /// waited for, or after shutdown() or the removal of its process set.
   void start();
+  /// Returns whether wait() would return or throw at once. It does not block.
   [[nodiscard]] bool done() const;
-  /// Throws CollectiveError if the last start failed.
+  /// Waits for the last start to end. Throws CollectiveError if it failed.
   void wait();
-  /// start() and wait(), with no switch of threads between them.
+  /// Starts the operation and waits for it. This is faster than start() followed by wait(), because
+  /// it does not wake the background thread.
   void run();
 
  private:
@@ -121,27 +155,31 @@ class ROUNDEL_API Persistent {
 
 class CapturedGraph;
 
-/// The collectives in a CUDA graph. Make one as soon as cudaStreamEndCapture has returned. One
-/// thread at a time.
+/// Replays a CUDA graph that has captured collectives, in step with the other ranks. Construct one
+/// as soon as cudaStreamEndCapture has returned, and launch the graph only through replay(). Use it
+/// from one thread at a time.
 class ROUNDEL_API Graph {
  public:
+  /// Takes the collectives that have been captured since the last Graph was constructed.
   Graph();
   Graph(Graph&& other) noexcept;
   Graph& operator=(Graph&& other) noexcept;
   ~Graph();
 
-  /// Calls `launch`, which must launch the graph on `stream`, once every rank is about to.
+  /// Waits until every rank is about to replay this graph, and then calls `launch`, which must
+  /// launch the graph on `stream`, a cudaStream_t. Throws CollectiveError if another rank cannot
+  /// replay it.
   void replay(void* stream, const std::function<void()>& launch);
 
  private:
   std::unique_ptr<CapturedGraph> captured_;
 };
 
-/// What allgather and alltoall return: every rank's block in rank order, and the blocks' lengths.
+/// The result of allgather() or alltoall().
 template <typename T>
 struct Gathered {
-  std::vector<T> values;
-  std::vector<std::int64_t> counts;
+  std::vector<T> values;             // the values from every rank, in rank order
+  std::vector<std::int64_t> counts;  // how many of them came from each rank
 };
 
 namespace detail {
@@ -214,12 +252,15 @@ concept Writable = !std::is_const_v<T>;
 
 }  // namespace detail
 
-/// Reduces the values across the ranks, in place.
+/// Reduces the values across the ranks, in place. The default op is the average. Every rank gets
+/// exactly the same result.
 template <detail::Writable T, std::size_t kExtent>
 void allreduce(std::span<T, kExtent> values, const Options& options = {}) {
   detail::allreduce({detail::view_of(values)}, {}, options, detail::Mode::kBlocking).wait();
 }
 
+/// Reduces `input` across the ranks, and writes the result to `output`, which must have the same
+/// length. The two may be the same memory, but must not overlap in part.
 template <detail::Writable T, std::size_t kExtent>
 void allreduce(std::span<const std::type_identity_t<T>> input, std::span<T, kExtent> output,
                const Options& options = {}) {
@@ -228,18 +269,20 @@ void allreduce(std::span<const std::type_identity_t<T>> input, std::span<T, kExt
       .wait();
 }
 
+/// Starts an allreduce in place, and returns at once.
 template <detail::Writable T, std::size_t kExtent>
 [[nodiscard]] Handle allreduce_async(std::span<T, kExtent> values, const Options& options = {}) {
   return detail::allreduce({detail::view_of(values)}, {}, options, detail::Mode::kAsync);
 }
 
-/// Prepares an allreduce in place. It involves no other rank until it is started.
+/// Prepares an allreduce in place that can be started many times. It does not communicate. Each
+/// start matches the other ranks' calls as allreduce() would.
 template <detail::Writable T, std::size_t kExtent>
 [[nodiscard]] Persistent allreduce_init(std::span<T, kExtent> values, const Options& options = {}) {
   return detail::allreduce_init(detail::view_of(values), options);
 }
 
-/// Reduces several buffers in place as one operation.
+/// Reduces several buffers in place, as one operation. They must not overlap.
 template <detail::Writable T>
 void grouped_allreduce(const std::vector<std::span<T>>& buffers, const Options& options = {}) {
   std::vector<detail::TensorView> views;
@@ -255,13 +298,15 @@ void broadcast(std::span<T, kExtent> values, int root, const Options& options = 
   detail::broadcast(detail::view_of(values), root, options, detail::Mode::kBlocking).wait();
 }
 
+/// Starts a broadcast in place, and returns at once.
 template <detail::Writable T, std::size_t kExtent>
 [[nodiscard]] Handle broadcast_async(std::span<T, kExtent> values, int root,
                                      const Options& options = {}) {
   return detail::broadcast(detail::view_of(values), root, options, detail::Mode::kAsync);
 }
 
-/// Returns every rank's values, in rank order. The ranks' lengths may differ.
+/// Returns every rank's values, concatenated in rank order. The ranks' lengths may differ. It works
+/// on host memory only; on a GPU, use allgather_into().
 template <typename T, std::size_t kExtent>
 Gathered<std::remove_const_t<T>> allgather(std::span<T, kExtent> values,
                                            const Options& options = {}) {
@@ -269,7 +314,9 @@ Gathered<std::remove_const_t<T>> allgather(std::span<T, kExtent> values,
   return {rows.values<std::remove_const_t<T>>(), rows.counts};
 }
 
-/// Sends the next splits[i] values to group rank i, or an equal share if there are no splits.
+/// Cuts the values into one block for each member of the process set, sends block i to member i,
+/// and returns the blocks received. Block i has splits[i] values. Without splits the blocks are
+/// equal, and the length must divide evenly. It works on host memory only.
 template <typename T, std::size_t kExtent>
 Gathered<std::remove_const_t<T>> alltoall(std::span<T, kExtent> values,
                                           std::span<const std::int64_t> splits = {},
@@ -279,7 +326,7 @@ Gathered<std::remove_const_t<T>> alltoall(std::span<T, kExtent> values,
 }
 
 /// Reduces the values across the ranks, and returns this rank's block of the result. If the length
-/// does not divide evenly, the first ranks get one more value each.
+/// does not divide evenly, the first ranks get one more value each. It works on host memory only.
 template <typename T, std::size_t kExtent>
 std::vector<std::remove_const_t<T>> reducescatter(std::span<T, kExtent> values,
                                                   const Options& options = {}) {
@@ -287,8 +334,8 @@ std::vector<std::remove_const_t<T>> reducescatter(std::span<T, kExtent> values,
   return rows.values<std::remove_const_t<T>>();
 }
 
-/// These three write into `output`, which must have the size of the result. All ranks' inputs
-/// must have one length.
+/// Like allgather(), but writes into `output`, and also works on GPU memory. All ranks' inputs must
+/// have the same length, and `output` must have that length times the number of ranks.
 template <detail::Writable T, std::size_t kExtent>
 void allgather_into(std::span<const std::type_identity_t<T>> input, std::span<T, kExtent> output,
                     const Options& options = {}) {
@@ -296,6 +343,8 @@ void allgather_into(std::span<const std::type_identity_t<T>> input, std::span<T,
                    options);
 }
 
+/// Like alltoall() with equal blocks, but writes into `output`, and also works on GPU memory. The
+/// inputs and outputs of all ranks must have the same length.
 template <detail::Writable T, std::size_t kExtent>
 void alltoall_into(std::span<const std::type_identity_t<T>> input, std::span<T, kExtent> output,
                    const Options& options = {}) {
@@ -303,6 +352,8 @@ void alltoall_into(std::span<const std::type_identity_t<T>> input, std::span<T, 
                    options);
 }
 
+/// Like reducescatter(), but writes into `output`, and also works on GPU memory. `output` must have
+/// the length of this rank's block.
 template <detail::Writable T, std::size_t kExtent>
 void reducescatter_into(std::span<const std::type_identity_t<T>> input,
                         std::span<T, kExtent> output, const Options& options = {}) {
@@ -310,20 +361,23 @@ void reducescatter_into(std::span<const std::type_identity_t<T>> input,
                    detail::view_of(output), options);
 }
 
-/// Sends the values to the global rank `to`, and returns once that has received them.
+/// Sends the values to the global rank `to`. It returns only once that rank has received them, so
+/// two ranks that both send before they receive need send_async().
 template <typename T, std::size_t kExtent>
 void send(std::span<T, kExtent> values, int to, const MessageOptions& options = {}) {
   detail::send(detail::view_of(values), to, options, detail::Mode::kBlocking).wait();
 }
 
+/// Starts a send, and returns at once.
 template <typename T, std::size_t kExtent>
 [[nodiscard]] Handle send_async(std::span<T, kExtent> values, int to,
                                 const MessageOptions& options = {}) {
   return detail::send(detail::view_of(values), to, options, detail::Mode::kAsync);
 }
 
-/// Fills the values with the oldest message of the rank `from` that has the tag, and returns that
-/// rank. The message must have the same type and length.
+/// Receives into `values` the oldest message from the global rank `from` that has the same tag and
+/// process set, and returns the sender's rank. The message must have the same element type and
+/// length as `values`.
 template <detail::Writable T, std::size_t kExtent>
 int recv(std::span<T, kExtent> values, int from = kAnyRank, const MessageOptions& options = {}) {
   Handle handle = detail::recv(detail::view_of(values), from, options, detail::Mode::kBlocking);
@@ -331,12 +385,14 @@ int recv(std::span<T, kExtent> values, int from = kAnyRank, const MessageOptions
   return handle.source();
 }
 
+/// Starts a receive, and returns at once. After the wait, Handle::source() gives the sender.
 template <detail::Writable T, std::size_t kExtent>
 [[nodiscard]] Handle recv_async(std::span<T, kExtent> values, int from = kAnyRank,
                                 const MessageOptions& options = {}) {
   return detail::recv(detail::view_of(values), from, options, detail::Mode::kAsync);
 }
 
+/// Returns once every member of the process set has called it.
 ROUNDEL_API void barrier(ProcessSet process_set = {});
 
 }  // namespace roundel
