@@ -27,7 +27,8 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  /// `output` may be `input`. Every rank gets the same bits.
+  /// Reduces every rank's `input` into `output`, which may be the same list. Every rank gets the
+  /// same bits.
   virtual Task allreduce(Reduction reduction, const ByteList& input, const ByteList& output) = 0;
 
   /// Group rank i gets the reduction of every rank's blocks[i]. `output` may be this rank's own

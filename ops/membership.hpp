@@ -29,9 +29,10 @@ struct Membership {
     }
     if (distinct.size() < world_ranks.size()) throw UsageError(comm + ", which repeats a rank");
     if (!distinct.contains(own)) {
-      throw UsageError(fmt::format(
-          "{}, but this is rank {}; pass each rank a list that includes it, or call init() only on the listed ranks",
-          comm, own));
+      throw UsageError(
+          fmt::format("{}, but this is rank {}; pass each rank a list that includes it, or call "
+                      "init() only on the listed ranks",
+                      comm, own));
     }
   }
 };

@@ -42,8 +42,9 @@ Reduction Reduction::of(DType dtype, ReduceOp op, double prescale, double postsc
   } else if (is_bitwise(op)) {
     if (dtype == DType::kBool) dtype = DType::kUInt8;
     if (!is_integer(dtype) || prescale != 1.0 || postscale != 1.0) {
-      throw UsageError(fmt::format("{} needs an integer or bool tensor and no scale factors, and this tensor is {}",
-                                   name_of(op), info(dtype).name));
+      throw UsageError(fmt::format(
+          "{} needs an integer or bool tensor and no scale factors, and this tensor is {}",
+          name_of(op), info(dtype).name));
     }
   } else if (dtype == DType::kBool) {
     if (op == ReduceOp::kAverage || prescale != 1.0 || postscale != 1.0) {

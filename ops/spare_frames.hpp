@@ -8,7 +8,7 @@
 
 namespace roundel {
 
-/// A few frames that have ended on this thread. Any thread may call anything.
+/// A per-thread cache of freed coroutine frames. Any thread may call anything.
 class SpareFrames {
  public:
   static void* take(std::size_t size) {
@@ -40,7 +40,8 @@ class SpareFrames {
     std::size_t size;  // 0 for an empty place
   };
 
-  // These have no destructor, since an exit handler may still run coroutines after that would have.
+  // These are trivially destructible, because an exit handler may run coroutines after the thread's
+  // destructors have run.
   static inline thread_local std::array<Spare, 16> spares{};
   static inline thread_local std::size_t next_victim = 0;
   static inline thread_local bool has_ended = false;

@@ -38,7 +38,8 @@ class Submission {
   void reduce_with(nb::handle op, nb::handle prescale, nb::handle postscale) {
     const int code = argument<int>(op, "op", "Average, Sum, Adasum, Min, Max or Product");
     if (code < 0 || code > UINT8_MAX)
-      throw UsageError(fmt::format("op is {}, but must be Average, Sum, Adasum, Min, Max or Product", code));
+      throw UsageError(
+          fmt::format("op is {}, but must be Average, Sum, Adasum, Min, Max or Product", code));
     request_.op = static_cast<ReduceOp>(code);
     request_.prescale = argument<double>(prescale, "prescale_factor", "a number");
     request_.postscale = argument<double>(postscale, "postscale_factor", "a number");
@@ -50,7 +51,7 @@ class Submission {
     return request_.operands.emplace_back(Operand{std::move(input.view), {}, {}, input.device});
   }
 
-  /// With no outputs, the tensors are changed in place.
+  /// Adds the tensors of an allreduce or a broadcast. With no outputs, they are changed in place.
   void add_elementwise(const nb::list& tensors, const std::optional<nb::list>& outputs,
                        Labels labels) {
     request_.operands.reserve(tensors.size());
@@ -61,8 +62,9 @@ class Submission {
     }
   }
 
-  /// For an allgather, alltoall or reducescatter. A tensor whose output is None is written in
-  /// place, except in a reducescatter, where it is another rank's block.
+  /// Adds the tensors of an allgather, alltoall or reducescatter that writes into the caller's
+  /// memory. A tensor whose output is None is written in place, except in a reducescatter, where it
+  /// is another rank's block and is only read.
   void add_with_outputs(const nb::list& tensors, const std::optional<nb::list>& outputs,
                         const Peers& peers, Labels labels = {}) {
     const std::size_t count = tensors.size();

@@ -42,13 +42,18 @@ int nccl_version() {
 }
 
 void define_errors(nb::module_& module) {
-  // Under Horovod's name, which programs look for in tracebacks and logs too.
+  // The class has Horovod's name, because programs also look for that name in tracebacks and logs.
   const nb::exception<CollectiveError> collective(module, "HorovodInternalError",
                                                   PyExc_RuntimeError);
+  collective.attr("__doc__") =
+      "An operation could not be carried out: the ranks disagree about it, they are deadlocked, or "
+      "a rank, a GPU or the network has failed. CollectiveError and HorovodInternalError are the "
+      "same class.";
   module.attr("CollectiveError") = collective;
   // Horovod raises ValueError from rank() before init(), and its own error from a collective.
   const nb::exception<NotInitializedError> not_initialized(
       module, "NotInitializedError", nb::make_tuple(collective, nb::handle(PyExc_ValueError)));
+  not_initialized.attr("__doc__") = "A call was made before init() or after shutdown().";
 }
 
 void define_lifecycle(nb::module_& module) {
@@ -204,9 +209,9 @@ void define_compiled_calls(nb::module_& module) {
 using trace::Phase;
 using trace::StepMeter;
 
-/// The runtime's StepMeter, as the report's PyTorch hooks hold it. The hooks outlive the runtime,
-/// and the workers of a data loader inherit them; in both cases use() does nothing. It is
-/// immutable.
+/// The report's PyTorch hooks reach the runtime's StepMeter through this handle. The hooks outlive
+/// the runtime, and the workers of a data loader inherit them; in both cases use() does nothing. It
+/// is immutable.
 class MeterHandle {
  public:
   MeterHandle() {

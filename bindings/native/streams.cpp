@@ -16,7 +16,10 @@ nanobind::object& stream_source() {
 void set_stream_source(nanobind::callable source) { stream_source() = std::move(source); }
 
 gpu::StreamHandle current_stream(int device) {
-  if (!stream_source()) throw UsageError("this call accepts GPU tensors only through roundel.torch; use that package, or copy the tensor to the CPU");
+  if (!stream_source())
+    throw UsageError(
+        "this call accepts GPU tensors only through roundel.torch; use that package, or copy the "
+        "tensor to the CPU");
   const auto address = nanobind::cast<std::uintptr_t>(stream_source()(device));
   return reinterpret_cast<gpu::StreamHandle>(address);  // NOLINT(performance-no-int-to-ptr)
 }

@@ -53,9 +53,11 @@ std::string attribute_text(nb::handle object, const char* name) {
 }
 
 [[noreturn]] void refuse(nb::handle object) {
-  throw UsageError(fmt::format(
-      "Roundel does not support a tensor of dtype {} on device {}. It must be in CPU or CUDA memory, have this machine's byte order, and hold bool, 8- to 64-bit integers, float16, bfloat16, float32, float64, complex64 or complex128",
-      attribute_text(object, "dtype"), attribute_text(object, "device")));
+  throw UsageError(
+      fmt::format("Roundel does not support a tensor of dtype {} on device {}. It must be in CPU "
+                  "or CUDA memory, have this machine's byte order, and hold bool, 8- to 64-bit "
+                  "integers, float16, bfloat16, float32, float64, complex64 or complex128",
+                  attribute_text(object, "dtype"), attribute_text(object, "device")));
 }
 
 DType dtype_from(DLDataType given, nb::handle object) {
@@ -73,7 +75,8 @@ ImportedTensor describe(const DLTensor& tensor, nb::handle object) {
   const bool is_on_gpu = device == kDLCUDA;
   if (!is_on_gpu && device != kDLCPU && device != kDLCUDAHost) {
     throw UsageError(
-        fmt::format("the tensor is on device {}, but Roundel supports only CPU and CUDA tensors; move it to one of those",
+        fmt::format("the tensor is on device {}, but Roundel supports only CPU and CUDA tensors; "
+                    "move it to one of those",
                     attribute_text(object, "device")));
   }
   TensorView view{static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
@@ -156,7 +159,8 @@ ImportedTensor import_tensor(nb::handle object, Access access, Keepalive& keepal
   if (table->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
     const nb::python_error error;
     const std::string reason = nb::str(error.value()).c_str();
-    throw UsageError("Roundel does not support this tensor: " + reason.substr(0, reason.find('\n')));
+    throw UsageError("Roundel does not support this tensor: " +
+                     reason.substr(0, reason.find('\n')));
   }
   keepalive.objects.push_back(nb::borrow(object));
   return describe(tensor, object);
@@ -164,7 +168,8 @@ ImportedTensor import_tensor(nb::handle object, Access access, Keepalive& keepal
 
 TensorView import_on(int device, nb::handle object, Keepalive& keepalive) {
   ImportedTensor tensor = import_tensor(object, Access::kWrite, keepalive);
-  if (tensor.device != device) throw UsageError("the output is not on the device of the input; move them to the same device");
+  if (tensor.device != device)
+    throw UsageError("the output is not on the device of the input; move them to the same device");
   return std::move(tensor.view);
 }
 

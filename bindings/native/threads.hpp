@@ -13,7 +13,8 @@ void classify_this_thread();
 
 /// Finds the line of the user's program that is waiting. It acquires the GIL.
 watchdog::CallSite locate_caller();
-/// The same, for a wait that no exception may end because it cannot keep its tensors alive.
+/// Like locate_caller(), but never throws. It is for waits that must not end early, because the
+/// framework would then free tensors that are still in use.
 watchdog::CallSite try_to_locate_caller() noexcept;
 
 }  // namespace roundel::python

@@ -124,7 +124,9 @@ void PyWork::move_gpu_result_to(nb::handle tensor) const {
   const TensorView view = import_on(source.device, tensor, keepalive);
   if (!is_on_gpu() || view.shape != result().shape || view.dtype != source.input.dtype ||
       !is_row_major(view)) {
-    throw UsageError("the tensor cannot hold this result: it must be contiguous, and have the result's shape, dtype and device");
+    throw UsageError(
+        "the tensor cannot hold this result: it must be contiguous, and have the result's shape, "
+        "dtype and device");
   }
   work_.operation->stream_sync->take_result(view.data, current_stream(source.device));
 }

@@ -9,7 +9,7 @@ namespace roundel::python {
 /// Options for a wait that runs without the GIL and still answers Ctrl-C.
 WaitOptions interruptible(Defer defer = Defer::kNever);
 
-/// Ends a PyWork::wait_for_any() from another thread. It rings once, and for good.
+/// Lets another thread end a PyWork::wait_for_any(). Once it has rung, it stays rung.
 struct Alarm {
   void ring();
 
@@ -28,19 +28,21 @@ class PyWork {
   [[nodiscard]] bool done() const { return work_.done(); }
   /// See Work::wait(). For GPU tensors, it makes the current stream wait for the operation.
   bool wait(Defer defer);
-  /// Returns once one of `works` has ended, `seconds` have passed, or the alarm has rung. It does
-  /// not stand in for wait(). With `blocks_program`, the watchdog takes this thread to be waiting
-  /// for the first of them.
+  /// Returns once one of `works` has ended, `seconds` have passed, or the alarm has rung. The
+  /// caller must still call wait() to see errors and to order streams. With `blocks_program`, the
+  /// watchdog counts this thread as waiting for the first of `works`.
   static void wait_for_any(const std::vector<const PyWork*>& works, double seconds,
                            const Alarm* alarm, bool blocks_program);
   [[nodiscard]] bool is_on_gpu() const { return work_.operation->stream_sync != nullptr; }
   [[nodiscard]] bool is_refused() const { return done() && work_.operation->is_refused; }
-  /// These three are for an operation that has succeeded.
+  /// For an operation that has succeeded: the members that had called join(), the sender of a
+  /// received message, and the result of a join.
   [[nodiscard]] std::vector<int> absent_ranks() const;
   [[nodiscard]] int source() const { return work_.operation->source; }
   [[nodiscard]] int last_to_join() const { return work_.operation->last_to_join; }
 
-  /// These are for an allgather, alltoall or reducescatter without outputs that has succeeded.
+  /// The result that the runtime has allocated for an allgather, alltoall or reducescatter without
+  /// outputs. Throws UsageError unless the operation has succeeded.
   [[nodiscard]] const OperationResult& result() const;
   [[nodiscard]] nb::ndarray<nb::memview, std::uint8_t> host_result() const;
   /// The host result as a DLPack capsule, with its shape and dtype.

@@ -9,13 +9,13 @@ namespace roundel::mpi {
 /// The values of MPI_THREAD_SERIALIZED and MPI_THREAD_MULTIPLE, which both interfaces share.
 inline constexpr int kThreadSerialized = 2;
 inline constexpr int kThreadMultiple = 3;
-/// Neither has a longer error string or description of itself.
+/// An upper bound on the length of an error string or a version string, in both interfaces.
 inline constexpr std::size_t kLongestText = 8192;
 
 /// The address of a function or an object of the loaded MPI. Throws CollectiveError.
 void* address_of(const char* symbol);
 
-/// That of Open MPI 3 to 5, and of Spectrum MPI. A handle is the address of an object.
+/// The ABI of Open MPI 3 to 5, and of Spectrum MPI. A handle is the address of an object.
 struct OpenMpiAbi {
   using Handle = void*;
   struct Status {
@@ -42,7 +42,7 @@ struct OpenMpiAbi {
   }
 };
 
-/// That of MPICH, which Intel MPI, Cray MPICH and MVAPICH share. A handle is a number.
+/// The ABI of MPICH, which Intel MPI, Cray MPICH and MVAPICH share. A handle is an integer.
 struct MpichAbi {
   using Handle = int;
   struct Status {

@@ -231,7 +231,8 @@ const Api& bound() {
 void* address_of(const char* symbol) {
   void* const address = dlsym(RTLD_DEFAULT, symbol);
   if (address != nullptr) return address;
-  throw CollectiveError(fmt::format("the MPI library lacks {}; Roundel needs MPI 3 or newer, so load a newer one", symbol));
+  throw CollectiveError(fmt::format(
+      "the MPI library lacks {}; Roundel needs MPI 3 or newer, so load a newer one", symbol));
 }
 
 const Api& bind_open_mpi() { return bound<OpenMpiAbi>(); }

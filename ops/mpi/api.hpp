@@ -37,7 +37,7 @@ class Api {
   [[nodiscard]] virtual Comm world() const = 0;
   [[nodiscard]] virtual Comm from_fortran(int handle) const = 0;
   [[nodiscard]] virtual Comm duplicate(Comm comm) const = 0;
-  /// It is collective only among `ranks`.
+  /// Creates a communicator of `ranks`. Only those ranks need to call it.
   [[nodiscard]] virtual Comm subset(Comm comm, std::span<const int> ranks) const = 0;
   [[nodiscard]] virtual Comm split_by_host(Comm comm) const = 0;
   virtual void free(Comm comm) const = 0;
@@ -47,7 +47,7 @@ class Api {
   [[nodiscard]] virtual int size(Comm comm) const = 0;
 
   [[nodiscard]] virtual int minimum(Comm comm, int own) const = 0;
-  /// Both numbers must outlive the request.
+  /// Starts a non-blocking allreduce with MPI_MIN. Both numbers must outlive the request.
   [[nodiscard]] virtual Request begin_minimum(Comm comm, const int* own, int* least) const = 0;
   [[nodiscard]] virtual std::vector<int> allgather(Comm comm, int own) const = 0;
 
@@ -55,7 +55,7 @@ class Api {
                                      std::span<const std::byte> data) const = 0;
   [[nodiscard]] virtual Request receive(Comm comm, int peer, int tag,
                                         std::span<std::byte> data) const = 0;
-  /// With no `peer` it looks for a message from any.
+  /// Calls MPI_Iprobe. With no `peer`, it looks for a message from any rank.
   [[nodiscard]] virtual std::optional<Envelope> probe(Comm comm, std::optional<int> peer,
                                                       int tag) const = 0;
   /// Returns whether `request` has ended. One that has ended, or failed, is reset.

@@ -10,7 +10,7 @@
 
 namespace roundel::mpi {
 
-/// Such as "Open MPI v4.1.4". It starts nothing.
+/// The library's name and version, such as "Open MPI v4.1.4". It does not initialise MPI.
 std::string library_name(const Api& api);
 
 /// Initialises MPI, unless that has been done. It is then finalised only at a successful exit of
@@ -20,7 +20,7 @@ void start(const Api& api, bool wants_all_threads = true);
 /// Does now what a successful exit would do, for a process that is about to skip its exit handlers.
 void finish(const Api& api);
 
-/// The rest need MPI to be started.
+/// Whether MPI provides MPI_THREAD_MULTIPLE. This and the functions below need start() first.
 bool allows_all_threads(const Api& api);
 /// The layer that carries MPI's messages, such as "ucx" or "ch4:ofi", or empty if it is unknown.
 std::string transport_name(const Api& api);

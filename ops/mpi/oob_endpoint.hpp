@@ -18,8 +18,9 @@ class OobEndpoint {
   ~OobEndpoint();
 
   void send_oob(int to, std::string text);
-  /// Call it until it returns nothing. Only that last call tests the sends, and frees those that
-  /// have ended, so reading an answer from every rank does not test every question each time.
+  /// Returns the next message. Call it until it returns nothing: only that last call tests the
+  /// pending sends and frees the finished ones, which keeps reading N messages from costing N^2
+  /// tests.
   std::optional<OobMessage> receive_oob();
   /// Whether anything has been sent. If so, it may still be in flight to a rank that no longer
   /// polls.

@@ -81,7 +81,9 @@ void Communicator::deregister_buffer() {
 
 nccl::Comm Communicator::handle() const {
   const nccl::Comm comm = comm_;
-  if (comm == nullptr) throw CollectiveError("NCCL's communicator has been aborted after an earlier failure; see the first error");
+  if (comm == nullptr)
+    throw CollectiveError(
+        "NCCL's communicator has been aborted after an earlier failure; see the first error");
   return comm;
 }
 

@@ -31,7 +31,7 @@ class Communicator {
   /// Whether a call has put its work on the stream when it returns. It needs is_open().
   [[nodiscard]] bool is_blocking() const { return is_blocking_; }
 
-  /// These two are collective.
+  /// Create and destroy the ncclComm_t. Both are collective.
   Task open();
   Task close();
   /// Aborts all work in flight, whose buffers then hold garbage. Never throws.

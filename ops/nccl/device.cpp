@@ -63,7 +63,8 @@ void Device::check(Status status) const {
       throw CollectiveError(explain_architecture(api_->versions(), info()));
     case Status::kDeviceUnavailable:
       throw CollectiveError(
-          fmt::format("cuda:{} is in exclusive mode and another process is using it; start at most one rank for each free GPU of the host",
+          fmt::format("cuda:{} is in exclusive mode and another process is using it; start at most "
+                      "one rank for each free GPU of the host",
                       ordinal_));
     default:
       throw CollectiveError(
@@ -75,9 +76,10 @@ std::shared_ptr<std::byte> Device::allocate_fusion_buffer(std::size_t size) cons
   void* data = nullptr;
   const Status status = attempt(&Api::allocate, data, size);
   if (status == Status::kOutOfMemory) {
-    throw CollectiveError(
-        fmt::format("cuda:{} has no room for the fusion buffer of {} bytes; set ROUNDEL_GPU_BUFFER_SIZE lower, or free some GPU memory, for example with torch.cuda.empty_cache()",
-                    ordinal_, size));
+    throw CollectiveError(fmt::format(
+        "cuda:{} has no room for the fusion buffer of {} bytes; set ROUNDEL_GPU_BUFFER_SIZE lower, "
+        "or free some GPU memory, for example with torch.cuda.empty_cache()",
+        ordinal_, size));
   }
   check(status);
   return {static_cast<std::byte*>(data),
@@ -88,9 +90,11 @@ std::shared_ptr<std::byte> Device::allocate_pinned(std::size_t size) const {
   void* data = nullptr;
   const Status status = attempt(&Api::allocate_pinned, data, size);
   if (status == Status::kOutOfMemory) {
-    throw CollectiveError(fmt::format(
-        "cannot allocate {} bytes of pinned host memory for copying GPU tensors through the host. Free some host memory, or avoid the copy by installing NCCL and giving each rank its own GPU",
-        size));
+    throw CollectiveError(
+        fmt::format("cannot allocate {} bytes of pinned host memory for copying GPU tensors "
+                    "through the host. Free some host memory, or avoid the copy by installing NCCL "
+                    "and giving each rank its own GPU",
+                    size));
   }
   check(status);
   return {static_cast<std::byte*>(data),

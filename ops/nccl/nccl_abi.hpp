@@ -42,7 +42,7 @@ enum class Type : int {
   kBFloat16 = 9,
 };
 
-/// ncclRedOp_t, without the average: NCCL keeps an NVSwitch from adding for that.
+/// ncclRedOp_t. ncclAvg is left out, because NCCL does not offload it to an NVSwitch.
 enum class Op : int { kSum = 0, kProduct = 1, kMax = 2, kMin = 3 };
 
 /// ncclUniqueId.

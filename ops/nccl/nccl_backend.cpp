@@ -7,8 +7,8 @@ using nccl::Table;
 
 constexpr nccl::Type kBytes = nccl::Type::kUInt8;
 
-/// The bytes from which a tensor that needs no cast or scale gets an NCCL call of its own. Copying
-/// a smaller one twice should cost the GPU less than that call costs the host.
+/// A tensor of at least this many bytes that needs no cast or scale gets an NCCL call of its own.
+/// For a smaller one, packing and unpacking should cost less than the extra call.
 constexpr std::size_t kLeastSentInPlace = std::size_t{256} << 10;
 
 std::byte* start_of(const ByteList& list) {

@@ -22,7 +22,7 @@ enum class HalfSums : std::uint8_t {
 /// divide their lists into buffers in the same way. Communicator's threading rule applies.
 class NcclBackend final : public Backend {
  public:
-  /// What the pipeline's capacity must be for each rank, at the least: a slot of the widest type.
+  /// The smallest capacity that the pipeline needs for each rank: one slot of the widest type.
   static constexpr std::size_t kLeastCapacity = kSlot * sizeof(Limbs);
 
   NcclBackend(Pipeline& pipeline, HalfSums half_sums)

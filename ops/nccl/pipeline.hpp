@@ -29,7 +29,8 @@ struct PipelineResources {
   std::array<Half, 2> halves;
 };
 
-/// The work of one communicator. Communicator's threading rule applies.
+/// Enqueues one communicator's NCCL calls in groups, with the kernels that pack and unpack their
+/// data. Communicator's threading rule applies.
 class Pipeline {
  public:
   /// The references must outlive it. NCCL needs every member to use the same part of a registered
@@ -48,7 +49,7 @@ class Pipeline {
 
   /// Makes all work until finish() wait for the event.
   void follow(const Event& ready) { ready_.push_back(ready); }
-  /// Keeps the packing from now on behind all earlier launches, whose results it may read.
+  /// Makes later packing wait for all earlier launches, because it may read their results.
   void follow_earlier_launches() { lets_packing_overtake_ = false; }
   /// The stream for work that must come before the group's calls.
   const Stream& before();
@@ -61,7 +62,7 @@ class Pipeline {
   /// Has `work` queue something on the stream that it is given, once the group's calls are there.
   void after(std::function<void(const Stream&)> work) { after_.push_back(std::move(work)); }
 
-  /// Ends the group, unless it has so much of the fusion buffer left.
+  /// Starts a new group, unless the current one has `size` bytes of the fusion buffer left.
   Task make_room(std::size_t size);
   /// Gives the group a part of the fusion buffer, after make_room(). `size` is a multiple of 16.
   std::byte* take(std::size_t size);
@@ -69,7 +70,7 @@ class Pipeline {
   /// Launches the calls so far, and what comes after them. The group keeps its part of the buffer.
   Task launch();
   Task end_group();
-  /// Ends the last group of some operations.
+  /// Ends the last group, and forgets the events that were passed to follow().
   Task finish();
 
  private:
@@ -82,7 +83,7 @@ class Pipeline {
   bool has_packed_ = false;  // since the last launch
 
   std::vector<Event> ready_;
-  /// How many of those each stream has waited for.
+  /// How many of the events in `ready_` each stream has waited for.
   std::size_t followed_by_packing_ = 0;
   std::size_t followed_by_main_ = 0;
   std::vector<std::function<void(const Stream&)>> calls_;

@@ -8,9 +8,7 @@ class HostCopy {
  public:
   HostCopy(Staging& staging, std::span<const ByteList> device)
       : stream_(&staging.stream()), device_(device) {
-    std::size_t size = 0;
-    for (const ByteList& list : device) size += list.size();
-    block_ = staging.borrow(size);
+    block_ = staging.borrow(total_size(device));
     std::byte* next = block_.get();
     for (const ByteList& list : device) {
       host.emplace_back(next, list.size());

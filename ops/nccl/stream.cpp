@@ -92,7 +92,9 @@ std::byte* Stream::allocate(std::size_t size) const {
   const Status status = device_.attempt(&Api::allocate_async, data, size, handle());
   if (status == Status::kOutOfMemory) {
     throw CollectiveError(
-        fmt::format("cuda:{} has no room for {} bytes of a result or a contiguous copy; Roundel cannot use memory that the framework has cached, so release some, for example with torch.cuda.empty_cache()",
+        fmt::format("cuda:{} has no room for {} bytes of a result or a contiguous copy; Roundel "
+                    "cannot use memory that the framework has cached, so release some, for example "
+                    "with torch.cuda.empty_cache()",
                     device_.ordinal(), size));
   }
   device_.check(status);
@@ -165,7 +167,7 @@ void Stream::convert(Conversion conversion, std::vector<Run> runs) const {
     for (std::size_t done = 0; done < run.count; done += ConvertBatch::kLongestRun) {
       const std::size_t count = std::min<std::size_t>(run.count - done, ConvertBatch::kLongestRun);
       batch.add(run.from + done * sizes.from, run.to + done * sizes.to,
-                static_cast<std::uint32_t>(count));
+                static_cast<std::uint32_t>(count), sizes.tile);
       if (batch.size == ConvertBatch::kMostRuns) launch();
     }
   }

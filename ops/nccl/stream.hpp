@@ -81,7 +81,7 @@ class Stream {
   /// Makes the pool behind allocate() reserve its first memory now, if it can, so that small
   /// results still find room once the framework's caching allocator has filled the GPU.
   void prime_pool() const;
-  /// Never throws.
+  /// Frees memory from allocate(), in stream order. It never throws.
   void free(std::byte* data) const;
   /// Like allocate(), but the memory is freed on this stream when the last reference is dropped.
   [[nodiscard]] std::shared_ptr<std::byte> borrow(std::size_t size) const;

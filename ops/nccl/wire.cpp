@@ -62,8 +62,8 @@ Wire Wire::of(const Reduction& reduction, std::size_t group_size, bool half_sums
                         .nan_is_least = reduction.combine == Combine::kMin};
   Wire wire{nccl_type(type), nccl_op(reduction.combine), copy, copy};
 
-  // NCCL cannot be asked to try again after an overflow, so the terms of a float average always get
-  // their headroom first.
+  // The CPU path redoes an average that has overflowed, but NCCL cannot. So the terms of a float
+  // average are always divided by a power of two first.
   const int headroom = reduction.headroom_for(group_size);
   wire.pack.factor = reduction.prescale;
   wire.pack.scales = reduction.prescale != 1.0;

@@ -28,8 +28,9 @@ struct Wire {
   [[nodiscard]] bool is_plain() const {
     return pack.mode == Conversion::Mode::kCopy && unpack.mode == Conversion::Mode::kCopy;
   }
-  /// Whether a half type is summed in float32. The ranks can then exchange their terms as they are,
-  /// and add them with a kernel of ours, which takes the next two in place of `pack` and `unpack`.
+  /// Whether a half type is summed in float32. The ranks can then exchange their terms in the half
+  /// type, and add them with a kernel of ours. That path uses pack_halves() and add_halves() in
+  /// place of `pack` and `unpack`.
   [[nodiscard]] bool widens_halves() const {
     return op == nccl::Op::kSum && pack.wire == DType::kFloat32 && !keeps_type();
   }

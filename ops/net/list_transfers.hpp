@@ -7,8 +7,8 @@
 
 namespace roundel::net {
 
-/// Transfers of ranges of lists. A range that is contiguous travels where it lies, any other passes
-/// through a buffer, and an empty one is no message at all. Transport's threading rule applies.
+/// Sends and receives ranges of lists. A contiguous range is transferred in place, any other is
+/// copied through a buffer, and an empty one sends no message. Transport's threading rule applies.
 class ListTransfers {
  public:
   /// Each list must stay valid until finish() has ended.

@@ -39,8 +39,9 @@ Task NetChannel::exchange(Mergeable& value) {
   if (!sends_.finished()) co_await sends_.finish();
 }
 
-// Values alone would wake the ranks one level after another, and each level would then start again
-// from its first step. Ranks that enter a round with news of their own need no waking.
+// Wakes the partners of the later steps at once. If only the values woke them, idle ranks would
+// wake one level of the tree after another, and each level would then have to start from its first
+// step. A rank that enters a round with news of its own is awake already.
 void NetChannel::wake_later_partners() {
   for (std::size_t index = 1; index < steps_.size(); ++index) {
     for (const Step::Message& message : steps_[index].sends) {

@@ -8,9 +8,9 @@
 
 namespace roundel::net {
 
-/// Each message ends with how many bytes its sender has read so far, and a writer stays within a
-/// window of that, as in TCP. An empty message closes the stream. Transport's threading rule
-/// applies.
+/// A ByteStream with flow control as in TCP: each message ends with the number of bytes that its
+/// sender has read so far, and a writer stays within a window of that number. An empty message
+/// closes the stream. Transport's threading rule applies.
 class OobStream final : public ByteStream {
  public:
   static constexpr OobQueue kQueue = OobQueue::kMessages;
@@ -19,8 +19,8 @@ class OobStream final : public ByteStream {
   OobStream(Transport& transport, int peer, std::size_t window)
       : transport_(&transport), peer_(peer), window_(window) {}
 
-  /// Takes a message that the peer has sent to kQueue. All streams share that, so its owner reads
-  /// it.
+  /// Takes a message that the peer has sent to kQueue. All streams share that queue, so their owner
+  /// reads it and passes each message to its stream.
   void deliver(std::string text);
   void close() { send({}); }
 

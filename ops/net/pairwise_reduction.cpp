@@ -2,10 +2,12 @@
 
 #include <array>
 
+#include "ops/net/schedule.hpp"
+
 namespace roundel::net {
 namespace {
 
-/// Room for partial totals that are needed only at once, and so stay in the first-level cache.
+/// Scratch space for partial totals. It is small, so that they stay in the L1 cache.
 using Block = std::array<std::byte, 4096>;
 
 }  // namespace
@@ -14,8 +16,8 @@ using Block = std::array<std::byte, 4096>;
 PairwiseReduction::PairwiseReduction(const Reduction& reduction, std::size_t terms)
     : terms_(terms),
       whole_(reduction),
-      first_(reduction.first_stage((terms + 1) / 2)),
-      last_(reduction.last_stage((terms + 1) / 2)) {}
+      first_(reduction.first_stage(first_half_of(terms))),
+      last_(reduction.last_stage(first_half_of(terms))) {}
 
 std::size_t PairwiseReduction::element_size(std::size_t terms) const {
   if (terms == 1) return size_of(whole_.input);
@@ -50,7 +52,7 @@ PairwiseReduction::Partial PairwiseReduction::total_of(cpu::Sources terms, std::
                                                        std::size_t count, std::byte* output) const {
   if (terms.size() == 1) return {terms.front() + offset, 1};
   std::array<Block, 2> halves;
-  const std::size_t middle = (terms.size() + 1) / 2;
+  const std::size_t middle = first_half_of(terms.size());
   combine(total_of(terms.first(middle), offset, count, halves[0].data()),
           total_of(terms.subspan(middle), offset, count, halves[1].data()), output, count);
   return {output, terms.size()};

@@ -13,7 +13,8 @@ constexpr std::size_t kWorthAStep = std::size_t{64} << 10;
 constexpr std::size_t kAddedPerMoved = 32;
 /// Up to this many members, a message to each of them costs less than a hop for each level.
 constexpr std::size_t kMostInOneHop = 8;
-/// Up to this many, it costs less than sending partial totals that are wider than the terms.
+/// Up to this many members, sending the terms directly costs less than sending partial totals of a
+/// wider type.
 constexpr std::size_t kMostToSendTerms = 32;
 /// A slice of this size is summed and sent on while it is still in cache.
 constexpr std::size_t kLongestSlice = std::size_t{1} << 20;
@@ -22,7 +23,7 @@ constexpr std::size_t kLongestSlice = std::size_t{1} << 20;
 using Node = Interval;
 
 Node half_of(Node node, bool is_second) {
-  const std::size_t middle = node.begin + (node.size() + 1) / 2;
+  const std::size_t middle = node.begin + first_half_of(node.size());
   return is_second ? Node{middle, node.end} : Node{node.begin, middle};
 }
 
@@ -30,9 +31,10 @@ bool is_in_second_half(Node node, std::size_t member) {
   return half_of(node, true).contains(member);
 }
 
-// The members of a node share the parts evenly, and its two halves take turns along them. Each
-// member's share then lies within the share that it had in its half, also where the halves differ
-// in size. So it never has to receive from its own half.
+// A member's *turn* is the position of its share among those of its node. The members share the
+// parts evenly, and the node's two halves alternate along them. A member's share then lies within
+// the share that it had in its half, even where the halves differ in size. So it never has to
+// receive from its own half.
 std::size_t turn_of(std::size_t member, Node node) {
   std::size_t turn = 0;
   for (std::size_t bit = 1; node.size() > 1; bit *= 2) {
@@ -72,8 +74,8 @@ void halve(Step& step, Node node, std::size_t me, std::size_t parts) {
   std::erase_if(step.sends, [me](const Step::Message& message) { return message.peer == me; });
 }
 
-/// Doubling where every member has all the parts. The members of the two halves pair off, and one
-/// that is left over listens to the last of the other half.
+/// Plans a doubling step in which every member has all the parts. The members of the two halves
+/// pair off, and one that is left over receives from the last member of the other half.
 void double_whole(Step& step, std::size_t me, std::size_t parts) {
   const std::size_t place = me - step.own_half.begin;
   const Node other = step.other_half;
@@ -85,8 +87,9 @@ void double_whole(Step& step, std::size_t me, std::size_t parts) {
   }
 }
 
-/// Doubling where the nodes `depth` levels below the halves have shared the parts out. Each of
-/// those exchanges with the node that has the same place in the other half.
+/// Plans a doubling step that follows some halving, in which the nodes `depth` levels below the
+/// halves have divided the parts among their members. Each of those nodes exchanges with the node
+/// that has the same place in the other half.
 void double_shares(Step& step, std::size_t depth, std::size_t me, std::size_t parts) {
   Node own = step.own_half;
   Node mirror = step.other_half;

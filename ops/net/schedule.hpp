@@ -54,6 +54,9 @@ struct Step {
 
 using Schedule = std::vector<Step>;
 
+/// How many of a node's `members` are in its first half, which gets the odd one.
+constexpr std::size_t first_half_of(std::size_t members) { return (members + 1) / 2; }
+
 /// The height of the tree.
 std::size_t levels_for(std::size_t members);
 

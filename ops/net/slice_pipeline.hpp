@@ -35,7 +35,8 @@ class SlicePipeline {
   /// What a collective is to do. A plain value.
   struct Plan {
     std::span<const Step> steps;
-    /// With one, the steps that join combine what they receive. Otherwise all only copy.
+    /// If this is set, the joining steps reduce what they receive. Otherwise every step only
+    /// copies.
     std::optional<PairwiseReduction> reduction;
     std::size_t slices = 0;
     std::function<Slice(std::size_t)> make_slice;  // called once for each index, in order
@@ -43,7 +44,7 @@ class SlicePipeline {
 
   explicit SlicePipeline(const Peers& peers) : peers_(&peers) {}
 
-  /// Readies it for run(), and returns it.
+  /// Sets the collective that run() will carry out, and returns this pipeline.
   SlicePipeline* load(Plan plan);
   /// Runs pipelines side by side. Ranks that have several in common must list those in one order.
   static Task run(std::vector<SlicePipeline*> pipelines);
@@ -86,7 +87,8 @@ class SlicePipeline {
 
   const Peers* peers_;
   Plan plan_;
-  /// A member whose leaf is nearer the root lacks the others' first step, and sits that one out.
+  /// How many of the first steps this member skips, because its leaf is nearer the root than
+  /// others.
   std::size_t steps_lacked_ = 0;
   std::vector<const std::byte*> terms_;  // of a direct step, by member
   std::vector<Slice> slices_;            // those in flight, as a ring

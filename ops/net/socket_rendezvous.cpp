@@ -19,12 +19,12 @@ namespace {
 
 [[noreturn]] void fail_to_meet(std::string_view call) {
   const int code = errno;
-  throw CollectiveError(
-      fmt::format("the ranks cannot connect to each other, because {} on a Unix socket failed: {}{}", call,
-                  std::generic_category().message(code),
-                  code == EMFILE ? ". Each rank needs a socket for every other rank, so raise `ulimit -n`"
-                  : code == EADDRINUSE ? ". Another process has called init() as this rank"
-                                       : ""));
+  throw CollectiveError(fmt::format(
+      "the ranks cannot connect to each other, because {} on a Unix socket failed: {}{}", call,
+      std::generic_category().message(code),
+      code == EMFILE       ? ". Each rank needs a socket for every other rank, so raise `ulimit -n`"
+      : code == EADDRINUSE ? ". Another process has called init() as this rank"
+                           : ""));
 }
 
 Socket open_socket() {
@@ -83,8 +83,10 @@ class Meeting {
       fail_to_meet("connect()");
     }
     if (!is_of_our_user(connection)) {
-      throw CollectiveError(fmt::format(
-          "the socket of rank {} belongs to another user; without MPI, all ranks must run as the same user", rank));
+      throw CollectiveError(
+          fmt::format("the socket of rank {} belongs to another user; without MPI, all ranks must "
+                      "run as the same user",
+                      rank));
     }
     if (send(connection.get(), &own_, sizeof own_, MSG_NOSIGNAL) < 0) return;
     connections[rank] = std::make_shared<const Socket>(std::move(connection));

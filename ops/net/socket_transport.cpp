@@ -22,7 +22,7 @@ struct FrameHeader {
 
 std::int64_t tag_of(OobQueue queue) { return -1 - static_cast<std::int64_t>(queue); }
 
-/// A message that has arrived, or is still to.
+/// The slot of one receive. It is empty until its message arrives.
 using Letter = std::shared_ptr<std::optional<std::string>>;
 
 /// Matches the messages of one tag from one peer with their receives, both in order.
@@ -126,7 +126,8 @@ class Link {
   std::map<std::int64_t, Mailbox> mailboxes_;
 };
 
-/// As in MPI, any call that finds its own message lacking moves all the others too.
+/// A Transport over Unix sockets. As in MPI, a call whose own message has not arrived makes
+/// progress on all the other connections too.
 class SocketTransport final : public Transport {
  public:
   explicit SocketTransport(const Connections& connections)

@@ -26,7 +26,8 @@ Task one_then_other(Task one, Task other) {
   co_await other;
 }
 
-/// A back end takes its list by reference, so this keeps that of one window alive.
+/// Broadcasts one window within the host. A back end takes its list by reference, so this coroutine
+/// owns the list for it.
 Task broadcast_in(Backend& host, ByteList data, std::size_t root) {
   co_await host.broadcast(data, root);
 }

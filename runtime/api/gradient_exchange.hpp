@@ -1,5 +1,5 @@
-// Connects a Reducer to the runtime. Its buckets and its vote are persistent operations, so a step
-// describes and checks nothing anew.
+// Connects a Reducer to the runtime. Its buckets and its vote are persistent operations, so they
+// are validated once and not in every step.
 #pragma once
 
 #include "runtime/api/runtime.hpp"
@@ -18,7 +18,7 @@ class GradientExchange : public reducer::Network {
   GradientExchange(RuntimeSource runtime, Request model)
       : runtime_(runtime), model_(std::move(model)) {}
 
-  /// Waits for what the reducer's last event has started, until that event has ended.
+  /// Waits for each operation that the reducer's last event needs, until the event is complete.
   void drive(reducer::Reducer& reducer);
 
   void send_vote(const std::shared_ptr<const reducer::Plan>& plan, const reducer::Vote& vote) final;
@@ -30,8 +30,8 @@ class GradientExchange : public reducer::Network {
   [[nodiscard]] reducer::Withheld merged_withheld() const final { return *withheld_; }
 
  protected:
-  /// Starts a bucket, in place on `tensors`. It prepares the operation anew only if the plan has
-  /// changed, or a tensor in more than its address.
+  /// Starts the allreduce of a bucket, in place on `tensors`. It prepares the operation again only
+  /// if the plan has changed, or a tensor has changed in anything but its address.
   Work start_bucket(const std::shared_ptr<const reducer::Plan>& plan, std::size_t index,
                     std::span<const Operand> tensors, bool computes_next, gpu::StreamHandle stream);
   /// The ranks that had joined when the last vote was merged.

@@ -29,7 +29,8 @@ void claim_rank(const Environment& environment) {
     setenv(kOwner, self.c_str(), 1);  // NOLINT(concurrency-mt-unsafe): as MPI_Init does
   } else if (owner->second != self) {
     throw CollectiveError(
-        "this process was started by a rank (it may be a DataLoader worker), and cannot take part in the job; move init() under `if __name__ == '__main__':`");
+        "this process was started by a rank (it may be a DataLoader worker), and cannot take part "
+        "in the job; move init() under `if __name__ == '__main__':`");
   }
 }
 
@@ -194,7 +195,8 @@ void report_fatal_error(const std::string& error, int status) {
   SupervisorClient(environment).report(Milestone::kFailing, error);
   exit_after_grace(environment, status);
   state().untold_error = error;
-  // A peer that hears of it exits, and then any launcher but ours kills this rank at its work.
+  // A peer that hears of the error exits, and any launcher but ours then kills this rank. So under
+  // those launchers, a rank with unfinished work tells its peers only afterwards.
   const bool can_tell = environment.contains(kSupervisorVariable);
   if (can_tell || !state().has_work_besides_handlers) tell_peers_of_error();
 }

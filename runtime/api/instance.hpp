@@ -19,8 +19,9 @@ void leave_job();
 /// process ends within the grace period, it is made to exit with `status`. Only the first call
 /// counts.
 void report_fatal_error(const std::string& error, int status);
-/// Tells the launcher which `threads` of the program are at work, in words, and whether its main
-/// thread has ended. The message at the end of the grace period names the same.
+/// Tells the launcher what this rank is still doing, so that a failing job gives that work its
+/// grace period. `threads` lists the program's busy threads, in words. The message at the end of
+/// the grace period quotes it.
 void report_work(const std::string& threads, bool has_main_ended);
 
 [[nodiscard]] bool is_running();

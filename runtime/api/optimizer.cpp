@@ -14,8 +14,8 @@
 namespace roundel {
 namespace {
 
-/// A gradient in the program's buffer. It is new in every step, and nothing is added to it once it
-/// has been marked. So the reducer never has cause to copy or move it.
+/// A gradient in a buffer that the program owns. It is computed afresh in every step, and nothing
+/// is added to it once it has been marked. So the reducer never needs to copy or move it.
 class LentGradient final : public reducer::Parameter {
  public:
   reducer::Form form() override {
@@ -39,7 +39,9 @@ class LentGradient final : public reducer::Parameter {
 
  private:
   [[noreturn]] static void unneeded() {
-    throw CollectiveError("the ranks are not in the same step of this DistributedOptimizer; call finish_step() equally often on every rank, or join() on a rank that runs out of data");
+    throw CollectiveError(
+        "the ranks are not in the same step of this DistributedOptimizer; call finish_step() "
+        "equally often on every rank, or join() on a rank that runs out of data");
   }
 };
 
@@ -53,13 +55,15 @@ TensorView checked_gradient(const Parameter& parameter) {
   }
   if (!is_dense(gradient)) {
     throw UsageError(
-        fmt::format("the gradient of '{}' has gaps in memory (it may be a block of a larger matrix); store it in a contiguous matrix of its own",
+        fmt::format("the gradient of '{}' has gaps in memory (it may be a block of a larger "
+                    "matrix); store it in a contiguous matrix of its own",
                     parameter.name));
   }
   return gradient;
 }
 
-/// A request with no tensors yet, and the name by which the ranks know the optimizer.
+/// Checks the optimizer's arguments, and returns the template of its buckets: a request with no
+/// tensors, whose name identifies the optimizer across ranks.
 Request model_for(const std::vector<Parameter>& parameters, const Options& options) {
   if (parameters.empty()) throw UsageError("a DistributedOptimizer needs at least one parameter");
   if (options.op == ReduceOp::kAdasum || options.op == ReduceOp::kProduct) {
@@ -102,8 +106,8 @@ class NameInUse {
   Key key_;
 };
 
-/// All that the reducer asks of the optimizer. Its parameters are fixed, and it has no passes that
-/// run no sync.
+/// The reducer's view of a C++ optimizer. Its parameters never change, and every backward pass ends
+/// with a reduction, so most of the methods have nothing to do.
 class FixedOptimizer final : public reducer::Optimizer {
  public:
   explicit FixedOptimizer(std::string name) : name_(std::move(name)) {}
@@ -192,7 +196,9 @@ class DistributedOptimizer::Implementation final : public GradientExchange {
       TensorView view = checked_gradient(parameters_[index]);
       if (gradient.is_present && view.data != gradient.view.data) {
         throw UsageError(
-            fmt::format("the gradient of '{}' was assigned to after it was marked ready, so its old memory may have been sent already. This optimizer cannot be used any more; leave a gradient untouched between mark_ready() and finish_step()",
+            fmt::format("the gradient of '{}' was assigned to after it was marked ready, so its "
+                        "old memory may have been sent already. This optimizer cannot be used any "
+                        "more; leave a gradient untouched between mark_ready() and finish_step()",
                         parameters_[index].name));
       }
       gradient.view = std::move(view);

@@ -27,8 +27,8 @@ class PreparedOperation {
   friend class Runtime;
   friend class CapturedGraph;
 
-  /// The NcclWatch may still be watching the last start, which must therefore stay as it is. This
-  /// goes on with a copy.
+  /// Replaces the operation with a copy, if its last start was on a GPU. The NcclWatch may still be
+  /// watching the original, which must therefore not change.
   void leave_last_start_to_gpu();
 
   std::weak_ptr<ProcessSetWorker> worker_;

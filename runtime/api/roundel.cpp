@@ -97,7 +97,9 @@ void Handle::wait() {
 
 int Handle::source() const {
   if (!work_ || !work_->done() || work_->operation->source == kNoPeer) {
-    throw UsageError("only a receive that has ended has a source; call source() on the handle of recv_async(), after wait()");
+    throw UsageError(
+        "only a receive that has ended has a source; call source() on the handle of recv_async(), "
+        "after wait()");
   }
   return work_->operation->source;
 }

@@ -85,7 +85,8 @@ Work Runtime::start(PreparedOperation& persistent, Then then, gpu::StreamHandle 
   };
   std::shared_ptr<ProcessSetWorker> worker = persistent.worker_.lock();
   if (!worker || !worker->belongs_to(context_)) {
-    throw refuse("it was prepared before shutdown(), or its process set has been removed; prepare it again");
+    throw refuse(
+        "it was prepared before shutdown(), or its process set has been removed; prepare it again");
   }
   if (!persistent.is_idle()) throw refuse("its last start is still in flight; wait for it first");
   if (persistent.has_moved_) validate(persistent.request(), worker->ranks());
@@ -177,7 +178,10 @@ int Runtime::add_process_set(std::vector<int> ranks, const WaitOptions& options)
     }
   }
   if (id == kMaxProcessSets) {
-    throw UsageError(fmt::format("there can be at most {} process sets; call remove_process_set() on those that are no longer needed", kMaxProcessSets));
+    throw UsageError(
+        fmt::format("there can be at most {} process sets; call remove_process_set() on those that "
+                    "are no longer needed",
+                    kMaxProcessSets));
   }
   open(id, std::move(ranks), options);
   return id;
@@ -201,7 +205,9 @@ int Runtime::add_process_group(std::vector<int> ranks, std::chrono::duration<dou
   std::sort(ranks.begin(), ranks.end());
   check_members(ranks, placement().size);
   if (!std::binary_search(ranks.begin(), ranks.end(), placement().rank)) {
-    throw UsageError(fmt::format("rank {} is not among {}, and only its members can create a process group", placement().rank, listed(ranks)));
+    throw UsageError(
+        fmt::format("rank {} is not among {}, and only its members can create a process group",
+                    placement().rank, listed(ranks)));
   }
   open_rendezvous(ranks, limit, options);
   const int id = process_group_id(ranks.front(), agree_on_tag_index(ranks));
@@ -210,7 +216,8 @@ int Runtime::add_process_group(std::vector<int> ranks, std::chrono::duration<dou
 }
 
 void Runtime::remove_process_group(int id, const WaitOptions& options) {
-  if (!is_process_group(id)) throw UsageError(name_of_set(id) + " is not a process group of torch.distributed");
+  if (!is_process_group(id))
+    throw UsageError(name_of_set(id) + " is not a process group of torch.distributed");
   const std::lock_guard changing(change_mutex_);
   close(id, options);
 }
@@ -251,7 +258,8 @@ void Runtime::open_rendezvous(const std::vector<int>& ranks, std::chrono::durati
   lock.unlock();
   const auto failure = [&](std::string_view cause) {
     return fmt::format(
-        "rank {} cannot make a group of the ranks {}: {}. Every member must create the group, and ranks must create their groups in the same order",
+        "rank {} cannot make a group of the ranks {}: {}. Every member must create the group, and "
+        "ranks must create their groups in the same order",
         placement().rank, listed(ranks), cause);
   };
   // The members share no ProcessSetWorker yet, so no round can report one that has left or failed.
@@ -296,8 +304,10 @@ int Runtime::agree_on_tag_index(const std::vector<int>& ranks) {
   close(rendezvous, {});
   const auto free = std::find(is_used.begin(), is_used.end(), 0);
   if (free == is_used.end()) {
-    throw UsageError(fmt::format("the ranks {} belong to {} process groups in total, which is the limit; reuse groups, or destroy those that are no longer needed",
-                                 listed(ranks), kProcessGroupTags - 1));
+    throw UsageError(
+        fmt::format("the ranks {} belong to {} process groups in total, which is the limit; reuse "
+                    "groups, or destroy those that are no longer needed",
+                    listed(ranks), kProcessGroupTags - 1));
   }
   return static_cast<int>(free - is_used.begin());
 }
@@ -336,7 +346,11 @@ const Runtime::Entry& Runtime::own_entry(int id) const {
 
 const Runtime::Entry& Runtime::entry(int id) const {
   const auto found = sets_.find(id);
-  if (found == sets_.end()) throw UsageError(fmt::format("there is no process set {}; it has been removed, or was never added with add_process_set()", id));
+  if (found == sets_.end())
+    throw UsageError(
+        fmt::format("there is no process set {}; it has been removed, or was never added with "
+                    "add_process_set()",
+                    id));
   return found->second;
 }
 

@@ -63,7 +63,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   /// Declares that the calling thread will not submit, so that the watchdog can find this rank
   /// deadlocked although the thread is not waiting. It holds until the thread submits again.
   void retire_this_thread() { engine_.submitters().retire(); }
-  /// The opposite: the rank is in no deadlock while this thread runs, though it has not submitted.
+  /// Declares that the calling thread may yet submit, so that the watchdog does not find this rank
+  /// deadlocked while the thread is running.
   void enrol_this_thread() { engine_.submitters().enrol(); }
   /// Fails the operations of every rank with `reason`, now and later. It does not wait.
   void fail_everywhere(const std::string& reason) { engine_.fail_everywhere(reason); }

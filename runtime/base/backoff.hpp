@@ -13,9 +13,10 @@ inline constexpr std::chrono::milliseconds kInterruptPeriod{50};
 
 /// Says how long a waiting thread keeps its core. Each time counts from the last progress.
 struct Backoff {
-  /// How long it may sleep at a time after `idle`, where 0 means that it only yields. What it waits
-  /// for passes through `polled_hops` ranks in a row that nothing wakes. Together they sleep for a
-  /// fraction of the time already waited, which bounds the latency that polling adds.
+  /// How long a thread that has been idle for `idle` may sleep between polls. 0 means that it only
+  /// yields. The awaited message passes through `polled_hops` ranks in a row, each of which must
+  /// poll for it. Their sleeps add up to a fixed fraction of the time already waited, which bounds
+  /// the latency that polling adds.
   [[nodiscard]] Clock::duration sleep_after(Clock::duration idle, std::size_t polled_hops) const {
     if (polled_hops == 0) return kInterruptPeriod;
     if (idle < poll) return {};
@@ -23,9 +24,9 @@ struct Backoff {
                                        std::chrono::microseconds(20), std::chrono::milliseconds(1));
   }
 
-  Clock::duration spin;   // until then it spins
-  Clock::duration yield;  // until then it yields
-  Clock::duration poll;   // until then it still yields, if no doorbell would wake it
+  Clock::duration spin;   // it spins until it has been idle for this long
+  Clock::duration yield;  // and then yields until this
+  Clock::duration poll;   // or until this, if no doorbell would wake it
   int polling_share;      // the inverse of that fraction
 };
 

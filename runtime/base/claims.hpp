@@ -22,7 +22,7 @@ class Claims final : public Mergeable {
   void merge(std::string_view encoded) override;
   void merge(wire::Reader& reader);
 
-  std::map<std::string, RanksByValue, std::less<>> by_key;  // by key
+  std::map<std::string, RanksByValue, std::less<>> by_key;
 };
 
 /// Lists who sent which value, such as "rank 0 has a; ranks 1-3 have b". The list is ordered by

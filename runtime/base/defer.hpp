@@ -1,4 +1,4 @@
-// How patient a wait is.
+// Lets backward() stop waiting for its gradients when that wait would be a deadlock.
 #pragma once
 
 #include <cstdint>

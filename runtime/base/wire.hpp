@@ -56,7 +56,9 @@ class Reader {
  private:
   std::string_view take(std::size_t size) {
     if (size > rest_.size()) {
-      throw CollectiveError("a control message from another rank is truncated; check that all ranks run the same build of Roundel");
+      throw CollectiveError(
+          "a control message from another rank is truncated; check that all ranks run the same "
+          "build of Roundel");
     }
     const std::string_view taken = rest_.substr(0, size);
     rest_.remove_prefix(size);

@@ -11,7 +11,8 @@ namespace {
 /// How many interrupt checks pass before a wait looks up its call site. That is well within the
 /// shortest deadlock timeout, and long enough that few waits pay for it.
 constexpr int kInterruptsBeforeLocating = 5;
-/// They take about a microsecond, unless there is data to move.
+/// How many polls a caller makes before it starts to back off. They take about a microsecond in
+/// all, unless there is data to move.
 constexpr int kFirstPolls = 64;
 
 }  // namespace
@@ -232,7 +233,8 @@ void Engine::exchange_trace_messages() {
 
 void Engine::leave_all(const std::string& failure) {
   for (const auto& worker : workers_) worker->leave(Departure::kFailure, failure);
-  // Otherwise the messages wait for the workers' last round, which tells the peers why they fail.
+  // While there are workers, sends and receives are failed only after their last round, which tells
+  // the peers the reason.
   if (workers_.empty()) {
     endpoint_.fail(failure);
     endpoint_.close();
@@ -280,7 +282,10 @@ bool Engine::poll(bool answer_when_idle) {
       waiters_.release(worker->stalemate());
     }
   } catch (const std::bad_alloc&) {
-    fail(fmt::format("rank {} ran out of memory on its host; ask for more memory, or run fewer ranks on each host", context_->placement.rank));
+    fail(
+        fmt::format("rank {} ran out of memory on its host; ask for more memory, or run fewer "
+                    "ranks on each host",
+                    context_->placement.rank));
     progressed = true;
   } catch (const std::exception& error) {
     fail(error.what());

@@ -48,12 +48,12 @@ class Engine {
   /// Makes some thread poll. Call it after giving a worker something to do, unless wait() follows
   /// at once.
   void wake();
-  /// The same, unless the calling thread can end the operation without waiting for anything.
+  /// Polls a few times on the calling thread, and calls wake() only if that leaves work unfinished.
   void try_to_finish(const Completion& completion);
 
   /// The worker's operations on GPU tensors that are not yet launched.
   std::vector<std::shared_ptr<Operation>> gpu_operations_of(ProcessSetWorker& worker);
-  /// Has NCCL's errors and dead peers looked for, until the device has finished the operation.
+  /// Watches for NCCL errors and dead peers until the device has finished the operation.
   void watch_on_gpu(std::shared_ptr<Operation> operation);
 
   /// Makes the caller the leading thread: the one whose waits block the program. At first that is

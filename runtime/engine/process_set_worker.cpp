@@ -30,8 +30,10 @@ void ProcessSetWorker::submit(std::shared_ptr<Operation> operation) {
   const std::lock_guard lock(inbox_mutex_);
   if (closed_because_) throw CollectiveError(failure(*operation, *closed_because_));
   if (has_joined_) {
-    throw UsageError(failure(*operation,
-                             "this rank is in join(), and cannot start a collective until every rank has joined. Either another thread is waiting in join(), or a call of it was interrupted"));
+    throw UsageError(failure(
+        *operation,
+        "this rank is in join(), and cannot start a collective until every rank has joined. Either "
+        "another thread is waiting in join(), or a call of it was interrupted"));
   }
   Operation& submitted = *operation;
   if (!submitted.request.name.empty() && !claim_name(submitted)) {
@@ -95,7 +97,8 @@ std::string ProcessSetWorker::reason_for_closing() const {
   if (ballot_.departure == Departure::kRemoval) return "the process set was removed";
   const RankSet& gone = ballot_.leaving;
   return fmt::format(
-      "{} {} shut down or exited without submitting it. Every rank must make the same collective calls{}. If a rank failed, see its error",
+      "{} {} shut down or exited without submitting it. Every rank must make the same collective "
+      "calls{}. If a rank failed, see its error",
       gone.describe(), gone.size() == 1 ? "has" : "have",
       context_->has_join ? "; if the ranks have uneven batches, end the loop with join()"
                          : ", so give them all the same number of batches");
@@ -157,7 +160,8 @@ Task ProcessSetWorker::serve() {
     tally();
     gpu_.hear_launch_time(std::ranges::any_of(ready_, is_on_gpu) ? ballot_.launch_time : 0);
     if (!ready_.empty()) co_await execute(executor, group_rank);
-    // It ends last, so that its caller drives the others, and need not wake the coordinator.
+    // The piggybacked operation is completed last. Its caller thus keeps polling for the others,
+    // and need not wake the coordinator.
     if (delivered_ != nullptr) finish(*std::exchange(delivered_, nullptr));
   }
   co_await gpu_.close();

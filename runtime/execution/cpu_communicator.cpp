@@ -94,9 +94,10 @@ Task rendezvous(const CommunicatorBuilder& build) {
   const net::Peers peers = build.peers(build.ranks, TagPurpose::kSegment);
   co_await net::tell_each(peers, std::as_writable_bytes(std::span(&first_ranks_hash, 1)));
   if (first_ranks_hash != own_hash) {
-    throw CollectiveError(
-        fmt::format("rank {} is making a group of {}, but rank {} is making one with other members. Every member must pass the same ranks, and ranks must create their groups in the same order",
-                    build.context.placement.rank, members, build.ranks.front()));
+    throw CollectiveError(fmt::format(
+        "rank {} is making a group of {}, but rank {} is making one with other members. Every "
+        "member must pass the same ranks, and ranks must create their groups in the same order",
+        build.context.placement.rank, members, build.ranks.front()));
   }
   Claims nothing;
   const std::unique_ptr<ControlChannel> everyone = build.channel(build.ranks, TagPurpose::kControl);

@@ -66,7 +66,8 @@ void Executor::list_parts(std::span<Operation* const> operations) {
     const std::span<const Operand> operands = request.operands;
     const std::size_t first = parts_.size();
     const bool is_isolated = fusion_.isolates_grouped_calls && is_grouped_call(request);
-    // Blocks by peer stay together, so that every rank has work in the call that moves them.
+    // Operands that each belong to a peer stay in one part, so that every rank has data in the call
+    // that moves them.
     const std::size_t step = has_peers(request) ? operands.size() : 1;
     for (std::size_t index = 0; index < operands.size(); index += step) {
       add_part(*operation, operands.subspan(index, step), is_isolated ? first + 1 : 0);

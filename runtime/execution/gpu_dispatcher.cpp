@@ -42,7 +42,8 @@ Claims describe_gpu(const gpu::Device& device, int rank, int host) {
 std::string why_nccl_is_missing(const Claims& survey) {
   if (const auto problems = survey.by_key.find(kNcclProblems); problems != survey.by_key.end()) {
     return describe(problems->second, "has", "have") +
-           ". Install a CUDA wheel of PyTorch, which includes NCCL, or install NCCL and put its folder in LD_LIBRARY_PATH";
+           ". Install a CUDA wheel of PyTorch, which includes NCCL, or install NCCL and put its "
+           "folder in LD_LIBRARY_PATH";
   }
   const RanksByValue& versions = survey.by_key.find(kNcclVersions)->second;
   if (versions.size() == 1) return {};

@@ -53,9 +53,8 @@ class GpuDispatcher {
   void connect_staged(std::string_view obstacle);
   /// Merges the members' claims. If any member reports a problem, `refusal` describes it.
   Task exchange_claims(Claims& claims, std::string& refusal);
-  /// Agrees on the task's position in the LaunchOrder, unless the vote has, and runs it in its
-  /// turn.
-  /// `launched` are its operations, if it has any.
+  /// Agrees with the other members on the task's position in the LaunchOrder, unless the ballot has
+  /// settled that, and runs the task in its turn. `launched` are its operations, if it has any.
   Task launch_in_order(Task task, Launched launched = {});
   Task run_staged(Operations operations);
   [[nodiscard]] bool prefers_staging() const;

@@ -137,13 +137,17 @@ Task check_absences(const Operation& operation, std::span<const int> ranks, int 
                        absent.size() == 1 ? "has" : "have");
   };
   if (request.kind == Kind::kChangeSets) {
-    refusal = joined() + ", and it takes every rank to add or remove a process set. Do that before or after join()";
+    refusal =
+        joined() +
+        ", and it takes every rank to add or remove a process set. Do that before or after join()";
   } else if (request.is_captured) {
     refusal = joined() +
-              ", and a CUDA graph needs every rank. Replay it equally often on every rank, and run any extra steps without the graph";
+              ", and a CUDA graph needs every rank. Replay it equally often on every rank, and run "
+              "any extra steps without the graph";
   } else if (request.kind == Kind::kBroadcast && absent.contains(request.root)) {
     refusal = fmt::format(
-        "its root, rank {}, has called join() and has nothing to send. Broadcast before or after join(), or from a rank that has not joined",
+        "its root, rank {}, has called join() and has nothing to send. Broadcast before or after "
+        "join(), or from a rank that has not joined",
         request.root);
   } else if (reduces(request.kind) && request.op == ReduceOp::kProduct && request.prescale != 1) {
     refusal = joined() +
@@ -151,8 +155,10 @@ Task check_absences(const Operation& operation, std::span<const int> ranks, int 
               "by the factor before the call";
   } else if (request.has_outputs && (request.kind == Kind::kAllgather ||
                                      (request.kind == Kind::kAlltoall && !has_peers(request)))) {
-    refusal = joined() +
-              ", so a part of the output would not be filled. Make this call before or after join(), or use hvd.allgather() or hvd.alltoall(), whose result leaves out the ranks that have joined";
+    refusal =
+        joined() +
+        ", so a part of the output would not be filled. Make this call before or after join(), or "
+        "use hvd.allgather() or hvd.alltoall(), whose result leaves out the ranks that have joined";
   } else if (request.kind == Kind::kAlltoall) {
     Claims senders;
     if (has_rows_for(absent, request, ranks)) senders.add("", "", RankSet(rank));

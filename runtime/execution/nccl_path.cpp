@@ -11,8 +11,9 @@ constexpr std::size_t kMostKnownLaunches = 4096;
 /// NCCL keeps buffers of some megabytes for each peer that a rank sends to.
 constexpr std::size_t kMostExchangingRanks = 16;
 
-/// An exchange sends every rank's terms straight to each other rank. That takes no more of any link
-/// than a ring does, unless several ranks share a host's network: a ring adds up their terms first.
+/// Chooses how half types are summed. An exchange sends every rank's terms straight to each other
+/// rank. It loads no link more than a ring does, unless several ranks share a host's network
+/// interface, since a ring would add up their terms first.
 gpu::HalfSums half_sums_among(const RankContext& context, const std::vector<int>& ranks) {
   if (context.settings.nccl_half_sums != 0) return gpu::HalfSums::kAsTheyAre;
   const std::vector<int> hosts = context.hosts_of(ranks);

@@ -1,4 +1,4 @@
-// The way of one process set's GPU tensors through NCCL.
+// Runs one process set's GPU operations through NCCL.
 #pragma once
 
 #include <unordered_set>
@@ -8,8 +8,8 @@
 
 namespace roundel {
 
-/// A process set's communicator, and the tasks that use it. Those are for the Launcher, and each
-/// keeps the path alive. The rest needs the engine's progress lock.
+/// A process set's NCCL communicator, and the tasks that use it. The Launcher runs those tasks, and
+/// each keeps this object alive. The other methods need the engine's progress lock.
 class NcclPath {
  public:
   using Operations = std::vector<std::shared_ptr<Operation>>;
@@ -30,7 +30,8 @@ class NcclPath {
   static Task close(std::shared_ptr<NcclPath> path, bool is_in_a_graph);
 
   [[nodiscard]] bool is_registered() const { return is_registered_; }
-  /// Whether launch() may wait for a peer or for the device. It takes them as launched from now on.
+  /// Whether launch() may block on a peer or on the device. It also records these operations as
+  /// launched, so that the same launch does not count as blocking next time.
   bool may_block(std::span<const std::shared_ptr<Operation>> operations);
   /// Whether it has launched into a CUDA graph, and whether any of those can still be replayed.
   [[nodiscard]] bool has_captured() const { return captured_launches_ != 0; }

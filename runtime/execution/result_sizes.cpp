@@ -4,6 +4,8 @@
 
 #include <numeric>
 
+#include "runtime/base/hash.hpp"
+
 namespace roundel {
 namespace {
 
@@ -11,13 +13,6 @@ namespace {
 std::vector<ByteList> as_blocks(std::vector<std::int64_t>& numbers, std::size_t group_size) {
   return ByteList(numbers.data(), std::span(numbers).size_bytes())
       .split(group_size, sizeof(std::int64_t));
-}
-
-/// SplitMix64's finaliser: a bijection in which each bit of the input changes half of the output.
-std::uint64_t scrambled(std::uint64_t bits) {
-  bits = (bits ^ (bits >> 30U)) * 0xbf58476d1ce4e5b9U;
-  bits = (bits ^ (bits >> 27U)) * 0x94d049bb133111ebU;
-  return bits ^ (bits >> 31U);
 }
 
 std::uint64_t hash_of_block(std::size_t from, std::size_t to, std::int64_t count) {

@@ -54,8 +54,8 @@ class LaunchOrder {
   /// Takes back the set's proposal, if it has one, since there is nothing to launch.
   void withdraw(int set) { waiting_.erase(set); }
 
-  /// Whether no other process set has had a launch of late. It is a hint: the order is right
-  /// whatever the members make of it.
+  /// Whether this is the only process set with recent launches. It is only a hint: the order is
+  /// correct even if the members get different answers.
   [[nodiscard]] bool is_alone(int set) const {
     return waiting_.empty() && last_set_ == set && in_a_row_ == kAloneAfter;
   }

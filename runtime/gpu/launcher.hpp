@@ -17,7 +17,7 @@ class Launcher {
   Launcher(const gpu::Device& device, NcclWatch& watch);
   Launcher(const Launcher&) = delete;
   Launcher& operator=(const Launcher&) = delete;
-  /// It needs a stop() that has returned true.
+  /// Destroy it only after stop() has returned true.
   ~Launcher() = default;
 
   /// Whether so many more operations are sure to fit in the queues of CUDA and NCCL, whose calls

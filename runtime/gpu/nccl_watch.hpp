@@ -22,7 +22,7 @@ class NcclWatch {
   NcclWatch(const gpu::Device& device, int rank, const Log& log, std::function<void()> notify);
   NcclWatch(const NcclWatch&) = delete;
   NcclWatch& operator=(const NcclWatch&) = delete;
-  /// It needs a stop() that has returned true.
+  /// Destroy it only after stop() has returned true.
   ~NcclWatch() = default;
 
   /// Whoever calls NCCL must hold this, and call check() once it has it.
@@ -35,7 +35,7 @@ class NcclWatch {
   /// Polls them all at once, and throws CollectiveError if one has failed. It needs calls().
   void inspect();
 
-  /// How many operations the device is not known to have finished, and how many it is.
+  /// How many operations may still be running on the device, and how many have finished.
   [[nodiscard]] std::size_t in_flight_count() const { return in_flight_count_; }
   [[nodiscard]] std::uint64_t finished_count() const { return finished_count_; }
 
@@ -43,7 +43,7 @@ class NcclWatch {
   void check() const;
   /// Makes the thread abort all NCCL work and every communicator. It does not wait for that.
   void abort(const std::string& reason);
-  /// The same for an error of this rank's, to which it adds the operations under way.
+  /// Like abort(), for an error on this rank. It adds the operations in flight to the message.
   void fail(std::string_view cause);
   void notify();
   /// Aborts, and waits for the thread to end. Returns false if it is still inside NCCL at the

@@ -196,7 +196,8 @@ std::optional<std::string> explain_disagreement(const RanksByValue& signatures,
     return "the arguments: " + *difference;
   }
   if (auto difference = compare([](const Description& description) {
-        return std::string(description.is_captured ? "it inside a capture" : "it outside a capture");
+        return std::string(description.is_captured ? "it inside a capture"
+                                                   : "it outside a capture");
       })) {
     return "whether it is part of a CUDA graph: " + *difference;
   }
@@ -204,7 +205,8 @@ std::optional<std::string> explain_disagreement(const RanksByValue& signatures,
     if (description.misfit.empty()) continue;
     return fmt::format("the outputs: on {} {}", ranks.describe(), description.misfit);
   }
-  // Whether there is an output may follow from where the tensor is, which is then the better clue.
+  // A rank may have an output only because its tensor is on a GPU. So a difference in device is
+  // reported first, as the likelier cause.
   const auto forms = compare([](const Description& description) {
     return std::string(kFormNames[static_cast<std::size_t>(description.form)]);
   });

@@ -10,11 +10,12 @@
 namespace roundel::p2p {
 namespace {
 
-// How many ticks a peer is gone before its operations fail. If it has ended its stream, that is the
-// time for the reason to arrive, as when it has found a deadlock. If that is known from elsewhere,
-// its last frames may still be on their way.
+// How many ticks pass between a peer's departure and the failure of the operations that need it. If
+// the peer has closed its stream, the delay lets its reason arrive, such as a deadlock that it has
+// found. If the departure is known only from a round of negotiation, the peer's last frames may
+// still be on their way, so the delay is longer.
 constexpr int kTicksAfterEnd = 2;
-constexpr int kTicksAfterHearsay = 20;
+constexpr int kTicksAfterReport = 20;
 
 const Operand& operand_of(const Operation& operation) { return operation.request.operands.front(); }
 
@@ -40,8 +41,10 @@ std::string mismatch_of(const Frame& sent, int sender, const Frame& wanted, int 
     return fmt::format("{} element(s) of {}{}", frame.size / size_of(frame.dtype),
                        info(frame.dtype).name, is_on_same_side ? "" : side);
   };
-  return fmt::format("rank {} sends {}, but rank {} receives into {}. Both tensors need the same dtype, size and kind of device", sender, words(sent),
-                     receiver, words(wanted));
+  return fmt::format(
+      "rank {} sends {}, but rank {} receives into {}. Both tensors need the same dtype, size and "
+      "kind of device",
+      sender, words(sent), receiver, words(wanted));
 }
 
 std::string explain_departure(const Operation& operation, int peer) {
@@ -197,9 +200,10 @@ bool Endpoint::tick() {
   const std::size_t before = pending_.size();
   for (const auto& [rank, peer] : peers_) {
     const bool has_ended = peer->link.has_ended();
-    // An idle endpoint reads nothing, so hearsay does not count then.
+    // An idle endpoint reads no frames, so a departure that a round has reported does not count
+    // yet.
     if (peer->is_lost || !(has_ended || (departed_.contains(rank) && is_busy()))) continue;
-    if (++peer->ticks_gone >= (has_ended ? kTicksAfterEnd : kTicksAfterHearsay)) lose(*peer);
+    if (++peer->ticks_gone >= (has_ended ? kTicksAfterEnd : kTicksAfterReport)) lose(*peer);
   }
   std::erase_if(unmatched_, [this](MessageRef receive) {
     if (!partners_of(*receive)->empty()) return false;

@@ -92,7 +92,7 @@ class Endpoint {
   void lose(Peer& peer);
   [[nodiscard]] SharedRanks partners_of(const Message& message) const;
 
-  /// The tensor as row-major bytes, which are a copy unless it lies so.
+  /// The tensor's bytes in row-major order. If the tensor has another layout, they are a copy.
   std::byte* bytes_for(Message& message) const;
   void begin_transfer(Message& message);
   void move_to_pair(MessageRef message, std::uint64_t id);

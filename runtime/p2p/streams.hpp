@@ -17,14 +17,14 @@ class Streams {
 
   /// Whether the stream to `peer` is in memory. Any other rings no doorbell, and has to be polled.
   [[nodiscard]] bool is_in_memory(int peer) const;
-  /// That in words, for the timeline.
+  /// What carries the stream to `peer`, in words, for the timeline.
   [[nodiscard]] std::string_view path_to(int peer) const;
   /// Call it once for each peer.
   std::unique_ptr<ByteStream> connect(int peer);
   /// Hands the transport's new messages to their streams. It first calls `meet` with each sender,
   /// which must connect() to one that is new.
   void receive(const std::function<void(int)>& meet);
-  /// Ends every stream, but for those to `gone`, who would never read of it.
+  /// Closes every stream, except those to the ranks in `gone`, which no longer read messages.
   void close(const RankSet& gone);
 
  private:

@@ -1,4 +1,4 @@
-// The backward passes that run no sync, and what the program does to their gradients.
+// Gradient accumulation: the backward passes that do not end with a reduction.
 #pragma once
 
 #include <cstddef>
@@ -7,8 +7,9 @@
 namespace roundel::reducer {
 
 /// Whether scaling by `factor` is a division by a small count, or by a loss scale, which is a power
-/// of two. Each member may do that to its own gradients, with a number of its own. Clipping them
-/// looks the same to Roundel but for its factor, and is wrong.
+/// of two. A member may divide its unreduced gradients like that, even by a number of its own.
+/// Clipping unreduced gradients is a mistake, and the factor is the only way to tell it from a
+/// division.
 bool is_plain_division(double factor);
 
 /// Counts an optimizer's passes since its last sync, and says which pass is to reduce. A plain

@@ -81,7 +81,8 @@ void Carry::after_sync(std::span<Parameter* const> parameters, double lost_share
 
 void Carry::after_step(Parameter& parameter, bool may_keep) const {
   if (!is_active_ || !holds_total(parameter.carry)) return;
-  // A sum would multiply a kept total, so there a program must not write unseen.
+  // A program that may not keep totals is assumed to overwrite them. With op=Sum that is not
+  // assumed, since a kept total would be multiplied.
   if (!may_keep && op_ != ReduceOp::kSum) return drop_copy(parameter, Holds::kOwn);
   const Stamp now = parameter.stamp();
   if (now.identity != 0) parameter.carry.version_at_step = now.version;

@@ -1,11 +1,12 @@
-// Makes a gradient that is a total already count once, when it is reduced again.
+// Keeps an already-reduced gradient, called a *total*, from being counted twice when it is reduced
+// again.
 //
-// A program may call backward again, or step again, without clearing its gradients. Every member
-// then starts from the same total. An average leaves that total as it is, except for the share of
-// members that send zeros: those that have joined, and those that wait in step() and may have
-// clipped theirs. That share is put back afterwards, from a copy. A sum would multiply the total,
-// so all members but the first take it out before they send, and put it back if the first sent
-// zeros.
+// A program may call backward() or step() again without clearing its gradients. Every member then
+// starts from the same total. Averaging leaves that total unchanged, except that some members send
+// zeros: those that have joined, and those that wait in step() and may have clipped their
+// gradients. Their share of the total is added back afterwards, from a copy. Summing would multiply
+// the total by the number of members. So all members but the first subtract it before they send,
+// and add it back if the first one sent zeros.
 #pragma once
 
 #include <span>
@@ -16,8 +17,8 @@
 
 namespace roundel::reducer {
 
-/// One member's side of that. It costs a copy of each total that is added to, so it does nothing
-/// until it is active. Reducer's threading rule applies.
+/// Does that bookkeeping on one member. It costs a copy of each total that a pass adds to, so it
+/// does nothing until it is activated. Reducer's threading rule applies.
 class Carry {
  public:
   Carry(ReduceOp op, std::size_t group_rank, std::size_t group_size)
@@ -38,7 +39,7 @@ class Carry {
 
   void before_accumulation(Parameter& parameter) const;
   void after_accumulation(Parameter& parameter) const;
-  /// For a gradient that may not have been touched by a pass since its total was made.
+  /// Call it before a gradient is sent. It handles a total that no backward pass has added to.
   void before_sending(Parameter& parameter) const;
   /// Puts the lost share back, and notes that the gradients are totals.
   void after_sync(std::span<Parameter* const> parameters, double lost_share) const;

@@ -13,8 +13,9 @@ enum class Change : std::uint8_t {
   kReplaced,
 };
 
-/// The stamps that an optimizer's gradients had at one moment. It cannot see a write that the
-/// framework does not count, as one through PyTorch's `.data`. One thread at a time.
+/// A snapshot of the Stamps of an optimizer's gradients, which shows later changes to them. It
+/// misses writes that do not raise the version counter, such as those through PyTorch's `.data`.
+/// One thread at a time.
 class Marks {
  public:
   void take(std::span<const Entry> entries) {

@@ -1,4 +1,5 @@
-// Finds the moment in a backward pass at which each bucket can leave.
+// Finds the moment in a backward pass at which each bucket can be sent, so that its reduction
+// overlaps the rest of the pass.
 #pragma once
 
 #include <utility>
@@ -15,7 +16,7 @@ class Overlap {
  public:
   [[nodiscard]] bool is_on() const { return plan_ != nullptr; }
 
-  /// A lone bucket cannot leave before the pass ends, so for that it stays off.
+  /// Starts a pass. It stays off for a plan with one bucket, which is sent only when the pass ends.
   void begin(const std::shared_ptr<const Plan>& plan) {
     end();
     if (plan->buckets.size() < 2) return;

@@ -11,8 +11,8 @@ class Reducer;
 
 enum class Form : std::uint8_t { kAbsent, kDense, kSparse };
 
-/// Which tensor a parameter's gradient is, and how often it has been written. It costs no reading
-/// of the gradient.
+/// Identifies a gradient's tensor and its version counter, so that a change can be detected without
+/// reading the gradient.
 struct Stamp {
   std::uint64_t identity = 0;  // 0 for no gradient. No two tensors of a parameter have the same
   std::uint64_t version = 0;
@@ -57,7 +57,7 @@ class Parameter {
   virtual void set_to_zero() = 0;
   virtual bool is_zero() = 0;
 
-  /// These three manage one copy of the gradient.
+  /// Save a copy of the gradient, add `factor` times that copy to the gradient, and free the copy.
   virtual void keep_copy() = 0;
   virtual void add_copy(double factor) = 0;
   virtual void drop_copy() = 0;
@@ -66,8 +66,8 @@ class Parameter {
   /// leave it out.
   bool is_sparse = false;
 
-  /// The one Reducer that is told of its accumulations, since two would reduce the same memory at
-  /// once; and its index there. The Reducers set these and the next.
+  /// The Reducer that is told of its accumulations, and its index there. There is only one, since
+  /// two would reduce the same memory at once. Only Reducers set these three fields.
   Reducer* owner = nullptr;
   std::size_t index = 0;
   CarryNote carry;

@@ -20,7 +20,8 @@ class ParameterList {
 
   /// Replaces the list. claim() must follow.
   void assign(std::vector<Entry> entries, Groups groups, std::size_t bucket_size);
-  /// Becomes the owner of all. `on_loss` is called for each Reducer that so loses one.
+  /// Makes this list's Reducer the owner of all its parameters. `on_loss` is called with the
+  /// previous owner of each parameter that changes hands.
   void claim(void (*on_loss)(Reducer&));
   void lose_one();
   /// Keeps reducing the parameters of the present plan until settle_debts(), even if they are

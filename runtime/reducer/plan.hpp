@@ -35,7 +35,8 @@ struct Entry {
   bool is_on_gpu = false;
 };
 
-/// What stays the same from one sync to the next. It is immutable.
+/// The division of an optimizer's parameters into buckets. It is reused until the parameters
+/// change, and is immutable.
 struct Plan {
   static constexpr std::size_t kNoBucket = SIZE_MAX;
 

@@ -57,7 +57,8 @@ class Optimizer {
 
   /// Notes the norm of the gradients, without waiting for a GPU.
   virtual void measure() = 0;
-  /// Their norm now over what it was then, leaving out `ignored`. It is 1 if that cannot be told.
+  /// The gradients' norm now, divided by their norm at the last measure(), leaving out `ignored`.
+  /// It is 1 if that is not known.
   virtual double growth(const Parameter* ignored) = 0;
 };
 

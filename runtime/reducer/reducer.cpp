@@ -79,7 +79,8 @@ void Reducer::enter_pass(Parameter& first) {
   if (state_ != State::kBackward) follows_unreduced_ = state_ == State::kAccumulating;
   state_ = State::kBackward;
   has_run_backward_ = true;
-  // This one announcement then gives notice, in time, that a pass is about to add to totals.
+  // Passes mostly start with the same parameter. Its before_accumulation() hook alone thus gives
+  // early warning that the next pass is about to add to totals.
   if (std::exchange(first_, &first) != &first) first.announce_accumulations();
   if (sync_.is_open()) return;
   optimizer_->refresh();
@@ -145,7 +146,7 @@ double Reducer::growth_of_unreduced(const Parameter* ignored) {
   const double growth = optimizer_->growth(ignored);
   if (growth == 0) return 0;
   if (is_plain_division(growth)) return 1;
-  // Clipping that leaves every member's term alone would leave their mean alone, but not their sum.
+  // If no member's gradient needed clipping, neither would their mean, but their sum might.
   const bool may_be_clipped = op_ == ReduceOp::kSum && marks_.change(ignored) != Change::kNone;
   return may_be_clipped ? std::numeric_limits<double>::infinity() : growth;
 }
@@ -158,7 +159,8 @@ void Reducer::add_to_totals(const Parameter* accumulated) {
   if (carry_.is_active() || (!are_unused && !may_be_kept)) return;
   std::vector<Parameter*> totals = are_unused ? marks_.survivors() : marks_.untouched(accumulated);
   const bool has_missed_one = std::erase(totals, accumulated) != 0;
-  // Reading the gradients may wait for a GPU, so one look settles it for good.
+  // The program may have zeroed its gradients without changing their stamps. Reading them may wait
+  // for a GPU, so once they are found to be zero, they are assumed to be so in every later step.
   if (!are_unused && !totals.empty()) {
     clears_unseen_ = std::all_of(totals.begin(), totals.end(), std::mem_fn(&Parameter::is_zero));
     if (clears_unseen_) return;
@@ -228,7 +230,8 @@ void Reducer::vote_from_step() {
   const bool is_changed = change != Change::kNone;
   status.has_unreduced = flag(!has_totals);
   status.replaced_totals = flag(change == Change::kReplaced && !trusts_replaced_);
-  // A closer look at gradients on a GPU would wait for it in every step that clips.
+  // Changes on a GPU are not reported, because comparing the gradients would synchronise with the
+  // device in every step that clips.
   status.changed_totals = flag(is_changed && plan().is_on_cpu);
   status.withholds = flag(has_totals && carry_.allows_withholding() &&
                           status.replaced_totals == 0 && (!is_changed || marks_.has_survivor()));
@@ -353,7 +356,8 @@ void Reducer::arrived() {
 void Reducer::conclude_step(const Outcome& outcome) {
   const StepStatus& all = outcome.status;
   has_stepped_ = true;
-  // What a leader has made of its gradients is in the totals, if there has been a sync since.
+  // The *leader* is the member whose gradients all must take. None is needed if a reduction has
+  // just run, since the totals then include the leader's changes.
   std::int32_t leader = outcome.has_reduced ? 0 : all.leads;
   if (leader == 0 && all.is_behind != 0) {
     if (all.is_not_behind == 0) throw CollectiveError(messages::kLeaderHasJoined);
@@ -371,7 +375,8 @@ void Reducer::end_sync() {
   const Outcome& outcome = sync_.outcome();
   overlap_.end();
   follows_unreduced_ = false;
-  // A restore may have come between a failed pass and the end of its sync, and its state stands.
+  // A checkpoint may have been restored between a failed pass and the end of its sync. The restored
+  // state is then kept.
   if (state_ == State::kConfirming) {
     state_ = State::kFinal;
   } else if (state_ != State::kFinal && state_ != State::kAccumulating) {

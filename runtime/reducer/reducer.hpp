@@ -27,7 +27,7 @@ enum class State : std::uint8_t {
   kStepped,       // a step has used the totals, which the program may or may not have cleared
 };
 
-/// What a member brings to step().
+/// What a member passes to begin_step().
 struct StepRequest {
   std::int64_t rates = 0;               // a hash of the learning rates
   std::optional<std::int64_t> batch{};  // a hash of the batch's place in the data, if that is known
@@ -45,8 +45,8 @@ struct StepChecks {
   bool rates_differ = false;
   bool batches_differ = false;
   double growth = 1;  // see Accumulation
-  /// Whether its only such change, if any, came between the last pass of an accumulation and
-  /// step().
+  /// Whether the unreduced gradients were changed, if at all, only between the last pass of an
+  /// accumulation and step().
   bool is_last_change_only = false;
 
   [[nodiscard]] bool is_empty() const {
@@ -98,13 +98,15 @@ class Reducer {
   void after_accumulation(Parameter& parameter);
   /// Returns whether it has voted. Then call finish_pass(), once all optimizers have had this call.
   bool end_pass();
-  /// It may wait.
+  /// Completes the sync that end_pass() has started. It may wait.
   void finish_pass();
+  /// Reports that the pass has raised an exception.
   void fail_pass();
 
   // The events of a step. All but the last may wait.
 
-  /// Ends the sync that passes have left open, if any. The next two need that first.
+  /// Ends the sync that backward passes have left open, if any. Call it before synchronize() or
+  /// begin_step().
   void settle();
   /// Unless the gradients are final, runs a sync as the end of a pass would.
   void synchronize();
@@ -117,7 +119,8 @@ class Reducer {
 
   /// Adds the passes that ran no sync to the step that the others are yet to take.
   void hand_over();
-  /// It may wait. If the others need this member elsewhere first, the sync stays in flight.
+  /// Waits for the sync that hand_over() has started. If the other members need this one in another
+  /// collective first, the sync stays in flight.
   void finish_handing_over();
   /// Drops a sync that is still in flight: later ones have taken its place.
   void end_join();
@@ -125,7 +128,7 @@ class Reducer {
   /// Notes that the gradients have been made the same on all members, other than by a sync.
   void accept_totals();
   [[nodiscard]] Progress progress() const;
-  /// Goes on from gradients that have just been put back.
+  /// Continues from gradients that have just been restored from a checkpoint.
   void resume(const Progress& progress);
 
   // Waiting.
@@ -195,8 +198,8 @@ class Reducer {
 
   // Since the last step.
   std::optional<std::int64_t> reduced_in_;  // the pass that ran the last sync
-  bool was_uneven_ = false;                 // the last reduction was: see Outcome
-  bool has_led_ = false;                    // the same, and this member came from a pass
+  bool was_uneven_ = false;                 // see Outcome::is_uneven()
+  bool has_led_ = false;                    // it was uneven, and this member came from a pass
   bool is_behind_ = false;                  // see StepStatus
   StepStatus step_status_;  // the part of its vote that stays the same throughout step()
   bool trusts_replaced_ = false;

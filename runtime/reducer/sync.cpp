@@ -47,7 +47,8 @@ void Sync::vote_failed() {
     for (const Entry& entry : plan_->buckets[bucket]) entry.parameter->abandon();
   }
   vote({.failed = 1});
-  // At once, since the program may next call a collective that the others cannot yet reach.
+  // The zeros are sent at once, because the program may next call a collective that the other
+  // members cannot reach until these buckets are complete.
   try {
     send_zeros_for_rest();
   } catch (const UsageError&) {  // NOLINT(bugprone-empty-catch)
@@ -73,7 +74,9 @@ void Sync::read_vote() {
   }
   if (all.replaced_totals != 0 && op_ == ReduceOp::kSum) {
     throw CollectiveError(
-        "a .grad was replaced between backward() and step(), and with op=Sum Roundel cannot tell whether the new one has been summed over the ranks already. If it has, call step() inside optimizer.skip_synchronize(). Otherwise change gradients in place, or use op=Average");
+        "a .grad was replaced between backward() and step(), and with op=Sum Roundel cannot tell "
+        "whether the new one has been summed over the ranks already. If it has, call step() inside "
+        "optimizer.skip_synchronize(). Otherwise change gradients in place, or use op=Average");
   }
   const auto withholds = [&all](const StepStatus& status) {
     return status.is_behind != 0 || (status.withholds != 0 && all.ended_backward != 0);

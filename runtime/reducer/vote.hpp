@@ -26,7 +26,7 @@ struct SharedHash {
   std::int32_t complement = 0;
 };
 
-/// A truth as a field of a StepStatus.
+/// Converts a bool to a field of StepStatus.
 constexpr std::int32_t flag(bool is_set) { return is_set ? 1 : 0; }
 
 /// Where a member is in its step. Every field is merged by taking the maximum, so a flag says that
@@ -37,8 +37,9 @@ struct StepStatus {
   std::int32_t joining = 0;   // it hands over unreduced gradients before join()
   std::int32_t stepping = 0;  // it is in step(). Only such a member sets the fields below
 
-  /// Some pass has reached this optimizer, on some member. Otherwise the program writes its
-  /// gradients itself, perhaps unseen, and none is taken for a total that it has kept.
+  /// Whether a backward pass has ever reached this optimizer, on any member. If not, the program
+  /// writes its gradients itself, perhaps without changing their stamps, so no gradient is treated
+  /// as a total that it has kept.
   std::int32_t has_run_backward = 0;
   std::int32_t has_unreduced = 0;      // it has gradients that no sync has seen
   std::int32_t replaced_totals = 0;    // it has put other tensors in place of reduced ones
@@ -51,8 +52,8 @@ struct StepStatus {
   /// later sync, and needs another member's gradients in the end.
   std::int32_t is_behind = 0;
 
-  /// These two name a member by its precedence, which is the group's size minus its group rank. The
-  /// maximum is thus the lowest member that has set the field, and 0 is nobody.
+  /// This field and `leads` hold (group size - group rank), so that the maximum identifies the
+  /// lowest member that has set the field. 0 means that none has.
   std::int32_t is_not_behind = 0;
   /// Its last pass is one that others skipped, for this optimizer or for another. So it may have
   /// clipped gradients that they have not.

@@ -12,10 +12,6 @@
 namespace roundel {
 namespace {
 
-constexpr std::string_view kHowToMatch =
-    "Start the job with that library's mpirun, or name the launcher's library in "
-    "ROUNDEL_MPI_LIBRARY, and for mpi4py in MPI4PY_LIBMPI";
-
 /// A jsrun command with one resource set for the whole host, so that every rank sees every GPU.
 std::string jsrun_line(const RankResources& resources, int ranks) {
   const std::string sets = fmt::format("jsrun -r1 -a{} -g{}", ranks, resources.gpus);
@@ -35,7 +31,8 @@ std::string fix_for_idle_gpus(const RankResources& resources) {
       return fmt::format("Use `srun --ntasks-per-node={0} --gpus-per-node={0}`, or `roundel run`",
                          resources.gpus);
     default:
-      return "Start the job with `roundel run`, which starts one rank for each GPU, or list the GPUs that the job should use in CUDA_VISIBLE_DEVICES";
+      return "Start the job with `roundel run`, which starts one rank for each GPU, or list the "
+             "GPUs that the job should use in CUDA_VISIBLE_DEVICES";
   }
 }
 
@@ -57,8 +54,8 @@ std::string find_pinning(const RankResources& resources) {
     return {};
   std::string fix;
   if (is_slurm) {
-    fix =
-        fmt::format("Ask for more with --cpus-per-task (up to {}), and pass it to both sbatch and srun", share);
+    fix = fmt::format(
+        "Ask for more with --cpus-per-task (up to {}), and pass it to both sbatch and srun", share);
   } else if (resources.launch.is_roundel_run) {
     return {};  // roundel run has already shared out every core that it was given
   } else if (resources.launch.launcher_kind == LauncherKind::kJsrun) {
@@ -121,52 +118,6 @@ Findings examine(const RankResources& resources) {
                     {"threads", find_crowded_threads(resources)}};
   std::erase_if(findings, [](const auto& finding) { return finding.second.empty(); });
   return findings;
-}
-
-std::string explain_missing_mpi(const LaunchInfo& launch, std::span<const std::string> command) {
-  const std::string line = join_shell_words(command);
-  if (!launch.rendezvous.empty()) {
-    return fmt::format(
-        "the program has started MPI, as mpi4py does, but {} gives it no MPI world, so each rank "
-        "has one of its own. Start the job with: roundel run --mpi -np {} {}",
-        name_of(launch.launcher_kind), launch.size, line);
-  }
-  if (launch.launcher_kind == LauncherKind::kTorchrun && launch.local_size > 0 &&
-      launch.local_size < launch.size) {
-    return fmt::format(
-        "torchrun has started this job on several hosts, and across hosts Roundel needs MPI's launcher. Instead of torchrun on every host, run this command once (in a batch job, leave out -H): roundel run -H HOST,HOST... --nproc-per-node {} {}",
-        launch.local_size, line);
-  }
-  return fmt::format(
-      "{} says that there are {} processes, but no launcher that Roundel knows started them, so each would train alone. For one process, unset RANK and WORLD_SIZE. Otherwise start the job with this command, which also sets those variables: roundel run -np {} {}",
-      name_of(launch.launcher_kind), launch.size, launch.size, line);
-}
-
-std::string explain_lone_tasks(const LaunchInfo& launch, std::string_view library,
-                               std::string_view origin) {
-  std::string fix(kHowToMatch);
-  if (launch.launcher_kind == LauncherKind::kSrun) {
-    fix = fmt::format("Use `srun --mpi={}` (see `srun --mpi=list`), or `roundel run --mpi`",
-                      library.starts_with("Open MPI") ? "pmix" : "pmi2");
-    if (library.starts_with("Intel")) {
-      fix += ". Under srun, Intel MPI also needs I_MPI_PMI_LIBRARY to name Slurm's libpmi2.so";
-    }
-  } else if (launch.launcher_kind == LauncherKind::kJsrun) {
-    fix = "Load the module of Spectrum MPI";
-  }
-  return fmt::format(
-      "{} started {} tasks, but MPI gives a world of 1, so each would train alone: {} cannot talk "
-      "to it. The library is {}. {}",
-      name_of(launch.launcher_kind), launch.size, library, origin, fix);
-}
-
-std::string explain_mixed_families(const LaunchInfo& launch, std::string_view library,
-                                   std::string_view origin) {
-  return fmt::format(
-      "{} started this job, and needs a library of {}'s family, but the library is {}: {}. {}",
-      name_of(launch.launcher_kind),
-      launch.launcher_kind == LauncherKind::kHydra ? "MPICH" : "Open MPI", library, origin,
-      kHowToMatch);
 }
 
 }  // namespace roundel

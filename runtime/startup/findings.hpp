@@ -1,7 +1,6 @@
 // The checks in init() for ways of launching a job that waste the hardware, each with its fix.
 #pragma once
 
-#include <span>
 #include "common/launch_info.hpp"
 
 namespace roundel {
@@ -29,15 +28,5 @@ using Findings = std::map<std::string, std::string, std::less<>>;
 
 /// Looks for idle GPUs, ranks pinned to a single core, and more compute threads than CPUs.
 Findings examine(const RankResources& resources);
-
-/// The error for a launch that gives no MPI world where one is needed. `command` is the program's.
-std::string explain_missing_mpi(const LaunchInfo& launch, std::span<const std::string> command);
-/// The error for when a launcher started `launch.size` tasks, but each has an MPI world of size 1.
-/// `library` and `origin` are the name() and the origin() of the MpiLibrary.
-std::string explain_lone_tasks(const LaunchInfo& launch, std::string_view library,
-                               std::string_view origin);
-/// The error for an MPI library that is not of the launcher's family.
-std::string explain_mixed_families(const LaunchInfo& launch, std::string_view library,
-                                   std::string_view origin);
 
 }  // namespace roundel

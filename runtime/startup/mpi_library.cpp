@@ -23,11 +23,15 @@ MpiLibrary bind_library(void* handle, const MpiCandidate& candidate) {
   const void* const function = dlsym(handle, "PMPI_Init");
   if (function == nullptr) {
     throw CollectiveError(
-        fmt::format("{} is not an MPI library. It was tried because {}. Set ROUNDEL_MPI_LIBRARY to your MPI's libmpi.so", candidate.file, candidate.reason));
+        fmt::format("{} is not an MPI library. It was tried because {}. Set ROUNDEL_MPI_LIBRARY to "
+                    "your MPI's libmpi.so",
+                    candidate.file, candidate.reason));
   }
   if (dlsym(handle, "MPI_Abi_get_version") != nullptr &&
       file_of(function).filename().native().starts_with("libmpi_abi")) {
-    throw CollectiveError(candidate.file + " has the ABI of MPI 5, which Roundel does not support; set ROUNDEL_MPI_LIBRARY to the libmpi.so in the same folder");
+    throw CollectiveError(candidate.file +
+                          " has the ABI of MPI 5, which Roundel does not support; set "
+                          "ROUNDEL_MPI_LIBRARY to the libmpi.so in the same folder");
   }
   const bool is_open_mpi = dlsym(handle, "ompi_mpi_comm_world") != nullptr;
   return {is_open_mpi ? &mpi::bind_open_mpi() : &mpi::bind_mpich(),
@@ -60,14 +64,15 @@ MpiLibrary MpiLibrary::load(const Environment& environment) {
     if (void* const handle = dlopen(candidate.file.c_str(), kLoadMode))
       return bind_library(handle, {candidate.file, candidate.reason + failures});
     const std::string_view error = dlerror();  // NOLINT(concurrency-mt-unsafe): it is per thread
-    // That one of the usual names is absent is no news.
+    // Most of the usual names are absent on any one system, so those failures are not reported.
     const bool is_usual = std::ranges::count(kMpiSonames, candidate.file, &MpiSoname::name) > 0;
     if (is_usual && !is_named && error.starts_with(candidate.file + ": cannot open")) continue;
     failures +=
         fmt::format("; {} does not load ({}), though {}", candidate.file, error, candidate.reason);
   }
-  throw CollectiveError(fmt::format("there is no MPI library{}. {}", failures,
-                                    is_named ? "Correct ROUNDEL_MPI_LIBRARY, or unset it" : kHowToGetMpi));
+  throw CollectiveError(
+      fmt::format("there is no MPI library{}. {}", failures,
+                  is_named ? "Correct ROUNDEL_MPI_LIBRARY, or unset it" : kHowToGetMpi));
 }
 
 }  // namespace roundel

@@ -13,15 +13,16 @@ struct MpiLibrary {
   std::string file;
   std::string reason;  // why this one was taken
 
-  /// Such as "Open MPI v4.1.4".
+  /// The library's name and version, such as "Open MPI v4.1.4".
   [[nodiscard]] std::string name() const;
   /// The file and the reason, in words.
   [[nodiscard]] std::string origin() const;
 
-  /// The one that the program has loaded by itself, if any. Throws CollectiveError.
+  /// The library that the program has loaded by itself, if any. Throws CollectiveError if it is
+  /// unusable.
   static std::optional<MpiLibrary> already_loaded();
-  /// That one, or else the first of list_mpi_candidates() that loads. Throws CollectiveError, which
-  /// says why none does.
+  /// Returns already_loaded(), or else the first of list_mpi_candidates() that loads. Throws a
+  /// CollectiveError that says why, if none does.
   static MpiLibrary load(const Environment& environment);
 };
 

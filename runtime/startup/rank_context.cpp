@@ -158,7 +158,8 @@ Task RankContext::share_segment(int process_set, const std::vector<int>& ranks, 
   if (placement.rank == ranks.front()) {
     log.write(
         Log::Level::kWarning,
-        fmt::format("shared memory is not available ({}), so {} uses {} alone, which is slower. Run all the ranks of a host as the same user, and in the same container",
+        fmt::format("shared memory is not available ({}), so {} uses {} alone, which is slower. "
+                    "Run all the ranks of a host as the same user, and in the same container",
                     describe(failures.by_key.begin()->second, "failed at", "failed at"),
                     name_of_set(process_set), transport->name()));
   }

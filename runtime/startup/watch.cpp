@@ -8,7 +8,8 @@ namespace roundel {
 namespace {
 
 std::string explain(StartupWatch::Stage stage) {
-  const std::string late = "Look for a rank that does not print this warning: it has not reached init()";
+  const std::string late =
+      "Look for a rank that does not print this warning: it has not reached init()";
   const std::string network =
       "The hosts probably cannot reach each other on the network that MPI chose; name one with "
       "`roundel run --network-interfaces`, and look for a firewall";

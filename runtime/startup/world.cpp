@@ -7,7 +7,7 @@
 #include "common/loopback.hpp"
 #include "ops/mpi/mpi_transport.hpp"
 #include "runtime/base/log.hpp"
-#include "runtime/startup/findings.hpp"
+#include "runtime/startup/launch_errors.hpp"
 
 namespace roundel {
 namespace {
@@ -58,7 +58,9 @@ std::unique_ptr<Transport> World::connect(const Membership& membership,
   const auto enter = [&](Stage stage) { progress ? progress(stage) : void(); };
   const bool was_started = has_program_started_mpi();
   if (membership.communicator && !was_started) {
-    throw UsageError("comm is a communicator of an MPI library that Roundel does not know; use Open MPI or an MPI of MPICH's family, or pass a list of ranks");
+    throw UsageError(
+        "comm is a communicator of an MPI library that Roundel does not know; use Open MPI or an "
+        "MPI of MPICH's family, or pass a list of ranks");
   }
   // A launcher that we do not know may have given the program an MPI world all the same.
   const bool can_meet =

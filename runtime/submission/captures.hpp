@@ -8,7 +8,7 @@
 
 namespace roundel {
 
-/// Why a capture is refused that would have to set the GPU or NCCL up.
+/// The error for a capture that would have to set up the GPU or NCCL.
 inline constexpr std::string_view kNeedsWarmUp =
     "a CUDA graph cannot capture the first collective on a process set's GPUs; run the step once "
     "before capturing it";
@@ -23,7 +23,7 @@ struct Capture {
 /// A rank's captures. One thread at a time.
 class Captures {
  public:
-  /// The one that `origin` is part of, or null.
+  /// The capture that `origin` is part of, or null if it is not capturing.
   std::shared_ptr<Capture> of(const gpu::Stream& origin);
 
  private:

@@ -24,7 +24,10 @@ int GpuBinding::follow_the_program() {
 
 int GpuBinding::need_gpu() {
   const int own = follow_the_program();
-  if (own == kHost) throw CollectiveError("a tensor is on a GPU, but no GPU is visible to Roundel; check CUDA_VISIBLE_DEVICES, and run `roundel doctor`");
+  if (own == kHost)
+    throw CollectiveError(
+        "a tensor is on a GPU, but no GPU is visible to Roundel; check CUDA_VISIBLE_DEVICES, and "
+        "run `roundel doctor`");
   return own;
 }
 

@@ -36,8 +36,8 @@ class GpuBinding {
   std::unique_ptr<StreamSync> begin_stream_sync(const Request& request);
   /// The same for an identity contribution, which has no stream of the framework's to wait for.
   std::unique_ptr<StreamSync> begin_internal_stream_sync();
-  /// Returns a stream that waits for all the work that the GPU has so far. It serves as the origin
-  /// for a framework that keeps its own stream secret. See gpu::Api::record_all().
+  /// Returns a stream that waits for all the work enqueued on the GPU so far. It stands in for the
+  /// stream of a framework that does not expose its own. See gpu::Api::record_all().
   gpu::StreamHandle stream_behind_all_work();
 
   /// The rank's GPU. A StreamSync must have been created first.

@@ -48,7 +48,8 @@ std::string overlap_in(const Request& request) {
   for (const Operand& operand : operands) {
     if (!is_elementwise(request.kind) || operand.destination().data == operand.input.data) continue;
     if (!Extent(operand.input, 0).meets({operand.destination(), 0})) continue;
-    return "the output overlaps the input; they must be exactly the same memory, or not overlap at all";
+    return "the output overlaps the input; they must be exactly the same memory, or not overlap at "
+           "all";
   }
   if (operands.size() < 2 || (request.kind != Kind::kAllreduce && !request.has_outputs)) return {};
 
@@ -57,10 +58,13 @@ std::string overlap_in(const Request& request) {
     if (!written[next].meets(written[next - 1])) continue;
     const std::string pair = pair_in(request, written[next - 1].index, written[next].index);
     if (!request.has_outputs) {
-      return pair + " of the grouped call share memory, so they cannot both be reduced in place; list each tensor once, or copy one of them";
+      return pair +
+             " of the grouped call share memory, so they cannot both be reduced in place; list "
+             "each tensor once, or copy one of them";
     }
     return pair +
-           " of the outputs share memory; allocate a separate tensor for each ([tensor] * n repeats the same one)";
+           " of the outputs share memory; allocate a separate tensor for each ([tensor] * n "
+           "repeats the same one)";
   }
   // Blocks by peer move in one call, which copies such an input first.
   for (std::size_t index = 0; index < operands.size() && !has_peers(request); ++index) {
@@ -69,8 +73,9 @@ std::string overlap_in(const Request& request) {
     auto next = std::ranges::upper_bound(written, input.begin, {}, &Extent::end);
     for (; next != written.end() && next->meets(input); ++next) {
       if (next->index == index) continue;
-      return fmt::format("the output of tensor {} overlaps the input of tensor {}; copy that input first",
-                         next->index + 1, index + 1);
+      return fmt::format(
+          "the output of tensor {} overlaps the input of tensor {}; copy that input first",
+          next->index + 1, index + 1);
     }
   }
   return {};

@@ -170,14 +170,20 @@ void validate_capture(const Request& request) {
   const auto refuse = [](std::string_view reason) {
     throw UsageError(fmt::format("a CUDA graph cannot capture this call, since {}", reason));
   };
-  if (is_point_to_point(request.kind)) refuse("a send and its receive are matched on the host. Call it outside the capture");
+  if (is_point_to_point(request.kind))
+    refuse("a send and its receive are matched on the host. Call it outside the capture");
   if (allocates_result(request)) {
     refuse(
-        "the ranks must agree on the size of its result in every call. Call it outside the capture, or use a collective that takes an output tensor, such as those of torch.distributed");
+        "the ranks must agree on the size of its result in every call. Call it outside the "
+        "capture, or use a collective that takes an output tensor, such as those of "
+        "torch.distributed");
   }
-  if (reduces(request.kind) && request.op == ReduceOp::kAdasum) refuse("Adasum runs on the host. Call it outside the capture");
+  if (reduces(request.kind) && request.op == ReduceOp::kAdasum)
+    refuse("Adasum runs on the host. Call it outside the capture");
   if (std::ranges::count(request.operands, kHost, &Operand::device) != 0) {
-    refuse("some of its tensors are on the CPU, which a replay would leave out. Move them to the GPU, or call it outside the capture");
+    refuse(
+        "some of its tensors are on the CPU, which a replay would leave out. Move them to the GPU, "
+        "or call it outside the capture");
   }
 }
 

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "runtime/base/hash.hpp"
+
 namespace roundel::trace {
 namespace {
 
@@ -11,13 +13,6 @@ constexpr std::size_t kMostKeysSeen = 4096;
 constexpr std::uint64_t kMostMarkersInAStep = 64;
 /// This is more than CUDA lets a host enqueue ahead of the device.
 constexpr std::size_t kMostEventsOnGpu = 4096;
-
-/// Hashes a step's number with the finaliser of SplitMix64.
-std::uint32_t lot_of(std::uint64_t step) {
-  step = (step ^ (step >> 30)) * 0xBF58476D1CE4E5B9;
-  step = (step ^ (step >> 27)) * 0x94D049BB133111EB;
-  return static_cast<std::uint32_t>(step >> 32);
-}
 
 double& seconds_in(PhaseSeconds& seconds, Phase phase) {
   return seconds[static_cast<std::size_t>(phase)];
@@ -164,7 +159,7 @@ void StepMeter::account_for(const PhaseEnd& end, double seconds) {
         std::exchange(seconds_in(step.seconds, Phase::kOther), 0);
   }
   record_.sees_model = record_.sees_model || end.saw_forward;
-  step.lot = lot_of(steps_seen_);
+  step.lot = static_cast<std::uint32_t>(scrambled(steps_seen_) >> 32);
   step.drawn = step.seconds;
   record_.steps.add(step);
 }

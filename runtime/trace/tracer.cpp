@@ -170,7 +170,10 @@ void Tracer::serve() {
     if (is_last) next_record_ = {};
     rank_ == 0 ? serve_on_rank_0(std::move(messages)) : serve_on_other_rank(messages);
     if (events_.has_overflowed() && !std::exchange(has_warned_of_overflow_, true)) {
-      log_.write(Log::Level::kWarning, "the timeline has fallen behind and leaves out some operations, because they come faster than rank 0 can write them. Record a shorter part of the run, or write to a faster disk");
+      log_.write(Log::Level::kWarning,
+                 "the timeline has fallen behind and leaves out some operations, because they come "
+                 "faster than rank 0 can write them. Record a shorter part of the run, or write to "
+                 "a faster disk");
     }
     const milliseconds period =
         is_flushing_ ? kFlushPeriod : (events_.is_on() ? kTimelinePeriod : kTick);

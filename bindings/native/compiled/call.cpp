@@ -45,7 +45,9 @@ Call Call::parse(std::string_view json) {
     return call;
   } catch (const nlohmann::json::exception& error) {
     throw UsageError(
-        fmt::format("this version of Roundel cannot read the graph's collective ({}); trace or export the graph again with the version that is installed", error.what()));
+        fmt::format("this version of Roundel cannot read the graph's collective ({}); trace or "
+                    "export the graph again with the version that is installed",
+                    error.what()));
   }
 }
 
@@ -59,11 +61,15 @@ WaitOptions executor_wait_options(const Runtime& runtime) {
 
 int checked_gpu(GpuBinding& binding) {
   const int own = binding.choose();
-  if (own == kHost) throw CollectiveError("the arrays are on a GPU, but no GPU is visible to Roundel; check CUDA_VISIBLE_DEVICES, and run `roundel doctor`");
+  if (own == kHost)
+    throw CollectiveError(
+        "the arrays are on a GPU, but no GPU is visible to Roundel; check CUDA_VISIBLE_DEVICES, "
+        "and run `roundel doctor`");
   if (const int current = binding.current().value_or(own); current != own) {
-    throw UsageError(fmt::format(
-        "the arrays are on GPU {}, but this rank's is GPU {}; call init() before you create any array",
-        current, own));
+    throw UsageError(
+        fmt::format("the arrays are on GPU {}, but this rank's is GPU {}; call init() before you "
+                    "create any array",
+                    current, own));
   }
   return own;
 }
@@ -82,7 +88,11 @@ Status status_of(const std::exception& error) {
 TensorView row_major_view(void* data, int code, const DTypeCodes& codes,
                           std::vector<std::int64_t> shape) {
   const auto* match = std::find(codes.begin(), codes.end(), code);
-  if (match == codes.end()) throw UsageError(fmt::format("Roundel does not support the tensor's dtype (number {} in the framework); cast it to a bool, integer, floating-point or complex type", code));
+  if (match == codes.end())
+    throw UsageError(
+        fmt::format("Roundel does not support the tensor's dtype (number {} in the framework); "
+                    "cast it to a bool, integer, floating-point or complex type",
+                    code));
   std::vector<std::int64_t> strides = row_major_strides(shape);
   return {data, static_cast<DType>(match - codes.begin()), std::move(shape), std::move(strides)};
 }

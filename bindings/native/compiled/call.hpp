@@ -37,7 +37,7 @@ struct Status {
   std::string message;
 };
 
-/// The operation must be done.
+/// Converts the outcome of a finished operation, or an exception, to a Status.
 Status status_of(const Operation& operation);
 Status status_of(const std::exception& error);
 

@@ -23,17 +23,22 @@ struct {
   ROUNDEL_TF_FUNCTIONS(ROUNDEL_DECLARE)  // NOLINT(readability-identifier-naming)
 #undef ROUNDEL_DECLARE
 } api;
-bool lends_callbacks = false;  // likewise
+bool lends_callbacks = false;  // see register_with_tensorflow()
 
 template <typename Function>
 void look_up(void* library, const char* name, Function*& function) {
   function = reinterpret_cast<Function*>(dlsym(library, name));
-  if (function == nullptr) throw CollectiveError(fmt::format("this TensorFlow lacks {}, a function that Roundel needs; upgrade TensorFlow", name));
+  if (function == nullptr)
+    throw CollectiveError(fmt::format(
+        "this TensorFlow lacks {}, a function that Roundel needs; upgrade TensorFlow", name));
 }
 
 void load_functions() {
   void* library = dlopen("libtensorflow_framework.so.2", RTLD_NOW | RTLD_NOLOAD);
-  if (library == nullptr) throw CollectiveError("libtensorflow_framework.so.2 is not loaded, so Roundel cannot register its op; use a standard build of TensorFlow 2, such as the one on PyPI");
+  if (library == nullptr)
+    throw CollectiveError(
+        "libtensorflow_framework.so.2 is not loaded, so Roundel cannot register its op; use a "
+        "standard build of TensorFlow 2, such as the one on PyPI");
 #define ROUNDEL_LOAD(name, ...) look_up(library, "TF_" #name, api.name);
   ROUNDEL_TF_FUNCTIONS(ROUNDEL_LOAD)
 #undef ROUNDEL_LOAD
@@ -166,7 +171,7 @@ void deliver_result(const Operation& operation, Context* context) {
 
 /// Returns a done callback that can still be called after start_kernel() has returned.
 std::function<void()> keep(Done* done) {
-  // In those releases it is libstdc++'s std::function, on the caller's stack.
+  // Before TensorFlow 2.22, `done` points to a libstdc++ std::function on the caller's stack.
   if (lends_callbacks) return std::move(*reinterpret_cast<std::function<void()>*>(done));
   return [done] { api.RunAsyncOpKernelDoneCallback(done); };
 }
@@ -176,10 +181,12 @@ void end_kernel(const Status& status, Context* context, const std::function<void
   done();
 }
 
-/// TensorFlow's C API gives no kernel the stream of a built-in GPU. So the collective comes after
-/// all the work that the GPU has by now, and the kernel is done only once the GPU has finished it.
+/// Marks the request's tensors as being on the GPU. TensorFlow's C API does not reveal the stream
+/// of a built-in GPU. So the collective waits for all the work enqueued on the device so far, and
+/// the kernel is done only once the GPU has finished it.
 void move_to_gpu(Request& request, GpuBinding& binding) {
-  if (!is_elementwise(request.kind)) throw UsageError("this collective has no kernel for GPUs; run it under tf.device('/CPU:0')");
+  if (!is_elementwise(request.kind))
+    throw UsageError("this collective has no kernel for GPUs; run it under tf.device('/CPU:0')");
   const int device = checked_gpu(binding);
   for (Operand& operand : request.operands) operand.device = device;
   request.stream = binding.stream_behind_all_work();

@@ -10,8 +10,9 @@ namespace roundel::compiled {
 /// CollectiveError if that TensorFlow is unsuitable. Pass `lends_callbacks` for releases before
 /// 2.22, whose done callback is valid only until the kernel's compute function returns.
 void register_with_tensorflow(bool lends_callbacks);
-/// Then registers the kernel for tensors in a GPU's memory. It is for the device type "GPU", but a
-/// label lets it stand beside the other one on a CPU, where the GPU is simulated.
+/// Registers the kernel for tensors in GPU memory, after register_with_tensorflow(). `device_type`
+/// is normally "GPU". Tests with a simulated GPU pass "CPU", and a `label` that tells this kernel
+/// from the ordinary one.
 void register_gpu_kernel(const std::string& device_type, const std::string& label);
 
 }  // namespace roundel::compiled

@@ -46,8 +46,10 @@ Request request_in(const CallFrame& frame, int device) {
 
 void copy_result_to(const Operation& operation, const TensorView& output) {
   if (operation.result.shape != output.shape) {
-    throw CollectiveError(operation.title() +
-                          " failed: a rank has joined and sent no rows, but under jit the shape of the result is fixed. Make this call before any rank calls join(), or outside jit");
+    throw CollectiveError(
+        operation.title() +
+        " failed: a rank has joined and sent no rows, but under jit the shape of the result is "
+        "fixed. Make this call before any rank calls join(), or outside jit");
   }
   if (operation.stream_sync) {
     operation.stream_sync->take_result(output.data, operation.request.stream);

@@ -8,7 +8,8 @@
 namespace roundel::compiled {
 
 xla::Error* handle_xla_call_on_cpu(xla::CallFrame* frame);
-/// The host waits for the negotiation only. XLA's stream waits for the rest.
+/// The handler for GPUs. It blocks the host only during negotiation, and makes XLA's stream wait
+/// for the transfer.
 xla::Error* handle_xla_call_on_gpu(xla::CallFrame* frame);
 
 }  // namespace roundel::compiled

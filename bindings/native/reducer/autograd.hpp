@@ -10,7 +10,7 @@ namespace roundel::python {
 
 namespace nb = nanobind;
 
-/// Those functions, and the names of the public attributes that are read in every step.
+/// PyTorch's autograd functions, and the interned names of the attributes that every step reads.
 struct Autograd {
   /// `uncompiled(object, name, *arguments)` must call that method with torch.compile kept out.
   Autograd(const nb::object& module, nb::object uncompiled)
@@ -23,8 +23,8 @@ struct Autograd {
         storage_use_count(module.attr("storage_use_count")),
         call_uncompiled(std::move(uncompiled)) {}
 
-  /// Python sets it before it makes a Parameter. It is never destroyed, since that would come after
-  /// the interpreter's end.
+  /// The one instance, which Python sets before it makes a Parameter. It is never destroyed,
+  /// because static destructors run after the interpreter has ended.
   static inline const Autograd* instance = nullptr;
 
   static nb::object interned(const char* text) {

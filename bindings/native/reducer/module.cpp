@@ -54,8 +54,9 @@ void set_parameters(PyReducer& self, std::vector<PyEntry> given, PyGroups groups
   self.machine().set_parameters(std::move(entries), groups_from(std::move(groups)), bucket_size);
 }
 
-/// The vote on a finished list of gradients, as TensorFlow and Keras have. They send the buckets
-/// themselves, since those may be part of a graph. It needs the GIL.
+/// The vote of TensorFlow and Keras, which hand over a finished list of gradients. It finds out
+/// which gradients any rank has, and in what form. Those frameworks send the buckets themselves,
+/// since the buckets may be nodes of a graph. It needs the GIL.
 class ListVote {
  public:
   explicit ListVote(const std::vector<reducer::Form>& own) {
@@ -63,7 +64,7 @@ class ListVote {
     for (const reducer::Form form : own) vote_->forms.push_back(reducer::Forms::of(form));
   }
 
-  /// The caller must wait at once.
+  /// Starts the vote. The caller must wait for it at once, since no background thread is woken.
   [[nodiscard]] PyWork cast(const std::string& optimizer, int process_set) const {
     classify_this_thread();
     const std::shared_ptr<Runtime> runtime = instance::usable();

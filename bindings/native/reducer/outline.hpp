@@ -15,7 +15,7 @@ class Outline {
  public:
   explicit Outline(nb::handle optimizer) : optimizer_(nb::weakref(optimizer)) {}
 
-  /// Whether the optimizer differs from what accept() last took.
+  /// Whether the optimizer's parameters have changed since the last accept().
   bool is_stale() {
     const Autograd& torch = autograd();
     const nb::object optimizer = optimizer_();
@@ -28,11 +28,11 @@ class Outline {
     }
     return now_ != accepted_;
   }
-  /// Takes what is_stale() has last seen.
+  /// Records the parameters that is_stale() last saw as the current ones.
   void accept() { accepted_ = now_; }
 
-  /// A hash of the groups' learning rates, unless some rate is not a plain float. It is that of
-  /// their tuple, as Python would give it.
+  /// Python's hash of the tuple of the groups' learning rates, or nothing if some rate is not a
+  /// plain float.
   [[nodiscard]] std::optional<std::int64_t> hash_of_plain_rates() const {
     nb::list rates;
     for (const nb::handle group : nb::getattr(optimizer_(), autograd().param_groups)) {

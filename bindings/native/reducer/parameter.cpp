@@ -16,7 +16,8 @@ reducer::Form PyParameter::form() {
 reducer::Stamp PyParameter::stamp() {
   const nb::object now = gradient();
   if (now.is_none()) return {};
-  // An address would not do, since the next gradient is likely to get that of the last.
+  // A weak reference identifies the tensor. Its address would not, because the next gradient is
+  // likely to be allocated at the same address.
   if (!last_gradient_ || !last_gradient_().is(now)) {
     last_gradient_ = nb::weakref(now);
     ++identity_;
@@ -32,7 +33,7 @@ void PyParameter::unshare() {
   if (now.is_none() || is_true(now, torch.is_sparse)) return;
   if (!torch.storage_use_count.is_none()) {
     const nb::object storage = now.attr(torch.untyped_storage)();
-    // Two uses are the gradient's, and that of the object just made.
+    // An unshared storage has two references: the gradient's, and the `storage` object above.
     if (nb::cast<int>(torch.storage_use_count(torch.storage_address(storage))) <= 2) return;
   }
   call_python(this, "replace_with_copy");

@@ -8,8 +8,8 @@
 
 namespace roundel::python {
 
-/// A function that is called once in each backward pass that reaches any of the parameters which
-/// have it, before their owner is told. Python knows it as _core.PassListener.
+/// A callback that several parameters share. It is called once in each backward pass that reaches
+/// any of them, before that parameter's reducer is told. Python knows it as _core.PassListener.
 struct PassListener {
   explicit PassListener(nb::object function) : call(std::move(function)) {}
 
@@ -17,8 +17,9 @@ struct PassListener {
   std::int64_t last_task = -1;
 };
 
-/// Python knows it as _core.Parameter. What runs in every step is here, and what computes with
-/// tensors is in its subclass, in watch.py. It holds the parameter weakly. It needs the GIL.
+/// A reducer::Parameter over a PyTorch tensor, which Python knows as _core.Parameter. The methods
+/// that run in every step are here, and those that compute with tensors are in its Python subclass,
+/// in watch.py. It holds the tensor weakly, and needs the GIL.
 class PyParameter final : public reducer::Parameter {
  public:
   explicit PyParameter(nb::handle tensor) : tensor_(nb::weakref(tensor)) {}

@@ -26,7 +26,7 @@ nb::list watches_of(std::span<const reducer::Entry> entries) {
   return watches;
 }
 
-/// Takes the lock without holding up its holder, which may need the GIL.
+/// Locks the mutex, and releases the GIL while it waits, since the holder may need the GIL.
 std::unique_lock<std::mutex> lock_with_gil(std::mutex& mutex) {
   std::unique_lock lock(mutex, std::try_to_lock);
   if (lock) return lock;
@@ -122,7 +122,8 @@ void PyReducer::end_task() {
     run([this] { machine_.finish_pass(); });
   };
   if (EndOfTask::queued == 0) return finish();
-  // Behind every other optimizer's end of the pass, so that all send before any waits.
+  // Queued behind the other optimizers' callbacks, so that all of them send before any of them
+  // waits.
   autograd().queue_callback(nb::cpp_function(finish));
 }
 
@@ -131,7 +132,8 @@ void PyReducer::drop_task() {
   machine_.fail_pass();
 }
 
-// A bucket waits for the stream that sends it, which must therefore wait for those before it.
+// A bucket waits only for the stream that is current when it is sent. So when autograd switches
+// streams, the new one must wait for the one before.
 void PyReducer::follow_stream(int gpu) {
   const auto stream = nb::cast<std::uintptr_t>(autograd().compat.attr("stream_address")(gpu));
   if (stream_ != stream) call_python(this, "enter_stream", gpu, stream_.has_value());

@@ -11,41 +11,41 @@
 
 namespace roundel::python {
 
-/// Python knows it as _core.Reducer. A usual step calls no Python from here; the subclass in
-/// reducer.py does the rest. It needs the GIL, and is called by one thread at a time: the
-/// program's, or autograd's while the program waits. Only with parameters on both the CPU and a GPU
-/// do two threads run the hooks at once.
+/// Drives a reducer::Reducer from PyTorch, and is known to Python as _core.Reducer. An ordinary
+/// step runs no Python code from here; the subclass in reducer.py handles the rarer cases. It needs
+/// the GIL, and is called by one thread at a time: the program's, or autograd's while the program
+/// waits. Two threads run the hooks at once only if there are parameters on both the CPU and a GPU.
 class PyReducer final : public reducer::Optimizer, public GradientExchange {
  public:
   /// `buckets` has the process set and the arithmetic.
   explicit PyReducer(const Request& buckets);
 
-  /// The owner of a parameter, if it has one.
+  /// The reducer that currently reduces the parameter's gradient, or null.
   static PyReducer* owner_of(const PyParameter& parameter);
-  /// The two hooks of a parameter.
+  /// Autograd's hooks, which run before and after it accumulates into the parameter's gradient.
   static void before_accumulation(PyParameter& parameter);
   static void after_accumulation(PyParameter& parameter);
 
   [[nodiscard]] reducer::Reducer& machine() { return machine_; }
-  /// Gives it the optimizer's Outline, and the Counter in which its syncs are counted by name.
+  /// Sets the optimizer's Outline, and the collections.Counter in which syncs are counted by name.
   void follow(std::shared_ptr<Outline> outline, nb::object syncs) {
     self_ = nb::find(this);
     outline_ = std::move(outline);
     syncs_ = std::move(syncs);
   }
-  /// Reducer::settle(), on the thread that leads the program from now on.
+  /// Calls Reducer::settle(), and makes the calling thread the leading thread.
   void settle();
   /// Takes part in syncs until every member is in step(). Python then does any checks that
   /// are called for.
   void finish_for_step(bool trusts_replaced);
-  /// Reports an event that may wait, and waits.
+  /// Reports an event to the state machine, and waits for any communication that it starts.
   template <typename Event>
   void run(Event event) {
     event();
     drive(machine_);
   }
 
-  /// EndOfTask calls one of these.
+  /// EndOfTask calls the first when a backward pass ends, and the second when it raises.
   void end_task();
   void drop_task();
 
@@ -98,8 +98,9 @@ class PyReducer final : public reducer::Optimizer, public GradientExchange {
   bool has_packed_ = false;                  // in this sync
 };
 
-/// The callback that autograd runs as a pass ends. If the pass raises, autograd destroys it
-/// uncalled, which is all the notice that it gives. It needs the GIL.
+/// The callback that autograd runs when a backward pass ends. If the pass raises, autograd destroys
+/// the callback without calling it, which is the only way to learn of the failure. It needs the
+/// GIL.
 class EndOfTask {
  public:
   explicit EndOfTask(nb::object reducer) : reducer_(std::move(reducer)) { ++queued; }

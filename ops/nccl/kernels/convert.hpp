@@ -49,7 +49,7 @@ struct Elementwise {
   /// The elements of a *vector*, which is 16 bytes of the narrower type.
   static constexpr std::uint32_t kVector =
       sizeof(WidestWord) / (sizeof(From) < sizeof(To) ? sizeof(From) : sizeof(To));
-  /// A thread takes so many, which keeps enough bytes in flight to fill the memory bus.
+  /// The vectors that each thread handles: enough bytes in flight to saturate the memory bus.
   static constexpr std::uint32_t kVectors = sizeof(From) == sizeof(To) ? 2 : 1;
   static constexpr std::uint32_t kTile = kBlockThreads * kVectors * kVector;
 
@@ -220,8 +220,8 @@ struct ConvertBatch {
   std::uint32_t tiles = 0;
   TiledRun runs[kMostRuns] = {};  // NOLINT(modernize-avoid-c-arrays): device code
 
-  void add(const void* from, void* to, std::uint32_t count) {
-    const std::uint32_t tile = KernelSizes::of(conversion).tile;
+  /// Appends a run. `tile` is the KernelSizes::tile of the conversion.
+  void add(const void* from, void* to, std::uint32_t count, std::uint32_t tile) {
     runs[size++] = {from, to, count, tiles};
     tiles += (count + tile - 1) / tile;
   }

@@ -14,6 +14,7 @@ namespace roundel::test {
 namespace {
 
 using gpu::ConvertBatch;
+using gpu::KernelSizes;
 using gpu::same_bits;
 
 constexpr std::uint32_t kTileElements = gpu::Copy<std::uint32_t>::kTile;
@@ -21,7 +22,8 @@ constexpr std::uint32_t kTileElements = gpu::Copy<std::uint32_t>::kTile;
 void convert_on_host(const gpu::Conversion& how, std::span<const std::byte> from,
                      std::span<std::byte> to, std::size_t count) {
   ConvertBatch batch{how};
-  batch.add(from.data(), to.data(), static_cast<std::uint32_t>(count));
+  batch.add(from.data(), to.data(), static_cast<std::uint32_t>(count),
+            KernelSizes::of(batch.conversion).tile);
   test::run_kernel(batch);
 }
 
@@ -96,7 +98,7 @@ TEST_CASE("a full batch moves every element of every run, and nothing between th
     ConvertBatch batch{{.word_size = sizeof(std::uint32_t)}};
     for (std::uint32_t at = 0; batch.size < runs;) {
       const std::uint32_t length = lengths.at(random() % lengths.size());
-      batch.add(&from[at], &to[at], length);
+      batch.add(&from[at], &to[at], length, KernelSizes::of(batch.conversion).tile);
       std::copy_n(&from[at], length, &expected[at]);
       at += length + 1;
     }
@@ -115,7 +117,7 @@ TEST_CASE("the last block of the longest run lies beyond 32 bits of bytes") {
   values.back() = values[kCount - kTileElements - 1] = 3;
   ConvertBatch batch{
       gpu::Wire::of({DType::kFloat64, DType::kFloat64, {}, 1, 1, 0.5}, 2, false).unpack};
-  batch.add(memory, memory, kCount);
+  batch.add(memory, memory, kCount, KernelSizes::of(batch.conversion).tile);
   batch.run<gpu::Unpack<double, double>>(batch.blocks() - 1, gpu::kBlockThreads - 1);
   CHECK(values.back() == 1.5);
   CHECK(values[kCount - kTileElements - 1] == 3);

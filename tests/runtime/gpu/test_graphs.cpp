@@ -199,9 +199,10 @@ TEST_CASE("what a replay could not do is refused at the capture, and nothing is 
     CHECK(error_of(request) == Contains("some of its tensors are on the CPU"));
 
     const auto eagerly = [&] { me.runtime.submit(values.sum("x"), Then::kWait).wait(); };
-    CHECK((me.rank == 0 ? error_of(values.sum("x"))
-                        : doctest::String(message_of<CollectiveError>(eagerly).c_str())) ==
-          Contains("CUDA graph: rank 0 sent it inside a capture; rank 1 sent it outside a capture"));
+    CHECK(
+        (me.rank == 0 ? error_of(values.sum("x"))
+                      : doctest::String(message_of<CollectiveError>(eagerly).c_str())) ==
+        Contains("CUDA graph: rank 0 sent it inside a capture; rank 1 sent it outside a capture"));
     gpu.program.wait(me.runtime.submit(values.sum("x"), Then::kWait));
     CHECK(values.read() == Floats{2});
   });

@@ -286,7 +286,7 @@ def test_a_loop_that_has_lost_its_count_of_passes_loses_none_and_is_told():
     with shared_folder() as folder:
         through_checkpoint(folder, entries(), loop_until(1))
         hvd.Checkpoint(folder, **(resumed := entries())).restore()
-        with pytest.warns(RuntimeWarning, match="count of batches and save it in the check"):
+        with pytest.warns(RuntimeWarning, match="count the batches and save that count"):
             weights = through_nothing(resumed, loop_until(None))[0]
     expected = entries()
     loss_of(expected["model"], 1).backward()
