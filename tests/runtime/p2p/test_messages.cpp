@@ -178,7 +178,8 @@ TEST_CASE("a message that does not fit fails on both sides, writes nothing, and 
       };
       CHECK(error_of(start()) ==
             fmt::format("{} with tag 7 failed: rank 0 sends {} element(s) of float32, but rank 2 "
-                        "receives into {} element(s) of float32",
+                        "receives into {} element(s) of float32. Both tensors need the same dtype, "
+                        "size and kind of device",
                         me.rank == 0 ? "send to rank 2" : "receive from rank 0", length,
                         length + 1));
       CHECK(values[0] == static_cast<float>(me.rank));

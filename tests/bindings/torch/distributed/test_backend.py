@@ -190,7 +190,7 @@ def test_mistakes_and_missing_calls_are_named():
             dist.all_reduce(torch.ones(hvd.rank()), group=group)
     with pytest.raises(ValueError, match=r"average of a sparse torch\.int64 tensor is in floats"):
         dist.all_reduce(torch.tensor([1]).to_sparse(), dist.ReduceOp.AVG)
-    with pytest.raises(ValueError, match="bitwise XOR is for integers"):
+    with pytest.raises(ValueError, match="bitwise XOR needs an integer"):
         dist.all_reduce(torch.ones(1), dist.ReduceOp.BXOR)
 
 
