@@ -9,6 +9,7 @@ from roundel import _basics, _core
 from roundel._objects import broadcast_object
 from roundel._recovery import commits, differences, randomness, records
 from roundel._recovery.commits import Commit, Commits
+from roundel._recovery.snapshots import Snapshots
 from roundel._recovery.together import on_all_ranks
 
 
@@ -263,14 +264,18 @@ class ObjectState(State):
         super().__init__(bcast_object, get_rank)
         self._from_rank_0 = differences.checked_names(from_rank_0, kwargs)
         self._saved_state = kwargs
+        self._snapshots = Snapshots()
+        self._snapshots.take(kwargs)
         vars(self).update(kwargs)
 
     def save(self) -> None:
-        """Remember the attributes' current values. They are not copied, only referred to."""
+        """Remember the attributes' current values."""
         self._saved_state.update({name: getattr(self, name) for name in self._saved_state})
+        self._snapshots.take(self._saved_state)
 
     def restore(self) -> None:
         """Set the attributes to the values of the last `save()`."""
+        self._snapshots.undo_changes(self._saved_state)
         vars(self).update(self._saved_state)
 
     def sync(self) -> None:
@@ -279,6 +284,7 @@ class ObjectState(State):
             saved = self._saved_state
             shared = {name: one for name, one in saved.items() if name not in self._unsynced}
             self._saved_state = saved | self._bcast_object(shared)
+            self._snapshots.take(self._saved_state)
             vars(self).update(self._saved_state)
 
     def _names(self) -> Collection[str]:
@@ -298,6 +304,7 @@ class ObjectState(State):
     def _adopt(self, commit: Commit) -> None:
         saved = commit.entries
         self._saved_state |= {name: saved[name] for name in self._saved_state if name in saved}
+        self._snapshots.take(self._saved_state)
         super()._adopt(commit)
 
     def __getattr__(self, name: str) -> Any:

@@ -194,3 +194,34 @@ def test_uneven_batches_end_in_advice_to_join_and_init_works_again():
     assert "Call join()" in lines[4]
     hvd.shutdown()
     hvd.init()
+
+
+@on(THREE)
+def test_a_retry_undoes_what_was_changed_in_place_since_the_commit():
+    state = hvd.elastic.TorchState(steps=[], totals={"seen": torch.zeros(1)})
+    failures = [3]
+
+    @hvd.elastic.run
+    def train(state):
+        while len(state.steps) < 5:
+            state.steps.append(len(state.steps))
+            state.totals["seen"] += 1
+            visited.append(state.steps[-1])
+            if len(state.steps) in failures:
+                hvd.allreduce(torch.zeros(failures.pop() + hvd.rank()))
+            state.commit()
+
+    visited = []
+    with pytest.warns(RuntimeWarning, match="going back to the last commit"):
+        train(state)
+    assert visited == [0, 1, 2, 2, 3, 4]
+    assert (state.steps, state.totals["seen"].item()) == ([0, 1, 2, 3, 4], 5)
+
+
+def test_restoring_keeps_the_objects_that_have_not_changed():
+    model = nn.Linear(2, 1)
+    state = hvd.elastic.TorchState(model, decayed=[model.weight])
+    with torch.no_grad():
+        model.weight += 1
+    state.restore()
+    assert state.decayed[0] is model.weight
