@@ -1,8 +1,14 @@
-"""The collectives of horovod.torch that have Horovod's gradients in place of ours."""
+"""The collectives of horovod.torch that follow Horovod's conventions in place of ours."""
+
+from collections.abc import Callable
+
+import torch
 
 from roundel._collectives import Collectives
+from roundel._process_sets import ProcessSet, global_process_set
 from roundel.torch._framework import FRAMEWORK
 from roundel.torch._gradients import DifferentiableCalls
+from roundel.torch._sparse import SparseAllreduce
 
 __all__ = [
     "allgather",
@@ -18,6 +24,7 @@ __all__ = [
     "grouped_allreduce_async_",
     "grouped_reducescatter",
     "reducescatter",
+    "sparse_allreduce_async",
 ]
 
 _collectives = Collectives(DifferentiableCalls(FRAMEWORK, follows_horovod=True))
@@ -34,3 +41,10 @@ grouped_allreduce_ = _collectives.grouped_allreduce_
 grouped_allreduce_async_ = _collectives.grouped_allreduce_async_
 grouped_reducescatter = _collectives.grouped_reducescatter
 reducescatter = _collectives.reducescatter
+
+
+def sparse_allreduce_async(
+    tensor: torch.Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
+) -> Callable[[], torch.Tensor]:
+    """As in roundel.torch, except that any op but Average gives the sum, as it does in Horovod."""
+    return SparseAllreduce(tensor, op, (name, process_set))

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import torch
 
 from roundel._basics import Average, Sum
-from roundel._callers import warn
 from roundel._calls import Address, Calls
 from roundel._compat.torch import raw_indices, raw_values
 from roundel._process_sets import ProcessSet, global_process_set, members_of
@@ -27,20 +26,19 @@ def sparse_allreduce_async(
     Args:
         tensor: A sparse COO tensor, of the same shape on every rank.
         name: A name by which the ranks' calls are matched, or `None` to match them in order.
-        op: `Sum` or `Average`. The average of integers is a floating-point tensor. Any other op
-            gives the sum, as in Horovod, with a warning.
+        op: `Sum` or `Average`. The average of integers is a floating-point tensor.
         process_set: The ranks that take part.
 
     Returns:
         A function that waits for the operation and returns the result, which is not coalesced.
 
     Raises:
-        ValueError: `tensor` is not a sparse COO tensor.
+        ValueError: `tensor` is not a sparse COO tensor, or `op` is another reduction.
     """
     if op not in (Sum, Average):
-        warn(
-            "sparse_allreduce_async() supports only op=Sum and op=Average, so the result is the "
-            "sum. For any other op, call allreduce() on tensor.to_dense()."
+        raise ValueError(
+            "sparse_allreduce_async() supports only op=Sum and op=Average. For any other op, call "
+            "allreduce() on tensor.to_dense()"
         )
     return SparseAllreduce(tensor, op, (name, process_set))
 

@@ -194,9 +194,8 @@ def test_sparse_allreduce():
         torch.tensor([1, 3 * hvd.rank()]).to_sparse(), None, hvd.Average
     )
     torch.testing.assert_close(average().to_dense(), torch.tensor([1, 1.5 * (hvd.size() - 1)]))
-    with pytest.warns(RuntimeWarning, match="only op=Sum and op=Average, so the result is the sum"):
-        finish = hvd.sparse_allreduce_async(torch.ones(2).to_sparse(), None, hvd.Max)
-    check(finish().to_dense(), torch.full([2], float(hvd.size())))
+    with pytest.raises(ValueError, match="only op=Sum and op=Average"):
+        hvd.sparse_allreduce_async(torch.ones(2).to_sparse(), None, hvd.Max)
     with pytest.raises(ValueError, match="expected a sparse COO tensor"):
         hvd.sparse_allreduce_async(torch.ones(2), "dense", hvd.Sum)
     if hvd.size() > 1:
