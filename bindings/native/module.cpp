@@ -42,14 +42,12 @@ int nccl_version() {
 }
 
 void define_errors(nb::module_& module) {
-  // The class has Horovod's name, because programs also look for that name in tracebacks and logs.
-  const nb::exception<CollectiveError> collective(module, "HorovodInternalError",
-                                                  PyExc_RuntimeError);
+  const nb::exception<CollectiveError> collective(module, "CollectiveError", PyExc_RuntimeError);
   collective.attr("__doc__") =
       "An operation could not be carried out: the ranks disagree about it, they are deadlocked, or "
       "a rank, a GPU or the network has failed. CollectiveError and HorovodInternalError are the "
       "same class.";
-  module.attr("CollectiveError") = collective;
+  module.attr("HorovodInternalError") = collective;
   // Horovod raises ValueError from rank() before init(), and its own error from a collective.
   const nb::exception<NotInitializedError> not_initialized(
       module, "NotInitializedError", nb::make_tuple(collective, nb::handle(PyExc_ValueError)));

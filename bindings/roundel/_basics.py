@@ -60,9 +60,6 @@ Max: Final = 4
 Product: Final = 5
 """The reduction that multiplies the ranks' values."""
 
-# The name that tracebacks show. `import horovod` changes it back to HorovodInternalError.
-CollectiveError.__name__ = CollectiveError.__qualname__ = "CollectiveError"
-
 
 def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> None:
     """Start Roundel in this process, and connect it to the other ranks.

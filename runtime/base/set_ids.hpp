@@ -39,8 +39,8 @@ constexpr int pair_id(int lower, int higher) {
 inline std::string name_of_set(int id) {
   if (id < 0) return "a pair of ranks";
   if (!is_process_group(id)) return fmt::format("process set {}", id);
-  return fmt::format("rank {}'s group {}", (id - kMaxProcessSets) / kProcessGroupTags,
-                     tag_index_of(id));
+  return fmt::format("process group {} (first rank {})", tag_index_of(id),
+                     (id - kMaxProcessSets) / kProcessGroupTags);
 }
 
 /// The kinds of traffic in a process set. Each has a message tag of its own.

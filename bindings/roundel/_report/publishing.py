@@ -16,6 +16,12 @@ _MAKERS = {"roundel-report": run_page.make, "roundel-scale": scale_page.make}
 def publish(page_path: Path) -> bool:
     """Make the report, and return whether that worked. Either way, say so on standard error."""
     data_path = page_path.with_suffix(".json")
+    if not data_path.exists():
+        _say(
+            f"error: cannot make the report, because its data, {data_path}, does not exist. Give "
+            "the path that you passed to --report, on the host that ran rank 0"
+        )
+        return False
     try:
         data = _read(data_path)
         made = _MAKERS[data["format"]](data)

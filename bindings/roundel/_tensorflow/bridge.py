@@ -37,7 +37,9 @@ def run(call: Call, inputs: Sequence[Any], are_gradients: bool = False) -> list[
     tensors = [tf.convert_to_tensor(one) for one in inputs]
     for tensor in tensors:
         if tensor.dtype.name not in DTYPES:
-            raise invalid(f"{call.kind}: cannot send a tensor of dtype {tensor.dtype.name}")
+            raise invalid(
+                f"{call.kind}: Roundel does not support a tensor of dtype {tensor.dtype.name}"
+            )
     if not tensors:
         return []
     if tf.executing_eagerly():

@@ -126,6 +126,12 @@ def test_files_that_would_be_lost_or_cannot_be_written_are_refused(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["{}"]
 
 
+def test_a_page_without_data_says_where_to_look(tmp_path):
+    finished = launch.run([ROUNDEL, "report", tmp_path / "run.html"])
+    assert finished.returncode == 1
+    assert "run.json, does not exist" in finished.stdout
+
+
 def test_a_timeline_cannot_take_the_place_of_the_data(tmp_path):
     page = {"ROUNDEL_REPORT": tmp_path / "run.html"}
     finished = launch.run(loop(1), page | {"ROUNDEL_TIMELINE": tmp_path / "run.json"})

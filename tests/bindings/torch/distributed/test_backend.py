@@ -186,7 +186,7 @@ def test_mistakes_and_missing_calls_are_named():
         # Old releases do not tell a group that it has been destroyed, so its number stays taken.
         # The default group has a number too, unless it is the first of this job.
         number = "[12]" if hasattr(dist.ProcessGroup, "shutdown") else r"\d+"
-        with raises(f"in rank 1's group {number} failed"):
+        with raises(rf"in process group {number} \(first rank 1\) failed"):
             dist.all_reduce(torch.ones(hvd.rank()), group=group)
     with pytest.raises(ValueError, match=r"average of a sparse torch\.int64 tensor is in floats"):
         dist.all_reduce(torch.tensor([1]).to_sparse(), dist.ReduceOp.AVG)
