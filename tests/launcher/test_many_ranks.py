@@ -49,6 +49,16 @@ def relays_of(launcher):
     return [one for one in family if Path(f"/proc/{one}/comm").read_text() == "roundel-relay\n"]
 
 
+def cost_of(processes):
+    """Their CPU time and peak memory so far, which docs/performance.md quotes from `pytest -s`."""
+    folders = [Path(f"/proc/{process}") for process in processes]
+    nanoseconds = sum(int((one / "schedstat").read_text().split()[0]) for one in folders)
+    kibibytes = sum(
+        int((one / "status").read_text().split("VmHWM:")[1].split()[0]) for one in folders
+    )
+    return f"{nanoseconds / 1e9:.1f} s of CPU, {kibibytes >> 10} MiB"
+
+
 def has_ended(process):
     try:
         return "zombie" in Path(f"/proc/{process}/status").read_text()
@@ -67,6 +77,8 @@ def test_all_start_and_get_a_signal_and_one_failure_ends_them(tmp_path, ranks, o
         assert next_line_of_each(launcher, ranks) == hosts
         launcher.send_signal(signal.SIGUSR1)
         assert next_line_of_each(launcher, ranks) == ["SIGUSR1"] * ranks
+        print(f"{ranks} ranks. The launcher:", cost_of([launcher.pid]))
+        print(f"{len(relays_of(launcher))} relays:", cost_of(relays_of(launcher)))
         launcher.send_signal(signal.SIGUSR2)
         finished = launch.finish(launcher)
     assert finished.returncode == 7

@@ -135,6 +135,16 @@ def test_it_measures_the_launcher_and_the_watchdog(tmp_path):
 
 
 @pytest.mark.full
+def test_it_measures_checkpoints_against_a_plain_save(tmp_path):
+    report = tmp_path / "figures.json"
+    output = launch.succeed([BENCH, *QUICK, "--rows", "checkpoints", "--json", report])
+    ratios = json.loads(report.read_text())["Roundel"]
+    assert len(ratios) == 6
+    for key, ratio in ratios.items():
+        assert f"{key.removeprefix('checkpoints ')}: {ratio:.2f}x" in output
+
+
+@pytest.mark.full
 def test_it_measures_the_report_and_the_sweep(tmp_path):
     report = tmp_path / "figures.json"
     output = launch.succeed([BENCH, *QUICK, "--rows", "report", "sweep", "--json", report])

@@ -204,6 +204,9 @@ OTHER_ROWS: dict[str, Callable[[argparse.Namespace], Figures]] = {
         report_pairs, "report", "The {title} adds {excess:+.1%} (± {error:.1%}) to the MLP's step."
     ),
     "sweep": report_sweep,
+    "checkpoints": partial(
+        report_pairs, "checkpoints", "{title}: {ratio:.2f}x (± {error:.2f}) torch.save() and fsync."
+    ),
     "tensorflow": partial(report_framework, "tensorflow"),
     "jax": partial(report_framework, "jax"),
     "keras-torch": partial(report_framework, "torch"),
