@@ -39,6 +39,8 @@ class Communicator {
 
   /// Registers one buffer, which NCCL then sends from and receives into with no copy. Returns false
   /// if NCCL lacks that or fails. If some member has failed, all must call deregister_buffer().
+  /// A symmetric window would allow faster kernels, but making one is collective, so a failure on
+  /// one member could not be undone.
   bool register_buffer(std::span<std::byte> buffer);
   void deregister_buffer();
 

@@ -2,7 +2,8 @@
 //
 // A replay launches NCCL's kernels with no negotiation, and NCCL would pair them with whatever the
 // other ranks launch next. So the members vote on each replay as a whole. A rank that replays
-// another graph, or none, is then found as with any collective.
+// another graph, or none, is then found as with any collective. A graph uses the communicator of
+// the eager calls, because a second one would have to connect in the middle of the capture.
 #pragma once
 
 #include "runtime/api/runtime.hpp"

@@ -4,7 +4,8 @@
 // The ranks talk through out-of-band messages. A rank sends a TraceUpdate whenever it has news and
 // its last update has been acknowledged, so memory is bounded and order is kept. Rank 0 answers
 // with an Ack. When rank 0 starts or stops the timeline, or shuts down, it requests a flush by
-// sending an Ack with a new flush number, and every rank answers with all that it has.
+// sending an Ack with a new flush number, and every rank answers with all that it has. That way no
+// shared folder is needed, no round waits for the trace, and a job that is killed has a report.
 #pragma once
 
 #include <condition_variable>

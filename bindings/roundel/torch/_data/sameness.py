@@ -1,4 +1,8 @@
-"""Checks that ranks hold the same data, without which their shares would not add up to it."""
+"""Checks that ranks hold the same data, without which their shares would not add up to it.
+
+Ranks load a few samples and compare those, because a data set's attributes say little about its
+samples, and may be gigabytes.
+"""
 
 import cmath
 import contextlib
