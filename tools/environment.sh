@@ -114,7 +114,7 @@ set_up_for_tests() {
   [[ -x $VENV/bin/uv ]] || python -m pip install --quiet uv
   local INSTALLER=(uv pip install)
   unset PYTHONDONTWRITEBYTECODE
-  need_python_packages quickstart test frameworks
+  need_python_packages quickstart test frameworks manual
   need_nvcc
   install_roundel
 }

@@ -34,18 +34,10 @@ __all__ += _basics.__all__
 
 # These block in Python, so they first wait for the collectives that JAX has dispatched.
 add_process_set = _in_order(_basics.add_process_set)
-"""Register a process set. Every rank must call this, including those outside the set."""
 allgather_object = _in_order(_basics.allgather_object)
-"""Collect a Python object from every rank, and give all ranks the list."""
 average_metric = _in_order(_metrics.average_metric)
-"""Return the mean of a metric over the samples of all ranks, from a total and a count."""
 barrier = _in_order(_basics.barrier)
-"""Wait until every rank has called `barrier()`."""
 broadcast_object = _in_order(_basics.broadcast_object)
-"""Send a Python object from one rank to all the others."""
 join = _in_order(_basics.join)
-"""Wait for the other ranks to run out of data too, without blocking their collectives."""
 remove_process_set = _in_order(_basics.remove_process_set)
-"""Unregister a process set. Every rank must call this, including those outside the set."""
 shutdown = _in_order(_basics.shutdown)
-"""Stop Roundel in this process. This also runs at exit."""

@@ -43,23 +43,14 @@ __all__ += _basics.__all__
 Compression = _BACKEND.binding.Compression
 """The choices for `compression=`: `Compression.none`, `Compression.fp16` and `Compression.bf16`."""
 average_metric = _BACKEND.binding.average_metric
-"""Return the mean of a metric over the samples of all ranks, from a total and a count."""
 init = _BACKEND.binding.init
-"""Start Roundel, and give the back end this rank's GPU. Call it before creating any layer."""
 add_process_set = _BACKEND.in_order(_basics.add_process_set)
-"""Register a process set. Every rank must call this, including those outside the set."""
 allgather_object = _BACKEND.in_order(_basics.allgather_object)
-"""Collect a Python object from every rank, and give all ranks the list."""
 barrier = _BACKEND.in_order(_basics.barrier)
-"""Wait until every rank has called `barrier()`."""
 broadcast_object = _BACKEND.in_order(_basics.broadcast_object)
-"""Send a Python object from one rank to all the others."""
 join = _BACKEND.in_order(_basics.join)
-"""Wait for the other ranks to run out of data too, without blocking their collectives."""
 remove_process_set = _BACKEND.in_order(_basics.remove_process_set)
-"""Unregister a process set. Every rank must call this, including those outside the set."""
 shutdown = _BACKEND.in_order(_basics.shutdown)
-"""Stop Roundel in this process. This also runs at exit."""
 
 _patches.install()
 
