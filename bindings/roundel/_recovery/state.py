@@ -9,8 +9,8 @@ from roundel import _basics, _core
 from roundel._objects import broadcast_object
 from roundel._recovery import commits, differences, randomness, records
 from roundel._recovery.commits import Commit, Commits
-from roundel._recovery.snapshots import Snapshots
 from roundel._recovery.together import on_all_ranks
+from roundel._recovery.values import Snapshots, keeping_parameters
 
 
 class HostsUpdatedInterrupt(RuntimeError):  # noqa: N818 - Horovod's name
@@ -283,9 +283,14 @@ class ObjectState(State):
         if self._saved_state:
             saved = self._saved_state
             shared = {name: one for name, one in saved.items() if name not in self._unsynced}
-            self._saved_state = saved | self._bcast_object(shared)
-            self._snapshots.take(self._saved_state)
+            self._take_values(self._bcast_object(shared))
             vars(self).update(self._saved_state)
+
+    def _take_values(self, copies: Mapping[str, Any]) -> None:
+        """Make values that have come from rank 0 or from a file the last save."""
+        for name, copy in copies.items():
+            self._saved_state[name] = keeping_parameters(self._saved_state.get(name), copy)
+        self._snapshots.take(self._saved_state)
 
     def _names(self) -> Collection[str]:
         return list(self._saved_state)
@@ -303,8 +308,7 @@ class ObjectState(State):
 
     def _adopt(self, commit: Commit) -> None:
         saved = commit.entries
-        self._saved_state |= {name: saved[name] for name in self._saved_state if name in saved}
-        self._snapshots.take(self._saved_state)
+        self._take_values({name: saved[name] for name in self._saved_state if name in saved})
         super()._adopt(commit)
 
     def __getattr__(self, name: str) -> Any:

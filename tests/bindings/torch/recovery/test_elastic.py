@@ -6,9 +6,13 @@ import os
 import random
 import shutil
 import tempfile
+import threading
+import types
+import warnings
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -218,10 +222,59 @@ def test_a_retry_undoes_what_was_changed_in_place_since_the_commit():
     assert (state.steps, state.totals["seen"].item()) == ([0, 1, 2, 3, 4], 5)
 
 
-def test_restoring_keeps_the_objects_that_have_not_changed():
-    model = nn.Linear(2, 1)
-    state = hvd.elastic.TorchState(model, decayed=[model.weight])
+def test_restoring_refills_the_containers_that_the_program_holds():
+    model, losses, counts = nn.Linear(2, 1), [1], np.zeros(2)
+    state = hvd.elastic.TorchState(model, decayed=[model.weight], losses=losses, counts=counts)
     with torch.no_grad():
         model.weight += 1
+    losses.append(threading.Lock())  # which cannot even be pickled
+    counts += 1
     state.restore()
     assert state.decayed[0] is model.weight
+    assert state.losses is losses
+    assert state.counts is counts
+    assert (losses, counts.tolist()) == ([1], [0, 0])
+
+
+def train_parameters_among_the_plain_values(interruption):
+    def make():
+        loose, inside, net = (
+            nn.Parameter(torch.ones(1)),
+            nn.Parameter(torch.ones(1)),
+            nn.PReLU(1, 1),
+        )
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([loose, inside, net.weight], 0.25))
+        extras = {"nets": (net,), "head": types.SimpleNamespace(weights=[inside])}
+        return hvd.elastic.TorchState(optimizer=optimizer, loose=loose, extras=extras, step=0)
+
+    def weights_of(state):
+        nets, head = state.extras.values()
+        return torch.cat([state.loose, *head.weights, nets[0].weight])
+
+    def train(state):
+        while state.step < 4:
+            state.optimizer.zero_grad()
+            weights_of(state).square().sum().backward()
+            state.optimizer.step()  # which halves each weight
+            state.step += 1
+            now = pending.pop(state.step, None)
+            if now == "retry":
+                hvd.allreduce(torch.zeros(hvd.rank()))
+            elif now == "restart":
+                return
+            state.commit()
+
+    pending = {3: interruption}
+    with state_folder() as restart, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "going back to the last commit")
+        for _ in range(2 if interruption == "restart" else 1):
+            restart()
+            state = make()
+            hvd.elastic.run(train)(state)
+    return weights_of(state).tolist()
+
+
+@on(THREE)
+def test_parameters_among_the_plain_values_go_on_training():
+    for interruption in "none", "retry", "restart":
+        assert train_parameters_among_the_plain_values(interruption) == [1 / 16] * 3, interruption
