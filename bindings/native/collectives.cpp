@@ -36,10 +36,12 @@ class Submission {
   Request& request() { return request_; }
 
   void reduce_with(nb::handle op, nb::handle prescale, nb::handle postscale) {
-    const int code = argument<int>(op, "op", "Average, Sum, Adasum, Min, Max or Product");
+    constexpr std::string_view kReductions = "hvd.Average, Sum, Adasum, Min, Max or Product";
+    // torch.distributed's ReduceOp also converts to an int, but numbers the reductions differently.
+    if (!nb::isinstance<nb::int_>(op)) refuse_argument(op, "op", kReductions);
+    const int code = argument<int>(op, "op", kReductions);
     if (code < 0 || code > UINT8_MAX)
-      throw UsageError(
-          fmt::format("op is {}, but must be Average, Sum, Adasum, Min, Max or Product", code));
+      throw UsageError(fmt::format("op is {}, but must be {}", code, kReductions));
     request_.op = static_cast<ReduceOp>(code);
     request_.prescale = argument<double>(prescale, "prescale_factor", "a number");
     request_.postscale = argument<double>(postscale, "postscale_factor", "a number");

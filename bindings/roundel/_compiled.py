@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from roundel._basics import Adasum, Average, Max, Min, Product, Sum
+from roundel._options import is_one_of
 from roundel._process_sets import ProcessSet, group_rank_in, id_of, members_of
 
 Kind = Literal["allreduce", "broadcast", "allgather", "alltoall", "reducescatter"]
@@ -56,7 +57,7 @@ class Call:
         return Call(**json.loads(text))
 
     def reducing(self, op: int, prescale: float = 1.0, postscale: float = 1.0) -> "Call":
-        if not isinstance(op, int) or op not in (Average, Sum, Adasum, Min, Max, Product):
+        if not is_one_of(op, Average, Sum, Adasum, Min, Max, Product):
             raise ValueError(f"op must be Average, Sum, Adasum, Min, Max or Product, but is {op!r}")
         for name, factor in ("prescale_factor", prescale), ("postscale_factor", postscale):
             if not (isinstance(factor, numbers.Real) and math.isfinite(factor)):

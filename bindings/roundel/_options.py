@@ -31,8 +31,8 @@ class Options:
 
     def __post_init__(self) -> None:
         check_compression(self.compression)
-        if self.op not in (Average, Sum, Adasum, Min, Max):
-            raise ValueError(f"op is {self.op!r}, but must be Average, Sum, Adasum, Min or Max")
+        if not is_one_of(self.op, Average, Sum, Adasum, Min, Max):
+            raise ValueError(f"op is {self.op!r}, but must be hvd.Average, Sum, Adasum, Min or Max")
         factor = self.predivide
         if not (isinstance(factor, numbers.Real) and math.isfinite(factor) and factor > 0):
             raise ValueError(f"gradient_predivide_factor is {factor!r}, but must be above 0")
@@ -43,6 +43,11 @@ class Options:
     @property
     def arithmetic(self) -> tuple[int, float, float]:
         return self.op, 1 / self.predivide, self.predivide
+
+
+def is_one_of(op: object, *reductions: int) -> bool:
+    """torch.distributed's ReduceOp.SUM is equal to Average, so the type has to be checked too."""
+    return isinstance(op, int) and op in reductions
 
 
 def resolve_op(average: bool | None, op: int | None) -> int:

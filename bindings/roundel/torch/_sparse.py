@@ -7,6 +7,7 @@ import torch
 from roundel._basics import Average, Sum
 from roundel._calls import Address, Calls
 from roundel._compat.torch import raw_indices, raw_values
+from roundel._options import is_one_of
 from roundel._process_sets import ProcessSet, global_process_set, members_of
 from roundel.torch._framework import FRAMEWORK
 
@@ -35,7 +36,7 @@ def sparse_allreduce_async(
     Raises:
         ValueError: `tensor` is not a sparse COO tensor, or `op` is another reduction.
     """
-    if op not in (Sum, Average):
+    if not is_one_of(op, Sum, Average):
         raise ValueError(
             "sparse_allreduce_async() supports only op=Sum and op=Average. For any other op, call "
             "allreduce() on tensor.to_dense()"

@@ -269,7 +269,7 @@ def test_bad_arguments_say_what_is_wrong():
     for message, call in {
         "only an array can be changed in place": lambda: hvd.allreduce_([1.0]),
         "average must be True or False, not 1": lambda: hvd.allreduce(ones, hvd.Sum),
-        "op must be Average, .* but is 'sum'": lambda: hvd.allreduce(ones, op="sum"),
+        "op must be hvd.Average, .* but is 'sum'": lambda: hvd.allreduce(ones, op="sum"),
         "name must be a string, but is 1": lambda: hvd.reducescatter(ones, hvd.Sum),
         "root_rank must be a rank, but is None": lambda: hvd.broadcast(ones, None),
         "must be a list of ranks": lambda: hvd.add_process_set([2**40]),

@@ -304,3 +304,15 @@ def test_optimizer_state_that_cannot_be_sent_fails_everywhere():
 def test_device_is_where_a_new_tensor_can_be_sent_from():
     assert hvd.device().type == ("cuda" if torch.cuda.is_available() else "cpu")
     assert hvd.allreduce(torch.ones(1, device=hvd.device()), op=hvd.Sum).item() == 3
+
+
+@on(THREE)
+def test_the_reductions_of_torch_distributed_are_not_taken_for_ours():
+    total, tensor = torch.distributed.ReduceOp.SUM, torch.ones(3)
+    for call in hvd.allreduce, hvd.allreduce_, hvd.reducescatter:
+        with pytest.raises(TypeError, match=r"op must be hvd\.Average, .* but is .*SUM"):
+            call(tensor, op=total)
+    with pytest.raises(ValueError, match="only op=Sum and op=Average"):
+        hvd.sparse_allreduce_async(tensor.to_sparse(), None, total)
+    with pytest.raises(ValueError, match=r"op is .*SUM.*, but must be hvd\.Average"):
+        hvd.DistributedOptimizer(torch.optim.SGD([tensor.requires_grad_()], 1), op=total)
