@@ -49,16 +49,16 @@ def assert_as_shown(output, shown):
     assert found == pytest.approx(expected, abs=1.5e-4), output
 
 
-def follow_up_to_slurm(folder, steps):
-    for command, shown in steps:
+@pytest.fixture(scope="module")
+def followed(tmp_path_factory):
+    """The folder after the steps on this host, and the two commands of the step under Slurm."""
+    folder = tmp_path_factory.mktemp("tutorial")
+    for command, shown in (steps := follow(folder)):
         if command[0] == "sbatch":
-            return command
-        is_deadlock = any("deadlock" in line for line in shown)
-        variables = {
-            "CUDA_VISIBLE_DEVICES": "",
-            "ROUNDEL_DEADLOCK_SECONDS": 1 if is_deadlock else 10,
-        }
-        finished = launch.run(command, variables, cwd=folder)
+            return folder, command, *steps
+        is_deadlock = "deadlock" in "".join(shown)
+        patience = {"ROUNDEL_DEADLOCK_SECONDS": 1} if is_deadlock else {}
+        finished = launch.run(command, {"CUDA_VISIBLE_DEVICES": "", **patience}, cwd=folder)
         assert finished.returncode == int(is_deadlock), finished.stdout
         if is_deadlock:
             table = [line for line in shown if line.startswith("[0]")]
@@ -69,18 +69,21 @@ def follow_up_to_slurm(folder, steps):
     raise AssertionError("the page has no sbatch")
 
 
-@pytest.mark.external
-def test_every_step_prints_what_the_page_shows(tmp_path, tmp_path_factory):
-    steps = follow(tmp_path)
-    sbatch = follow_up_to_slurm(tmp_path, steps)
-    assert json.loads((tmp_path / "run.json").read_text())["size"] == 2
-    assert "<svg" in (tmp_path / "run.html").read_text()
+def test_the_steps_on_one_host_print_what_the_page_shows(followed):
+    folder = followed[0]
+    assert json.loads((folder / "run.json").read_text())["size"] == 2
+    assert "<svg" in (folder / "run.html").read_text()
 
+
+@pytest.mark.external
+def test_the_batch_job_resumes_under_slurm(followed, tmp_path_factory):
+    folder, sbatch, (cat, shown) = followed
     with network(tmp_path_factory.mktemp("slurm"), 1) as hosts, slurm(hosts) as cluster:
-        finished = cluster.run("env", "-C", tmp_path, *sbatch)
+        finished = cluster.run("env", "-C", folder, *sbatch)
     assert finished.returncode == 0, finished.stdout
-    ((cat, shown),) = steps
-    assert_as_shown(launch.succeed(cat), shown)
+    log = launch.succeed(cat, cwd=folder)
+    assert shown[0] in log
+    assert_as_shown(log, shown)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/failures.md"])

@@ -36,7 +36,9 @@ class Preemption:
         signals: The signals to catch. The default is SIGUSR1, SIGUSR2 and SIGTERM.
     """
 
-    def __init__(self, signals: Iterable[int] = (*_WARNINGS, signal.SIGTERM)) -> None:
+    def __init__(
+        self, signals: Iterable[int] = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
+    ) -> None:
         if threading.current_thread() is not threading.main_thread():
             raise ValueError(
                 "only the main thread can catch signals, so create Preemption on the main thread"

@@ -299,8 +299,9 @@ def _small_model(run: Run) -> Finding | None:
         else f"{size(run.bytes_per_step)} of gradients"
     )
     evidence = (
-        f"The model has {extent}, and computes for only {duration(run.least_in_model)} in each "
-        "step. Most of that is fixed overhead, which more ranks cannot reduce."
+        f"The model has {extent}, and a typical step on the fastest rank computes for only "
+        f"{duration(run.least_in_model)}. Most of that is fixed overhead, which more ranks "
+        "cannot reduce."
     )
     if gpus := [busy for rank in run.ranks if (busy := rank.gauge("gpu_busy")) is not None]:
         evidence += f" The GPUs are {statistics.fmean(gpus):.0%} busy."

@@ -20,7 +20,7 @@ Pairs = list[tuple[Any, Any]]
 _seed_generators.install()
 
 
-class _DistributedTape(tf.GradientTape):  # type: ignore[misc]
+class DistributedTape(tf.GradientTape):  # type: ignore[misc]
     """A view of a GradientTape whose `gradient()` reduces over the ranks."""
 
     __slots__ = ("_reduction",)
@@ -114,7 +114,7 @@ def DistributedGradientTape(  # noqa: N802
     groups: Groups = None,
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
-) -> _DistributedTape:
+) -> DistributedTape:
     """Wrap a gradient tape so that its `gradient()` returns the average over all ranks.
 
     ```python
@@ -149,7 +149,7 @@ def DistributedGradientTape(  # noqa: N802
     options = Options(
         compression, op, gradient_predivide_factor, groups, sparse_as_dense, process_set
     )
-    return _DistributedTape(gradtape, Reduction(TENSORS, options, scale_local_gradients))
+    return DistributedTape(gradtape, Reduction(TENSORS, options, scale_local_gradients))
 
 
 @as_written
@@ -166,7 +166,7 @@ def PartialDistributedGradientTape(  # noqa: N802
     process_set: ProcessSet = global_process_set,
     local_layers: Any = None,
     scale_local_gradients: bool = True,
-) -> _DistributedTape:
+) -> DistributedTape:
     """Wrap a tape as `DistributedGradientTape()` does, but leave some layers' gradients local.
 
     Args:

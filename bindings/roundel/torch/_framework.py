@@ -26,7 +26,10 @@ _SENDS_BOOL_AS_BYTES = not hasattr(_Tensor, "__dlpack_c_exchange_api__")
 
 def _refusal(tensor: object) -> Exception:
     if not isinstance(tensor, _Tensor):
-        return TypeError(f"expected a torch.Tensor, but got {type(tensor).__name__}")
+        return TypeError(
+            f"expected a torch.Tensor, but got {type(tensor).__name__}. Convert it with "
+            "torch.as_tensor(), or use average_metric() to average plain numbers"
+        )
     if tensor.layout is not _STRIDED:
         return ValueError(
             f"this call needs a dense tensor, but got a {tensor.layout} one. Call to_dense() on it "

@@ -165,7 +165,7 @@ def _check(
     objects: Sequence[object], evaluation: bool, split: Split, options: dict[str, Any]
 ) -> None:
     if not objects:
-        raise TypeError("prepare() needs a model, an optimizer or a DataLoader")
+        raise TypeError("prepare() needs a model, an optimizer or a DataLoader, passed by position")
     optimizers = [one for one in objects if isinstance(one, Optimizer)]
     if options and (not optimizers or any(map(is_wrapped, optimizers))):
         raise TypeError(
@@ -200,5 +200,5 @@ def _check(
         elif not isinstance(one, Optimizer) and not is_scheduler(one):
             raise TypeError(
                 f"argument {number} is a {type(one).__name__}, but prepare() takes models, "
-                "optimizers, DataLoaders and schedulers"
+                "optimizers, DataLoaders and schedulers. Put a data set in a DataLoader first"
             )

@@ -114,7 +114,7 @@ class Checkpoint:
 
         def outline_all() -> tuple[dict[str, Any], dict[str, Any]]:
             outlines = {name: _outline_of(one, name, packer) for name, one in live.items()}
-            own = self._own.describe(packer)
+            own = self._own.describe(packer, "Checkpoint.save")
             # Last, since the other ranks would miss a rank that raises between collectives.
             checked = {name: plain(name, one) for name, one in outlines.items()}
             return checked, plain("a loader's or a sampler's state", own)

@@ -89,8 +89,11 @@ class OwnState:
         if is_resumed or not self._is_mid_pass():  # or else this is another loader, as to validate
             self._restored = []
 
-    def describe(self, packer: Packer) -> dict[str, Any]:
-        """Return the outline of this rank's state, to be saved. It is collective."""
+    def describe(self, packer: Packer, call: str) -> dict[str, Any]:
+        """Return the outline of this rank's state, to be saved.
+
+        It is collective, and `call` is the name under which a deadlock table shows it.
+        """
         if separation().has_begun:
             separation().separate()  # if the program has just seeded all ranks alike again
         entries = {name: position_of(one).state_dict() for name, one in self._loaders.items()}
@@ -101,7 +104,7 @@ class OwnState:
         return {
             "random": randomness.global_state(),
             "entries": entries,
-            "gradients": self._describe_gradients(packer),
+            "gradients": self._describe_gradients(packer, call),
             "paddings": {name: one._padding for name, one in self._elastic_samplers().items()},
         }
 
@@ -195,12 +198,12 @@ class OwnState:
             if name in self._entries or id(one) not in entries
         }
 
-    def _describe_gradients(self, packer: Packer) -> dict[str, Any]:
+    def _describe_gradients(self, packer: Packer, call: str) -> dict[str, Any]:
         optimizers = self._optimizers()
         described = {name: gradients.describe(one) for name, one in optimizers.items()}
         outlines: dict[str, Any] = packer.outline_of(described, "gradients")
         own = {name: fingerprint(one["gradients"]) for name, one in outlines.items()}
-        by_rank = allgather_object(own, "saved gradients")
+        by_rank = allgather_object(own, call)
         for name, optimizer in optimizers.items():
             if all((other or {}).get(name) == own[name] for other in by_rank):
                 gradients.note_same_on_all_ranks(optimizer, outlines[name])

@@ -74,8 +74,7 @@ class TorchState(ObjectState):
     def save(self) -> None:
         """Keep a copy of each object's state on this rank, for `restore()` to go back to.
 
-        Plain values are kept by reference, and are not copied. Use `commit()` for a save that
-        survives a restart.
+        Plain values are pickled. Use `commit()` for a save that survives a restart.
         """
         for handler in self._handlers.values():
             handler.save()
@@ -133,7 +132,7 @@ class TorchState(ObjectState):
             entries[name][_STATE] = objects.whole_outline_of(handler.value, name, packer)
         for name in self._sharded_values():
             entries[name] = packer.outline_of(entries[name], name)
-        return entries, self._own.describe(packer), packer.sources
+        return entries, self._own.describe(packer, "State.commit"), packer.sources
 
     def _adopt(self, commit: commits.Commit) -> None:
         unpacker, found = Unpacker(), commit.found
