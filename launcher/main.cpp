@@ -11,6 +11,7 @@
 #include "launcher/experiments/scale.hpp"
 #include "launcher/experiments/sweep.hpp"
 #include "launcher/experiments/worker.hpp"
+#include "launcher/input/command_line.hpp"
 #include "launcher/input/help.hpp"
 #include "launcher/input/script.hpp"
 #include "launcher/installation.hpp"

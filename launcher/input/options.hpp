@@ -97,8 +97,4 @@ struct Options {
   Words notes;            // on flags that have no effect
 };
 
-/// Parses the `arguments` that follow `roundel NAME`, and reads the files that they name. Throws
-/// BadInput.
-Options parse_options(std::string_view name, const Words& arguments);
-
 }  // namespace roundel::launcher

@@ -6,7 +6,7 @@
 #include <random>
 
 #include "launcher/errors.hpp"
-#include "launcher/input/options.hpp"
+#include "launcher/input/command_line.hpp"
 
 namespace roundel::launcher {
 

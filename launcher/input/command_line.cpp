@@ -1,4 +1,4 @@
-#include "launcher/input/options.hpp"
+#include "launcher/input/command_line.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
