@@ -106,7 +106,7 @@ set_up() {
 
 # The same, with what it takes to build and run the tests. They compile the kernels, GPU or not.
 set_up_for_tests() {
-  need_system_packages ccache doctest-dev iproute2
+  need_system_packages ccache doctest-dev git iproute2
   need_open_mpi
   activate_venv
   # The frameworks are gigabytes. uv unpacks them in a fraction of pip's time, and leaves it to

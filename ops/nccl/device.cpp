@@ -23,7 +23,8 @@ std::string explain_driver(const Versions& versions) {
 std::string explain_architecture(const Versions& versions, const DeviceInfo& info) {
   return fmt::format(
       "Roundel has no kernel for the {} (architecture {}); it was built for {}. Build it again "
-      "with: pip install --force-reinstall --no-deps . -Csetup-args=-Dgpu_architectures={}{}",
+      "with: pip install --force-reinstall --no-deps . "
+      "--config-settings=setup-args=-Dgpu_architectures={}{}",
       info.name, info.architecture, versions.architectures, info.architecture,
       info.architecture < kOldestArchitectureOfCuda13 ? ", with the nvcc of CUDA 12" : "");
 }

@@ -7,8 +7,8 @@ Api& load_api() {
   throw CollectiveError(
       "this Roundel was built without CUDA, so it cannot use a GPU. Install nvcc (conda install -c "
       "conda-forge cuda-nvcc, or the CUDA Toolkit), then build again with: pip install "
-      "--force-reinstall --no-deps . -Csetup-args=-Dcuda=enabled. To train on the CPU instead, set "
-      "CUDA_VISIBLE_DEVICES to an empty string");
+      "--force-reinstall --no-deps . --config-settings=setup-args=-Dcuda=enabled. To train on the "
+      "CPU instead, set CUDA_VISIBLE_DEVICES to an empty string");
 }
 
 }  // namespace roundel::gpu

@@ -114,7 +114,7 @@ def test_a_trial_whose_log_fills_the_disk_has_not_finished(tmp_path):
         mount -o remount,size=1m small
         sweep && cp -r small/out ."""
     (tmp_path / "small").mkdir()
-    command = "unshare", "--map-root-user", "--mount", "sh", "-ec", script, ROUNDEL
+    command = *launch.unshare("--map-root-user", "--mount"), "sh", "-ec", script, ROUNDEL
     output = launch.succeed(command, cwd=tmp_path)
     assert "0002.log: No space left on device" in output
     assert (tmp_path / "ran").read_text().split() == ["1", "20000", "20000", "2"]
@@ -285,8 +285,8 @@ def test_a_state_that_cannot_be_read_is_left_as_it_is(tmp_path):
     state = shutil.copytree(STORED / "sweep-1", tmp_path / "out") / "state.jsonl"
     state.chmod(0o200)
     # In a new user namespace not even root can read it.
-    command = "unshare", "--user", ROUNDEL, "sweep", "--dir", "out", "--vary", "lr=0.1", "true"
-    finished = launch.run(command, cwd=tmp_path)
+    command = ROUNDEL, "sweep", "--dir", "out", "--vary", "lr=0.1", "true"
+    finished = launch.run([*launch.unshare("--user"), *command], cwd=tmp_path)
     assert (finished.returncode, "Permission denied" in finished.stdout) == (2, True)
     state.chmod(0o600)
     assert state.read_bytes() == (STORED / "sweep-1/state.jsonl").read_bytes()

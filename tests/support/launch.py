@@ -80,11 +80,17 @@ def unaided(**variables):
     return {**dict.fromkeys([*aids, "OMP_NUM_THREADS"]), **variables}
 
 
+def unshare(*flags):
+    """A command prefix for new namespaces. Most users, containers and chroots may not make any."""
+    refusal = run(["unshare", *flags, "true"]).stdout.strip()
+    need(not refusal, f"the right to make namespaces ({refusal})")
+    return "unshare", *flags
+
+
 def on_loopback():
     """A command prefix that leaves only loopback, since torchrun listens on every interface."""
-    need(os.geteuid() == 0, "root, for a namespace")
     script = 'ip link set lo up; hostname localhost; exec "$@"'
-    return "unshare", "--net", "--uts", "sh", "-ec", script, "sh"
+    return *unshare("--net", "--uts"), "sh", "-ec", script, "sh"
 
 
 def by_rank(output):
@@ -146,7 +152,8 @@ def build_wheels(folder):
     """Build the wheels of roundel and roundel-horovod, from what tools/test has compiled."""
     build = sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation"
     with locked("wheel") as compiled:
-        succeed([*build, f"-Cbuild-dir={compiled}", ROOT, ROOT / "bindings/horovod"], cwd=folder)
+        setting = f"--config-settings=build-dir={compiled}"
+        succeed([*build, setting, ROOT, ROOT / "bindings/horovod"], cwd=folder)
     return sorted(folder.glob("*.whl"))
 
 

@@ -1,7 +1,6 @@
 """Hosts made of network, UTS and mount namespaces, joined by veth. They go with their processes."""
 
 import contextlib
-import os
 import shutil
 import subprocess
 import sys
@@ -116,16 +115,15 @@ class Network:
 
 @contextlib.contextmanager
 def network(folder, hosts):
-    launch.need(os.geteuid() == 0, "root, to make network namespaces")
+    unshare = launch.unshare("--net", "--uts", "--mount")
     launch.need(shutil.which("ip"), "iproute2")
     with contextlib.ExitStack() as stack:
         holders = []
         for _ in range(hosts):
             # Each ends when its input does, also if the tests are killed.
-            command = ["unshare", "--net", "--uts", "--mount", "sh", "-c", "echo made; cat"]
+            command = [*unshare, "sh", "-c", "echo made; cat"]
             holders.append(stack.enter_context(launch.start(command, stdin=subprocess.PIPE)))
-            answer = holders[-1].stdout.readline()
-            launch.need(answer == "made\n", f"the right to make namespaces ({answer.strip()})")
+            assert holders[-1].stdout.readline() == "made\n"
         made = Network(Path(folder), holders)
         made._connect()
         yield made

@@ -159,7 +159,7 @@ def test_it_measures_the_report_and_the_sweep(tmp_path):
 def test_a_hosts_traffic_does_not_grow_with_its_ranks(tmp_path):
     report = tmp_path / "figures.json"
     output = launch.succeed([BENCH, *QUICK, "--rows", "network", "--json", report])
-    launch.need("is absent" not in output, "root and iproute2")
+    launch.need("is absent" not in output, "iproute2, and the right to make namespaces")
     figures = json.loads(report.read_text())["Roundel"]
     for ranks in 1, 2:
         # Half of the tensor goes out as terms and half as totals. The rest is headers.

@@ -1,7 +1,6 @@
 """The bundle of tools/gpu-check, moved to a folder of another name and rehearsed there."""
 
 import json
-import os
 import re
 import shlex
 import shutil
@@ -36,7 +35,7 @@ def copy(bundle, tmp_path):
 
 def bare_host():
     """The start of a command that has only loopback, and no MPI, compiler or checkout to use."""
-    launch.need(os.geteuid() == 0 and shutil.which("ip"), "root and iproute2, for a namespace")
+    launch.need(shutil.which("ip"), "iproute2")
     files = {path.resolve() for pattern in MPI_AND_COMPILERS for path in Path("/").glob(pattern)}
     folders = [launch.ROOT / name for name in ("build", "examples", "tests", "tools")]
     folders += Path(sys.prefix).glob("lib/*/site-packages/roundel")
@@ -47,7 +46,7 @@ def bare_host():
         "if mpirun --version 2>/dev/null; then exit 99; fi",
         'exec "$@"',
     ]
-    return "unshare", "--net", "--mount", "sh", "-ec", "\n".join(steps), "sh"
+    return *launch.unshare("--net", "--mount"), "sh", "-ec", "\n".join(steps), "sh"
 
 
 def rehearse(bundle, out, *flags, prefix=(), **variables):
@@ -141,8 +140,7 @@ def test_a_cpp_check_that_runs_no_case_fails(copy, tmp_path):
 
 
 def test_a_loopback_that_is_down_is_named(bundle, tmp_path):
-    launch.need(os.geteuid() == 0, "root, for a namespace")
-    finished, _ = rehearse(bundle, tmp_path, prefix=("unshare", "--net"))
+    finished, _ = rehearse(bundle, tmp_path, prefix=launch.unshare("--net"))
     assert "jobs need loopback, which is down" in finished.stdout
 
 

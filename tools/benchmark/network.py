@@ -2,8 +2,8 @@
 
 import json
 import os
-import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -24,7 +24,8 @@ class LinkUse(NamedTuple):
 
 
 def why_absent() -> str:
-    return "" if os.geteuid() == 0 and shutil.which("tc") else "it needs root and iproute2"
+    probe = subprocess.run(["unshare", "--net", "--mount", "tc", "-V"], capture_output=True)
+    return "it needs iproute2, and the right to make namespaces" if probe.returncode else ""
 
 
 def measure_link(calls: int) -> dict[int, LinkUse]:

@@ -78,8 +78,8 @@ TEST_CASE("a driver that is too old or missing, and a GPU with no kernel, are na
        [](int /*rank*/, Simulation& setup) { setup.driver = 12040; }},
       {"no NVIDIA driver is loaded", [](int /*rank*/, Simulation& setup) { setup.driver = 0; }},
       {"(architecture 70); it was built for 80,90. Build it again with: pip install "
-       "--force-reinstall --no-deps . -Csetup-args=-Dgpu_architectures=70, with the nvcc of CUDA "
-       "12",
+       "--force-reinstall --no-deps . --config-settings=setup-args=-Dgpu_architectures=70, with "
+       "the nvcc of CUDA 12",
        [](int /*rank*/, Simulation& setup) { setup.architecture = 70; }}};
   for (const auto& cause : causes) {
     GpuWorld{.configure = cause.second}.run([&](GpuRank me) {
