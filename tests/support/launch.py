@@ -48,11 +48,17 @@ def start(command, env=None, **options):
     )
 
 
-def finish(process, timeout=TIMEOUT):
-    """Wait for a process from start(). A hang ends it, and shows in the output."""
+def finish(process, timeout=TIMEOUT, progress=lambda: None):
+    """Wait for a process from start(). A hang ends it, and shows in the output.
+
+    It has hung when the timeout passes with no change in what `progress` returns.
+    """
+    before = progress()
     try:
         output = process.communicate(timeout=timeout)[0]
     except subprocess.TimeoutExpired:
+        if progress() != before:
+            return finish(process, timeout, progress)
         process.terminate()  # mpirun passes this on to its ranks
         try:
             output = process.communicate(timeout=10)[0]

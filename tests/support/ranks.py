@@ -145,8 +145,9 @@ def _launch(job, addresses):
             variables["PYTHONPATH"] = launch.path_for_fastai()
         if job.simulates_gpus:
             variables |= launch.simulating_gpus(scratch)
+        process = launch.start(command, variables)
         try:
-            finished = launch.run(command, variables, 2 * launch.TIMEOUT)
+            finished = launch.finish(process, progress=lambda: set(reports.iterdir()))
         except AssertionError as hang:
             finished = subprocess.CompletedProcess(command, 1, str(hang))
         return {path.name: path.read_text() for path in reports.iterdir()}, finished
