@@ -244,4 +244,4 @@ def test_a_wrong_sum_stops_it(worker):
 @pytest.mark.full
 def test_it_runs_the_real_horovod():
     command = [BENCH, *QUICK, "--install-horovod", "--peers", "Horovod", "--rows", "4B", "mlp"]
-    assert re.search(r"\| 4 B, blocking .*\(\d+\.\d+x\)", launch.succeed(command, timeout=1200))
+    assert re.search(r"\| 4 B, blocking .*\(\d+\.\d\d?x\)", launch.succeed(command, timeout=1200))
